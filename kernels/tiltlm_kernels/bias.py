@@ -1,0 +1,82 @@
+"""The bias of a batch, as references into a table of shared rows."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+MASK_BITS = 32
+
+
+@dataclass(frozen=True)
+class BiasRows:
+    """Row b gets the sum over its slots s of `scale[b, s] * table[rows[b, s]]`.
+
+    Where `once[b, s]` is set, that term is at most 0 for the tokens in the row's `used` mask.
+    A slot whose row is -1, or whose scale is 0, is empty.
+    """
+
+    table: Tensor  # [T, V] float
+    rows: Tensor  # [B, S] int
+    scale: Tensor  # [B, S] float
+    once: Tensor  # [B, S] bool
+    used: Tensor  # [B, ceil(V / 32)] int32; token t is bit t % 32 of word t // 32
+
+    def select(self, batch_rows: Tensor | slice) -> "BiasRows":
+        """The bias of some of the batch's rows."""
+        return BiasRows(self.table, *(x[batch_rows] for x in (self.rows, self.scale, self.once, self.used)))
+
+
+def mask_words(vocab: int) -> int:
+    return -(-vocab // MASK_BITS)
+
+
+def as_bias_rows(bias: Tensor | BiasRows | None, logits: Tensor) -> BiasRows:
+    """Check a bias against its logits, and bring it to the one form that the back ends take."""
+    (batch, vocab), device = logits.shape, logits.device
+    if not isinstance(bias, BiasRows):
+        if bias is not None and bias.shape not in ((vocab,), (batch, vocab)):
+            raise ValueError(f"bias must have shape [{vocab}] or [{batch}, {vocab}], not {list(bias.shape)}")
+        table = torch.empty(0, vocab, device=device) if bias is None else torch.atleast_2d(bias)
+        shape = (batch, 0 if bias is None else 1)
+        rows = torch.zeros(shape, dtype=torch.int32, device=device)
+        if len(table) > 1:
+            rows = torch.arange(batch, dtype=torch.int32, device=device)[:, None]
+        bias = BiasRows(
+            table,
+            rows,
+            scale=torch.ones(shape, device=device),
+            once=torch.zeros(shape, dtype=torch.bool, device=device),
+            used=torch.empty(batch, mask_words(vocab), dtype=torch.int32, device=device),  # unread without `once`
+        )
+
+    slots = bias.rows.shape[-1]
+    shapes = {
+        "table": (len(bias.table), vocab),
+        "rows": (batch, slots),
+        "scale": (batch, slots),
+        "once": (batch, slots),
+        "used": (batch, mask_words(vocab)),
+    }
+    for name, expected in shapes.items():
+        tensor = getattr(bias, name)
+        if tensor.shape != expected:
+            raise ValueError(f"bias.{name} must have shape {list(expected)}, not {list(tensor.shape)}")
+        if tensor.device != device:
+            raise ValueError(f"bias.{name} is on {tensor.device}, but the logits are on {device}")
+    if bias.used.dtype != torch.int32:
+        raise ValueError(f"bias.used must be int32, not {bias.used.dtype}")
+    if bias.rows.is_cpu and bias.rows.numel() and int(bias.rows.max()) >= len(bias.table):
+        raise ValueError(f"bias.rows names row {int(bias.rows.max())} of a table of {len(bias.table)}")
+    return BiasRows(
+        dense_rows(bias.table),
+        bias.rows.int().contiguous(),
+        bias.scale.float().contiguous(),
+        bias.once.bool().contiguous(),
+        bias.used.contiguous(),
+    )
+
+
+def dense_rows(matrix: Tensor) -> Tensor:
+    """The matrix itself if its tokens are adjacent in memory, whatever its row stride; else a copy."""
+    return matrix if matrix.stride(-1) == 1 else matrix.contiguous()

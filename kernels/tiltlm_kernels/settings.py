@@ -1,0 +1,57 @@
+"""Per-row settings, checked and brought to tensors."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Setting = float | Sequence[float] | Tensor
+
+ID_BITS = 20  # a token's id shares a sort key with its score
+MAX_VOCAB = 1 << ID_BITS
+MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-30, 1e30  # clamped to these, so that float32 neither flushes nor overflows
+
+
+class Sampling(NamedTuple):
+    temperature: Tensor  # [B] float32
+    top_k: Tensor  # [B] int32
+    top_p: Tensor  # [B] float32
+
+
+class Threshold(NamedTuple):
+    valence: Tensor  # [B, V] float32; its row stride is 0 where rows share a lexicon
+    direction: Tensor  # [B] float32
+    min_change: Tensor  # [B] float32
+
+
+# Each rule holds for a number and, element by element, for a tensor. NaN fails them all.
+_RULES: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "temperature": (lambda x: (x >= 0) & (x < math.inf), "finite and at least 0"),
+    "top_k": (lambda x: (x >= 0) & (x % 1 == 0), "a whole number of at least 0"),
+    "top_p": (lambda x: (x >= 0) & (x <= 1), "between 0 and 1"),
+    "gm_scale": (lambda x: (x >= 0) & (x <= 1), "between 0 and 1"),
+    "direction": (lambda x: abs(x) < math.inf, "finite"),
+    "min_change": (lambda x: x == x, "a number"),
+}
+
+
+def per_row(name: str, value: Setting, logits: Tensor) -> Tensor:
+    """[B] values of a setting. Values that are already on a GPU go unchecked, since reading them would sync."""
+    (batch, vocab), device = logits.shape, logits.device
+    holds, wanted = _RULES[name]
+    dtype = torch.int32 if name == "top_k" else torch.float32
+    if isinstance(value, int | float):
+        if not holds(value):
+            raise ValueError(f"{name} must be {wanted}, not {value}")
+        return torch.full((batch,), min(value, vocab) if name == "top_k" else value, dtype=dtype, device=device)
+
+    values = torch.as_tensor(value)
+    if values.shape not in ((), (batch,)):
+        raise ValueError(f"{name} must be a scalar or have shape [{batch}], not {list(values.shape)}")
+    if values.is_cpu and not holds(values).all():
+        raise ValueError(f"{name} must be {wanted}, not {values[~holds(values)].flatten()[0].item()}")
+    if name == "top_k" and values.dtype != dtype:
+        values = values.long().clamp(max=vocab)
+    return values.to(device, dtype).expand(batch).contiguous()

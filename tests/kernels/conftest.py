@@ -1,0 +1,50 @@
+import functools
+import importlib.util
+import os
+from dataclasses import dataclass, fields
+
+import pytest
+import torch
+
+import tiltlm_kernels
+from tiltlm_kernels import BiasRows
+
+
+@dataclass(frozen=True)
+class Target:
+    """A back end on a device. Its methods take and give CPU tensors."""
+
+    backend: str
+    device: str
+
+    @property
+    def interpreted(self):
+        return (self.backend, self.device) == ("triton", "cpu")
+
+    def move(self, value):
+        if isinstance(value, BiasRows):
+            return BiasRows(*(self.move(getattr(value, field.name)) for field in fields(value)))
+        return value.to(self.device) if isinstance(value, torch.Tensor) else value
+
+    def call(self, name, *tensors, **settings):
+        settings = {key: self.move(value) for key, value in settings.items()}
+        return getattr(tiltlm_kernels, name)(*map(self.move, tensors), backend=self.backend, **settings).cpu()
+
+    sample = functools.partialmethod(call, "sample")
+    sample_pair = functools.partialmethod(call, "sample_pair")
+
+
+CAN_INTERPRET = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton")
+TARGETS = [
+    pytest.param(Target("torch", "cpu"), id="torch"),
+    pytest.param(
+        Target("triton", "cpu"), id="interpreter", marks=pytest.mark.skipif(not CAN_INTERPRET, reason="no interpreter")
+    ),
+    pytest.param(Target("torch", "cuda"), id="torch-cuda", marks=pytest.mark.cuda),
+    pytest.param(Target("triton", "cuda"), id="triton-cuda", marks=pytest.mark.cuda),
+]
+
+
+@pytest.fixture(params=TARGETS, scope="module")
+def target(request):
+    return request.param

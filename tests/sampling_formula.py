@@ -1,0 +1,47 @@
+"""The sampling contract in float64 NumPy, one row at a time, with a full sort."""
+
+import numpy as np
+
+ROUNDING = 2e-5  # how near a boundary of the CDF a float32 draw may fall on the other side
+
+
+def distribution(scores, temperature=1.0, top_k=0, top_p=1.0):
+    """Probabilities [V] after temperature and truncation; all 0 if nothing can be drawn."""
+    scores = np.asarray(scores, dtype=np.float64)
+    scores = np.where(np.isnan(scores), -np.inf, scores)
+    probabilities = np.zeros(len(scores))
+    if scores.max() == -np.inf:
+        return probabilities
+    if temperature == 0:
+        temperature, top_k = 1.0, 1
+    order = np.argsort(-scores, kind="stable")[: top_k or None]
+    kept = np.exp((scores[order] - scores.max()) / temperature)
+    kept /= kept.sum()
+    if top_p < 1:
+        kept = kept[: np.searchsorted(kept.cumsum(), top_p) + 1]
+    probabilities[order[: len(kept)]] = kept / kept.sum()
+    return probabilities
+
+
+def assert_drawn(token, probabilities, uniform):
+    if not probabilities.any():
+        assert token == -1
+        return
+    assert token >= 0 and probabilities[token] > 0, f"{token} did not survive"
+    upper = probabilities[: token + 1].sum()
+    assert upper - probabilities[token] - ROUNDING <= uniform <= upper + ROUNDING
+
+
+def midpoints(probabilities, tokens):
+    """The uniform in the middle of each token's stretch of the CDF."""
+    return (probabilities.cumsum() - probabilities / 2)[tokens]
+
+
+def dense_bias(table, rows, scale, once, used):
+    """[B, V] from a table, [B, S] slots and a [B, V] boolean mask."""
+    bias = np.zeros(used.shape)
+    for b, s in np.ndindex(*rows.shape):
+        if rows[b, s] >= 0 and scale[b, s] != 0:
+            term = float(scale[b, s]) * table[rows[b, s]].astype(np.float64)
+            bias[b] += np.where(once[b, s] & used[b] & (term > 0), 0, term)
+    return bias
