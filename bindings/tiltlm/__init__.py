@@ -1,0 +1,53 @@
+"""A decoding engine that steers a frozen language model."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tiltlm.corpus import Corpus, build_corpus, corpus_from_texts
+    from tiltlm.engine import Engine
+    from tiltlm_engine.controls import NIWF, PPMI, BiasControl, LogitBias, RowView, Scope, StepControl, register_control
+    from tiltlm_engine.errors import RequestError, TiltError
+    from tiltlm_engine.request import Request
+    from tiltlm_engine.results import Chunk, Completion, Stats
+
+__all__ = [
+    "NIWF",
+    "PPMI",
+    "BiasControl",
+    "Chunk",
+    "Completion",
+    "Corpus",
+    "Engine",
+    "LogitBias",
+    "Request",
+    "RequestError",
+    "RowView",
+    "Scope",
+    "Stats",
+    "StepControl",
+    "TiltError",
+    "build_corpus",
+    "corpus_from_texts",
+    "register_control",
+]
+
+# Searched on first use, so that `tiltlm --help` need not import torch.
+_HOMES = (
+    "tiltlm_engine.errors",
+    "tiltlm_engine.results",
+    "tiltlm_engine.controls",
+    "tiltlm_engine.request",
+    "tiltlm.corpus",
+    "tiltlm.engine",
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'tiltlm' has no attribute {name!r}")
+    return next(getattr(home, name) for home in map(importlib.import_module, _HOMES) if hasattr(home, name))
+
+
+def __dir__() -> list[str]:
+    return __all__

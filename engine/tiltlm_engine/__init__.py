@@ -1,0 +1,1 @@
+"""The decoding engine. Its modules are internal: programs import from `tiltlm`."""

@@ -29,7 +29,8 @@ def sample_pair(
     threshold: Threshold,
 ) -> tuple[Tensor, Tensor]:
     ids = torch.empty(len(clean), dtype=torch.int64, device=clean.device)
-    choice = Choice(threshold.valence, threshold.valence.stride(0), threshold.direction, threshold.min_change, ids)
+    stride = threshold.valence.stride(0) if len(clean) > 1 else 0  # one row's is arbitrary, and would recompile
+    choice = Choice(threshold.valence, stride, threshold.direction, threshold.min_change, ids)
     return ids, _launch(_inputs(clean, steered, gm_scale, bias, sampling), uniform, choice)
 
 

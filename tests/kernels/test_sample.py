@@ -152,7 +152,9 @@ def test_an_overflowed_logit_wins(target):
 
 
 @pytest.mark.parametrize("top_k", [0, 50, 100])
-@pytest.mark.parametrize("sharp", [{"temperature": 1e-4}, {"temperature": 1e-30}, {"temperature": 1e-44}, {"top_p": 1e-4}])
+@pytest.mark.parametrize(
+    "sharp", [{"temperature": 1e-4}, {"temperature": 1e-30}, {"temperature": 1e-44}, {"top_p": 1e-4}]
+)
 def test_sharp_settings_give_the_argmax(target, sharp, top_k):
     logits = normal(2, 300) - 100
     assert torch.equal(target.sample(logits, torch.tensor([0, BELOW_ONE]), top_k=top_k, **sharp), logits.argmax(1))
@@ -183,7 +185,9 @@ def test_no_rows(target):
 
 @settings(max_examples=25)
 @given(
-    row=st.lists(st.sampled_from([-INF, NAN, -0.0, 0.0, 1.0, -2.5]) | st.floats(-20, 20, width=16), min_size=1, max_size=200),
+    row=st.lists(
+        st.sampled_from([-INF, NAN, -0.0, 0.0, 1.0, -2.5]) | st.floats(-20, 20, width=16), min_size=1, max_size=200
+    ),
     path=st.tuples(st.sampled_from([0, 0.5, 1.0, 7.0]), st.integers(0, 90), st.sampled_from([1.0, 0.937, 0.311])),
     uniform=st.floats(0, BELOW_ONE, width=32),
 )

@@ -1,0 +1,58 @@
+import statistics
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+RATIOS = pytest.StashKey[list[str]]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--corpus", type=Path, help="a large text file, one document a line (.xz too)")
+
+
+def pytest_configure(config):
+    config.stash[RATIOS] = []
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    cpu = f"{torch.get_num_threads()} {torch.backends.cpu.get_cpu_capability()} threads"
+    terminalreporter.section(f"beside the peers, medians ({cpu}, {device}, torch {torch.__version__})")
+    for line in config.stash[RATIOS]:
+        terminalreporter.line(line)
+
+
+@pytest.fixture
+def note(request):
+    return lambda text: request.config.stash[RATIOS].append(f"{request.node.name}: {text}")
+
+
+@pytest.fixture
+def beside(benchmark, note):
+    """Time ours with pytest-benchmark, and the peer before each of its rounds, so that both meet the same noise."""
+
+    def run(ours, peer, rounds, iterations=1, warm_up=True):
+        peer_times = []
+
+        def repeat(work):
+            for _ in range(iterations):
+                work()
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+
+        def time_peer():
+            started = time.perf_counter()
+            repeat(peer)
+            peer_times.append((time.perf_counter() - started) / iterations)
+
+        if warm_up:
+            repeat(ours)
+            repeat(peer)
+        benchmark.pedantic(lambda: repeat(ours), setup=time_peer, rounds=rounds)
+        own, other = benchmark.stats["median"] / iterations, statistics.median(peer_times)
+        benchmark.extra_info.update(calls_a_round=iterations, peer_seconds=other, speedup=other / own)
+        note(f"{own * 1e3:,.2f} ms against {other * 1e3:,.2f} ms: {other / own:.2f} times as fast")
+
+    return run

@@ -1,0 +1,3 @@
+from tiltlm.cli import main
+
+main()

@@ -1,0 +1,48 @@
+"""The command line. A command imports the engine when it runs, so that `--help` stays quick."""
+
+import importlib.metadata
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from tiltlm.cli import batch, corpus, generate
+from tiltlm.cli.terminal import printable, start_logging
+from tiltlm_engine.errors import TiltError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(generate.generate)
+app.command()(batch.batch)
+app.add_typer(corpus.app, name="corpus")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(importlib.metadata.version("tiltlm"))
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Steer a frozen language model while it decodes."""
+    start_logging()
+
+
+def main(arguments: list[str] | None = None) -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        status = app(arguments or sys.argv[1:] or ["--help"], prog_name="tiltlm", standalone_mode=False)
+    except typer.Abort:
+        status = 130
+    except Exception as error:
+        usage = getattr(error, "format_message", None)  # typer's usage errors have no public base class
+        if not (usage or isinstance(error, TiltError | OSError)):
+            raise
+        print("error:", printable(" ".join(str(usage() if usage else error).split())), file=sys.stderr)
+        status = 2
+    sys.exit(status or 0)

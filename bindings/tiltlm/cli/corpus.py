@@ -1,0 +1,88 @@
+"""`tiltlm corpus`"""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from tiltlm.cli.flags import DEFAULT_MODEL, Model
+from tiltlm.cli.terminal import errors, printable, progress_bar
+from tiltlm_engine.errors import TiltError
+
+app = typer.Typer(help="Count a corpus, and look into it.", rich_markup_mode=None)
+
+
+@app.command()
+def build(
+    paths: Annotated[
+        list[Path], Argument(metavar="FILE...", help="Text, JSON Lines, CSV or folders; .gz and .xz too.")
+    ],
+    output: Annotated[Path, Option("--output", "-o", help="The index to write.")],
+    model: Model = DEFAULT_MODEL,
+    field: Annotated[
+        str, Option("--field", "--column", help="The text's key in JSON Lines, or column in CSV.")
+    ] = "text",
+) -> None:
+    """Count a corpus once, with a model's tokenizer."""
+    from tiltlm_engine.corpus.counting import count_files
+    from tiltlm_engine.corpus.index import is_index
+    from tiltlm_engine.corpus.reading import corpus_files
+    from tiltlm_engine.model.loading import load_tokenizer
+    from tiltlm_engine.vocabulary import Vocabulary
+
+    size = sum(file.stat().st_size for file in corpus_files(paths)[0])
+    if not output.parent.is_dir():
+        raise TiltError(f"the folder {output.parent} does not exist")
+    if output.exists() and not (is_index(output) or (output.is_file() and not output.stat().st_size)):
+        raise TiltError(f"{output} exists and is not an index; choose another output")
+    vocabulary = Vocabulary(load_tokenizer(model))
+    with progress_bar() as bar:
+        task = bar.add_task("counting", total=size or None)
+        corpus = count_files(paths, vocabulary, field, lambda read: bar.advance(task, read))
+    corpus.save(output)
+    errors.print(printable(f"{corpus.sentences:,} sentences and {corpus.token_counts.sum():,} tokens are in {output}"))
+
+
+@app.command()
+def top(
+    source: Annotated[Path, Argument(metavar="CORPUS", help="An index, or text to count.")],
+    words: Annotated[list[str] | None, Argument(metavar="CONTEXT...", help="Words and phrases.")] = None,
+    context: Annotated[list[str] | None, Option(help="The same, as `generate` takes it.")] = None,
+    model: Annotated[str | None, Option("--model", "-m", help="Default: the one that the index records.")] = None,
+    count: Annotated[int, Option("-n", "--count", min=1, help="Tokens to list.")] = 20,
+    variants: Annotated[bool, Option(help="Also match related forms of the words.")] = True,
+    min_count: Annotated[int, Option(help="Sentences that a token must share with the context.")] = 3,
+    include_context: Annotated[bool, Option("--include-context", help="List the context's own words too.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """List the tokens that PPMI favours most for a context, and the forms of it that were matched."""
+    from tiltlm_engine.assets import Assets
+    from tiltlm_engine.controls.ppmi import PPMI, ppmi_scores
+    from tiltlm_engine.corpus.context import match_context
+    from tiltlm_engine.corpus.index import Corpus, is_index
+    from tiltlm_engine.model.loading import load_tokenizer
+    from tiltlm_engine.vocabulary import Vocabulary
+
+    phrases = (words or []) + (context or [])
+    control = PPMI(source, phrases, variants=variants, min_count=min_count, include_context=include_context)
+    index = Corpus.load(source) if is_index(source) else None
+    vocabulary = Vocabulary(load_tokenizer(model or (index and index.tokenizer_name) or DEFAULT_MODEL))
+    corpus = Assets(vocabulary).corpus(index or source)
+    match = match_context(corpus, phrases, variants)
+    scores, together = ppmi_scores(control, corpus, match, vocabulary), corpus.sentences_holding_tokens(match.sentences)
+    best = [
+        {"id": token, "text": vocabulary.texts[token], "ppmi": scores[token], "sentences": int(together[token])}
+        for token in (-scores).argsort(kind="stable")[:count].tolist()
+        if scores[token] > 0
+    ]
+    if as_json:
+        counts = {"sentences": corpus.sentences, "context_sentences": len(match.sentences)}
+        print(json.dumps({**counts, "forms": match.forms, "tokens": best}))
+        return
+    forms = ", ".join(f"{form} ({sentences:,})" for form, sentences in match.forms.items())
+    print(printable(f"{len(match.sentences):,} of {corpus.sentences:,} sentences hold: {forms}\n"))
+    print(" PPMI  sentences      id  token")
+    for entry in best:
+        print("{ppmi:5.2f}  {sentences:9,}  {id:6}  {text!r}".format(**entry))

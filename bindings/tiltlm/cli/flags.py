@@ -1,0 +1,138 @@
+"""The groups of flags that commands share."""
+
+import dataclasses
+import functools
+import importlib
+import inspect
+import json
+import os
+import runpy
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from tiltlm_engine.errors import TiltError
+
+if TYPE_CHECKING:
+    from tiltlm.engine import Engine
+
+DEFAULT_MODEL = "openai-community/gpt2"
+Model = Annotated[str, Option("--model", "-m", help="A name on Hugging Face, or a folder.")]
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Let a command take a dataclass of flags as one parameter."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)}
+    flat = [p for name, p in own.items() if name not in groups]
+    flat += [p for group in groups.values() for p in inspect.signature(group).parameters.values()]
+
+    @functools.wraps(command)
+    def run(**flags: Any) -> None:
+        for name, group in groups.items():
+            flags[name] = group(**{field.name: flags.pop(field.name) for field in dataclasses.fields(group)})
+        command(**flags)
+
+    run.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])  # type: ignore[attr-defined]
+    run.__annotations__ = {p.name: p.annotation for p in flat}
+    return run
+
+
+@dataclass
+class EngineFlags:
+    model: Model = DEFAULT_MODEL
+    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: CUDA if there is one.")] = None
+    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: the fastest native.")] = None
+    backend: Annotated[str | None, Option(help="triton or torch. Default: Triton on CUDA.")] = None
+    max_batch: Annotated[int | None, Option(help="Rows decoded together. Default: 64, or 256 on CUDA.")] = None
+    cache_memory: Annotated[str | None, Option(help="The KV cache's budget, such as 2GiB.")] = None
+
+    def load(self) -> "Engine":
+        from tiltlm.engine import Engine
+
+        return Engine(**vars(self))
+
+
+@dataclass
+class SamplingFlags:
+    max_tokens: Annotated[int | None, Option(help="New tokens at most. Default: 32.")] = None
+    n: Annotated[int | None, Option("-n", "--n", help="Samples of each prompt. Default: 1.")] = None
+    seed: Annotated[int | None, Option(help="Default: random.")] = None
+    temperature: Annotated[float | None, Option(help="0 is greedy. Default: 1.")] = None
+    top_k: Annotated[int | None, Option(help="0 is off. Default: 50.")] = None
+    top_p: Annotated[float | None, Option(help="Default: 1, which is off.")] = None
+    stop: Annotated[list[str] | None, Option(help="End at this text, and leave it out. Repeatable.")] = None
+    ignore_eos: Annotated[bool | None, Option("--ignore-eos", help="Go on past the end-of-text token.")] = None
+    min_tokens: Annotated[int | None, Option(help="Tokens before the end-of-text token may come.")] = None
+    add_bos: Annotated[bool | None, Option(help="Put BOS before the text. Default: only if it is empty.")] = None
+    repetition_penalty: Annotated[float | None, Option(help="As in transformers; 1 is off.")] = None
+    presence_penalty: Annotated[float | None, Option(help="As in OpenAI's API; 0 is off.")] = None
+    frequency_penalty: Annotated[float | None, Option(help="As in OpenAI's API; 0 is off.")] = None
+    logprobs: Annotated[int | None, Option(help="Report this many best tokens a step, in JSON output.")] = None
+
+    def fields(self) -> dict[str, Any]:
+        return _given(vars(self))
+
+
+@dataclass
+class ControlFlags:
+    niwf: Annotated[bool, Option("--niwf", help="Steer toward rare, specific words.")] = False
+    niwf_corpus: Annotated[str | None, Option(help="NIWF, counted on this index or text.")] = None
+    niwf_form: Annotated[str | None, Option(help="NIWF in this form: log or additive.")] = None
+    ppmi_corpus: Annotated[
+        str | None, Option("--ppmi", help="Steer toward --context's topic in this index or text, or in 'prompt'.")
+    ] = None
+    context: Annotated[list[str] | None, Option(help="A word or phrase of the topic. Repeatable.")] = None
+    strength: Annotated[float | None, Option(help="Scales NIWF and PPMI. Default: 1.")] = None
+    once: Annotated[bool | None, Option(help="No bonus for a word already in the text. Default: on.")] = None
+    logit_bias: Annotated[list[str] | None, Option(metavar="ID=BIAS", help="Bias one token. Repeatable.")] = None
+    control: Annotated[list[str] | None, Option(metavar="JSON", help="Any control, in full. Repeatable.")] = None
+    plugin: Annotated[list[str] | None, Option(metavar="MODULE", help="A module or .py file with controls.")] = None
+
+    def controls(self) -> list[dict[str, Any]]:
+        """The controls as JSON objects. This also imports the plug-ins."""
+        if bool(self.ppmi_corpus) != bool(self.context):
+            raise TiltError("--ppmi CORPUS and --context WORD go together")
+        controls = []
+        shared = {"strength": self.strength, "once": self.once}
+        if self.niwf or self.niwf_corpus or self.niwf_form:
+            controls.append(_given({"type": "niwf", "corpus": self.niwf_corpus, "form": self.niwf_form, **shared}))
+        if self.ppmi_corpus:
+            controls.append(_given({"type": "ppmi", "corpus": self.ppmi_corpus, "context": self.context, **shared}))
+        if _given(shared) and not controls:
+            raise TiltError("--strength and --once need --niwf or --ppmi")
+        if self.logit_bias:
+            controls.append({"type": "logit_bias", "bias": dict(map(_bias_entry, self.logit_bias))})
+        for module in self.plugin or ():
+            _import_plugin(module)
+        return controls + [_json_control(text) for text in self.control or ()]
+
+
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _bias_entry(text: str) -> tuple[int, float]:
+    try:
+        token, bias = text.split("=")
+        return int(token), float(bias)
+    except ValueError:
+        raise TiltError(f"--logit-bias takes a token id and a number, such as 198=-5, not {text!r}") from None
+
+
+def _json_control(text: str) -> dict[str, Any]:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise TiltError(f"--control {text!r} is not JSON: {error}") from None
+
+
+def _import_plugin(module: str) -> None:
+    sys.path.append(os.getcwd())  # last, so that it shadows nothing
+    try:
+        runpy.run_path(module) if module.endswith(".py") else importlib.import_module(module)
+    except Exception as error:
+        raise TiltError(f"--plugin {module} failed to load: {error!r}") from error

@@ -1,0 +1,73 @@
+"""Computes, checks and shares the vectors of bias controls, on the host."""
+
+import dataclasses
+import math
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tiltlm_engine.controls.base import BiasControl, Scope, control_failure
+from tiltlm_engine.errors import RequestError
+
+REMEMBERED_ROWS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class BiasRow:
+    """Held without its zeros where they are most of it, so that a long queue of distinct biases stays small."""
+
+    tokens: Tensor | slice
+    values: Tensor
+    banned: Tensor  # token ids
+
+
+@dataclass(frozen=True)
+class BiasTerm:
+    row: BiasRow
+    scale: float
+    once: bool
+
+
+class BiasMaker:
+    def __init__(self) -> None:
+        self._recent: OrderedDict[Hashable, BiasRow] = OrderedDict()
+
+    def terms(self, controls: Sequence[BiasControl], scope: Scope) -> list[BiasTerm]:
+        terms = []
+        for control in controls:
+            try:
+                BiasControl.__post_init__(control)  # a subclass's own may not have called it
+                row = self._row(control, scope if control.reads_prompt else dataclasses.replace(scope, prompt=None))
+            except Exception as error:
+                raise control_failure(control, error)  # noqa: B904 (it sets the cause)
+            if control.strength < 0 and len(row.banned):
+                raise RequestError("strength", "strength cannot be negative for a bias that bans tokens")
+            if control.strength:
+                terms.append(BiasTerm(row, control.strength, control.once))
+        bans = [term.row.banned for term in terms if len(term.row.banned)]
+        if bans and len(torch.cat(bans).unique()) == scope.vocabulary.size:
+            raise RequestError("bias", "the bias bans every token")
+        return terms
+
+    def _row(self, control: BiasControl, scope: Scope) -> BiasRow:
+        key = type(control), control.bias_key(scope)
+        if key not in self._recent:
+            self._recent[key] = _compact(control.bias_row(scope), scope.vocabulary.size)
+            if len(self._recent) > REMEMBERED_ROWS:
+                self._recent.popitem(last=False)
+        self._recent.move_to_end(key)
+        return self._recent[key]
+
+
+def _compact(vector: Tensor, size: int) -> BiasRow:
+    values = torch.as_tensor(vector).detach().to("cpu", torch.float32, copy=True)
+    if values.shape != (size,):
+        raise ValueError(f"bias_row must give {size} values, not shape {list(values.shape)}")
+    if not (values < math.inf).all():
+        raise ValueError("bias_row gave NaN or +inf")
+    held = values.nonzero()[:, 0]
+    tokens = held if len(held) < size // 4 else slice(size)
+    return BiasRow(tokens, values[tokens], (values == -math.inf).nonzero()[:, 0])

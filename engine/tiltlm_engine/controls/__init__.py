@@ -1,0 +1,19 @@
+"""Controls. Importing a control's module registers its type."""
+
+from tiltlm_engine.controls.base import BiasControl, Control, RowView, Scope, StepControl, as_control, register_control
+from tiltlm_engine.controls.logit_bias import LogitBias
+from tiltlm_engine.controls.niwf import NIWF
+from tiltlm_engine.controls.ppmi import PPMI
+
+__all__ = [
+    "NIWF",
+    "PPMI",
+    "BiasControl",
+    "Control",
+    "LogitBias",
+    "RowView",
+    "Scope",
+    "StepControl",
+    "as_control",
+    "register_control",
+]

@@ -1,0 +1,133 @@
+"""The kinds of control, and the registry of their types."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from tiltlm_engine import checks
+from tiltlm_engine.assets import Assets
+from tiltlm_engine.errors import RequestError
+from tiltlm_engine.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a control may consult."""
+
+    vocabulary: Vocabulary
+    assets: Assets
+    prompt: str | None = None  # the request's text; a bias control gets it only if it `reads_prompt`
+
+
+@dataclass(frozen=True)
+class RowView:
+    """One sample as a step control sees it."""
+
+    prompt_ids: Sequence[int]
+    output_ids: Sequence[int]
+    state: Any
+
+
+@dataclass(frozen=True)
+class Control(ABC):  # noqa: B024 (the kinds below have the abstract methods)
+    """Subclass `BiasControl` or `StepControl`, as a frozen dataclass."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BiasControl(Control):
+    """Adds `strength` times a fixed vector to the logits, inside the fused draw."""
+
+    strength: float = 1.0
+    once: bool = False
+
+    def __post_init__(self) -> None:
+        checks.settle(self, strength=checks.number("strength", self.strength), once=checks.flag("once", self.once))
+
+    @property
+    def reads_prompt(self) -> bool:
+        """Whether the vector depends on the request's text. The once rule then counts only the output."""
+        return False
+
+    @abstractmethod
+    def bias_row(self, scope: Scope) -> Tensor:
+        """One value for each of `scope.vocabulary.size` tokens; -inf bans a token."""
+
+    def bias_key(self, scope: Scope) -> Hashable:
+        """Controls of one class with equal keys share one vector, computed once."""
+        fields = (field.name for field in dataclasses.fields(self) if field.name not in ("strength", "once"))
+        return tuple(_frozen(getattr(self, name)) for name in fields), scope.prompt
+
+
+@dataclass(frozen=True)
+class StepControl(Control):
+    """Adjusts the logits at every step, after the penalties and before the bias."""
+
+    def start(self, scope: Scope) -> Any:
+        """A new sample's state."""
+        return None
+
+    @abstractmethod
+    def adjust(self, logits: Tensor, rows: Sequence[RowView]) -> Tensor:
+        """New float32 logits [len(rows), V] for all rows that carry an equal control. It must not change a state."""
+
+    def advance(self, state: Any, token: int) -> Any:
+        """The state after `token` was drawn."""
+        return state
+
+
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, Mapping):
+        return frozenset((key, _frozen(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(_frozen, value))
+    return value if isinstance(value, Hashable) else object()  # equal to nothing, so never shared
+
+
+_TYPES: dict[str, type[Control]] = {}
+ControlClass = TypeVar("ControlClass", bound=type[Control])
+
+
+def register_control(name: str) -> Callable[[ControlClass], ControlClass]:
+    """A class decorator that makes `{"type": name, ...}` build this control."""
+
+    def register(kind: ControlClass) -> ControlClass:
+        if not issubclass(kind, BiasControl | StepControl):
+            raise TypeError(f"{kind.__name__} must subclass BiasControl or StepControl")
+        taken = _TYPES.get(name, kind)
+        if (taken.__module__, taken.__qualname__) != (kind.__module__, kind.__qualname__):
+            raise ValueError(f"the control type {name!r} is taken by {taken.__module__}.{taken.__qualname__}")
+        _TYPES[name] = kind
+        return kind
+
+    return register
+
+
+def as_control(value: Any) -> Control:
+    """The control itself, or the one that a JSON object describes."""
+    if isinstance(value, BiasControl | StepControl):
+        return value
+    if not isinstance(value, Mapping):
+        checks.refuse("controls", "a list of controls, or of objects with a type", value)
+    fields = dict(value)
+    name = fields.pop("type", None)
+    if not isinstance(name, str) or name not in _TYPES:
+        checks.refuse("type", f"a control's type ({', '.join(sorted(_TYPES))})", name)
+    try:
+        return _TYPES[name](**checks.given_fields(_TYPES[name], fields))
+    except RequestError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise RequestError("controls", f"{name}: {error}") from error
+
+
+def control_failure(control: Control, error: Exception) -> RequestError:
+    """What a request is told when its control's code raises."""
+    if isinstance(error, RequestError):
+        return error
+    failure = RequestError("controls", f"{type(control).__name__} raised {error!r}", "control_failed")
+    failure.__cause__ = error
+    return failure

@@ -1,0 +1,66 @@
+"""Normalised inverse word frequency: a bonus for rare words."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tiltlm_engine import checks
+from tiltlm_engine.assets import CorpusSource, check_corpus_source
+from tiltlm_engine.controls.base import BiasControl, Scope, register_control
+from tiltlm_engine.word_frequencies import whole_word_frequencies
+
+DEFAULT_K = {"log": 15_000.0, "additive": 100.0}
+
+
+@register_control("niwf")
+@dataclass(frozen=True)
+class NIWF(BiasControl):
+    """With w = clip(largest count / (k * count), w0, w1), the bias is log(w / w0), or w in the additive form."""
+
+    corpus: CorpusSource | None = None
+    _: KW_ONLY
+    form: str = "log"
+    k: float | None = None
+    w0: float = math.exp(-5)
+    w1: float = 1.0
+    once: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.corpus is not None:
+            check_corpus_source(self.corpus)
+        if self.form not in tuple(DEFAULT_K):
+            checks.refuse("form", "'log' or 'additive'", self.form)
+        w0 = checks.number("w0", self.w0, 0, above=self.form == "log")
+        k = None if self.k is None else checks.number("k", self.k, 0, above=True)
+        checks.settle(self, k=k, w0=w0, w1=checks.number("w1", self.w1, w0))
+
+    @property
+    def reads_prompt(self) -> bool:
+        return self.corpus == "prompt"
+
+    def bias_key(self, scope: Scope) -> Hashable:
+        corpus = None if self.corpus is None else scope.assets.corpus_key(self.corpus, scope.prompt)
+        return corpus, self.form, self.k, self.w0, self.w1
+
+    def bias_row(self, scope: Scope) -> Tensor:
+        vocabulary, k = scope.vocabulary, self.k or DEFAULT_K[self.form]
+        if self.corpus is None:
+            counts, largest = whole_word_frequencies(vocabulary)
+            eligible = counts > 0
+        else:
+            counts = scope.assets.corpus(self.corpus, scope.prompt).token_counts
+            largest = counts.max()
+            eligible = np.full(vocabulary.size, self.form == "additive")
+            if self.form == "log":
+                k = self.k or min(k, largest / counts[counts > 0].min())
+            counts = np.pad(counts, (0, max(0, vocabulary.size - len(counts))))[: vocabulary.size]
+            # Line breaks, stray bytes and foreign words would otherwise win the log form's whole bonus.
+            eligible[vocabulary.word_starts] |= counts[vocabulary.word_starts] > 0
+        with np.errstate(divide="ignore"):
+            weights = np.where(eligible, np.clip(largest / (k * counts), self.w0, self.w1), self.w0)
+        return torch.from_numpy(np.log(weights / self.w0) if self.form == "log" else weights).float()

@@ -1,0 +1,1 @@
+"""Corpora: reading them, counting them and asking what goes with a context."""

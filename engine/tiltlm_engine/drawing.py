@@ -1,0 +1,36 @@
+"""One fused draw for a batch, and the log-probabilities of the rows that ask for them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tiltlm_engine.row import Drawn, Row
+from tiltlm_kernels import BiasRows, sample
+from tiltlm_kernels.settings import MIN_TEMPERATURE
+from tiltlm_kernels.torch_scores import biased_scores, drop_nan_
+
+
+def draw_tokens(logits: Tensor, rows: Sequence[Row], bias: BiasRows, backend: str | None) -> list[Drawn]:
+    settings = [
+        (row.random.random(dtype=np.float32), row.job.request.temperature, row.job.top_k, row.job.request.top_p)
+        for row in rows
+    ]
+    uniform, temperature, top_k, top_p = torch.from_numpy(np.array(settings, np.float32).T.copy()).to(logits.device)
+    ids = sample(logits, uniform, bias=bias, temperature=temperature, top_k=top_k.int(), top_p=top_p, backend=backend)
+    drawn = [Drawn(token) for token in ids.tolist()]
+
+    asking = {b: row.job.request.logprobs for b, row in enumerate(rows) if row.job.request.logprobs is not None}
+    if asking:
+        at = torch.tensor(list(asking), device=logits.device)
+        scores = drop_nan_(biased_scores(logits[at], bias.select(at)))
+        divisor = temperature[at].clamp(min=MIN_TEMPERATURE).where(temperature[at] != 0, 1)
+        logprobs = scores.sub_(scores.amax(1, keepdim=True)).div_(divisor[:, None]).log_softmax(1)
+        own = logprobs.gather(1, ids[at, None].clamp(min=0))[:, 0].tolist()
+        values, tokens = (part.tolist() for part in logprobs.topk(max(asking.values())))
+        for place, (b, count) in enumerate(asking.items()):
+            best = zip(tokens[place][:count], values[place][:count], strict=True)
+            drawn[b] = Drawn(drawn[b].token, own[place], tuple(pair for pair in best if pair[1] > -math.inf))
+    return drawn

@@ -1,0 +1,103 @@
+"""A request made ready to run: its prompt as tokens, and its controls as bias rows."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from tiltlm_engine.assets import Assets
+from tiltlm_engine.bias_rows import BiasMaker, BiasTerm
+from tiltlm_engine.controls import BiasControl, Scope, StepControl
+from tiltlm_engine.errors import RequestError
+from tiltlm_engine.request import Request
+from tiltlm_engine.vocabulary import Vocabulary
+
+DEFAULT_TOP_K = 50
+LONGEST_TOKEN = 256  # characters; a prompt longer than this many a position is refused without being tokenised
+
+
+@dataclass(eq=False)
+class Job:
+    handle: int
+    request: Request
+    scope: Scope
+    prompt: str
+    prompt_ids: list[int]
+    seed: int
+    top_k: int
+    biases: list[BiasTerm]
+    step_controls: list[StepControl]
+    once_counts_prompt: bool
+    started: int = 0  # samples
+
+    @property
+    def waiting(self) -> int:
+        return self.request.n - self.started
+
+    @property
+    def most_cached(self) -> int:
+        """The last token drawn is never run."""
+        return len(self.prompt_ids) + self.request.max_tokens - 1
+
+
+class JobMaker:
+    """Checks a request against one model."""
+
+    def __init__(self, vocabulary: Vocabulary, assets: Assets, positions: int, embeddings: int) -> None:
+        self._vocabulary, self._assets, self._biases = vocabulary, assets, BiasMaker()
+        self._positions, self._embeddings = positions, embeddings
+
+    def make(self, request: Request, handle: int) -> Job:
+        prompt, ids = self._encode(request)
+        if len(ids) + request.max_tokens > self._positions:
+            message = (
+                f"the prompt's {len(ids):,} tokens plus max_tokens {request.max_tokens:,} "
+                f"exceed the model's {self._positions:,} positions"
+            )
+            raise RequestError("max_tokens" if len(ids) < self._positions else "prompt", message, "too_long")
+
+        own_text = "\n".join(turn["content"] for turn in request.messages) if request.messages else prompt
+        scope = Scope(self._vocabulary, self._assets, own_text)
+        bias_controls = [control for control in request.controls if isinstance(control, BiasControl)]
+        biases = self._biases.terms(bias_controls, scope)
+        return Job(
+            handle=handle,
+            request=request,
+            scope=scope,
+            prompt=prompt,
+            prompt_ids=ids,
+            seed=secrets.randbits(48) if request.seed is None else request.seed,  # exact as a JSON number
+            top_k=min(DEFAULT_TOP_K if request.top_k is None else request.top_k, self._vocabulary.size),
+            biases=biases,
+            step_controls=[control for control in request.controls if isinstance(control, StepControl)],
+            once_counts_prompt=not (request.messages or any(control.reads_prompt for control in bias_controls)),
+        )
+
+    def _encode(self, request: Request) -> tuple[str, list[int]]:
+        tokenizer = self._vocabulary.tokenizer
+        given = _apply_template(tokenizer, request) if request.prompt is None else request.prompt
+        if len(given) > self._positions * (LONGEST_TOKEN if isinstance(given, str) else 1):
+            raise RequestError("prompt", f"the prompt exceeds the model's {self._positions:,} positions", "too_long")
+        if isinstance(given, str):
+            ids = tokenizer.encode(given, add_special_tokens=request.messages is None, verbose=False)
+            # A model with no BOS saw its EOS between documents.
+            bos = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+            if (not ids if request.add_bos is None else request.add_bos) and bos is not None and ids[:1] != [bos]:
+                ids = [bos, *ids]
+        else:
+            ids = list(given)
+        if not ids:
+            raise RequestError("prompt", "the prompt is empty, and no BOS token stands before it")
+        if max(ids) >= self._embeddings:
+            raise RequestError("prompt", f"prompt has token {max(ids)}, but the ids end at {self._embeddings - 1}")
+        return given if isinstance(given, str) else self._vocabulary.decode(ids, special=True), ids
+
+
+def _apply_template(tokenizer: Any, request: Request) -> str:
+    if not tokenizer.chat_template:
+        raise RequestError("messages", f"{tokenizer.name_or_path or 'this model'} has no chat template; give a prompt")
+    try:
+        text = tokenizer.apply_chat_template(list(request.messages or ()), add_generation_prompt=True, tokenize=False)
+        text.encode()  # a turn's other keys may bring a lone surrogate
+    except Exception as error:  # a template is a program, and may raise anything
+        raise RequestError("messages", f"the model's chat template refused the messages: {error}") from None
+    return text

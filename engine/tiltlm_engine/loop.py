@@ -1,0 +1,161 @@
+"""The one decoding loop that every front end drives."""
+
+import itertools
+import logging
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tiltlm_engine.adjusting import adjust_logits
+from tiltlm_engine.assets import Assets
+from tiltlm_engine.bias_table import BiasTable
+from tiltlm_engine.drawing import draw_tokens
+from tiltlm_engine.errors import RequestError
+from tiltlm_engine.job import Job, JobMaker
+from tiltlm_engine.model.loading import build_runner, model_positions
+from tiltlm_engine.model.output_head import logit_width
+from tiltlm_engine.request import Request
+from tiltlm_engine.results import Chunk, Completion, Stats
+from tiltlm_engine.row import Drawn, Row
+from tiltlm_engine.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class LoopSettings:
+    device: torch.device
+    dtype: torch.dtype
+    backend: str | None
+    max_batch: int
+    cache_memory: int | None
+    allow_paths: bool
+
+
+class Loop:
+    def __init__(self, model: Any, tokenizer: Any, settings: LoopSettings) -> None:
+        self.settings = settings
+        vocabulary = Vocabulary(tokenizer, model.get_output_embeddings().weight.shape[0])
+        self.assets = Assets(vocabulary, settings.allow_paths)
+        self.runner = build_runner(
+            model, vocabulary.size, settings.device, settings.dtype, settings.max_batch, settings.cache_memory
+        )
+        embeddings = model.get_input_embeddings().weight.shape[0]
+        self._maker = JobMaker(vocabulary, self.assets, model_positions(model), embeddings)
+        self._biases = BiasTable(logit_width(vocabulary.size), settings.device)
+        self._eos = frozenset(token for token in _eos_tokens(model, tokenizer) if token < vocabulary.size)
+        self._handles = itertools.count()
+        self._jobs: dict[int, Job] = {}
+        self._waiting: OrderedDict[int, Job] = OrderedDict()
+        self._running: list[Row] = []
+        self._generated = 0
+
+    @property
+    def handles(self) -> list[int]:
+        return list(self._jobs)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._jobs)
+
+    @property
+    def queue_is_short(self) -> bool:
+        """Whether a step might admit more than is waiting."""
+        return len(self._waiting) < self.settings.max_batch
+
+    def submit(self, request: Request) -> int:
+        job = self._maker.make(request, next(self._handles))
+        self.runner.check(job)
+        self._jobs[job.handle] = self._waiting[job.handle] = job
+        return job.handle
+
+    @torch.inference_mode()
+    def step(self) -> list[Chunk]:
+        self._admit()
+        if not self._running:
+            return []
+        try:
+            rows, logits = self.runner.forward(self._running)
+            if logits is None:
+                return []
+            values, failures = adjust_logits(logits, rows, self._eos)
+            drawn = draw_tokens(values, rows, self._biases.for_batch(rows), self.settings.backend)
+        except Exception as error:  # out of memory, say: the batch is lost, and the queue goes on
+            logging.getLogger("tiltlm").debug("a step failed", exc_info=True)
+            failure = RequestError(None, f"the model failed on this request's batch: {error!r}", "model_failed")
+            rows, drawn, failures = [], [], dict.fromkeys((row.job for row in self._running), failure)
+        return self._append(rows, drawn, failures)
+
+    def cancel(self, handle: int) -> list[Chunk]:
+        """Free all that the request holds, and give its unfinished samples' last chunks."""
+        job = self._jobs.get(handle)
+        return [row.cancel() for row in self._end(job)] if job else []
+
+    def stats(self) -> Stats:
+        return Stats(
+            waiting=sum(job.waiting for job in self._waiting.values()),
+            running=len(self._running),
+            cache_bytes_used=self.runner.cache_bytes_used,
+            cache_bytes_total=self.runner.cache_bytes_total,
+            bias_rows=len({term.row for row in self._running for term in row.job.biases}),
+            prompt_tokens=self.runner.prompt_tokens,
+            generated_tokens=self._generated,
+        )
+
+    def _admit(self) -> None:
+        rows = self.runner.admit(self._waiting.values(), self.settings.max_batch - len(self._running))
+        self._running += rows
+        for row in rows:
+            if not row.job.waiting:
+                self._waiting.pop(row.job.handle, None)
+
+    def _append(self, rows: list[Row], drawn: list[Drawn], failures: dict[Job, RequestError]) -> list[Chunk]:
+        chunks, finished = [], []
+        for row, choice in zip(rows, drawn, strict=True):
+            if row.job in failures:
+                continue
+            try:
+                chunks.append(row.append(choice, self._eos))
+            except RequestError as error:
+                failures[row.job] = error
+                continue
+            if chunks[-1].finish_reason:
+                finished.append(row)
+        self._generated += len(chunks)
+
+        self._retire(finished)
+        for job, failure in failures.items():
+            failed = Completion(id=job.request.id, prompt=job.prompt, metadata=job.request.metadata, error=failure)
+            for row in self._end(job):
+                chunks.append(
+                    Chunk(handle=job.handle, index=row.index, finish_reason="error", error=failure, completion=failed)
+                )
+        return chunks
+
+    def _retire(self, rows: list[Row]) -> None:
+        gone = set(rows)
+        self._running = [row for row in self._running if row not in gone]
+        for row in rows:
+            self.runner.release(row)
+        for job in {row.job for row in rows} - {row.job for row in self._running}:
+            if not job.waiting:
+                self._forget(job)
+
+    def _end(self, job: Job) -> list[Row]:
+        """Stop a job wherever it is. Gives its unfinished samples, whether they had started or not."""
+        running = [row for row in self._running if row.job is job]
+        unstarted = [Row.next_of(job) for _ in range(job.waiting)]
+        self._retire(running)
+        self._forget(job)
+        return running + unstarted
+
+    def _forget(self, job: Job) -> None:
+        self._waiting.pop(job.handle, None)
+        self._jobs.pop(job.handle, None)
+        self.runner.forget(job)
+
+
+def _eos_tokens(model: Any, tokenizer: Any) -> set[int]:
+    configured = getattr(model.generation_config, "eos_token_id", None)
+    tokens = [*(configured if isinstance(configured, list | tuple) else [configured]), tokenizer.eos_token_id]
+    return {token for token in tokens if token is not None}

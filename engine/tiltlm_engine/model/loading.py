@@ -1,0 +1,124 @@
+"""Loads checkpoints, and chooses the device, the precision and the way to run a model."""
+
+import copy
+import itertools
+import os
+import re
+from typing import Any
+
+import torch
+
+from tiltlm_engine.errors import TiltError
+from tiltlm_engine.model.cache import pages_for
+from tiltlm_engine.model.families import build_decoder, fits_fast_path
+from tiltlm_engine.model.fast_path import FastPath
+from tiltlm_engine.model.general_path import GeneralPath
+from tiltlm_engine.model.linear import cpu_has_bfloat16
+from tiltlm_engine.model.output_head import OutputHead
+from tiltlm_engine.model.runner import Runner
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+CPU_CACHE_MEMORY = 4 << 30
+GPU_CACHE_SHARE = 0.6  # of the memory that is free once the weights are in
+PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}  # a step
+UNLIMITED_POSITIONS = 1 << 20
+
+
+def choose_device(device: str | torch.device | None) -> torch.device:
+    try:
+        chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError:
+        chosen = None
+    if chosen is None or chosen.type not in ("cpu", "cuda"):
+        raise TiltError(f"device must be cpu, cuda or cuda:N, not {device!r}")
+    if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
+        raise TiltError(f"device {chosen} is not available: torch sees {torch.cuda.device_count()} CUDA devices")
+    return chosen
+
+
+def choose_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
+    if dtype is None and device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+    if dtype is None:
+        return torch.bfloat16 if cpu_has_bfloat16() else torch.float32
+    name = str(dtype).removeprefix("torch.")
+    if name not in DTYPES:
+        raise TiltError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    return DTYPES[name]
+
+
+def parse_memory(size: int | float | str) -> int:
+    """Bytes, from a number or from text such as "512MB" or "2 GiB"."""
+    parts = re.fullmatch(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    if not parts or not float(parts[1]):
+        raise TiltError(f"cache_memory must be a number of bytes or a size such as '2GiB', not {size!r}")
+    return int(float(parts[1]) * (1024 if parts[3] else 1000) ** " kmgt".index(parts[2] or " "))
+
+
+def load_tokenizer(name: str | os.PathLike[str]) -> Any:
+    from transformers import AutoTokenizer
+
+    tokenizer = _from_pretrained(AutoTokenizer, name)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder with no tokenizer
+        raise TiltError(f"cannot load {name}: it has no tokenizer files")
+    return tokenizer
+
+
+def load_model(name: str | os.PathLike[str], dtype: torch.dtype) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    check_causal(_from_pretrained(AutoConfig, name))
+    return _from_pretrained(AutoModelForCausalLM, name, dtype=dtype)
+
+
+def check_causal(config: Any) -> None:
+    if config.is_encoder_decoder:
+        raise TiltError(
+            f"{config.name_or_path or config.model_type} is an encoder-decoder model; tiltlm runs causal ones"
+        )
+
+
+def model_positions(model: Any) -> int:
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return positions if positions and positions > 0 else UNLIMITED_POSITIONS
+
+
+def build_runner(
+    model: Any, vocab: int, device: torch.device, dtype: torch.dtype, max_batch: int, memory: int | None
+) -> Runner:
+    """The model itself is only read."""
+    positions = model_positions(model)
+    if not fits_fast_path(model):
+        own = _own_copy(model, device, dtype)
+        return GeneralPath(own, vocab, positions, memory or _default_memory(device))
+
+    def place(parameter: torch.Tensor) -> torch.Tensor:
+        return parameter.detach().to(device, dtype)
+
+    decoder, head = build_decoder(model, place), OutputHead(place(model.get_output_embeddings().weight), vocab)
+    most_pages = max_batch * (pages_for(positions) + 1)
+    return FastPath(decoder, head, memory or _default_memory(device), most_pages, PREFILL_TOKENS[device.type])
+
+
+def _from_pretrained(auto: Any, name: str | os.PathLike[str], **options: Any) -> Any:
+    try:
+        return auto.from_pretrained(os.fspath(name), trust_remote_code=False, **options)
+    except Exception as error:  # the hub, the file system and each format raise their own kinds
+        raise TiltError(f"cannot load {name}: {str(error).strip().partition(chr(10))[0]}") from error
+
+
+def _default_memory(device: torch.device) -> int:
+    return int(torch.cuda.mem_get_info(device)[0] * GPU_CACHE_SHARE) if device.type == "cuda" else CPU_CACHE_MEMORY
+
+
+def _own_copy(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """New modules, in eval mode, around the same weights wherever those need no move."""
+    weights = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
+    if model.dtype != dtype or model.device != torch.empty(0, device=device).device:
+        for key, tensor in weights.items():
+            if isinstance(tensor, torch.nn.Parameter):
+                cast = dtype if model.dtype != dtype and tensor.is_floating_point() else tensor.dtype
+                weights[key] = torch.nn.Parameter(tensor.detach().to(device, cast), requires_grad=False)
+            else:  # buffers, such as rotary frequencies, keep their precision
+                weights[key] = tensor.to(device)
+    return copy.deepcopy(model, weights).eval()

@@ -1,0 +1,42 @@
+"""Hidden states to logits."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tiltlm_engine.model.linear import make_linear
+
+ALIGNMENT = 64
+
+
+def logit_width(vocab: int) -> int:
+    """The engine's logits are padded with -inf to this, so that rows are aligned and groups are whole."""
+    return vocab + -vocab % ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Logits:
+    values: Tensor  # [B, width]
+    offset: Tensor | None = None  # [B, 1] float32; the model's own logits are values + offset
+
+    def restored(self) -> Tensor:
+        return self.values.float() if self.offset is None else self.values + self.offset
+
+
+class OutputHead:
+    def __init__(self, weight: Tensor, vocab: int) -> None:
+        """Rows of `weight` past `vocab` are the model's padding, and are dropped."""
+        weight, self._mean = weight[:vocab], None
+        if weight.dtype != torch.float32:
+            # GPT-2's logits sit near -100, where 16 bits are coarse. Centring them changes no softmax.
+            self._mean = weight.mean(0, dtype=torch.float32)
+            weight = torch.cat([(rows - self._mean).to(weight.dtype) for rows in weight.split(4096)])
+        padding = logit_width(vocab) - vocab
+        bias = F.pad(weight.new_zeros(vocab), (0, padding), value=-math.inf)
+        self._linear = make_linear(F.pad(weight, (0, 0, 0, padding)) if padding else weight, bias)
+
+    def __call__(self, hidden: Tensor) -> Logits:
+        return Logits(self._linear(hidden), None if self._mean is None else hidden.float() @ self._mean[:, None])

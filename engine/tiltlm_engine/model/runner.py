@@ -1,0 +1,37 @@
+"""What the engine asks of a way to run a model."""
+
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+from tiltlm_engine.errors import RequestError
+from tiltlm_engine.job import Job
+from tiltlm_engine.model.output_head import Logits
+from tiltlm_engine.row import Row
+
+
+class Runner(Protocol):
+    cache_bytes_total: int
+    prompt_tokens: int  # run so far
+
+    @property
+    def cache_bytes_used(self) -> int: ...
+
+    def check(self, job: Job) -> None:
+        """Refuse a job that would not fit even an empty cache."""
+
+    def admit(self, waiting: Iterable[Job], room: int) -> list[Row]:
+        """Start up to `room` rows that the cache can see through to their end."""
+
+    def forward(self, rows: Sequence[Row]) -> tuple[list[Row], Logits | None]:
+        """Advance the running rows. Gives those that are due a token, and their logits."""
+
+    def release(self, row: Row) -> None: ...
+
+    def forget(self, job: Job) -> None:
+        """The job has ended, and all its rows are released."""
+
+
+def check_fits(needed: int, total: int) -> None:
+    if needed > total:
+        message = f"the prompt and max_tokens need {needed:,} bytes of cache, but cache_memory gives {total:,}"
+        raise RequestError("max_tokens", message, "too_long")

@@ -1,0 +1,86 @@
+"""The one request format, for Python arguments and lines of a batch file alike."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from tiltlm_engine import checks
+from tiltlm_engine.controls import Control, as_control
+from tiltlm_engine.errors import RequestError
+
+MAX_SAMPLES, MAX_LOGPROBS, MAX_CONTROLS, MAX_STOPS = 1024, 20, 8, 16
+
+
+@dataclass(frozen=True)
+class Request:
+    """A prompt or chat turns, with settings and controls. A bad value raises `RequestError`, naming the field."""
+
+    prompt: str | Sequence[int] | None = None
+    _: KW_ONLY
+    messages: Sequence[Mapping[str, Any]] | None = None
+    add_bos: bool | None = None
+    id: str | int | None = None
+    metadata: Any = None
+    max_tokens: int = 32
+    n: int = 1
+    seed: int | None = None
+    temperature: float = 1.0
+    top_k: int | None = None  # left to the method: 50
+    top_p: float = 1.0
+    stop: str | Sequence[str] = ()
+    ignore_eos: bool = False
+    min_tokens: int = 0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logprobs: int | None = None
+    controls: Sequence[Control] = ()
+
+    def __post_init__(self) -> None:
+        if (self.prompt is None) == (self.messages is None):
+            raise RequestError("prompt", "give either prompt or messages")
+        if isinstance(self.id, bool) or not isinstance(self.id, str | int | None):
+            checks.refuse("id", "text or a whole number", self.id)
+        max_tokens = checks.integer("max_tokens", self.max_tokens, 1)
+        checks.settle(
+            self,
+            prompt=None if self.prompt is None else _prompt(self.prompt),
+            messages=None if self.messages is None else _messages(self.messages),
+            add_bos=None if self.add_bos is None else checks.flag("add_bos", self.add_bos),
+            max_tokens=max_tokens,
+            n=checks.integer("n", self.n, 1, MAX_SAMPLES),
+            seed=None if self.seed is None else checks.integer("seed", self.seed, -(2**63), 2**64 - 1),
+            temperature=checks.number("temperature", self.temperature, 0),
+            top_k=None if self.top_k is None else checks.integer("top_k", self.top_k, 0),
+            top_p=checks.number("top_p", self.top_p, 0, 1, above=True),
+            stop=checks.texts("stop", () if self.stop is None else self.stop, MAX_STOPS),
+            ignore_eos=checks.flag("ignore_eos", self.ignore_eos),
+            min_tokens=checks.integer("min_tokens", self.min_tokens, 0, max_tokens),
+            repetition_penalty=checks.number("repetition_penalty", self.repetition_penalty, 0, above=True),
+            presence_penalty=checks.number("presence_penalty", self.presence_penalty, -2, 2),
+            frequency_penalty=checks.number("frequency_penalty", self.frequency_penalty, -2, 2),
+            logprobs=None if self.logprobs is None else checks.integer("logprobs", self.logprobs, 0, MAX_LOGPROBS),
+            controls=tuple(map(as_control, checks.sequence("controls", self.controls or (), MAX_CONTROLS))),
+        )
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Request":
+        """A request from parsed JSON. An unknown field is an error, and a null is a field left out."""
+        if not isinstance(data, Mapping):
+            raise RequestError(None, f"a request must be an object, not {type(data).__name__}")
+        return cls(**checks.given_fields(cls, data))
+
+
+def _prompt(prompt: Any) -> str | tuple[int, ...]:
+    if isinstance(prompt, str):
+        return checks.text("prompt", prompt)
+    if not isinstance(prompt, list | tuple) or not prompt:
+        checks.refuse("prompt", "text or a list of token ids", prompt)
+    return tuple(checks.integer("prompt", token, 0) for token in prompt)
+
+
+def _messages(messages: Any) -> tuple[dict[str, Any], ...]:
+    turns = checks.sequence("messages", messages)
+    if not turns or not all(isinstance(turn, Mapping) and {"role", "content"} <= turn.keys() for turn in turns):
+        checks.refuse("messages", "a list of objects with a role and a content", messages)
+    return tuple({**turn, **{key: checks.text("messages", turn[key]) for key in ("role", "content")}} for turn in turns)

@@ -1,0 +1,57 @@
+"""What the engine gives back."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tiltlm_engine.errors import RequestError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """One finished sample or, with `error` set, a request that failed."""
+
+    id: str | int | None
+    index: int = 0
+    prompt: str = ""
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    prompt_tokens: int = 0
+    finish_reason: str = "error"  # or "stop", "length", "cancelled"
+    seed: int | None = None
+    metadata: Any = None
+    token_logprobs: list[float] | None = None
+    logprobs: list[list[tuple[int, float]]] | None = None
+    error: RequestError | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The record that a batch's output holds."""
+        if self.error:
+            return {"id": self.id, "error": self.error.to_dict()}
+        left_out = {"error"} if self.logprobs is not None else {"error", "token_logprobs", "logprobs"}
+        return {name: value for name, value in vars(self).items() if name not in left_out}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """What a sample gained in one step. Its last chunk has a `finish_reason` and the whole `completion`."""
+
+    handle: int
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    token_logprobs: list[float] | None = None
+    logprobs: list[list[tuple[int, float]]] | None = None
+    finish_reason: str | None = None
+    error: RequestError | None = None
+    completion: Completion | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    waiting: int  # samples
+    running: int  # samples
+    cache_bytes_used: int
+    cache_bytes_total: int
+    bias_rows: int  # rows of the bias table that running requests use
+    prompt_tokens: int  # run through the model so far
+    generated_tokens: int

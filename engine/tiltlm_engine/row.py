@@ -1,0 +1,94 @@
+"""One sample while it runs."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tiltlm_engine.controls.base import control_failure
+from tiltlm_engine.errors import RequestError
+from tiltlm_engine.job import Job
+from tiltlm_engine.model.output_head import logit_width
+from tiltlm_engine.results import Chunk, Completion
+from tiltlm_engine.text_stream import TextStream
+from tiltlm_engine.used_words import UsedWords
+
+
+@dataclass(frozen=True)
+class Drawn:
+    token: int
+    logprob: float = 0.0
+    best: tuple[tuple[int, float], ...] = ()
+
+
+class Row:
+    def __init__(self, job: Job, index: int) -> None:
+        request, vocabulary = job.request, job.scope.vocabulary
+        self.job, self.index = job, index
+        self.tokens = list(job.prompt_ids)  # and then the output
+        self.drawn: list[Drawn] = []
+        self.counts: Counter[int] = Counter()  # of the output
+        self.random = np.random.default_rng(np.random.SeedSequence(job.seed % 2**64, spawn_key=[index]))
+        self.states: list[Any] = []  # one for each step control, from the first step on
+        self.used_words: UsedWords | None = None
+        if any(term.once for term in job.biases):
+            counted = job.prompt_ids if job.once_counts_prompt else ()
+            self.used_words = UsedWords(vocabulary, logit_width(vocabulary.size), counted)
+        self._text = TextStream(vocabulary, () if request.messages else job.prompt_ids, request.stop)
+
+    @classmethod
+    def next_of(cls, job: Job) -> "Row":
+        job.started += 1
+        return cls(job, job.started - 1)
+
+    def append(self, drawn: Drawn, eos: frozenset[int]) -> Chunk:
+        request, token = self.job.request, drawn.token
+        if token < 0:
+            raise RequestError(None, "no token can be drawn: every score is NaN or -inf", "no_finite_score")
+        for place, control in enumerate(self.job.step_controls):
+            try:
+                self.states[place] = control.advance(self.states[place], token)
+            except Exception as error:
+                raise control_failure(control, error)  # noqa: B904 (it sets the cause)
+        self.tokens.append(token)
+        self.drawn.append(drawn)
+        self.counts[token] += 1
+        if self.used_words:
+            self.used_words.add(token)
+
+        at_eos = token in eos and not request.ignore_eos
+        text = "" if at_eos else self._text.push(token)
+        if at_eos or self._text.stopped or len(self.drawn) == request.max_tokens:
+            text += self._text.flush()
+            return self._chunk(text, [drawn], "stop" if at_eos or self._text.stopped else "length")
+        return self._chunk(text, [drawn], None)
+
+    def cancel(self) -> Chunk:
+        return self._chunk(self._text.flush(), [], "cancelled")
+
+    def _chunk(self, text: str, drawn: list[Drawn], finish_reason: str | None) -> Chunk:
+        job, completion = self.job, None
+        if finish_reason:
+            completion = Completion(
+                id=job.request.id,
+                index=self.index,
+                prompt=job.prompt,
+                text=self._text.text,
+                prompt_tokens=len(job.prompt_ids),
+                finish_reason=finish_reason,
+                seed=job.seed,
+                metadata=job.request.metadata,
+                **self._token_fields(self.drawn),
+            )
+        fields = self._token_fields(drawn)
+        return Chunk(
+            handle=job.handle, index=self.index, text=text, finish_reason=finish_reason, completion=completion, **fields
+        )
+
+    def _token_fields(self, drawn: list[Drawn]) -> dict[str, Any]:
+        fields: dict[str, Any] = {"token_ids": [step.token for step in drawn]}
+        if self.job.request.logprobs is not None:
+            fields["token_logprobs"] = [step.logprob for step in drawn]
+            fields["logprobs"] = [list(step.best) for step in drawn]
+        return fields

@@ -1,0 +1,67 @@
+"""A tokenizer's tokens seen as words."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+
+class Vocabulary:
+    """The tokens that can be drawn: ids 0 to `size` - 1, which both the tokenizer and the model have."""
+
+    def __init__(self, tokenizer: Any, logits: int | None = None) -> None:
+        self.tokenizer = tokenizer
+        self._ids: dict[str, int] = tokenizer.get_vocab()
+        self.tokenizer_size = max(self._ids.values()) + 1
+        self.size = min(self.tokenizer_size, logits or self.tokenizer_size)
+        # The Rust tokenizer decodes several times faster than its wrapper, and with no "clean-up" of spaces.
+        self._decoder = getattr(tokenizer, "backend_tokenizer", tokenizer)
+
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        return self._decoder.decode(list(ids), skip_special_tokens=not special)
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        """Each text's ids as it would stand in running text: after a space, without special tokens."""
+        spaced = [self._space + text for text in texts]
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        if backend and not (backend.padding or backend.truncation):
+            return [encoding.ids for encoding in backend.encode_batch_fast(spaced, add_special_tokens=False)]
+        return self.tokenizer(spaced, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+
+    @cached_property
+    def _space(self) -> str:
+        """Empty for a tokenizer that puts the space there itself and would double ours."""
+        bare, spaced = (self.tokenizer.encode(text, add_special_tokens=False) for text in ("a", " a"))
+        return "" if len(spaced) > len(bare) and self.decode(bare + bare) == "a a" else " "
+
+    @cached_property
+    def texts(self) -> list[str]:
+        """Each token's text in the middle of a sentence, with its leading space. Special tokens have none."""
+        anchor = self.tokenizer.encode("a", add_special_tokens=False)[-1:]  # decoders strip the first token's space
+        start = len(self.decode(anchor))
+        return [self.decode([*anchor, token])[start:] for token in range(self.size)]
+
+    @cached_property
+    def words(self) -> list[str]:
+        """Each token's word: its text without case or the leading space."""
+        return [text.removeprefix(" ").casefold() for text in self.texts]
+
+    @cached_property
+    def tokens_of_word(self) -> dict[str, list[int]]:
+        tokens: dict[str, list[int]] = {}
+        for token, word in enumerate(self.words):
+            tokens.setdefault(word, []).append(token)
+        return tokens
+
+    @cached_property
+    def word_starts(self) -> list[int]:
+        """The tokens that begin a word: a space, then a letter."""
+        return [token for token, text in enumerate(self.texts) if text[:1] == " " and text[1:2].isalpha()]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that give the same tokens the same ids, whatever their names."""
+        special = set(self.tokenizer.all_special_ids)  # adding a padding token changes no count
+        entries = sorted((token, text) for text, token in self._ids.items() if token not in special)
+        return hashlib.sha256(json.dumps(entries).encode()).hexdigest()
