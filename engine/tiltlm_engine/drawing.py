@@ -25,7 +25,8 @@ def draw_tokens(logits: Tensor, rows: Sequence[Row], bias: BiasRows, backend: st
     asking = {b: row.job.request.logprobs for b, row in enumerate(rows) if row.job.request.logprobs is not None}
     if asking:
         at = torch.tensor(list(asking), device=logits.device)
-        scores = drop_nan_(biased_scores(logits[at], bias.select(at)))
+        scores = logits[at].float()
+        drop_nan_(biased_scores(logits[at], bias.select(at), scores))
         divisor = temperature[at].clamp(min=MIN_TEMPERATURE).where(temperature[at] != 0, 1)
         logprobs = scores.sub_(scores.amax(1, keepdim=True)).div_(divisor[:, None]).log_softmax(1)
         own = logprobs.gather(1, ids[at, None].clamp(min=0))[:, 0].tolist()

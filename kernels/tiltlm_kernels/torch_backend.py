@@ -1,5 +1,6 @@
 """Both operations in vectorised torch operations: the CPU's form, which also runs on any other device."""
 
+import threading
 from collections.abc import Iterator
 
 import torch
@@ -7,17 +8,19 @@ from torch import Tensor
 
 from tiltlm_kernels.bias import BiasRows
 from tiltlm_kernels.settings import MAX_TEMPERATURE, MIN_TEMPERATURE, Sampling, Threshold
-from tiltlm_kernels.torch_draw import draw
+from tiltlm_kernels.torch_draw import GROUP, draw
 from tiltlm_kernels.torch_scores import biased_scores, drop_nan_
 
-BLOCK_SCORES = 1 << 22  # rows go in blocks of 16 MiB of scores, which a CPU's cache holds and its allocator reuses
+BLOCK_SCORES = 1 << 22  # rows go in blocks of 16 MiB of scores, which a CPU's cache holds
+_thread = threading.local()
 
 
 def sample(logits: Tensor, uniform: Tensor, bias: BiasRows, sampling: Sampling) -> Tensor:
     ids = torch.empty(len(logits), dtype=torch.int64, device=logits.device)
-    for rows in _blocks(logits):
-        scores = biased_scores(logits[rows], bias.select(rows))
-        ids[rows] = draw(scores, uniform[rows], Sampling(*(x[rows] for x in sampling)))
+    with torch.inference_mode():
+        for rows, (room,) in _blocks(logits, 1):
+            scores = biased_scores(logits[rows], bias.select(rows), room)
+            ids[rows] = draw(scores, uniform[rows], Sampling(*(x[rows] for x in sampling)))
     return ids
 
 
@@ -34,12 +37,14 @@ def sample_pair(
     temperature = sampling.temperature.clamp(MIN_TEMPERATURE, MAX_TEMPERATURE).where(sampling.temperature != 0, 1)
     clean_share = temperature * (1 - gm_scale)
     drawn = torch.empty(len(clean), 2, dtype=torch.int64, device=clean.device)
-    for rows in _blocks(clean):
-        settings = Sampling(*(x[rows] for x in sampling))
-        plain, fused = (drop_nan_(biased_scores(x[rows], bias.select(rows))) for x in (clean, steered))
-        fused = _scaled(fused, gm_scale[rows]).add_(_scaled(plain, clean_share[rows]))
-        drawn[rows, 0] = draw(plain, uniform[rows, 0], settings)
-        drawn[rows, 1] = draw(fused, uniform[rows, 1], settings)
+    with torch.inference_mode():
+        for rows, room in _blocks(clean, 2):
+            settings = Sampling(*(x[rows] for x in sampling))
+            plain = drop_nan_(biased_scores(clean[rows], bias.select(rows), room[0]))
+            fused = drop_nan_(biased_scores(steered[rows], bias.select(rows), room[1]))
+            fused = _scale_(fused, gm_scale[rows]).add_(_scale_(plain.clone(), clean_share[rows]))
+            drawn[rows, 0] = draw(plain, uniform[rows, 0], settings)
+            drawn[rows, 1] = draw(fused, uniform[rows, 1], settings)
 
     valences = threshold.valence.gather(1, drawn.clamp(min=0))
     changed = threshold.direction * (valences[:, 1] - valences[:, 0]) > threshold.min_change
@@ -47,13 +52,22 @@ def sample_pair(
     return ids.masked_fill_((drawn < 0).any(1), -1), drawn
 
 
-def _scaled(scores: Tensor, share: Tensor) -> Tensor:
+def _scale_(scores: Tensor, share: Tensor) -> Tensor:
     """A share of 0 drops the scores altogether, -inf included."""
-    scaled = scores * share[:, None]
-    scaled[share == 0] = 0
-    return scaled
+    return scores.mul_(share[:, None]).index_fill_(0, (share == 0).nonzero()[:, 0], 0)
 
 
-def _blocks(logits: Tensor) -> Iterator[slice]:
-    size = max(1, BLOCK_SCORES // logits.shape[1])
-    return (slice(start, start + size) for start in range(0, len(logits), size))
+def _blocks(logits: Tensor, copies: int) -> Iterator[tuple[slice, Tensor]]:
+    """Each block of rows, with room for its scores: [copies, rows, whole groups of tokens]."""
+    batch, width = len(logits), logits.shape[1] + -logits.shape[1] % GROUP
+    if logits.is_cpu:
+        # Kept between calls: faulting fresh pages in costs several times the add that fills them.
+        if not hasattr(_thread, "room"):
+            _thread.room = logits.new_empty(BLOCK_SCORES, dtype=torch.float32)
+        room = _thread.room
+    else:
+        room = logits.new_empty(BLOCK_SCORES, dtype=torch.float32)
+    size = BLOCK_SCORES // (copies * width)
+    for start in range(0, batch, size):
+        rows = min(size, batch - start)
+        yield slice(start, start + rows), room[: copies * rows * width].view(copies, rows, width)

@@ -9,16 +9,16 @@ from torch import Tensor
 from tiltlm_kernels.settings import ID_BITS, MAX_TEMPERATURE, MIN_TEMPERATURE, Sampling
 from tiltlm_kernels.torch_scores import drop_nan_
 
-GROUP = 64
+GROUP = 32
 SMALL_K = 64
 NUCLEUS_TRIES = (64, 512, 4096)  # top-p alone looks this deep before it sorts a whole row
 
 
 def draw(scores: Tensor, uniform: Tensor, sampling: Sampling) -> Tensor:
-    """Ids [B] from float32 scores [B, V], which this overwrites."""
-    maxima = _group_maxima(scores)
-    if not (maxima < math.inf).all():
-        maxima = _group_maxima(drop_nan_(scores))
+    """Ids [B] from float32 scores [B, V], which this overwrites. V is a multiple of GROUP."""
+    maxima = _grouped(scores).amax(2)
+    if not maxima.amax() < math.inf:
+        maxima = _grouped(drop_nan_(scores)).amax(2)
 
     vocab = scores.shape[1]
     top_k = torch.where(sampling.temperature == 0, 1, sampling.top_k)
@@ -73,51 +73,45 @@ def _draw_nucleus(scores: Tensor, maxima: Tensor, uniform: Tensor, sampling: Sam
 def _draw_whole(scores: Tensor, maxima: Tensor, uniform: Tensor, sampling: Sampling) -> Tensor:
     """With no truncation, pick a group by its mass and then a token within it."""
     weights = scores.sub_(maxima.amax(1, keepdim=True)).div_(sampling.temperature[:, None]).exp_()
-    masses = _reduce_groups(weights, "sum")
+    masses = _grouped(weights).sum(2)
     target = uniform[:, None] * masses.cumsum(1)[:, -1:]
     group = _first_past(masses, target)
     before = F.pad(masses.cumsum(1), (1, 0)).gather(1, group)
-    members, ids = _members(weights, group, beyond=0.0)
-    return ids.gather(1, _first_past(members, target - before))[:, 0]
+    return (group * GROUP + _first_past(_members(weights, group), target - before))[:, 0]
 
 
 def _best(scores: Tensor, maxima: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Each row's k best scores and their ids, best first. A token outside the k best groups is beaten k times."""
-    if k < maxima.shape[1]:
-        group_ids = torch.arange(maxima.shape[1], device=scores.device)
-        groups = _sort_keys(maxima, group_ids).topk(k, sorted=False).indices
-        scores, ids = _members(scores, groups, beyond=-math.inf)
+    if k >= maxima.shape[1]:
+        ids = _top_places(scores, k)
     else:
-        ids = torch.arange(scores.shape[1], device=scores.device).expand_as(scores)
-    order = _sort_keys(scores, ids).topk(k).indices
-    return scores.gather(1, order), ids.gather(1, order)
+        groups = _top_places(maxima, k).sort(1).values
+        places = _top_places(_members(scores, groups), k)
+        ids = groups.gather(1, places // GROUP) * GROUP + places % GROUP
+    return scores.gather(1, ids), ids
 
 
-def _sort_keys(scores: Tensor, ids: Tensor) -> Tensor:
-    """Distinct integers that order tokens by score, and equal scores by the lower id."""
-    bits = (scores + 0.0).view(torch.int32)  # adding zero turns -0.0 into +0.0
-    ordered = bits ^ (bits >> 31 & 0x7FFFFFFF)
-    return ordered.long().bitwise_left_shift_(ID_BITS).sub_(ids)
+def _top_places(values: Tensor, k: int) -> Tensor:
+    """Where each row's k best values are, best first, and of equal ones the leftmost first."""
+    best, places = values.topk(min(k + 1, values.shape[1]))
+    places = places[:, :k]
+    # topk orders equal values as it likes, so rows with a tie are ranked again by keys that are all distinct.
+    tied = ((best[:, 1:] == best[:, :-1]) & (best[:, 1:] > -math.inf)).any(1)
+    if tied.any():
+        bits = (values[tied] + 0.0).view(torch.int32)  # adding zero turns -0.0 into +0.0
+        keys = (bits ^ (bits >> 31 & 0x7FFFFFFF)).long() << ID_BITS
+        places[tied] = keys.sub_(torch.arange(values.shape[1], device=values.device)).topk(k).indices
+    return places
 
 
-def _members(values: Tensor, groups: Tensor, beyond: float) -> tuple[Tensor, Tensor]:
-    """The values and ids [B, K * GROUP] of the tokens in `groups` [B, K]. The last group may be short."""
-    vocab = values.shape[1]
-    ids = (groups[:, :, None] * GROUP + torch.arange(GROUP, device=values.device)).flatten(1)
-    if vocab % GROUP == 0:
-        return values.gather(1, ids), ids
-    return values.gather(1, ids.clamp(max=vocab - 1)).masked_fill_(ids >= vocab, beyond), ids
+def _grouped(values: Tensor) -> Tensor:
+    return values.unflatten(1, (-1, GROUP))
 
 
-def _group_maxima(scores: Tensor) -> Tensor:
-    return _reduce_groups(scores, "amax")
-
-
-def _reduce_groups(values: Tensor, operation: str) -> Tensor:
-    reduce = getattr(torch, operation)
-    groups, rest = divmod(values.shape[1], GROUP)
-    reduced = reduce(values[:, : groups * GROUP].unflatten(1, (groups, GROUP)), 2)
-    return torch.cat([reduced, reduce(values[:, -rest:], 1, keepdim=True)], 1) if rest else reduced
+def _members(values: Tensor, groups: Tensor) -> Tensor:
+    """The values [B, K * GROUP] of the tokens in `groups` [B, K]."""
+    firsts = torch.arange(len(values), device=values.device)[:, None] * (values.shape[1] // GROUP)
+    return values.view(-1, GROUP).index_select(0, (firsts + groups).flatten()).view(len(values), -1)
 
 
 def _weights(scores: Tensor, peak: Tensor, sampling: Sampling) -> Tensor:

@@ -9,27 +9,30 @@ from torch import Tensor
 from tiltlm_kernels.bias import MASK_BITS, BiasRows
 
 
-def biased_scores(logits: Tensor, bias: BiasRows) -> Tensor:
-    """A new float32 [B, V] tensor of logits plus bias."""
+def biased_scores(logits: Tensor, bias: BiasRows, scores: Tensor) -> Tensor:
+    """Write logits plus bias into float32 `scores`, and -inf into any columns that it has to spare."""
+    vocab = logits.shape[1]
     filled = (bias.rows >= 0) & (bias.scale != 0)  # [B, S]
-    if not filled.any():
-        return logits.to(torch.float32, copy=True)
-
-    rows, scale = bias.rows[filled], bias.scale[filled]
-    per_row = filled.sum(1, dtype=torch.int32)
-    if (per_row == 1).all() and (rows == rows[0]).all() and (scale == scale[0]).all():
-        scores = logits + scale[0] * bias.table[rows[0]].float()
-    else:
-        table = bias.table
-        if table.dtype != torch.float32:
-            needed, rows = rows.unique(return_inverse=True)
-            table = table[needed].float()
-        # One pass gathers, scales and sums each row's table rows.
-        starts = (per_row.cumsum(0) - per_row).to(rows.dtype)
-        scores = F.embedding_bag(rows, table.detach(), starts, mode="sum", per_sample_weights=scale).add_(logits)
+    scores[:, vocab:] = -math.inf
+    torch.add(logits, _summed_bias(bias, filled), out=scores[:, :vocab])
     if (bias.once & filled).any():
         _rescore_used(scores, logits, bias, filled)
     return scores
+
+
+def _summed_bias(bias: BiasRows, filled: Tensor) -> Tensor:
+    """Float32: [V] if all rows have the same single term or none, else [B, V]."""
+    table, rows, scale = bias.table, bias.rows[filled], bias.scale[filled]
+    if not len(rows):
+        return scale.new_zeros(table.shape[1])
+    terms = filled.sum(1, dtype=torch.int32)
+    if (terms == 1).all() and (rows == rows[0]).all() and (scale == scale[0]).all():
+        return scale[0] * table[rows[0]].float()
+    if table.dtype != torch.float32:
+        needed, rows = rows.unique(return_inverse=True)
+        table = table[needed].float()
+    # One pass gathers, scales and sums each row's table rows.
+    return F.embedding_bag(rows, table, (terms.cumsum(0) - terms).to(rows.dtype), mode="sum", per_sample_weights=scale)
 
 
 def _rescore_used(scores: Tensor, logits: Tensor, bias: BiasRows, filled: Tensor) -> None:

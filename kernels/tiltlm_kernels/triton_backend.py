@@ -57,7 +57,7 @@ def _launch(inputs: Inputs, uniform: Tensor, choice: Choice | None) -> Tensor:
     # The finish must compute the very scores that the scan saw, so neither may contract a multiply and an add.
     options = {"PAIR": choice is not None, "enable_fp_fusion": False}
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        scan_kernel[rows, tiles](inputs, summary, slots, num_warps=8, **options)
+        scan_kernel[rows, tiles](inputs, summary, slots, num_warps=16, **options)
         finish_kernel[(rows,)](
             inputs, summary, slots, uniform, drawn, choice, TILES=triton.next_power_of_2(tiles), num_warps=16, **options
         )

@@ -33,8 +33,6 @@ def _common(
 
 def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         status = app(arguments or sys.argv[1:] or ["--help"], prog_name="tiltlm", standalone_mode=False)
     except typer.Abort:

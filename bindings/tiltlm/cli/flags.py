@@ -51,8 +51,12 @@ class EngineFlags:
     cache_memory: Annotated[str | None, Option(help="The KV cache's budget, such as 2GiB.")] = None
 
     def load(self) -> "Engine":
+        from transformers.utils import logging
+
         from tiltlm.engine import Engine
 
+        if not sys.stderr.isatty():
+            logging.disable_progress_bar()
         return Engine(**vars(self))
 
 

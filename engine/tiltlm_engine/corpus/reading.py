@@ -93,7 +93,8 @@ def _table_texts(lines: Iterator[str], field: str, separators: str) -> Iterator[
     columns = [place for place, name in enumerate(header) if _is_named(name, field)]
     if len(columns) > 1:
         raise TiltError(f"line {start} has {len(columns)} columns named {field!r}")
-    rows = csv.reader(itertools.chain(head[start:], lines), delimiter=separator, skipinitialspace=True, strict=True)
+    body = itertools.chain(head[start:], lines)
+    rows = csv.reader(body, delimiter=separator, skipinitialspace=len(header) > 1, strict=True)
     try:
         for cells in rows:
             if len(header) == 1:

@@ -26,6 +26,8 @@ class GeneralPath:
             setattr(model.generation_config, name, value)
         self._model, self._vocab, self._positions = model, vocab, positions
         self._token_bytes = _cache_bytes_a_token(model)
+        # A model with no attention may take padding into its state, whatever the mask says.
+        self._recurrent = not getattr(model.config.get_text_config(), "num_attention_heads", None)
         self._batch: list[Row] = []
         self._running: set[Row] = set()
         self._generate: StepwiseGenerate | None = None
@@ -46,8 +48,7 @@ class GeneralPath:
         for job in itertools.islice(waiting, 4 * room):  # the oldest job always fits, so none starves
             length = len(job.prompt_ids)
             low, high, most = min(shortest, length), max(longest, length), max(steps, job.request.max_tokens)
-            # A recurrent model may take padding into its state, whatever the mask says.
-            alike = high == low if self._model._is_stateful else high <= max(2 * low, low + FREE_PADDING)
+            alike = high == low if self._recurrent else high <= max(2 * low, low + FREE_PADDING)
             fitting = min(room, self.cache_bytes_total // ((high + most - 1) * self._token_bytes)) - len(self._batch)
             if alike and high + most <= self._positions and fitting > 0:
                 shortest, longest, steps = low, high, most

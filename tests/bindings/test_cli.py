@@ -1,0 +1,123 @@
+import json
+import logging
+from pathlib import Path
+
+import pytest
+
+import tiny
+from tiltlm import PPMI, Corpus
+from tiltlm.cli import main
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def run(model_folder, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(logging.getLogger("tiltlm"), "handlers", [])
+    Path("notes.txt").write_text(tiny.TEXT)
+
+    def command(*arguments, status=0):
+        exact = [] if arguments[0] == "corpus" else ["--dtype", "float32", "--device", "cpu"]
+        model = [] if "--model" in arguments else ["--model", model_folder]
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main([*map(str, [*arguments, *model, *exact])])
+        out, err = capsys.readouterr()
+        assert ended.value.code == status, err
+        return err if status else out
+
+    return command
+
+
+def records(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def test_a_built_index_steers_as_in_python(run):
+    run("corpus", "build", "notes.txt", "-o", "index")
+    flags = ["--ppmi", "index", "--context", "database", "--strength", 9, "--seed", 3, "-n", 2, "--compare", "--json"]
+    printed = records(run("generate", "The lake", *flags))
+    control, engine = PPMI(Corpus.load("index"), "database", strength=9), tiny.engine()
+    steered, plain = (engine.generate("The lake", controls=used, seed=3, n=2) for used in ([control], []))
+    assert [record.pop("unsteered") for record in printed] == [completion.to_dict() for completion in plain]
+    assert printed == [completion.to_dict() for completion in steered] and steered != plain
+
+
+def test_corpus_top_shows_forms_and_tokens(run):
+    listed = run("corpus", "top", "notes.txt", "cryptography", "--min-count", 2)
+    assert "cryptographer (1), cryptographic (1), cryptography (1)" in listed
+    assert listed.splitlines()[3].split()[:2] == ["1.39", "2"] and "' secret'" in listed  # log(2 * 12 / (3 * 2))
+
+
+def test_text_cannot_drive_the_terminal(run):
+    out = run("generate", "[red]\x1b[2J", "--niwf-corpus", "notes.txt", "--compare")
+    assert "\x1b" not in out and out.startswith("unsteered  [red]\\x1b[2J") and "\nsteered    [red]" in out
+
+
+def test_chat_goes_through_the_template(run):
+    assert records(run("generate", "Hi", "--chat", "--json"))[0]["prompt"] == "user: Hi<end>assistant:"
+
+
+def test_the_documented_plugin(run):
+    plugin = ROOT / "examples" / "my_controls.py"
+    assert plugin.read_text() in (ROOT / "docs" / "own-controls.md").read_text()
+    controls = ['{"type": "initial", "letter": "L", "strength": 60}', '{"type": "wrap_up", "rate": 40}']
+    flags = ["--plugin", plugin, "--control", controls[0], "--control", controls[1], "--max-tokens", 6, "--json"]
+    words = [tiny.tokenizer().decode([token])[:2] for token in records(run("generate", "A", *flags))[0]["token_ids"]]
+    assert words == [" l", " l", "."] * 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["generate", "A", "--bogus"], "--bogus"),
+        (["generate", "A", "--temperature", "nan"], "temperature"),
+        (["generate", "A", "--model", "."], "cannot load"),
+        (["generate", "A", "--ppmi", "notes.txt"], "--context"),
+        (["generate", "A", "--ppmi", "prompt", "--context", "zebra"], "zebra"),
+        (["generate", "A", "--logit-bias", "99999=1"], "99999"),
+        (["generate", "A", "--control", "{"], "not JSON"),
+        (["generate", "A", "--plugin", "absent"], "absent"),
+        (["batch", "absent.jsonl", "-o", "out"], "absent.jsonl"),
+        (["batch", "notes.txt", "-o", "notes.txt", "--overwrite"], "is the input"),
+        (["batch", "notes.txt", "-o", "out", "--top-p", "7"], "top_p"),
+        (["corpus", "build", "notes.txt", "-o", "notes.txt"], "not an index"),
+        (["corpus", "build", "absent.txt", "-o", "index"], "absent.txt"),
+    ],
+)
+def test_a_mistake_gets_one_line(run, arguments, cause):
+    [line] = run(*arguments, status=2).splitlines()
+    assert cause in line and Path("notes.txt").read_text() == tiny.TEXT
+
+
+def batch(run, content, *flags, status=0):
+    Path("in.jsonl").write_bytes(content if isinstance(content, bytes) else content.encode())
+    run("batch", "in.jsonl", "-o", "out.jsonl", "--overwrite", "--seed", 1, "--ignore-eos", *flags, status=status)
+    return {(record["id"], record.get("index")): record for record in records(Path("out.jsonl").read_text())}
+
+
+def test_batch_rows_override_flags_and_keep_their_text_in_any_order(run):
+    rows = ['{"id": "a", "prompt": "The", "metadata": [1]}', '{"id": "b", "prompt": "The", "n": 2, "controls": []}']
+    flags = ("--logit-bias", "5=99", "--max-tokens", 3)
+    done = batch(run, "\n".join(rows), *flags)
+    assert done["a", 0]["token_ids"] == [5] * 3 != done["b", 1]["token_ids"] and done["a", 0]["metadata"] == [1]
+    assert len(done) == 3 and done["a", 0]["seed"] != done["b", 0]["seed"]
+    assert batch(run, "\ufeff" + "\r\n\r\n".join(rows[::-1]), *flags) == done
+    assert json.loads(Path("out.jsonl.job.json").read_text())["format_version"] == 1
+    assert "--overwrite" in run("batch", "in.jsonl", "-o", "out.jsonl", status=2)
+
+
+def test_bad_batch_rows_become_records(run):
+    bad = [b"{", b"[1]", b'{"prompt": "\xe9"}', b'{"prompt": "A", "top": 1}', b'{"prompt": "A", "max_tokens": 5000}']
+    bad += [b'{"prompt": "' + b"a" * (17 << 20) + b'"}', b'{"id": 0, "prompt": "A"}']
+    done = batch(run, b"\n".join([b'{"prompt": "A"}', *bad, b'{"prompt": "B"}']), status=1)
+    errors = [(done[row, None]["error"]["code"], done[row, None]["error"]["field"]) for row in range(7)]
+    assert errors == [
+        ("invalid_request", "id"),
+        *[("invalid_json", None)] * 3,
+        ("invalid_request", "top"),
+        ("too_long", "max_tokens"),
+        ("too_long", None),
+    ]
+    assert done[1, None]["error"]["message"].startswith("line 2") and done[0, 0]["text"] and done[8, 0]["prompt"] == "B"

@@ -1,0 +1,41 @@
+"""A wheel, and a git URL, install and run away from the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+SOURCES = ["kernels", "engine", "bindings", "setup.py", "pyproject.toml", "README.md", "LICENSE"]
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_install(way, tmp_path, model_folder):
+    source, site = tmp_path / "source", tmp_path / "site"
+    source.mkdir()
+    for name in SOURCES:
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
+
+    def pip(action, *arguments):
+        options = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
+        subprocess.run([sys.executable, "-m", "pip", action, *options, *arguments], check=True)
+
+    if way == "wheel":
+        pip("wheel", "--wheel-dir", tmp_path, source)
+        [package] = tmp_path.glob("*.whl")
+    else:
+        for command in ("init -q", "add .", "-c user.name=test -c user.email= commit -q --no-gpg-sign -m test"):
+            subprocess.run(["git", *command.split()], cwd=source, check=True)
+        package = f"git+{source.as_uri()}"
+    pip("install", "--target", site, package)
+
+    # An editable install would fill any gap, so compare the files too.
+    modules = {path.relative_to(source / root) for root in SOURCES[:3] for path in (source / root).rglob("*.py")}
+    assert {path.relative_to(site) for path in site.rglob("*.py")} == modules
+    command = [site / "bin" / "tiltlm", "generate", "The lake", "--niwf", "--json", "--model", model_folder]
+    printed = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
+    assert json.loads(printed)["token_ids"]

@@ -1,0 +1,157 @@
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+import tiny
+from tiltlm import NIWF, PPMI, BiasControl, LogitBias, Request, RequestError, Scope, corpus_from_texts
+from tiltlm_engine.assets import Assets
+from tiltlm_engine.corpus.context import match_context
+from tiltlm_engine.used_words import UsedWords
+from tiltlm_engine.vocabulary import Vocabulary
+
+TOKENIZER = tiny.tokenizer()
+CORPUS = corpus_from_texts(tiny.TEXT, TOKENIZER)
+SENTENCES = re.findall(r"\S[^.]*\.", tiny.TEXT)
+ENCODED = [TOKENIZER.encode(" " + sentence) for sentence in SENTENCES]
+COUNTS = Counter(token for ids in ENCODED for token in ids)
+
+
+def row(control, tokenizer=TOKENIZER, prompt=None):
+    vocabulary = Vocabulary(tokenizer)
+    return control.bias_row(Scope(vocabulary, Assets(vocabulary), prompt)).tolist()
+
+
+def token(text, tokenizer=TOKENIZER):
+    [only] = tokenizer.encode(text)
+    return only
+
+
+def weight(t, k):
+    return min(max(max(COUNTS.values()) / (k * COUNTS[t]), math.exp(-5)), 1) if COUNTS[t] else 1
+
+
+def test_additive_niwf_is_the_printed_equation_for_every_token():
+    assert row(NIWF(CORPUS, form="additive")) == pytest.approx([weight(t, 100) for t in range(len(TOKENIZER))])
+
+
+def test_log_niwf_rewards_only_word_starts_that_occur():
+    k = max(COUNTS.values()) / min(COUNTS.values())
+    starts = [bool(COUNTS[t] and re.match(r" [^\W\d]", TOKENIZER.decode([t]))) for t in range(len(TOKENIZER))]
+    expected = [math.log(weight(t, k)) + 5 if start else 0 for t, start in enumerate(starts)]
+    assert row(NIWF(CORPUS)) == pytest.approx(expected, abs=1e-5) and max(expected) == 5
+
+
+@pytest.mark.checkpoint
+def test_embedded_niwf_matches_the_papers_figure_and_skips_pieces():
+    gpt2 = AutoTokenizer.from_pretrained("openai-community/gpt2")
+    bias = row(NIWF(), gpt2)
+    figure = {"the": -3.15, "many": -3.15, "people": -3.15, "companies": -2.6, "governments": -1.2, "Bitcoin": 0}
+    figure |= {"developers": 0.65, "crypto": 1.85}
+    misses = [bias[token(" " + word, gpt2)] - 3.15 - shift for word, shift in figure.items()]
+    assert math.sqrt(sum(miss**2 for miss in misses) / len(misses)) < 0.5
+    assert [bias[token(piece, gpt2)] for piece in (" unf", " Earthqu", "ography", "\n", "<|endoftext|>")] == [0] * 5
+
+
+def ppmi_by_hand(pattern, min_count):
+    held = [set(ids) for ids, text in zip(ENCODED, SENTENCES, strict=True) if re.search(pattern, text, re.I)]
+    scores = []
+    for t in range(len(TOKENIZER)):
+        both, alone = sum(t in ids for ids in held), sum(t in ids for ids in ENCODED)
+        scores.append(max(0, math.log(both * len(SENTENCES) / (len(held) * alone))) if both >= min_count else 0)
+    return scores
+
+
+@pytest.mark.parametrize(
+    ("context", "variants", "pattern"),
+    [
+        (["DATABASE"], False, r"\bdatabase\b"),
+        (["database"], True, r"\bdatabases?\b"),
+        (["data"], True, r"\bdata\b"),
+        (["cryptography"], True, r"\bcryptograph"),
+        (["the lake", "key"], False, r"\bthe lake\b|\bkey\b"),
+        (["data structure"], True, r"data structures"),
+    ],
+)
+@pytest.mark.parametrize("min_count", [1, 2])
+def test_ppmi_is_the_formula(context, variants, pattern, min_count):
+    control = PPMI(CORPUS, context, variants=variants, min_count=min_count, include_context=True)
+    assert row(control) == pytest.approx(ppmi_by_hand(pattern, min_count), abs=1e-6)
+
+
+def test_ppmi_defaults_differ_on_the_prompt():
+    on_corpus = row(PPMI(CORPUS, "database"))
+    assert on_corpus[token(" database")] == on_corpus[token(" disk")] == 0 < on_corpus[token(" query")]
+    assert row(PPMI("prompt", "database"), prompt=tiny.TEXT) == pytest.approx(ppmi_by_hand("database", 1), abs=1e-6)
+
+
+def test_a_context_word_gets_no_bonus_through_its_pieces():
+    bias = row(PPMI(corpus_from_texts(["The quokka needs a key."] * 3 + ["No."] * 9, TOKENIZER), "quokka"))
+    assert not any(bias[piece] for piece in TOKENIZER.encode(" quokka")) and bias[token(" key")] > 1
+
+
+@pytest.mark.parametrize("context", ["base", "tables disk", "disk. A", "-"])
+def test_a_context_that_occurs_nowhere_is_an_error(context):
+    with pytest.raises(RequestError, match="occurs nowhere"):
+        row(PPMI(CORPUS, context))
+
+
+def test_variants_need_more_than_a_like_spelling():
+    lines = ["We compress files.", "Compression helps.", "A policy holds.", "Policies differ."] + ["Filler."] * 80
+    corpus = corpus_from_texts(lines + ["The police came.", "Use C++ for human-computer work.", "Use C."], TOKENIZER)
+    forms = {c: set(match_context(corpus, [c], True).forms) for c in ("policy", "compress", "Human computer")}
+    assert list(forms.values()) == [{"policy", "policies"}, {"compress", "compression"}, {"human computer"}]
+    assert len(match_context(corpus, ["C++"], True).sentences) == 1
+
+
+@pytest.mark.parametrize(
+    ("fields", "first_time"),
+    [
+        ({"prompt": "A road"}, True),
+        ({"prompt": "A lake"}, False),
+        ({"prompt": "A LAKE"}, False),  # spelled in several tokens
+        ({"messages": [{"role": "user", "content": "A lake"}]}, True),
+        ({"prompt": "A lake", "controls": [PPMI("prompt", "lake")]}, True),
+    ],
+)
+def test_once_counts_the_output_and_a_plain_prompt(fields, first_time):
+    lake = token(" lake")
+    controls = [LogitBias({lake: 99}, once=True), LogitBias({5: 50}), *fields.get("controls", ())]
+    [completion] = tiny.engine().generate(**fields | {"controls": controls}, max_tokens=3)
+    assert completion.token_ids == [lake if first_time else 5, 5, 5]
+
+
+def test_a_used_word_covers_its_other_spellings():
+    mask = UsedWords(Vocabulary(TOKENIZER), 448, [token(" the")]).mask
+    used = {TOKENIZER.decode([t]) for t in range(448) if mask[t // 32] >> t % 32 & 1}
+    assert used >= {" the", " The", "The"} and {text.strip().lower() for text in used} == {"the"}
+
+
+@dataclass(frozen=True)
+class Given(BiasControl):
+    values: list
+
+    def bias_row(self, scope):
+        return torch.tensor(self.values)
+
+
+@pytest.mark.parametrize(
+    ("controls", "message"),
+    [
+        ([LogitBias({99_999: 1})], "99999"),
+        ([LogitBias(dict.fromkeys(range(start, len(TOKENIZER), 2), -math.inf)) for start in (0, 1)], "every token"),
+        ([LogitBias({5: -math.inf}, strength=-1)], "strength"),
+        ([Given([0.0])], "shape"),
+        ([Given([math.nan] * len(TOKENIZER))], "NaN"),
+        ([NIWF("no-such-file")], "no-such-file"),
+    ],
+)
+def test_a_bad_bias_is_refused_and_the_engine_goes_on(controls, message):
+    engine = tiny.engine()
+    with pytest.raises(RequestError, match=message):
+        engine.submit(Request("The", controls=controls))
+    assert not engine.has_work and engine.generate("The", min_tokens=1)[0].token_ids

@@ -1,0 +1,149 @@
+import gzip
+import json
+import lzma
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+import tiny
+from tiltlm import NIWF, PPMI, Corpus, RequestError, TiltError, build_corpus, corpus_from_texts
+from tiltlm_engine import assets
+from tiltlm_engine.corpus import counting
+from tiltlm_engine.corpus.context import match_context
+from tiltlm_engine.corpus.index import ARRAYS
+
+ROWS = ["The lake, at last. A café; calm.", 'He said "key"']
+CLEAN = corpus_from_texts(ROWS, tiny.tokenizer())
+TEXT, QUOTED = "\n".join(ROWS), ['"' + row.replace('"', '""') + '"' for row in ROWS]
+JSON_LINES = "\n".join(json.dumps({"id": 1, "Text": row}) for row in ROWS)
+
+
+def assert_same(one, other):
+    for name in ARRAYS:
+        np.testing.assert_array_equal(getattr(one, name), getattr(other, name))
+
+
+def build(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return build_corpus(tmp_path / name, tiny.tokenizer())
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "\ufeff" + TEXT.replace("\n", "  \r\n\r\n")),
+        ("a.txt.gz", gzip.compress(TEXT.replace("\n", "\r").encode())),
+        ("A.JSONL.XZ", lzma.compress(JSON_LINES.encode())),
+        ("a.jsonl", "\ufeff" + JSON_LINES.replace("\n", "\r\n\r\n") + '\n{"text": null}'),
+        ("a.csv", f"id,text\n1,{QUOTED[0]}\n2,{QUOTED[1]}\n"),
+        ("a.csv", f"\ufeffMy export;\r\n;\r\n TEXT ;id\r\n{QUOTED[0]};1\r\n;\r\n\r\n{QUOTED[1]};2"),
+        ("a.csv", f"text\n{TEXT}"),
+        ("a.csv", f"id,text\n1,{QUOTED[0][:-1]}\n{QUOTED[1][1:]}"),
+        ("a.tsv", f"id\ttext\n1\t{ROWS[0]}\n2\t{ROWS[1]}"),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, name, content):
+    assert_same(build(tmp_path, name, content), CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.txt", " \n", "no text"),
+        ("a.txt", TEXT.encode("utf-16"), "UTF-8"),
+        ("a.txt", TEXT.encode("cp1252"), "UTF-8"),
+        ("a.txt", "a" * (9 << 20), "line 1 is longer"),
+        ("a.gz", gzip.compress(TEXT.encode())[:-12], "a.gz"),
+        ("a.jsonl", JSON_LINES + "\n{", "line 3 is not JSON"),
+        ("a.jsonl", '{"body": "x"}', "body.*--field"),
+        ("a.csv", "id,body\n1,x", "id,body.*--field"),
+        ("a.csv", "id,text\n1,x\n2,one, two", "line 3 has more cells"),
+        ("a.csv", 'id,text\n1,"open\n2,x', "quote"),
+    ],
+    ids=lambda value: value[:12] if isinstance(value, str) else "bytes",
+)
+def test_a_bad_file_names_its_cause(tmp_path, name, content, cause):
+    with pytest.raises(TiltError, match=cause):
+        build(tmp_path, name, content)
+
+
+def test_a_folder_is_read_in_order_and_what_it_leaves_out_is_told(tmp_path, caplog):
+    (tmp_path / "b").mkdir()
+    for name, content in {"a.txt": ROWS[0], "b/c.md": ROWS[1], ".hidden": "x", "d.png": "x"}.items():
+        (tmp_path / name).write_text(content, encoding="utf-8")
+    assert_same(build_corpus(tmp_path, tiny.tokenizer()), CLEAN)
+    assert "d.png" in caplog.text
+
+
+def test_counts_do_not_depend_on_the_batches(monkeypatch):
+    whole = corpus_from_texts(tiny.TEXT, tiny.tokenizer())
+    monkeypatch.setattr(counting, "BATCH_CHARACTERS", 10)
+    assert_same(corpus_from_texts(tiny.TEXT, tiny.tokenizer()), whole)
+
+
+def test_an_index_of_format_1_still_opens():
+    corpus = Corpus.load(Path(__file__).parents[1] / "stored" / "corpus-v1.safetensors")
+    assert corpus.sentences == 12 and match_context(corpus, ["database"], True).forms == {"database": 4, "databases": 1}
+    engine = tiny.engine()
+    fresh = corpus_from_texts(tiny.TEXT, tiny.tokenizer())
+    old, new = (
+        engine.generate("A", controls=[NIWF(c), PPMI(c, "database")], seed=0, logprobs=3) for c in (corpus, fresh)
+    )
+    assert old == new
+
+
+def test_a_newer_or_damaged_index_is_refused(tmp_path):
+    path = tmp_path / "index"
+    CLEAN.save(path)
+    assert_same(Corpus.load(path), CLEAN)
+    with safe_open(path, "numpy") as file:
+        save_file(load_file(path), tmp_path / "newer", file.metadata() | {"format_version": "99"})
+    with pytest.raises(TiltError, match="version 99"):
+        Corpus.load(tmp_path / "newer")
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(TiltError, match="not a readable"):
+        Corpus.load(path)
+
+
+def test_a_failed_save_keeps_the_old_index(tmp_path, monkeypatch):
+    def disk_full(arrays, path, metadata):
+        path.write_bytes(b"half")
+        raise OSError("no space")
+
+    CLEAN.save(tmp_path / "index")
+    monkeypatch.setattr("tiltlm_engine.corpus.index.save_file", disk_full)
+    with pytest.raises(TiltError, match="no space"):
+        CLEAN.save(tmp_path / "index")
+    assert_same(Corpus.load(tmp_path / "index"), CLEAN)
+    assert [path.name for path in tmp_path.iterdir()] == ["index"]
+
+
+def test_another_tokenizers_index_is_refused():
+    with pytest.raises(RequestError, match="tiny-300.*tiny-420"):
+        tiny.engine().generate("The", controls=[NIWF(corpus_from_texts(ROWS, tiny.tokenizer(300)))])
+
+
+def test_text_is_counted_once_for_its_content(tmp_path, monkeypatch):
+    counted = []
+    monkeypatch.setattr(assets, "count_files", lambda *given: counted.append(1) or counting.count_files(*given))
+    for name in ("a.txt", "b.txt"):
+        (tmp_path / name).write_text(tiny.TEXT)
+        engine = tiny.engine()
+        engine.generate("The", controls=[PPMI(tmp_path / name, "lake")])
+    assert len(counted) == 1
+    (tmp_path / "b.txt").write_text("Something else.")
+    with pytest.raises(RequestError, match="occurs nowhere"):
+        engine.generate("The", controls=[PPMI(tmp_path / "b.txt", "lake")])
+
+
+def test_without_paths_only_names_are_read(tmp_path):
+    path, engine = tmp_path / "a.txt", tiny.engine(allow_paths=False)
+    path.write_text(tiny.TEXT)
+    engine.register("notes", path)
+    assert engine.generate("The", controls=[PPMI("notes", "lake")], min_tokens=1)[0].token_ids
+    for control in (NIWF(path), PPMI(str(path), "lake")):
+        with pytest.raises(RequestError, match="registered.*notes"):
+            engine.generate("The", controls=[control])

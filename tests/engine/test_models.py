@@ -1,0 +1,156 @@
+"""Both paths against transformers."""
+
+import copy
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import tiny
+from tiltlm import NIWF, Engine, LogitBias, Request, Scope
+from tiltlm_engine.vocabulary import Vocabulary
+
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 256}
+FAST = [
+    ("gpt2", {}),
+    ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 40}),
+    ("llama", {"attention_bias": True, "mlp_bias": True}),
+    ("llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}, "tie_word_embeddings": True}),
+    ("mistral", {"sliding_window": 20}),
+    ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+    ("qwen3", {"head_dim": 16, "rope_parameters": YARN}),
+    ("smollm3", {"no_rope_layer_interval": 2}),
+]
+GENERAL = [
+    ("gemma", {"head_dim": 8}),
+    ("gemma2", {"head_dim": 8, "sliding_window": 12}),
+    ("gpt_neox", {"intermediate_size": 48}),
+    ("mamba", {}),
+    ("gpt2", {"activation_function": "relu"}),
+    ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}),
+]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+@torch.no_grad()
+def assert_logprobs_match(model, prompt, completion, tolerance):
+    logits = model(torch.tensor([prompt + completion.token_ids])).logits[0, len(prompt) - 1 : -1]
+    for expected, best in zip(logits.log_softmax(1), completion.logprobs, strict=True):
+        tokens, values = zip(*best, strict=True)
+        assert values == pytest.approx(expected[list(tokens)].tolist(), abs=tolerance)
+        assert values[0] == pytest.approx(expected.max().item(), abs=tolerance)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("family", "settings"), FAST + GENERAL)
+def test_logits_match_at_every_step(family, settings, device):
+    model = tiny.model(family, **settings)
+    engine = Engine.from_model(model, tiny.tokenizer(), device=device)
+    assert engine.fast_path == ((family, settings) in FAST)
+    lengths = [1, 3, 16, 17, 33, 200] + [600] * engine.fast_path  # the last is prefilled in chunks
+    prompts = [tiny.random_prompt(length) for length in lengths]
+    completions = engine.generate(prompts, n=2, max_tokens=18, logprobs=20, ignore_eos=True, seed=0)
+    for completion in completions:
+        assert_logprobs_match(model, prompts[completion.id], completion, 3e-4)
+    assert len(completions) == 2 * len(prompts) and engine.stats().cache_bytes_used == 0
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gpt_neox"])
+def test_half_precision_stays_close(family, dtype, device):
+    model = tiny.model(family, intermediate_size=48)
+    prompts = [tiny.random_prompt(length) for length in (3, 40, 150)]
+    engine = Engine.from_model(model, tiny.tokenizer(), dtype=dtype, device=device)
+    for completion in engine.generate(prompts, max_tokens=4, logprobs=3, seed=0):
+        assert_logprobs_match(model, prompts[completion.id], completion, 0.25)
+
+
+@torch.no_grad()
+def greedy(model, prompt, steps, bias=0.0, **settings):
+    ids = torch.tensor([prompt])
+    processors = [lambda _, scores: scores + bias]
+    settings |= {"do_sample": False, "max_new_tokens": steps, "attention_mask": torch.ones_like(ids), "pad_token_id": 0}
+    return model.generate(ids, logits_processor=processors, **settings)[0, len(prompt) :].tolist()
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma", "gpt_neox"])
+def test_greedy_under_a_bias_and_a_repetition_penalty(family):
+    model, bias = tiny.model(family, intermediate_size=48), torch.randn(len(tiny.tokenizer()))
+    prompts = [tiny.random_prompt(length) for length in (3, 200, 9)]
+    settings = {"controls": [LogitBias(dict(enumerate(bias.tolist())))], "temperature": 0, "repetition_penalty": 1.4}
+    completions = Engine.from_model(model, tiny.tokenizer()).generate(prompts, max_tokens=12, **settings)
+    assert [c.token_ids for c in completions] == [greedy(model, p, 12, bias, repetition_penalty=1.4) for p in prompts]
+
+
+def test_the_repetition_penalty_sees_the_true_sign_in_bfloat16():
+    model = tiny.model("gpt2", tie_word_embeddings=False)
+    model.transformer.ln_f.weight.data[0], model.transformer.ln_f.bias.data[0] = 0, 1
+    model.lm_head.weight.data[:, 0] = -100  # as in GPT-2, every logit is far below zero
+    settings = {"max_tokens": 1, "logprobs": 5, "repetition_penalty": 1.2, "seed": 0}
+    [first] = Engine.from_model(model, tiny.tokenizer()).generate(list(range(1, 300)), **settings)
+    [narrow] = Engine.from_model(model, tiny.tokenizer(), dtype="bfloat16").generate(list(range(1, 300)), **settings)
+    assert narrow.logprobs[0][0][1] == pytest.approx(first.logprobs[0][0][1], abs=0.1)
+    assert all(not 1 <= token < 300 for token, _ in narrow.logprobs[0])
+
+
+@pytest.mark.checkpoint
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_real_greedy_text_under_niwf_in_one_mixed_batch(name):
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer, engine = AutoTokenizer.from_pretrained(name), Engine(name, dtype="float32")
+    control = NIWF(once=False, strength=0.6)
+    bias = control.bias_row(Scope(Vocabulary(tokenizer), None))
+    prompts = ["The lake", "Cryptography is used by", tiny.TEXT * 2 + "Databases are"]
+    expected = [greedy(model, tokenizer.encode(prompt), 16, bias) for prompt in prompts]
+    requests = [Request(prompt, controls=[control], temperature=0, max_tokens=16) for prompt in prompts]
+    if tokenizer.chat_template:
+        turns = [{"role": "user", "content": "What is the capital of France?"}]
+        requests.append(Request(messages=turns, temperature=0, max_tokens=16))
+        expected.append(greedy(model, tokenizer.apply_chat_template(turns, add_generation_prompt=True).input_ids, 16))
+    completions = engine.generate(requests)
+    assert engine.fast_path and [c.token_ids for c in completions] == expected
+    assert [c.text for c in completions] == tokenizer.batch_decode(expected, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_callers_model_is_not_altered(family, dtype):
+    model = tiny.model(family).train()
+    weights, settings = copy.deepcopy(model.state_dict()), model.generation_config.to_dict()
+    with Engine.from_model(model, tiny.tokenizer(), dtype=dtype) as engine:
+        engine.generate("The lake")
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+    assert model.training and model.generation_config.to_dict() == settings
+    assert all(parameter.requires_grad for parameter in model.parameters())
+
+
+def test_a_hooked_model_keeps_its_hook():
+    model = tiny.model("llama")
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits.index_fill(-1, torch.tensor(7), 99))
+    assert Engine.from_model(model, tiny.tokenizer()).generate("The", max_tokens=3)[0].token_ids == [7, 7, 7]
+
+
+def test_the_general_path_keeps_a_checkpoints_own_rules():
+    model = tiny.model("gemma")
+    model.generation_config.suppress_tokens = [7]
+    [completion] = Engine.from_model(model, tiny.tokenizer()).generate("The", controls=[LogitBias({7: 99, 8: 50})])
+    assert set(completion.token_ids) == {8}
+
+
+def test_the_general_path_never_runs_past_the_last_position():
+    engine = Engine.from_model(tiny.model("opt", max_position_embeddings=40, ffn_dim=16), tiny.tokenizer())
+    requests = [Request([5] * length, max_tokens=40 - length, ignore_eos=True) for length in (30, 2)]
+    assert [len(completion.token_ids) for completion in engine.generate(requests)] == [10, 38]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma"])
+def test_logits_past_the_tokenizer_are_never_drawn(family):
+    size = len(tiny.tokenizer())
+    model = tiny.model(family, vocab_size=size + 90, tie_word_embeddings=False)
+    model.lm_head.weight.data[size:] *= 50
+    assert model(torch.tensor([[5]])).logits.argmax() >= size
+    engine = Engine.from_model(model, tiny.tokenizer())
+    completions = engine.generate([5], n=4, top_k=0, controls=[NIWF("prompt", form="additive")])
+    assert max(token for completion in completions for token in completion.token_ids) < size

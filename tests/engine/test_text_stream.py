@@ -1,0 +1,64 @@
+import string
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, normalizers
+from transformers import PreTrainedTokenizerFast
+
+import tiny
+from tiltlm_engine.text_stream import TextStream
+from tiltlm_engine.vocabulary import Vocabulary
+
+
+def sentencepiece_like():
+    """As Llama 2's: a mark for the space, one put in front and stripped again, and bytes for what it lacks."""
+    pieces = ["<s>", "▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    bpe = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True))
+    bpe.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    bpe.decoder = decoders.Sequence(steps)
+    return PreTrainedTokenizerFast(tokenizer_object=bpe, bos_token="<s>")
+
+
+VOCABULARIES = [Vocabulary(tiny.tokenizer()), Vocabulary(sentencepiece_like())]
+texts = st.text("ab \né字🙂", max_size=12)
+
+
+@pytest.mark.parametrize("vocabulary", VOCABULARIES)
+@given(prompt=texts, text=texts, stops=st.lists(st.text("ab 字", min_size=1, max_size=3), max_size=1))
+def test_chunks_are_whole_characters_up_to_the_stop(vocabulary, prompt, text, stops):
+    before, ids = (vocabulary.tokenizer.encode(f"b{prompt}字{rest}") for rest in ("", text))
+    assert ids[: len(before)] == before
+    stream, chunks = TextStream(vocabulary, before, stops), []
+    for token in ids[len(before) :]:
+        if not stream.stopped:
+            chunks.append(stream.push(token))
+    chunks.append(stream.flush())
+    assert "".join(chunks) == stream.text == (text.split(stops[0])[0] if stops else text)
+
+
+def test_a_tokenizer_that_adds_its_own_space_is_not_given_another():
+    vocabulary = VOCABULARIES[1]
+    assert vocabulary.encode(["a"]) == [[4]] and vocabulary.texts[:5] == ["", " ", "a", "b", " a"]
+
+
+def streamed(text, **fields):
+    ids = tuple(token for character in text for token in tiny.tokenizer().encode(character))
+    return list(tiny.engine().stream("The", controls=[tiny.Script(ids)], max_tokens=len(ids), **fields))
+
+
+@pytest.mark.parametrize(
+    ("text", "stop", "expected", "reason"),
+    [
+        (string.ascii_uppercase, "DEFG", "ABC", "stop"),
+        ("Why?\nSo", "\n", "Why?", "stop"),
+        ("ABCDE", "DEFG", "ABCDE", "length"),
+        ("ABCDEFG", ["EF", "CDEF"], "AB", "stop"),
+        ("a🙂字", (), "a🙂字", "length"),
+    ],
+)
+def test_streaming_through_the_engine(text, stop, expected, reason):
+    chunks = streamed(text, stop=stop)
+    assert "".join(chunk.text for chunk in chunks) == chunks[-1].completion.text == expected
+    assert [chunk.finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [reason]

@@ -1,0 +1,75 @@
+"""A small tokenizer and random models, so that most tests need no download."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from tiltlm import Engine, StepControl
+
+TEXT = """\
+The database stores tables on disk. A database answers a query with an index. Databases keep tables and an index.
+Every query reads tables in the database. The index of a database speeds a query.
+Cryptography hides a secret with a cipher. A cryptographer breaks the cipher. The cryptographic key guards a secret.
+The cipher needs a key. The lake is calm. The road runs past the lake. Data structures hold data in memory.
+"""
+SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 1024}
+GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2}
+
+
+@functools.cache
+def tokenizer(size=420):
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=["<end>"], initial_alphabet=alphabet, show_progress=False
+    )
+    bpe.train_from_iterator([TEXT, TEXT.lower()], trainer)
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}assistant:"
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=bpe, eos_token="<end>", bos_token="<end>", chat_template=template, name_or_path=f"tiny-{size}"
+    )
+
+
+def model(family="gpt2", **settings):
+    defaults = SIZES | {"vocab_size": len(tokenizer()), "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
+    if family not in ("gpt2", "gpt_neox", "opt", "mamba"):
+        defaults |= GROUPED
+    torch.manual_seed(0)
+    built = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **defaults | settings)
+    )
+    for parameter in built.parameters():  # large enough that positions, biases and norms all show in the logits
+        parameter.data += torch.randn_like(parameter) * 0.2
+    return built.eval()
+
+
+def engine(family="gpt2", **options):
+    return Engine.from_model(model(family), tokenizer(), **options)
+
+
+def random_prompt(length, seed=0):
+    return torch.randint(
+        1, len(tokenizer()), (length,), generator=torch.Generator().manual_seed(seed + length)
+    ).tolist()
+
+
+def drain(running):
+    chunks = []
+    while running.has_work:
+        chunks += running.step()
+    return chunks
+
+
+@dataclass(frozen=True)
+class Script(StepControl):
+    """Makes the model write these tokens."""
+
+    tokens: tuple[int, ...]
+
+    def adjust(self, logits, rows):
+        wanted = torch.tensor([[self.tokens[len(row.output_ids)]] for row in rows], device=logits.device)
+        return torch.full_like(logits, -torch.inf).scatter_(1, wanted, 0)
