@@ -1,6 +1,7 @@
 """Truncation and the draw, in torch operations."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from torch import Tensor
 from tiltlm_kernels.settings import ID_BITS, MAX_TEMPERATURE, MIN_TEMPERATURE, Sampling
 from tiltlm_kernels.torch_scores import drop_nan_
 
-GROUP = 32
+GROUP = 64
 SMALL_K = 64
 NUCLEUS_TRIES = (64, 512, 4096)  # top-p alone looks this deep before it sorts a whole row
 
@@ -20,26 +21,20 @@ def draw(scores: Tensor, uniform: Tensor, sampling: Sampling) -> Tensor:
     if not maxima.amax() < math.inf:
         maxima = _grouped(drop_nan_(scores)).amax(2)
 
-    vocab = scores.shape[1]
-    top_k = torch.where(sampling.temperature == 0, 1, sampling.top_k)
-    temperature = sampling.temperature.clamp(MIN_TEMPERATURE, MAX_TEMPERATURE)
-    sampling = Sampling(temperature, top_k, sampling.top_p)
-    has_k = (top_k > 0) & (top_k < vocab)
-    has_p = sampling.top_p < 1
+    top_k = sampling.top_k.masked_fill(sampling.temperature == 0, 1)
+    sampling = Sampling(sampling.temperature.clamp(MIN_TEMPERATURE, MAX_TEMPERATURE), top_k, sampling.top_p)
 
     # Rows are drawn with others of their kind, so that one deep row does not slow the shallow ones.
+    kinds: dict[tuple[Callable[..., Tensor], bool], list[int]] = {}
+    for row, (k, p) in enumerate(zip(top_k.tolist(), sampling.top_p.tolist(), strict=True)):
+        way = _draw_top_k if 0 < k < scores.shape[1] else _draw_nucleus if p < 1 else _draw_whole
+        kinds.setdefault((way, k > SMALL_K), []).append(row)
     ids = torch.empty(len(scores), dtype=torch.int64, device=scores.device)
-    for kind, draw_kind in (
-        (has_k & (top_k <= SMALL_K), _draw_top_k),
-        (has_k & (top_k > SMALL_K), _draw_top_k),
-        (~has_k & has_p, _draw_nucleus),
-        (~has_k & ~has_p, _draw_whole),
-    ):
-        if kind.all():
-            ids = draw_kind(scores, maxima, uniform, sampling)
-            break
-        if kind.any():
-            ids[kind] = draw_kind(scores[kind], maxima[kind], uniform[kind], Sampling(*(x[kind] for x in sampling)))
+    for (way, _), rows in kinds.items():
+        if len(kinds) == 1:
+            ids = way(scores, maxima, uniform, sampling)
+        else:
+            ids[rows] = way(scores[rows], maxima[rows], uniform[rows], Sampling(*(x[rows] for x in sampling)))
     return ids.masked_fill_(maxima.amax(1) == -math.inf, -1)
 
 
@@ -77,18 +72,37 @@ def _draw_whole(scores: Tensor, maxima: Tensor, uniform: Tensor, sampling: Sampl
     target = uniform[:, None] * masses.cumsum(1)[:, -1:]
     group = _first_past(masses, target)
     before = F.pad(masses.cumsum(1), (1, 0)).gather(1, group)
-    return (group * GROUP + _first_past(_members(weights, group), target - before))[:, 0]
+    members = _grouped(weights)[torch.arange(len(group), device=group.device), group[:, 0]]
+    return (group * GROUP + _first_past(members, target - before))[:, 0]
 
 
 def _best(scores: Tensor, maxima: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Each row's k best scores and their ids, best first. A token outside the k best groups is beaten k times."""
     if k >= maxima.shape[1]:
         ids = _top_places(scores, k)
-    else:
-        groups = _top_places(maxima, k).sort(1).values
-        places = _top_places(_members(scores, groups), k)
-        ids = groups.gather(1, places // GROUP) * GROUP + places % GROUP
-    return scores.gather(1, ids), ids
+        return scores.gather(1, ids), ids
+
+    # Few tokens reach the k-th best group maximum. Find them, in id order, and rank only those.
+    floor = maxima.topk(k, sorted=False).values.amin(1, keepdim=True).clamp_(min=torch.finfo(torch.float32).min)
+    row, group = (maxima >= floor).nonzero(as_tuple=True)
+    members = scores.view(-1, GROUP).index_select(0, row.mul(maxima.shape[1]).add_(group))
+    found = _true_places(members >= floor.index_select(0, row))
+    entry = found // GROUP
+    row, ids = row.index_select(0, entry), group.index_select(0, entry).mul_(GROUP).add_(found % GROUP)
+
+    counts = row.bincount(minlength=len(scores))
+    width = max(k, int(counts.max()))
+    filled = torch.arange(width, device=row.device) < counts[:, None]
+    values = scores.new_full(filled.shape, -math.inf).masked_scatter_(filled, members.take(found))
+    places = _top_places(values, k)
+    return values.gather(1, places), ids.new_zeros(filled.shape).masked_scatter_(filled, ids).gather(1, places)
+
+
+def _true_places(mask: Tensor) -> Tensor:
+    """`nonzero` of a flattened, sparse mask. It looks at eight places at a time, which is several times faster."""
+    eights = mask.view(-1).view(torch.int64).nonzero()[:, 0]
+    eight, place = mask.view(-1, 8).index_select(0, eights).nonzero(as_tuple=True)
+    return eights.index_select(0, eight).mul_(8).add_(place)
 
 
 def _top_places(values: Tensor, k: int) -> Tensor:
@@ -106,12 +120,6 @@ def _top_places(values: Tensor, k: int) -> Tensor:
 
 def _grouped(values: Tensor) -> Tensor:
     return values.unflatten(1, (-1, GROUP))
-
-
-def _members(values: Tensor, groups: Tensor) -> Tensor:
-    """The values [B, K * GROUP] of the tokens in `groups` [B, K]."""
-    firsts = torch.arange(len(values), device=values.device)[:, None] * (values.shape[1] // GROUP)
-    return values.view(-1, GROUP).index_select(0, (firsts + groups).flatten()).view(len(values), -1)
 
 
 def _weights(scores: Tensor, peak: Tensor, sampling: Sampling) -> Tensor:

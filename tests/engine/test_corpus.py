@@ -35,6 +35,7 @@ def build(tmp_path, name, content):
     ("name", "content"),
     [
         ("a.txt", "\ufeff" + TEXT.replace("\n", "  \r\n\r\n")),
+        ("a.txt", TEXT.replace(" ", "\xa0")),
         ("a.txt.gz", gzip.compress(TEXT.replace("\n", "\r").encode())),
         ("A.JSONL.XZ", lzma.compress(JSON_LINES.encode())),
         ("a.jsonl", "\ufeff" + JSON_LINES.replace("\n", "\r\n\r\n") + '\n{"text": null}'),

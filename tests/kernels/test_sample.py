@@ -144,6 +144,13 @@ def test_a_row_with_no_score_gives_minus_one_alone(target, bad):
     assert (ids[::2] == -1).all() and (ids[1::2] >= 0).all()
 
 
+@pytest.mark.parametrize("finite", [0, 1, 3])
+def test_fewer_finite_scores_than_k(target, finite):
+    logits = torch.full((2, 2000), -INF)
+    logits[:, [1999, 700, 5][:finite]] = 1.0
+    check(target, logits, [(1.0, 10, 1.0)] * 2, torch.tensor([0.0, BELOW_ONE]))
+
+
 def test_an_overflowed_logit_wins(target):
     logits = normal(len(PATHS), 200).half()
     logits[:, 77] = INF

@@ -1,6 +1,7 @@
 """The command line. A command imports the engine when it runs, so that `--help` stays quick."""
 
 import importlib.metadata
+import io
 import os
 import sys
 from typing import Annotated
@@ -33,6 +34,8 @@ def _common(
 
 def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal cannot show
     try:
         status = app(arguments or sys.argv[1:] or ["--help"], prog_name="tiltlm", standalone_mode=False)
     except typer.Abort:

@@ -85,7 +85,7 @@ def _sentence_batches(texts: Iterable[str]) -> Iterator[list[str]]:
     batch: list[str] = []
     characters = 0
     for line in (line for text in texts for line in text.splitlines()):
-        batch += filter(None, map(str.strip, sentencex.segment("en", line)))
+        batch += filter(None, map(str.strip, sentencex.segment("en", line.replace("\xa0", " "))))
         characters += len(line)
         if characters >= BATCH_CHARACTERS:
             yield batch

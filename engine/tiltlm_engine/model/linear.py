@@ -18,7 +18,7 @@ def make_linear(weight: Tensor, bias: Tensor | None, gelu: bool = False) -> Line
     if not _can_pack(weight):
         return lambda x: F.gelu(F.linear(x, weight, bias), approximate="tanh") if gelu else F.linear(x, weight, bias)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_ROWS)
-    after = ("gelu", [], "tanh") if gelu else ("none", [], "")
+    after: tuple[str, list[float], str] = ("gelu", [], "tanh") if gelu else ("none", [], "")
     return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, *after)
 
 
