@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from tiltlm import Engine, StepControl
 
@@ -32,6 +32,16 @@ def tokenizer(size=420):
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=bpe, eos_token="<end>", bos_token="<end>", chat_template=template, name_or_path=f"tiny-{size}"
     )
+
+
+def sentencepiece_like():
+    """As Llama 2's: a mark for the space, one put in front and stripped again, and bytes for what it lacks."""
+    pieces = ["<s>", "▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    bpe = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True))
+    bpe.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    bpe.decoder = decoders.Sequence(steps)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=bpe, bos_token="<s>")
 
 
 def model(family="gpt2", **settings):

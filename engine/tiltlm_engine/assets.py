@@ -5,7 +5,7 @@ import logging
 import os
 import weakref
 from collections.abc import Hashable
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 from tiltlm_engine import checks
@@ -30,26 +30,21 @@ class Assets:
     def __init__(self, vocabulary: Vocabulary, allow_paths: bool = True) -> None:
         self._vocabulary, self._allow_paths = vocabulary, allow_paths
         self._named: dict[str, Corpus] = {}
-        self._open = lru_cache(OPEN_CORPORA)(lambda path, stamps: _open_corpus(path, stamps, vocabulary))
+        self._outcome = lru_cache(OPEN_CORPORA)(partial(_corpus_or_fault, vocabulary))
 
     def register(self, name: str, asset: CorpusSource) -> None:
         """The host's own call, so a path is read whatever `allow_paths` says."""
         if not isinstance(name, str) or name in ("", "prompt"):
             raise TiltError(f"{name!r} cannot be an asset's name")
         check_corpus_source(asset)
-        corpus = asset if isinstance(asset, Corpus) else self._open(*_stamped(asset))
-        corpus.check_tokenizer(self._vocabulary)
-        self._named[name] = corpus
+        self._named[name] = self._open(asset)
 
     def corpus(self, source: CorpusSource, prompt: str | None = None) -> Corpus:
         try:
             if source == "prompt":
                 return count_texts([prompt or ""], self._vocabulary)
-            found = self._find(source)
-            corpus = found if isinstance(found, Corpus) else self._open(*_stamped(found))
-            corpus.check_tokenizer(self._vocabulary)
-            return corpus
-        except (TiltError, OSError, ValueError) as error:
+            return self._open(self._find(source))
+        except (OSError, ValueError) as error:
             raise RequestError("corpus", str(error)) from None
 
     def corpus_key(self, source: CorpusSource, prompt: str | None = None) -> Hashable:
@@ -57,6 +52,13 @@ class Assets:
         if source == "prompt":
             return hashlib.sha256((prompt or "").encode()).digest()
         return weakref.ref(self.corpus(source))
+
+    def _open(self, source: CorpusSource) -> Corpus:
+        corpus = source if isinstance(source, Corpus) else self._outcome(*_stamped(source))
+        if isinstance(corpus, str):
+            raise TiltError(corpus)
+        corpus.check_tokenizer(self._vocabulary)
+        return corpus
 
     def _find(self, source: CorpusSource) -> CorpusSource:
         if isinstance(source, str) and source in self._named:
@@ -67,8 +69,16 @@ class Assets:
 
 
 def _stamped(source: str | os.PathLike[str]) -> tuple[Path, Stamps]:
-    path = Path(source).expanduser().absolute()
+    path = Path(os.path.expanduser(source)).absolute()
     return path, tuple((file, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in corpus_files([path])[0])
+
+
+def _corpus_or_fault(vocabulary: Vocabulary, path: Path, stamps: Stamps) -> Corpus | str:
+    """A fault is remembered too: otherwise each request would read a bad file again, as far as its bad line."""
+    try:
+        return _open_corpus(path, stamps, vocabulary)
+    except TiltError as error:
+        return str(error)
 
 
 def _open_corpus(path: Path, stamps: Stamps, vocabulary: Vocabulary) -> Corpus:

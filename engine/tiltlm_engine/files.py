@@ -30,7 +30,10 @@ def replacing(path: Path) -> Iterator[Path]:
     """A path to write to, which becomes `path` in one step if all goes well."""
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
+        draft.touch()
+        usual = draft.stat().st_mode
         yield draft
+        draft.chmod(usual)  # safetensors would leave it readable by its owner alone
         with draft.open("rb+") as written:
             os.fsync(written.fileno())
         draft.replace(path)

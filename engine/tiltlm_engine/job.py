@@ -8,7 +8,9 @@ from tiltlm_engine.assets import Assets
 from tiltlm_engine.bias_rows import BiasMaker, BiasTerm
 from tiltlm_engine.controls import BiasControl, Scope, StepControl
 from tiltlm_engine.errors import RequestError
+from tiltlm_engine.model.output_head import logit_width
 from tiltlm_engine.request import Request
+from tiltlm_engine.used_words import UsedWords
 from tiltlm_engine.vocabulary import Vocabulary
 
 DEFAULT_TOP_K = 50
@@ -26,7 +28,7 @@ class Job:
     top_k: int
     biases: list[BiasTerm]
     step_controls: list[StepControl]
-    once_counts_prompt: bool
+    used_words: UsedWords | None  # what every sample starts with, if a bias has the once rule
     started: int = 0  # samples
 
     @property
@@ -59,6 +61,10 @@ class JobMaker:
         scope = Scope(self._vocabulary, self._assets, own_text)
         bias_controls = [control for control in request.controls if isinstance(control, BiasControl)]
         biases = self._biases.terms(bias_controls, scope)
+        used_words = None
+        if any(term.once for term in biases):
+            is_document = request.messages or any(control.reads_prompt for control in bias_controls)
+            used_words = UsedWords(self._vocabulary, logit_width(self._vocabulary.size), () if is_document else ids)
         return Job(
             handle=handle,
             request=request,
@@ -69,7 +75,7 @@ class JobMaker:
             top_k=min(DEFAULT_TOP_K if request.top_k is None else request.top_k, self._vocabulary.size),
             biases=biases,
             step_controls=[control for control in request.controls if isinstance(control, StepControl)],
-            once_counts_prompt=not (request.messages or any(control.reads_prompt for control in bias_controls)),
+            used_words=used_words,
         )
 
     def _encode(self, request: Request) -> tuple[str, list[int]]:

@@ -9,10 +9,8 @@ import numpy as np
 from tiltlm_engine.controls.base import control_failure
 from tiltlm_engine.errors import RequestError
 from tiltlm_engine.job import Job
-from tiltlm_engine.model.output_head import logit_width
 from tiltlm_engine.results import Chunk, Completion
 from tiltlm_engine.text_stream import TextStream
-from tiltlm_engine.used_words import UsedWords
 
 
 @dataclass(frozen=True)
@@ -31,10 +29,7 @@ class Row:
         self.counts: Counter[int] = Counter()  # of the output
         self.random = np.random.default_rng(np.random.SeedSequence(job.seed % 2**64, spawn_key=[index]))
         self.states: list[Any] = []  # one for each step control, from the first step on
-        self.used_words: UsedWords | None = None
-        if any(term.once for term in job.biases):
-            counted = job.prompt_ids if job.once_counts_prompt else ()
-            self.used_words = UsedWords(vocabulary, logit_width(vocabulary.size), counted)
+        self.used_words = job.used_words.copy() if job.used_words else None
         self._text = TextStream(vocabulary, () if request.messages else job.prompt_ids, request.stop)
 
     @classmethod

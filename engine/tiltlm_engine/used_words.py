@@ -1,5 +1,6 @@
 """The once rule's memory: a bit for each token whose word a row already holds."""
 
+import copy
 from collections.abc import Iterable
 
 import numpy as np
@@ -15,6 +16,11 @@ class UsedWords:
         self.mask = np.zeros(mask_words(width), np.uint32)
         for token in tokens:
             self.add(token)
+
+    def copy(self) -> "UsedWords":
+        other = copy.copy(self)
+        other.mask = self.mask.copy()
+        return other
 
     def add(self, token: int) -> None:
         vocabulary = self._vocabulary

@@ -36,6 +36,13 @@ class Vocabulary:
         return "" if len(spaced) > len(bare) and self.decode(bare + bare) == "a a" else " "
 
     @cached_property
+    def breaks_at_spaces(self) -> bool:
+        """Whether a sentence's tokens are those of its stretches between single spaces, one after another."""
+        pieces = ["It's", "(e.g.", "3.14)", "1234", "Café,", "no?", "-", "字", "x"]
+        whole, *parts = self.encode([" ".join(pieces), *pieces])
+        return whole == sum(parts, []) and not any(" " in text.lstrip() for text in self.texts)
+
+    @cached_property
     def texts(self) -> list[str]:
         """Each token's text in the middle of a sentence, with its leading space. Special tokens have none."""
         anchor = self.tokenizer.encode("a", add_special_tokens=False)[-1:]  # decoders strip the first token's space

@@ -1,3 +1,5 @@
+import copy
+import functools
 import gzip
 import json
 import lzma
@@ -5,8 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
+from transformers import AutoTokenizer
 
 import tiny
 from tiltlm import NIWF, PPMI, Corpus, RequestError, TiltError, build_corpus, corpus_from_texts
@@ -14,6 +19,7 @@ from tiltlm_engine import assets
 from tiltlm_engine.corpus import counting
 from tiltlm_engine.corpus.context import match_context
 from tiltlm_engine.corpus.index import ARRAYS
+from tiltlm_engine.vocabulary import Vocabulary
 
 ROWS = ["The lake, at last. A café; calm.", 'He said "key"']
 CLEAN = corpus_from_texts(ROWS, tiny.tokenizer())
@@ -82,7 +88,31 @@ def test_a_folder_is_read_in_order_and_what_it_leaves_out_is_told(tmp_path, capl
 def test_counts_do_not_depend_on_the_batches(monkeypatch):
     whole = corpus_from_texts(tiny.TEXT, tiny.tokenizer())
     monkeypatch.setattr(counting, "BATCH_CHARACTERS", 10)
+    monkeypatch.setattr(counting, "REMEMBERED_CHARACTERS", 60)
     assert_same(corpus_from_texts(tiny.TEXT, tiny.tokenizer()), whole)
+
+
+@functools.cache
+def vocabulary_of(kind):
+    if "/" in kind:
+        return Vocabulary(AutoTokenizer.from_pretrained(kind))
+    tokenizer = tiny.sentencepiece_like() if kind == "sentencepiece" else copy.deepcopy(tiny.tokenizer())
+    tokenizer.add_tokens(["a b"] * (kind == "across spaces"))
+    return Vocabulary(tokenizer)
+
+
+REAL = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+
+
+@pytest.mark.parametrize(
+    "kind", ["bytes", "sentencepiece", "across spaces", *(pytest.param(x, marks=pytest.mark.checkpoint) for x in REAL)]
+)
+@given(words=st.lists(st.sampled_from(["a", "b", "'s", "the", "", "\t", "42", "é字", "x,", "-"]), max_size=12))
+def test_counts_are_those_of_whole_sentences(kind, words):
+    sentence, tokenizer = " ".join(["a", *words, "b"]), vocabulary_of(kind).tokenizer
+    counts = counting.count_texts([sentence], vocabulary_of(kind)).token_counts
+    ids = tokenizer.encode(sentence if kind == "sentencepiece" else " " + sentence, add_special_tokens=False)
+    np.testing.assert_array_equal(counts, np.bincount(ids, minlength=len(counts)))
 
 
 def test_an_index_of_format_1_still_opens():
@@ -127,9 +157,20 @@ def test_another_tokenizers_index_is_refused():
         tiny.engine().generate("The", controls=[NIWF(corpus_from_texts(ROWS, tiny.tokenizer(300)))])
 
 
-def test_text_is_counted_once_for_its_content(tmp_path, monkeypatch):
-    counted = []
-    monkeypatch.setattr(assets, "count_files", lambda *given: counted.append(1) or counting.count_files(*given))
+@pytest.fixture
+def counted(monkeypatch):
+    calls = []
+    monkeypatch.setattr(assets, "count_files", lambda *asked: calls.append(asked) or counting.count_files(*asked))
+    return calls
+
+
+def test_a_bad_file_is_read_once_for_many_requests(tmp_path, counted):
+    (tmp_path / "a.jsonl").write_text(JSON_LINES + "\n{")
+    results = tiny.engine().generate(["The"] * 3, controls=[NIWF(tmp_path / "a.jsonl")])
+    assert ["line 3" in result.error.message for result in results] == [True] * 3 and len(counted) == 1
+
+
+def test_text_is_counted_once_for_its_content(tmp_path, counted):
     for name in ("a.txt", "b.txt"):
         (tmp_path / name).write_text(tiny.TEXT)
         engine = tiny.engine()

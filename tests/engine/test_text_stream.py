@@ -3,25 +3,12 @@ import string
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, normalizers
-from transformers import PreTrainedTokenizerFast
 
 import tiny
 from tiltlm_engine.text_stream import TextStream
 from tiltlm_engine.vocabulary import Vocabulary
 
-
-def sentencepiece_like():
-    """As Llama 2's: a mark for the space, one put in front and stripped again, and bytes for what it lacks."""
-    pieces = ["<s>", "▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
-    bpe = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True))
-    bpe.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    bpe.decoder = decoders.Sequence(steps)
-    return PreTrainedTokenizerFast(tokenizer_object=bpe, bos_token="<s>")
-
-
-VOCABULARIES = [Vocabulary(tiny.tokenizer()), Vocabulary(sentencepiece_like())]
+VOCABULARIES = [Vocabulary(tiny.tokenizer()), Vocabulary(tiny.sentencepiece_like())]
 texts = st.text("ab \né字🙂", max_size=12)
 
 

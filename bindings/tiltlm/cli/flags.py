@@ -6,10 +6,11 @@ import importlib
 import inspect
 import json
 import os
-import runpy
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -135,8 +136,12 @@ def _json_control(text: str) -> dict[str, Any]:
 
 
 def _import_plugin(module: str) -> None:
-    sys.path.append(os.getcwd())  # last, so that it shadows nothing
     try:
-        runpy.run_path(module) if module.endswith(".py") else importlib.import_module(module)
+        if spec := module.endswith(".py") and spec_from_file_location(f"tiltlm_plugin_{Path(module).stem}", module):
+            sys.modules[spec.name] = loaded = module_from_spec(spec)
+            spec.loader.exec_module(loaded)  # type: ignore[union-attr]
+        else:
+            sys.path.append(os.getcwd())  # last, so that it shadows nothing
+            importlib.import_module(module)
     except Exception as error:
         raise TiltError(f"--plugin {module} failed to load: {error!r}") from error

@@ -9,6 +9,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from tiltlm_engine.corpus.ragged import gather
 from tiltlm_engine.errors import TiltError
 from tiltlm_engine.files import replacing
 from tiltlm_engine.vocabulary import Vocabulary
@@ -47,11 +48,8 @@ class Corpus:
         """[V]: how many of these sentences hold each token."""
         counts = np.zeros(len(self.token_counts), np.int64)
         for first in range(0, len(sentences), BLOCK):
-            block = sentences[first : first + BLOCK]
-            starts = self.token_offsets[block]
-            lengths = self.token_offsets[block + 1] - starts
-            places = np.arange(lengths.sum()) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)
-            counts += np.bincount(self.tokens[places], minlength=len(counts))
+            held, _ = gather(self.tokens, self.token_offsets, sentences[first : first + BLOCK])
+            counts += np.bincount(held, minlength=len(counts))
         return counts
 
     def check_tokenizer(self, vocabulary: Vocabulary) -> None:
