@@ -101,7 +101,7 @@ def test_real_greedy_text_under_niwf_in_one_mixed_batch(name):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer, engine = AutoTokenizer.from_pretrained(name), Engine(name, dtype="float32")
     control = NIWF(once=False, strength=0.6)
-    bias = control.bias_row(Scope(Vocabulary(tokenizer), None))
+    bias = control.strength * control.bias_row(Scope(Vocabulary(tokenizer), None))
     prompts = ["The lake", "Cryptography is used by", tiny.TEXT * 2 + "Databases are"]
     expected = [greedy(model, tokenizer.encode(prompt), 16, bias) for prompt in prompts]
     requests = [Request(prompt, controls=[control], temperature=0, max_tokens=16) for prompt in prompts]
