@@ -1,7 +1,8 @@
 """Batch files: requests in as JSON Lines, records out as they finish."""
 
+import codecs
 import hashlib
-import itertools
+import io
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -24,8 +25,13 @@ class Tally:
     tokens: int = 0
 
 
+def open_lines(source: IO[bytes]) -> IO[str]:
+    """Lines with any ending, a character for each byte. Each is decoded on its own, so that a bad one fails alone."""
+    return io.TextIOWrapper(source, encoding="latin-1")
+
+
 def run_batch(
-    engine: Engine, source: IO[bytes], output: IO[str], defaults: Mapping[str, Any], report: Callable[[Tally], object]
+    engine: Engine, source: IO[str], output: IO[str], defaults: Mapping[str, Any], report: Callable[[Tally], object]
 ) -> Tally:
     tally = Tally()
     for _, completions in engine._completed(read_requests(source, defaults)):
@@ -38,7 +44,7 @@ def run_batch(
     return tally
 
 
-def read_requests(source: IO[bytes], defaults: Mapping[str, Any]) -> Iterator[Request | Completion]:
+def read_requests(source: IO[str], defaults: Mapping[str, Any]) -> Iterator[Request | Completion]:
     """A request for each row, or the failure of a row that is none. Blank lines are not rows."""
     seen: set[str | int] = set()
     for row, (number, line) in enumerate(_lines(source)):
@@ -79,18 +85,15 @@ def write_job_file(output: Path, job: Mapping[str, Any]) -> None:
         draft.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 
 
-def _lines(source: IO[bytes]) -> Iterator[tuple[int, bytes | None]]:
-    """The lines that are not blank, with their numbers. One past the limit is skipped unread, and stands as None."""
-    for number in itertools.count(1):
-        line = source.readline(MAX_LINE + len(b"\r\n"))
-        if not line:
-            return
-        if len(line.removesuffix(b"\n").removesuffix(b"\r")) > MAX_LINE:
-            while line and not line.endswith(b"\n"):
+def _lines(source: IO[str]) -> Iterator[tuple[int, bytes | None]]:
+    """The lines that are not blank, with their numbers. One past the limit is never held whole, and stands as None."""
+    for number, line in enumerate(iter(lambda: source.readline(MAX_LINE + 1), ""), 1):
+        if len(line.removesuffix("\n")) > MAX_LINE:
+            while line and not line.endswith("\n"):
                 line = source.readline(MAX_LINE)
             yield number, None
-        elif line.decode("utf-8-sig", "replace").strip():
-            yield number, line
+        elif (content := line.encode("latin-1")).removeprefix(codecs.BOM_UTF8).strip():
+            yield number, content
 
 
 def _parse(line: bytes | None) -> dict[str, Any]:

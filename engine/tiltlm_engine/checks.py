@@ -26,6 +26,8 @@ def number(field: str, value: Any, low: float = -LARGEST, high: float = LARGEST,
 
 
 def integer(field: str, value: Any, low: int, high: float = math.inf) -> int:
+    if isinstance(value, float) and value.is_integer():  # as data frames write a column with gaps
+        value = int(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
         refuse(field, f"a whole number {f'of at least {low}' if high == math.inf else f'from {low} to {high}'}", value)
     return int(value)

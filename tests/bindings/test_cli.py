@@ -104,6 +104,7 @@ def test_batch_rows_override_flags_and_keep_their_text_in_any_order(run):
     assert done["a", 0]["token_ids"] == [5] * 3 != done["b", 1]["token_ids"] and done["a", 0]["metadata"] == [1]
     assert len(done) == 3 and done["a", 0]["seed"] != done["b", 0]["seed"]
     assert batch(run, "\ufeff" + "\r\n\r\n".join(rows[::-1]), *flags) == done
+    assert batch(run, "\r".join(rows).replace('"n": 2', '"n": 2.0'), *flags) == done
     assert json.loads(Path("out.jsonl.job.json").read_text())["format_version"] == 1
     assert "--overwrite" in run("batch", "in.jsonl", "-o", "out.jsonl", status=2)
 

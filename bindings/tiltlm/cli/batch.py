@@ -23,7 +23,7 @@ def batch(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an output that holds results.")] = False,
 ) -> None:
     """Run a file of requests. Flags set defaults that a row can override."""
-    from tiltlm.batch import Tally, check_output, run_batch, write_job_file
+    from tiltlm.batch import Tally, check_output, open_lines, run_batch, write_job_file
     from tiltlm_engine.request import Request
 
     if format_suffix(source) in (".csv", ".tsv"):
@@ -42,12 +42,12 @@ def batch(
         def report(tally: Tally) -> None:
             bar.update(task, description=summary(tally), completed=raw.tell() if raw.seekable() else 0)
 
-        with output.open("w", encoding="utf-8") as records:
+        with open_lines(decompressed(raw, source)) as lines, output.open("w", encoding="utf-8") as records:
             if output.is_file():
                 dtype = str(loaded.dtype).removeprefix("torch.")
                 write_job_file(output, {"model": engine.model, "dtype": dtype, "defaults": defaults})
             try:
-                tally = run_batch(loaded, decompressed(raw, source), records, defaults, report)
+                tally = run_batch(loaded, lines, records, defaults, report)
             except READ_ERRORS as error:
                 raise TiltError(f"stopped early, with the finished rows of {source} in {output}: {error}") from None
     errors.print(printable(f"{summary(tally)}; results are in {output}"))

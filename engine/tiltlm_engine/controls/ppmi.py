@@ -38,7 +38,7 @@ class PPMI(BiasControl):
             checks.refuse("context", "at least one word or phrase", [])
         checks.flag("variants", self.variants)
         if self.min_count is not None:
-            checks.integer("min_count", self.min_count, 0, 2**62)
+            checks.settle(self, min_count=checks.integer("min_count", self.min_count, 0, 2**62))
         if self.include_context is not None:
             checks.flag("include_context", self.include_context)
 
