@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint bench
 
 demo: .venv/installed
-	$(BIN)/tiltlm generate "Cryptography is used by" --niwf --compare -n 3 --seed 0
+	$(BIN)/tiltlm generate "Cryptography is used by" --niwf --compare -n 3 --seed 0 --stop .
 
 test: .venv/installed
 	$(BIN)/pytest
