@@ -4,12 +4,13 @@ import codecs
 import hashlib
 import io
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 from tiltlm.engine import Engine
+from tiltlm_engine.controls import BiasControl, Control
 from tiltlm_engine.errors import RequestError, TiltError
 from tiltlm_engine.files import MAX_LINE, replacing
 from tiltlm_engine.request import Request
@@ -75,6 +76,13 @@ def check_output(source: Path, output: Path, overwrite: bool) -> None:
         raise TiltError(f"{output} is the input; choose another output")
     if output.stat().st_size and not overwrite:
         raise TiltError(f"{output} already holds results; choose another output, or pass --overwrite")
+
+
+def check_controls(engine: Engine, controls: Sequence[Control]) -> None:
+    """Raise what these controls would raise for every row, such as a missing corpus."""
+    fixed = [control for control in controls if isinstance(control, BiasControl) and not control.reads_prompt]
+    if fixed:
+        engine.cancel(engine.submit(Request([0], max_tokens=1, controls=fixed)))
 
 
 def write_job_file(output: Path, job: Mapping[str, Any]) -> None:

@@ -82,12 +82,13 @@ def test_the_documented_plugin(run):
         (["batch", "absent.jsonl", "-o", "out"], "absent.jsonl"),
         (["batch", "notes.txt", "-o", "notes.txt", "--overwrite"], "is the input"),
         (["batch", "notes.txt", "-o", "out", "--top-p", "7"], "top_p"),
+        (["batch", "notes.txt", "-o", "out", "--ppmi", "notes.txt", "--context", "zebra"], "zebra"),
         (["corpus", "build", "notes.txt", "-o", "notes.txt"], "not an index"),
         (["corpus", "build", "absent.txt", "-o", "index"], "absent.txt"),
     ],
 )
 def test_a_mistake_gets_one_line(run, arguments, cause):
-    [line] = run(*arguments, status=2).splitlines()
+    [line] = (line for line in run(*arguments, status=2).splitlines() if not line.startswith("counting"))
     assert cause in line and Path("notes.txt").read_text() == tiny.TEXT
 
 

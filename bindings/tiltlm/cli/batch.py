@@ -23,16 +23,17 @@ def batch(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an output that holds results.")] = False,
 ) -> None:
     """Run a file of requests. Flags set defaults that a row can override."""
-    from tiltlm.batch import Tally, check_output, open_lines, run_batch, write_job_file
+    from tiltlm.batch import Tally, check_controls, check_output, open_lines, run_batch, write_job_file
     from tiltlm_engine.request import Request
 
     if format_suffix(source) in (".csv", ".tsv"):
         raise TiltError(f'{source}: the input must be JSON Lines, with rows such as {{"prompt": "The lake"}}')
     defaults = {**sampling.fields(), "controls": steering.controls()}
-    Request.from_dict({**defaults, "prompt": ""})  # a bad flag is the user's mistake, not every row's
+    flagged = Request.from_dict({**defaults, "prompt": ""})  # a bad flag is the user's mistake, not every row's
     check_output(source, output, overwrite)
 
     with source.open("rb") as raw, engine.load() as loaded, progress_bar() as bar:
+        check_controls(loaded, flagged.controls)
         started, task = time.monotonic(), bar.add_task("", total=source.stat().st_size or None)
 
         def summary(tally: Tally) -> str:
