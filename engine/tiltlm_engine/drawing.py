@@ -18,7 +18,10 @@ def draw_tokens(logits: Tensor, rows: Sequence[Row], bias: BiasRows, backend: st
         (row.random.random(dtype=np.float32), row.job.request.temperature, row.job.top_k, row.job.request.top_p)
         for row in rows
     ]
-    uniform, temperature, top_k, top_p = torch.from_numpy(np.array(settings, np.float32).T.copy()).to(logits.device)
+    # One upload. Each setting starts on 16 bytes, since Triton compiles anew for another alignment.
+    packed = np.zeros((4, len(rows) + -len(rows) % 4), np.float32)
+    packed[:, : len(rows)] = np.transpose(settings)
+    uniform, temperature, top_k, top_p = torch.from_numpy(packed).to(logits.device)[:, : len(rows)]
     ids = sample(logits, uniform, bias=bias, temperature=temperature, top_k=top_k.int(), top_p=top_p, backend=backend)
     drawn = [Drawn(token) for token in ids.tolist()]
 
