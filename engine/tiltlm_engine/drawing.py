@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tiltlm_engine.row import Drawn, Row
 from tiltlm_kernels import BiasRows, sample
-from tiltlm_kernels.settings import MIN_TEMPERATURE
+from tiltlm_kernels.settings import divisor
 from tiltlm_kernels.torch_scores import biased_scores, drop_nan_
 
 
@@ -28,10 +28,9 @@ def draw_tokens(logits: Tensor, rows: Sequence[Row], bias: BiasRows, backend: st
     asking = {b: row.job.request.logprobs for b, row in enumerate(rows) if row.job.request.logprobs is not None}
     if asking:
         at = torch.tensor(list(asking), device=logits.device)
-        scores = logits[at].float()
-        drop_nan_(biased_scores(logits[at], bias.select(at), scores))
-        divisor = temperature[at].clamp(min=MIN_TEMPERATURE).where(temperature[at] != 0, 1)
-        logprobs = scores.sub_(scores.amax(1, keepdim=True)).div_(divisor[:, None]).log_softmax(1)
+        asked = logits[at]
+        scores = drop_nan_(biased_scores(asked, bias.select(at), torch.empty_like(asked, dtype=torch.float32)))
+        logprobs = scores.sub_(scores.amax(1, keepdim=True)).div_(divisor(temperature[at, None])).log_softmax(1)
         own = logprobs.gather(1, ids[at, None].clamp(min=0))[:, 0].tolist()
         values, tokens = (part.tolist() for part in logprobs.topk(max(asking.values())))
         for place, (b, count) in enumerate(asking.items()):

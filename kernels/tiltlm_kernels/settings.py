@@ -19,6 +19,14 @@ class Sampling(NamedTuple):
     top_k: Tensor  # [B] int32
     top_p: Tensor  # [B] float32
 
+    def select(self, rows: Tensor | slice | list[int]) -> "Sampling":
+        return Sampling(*(setting[rows] for setting in self))
+
+
+def divisor(temperature: Tensor) -> Tensor:
+    """What scores are divided by: the clamped temperature, or 1 for a greedy row."""
+    return temperature.clamp(MIN_TEMPERATURE, MAX_TEMPERATURE).masked_fill_(temperature == 0, 1)
+
 
 class Threshold(NamedTuple):
     valence: Tensor  # [B, V] float32; its row stride is 0 where rows share a lexicon

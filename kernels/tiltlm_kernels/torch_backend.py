@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tiltlm_kernels.bias import BiasRows
-from tiltlm_kernels.settings import MAX_TEMPERATURE, MIN_TEMPERATURE, Sampling, Threshold
+from tiltlm_kernels.settings import Sampling, Threshold, divisor
 from tiltlm_kernels.torch_draw import GROUP, draw
 from tiltlm_kernels.torch_scores import biased_scores, drop_nan_
 
@@ -20,7 +20,7 @@ def sample(logits: Tensor, uniform: Tensor, bias: BiasRows, sampling: Sampling) 
     with torch.inference_mode():
         for rows, (room,) in _blocks(logits, 1):
             scores = biased_scores(logits[rows], bias.select(rows), room)
-            ids[rows] = draw(scores, uniform[rows], Sampling(*(x[rows] for x in sampling)))
+            ids[rows] = draw(scores, uniform[rows], sampling.select(rows))
     return ids
 
 
@@ -34,12 +34,11 @@ def sample_pair(
     threshold: Threshold,
 ) -> tuple[Tensor, Tensor]:
     # The fused score is kept multiplied by the temperature, which the draw divides out again.
-    temperature = sampling.temperature.clamp(MIN_TEMPERATURE, MAX_TEMPERATURE).where(sampling.temperature != 0, 1)
-    clean_share = temperature * (1 - gm_scale)
+    clean_share = divisor(sampling.temperature) * (1 - gm_scale)
     drawn = torch.empty(len(clean), 2, dtype=torch.int64, device=clean.device)
     with torch.inference_mode():
         for rows, room in _blocks(clean, 2):
-            settings = Sampling(*(x[rows] for x in sampling))
+            settings = sampling.select(rows)
             plain = drop_nan_(biased_scores(clean[rows], bias.select(rows), room[0]))
             fused = drop_nan_(biased_scores(steered[rows], bias.select(rows), room[1]))
             fused = _scale_(fused, gm_scale[rows]).add_(_scale_(plain.clone(), clean_share[rows]))

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tiltlm_kernels.settings import ID_BITS, MAX_TEMPERATURE, MIN_TEMPERATURE, Sampling
+from tiltlm_kernels.settings import ID_BITS, Sampling, divisor
 from tiltlm_kernels.torch_scores import drop_nan_
 
 GROUP = 64
@@ -22,7 +22,7 @@ def draw(scores: Tensor, uniform: Tensor, sampling: Sampling) -> Tensor:
         maxima = _grouped(drop_nan_(scores)).amax(2)
 
     top_k = sampling.top_k.masked_fill(sampling.temperature == 0, 1)
-    sampling = Sampling(sampling.temperature.clamp(MIN_TEMPERATURE, MAX_TEMPERATURE), top_k, sampling.top_p)
+    sampling = Sampling(divisor(sampling.temperature), top_k, sampling.top_p)
 
     # Rows are drawn with others of their kind, so that one deep row does not slow the shallow ones.
     kinds: dict[tuple[Callable[..., Tensor], bool], list[int]] = {}
@@ -34,7 +34,7 @@ def draw(scores: Tensor, uniform: Tensor, sampling: Sampling) -> Tensor:
         if len(kinds) == 1:
             ids = way(scores, maxima, uniform, sampling)
         else:
-            ids[rows] = way(scores[rows], maxima[rows], uniform[rows], Sampling(*(x[rows] for x in sampling)))
+            ids[rows] = way(scores[rows], maxima[rows], uniform[rows], sampling.select(rows))
     return ids.masked_fill_(maxima.amax(1) == -math.inf, -1)
 
 
@@ -54,7 +54,7 @@ def _draw_nucleus(scores: Tensor, maxima: Tensor, uniform: Tensor, sampling: Sam
     left = torch.arange(len(scores), device=scores.device)
     vocab = scores.shape[1]
     for depth in (*(depth for depth in NUCLEUS_TRIES if depth < vocab), vocab):
-        settings = Sampling(*(x[left] for x in sampling))
+        settings = sampling.select(left)
         values, ids = _best(scores, maxima, depth)
         weights = _weights(values, peak[left], settings)
         drawn[left] = _draw_in_id_order(_nucleus(weights, total[left], settings.top_p), ids, uniform[left])
