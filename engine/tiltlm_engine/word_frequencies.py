@@ -1,16 +1,24 @@
 """The embedded English frequencies (wordfreq's), for the tokens that are whole words."""
 
 import itertools
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from tiltlm_engine.vocabulary import Vocabulary
 
 LONGER_WORDS = 60_000  # the commonest words, whose first tokens show what is mostly a piece
+_computed: WeakKeyDictionary[Vocabulary, tuple[np.ndarray, float]] = WeakKeyDictionary()
 
 
 def whole_word_frequencies(vocabulary: Vocabulary) -> tuple[np.ndarray, float]:
     """Each token's frequency as a word, 0 for a token that is none; and the commonest word's frequency."""
+    if vocabulary not in _computed:  # over a second's work, which every k and form shares
+        _computed[vocabulary] = _compute(vocabulary)
+    return _computed[vocabulary]
+
+
+def _compute(vocabulary: Vocabulary) -> tuple[np.ndarray, float]:
     import wordfreq
 
     frequencies = wordfreq.get_frequency_dict("en")  # commonest first

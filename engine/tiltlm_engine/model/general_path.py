@@ -1,6 +1,5 @@
 """The general path: any causal model, through transformers' `generate`, one batch of like lengths at a time."""
 
-import copy
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -21,7 +20,6 @@ FREE_PADDING = 32  # tokens; past this, prompts share a batch only within a fact
 class GeneralPath:
     def __init__(self, model: Any, vocab: int, positions: int, memory: int) -> None:
         """`model` is the engine's own copy, and its generation settings are replaced."""
-        model.generation_config = copy.deepcopy(model.generation_config)
         for name, value in NEUTRAL_SETTINGS.items():
             setattr(model.generation_config, name, value)
         self._model, self._vocab, self._positions = model, vocab, positions
