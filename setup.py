@@ -7,5 +7,5 @@ ROOTS = {"tiltlm_kernels": "kernels", "tiltlm_engine": "engine", "tiltlm": "bind
 setup(
     packages=[package for root in ROOTS.values() for package in find_packages(root)],
     package_dir={name: f"{root}/{name}" for name, root in ROOTS.items()},
-    package_data={name: ["py.typed"] for name in ROOTS},
+    package_data={name: ["py.typed"] for name in ROOTS} | {"tiltlm_engine.heads": ["packaged/*"]},
 )

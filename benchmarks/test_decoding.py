@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prompts import SPECIFICITY_PROMPTS
 from tiltlm import NIWF, Engine, Request, Scope
-from tiltlm_engine.model.linear import make_linear
+from tiltlm_engine.model.linear import Linear
 from tiltlm_engine.vocabulary import Vocabulary
 
 MODEL, TOKENS = "openai-community/gpt2", 32
@@ -60,8 +60,8 @@ def test_steered_gpt2(beside, engine, model, rows):
 def test_matrix_products_alone(beside, engine, model):
     """The limit for 32 rows: what the engine would reach if all but its matrix products were free."""
     weights = [module.weight.T for module in model.modules() if type(module).__name__ == "Conv1D"]
-    body = [(make_linear(weight, None), weight.shape[1]) for weight in weights]
-    head = make_linear(model.lm_head.weight, None)
+    body = [(Linear(weight, None), weight.shape[1]) for weight in weights]
+    head = Linear(model.lm_head.weight, None)
     steps = [sum(map(len, engine.tokenizer(PROMPTS).input_ids))] + [len(PROMPTS)] * (TOKENS - 1)
     inputs = {width: weights[0].new_ones(steps[0], width) for _, width in body}
 

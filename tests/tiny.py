@@ -7,7 +7,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from tiltlm import Engine, StepControl
+from tiltlm import Engine, Head, Lexicon, StepControl
 
 TEXT = """\
 The database stores tables on disk. A database answers a query with an index. Databases keep tables and an index.
@@ -59,6 +59,21 @@ def model(family="gpt2", **settings):
 
 def engine(family="gpt2", **options):
     return Engine.from_model(model(family), tokenizer(), **options)
+
+
+def head(labels=("negative", "positive"), seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    weight = torch.randn(len(labels), SIZES["hidden_size"], generator=generator)
+    return Head(weight, torch.randn(len(labels), generator=generator), labels)
+
+
+@functools.cache
+def lexicon(seed=0):
+    """With a random valence for nearly every token, and those valences."""
+    texts = [tokenizer().decode([token], skip_special_tokens=True).strip() for token in range(len(tokenizer()))]
+    values = torch.rand(len(texts), generator=torch.Generator().manual_seed(seed)).tolist()
+    words = {text: value for text, value in zip(texts, values, strict=True) if text}
+    return Lexicon(words, ignore_case=False, pieces=True), torch.tensor([words.get(text, 0.5) for text in texts])
 
 
 def random_prompt(length, seed=0):

@@ -6,19 +6,35 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tiltlm.corpus import Corpus, build_corpus, corpus_from_texts
     from tiltlm.engine import Engine
-    from tiltlm_engine.controls import NIWF, PPMI, BiasControl, LogitBias, RowView, Scope, StepControl, register_control
+    from tiltlm.heads import Head, train_head
+    from tiltlm_engine.controls import (
+        NIWF,
+        PPLM,
+        PPMI,
+        BiasControl,
+        LogitBias,
+        RowView,
+        Scope,
+        StepControl,
+        register_control,
+    )
     from tiltlm_engine.errors import RequestError, TiltError
+    from tiltlm_engine.lexicons.lexicon import Lexicon
     from tiltlm_engine.request import Request
-    from tiltlm_engine.results import Chunk, Completion, Stats
+    from tiltlm_engine.results import Choice, Chunk, Completion, Stats
 
 __all__ = [
     "NIWF",
+    "PPLM",
     "PPMI",
     "BiasControl",
+    "Choice",
     "Chunk",
     "Completion",
     "Corpus",
     "Engine",
+    "Head",
+    "Lexicon",
     "LogitBias",
     "Request",
     "RequestError",
@@ -30,6 +46,7 @@ __all__ = [
     "build_corpus",
     "corpus_from_texts",
     "register_control",
+    "train_head",
 ]
 
 # Searched on first use, so that `tiltlm --help` need not import torch.
@@ -38,8 +55,10 @@ _HOMES = (
     "tiltlm_engine.results",
     "tiltlm_engine.controls",
     "tiltlm_engine.request",
+    "tiltlm_engine.lexicons.lexicon",
     "tiltlm.corpus",
     "tiltlm.engine",
+    "tiltlm.heads",
 )
 
 

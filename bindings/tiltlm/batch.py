@@ -80,7 +80,7 @@ def check_output(source: Path, output: Path, overwrite: bool) -> None:
 
 def check_controls(engine: Engine, controls: Sequence[Control]) -> None:
     """Raise what these controls would raise for every row, such as a missing corpus."""
-    fixed = [control for control in controls if isinstance(control, BiasControl) and not control.reads_prompt]
+    fixed = [control for control in controls if not (isinstance(control, BiasControl) and control.reads_prompt)]
     if fixed:
         engine.cancel(engine.submit(Request([0], max_tokens=1, controls=fixed)))
 

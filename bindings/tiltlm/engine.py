@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 
 from tiltlm_engine import checks
-from tiltlm_engine.assets import CorpusSource
+from tiltlm_engine.assets import CorpusSource, HeadSource, LexiconSource
 from tiltlm_engine.errors import RequestError, TiltError
 from tiltlm_engine.loop import Loop, LoopSettings
 from tiltlm_engine.model import loading
@@ -94,9 +94,9 @@ class Engine:
             checks.refuse("prompt", "one prompt", prompt)
         return self._stream(requests[0])
 
-    def register(self, name: str, asset: CorpusSource) -> None:
-        """Let requests name a corpus: a loaded one, or a path that is read now."""
-        self._loop.assets.register(name, asset)
+    def register(self, name: str, asset: CorpusSource | HeadSource | LexiconSource, *, kind: str | None = None) -> None:
+        """Let requests name a corpus, head or lexicon: a loaded one, or a path that is read now."""
+        self._loop.assets.register(name, asset, kind)
 
     def submit(self, request: Request) -> int:
         """Queue a request and give its handle, or raise `RequestError`."""

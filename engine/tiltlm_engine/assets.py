@@ -1,50 +1,74 @@
-"""Finds the corpus that a control names: a loaded one, a registered name, an index, or text to count."""
+"""Finds the corpus, head or lexicon that a control names: a loaded one, a registered name, or a path."""
 
 import hashlib
-import logging
 import os
 import weakref
 from collections.abc import Hashable
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
+
+from torch import Tensor
 
 from tiltlm_engine import checks
-from tiltlm_engine.corpus.counting import count_files, count_texts
-from tiltlm_engine.corpus.index import FORMAT_VERSION, Corpus, is_index
+from tiltlm_engine.corpus.counting import count_texts
+from tiltlm_engine.corpus.index import Corpus
+from tiltlm_engine.corpus.opening import open_corpus
 from tiltlm_engine.corpus.reading import corpus_files
 from tiltlm_engine.errors import RequestError, TiltError
-from tiltlm_engine.files import format_suffix
+from tiltlm_engine.files import is_safetensors
+from tiltlm_engine.heads.head import Aim, Head, fits
+from tiltlm_engine.heads.identity import ModelIdentity
+from tiltlm_engine.heads.sentiment import sentiment_head
+from tiltlm_engine.lexicons.lexicon import Lexicon, embedded_lexicon
+from tiltlm_engine.lexicons.valences import token_valences
 from tiltlm_engine.vocabulary import Vocabulary
 
-CorpusSource = str | os.PathLike[str] | Corpus
+Location = str | os.PathLike[str]  # a path, or a registered name
+CorpusSource = Location | Corpus
+HeadSource = Location | Head
+LexiconSource = Location | Lexicon
 Stamps = tuple[tuple[Path, int, int], ...]  # each file with its size and time of change
-OPEN_CORPORA = 8
+KINDS: dict[str, type] = {"corpus": Corpus, "head": Head, "lexicon": Lexicon}
+OPEN_FILES = 8  # of each kind
 
 
-def check_corpus_source(source: object) -> None:
-    if not isinstance(source, str | os.PathLike | Corpus) or source == "":
-        checks.refuse("corpus", "a path, a registered name or a Corpus", source)
+def check_source(kind: str, source: object) -> None:
+    if not isinstance(source, (str, os.PathLike, KINDS[kind])) or source == "":
+        checks.refuse(kind, f"a path, a registered name or a {KINDS[kind].__name__}", source)
 
 
 class Assets:
-    def __init__(self, vocabulary: Vocabulary, allow_paths: bool = True) -> None:
-        self._vocabulary, self._allow_paths = vocabulary, allow_paths
-        self._named: dict[str, Corpus] = {}
-        self._outcome = lru_cache(OPEN_CORPORA)(partial(_corpus_or_fault, vocabulary))
+    def __init__(self, vocabulary: Vocabulary, allow_paths: bool = True, model: ModelIdentity | None = None) -> None:
+        """`model` is None where the model cannot take a head."""
+        self._vocabulary, self._allow_paths, self.model = vocabulary, allow_paths, model
+        self._named: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
+        readers = {"corpus": partial(open_corpus, vocabulary=vocabulary), "head": Head.load, "lexicon": Lexicon.load}
+        self._outcomes = {kind: lru_cache(OPEN_FILES)(partial(_asset_or_fault, readers[kind])) for kind in KINDS}
+        self._valences = lru_cache(OPEN_FILES)(partial(token_valences, vocabulary))
 
-    def register(self, name: str, asset: CorpusSource) -> None:
-        """The host's own call, so a path is read whatever `allow_paths` says."""
+    def register(self, name: str, asset: Location | Corpus | Head | Lexicon, kind: str | None = None) -> None:
+        """The host's own call, so a path is read whatever `allow_paths` says. It serves as each kind that it is."""
         if not isinstance(name, str) or name in ("", "prompt"):
             raise TiltError(f"{name!r} cannot be an asset's name")
-        check_corpus_source(asset)
-        self._named[name] = self._open(asset)
+        opened, faults = {}, []
+        for tried in _possible_kinds(asset) if kind is None else [checks.choice("kind", kind, tuple(KINDS))]:
+            check_source(tried, asset)
+            try:
+                opened[tried] = self._open(tried, asset)
+            except TiltError as error:
+                faults.append(str(error))
+        if not opened:
+            raise TiltError("; ".join(dict.fromkeys(faults)))
+        for tried, loaded in opened.items():
+            self._named[tried][name] = loaded
 
     def corpus(self, source: CorpusSource, prompt: str | None = None) -> Corpus:
+        if source != "prompt":
+            return self._find("corpus", source)
         try:
-            if source == "prompt":
-                return count_texts([prompt or ""], self._vocabulary)
-            return self._open(self._find(source))
-        except (OSError, ValueError) as error:
+            return count_texts([prompt or ""], self._vocabulary)
+        except ValueError as error:
             raise RequestError("corpus", str(error)) from None
 
     def corpus_key(self, source: CorpusSource, prompt: str | None = None) -> Hashable:
@@ -53,60 +77,57 @@ class Assets:
             return hashlib.sha256((prompt or "").encode()).digest()
         return weakref.ref(self.corpus(source))
 
-    def _open(self, source: CorpusSource) -> Corpus:
-        corpus = source if isinstance(source, Corpus) else self._outcome(*_stamped(source))
-        if isinstance(corpus, str):
-            raise TiltError(corpus)
-        corpus.check_tokenizer(self._vocabulary)
-        return corpus
+    def aim(self, head: HeadSource | None, label: str | int | None) -> Aim:
+        """With no head, the packaged sentiment head."""
+        return Aim.at(sentiment_head(self.model) if head is None and self.model else self._find("head", head), label)
 
-    def _find(self, source: CorpusSource) -> CorpusSource:
-        if isinstance(source, str) and source in self._named:
-            return self._named[source]
-        if not self._allow_paths and not isinstance(source, Corpus):
-            raise TiltError(f"no corpus is registered as {str(source)!r}; there are: {sorted(self._named)}")
-        return source
+    def valences(self, source: LexiconSource | None) -> Tensor:
+        """Of each token. With no lexicon, the embedded one."""
+        return self._valences(embedded_lexicon() if source is None else self._find("lexicon", source))
+
+    def _find(self, kind: str, source: Any) -> Any:
+        named = self._named[kind]
+        try:
+            if isinstance(source, str) and source in named:
+                return named[source]
+            if not self._allow_paths and not isinstance(source, KINDS[kind]):
+                raise TiltError(f"no {kind} is registered as {str(source)!r}; there are: {sorted(named)}")
+            return self._open(kind, source)
+        except (OSError, ValueError) as error:
+            raise RequestError(kind, str(error)) from None
+
+    def _open(self, kind: str, source: Any) -> Any:
+        asset = source if isinstance(source, KINDS[kind]) else self._outcomes[kind](*_stamped(source))
+        if isinstance(asset, str):
+            raise TiltError(asset)
+        if isinstance(asset, Corpus):
+            asset.check_tokenizer(self._vocabulary)
+        if isinstance(asset, Head) and self.model and not fits(asset, self.model):
+            own = asset.model or f"a model of width {asset.weight.shape[1]}"
+            raise TiltError(
+                f"the head was trained for {own}, and this model, {self.model.name} (width {self.model.width}), "
+                "has other weights; make one for it with `tiltlm head train`"
+            )
+        return asset
 
 
-def _stamped(source: str | os.PathLike[str]) -> tuple[Path, Stamps]:
+def _possible_kinds(asset: Any) -> list[str]:
+    if not isinstance(asset, str | os.PathLike):
+        return [kind for kind, loaded in KINDS.items() if isinstance(asset, loaded)] or ["corpus"]
+    path = Path(os.path.expanduser(asset))
+    if path.suffix.lower() in (".pt", ".pth"):
+        return ["head"]
+    return ["corpus", "head"] if is_safetensors(path) else ["corpus", "lexicon"] if path.is_file() else ["corpus"]
+
+
+def _stamped(source: Location) -> tuple[Path, Stamps]:
     path = Path(os.path.expanduser(source)).absolute()
     return path, tuple((file, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in corpus_files([path])[0])
 
 
-def _corpus_or_fault(vocabulary: Vocabulary, path: Path, stamps: Stamps) -> Corpus | str:
+def _asset_or_fault(read: Any, path: Path, stamps: Stamps) -> Any:
     """A fault is remembered too: otherwise each request would read a bad file again, as far as its bad line."""
     try:
-        return _open_corpus(path, stamps, vocabulary)
+        return read(path)
     except TiltError as error:
         return str(error)
-
-
-def _open_corpus(path: Path, stamps: Stamps, vocabulary: Vocabulary) -> Corpus:
-    if is_index(path):
-        return Corpus.load(path)
-    digest = hashlib.sha256(f"{FORMAT_VERSION} {vocabulary.fingerprint}".encode())
-    for file, _, _ in stamps:
-        if not file.is_file():  # a pipe can be read only once
-            return count_files([path], vocabulary)
-        with file.open("rb") as content:
-            digest.update(format_suffix(file).encode() + hashlib.file_digest(content, "sha256").digest())
-    cached = _cache_folder() / f"{digest.hexdigest()}.safetensors"
-    log = logging.getLogger("tiltlm")
-    if cached.exists():
-        try:
-            return Corpus.load(cached)
-        except TiltError as error:
-            log.warning("%s", error)
-    log.info("counting %s; later runs reuse the counts", path)
-    corpus = count_files([path], vocabulary)
-    try:
-        cached.parent.mkdir(parents=True, exist_ok=True)
-        corpus.save(cached)
-    except (OSError, TiltError) as error:
-        log.warning("the counts of %s were not cached: %s", path, error)
-    return corpus
-
-
-def _cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tiltlm"
-    return Path(os.environ.get("TILTLM_CACHE") or default) / "corpora"

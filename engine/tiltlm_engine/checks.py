@@ -39,6 +39,17 @@ def flag(field: str, value: Any) -> bool:
     return value
 
 
+def choice(field: str, value: Any, allowed: tuple[str | None, ...]) -> Any:
+    if not isinstance(value, str | None) or value not in allowed:
+        refuse(field, " or ".join(repr(name) for name in allowed if name), value)
+    return value
+
+
+def label(value: Any) -> str | int | None:
+    """A class of a head, by name or by index."""
+    return value if value is None else text("label", value) if isinstance(value, str) else integer("label", value, 0)
+
+
 def text(field: str, value: Any) -> str:
     if not isinstance(value, str):
         refuse(field, "text", value)

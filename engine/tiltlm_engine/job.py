@@ -7,13 +7,16 @@ from typing import Any
 from tiltlm_engine.assets import Assets
 from tiltlm_engine.bias_rows import BiasMaker, BiasTerm
 from tiltlm_engine.controls import BiasControl, Scope, StepControl
+from tiltlm_engine.controls.base import ModelControl, Plan
+from tiltlm_engine.controls.pplm import PplmPlan
 from tiltlm_engine.errors import RequestError
+from tiltlm_engine.model.cache import pages_for
+from tiltlm_engine.model.families import FAST_MODELS
 from tiltlm_engine.model.output_head import logit_width
-from tiltlm_engine.request import Request
+from tiltlm_engine.request import Request, effective_top_k, model_control, wants_bos
 from tiltlm_engine.used_words import UsedWords
 from tiltlm_engine.vocabulary import Vocabulary
 
-DEFAULT_TOP_K = 50
 LONGEST_TOKEN = 256  # characters; a prompt longer than this many a position is refused without being tokenised
 
 
@@ -29,6 +32,7 @@ class Job:
     biases: list[BiasTerm]
     step_controls: list[StepControl]
     used_words: UsedWords | None  # what every sample starts with, if a bias has the once rule
+    plan: Plan | None
     started: int = 0  # samples
 
     @property
@@ -39,6 +43,27 @@ class Job:
     def most_cached(self) -> int:
         """The last token drawn is never run."""
         return len(self.prompt_ids) + self.request.max_tokens - 1
+
+    @property
+    def most_pages(self) -> int:
+        return pages_for(self.most_cached) * (self.plan.cache_copies if self.plan else 1)
+
+    @property
+    def first_judged(self) -> int:
+        """The first position in a head's mean. In chat it judges the reply, and not the template."""
+        return len(self.prompt_ids) if self.request.messages else 0
+
+    @property
+    def traced(self) -> bool:
+        return self.request.trace and isinstance(self.plan, PplmPlan)
+
+    @property
+    def label(self) -> str | None:
+        return self.plan.aim.label if self.plan and self.plan.aim else None
+
+    @property
+    def target(self) -> str | None:
+        return self.plan.target if self.plan else None
 
 
 class JobMaker:
@@ -59,6 +84,7 @@ class JobMaker:
 
         own_text = "\n".join(turn["content"] for turn in request.messages) if request.messages else prompt
         scope = Scope(self._vocabulary, self._assets, own_text)
+        plan = self._plan(control, request, scope, len(ids)) if (control := model_control(request)) else None
         bias_controls = [control for control in request.controls if isinstance(control, BiasControl)]
         biases = self._biases.terms(bias_controls, scope)
         used_words = None
@@ -72,11 +98,21 @@ class JobMaker:
             prompt=prompt,
             prompt_ids=ids,
             seed=secrets.randbits(48) if request.seed is None else request.seed,  # exact as a JSON number
-            top_k=min(DEFAULT_TOP_K if request.top_k is None else request.top_k, self._vocabulary.size),
+            top_k=min(effective_top_k(request), self._vocabulary.size),
             biases=biases,
             step_controls=[control for control in request.controls if isinstance(control, StepControl)],
             used_words=used_words,
+            plan=plan,
         )
+
+    def _plan(self, control: ModelControl, request: Request, scope: Scope, prompt_tokens: int) -> Plan:
+        if not self._assets.model:
+            raise RequestError("controls", f"{type(control).__name__} cannot run on this model, only on {FAST_MODELS}")
+        plan = control.plan(scope, request.trace)
+        if prompt_tokens + request.max_tokens + plan.reach > self._positions:
+            message = f"the prompt, max_tokens and horizon exceed the model's {self._positions:,} positions"
+            raise RequestError("horizon", message, "too_long")
+        return plan
 
     def _encode(self, request: Request) -> tuple[str, list[int]]:
         tokenizer = self._vocabulary.tokenizer
@@ -85,10 +121,8 @@ class JobMaker:
             raise RequestError("prompt", f"the prompt exceeds the model's {self._positions:,} positions", "too_long")
         if isinstance(given, str):
             ids = tokenizer.encode(given, add_special_tokens=request.messages is None, verbose=False)
-            # A model with no BOS saw its EOS between documents.
-            bos = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-            if (not ids if request.add_bos is None else request.add_bos) and bos is not None and ids[:1] != [bos]:
-                ids = [bos, *ids]
+            if wants_bos(request) or (not ids and request.add_bos is None):
+                ids = self._vocabulary.after_bos(ids)
         else:
             ids = list(given)
         if not ids:

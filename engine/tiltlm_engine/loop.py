@@ -13,7 +13,9 @@ from tiltlm_engine.assets import Assets
 from tiltlm_engine.bias_table import BiasTable
 from tiltlm_engine.drawing import draw_tokens
 from tiltlm_engine.errors import RequestError
+from tiltlm_engine.heads.identity import ModelIdentity
 from tiltlm_engine.job import Job, JobMaker
+from tiltlm_engine.model.fast_path import FastPath
 from tiltlm_engine.model.loading import build_runner, model_positions
 from tiltlm_engine.model.output_head import logit_width
 from tiltlm_engine.request import Request
@@ -36,12 +38,19 @@ class Loop:
     def __init__(self, model: Any, tokenizer: Any, settings: LoopSettings) -> None:
         self.settings = settings
         vocabulary = Vocabulary(tokenizer, model.get_output_embeddings().weight.shape[0])
-        self.assets = Assets(vocabulary, settings.allow_paths)
+        self.vocabulary, self.positions = vocabulary, model_positions(model)
         self.runner = build_runner(
             model, vocabulary.size, settings.device, settings.dtype, settings.max_batch, settings.cache_memory
         )
+        identity = None
+        if isinstance(self.runner, FastPath):
+            decoder = self.runner.decoder
+            identity = ModelIdentity.of(
+                model.name_or_path or type(model).__name__, len(decoder.layers), decoder.embedding
+            )
+        self.assets = Assets(vocabulary, settings.allow_paths, identity)
         embeddings = model.get_input_embeddings().weight.shape[0]
-        self._maker = JobMaker(vocabulary, self.assets, model_positions(model), embeddings)
+        self._maker = JobMaker(vocabulary, self.assets, self.positions, embeddings)
         self._biases = BiasTable(logit_width(vocabulary.size), settings.device)
         self._eos = frozenset(token for token in _eos_tokens(model, tokenizer) if token < vocabulary.size)
         self._handles = itertools.count()
@@ -78,7 +87,8 @@ class Loop:
             rows, logits = self.runner.forward(self._running)
             if logits is None:
                 return []
-            values, failures = adjust_logits(logits, rows, self._eos)
+            steered = rows[2 * len(rows) - len(logits.values) :]  # these have two rows of logits
+            values, failures = adjust_logits(logits, rows + steered, self._eos)
             drawn = draw_tokens(values, rows, self._biases.for_batch(rows), self.settings.backend)
         except Exception as error:  # out of memory, say: the batch is lost, and the queue goes on
             logging.getLogger("tiltlm").debug("a step failed", exc_info=True)

@@ -1,14 +1,16 @@
 """The one request format, for Python arguments and lines of a batch file alike."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from tiltlm_engine import checks
 from tiltlm_engine.controls import Control, as_control
+from tiltlm_engine.controls.base import ModelControl
 from tiltlm_engine.errors import RequestError
 
 MAX_SAMPLES, MAX_LOGPROBS, MAX_CONTROLS, MAX_STOPS = 1024, 20, 8, 16
+DEFAULT_TOP_K = 50
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Request:
     n: int = 1
     seed: int | None = None
     temperature: float = 1.0
-    top_k: int | None = None  # left to the method: 50
+    top_k: int | None = None  # left to the method: 50, or 10 with PPLM
     top_p: float = 1.0
     stop: str | Sequence[str] = ()
     ignore_eos: bool = False
@@ -34,6 +36,7 @@ class Request:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logprobs: int | None = None
+    trace: bool = False
     controls: Sequence[Control] = ()
 
     def __post_init__(self) -> None:
@@ -60,8 +63,11 @@ class Request:
             presence_penalty=checks.number("presence_penalty", self.presence_penalty, -2, 2),
             frequency_penalty=checks.number("frequency_penalty", self.frequency_penalty, -2, 2),
             logprobs=None if self.logprobs is None else checks.integer("logprobs", self.logprobs, 0, MAX_LOGPROBS),
+            trace=checks.flag("trace", self.trace),
             controls=tuple(map(as_control, checks.sequence("controls", self.controls or (), MAX_CONTROLS))),
         )
+        if sum(isinstance(control, ModelControl) for control in self.controls) > 1:
+            raise RequestError("controls", "a request takes one PPLM control at most")
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Request":
@@ -69,6 +75,25 @@ class Request:
         if not isinstance(data, Mapping):
             raise RequestError(None, f"a request must be an object, not {type(data).__name__}")
         return cls(**checks.given_fields(cls, data))
+
+
+def model_control(request: Request) -> ModelControl | None:
+    return next((control for control in request.controls if isinstance(control, ModelControl)), None)
+
+
+def effective_top_k(request: Request) -> int:
+    control = model_control(request)
+    return (control and control.top_k) or DEFAULT_TOP_K if request.top_k is None else request.top_k
+
+
+def wants_bos(request: Request) -> bool | None:
+    """None leaves it to whether the text is empty. A head was trained on text after BOS, but judges no template."""
+    return True if request.add_bos is None and model_control(request) and not request.messages else request.add_bos
+
+
+def unsteered(request: Request) -> Request:
+    """Without its controls, but with the defaults that they brought."""
+    return replace(request, controls=(), top_k=effective_top_k(request), add_bos=wants_bos(request))
 
 
 def _prompt(prompt: Any) -> str | tuple[int, ...]:

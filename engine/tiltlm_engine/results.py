@@ -1,9 +1,23 @@
 """What the engine gives back."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from tiltlm_engine.errors import RequestError
+
+
+@dataclass(frozen=True)
+class Choice:
+    """PPLM's two candidates for one token."""
+
+    winner: str  # "steered" where that changed the token, and otherwise "unsteered"
+    unsteered_id: int
+    steered_id: int
+    unsteered_valence: float
+    steered_valence: float
+
+
+OPTIONAL = ("label", "target", "token_logprobs", "logprobs", "trace", "warnings", "error")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,16 +33,20 @@ class Completion:
     finish_reason: str = "error"  # or "stop", "length", "cancelled"
     seed: int | None = None
     metadata: Any = None
+    label: str | None = None
+    target: str | None = None
     token_logprobs: list[float] | None = None
     logprobs: list[list[tuple[int, float]]] | None = None
+    trace: list[Choice] | None = None
+    warnings: list[str] | None = None
     error: RequestError | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The record that a batch's output holds."""
         if self.error:
             return {"id": self.id, "error": self.error.to_dict()}
-        left_out = {"error"} if self.logprobs is not None else {"error", "token_logprobs", "logprobs"}
-        return {name: value for name, value in vars(self).items() if name not in left_out}
+        record = {name: value for name, value in vars(self).items() if value is not None or name not in OPTIONAL}
+        return record | ({"trace": list(map(asdict, self.trace))} if self.trace else {})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +59,7 @@ class Chunk:
     token_ids: list[int] = field(default_factory=list)
     token_logprobs: list[float] | None = None
     logprobs: list[list[tuple[int, float]]] | None = None
+    trace: list[Choice] | None = None
     finish_reason: str | None = None
     error: RequestError | None = None
     completion: Completion | None = None

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from tiltlm_engine.controls.base import control_failure
 from tiltlm_engine.errors import RequestError
 from tiltlm_engine.job import Job
-from tiltlm_engine.results import Chunk, Completion
+from tiltlm_engine.results import Choice, Chunk, Completion
 from tiltlm_engine.text_stream import TextStream
 
 
@@ -18,6 +19,7 @@ class Drawn:
     token: int
     logprob: float = 0.0
     best: tuple[tuple[int, float], ...] = ()
+    choice: Choice | None = None
 
 
 class Row:
@@ -36,6 +38,11 @@ class Row:
     def next_of(cls, job: Job) -> "Row":
         job.started += 1
         return cls(job, job.started - 1)
+
+    @cached_property
+    def second_random(self) -> np.random.Generator:
+        """Independent of `random`, for a second candidate."""
+        return self.random.spawn(1)[0]
 
     def append(self, drawn: Drawn, eos: frozenset[int]) -> Chunk:
         request, token = self.job.request, drawn.token
@@ -74,6 +81,9 @@ class Row:
                 finish_reason=finish_reason,
                 seed=job.seed,
                 metadata=job.request.metadata,
+                label=job.label,
+                target=job.target,
+                warnings=list(job.plan.warnings) if job.plan and job.plan.warnings else None,
                 **self._token_fields(self.drawn),
             )
         fields = self._token_fields(drawn)
@@ -86,4 +96,6 @@ class Row:
         if self.job.request.logprobs is not None:
             fields["token_logprobs"] = [step.logprob for step in drawn]
             fields["logprobs"] = [list(step.best) for step in drawn]
+        if self.job.traced:
+            fields["trace"] = [step.choice for step in drawn]
         return fields

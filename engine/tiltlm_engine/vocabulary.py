@@ -29,6 +29,12 @@ class Vocabulary:
             return [encoding.ids for encoding in backend.encode_batch_fast(spaced, add_special_tokens=False)]
         return self.tokenizer(spaced, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
 
+    def after_bos(self, ids: list[int]) -> list[int]:
+        """With BOS in front, if it is not there. A model with no BOS saw its EOS between documents."""
+        tokenizer = self.tokenizer
+        bos = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+        return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
+
     @cached_property
     def _space(self) -> str:
         """Empty for a tokenizer that puts the space there itself and would double ours."""

@@ -22,7 +22,7 @@ class BiasRows:
     once: Tensor  # [B, S] bool
     used: Tensor  # [B, ceil(V / 32)] int32; token t is bit t % 32 of word t // 32
 
-    def select(self, batch_rows: Tensor | slice) -> "BiasRows":
+    def select(self, batch_rows: Tensor | slice | list[int]) -> "BiasRows":
         """The bias of some of the batch's rows."""
         return BiasRows(self.table, *(x[batch_rows] for x in (self.rows, self.scale, self.once, self.used)))
 

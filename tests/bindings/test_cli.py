@@ -1,33 +1,12 @@
 import json
-import logging
 from pathlib import Path
 
 import pytest
 
 import tiny
 from tiltlm import PPMI, Corpus
-from tiltlm.cli import main
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture
-def run(model_folder, capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(logging.getLogger("tiltlm"), "handlers", [])
-    Path("notes.txt").write_text(tiny.TEXT)
-
-    def command(*arguments, status=0):
-        exact = [] if arguments[0] == "corpus" else ["--dtype", "float32", "--device", "cpu"]
-        model = [] if "--model" in arguments else ["--model", model_folder]
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            main([*map(str, [*arguments, *model, *exact])])
-        out, err = capsys.readouterr()
-        assert ended.value.code == status, err
-        return err if status else out
-
-    return command
 
 
 def records(text):

@@ -36,6 +36,8 @@ def test_install(way, tmp_path, model_folder):
     # An editable install would fill any gap, so compare the files too.
     modules = {path.relative_to(source / root) for root in SOURCES[:3] for path in (source / root).rglob("*.py")}
     assert {path.relative_to(site) for path in site.rglob("*.py")} == modules
+    heads = "tiltlm_engine/heads/packaged"
+    assert sorted(os.listdir(site / heads)) == sorted(os.listdir(source / "engine" / heads))
     command = [site / "bin" / "tiltlm", "generate", "The lake", "--niwf", "--json", "--model", model_folder]
     printed = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
     assert json.loads(printed)["token_ids"]

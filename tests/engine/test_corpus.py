@@ -15,8 +15,7 @@ from transformers import AutoTokenizer
 
 import tiny
 from tiltlm import NIWF, PPMI, Corpus, RequestError, TiltError, build_corpus, corpus_from_texts
-from tiltlm_engine import assets
-from tiltlm_engine.corpus import counting
+from tiltlm_engine.corpus import counting, opening
 from tiltlm_engine.corpus.context import match_context
 from tiltlm_engine.corpus.index import ARRAYS
 from tiltlm_engine.vocabulary import Vocabulary
@@ -160,7 +159,7 @@ def test_another_tokenizers_index_is_refused():
 @pytest.fixture
 def counted(monkeypatch):
     calls = []
-    monkeypatch.setattr(assets, "count_files", lambda *asked: calls.append(asked) or counting.count_files(*asked))
+    monkeypatch.setattr(opening, "count_files", lambda *asked: calls.append(asked) or counting.count_files(*asked))
     return calls
 
 

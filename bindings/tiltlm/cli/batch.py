@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from tiltlm.cli.attribute_flags import AttributeFlags
 from tiltlm.cli.flags import ControlFlags, EngineFlags, SamplingFlags, with_flag_groups
 from tiltlm.cli.terminal import errors, printable, progress_bar
 from tiltlm_engine.errors import TiltError
@@ -18,6 +19,7 @@ def batch(
     source: Annotated[Path, Argument(metavar="IN", help="JSON Lines, one request a line; also .gz or .xz.")],
     output: Annotated[Path, Option("--output", "-o", help="JSON Lines, one record a sample.")],
     steering: ControlFlags,
+    attribute: AttributeFlags,
     sampling: SamplingFlags,
     engine: EngineFlags,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an output that holds results.")] = False,
@@ -28,7 +30,7 @@ def batch(
 
     if format_suffix(source) in (".csv", ".tsv"):
         raise TiltError(f'{source}: the input must be JSON Lines, with rows such as {{"prompt": "The lake"}}')
-    defaults = {**sampling.fields(), "controls": steering.controls()}
+    defaults = {**sampling.fields(), "controls": steering.controls() + attribute.controls()}
     flagged = Request.from_dict({**defaults, "prompt": ""})  # a bad flag is the user's mistake, not every row's
     check_output(source, output, overwrite)
 

@@ -10,6 +10,7 @@ from typer import Argument, Option
 from tiltlm.cli.flags import DEFAULT_MODEL, Model
 from tiltlm.cli.terminal import errors, printable, progress_bar
 from tiltlm_engine.errors import TiltError
+from tiltlm_engine.files import is_safetensors
 
 app = typer.Typer(help="Count a corpus, and look into it.", rich_markup_mode=None)
 
@@ -27,7 +28,6 @@ def build(
 ) -> None:
     """Count a corpus once, with a model's tokenizer."""
     from tiltlm_engine.corpus.counting import count_files
-    from tiltlm_engine.corpus.index import is_index
     from tiltlm_engine.corpus.reading import corpus_files
     from tiltlm_engine.model.loading import load_tokenizer
     from tiltlm_engine.vocabulary import Vocabulary
@@ -35,7 +35,7 @@ def build(
     size = sum(file.stat().st_size for file in corpus_files(paths)[0])
     if not output.parent.is_dir():
         raise TiltError(f"the folder {output.parent} does not exist")
-    if output.exists() and not (is_index(output) or (output.is_file() and not output.stat().st_size)):
+    if output.exists() and not (is_safetensors(output) or (output.is_file() and not output.stat().st_size)):
         raise TiltError(f"{output} exists and is not an index; choose another output")
     vocabulary = Vocabulary(load_tokenizer(model))
     with progress_bar() as bar:
@@ -61,13 +61,13 @@ def top(
     from tiltlm_engine.assets import Assets
     from tiltlm_engine.controls.ppmi import PPMI, ppmi_scores
     from tiltlm_engine.corpus.context import match_context
-    from tiltlm_engine.corpus.index import Corpus, is_index
+    from tiltlm_engine.corpus.index import Corpus
     from tiltlm_engine.model.loading import load_tokenizer
     from tiltlm_engine.vocabulary import Vocabulary
 
     phrases = (words or []) + (context or [])
     control = PPMI(source, phrases, variants=variants, min_count=min_count, include_context=include_context)
-    index = Corpus.load(source) if is_index(source) else None
+    index = Corpus.load(source) if is_safetensors(source) else None
     vocabulary = Vocabulary(load_tokenizer(model or (index and index.tokenizer_name) or DEFAULT_MODEL))
     corpus = Assets(vocabulary).corpus(index or source)
     match = match_context(corpus, phrases, variants)

@@ -67,16 +67,17 @@ class SamplingFlags:
     n: Annotated[int | None, Option("-n", "--n", help="Samples of each prompt. Default: 1.")] = None
     seed: Annotated[int | None, Option(help="Default: random.")] = None
     temperature: Annotated[float | None, Option(help="0 is greedy. Default: 1.")] = None
-    top_k: Annotated[int | None, Option(help="0 is off. Default: 50.")] = None
+    top_k: Annotated[int | None, Option(help="0 is off. Default: 50, or 10 with PPLM.")] = None
     top_p: Annotated[float | None, Option(help="Default: 1, which is off.")] = None
     stop: Annotated[list[str] | None, Option(help="End at this text, and leave it out. Repeatable.")] = None
     ignore_eos: Annotated[bool | None, Option("--ignore-eos", help="Go on past the end-of-text token.")] = None
     min_tokens: Annotated[int | None, Option(help="Tokens before the end-of-text token may come.")] = None
-    add_bos: Annotated[bool | None, Option(help="Put BOS before the text. Default: only if it is empty.")] = None
+    add_bos: Annotated[bool | None, Option(help="Put BOS before the text. Default: if empty, or for PPLM.")] = None
     repetition_penalty: Annotated[float | None, Option(help="As in transformers; 1 is off.")] = None
     presence_penalty: Annotated[float | None, Option(help="As in OpenAI's API; 0 is off.")] = None
     frequency_penalty: Annotated[float | None, Option(help="As in OpenAI's API; 0 is off.")] = None
     logprobs: Annotated[int | None, Option(help="Report this many best tokens a step, in JSON output.")] = None
+    trace: Annotated[bool | None, Option("--trace", help="Report which of PPLM's candidates won.")] = None
 
     def fields(self) -> dict[str, Any]:
         return _given(vars(self))

@@ -2,24 +2,22 @@
 
 import json
 import secrets
-from typing import TYPE_CHECKING, Annotated
+import sys
+from typing import Annotated
 
-from rich.console import Console
-from rich.text import Text
 from typer import Argument, Option
 
+from tiltlm.cli.attribute_flags import AttributeFlags
 from tiltlm.cli.flags import ControlFlags, EngineFlags, SamplingFlags, with_flag_groups
-from tiltlm.cli.terminal import printable
+from tiltlm.cli.samples import pieces, show
 from tiltlm_engine.errors import TiltError
-
-if TYPE_CHECKING:
-    from tiltlm_engine.results import Completion
 
 
 @with_flag_groups
 def generate(
     prompts: Annotated[list[str], Argument(metavar="PROMPT...", help="Each is continued on its own.")],
     steering: ControlFlags,
+    attribute: AttributeFlags,
     sampling: SamplingFlags,
     engine: EngineFlags,
     chat: Annotated[bool, Option("--chat", help="Make the prompt a user's turn.")] = False,
@@ -27,21 +25,19 @@ def generate(
     as_json: Annotated[bool, Option("--json", help="Print one JSON record a sample.")] = False,
 ) -> None:
     """Print steered text."""
-    from tiltlm_engine.request import Request
+    from tiltlm_engine.request import Request, unsteered
 
-    controls = steering.controls()
+    controls = steering.controls() + attribute.controls()
     if compare and not controls:
         raise TiltError("--compare needs a control, such as --niwf")
-    fields = {"seed": secrets.randbits(32), **sampling.fields()}
+    fields = {"seed": secrets.randbits(32), "trace": sys.stdout.isatty() and not as_json, **sampling.fields()}
     inputs = [{"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text} for text in prompts]
     requests = [
-        Request.from_dict({**given, **fields, "id": place, "controls": used})
-        for used in ([controls, []] if compare else [controls])
-        for place, given in enumerate(inputs)
+        Request.from_dict({**given, **fields, "id": at, "controls": controls}) for at, given in enumerate(inputs)
     ]
     with engine.load() as loaded:
-        ended = {}
-        for place, samples in loaded._completed(requests):
+        ended, vocabulary = {}, loaded._loop.vocabulary
+        for place, samples in loaded._completed(requests + [unsteered(request) for request in requests if compare]):
             if samples[0].error:
                 raise samples[0].error
             ended[place] = samples
@@ -55,11 +51,5 @@ def generate(
             continue
         if place:
             print()
-        if compare:
-            _show("unsteered  ", plain[place], chat)
-        _show("steered    " if compare else "", sample, chat)
-
-
-def _show(label: str, sample: "Completion", chat: bool) -> None:
-    prompt, text = (printable(x).replace("\n", "\n" + " " * len(label)) for x in (sample.prompt, sample.text))
-    Console(soft_wrap=True).print(Text.assemble((label, "bold"), ("" if chat else prompt, "dim"), text))
+        for label, shown in [("unsteered  ", plain[place]), ("steered    ", sample)] if compare else [("", sample)]:
+            show(label, "" if chat else shown.prompt, pieces(shown, vocabulary, chat))

@@ -3,10 +3,12 @@
 from tiltlm_engine.controls.base import BiasControl, Control, RowView, Scope, StepControl, as_control, register_control
 from tiltlm_engine.controls.logit_bias import LogitBias
 from tiltlm_engine.controls.niwf import NIWF
+from tiltlm_engine.controls.pplm import PPLM
 from tiltlm_engine.controls.ppmi import PPMI
 
 __all__ = [
     "NIWF",
+    "PPLM",
     "PPMI",
     "BiasControl",
     "Control",

@@ -4,13 +4,14 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor
 
 from tiltlm_engine import checks
 from tiltlm_engine.assets import Assets
 from tiltlm_engine.errors import RequestError
+from tiltlm_engine.heads.head import Aim
 from tiltlm_engine.vocabulary import Vocabulary
 
 
@@ -79,6 +80,30 @@ class StepControl(Control):
         return state
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Plan:
+    """A model control with its assets found, and what it asks of the request."""
+
+    aim: Aim | None
+    target: str | None = None
+    cache_copies: int = 1  # of a row's cache, which admission must leave room for
+    reach: int = 0  # positions that it runs past the row's last
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ModelControl(Control):
+    """Runs the model again at every step, so it needs the fast path. A request has one at most."""
+
+    top_k: ClassVar[int | None] = None  # the default for its requests
+
+    @abstractmethod
+    def plan(self, scope: Scope, traced: bool) -> Plan: ...
+
+
+KINDS = (BiasControl, StepControl, ModelControl)
+
+
 def _frozen(value: Any) -> Hashable:
     if isinstance(value, Mapping):
         return frozenset((key, _frozen(item)) for key, item in value.items())
@@ -95,7 +120,7 @@ def register_control(name: str) -> Callable[[ControlClass], ControlClass]:
     """A class decorator that makes `{"type": name, ...}` build this control."""
 
     def register(kind: ControlClass) -> ControlClass:
-        if not issubclass(kind, BiasControl | StepControl):
+        if not issubclass(kind, KINDS):
             raise TypeError(f"{kind.__name__} must subclass BiasControl or StepControl")
         taken = _TYPES.get(name, kind)
         if (taken.__module__, taken.__qualname__) != (kind.__module__, kind.__qualname__):
@@ -108,7 +133,7 @@ def register_control(name: str) -> Callable[[ControlClass], ControlClass]:
 
 def as_control(value: Any) -> Control:
     """The control itself, or the one that a JSON object describes."""
-    if isinstance(value, BiasControl | StepControl):
+    if isinstance(value, KINDS):
         return value
     if not isinstance(value, Mapping):
         checks.refuse("controls", "a list of controls, or of objects with a type", value)

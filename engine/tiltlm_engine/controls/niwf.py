@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine import checks
-from tiltlm_engine.assets import CorpusSource, check_corpus_source
+from tiltlm_engine.assets import CorpusSource, check_source
 from tiltlm_engine.controls.base import BiasControl, Scope, register_control
 from tiltlm_engine.word_frequencies import whole_word_frequencies
 
@@ -32,9 +32,8 @@ class NIWF(BiasControl):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.corpus is not None:
-            check_corpus_source(self.corpus)
-        if self.form not in tuple(DEFAULT_K):
-            checks.refuse("form", "'log' or 'additive'", self.form)
+            check_source("corpus", self.corpus)
+        checks.choice("form", self.form, tuple(DEFAULT_K))
         w0 = checks.number("w0", self.w0, 0, above=self.form == "log")
         k = None if self.k is None else checks.number("k", self.k, 0, above=True)
         checks.settle(self, k=k, w0=w0, w1=checks.number("w1", self.w1, w0))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine import checks
-from tiltlm_engine.assets import CorpusSource, check_corpus_source
+from tiltlm_engine.assets import CorpusSource, check_source
 from tiltlm_engine.controls.base import BiasControl, Scope, register_control
 from tiltlm_engine.corpus.context import Match, match_context
 from tiltlm_engine.corpus.index import Corpus
@@ -32,7 +32,7 @@ class PPMI(BiasControl):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_corpus_source(self.corpus)
+        check_source("corpus", self.corpus)
         checks.settle(self, context=checks.texts("context", self.context, MAX_CONTEXTS))
         if not self.context:
             checks.refuse("context", "at least one word or phrase", [])

@@ -86,11 +86,3 @@ class Corpus:
                 return cls(metadata["tokenizer_name"], metadata["tokenizer_fingerprint"], **arrays)
         except (OSError, SafetensorError, KeyError) as error:
             raise TiltError(f"{path} is not a readable corpus index: {error}") from None
-
-
-def is_index(path: Path) -> bool:
-    """A safetensors file opens with its header's length in 8 bytes, and then a brace."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(9)[4:] == b"\0\0\0\0{"

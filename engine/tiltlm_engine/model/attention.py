@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tiltlm_engine.model.cache import PAGE, PagedCache, pages_for
+from tiltlm_engine.model.cache import PAGE, PagedCache, page_table, pages_for
 
 FEW_PAGES = 8  # up to this many, copying them out costs less than the extra operations of reading in place
 
@@ -58,11 +58,11 @@ class Attention:
         if self._in_place:
             out[: self._decoding] = self._in_place.attend(q[: self._decoding] * scale, keys, values, window)
         for group in self._gathered:
-            out[group.tokens] = group.attend(q, keys, values, scale, window)
+            out[group.tokens] = group.attend(q, self._cache, layer, scale, window)
         return out.flatten(1)
 
 
-def _visible(key_positions: Tensor, query_positions: Tensor, window: int | None) -> Tensor:
+def visible(key_positions: Tensor, query_positions: Tensor, window: int | None) -> Tensor:
     distance = query_positions - key_positions
     return (distance >= 0) & (distance < (window or math.inf))
 
@@ -84,7 +84,7 @@ class _InPlace:
             for size in (head_dim, PAGE)
         )
         positions = firsts[:, None, None] + torch.arange(PAGE, device=device)
-        self._hidden = {window: ~_visible(positions, queries[:, None, None], window) for window in windows}
+        self._hidden = {window: ~visible(positions, queries[:, None, None], window) for window in windows}
         self._page_counts = torch.tensor([pages_for(span.end) for span in spans], device=device)
 
     def attend(self, q: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
@@ -113,7 +113,7 @@ class _Gathered:
         spans = [span for _, span in group]
         pages = max(pages_for(span.end) for span in spans)
         # A row is padded with its own page and its own last query, so nothing of another row reaches it.
-        self._pages = torch.tensor([(span.pages + span.pages[:1] * pages)[:pages] for span in spans], device=device)
+        self._pages = page_table([span.pages for span in spans], pages, device)
         layout = torch.tensor([(first, span.start, span.length) for first, span in group])
         firsts, starts, lengths = layout.T[:, :, None]
         steps = torch.arange(int(lengths.max()))
@@ -122,11 +122,10 @@ class _Gathered:
         self._queries, self._real = (firsts + steps).to(device), real.to(device)
         self.tokens = self._queries.flatten()[self._real]
         key_positions, positions = torch.arange(pages * PAGE, device=device), (starts + steps).to(device)
-        self._masks = {window: _visible(key_positions, positions[:, None, :, None], window) for window in windows}
+        self._masks = {window: visible(key_positions, positions[:, None, :, None], window) for window in windows}
 
-    def attend(self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
-        keys = keys[self._pages].permute(0, 2, 1, 4, 3).contiguous().flatten(2, 3)  # [R, kv heads, positions, D]
-        values = values[self._pages].transpose(1, 2).flatten(2, 3)
+    def attend(self, q: Tensor, cache: PagedCache, layer: int, scale: float, window: int | None) -> Tensor:
+        keys, values = cache.read(layer, self._pages)
         grouped = keys.shape[1] != q.shape[1]
         out = F.scaled_dot_product_attention(
             q[self._queries].transpose(1, 2), keys, values, self._masks[window], scale=scale, enable_gqa=grouped

@@ -1,6 +1,7 @@
 """The KV cache: one allocation, lent out in pages."""
 
 import heapq
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +11,11 @@ PAGE = 16  # tokens
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
+
+
+def page_table(rows: Sequence[list[int]], width: int, device: torch.device) -> Tensor:
+    """[rows, width]: each row's pages, cut to that many or padded with its first."""
+    return torch.tensor([(pages + pages[:1] * width)[:width] for pages in rows], device=device)
 
 
 class PagedCache:
@@ -58,3 +64,15 @@ class PagedCache:
         """Store [tokens, heads, head_dim] keys and values, each token at its page and offset."""
         self.keys[layer][pages, :, :, offsets] = keys
         self.values[layer][pages, :, offsets] = values
+
+    def read(self, layer: int, table: Tensor) -> tuple[Tensor, Tensor]:
+        """Copies of a page table's keys and values: [rows, heads, positions, head_dim]."""
+        keys = self.keys[layer][table].permute(0, 2, 1, 4, 3).contiguous().flatten(2, 3)
+        return keys, self.values[layer][table].transpose(1, 2).flatten(2, 3)
+
+    def overwrite(self, layer: int, table: Tensor, places: Tensor, keys: Tensor, values: Tensor) -> None:
+        """The reverse of `read`, for the entries of the table at `places` [2, E]: their rows and their columns."""
+        row, column = places
+        keys, values = (x.unflatten(2, (-1, PAGE))[row, :, column].to(self.keys.dtype) for x in (keys, values))
+        self.keys[layer][table[row, column]] = keys.mT
+        self.values[layer][table[row, column]] = values

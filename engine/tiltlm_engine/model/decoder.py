@@ -1,21 +1,38 @@
 """The fast path's forward pass: one pre-norm decoder that GPT-2 and the Llama family both fit."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from tiltlm_engine.model.attention import Attention
+from tiltlm_engine.model.blocks import Block
+from tiltlm_engine.model.linear import Linear
 
-Block = Callable[[Tensor], Tensor]
+
+class Attend(Protocol):
+    positions: Tensor  # [T]
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Rotation:
+    cos: Tensor  # [T, 1, D]
+    sin: Tensor  # the same, with its first half negated
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.addcmul(x * self.cos, x.roll(x.shape[2] // 2, 2), self.sin)
+
+    def back(self, grad: Tensor) -> Tensor:
+        return torch.addcmul(grad * self.cos, grad.roll(grad.shape[2] // 2, 2), self.sin, value=-1)
 
 
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Block
-    qkv: Block
-    attention_out: Block
+    qkv: Linear
+    attention_out: Linear
     mlp_norm: Block
     mlp: Block
     scale: float
@@ -32,19 +49,21 @@ class Decoder:
     heads: int
     kv_heads: int
     head_dim: int
+    tied: bool  # whether the output embedding is the input's
     learned_positions: Tensor | None = None  # [positions, H]
     rotary_frequencies: Tensor | None = None  # [head_dim / 2] float32
     rotary_scale: float = 1.0
 
-    def hidden_states(self, tokens: Tensor, attention: Attention, wanted: Tensor) -> Tensor:
+    @property
+    def windows(self) -> set[int | None]:
+        return {layer.window for layer in self.layers}
+
+    def hidden_states(self, tokens: Tensor, attention: Attend, wanted: Tensor | slice) -> Tensor:
         """Run `tokens` [T] into the cache. Gives the states, after the final norm, of those at `wanted`."""
-        x = self.embedding[tokens]
-        if self.learned_positions is not None:
-            x += self.learned_positions[attention.positions]
-        turn = self._rotation(attention.positions)
+        x = self.positioned(self.embedding[tokens], attention.positions)
+        turn = self.rotation(attention.positions)
         for number, layer in enumerate(self.layers):
-            qkv = layer.qkv(layer.attention_norm(x)).view(len(x), -1, self.head_dim)
-            q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], 1)
+            q, k, v = self.split_heads(layer.qkv(layer.attention_norm(x)))
             if layer.qk_norms:
                 q, k = layer.qk_norms[0](q), layer.qk_norms[1](k)
             if turn and layer.rotary:
@@ -58,10 +77,16 @@ class Decoder:
             x += layer.mlp(layer.mlp_norm(x))
         return self.final_norm(x)
 
-    def _rotation(self, positions: Tensor) -> Block | None:
+    def positioned(self, inputs: Tensor, positions: Tensor) -> Tensor:
+        return inputs if self.learned_positions is None else inputs + self.learned_positions[positions]
+
+    def split_heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
+        return qkv.view(len(qkv), -1, self.head_dim).split([self.heads, self.kv_heads, self.kv_heads], 1)
+
+    def rotation(self, positions: Tensor) -> Rotation | None:
         if self.rotary_frequencies is None:
             return None
         angles = positions[:, None, None].float() * self.rotary_frequencies  # [T, 1, D / 2]
         cos, sin = angles.cos() * self.rotary_scale, angles.sin() * self.rotary_scale
         cos, sin = (torch.cat(halves, 2).to(self.embedding.dtype) for halves in ((cos, cos), (-sin, sin)))
-        return lambda x: torch.addcmul(x * cos, x.roll(self.head_dim // 2, 2), sin)
+        return Rotation(cos, sin)

@@ -4,15 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from tiltlm_engine.model.decoder import Block, Decoder, Layer
-from tiltlm_engine.model.linear import make_linear
+from tiltlm_engine.model.blocks import GatedMlp, GeluMlp, LayerNorm, RMSNorm
+from tiltlm_engine.model.decoder import Decoder, Layer
+from tiltlm_engine.model.linear import Linear
 
 Place = Callable[[Tensor], Tensor]  # a parameter as a plain tensor, on the engine's device and in its dtype
 
 LLAMA_FAMILY = {f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3")}
+FAST_MODELS = "GPT-2 and the Llama family (Llama, SmolLM, Mistral, Qwen), without quantisation, adapters or hooks"
 FIXED_ROTARY = ("default", "linear", "llama3", "yarn")  # the other kinds change with the length of the batch
 PLAIN_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.activations", "transformers.pytorch_utils")
 
@@ -43,22 +44,20 @@ def _gpt2(model: Any, place: Place) -> Decoder:
     config, body = model.config, model.transformer
     head_dim = config.n_embd // config.n_head
 
-    def norm(module: Any) -> Block:
-        weight, bias, eps = place(module.weight), place(module.bias), module.eps
-        return lambda x: F.layer_norm(x, weight.shape, weight, bias, eps)
+    def norm(module: Any) -> LayerNorm:
+        return LayerNorm(place(module.weight), place(module.bias), module.eps)
 
-    def linear(module: Any, gelu: bool = False) -> Block:
-        return make_linear(place(module.weight).T, place(module.bias), gelu)
+    def linear(module: Any) -> Linear:
+        return Linear(place(module.weight).T, place(module.bias))
 
     def layer(number: int, block: Any) -> Layer:
-        up, down = linear(block.mlp.c_fc, gelu=True), linear(block.mlp.c_proj)
         scale = head_dim**-0.5 if config.scale_attn_weights else 1.0
         return Layer(
             attention_norm=norm(block.ln_1),
             qkv=linear(block.attn.c_attn),
             attention_out=linear(block.attn.c_proj),
             mlp_norm=norm(block.ln_2),
-            mlp=lambda x: down(up(x)),
+            mlp=GeluMlp(linear(block.mlp.c_fc), linear(block.mlp.c_proj)),
             scale=scale / (number + 1) if config.scale_attn_by_inverse_layer_idx else scale,
         )
 
@@ -69,6 +68,7 @@ def _gpt2(model: Any, place: Place) -> Decoder:
         heads=config.n_head,
         kv_heads=config.n_head,
         head_dim=head_dim,
+        tied=model.lm_head.weight is body.wte.weight,
         learned_positions=place(body.wpe.weight),
     )
 
@@ -76,23 +76,16 @@ def _gpt2(model: Any, place: Place) -> Decoder:
 def _llama(model: Any, place: Place) -> Decoder:
     config, body = model.config, model.model
 
-    def norm(module: Any) -> Block:
-        weight, eps = place(module.weight), module.variance_epsilon
-        return lambda x: F.rms_norm(x, weight.shape, weight, eps)
+    def norm(module: Any) -> RMSNorm:
+        return RMSNorm(place(module.weight), module.variance_epsilon)
 
-    def linear(*modules: Any) -> Block:
+    def linear(*modules: Any) -> Linear:
         bias = None if modules[0].bias is None else torch.cat([place(module.bias) for module in modules])
         weights = [place(module.weight) for module in modules]
-        return make_linear(torch.cat(weights) if len(weights) > 1 else weights[0], bias)
+        return Linear(torch.cat(weights) if len(weights) > 1 else weights[0], bias)
 
     def layer(block: Any) -> Layer:
         attention = block.self_attn
-        gate_and_up, down = linear(block.mlp.gate_proj, block.mlp.up_proj), linear(block.mlp.down_proj)
-
-        def mlp(x: Tensor) -> Tensor:
-            gate, up = gate_and_up(x).chunk(2, 1)
-            return down(F.silu(gate).mul_(up))
-
         # Mistral's window is the whole model's; Qwen and SmolLM3 set one layer by layer.
         window = config.sliding_window if config.model_type == "mistral" else getattr(attention, "sliding_window", None)
         return Layer(
@@ -100,7 +93,7 @@ def _llama(model: Any, place: Place) -> Decoder:
             qkv=linear(attention.q_proj, attention.k_proj, attention.v_proj),
             attention_out=linear(attention.o_proj),
             mlp_norm=norm(block.post_attention_layernorm),
-            mlp=mlp,
+            mlp=GatedMlp(linear(block.mlp.gate_proj, block.mlp.up_proj), linear(block.mlp.down_proj)),
             scale=attention.scaling,
             window=window,
             rotary=bool(getattr(attention, "use_rope", True)),
@@ -116,6 +109,7 @@ def _llama(model: Any, place: Place) -> Decoder:
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_dim=body.layers[0].self_attn.head_dim,
+        tied=model.lm_head.weight is body.embed_tokens.weight,
         rotary_frequencies=rotary.inv_freq.to(embedding.device),
         rotary_scale=rotary.attention_scaling,
     )

@@ -1,24 +1,22 @@
 """The fast path's scheduler: which rows run, which of their tokens, and in which pages."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
+from tiltlm_engine.controls.pplm import PplmPlan
 from tiltlm_engine.job import Job
 from tiltlm_engine.model.attention import Attention, Span
 from tiltlm_engine.model.cache import PAGE, PagedCache, pages_for
 from tiltlm_engine.model.decoder import Decoder
+from tiltlm_engine.model.held import Held
 from tiltlm_engine.model.output_head import Logits, OutputHead
 from tiltlm_engine.model.runner import check_fits
+from tiltlm_engine.pplm.member import Member
+from tiltlm_engine.pplm.steps import Steering
 from tiltlm_engine.row import Row
-
-
-@dataclass
-class _Held:
-    owed: int  # pages promised to the row and not yet taken
-    pages: list[int] = field(default_factory=list)
-    cached: int = 0  # tokens
 
 
 @dataclass
@@ -26,6 +24,7 @@ class _SharedPrompt:
     """The pages of all but a prompt's last token, kept until every sample has set out from them."""
 
     pages: list[int]
+    state_sum: Tensor
     samples_left: int
 
 
@@ -33,11 +32,13 @@ class FastPath:
     """A row is promised all its pages when it is admitted, so none is ever evicted; it takes them as it grows."""
 
     def __init__(self, decoder: Decoder, head: OutputHead, memory: int, most_pages: int, prefill_tokens: int) -> None:
-        self._decoder, self._head, self._prefill_tokens = decoder, head, prefill_tokens
+        self.decoder, self._head, self._prefill_tokens = decoder, head, prefill_tokens
         like, shape = decoder.embedding, (len(decoder.layers), decoder.kv_heads, decoder.head_dim)
         self._page_bytes = 2 * PAGE * shape[0] * shape[1] * shape[2] * like.element_size()
         self._cache = PagedCache(min(memory // self._page_bytes, most_pages), *shape, like.dtype, like.device)
-        self._held: dict[Row, _Held] = {}
+        self._steering = Steering(decoder, head, self._cache)
+        self._no_states = like.new_zeros(like.shape[1], dtype=torch.float32)
+        self._held: dict[Row, Held] = {}
         self._prompts: dict[Job, _SharedPrompt] = {}
         self.cache_bytes_total = self._cache.pages * self._page_bytes
         self.prompt_tokens = 0
@@ -48,7 +49,7 @@ class FastPath:
 
     def check(self, job: Job) -> None:
         copied = job.request.n > 1 and (len(job.prompt_ids) - 1) % PAGE > 0
-        check_fits((pages_for(job.most_cached) + copied) * self._page_bytes, self.cache_bytes_total)
+        check_fits((job.most_pages + copied) * self._page_bytes, self.cache_bytes_total)
 
     def admit(self, waiting: Iterable[Job], room: int) -> list[Row]:
         spare = self._cache.free_pages - sum(held.owed for held in self._held.values())
@@ -56,44 +57,66 @@ class FastPath:
         for job in waiting:  # strictly in order, so that a long request cannot starve
             while job.waiting:
                 shared = (len(job.prompt_ids) - 1) // PAGE if job.started else 0
-                needed = pages_for(job.most_cached) - shared
+                needed = job.most_pages - shared
                 if len(rows) == room or needed > spare:
                     return rows
                 spare -= needed
                 rows.append(Row.next_of(job))
-                self._held[rows[-1]] = _Held(needed)
+                self._held[rows[-1]] = Held(needed, self._no_states)
         return rows
 
     def forward(self, rows: Sequence[Row]) -> tuple[list[Row], Logits | None]:
-        spans = self._schedule(rows)
-        tokens: list[int] = []
-        due: dict[Row, int] = {}
-        for row, span in spans.items():
-            tokens += row.tokens[span.start : span.end]
-            if span.end == len(row.tokens):
-                due[row] = len(tokens) - 1
-
-        decoder, device = self._decoder, self._decoder.embedding.device
-        attention = Attention(self._cache, list(spans.values()), decoder.heads, {x.window for x in decoder.layers})
-        wanted = torch.tensor(list(due.values()), dtype=torch.int64, device=device)
-        hidden = decoder.hidden_states(torch.tensor(tokens, device=device), attention, wanted)
-        logits = self._head(hidden) if due else None
-
-        for row, span in spans.items():
-            self._held[row].cached = span.end
-            job = row.job
-            self.prompt_tokens += span.length if span.end <= len(job.prompt_ids) else 0
-            if row.index == 0 and job.request.n > 1 and span.end == len(job.prompt_ids):
-                pages = self._cache.share(span.pages[: pages_for(span.end - 1)])
-                self._prompts[job] = _SharedPrompt(pages, job.request.n - 1)
-        return list(due), logits
+        states = self._run(self._schedule(rows))
+        if not states:
+            return [], None
+        members = [
+            Member(row, row.job.plan, self._held[row], state)
+            for row, state in states.items()
+            if isinstance(row.job.plan, PplmPlan)
+        ]
+        due = [row for row in states if not isinstance(row.job.plan, PplmPlan)] + [member.row for member in members]
+        logits = self._head(torch.stack([states[row] for row in due]))
+        if members:
+            logits = logits.followed_by(self._steering.step(members, logits.values[-len(members) :]))
+        return due, logits
 
     def release(self, row: Row) -> None:
-        self._cache.give_back(self._held.pop(row).pages)
+        held = self._held.pop(row)
+        self._cache.give_back(held.pages + held.steered_pages)
 
     def forget(self, job: Job) -> None:
         if prompt := self._prompts.pop(job, None):
             self._cache.give_back(prompt.pages)
+
+    def _run(self, spans: dict[Row, Span]) -> dict[Row, Tensor]:
+        """One pass over the spans. Gives the newest final state of each row that is now due a token."""
+        tokens: list[int] = []
+        wanted: list[int] = []
+        counts = []
+        for row, span in spans.items():
+            tokens += row.tokens[span.start : span.end]
+            counts.append(max(_judged(row, span), int(span.end == len(row.tokens))))
+            wanted += range(len(tokens) - counts[-1], len(tokens))
+
+        decoder, device = self.decoder, self.decoder.embedding.device
+        attention = Attention(self._cache, list(spans.values()), decoder.heads, decoder.windows)
+        places = torch.tensor(wanted, dtype=torch.int64, device=device)
+        hidden = decoder.hidden_states(torch.tensor(tokens, device=device), attention, places)
+
+        newest = {}
+        for (row, span), states in zip(spans.items(), hidden.split(counts), strict=True):
+            held, job = self._held[row], row.job
+            held.cached = span.end
+            self.prompt_tokens += span.length if span.end <= len(job.prompt_ids) else 0
+            if row.index == 0 and job.request.n > 1 and span.end == len(job.prompt_ids):
+                pages = self._cache.share(span.pages[: pages_for(span.end - 1)])
+                earlier = held.state_sum + states[:-1].sum(0, dtype=torch.float32)
+                self._prompts[job] = _SharedPrompt(pages, earlier, job.request.n - 1)
+            if _judged(row, span):
+                held.state_sum = held.state_sum + states.sum(0, dtype=torch.float32)
+            if span.end == len(row.tokens):
+                newest[row] = states[-1]
+        return newest
 
     def _schedule(self, rows: Sequence[Row]) -> dict[Row, Span]:
         """Every decoding row's next token, then as much of the prompts as one step's budget allows."""
@@ -110,22 +133,29 @@ class FastPath:
             if length:
                 lengths[row] = length
 
-        short = {row: pages_for(self._held[row].cached + n) - len(self._held[row].pages) for row, n in lengths.items()}
-        fresh = self._cache.take(sum(short.values()))
+        self._grow({row: self._held[row].cached + length for row, length in lengths.items()})
         spans = {}
         for row in sorted(lengths, key=lambda row: lengths[row] > 1):
-            held = self._held[row]
-            held.pages += [fresh.pop() for _ in range(short[row])]
-            held.owed -= short[row]
-            spans[row] = Span(held.pages, held.cached, lengths[row])
+            spans[row] = Span(self._held[row].pages, self._held[row].cached, lengths[row])
         return spans
+
+    def _grow(self, ends: dict[Row, int]) -> None:
+        """Give each row's caches the pages for so many tokens."""
+        short = []
+        for row, end in ends.items():
+            held = self._held[row]
+            for pages in (held.pages, held.steered_pages) if isinstance(row.job.plan, PplmPlan) else (held.pages,):
+                short += [(held, pages)] * (pages_for(end) - len(pages))
+        for (held, pages), page in zip(short, self._cache.take(len(short)), strict=True):
+            pages.append(page)
+            held.owed -= 1
 
     def _set_out(self, row: Row) -> bool:
         """Give a later sample the first one's prefill, once there is one. It then runs only the last token."""
         prompt, held = self._prompts.get(row.job), self._held[row]
         if prompt is None:
             return False
-        held.cached = len(row.job.prompt_ids) - 1
+        held.cached, held.state_sum = len(row.job.prompt_ids) - 1, prompt.state_sum
         held.pages = self._cache.share(prompt.pages[: held.cached // PAGE])
         if held.cached % PAGE:
             held.pages.append(self._cache.copy(prompt.pages[-1]))
@@ -134,3 +164,9 @@ class FastPath:
         if not prompt.samples_left:
             self.forget(row.job)
         return True
+
+
+def _judged(row: Row, span: Span) -> int:
+    """How many of the span's states enter the mean that the row's head sees: all or none."""
+    plan = row.job.plan
+    return span.length if plan and plan.aim and span.start >= row.job.first_judged else 0

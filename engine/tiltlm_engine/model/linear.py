@@ -1,25 +1,49 @@
 """Matrix products. The only module that reaches oneDNN, through `torch.ops.mkldnn`, which is not public API."""
 
 import platform
-from collections.abc import Callable
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Linear = Callable[[Tensor], Tensor]  # [tokens, in] -> [tokens, out]
-
 PACKED_ROWS = 32  # the batch that a weight's layout is chosen for; it serves any other too
 
 
-def make_linear(weight: Tensor, bias: Tensor | None, gelu: bool = False) -> Linear:
-    """x @ weight.T + bias, then GPT-2's tanh GELU if asked. On x86 the weight is packed once, and only that is kept."""
-    weight = weight.contiguous()
-    if not _can_pack(weight):
-        return lambda x: F.gelu(F.linear(x, weight, bias), approximate="tanh") if gelu else F.linear(x, weight, bias)
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_ROWS)
-    after: tuple[str, list[float], str] = ("gelu", [], "tanh") if gelu else ("none", [], "")
-    return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, *after)
+class Linear:
+    """x @ weight.T + bias. On x86 the weight is packed once, and only that is kept."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight, self._bias = _packed(weight.contiguous()), bias
+
+    def __call__(self, x: Tensor, gelu: bool = False) -> Tensor:
+        """[tokens, in] to [tokens, out], then GPT-2's tanh GELU if asked."""
+        return _product(x, self._weight, self._bias, gelu)
+
+    def back(self, grad: Tensor) -> Tensor:
+        """grad @ weight, from float32 to float32."""
+        dtype = self._weight.dtype
+        if dtype != torch.float16:
+            return _product(grad.to(dtype), self._transposed).float()
+        scale = grad.abs().amax(1, keepdim=True).clamp_(min=1e-30)  # gradients lie below float16's range
+        return _product((grad / scale).to(dtype), self._transposed) * scale
+
+    @cached_property
+    def _transposed(self) -> Tensor:
+        """A packed weight serves one direction, so the first gradient costs a second copy."""
+        return _packed(self._weight.to_dense().T.contiguous()) if self._weight.is_mkldnn else self._weight.T
+
+
+def _packed(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_ROWS) if _can_pack(weight) else weight
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
+    if weight.is_mkldnn:
+        return torch.ops.mkldnn._linear_pointwise(
+            x, weight, bias, *(("gelu", [], "tanh") if gelu else ("none", [], ""))
+        )
+    return F.gelu(F.linear(x, weight, bias), approximate="tanh") if gelu else F.linear(x, weight, bias)
 
 
 def cpu_has_bfloat16() -> bool:

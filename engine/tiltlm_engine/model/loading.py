@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tiltlm_engine.controls.pplm import CACHE_COPIES
 from tiltlm_engine.errors import TiltError
 from tiltlm_engine.model.cache import pages_for
 from tiltlm_engine.model.families import build_decoder, fits_fast_path
@@ -58,7 +59,7 @@ def parse_memory(size: int | float | str) -> int:
 def load_tokenizer(name: str | os.PathLike[str]) -> Any:
     from transformers import AutoTokenizer
 
-    tokenizer = _from_pretrained(AutoTokenizer, name)
+    tokenizer = from_pretrained(AutoTokenizer, name)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder with no tokenizer
         raise TiltError(f"cannot load {name}: it has no tokenizer files")
     return tokenizer
@@ -67,8 +68,8 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Any:
 def load_model(name: str | os.PathLike[str], dtype: torch.dtype) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    check_causal(_from_pretrained(AutoConfig, name))
-    return _from_pretrained(AutoModelForCausalLM, name, dtype=dtype)
+    check_causal(from_pretrained(AutoConfig, name))
+    return from_pretrained(AutoModelForCausalLM, name, dtype=dtype)
 
 
 def check_causal(config: Any) -> None:
@@ -96,11 +97,11 @@ def build_runner(
         return parameter.detach().to(device, dtype)
 
     decoder, head = build_decoder(model, place), OutputHead(place(model.get_output_embeddings().weight), vocab)
-    most_pages = max_batch * (pages_for(positions) + 1)
+    most_pages = max_batch * (CACHE_COPIES * pages_for(positions) + 1)
     return FastPath(decoder, head, memory or _default_memory(device), most_pages, PREFILL_TOKENS[device.type])
 
 
-def _from_pretrained(auto: Any, name: str | os.PathLike[str], **options: Any) -> Any:
+def from_pretrained(auto: Any, name: str | os.PathLike[str], **options: Any) -> Any:
     try:
         return auto.from_pretrained(os.fspath(name), trust_remote_code=False, **options)
     except Exception as error:  # the hub, the file system and each format raise their own kinds

@@ -23,7 +23,10 @@ class Runner(Protocol):
         """Start up to `room` rows that the cache can see through to their end."""
 
     def forward(self, rows: Sequence[Row]) -> tuple[list[Row], Logits | None]:
-        """Advance the running rows. Gives those that are due a token, and their logits."""
+        """Advance the running rows. Gives those that are due a token, and their logits.
+
+        PPLM's rows come last, and their steered logits follow as further rows.
+        """
 
     def release(self, row: Row) -> None: ...
 
@@ -33,5 +36,7 @@ class Runner(Protocol):
 
 def check_fits(needed: int, total: int) -> None:
     if needed > total:
-        message = f"the prompt and max_tokens need {needed:,} bytes of cache, but cache_memory gives {total:,}"
+        message = (
+            f"the prompt, max_tokens and controls need {needed:,} bytes of cache, but cache_memory gives {total:,}"
+        )
         raise RequestError("max_tokens", message, "too_long")

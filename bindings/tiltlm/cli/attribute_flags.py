@@ -1,0 +1,66 @@
+"""The flags that steer toward a sentiment, a head's label or a bag of words."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from tiltlm_engine.errors import TiltError
+from tiltlm_engine.files import filled_lines
+
+THRESHOLDS = {"pplm": None, "pplm-ft": "fixed", "pplm-dt": "dynamic"}
+SENTIMENTS = ("positive", "negative")
+
+
+@dataclass
+class AttributeFlags:
+    sentiment: Annotated[str | None, Option(help="Steer toward positive or negative text.")] = None
+    method: Annotated[str | None, Option(help="pplm, pplm-ft or pplm-dt. Default: pplm.")] = None
+    head: Annotated[str | None, Option(help="A head's file. Default: the packaged sentiment head.")] = None
+    label: Annotated[str | None, Option(help="The head's label to steer toward, or its index.")] = None
+    bag: Annotated[list[Path] | None, Option(help="A topic for PPLM: a file with a word a line. Repeatable.")] = None
+    word: Annotated[list[str] | None, Option(help="A word of PPLM's topic. Repeatable.")] = None
+    target: Annotated[str | None, Option(help="A threshold's direction, where the label does not give it.")] = None
+    lexicon: Annotated[str | None, Option(help="A table of words and valences. Default: the embedded one.")] = None
+    iterations: Annotated[int | None, Option(help="PPLM's gradient steps a token. Default: 10; a bag: 3.")] = None
+    step_size: Annotated[float | None, Option(help="PPLM's strength. Default: 0.04; a bag: 0.03.")] = None
+    gamma: Annotated[float | None, Option(help="The power of the gradient's norm. Default: 1; a bag: 1.5.")] = None
+    gm_scale: Annotated[float | None, Option(help="The steered logits' share. Default: 0.95; a bag: 0.99.")] = None
+    kl_scale: Annotated[float | None, Option(help="The pull toward unsteered text. Default: 0.01.")] = None
+    window: Annotated[int | None, Option(help="Positions that PPLM moves; 0 is all. Default: 0; a bag: 5.")] = None
+    window_side: Annotated[str | None, Option(help="recent or oldest. Default: recent.")] = None
+    decay: Annotated[bool | None, Option("--decay", help="Weight the window toward its newest position.")] = None
+    horizon: Annotated[int | None, Option(help="Soft tokens that the head sees ahead. Default: 1.")] = None
+    grad_length: Annotated[int | None, Option(help="Take no gradient steps after this many tokens.")] = None
+    min_valence_change: Annotated[float | None, Option(help="The threshold. Default: 0.01.")] = None
+    valence_weight: Annotated[float | None, Option(help="The dynamic threshold's weight. Default: 2.")] = None
+
+    def controls(self) -> list[dict[str, Any]]:
+        """None or one, as JSON objects."""
+        fields = {name: value for name, value in vars(self).items() if value is not None}
+        if not fields:
+            return []
+        if not fields.keys() & {"sentiment", "head", "label", "bag", "word"}:
+            raise TiltError(f"{_flag(next(iter(fields)))} needs --sentiment, --label, --bag or --word")
+        method = fields.pop("method", "pplm").lower()
+        if method not in THRESHOLDS:
+            raise TiltError(f"--method must be one of {', '.join(THRESHOLDS)}, not {self.method!r}")
+        if sentiment := fields.pop("sentiment", "").lower():
+            if sentiment not in SENTIMENTS:
+                raise TiltError(f"--sentiment must be positive or negative, not {self.sentiment!r}")
+            fields = {"label": sentiment, "target": sentiment} | fields
+        if words := fields.pop("word", []) + [word for path in fields.pop("bag", []) for word in _bag_words(path)]:
+            fields["words"] = words
+        return [{"type": "pplm", **fields} | ({"threshold": THRESHOLDS[method]} if THRESHOLDS[method] else {})]
+
+
+def _flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def _bag_words(path: Path) -> list[str]:
+    """One a line, or several between separators, as a spreadsheet saves a row."""
+    cells = (cell for line in filled_lines(path) for cell in re.split("[\t,;]", line))
+    return [word for cell in cells if (word := cell.strip().strip('"'))]

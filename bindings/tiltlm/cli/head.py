@@ -1,0 +1,157 @@
+"""`tiltlm head`"""
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.progress import Progress
+from typer import Argument, Option
+
+from tiltlm.cli.flags import EngineFlags, with_flag_groups
+from tiltlm.cli.terminal import printable, progress_bar
+from tiltlm_engine.errors import TiltError
+from tiltlm_engine.files import filled_lines
+
+if TYPE_CHECKING:
+    from tiltlm_engine.heads.head import Head
+
+app = typer.Typer(help="Train a head that steers toward an attribute, and look into one.", rich_markup_mode=None)
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+
+@dataclasses.dataclass
+class DataFlags:
+    text_column: Annotated[str | None, Option(help="The text's column or key. Default: text, sentence, ...")] = None
+    label_column: Annotated[str | None, Option(help="The label's column or key. Default: label, class, ...")] = None
+    rename: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Rename or merge labels. Repeatable.")] = None
+
+    def read(self, sources: list[str]) -> list[tuple[str, str]]:
+        from tiltlm_engine.heads.labelled import read_labelled
+
+        examples = []
+        for source in sources:
+            label, _, path = source.partition("=")
+            if label and path and not Path(source).exists():
+                examples += [(line, label) for line in filled_lines(Path(path))]
+            else:
+                examples += read_labelled(Path(source), self.text_column, self.label_column)
+        return examples
+
+    def renamed(self, labels: list[str]) -> list[str]:
+        names, present = {}, {label.casefold() for label in labels}
+        for entry in self.rename or ():
+            old, _, new = entry.partition("=")
+            if not new or old.casefold() not in present:
+                raise TiltError(f"--rename takes OLD=NEW with one of {sorted(present)[:20]}, not {entry!r}")
+            names[old.casefold()] = new
+        return [names.get(label.casefold(), label) for label in labels]
+
+
+@dataclasses.dataclass
+class ClassifierFlags:
+    classifier: Annotated[str | None, Option(help="In place of DATA: it labels samples that the model writes.")] = None
+    samples: Annotated[int, Option(min=4, help="How many the model writes.")] = 2000
+    max_tokens: Annotated[int, Option(min=1, help="The length of each.")] = 32
+    prompts: Annotated[Path | None, Option(help="Their beginnings, one a line. Default: common words.")] = None
+    seed: Annotated[int, Option(help="For the samples.")] = 0
+
+
+@app.command()
+@with_flag_groups
+def train(
+    output: Annotated[Path, Option("--output", "-o", help="The head to write.")],
+    data: DataFlags,
+    own: ClassifierFlags,
+    engine: EngineFlags,
+    sources: Annotated[
+        list[str] | None,
+        Argument(metavar="DATA...", help="CSV, TSV, JSON Lines or __label__ lines; or LABEL=FILE, a text a line."),
+    ] = None,
+    held_out: Annotated[float, Option(min=0, max=0.9, help="The share kept aside to measure accuracy.")] = 0.1,
+    test: Annotated[list[str] | None, Option(metavar="DATA", help="Measure on this instead. Repeatable.")] = None,
+    credit: Annotated[str | None, Option(help="The data's source and terms, to record in the head.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Fit a head for a model, and report its accuracy on held-out text."""
+    from tiltlm.heads import train_head, trainable
+    from tiltlm.self_labelled import OPENINGS, label_samples, write_samples
+    from tiltlm_engine.classifier import Classifier
+    from tiltlm_engine.heads.training import check_labels, one_spelling
+
+    if bool(sources) == bool(own.classifier):
+        raise TiltError("give either labelled DATA or --classifier NAME")
+    _check_output(output)
+    examples, tests = data.read(sources or []), data.read(test or [])
+    prompts = filled_lines(own.prompts) if own.prompts else OPENINGS
+    if sources:  # before the model is loaded
+        check_labels(one_spelling(data.renamed([label for _, label in examples])))
+
+    with engine.load() as loaded, progress_bar() as bar:
+        trainable(loaded)
+        if own.classifier:
+            classifier = Classifier(own.classifier, loaded.device)
+            writing, labelling = (_counter(bar, name, own.samples) for name in ("writing", "labelling"))
+            written = write_samples(loaded, prompts, own.samples, own.max_tokens, own.seed, writing)
+            examples = label_samples(classifier, written, labelling)
+        task = bar.add_task("reading", total=None)
+        head = train_head(
+            loaded,
+            [text for text, _ in examples + tests],
+            data.renamed([label for _, label in examples + tests]),
+            held_out=[False] * len(examples) + [True] * len(tests) if tests else held_out,
+            progress=lambda done, total: bar.update(task, completed=done, total=total),
+        )
+    origin = {name: text for name, text in (("labelled_by", own.classifier), ("credit", credit)) if text}
+    head = dataclasses.replace(head, training={**head.training, **origin})
+    head.save(output)
+    _describe(head, as_json)
+
+
+@app.command()
+def show(path: Annotated[Path, Argument(metavar="HEAD")], as_json: AsJson = False) -> None:
+    """Print a head's model, labels and held-out accuracy."""
+    from tiltlm_engine.heads.head import Head
+
+    _describe(Head.load(path), as_json)
+
+
+def _check_output(output: Path) -> None:
+    from tiltlm_engine.heads.head import Head
+
+    if not output.parent.is_dir():
+        raise TiltError(f"the folder {output.parent} does not exist")
+    if output.exists() and output.stat().st_size:
+        try:
+            Head.load(output)
+        except TiltError:
+            raise TiltError(f"{output} exists and is not a head; choose another output") from None
+
+
+def _counter(bar: Progress, name: str, total: int) -> Callable[[int], None]:
+    task = bar.add_task(name, total=total)
+    return lambda count: bar.advance(task, count)
+
+
+def _describe(head: "Head", as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({"model": head.model, "labels": head.labels, **head.training}))
+        return
+    labels = ", ".join(f"{label} (index {index})" for index, label in enumerate(head.labels))
+    lines = [f"model: {head.model or 'not recorded'}", f"labels: {labels}", *_training_lines(head.training)]
+    print(printable("\n".join(lines)))
+
+
+def _training_lines(training: Mapping[str, Any]) -> list[str]:
+    lines = [
+        f"{key.replace('_', ' ')}: {training[key]}" for key in ("examples", "labelled_by", "credit") if key in training
+    ]
+    if training.keys() >= {"accuracy", "held_out", "confusion"}:
+        commonest = max(map(sum, training["confusion"])) / training["held_out"]
+        lines.append(
+            f"held-out accuracy: {training['accuracy']:.1%} of {training['held_out']:,} "
+            f"(always guessing the commonest label: {commonest:.1%})"
+        )
+    return lines

@@ -1,0 +1,46 @@
+"""Training a head from Python."""
+
+from collections.abc import Iterable, Sequence
+
+from tiltlm.engine import Engine
+from tiltlm_engine import checks
+from tiltlm_engine.errors import TiltError
+from tiltlm_engine.heads.head import Head
+from tiltlm_engine.heads.identity import ModelIdentity
+from tiltlm_engine.heads.training import Progress, tokenise, train
+from tiltlm_engine.model.decoder import Decoder
+from tiltlm_engine.model.families import FAST_MODELS
+from tiltlm_engine.model.fast_path import FastPath
+
+__all__ = ["Head", "train_head"]
+
+
+def train_head(
+    engine: Engine,
+    texts: Iterable[str],
+    labels: Iterable[str | int],
+    *,
+    held_out: float | Sequence[bool] = 0.1,
+    progress: Progress | None = None,
+) -> Head:
+    """Fit a head for the engine's model. Its `training["accuracy"]` is measured on examples that the fit never saw.
+
+    `held_out` is their share, or a flag for each example. `progress` is told the tokens run, and of how many.
+    """
+    decoder, model = trainable(engine)
+    texts, names = [checks.text("texts", text) for text in texts], [str(label) for label in labels]
+    if isinstance(held_out, Sequence):
+        held_out = [checks.flag("held_out", flag) for flag in held_out]
+    else:
+        held_out = checks.number("held_out", held_out, 0, 0.9)
+    if len(texts) != len(names) or (isinstance(held_out, list) and len(held_out) != len(texts)):
+        raise TiltError(f"{len(texts):,} texts need as many labels, and as many flags if held_out is a list")
+    ids = tokenise(texts, engine._loop.vocabulary, engine._loop.positions)
+    return train(decoder, model, ids, names, held_out, progress or (lambda done, total: None))
+
+
+def trainable(engine: Engine) -> tuple[Decoder, ModelIdentity]:
+    loop = engine._loop
+    if not isinstance(loop.runner, FastPath) or not loop.assets.model:
+        raise TiltError(f"this model cannot take a head; those that can are {FAST_MODELS}")
+    return loop.runner.decoder, loop.assets.model

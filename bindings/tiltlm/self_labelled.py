@@ -1,0 +1,46 @@
+"""Training text for a head that needs no data: the model writes it, and a classifier labels it."""
+
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from tiltlm.batch import row_seed
+from tiltlm.engine import Engine
+from tiltlm_engine.classifier import Classifier
+from tiltlm_engine.errors import TiltError
+from tiltlm_engine.heads.labelled import Example
+from tiltlm_engine.request import Request
+
+OPENINGS = (
+    *("The", "A", "I", "We", "You", "He", "She", "They", "It", "This", "That", "There", "My", "Our", "Her", "His"),
+    *("When", "After", "If", "In", "On", "Last", "Some", "People", "I think", "It was", "This is", "I felt"),
+)
+
+
+def write_samples(
+    engine: Engine, prompts: Sequence[str], count: int, tokens: int, seed: int, advance: Callable[[int], object]
+) -> list[str]:
+    requests = (
+        Request(prompt, add_bos=True, max_tokens=tokens, seed=row_seed(seed, place))
+        for place, prompt in zip(range(count), itertools.cycle(prompts))
+    )
+    texts = [""] * count
+    for place, [sample] in engine._completed(requests):
+        if sample.error:
+            raise sample.error
+        texts[place] = sample.prompt + sample.text
+        advance(1)
+    return texts
+
+
+def label_samples(classifier: Classifier, texts: Sequence[str], advance: Callable[[int], object]) -> list[Example]:
+    labels = [classifier.labels[index] for index in classifier.logits(texts, advance).argmax(1).tolist()]
+    counts = Counter(labels)
+    rare = [label for label in classifier.labels if counts[label] < 2]
+    if len(rare) > len(classifier.labels) - 2:
+        common = counts.most_common(1)[0][0]
+        raise TiltError(f"the classifier calls nearly every sample {common!r}; try more --samples, or other --prompts")
+    if rare:
+        logging.getLogger("tiltlm").warning("too few samples are %s, so the head lacks those labels", ", ".join(rare))
+    return [(text, label) for text, label in zip(texts, labels, strict=True) if label not in rare]

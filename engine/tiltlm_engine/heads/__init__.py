@@ -1,0 +1,1 @@
+"""Attribute heads: their file, their training data and their fit."""

@@ -1,0 +1,30 @@
+"""The heads of a batch's rows, applied in one product."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tiltlm_engine.heads.head import Aim
+
+
+class HeadBatch:
+    """The distinct heads stand side by side, and a row sees only the classes of its own."""
+
+    def __init__(self, aims: Sequence[Aim], device: torch.device) -> None:
+        heads = list(dict.fromkeys(aim.head for aim in aims))
+        starts = dict(zip(heads, itertools.accumulate((len(head.labels) for head in heads), initial=0), strict=False))
+        self._weight = torch.cat([head.weight for head in heads]).to(device)
+        bias = torch.full((len(aims), len(self._weight)), -math.inf)
+        for row, aim in enumerate(aims):
+            bias[row, starts[aim.head] :][: len(aim.head.labels)] = aim.head.bias
+        self._bias = bias.to(device)
+        self._labels = torch.tensor([starts[aim.head] + aim.index for aim in aims], device=device)
+
+    def loss_gradient(self, means: Tensor) -> Tensor:
+        """Of each row's cross-entropy against its label, with respect to its mean state [rows, H]."""
+        shares = torch.addmm(self._bias, means, self._weight.T).softmax(1)
+        return (shares - F.one_hot(self._labels, len(self._weight))) @ self._weight

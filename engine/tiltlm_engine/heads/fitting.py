@@ -1,0 +1,59 @@
+"""Fits a head to features: logistic regression, with its penalty chosen by validation."""
+
+import zlib
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+PENALTIES = (1.0, 0.3, 0.1, 0.03, 0.01, 0.003, 0.001)  # strongest first, so that each fit starts from the last
+VALIDATION_SHARE = 0.15
+
+
+def set_aside(keys: Sequence[Sequence[int]], classes: Tensor, share: float) -> Tensor:
+    """[examples] bool: about that share of each class. Equal texts fall together, whatever the file's order."""
+    ranks = torch.tensor([zlib.crc32(repr(tuple(key)).encode()) for key in keys])
+    aside = torch.zeros(len(keys), dtype=torch.bool)
+    for label in classes.unique():
+        distinct = ranks[classes == label].unique()
+        count = min(max(round(share * len(distinct)), share > 0), len(distinct) - 1)
+        aside |= (classes == label) & torch.isin(ranks, distinct[:count])
+    return aside
+
+
+def fit(features: Tensor, classes: Tensor, labels: int, validation: Tensor) -> tuple[Tensor, Tensor, float]:
+    """The weight and bias for raw features, and the penalty that did best on the `validation` examples."""
+    with torch.inference_mode(False), torch.enable_grad():
+        # A few hidden units are a hundred times the size of the rest, so the penalty needs them standardised.
+        mean, spread = features.mean(0), features.std(0).clamp(min=1e-6)
+        inputs, classes, validation = (features - mean) / spread, classes.clone(), validation.clone()
+        layer = torch.zeros(labels, inputs.shape[1] + 1)
+        trials = []
+        for penalty in PENALTIES if validation.any() else PENALTIES[2:3]:
+            layer = _minimise(inputs[~validation], classes[~validation], layer, penalty)
+            trials.append((float(_loss(inputs[validation], classes[validation], layer)), penalty, layer))
+        _, penalty, layer = min(trials, key=lambda trial: trial[0])
+        layer = _minimise(inputs, classes, layer, penalty)
+        weight = layer[:, :-1] / spread
+        return weight, layer[:, -1] - weight @ mean, penalty
+
+
+def _loss(inputs: Tensor, classes: Tensor, layer: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(inputs, layer[:, :-1], layer[:, -1]), classes)
+
+
+def _minimise(inputs: Tensor, classes: Tensor, start: Tensor, penalty: float) -> Tensor:
+    layer = start.clone().requires_grad_()
+    search = torch.optim.LBFGS(
+        [layer], max_iter=200, history_size=20, tolerance_grad=1e-5, line_search_fn="strong_wolfe"
+    )
+
+    def objective() -> Tensor:
+        search.zero_grad()
+        loss = _loss(inputs, classes, layer) + penalty / 2 * layer[:, :-1].square().sum()
+        loss.backward()
+        return loss
+
+    search.step(objective)
+    return layer.detach()

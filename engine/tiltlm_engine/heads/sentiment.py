@@ -1,0 +1,29 @@
+"""The packaged sentiment heads."""
+
+import functools
+import shlex
+from pathlib import Path
+
+from tiltlm_engine.errors import RequestError
+from tiltlm_engine.heads.head import Head, fits
+from tiltlm_engine.heads.identity import ModelIdentity
+
+FOLDER = Path(__file__).with_name("packaged")
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+@functools.cache
+def _packaged() -> list[Head]:
+    return [Head.load(path) for path in sorted(FOLDER.glob("*.safetensors"))]
+
+
+def sentiment_head(model: ModelIdentity) -> Head:
+    for head in _packaged():
+        if fits(head, model):
+            return head
+    command = f"tiltlm head train --classifier {CLASSIFIER} --model {shlex.quote(model.name)} -o head.safetensors"
+    raise RequestError(
+        "head",
+        f"no sentiment head is packaged for {model.name}, only for {', '.join(str(x.model) for x in _packaged())}; "
+        f"train one, and give it as the head: {command}",
+    )

@@ -1,0 +1,1 @@
+"""Valence lexicons: how pleasant each word is, from 0 to 1."""

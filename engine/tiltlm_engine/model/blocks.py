@@ -1,0 +1,98 @@
+"""The decoder's norms and MLPs. Each can also carry a gradient back to its input, and never to its weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tiltlm_engine.model.linear import Linear
+
+Pullback = Callable[[Tensor], Tensor]  # an output's gradient to the input's, both in float32
+
+
+class Block(Protocol):
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+    def traced(self, x: Tensor) -> tuple[Tensor, Pullback]: ...
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    weight: Tensor
+    bias: Tensor
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+
+    def traced(self, x: Tensor) -> tuple[Tensor, Pullback]:
+        wide, weight, shape = x.float(), self.weight.float(), self.weight.shape
+        y, mean, inverse = torch.native_layer_norm(wide, shape, weight, self.bias.float(), self.eps)
+
+        def back(grad: Tensor) -> Tensor:
+            input_only = [True, False, False]
+            return torch.ops.aten.native_layer_norm_backward(
+                grad, wide, shape, mean, inverse, weight, None, input_only
+            )[0]
+
+        return y.to(x.dtype), back
+
+
+@dataclass(frozen=True)
+class RMSNorm:
+    weight: Tensor
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+
+    def traced(self, x: Tensor) -> tuple[Tensor, Pullback]:
+        inverse = x.float().square().mean(-1, keepdim=True).add_(self.eps).rsqrt_()
+        unit = x * inverse
+
+        def back(grad: Tensor) -> Tensor:
+            grad = grad * self.weight
+            return grad.addcmul_(unit, (grad * unit).mean(-1, keepdim=True), value=-1).mul_(inverse)
+
+        return (unit * self.weight).to(x.dtype), back
+
+
+@dataclass(frozen=True)
+class GeluMlp:
+    up: Linear
+    down: Linear
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(self.up(x, gelu=True))
+
+    def traced(self, x: Tensor) -> tuple[Tensor, Pullback]:
+        inner = self.up(x)
+
+        def back(grad: Tensor) -> Tensor:
+            return self.up.back(torch.ops.aten.gelu_backward(self.down.back(grad), inner.float(), approximate="tanh"))
+
+        return self.down(F.gelu(inner, approximate="tanh")), back
+
+
+@dataclass(frozen=True)
+class GatedMlp:
+    gate_and_up: Linear
+    down: Linear
+
+    def __call__(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_and_up(x).chunk(2, 1)
+        return self.down(F.silu(gate).mul_(up))
+
+    def traced(self, x: Tensor) -> tuple[Tensor, Pullback]:
+        gate, up = self.gate_and_up(x).chunk(2, 1)
+        opened = F.silu(gate)
+
+        def back(grad: Tensor) -> Tensor:
+            grad = self.down.back(grad)
+            halves = torch.ops.aten.silu_backward(grad * up, gate.float()), grad * opened
+            return self.gate_and_up.back(torch.cat(halves, 1))
+
+        return self.down(opened * up), back

@@ -1,0 +1,59 @@
+"""The decoder's pass with a backward pass of its own. It needs no autograd, so it runs in inference mode."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tiltlm_engine.model.blocks import Pullback
+from tiltlm_engine.model.decoder import Decoder, Rotation
+from tiltlm_engine.model.probe import Probe
+
+
+def traced_states(decoder: Decoder, inputs: Tensor, probe: Probe) -> tuple[Tensor, Pullback]:
+    """The final states of embedded tokens [T, H], and the function that carries their gradient back to those."""
+    x = decoder.positioned(inputs, probe.positions)
+    rotation = decoder.rotation(probe.positions)
+    residuals: list[tuple[Pullback, Pullback]] = []
+    for number, layer in enumerate(decoder.layers):
+        attend = _traced_attention(decoder, number, probe, rotation if layer.rotary else None)
+        for norm, branch in ((layer.attention_norm, attend), (layer.mlp_norm, layer.mlp.traced)):
+            normed, norm_back = norm.traced(x)
+            added, branch_back = branch(normed)
+            x = x + added
+            residuals.append((branch_back, norm_back))
+    states, final_back = decoder.final_norm.traced(x)
+
+    def back(grad: Tensor) -> Tensor:
+        grad = final_back(grad)
+        for branch_back, norm_back in reversed(residuals):
+            grad += norm_back(branch_back(grad))
+        return grad
+
+    return states, back
+
+
+def _traced_attention(
+    decoder: Decoder, number: int, probe: Probe, rotation: Rotation | None
+) -> Callable[[Tensor], tuple[Tensor, Pullback]]:
+    layer = decoder.layers[number]
+
+    def attend(x: Tensor) -> tuple[Tensor, Pullback]:
+        q, k, v = decoder.split_heads(layer.qkv(x))
+        if layer.qk_norms:
+            (q, q_back), (k, k_back) = layer.qk_norms[0].traced(q), layer.qk_norms[1].traced(k)
+        if rotation:
+            q, k = rotation(q), rotation(k)
+        attended, attention_back = probe.traced(number, q, k, v, layer.scale, layer.window)
+
+        def back(grad: Tensor) -> Tensor:
+            q_grad, k_grad, v_grad = attention_back(layer.attention_out.back(grad))
+            if rotation:
+                q_grad, k_grad = rotation.back(q_grad), rotation.back(k_grad)
+            if layer.qk_norms:
+                q_grad, k_grad = q_back(q_grad), k_back(k_grad)
+            return layer.qkv.back(torch.cat([q_grad, k_grad, v_grad], 1).flatten(1))
+
+        return layer.attention_out(attended), back
+
+    return attend

@@ -1,0 +1,15 @@
+"""What the fast path keeps for a running row."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+
+@dataclass
+class Held:
+    owed: int  # pages promised to the row and not yet taken
+    state_sum: Tensor  # [H] float32: of the cached positions that the row's head judges, if it has one
+    pages: list[int] = field(default_factory=list)
+    cached: int = 0  # tokens
+    steered_pages: list[int] = field(default_factory=list)  # PPLM's
+    norms: Tensor | None = None  # [layers]: what PPLM last divided each gradient by

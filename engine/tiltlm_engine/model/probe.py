@@ -1,0 +1,104 @@
+"""Attention, forward and backward, for tokens that are tried on working copies of rows' caches."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tiltlm_engine.model.attention import visible
+
+Gradients = tuple[Tensor, Tensor, Tensor]  # of q, k and v
+
+
+@dataclass(frozen=True)
+class WorkingCache:
+    """Rows of like length in float32. A row's cached positions come first, and the last `tried` columns are scratch."""
+
+    keys: list[Tensor]  # a layer: [R, kv heads, columns, D]
+    values: list[Tensor]
+    lengths: Tensor  # [R] cached positions
+    tried: int  # tokens a row, each of which sees those before it
+
+    def first(self, rows: int) -> "WorkingCache":
+        keys, values = ([layer[:rows] for layer in part] for part in (self.keys, self.values))
+        return WorkingCache(keys, values, self.lengths[:rows], self.tried)
+
+
+# A layer's gradient for its cached keys is weights.T @ vectors, and so is that for its values. Neither is ever formed.
+# Both factors have a row for each query of a key head: [R, kv heads, queries, columns] and [R, kv heads, queries, D].
+Factors = tuple[Tensor, Tensor]
+CacheUpdate = Callable[[int, Factors, Factors], None]  # the layer, and the factors for its keys and its values
+
+
+class Probe:
+    """Tokens lie end to end, cache by cache and row by row. An update runs as the backward pass leaves a layer."""
+
+    def __init__(
+        self, caches: Sequence[WorkingCache], windows: set[int | None], updates: Sequence[CacheUpdate] = ()
+    ) -> None:
+        self._parts = [_Part(cache, windows, updates[at] if updates else None) for at, cache in enumerate(caches)]
+        self._sizes = [part.positions.numel() for part in self._parts]
+        self.positions = torch.cat([part.positions.flatten() for part in self._parts])
+
+    def traced(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
+    ) -> tuple[Tensor, Callable[[Tensor], Gradients]]:
+        """Attend with q [T, heads, D], and k and v [T, kv heads, D]. Gives [T, heads * D]."""
+        shares = zip(self._parts, *(x.float().split(self._sizes) for x in (q, k, v)), strict=True)
+        outs, backs = zip(*(part.traced(layer, q, k, v, scale, window) for part, q, k, v in shares), strict=True)
+
+        def back(grad: Tensor) -> Gradients:
+            grads = [own(share) for own, share in zip(backs, grad.view(q.shape).split(self._sizes), strict=True)]
+            q_grad, k_grad, v_grad = map(_joined, zip(*grads, strict=True))
+            return q_grad, k_grad, v_grad
+
+        return _joined(outs).flatten(1).to(q.dtype), back
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
+class _Part:
+    def __init__(self, cache: WorkingCache, windows: set[int | None], update: CacheUpdate | None) -> None:
+        self._cache, self._update = cache, update
+        lengths, device = cache.lengths[:, None], cache.lengths.device
+        self.positions = lengths + torch.arange(cache.tried, device=device)  # [R, Q]
+        cached = torch.arange(cache.keys[0].shape[2] - cache.tried, device=device)
+        columns = torch.cat([cached.where(cached < lengths, lengths + cache.tried), self.positions], 1)
+        self._hidden = {  # [R, 1, Q, 1, columns]; padding stands at a position that no token has reached
+            window: ~visible(columns[:, None, None, None], self.positions[:, None, :, None, None], window)
+            for window in windows
+        }
+
+    def traced(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
+    ) -> tuple[Tensor, Callable[[Tensor], Gradients]]:
+        keys, values, tried = self._cache.keys[layer], self._cache.values[layer], self._cache.tried
+        rows, kv_heads, _, head_dim = keys.shape
+
+        def by_key_head(x: Tensor) -> Tensor:
+            return x.reshape(rows, tried, kv_heads, -1).transpose(1, 2).reshape(rows, kv_heads, -1, head_dim)
+
+        def by_token(x: Tensor) -> Tensor:
+            return x.reshape(rows, kv_heads, tried, -1).transpose(1, 2).reshape(rows * tried, -1, head_dim)
+
+        keys[:, :, -tried:], values[:, :, -tried:] = by_key_head(k), by_key_head(v)
+        queries = by_key_head(q * scale)
+        scores = queries @ keys.mT
+        scores.unflatten(2, (tried, -1)).masked_fill_(self._hidden[window], -math.inf)
+        weights = scores.softmax(3)
+
+        def back(grad: Tensor) -> Gradients:
+            grad = by_key_head(grad)
+            score_grad = (grad @ values.mT).mul_(weights)
+            score_grad.addcmul_(weights, score_grad.sum(3, keepdim=True), value=-1)
+            q_grad = (score_grad @ keys).mul_(scale)
+            k_grad, v_grad = score_grad[..., -tried:].mT @ queries, weights[..., -tried:].mT @ grad
+            if self._update:
+                self._update(layer, (score_grad, queries), (weights, grad))
+            return by_token(q_grad), by_token(k_grad), by_token(v_grad)
+
+        return by_token(weights @ values), back

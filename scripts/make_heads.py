@@ -1,0 +1,57 @@
+"""Trains the packaged sentiment heads again.
+
+    python scripts/make_heads.py POLARITY
+
+POLARITY is a folder with rt-polarity.pos and rt-polarity.neg (Pang and Lee, 2005) and the three *_labelled.txt files
+of Kotzias et al. (2015), in UTF-8.
+"""
+
+import argparse
+import json
+import re
+import tempfile
+from pathlib import Path
+
+from tiltlm.cli import app
+from tiltlm_engine.heads.sentiment import FOLDER
+
+MODELS = ("openai-community/gpt2", "openai-community/gpt2-medium", "HuggingFaceTB/SmolLM2-135M-Instruct")
+CREDIT = (
+    "Trained on the sentence polarity data of Bo Pang and Lillian Lee (2005) and the Sentiment Labelled Sentences "
+    "of Kotzias, Denil, de Freitas and Smyth (2015), both CC BY 4.0"
+)
+
+
+def as_written(sentence):
+    """Pang and Lee's sentences are in lower case, with spaces around punctuation. Models write neither."""
+    sentence = re.sub(r'" (.*?) "', r'"\1"', sentence.strip())
+    sentence = re.sub(r" ([.,;:!?)])", r"\1", sentence).replace("( ", "(")
+    return re.sub(r"(^\W*|(?<!\.)[.!?] )[a-z]|\bi\b", lambda found: found[0].upper(), sentence)
+
+
+def examples(folder):
+    for label in ("negative", "positive"):
+        with (folder / f"rt-polarity.{label[:3]}").open(encoding="utf-8") as lines:
+            yield from ({"text": as_written(line), "label": label} for line in lines)
+    for name in ("amazon_cells", "imdb", "yelp"):
+        with (folder / f"{name}_labelled.txt").open(encoding="utf-8") as lines:
+            for text, label in (line.rsplit("\t", 1) for line in lines):
+                yield {"text": text.strip(), "label": "positive" if int(label) else "negative"}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("polarity", type=Path)
+    parser.add_argument("--model", action="append", choices=MODELS, help="default: all")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        data = Path(folder, "polarity.jsonl")
+        data.write_text("".join(json.dumps(example) + "\n" for example in examples(arguments.polarity)))
+        for model in arguments.model or MODELS:
+            output = FOLDER / f"{model.partition('/')[2].lower()}.safetensors"
+            flags = ["--model", model, "--dtype", "float32", "--credit", CREDIT, "--output", str(output)]
+            app(["head", "train", str(data), *flags], standalone_mode=False)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,224 @@
+import os
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from scipy.optimize import minimize
+
+import tiny
+from tiltlm import PPLM, Engine, Head, RequestError, TiltError, train_head
+from tiltlm_engine.heads.features import mean_states
+from tiltlm_engine.heads.fitting import fit, set_aside
+from tiltlm_engine.heads.labelled import read_labelled
+
+EXAMPLES = [('It is "calm", and blue', "good"), ("A secret", "bad"), ("The lake", "good")]
+
+
+def topics(count=120):
+    choose = random.Random(0).choices
+    words = {"data": "database tables index query disk the a", "code": "cipher secret key the a"}
+    labels = ["data", "code"] * (count // 2)
+    return [" ".join(choose(words[label].split(), k=8)) for label in labels], labels
+
+
+@pytest.fixture(scope="module")
+def trained():
+    model = tiny.model()
+    model.name_or_path = "first-model"
+    return train_head(Engine.from_model(model, tiny.tokenizer()), *topics(), held_out=0.2)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_features_are_the_mean_of_transformers_states(family):
+    model, texts = tiny.model(family), [tiny.random_prompt(length) for length in [1, 1000, 17, 3, *range(30, 70)]]
+    means = mean_states(Engine.from_model(model, tiny.tokenizer())._loop.runner.decoder, texts, lambda tokens: None)
+    expected = torch.cat([model.base_model(torch.tensor([text])).last_hidden_state.mean(1) for text in texts])
+    assert torch.allclose(means, expected, atol=1e-4)
+
+
+def test_the_fit_reaches_the_optimum_that_scipy_finds():
+    torch.manual_seed(0)
+    plain, classes = torch.randn(90, 4), torch.arange(90) % 3
+    plain[range(90), classes] += 1.5
+    features = plain * torch.tensor([100, 1, 0.1, 5]) + 7
+    with torch.inference_mode():
+        weight, bias, penalty = fit(features, classes, 3, torch.arange(90) < 21)
+    unit = ((plain - plain.mean(0)) / plain.std(0)).double()
+
+    def logits(flat):
+        return unit @ torch.tensor(flat[:12]).view(4, 3) + torch.tensor(flat[12:])
+
+    def loss(flat):
+        return float(-logits(flat).log_softmax(1)[range(90), classes].mean()) + penalty / 2 * (flat[:12] ** 2).sum()
+
+    best = minimize(loss, [0.0] * 15).x
+    assert torch.allclose((features @ weight.T + bias).softmax(1), logits(best).softmax(1).float(), atol=2e-3)
+
+
+def test_equal_texts_are_set_aside_together_and_each_class_keeps_some():
+    keys, classes = [(n % 50,) for n in range(200)] + [(98,), (99,)], torch.tensor([0] * 200 + [1, 1])
+    aside = set_aside(keys, classes, 0.2)
+    assert (aside[:200].view(4, 50) == aside[:50]).all() and (aside[:50].sum(), aside[200:].sum()) == (10, 1)
+    assert not set_aside(keys, classes, 0.0).any()
+
+
+def test_a_trained_head_is_right_on_new_text(trained):
+    texts, labels = (part[120:] for part in topics(200))
+    rows = [torch.tensor([[0, *tiny.tokenizer().encode(text)]]) for text in texts]
+    model = tiny.model()
+    means = torch.cat([model.base_model(row).last_hidden_state.mean(1) for row in rows])
+    guesses = [trained.labels[index] for index in (means @ trained.weight.T + trained.bias).argmax(1)]
+    assert sum(map(str.__eq__, guesses, labels)) >= 72
+    assert trained.training["accuracy"] >= 0.9 and (trained.training["examples"], trained.training["held_out"]) == (
+        96,
+        24,
+    )
+
+
+def test_held_out_examples_never_reach_the_fit():
+    texts, labels = topics()
+    flipped = labels[:100] + labels[101:] + labels[:1]
+    one, other = (
+        train_head(tiny.engine(), texts, own, held_out=[n >= 100 for n in range(120)]) for own in (labels, flipped)
+    )
+    assert torch.equal(one.weight, other.weight)
+    assert one.training["accuracy"] == pytest.approx(1 - other.training["accuracy"])
+
+
+def test_the_file_keeps_the_model_labels_and_version(trained, tmp_path):
+    trained.save(tmp_path / "head")
+    metadata, loaded = safe_open(tmp_path / "head", "pt").metadata(), Head.load(tmp_path / "head")
+    assert (metadata["format_version"], metadata["model"], metadata["labels"]) == (
+        "1",
+        "first-model",
+        '["code", "data"]',
+    )
+    assert torch.equal(loaded.weight, trained.weight) and loaded.training == trained.training
+    assert [path.name for path in tmp_path.iterdir()] == ["head"]
+
+
+def test_a_stored_head_of_version_1_opens():
+    head = Head.load(Path(__file__).parents[1] / "stored" / "head-v1.safetensors")
+    assert (head.model, head.labels, head.training) == ("stored", ("no", "yes"), {"accuracy": 0.75})
+    assert (head.weight.tolist(), head.bias.tolist()) == ([[0, 1, 2], [3, 4, 5]], [-1, 1])
+
+
+def test_a_head_fits_its_weights_under_any_name_and_no_others(trained):
+    control = PPLM(head=trained, label="CODE", iterations=1)
+    assert tiny.engine(dtype="bfloat16").generate("a", controls=[control], max_tokens=1)[0].label == "code"
+    tuned = tiny.model()
+    tuned.transformer.wte.weight.data += 0.01
+    for model in (tuned, tiny.model(num_hidden_layers=3), tiny.model(hidden_size=16)):
+        model.name_or_path = "second-model"
+        with pytest.raises(RequestError, match="first-model.*second-model"):
+            Engine.from_model(model, tiny.tokenizer()).generate("a", controls=[control])
+
+
+def test_the_original_programs_heads_and_bare_ones_load(tmp_path):
+    weight, bias = torch.randn(5, 32), torch.randn(5)
+    torch.save({"mlp.weight": weight, "mlp.bias": bias}, tmp_path / "new.pt")
+    torch.save({"mlp.weight": weight, "mlp.bias": bias}, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
+    save_file({"weight": weight, "bias": bias}, tmp_path / "bare.safetensors")
+    for path in tmp_path.iterdir():
+        head = Head.load(path)
+        assert torch.equal(head.weight, weight) and torch.equal(head.bias, bias) and head.labels == tuple("01234")
+    with pytest.raises(RequestError, match="width 32.*width 16"):
+        engine = Engine.from_model(tiny.model(hidden_size=16), tiny.tokenizer())
+        engine.generate("a", controls=[PPLM(head=tmp_path / "new.pt", label=0)])
+
+
+def test_a_file_that_is_no_head_is_refused_and_never_run(tmp_path):
+    class Program:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    pair = {"weight": torch.ones(2, 3), "bias": torch.ones(2)}
+    torch.save({"weight": Program()}, tmp_path / "a")
+    torch.save([1], tmp_path / "b")
+    save_file(pair | {"bias": torch.ones(3)}, tmp_path / "c")
+    save_file(pair | {"bias": torch.tensor([0, torch.nan])}, tmp_path / "d")
+    save_file(pair, tmp_path / "e", {"format": "tiltlm-head", "format_version": "2"})
+    (tmp_path / "f").write_bytes((tmp_path / "c").read_bytes()[:-4])
+    (tmp_path / "g").write_text("text,label\n")
+    (tmp_path / "h").touch()
+    said = ["only tensors", "one weight", "biases", "NaN", "upgrade", "not a readable", "neither", "neither", "no head"]
+    for name, message in zip("abcdefghi", said, strict=True):
+        with pytest.raises(TiltError, match=message):
+            Head.load(tmp_path / name)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", 'text,label\n"It is ""calm"", and blue",good\nA secret,bad\nThe lake,good\n'),
+        (
+            "a.csv",
+            '\ufeffNotes\r\nID;Class;TEXT\r\n1;good;It is "calm", and blue\r\n;;\r\n2;bad;A secret\r\n3;good;The lake',
+        ),
+        ("a.csv", 'good,"It is ""calm"", and blue"\nbad,A secret\ngood,The lake\n'),
+        ("a.tsv", 'sentence\tlabel\n"It is ""calm"", and blue"\tgood\nA secret\tbad\n\nThe lake\tgood\n'),
+        ("a.txt", 'It is "calm", and blue  \tgood\nA secret\tbad\nThe lake\tgood\n'),
+        ("a.txt", '__label__good\tIt is "calm", and blue\n\n__label__bad A secret\nThe lake __label__good\n'),
+        (
+            "a.jsonl",
+            "".join(f'{{"Text": "{x.replace(chr(34), chr(92) + chr(34))}", "label": "{y}"}}\n' for x, y in EXAMPLES),
+        ),
+    ],
+)
+def test_labelled_text_as_people_save_it(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    assert read_labelled(tmp_path / name) == EXAMPLES
+
+
+def test_stray_quotes_in_tab_separated_text_swallow_no_line(tmp_path):
+    (tmp_path / "a.tsv").write_text('" Open\t1\nmiddle\x85on\t0.0\nshut "\t1\n')
+    assert read_labelled(tmp_path / "a.tsv") == [('" Open', "1"), ("middle\x85on", "0"), ('shut "', "1")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("a.csv", "text,label\nfine,good\nlost,\n", "line 3 has no label"),
+        ("a.csv", "text,label\nfine, really,good\n", "line 2 has more"),
+        ("a.csv", "text,label\n", "no examples"),
+        ("a.txt", "", "no examples"),
+        ("a.txt", "just some text\nand more\n", "LABEL=FILE"),
+        ("a.txt", "__label__a __label__b two\n", "line 1 has no label, or several"),
+        ("a.jsonl", '{"text": "a", "stars": 1}', "--label-column"),
+        ("a.jsonl", '{"text": null, "label": 1}', "line 1 has no text"),
+    ],
+)
+def test_bad_labelled_text_names_its_fault(tmp_path, name, content, said):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(TiltError, match=said):
+        read_labelled(tmp_path / name)
+
+
+def test_training_is_refused_where_it_cannot_work():
+    for family, labels, said in [
+        ("gpt2", "aaaa", "from 2 to 256"),
+        ("gpt2", "aAab", "'b' has only one"),
+        ("gpt2", "ab", "as many labels"),
+        ("gpt_neox", "abab", "Llama family"),
+    ]:
+        with pytest.raises(TiltError, match=said):
+            train_head(tiny.engine(family), list("wxyz"), labels)
+
+
+@pytest.mark.checkpoint
+@pytest.mark.parametrize("name", ["openai-community/gpt2"])
+def test_the_packaged_head_knows_sentiment(name):
+    engine = Engine(name, dtype="float32")
+    texts = ["The soup was cold, and the waiter rude.", "What a delightful, generous book this is."]
+    rows = [engine._loop.vocabulary.after_bos(engine.tokenizer.encode(text)) for text in texts]
+    means, head = (
+        mean_states(engine._loop.runner.decoder, rows, lambda tokens: None),
+        engine._loop.assets.aim(None, 0).head,
+    )
+    assert [head.labels[index] for index in (means @ head.weight.T + head.bias).argmax(1)] == ["negative", "positive"]
+    [sample] = engine.generate("The lake", controls=[PPLM(label="positive", threshold="dynamic")], max_tokens=2)
+    assert (sample.label, sample.target, len(sample.token_ids)) == ("positive", "positive", 2)
