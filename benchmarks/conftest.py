@@ -10,6 +10,7 @@ RATIOS = pytest.StashKey[list[str]]()
 
 def pytest_addoption(parser):
     parser.addoption("--corpus", type=Path, help="a large text file, one document a line (.xz too)")
+    parser.addoption("--pplm-tokens", type=int, default=50, help="tokens a row in the PPLM benchmark")
 
 
 def pytest_configure(config):
@@ -33,7 +34,8 @@ def note(request):
 def beside(benchmark, note):
     """Time ours with pytest-benchmark, and the peer before each of its rounds, so that both meet the same noise."""
 
-    def run(ours, peer, rounds, iterations=1, warm_up=True):
+    def run(ours, peer, rounds, iterations=1, warm_up=True, peer_share=1.0):
+        """`peer_share` is the part of our work that one call of the peer does."""
         peer_times = []
 
         def repeat(work):
@@ -45,7 +47,7 @@ def beside(benchmark, note):
         def time_peer():
             started = time.perf_counter()
             repeat(peer)
-            peer_times.append((time.perf_counter() - started) / iterations)
+            peer_times.append((time.perf_counter() - started) / iterations / peer_share)
 
         if warm_up:
             repeat(ours)

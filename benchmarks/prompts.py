@@ -12,3 +12,12 @@ SPECIFICITY_PROMPTS = [
     for opening, context in TOPICS.items()
     for ending in ("used by", "used in", "studied by", "studied in")
 ]
+
+# For tuning and timing the sentiment methods. None is among the paper's 50, on which results are reported.
+TUNING_PROMPTS = """\
+The garden|The train|Our neighbour|The library|My sister|The weather|This camera|The village|The teacher|Last winter
+The restaurant|His car|The river|My job|The concert|The old house|Yesterday we|The company|The doctor|These shoes
+The beach|My first day|The museum|The new law|Her speech|The coffee|They told me|The team|When I arrived|The bridge
+The office|Every morning|The dog|This app|The festival|The airport|His brother|The market|After the war|The kitchen
+The island|I remember|The school|The report|My bicycle|The mountain|On Sunday|The shop|Their plan|The letter\
+""".replace("\n", "|").split("|")
