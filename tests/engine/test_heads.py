@@ -161,7 +161,7 @@ def test_a_file_that_is_no_head_is_refused_and_never_run(tmp_path):
         ),
         ("a.csv", 'good,"It is ""calm"", and blue"\nbad,A secret\ngood,The lake\n'),
         ("a.tsv", 'sentence\tlabel\n"It is ""calm"", and blue"\tgood\nA secret\tbad\n\nThe lake\tgood\n'),
-        ("a.txt", 'It is "calm", and blue  \tgood\nA secret\tbad\nThe lake\tgood\n'),
+        ("a.txt", 'It is "calm", and blue  \tgood\t\nA secret\tbad\nThe lake\tgood\n'),
         ("a.txt", '__label__good\tIt is "calm", and blue\n\n__label__bad A secret\nThe lake __label__good\n'),
         (
             "a.jsonl",
@@ -189,6 +189,7 @@ def test_stray_quotes_in_tab_separated_text_swallow_no_line(tmp_path):
         ("a.txt", "just some text\nand more\n", "LABEL=FILE"),
         ("a.txt", "__label__a __label__b two\n", "line 1 has no label, or several"),
         ("a.jsonl", '{"text": "a", "stars": 1}', "--label-column"),
+        ("a.jsonl", '{"text": "a", "label": NaN}', "line 1 has no label"),
         ("a.jsonl", '{"text": null, "label": 1}', "line 1 has no text"),
     ],
 )

@@ -53,6 +53,8 @@ def test_the_scale_comes_from_the_caller_or_the_header(tmp_path):
         (b"calm\t0.7\n\nlake\n", "line 3"),
         (b"word,score\ncalm,0,7\nlake,0,9\n", "line 2 has more cells"),
         (b"word\tscore\ncalm\tNA\nlake\t0.9\n", "line 2"),
+        (b"calm\tNaN\t0.1\nlake\t0.9\t0.2\n", "line 1"),
+        (b"calm,0.7\nlake,0.9\nTotal,1.6\n", "'Total' has 1.6, outside"),
         (b"calm\t3\nlake\t3\n", "no scale"),
         ("calm\t0.7\n".encode("utf-16"), "UTF-8"),
     ],

@@ -50,7 +50,7 @@ def read_labelled(path: Path, text_column: str | None = None, label_column: str 
 def _example(number: int, text: Any, label: Any) -> Example:
     if not isinstance(text, str) or not text.strip():
         raise TiltError(f"line {number} has no text")
-    if not isinstance(label, str | int | float) or not str(label).strip():
+    if not isinstance(label, str | int | float) or not str(label).strip() or label != label:
         raise TiltError(f"line {number} has no label, or several")
     # A data frame writes 1.0 for 1, and JSON can spell half a surrogate pair.
     label = re.sub(r"^(-?\d+)\.0+$", r"\1", str(label).strip())
@@ -99,6 +99,7 @@ def _rows(lines: list[str], start: int, separator: str, width: int) -> list[tupl
 
 def _from_pairs(lines: list[str]) -> Iterator[tuple[int, Any, Any]]:
     """Two columns and no header. The labels are the column with fewer distinct values."""
+    lines = [line.rstrip() + "\n" for line in lines]
     filled = [line for line in lines if line.strip()][:HEADER_LINES]
     separator = next((separator for separator in "\t;," if all(separator in line for line in filled)), None)
     if not separator or any(line.count("\t") > 1 for line in filled):

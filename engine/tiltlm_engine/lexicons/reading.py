@@ -30,7 +30,10 @@ def read_valences(path: Path, scale: tuple[float, float] | None) -> dict[str, fl
 
 
 def _scale(scores: list[float], header: list[str], path: Path) -> tuple[float, float]:
-    low, high = min(scores), max(scores)
+    inside = [score for score in scores if abs(score) <= 1]
+    # A total, or a slip, among fractions is a fault to report and no reason to rescale the rest.
+    strays = len(scores) - len(inside) <= max(1, len(scores) // 100) and sum(score % 1 > 0 for score in inside) > 1
+    low, high = (min(inside), max(inside)) if strays else (min(scores), max(scores))
     if [name.casefold() for name in header] == NRC_VERSION_2 or -1 <= low < 0 and high <= 1:
         return -1, 1
     if low >= 0 and high <= 1:
@@ -62,7 +65,9 @@ def _from_table(lines: Iterator[str]) -> tuple[dict[str, float], list[str]]:
         if len(cells) > 1 and places_named(cells, WORD_COLUMNS + VALENCE_COLUMNS) and separator != " ":
             header, start = cells, at + 1  # a bad line right below it is then no title
     [word, *_] = places_named(header, WORD_COLUMNS) or [next(at for at, x in enumerate(first) if _is_word(x))]
-    numbers = [at for at, cell in enumerate(first) if at != word and NUMBER.fullmatch(cell)]
+    # From all the first lines, so that a fault in the very first does not pass the choice to the next column.
+    entries = [_cells(line, separator) for line in head[start:] if not _is_comment(line)]
+    numbers = sorted({at for cells in entries for at, x in enumerate(cells) if at != word and NUMBER.fullmatch(x)})
     [score, *_] = places_named(header, VALENCE_COLUMNS) or [at for at in numbers if at > word] or numbers
 
     scores = {}
