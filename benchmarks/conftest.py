@@ -55,6 +55,7 @@ def beside(benchmark, note):
         benchmark.pedantic(lambda: repeat(ours), setup=time_peer, rounds=rounds)
         own, other = benchmark.stats["median"] / iterations, statistics.median(peer_times)
         benchmark.extra_info.update(calls_a_round=iterations, peer_seconds=other, speedup=other / own)
-        note(f"{own * 1e3:,.2f} ms against {other * 1e3:,.2f} ms: {other / own:.2f} times as fast")
+        ratio = f"{other / own:.2f} times as fast" if own < other else f"{own / other:.2f} times as long"
+        note(f"{own * 1e3:,.2f} ms against {other * 1e3:,.2f} ms: {ratio}")
 
     return run

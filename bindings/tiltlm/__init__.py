@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tiltlm.corpus import Corpus, build_corpus, corpus_from_texts
     from tiltlm.engine import Engine
+    from tiltlm.evaluation import evaluate, score_ratings, write_rating_sheet
     from tiltlm.heads import Head, train_head
     from tiltlm_engine.controls import (
         NIWF,
@@ -13,9 +14,11 @@ if TYPE_CHECKING:
         PPMI,
         BiasControl,
         LogitBias,
+        Lookahead,
         RowView,
         Scope,
         StepControl,
+        Valence,
         register_control,
     )
     from tiltlm_engine.errors import RequestError, TiltError
@@ -36,6 +39,7 @@ __all__ = [
     "Head",
     "Lexicon",
     "LogitBias",
+    "Lookahead",
     "Request",
     "RequestError",
     "RowView",
@@ -43,10 +47,14 @@ __all__ = [
     "Stats",
     "StepControl",
     "TiltError",
+    "Valence",
     "build_corpus",
     "corpus_from_texts",
+    "evaluate",
     "register_control",
+    "score_ratings",
     "train_head",
+    "write_rating_sheet",
 ]
 
 # Searched on first use, so that `tiltlm --help` need not import torch.
@@ -59,6 +67,7 @@ _HOMES = (
     "tiltlm.corpus",
     "tiltlm.engine",
     "tiltlm.heads",
+    "tiltlm.evaluation",
 )
 
 

@@ -3,13 +3,14 @@
 import dataclasses
 import math
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from tiltlm_engine.controls.base import BiasControl, Scope, control_failure
+from tiltlm_engine.controls.valence import Fade, Valence
 from tiltlm_engine.errors import RequestError
 
 REMEMBERED_ROWS = 256
@@ -29,6 +30,7 @@ class BiasTerm:
     row: BiasRow
     scale: float
     once: bool
+    fading: Callable[[], Fade] | None = None  # makes a sample's own factor on the scale
 
 
 class BiasMaker:
@@ -46,7 +48,8 @@ class BiasMaker:
             if control.strength < 0 and len(row.banned):
                 raise RequestError("strength", "strength cannot be negative for a bias that bans tokens")
             if control.strength:
-                terms.append(BiasTerm(row, control.strength, control.once))
+                fading = control.fading(scope) if isinstance(control, Valence) else None
+                terms.append(BiasTerm(row, control.strength, control.once, fading))
         bans = [term.row.banned for term in terms if len(term.row.banned)]
         if bans and len(torch.cat(bans).unique()) == scope.vocabulary.size:
             raise RequestError("bias", "the bias bans every token")

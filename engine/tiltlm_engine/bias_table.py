@@ -28,6 +28,8 @@ class BiasTable:
         for b, row in enumerate(rows):
             for slot, term in enumerate(row.job.biases):
                 places[b, slot], scale[b, slot], once[b, slot] = self._places[term.row], term.scale, term.once
+            for slot, fade in row.fades.items():
+                scale[b, slot] *= fade.factor
             if row.used_words:
                 used[b] = row.used_words.mask
         parts = (places, scale, once, used.view(np.int32))

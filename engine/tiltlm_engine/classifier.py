@@ -24,8 +24,8 @@ class Classifier:
         self.labels = [model.config.id2label[index].lower() for index in range(model.config.num_labels)]
 
     @torch.inference_mode()
-    def logits(self, texts: Sequence[str], advance: Callable[[int], object]) -> Tensor:
-        """[texts, labels]. A text is cut to what the classifier reads."""
+    def logits(self, texts: Sequence[str], advance: Callable[[int], object], hypothesis: str = "") -> Tensor:
+        """[texts, labels]. A text is cut to what the classifier reads. The hypothesis is for an entailment model."""
         limit = min(self._tokenizer.model_max_length, model_positions(self._model))
         size = BATCH if self._tokenizer.pad_token and self._model.config.pad_token_id is not None else 1
         order = sorted(range(len(texts)), key=lambda place: len(texts[place]))
@@ -33,7 +33,10 @@ class Classifier:
         for start in range(0, len(texts), size):
             places = order[start : start + size]
             batch = [texts[place] for place in places]
-            inputs = self._tokenizer(batch, padding=size > 1, truncation=True, max_length=limit, return_tensors="pt")
+            second = [hypothesis] * len(batch) if hypothesis else None
+            inputs = self._tokenizer(
+                batch, second, padding=size > 1, truncation=True, max_length=limit, return_tensors="pt"
+            )
             logits[places] = self._model(**inputs.to(self._model.device)).logits.cpu()
             advance(len(places))
         return logits

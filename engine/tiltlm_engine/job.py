@@ -6,7 +6,7 @@ from typing import Any
 
 from tiltlm_engine.assets import Assets
 from tiltlm_engine.bias_rows import BiasMaker, BiasTerm
-from tiltlm_engine.controls import BiasControl, Scope, StepControl
+from tiltlm_engine.controls import BiasControl, Scope, StepControl, Valence
 from tiltlm_engine.controls.base import ModelControl, Plan
 from tiltlm_engine.controls.pplm import PplmPlan
 from tiltlm_engine.errors import RequestError
@@ -63,7 +63,8 @@ class Job:
 
     @property
     def target(self) -> str | None:
-        return self.plan.target if self.plan else None
+        targets = (control.target for control in self.request.controls if isinstance(control, Valence))
+        return (self.plan and self.plan.target) or next(targets, None)
 
 
 class JobMaker:

@@ -89,7 +89,10 @@ class Loop:
                 return []
             steered = rows[2 * len(rows) - len(logits.values) :]  # these have two rows of logits
             values, failures = adjust_logits(logits, rows + steered, self._eos)
-            drawn = draw_tokens(values, rows, self._biases.for_batch(rows), self.settings.backend)
+            bias = self._biases.for_batch(rows)
+            if isinstance(self.runner, FastPath):
+                values = self.runner.look_ahead(rows, values, bias, self._eos)
+            drawn = draw_tokens(values, rows, bias, self.settings.backend)
         except Exception as error:  # out of memory, say: the batch is lost, and the queue goes on
             logging.getLogger("tiltlm").debug("a step failed", exc_info=True)
             failure = RequestError(None, f"the model failed on this request's batch: {error!r}", "model_failed")

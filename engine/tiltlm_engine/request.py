@@ -27,7 +27,7 @@ class Request:
     n: int = 1
     seed: int | None = None
     temperature: float = 1.0
-    top_k: int | None = None  # left to the method: 50, or 10 with PPLM
+    top_k: int | None = None  # left to the method: 50, or a PPLM or look-ahead control's own
     top_p: float = 1.0
     stop: str | Sequence[str] = ()
     ignore_eos: bool = False
@@ -67,7 +67,7 @@ class Request:
             controls=tuple(map(as_control, checks.sequence("controls", self.controls or (), MAX_CONTROLS))),
         )
         if sum(isinstance(control, ModelControl) for control in self.controls) > 1:
-            raise RequestError("controls", "a request takes one PPLM control at most")
+            raise RequestError("controls", "a request takes one PPLM or look-ahead control at most")
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Request":
@@ -83,7 +83,7 @@ def model_control(request: Request) -> ModelControl | None:
 
 def effective_top_k(request: Request) -> int:
     control = model_control(request)
-    return (control and control.top_k) or DEFAULT_TOP_K if request.top_k is None else request.top_k
+    return (control.top_k if control else DEFAULT_TOP_K) if request.top_k is None else request.top_k
 
 
 def wants_bos(request: Request) -> bool | None:

@@ -32,6 +32,7 @@ class Row:
         self.random = np.random.default_rng(np.random.SeedSequence(job.seed % 2**64, spawn_key=[index]))
         self.states: list[Any] = []  # one for each step control, from the first step on
         self.used_words = job.used_words.copy() if job.used_words else None
+        self.fades = {slot: term.fading() for slot, term in enumerate(job.biases) if term.fading}
         self._text = TextStream(vocabulary, () if request.messages else job.prompt_ids, request.stop)
 
     @classmethod
@@ -58,6 +59,8 @@ class Row:
         self.counts[token] += 1
         if self.used_words:
             self.used_words.add(token)
+        for fade in self.fades.values():
+            fade.add(token)
 
         at_eos = token in eos and not request.ignore_eos
         text = "" if at_eos else self._text.push(token)

@@ -8,13 +8,14 @@ from typing import Annotated
 
 import typer
 
-from tiltlm.cli import batch, corpus, generate, head
+from tiltlm.cli import batch, corpus, evaluate, generate, head
 from tiltlm.cli.terminal import printable, start_logging
 from tiltlm_engine.errors import TiltError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(generate.generate)
 app.command()(batch.batch)
+app.command("eval")(evaluate.evaluate)
 app.add_typer(corpus.app, name="corpus")
 app.add_typer(head.app, name="head")
 

@@ -1,14 +1,18 @@
 """The flags that steer toward a sentiment, a head's label or a bag of words."""
 
+import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from tiltlm_engine.errors import TiltError
 from tiltlm_engine.files import filled_lines
+
+if TYPE_CHECKING:
+    from tiltlm.engine import Engine
 
 THRESHOLDS = {"pplm": None, "pplm-ft": "fixed", "pplm-dt": "dynamic"}
 SENTIMENTS = ("positive", "negative")
@@ -17,13 +21,15 @@ SENTIMENTS = ("positive", "negative")
 @dataclass
 class AttributeFlags:
     sentiment: Annotated[str | None, Option(help="Steer toward positive or negative text.")] = None
-    method: Annotated[str | None, Option(help="pplm, pplm-ft or pplm-dt. Default: pplm.")] = None
+    method: Annotated[str | None, Option(help="lookahead, valence, pplm, pplm-ft or pplm-dt.")] = None
     head: Annotated[str | None, Option(help="A head's file. Default: the packaged sentiment head.")] = None
     label: Annotated[str | None, Option(help="The head's label to steer toward, or its index.")] = None
     bag: Annotated[list[Path] | None, Option(help="A topic for PPLM: a file with a word a line. Repeatable.")] = None
     word: Annotated[list[str] | None, Option(help="A word of PPLM's topic. Repeatable.")] = None
     target: Annotated[str | None, Option(help="A threshold's direction, where the label does not give it.")] = None
     lexicon: Annotated[str | None, Option(help="A table of words and valences. Default: the embedded one.")] = None
+    candidates: Annotated[int | None, Option(help="Tokens that look-ahead tries at each step. Default: 10.")] = None
+    cutoff: Annotated[float | None, Option(help="It drops those less likely than this share of the best.")] = None
     iterations: Annotated[int | None, Option(help="PPLM's gradient steps a token. Default: 10; a bag: 3.")] = None
     step_size: Annotated[float | None, Option(help="PPLM's strength. Default: 0.04; a bag: 0.03.")] = None
     gamma: Annotated[float | None, Option(help="The power of the gradient's norm. Default: 1; a bag: 1.5.")] = None
@@ -44,16 +50,47 @@ class AttributeFlags:
             return []
         if not fields.keys() & {"sentiment", "head", "label", "bag", "word"}:
             raise TiltError(f"{_flag(next(iter(fields)))} needs --sentiment, --label, --bag or --word")
-        method = fields.pop("method", "pplm").lower()
+        sentiment, method = fields.pop("sentiment", "").lower(), fields.pop("method", "").lower()
+        if self.sentiment is not None and sentiment not in SENTIMENTS:
+            raise TiltError(f"--sentiment must be positive or negative, not {self.sentiment!r}")
+        method = method or next((name for name, own in METHOD_FIELDS.items() if fields.keys() <= own), "pplm")
+        if method not in METHOD_FIELDS:
+            raise TiltError(f"--method must be one of {', '.join(METHOD_FIELDS)}, not {self.method!r}")
+        if foreign := fields.keys() - METHOD_FIELDS[method]:
+            raise TiltError(f"{_flag(min(foreign))} does not apply to --method {method}")
+
+        fields = {
+            name: sentiment for name in ("label", "target") if sentiment and name in METHOD_FIELDS[method]
+        } | fields
         if method not in THRESHOLDS:
-            raise TiltError(f"--method must be one of {', '.join(THRESHOLDS)}, not {self.method!r}")
-        if sentiment := fields.pop("sentiment", "").lower():
-            if sentiment not in SENTIMENTS:
-                raise TiltError(f"--sentiment must be positive or negative, not {self.sentiment!r}")
-            fields = {"label": sentiment, "target": sentiment} | fields
+            return [{"type": method, **fields}]
         if words := fields.pop("word", []) + [word for path in fields.pop("bag", []) for word in _bag_words(path)]:
             fields["words"] = words
         return [{"type": "pplm", **fields} | ({"threshold": THRESHOLDS[method]} if THRESHOLDS[method] else {})]
+
+    def fitted(self, controls: list[dict[str, Any]], engine: "Engine") -> list[dict[str, Any]]:
+        """On a model that has no head, a bare --sentiment takes valence in place of look-ahead."""
+        from tiltlm_engine.heads.sentiment import packaged_head
+
+        model = engine._loop.assets.model
+        if self != AttributeFlags(self.sentiment) or not self.sentiment or (model and packaged_head(model)):
+            return controls
+        logging.getLogger("tiltlm").info("this model has no packaged head, so --sentiment uses --method valence")
+        place = next(place for place, control in enumerate(controls) if control["type"] == "lookahead")
+        kept = {name: value for name, value in controls[place].items() if name == "strength"}
+        return [
+            *controls[:place],
+            {"type": "valence", "target": self.sentiment.lower(), **kept},
+            *controls[place + 1 :],
+        ]
+
+
+LOOKAHEAD_FIELDS = {"head", "label", "candidates", "cutoff"}
+PPLM_FIELDS = vars(AttributeFlags()).keys() - {"candidates", "cutoff"}
+# With no --method, the first that has all the given flags is used.
+METHOD_FIELDS = {"lookahead": LOOKAHEAD_FIELDS, "valence": {"target", "lexicon"}} | dict.fromkeys(
+    THRESHOLDS, PPLM_FIELDS
+)
 
 
 def _flag(field: str) -> str:

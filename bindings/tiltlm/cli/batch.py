@@ -30,12 +30,13 @@ def batch(
 
     if format_suffix(source) in (".csv", ".tsv"):
         raise TiltError(f'{source}: the input must be JSON Lines, with rows such as {{"prompt": "The lake"}}')
-    defaults = {**sampling.fields(), "controls": steering.controls() + attribute.controls()}
-    flagged = Request.from_dict({**defaults, "prompt": ""})  # a bad flag is the user's mistake, not every row's
+    defaults = {**sampling.fields(), "controls": steering.controls(attribute)}
+    Request.from_dict({**defaults, "prompt": ""})  # a bad flag is the user's mistake, not every row's
     check_output(source, output, overwrite)
 
     with source.open("rb") as raw, engine.load() as loaded, progress_bar() as bar:
-        check_controls(loaded, flagged.controls)
+        defaults["controls"] = attribute.fitted(defaults["controls"], loaded)
+        check_controls(loaded, Request("", controls=defaults["controls"]).controls)
         started, task = time.monotonic(), bar.add_task("", total=source.stat().st_size or None)
 
         def summary(tally: Tally) -> str:

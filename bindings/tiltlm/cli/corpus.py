@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from tiltlm.cli.flags import DEFAULT_MODEL, Model
+from tiltlm.cli.flags import DEFAULT_MODEL, AsJson, Model
 from tiltlm.cli.terminal import errors, printable, progress_bar
 from tiltlm_engine.errors import TiltError
 from tiltlm_engine.files import is_safetensors
@@ -55,7 +55,7 @@ def top(
     variants: Annotated[bool, Option(help="Also match related forms of the words.")] = True,
     min_count: Annotated[int, Option(help="Sentences that a token must share with the context.")] = 3,
     include_context: Annotated[bool, Option("--include-context", help="List the context's own words too.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """List the tokens that PPMI favours most for a context, and the forms of it that were matched."""
     from tiltlm_engine.assets import Assets

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from tiltlm.cli.attribute_flags import AttributeFlags
 from tiltlm_engine.errors import TiltError
 
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "openai-community/gpt2"
 Model = Annotated[str, Option("--model", "-m", help="A name on Hugging Face, or a folder.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: CUDA if there is one.")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -45,19 +48,16 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 @dataclass
 class EngineFlags:
     model: Model = DEFAULT_MODEL
-    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: CUDA if there is one.")] = None
+    device: Device = None
     dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: the fastest native.")] = None
     backend: Annotated[str | None, Option(help="triton or torch. Default: Triton on CUDA.")] = None
     max_batch: Annotated[int | None, Option(help="Rows decoded together. Default: 64, or 256 on CUDA.")] = None
     cache_memory: Annotated[str | None, Option(help="The KV cache's budget, such as 2GiB.")] = None
 
     def load(self) -> "Engine":
-        from transformers.utils import logging
-
         from tiltlm.engine import Engine
 
-        if not sys.stderr.isatty():
-            logging.disable_progress_bar()
+        quiet_loading()
         return Engine(**vars(self))
 
 
@@ -92,29 +92,51 @@ class ControlFlags:
         str | None, Option("--ppmi", help="Steer toward --context's topic in this index or text, or in 'prompt'.")
     ] = None
     context: Annotated[list[str] | None, Option(help="A word or phrase of the topic. Repeatable.")] = None
-    strength: Annotated[float | None, Option(help="Scales NIWF and PPMI. Default: 1.")] = None
+    strength: Annotated[
+        float | None, Option(help="Scales --sentiment or --label if given, and else NIWF and PPMI.")
+    ] = None
     once: Annotated[bool | None, Option(help="No bonus for a word already in the text. Default: on.")] = None
     logit_bias: Annotated[list[str] | None, Option(metavar="ID=BIAS", help="Bias one token. Repeatable.")] = None
     control: Annotated[list[str] | None, Option(metavar="JSON", help="Any control, in full. Repeatable.")] = None
     plugin: Annotated[list[str] | None, Option(metavar="MODULE", help="A module or .py file with controls.")] = None
 
-    def controls(self) -> list[dict[str, Any]]:
+    def controls(self, attribute: AttributeFlags) -> list[dict[str, Any]]:
         """The controls as JSON objects. This also imports the plug-ins."""
         if bool(self.ppmi_corpus) != bool(self.context):
             raise TiltError("--ppmi CORPUS and --context WORD go together")
         controls = []
+        aimed = attribute.controls()
         shared = {"strength": self.strength, "once": self.once}
+        if aimed and aimed[0]["type"] != "pplm":
+            aimed[0] |= _given({"strength": shared.pop("strength")})
+        if aimed and aimed[0]["type"] == "valence":
+            aimed[0] |= _given(shared)
         if self.niwf or self.niwf_corpus or self.niwf_form:
             controls.append(_given({"type": "niwf", "corpus": self.niwf_corpus, "form": self.niwf_form, **shared}))
         if self.ppmi_corpus:
             controls.append(_given({"type": "ppmi", "corpus": self.ppmi_corpus, "context": self.context, **shared}))
-        if _given(shared) and not controls:
-            raise TiltError("--strength and --once need --niwf or --ppmi")
+        if _given(shared) and not controls and not any(control["type"] == "valence" for control in aimed):
+            raise TiltError("--strength and --once need --niwf or --ppmi, or a --method that has them")
         if self.logit_bias:
             controls.append({"type": "logit_bias", "bias": dict(map(_bias_entry, self.logit_bias))})
         for module in self.plugin or ():
             _import_plugin(module)
-        return controls + [_json_control(text) for text in self.control or ()]
+        return controls + aimed + [_json_control(text) for text in self.control or ()]
+
+
+def quiet_loading() -> None:
+    from transformers.utils import logging
+
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+
+
+def renamings(entries: list[str] | None) -> dict[str, str]:
+    """The new name of each old one, in lower case."""
+    parts = [entry.partition("=") for entry in entries or ()]
+    if not all(old and new for old, _, new in parts):
+        raise TiltError(f"--rename takes OLD=NEW, not {entries}")
+    return {old.lower(): new for old, _, new in parts}
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:

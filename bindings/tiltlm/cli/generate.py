@@ -3,7 +3,7 @@
 import json
 import secrets
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -27,15 +27,19 @@ def generate(
     """Print steered text."""
     from tiltlm_engine.request import Request, unsteered
 
-    controls = steering.controls() + attribute.controls()
+    controls = steering.controls(attribute)
     if compare and not controls:
         raise TiltError("--compare needs a control, such as --niwf")
     fields = {"seed": secrets.randbits(32), "trace": sys.stdout.isatty() and not as_json, **sampling.fields()}
     inputs = [{"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text} for text in prompts]
-    requests = [
-        Request.from_dict({**given, **fields, "id": at, "controls": controls}) for at, given in enumerate(inputs)
-    ]
+
+    def build(used: list[dict[str, Any]]) -> list[Request]:
+        shared = {**fields, "controls": used}
+        return [Request.from_dict({**given, **shared, "id": place}) for place, given in enumerate(inputs)]
+
+    build(controls)  # a bad flag should not wait for the model
     with engine.load() as loaded:
+        requests = build(attribute.fitted(controls, loaded))
         ended, vocabulary = {}, loaded._loop.vocabulary
         for place, samples in loaded._completed(requests + [unsteered(request) for request in requests if compare]):
             if samples[0].error:

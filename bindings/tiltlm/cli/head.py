@@ -10,7 +10,7 @@ import typer
 from rich.progress import Progress
 from typer import Argument, Option
 
-from tiltlm.cli.flags import EngineFlags, with_flag_groups
+from tiltlm.cli.flags import AsJson, EngineFlags, renamings, with_flag_groups
 from tiltlm.cli.terminal import printable, progress_bar
 from tiltlm_engine.errors import TiltError
 from tiltlm_engine.files import filled_lines
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from tiltlm_engine.heads.head import Head
 
 app = typer.Typer(help="Train a head that steers toward an attribute, and look into one.", rich_markup_mode=None)
-AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
 @dataclasses.dataclass
@@ -41,13 +40,10 @@ class DataFlags:
         return examples
 
     def renamed(self, labels: list[str]) -> list[str]:
-        names, present = {}, {label.casefold() for label in labels}
-        for entry in self.rename or ():
-            old, _, new = entry.partition("=")
-            if not new or old.casefold() not in present:
-                raise TiltError(f"--rename takes OLD=NEW with one of {sorted(present)[:20]}, not {entry!r}")
-            names[old.casefold()] = new
-        return [names.get(label.casefold(), label) for label in labels]
+        names, present = renamings(self.rename), {label.lower() for label in labels}
+        if absent := names.keys() - present:
+            raise TiltError(f"--rename names {min(absent)!r}, but the labels are {sorted(present)[:20]}")
+        return [names.get(label.lower(), label) for label in labels]
 
 
 @dataclasses.dataclass

@@ -2,9 +2,11 @@
 
 from tiltlm_engine.controls.base import BiasControl, Control, RowView, Scope, StepControl, as_control, register_control
 from tiltlm_engine.controls.logit_bias import LogitBias
+from tiltlm_engine.controls.lookahead import Lookahead
 from tiltlm_engine.controls.niwf import NIWF
 from tiltlm_engine.controls.pplm import PPLM
 from tiltlm_engine.controls.ppmi import PPMI
+from tiltlm_engine.controls.valence import Valence
 
 __all__ = [
     "NIWF",
@@ -13,9 +15,11 @@ __all__ = [
     "BiasControl",
     "Control",
     "LogitBias",
+    "Lookahead",
     "RowView",
     "Scope",
     "StepControl",
+    "Valence",
     "as_control",
     "register_control",
 ]

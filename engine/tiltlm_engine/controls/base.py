@@ -4,7 +4,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -95,7 +95,10 @@ class Plan:
 class ModelControl(Control):
     """Runs the model again at every step, so it needs the fast path. A request has one at most."""
 
-    top_k: ClassVar[int | None] = None  # the default for its requests
+    @property
+    @abstractmethod
+    def top_k(self) -> int:
+        """The default for its requests."""
 
     @abstractmethod
     def plan(self, scope: Scope, traced: bool) -> Plan: ...

@@ -28,8 +28,6 @@ BY_LOSS: Any = None  # a default that the two tables above give
 class PPLM(ModelControl):
     """Before each token, moves the row's cache down the gradient of a head's loss, a bag of words', or both."""
 
-    top_k = 10
-
     head: HeadSource | None = None
     label: str | int | None = None
     words: str | Sequence[str] = ()
@@ -79,6 +77,10 @@ class PPLM(ModelControl):
                 check_source(kind, source)
         if not (self._has_head or self.words or self.token_ids):
             raise RequestError("label", "PPLM needs something to steer toward: a label, words or token_ids")
+
+    @property
+    def top_k(self) -> int:
+        return 10
 
     @property
     def _has_head(self) -> bool:

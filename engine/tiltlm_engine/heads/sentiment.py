@@ -9,7 +9,7 @@ from tiltlm_engine.heads.head import Head, fits
 from tiltlm_engine.heads.identity import ModelIdentity
 
 FOLDER = Path(__file__).with_name("packaged")
-CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+SENTIMENT_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
 @functools.cache
@@ -17,13 +17,16 @@ def _packaged() -> list[Head]:
     return [Head.load(path) for path in sorted(FOLDER.glob("*.safetensors"))]
 
 
+def packaged_head(model: ModelIdentity) -> Head | None:
+    return next((head for head in _packaged() if fits(head, model)), None)
+
+
 def sentiment_head(model: ModelIdentity) -> Head:
-    for head in _packaged():
-        if fits(head, model):
-            return head
-    command = f"tiltlm head train --classifier {CLASSIFIER} --model {shlex.quote(model.name)} -o head.safetensors"
+    if head := packaged_head(model):
+        return head
+    command = f"tiltlm head train --classifier {SENTIMENT_CLASSIFIER} --model {shlex.quote(model.name)}"
     raise RequestError(
         "head",
         f"no sentiment head is packaged for {model.name}, only for {', '.join(str(x.model) for x in _packaged())}; "
-        f"train one, and give it as the head: {command}",
+        f"train one, and give it as the head: {command} -o head.safetensors",
     )

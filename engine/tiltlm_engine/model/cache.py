@@ -13,6 +13,11 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
+def length_class(tokens: int) -> int:
+    """Equal for rows that are all short, or within a factor of two: those that are worth padding to one shape."""
+    return (max(pages_for(tokens), 4) - 1).bit_length()
+
+
 def page_table(rows: Sequence[list[int]], width: int, device: torch.device) -> Tensor:
     """[rows, width]: each row's pages, cut to that many or padded with its first."""
     return torch.tensor([(pages + pages[:1] * width)[:width] for pages in rows], device=device)
@@ -60,10 +65,13 @@ class PagedCache:
             if not self._holders[page]:
                 heapq.heappush(self._free, page)
 
-    def write(self, layer: int, pages: Tensor, offsets: Tensor, keys: Tensor, values: Tensor) -> None:
-        """Store [tokens, heads, head_dim] keys and values, each token at its page and offset."""
-        self.keys[layer][pages, :, :, offsets] = keys
-        self.values[layer][pages, :, offsets] = values
+    def write(self, layer: int | slice, pages: Tensor, offsets: Tensor, keys: Tensor, values: Tensor) -> None:
+        """Store [tokens, heads, head_dim] keys and values, each token at its page and offset.
+
+        With a slice of layers they are [tokens, layers, heads, head_dim].
+        """
+        self.keys[layer][..., pages, :, :, offsets] = keys
+        self.values[layer][..., pages, :, offsets, :] = values
 
     def read(self, layer: int, table: Tensor) -> tuple[Tensor, Tensor]:
         """Copies of a page table's keys and values: [rows, heads, positions, head_dim]."""

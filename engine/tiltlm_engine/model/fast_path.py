@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tiltlm_engine.controls.lookahead import LookaheadPlan
 from tiltlm_engine.controls.pplm import PplmPlan
 from tiltlm_engine.job import Job
 from tiltlm_engine.model.attention import Attention, Span
@@ -14,9 +15,11 @@ from tiltlm_engine.model.decoder import Decoder
 from tiltlm_engine.model.held import Held
 from tiltlm_engine.model.output_head import Logits, OutputHead
 from tiltlm_engine.model.runner import check_fits
+from tiltlm_engine.model.trials import keep_winners, try_candidates
 from tiltlm_engine.pplm.member import Member
 from tiltlm_engine.pplm.steps import Steering
 from tiltlm_engine.row import Row
+from tiltlm_kernels import BiasRows
 
 
 @dataclass
@@ -66,7 +69,12 @@ class FastPath:
         return rows
 
     def forward(self, rows: Sequence[Row]) -> tuple[list[Row], Logits | None]:
-        states = self._run(self._schedule(rows))
+        states: dict[Row, Tensor] = {}
+        if tried := {row: self._held[row] for row in rows if self._held[row].trial}:
+            self._grow({row: len(row.tokens) for row in tried})
+            states = keep_winners(self._cache, tried)
+        if spans := self._schedule(rows):
+            states |= self._run(spans)
         if not states:
             return [], None
         members = [
@@ -79,6 +87,19 @@ class FastPath:
         if members:
             logits = logits.followed_by(self._steering.step(members, logits.values[-len(members) :]))
         return due, logits
+
+    def look_ahead(self, rows: Sequence[Row], logits: Tensor, bias: BiasRows, eos: frozenset[int]) -> Tensor:
+        trying = {
+            b: (row, row.job.plan, self._held[row])
+            for b, row in enumerate(rows)
+            if isinstance(row.job.plan, LookaheadPlan)
+        }
+        if trying:
+            at, logits = list(trying), logits.float()
+            logits[at] = try_candidates(
+                self.decoder, self._cache, list(trying.values()), logits[at], bias.select(at), eos
+            )
+        return logits
 
     def release(self, row: Row) -> None:
         held = self._held.pop(row)

@@ -5,6 +5,16 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 
+@dataclass(frozen=True)
+class Trial:
+    """Look-ahead's candidates for a row's next position, each already run."""
+
+    tokens: list[int]
+    keys: Tensor  # [candidates, layers, kv heads, D]
+    values: Tensor
+    states: Tensor  # [candidates, H]
+
+
 @dataclass
 class Held:
     owed: int  # pages promised to the row and not yet taken
@@ -13,3 +23,4 @@ class Held:
     cached: int = 0  # tokens
     steered_pages: list[int] = field(default_factory=list)  # PPLM's
     norms: Tensor | None = None  # [layers]: what PPLM last divided each gradient by
+    trial: Trial | None = None

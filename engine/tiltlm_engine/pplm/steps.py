@@ -6,7 +6,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from tiltlm_engine.model.cache import PagedCache, pages_for
+from tiltlm_engine.model.cache import PagedCache, length_class
 from tiltlm_engine.model.decoder import Decoder
 from tiltlm_engine.model.gradients import traced_states
 from tiltlm_engine.model.output_head import Logits, OutputHead
@@ -15,8 +15,6 @@ from tiltlm_engine.pplm.caches import Group
 from tiltlm_engine.pplm.losses import HeadLoss, Losses
 from tiltlm_engine.pplm.member import Member
 from tiltlm_engine.pplm.update import Update
-
-SHORT = 4  # pages; rows up to this long share one working cache, and longer ones within a factor of two
 
 
 class Steering:
@@ -66,4 +64,4 @@ class Steering:
 
 def _kind(member: Member) -> tuple[int, int]:
     """Rows that look ahead for a head sort first."""
-    return -member.horizon, (max(pages_for(member.length), SHORT) - 1).bit_length()
+    return -member.horizon, length_class(member.length)

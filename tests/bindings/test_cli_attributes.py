@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 import tiny
-from tiltlm import PPLM, Head
+from tiltlm import PPLM, Head, Lookahead, Valence
 from tiltlm.self_labelled import OPENINGS, write_samples
 
 LINES = [line for line in re.split(r"[.\n]", tiny.TEXT) if line.strip()]
@@ -41,7 +41,7 @@ def test_a_batch_takes_pplm_from_flags_and_rows(run):
     tiny.head().save("head")
     own = {"type": "pplm", "head": "head", "label": "joy"}
     Path("in.jsonl").write_text(json.dumps({"prompt": "a"}) + "\n" + json.dumps({"prompt": "b", "controls": [own]}))
-    flags = ["batch", "in.jsonl", "-o", "out.jsonl", "--head", "head", "--method", "pplm", "--max-tokens", 2]
+    flags = ["batch", "in.jsonl", "-o", "out.jsonl", "--head", "head", "--method", "pplm-ft", "--max-tokens", 2]
     assert "negative, positive" in run(*flags, "--label", "joy", status=2) and not Path("out.jsonl").exists()
     run(*flags, "--label", 1, status=1)
     by_id = {record["id"]: record for record in map(json.loads, Path("out.jsonl").read_text().splitlines())}
@@ -79,6 +79,8 @@ def test_a_classifier_labels_the_models_own_samples(run, classifier_folder):
         ("generate a --sentiment positive --method pplm", "tiltlm head train --classifier"),
         ("generate a --sentiment glad", "positive or negative"),
         ("generate a --word lake --method magic", "pplm-dt"),
+        ("generate a --word lake --method valence", "--word does not apply"),
+        ("generate a --word lake --strength 2", "--strength"),
         ("generate a --iterations 3", "--iterations needs"),
         ("generate a --bag absent.txt", "absent.txt"),
         ("generate a --word lake --method pplm-ft", "needs a target"),
@@ -93,3 +95,19 @@ def test_a_classifier_labels_the_models_own_samples(run, classifier_folder):
 def test_a_mistake_gets_one_line(run, model_folder, arguments, said):
     printed = run(*arguments.replace("MODEL", str(model_folder)).split(), status=2).splitlines()
     assert said in printed[-1] and printed[-1].startswith("error:") and not Path("head").exists()
+
+
+def test_with_no_method_the_flags_and_the_model_choose_one(run):
+    tiny.head().save("head")
+    Path("words.csv").write_text("lake,1\nkey,0.9\n")
+    for flags, control in [
+        ("--head head --sentiment positive --strength 3", Lookahead(head="head", label="positive", strength=3)),
+        ("--sentiment negative --lexicon words.csv --no-once", Valence("negative", lexicon="words.csv", once=False)),
+        ("--head head --label 0 --iterations 1", PPLM(head="head", label=0, iterations=1)),
+        ("--sentiment positive --strength 30", Valence("positive", strength=30)),  # this model has no packaged head
+    ]:
+        [expected] = tiny.engine().generate("The", controls=[control], seed=0, max_tokens=8, logprobs=3)
+        record = json.loads(
+            run("generate", "The", *flags.split(), "--seed", 0, "--max-tokens", 8, "--logprobs", 3, "--json")
+        )
+        assert record == json.loads(json.dumps(expected.to_dict()))

@@ -1,0 +1,85 @@
+"""`tiltlm eval`"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from tiltlm.cli.flags import AsJson, Device, quiet_loading, renamings, with_flag_groups
+from tiltlm.cli.reports import evaluation_lines, rating_lines
+from tiltlm.cli.terminal import errors, printable, progress_bar
+from tiltlm_engine.errors import TiltError
+
+
+@dataclass
+class MeasureFlags:
+    classifier: Annotated[
+        str | None, Option(help="The judge of accuracy, or 'none'. Default: DistilBERT SST-2, for sentiment.")
+    ] = None
+    perplexity_model: Annotated[str | None, Option(help="A causal model, or 'none'. Default: gpt2-large.")] = None
+    label: Annotated[str | None, Option(help="The class that every sample should have. Default: each one's own.")] = (
+        None
+    )
+    rename: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Rename a classifier's label.")] = None
+    classes: Annotated[list[str] | None, Option("--class", help="A further class for a zero-shot judge.")] = None
+    hypothesis: Annotated[str | None, Option(help="A zero-shot judge's. Default: 'This text is {}.'")] = None
+    judge_prompt: Annotated[bool, Option(help="Whether the classifier sees the prompt. Turn it off for chat.")] = True
+    score_prompt: Annotated[bool, Option("--score-prompt", help="Count the prompt in the perplexity.")] = False
+    device: Device = None
+
+    def measure(self, files: list[Path]) -> dict[str, Any]:
+        from tiltlm.evaluation import evaluate
+
+        if len(files) > 2:
+            raise TiltError("give one file to measure, or two to compare")
+        options = {name: value for name, value in vars(self).items() if value is not None}
+        options |= {name: None for name in ("classifier", "perplexity_model") if options.get(name) == "none"}
+        options["rename"] = renamings(self.rename)
+        quiet_loading()
+        with progress_bar() as bar:
+            tasks: dict[str, Any] = {}
+
+            def progress(stage: str, share: float) -> None:
+                if stage not in tasks:
+                    tasks[stage] = bar.add_task(stage, total=1)
+                bar.advance(tasks[stage], share)
+
+            return evaluate(*files, progress=progress, **options)
+
+
+@dataclass
+class SheetFlags:
+    sheet: Annotated[Path | None, Option(help="Instead, write this blind CSV sheet for people to rate.")] = None
+    scale: Annotated[list[str] | None, Option(help="A column to rate. Repeatable. Default: fluency.")] = None
+    pairs: Annotated[bool, Option("--pairs", help="Set two files' texts side by side, to choose between.")] = False
+    most: Annotated[int | None, Option(min=1, help="Rows of the sheet from each file. Default: all.")] = None
+    seed: Annotated[int | None, Option(help="For the shuffle. Default: random.")] = None
+
+
+@with_flag_groups
+def evaluate(
+    files: Annotated[list[Path], Argument(metavar="FILE...", help="Outputs of `tiltlm batch`, or filled sheets.")],
+    measures: MeasureFlags,
+    blind: SheetFlags,
+    ratings: Annotated[bool, Option("--ratings", help="The files are filled sheets, one for each rater.")] = False,
+    key: Annotated[Path | None, Option(help="The key written with the sheet. Implies --ratings.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure accuracy, perplexity and diversity, and compare two files. Or write and score rating sheets."""
+    from tiltlm.evaluation import score_ratings, write_rating_sheet
+
+    if blind.sheet:
+        scales = blind.scale or ["fluency"]
+        secret = write_rating_sheet(
+            blind.sheet, *files, scales=scales, pairs=blind.pairs, most=blind.most, seed=blind.seed
+        )
+        errors.print(printable(f"give each rater a copy of {blind.sheet}, and keep {secret} from them"))
+        return
+    if blind != SheetFlags():
+        raise TiltError("--scale, --pairs, --most and --seed need --sheet")
+    scoring = ratings or key
+    report = score_ratings(*files, key=key) if scoring else measures.measure(files)
+    lines = [json.dumps(report)] if as_json else (rating_lines if scoring else evaluation_lines)(report)
+    print(printable("\n".join(lines)))

@@ -1,0 +1,47 @@
+"""Runs the likeliest next tokens, and lets a head judge each."""
+
+from dataclasses import dataclass
+
+from tiltlm_engine import checks
+from tiltlm_engine.assets import HeadSource, check_source
+from tiltlm_engine.controls.base import ModelControl, Plan, Scope, register_control
+from tiltlm_engine.errors import RequestError
+
+MAX_CANDIDATES = 64
+
+
+@register_control("lookahead")
+@dataclass(frozen=True, kw_only=True)
+class Lookahead(ModelControl):
+    """Adds strength * tokens * log head(label | the text with that candidate) to each candidate's logit."""
+
+    head: HeadSource | None = None
+    label: str | int | None = None
+    strength: float = 2.0
+    candidates: int = 10
+    cutoff: float = 0.02  # a candidate less likely than this share of the likeliest is dropped
+
+    def __post_init__(self) -> None:
+        if self.head is not None:
+            check_source("head", self.head)
+        elif self.label is None:
+            raise RequestError("label", "Lookahead needs a label, such as 'positive'")
+        checks.settle(
+            self,
+            label=checks.label(self.label),
+            strength=checks.number("strength", self.strength),
+            candidates=checks.integer("candidates", self.candidates, 1, MAX_CANDIDATES),
+            cutoff=checks.number("cutoff", self.cutoff, 0, 1),
+        )
+
+    @property
+    def top_k(self) -> int:
+        return self.candidates
+
+    def plan(self, scope: Scope, traced: bool) -> "LookaheadPlan":
+        return LookaheadPlan(aim=scope.assets.aim(self.head, self.label), control=self)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LookaheadPlan(Plan):
+    control: Lookahead
