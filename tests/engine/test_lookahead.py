@@ -12,7 +12,7 @@ from tiltlm import PPLM, Engine, LogitBias, Lookahead, Request, RequestError, Va
 
 HEAD, OTHER_HEAD = tiny.head(), tiny.head(("a", "b", "c"), seed=1)
 CONTROLS = [
-    Lookahead(head=HEAD, label=1, strength=1),
+    Lookahead(head=HEAD, label=1, strength=1, softness=1),
     Lookahead(head=OTHER_HEAD, label=2, strength=0.3, candidates=3, cutoff=0),
     Lookahead(head=HEAD, label=0, strength=0.5, candidates=20, cutoff=0.4),
     Lookahead(head=HEAD, label=0, candidates=1),
@@ -33,7 +33,8 @@ def assert_follows(model, prompt, control, completion, bias=0.0, temperature=1.0
         scores, ids = scores[likely], ids[likely].tolist()
         states = model.base_model(torch.tensor([[*tokens, own] for own in ids])).last_hidden_state[:, first_judged:]
         means = torch.stack([own[: len(own) - (last == 0)].mean(0) for own, last in zip(states, ids, strict=True)])
-        verdicts = F.linear(means, control.head.weight.double(), control.head.bias.double()).log_softmax(1)
+        verdicts = F.linear(means, control.head.weight.double(), control.head.bias.double())
+        verdicts = control.softness * (verdicts / control.softness).log_softmax(1)
         expected = (
             (scores + control.strength * states.shape[1] * verdicts[:, control.label]) / temperature
         ).log_softmax(0)

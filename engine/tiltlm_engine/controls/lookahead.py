@@ -13,13 +13,14 @@ MAX_CANDIDATES = 64
 @register_control("lookahead")
 @dataclass(frozen=True, kw_only=True)
 class Lookahead(ModelControl):
-    """Adds strength * tokens * log head(label | the text with that candidate) to each candidate's logit."""
+    """Adds strength * tokens * softness * log head(label | the text with that candidate) to each candidate's logit."""
 
     head: HeadSource | None = None
     label: str | int | None = None
-    strength: float = 2.0
+    strength: float = 4.0
     candidates: int = 10
     cutoff: float = 0.02  # a candidate less likely than this share of the likeliest is dropped
+    softness: float = 2.5  # divides the head's logits, so that it is not satisfied too soon
 
     def __post_init__(self) -> None:
         if self.head is not None:
@@ -32,6 +33,7 @@ class Lookahead(ModelControl):
             strength=checks.number("strength", self.strength),
             candidates=checks.integer("candidates", self.candidates, 1, MAX_CANDIDATES),
             cutoff=checks.number("cutoff", self.cutoff, 0, 1),
+            softness=checks.number("softness", self.softness, 0.01, 100),
         )
 
     @property

@@ -24,9 +24,9 @@ class HeadBatch:
         self._bias = bias.to(device)
         self._labels = torch.tensor([starts[aim.head] + aim.index for aim in aims], device=device)
 
-    def logprobs(self, means: Tensor, rows: list[int]) -> Tensor:
-        """Of the label, for mean states [len(rows), H] that belong to these rows."""
-        logprobs = torch.addmm(self._bias[rows], means, self._weight.T).log_softmax(1)
+    def logprobs(self, means: Tensor, rows: list[int], softness: Tensor) -> Tensor:
+        """Of the label, for mean states [len(rows), H] that belong to these rows. `softness` divides the logits."""
+        logprobs = torch.addmm(self._bias[rows], means, self._weight.T).div_(softness[:, None]).log_softmax(1)
         return logprobs.gather(1, self._labels[rows, None])[:, 0]
 
     def loss_gradient(self, means: Tensor) -> Tensor:

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-PENALTIES = (1.0, 0.3, 0.1, 0.03, 0.01, 0.003, 0.001)  # strongest first, so that each fit starts from the last
+PENALTIES = (0.5, 0.15, 0.05, 0.015, 0.005, 0.0015)  # strongest first, so that each fit starts from the last
+# Steering seeks out a head's mistakes, and a stronger penalty leaves it fewer. That is worth this much accuracy.
+SLACK = 0.02
 VALIDATION_SHARE = 0.15
 
 
@@ -23,24 +25,26 @@ def set_aside(keys: Sequence[Sequence[int]], classes: Tensor, share: float) -> T
 
 
 def fit(features: Tensor, classes: Tensor, labels: int, validation: Tensor) -> tuple[Tensor, Tensor, float]:
-    """The weight and bias for raw features, and the penalty that did best on the `validation` examples."""
+    """The weight and bias for raw features, and the strongest penalty that did about best on `validation`."""
     with torch.inference_mode(False), torch.enable_grad():
         # A few hidden units are a hundred times the size of the rest, so the penalty needs them standardised.
         mean, spread = features.mean(0), features.std(0).clamp(min=1e-6)
         inputs, classes, validation = (features - mean) / spread, classes.clone(), validation.clone()
         layer = torch.zeros(labels, inputs.shape[1] + 1)
         trials = []
-        for penalty in PENALTIES if validation.any() else PENALTIES[2:3]:
+        for penalty in PENALTIES if validation.any() else PENALTIES[:1]:
             layer = _minimise(inputs[~validation], classes[~validation], layer, penalty)
-            trials.append((float(_loss(inputs[validation], classes[validation], layer)), penalty, layer))
-        _, penalty, layer = min(trials, key=lambda trial: trial[0])
+            right = int((_logits(inputs[validation], layer).argmax(1) == classes[validation]).sum())
+            trials.append((right, penalty, layer))
+        enough = max(right for right, _, _ in trials) - SLACK * int(validation.sum())
+        _, penalty, layer = next(trial for trial in trials if trial[0] >= enough)
         layer = _minimise(inputs, classes, layer, penalty)
         weight = layer[:, :-1] / spread
         return weight, layer[:, -1] - weight @ mean, penalty
 
 
-def _loss(inputs: Tensor, classes: Tensor, layer: Tensor) -> Tensor:
-    return F.cross_entropy(F.linear(inputs, layer[:, :-1], layer[:, -1]), classes)
+def _logits(inputs: Tensor, layer: Tensor) -> Tensor:
+    return F.linear(inputs, layer[:, :-1], layer[:, -1])
 
 
 def _minimise(inputs: Tensor, classes: Tensor, start: Tensor, penalty: float) -> Tensor:
@@ -51,7 +55,7 @@ def _minimise(inputs: Tensor, classes: Tensor, start: Tensor, penalty: float) ->
 
     def objective() -> Tensor:
         search.zero_grad()
-        loss = _loss(inputs, classes, layer) + penalty / 2 * layer[:, :-1].square().sum()
+        loss = F.cross_entropy(_logits(inputs, layer), classes) + penalty / 2 * layer[:, :-1].square().sum()
         loss.backward()
         return loss
 

@@ -37,14 +37,16 @@ def try_candidates(
     ):
         held.trial = Trial(*parts)
 
-    settings = [(len(row.tokens) + 1 - row.job.first_judged, plan.control.strength) for row, plan, _ in rows]
-    lengths, strengths = logits.new_tensor(settings)[owners].T
+    settings = [
+        (len(row.tokens) + 1 - row.job.first_judged, x.control.strength, x.control.softness) for row, x, _ in rows
+    ]
+    lengths, strengths, softness = logits.new_tensor(settings)[owners].T
     added = 1 - logits.new_tensor(ends)
     sums = torch.stack([held.state_sum for _, _, held in rows])[owners] + added[:, None] * states
     heads = HeadBatch([plan.aim for _, plan, _ in rows if plan.aim], device)
-    verdicts = heads.logprobs(sums / (lengths - 1 + added).clamp(min=1)[:, None], owners)
+    verdicts = heads.logprobs(sums / (lengths - 1 + added).clamp(min=1)[:, None], owners, softness)
     rescored = torch.full_like(logits, -math.inf)
-    rescored[owners, tokens] = logits[owners, tokens] + strengths * lengths * verdicts
+    rescored[owners, tokens] = logits[owners, tokens] + strengths * lengths * softness * verdicts
     return rescored
 
 
