@@ -211,7 +211,7 @@ def test_training_is_refused_where_it_cannot_work():
 
 
 @pytest.mark.checkpoint
-@pytest.mark.parametrize("name", ["openai-community/gpt2"])
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_the_packaged_head_knows_sentiment(name):
     engine = Engine(name, dtype="float32")
     texts = ["The soup was cold, and the waiter rude.", "What a delightful, generous book this is."]

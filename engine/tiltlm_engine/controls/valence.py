@@ -11,7 +11,10 @@ from tiltlm_engine.assets import LexiconSource, check_source
 from tiltlm_engine.controls.base import BiasControl, Scope, register_control
 from tiltlm_engine.lexicons.valences import DIRECTIONS, NEUTRAL
 
-FULL_FADE, FLOOR = 2.0, 0.25
+FULL_FADE, FLOOR = 3.0, 0.4
+NEGATIONS = frozenset(("not", "never", "no", "'t", "n't", "without", "cannot", "nor", "hardly"))
+NEGATION_VALENCE = 0.35  # VADER lists few of them, since its own program treats them by rule
+NEGATED_TOKENS, NEGATED_FACTOR = 3, -0.5
 
 
 @register_control("valence")
@@ -22,35 +25,50 @@ class Valence(BiasControl):
     target: str
     _: KW_ONLY
     lexicon: LexiconSource | None = None
-    strength: float = 10.0
+    negation: bool = True
+    strength: float = 9.0
     once: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.choice("target", self.target, tuple(DIRECTIONS))
+        checks.flag("negation", self.negation)
         if self.lexicon is not None:
             check_source("lexicon", self.lexicon)
 
     def bias_key(self, scope: Scope) -> Hashable:
-        return scope.assets.valences(self.lexicon), self.target
+        return scope.assets.valences(self.lexicon), self.target, self.negation
 
     def bias_row(self, scope: Scope) -> Tensor:
-        return DIRECTIONS[self.target] * (scope.assets.valences(self.lexicon)[: scope.vocabulary.size] - NEUTRAL)
+        vocabulary = scope.vocabulary
+        valences = scope.assets.valences(self.lexicon)[: vocabulary.size].clone()
+        if self.negation and self.lexicon is None:
+            tokens = (token for word in NEGATIONS for token in vocabulary.tokens_of_word.get(word, ()))
+            valences[[x for x in tokens if vocabulary.texts[x][0] == " " or "'" in vocabulary.texts[x]]] = (
+                NEGATION_VALENCE
+            )
+        return DIRECTIONS[self.target] * (valences - NEUTRAL)
 
     def fading(self, scope: Scope) -> Callable[[], "Fade"]:
-        return partial(Fade, self, scope.assets.valences(self.lexicon))
+        return partial(Fade, self, scope.assets.valences(self.lexicon), scope.vocabulary.words)
 
 
 class Fade:
-    """One sample's factor on a valence bias."""
+    """One sample's factor on a valence bias. Just after a negation it turns round, since "not good" is bad."""
 
-    def __init__(self, control: Valence, valences: Tensor) -> None:
-        self._direction, self._valences = DIRECTIONS[control.target], valences.numpy()
+    def __init__(self, control: Valence, valences: Tensor, words: list[str]) -> None:
+        self._control, self._valences, self._words = control, valences.numpy(), words
         self._gained = 0.0
+        self._negated = 0  # tokens for which the last negation still holds
 
     def add(self, token: int) -> None:
-        self._gained += self._direction * (float(self._valences[token]) - NEUTRAL)
+        gain, word = DIRECTIONS[self._control.target] * (float(self._valences[token]) - NEUTRAL), self._words[token]
+        self._gained += -gain if self._negated else gain
+        if self._control.negation and word in NEGATIONS:
+            self._negated = NEGATED_TOKENS
+        elif self._negated:
+            self._negated = self._negated - 1 if word.isalpha() else 0
 
     @property
     def factor(self) -> float:
-        return min(max(1 - self._gained / FULL_FADE, FLOOR), 1)
+        return min(max(1 - self._gained / FULL_FADE, FLOOR), 1) * (NEGATED_FACTOR if self._negated else 1)
