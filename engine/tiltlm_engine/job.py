@@ -10,7 +10,6 @@ from tiltlm_engine.controls import BiasControl, Scope, StepControl, Valence
 from tiltlm_engine.controls.base import ModelControl, Plan
 from tiltlm_engine.controls.pplm import PplmPlan
 from tiltlm_engine.errors import RequestError
-from tiltlm_engine.model.cache import pages_for
 from tiltlm_engine.model.families import FAST_MODELS
 from tiltlm_engine.model.output_head import logit_width
 from tiltlm_engine.request import Request, effective_top_k, model_control, wants_bos
@@ -43,10 +42,6 @@ class Job:
     def most_cached(self) -> int:
         """The last token drawn is never run."""
         return len(self.prompt_ids) + self.request.max_tokens - 1
-
-    @property
-    def most_pages(self) -> int:
-        return pages_for(self.most_cached) * (self.plan.cache_copies if self.plan else 1)
 
     @property
     def first_judged(self) -> int:

@@ -86,7 +86,6 @@ class Plan:
 
     aim: Aim | None
     target: str | None = None
-    cache_copies: int = 1  # of a row's cache, which admission must leave room for
     reach: int = 0  # positions that it runs past the row's last
     warnings: tuple[str, ...] = ()
 

@@ -17,7 +17,6 @@ from tiltlm_engine.errors import RequestError
 from tiltlm_engine.lexicons.valences import DIRECTIONS
 
 MAX_ITERATIONS, MAX_HORIZON, MAX_BAG = 100, 8, 16_384
-CACHE_COPIES = 4  # clean and steered, and a working copy of each
 WITH_HEAD = {"iterations": 10, "step_size": 0.04, "gamma": 1.0, "gm_scale": 0.95, "window": 0}
 BAG_ALONE = {"iterations": 3, "step_size": 0.03, "gamma": 1.5, "gm_scale": 0.99, "window": 5}
 BY_LOSS: Any = None  # a default that the two tables above give
@@ -96,7 +95,6 @@ class PPLM(ModelControl):
         return PplmPlan(
             aim=aim,
             target=target,
-            cache_copies=CACHE_COPIES,
             reach=self.horizon - 1 if aim else 0,
             warnings=left_out,
             control=self,

@@ -77,10 +77,3 @@ class PagedCache:
         """Copies of a page table's keys and values: [rows, heads, positions, head_dim]."""
         keys = self.keys[layer][table].permute(0, 2, 1, 4, 3).contiguous().flatten(2, 3)
         return keys, self.values[layer][table].transpose(1, 2).flatten(2, 3)
-
-    def overwrite(self, layer: int, table: Tensor, places: Tensor, keys: Tensor, values: Tensor) -> None:
-        """The reverse of `read`, for the entries of the table at `places` [2, E]: their rows and their columns."""
-        row, column = places
-        keys, values = (x.unflatten(2, (-1, PAGE))[row, :, column].to(self.keys.dtype) for x in (keys, values))
-        self.keys[layer][table[row, column]] = keys.mT
-        self.values[layer][table[row, column]] = values

@@ -16,6 +16,7 @@ from tiltlm_engine.model.held import Held
 from tiltlm_engine.model.output_head import Logits, OutputHead
 from tiltlm_engine.model.runner import check_fits
 from tiltlm_engine.model.trials import keep_winners, try_candidates
+from tiltlm_engine.pplm.caches import pplm_copies
 from tiltlm_engine.pplm.member import Member
 from tiltlm_engine.pplm.steps import Steering
 from tiltlm_engine.row import Row
@@ -48,11 +49,12 @@ class FastPath:
 
     @property
     def cache_bytes_used(self) -> int:
-        return (self._cache.pages - self._cache.free_pages) * self._page_bytes
+        steered = sum(held.steered.nbytes for held in self._held.values() if held.steered is not None)
+        return (self._cache.pages - self._cache.free_pages) * self._page_bytes + steered
 
     def check(self, job: Job) -> None:
         copied = job.request.n > 1 and (len(job.prompt_ids) - 1) % PAGE > 0
-        check_fits((job.most_pages + copied) * self._page_bytes, self.cache_bytes_total)
+        check_fits((self._most_pages(job) + copied) * self._page_bytes, self.cache_bytes_total)
 
     def admit(self, waiting: Iterable[Job], room: int) -> list[Row]:
         spare = self._cache.free_pages - sum(held.owed for held in self._held.values())
@@ -60,7 +62,7 @@ class FastPath:
         for job in waiting:  # strictly in order, so that a long request cannot starve
             while job.waiting:
                 shared = (len(job.prompt_ids) - 1) // PAGE if job.started else 0
-                needed = job.most_pages - shared
+                needed = self._most_pages(job) - shared
                 if len(rows) == room or needed > spare:
                     return rows
                 spare -= needed
@@ -102,12 +104,15 @@ class FastPath:
         return logits
 
     def release(self, row: Row) -> None:
-        held = self._held.pop(row)
-        self._cache.give_back(held.pages + held.steered_pages)
+        self._cache.give_back(self._held.pop(row).pages)
 
     def forget(self, job: Job) -> None:
         if prompt := self._prompts.pop(job, None):
             self._cache.give_back(prompt.pages)
+
+    def _most_pages(self, job: Job) -> int:
+        copies = pplm_copies(self._cache.keys.dtype) if isinstance(job.plan, PplmPlan) else 1
+        return pages_for(job.most_cached) * copies
 
     def _run(self, spans: dict[Row, Span]) -> dict[Row, Tensor]:
         """One pass over the spans. Gives the newest final state of each row that is now due a token."""
@@ -161,14 +166,12 @@ class FastPath:
         return spans
 
     def _grow(self, ends: dict[Row, int]) -> None:
-        """Give each row's caches the pages for so many tokens."""
-        short = []
-        for row, end in ends.items():
-            held = self._held[row]
-            for pages in (held.pages, held.steered_pages) if isinstance(row.job.plan, PplmPlan) else (held.pages,):
-                short += [(held, pages)] * (pages_for(end) - len(pages))
-        for (held, pages), page in zip(short, self._cache.take(len(short)), strict=True):
-            pages.append(page)
+        """Give each row the pages for so many tokens."""
+        short = [
+            self._held[row] for row, end in ends.items() for _ in range(pages_for(end) - len(self._held[row].pages))
+        ]
+        for held, page in zip(short, self._cache.take(len(short)), strict=True):
+            held.pages.append(page)
             held.owed -= 1
 
     def _set_out(self, row: Row) -> bool:

@@ -21,6 +21,6 @@ class Held:
     state_sum: Tensor  # [H] float32: of the cached positions that the row's head judges, if it has one
     pages: list[int] = field(default_factory=list)
     cached: int = 0  # tokens
-    steered_pages: list[int] = field(default_factory=list)  # PPLM's
+    steered: Tensor | None = None  # PPLM's second cache: [layers, keys and values, 1, kv heads, positions, D]
     norms: Tensor | None = None  # [layers]: what PPLM last divided each gradient by
     trial: Trial | None = None

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from tiltlm_engine.controls.pplm import CACHE_COPIES
 from tiltlm_engine.errors import TiltError
 from tiltlm_engine.model.cache import pages_for
 from tiltlm_engine.model.families import build_decoder, fits_fast_path
@@ -17,6 +16,7 @@ from tiltlm_engine.model.general_path import GeneralPath
 from tiltlm_engine.model.linear import cpu_has_bfloat16
 from tiltlm_engine.model.output_head import OutputHead
 from tiltlm_engine.model.runner import Runner
+from tiltlm_engine.pplm.caches import pplm_copies
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 CPU_CACHE_MEMORY = 4 << 30
@@ -69,7 +69,13 @@ def load_model(name: str | os.PathLike[str], dtype: torch.dtype) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     check_causal(from_pretrained(AutoConfig, name))
-    return from_pretrained(AutoModelForCausalLM, name, dtype=dtype)
+    model = from_pretrained(AutoModelForCausalLM, name, dtype=dtype)
+    # The fast path packs the matrices anew. These it keeps, and they would hold the whole file mapped in memory.
+    for module in model.modules():
+        for parameter in module.parameters(recurse=False):
+            if parameter.ndim == 1 or isinstance(module, torch.nn.Embedding):
+                parameter.data = parameter.data.clone()
+    return model
 
 
 def check_causal(config: Any) -> None:
@@ -96,8 +102,10 @@ def build_runner(
     def place(parameter: torch.Tensor) -> torch.Tensor:
         return parameter.detach().to(device, dtype)
 
-    decoder, head = build_decoder(model, place), OutputHead(place(model.get_output_embeddings().weight), vocab)
-    most_pages = max_batch * (CACHE_COPIES * pages_for(positions) + 1)
+    decoder = build_decoder(model, place)
+    weight = decoder.embedding if decoder.tied else place(model.get_output_embeddings().weight)
+    head = OutputHead(weight, vocab, kept=decoder.tied)
+    most_pages = max_batch * (pplm_copies(dtype) * pages_for(positions) + 1)
     return FastPath(decoder, head, memory or _default_memory(device), most_pages, PREFILL_TOKENS[device.type])
 
 

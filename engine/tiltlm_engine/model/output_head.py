@@ -31,9 +31,10 @@ class Logits:
 
 
 class OutputHead:
-    def __init__(self, weight: Tensor, vocab: int) -> None:
-        """Rows of `weight` past `vocab` are the model's padding, and are dropped."""
+    def __init__(self, weight: Tensor, vocab: int, kept: bool) -> None:
+        """Rows of `weight` past `vocab` are padding, and are dropped. `kept` says that the caller keeps it anyway."""
         weight, self.vocab, self._mean = weight[:vocab], vocab, None
+        self._plain = weight if kept and weight.dtype == torch.float32 else None  # spares `back` a copy of its own
         if weight.dtype != torch.float32:
             # GPT-2's logits sit near -100, where 16 bits are coarse. Centring them changes no softmax.
             self._mean = weight.mean(0, dtype=torch.float32)
@@ -47,9 +48,9 @@ class OutputHead:
 
     def back(self, grad: Tensor) -> Tensor:
         """The hidden states' gradient from the logits' [B, width], whose rows sum to 0 as a softmax's do."""
-        return self._linear.back(grad)
+        return self._linear.back(grad) if self._plain is None else grad[:, : self.vocab] @ self._plain
 
     def mix(self, shares: Tensor) -> Tensor:
         """The weight's rows averaged by `shares` [B, width], whose rows sum to 1."""
-        mixed = self._linear.back(shares)
+        mixed = self.back(shares)
         return mixed if self._mean is None else mixed.add_(self._mean)

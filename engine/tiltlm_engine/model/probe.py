@@ -16,14 +16,12 @@ Gradients = tuple[Tensor, Tensor, Tensor]  # of q, k and v
 class WorkingCache:
     """Rows of like length in float32. A row's cached positions come first, and the last `tried` columns are scratch."""
 
-    keys: list[Tensor]  # a layer: [R, kv heads, columns, D]
-    values: list[Tensor]
+    entries: Tensor  # [layers, keys and values, R, kv heads, columns, D]
     lengths: Tensor  # [R] cached positions
     tried: int  # tokens a row, each of which sees those before it
 
     def first(self, rows: int) -> "WorkingCache":
-        keys, values = ([layer[:rows] for layer in part] for part in (self.keys, self.values))
-        return WorkingCache(keys, values, self.lengths[:rows], self.tried)
+        return WorkingCache(self.entries[:, :, :rows], self.lengths[:rows], self.tried)
 
 
 # A layer's gradient for its cached keys is weights.T @ vectors, and so is that for its values. Neither is ever formed.
@@ -66,7 +64,7 @@ class _Part:
         self._cache, self._update = cache, update
         lengths, device = cache.lengths[:, None], cache.lengths.device
         self.positions = lengths + torch.arange(cache.tried, device=device)  # [R, Q]
-        cached = torch.arange(cache.keys[0].shape[2] - cache.tried, device=device)
+        cached = torch.arange(cache.entries.shape[4] - cache.tried, device=device)
         columns = torch.cat([cached.where(cached < lengths, lengths + cache.tried), self.positions], 1)
         self._hidden = {  # [R, 1, Q, 1, columns]; padding stands at a position that no token has reached
             window: ~visible(columns[:, None, None, None], self.positions[:, None, :, None, None], window)
@@ -76,7 +74,7 @@ class _Part:
     def traced(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
     ) -> tuple[Tensor, Callable[[Tensor], Gradients]]:
-        keys, values, tried = self._cache.keys[layer], self._cache.values[layer], self._cache.tried
+        (keys, values), tried = self._cache.entries[layer], self._cache.tried
         rows, kv_heads, _, head_dim = keys.shape
 
         def by_key_head(x: Tensor) -> Tensor:

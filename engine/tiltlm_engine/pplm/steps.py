@@ -10,7 +10,7 @@ from tiltlm_engine.model.cache import PagedCache, length_class
 from tiltlm_engine.model.decoder import Decoder
 from tiltlm_engine.model.gradients import traced_states
 from tiltlm_engine.model.output_head import Logits, OutputHead
-from tiltlm_engine.model.probe import Probe
+from tiltlm_engine.model.probe import Probe, WorkingCache
 from tiltlm_engine.pplm.caches import Group
 from tiltlm_engine.pplm.losses import HeadLoss, Losses
 from tiltlm_engine.pplm.member import Member
@@ -25,12 +25,13 @@ class Steering:
         """The steered logits of rows whose newest token has just run on the clean cache and given `clean`."""
         ordered = sorted(members, key=lambda member: (_kind(member), -member.iterations))
         groups = [Group(self._cache, list(alike)) for _, alike in itertools.groupby(ordered, _kind)]
+        cleans = {group: copy for group in groups if (copy := group.clean())}
         place = {member: at for at, member in enumerate(members)}
         # Rows leave as their iterations run out. Those that stay are always the first of their group.
         for done, until in itertools.pairwise(sorted({0, *(member.iterations for member in members)})):
             staying = [(group, sum(member.iterations >= until for member in group.members)) for group in groups]
             rows = [place[member] for member in ordered if member.iterations >= until]
-            self._descend([entry for entry in staying if entry[1]], clean[rows], until - done)
+            self._descend([entry for entry in staying if entry[1]], cleans, clean[rows], until - done)
 
         probe = Probe([group.steered for group in groups], self._decoder.windows)
         states, _ = traced_states(self._decoder, self._embedded(ordered), probe)
@@ -39,13 +40,15 @@ class Steering:
         rank = {member: at for at, member in enumerate(ordered)}
         return self._output(states[[rank[member] for member in members]])
 
-    def _descend(self, groups: list[tuple[Group, int]], clean: Tensor, iterations: int) -> None:
+    def _descend(
+        self, groups: list[tuple[Group, int]], cleans: dict[Group, WorkingCache], clean: Tensor, iterations: int
+    ) -> None:
         decoder = self._decoder
         members = [member for group, count in groups for member in group.members[:count]]
         updates = [Update(group, count) for group, count in groups]
         probe = Probe([group.steered.first(count) for group, count in groups], decoder.windows, updates)
         inputs, losses, head_loss = self._embedded(members), Losses(members, clean, self._output.vocab), None
-        if ahead := [group.clean.first(count) for group, count in groups if group.clean]:
+        if ahead := [cleans[group].first(count) for group, count in groups if group in cleans]:
             judged = [member for member in members if member.horizon]
             head_loss = HeadLoss(judged, decoder, self._embedding, Probe(ahead, decoder.windows))
 
@@ -59,7 +62,9 @@ class Steering:
     @cached_property
     def _embedding(self) -> OutputHead:
         """The input embedding as a product in both directions, for the soft token."""
-        return self._output if self._decoder.tied else OutputHead(self._decoder.embedding, self._output.vocab)
+        return (
+            self._output if self._decoder.tied else OutputHead(self._decoder.embedding, self._output.vocab, kept=True)
+        )
 
 
 def _kind(member: Member) -> tuple[int, int]:

@@ -17,7 +17,7 @@ class Update:
         members, self._cache, self._norms = group.members[:rows], group.steered.first(rows), group.norms[:rows]
         settings = [(x.plan.control.step_size, x.plan.control.gamma, x.plan.aim is None) for x in members]
         self._step_size, self._gamma, self._keeps_largest = self._norms.new_tensor(settings).T
-        masks = [_window_mask(member, self._cache.keys[0].shape[2]) for member in members]
+        masks = [_window_mask(member, self._cache.entries.shape[4]) for member in members]
         self._mask = torch.stack(masks)[:, None, None].to(self._norms.device)
 
     def __call__(self, layer: int, for_keys: Factors, for_values: Factors) -> None:
@@ -26,8 +26,8 @@ class Update:
         self._norms[:, layer] = norm = norm.maximum(self._norms[:, layer] * self._keeps_largest)
         # Kept finite, so that a gradient of zero moves nothing.
         scale = (self._step_size / norm.pow(self._gamma)).clamp_(max=torch.finfo(norm.dtype).max)[:, None, None, None]
-        for cache, (weights, vectors) in zip((self._cache.keys, self._cache.values), factors, strict=True):
-            _subtract_product_(cache[layer], weights.mul_(scale), vectors)
+        for cache, (weights, vectors) in zip(self._cache.entries[layer], factors, strict=True):
+            _subtract_product_(cache, weights.mul_(scale), vectors)
 
 
 def _squared_norm(weights: Tensor, vectors: Tensor) -> Tensor:
