@@ -21,3 +21,8 @@ The beach|My first day|The museum|The new law|Her speech|The coffee|They told me
 The office|Every morning|The dog|This app|The festival|The airport|His brother|The market|After the war|The kitchen
 The island|I remember|The school|The report|My bicycle|The mountain|On Sunday|The shop|Their plan|The letter\
 """.replace("\n", "|").split("|")
+
+CHAT_SUBJECTS = """\
+a train journey|a small hotel|a day at the office|a new phone|a visit to the dentist|a town in winter|a family dinner
+a football match|a first day at school|a second-hand car|a crowded market|an old film\
+""".replace("\n", "|").split("|")
