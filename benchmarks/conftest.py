@@ -20,7 +20,7 @@ def pytest_configure(config):
 def pytest_terminal_summary(terminalreporter, config):
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     cpu = f"{torch.get_num_threads()} {torch.backends.cpu.get_cpu_capability()} threads"
-    terminalreporter.section(f"beside the peers, medians ({cpu}, {device}, torch {torch.__version__})")
+    terminalreporter.section(f"beside the peers ({cpu}, {device}, torch {torch.__version__})")
     for line in config.stash[RATIOS]:
         terminalreporter.line(line)
 
@@ -34,8 +34,8 @@ def note(request):
 def beside(benchmark, note):
     """Time ours with pytest-benchmark, and the peer before each of its rounds, so that both meet the same noise."""
 
-    def run(ours, peer, rounds, iterations=1, warm_up=True, peer_share=1.0):
-        """`peer_share` is the part of our work that one call of the peer does."""
+    def run(ours, peer, rounds, iterations=1, warm_up=True, peer_share=1.0, average="median"):
+        """`peer_share` is the part of our work that one call of the peer does. Unlike rounds need the mean."""
         peer_times = []
 
         def repeat(work):
@@ -53,7 +53,7 @@ def beside(benchmark, note):
             repeat(ours)
             repeat(peer)
         benchmark.pedantic(lambda: repeat(ours), setup=time_peer, rounds=rounds)
-        own, other = benchmark.stats["median"] / iterations, statistics.median(peer_times)
+        own, other = benchmark.stats[average] / iterations, getattr(statistics, average)(peer_times)
         benchmark.extra_info.update(calls_a_round=iterations, peer_seconds=other, speedup=other / own)
         ratio = f"{other / own:.2f} times as fast" if own < other else f"{own / other:.2f} times as long"
         note(f"{own * 1e3:,.2f} ms against {other * 1e3:,.2f} ms: {ratio}")

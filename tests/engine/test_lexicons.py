@@ -81,6 +81,11 @@ def test_case_and_pieces(options, expected):
     assert valences[ids].tolist() == [*expected, 0.5]
 
 
+def test_the_embedded_lexicon_only_warns_where_it_has_no_token(caplog):
+    valences = token_valences(Vocabulary(tiny.sentencepiece_like()), embedded_lexicon())
+    assert valences.unique().tolist() == [0.5] and "no word of the embedded" in caplog.text
+
+
 def test_a_name_serves_where_paths_are_forbidden(tmp_path):
     (path := tmp_path / "words.csv").write_text("word,valence\nlake,0.9\ncalm,0.8\n")
     tiny.head().save(tmp_path / "head")

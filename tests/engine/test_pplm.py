@@ -206,6 +206,13 @@ def test_nothing_is_read_on_the_host_between_iterations(engine, monkeypatch):
     assert "".join(event[0] for event in events).count("riiiir") == 2
 
 
+def test_the_triton_kernels_draw_the_same_candidates(engine):
+    requests = [request(control, max_tokens=2) for control in (None, CONTROLS[0], CONTROLS[5], CONTROLS[6])]
+    fused = tiny.engine(backend="triton", device="cuda" if torch.cuda.is_available() else "cpu")
+    for one, other in zip(fused.generate(requests), engine.generate(requests), strict=True):
+        assert (one.token_ids, one.trace) == (other.token_ids, other.trace) and len(one.token_ids) == 2
+
+
 def test_a_row_that_overflows_fails_alone(engine):
     good = request(CONTROLS[2])
     completions = engine.generate([request(PPLM(head=HEAD, label=1, step_size=1e30, gamma=3)), good])

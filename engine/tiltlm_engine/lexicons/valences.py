@@ -1,12 +1,13 @@
 """A lexicon seen through a vocabulary: a valence for each token."""
 
+import logging
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from tiltlm_engine.errors import RequestError
-from tiltlm_engine.lexicons.lexicon import Lexicon
+from tiltlm_engine.lexicons.lexicon import Lexicon, embedded_lexicon
 from tiltlm_engine.model.output_head import logit_width
 from tiltlm_engine.vocabulary import Vocabulary
 
@@ -23,7 +24,9 @@ def token_valences(vocabulary: Vocabulary, lexicon: Lexicon) -> Tensor:
         for token, word in enumerate(words)
         if word in lexicon.valences and (lexicon.pieces or texts[token][:1].isspace())
     }
-    if not found:
+    if not found and lexicon is embedded_lexicon():  # nobody chose it, and a trace works without valences
+        logging.getLogger("tiltlm").warning("no word of the embedded English lexicon is a token of this model")
+    elif not found:
         raise RequestError("lexicon", "no word of the lexicon is a token of this model, so it would steer nothing")
     valences = torch.full((logit_width(vocabulary.size),), NEUTRAL, dtype=torch.float32)
     valences[list(found)] = valences.new_tensor(list(found.values()))

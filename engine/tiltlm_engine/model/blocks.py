@@ -1,5 +1,6 @@
 """The decoder's norms and MLPs. Each can also carry a gradient back to its input, and never to its weights."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from tiltlm_engine.model.linear import Linear
 
+GELU_A = math.sqrt(8 / math.pi)
+GELU_B = 0.044715 * GELU_A
 Pullback = Callable[[Tensor], Tensor]  # an output's gradient to the input's, both in float32
 
 
@@ -69,12 +72,16 @@ class GeluMlp:
         return self.down(self.up(x, gelu=True))
 
     def traced(self, x: Tensor) -> tuple[Tensor, Pullback]:
-        inner = self.up(x)
+        # The tanh GELU is x * sigmoid(a x + b x^3). Both directions share that sigmoid, where each would take a tanh.
+        inner = self.up(x).float()
+        gate = inner.square().mul_(GELU_B).add_(GELU_A).mul_(inner).sigmoid_()
+        opened = inner * gate
 
         def back(grad: Tensor) -> Tensor:
-            return self.up.back(torch.ops.aten.gelu_backward(self.down.back(grad), inner.float(), approximate="tanh"))
+            slope = inner.square().mul_(3 * GELU_B).add_(GELU_A).mul_(opened).mul_(1 - gate).add_(gate)
+            return self.up.back(self.down.back(grad).mul_(slope))
 
-        return self.down(F.gelu(inner, approximate="tanh")), back
+        return self.down(opened.to(x.dtype)), back
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,11 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
+def _outer(weights: Tensor, vectors: Tensor) -> Tensor:
+    """weights.T @ vectors. With one query that is a plain product, which is faster than a batch of tiny ones."""
+    return weights.mT * vectors if weights.shape[2] == 1 else weights.mT @ vectors
+
+
 class _Part:
     def __init__(self, cache: WorkingCache, windows: set[int | None], update: CacheUpdate | None) -> None:
         self._cache, self._update = cache, update
@@ -94,7 +99,7 @@ class _Part:
             score_grad = (grad @ values.mT).mul_(weights)
             score_grad.addcmul_(weights, score_grad.sum(3, keepdim=True), value=-1)
             q_grad = (score_grad @ keys).mul_(scale)
-            k_grad, v_grad = score_grad[..., -tried:].mT @ queries, weights[..., -tried:].mT @ grad
+            k_grad, v_grad = _outer(score_grad[..., -tried:], queries), _outer(weights[..., -tried:], grad)
             if self._update:
                 self._update(layer, (score_grad, queries), (weights, grad))
             return by_token(q_grad), by_token(k_grad), by_token(v_grad)

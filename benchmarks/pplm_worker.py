@@ -1,0 +1,42 @@
+"""Our side of the PPLM benchmark. It runs in a process of its own, so that the peak memory is the engine's."""
+
+import functools
+import resource
+
+import torch
+
+from prompts import TUNING_PROMPTS
+from tiltlm import PPLM, Engine, Request
+from tiltlm_engine.model.loading import choose_device
+
+MODEL, ROWS = "openai-community/gpt2-medium", 32
+DEVICE = choose_device(None)
+
+
+@functools.cache
+def engine(dtype):
+    return Engine(MODEL, dtype=dtype)
+
+
+def submit(dtype, tokens):
+    for prompt in TUNING_PROMPTS[: ROWS // 2]:
+        for label in ("positive", "negative"):
+            control = PPLM(label=label, threshold="dynamic")
+            engine(dtype).submit(Request(prompt, controls=[control], max_tokens=tokens, ignore_eos=True, seed=0))
+
+
+def advance(dtype, steps):
+    """Gives the samples that ended."""
+    return [chunk.completion for _ in range(steps) for chunk in engine(dtype).step() if chunk.completion]
+
+
+def peak_memory():
+    on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return on_host if DEVICE.type == "cpu" else torch.cuda.max_memory_allocated()
+
+
+def peer_inputs(dtype):
+    assets = engine(dtype)._loop.assets
+    aim = assets.aim(None, "positive")
+    prompt = engine(dtype)._loop.vocabulary.after_bos(engine(dtype).tokenizer.encode(TUNING_PROMPTS[0]))
+    return prompt, aim.head.weight.tolist(), aim.head.bias.tolist(), aim.index, assets.valences(None).tolist()
