@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tiltlm_engine.errors import TiltError
 from tiltlm_engine.model.loading import from_pretrained, load_tokenizer, model_positions
+from tiltlm_engine.model.packing import pack_products
 
 BATCH = 16
 
@@ -20,7 +21,7 @@ class Classifier:
         )
         if loading["missing_keys"] or model.config.num_labels < 2:  # transformers would make up the missing layer
             raise TiltError(f"{name} is not a text classifier with two labels or more")
-        self._model, self._tokenizer = model.to(device).eval(), load_tokenizer(name)
+        self._model, self._tokenizer = pack_products(model.to(device).eval()), load_tokenizer(name)
         self.labels = [model.config.id2label[index].lower() for index in range(model.config.num_labels)]
 
     @torch.inference_mode()

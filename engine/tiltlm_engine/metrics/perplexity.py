@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from tiltlm_engine.model.loading import load_model, load_tokenizer, model_positions
+from tiltlm_engine.model.packing import pack_products
 from tiltlm_engine.vocabulary import Vocabulary
 
 BATCH_TOKENS, LONGEST_WINDOW = 1024, 2048
@@ -17,7 +18,7 @@ Window = tuple[int, list[int], int]  # the sample's place, tokens, and the first
 
 class Perplexity:
     def __init__(self, name: str, device: torch.device) -> None:
-        self._model = load_model(name, torch.float32).to(device)
+        self._model = pack_products(load_model(name, torch.float32).to(device))
         self._vocabulary = Vocabulary(load_tokenizer(name))
         self._span = min(model_positions(self._model), LONGEST_WINDOW)
 
