@@ -13,12 +13,12 @@ import torch
 from tiltlm_engine import checks
 from tiltlm_engine.assets import CorpusSource, HeadSource, LexiconSource
 from tiltlm_engine.errors import RequestError, TiltError
-from tiltlm_engine.loop import Loop, LoopSettings
+from tiltlm_engine.loop import Loop
 from tiltlm_engine.model import loading
 from tiltlm_engine.model.fast_path import FastPath
 from tiltlm_engine.request import Request
 from tiltlm_engine.results import Chunk, Completion, Stats
-from tiltlm_kernels.sampling import load_backend
+from tiltlm_kernels.backends import load_backend
 
 Prompt = str | Sequence[int] | Request
 DEFAULT_MAX_BATCH = {"cpu": 64, "cuda": 256}
@@ -37,9 +37,10 @@ class Engine:
         max_batch: int | None = None,
         cache_memory: int | str | None = None,
         allow_paths: bool = True,
+        cuda_graphs: bool = True,
     ) -> None:
         """Load `model`, a name on Hugging Face or a folder."""
-        settings = _settings(device, dtype, backend, max_batch, cache_memory, allow_paths)
+        settings = _settings(device, dtype, backend, max_batch, cache_memory, allow_paths, cuda_graphs)
         self._start(loading.load_model(model, settings.dtype), loading.load_tokenizer(model), settings)
 
     @classmethod
@@ -54,17 +55,18 @@ class Engine:
         max_batch: int | None = None,
         cache_memory: int | str | None = None,
         allow_paths: bool = True,
+        cuda_graphs: bool = True,
     ) -> Self:
         """Run a loaded transformers model, by default on its own device and in its own dtype. It is never altered."""
         loading.check_causal(model.config)
         settings = _settings(
-            device or model.device, dtype or model.dtype, backend, max_batch, cache_memory, allow_paths
+            device or model.device, dtype or model.dtype, backend, max_batch, cache_memory, allow_paths, cuda_graphs
         )
         engine = cls.__new__(cls)
         engine._start(model, tokenizer, settings)
         return engine
 
-    def _start(self, model: Any, tokenizer: Any, settings: LoopSettings) -> None:
+    def _start(self, model: Any, tokenizer: Any, settings: loading.Settings) -> None:
         self.tokenizer, self.device, self.dtype = tokenizer, settings.device, settings.dtype
         self._open: Loop | None = Loop(model, tokenizer, settings)
         self.fast_path = isinstance(self._loop.runner, FastPath)
@@ -200,7 +202,9 @@ class Engine:
                 self._withdraw(handle)
 
 
-def _settings(device: Any, dtype: Any, backend: Any, max_batch: Any, memory: Any, allow_paths: bool) -> LoopSettings:
+def _settings(
+    device: Any, dtype: Any, backend: Any, max_batch: Any, memory: Any, allow_paths: bool, graphs: bool
+) -> loading.Settings:
     device = loading.choose_device(device)
     try:
         load_backend(backend, device)
@@ -208,7 +212,7 @@ def _settings(device: Any, dtype: Any, backend: Any, max_batch: Any, memory: Any
         raise TiltError(str(error)) from None
     rows = DEFAULT_MAX_BATCH[device.type] if max_batch is None else checks.integer("max_batch", max_batch, 1)
     memory = None if memory is None else loading.parse_memory(memory)
-    return LoopSettings(device, loading.choose_dtype(dtype, device), backend, rows, memory, allow_paths)
+    return loading.Settings(device, loading.choose_dtype(dtype, device), backend, rows, memory, allow_paths, graphs)
 
 
 def _requests(prompts: Any, fields: dict[str, Any]) -> tuple[list[Request], bool]:

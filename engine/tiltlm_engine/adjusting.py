@@ -11,6 +11,7 @@ from tiltlm_engine.errors import RequestError
 from tiltlm_engine.job import Job
 from tiltlm_engine.model.output_head import Logits
 from tiltlm_engine.row import Row
+from tiltlm_kernels.transfer import upload
 
 Failures = dict[Job, RequestError]
 
@@ -25,7 +26,8 @@ def adjust_logits(logits: Logits, rows: Sequence[Row], eos: frozenset[int]) -> t
     failures = _run_step_controls(values, controlled)
     early = [b for b, row in enumerate(rows) if len(row.drawn) < row.job.request.min_tokens]
     if early and eos:
-        values[torch.tensor(early)[:, None], torch.tensor(list(eos))] = -math.inf
+        places = upload([(b, token) for b in early for token in eos], values.device)
+        values[tuple(places.T)] = values.new_full((), -math.inf)
     return values, failures
 
 
@@ -46,8 +48,8 @@ def _penalise(values: Tensor, rows: list[tuple[int, Row]]) -> None:
                 cost = request.presence_penalty * (count > 0) + request.frequency_penalty * count
                 penalties.append((request.repetition_penalty, cost))
     if places:
-        at = tuple(torch.tensor(places, device=values.device).T)
-        factor, costs = values.new_tensor(penalties).T
+        at = tuple(upload(places, values.device).T)
+        factor, costs = upload(penalties, values.device, values.dtype).T
         seen = values[at]
         values[at] = torch.where(seen < 0, seen * factor, seen / factor) - costs
 
@@ -83,7 +85,7 @@ def _run_step_control(control: StepControl, place: int, values: Tensor, rows: li
                 row.states.append(control.start(row.job.scope))
             cut = len(row.job.prompt_ids)
             views.append(RowView(row.tokens[:cut], row.tokens[cut:], row.states[place]))
-        at = [b for b, _ in rows], slice(rows[0][1].job.scope.vocabulary.size)
+        at = upload([b for b, _ in rows], values.device), slice(rows[0][1].job.scope.vocabulary.size)
         given = values[at]
         adjusted = control.adjust(given, views)
         if not isinstance(adjusted, Tensor) or adjusted.shape != given.shape:

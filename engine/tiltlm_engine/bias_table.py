@@ -9,6 +9,7 @@ from tiltlm_engine.bias_rows import BiasRow
 from tiltlm_engine.row import Row
 from tiltlm_kernels import BiasRows
 from tiltlm_kernels.bias import mask_words
+from tiltlm_kernels.transfer import upload
 
 FIRST_SIZE = 16
 
@@ -33,7 +34,7 @@ class BiasTable:
             if row.used_words:
                 used[b] = row.used_words.mask
         parts = (places, scale, once, used.view(np.int32))
-        return BiasRows(self._table, *(torch.from_numpy(part).to(self._table.device) for part in parts))
+        return BiasRows(self._table, *(upload(part, self._table.device) for part in parts))
 
     def _load(self, needed: dict[BiasRow, None]) -> None:
         if len(needed) > len(self._table):
@@ -42,5 +43,6 @@ class BiasTable:
             place = len(self._places)
             if place == len(self._table):
                 place = self._places.pop(next(old for old in self._places if old not in needed))
-            self._table[place].zero_()[bias.tokens] = bias.values.to(self._table.device)
+            tokens = bias.tokens if isinstance(bias.tokens, slice) else upload(bias.tokens, self._table.device)
+            self._table[place].zero_()[tokens] = upload(bias.values, self._table.device)
             self._places[bias] = place

@@ -1,6 +1,5 @@
 """The fused draws of a batch, and the log-probabilities of the rows that ask for them."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,31 +15,37 @@ from tiltlm_engine.row import Drawn, Row
 from tiltlm_kernels import BiasRows, sample, sample_pair
 from tiltlm_kernels.settings import divisor
 from tiltlm_kernels.torch_scores import biased_scores, drop_nan_
+from tiltlm_kernels.transfer import download, upload
 
 
 def draw_tokens(logits: Tensor, rows: Sequence[Row], bias: BiasRows, backend: str | None) -> list[Drawn]:
     """PPLM's rows stand last, and their steered logits follow all the clean ones."""
     plans = [row.job.plan for row in rows if isinstance(row.job.plan, PplmPlan)]
-    if not plans:
-        return _draw_plain(logits, rows, bias, backend)
-    cut = len(rows) - len(plans)
-    plain = _draw_plain(logits[:cut], rows[:cut], bias.select(slice(cut)), backend) if cut else []
-    clean, steered = logits[cut:].chunk(2)
-    return plain + _draw_pairs(clean, steered, rows[cut:], plans, bias.select(slice(cut, None)), backend)
+    cut, parts = len(rows) - len(plans), []
+    if cut:
+        parts.append((rows[:cut], _draw_plain(logits[:cut], rows[:cut], bias.select(slice(cut)), backend)))
+    if plans:
+        clean, steered = logits[cut:].chunk(2)
+        parts.append(
+            (rows[cut:], _draw_pairs(clean, steered, rows[cut:], plans, bias.select(slice(cut, None)), backend))
+        )
+    read = iter(download([tensor for _, tensors in parts for tensor in tensors]))  # a step's one wait for the device
+    return [drawn for own, tensors in parts for drawn in _unpacked(own, *(next(read) for _ in tensors))]
 
 
-def _draw_plain(logits: Tensor, rows: Sequence[Row], bias: BiasRows, backend: str | None) -> list[Drawn]:
+def _draw_plain(logits: Tensor, rows: Sequence[Row], bias: BiasRows, backend: str | None) -> list[Tensor]:
+    """The tokens [rows, 1], and the log-probabilities if any row asks."""
     uniform, temperature, top_k, top_p = _uploaded([_settings(row) for row in rows], logits.device)
     ids = sample(logits, uniform, bias=bias, temperature=temperature, top_k=top_k.int(), top_p=top_p, backend=backend)
-    drawn = [Drawn(token) for token in ids.tolist()]
-    if at := _asking(rows):
-        _report_logprobs(drawn, rows, at, _tempered(logits[at], bias.select(at), temperature[at]))
-    return drawn
+    if (at := _asking(rows, logits.device)) is None:
+        return [ids[:, None]]
+    return [ids[:, None], *_logprobs(rows, ids[at], _tempered(logits[at], bias.select(at), temperature[at]))]
 
 
 def _draw_pairs(
     clean: Tensor, steered: Tensor, rows: Sequence[Row], plans: list[PplmPlan], bias: BiasRows, backend: str | None
-) -> list[Drawn]:
+) -> list[Tensor]:
+    """As above, with both candidates after each token."""
     settings = [_pair_settings(row, plan) for row, plan in zip(rows, plans, strict=True)]
     first, temperature, top_k, top_p, second, gm_scale, direction, min_change = _uploaded(settings, clean.device)
     # A row with no lexicon always keeps its steered candidate, so any valences will do for it.
@@ -62,17 +67,23 @@ def _draw_pairs(
         candidates=candidates,
         backend=backend,
     )
-    drawn = [
-        Drawn(token, choice=_choice(plan, token, *pair) if row.job.traced else None)
-        for row, plan, (token, *pair) in zip(
-            rows, plans, torch.cat([ids[:, None], candidates], 1).tolist(), strict=True
-        )
-    ]
-    if at := _asking(rows):
-        own, share = bias.select(at), gm_scale[at, None]
-        tempered, plain = _tempered(steered[at], own, temperature[at]), _tempered(clean[at], own, None)
-        fused = (tempered * share).where(share > 0, 0) + (plain * (1 - share)).where(share < 1, 0)
-        _report_logprobs(drawn, rows, at, fused)
+    tokens = torch.cat([ids[:, None], candidates], 1)
+    if (at := _asking(rows, clean.device)) is None:
+        return [tokens]
+    own, share = bias.select(at), gm_scale[at, None]
+    tempered, plain = _tempered(steered[at], own, temperature[at]), _tempered(clean[at], own, None)
+    fused = (tempered * share).where(share > 0, 0) + (plain * (1 - share)).where(share < 1, 0)
+    return [tokens, *_logprobs(rows, ids[at], fused)]
+
+
+def _unpacked(rows: Sequence[Row], tokens: list[list[int]], *logprobs: list[Any]) -> list[Drawn]:
+    drawn, reports = [], zip(*logprobs, strict=True)
+    for row, (token, *pair) in zip(rows, tokens, strict=True):
+        plan, count = row.job.plan, row.job.request.logprobs
+        choice = _choice(plan, token, *pair) if isinstance(plan, PplmPlan) and row.job.traced else None
+        own, values, ids = (0.0, (), ()) if count is None else next(reports)
+        best = tuple(x for x in zip(ids[:count], values[:count], strict=True) if x[1] > -math.inf) if count else ()
+        drawn.append(Drawn(token, own, best, choice))
     return drawn
 
 
@@ -93,7 +104,7 @@ def _uploaded(settings: list[tuple[Any, ...]], device: torch.device) -> Tensor:
     """[settings, rows] in one upload. Each starts on 16 bytes, since Triton compiles anew for another alignment."""
     packed = np.zeros((len(settings[0]), len(settings) + -len(settings) % 4), np.float32)
     packed[:, : len(settings)] = np.transpose(settings)
-    return torch.from_numpy(packed).to(device)[:, : len(settings)]
+    return upload(packed, device)[:, : len(settings)]
 
 
 def _choice(plan: PplmPlan, token: int, unsteered: int, steered: int) -> Choice:
@@ -102,8 +113,9 @@ def _choice(plan: PplmPlan, token: int, unsteered: int, steered: int) -> Choice:
     return Choice("unsteered" if token == unsteered else "steered", unsteered, steered, *valences)
 
 
-def _asking(rows: Sequence[Row]) -> list[int]:
-    return [b for b, row in enumerate(rows) if row.job.request.logprobs is not None]
+def _asking(rows: Sequence[Row], device: torch.device) -> Tensor | None:
+    places = [b for b, row in enumerate(rows) if row.job.request.logprobs is not None]
+    return upload(places, device) if places else None
 
 
 def _tempered(logits: Tensor, bias: BiasRows, temperature: Tensor | None) -> Tensor:
@@ -112,10 +124,7 @@ def _tempered(logits: Tensor, bias: BiasRows, temperature: Tensor | None) -> Ten
     return scores if temperature is None else scores.div_(divisor(temperature[:, None]))
 
 
-def _report_logprobs(drawn: list[Drawn], rows: Sequence[Row], at: list[int], scores: Tensor) -> None:
-    logprobs, counts = scores.log_softmax(1), [rows[b].job.request.logprobs or 0 for b in at]
-    own = logprobs[range(len(at)), [drawn[b].token for b in at]].tolist()
-    values, tokens = (part.tolist() for part in logprobs.topk(max(counts)))
-    for place, (b, count) in enumerate(zip(at, counts, strict=True)):
-        best = zip(tokens[place][:count], values[place][:count], strict=True)
-        drawn[b] = dataclasses.replace(drawn[b], logprob=own[place], best=tuple(x for x in best if x[1] > -math.inf))
+def _logprobs(rows: Sequence[Row], drawn: Tensor, scores: Tensor) -> list[Tensor]:
+    """Of the drawn tokens, and of the best ones, with their ids."""
+    logprobs, most = scores.log_softmax(1), max(row.job.request.logprobs or 0 for row in rows)
+    return [logprobs.gather(1, drawn.clamp(min=0)[:, None])[:, 0], *logprobs.topk(most)]

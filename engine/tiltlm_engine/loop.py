@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections import OrderedDict
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from tiltlm_engine.errors import RequestError
 from tiltlm_engine.heads.identity import ModelIdentity
 from tiltlm_engine.job import Job, JobMaker
 from tiltlm_engine.model.fast_path import FastPath
-from tiltlm_engine.model.loading import build_runner, model_positions
+from tiltlm_engine.model.loading import Settings, build_runner, model_positions
 from tiltlm_engine.model.output_head import logit_width
 from tiltlm_engine.request import Request
 from tiltlm_engine.results import Chunk, Completion, Stats
@@ -24,24 +24,12 @@ from tiltlm_engine.row import Drawn, Row
 from tiltlm_engine.vocabulary import Vocabulary
 
 
-@dataclass(frozen=True)
-class LoopSettings:
-    device: torch.device
-    dtype: torch.dtype
-    backend: str | None
-    max_batch: int
-    cache_memory: int | None
-    allow_paths: bool
-
-
 class Loop:
-    def __init__(self, model: Any, tokenizer: Any, settings: LoopSettings) -> None:
+    def __init__(self, model: Any, tokenizer: Any, settings: Settings) -> None:
         self.settings = settings
         vocabulary = Vocabulary(tokenizer, model.get_output_embeddings().weight.shape[0])
         self.vocabulary, self.positions = vocabulary, model_positions(model)
-        self.runner = build_runner(
-            model, vocabulary.size, settings.device, settings.dtype, settings.max_batch, settings.cache_memory
-        )
+        self.runner = build_runner(model, vocabulary.size, settings)
         identity = None
         if isinstance(self.runner, FastPath):
             decoder = self.runner.decoder
@@ -58,6 +46,7 @@ class Loop:
         self._waiting: OrderedDict[int, Job] = OrderedDict()
         self._running: list[Row] = []
         self._generated = 0
+        self.after: Callable[[str], None] = lambda part: None  # told as each part of a step ends, to time it
 
     @property
     def handles(self) -> list[int]:
@@ -85,14 +74,19 @@ class Loop:
             return []
         try:
             rows, logits = self.runner.forward(self._running)
+            self.after("model")
             if logits is None:
                 return []
+            if isinstance(self.runner, FastPath):
+                logits = self.runner.steer(rows, logits)
             steered = rows[2 * len(rows) - len(logits.values) :]  # these have two rows of logits
             values, failures = adjust_logits(logits, rows + steered, self._eos)
             bias = self._biases.for_batch(rows)
             if isinstance(self.runner, FastPath):
                 values = self.runner.look_ahead(rows, values, bias, self._eos)
+            self.after("controls")
             drawn = draw_tokens(values, rows, bias, self.settings.backend)
+            self.after("draw")
         except Exception as error:  # out of memory, say: the batch is lost, and the queue goes on
             logging.getLogger("tiltlm").debug("a step failed", exc_info=True)
             failure = RequestError(None, f"the model failed on this request's batch: {error!r}", "model_failed")

@@ -1,15 +1,11 @@
 """The two operations: each checks its arguments and hands them to a back end."""
 
-import importlib.util
-from types import ModuleType
-
 import torch
 from torch import Tensor
 
+from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.bias import BiasRows, as_bias_rows, dense_rows
 from tiltlm_kernels.settings import MAX_VOCAB, Sampling, Setting, Threshold, per_row
-
-BACKENDS = ("triton", "torch")
 
 
 def sample(
@@ -84,21 +80,6 @@ def sample_pair(
     if candidates is not None:
         candidates.copy_(drawn)
     return ids
-
-
-def load_backend(backend: str | None, device: torch.device) -> ModuleType:
-    """The module that implements both operations. Triton is imported only if it is chosen."""
-    if backend is None:
-        backend = "triton" if device.type == "cuda" and importlib.util.find_spec("triton") else "torch"
-    if backend not in BACKENDS:
-        raise ValueError(f"backend must be 'triton' or 'torch', not {backend!r}")
-    try:
-        module = importlib.import_module(f"tiltlm_kernels.{backend}_backend")
-    except ModuleNotFoundError as error:
-        raise ValueError(f"backend {backend!r} needs the package {error.name}") from error
-    if backend == "triton" and device.type != "cuda" and not module.INTERPRETED:
-        raise ValueError(f"backend 'triton' runs on CUDA, or on {device.type} with TRITON_INTERPRET=1 set")
-    return module
 
 
 def _checked_logits(name: str, logits: Tensor) -> Tensor:

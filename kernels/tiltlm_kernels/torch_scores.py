@@ -3,7 +3,6 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tiltlm_kernels.bias import MASK_BITS, BiasRows
@@ -12,27 +11,30 @@ from tiltlm_kernels.bias import MASK_BITS, BiasRows
 def biased_scores(logits: Tensor, bias: BiasRows, scores: Tensor) -> Tensor:
     """Write logits plus bias into float32 `scores`, and -inf into any columns that it has to spare."""
     vocab = logits.shape[1]
-    filled = (bias.rows >= 0) & (bias.scale != 0)  # [B, S]
-    scores[:, vocab:] = -math.inf
-    torch.add(logits, _summed_bias(bias, filled), out=scores[:, :vocab])
-    if (bias.once & filled).any():
-        _rescore_used(scores, logits, bias, filled)
+    scores[:, vocab:].fill_(-math.inf)
+    (add_each_term_ if logits.is_cpu else add_all_terms_)(scores[:, :vocab].copy_(logits), logits, bias)
     return scores
 
 
-def _summed_bias(bias: BiasRows, filled: Tensor) -> Tensor:
-    """Float32: [V] if all rows have the same single term or none, else [B, V]."""
-    table, rows, scale = bias.table, bias.rows[filled], bias.scale[filled]
-    if not len(rows):
-        return scale.new_zeros(table.shape[1])
-    terms = filled.sum(1, dtype=torch.int32)
-    if (terms == 1).all() and (rows == rows[0]).all() and (scale == scale[0]).all():
-        return scale[0] * table[rows[0]].float()
-    if table.dtype != torch.float32:
-        needed, rows = rows.unique(return_inverse=True)
-        table = table[needed].float()
-    # One pass gathers, scales and sums each row's table rows.
-    return F.embedding_bag(rows, table, (terms.cumsum(0) - terms).to(rows.dtype), mode="sum", per_sample_weights=scale)
+def add_each_term_(scores: Tensor, logits: Tensor, bias: BiasRows) -> None:
+    """The least work, and no temporary as large as the scores. It reads the bias's settings on the host."""
+    filled = (bias.rows >= 0) & (bias.scale != 0)  # [B, S]
+    for rows, scales in zip(bias.rows.where(filled, -1).T.tolist(), bias.scale.T.tolist(), strict=True):
+        terms = list(zip(rows, scales, strict=True))
+        for own, (row, scale) in [(scores, terms[0])] if len(set(terms)) == 1 else zip(scores, terms, strict=True):
+            if row >= 0:
+                own.add_(bias.table[row], alpha=scale)
+    if (bias.once & filled).any():
+        _rescore_used(scores, logits, bias, filled)
+
+
+def add_all_terms_(scores: Tensor, logits: Tensor, bias: BiasRows) -> None:
+    """The same without a read, which would make the host wait for a GPU."""
+    bits = torch.arange(MASK_BITS, dtype=torch.int32, device=scores.device)
+    used = (bias.used[:, :, None] >> bits & 1).flatten(1)[:, : scores.shape[1]].bool()
+    for rows, scale, once in zip(bias.rows.T, bias.scale.T[:, :, None], bias.once.T[:, :, None], strict=True):
+        term = scale * bias.table[rows.clamp(min=0)]
+        scores += term.masked_fill_((rows[:, None] < 0) | (scale == 0) | (once & used & (term > 0)), 0)
 
 
 def _rescore_used(scores: Tensor, logits: Tensor, bias: BiasRows, filled: Tensor) -> None:

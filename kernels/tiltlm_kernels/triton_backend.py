@@ -1,18 +1,15 @@
 """Both operations in Triton: a scan over the logits, then a finish for each row. Nothing here syncs with the host."""
 
-import contextlib
-
 import torch
 import triton
 from torch import Tensor
 
+from tiltlm_kernels.backends import launching_on
 from tiltlm_kernels.bias import BiasRows
 from tiltlm_kernels.settings import Sampling, Threshold
 from tiltlm_kernels.triton_args import Choice, Inputs, Summary
 from tiltlm_kernels.triton_finish import SMALL_K, finish_kernel
 from tiltlm_kernels.triton_scan import GROUP, TILE, scan_kernel
-
-INTERPRETED = not isinstance(scan_kernel, triton.JITFunction)
 
 
 def sample(logits: Tensor, uniform: Tensor, bias: BiasRows, sampling: Sampling) -> Tensor:
@@ -56,7 +53,7 @@ def _launch(inputs: Inputs, uniform: Tensor, choice: Choice | None) -> Tensor:
     slots = inputs.rows.shape[1]
     # The finish must compute the very scores that the scan saw, so neither may contract a multiply and an add.
     options = {"PAIR": choice is not None, "enable_fp_fusion": False}
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+    with launching_on(device):
         scan_kernel[rows, tiles](inputs, summary, slots, num_warps=16, **options)
         finish_kernel[(rows,)](
             inputs, summary, slots, uniform, drawn, choice, TILES=triton.next_power_of_2(tiles), num_warps=16, **options

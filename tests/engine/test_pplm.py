@@ -169,7 +169,7 @@ def test_a_window_of_five_moves_five_positions(side, moved):
     engine.submit(request(PPLM(token_ids=BAG, window=5, window_side=side), 20))
     engine.step()
     [held], cache = engine._loop.runner._held.values(), engine._loop.runner._cache
-    differences = held.steered[0, 1] - cache.read(0, torch.tensor([held.pages]))[1][:, :, :20]
+    differences = held.layout.steered[0, 1, :, :, :20] - cache.read(0, torch.tensor([held.pages]))[1][:, :, :20]
     assert (differences[0, :, :19].abs().amax((0, 2)) > 0).nonzero()[:, 0].tolist() == list(moved)
 
 

@@ -53,6 +53,7 @@ class EngineFlags:
     backend: Annotated[str | None, Option(help="triton or torch. Default: Triton on CUDA.")] = None
     max_batch: Annotated[int | None, Option(help="Rows decoded together. Default: 64, or 256 on CUDA.")] = None
     cache_memory: Annotated[str | None, Option(help="The KV cache's budget, such as 2GiB.")] = None
+    cuda_graphs: Annotated[bool, Option(help="Replay steps as CUDA graphs.")] = True
 
     def load(self) -> "Engine":
         from tiltlm.engine import Engine

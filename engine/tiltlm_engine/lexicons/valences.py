@@ -10,6 +10,7 @@ from tiltlm_engine.errors import RequestError
 from tiltlm_engine.lexicons.lexicon import Lexicon, embedded_lexicon
 from tiltlm_engine.model.output_head import logit_width
 from tiltlm_engine.vocabulary import Vocabulary
+from tiltlm_kernels.transfer import upload
 
 NEUTRAL = 0.5
 DIRECTIONS = {"positive": 1.0, "negative": -1.0}
@@ -36,5 +37,5 @@ def token_valences(vocabulary: Vocabulary, lexicon: Lexicon) -> Tensor:
 def stacked(valences: Sequence[Tensor], device: torch.device) -> Tensor:
     """[rows, width]. Rows that all share one lexicon share its memory."""
     if all(own is valences[0] for own in valences):
-        return valences[0].to(device).expand(len(valences), -1)
-    return torch.stack(list(valences)).to(device)
+        return upload(valences[0], device).expand(len(valences), -1)
+    return upload(torch.stack(list(valences)), device)

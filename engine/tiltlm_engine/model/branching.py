@@ -10,6 +10,7 @@ from torch import Tensor
 from tiltlm_engine.model.attention import visible
 from tiltlm_engine.model.cache import PagedCache, length_class, page_table, pages_for
 from tiltlm_engine.model.held import Held
+from tiltlm_kernels.transfer import upload
 
 
 class Branching:
@@ -20,7 +21,7 @@ class Branching:
     ) -> None:
         self._cache, device = cache, cache.keys.device
         lengths = [held.cached for held, count in zip(rows, counts, strict=True) for _ in range(count)]
-        self.positions = torch.tensor(lengths, device=device)
+        self.positions = upload(lengths, device)
         layers, _, kv_heads, _, head_dim = cache.values.shape
         self.keys, self.values = cache.keys.new_empty(2, len(lengths), layers, kv_heads, head_dim)
 
@@ -49,14 +50,14 @@ class _Group:
 
     def __init__(self, rows: list[tuple[Held, int, int]], windows: set[int | None], device: torch.device) -> None:
         self.longest = max(held.cached for held, _, _ in rows)
-        self.pages = page_table([held.pages for held, _, _ in rows], pages_for(self.longest), device)
+        self.pages = upload(page_table([held.pages for held, _, _ in rows], pages_for(self.longest)), device)
         lengths, firsts, counts = torch.tensor([(held.cached, *rest) for held, *rest in rows]).T[:, :, None]
         steps, cached = torch.arange(int(counts.max())), torch.arange(self.longest)
-        self.places = (firsts + steps.minimum(counts - 1)).to(device)  # [R, Q]
-        self.real = (steps < counts).flatten().nonzero()[:, 0].to(device)
+        self.places = upload(firsts + steps.minimum(counts - 1), device)  # [R, Q]
+        self.real = upload((steps < counts).flatten().nonzero()[:, 0], device)
         self.tokens = self.places.flatten()[self.real]
         itself = (steps[:, None] == steps).expand(len(rows), 1, -1, -1)
         self.masks = {}
         for window in windows:
             seen = (visible(cached, lengths, window) & (cached < lengths))[:, None, None]
-            self.masks[window] = torch.cat([seen.expand(-1, -1, len(steps), -1), itself], 3).to(device)
+            self.masks[window] = upload(torch.cat([seen.expand(-1, -1, len(steps), -1), itself], 3), device)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-PAGE = 16  # tokens
+from tiltlm_kernels.attention import PAGE
+from tiltlm_kernels.transfer import upload
 
 
 def pages_for(tokens: int) -> int:
@@ -18,9 +19,9 @@ def length_class(tokens: int) -> int:
     return (max(pages_for(tokens), 4) - 1).bit_length()
 
 
-def page_table(rows: Sequence[list[int]], width: int, device: torch.device) -> Tensor:
-    """[rows, width]: each row's pages, cut to that many or padded with its first."""
-    return torch.tensor([(pages + pages[:1] * width)[:width] for pages in rows], device=device)
+def page_table(rows: Sequence[list[int]], width: int) -> Tensor:
+    """[rows, width], on the host: each row's pages, cut to that many or padded with its first."""
+    return torch.tensor([(pages + pages[:1] * width)[:width] for pages in rows])
 
 
 class PagedCache:
@@ -44,7 +45,7 @@ class PagedCache:
         """New pages. They are zeroed, because a NaN left by an earlier row would survive a weight of 0."""
         pages = [heapq.heappop(self._free) for _ in range(count)]
         if pages:
-            index = torch.tensor(pages, device=self.keys.device)
+            index = upload(pages, self.keys.device)
             self.keys.index_fill_(1, index, 0)
             self.values.index_fill_(1, index, 0)
         return self.share(pages)

@@ -60,7 +60,10 @@ class Decoder:
 
     def hidden_states(self, tokens: Tensor, attention: Attend, wanted: Tensor | slice) -> Tensor:
         """Run `tokens` [T] into the cache. Gives the states, after the final norm, of those at `wanted`."""
-        x = self.positioned(self.embedding[tokens], attention.positions)
+        return self.embedded_states(self.embedding[tokens], attention, wanted)
+
+    def embedded_states(self, inputs: Tensor, attention: Attend, wanted: Tensor | slice) -> Tensor:
+        x = self.positioned(inputs, attention.positions).clone()
         turn = self.rotation(attention.positions)
         for number, layer in enumerate(self.layers):
             q, k, v = self.split_heads(layer.qkv(layer.attention_norm(x)))

@@ -12,8 +12,10 @@ from tiltlm_engine.job import Job
 from tiltlm_engine.model.attention import Attention, Span
 from tiltlm_engine.model.cache import PAGE, PagedCache, pages_for
 from tiltlm_engine.model.decoder import Decoder
+from tiltlm_engine.model.graphs import Graphs
 from tiltlm_engine.model.held import Held
 from tiltlm_engine.model.output_head import Logits, OutputHead
+from tiltlm_engine.model.replayed import check_graphs, replayed_states
 from tiltlm_engine.model.runner import check_fits
 from tiltlm_engine.model.trials import keep_winners, try_candidates
 from tiltlm_engine.pplm.caches import pplm_copies
@@ -21,6 +23,9 @@ from tiltlm_engine.pplm.member import Member
 from tiltlm_engine.pplm.steps import Steering
 from tiltlm_engine.row import Row
 from tiltlm_kernels import BiasRows
+from tiltlm_kernels.transfer import upload
+
+CPU_PREFILL_TOKENS, GPU_PREFILL_TOKENS = 512, 4096  # a step
 
 
 @dataclass
@@ -35,21 +40,27 @@ class _SharedPrompt:
 class FastPath:
     """A row is promised all its pages when it is admitted, so none is ever evicted; it takes them as it grows."""
 
-    def __init__(self, decoder: Decoder, head: OutputHead, memory: int, most_pages: int, prefill_tokens: int) -> None:
-        self.decoder, self._head, self._prefill_tokens = decoder, head, prefill_tokens
+    def __init__(
+        self, decoder: Decoder, head: OutputHead, memory: int, most_pages: int, graphs: Graphs, backend: str
+    ) -> None:
+        self.decoder, self.head, self.graphs, self._backend = decoder, head, graphs, backend
+        self._prefill_tokens = CPU_PREFILL_TOKENS if decoder.embedding.is_cpu else GPU_PREFILL_TOKENS
         like, shape = decoder.embedding, (len(decoder.layers), decoder.kv_heads, decoder.head_dim)
         self._page_bytes = 2 * PAGE * shape[0] * shape[1] * shape[2] * like.element_size()
         self._cache = PagedCache(min(memory // self._page_bytes, most_pages), *shape, like.dtype, like.device)
-        self._steering = Steering(decoder, head, self._cache)
+        self._steering = Steering(decoder, head, self._cache, graphs, backend)
         self._no_states = like.new_zeros(like.shape[1], dtype=torch.float32)
         self._held: dict[Row, Held] = {}
         self._prompts: dict[Job, _SharedPrompt] = {}
         self.cache_bytes_total = self._cache.pages * self._page_bytes
         self.prompt_tokens = 0
+        if graphs.enabled and self._cache.pages:
+            with torch.inference_mode():
+                check_graphs(graphs, decoder, self._cache)
 
     @property
     def cache_bytes_used(self) -> int:
-        steered = sum(held.steered.nbytes for held in self._held.values() if held.steered is not None)
+        steered = sum(layout.bytes for layout in {held.layout for held in self._held.values() if held.layout})
         return (self._cache.pages - self._cache.free_pages) * self._page_bytes + steered
 
     def check(self, job: Job) -> None:
@@ -79,16 +90,19 @@ class FastPath:
             states |= self._run(spans)
         if not states:
             return [], None
+        due = sorted(states, key=lambda row: isinstance(row.job.plan, PplmPlan))
+        for row in due:
+            self._held[row].state = states[row]
+        return due, self.head(torch.stack([states[row] for row in due]))
+
+    def steer(self, rows: Sequence[Row], logits: Logits) -> Logits:
+        """The logits, followed by PPLM's steered ones for the last rows."""
         members = [
-            Member(row, row.job.plan, self._held[row], state)
-            for row, state in states.items()
-            if isinstance(row.job.plan, PplmPlan)
+            Member(row, row.job.plan, held, held.state)
+            for row in rows
+            if isinstance(row.job.plan, PplmPlan) and (held := self._held[row]).state is not None
         ]
-        due = [row for row in states if not isinstance(row.job.plan, PplmPlan)] + [member.row for member in members]
-        logits = self._head(torch.stack([states[row] for row in due]))
-        if members:
-            logits = logits.followed_by(self._steering.step(members, logits.values[-len(members) :]))
-        return due, logits
+        return logits.followed_by(self._steering.step(members, logits.values[-len(members) :])) if members else logits
 
     def look_ahead(self, rows: Sequence[Row], logits: Tensor, bias: BiasRows, eos: frozenset[int]) -> Tensor:
         trying = {
@@ -97,7 +111,7 @@ class FastPath:
             if isinstance(row.job.plan, LookaheadPlan)
         }
         if trying:
-            at, logits = list(trying), logits.float()
+            at, logits = upload(list(trying), logits.device), logits.float()
             logits[at] = try_candidates(
                 self.decoder, self._cache, list(trying.values()), logits[at], bias.select(at), eos
             )
@@ -125,9 +139,11 @@ class FastPath:
             wanted += range(len(tokens) - counts[-1], len(tokens))
 
         decoder, device = self.decoder, self.decoder.embedding.device
-        attention = Attention(self._cache, list(spans.values()), decoder.heads, decoder.windows)
-        places = torch.tensor(wanted, dtype=torch.int64, device=device)
-        hidden = decoder.hidden_states(torch.tensor(tokens, device=device), attention, places)
+        if self.graphs.enabled and len(wanted) == len(tokens) == len(spans):
+            hidden = replayed_states(self.graphs, decoder, self._cache, tokens, list(spans.values()))
+        else:
+            attention = Attention(self._cache, list(spans.values()), decoder.heads, decoder.windows, self._backend)
+            hidden = decoder.hidden_states(upload(tokens, device), attention, upload(wanted, device, torch.int64))
 
         newest = {}
         for (row, span), states in zip(spans.items(), hidden.split(counts), strict=True):

@@ -4,6 +4,7 @@ import copy
 import itertools
 import os
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,16 +14,28 @@ from tiltlm_engine.model.cache import pages_for
 from tiltlm_engine.model.families import build_decoder, fits_fast_path
 from tiltlm_engine.model.fast_path import FastPath
 from tiltlm_engine.model.general_path import GeneralPath
+from tiltlm_engine.model.graphs import Graphs, cuda_recorder
 from tiltlm_engine.model.linear import cpu_has_bfloat16
 from tiltlm_engine.model.output_head import OutputHead
 from tiltlm_engine.model.runner import Runner
 from tiltlm_engine.pplm.caches import pplm_copies
+from tiltlm_kernels.backends import backend_name
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 CPU_CACHE_MEMORY = 4 << 30
-GPU_CACHE_SHARE = 0.6  # of the memory that is free once the weights are in
-PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}  # a step
+GPU_CACHE_SHARE = 0.5  # of the memory that is free once the weights are in; PPLM's copies take theirs from the rest
 UNLIMITED_POSITIONS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    dtype: torch.dtype
+    backend: str | None
+    max_batch: int
+    cache_memory: int | None
+    allow_paths: bool
+    cuda_graphs: bool
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
@@ -90,11 +103,9 @@ def model_positions(model: Any) -> int:
     return positions if positions and positions > 0 else UNLIMITED_POSITIONS
 
 
-def build_runner(
-    model: Any, vocab: int, device: torch.device, dtype: torch.dtype, max_batch: int, memory: int | None
-) -> Runner:
+def build_runner(model: Any, vocab: int, settings: Settings) -> Runner:
     """The model itself is only read."""
-    positions = model_positions(model)
+    positions, device, dtype, memory = model_positions(model), settings.device, settings.dtype, settings.cache_memory
     if not fits_fast_path(model):
         own = _own_copy(model, device, dtype)
         return GeneralPath(own, vocab, positions, memory or _default_memory(device))
@@ -105,8 +116,12 @@ def build_runner(
     decoder = build_decoder(model, place)
     weight = decoder.embedding if decoder.tied else place(model.get_output_embeddings().weight)
     head = OutputHead(weight, vocab, kept=decoder.tied)
-    most_pages = max_batch * (pplm_copies(dtype) * pages_for(positions) + 1)
-    return FastPath(decoder, head, memory or _default_memory(device), most_pages, PREFILL_TOKENS[device.type])
+    most_pages = settings.max_batch * (pplm_copies(dtype) * pages_for(positions) + 1)
+    backend = backend_name(settings.backend, device)
+    graphs = Graphs(
+        cuda_recorder(device) if settings.cuda_graphs and (device.type, backend) == ("cuda", "triton") else None
+    )
+    return FastPath(decoder, head, memory or _default_memory(device), most_pages, graphs, backend)
 
 
 def from_pretrained(auto: Any, name: str | os.PathLike[str], **options: Any) -> Any:

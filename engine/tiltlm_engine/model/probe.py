@@ -3,19 +3,23 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from tiltlm_engine.model.attention import visible
+from tiltlm_engine.model.graphs import GraphInput
+from tiltlm_kernels.cache_update import Descent
 
 Gradients = tuple[Tensor, Tensor, Tensor]  # of q, k and v
 
 
 @dataclass(frozen=True)
-class WorkingCache:
+class WorkingCache(GraphInput):
     """Rows of like length in float32. A row's cached positions come first, and the last `tried` columns are scratch."""
 
+    resident = ("entries",)
     entries: Tensor  # [layers, keys and values, R, kv heads, columns, D]
     lengths: Tensor  # [R] cached positions
     tried: int  # tokens a row, each of which sees those before it
@@ -24,13 +28,15 @@ class WorkingCache:
         return WorkingCache(self.entries[:, :, :rows], self.lengths[:rows], self.tried)
 
 
-# A layer's gradient for its cached keys is weights.T @ vectors, and so is that for its values. Neither is ever formed.
-# Both factors have a row for each query of a key head: [R, kv heads, queries, columns] and [R, kv heads, queries, D].
-Factors = tuple[Tensor, Tensor]
-CacheUpdate = Callable[[int, Factors, Factors], None]  # the layer, and the factors for its keys and its values
+class CacheUpdate(Protocol):
+    """The gradient of cached keys is a sum of outer products, one for each query, and so is that of values."""
+
+    norms: Tensor
+
+    def __call__(self, layer: int, keys: Descent, values: Descent) -> None: ...
 
 
-class Probe:
+class Probe(GraphInput):
     """Tokens lie end to end, cache by cache and row by row. An update runs as the backward pass leaves a layer."""
 
     def __init__(
@@ -39,6 +45,13 @@ class Probe:
         self._parts = [_Part(cache, windows, updates[at] if updates else None) for at, cache in enumerate(caches)]
         self._sizes = [part.positions.numel() for part in self._parts]
         self.positions = torch.cat([part.positions.flatten() for part in self._parts])
+
+    @property
+    def updates(self) -> list[CacheUpdate]:
+        return [part.update for part in self._parts if part.update]
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+        return self.traced(layer, q, k, v, scale, window)[0]
 
     def traced(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
@@ -64,9 +77,9 @@ def _outer(weights: Tensor, vectors: Tensor) -> Tensor:
     return weights.mT * vectors if weights.shape[2] == 1 else weights.mT @ vectors
 
 
-class _Part:
+class _Part(GraphInput):
     def __init__(self, cache: WorkingCache, windows: set[int | None], update: CacheUpdate | None) -> None:
-        self._cache, self._update = cache, update
+        self._cache, self.update = cache, update
         lengths, device = cache.lengths[:, None], cache.lengths.device
         self.positions = lengths + torch.arange(cache.tried, device=device)  # [R, Q]
         cached = torch.arange(cache.entries.shape[4] - cache.tried, device=device)
@@ -100,8 +113,8 @@ class _Part:
             score_grad.addcmul_(weights, score_grad.sum(3, keepdim=True), value=-1)
             q_grad = (score_grad @ keys).mul_(scale)
             k_grad, v_grad = _outer(score_grad[..., -tried:], queries), _outer(weights[..., -tried:], grad)
-            if self._update:
-                self._update(layer, (score_grad, queries), (weights, grad))
+            if self.update:
+                self.update(layer, Descent(keys, score_grad, queries), Descent(values, weights, grad))
             return by_token(q_grad), by_token(k_grad), by_token(v_grad)
 
         return by_token(weights @ values), back

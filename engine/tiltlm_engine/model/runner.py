@@ -23,10 +23,7 @@ class Runner(Protocol):
         """Start up to `room` rows that the cache can see through to their end."""
 
     def forward(self, rows: Sequence[Row]) -> tuple[list[Row], Logits | None]:
-        """Advance the running rows. Gives those that are due a token, and their logits.
-
-        PPLM's rows come last, and their steered logits follow as further rows.
-        """
+        """Advance the running rows. Gives those that are due a token, and their logits. PPLM's rows come last."""
 
     def release(self, row: Row) -> None: ...
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 from torch import Tensor
@@ -9,55 +10,82 @@ from torch import Tensor
 from tiltlm_engine.model.cache import PagedCache, length_class
 from tiltlm_engine.model.decoder import Decoder
 from tiltlm_engine.model.gradients import traced_states
+from tiltlm_engine.model.graphs import GraphInput, Graphs
 from tiltlm_engine.model.output_head import Logits, OutputHead
-from tiltlm_engine.model.probe import Probe, WorkingCache
+from tiltlm_engine.model.probe import Probe
 from tiltlm_engine.pplm.caches import Group
 from tiltlm_engine.pplm.losses import HeadLoss, Losses
 from tiltlm_engine.pplm.member import Member
 from tiltlm_engine.pplm.update import Update
+from tiltlm_kernels.transfer import upload
+
+
+@dataclass(frozen=True)
+class _Pass(GraphInput):
+    inputs: Tensor  # [R, H]: the newest tokens, embedded
+    probe: Probe
+
+
+@dataclass(frozen=True)
+class _Iteration(_Pass):
+    losses: Losses
+    head_loss: HeadLoss | None
 
 
 class Steering:
-    def __init__(self, decoder: Decoder, output: OutputHead, cache: PagedCache) -> None:
-        self._decoder, self._output, self._cache = decoder, output, cache
+    def __init__(self, decoder: Decoder, output: OutputHead, cache: PagedCache, graphs: Graphs, backend: str) -> None:
+        self._decoder, self._output, self._cache, self._graphs, self._backend = decoder, output, cache, graphs, backend
 
     def step(self, members: Sequence[Member], clean: Tensor) -> Logits:
         """The steered logits of rows whose newest token has just run on the clean cache and given `clean`."""
         ordered = sorted(members, key=lambda member: (_kind(member), -member.iterations))
-        groups = [Group(self._cache, list(alike)) for _, alike in itertools.groupby(ordered, _kind)]
-        cleans = {group: copy for group in groups if (copy := group.clean())}
-        place = {member: at for at, member in enumerate(members)}
+        groups = [Group(self._cache, list(x), self._graphs.enabled) for _, x in itertools.groupby(ordered, _kind)]
+        places = {member: at for at, member in enumerate(members)}
         # Rows leave as their iterations run out. Those that stay are always the first of their group.
         for done, until in itertools.pairwise(sorted({0, *(member.iterations for member in members)})):
             staying = [(group, sum(member.iterations >= until for member in group.members)) for group in groups]
-            rows = [place[member] for member in ordered if member.iterations >= until]
-            self._descend([entry for entry in staying if entry[1]], cleans, clean[rows], until - done)
+            rows = upload([places[x] for group, count in staying for x in group.members[:count]], clean.device)
+            self._descend([entry for entry in staying if entry[1]], clean.index_select(0, rows), until - done)
 
-        probe = Probe([group.steered for group in groups], self._decoder.windows)
-        states, _ = traced_states(self._decoder, self._embedded(ordered), probe)
+        seated = [member for group in groups for member in group.members]
+        last = _Pass(self._embedded(seated), Probe([group.steered for group in groups], self._decoder.windows))
+        [states] = self._graphs.run("PPLM's last pass", self._run, last)
         for group in groups:
             group.store()
-        rank = {member: at for at, member in enumerate(ordered)}
-        return self._output(states[[rank[member] for member in members]])
+        seats = {member: at for at, member in enumerate(seated)}
+        return self._output(states[upload([seats[member] for member in members], states.device)])
 
-    def _descend(
-        self, groups: list[tuple[Group, int]], cleans: dict[Group, WorkingCache], clean: Tensor, iterations: int
-    ) -> None:
-        decoder = self._decoder
+    def _descend(self, groups: list[tuple[Group, int]], clean: Tensor, iterations: int) -> None:
+        windows, head_loss = self._decoder.windows, None
         members = [member for group, count in groups for member in group.members[:count]]
-        updates = [Update(group, count) for group, count in groups]
-        probe = Probe([group.steered.first(count) for group, count in groups], decoder.windows, updates)
-        inputs, losses, head_loss = self._embedded(members), Losses(members, clean, self._output.vocab), None
-        if ahead := [cleans[group].first(count) for group, count in groups if group in cleans]:
-            judged = [member for member in members if member.horizon]
-            head_loss = HeadLoss(judged, decoder, self._embedding, Probe(ahead, decoder.windows))
+        updates = [
+            Update(group.members[:count], group.steered.entries.shape[4], group.norms[:count], self._backend)
+            for group, count in groups
+        ]
+        probe = Probe([group.steered.first(count) for group, count in groups], windows, updates)
+        if ahead := [group.clean.first(count) for group, count in groups if group.clean]:
+            head_loss = HeadLoss([member for member in members if member.horizon], Probe(ahead, windows))
+        iteration = _Iteration(self._embedded(members), probe, Losses(members, clean, self._output.vocab), head_loss)
+        norms = self._graphs.run("PPLM's iteration", self._iterate, iteration, iterations)
+        for update, own in zip(updates, norms, strict=True):
+            update.norms.copy_(own)
 
-        for _ in range(iterations):  # nothing in here reads a tensor's values on the host
-            states, back = traced_states(decoder, inputs, probe)
-            back(self._output.back(losses.gradient(self._output(states).values, states, head_loss)))
+    def _iterate(self, iteration: _Iteration) -> list[Tensor]:
+        """Nothing in here passes between host and device."""
+        states, back = traced_states(self._decoder, iteration.inputs, iteration.probe)
+        logprobs = self._output(states).values.float().log_softmax(1)
+        shares, judged = logprobs.exp(), None
+        if head := iteration.head_loss:
+            judged = head.gradient(self._decoder, self._embedding, shares[: head.rows], states[: head.rows])
+        back(self._output.back(iteration.losses.gradient(logprobs, shares, judged)))
+        return [update.norms for update in iteration.probe.updates]
+
+    def _run(self, last: _Pass) -> list[Tensor]:
+        return [self._decoder.embedded_states(last.inputs, last.probe, slice(None))]
 
     def _embedded(self, members: Sequence[Member]) -> Tensor:
-        return self._decoder.embedding[[member.row.tokens[-1] for member in members]]
+        embedding = self._decoder.embedding
+        return embedding[upload([member.row.tokens[-1] for member in members], embedding.device)]
 
     @cached_property
     def _embedding(self) -> OutputHead:
