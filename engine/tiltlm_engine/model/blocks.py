@@ -72,16 +72,14 @@ class GeluMlp:
         return self.down(self.up(x, gelu=True))
 
     def traced(self, x: Tensor) -> tuple[Tensor, Pullback]:
-        # The tanh GELU is x * sigmoid(a x + b x^3). Both directions share that sigmoid, where each would take a tanh.
+        # The tanh GELU is x * sigmoid(a x + b x^3). Its value and slope share that sigmoid, and only the slope is kept.
         inner = self.up(x).float()
-        gate = inner.square().mul_(GELU_B).add_(GELU_A).mul_(inner).sigmoid_()
-        opened = inner * gate
-
-        def back(grad: Tensor) -> Tensor:
-            slope = inner.square().mul_(3 * GELU_B).add_(GELU_A).mul_(opened).mul_(1 - gate).add_(gate)
-            return self.up.back(self.down.back(grad).mul_(slope))
-
-        return self.down(opened.to(x.dtype)), back
+        square = inner.square()
+        gate = (square * GELU_B).add_(GELU_A).mul_(inner).sigmoid_()
+        opened = inner.mul_(gate)
+        slope = square.mul_(3 * GELU_B).add_(GELU_A).mul_(opened)
+        slope = gate.lerp_(slope.new_ones(()), slope).to(x.dtype)
+        return self.down(opened.to(x.dtype)), lambda grad: self.up.back(self.down.back(grad).mul_(slope))
 
 
 @dataclass(frozen=True)
