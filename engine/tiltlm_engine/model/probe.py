@@ -1,11 +1,13 @@
 """Attention, forward and backward, for tokens that are tried on working copies of rows' caches."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tiltlm_engine.model.attention import visible
@@ -77,6 +79,22 @@ def _outer(weights: Tensor, vectors: Tensor) -> Tensor:
     return weights.mT * vectors if weights.shape[2] == 1 else weights.mT @ vectors
 
 
+def _mixed(weights: Tensor, cached: Tensor) -> Tensor:
+    """weights @ cached. With one query, a CPU does that twice as fast as a weighted sum of the rows where they lie."""
+    rows, heads, columns, head_dim = cached.shape
+    if not cached.is_cpu or weights.shape[2] > 1:
+        return weights @ cached
+    bags, span = _bags(rows * heads, columns, cached.stride(1) // head_dim)
+    lying = cached.as_strided((span, head_dim), (head_dim, 1))
+    sums = F.embedding_bag(bags, lying, mode="sum", per_sample_weights=weights.view(-1, columns))
+    return sums.view(rows, heads, 1, head_dim)
+
+
+@functools.lru_cache(16)
+def _bags(count: int, size: int, stride: int) -> tuple[Tensor, int]:
+    return (torch.arange(count)[:, None] * stride + torch.arange(size)).int(), (count - 1) * stride + size
+
+
 class _Part(GraphInput):
     def __init__(self, cache: WorkingCache, windows: set[int | None], update: CacheUpdate | None) -> None:
         self._cache, self.update = cache, update
@@ -111,10 +129,10 @@ class _Part(GraphInput):
             grad = by_key_head(grad)
             score_grad = (grad @ values.mT).mul_(weights)
             score_grad.addcmul_(weights, score_grad.sum(3, keepdim=True), value=-1)
-            q_grad = (score_grad @ keys).mul_(scale)
+            q_grad = _mixed(score_grad, keys).mul_(scale)
             k_grad, v_grad = _outer(score_grad[..., -tried:], queries), _outer(weights[..., -tried:], grad)
             if self.update:
                 self.update(layer, Descent(keys, score_grad, queries), Descent(values, weights, grad))
             return by_token(q_grad), by_token(k_grad), by_token(v_grad)
 
-        return by_token(weights @ values), back
+        return by_token(_mixed(weights, values)), back
