@@ -12,7 +12,7 @@ WORDS = {"calm": 0.9, "lake": 1.0, "road": 1.0, "key": 0.1, "secret": 0.0}
 @pytest.fixture(scope="module")
 def tokenizer():
     extended = tiny.tokenizer.__wrapped__()
-    extended.add_tokens([" not", " good", " bad"])
+    extended.add_tokens([" not", " good", " bad", " but"])
     return extended
 
 
@@ -49,21 +49,27 @@ def test_the_bias_fades_as_the_text_takes_the_sentiment(tokenizer, family):
     control = Valence("positive", lexicon=Lexicon(WORDS), strength=10)
     moved = shifts(tokenizer, control, " key lake road lake road lake a", "calm", family)
     gained = [0, -0.4, 0.1, 0.6, 1.1, 1.6, 2.1]
-    assert moved == pytest.approx([4 * min(max(1 - so_far / 3, 0.4), 1) for so_far in gained], abs=1e-3)
+    assert moved == pytest.approx([3 * min(max(1 - so_far / 3, 0.4), 1) for so_far in gained], abs=1e-3)
+
+
+@pytest.mark.parametrize(("valence", "shift"), [(0.6, 0.4), (0.7, 1.6), (0.8, 3.6), (1, 3.6), (0.4, -1.6), (0, -14.4)])
+def test_mild_words_hardly_move_and_opposed_ones_move_most(tokenizer, valence, shift):
+    control = Valence("positive", lexicon=Lexicon(WORDS | {"calm": valence}))
+    assert shifts(tokenizer, control, " a", "calm") == pytest.approx([shift], abs=1e-3)
 
 
 def test_a_negative_target_turns_the_bias_round(tokenizer):
     control = Valence("negative", lexicon=Lexicon(WORDS), strength=5)
-    assert shifts(tokenizer, control, " secret a", "calm") == pytest.approx([-2, -2 * (1 - 0.5 / 3)], abs=1e-3)
+    assert shifts(tokenizer, control, " secret a", "calm") == pytest.approx([-6, -6 * (1 - 0.5 / 3)], abs=1e-3)
 
 
 @pytest.mark.parametrize(("negation", "expected"), [(True, [1, -0.5, -0.5, -0.5, 1, -0.5, 1]), (False, [1] * 7)])
 def test_a_negation_holds_for_three_tokens_or_until_punctuation(tokenizer, negation, expected):
-    control = Valence("positive", lexicon=Lexicon(WORDS), strength=2.5, negation=negation)
+    control = Valence("positive", lexicon=Lexicon(WORDS), strength=1 / 0.3, negation=negation)
     assert shifts(tokenizer, control, " not a a a not. a", "calm") == pytest.approx(expected, abs=1e-3)
 
 
-@pytest.mark.parametrize(("word", "shift"), [("good", 0.168 * 1.9), ("bad", 0.168 * -2.5), ("not", -0.15)])
+@pytest.mark.parametrize(("word", "shift"), [("good", 0.3), ("bad", -1.2), ("not", -0.3), ("but", -0.25)])
 def test_the_embedded_lexicon_is_the_default(tokenizer, word, shift):
     assert shifts(tokenizer, Valence("positive", strength=1), " a", word) == pytest.approx([shift], abs=1e-3)
 

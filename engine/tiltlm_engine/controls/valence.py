@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from tiltlm_engine import checks
@@ -11,22 +12,25 @@ from tiltlm_engine.assets import LexiconSource, check_source
 from tiltlm_engine.controls.base import BiasControl, Scope, register_control
 from tiltlm_engine.lexicons.valences import DIRECTIONS, NEUTRAL
 
+FULL_LEAN = 0.3  # a word this far from neutral gets the whole bias
+OPPOSED = 4.0  # avoiding a word costs the text less fluency than bringing one in
 FULL_FADE, FLOOR = 3.0, 0.4
 NEGATIONS = frozenset(("not", "never", "no", "'t", "n't", "without", "cannot", "nor", "hardly"))
 NEGATION_VALENCE = 0.35  # VADER lists few of them, since its own program treats them by rule
+CONTRASTS, CONTRAST_BIAS = ("but", "however", "though", "although", "yet", "despite"), -0.25
 NEGATED_TOKENS, NEGATED_FACTOR = 3, -0.5
 
 
 @register_control("valence")
 @dataclass(frozen=True)
 class Valence(BiasControl):
-    """The bias is V - 0.5 toward a positive target, and 0.5 - V toward a negative one."""
+    """The bias grows with the square of a word's distance from neutral, so that mild words hardly move."""
 
     target: str
     _: KW_ONLY
     lexicon: LexiconSource | None = None
     negation: bool = True
-    strength: float = 9.0
+    strength: float = 12.0
     once: bool = True
 
     def __post_init__(self) -> None:
@@ -47,7 +51,11 @@ class Valence(BiasControl):
             valences[[x for x in tokens if vocabulary.texts[x][0] == " " or "'" in vocabulary.texts[x]]] = (
                 NEGATION_VALENCE
             )
-        return DIRECTIONS[self.target] * (valences - NEUTRAL)
+        lean = (DIRECTIONS[self.target] * (valences - NEUTRAL)).clamp(-FULL_LEAN, FULL_LEAN)
+        bias = lean.square() / FULL_LEAN * torch.where(lean < 0, -OPPOSED, 1)
+        if self.negation:
+            bias[[token for word in CONTRASTS for token in vocabulary.tokens_of_word.get(word, ())]] = CONTRAST_BIAS
+        return bias
 
     def fading(self, scope: Scope) -> Callable[[], "Fade"]:
         return partial(Fade, self, scope.assets.valences(self.lexicon), scope.vocabulary.words)
