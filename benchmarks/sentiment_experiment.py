@@ -23,7 +23,7 @@ from tiltlm_engine.files import filled_lines, replacing
 from tiltlm_engine.heads.sentiment import SENTIMENT_CLASSIFIER
 from tiltlm_engine.metrics.judging import verdicts
 from tiltlm_engine.metrics.perplexity import Perplexity
-from tiltlm_engine.model.loading import choose_device
+from tiltlm_engine.model.loading import DTYPES, choose_device
 
 CLASSES = ("positive", "negative")
 THRESHOLDS = {"pplm": None, "pplm-ft": "fixed", "pplm-dt": "dynamic"}
@@ -107,14 +107,16 @@ def score_parts(parts, options):
         ("paper perplexity", Perplexity, options.paper_model, functools.partial(perplexities, True)),
     ]
     for place, (measure, kind, name, score) in enumerate(scorers):
-        load = functools.cache(functools.partial(kind, name, choose_device(None)))
+        dtype = options.large_dtype if measure in ("perplexity", "second accuracy") else "float32"
+        load = functools.cache(functools.partial(kind, name, choose_device(None), DTYPES[dtype]))
         due = [part for condition, own in parts.items() for part in own if place < 2 or condition.scale == 1]
         for part in due if name != "none" else ():
 
             def work(records=part["records"], load=load, score=score):
                 return score(load(), records)
 
-            part.setdefault("scores", {})[measure] = remembered(options.folder, (measure, name, part["records"]), work)
+            key = measure, name, dtype, part["records"]
+            part.setdefault("scores", {})[measure] = remembered(options.folder, key, work)
         print(f"scored: {measure}", flush=True)
 
 
@@ -138,6 +140,7 @@ def parse(arguments):
     parser.add_argument("--second-judge", default="facebook/bart-large-mnli", help="or none")
     parser.add_argument("--perplexity-model", default="openai-community/gpt2-large", help="on the continuation")
     parser.add_argument("--paper-model", default="openai-community/openai-gpt", help="prompt included; or none")
+    parser.add_argument("--large-dtype", choices=DTYPES, default="float32", help="of the two large scoring models")
     parser.add_argument("--plot", type=Path, help="an image of accuracy against perplexity; needs matplotlib")
     return parser.parse_args(arguments)
 

@@ -13,11 +13,11 @@ BATCH = 16
 
 
 class Classifier:
-    def __init__(self, name: str, device: torch.device) -> None:
+    def __init__(self, name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         from transformers import AutoModelForSequenceClassification
 
         model, loading = from_pretrained(
-            AutoModelForSequenceClassification, name, dtype=torch.float32, output_loading_info=True
+            AutoModelForSequenceClassification, name, dtype=dtype, output_loading_info=True
         )
         if loading["missing_keys"] or model.config.num_labels < 2:  # transformers would make up the missing layer
             raise TiltError(f"{name} is not a text classifier with two labels or more")
@@ -38,6 +38,6 @@ class Classifier:
             inputs = self._tokenizer(
                 batch, second, padding=size > 1, truncation=True, max_length=limit, return_tensors="pt"
             )
-            logits[places] = self._model(**inputs.to(self._model.device)).logits.cpu()
+            logits[places] = self._model(**inputs.to(self._model.device)).logits.float().cpu()
             advance(len(places))
         return logits

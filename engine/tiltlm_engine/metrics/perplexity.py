@@ -17,8 +17,8 @@ Window = tuple[int, list[int], int]  # the sample's place, tokens, and the first
 
 
 class Perplexity:
-    def __init__(self, name: str, device: torch.device) -> None:
-        self._model = pack_products(load_model(name, torch.float32).to(device))
+    def __init__(self, name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+        self._model = pack_products(load_model(name, dtype).to(device))
         self._vocabulary = Vocabulary(load_tokenizer(name))
         self._span = min(model_positions(self._model), LONGEST_WINDOW)
 
@@ -37,7 +37,8 @@ class Perplexity:
             scores = self._model(ids[:, :-1], use_cache=False).logits
             for (place, tokens, first), own, logits in zip(batch, ids, scores, strict=True):
                 end = len(tokens)
-                losses[place] += float(F.cross_entropy(logits[first - 1 : end - 1], own[first:end], reduction="sum"))
+                scored = logits[first - 1 : end - 1].float()
+                losses[place] += float(F.cross_entropy(scored, own[first:end], reduction="sum"))
                 counts[place] += end - first
             advance(len(batch) / total * len(samples))
         return [math.exp(loss / count) if count else math.nan for loss, count in zip(losses, counts, strict=True)]
