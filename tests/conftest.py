@@ -1,17 +1,20 @@
+import importlib.util
 import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 # Triton reads this when it is imported. With a GPU the kernels run there instead.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):  # the GPU check runs without it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):

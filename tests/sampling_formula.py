@@ -1,6 +1,7 @@
 """The sampling contract in float64 NumPy, one row at a time, with a full sort."""
 
 import numpy as np
+import torch
 
 ROUNDING = 2e-5  # how near a boundary of the CDF a float32 draw may fall on the other side
 
@@ -30,6 +31,12 @@ def assert_drawn(token, probabilities, uniform):
     assert token >= 0 and probabilities[token] > 0, f"{token} did not survive"
     upper = probabilities[: token + 1].sum()
     assert upper - probabilities[token] - ROUNDING <= uniform <= upper + ROUNDING
+
+
+def chi_square_p(seen, expected):
+    """The p-value of Pearson's test."""
+    statistic = ((np.asarray(seen) - expected) ** 2 / expected).sum()
+    return float(torch.special.gammaincc(torch.tensor((len(seen) - 1) / 2), torch.tensor(statistic / 2)))
 
 
 def midpoints(probabilities, tokens):

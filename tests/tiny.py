@@ -82,6 +82,16 @@ def random_prompt(length, seed=0):
     ).tolist()
 
 
+def stand_in_recorder(work):
+    """As a CUDA graph does, it runs nothing until it is replayed."""
+    results = []
+
+    def replay():
+        results[:] = work()
+
+    return replay, results
+
+
 def drain(running):
     chunks = []
     while running.has_work:

@@ -6,8 +6,6 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
@@ -220,9 +218,13 @@ def test_a_row_that_overflows_fails_alone(engine):
     assert completions[1].token_ids == engine.generate(good)[0].token_ids
 
 
-@settings(max_examples=12)
-@given(st.lists(st.tuples(st.integers(0, 9), st.integers(1, 40), st.integers(1, 3), st.integers(0, 8)), max_size=5))
-def test_any_traffic_gives_each_row_its_own_text(engine, plan):
+def test_any_traffic_gives_each_row_its_own_text(engine):
+    hypothesis, st = pytest.importorskip("hypothesis"), pytest.importorskip("hypothesis.strategies")
+    plans = st.lists(st.tuples(st.integers(0, 9), st.integers(1, 40), st.integers(1, 3), st.integers(0, 8)), max_size=5)
+    hypothesis.settings(max_examples=12)(hypothesis.given(plan=plans)(check_traffic))(engine)
+
+
+def check_traffic(engine, plan):
     small = tiny.engine(cache_memory=8192 * 20, max_batch=4)
     requests = [request([*CONTROLS, None][kind], length, n=n, max_tokens=4) for kind, length, n, _ in plan]
     handles = [small.submit(own) for own in requests]

@@ -1,4 +1,4 @@
-"""Compile the launches that `sample` and `sample_pair` make, for a GPU that need not be there.
+"""Compile the launches that the operations make, for a GPU that need not be there.
 
 Usage: python compile_kernels.py CAPABILITY. Prints one JSON object a compiled kernel.
 """
@@ -13,7 +13,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tiltlm_kernels import BiasRows, sample, sample_pair, triton_backend
+from tiltlm_kernels import BiasRows, sample, sample_pair, sampling, triton_attention, triton_backend, triton_update
+from tiltlm_kernels.attention import PAGE
+from tiltlm_kernels.cache_update import Descent, StepSettings
+
+KERNELS = {
+    triton_backend: ["scan_kernel", "finish_kernel"],
+    triton_attention: ["attention_kernel"],
+    triton_update: ["norm_kernel", "step_kernel"],
+}
 
 
 class AbsentGpu:
@@ -49,22 +57,40 @@ def describe(kernel):
     return {"name": kernel.name, "registers": registers, "stack": stack, "wide_loads": wide_loads}
 
 
+def draws(vocab, dtype):
+    for rows, slots, top_k in [(1, 0, 50), (3, 1, 0), (16, 8, 1)]:
+        logits, filled = torch.zeros(rows, vocab, dtype=dtype), torch.zeros(rows, slots)
+        used = torch.zeros(rows, -(-vocab // 32), dtype=torch.int32)
+        common = {"bias": BiasRows(torch.zeros(2, vocab), filled, filled, filled, used), "top_k": top_k}
+        sample(logits, torch.zeros(rows), **common)
+        pair = {"gm_scale": 0.9, "valence": torch.zeros(vocab), "direction": 1, "min_change": 0.01}
+        sample_pair(logits, logits, torch.zeros(rows, 2), **pair, **common)
+
+
+def cache_work(heads, kv_heads, head_dim, dtype):
+    for rows, columns, window in [(1, 1, None), (3, 7, 5), (16, 32, 16)]:
+        keys, table = torch.zeros(1, kv_heads, head_dim, PAGE, dtype=dtype), torch.zeros(rows, columns).long()
+        newest = torch.zeros(rows, heads + 2 * kv_heads, head_dim, dtype=dtype).split([heads, kv_heads, kv_heads], 1)
+        triton_attention.Attention(table, table[:, 0], keys, heads)(*newest, keys, keys, 0.1, window)
+        queries = heads // kv_heads
+        shapes = (columns, head_dim), (queries, columns), (queries, head_dim)
+        part = Descent(*(torch.zeros(rows, kv_heads, *shape) for shape in shapes))
+        settings = StepSettings(torch.zeros(rows, columns), *(torch.zeros(rows) for _ in range(3)))
+        triton_update.update_cache_(part, part, torch.zeros(rows, 3)[:, 1], settings)
+
+
 def main():
     compiled = {}
     triton.runtime.driver.set_active(AbsentGpu())
-    triton_backend.INTERPRETED = True  # admits CPU tensors, which are never read
-    triton_backend.scan_kernel = CompileOnly(triton_backend.scan_kernel, compiled)
-    triton_backend.finish_kernel = CompileOnly(triton_backend.finish_kernel, compiled)
+    sampling.load_backend = lambda backend, device: triton_backend  # admits CPU tensors, which are never read
+    for module, names in KERNELS.items():
+        for name in names:
+            setattr(module, name, CompileOnly(getattr(module, name), compiled))
 
-    for vocab, dtype in [(50_257, torch.float32), (262_144, torch.bfloat16)]:
-        # None of what differs between requests may cause another compilation.
-        for rows, slots, top_k in [(1, 0, 50), (3, 1, 0), (16, 8, 1)]:
-            logits, filled = torch.zeros(rows, vocab, dtype=dtype), torch.zeros(rows, slots)
-            used = torch.zeros(rows, -(-vocab // 32), dtype=torch.int32)
-            common = {"bias": BiasRows(torch.zeros(2, vocab), filled, filled, filled, used), "top_k": top_k}
-            sample(logits, torch.zeros(rows), backend="triton", **common)
-            pair = {"gm_scale": 0.9, "valence": torch.zeros(vocab), "direction": 1, "min_change": 0.01}
-            sample_pair(logits, logits, torch.zeros(rows, 2), backend="triton", **pair, **common)
+    # Each model is called with several requests. None of what differs between them may cause another compilation.
+    for vocab, heads, dtype in [(50_257, (12, 12, 64), torch.float32), (262_144, (32, 8, 128), torch.bfloat16)]:
+        draws(vocab, dtype)
+        cache_work(*heads, dtype)
         for kernel in compiled.values():
             print(json.dumps({"vocab": vocab, **describe(kernel)}))
         compiled.clear()

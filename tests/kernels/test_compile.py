@@ -8,7 +8,7 @@ import pytest
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-def test_kernels_compile_once_for_any_request(capability):
+def test_kernels_compile_once_for_any_request_with_wide_loads_and_no_spill(capability):
     pytest.importorskip("triton")
     # A process of its own, since this one may have Triton's interpreter switched on.
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -16,7 +16,8 @@ def test_kernels_compile_once_for_any_request(capability):
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     kernels = [json.loads(line) for line in run.stdout.splitlines()]
-    assert [kernel["name"] for kernel in kernels] == ["scan_kernel", "finish_kernel"] * 4
-    scans = kernels[::2]
-    assert all(scan["stack"] == 0 for scan in scans)
-    assert all(scan["wide_loads"] for scan in scans if scan["vocab"] % 16 == 0)
+    names = ["scan", "finish"] * 2 + ["attention", "norm", "step"]
+    assert [kernel["name"] for kernel in kernels] == [f"{name}_kernel" for name in names] * 2
+    assert [kernel for kernel in kernels if kernel["stack"]] == []  # a spill would need a stack
+    aligned = [kernel for kernel in kernels if kernel["vocab"] % 16 == 0]
+    assert all(kernel["wide_loads"] for kernel in aligned)

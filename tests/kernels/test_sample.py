@@ -3,12 +3,10 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from scipy.stats import chisquare
 
-from sampling_formula import assert_drawn, dense_bias, distribution, midpoints
+from sampling_formula import assert_drawn, chi_square_p, dense_bias, distribution, midpoints
 from tiltlm_kernels import BiasRows, sample
+from tiltlm_kernels.torch_scores import add_all_terms_
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on inf and NaN
 
@@ -78,7 +76,7 @@ def test_chi_square(target, path):
     # Pool neighbours until each cell expects about eight draws.
     cells = np.unique((expected.cumsum() - expected)[expected > 0] // 8, return_inverse=True)[1]
     seen, expected = (np.bincount(cells, counts[expected > 0]) for counts in (seen, expected))
-    assert len(seen) > 2 and chisquare(seen, expected).pvalue > 1e-3
+    assert len(seen) > 2 and chi_square_p(seen, expected) > 1e-3
 
 
 def test_the_best_tokens_may_share_one_group_or_none(target):
@@ -99,6 +97,8 @@ def test_bias_rows_with_the_once_rule(target):
     packed = np.packbits(np.pad(used, ((0, 0), (0, -vocab % 32)), constant_values=True), axis=1, bitorder="little")
     bias = BiasRows(*map(torch.from_numpy, (table, rows, scale, once, packed.view(np.int32))))
     check(target, normal(batch, vocab), PATHS * 2, bias=bias, added=dense_bias(table, rows, scale, once, used))
+    add_all_terms_(added := torch.zeros(batch, vocab), added, bias)  # what the torch form does on a GPU
+    np.testing.assert_allclose(added, dense_bias(table, rows, scale, once, used), atol=1e-5)
 
 
 def test_a_used_token_loses_its_bonus_and_keeps_its_penalty(target):
@@ -190,16 +190,17 @@ def test_no_rows(target):
     assert target.sample(torch.zeros(0, 10), torch.zeros(0)).shape == (0,)
 
 
-@settings(max_examples=25)
-@given(
-    row=st.lists(
-        st.sampled_from([-INF, NAN, -0.0, 0.0, 1.0, -2.5]) | st.floats(-20, 20, width=16), min_size=1, max_size=200
-    ),
-    path=st.tuples(st.sampled_from([0, 0.5, 1.0, 7.0]), st.integers(0, 90), st.sampled_from([1.0, 0.937, 0.311])),
-    uniform=st.floats(0, BELOW_ONE, width=32),
-)
-def test_any_row_follows_the_formula(target, row, path, uniform):
-    check(target, torch.tensor([row]), [path], torch.tensor([uniform]))
+def test_any_row_follows_the_formula(target):
+    hypothesis, st = pytest.importorskip("hypothesis"), pytest.importorskip("hypothesis.strategies")
+    scores = st.sampled_from([-INF, NAN, -0.0, 0.0, 1.0, -2.5]) | st.floats(-20, 20, width=16)
+    paths = st.tuples(st.sampled_from([0, 0.5, 1.0, 7.0]), st.integers(0, 90), st.sampled_from([1.0, 0.937, 0.311]))
+
+    @hypothesis.settings(max_examples=25)
+    @hypothesis.given(st.lists(scores, min_size=1, max_size=200), paths, st.floats(0, BELOW_ONE, width=32))
+    def follows(row, path, uniform):
+        check(target, torch.tensor([row]), [path], torch.tensor([uniform]))
+
+    follows()
 
 
 @pytest.mark.cuda

@@ -3,9 +3,8 @@ import math
 import numpy as np
 import pytest
 import torch
-from scipy.stats import chisquare
 
-from sampling_formula import assert_drawn, distribution
+from sampling_formula import assert_drawn, chi_square_p, distribution
 from tiltlm_kernels import BiasRows
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -75,7 +74,7 @@ def test_the_kept_token_has_the_right_distribution(target):
     ids = target.sample_pair(clean.expand(draws, 9), steered.expand(draws, 9), random(draws, 2, seed=3), **settings)
     seen = np.bincount(ids, minlength=9)
     assert not seen[expected == 0].any()
-    assert chisquare(seen[expected > 0], expected[expected > 0]).pvalue > 1e-3
+    assert chi_square_p(seen[expected > 0], expected[expected > 0]) > 1e-3
 
 
 def test_a_share_of_zero_drops_its_logits_and_a_lost_candidate_fails_the_row(target):
