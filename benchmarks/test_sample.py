@@ -1,25 +1,23 @@
-"""The fused draw beside transformers' processors and `multinomial`."""
+"""The fused draw beside other samplers."""
 
 import pytest
 import torch
-from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper
 
-from tiltlm_kernels import sample
+import draws
+from tiltlm_engine.model.loading import choose_device
 
-ROWS, VOCAB = 64, 50_257
+ROWS, VOCAB, DEVICE = 64, 50_257, choose_device(None)
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("peer", [draws.eager_chain, draws.topk_first, draws.vllm, draws.flashinfer])
 @torch.inference_mode()
-def test_draw(beside, device):
-    if device == "cuda" and not torch.cuda.is_available():
+def test_draw(beside, peer):
+    if peer in (draws.vllm, draws.flashinfer):
+        pytest.importorskip(peer.__name__)
+    if peer is draws.flashinfer and DEVICE.type != "cuda":
         pytest.skip("needs a CUDA GPU")
-    torch.manual_seed(0)
-    logits, bias = torch.randn(ROWS, VOCAB, device=device) * 3, torch.rand(VOCAB, device=device) * 5
-    processors = LogitsProcessorList([TemperatureLogitsWarper(0.8), TopKLogitsWarper(50)])
-    beside(
-        lambda: sample(logits, torch.rand(ROWS, device=device), bias=bias, temperature=0.8, top_k=50),
-        lambda: torch.multinomial(processors(None, logits + bias).softmax(1), 1),
-        rounds=15,
-        iterations=10,
-    )
+    logits, bias = draws.inputs(ROWS, VOCAB, torch.float32, DEVICE)
+    ours, theirs = draws.fused(logits, bias), peer(logits, bias)
+    best = (logits + bias).topk(draws.TOP_K).indices
+    assert all((draw().view(-1, 1) == best).any(1).all() for draw in (ours, theirs))
+    beside(ours, theirs, rounds=9, iterations=5)

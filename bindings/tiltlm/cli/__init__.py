@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tiltlm.cli import batch, corpus, evaluate, generate, head
+from tiltlm.cli import batch, bench, corpus, evaluate, generate, head
 from tiltlm.cli.terminal import printable, start_logging
 from tiltlm_engine.errors import TiltError
 
@@ -16,6 +16,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(generate.generate)
 app.command()(batch.batch)
 app.command("eval")(evaluate.evaluate)
+app.command()(bench.bench)
 app.add_typer(corpus.app, name="corpus")
 app.add_typer(head.app, name="head")
 

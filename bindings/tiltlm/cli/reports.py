@@ -28,7 +28,7 @@ def evaluation_lines(report: dict[str, Any]) -> list[str]:
     if tests:
         paired = f"Wilcoxon's signed-rank test on {tests['pairs']:,} pairs"
         notes.append(f"p: {paired if tests['pairs'] else 'the Mann-Whitney test, since the rows do not pair'}")
-    return [*_aligned(rows), "", *notes]
+    return [*aligned(rows), "", *notes]
 
 
 def rating_lines(report: dict[str, Any]) -> list[str]:
@@ -41,9 +41,9 @@ def rating_lines(report: dict[str, Any]) -> list[str]:
                 [x["name"], _estimate(x["preferred"], ".1%"), f"binomial p {x['binomial_p']:.2g}"]
                 for x in scored["sets"]
             ]
-            lines += _aligned([*rows, ["ties", str(scored["ties"]), ""]])
+            lines += aligned([*rows, ["ties", str(scored["ties"]), ""]])
             continue
-        lines += _aligned([[own["name"], _estimate(own["mean"], ".2f")] for own in scored["sets"]])
+        lines += aligned([[own["name"], _estimate(own["mean"], ".2f")] for own in scored["sets"]])
         for test in scored["tests"]:
             ranks, means = (_number(test[name], ".2g") for name in ("mann_whitney_p", "t_test_p"))
             lines.append(f"{' against '.join(test['sets'])}: Mann-Whitney p {ranks}, t-test p {means}")
@@ -59,6 +59,6 @@ def _estimate(estimate: dict[str, Any] | None, style: str) -> str:
     return value if low == "-" else f"{value} [{low}, {high}]"
 
 
-def _aligned(rows: list[list[str]]) -> list[str]:
+def aligned(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

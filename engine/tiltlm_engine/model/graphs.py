@@ -1,9 +1,10 @@
 """Replays work as CUDA graphs: one for each shape of its inputs, and the first of each kind checked against eager."""
 
+import contextlib
 import copy
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -44,6 +45,15 @@ class Graphs:
     @property
     def enabled(self) -> bool:
         return self._record is not None
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Runs eagerly for a while, so that a step's operations can be watched."""
+        record, self._record = self._record, None
+        try:
+            yield
+        finally:
+            self._record = record
 
     def run(self, name: str, work: Work, inputs: Any, times: int = 1) -> list[Tensor]:
         """The last results of `work(inputs)`, done so many times. Changes reach only the inputs' resident tensors."""

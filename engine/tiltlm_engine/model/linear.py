@@ -18,15 +18,15 @@ class Linear:
 
     def __call__(self, x: Tensor, gelu: bool = False) -> Tensor:
         """[tokens, in] to [tokens, out], then GPT-2's tanh GELU if asked."""
-        return _product(x, self._weight, self._bias, gelu)
+        return product(x, self._weight, self._bias, gelu)
 
     def back(self, grad: Tensor) -> Tensor:
         """grad @ weight, from float32 to float32."""
         dtype = self._weight.dtype
         if dtype != torch.float16:
-            return _product(grad.to(dtype), self._transposed).float()
+            return product(grad.to(dtype), self._transposed).float()
         scale = grad.abs().amax(1, keepdim=True).clamp_(min=1e-30)  # gradients lie below float16's range
-        return _product((grad / scale).to(dtype), self._transposed) * scale
+        return product((grad / scale).to(dtype), self._transposed) * scale
 
     @cached_property
     def _transposed(self) -> Tensor:
@@ -38,7 +38,7 @@ def _packed(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_ROWS) if _can_pack(weight) else weight
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
     if weight.is_mkldnn:
         return torch.ops.mkldnn._linear_pointwise(
             x, weight, bias, *(("gelu", [], "tanh") if gelu else ("none", [], ""))

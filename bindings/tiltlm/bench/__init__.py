@@ -1,0 +1,1 @@
+"""What `tiltlm bench` and the suites in benchmarks/ measure with. Not part of the Python API."""

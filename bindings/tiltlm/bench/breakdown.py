@@ -1,0 +1,58 @@
+"""Where a run's time and memory go. On a GPU this waits after each part, so it has a run of its own."""
+
+import contextlib
+import re
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tiltlm.bench.timing import steps, wait_for
+from tiltlm.engine import Engine
+from tiltlm_engine.request import Request
+
+PARTS = "model", "controls", "draw", "other"
+
+
+def breakdown(engine: Engine, requests: Sequence[Request]) -> dict[str, Any]:
+    loop, marks, by_step, cache, prefilled = engine._loop, {}, [], 0, -1
+
+    def mark(part: str) -> None:
+        wait_for(engine.device)
+        marks[part] = time.perf_counter()
+
+    _forget_peak(engine.device)
+    unmarked, loop.after = loop.after, mark
+    try:
+        for _ in steps(engine, requests):
+            mark("other")
+            stats = engine.stats()
+            if stats.prompt_tokens == prefilled:  # a step that only decoded
+                by_step.append(np.diff([marks[part] for part in ("start", *PARTS)]))
+            cache, prefilled = max(cache, stats.cache_bytes_used), stats.prompt_tokens
+            mark("start")
+    finally:
+        loop.after = unmarked
+    typical = np.median(by_step, 0)  # a step that compiles a kernel or captures a graph should not count
+    shares = dict(zip(PARTS, (typical / typical.sum()).tolist(), strict=True))
+    return {"step_shares": shares, "peak_memory_bytes": _peak(engine.device), "peak_cache_bytes": cache}
+
+
+def _forget_peak(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        return
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def _peak(device: torch.device) -> int | None:
+    """On a CPU the process's resident memory, which only Linux tells."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    status = Path("/proc/self/status")
+    found = status.exists() and re.search(r"VmHWM:\s*(\d+)", status.read_text())
+    return int(found[1]) * 1024 if found else None

@@ -1,0 +1,54 @@
+"""transformers' `generate` on the same work."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from tiltlm.bench.timing import Run
+from tiltlm.engine import Engine
+from tiltlm_engine.request import Request
+
+
+class _Clock:
+    """A streamer. It is given the prompts first, and then each step's tokens."""
+
+    def __init__(self) -> None:
+        self.started, self.times = time.perf_counter(), list[float]()
+
+    def put(self, tokens: Tensor) -> None:
+        self.times.append(time.perf_counter() - self.started)
+
+    def end(self) -> None:
+        self.seconds = time.perf_counter() - self.started
+
+
+def transformers_run(model: Any, engine: Engine, requests: Sequence[Request]) -> Callable[[], Run]:
+    """The requests must differ only in their prompts. The peer gets their biases in the cheapest form, one dense add.
+
+    It pays for no once rule, no fading, no other kind of control, and no text.
+    """
+    job = engine._loop._maker.make(requests[0], 0)
+    bias = torch.zeros(model.get_output_embeddings().weight.shape[0])
+    for term in job.biases:
+        bias[term.row.tokens] += term.scale * term.row.values
+    bias = bias.to(model.device)
+    processors = [lambda _, scores: scores.add_(bias)] if job.biases else []
+    # Without an end-of-text token, and without the checkpoint's own settings.
+    model.generation_config = GenerationConfig(pad_token_id=0)
+    settings = {"do_sample": True, "top_k": job.top_k, "max_new_tokens": requests[0].max_tokens}
+
+    @torch.inference_mode()
+    def run() -> Run:
+        clock = _Clock()
+        ids = torch.tensor([request.prompt for request in requests], device=model.device)
+        model.generate(
+            ids, attention_mask=torch.ones_like(ids), logits_processor=processors, streamer=clock, **settings
+        )
+        return Run(np.tile(clock.times[1:], (len(requests), 1)), clock.seconds)
+
+    return run

@@ -1,0 +1,45 @@
+"""A report of `tiltlm bench` as an image."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
+
+PANELS = {
+    "tokens_per_second": "Tokens a second",
+    "between_tokens_p50_ms": "Between tokens, median (ms)",
+    "first_token_ms": "To the first token (ms)",
+}
+
+
+def plot(report: dict[str, Any], path: Path) -> None:
+    figure = Figure(figsize=(11, 3.8), layout="constrained")
+    panels = dict(zip(PANELS, figure.subplots(1, len(PANELS)), strict=True))
+    results = sorted(report["results"], key=lambda result: (_lengths(result), result["rows"]))
+    for number, (lengths, group) in enumerate(itertools.groupby(results, _lengths)):
+        own = list(group)
+        rows, suffix, colour = [x["rows"] for x in own], ", {} + {} tokens".format(*lengths), f"C{number}"
+        for (measure, axes), (name, style) in itertools.product(
+            panels.items(), [("tiltlm", "o-"), ("transformers", "s--")]
+        ):
+            if own[0][name]:
+                axes.plot(rows, [x[name][measure] for x in own], style, color=colour, label=name + suffix)
+        limits = [x["limit"]["products_ms"] for x in own]
+        panels["between_tokens_p50_ms"].plot(rows, limits, ".:", color=colour, label="products alone" + suffix)
+    ticks = sorted({result["rows"] for result in results})
+    for measure, axes in panels.items():
+        axes.set(xscale="log", yscale="log", xlabel="Rows", title=PANELS[measure])
+        axes.set_xticks(ticks, map(str, ticks))
+        axes.set_xticks([], minor=True)
+        axes.yaxis.set(major_formatter=LogFormatter(), minor_formatter=LogFormatter(minor_thresholds=(2, 0.5)))
+        axes.grid(alpha=0.3)
+    panels["between_tokens_p50_ms"].legend(fontsize=8)
+    hardware = report["hardware"]
+    figure.suptitle(f"{report['model']}, {report['dtype']}, {hardware['gpu'] or hardware['cpu']}", parse_math=False)
+    figure.savefig(path, dpi=110)
+
+
+def _lengths(result: dict[str, Any]) -> tuple[int, int]:
+    return result["prompt_tokens"], result["new_tokens"]

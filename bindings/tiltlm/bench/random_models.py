@@ -1,0 +1,55 @@
+"""Models of real shapes with random weights, and a tokenizer and head to go with them. Nothing is downloaded."""
+
+import itertools
+import os
+import string
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from tiltlm_engine.errors import TiltError
+from tiltlm_engine.heads.head import Head
+from tiltlm_engine.model.loading import check_causal, from_pretrained
+
+END = "<end>"
+SIZES = "model_type", "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"
+SMOL = {"intermediate_size": 1536, "num_key_value_heads": 3, "max_position_embeddings": 8192}
+SHAPES: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {
+    "tiny": (("gpt2", 1000, 32, 2, 2), {}),
+    "gpt2": (("gpt2", 50_257, 768, 12, 12), {}),
+    "gpt2-medium": (("gpt2", 50_257, 1024, 24, 16), {}),
+    "gpt2-large": (("gpt2", 50_257, 1280, 36, 20), {}),
+    "smollm2-135m": (("llama", 49_152, 576, 30, 9), SMOL | {"tie_word_embeddings": True}),
+}
+
+
+def random_model(name: str, dtype: torch.dtype, device: torch.device) -> Any:
+    """`name` is one of SHAPES, with or without its owner, or a folder with a config.json."""
+    shape = SHAPES.get(name.rpartition("/")[2].lower().removesuffix("-instruct"))
+    if os.path.exists(name):
+        config = from_pretrained(transformers.AutoConfig, name)
+    elif shape:
+        sizes = dict(zip(SIZES, shape[0], strict=True))
+        config = transformers.AutoConfig.for_model(**sizes, **shape[1], bos_token_id=0, eos_token_id=0)
+    else:
+        raise TiltError(f"random weights need a folder with a config.json, or one of {', '.join(SHAPES)}, not {name}")
+    check_causal(config)
+    torch.manual_seed(0)
+    with device:
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).eval()
+
+
+def made_up_tokenizer(size: int) -> Any:
+    """Its words are all the short strings of letters, so lexicons and word frequencies know some."""
+    spellings = (itertools.product(string.ascii_lowercase, repeat=length) for length in itertools.count(1))
+    words = ("▁" + "".join(letters) for letters in itertools.chain.from_iterable(spellings))
+    backend = Tokenizer(models.WordLevel(dict(zip(itertools.chain([END], words), range(size), strict=False)), END))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=END, eos_token=END)
+
+
+def random_head(width: int) -> Head:
+    weight = torch.randn(2, width, generator=torch.Generator().manual_seed(0))
+    return Head(weight / width**0.5, torch.zeros(2), ("negative", "positive"))

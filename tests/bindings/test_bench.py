@@ -1,0 +1,125 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import tiny
+from tiltlm import PPLM, Engine, LogitBias
+from tiltlm.bench import limits, timing
+from tiltlm.bench.peer import transformers_run
+from tiltlm.bench.random_models import random_model
+from tiltlm.bench.workload import Workload
+
+ROOT = Path(__file__).parents[2]
+SMALL = "--rows", "3,1", "--new-tokens", 4, "--rounds", 1
+
+
+def test_the_report_names_the_machine_and_has_every_size(run):
+    report = json.loads(run("bench", *SMALL, "--prompt-tokens", "5,20", "--niwf", "--json", "--plot", "speed.png"))
+    assert report["versions"]["torch"] == torch.__version__ and report["hardware"]["cpu"]
+    assert [(x["rows"], x["prompt_tokens"]) for x in report["results"]] == [(1, 5), (1, 20), (3, 5), (3, 20)]
+    for result in report["results"]:
+        ours, theirs = result["tiltlm"], result["transformers"]
+        assert result["speedup"] == ours["tokens_per_second"] / theirs["tokens_per_second"]
+        assert sum(result["step_shares"].values()) == pytest.approx(1) and min(result["step_shares"].values()) > 0
+        assert theirs["has_all_controls"] and min(result["limit"].values()) > 0
+        pages = -(-(result["prompt_tokens"] + 2) // 16)
+        assert result["peak_cache_bytes"] == result["rows"] * pages * 16 * 2 * 2 * 32 * 4 < result["peak_memory_bytes"]
+    assert Path("speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("method", ["pplm-dt", "lookahead", "valence"])
+def test_random_weights_take_any_method_with_no_download(run, method):
+    table = run("bench", *SMALL, "--model", "tiny", "--random-weights", "--sentiment", "positive", "--method", method)
+    assert table.count("8+4") == 4 and ("bias controls only" in table) == (method != "valence")
+
+
+def test_a_plugin_on_the_general_path_without_the_peer(run, tmp_path):
+    tiny.model("gpt_neox", intermediate_size=48).config.save_pretrained(tmp_path / "neox")
+    Path("halved.py").write_text(
+        "import dataclasses, tiltlm\n"
+        "@tiltlm.register_control('halved')\n"
+        "@dataclasses.dataclass(frozen=True)\n"
+        "class Halved(tiltlm.StepControl):\n"
+        "    def adjust(self, logits, rows):\n"
+        "        return logits / 2\n"
+    )
+    flags = "--plugin", "halved.py", "--control", '{"type": "halved"}', "--no-peer", "--json"
+    report = json.loads(run("bench", *SMALL, "--model", "neox", "--random-weights", *flags))
+    assert (report["fast_path"], report["controls"]) == (False, [{"type": "halved"}])
+    assert [result["transformers"] for result in report["results"]] == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["--rows", "1,x"], "--rows"),
+        (["--new-tokens", "1"], "from 2"),
+        (["--prompt-tokens", "8,1020"], "1,024 positions"),
+        (["--plot", "missing/speed.png"], "folder"),
+        (["--model", "someone/unknown", "--random-weights"], "gpt2-medium"),
+    ],
+)
+def test_bad_flags_are_named(run, flags, said):
+    assert said in run("bench", *flags, status=2)
+
+
+def test_latencies_of_known_arrivals():
+    arrivals = np.cumsum([[0.5, *[0.01] * 98, 0.2, 0.2], [0.7, *[0.01] * 96, 0.1, 0.1, 0.2, 0.2]], 1)
+    figures = timing.latencies([timing.Run(arrivals, 2.0)])
+    assert list(figures.values()) == pytest.approx([600, 10, 10, 200, 101])
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
+def test_the_peer_writes_the_same_tokens_under_the_same_bias(family, monkeypatch):
+    model, written = tiny.model(family, intermediate_size=48), []
+    engine = Engine.from_model(tiny.model(family, intermediate_size=48), tiny.tokenizer())
+    requests = Workload(3, 5, 6, [LogitBias({0: 4, 7: 3})], top_k=1).requests(engine)
+    monkeypatch.setattr(model, "generate", lambda *a, own=model.generate, **k: written.append(own(*a, **k)))
+    assert transformers_run(model, engine, requests)().arrivals.shape == (3, 6)
+    assert written[0][:, 5:].tolist() == [completion.token_ids for completion in engine.generate(requests)]
+    assert 0 in written[0][:, 5:-1] and timing.run_engine(engine, requests).arrivals.shape == (3, 6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    ("controls", "passes", "heads"), [([], 1, 1), ([PPLM(head=tiny.head(), label=0, iterations=2)], 10, 10)]
+)
+def test_the_limit_does_all_of_a_steps_products(monkeypatch, dtype, controls, passes, heads):
+    engine, done = tiny.engine(dtype=dtype), []
+    monkeypatch.setattr(limits, "product", lambda x, weight: done.append(len(x) * weight.numel()))
+    limits.step_products(engine, Workload(3, 600, 4, controls).requests(engine))()
+    body, head = 2 * 12 * 32 * 32, 448 * 32
+    assert sum(done) == pytest.approx(3 * (passes * body + heads * head), rel=0.02) and not engine.has_work
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("openai-community/gpt2", 124_439_808),
+        ("gpt2-medium", 354_823_168),
+        ("gpt2-large", 774_030_080),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", 134_515_008),
+    ],
+)
+def test_random_models_have_the_real_sizes(name, parameters):
+    assert random_model(name, torch.bfloat16, torch.device("meta")).num_parameters() == parameters
+
+
+def test_the_gpu_check_runs_at_toy_size_on_the_core_dependencies(tmp_path):
+    absent = ["hypothesis", "scipy", "matplotlib", "wordfreq", "vaderSentiment", "sentencex", "pytest_benchmark"]
+    script = ROOT / "benchmarks" / "gpu_check.py"
+    program = (
+        f"import runpy, sys; sys.modules.update(dict.fromkeys({absent})); sys.path.insert(0, {str(script.parent)!r}); "
+        f"runpy.run_path({str(script)!r}, run_name='__main__')"
+    )
+    command = [sys.executable, "-c", program, "gpu.json", "--toy"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = json.loads((tmp_path / "gpu.json").read_text())
+    assert report["tests"]["failed"] == [] and report["tests"]["passed"] + report["tests"]["skipped"] > 100
+    assert len(report["targets"]) == 4 and all(x["measured"] > 0 and x["met"] is None for x in report["targets"])
