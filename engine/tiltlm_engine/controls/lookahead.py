@@ -17,9 +17,9 @@ class Lookahead(ModelControl):
 
     head: HeadSource | None = None
     label: str | int | None = None
-    strength: float = 4.0
+    strength: float = 4.75
     candidates: int = 10
-    cutoff: float = 0.02  # a candidate less likely than this share of the likeliest is dropped
+    cutoff: float = 0.04  # a candidate less likely than this share of the likeliest is dropped
     softness: float = 2.5  # divides the head's logits, so that it is not satisfied too soon
 
     def __post_init__(self) -> None:
