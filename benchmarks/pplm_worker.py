@@ -7,6 +7,8 @@ import torch
 
 from prompts import TUNING_PROMPTS
 from tiltlm import PPLM, Engine, Request
+from tiltlm.bench.limits import step_products
+from tiltlm.bench.timing import seconds_each
 from tiltlm_engine.model.loading import choose_device
 
 MODEL, ROWS = "openai-community/gpt2-medium", 32
@@ -18,11 +20,22 @@ def engine(dtype):
     return Engine(MODEL, dtype=dtype)
 
 
+def requests(tokens):
+    return [
+        Request(prompt, controls=[PPLM(label=label, threshold="dynamic")], max_tokens=tokens, ignore_eos=True, seed=0)
+        for prompt in TUNING_PROMPTS[: ROWS // 2]
+        for label in ("positive", "negative")
+    ]
+
+
 def submit(dtype, tokens):
-    for prompt in TUNING_PROMPTS[: ROWS // 2]:
-        for label in ("positive", "negative"):
-            control = PPLM(label=label, threshold="dynamic")
-            engine(dtype).submit(Request(prompt, controls=[control], max_tokens=tokens, ignore_eos=True, seed=0))
+    for request in requests(tokens):
+        engine(dtype).submit(request)
+
+
+def products_seconds(dtype):
+    """Of one step."""
+    return seconds_each(step_products(engine(dtype), requests(2)), DEVICE, rounds=3)
 
 
 def advance(dtype, steps):

@@ -1,81 +1,89 @@
-"""Steered GPT-2 beside transformers' `generate`, with the same bias and precision."""
+"""Steered decoding beside transformers, CTranslate2, its own matrix products, and unsteered decoding."""
+
+import dataclasses
+import functools
+import importlib.util
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from prompts import SPECIFICITY_PROMPTS
-from tiltlm import NIWF, Engine, Request, Scope
-from tiltlm_engine.model.linear import Linear
-from tiltlm_engine.vocabulary import Vocabulary
+import ctranslate2_worker
+import mixed_lengths
+from tiltlm import NIWF, Engine, LogitBias, Valence
+from tiltlm.bench.limits import step_products
+from tiltlm.bench.peer import transformers_run
+from tiltlm.bench.timing import run_engine
+from tiltlm.bench.workload import Workload
+from tiltlm_engine.model.loading import load_model
 
-MODEL, TOKENS = "openai-community/gpt2", 32
-PROMPTS = [prompt for prompt, _ in SPECIFICITY_PROMPTS * 2][:32]
-CONTROL = NIWF(once=False)
-
-
-@pytest.fixture(scope="module")
-def engine():
-    with Engine(MODEL) as engine:
-        yield engine
+GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+loaded = functools.cache(Engine)
 
 
-@pytest.fixture(scope="module")
-def model(engine):
-    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=engine.dtype).to(engine.device)
+def own_process(*initializer):
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), *initializer)
 
 
-def transformers_generate(model, prompts):
-    tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left", pad_token="<|endoftext|>")
-    bias = CONTROL.bias_row(Scope(Vocabulary(tokenizer), None)).to(model.device)
-
-    @torch.inference_mode()
-    def run():
-        ids = model.generate(
-            **tokenizer(prompts, padding=True, return_tensors="pt").to(model.device),
-            logits_processor=[lambda _, scores: scores.add_(bias)],  # its cheapest form: one dense add
-            do_sample=True,
-            top_k=50,
-            min_new_tokens=TOKENS,
-            max_new_tokens=TOKENS,
-            pad_token_id=tokenizer.pad_token_id,
-        )
-        return tokenizer.batch_decode(ids)
-
-    return run
+def steered(engine, rows):
+    return Workload(rows, controls=[NIWF()]).requests(engine)
 
 
 @pytest.mark.parametrize("rows", [1, 32])
-def test_steered_gpt2(beside, engine, model, rows):
-    lengths = {"max_tokens": TOKENS, "min_tokens": TOKENS}
-    requests = [Request(prompt, controls=[CONTROL], seed=seed, **lengths) for seed, prompt in enumerate(PROMPTS[:rows])]
-
-    def ours():
-        assert sum(len(completion.token_ids) for completion in engine.generate(requests)) == rows * TOKENS
-
-    beside(ours, transformers_generate(model, PROMPTS[:rows]), rounds=5)
+@pytest.mark.parametrize("name", [GPT2, SMOL])
+def test_beside_generate(beside, name, rows):
+    engine = loaded(name)
+    requests, model = steered(engine, rows), load_model(name, engine.dtype).to(engine.device)
+    beside(lambda: run_engine(engine, requests), transformers_run(model, engine, requests), rounds=5)
 
 
-@torch.inference_mode()
-def test_matrix_products_alone(beside, engine, model):
-    """The limit for 32 rows: what the engine would reach if all but its matrix products were free."""
-    weights = [module.weight.T for module in model.modules() if type(module).__name__ == "Conv1D"]
-    body = [(Linear(weight, None), weight.shape[1]) for weight in weights]
-    head = Linear(model.lm_head.weight, None)
-    steps = [sum(map(len, engine.tokenizer(PROMPTS).input_ids))] + [len(PROMPTS)] * (TOKENS - 1)
-    inputs = {width: weights[0].new_ones(steps[0], width) for _, width in body}
-
-    def products():
-        for tokens in steps:
-            for linear, width in body:
-                linear(inputs[width][:tokens])
-            head(inputs[model.config.n_embd][: len(PROMPTS)])
-
-    beside(products, transformers_generate(model, PROMPTS), rounds=3)
+@pytest.mark.parametrize("rows", [1, 32])
+@pytest.mark.parametrize("name", [GPT2, SMOL])
+def test_beside_its_products_alone(beside, name, rows):
+    """The peer is one step's products for each token, so it has no prefill."""
+    engine = loaded(name)
+    requests = Workload(rows, prompt_tokens=1, controls=[NIWF()]).requests(engine)
+    products = step_products(engine, requests)
+    beside(lambda: run_engine(engine, requests), lambda: [products() for _ in range(Workload.new_tokens)], rounds=5)
 
 
-def test_a_long_row_among_short_ones(beside, engine):
-    """Time follows the tokens held: together, the rows should take no longer than in two batches."""
-    settings = {"max_tokens": 16, "ignore_eos": True, "seed": 0}
-    long, short = [Request(list(range(900)), **settings)], [Request([row] * 10, **settings) for row in range(63)]
-    beside(lambda: engine.generate(long + short), lambda: engine.generate(long) + engine.generate(short), rounds=3)
+@pytest.fixture(scope="module")
+def ctranslate2_int8(tmp_path_factory):
+    if not importlib.util.find_spec("ctranslate2"):
+        pytest.skip("needs ctranslate2")
+    options = GPT2, str(tmp_path_factory.mktemp("ct2")), loaded(GPT2).device.type, torch.get_num_threads()
+    with own_process(ctranslate2_worker.load, options) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize("rows", [1, 32])
+def test_beside_unsteered_ctranslate2_int8(beside, ctranslate2_int8, rows):
+    engine = loaded(GPT2)
+    requests = steered(engine, rows)
+    prompts = [engine.tokenizer.convert_ids_to_tokens(list(request.prompt)) for request in requests]
+    peer = functools.partial(ctranslate2_int8.submit, ctranslate2_worker.generate, prompts, Workload.new_tokens)
+    beside(lambda: run_engine(engine, requests), lambda: peer().result(), rounds=9)
+
+
+def test_64_different_biases_beside_none(beside):
+    engine = loaded(GPT2)
+    plain = Workload(64).requests(engine)
+    kinds = [
+        lambda row: NIWF(strength=0.5 + row / 64),
+        lambda row: LogitBias(dict.fromkeys(range(row, 50_000, 500), 2.0)),
+        lambda row: Valence("positive", strength=8 + row / 8),
+        lambda row: Valence("negative", strength=8 + row / 8),
+    ]
+    biased = [dataclasses.replace(request, controls=[kinds[row % 4](row)]) for row, request in enumerate(plain)]
+    beside(lambda: run_engine(engine, biased), lambda: run_engine(engine, plain), rounds=9)
+
+
+def test_a_long_row_among_short_ones(beside, note):
+    """Time and memory follow the tokens held: together, the rows should need little more than in two batches."""
+    with own_process() as together, own_process() as apart:
+        ways = [(together, True), (apart, False)]
+        growth = [pool.submit(mixed_lengths.memory_growth, joined).result() for pool, joined in ways]
+        runs = [lambda way=way: way[0].submit(mixed_lengths.run, way[1]).result() for way in ways]
+        beside(*runs, rounds=3, warm_up=False)
+    note("memory above the idle engine's: {:,.0f} MB against {:,.0f} MB".format(*(size / 1e6 for size in growth)))

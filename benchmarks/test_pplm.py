@@ -8,14 +8,14 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from pplm_autograd import OneRow, Settings
-from pplm_worker import DEVICE, MODEL, ROWS, advance, peak_memory, peer_inputs, submit
+from pplm_worker import DEVICE, MODEL, ROWS, advance, peak_memory, peer_inputs, products_seconds, submit
 from tiltlm_engine.model.loading import choose_dtype
 
 STEPS = 5  # of ours after each token of the peer's. It writes only its first tokens, which are its cheapest
 
 
 @pytest.mark.parametrize("dtype", dict.fromkeys([torch.float32, choose_dtype(None, DEVICE)]), ids=str)
-def test_pplm_dt(beside, note, pytestconfig, dtype):
+def test_pplm_dt(beside, benchmark, note, pytestconfig, dtype):
     rounds, samples = pytestconfig.getoption("--pplm-tokens") // STEPS, []
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
 
@@ -34,8 +34,10 @@ def test_pplm_dt(beside, note, pytestconfig, dtype):
         call(submit, dtype, rounds * STEPS)
         options = {"warm_up": False, "peer_share": 1 / (ROWS * STEPS), "average": "mean"}
         beside(lambda: samples.extend(call(advance, dtype, STEPS)), lambda: peer.generate(1), rounds, **options)
-        peak = call(peak_memory)
+        peak, products = call(peak_memory), call(products_seconds, dtype)
     assert [len(sample.token_ids) for sample in samples] == [rounds * STEPS] * ROWS
+    step = benchmark.stats["mean"] / STEPS
+    note(f"a step takes {step:.2f} s, and its products alone {products:.2f} s: {products / step:.0%} of their speed")
     held = sum(sample.prompt_tokens + len(sample.token_ids) for sample in samples)
     weights, cache = model.num_parameters(), held * 2 * model.config.n_layer * model.config.n_embd
     allowed = (2 * weights + 4 * cache) * dtype.itemsize + 1e9

@@ -1,15 +1,12 @@
 """Where a run's time and memory go. On a GPU this waits after each part, so it has a run of its own."""
 
-import contextlib
-import re
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
+from tiltlm.bench.memory import forget_peak, peak_bytes
 from tiltlm.bench.timing import steps, wait_for
 from tiltlm.engine import Engine
 from tiltlm_engine.request import Request
@@ -24,7 +21,7 @@ def breakdown(engine: Engine, requests: Sequence[Request]) -> dict[str, Any]:
         wait_for(engine.device)
         marks[part] = time.perf_counter()
 
-    _forget_peak(engine.device)
+    forget_peak(engine.device)
     unmarked, loop.after = loop.after, mark
     try:
         for _ in steps(engine, requests):
@@ -38,21 +35,4 @@ def breakdown(engine: Engine, requests: Sequence[Request]) -> dict[str, Any]:
         loop.after = unmarked
     typical = np.median(by_step, 0)  # a step that compiles a kernel or captures a graph should not count
     shares = dict(zip(PARTS, (typical / typical.sum()).tolist(), strict=True))
-    return {"step_shares": shares, "peak_memory_bytes": _peak(engine.device), "peak_cache_bytes": cache}
-
-
-def _forget_peak(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        return
-    with contextlib.suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
-
-
-def _peak(device: torch.device) -> int | None:
-    """On a CPU the process's resident memory, which only Linux tells."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    status = Path("/proc/self/status")
-    found = status.exists() and re.search(r"VmHWM:\s*(\d+)", status.read_text())
-    return int(found[1]) * 1024 if found else None
+    return {"step_shares": shares, "peak_memory_bytes": peak_bytes(engine.device), "peak_cache_bytes": cache}
