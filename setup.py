@@ -1,10 +1,25 @@
-from setuptools import find_packages, setup
+import sys
+from glob import glob
+
+from setuptools import Extension, find_packages, setup
 
 # One distribution, three source roots. The roots hold no __init__.py: a package
 # named `kernels` would shadow the one that transformers imports.
 ROOTS = {"tiltlm_kernels": "kernels", "tiltlm_engine": "engine", "tiltlm": "bindings"}
 
+# Optional: where this does not compile, torch operations do the same work.
+NATIVE = Extension(
+    "tiltlm_kernels._native",
+    sorted(glob("kernels/tiltlm_kernels/c/*.c")),
+    depends=glob("kernels/tiltlm_kernels/c/*.h"),
+    libraries=["m"],
+    extra_compile_args=["-O3", "-fopenmp"],
+    extra_link_args=["-fopenmp"],
+    optional=True,
+)
+
 setup(
+    ext_modules=[NATIVE] if sys.platform == "linux" and sys.maxsize > 2**32 else [],
     packages=[package for root in ROOTS.values() for package in find_packages(root)],
     package_dir={name: f"{root}/{name}" for name, root in ROOTS.items()},
     package_data={name: ["py.typed"] for name in ROOTS} | {"tiltlm_engine.heads": ["packaged/*"]},

@@ -2,12 +2,15 @@
 
 import functools
 from dataclasses import dataclass
+from unittest import mock
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from tiltlm import Engine, Head, Lexicon, StepControl
+from tiltlm_kernels import native
 
 TEXT = """\
 The database stores tables on disk. A database answers a query with an index. Databases keep tables and an index.
@@ -17,6 +20,13 @@ The cipher needs a key. The lake is calm. The road runs past the lake. Data stru
 """
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 1024}
 GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2}
+NEEDS_NATIVE = pytest.mark.skipif(not native.LIBRARY, reason="the C loops are not built")
+BUILT = native.LIBRARY
+
+
+def native_loops(wanted):
+    """Without them, as an install that had no compiler."""
+    return mock.patch.object(native, "LIBRARY", BUILT if wanted else None)
 
 
 @functools.cache

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from tiltlm_kernels import native_attention
 from tiltlm_kernels.backends import load_backend
 
 PAGE = 16  # tokens
@@ -24,4 +25,6 @@ def paged_attention(table: Tensor, positions: Tensor, keys: Tensor, heads: int, 
 
     `keys` are any layer's. In Triton, a row at position -1 is padding: it touches no page.
     """
+    if backend != "triton" and native_attention.takes(keys):
+        return native_attention.Attention(table, positions)
     return load_backend(backend, keys.device, "attention").Attention(table, positions, keys, heads)

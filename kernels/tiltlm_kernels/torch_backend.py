@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from tiltlm_kernels import native_draw
 from tiltlm_kernels.bias import BiasRows
 from tiltlm_kernels.settings import Sampling, Threshold, divisor
 from tiltlm_kernels.torch_draw import GROUP, draw
@@ -16,6 +17,17 @@ _thread = threading.local()
 
 
 def sample(logits: Tensor, uniform: Tensor, bias: BiasRows, sampling: Sampling) -> Tensor:
+    if not native_draw.takes(logits, bias):
+        return _sample_in_torch(logits, uniform, bias, sampling)
+    ids = native_draw.sample(logits, uniform, bias, sampling)
+    left = [row for row, token in enumerate(ids.tolist()) if token == native_draw.NOT_DRAWN]
+    if left:
+        at = left if len(left) < len(ids) else slice(None)
+        ids[at] = _sample_in_torch(logits[at], uniform[at], bias.select(at), sampling.select(at))
+    return ids
+
+
+def _sample_in_torch(logits: Tensor, uniform: Tensor, bias: BiasRows, sampling: Sampling) -> Tensor:
     ids = torch.empty(len(logits), dtype=torch.int64, device=logits.device)
     with torch.inference_mode():
         for rows, (room,) in _blocks(logits, 1):

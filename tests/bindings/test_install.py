@@ -14,11 +14,13 @@ SOURCES = ["kernels", "engine", "bindings", "setup.py", "pyproject.toml", "READM
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
-def test_install(way, tmp_path, model_folder):
+def test_install(way, tmp_path, model_folder, monkeypatch):
     source, site = tmp_path / "source", tmp_path / "site"
     source.mkdir()
     for name in SOURCES:
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
+    for built in source.rglob("*.so"):
+        built.unlink()
 
     def pip(action, *arguments):
         options = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
@@ -30,12 +32,15 @@ def test_install(way, tmp_path, model_folder):
     else:
         for command in ("init -q", "add .", "-c user.name=test -c user.email= commit -q --no-gpg-sign -m test"):
             subprocess.run(["git", *command.split()], cwd=source, check=True)
+        monkeypatch.setenv("CC", "false")  # as on a machine with no compiler
         package = f"git+{source.as_uri()}"
     pip("install", "--target", site, package)
 
     # An editable install would fill any gap, so compare the files too.
     modules = {path.relative_to(source / root) for root in SOURCES[:3] for path in (source / root).rglob("*.py")}
     assert {path.relative_to(site) for path in site.rglob("*.py")} == modules
+    if sys.platform == "linux" and shutil.which("gcc"):  # a fault in the C would not fail the install
+        assert len(list(site.glob("tiltlm_kernels/_native*.so"))) == (way == "wheel")
     heads = "tiltlm_engine/heads/packaged"
     assert sorted(os.listdir(site / heads)) == sorted(os.listdir(source / "engine" / heads))
     command = [site / "bin" / "tiltlm", "generate", "The lake", "--niwf", "--json", "--model", model_folder]

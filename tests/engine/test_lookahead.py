@@ -57,6 +57,11 @@ def test_a_mixed_batch_follows_the_formula(family, config, device):
     assert [x.label for x in completions[:4:2]] == ["positive", "c"] and engine.stats().cache_bytes_used == 0
 
 
+def test_the_formula_holds_without_the_c_loops():
+    with tiny.native_loops(False):
+        test_a_mixed_batch_follows_the_formula("mistral", {"sliding_window": 6}, "cpu")
+
+
 def test_a_bias_chooses_the_candidates_and_the_end_is_judged_as_the_text_stands():
     bias = torch.zeros(len(tiny.tokenizer()))
     bias[[0, 7]] = torch.tensor([4.0, 3.0])

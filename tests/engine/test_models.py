@@ -56,6 +56,12 @@ def test_logits_match_at_every_step(family, settings, device):
     assert len(completions) == 2 * len(prompts) and engine.stats().cache_bytes_used == 0
 
 
+@pytest.mark.parametrize(("family", "settings"), [FAST[0], FAST[4]])
+def test_logits_match_without_the_c_loops(family, settings):
+    with tiny.native_loops(False):
+        test_logits_match_at_every_step(family, settings, "cpu")
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gpt_neox"])

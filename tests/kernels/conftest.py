@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import tiltlm_kernels
+import tiny
 from tiltlm_kernels import BiasRows
 
 
@@ -16,6 +17,7 @@ class Target:
 
     backend: str
     device: str
+    native: bool = False
 
     @property
     def interpreted(self):
@@ -37,6 +39,7 @@ class Target:
 CAN_INTERPRET = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton")
 TARGETS = [
     pytest.param(Target("torch", "cpu"), id="torch"),
+    pytest.param(Target("torch", "cpu", native=True), id="native", marks=tiny.NEEDS_NATIVE),
     pytest.param(
         Target("triton", "cpu"), id="interpreter", marks=pytest.mark.skipif(not CAN_INTERPRET, reason="no interpreter")
     ),
@@ -47,4 +50,5 @@ TARGETS = [
 
 @pytest.fixture(params=TARGETS, scope="module")
 def target(request):
-    return request.param
+    with tiny.native_loops(request.param.native):
+        yield request.param

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tiltlm_engine.model.cache import PAGE, PagedCache, page_table, pages_for
+from tiltlm_kernels import native_attention
 from tiltlm_kernels.attention import paged_attention
 from tiltlm_kernels.transfer import upload
 
@@ -37,7 +38,8 @@ class Attention:
     ) -> None:
         self._cache, device = cache, cache.keys.device
         decoding = list(itertools.takewhile(lambda span: span.length == 1, spans))
-        if backend == "torch" and sum(pages_for(span.end) for span in decoding) <= FEW_PAGES:
+        in_torch = backend == "torch" and not native_attention.takes(cache.keys[0])
+        if in_torch and sum(pages_for(span.end) for span in decoding) <= FEW_PAGES:
             decoding = []
         self._decoding, self._in_place = len(decoding), None
         if decoding:

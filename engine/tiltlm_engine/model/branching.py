@@ -10,6 +10,7 @@ from torch import Tensor
 from tiltlm_engine.model.attention import visible
 from tiltlm_engine.model.cache import PagedCache, length_class, page_table, pages_for
 from tiltlm_engine.model.held import Held
+from tiltlm_kernels import native_attention
 from tiltlm_kernels.transfer import upload
 
 
@@ -25,6 +26,12 @@ class Branching:
         layers, _, kv_heads, _, head_dim = cache.values.shape
         self.keys, self.values = cache.keys.new_empty(2, len(lengths), layers, kv_heads, head_dim)
 
+        self._in_place, self._groups = None, list[_Group]()
+        if native_attention.takes(cache.keys[0]):
+            table = page_table([held.pages for held in rows], pages_for(max(lengths)))
+            by_candidate = table.repeat_interleave(torch.tensor(counts), 0)
+            self._in_place = native_attention.Attention(by_candidate, self.positions, keep=False)
+            return
         groups: dict[int, list[tuple[Held, int, int]]] = {}
         for held, first, count in zip(rows, itertools.accumulate(counts, initial=0), counts, strict=False):
             groups.setdefault(length_class(held.cached), []).append((held, first, count))
@@ -32,6 +39,8 @@ class Branching:
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         self.keys[:, layer], self.values[:, layer] = k, v
+        if self._in_place:
+            return self._in_place(q, k, v, self._cache.keys[layer], self._cache.values[layer], scale, window).flatten(1)
         out = q.new_empty(q.shape)
         for group in self._groups:
             queries, own_keys, own_values = (x[group.places].transpose(1, 2) for x in (q, k, v))
