@@ -13,7 +13,7 @@ NATIVE = Extension(
     sorted(glob("kernels/tiltlm_kernels/c/*.c")),
     depends=glob("kernels/tiltlm_kernels/c/*.h"),
     libraries=["m"],
-    extra_compile_args=["-O3", "-fopenmp"],
+    extra_compile_args=["-O3", "-fopenmp", "-fno-trapping-math"],
     extra_link_args=["-fopenmp"],
     optional=True,
 )

@@ -3,10 +3,13 @@
 import torch
 from torch import Tensor
 
+from tiltlm_kernels import native, native_pplm
 from tiltlm_kernels.cache_update import SMALLEST_NORM, Descent, StepSettings
 
 
 def update_cache_(keys: Descent, values: Descent, norms: Tensor, settings: StepSettings) -> None:
+    if native.takes(norms):
+        return native_pplm.update_cache_(keys, values, norms, settings)
     masked = [part._replace(weights=part.weights * settings.mask[:, None, None]) for part in (keys, values)]
     norm = (_squared_norm(masked[0]) + _squared_norm(masked[1])).sqrt_().add_(SMALLEST_NORM)
     torch.maximum(norm, norms * settings.keeps_largest, out=norms)

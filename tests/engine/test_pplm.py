@@ -85,6 +85,12 @@ def test_a_mixed_batch_follows_autograd(family, config, device):
     assert engine.stats().cache_bytes_used == 0 and all(weight.grad is None for weight in model.parameters())
 
 
+@pytest.mark.parametrize(("family", "config"), MODELS[:2])
+def test_it_does_so_too_without_the_c(family, config):
+    with tiny.native_loops(False):
+        test_a_mixed_batch_follows_autograd(family, config, "cpu")
+
+
 @pytest.mark.parametrize(
     "change", [{"step_size": 0.19}, {"horizon": 2}, {"window": 2}, {"threshold": "fixed"}, {"label": "negative"}]
 )

@@ -27,7 +27,7 @@ class Products(TorchFunctionMode):
         self._inputs: dict[tuple[torch.Size, torch.dtype], Tensor] = {}  # one of each shape, to hold little memory
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear or (len(args) > 1 and isinstance(args[1], Tensor) and args[1].is_mkldnn):
+        if func in (product, F.linear):
             self._note(args[0], args[1])
         elif func in (torch.addmm, Tensor.matmul) and args[-1].ndim == args[-2].ndim == 2:
             self._note(args[-2], args[-1].T)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tiltlm_engine.model.linear import Linear
+from tiltlm_kernels import native, native_blocks
 
 GELU_A = math.sqrt(8 / math.pi)
 GELU_B = 0.044715 * GELU_A
@@ -29,9 +31,13 @@ class LayerNorm:
     eps: float
 
     def __call__(self, x: Tensor) -> Tensor:
+        if native.takes(x):
+            return native_blocks.norm(x, self.weight, self.bias, self.eps)
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
 
     def traced(self, x: Tensor) -> tuple[Tensor, Pullback]:
+        if native.takes(x):
+            return self(x), partial(native_blocks.norm_back, x, self.weight, self.bias, self.eps)
         wide, weight, shape = x.float(), self.weight.float(), self.weight.shape
         y, mean, inverse = torch.native_layer_norm(wide, shape, weight, self.bias.float(), self.eps)
 
@@ -50,9 +56,13 @@ class RMSNorm:
     eps: float
 
     def __call__(self, x: Tensor) -> Tensor:
+        if native.takes(x):
+            return native_blocks.norm(x, self.weight, None, self.eps)
         return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
 
     def traced(self, x: Tensor) -> tuple[Tensor, Pullback]:
+        if native.takes(x):
+            return self(x), partial(native_blocks.norm_back, x, self.weight, None, self.eps)
         inverse = x.float().square().mean(-1, keepdim=True).add_(self.eps).rsqrt_()
         unit = x * inverse
 
@@ -72,8 +82,12 @@ class GeluMlp:
         return self.down(self.up(x, gelu=True))
 
     def traced(self, x: Tensor) -> tuple[Tensor, Pullback]:
+        inner = self.up(x)
+        if native.takes(x):
+            out = self.down(native_blocks.gelu(inner))
+            return out, lambda grad: self.up.back(native_blocks.gelu_back(inner, self.down.back(grad)))
         # The tanh GELU is x * sigmoid(a x + b x^3). Its value and slope share that sigmoid, and only the slope is kept.
-        inner = self.up(x).float()
+        inner = inner.float()
         square = inner.square()
         gate = (square * GELU_B).add_(GELU_A).mul_(inner).sigmoid_()
         opened = inner.mul_(gate)
@@ -88,6 +102,8 @@ class GatedMlp:
     down: Linear
 
     def __call__(self, x: Tensor) -> Tensor:
+        if native.takes(x):
+            return self.down(native_blocks.gated(self.gate_and_up(x)))
         gate, up = self.gate_and_up(x).chunk(2, 1)
         return self.down(F.silu(gate).mul_(up))
 

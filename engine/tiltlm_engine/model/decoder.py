@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tiltlm_engine.model.blocks import Block
 from tiltlm_engine.model.linear import Linear
+from tiltlm_kernels import native, native_blocks
 
 
 class Attend(Protocol):
@@ -22,6 +23,8 @@ class Rotation:
     sin: Tensor  # the same, with its first half negated
 
     def __call__(self, x: Tensor) -> Tensor:
+        if native.takes(x):
+            return native_blocks.rotated(x, self.cos, self.sin)
         return torch.addcmul(x * self.cos, x.roll(x.shape[2] // 2, 2), self.sin)
 
     def back(self, grad: Tensor) -> Tensor:

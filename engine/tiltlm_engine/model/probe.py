@@ -1,17 +1,16 @@
 """Attention, forward and backward, for tokens that are tried on working copies of rows' caches."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tiltlm_engine.model.attention import visible
 from tiltlm_engine.model.graphs import GraphInput
+from tiltlm_kernels import native, native_pplm
 from tiltlm_kernels.cache_update import Descent
 
 Gradients = tuple[Tensor, Tensor, Tensor]  # of q, k and v
@@ -79,20 +78,25 @@ def _outer(weights: Tensor, vectors: Tensor) -> Tensor:
     return weights.mT * vectors if weights.shape[2] == 1 else weights.mT @ vectors
 
 
-def _mixed(weights: Tensor, cached: Tensor) -> Tensor:
-    """weights @ cached. With one query, a CPU does that twice as fast as a weighted sum of the rows where they lie."""
-    rows, heads, columns, head_dim = cached.shape
-    if not cached.is_cpu or weights.shape[2] > 1:
-        return weights @ cached
-    bags, span = _bags(rows * heads, columns, cached.stride(1) // head_dim)
-    lying = cached.as_strided((span, head_dim), (head_dim, 1))
-    sums = F.embedding_bag(bags, lying, mode="sum", per_sample_weights=weights.view(-1, columns))
-    return sums.view(rows, heads, 1, head_dim)
+def _attended(queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights, and the output."""
+    if native.takes(queries):
+        return native_pplm.attend(queries, keys, values, hidden)
+    scores = queries @ keys.mT
+    scores.unflatten(2, (hidden.shape[2], -1)).masked_fill_(hidden, -math.inf)
+    weights = scores.softmax(3)
+    return weights, weights @ values
 
 
-@functools.lru_cache(16)
-def _bags(count: int, size: int, stride: int) -> tuple[Tensor, int]:
-    return (torch.arange(count)[:, None] * stride + torch.arange(size)).int(), (count - 1) * stride + size
+def _attended_back(
+    grad: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The gradients of the scores, and of the queries."""
+    if native.takes(grad):
+        return native_pplm.attend(grad, values, keys, hidden, weights)
+    score_grad = (grad @ values.mT).mul_(weights)
+    score_grad.addcmul_(weights, score_grad.sum(3, keepdim=True), value=-1)
+    return score_grad, score_grad @ keys
 
 
 class _Part(GraphInput):
@@ -121,18 +125,14 @@ class _Part(GraphInput):
 
         keys[:, :, -tried:], values[:, :, -tried:] = by_key_head(k), by_key_head(v)
         queries = by_key_head(q * scale)
-        scores = queries @ keys.mT
-        scores.unflatten(2, (tried, -1)).masked_fill_(self._hidden[window], -math.inf)
-        weights = scores.softmax(3)
+        weights, out = _attended(queries, keys, values, self._hidden[window])
 
         def back(grad: Tensor) -> Gradients:
             grad = by_key_head(grad)
-            score_grad = (grad @ values.mT).mul_(weights)
-            score_grad.addcmul_(weights, score_grad.sum(3, keepdim=True), value=-1)
-            q_grad = _mixed(score_grad, keys).mul_(scale)
+            score_grad, q_grad = _attended_back(grad, keys, values, self._hidden[window], weights)
             k_grad, v_grad = _outer(score_grad[..., -tried:], queries), _outer(weights[..., -tried:], grad)
             if self.update:
                 self.update(layer, Descent(keys, score_grad, queries), Descent(values, weights, grad))
-            return by_token(q_grad), by_token(k_grad), by_token(v_grad)
+            return by_token(q_grad.mul_(scale)), by_token(k_grad), by_token(v_grad)
 
-        return by_token(_mixed(weights, values)), back
+        return by_token(out), back

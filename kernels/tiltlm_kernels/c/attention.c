@@ -1,7 +1,5 @@
 // Decode attention over the paged cache. native_attention.py gives the shapes.
 
-#include <math.h>
-
 #include "numbers.h"
 
 #define PAGE 16
@@ -17,14 +15,17 @@ typedef struct {
 
 INLINE void page_scores(const Attention *a, const float *query, int64_t block, float *scores, bool half) {
     float sums[CHAINS * PAGE] = {0};
-    for (int64_t d = 0; d < a->dim; d += CHAINS)
+    for (int64_t d = 0; d < a->dim; d += CHAINS) {
+        // The products have emptied the caches. The next key head's block follows this one, so it is fetched now.
+        const int64_t size = half ? 2 : 4, next = (block + (a->dim + d) * PAGE) * size;
+        for (int64_t at = next; at < next + CHAINS * PAGE * size; at += LINE)
+            __builtin_prefetch((const char *)a->keys + at), __builtin_prefetch((const char *)a->values + at);
 #pragma GCC unroll 4
         for (int chain = 0; chain < CHAINS; chain++)
-#pragma omp simd
-            for (int t = 0; t < PAGE; t++)
+            EACH(t, PAGE)
                 sums[chain * PAGE + t] += query[d + chain] * load(a->keys, block + (d + chain) * PAGE + t, half);
-#pragma omp simd
-    for (int t = 0; t < PAGE; t++) scores[t] = sums[t] + sums[PAGE + t] + sums[2 * PAGE + t] + sums[3 * PAGE + t];
+    }
+    EACH(t, PAGE) scores[t] = sums[t] + sums[PAGE + t] + sums[2 * PAGE + t] + sums[3 * PAGE + t];
 }
 
 // A running softmax that starts from the token itself and takes in a page at a time.
@@ -44,17 +45,14 @@ INLINE void attend_head(const Attention *a, int64_t row, int64_t head, int64_t k
         float scores[PAGE], earlier = peak;
         page_scores(a, query, block, scores, half);
         for (int t = from; t < to; t++) peak = scores[t] > peak ? scores[t] : peak;
-        const float shrink = expf(earlier - peak);
+        const float shrink = exponential(earlier - peak);
+        EACH(t, PAGE) scores[t] = exponential(scores[t] - peak);
         total *= shrink;
-        for (int t = from; t < to; t++) total += scores[t] = expf(scores[t] - peak);
-#pragma omp simd
-        for (int64_t d = 0; d < dim; d++) out[d] *= shrink;
-        for (int t = from; t < to; t++)
-#pragma omp simd
-            for (int64_t d = 0; d < dim; d++) out[d] += scores[t] * load(a->values, block + t * dim + d, half);
+        for (int t = from; t < to; t++) total += scores[t];
+        EACH(d, dim) out[d] *= shrink;
+        for (int t = from; t < to; t++) EACH(d, dim) out[d] += scores[t] * load(a->values, block + t * dim + d, half);
     }
-#pragma omp simd
-    for (int64_t d = 0; d < dim; d++) store(a->out, (row * a->heads + head) * dim + d, out[d] / total, half);
+    EACH(d, dim) store(a->out, (row * a->heads + head) * dim + d, out[d] / total, half);
 }
 
 INLINE void attend_group(const Attention *a, int64_t row, int64_t kv_head, bool half) {
@@ -75,6 +73,7 @@ VECTORISED static void attend_one(const Attention *given, int64_t row, int64_t k
 }
 
 void attend(const Attention *a) {
-#pragma omp parallel for schedule(dynamic, 4) num_threads(a->threads)
+    const int64_t together = a->rows < a->threads * 2 ? (a->kv_heads + a->threads - 1) / a->threads : a->kv_heads;
+#pragma omp parallel for schedule(dynamic, together) num_threads(a->threads)
     for (int64_t at = 0; at < a->rows * a->kv_heads; at++) attend_one(a, at / a->kv_heads, at % a->kv_heads);
 }

@@ -1,0 +1,84 @@
+"""The C products and layer blocks against float64. The other C loops share their back ends' tests."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tiny
+from tiltlm_kernels import native_blocks, native_product
+
+pytestmark = tiny.NEEDS_NATIVE
+needs_products = pytest.mark.skipif(
+    not native_product.takes(torch.ones(32, 2, dtype=torch.bfloat16)), reason="needs bfloat16 in AVX-512"
+)
+any_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+
+
+def assert_rounded(got, exact, slack=2e-6):
+    torch.testing.assert_close(got.double(), exact, rtol=max(torch.finfo(got.dtype).eps / 2, 1e-5), atol=slack)
+
+
+@needs_products
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(st.integers(0, 70), st.sampled_from([2, 6, 64, 9000]), st.integers(1, 5), *[st.booleans()] * 3)
+def test_a_product_follows_the_formula(rows, inputs, panels, biased, gelu, wide):
+    torch.manual_seed(rows)
+    x, weight = torch.randn(inputs, rows).bfloat16().T, (torch.randn(32 * panels, inputs) / inputs**0.5).bfloat16()
+    bias, packed = torch.randn(len(weight)).bfloat16() if biased else None, native_product.to_panels(weight)
+    exact = F.linear(x.double(), weight.double(), bias.double() if biased else None)
+    out = native_product.product(x, packed, bias, gelu, wide)
+    assert out.dtype == (torch.float32 if wide else torch.bfloat16)
+    assert_rounded(out, F.gelu(exact, approximate="tanh") if gelu else exact, slack=5e-5)
+    assert torch.equal(native_product.product(x[-1:], packed, bias, gelu, wide), out[-1:])
+    assert torch.equal(native_product.from_panels(packed), weight)
+
+
+@needs_products
+def test_shapes_that_do_not_fit_never_reach_the_c():
+    assert not any(native_product.takes(torch.ones(shape).bfloat16()) for shape in [(48, 32), (32, 33)])
+    panels = native_product.to_panels(torch.ones(32, 4).bfloat16())
+    for x in (torch.ones(1, 2).bfloat16(), torch.ones(1, 4)):
+        with pytest.raises(ValueError, match="bfloat16 of width 4"):
+            native_product.product(x, panels, None, False, False)
+
+
+@any_dtype
+@pytest.mark.parametrize("shape", [(0, 8), (1, 7), (5, 3, 24), (40, 300)])
+@pytest.mark.parametrize("centred", [False, True])
+def test_norms_and_their_gradients(dtype, shape, centred):
+    torch.manual_seed(0)
+    x, grad = (3 + torch.randn(shape)).to(dtype), torch.randn(shape)
+    weight, bias = torch.randn(2, shape[-1]).to(dtype)
+    wide = x.double().requires_grad_()
+    if centred:
+        exact = F.layer_norm(wide, shape[-1:], weight.double(), bias.double(), 0.01)
+    else:
+        exact, bias = F.rms_norm(wide, shape[-1:], weight.double(), 0.01), None
+    exact.backward(grad.double())
+    assert_rounded(native_blocks.norm(x, weight, bias, 0.01), exact.detach(), slack=1e-5)
+    assert_rounded(native_blocks.norm_back(x, weight, bias, 0.01, grad), wide.grad, slack=1e-5)
+
+
+@any_dtype
+def test_activations_from_tiny_inputs_to_huge_ones(dtype):
+    torch.manual_seed(0)
+    x = (torch.randn(50, 402) * torch.logspace(-6, 4, 50)[:, None]).to(dtype)
+    grad, wide = torch.rand(x.shape), x.double().requires_grad_()
+    exact = F.gelu(wide, approximate="tanh")
+    exact.backward(grad.double())
+    assert_rounded(native_blocks.gelu(x), exact.detach())
+    assert_rounded(native_blocks.gelu_back(x, grad), wide.grad)
+    gate, up = x.double().chunk(2, 1)
+    assert_rounded(native_blocks.gated(x), F.silu(gate) * up)
+    assert native_blocks.gelu(torch.full((1, 20), torch.nan, dtype=dtype)).isnan().all()
+
+
+@any_dtype
+def test_rotation_is_a_complex_product(dtype):
+    torch.manual_seed(0)
+    x, (cos, sin) = torch.randn(4, 5, 12).to(dtype)[:, 1:4], torch.randn(2, 4, 1, 6).to(dtype)
+    exact = torch.complex(*x.double().chunk(2, 2)) * torch.complex(cos.double(), sin.double())
+    out = native_blocks.rotated(x, torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2))
+    assert_rounded(out, torch.cat([exact.real, exact.imag], 2))
