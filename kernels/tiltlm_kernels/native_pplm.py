@@ -1,24 +1,40 @@
-"""PPLM's attention and cache update in C. Everything is float32, and shaped as in `Descent`."""
+"""PPLM's attention and cache update in C."""
 
+from collections.abc import Callable
+
+import torch
 from torch import Tensor
 
 from tiltlm_kernels import native
 from tiltlm_kernels.cache_update import SMALLEST_NORM, Descent, StepSettings
 
+Back = Callable[[Tensor], tuple[Tensor, Descent, Descent]]
 
-def attend(
-    vectors: Tensor, scored: Tensor, mixed: Tensor, hidden: Tensor, weights: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """Gives shares = softmax(vectors @ scored.mT), and shares @ mixed. The two caches have the same strides.
 
-    With the `weights` of a forward pass, the shares are that softmax's gradient instead. `hidden` is
-    [R, 1, tokens, 1, columns], and a token's queries are adjacent.
+def probe(
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float
+) -> tuple[Tensor, Back]:
+    """Store k and v [T, kv heads, D] in the caches' last columns, and attend with q [T, heads, D].
+
+    The caches are [R, kv heads, columns, D], in float32 or q's dtype. `hidden` is [R, 1, T / R, 1, columns]. The way
+    back takes the output's float32 gradient, and gives those of q, k and v side by side, and of the two caches.
     """
-    shape, columns = vectors.shape, scored.shape[2]
-    shares, out = vectors.new_empty(*shape[:3], columns), vectors.new_empty(shape)
-    tensors = [vectors.contiguous(), scored, mixed, weights, hidden.contiguous(), shares, out]
-    native.call("pass", tensors, [*shape[:3], columns, shape[3], *scored.stride()[:2], hidden.shape[2]])
-    return shares, out
+    (rows, kv_heads, columns, dim), (tokens, heads, _) = keys.shape, q.shape
+    group, tried = heads // kv_heads, tokens // rows
+    newest = [x if x.stride()[1:] == (dim, 1) else x.contiguous() for x in (q, k, v)]
+    queries, weights = (q.new_empty(rows, kv_heads, tried * group, x, dtype=torch.float32) for x in (dim, columns))
+    tensors, out = [*newest, keys, values, hidden.contiguous(), queries, weights], q.new_empty(q.shape)
+    sizes = [*keys.shape, group, tried, *keys.stride()[:2], *(x.stride(0) for x in newest), keys.dtype != torch.float32]
+    native.call("probe", [*tensors, out, None, None, None], sizes, scale)
+    tensors[:3] = [queries] * 3  # the way back reads no q, k or v, so they need not stay alive
+
+    def back(grad: Tensor) -> tuple[Tensor, Descent, Descent]:
+        grads = grad.new_zeros(tokens, heads + 2 * kv_heads, dim)
+        out_grad, score_grad = torch.empty_like(queries), torch.empty_like(weights)
+        native.call("probe", [*tensors, grads, grad.contiguous(), out_grad, score_grad], sizes, scale)
+        return grads, Descent(keys, score_grad, queries), Descent(values, weights, out_grad)
+
+    return out, back
 
 
 def update_cache_(keys: Descent, values: Descent, norms: Tensor, settings: StepSettings) -> None:

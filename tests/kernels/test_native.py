@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tiny
-from tiltlm_kernels import native_blocks, native_product
+from tiltlm_kernels import native_blocks, native_pplm, native_product
 
 pytestmark = tiny.NEEDS_NATIVE
 needs_products = pytest.mark.skipif(
@@ -82,3 +82,29 @@ def test_rotation_is_a_complex_product(dtype):
     exact = torch.complex(*x.double().chunk(2, 2)) * torch.complex(cos.double(), sin.double())
     out = native_blocks.rotated(x, torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2))
     assert_rounded(out, torch.cat([exact.real, exact.imag], 2))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "cached"), [(torch.float32,) * 2, (torch.bfloat16, torch.float32), (torch.bfloat16,) * 2]
+)
+@pytest.mark.parametrize(("group", "tried", "dim"), [(1, 1, 64), (3, 2, 64), (2, 3, 10)])
+def test_a_probe_follows_autograd(dtype, cached, group, tried, dim):
+    torch.manual_seed(0)
+    rows, kv_heads, earlier, heads = 3, 2, 19, 2 * group
+    qkv, grad = torch.randn(rows * tried, heads + 4, dim).to(dtype), torch.randn(rows * tried, heads, dim)
+    caches = torch.randn(2, rows, kv_heads, 40, dim).to(cached)[..., : earlier + tried, :]
+    hidden = torch.rand(rows, 1, tried, 1, earlier + tried) < 0.3
+    hidden[..., earlier:] = torch.ones(tried, tried, dtype=torch.bool).triu(1)[:, None]
+
+    wide, before = qkv.double().requires_grad_(), caches[..., :earlier, :].double().requires_grad_()
+    q, *newest = wide.view(rows, tried, -1, dim).transpose(1, 2).split([heads, 2, 2], 1)
+    whole = torch.cat([before, torch.stack(newest)], 3)
+    exact = F.scaled_dot_product_attention(q, *whole, ~hidden[:, :, :, 0], scale=0.2, enable_gqa=True)
+    exact = exact.transpose(1, 2).flatten(0, 1)
+    exact.backward(grad.double())
+
+    out, back = native_pplm.probe(*qkv.split([heads, 2, 2], 1), *caches, hidden, 0.2)
+    grads, *descents = back(grad)
+    assert_rounded(out, exact.detach(), slack=1e-5)
+    assert_rounded(grads, wide.grad, slack=1e-5)
+    assert_rounded(torch.stack([x.weights.mT @ x.vectors for x in descents])[..., :earlier, :], before.grad, slack=1e-5)

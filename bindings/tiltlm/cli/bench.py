@@ -48,6 +48,7 @@ def bench(
     from tiltlm.bench.measuring import measure
     from tiltlm.bench.workload import Workload
     from tiltlm_engine.request import Request
+    from tiltlm_kernels import native
     from tiltlm_kernels.backends import backend_name
 
     Request.from_dict({"prompt": "", "controls": controls, "top_k": top_k})  # a bad flag should not wait for the model
@@ -66,6 +67,7 @@ def bench(
         "device": str(loaded.device),
         "dtype": str(loaded.dtype).removeprefix("torch."),
         "backend": backend_name(engine.backend, loaded.device),
+        "c_loops": native.LIBRARY is not None and loaded.device.type == "cpu",
         "fast_path": loaded.fast_path,
         "controls": controls,
         "top_k": top_k,

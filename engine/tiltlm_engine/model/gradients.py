@@ -47,12 +47,15 @@ def _traced_attention(
         attended, attention_back = probe.traced(number, q, k, v, layer.scale, layer.window)
 
         def back(grad: Tensor) -> Tensor:
-            q_grad, k_grad, v_grad = attention_back(layer.attention_out.back(grad))
-            if rotation:
-                q_grad, k_grad = rotation.back(q_grad), rotation.back(k_grad)
-            if layer.qk_norms:
-                q_grad, k_grad = q_back(q_grad), k_back(k_grad)
-            return layer.qkv.back(torch.cat([q_grad, k_grad, v_grad], 1).flatten(1))
+            grads = attention_back(layer.attention_out.back(grad))
+            if rotation or layer.qk_norms:
+                q_grad, k_grad, v_grad = decoder.split_heads(grads)
+                if rotation:
+                    q_grad, k_grad = rotation.back(q_grad), rotation.back(k_grad)
+                if layer.qk_norms:
+                    q_grad, k_grad = q_back(q_grad), k_back(k_grad)
+                grads = torch.cat([q_grad, k_grad, v_grad], 1)
+            return layer.qkv.back(grads.flatten(1))
 
         return layer.attention_out(attended), back
 

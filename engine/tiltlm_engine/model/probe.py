@@ -1,7 +1,7 @@
 """Attention, forward and backward, for tokens that are tried on working copies of rows' caches."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,19 +9,18 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.model.attention import visible
+from tiltlm_engine.model.blocks import Pullback
 from tiltlm_engine.model.graphs import GraphInput
 from tiltlm_kernels import native, native_pplm
 from tiltlm_kernels.cache_update import Descent
 
-Gradients = tuple[Tensor, Tensor, Tensor]  # of q, k and v
-
 
 @dataclass(frozen=True)
 class WorkingCache(GraphInput):
-    """Rows of like length in float32. A row's cached positions come first, and the last `tried` columns are scratch."""
+    """Rows of like length. A row's cached positions come first, and the last `tried` columns are scratch."""
 
     resident = ("entries",)
-    entries: Tensor  # [layers, keys and values, R, kv heads, columns, D]
+    entries: Tensor  # [layers, keys and values, R, kv heads, columns, D]; float32, unless the C reads them
     lengths: Tensor  # [R] cached positions
     tried: int  # tokens a row, each of which sees those before it
 
@@ -56,47 +55,25 @@ class Probe(GraphInput):
 
     def traced(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
-    ) -> tuple[Tensor, Callable[[Tensor], Gradients]]:
-        """Attend with q [T, heads, D], and k and v [T, kv heads, D]. Gives [T, heads * D]."""
-        shares = zip(self._parts, *(x.float().split(self._sizes) for x in (q, k, v)), strict=True)
+    ) -> tuple[Tensor, Pullback]:
+        """Attend with q [T, heads, D], and k and v [T, kv heads, D]. Gives [T, heads * D].
+
+        The way back gives the gradients of q, k and v side by side: [T, heads + 2 * kv heads, D].
+        """
+        shares = zip(self._parts, *map(self._shares, (q, k, v)), strict=True)
         outs, backs = zip(*(part.traced(layer, q, k, v, scale, window) for part, q, k, v in shares), strict=True)
 
-        def back(grad: Tensor) -> Gradients:
-            grads = [own(share) for own, share in zip(backs, grad.view(q.shape).split(self._sizes), strict=True)]
-            q_grad, k_grad, v_grad = map(_joined, zip(*grads, strict=True))
-            return q_grad, k_grad, v_grad
+        def back(grad: Tensor) -> Tensor:
+            return _joined([own(share) for own, share in zip(backs, self._shares(grad), strict=True)])
 
-        return _joined(outs).flatten(1).to(q.dtype), back
+        return _joined(outs).flatten(1), back
+
+    def _shares(self, x: Tensor) -> Sequence[Tensor]:
+        return [x] if len(self._parts) == 1 else x.split(self._sizes)
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
-
-
-def _outer(weights: Tensor, vectors: Tensor) -> Tensor:
-    """weights.T @ vectors. With one query that is a plain product, which is faster than a batch of tiny ones."""
-    return weights.mT * vectors if weights.shape[2] == 1 else weights.mT @ vectors
-
-
-def _attended(queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
-    """The weights, and the output."""
-    if native.takes(queries):
-        return native_pplm.attend(queries, keys, values, hidden)
-    scores = queries @ keys.mT
-    scores.unflatten(2, (hidden.shape[2], -1)).masked_fill_(hidden, -math.inf)
-    weights = scores.softmax(3)
-    return weights, weights @ values
-
-
-def _attended_back(
-    grad: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, weights: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The gradients of the scores, and of the queries."""
-    if native.takes(grad):
-        return native_pplm.attend(grad, values, keys, hidden, weights)
-    score_grad = (grad @ values.mT).mul_(weights)
-    score_grad.addcmul_(weights, score_grad.sum(3, keepdim=True), value=-1)
-    return score_grad, score_grad @ keys
 
 
 class _Part(GraphInput):
@@ -113,26 +90,49 @@ class _Part(GraphInput):
 
     def traced(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
-    ) -> tuple[Tensor, Callable[[Tensor], Gradients]]:
-        (keys, values), tried = self._cache.entries[layer], self._cache.tried
-        rows, kv_heads, _, head_dim = keys.shape
+    ) -> tuple[Tensor, Pullback]:
+        keys, values = self._cache.entries[layer]
+        attend = native_pplm.probe if native.takes(q) else _probe_in_torch
+        out, attention_back = attend(q, k, v, keys, values, self._hidden[window], scale)
 
-        def by_key_head(x: Tensor) -> Tensor:
-            return x.reshape(rows, tried, kv_heads, -1).transpose(1, 2).reshape(rows, kv_heads, -1, head_dim)
-
-        def by_token(x: Tensor) -> Tensor:
-            return x.reshape(rows, kv_heads, tried, -1).transpose(1, 2).reshape(rows * tried, -1, head_dim)
-
-        keys[:, :, -tried:], values[:, :, -tried:] = by_key_head(k), by_key_head(v)
-        queries = by_key_head(q * scale)
-        weights, out = _attended(queries, keys, values, self._hidden[window])
-
-        def back(grad: Tensor) -> Gradients:
-            grad = by_key_head(grad)
-            score_grad, q_grad = _attended_back(grad, keys, values, self._hidden[window], weights)
-            k_grad, v_grad = _outer(score_grad[..., -tried:], queries), _outer(weights[..., -tried:], grad)
+        def back(grad: Tensor) -> Tensor:
+            grads, key_descent, value_descent = attention_back(grad)
             if self.update:
-                self.update(layer, Descent(keys, score_grad, queries), Descent(values, weights, grad))
-            return by_token(q_grad.mul_(scale)), by_token(k_grad), by_token(v_grad)
+                self.update(layer, key_descent, value_descent)
+            return grads
 
-        return by_token(out), back
+        return out, back
+
+
+def _probe_in_torch(
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float
+) -> tuple[Tensor, native_pplm.Back]:
+    (rows, kv_heads, _, head_dim), tried = keys.shape, hidden.shape[2]
+
+    def by_key_head(x: Tensor) -> Tensor:
+        return x.reshape(rows, tried, kv_heads, -1).transpose(1, 2).reshape(rows, kv_heads, -1, head_dim)
+
+    def by_token(x: Tensor) -> Tensor:
+        return x.reshape(rows, kv_heads, tried, -1).transpose(1, 2).reshape(rows * tried, -1, head_dim)
+
+    keys[:, :, -tried:], values[:, :, -tried:] = by_key_head(k), by_key_head(v)
+    queries = by_key_head(q.float() * scale)
+    scores = queries @ keys.mT
+    scores.unflatten(2, (tried, -1)).masked_fill_(hidden, -math.inf)
+    weights = scores.softmax(3)
+
+    def back(grad: Tensor) -> tuple[Tensor, Descent, Descent]:
+        grad = by_key_head(grad)
+        score_grad = (grad @ values.mT).mul_(weights)
+        score_grad.addcmul_(weights, score_grad.sum(3, keepdim=True), value=-1)
+        q_grad = (score_grad @ keys).mul_(scale)
+        k_grad, v_grad = _outer(score_grad[..., -tried:], queries), _outer(weights[..., -tried:], grad)
+        grads = torch.cat([by_token(x) for x in (q_grad, k_grad, v_grad)], 1)
+        return grads, Descent(keys, score_grad, queries), Descent(values, weights, grad)
+
+    return by_token(weights @ values).to(q.dtype), back
+
+
+def _outer(weights: Tensor, vectors: Tensor) -> Tensor:
+    """weights.T @ vectors. With one query that is a plain product, which is faster than a batch of tiny ones."""
+    return weights.mT * vectors if weights.shape[2] == 1 else weights.mT @ vectors

@@ -8,6 +8,7 @@ from tiltlm_engine.model.graphs import row_bucket
 from tiltlm_engine.model.held import Layout
 from tiltlm_engine.model.probe import WorkingCache
 from tiltlm_engine.pplm.member import Member
+from tiltlm_kernels import native
 from tiltlm_kernels.transfer import upload
 
 
@@ -57,7 +58,8 @@ class Group:
         for member in self._real:
             member.held.layout = None  # so that the old steered caches are free before the clean copy needs memory
         if horizon:
-            layout.clean = self._zeros(columns + horizon, torch.float32)
+            pages = self._cache.keys  # the C widens them as it reads, and torch cannot
+            layout.clean = self._zeros(columns + horizon, pages.dtype if native.takes(pages) else torch.float32)
             self._read(self.members, layout.clean[..., :longest, :])
         return layout
 

@@ -1,16 +1,9 @@
-// PPLM's passes over its float32 working caches. native_pplm.py gives the shapes.
+// PPLM's masked, normalised step on its float32 steered cache. native_pplm.py gives the shapes.
 
 #include <float.h>
 #include <math.h>
 
 #include "numbers.h"
-
-typedef struct {
-    const float *vectors, *scored, *mixed, *weights;  // weights are given only on the way back
-    const bool *hidden;
-    float *shares, *out;
-    int64_t rows, heads, queries, columns, dim, row_stride, head_stride, tried, half, threads;
-} Pass;
 
 typedef struct {
     float *cache;
@@ -29,46 +22,6 @@ INLINE float dot(const float *one, const float *other, int64_t count) {
     float sum = 0;
     SUMMING(sum, t, count) sum += one[t] * other[t];
     return sum;
-}
-
-INLINE void softmax(float *shares, int64_t count) {
-    float peak = -INFINITY, total = 0;
-    for (int64_t t = 0; t < count; t++) peak = shares[t] > peak ? shares[t] : peak;
-    SUMMING(total, t, count) total += shares[t] = exponential(shares[t] - peak);
-    EACH(t, count) shares[t] /= total;
-}
-
-VECTORISED static void pass_head(const Pass *given, int64_t row, int64_t head) {
-    const Pass p = *given;
-    const int64_t start = row * p.row_stride + head * p.head_stride, dim = p.dim, columns = p.columns;
-    for (int64_t query = 0; query < p.queries; query++) {
-        const int64_t at = (row * p.heads + head) * p.queries + query;
-        const bool *hidden = p.hidden + (row * p.tried + query / (p.queries / p.tried)) * columns;
-        float *shares = p.shares + at * columns, out[dim];
-        for (int64_t t = 0; t < columns; t++) {
-            shares[t] = p.weights ? 0 : -INFINITY;
-            if (hidden[t]) continue;
-            // Fetch the other cache for the loop below, and this one for the next head.
-            for (int64_t d = start + t * dim; d < start + (t + 1) * dim; d += LINE / sizeof(float))
-                __builtin_prefetch(p.mixed + d), __builtin_prefetch(p.scored + p.head_stride + d);
-            shares[t] = dot(p.vectors + at * dim, p.scored + start + t * dim, dim);
-        }
-        if (p.weights) {
-            const float *weights = p.weights + at * columns, mean = dot(shares, weights, columns);
-            EACH(t, columns) shares[t] = (shares[t] - mean) * weights[t];
-        } else {
-            softmax(shares, columns);
-        }
-        EACH(d, dim) out[d] = 0;
-        for (int64_t t = 0; t < columns; t++)
-            if (!hidden[t]) EACH(d, dim) out[d] += shares[t] * p.mixed[start + t * dim + d];
-        EACH(d, dim) p.out[at * dim + d] = out[d];
-    }
-}
-
-void pass(const Pass *p) {
-#pragma omp parallel for schedule(static) num_threads(p->threads)
-    for (int64_t at = 0; at < p->rows * p->heads; at++) pass_head(p, at / p->heads, at % p->heads);
 }
 
 // Of weights.T @ vectors: the sum over queries i and j of (w_i . w_j)(v_i . v_j).
