@@ -28,7 +28,10 @@ def request(controls, length, **fields):
 def assert_follows(model, prompt, control, completion, bias=0.0, temperature=1.0, first_judged=0):
     model, tokens = copy.deepcopy(model).double(), list(prompt)
     for token, reported in zip(completion.token_ids, completion.logprobs, strict=True):
-        scores, ids = (model(torch.tensor([tokens])).logits[0, -1] + bias).topk(control.candidates)
+        logits = model(torch.tensor([tokens])).logits[0, -1] + bias
+        for place in range(len(prompt), len(tokens) - 1):
+            logits[tokens[place + 1]] -= control.pair_penalty * (tokens[place] == tokens[-1])
+        scores, ids = logits.topk(control.candidates)
         likely = ((scores - scores[0]) / max(temperature, 1)).exp() >= control.cutoff
         scores, ids = scores[likely], ids[likely].tolist()
         states = model.base_model(torch.tensor([[*tokens, own] for own in ids])).last_hidden_state[:, first_judged:]
@@ -60,6 +63,17 @@ def test_a_mixed_batch_follows_the_formula(family, config, device):
 def test_the_formula_holds_without_the_c_loops():
     with tiny.native_loops(False):
         test_a_mixed_batch_follows_the_formula("mistral", {"sliding_window": 6}, "cpu")
+
+
+def test_a_pair_costs_more_each_time_that_it_comes():
+    bias, engine = torch.zeros(len(tiny.tokenizer())), tiny.engine()
+    bias[[7, 8]] = 12.0
+    controls = [Lookahead(head=HEAD, label=1, strength=0.3, pair_penalty=penalty) for penalty in (0, 1, 6)]
+    requests = [request([control, LogitBias({7: 12, 8: 12})], 4, max_tokens=20) for control in controls]
+    completions = engine.generate(requests)
+    for own, completion in zip(requests, completions, strict=True):
+        assert_follows(tiny.model(), own.prompt, own.controls[0], completion, bias)
+    assert len(set(completions[0].token_ids)) <= 2 < len(set(completions[2].token_ids))
 
 
 def test_a_bias_chooses_the_candidates_and_the_end_is_judged_as_the_text_stands():

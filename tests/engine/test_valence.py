@@ -54,7 +54,7 @@ def test_the_bias_fades_as_the_text_takes_the_sentiment(tokenizer, family):
 
 @pytest.mark.parametrize(("valence", "shift"), [(0.6, 0.4), (0.7, 1.6), (0.8, 3.6), (1, 3.6), (0.4, -1.6), (0, -14.4)])
 def test_mild_words_hardly_move_and_opposed_ones_move_most(tokenizer, valence, shift):
-    control = Valence("positive", lexicon=Lexicon(WORDS | {"calm": valence}))
+    control = Valence("positive", strength=12, lexicon=Lexicon(WORDS | {"calm": valence}))
     assert shifts(tokenizer, control, " a", "calm") == pytest.approx([shift], abs=1e-3)
 
 

@@ -30,7 +30,8 @@ class AttributeFlags:
     lexicon: Annotated[str | None, Option(help="A table of words and valences. Default: the embedded one.")] = None
     candidates: Annotated[int | None, Option(help="Tokens that look-ahead tries at each step. Default: 10.")] = None
     cutoff: Annotated[float | None, Option(help="It drops those less likely than this share of the best.")] = None
-    softness: Annotated[float | None, Option(help="It divides the head's logits by this. Default: 2.5.")] = None
+    softness: Annotated[float | None, Option(help="It divides the head's logits by this. Default: 1.8.")] = None
+    pair_penalty: Annotated[float | None, Option(help="Its price for a repeated pair of tokens. Default: 3.")] = None
     iterations: Annotated[int | None, Option(help="PPLM's gradient steps a token. Default: 10; a bag: 3.")] = None
     step_size: Annotated[float | None, Option(help="PPLM's strength. Default: 0.04; a bag: 0.03.")] = None
     gamma: Annotated[float | None, Option(help="The power of the gradient's norm. Default: 1; a bag: 1.5.")] = None
@@ -86,8 +87,8 @@ class AttributeFlags:
         ]
 
 
-LOOKAHEAD_FIELDS = {"head", "label", "candidates", "cutoff", "softness"}
-PPLM_FIELDS = vars(AttributeFlags()).keys() - {"candidates", "cutoff", "softness"}
+LOOKAHEAD_FIELDS = {"head", "label", "candidates", "cutoff", "softness", "pair_penalty"}
+PPLM_FIELDS = vars(AttributeFlags()).keys() - {"candidates", "cutoff", "softness", "pair_penalty"}
 # With no --method, the first that has all the given flags is used.
 METHOD_FIELDS = {"lookahead": LOOKAHEAD_FIELDS, "valence": {"target", "lexicon"}} | dict.fromkeys(
     THRESHOLDS, PPLM_FIELDS

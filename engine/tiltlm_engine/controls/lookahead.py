@@ -17,10 +17,11 @@ class Lookahead(ModelControl):
 
     head: HeadSource | None = None
     label: str | int | None = None
-    strength: float = 4.75
+    strength: float = 5.0
     candidates: int = 10
-    cutoff: float = 0.04  # a candidate less likely than this share of the likeliest is dropped
-    softness: float = 2.5  # divides the head's logits, so that it is not satisfied too soon
+    cutoff: float = 0.06  # a candidate less likely than this share of the likeliest is dropped
+    softness: float = 1.8  # divides the head's logits, so that it is not satisfied too soon
+    pair_penalty: float = 3.0  # for each time that a token has followed the newest one before
 
     def __post_init__(self) -> None:
         if self.head is not None:
@@ -34,6 +35,7 @@ class Lookahead(ModelControl):
             candidates=checks.integer("candidates", self.candidates, 1, MAX_CANDIDATES),
             cutoff=checks.number("cutoff", self.cutoff, 0, 1),
             softness=checks.number("softness", self.softness, 0.01, 100),
+            pair_penalty=checks.number("pair_penalty", self.pair_penalty, 0, 100),
         )
 
     @property

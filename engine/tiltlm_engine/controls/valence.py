@@ -30,7 +30,7 @@ class Valence(BiasControl):
     _: KW_ONLY
     lexicon: LexiconSource | None = None
     negation: bool = True
-    strength: float = 12.0
+    strength: float = 11.5
     once: bool = True
 
     def __post_init__(self) -> None:

@@ -26,6 +26,7 @@ def try_candidates(
     decoder: Decoder, cache: PagedCache, rows: Sequence[Trying], logits: Tensor, bias: BiasRows, eos: frozenset[int]
 ) -> Tensor:
     """The rows' float32 logits with the head's bonus on each candidate, and -inf elsewhere."""
+    logits = _without_repeats(rows, logits)
     (ids, likely), device = _candidates(rows, logits, bias), logits.device
     # Dropping the unlikely ones saves a CPU much work. On a GPU, counting them would cost a wait.
     wanted = [min(plan.control.candidates, ids.shape[1]) for _, plan, _ in rows]
@@ -53,6 +54,21 @@ def try_candidates(
         likely[owners, ranks], -math.inf
     )
     return torch.full_like(logits, -math.inf).index_put_((owners, tokens), scores)
+
+
+def _without_repeats(rows: Sequence[Trying], logits: Tensor) -> Tensor:
+    """A head likes a good phrase as much each time, and the cutoff would drop the ways out of a loop."""
+    repeats = [
+        (at, second)
+        for at, (row, _, _) in enumerate(rows)
+        for first, second in itertools.pairwise(row.tokens[len(row.job.prompt_ids) :])
+        if first == row.tokens[-1]
+    ]
+    if not repeats:
+        return logits
+    owners, tokens = upload(repeats, logits.device).T
+    costs = upload([-rows[at][1].control.pair_penalty for at, _ in repeats], logits.device, logits.dtype)
+    return logits.index_put((owners, tokens), costs, accumulate=True)
 
 
 def _candidates(rows: Sequence[Trying], logits: Tensor, bias: BiasRows) -> tuple[Tensor, Tensor]:
