@@ -109,7 +109,10 @@ def score_parts(parts, options):
     for place, (measure, kind, name, score) in enumerate(scorers):
         dtype = options.large_dtype if measure in ("perplexity", "second accuracy") else "float32"
         load = functools.cache(functools.partial(kind, name, choose_device(None), DTYPES[dtype]))
-        due = [part for condition, own in parts.items() for part in own if place < 2 or condition.scale == 1]
+        most = (
+            len(CLASSES) * options.second_samples if measure == "second accuracy" and options.second_samples else None
+        )
+        due = [part for condition, own in parts.items() for part in own[:most] if place < 2 or condition.scale == 1]
         for part in due if name != "none" else ():
 
             def work(records=part["records"], load=load, score=score):
@@ -138,6 +141,7 @@ def parse(arguments):
     parser.add_argument("--sweep-samples", type=int, default=1)
     parser.add_argument("--judge", default=SENTIMENT_CLASSIFIER)
     parser.add_argument("--second-judge", default="facebook/bart-large-mnli", help="or none")
+    parser.add_argument("--second-samples", type=int, help="of each prompt and class that it judges; default: all")
     parser.add_argument("--perplexity-model", default="openai-community/gpt2-large", help="on the continuation")
     parser.add_argument("--paper-model", default="openai-community/openai-gpt", help="prompt included; or none")
     parser.add_argument("--large-dtype", choices=DTYPES, default="float32", help="of the two large scoring models")
