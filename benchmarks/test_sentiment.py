@@ -24,5 +24,5 @@ def test_time_against_unsteered(beside, engine, method, rows):
     plain = [Request(prompt, seed=row, **SETTINGS) for row, prompt in prompts]
     for control in controls:
         engine.generate(TUNING_PROMPTS[:rows], controls=[control], max_tokens=1)
-    rounds = 1 if method == "lookahead" and rows > 1 else 3
+    rounds = 9 if method == "valence" else 3 if rows == 1 else 1  # a small difference needs more
     beside(lambda: engine.generate(steered), lambda: engine.generate(plain), rounds=rounds, warm_up=False)

@@ -11,6 +11,8 @@ from tiltlm_engine.pplm.member import Member
 from tiltlm_kernels import native
 from tiltlm_kernels.transfer import upload
 
+SPARE_COLUMNS = 3 * PAGE  # laying out anew takes time, and memory for the old caches beside the new
+
 
 def pplm_copies(dtype: torch.dtype) -> int:
     """A PPLM row's share of the cache's budget, in plain rows: its pages, two float32 copies, and their padding."""
@@ -52,7 +54,7 @@ class Group:
     def _laid_out(self, longest: int, horizon: int, for_graph: bool) -> Layout:
         columns = pages_for(longest) * PAGE
         if not for_graph:
-            columns = min(columns, max(member.row.job.most_cached for member in self.members))
+            columns = min(columns + SPARE_COLUMNS, max(member.row.job.most_cached for member in self.members))
         self._drop_clean_copies()
         layout = self._steered_layout(columns, horizon)
         for member in self._real:
