@@ -71,8 +71,8 @@ def _run_step_controls(values: Tensor, rows: list[tuple[int, Row]]) -> Failures:
 
 
 def _equal(one: StepControl, other: StepControl) -> bool:
-    try:
-        return one is other or one == other
+    try:  # an inherited __eq__ would not see the class's own fields
+        return one is other or ("__eq__" in vars(type(one)) and one == other)
     except (RuntimeError, ValueError):  # fields that are tensors or arrays
         return False
 

@@ -85,14 +85,15 @@ def test_the_peer_writes_the_same_tokens_under_the_same_bias(family, monkeypatch
     assert 0 in written[0][:, 5:-1] and timing.run_engine(engine, requests).arrivals.shape == (3, 6)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize(
     ("controls", "passes", "heads"), [([], 1, 1), ([PPLM(head=tiny.head(), label=0, iterations=2)], 10, 10)]
 )
 def test_the_limit_does_all_of_a_steps_products(monkeypatch, dtype, controls, passes, heads):
     engine, done = tiny.engine(dtype=dtype), []
+    multiply = limits.step_products(engine, Workload(3, 600, 4, controls).requests(engine))
     monkeypatch.setattr(limits, "product", lambda x, weight: done.append(len(x) * weight.numel()))
-    limits.step_products(engine, Workload(3, 600, 4, controls).requests(engine))()
+    multiply()
     body, head = 2 * 12 * 32 * 32, 448 * 32
     assert sum(done) == pytest.approx(3 * (passes * body + heads * head), rel=0.02) and not engine.has_work
 

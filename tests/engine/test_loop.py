@@ -208,3 +208,16 @@ def test_when_eos_may_end_a_sample(engine):
     assert (at_once.token_ids, at_once.text, at_once.finish_reason) == ([0], "", "stop")
     assert later.token_ids.index(0) == 3 and later.finish_reason == "stop"
     assert (never.token_ids, never.finish_reason) == ([0] * 6, "length")
+
+
+@pytest.mark.parametrize("eq", [True, False])
+def test_unlike_step_controls_keep_to_their_own_rows(eq):
+    @dataclass(frozen=True, eq=eq)
+    class Force(StepControl):
+        token: int
+
+        def adjust(self, logits, rows):
+            return logits.index_fill(1, torch.tensor(self.token), 1e4)
+
+    requests = [Request([3], controls=[Force(token)], max_tokens=2) for token in (5, 6, 5)]
+    assert [x.token_ids for x in tiny.engine().generate(requests)] == [[5, 5], [6, 6], [5, 5]]

@@ -3,12 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import tiny
 from tiltlm_kernels import native_blocks, native_pplm, native_product
 
+hypothesis, st = pytest.importorskip("hypothesis"), pytest.importorskip("hypothesis.strategies")
 pytestmark = tiny.NEEDS_NATIVE
 needs_products = pytest.mark.skipif(
     not native_product.takes(torch.ones(32, 2, dtype=torch.bfloat16)), reason="needs bfloat16 in AVX-512"
@@ -21,8 +20,8 @@ def assert_rounded(got, exact, slack=2e-6):
 
 
 @needs_products
-@settings(max_examples=60, deadline=None, derandomize=True)
-@given(st.integers(0, 70), st.sampled_from([2, 6, 64, 9000]), st.integers(1, 5), *[st.booleans()] * 3)
+@hypothesis.settings(max_examples=60, deadline=None, derandomize=True)
+@hypothesis.given(st.integers(0, 70), st.sampled_from([2, 6, 64, 9000]), st.integers(1, 5), *[st.booleans()] * 3)
 def test_a_product_follows_the_formula(rows, inputs, panels, biased, gelu, wide):
     torch.manual_seed(rows)
     x, weight = torch.randn(inputs, rows).bfloat16().T, (torch.randn(32 * panels, inputs) / inputs**0.5).bfloat16()
