@@ -1,5 +1,6 @@
 """Finds the corpus, head or lexicon that a control names: a loaded one, a registered name, or a path."""
 
+import copy
 import hashlib
 import os
 import weakref
@@ -62,6 +63,16 @@ class Assets:
             raise TiltError("; ".join(dict.fromkeys(faults)))
         for tried, loaded in opened.items():
             self._named[tried][name] = loaded
+
+    def names_only(self) -> "Assets":
+        """The same assets, for requests that may name no path."""
+        view = copy.copy(self)
+        view._allow_paths = False
+        return view
+
+    def registered(self) -> dict[str, dict[str, Any]]:
+        """For each kind, the assets by name."""
+        return {kind: dict(named) for kind, named in self._named.items()}
 
     def corpus(self, source: CorpusSource, prompt: str | None = None) -> Corpus:
         if source != "prompt":

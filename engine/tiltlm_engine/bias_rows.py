@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -33,9 +34,18 @@ class BiasTerm:
     fading: Callable[[], Fade] | None = None  # makes a sample's own factor on the scale
 
 
+@dataclass
+class _Slot:
+    computing: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+    row: BiasRow | None = None
+
+
 class BiasMaker:
+    """Several threads may use it. One that needs a row which another is computing waits for that row alone."""
+
     def __init__(self) -> None:
-        self._recent: OrderedDict[Hashable, BiasRow] = OrderedDict()
+        self._recent: OrderedDict[Hashable, _Slot] = OrderedDict()
+        self._lock = threading.Lock()
 
     def terms(self, controls: Sequence[BiasControl], scope: Scope) -> list[BiasTerm]:
         terms = []
@@ -57,12 +67,14 @@ class BiasMaker:
 
     def _row(self, control: BiasControl, scope: Scope) -> BiasRow:
         key = type(control), control.bias_key(scope)
-        if key not in self._recent:
-            self._recent[key] = _compact(control.bias_row(scope), scope.vocabulary.size)
+        with self._lock:
+            slot = self._recent.setdefault(key, _Slot())
+            self._recent.move_to_end(key)
             if len(self._recent) > REMEMBERED_ROWS:
                 self._recent.popitem(last=False)
-        self._recent.move_to_end(key)
-        return self._recent[key]
+        with slot.computing:
+            slot.row = slot.row or _compact(control.bias_row(scope), scope.vocabulary.size)
+            return slot.row
 
 
 def _compact(vector: Tensor, size: int) -> BiasRow:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from tiltlm_engine.bias_rows import BiasRow
-from tiltlm_engine.row import Row
+from tiltlm_engine.bias_state import BiasState
 from tiltlm_kernels import BiasRows
 from tiltlm_kernels.bias import mask_words
 from tiltlm_kernels.transfer import upload
@@ -21,13 +21,13 @@ class BiasTable:
         self._table = torch.zeros(FIRST_SIZE, width, dtype=torch.float32, device=device)
         self._places: dict[BiasRow, int] = {}
 
-    def for_batch(self, rows: Sequence[Row]) -> BiasRows:
-        self._load(dict.fromkeys(term.row for row in rows for term in row.job.biases))
-        shape = (len(rows), max(len(row.job.biases) for row in rows))
+    def for_batch(self, rows: Sequence[BiasState]) -> BiasRows:
+        self._load(dict.fromkeys(term.row for row in rows for term in row.terms))
+        shape = (len(rows), max(len(row.terms) for row in rows))
         places, scale, once = np.full(shape, -1, np.int32), np.zeros(shape, np.float32), np.zeros(shape, bool)
         used = np.zeros((len(rows), mask_words(self._table.shape[1])), np.uint32)
         for b, row in enumerate(rows):
-            for slot, term in enumerate(row.job.biases):
+            for slot, term in enumerate(row.terms):
                 places[b, slot], scale[b, slot], once[b, slot] = self._places[term.row], term.scale, term.once
             for slot, fade in row.fades.items():
                 scale[b, slot] *= fade.factor

@@ -18,32 +18,41 @@ from tiltlm_kernels.torch_scores import biased_scores, drop_nan_
 from tiltlm_kernels.transfer import download, upload
 
 
-def draw_tokens(logits: Tensor, rows: Sequence[Row], bias: BiasRows, backend: str | None) -> list[Drawn]:
-    """PPLM's rows stand last, and their steered logits follow all the clean ones."""
+def draw_tokens(logits: Tensor, own: Tensor, rows: Sequence[Row], bias: BiasRows, backend: str | None) -> list[Drawn]:
+    """PPLM's rows stand last, and their steered logits follow all the clean ones.
+
+    `own` are the model's logits before anything changed them, and matter only to rows that ask for their lift.
+    """
     plans = [row.job.plan for row in rows if isinstance(row.job.plan, PplmPlan)]
     cut, parts = len(rows) - len(plans), []
     if cut:
-        parts.append((rows[:cut], _draw_plain(logits[:cut], rows[:cut], bias.select(slice(cut)), backend)))
+        parts.append((rows[:cut], _draw_plain(logits[:cut], own, rows[:cut], bias.select(slice(cut)), backend)))
     if plans:
         clean, steered = logits[cut:].chunk(2)
-        parts.append(
-            (rows[cut:], _draw_pairs(clean, steered, rows[cut:], plans, bias.select(slice(cut, None)), backend))
-        )
+        pairs = _draw_pairs(clean, steered, own[cut:], rows[cut:], plans, bias.select(slice(cut, None)), backend)
+        parts.append((rows[cut:], pairs))
     read = iter(download([tensor for _, tensors in parts for tensor in tensors]))  # a step's one wait for the device
-    return [drawn for own, tensors in parts for drawn in _unpacked(own, *(next(read) for _ in tensors))]
+    return [drawn for some, tensors in parts for drawn in _unpacked(some, *(next(read) for _ in tensors))]
 
 
-def _draw_plain(logits: Tensor, rows: Sequence[Row], bias: BiasRows, backend: str | None) -> list[Tensor]:
+def _draw_plain(logits: Tensor, own: Tensor, rows: Sequence[Row], bias: BiasRows, backend: str | None) -> list[Tensor]:
     """The tokens [rows, 1], and the log-probabilities if any row asks."""
     uniform, temperature, top_k, top_p = _uploaded([_settings(row) for row in rows], logits.device)
     ids = sample(logits, uniform, bias=bias, temperature=temperature, top_k=top_k.int(), top_p=top_p, backend=backend)
     if (at := _asking(rows, logits.device)) is None:
         return [ids[:, None]]
-    return [ids[:, None], *_logprobs(rows, ids[at], _tempered(logits[at], bias.select(at), temperature[at]))]
+    scores = _tempered(logits[at], bias.select(at), temperature[at])
+    return [ids[:, None], *_reports(rows, ids[at], scores, own[at], temperature[at])]
 
 
 def _draw_pairs(
-    clean: Tensor, steered: Tensor, rows: Sequence[Row], plans: list[PplmPlan], bias: BiasRows, backend: str | None
+    clean: Tensor,
+    steered: Tensor,
+    own: Tensor,
+    rows: Sequence[Row],
+    plans: list[PplmPlan],
+    bias: BiasRows,
+    backend: str | None,
 ) -> list[Tensor]:
     """As above, with both candidates after each token."""
     settings = [_pair_settings(row, plan) for row, plan in zip(rows, plans, strict=True)]
@@ -70,10 +79,10 @@ def _draw_pairs(
     tokens = torch.cat([ids[:, None], candidates], 1)
     if (at := _asking(rows, clean.device)) is None:
         return [tokens]
-    own, share = bias.select(at), gm_scale[at, None]
-    tempered, plain = _tempered(steered[at], own, temperature[at]), _tempered(clean[at], own, None)
+    bias, share = bias.select(at), gm_scale[at, None]
+    tempered, plain = _tempered(steered[at], bias, temperature[at]), _tempered(clean[at], bias, None)
     fused = (tempered * share).where(share > 0, 0) + (plain * (1 - share)).where(share < 1, 0)
-    return [tokens, *_logprobs(rows, ids[at], fused)]
+    return [tokens, *_reports(rows, ids[at], fused, own[at], temperature[at])]
 
 
 def _unpacked(rows: Sequence[Row], tokens: list[list[int]], *logprobs: list[Any]) -> list[Drawn]:
@@ -81,9 +90,10 @@ def _unpacked(rows: Sequence[Row], tokens: list[list[int]], *logprobs: list[Any]
     for row, (token, *pair) in zip(rows, tokens, strict=True):
         plan, count = row.job.plan, row.job.request.logprobs
         choice = _choice(plan, token, *pair) if isinstance(plan, PplmPlan) and row.job.traced else None
-        own, values, ids = (0.0, (), ()) if count is None else next(reports)
+        logprob, lift, values, ids = next(reports) if _asks(row) else (0.0, 0.0, (), ())
         best = tuple(x for x in zip(ids[:count], values[:count], strict=True) if x[1] > -math.inf) if count else ()
-        drawn.append(Drawn(token, own, best, choice))
+        overruled = bool(pair) and token != pair[1]  # a threshold kept the unsteered candidate
+        drawn.append(Drawn(token, logprob, best, choice, 0.0 if overruled else lift))
     return drawn
 
 
@@ -113,8 +123,12 @@ def _choice(plan: PplmPlan, token: int, unsteered: int, steered: int) -> Choice:
     return Choice("unsteered" if token == unsteered else "steered", unsteered, steered, *valences)
 
 
+def _asks(row: Row) -> bool:
+    return row.job.request.logprobs is not None or row.job.request.lift
+
+
 def _asking(rows: Sequence[Row], device: torch.device) -> Tensor | None:
-    places = [b for b, row in enumerate(rows) if row.job.request.logprobs is not None]
+    places = [b for b, row in enumerate(rows) if _asks(row)]
     return upload(places, device) if places else None
 
 
@@ -124,7 +138,14 @@ def _tempered(logits: Tensor, bias: BiasRows, temperature: Tensor | None) -> Ten
     return scores if temperature is None else scores.div_(divisor(temperature[:, None]))
 
 
-def _logprobs(rows: Sequence[Row], drawn: Tensor, scores: Tensor) -> list[Tensor]:
-    """Of the drawn tokens, and of the best ones, with their ids."""
+def _reports(rows: Sequence[Row], drawn: Tensor, scores: Tensor, own: Tensor, temperature: Tensor) -> list[Tensor]:
+    """The drawn tokens' log-probabilities and lifts, and the best tokens' log-probabilities and ids."""
     logprobs, most = scores.log_softmax(1), max(row.job.request.logprobs or 0 for row in rows)
-    return [logprobs.gather(1, drawn.clamp(min=0)[:, None])[:, 0], *logprobs.topk(most)]
+    at = drawn.clamp(min=0)[:, None]
+    chosen = lifts = logprobs.gather(1, at)[:, 0]
+    if any(row.job.request.lift for row in rows):
+        # Among the same tokens: otherwise look-ahead would seem to lift all its candidates, by dropping the rest.
+        plain = drop_nan_(own.float().where(scores > -math.inf, -math.inf))
+        plain = (plain - plain.amax(1, keepdim=True)) / divisor(temperature[:, None])
+        lifts = (chosen - plain.log_softmax(1).gather(1, at)[:, 0]).nan_to_num()
+    return [chosen, lifts, *logprobs.topk(most)]

@@ -1,19 +1,20 @@
 """A request made ready to run: its prompt as tokens, and its controls as bias rows."""
 
 import secrets
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tiltlm_engine.assets import Assets
 from tiltlm_engine.bias_rows import BiasMaker, BiasTerm
+from tiltlm_engine.bias_state import BiasState
 from tiltlm_engine.controls import BiasControl, Scope, StepControl, Valence
 from tiltlm_engine.controls.base import ModelControl, Plan
 from tiltlm_engine.controls.pplm import PplmPlan
 from tiltlm_engine.errors import RequestError
+from tiltlm_engine.limits import Terms, work_a_token
 from tiltlm_engine.model.families import FAST_MODELS
-from tiltlm_engine.model.output_head import logit_width
 from tiltlm_engine.request import Request, effective_top_k, model_control, wants_bos
-from tiltlm_engine.used_words import UsedWords
 from tiltlm_engine.vocabulary import Vocabulary
 
 LONGEST_TOKEN = 256  # characters; a prompt longer than this many a position is refused without being tokenised
@@ -28,11 +29,19 @@ class Job:
     prompt_ids: list[int]
     seed: int
     top_k: int
-    biases: list[BiasTerm]
+    bias: BiasState  # what every sample starts with
     step_controls: list[StepControl]
-    used_words: UsedWords | None  # what every sample starts with, if a bias has the once rule
     plan: Plan | None
+    open_ended: bool = False  # it has all the `max_tokens` there is room for, and will likely end long before
     started: int = 0  # samples
+
+    @property
+    def biases(self) -> list[BiasTerm]:
+        return self.bias.terms
+
+    @property
+    def is_pplm(self) -> bool:
+        return isinstance(self.plan, PplmPlan)
 
     @property
     def waiting(self) -> int:
@@ -44,13 +53,18 @@ class Job:
         return len(self.prompt_ids) + self.request.max_tokens - 1
 
     @property
+    def work(self) -> int:
+        """Token passes through the model, at most."""
+        return len(self.prompt_ids) + self.request.max_tokens * work_a_token(self.request)
+
+    @property
     def first_judged(self) -> int:
         """The first position in a head's mean. In chat it judges the reply, and not the template."""
         return len(self.prompt_ids) if self.request.messages else 0
 
     @property
     def traced(self) -> bool:
-        return self.request.trace and isinstance(self.plan, PplmPlan)
+        return self.request.trace and self.is_pplm
 
     @property
     def label(self) -> str | None:
@@ -63,13 +77,25 @@ class Job:
 
 
 class JobMaker:
-    """Checks a request against one model."""
+    """Checks a request against one model. It changes nothing in the loop, so any thread may use it."""
 
     def __init__(self, vocabulary: Vocabulary, assets: Assets, positions: int, embeddings: int) -> None:
         self._vocabulary, self._assets, self._biases = vocabulary, assets, BiasMaker()
         self._positions, self._embeddings = positions, embeddings
 
-    def make(self, request: Request, handle: int) -> Job:
+    def make(self, request: Request, handle: int, terms: Terms, cache_room: Callable[[Job], int]) -> Job:
+        """`cache_room` gives the `max_tokens` that an empty cache would hold."""
+        if terms.to_the_end:
+            request = replace(request, max_tokens=max(request.min_tokens, 1))
+        job = self._job(request, handle, terms)
+        if terms.to_the_end:
+            held, reach = len(job.prompt_ids), job.plan.reach if job.plan else 0
+            affordable = (terms.max_work - held) // work_a_token(request) if terms.max_work else self._positions
+            most = min(self._positions - held - reach, cache_room(job), affordable)
+            job.request, job.open_ended = replace(request, max_tokens=max(most, request.max_tokens)), True
+        return job
+
+    def _job(self, request: Request, handle: int, terms: Terms) -> Job:
         prompt, ids = self._encode(request)
         if len(ids) + request.max_tokens > self._positions:
             message = (
@@ -79,14 +105,11 @@ class JobMaker:
             raise RequestError("max_tokens" if len(ids) < self._positions else "prompt", message, "too_long")
 
         own_text = "\n".join(turn["content"] for turn in request.messages) if request.messages else prompt
-        scope = Scope(self._vocabulary, self._assets, own_text)
+        scope = Scope(self._vocabulary, self._assets.names_only() if terms.names_only else self._assets, own_text)
         plan = self._plan(control, request, scope, len(ids)) if (control := model_control(request)) else None
         bias_controls = [control for control in request.controls if isinstance(control, BiasControl)]
-        biases = self._biases.terms(bias_controls, scope)
-        used_words = None
-        if any(term.once for term in biases):
-            is_document = request.messages or any(control.reads_prompt for control in bias_controls)
-            used_words = UsedWords(self._vocabulary, logit_width(self._vocabulary.size), () if is_document else ids)
+        is_document = request.messages or any(control.reads_prompt for control in bias_controls)
+        bias = BiasState(self._biases.terms(bias_controls, scope), self._vocabulary, () if is_document else ids)
         return Job(
             handle=handle,
             request=request,
@@ -95,9 +118,8 @@ class JobMaker:
             prompt_ids=ids,
             seed=secrets.randbits(48) if request.seed is None else request.seed,  # exact as a JSON number
             top_k=min(effective_top_k(request), self._vocabulary.size),
-            biases=biases,
+            bias=bias,
             step_controls=[control for control in request.controls if isinstance(control, StepControl)],
-            used_words=used_words,
             plan=plan,
         )
 

@@ -11,10 +11,12 @@ import torch
 from tiltlm_engine.adjusting import adjust_logits
 from tiltlm_engine.assets import Assets
 from tiltlm_engine.bias_table import BiasTable
+from tiltlm_engine.budget import PplmBudget
 from tiltlm_engine.drawing import draw_tokens
 from tiltlm_engine.errors import RequestError
 from tiltlm_engine.heads.identity import ModelIdentity
 from tiltlm_engine.job import Job, JobMaker
+from tiltlm_engine.limits import Terms
 from tiltlm_engine.model.fast_path import FastPath
 from tiltlm_engine.model.loading import Settings, build_runner, model_positions
 from tiltlm_engine.model.output_head import logit_width
@@ -26,16 +28,14 @@ from tiltlm_engine.vocabulary import Vocabulary
 
 class Loop:
     def __init__(self, model: Any, tokenizer: Any, settings: Settings) -> None:
-        self.settings = settings
+        self.settings, self.name = settings, model.name_or_path or type(model).__name__
         vocabulary = Vocabulary(tokenizer, model.get_output_embeddings().weight.shape[0])
         self.vocabulary, self.positions = vocabulary, model_positions(model)
         self.runner = build_runner(model, vocabulary.size, settings)
         identity = None
         if isinstance(self.runner, FastPath):
             decoder = self.runner.decoder
-            identity = ModelIdentity.of(
-                model.name_or_path or type(model).__name__, len(decoder.layers), decoder.embedding
-            )
+            identity = ModelIdentity.of(self.name, len(decoder.layers), decoder.embedding)
         self.assets = Assets(vocabulary, settings.allow_paths, identity)
         embeddings = model.get_input_embeddings().weight.shape[0]
         self._maker = JobMaker(vocabulary, self.assets, self.positions, embeddings)
@@ -46,6 +46,7 @@ class Loop:
         self._waiting: OrderedDict[int, Job] = OrderedDict()
         self._running: list[Row] = []
         self._generated = 0
+        self.budget = PplmBudget(1, settings.max_batch)
         self.after: Callable[[str], None] = lambda part: None  # told as each part of a step ends, to time it
 
     @property
@@ -61,36 +62,47 @@ class Loop:
         """Whether a step might admit more than is waiting."""
         return len(self._waiting) < self.settings.max_batch
 
-    def submit(self, request: Request) -> int:
-        job = self._maker.make(request, next(self._handles))
+    def prepare(self, request: Request, terms: Terms | None = None) -> Job:
+        """All the work before the queue, such as counting a PPMI context. Any thread may call it during a step."""
+        job = self._maker.make(request, next(self._handles), terms or Terms(), self.runner.most_tokens)
         self.runner.check(job)
+        return job
+
+    def enqueue(self, job: Job) -> int:
         self._jobs[job.handle] = self._waiting[job.handle] = job
         return job.handle
+
+    def submit(self, request: Request) -> int:
+        return self.enqueue(self.prepare(request))
 
     @torch.inference_mode()
     def step(self) -> list[Chunk]:
         self._admit()
         if not self._running:
             return []
+        active = self.budget.begin_step(self._running)
         try:
-            rows, logits = self.runner.forward(self._running)
+            rows, logits = self.runner.forward(active)
             self.after("model")
             if logits is None:
                 return []
+            own = logits.values.clone() if any(row.job.request.lift for row in rows) else logits.values
             if isinstance(self.runner, FastPath):
                 logits = self.runner.steer(rows, logits)
             steered = rows[2 * len(rows) - len(logits.values) :]  # these have two rows of logits
             values, failures = adjust_logits(logits, rows + steered, self._eos)
-            bias = self._biases.for_batch(rows)
+            bias = self._biases.for_batch([row.bias for row in rows])
             if isinstance(self.runner, FastPath):
                 values = self.runner.look_ahead(rows, values, bias, self._eos)
             self.after("controls")
-            drawn = draw_tokens(values, rows, bias, self.settings.backend)
+            drawn = draw_tokens(values, own, rows, bias, self.settings.backend)
             self.after("draw")
         except Exception as error:  # out of memory, say: the batch is lost, and the queue goes on
             logging.getLogger("tiltlm").debug("a step failed", exc_info=True)
             failure = RequestError(None, f"the model failed on this request's batch: {error!r}", "model_failed")
-            rows, drawn, failures = [], [], dict.fromkeys((row.job for row in self._running), failure)
+            rows, drawn, failures = [], [], dict.fromkeys((row.job for row in active), failure)
+        finally:
+            self.budget.end_step(active)
         return self._append(rows, drawn, failures)
 
     def cancel(self, handle: int) -> list[Chunk]:
@@ -110,11 +122,13 @@ class Loop:
         )
 
     def _admit(self) -> None:
-        rows = self.runner.admit(self._waiting.values(), self.settings.max_batch - len(self._running))
+        rows = self.runner.admit(self._waiting.values(), self.settings.max_batch - len(self._running), self.budget)
         self._running += rows
         for row in rows:
             if not row.job.waiting:
                 self._waiting.pop(row.job.handle, None)
+            elif not row.job.is_pplm:  # it holds its prompt's pages, which a job that it overtook may be waiting for
+                self._waiting.move_to_end(row.job.handle, last=False)
 
     def _append(self, rows: list[Row], drawn: list[Drawn], failures: dict[Job, RequestError]) -> list[Chunk]:
         chunks, finished = [], []

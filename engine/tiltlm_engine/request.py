@@ -36,6 +36,7 @@ class Request:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logprobs: int | None = None
+    lift: bool = False
     trace: bool = False
     controls: Sequence[Control] = ()
 
@@ -63,6 +64,7 @@ class Request:
             presence_penalty=checks.number("presence_penalty", self.presence_penalty, -2, 2),
             frequency_penalty=checks.number("frequency_penalty", self.frequency_penalty, -2, 2),
             logprobs=None if self.logprobs is None else checks.integer("logprobs", self.logprobs, 0, MAX_LOGPROBS),
+            lift=checks.flag("lift", self.lift),
             trace=checks.flag("trace", self.trace),
             controls=tuple(map(as_control, checks.sequence("controls", self.controls or (), MAX_CONTROLS))),
         )

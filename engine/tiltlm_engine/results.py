@@ -17,7 +17,7 @@ class Choice:
     steered_valence: float
 
 
-OPTIONAL = ("label", "target", "token_logprobs", "logprobs", "trace", "warnings", "error")
+OPTIONAL = ("label", "target", "token_logprobs", "logprobs", "token_lifts", "trace", "warnings", "error")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +37,7 @@ class Completion:
     target: str | None = None
     token_logprobs: list[float] | None = None
     logprobs: list[list[tuple[int, float]]] | None = None
+    token_lifts: list[float] | None = None
     trace: list[Choice] | None = None
     warnings: list[str] | None = None
     error: RequestError | None = None
@@ -59,6 +60,7 @@ class Chunk:
     token_ids: list[int] = field(default_factory=list)
     token_logprobs: list[float] | None = None
     logprobs: list[list[tuple[int, float]]] | None = None
+    token_lifts: list[float] | None = None
     trace: list[Choice] | None = None
     finish_reason: str | None = None
     error: RequestError | None = None

@@ -20,6 +20,7 @@ class Drawn:
     logprob: float = 0.0
     best: tuple[tuple[int, float], ...] = ()
     choice: Choice | None = None
+    lift: float = 0.0
 
 
 class Row:
@@ -31,8 +32,8 @@ class Row:
         self.counts: Counter[int] = Counter()  # of the output
         self.random = np.random.default_rng(np.random.SeedSequence(job.seed % 2**64, spawn_key=[index]))
         self.states: list[Any] = []  # one for each step control, from the first step on
-        self.used_words = job.used_words.copy() if job.used_words else None
-        self.fades = {slot: term.fading() for slot, term in enumerate(job.biases) if term.fading}
+        self.bias = job.bias.copy()
+        self.evicted = False  # it has given up its cache, and waits for room
         self._text = TextStream(vocabulary, () if request.messages else job.prompt_ids, request.stop)
 
     @classmethod
@@ -57,10 +58,7 @@ class Row:
         self.tokens.append(token)
         self.drawn.append(drawn)
         self.counts[token] += 1
-        if self.used_words:
-            self.used_words.add(token)
-        for fade in self.fades.values():
-            fade.add(token)
+        self.bias.add(token)
 
         at_eos = token in eos and not request.ignore_eos
         text = "" if at_eos else self._text.push(token)
@@ -99,6 +97,8 @@ class Row:
         if self.job.request.logprobs is not None:
             fields["token_logprobs"] = [step.logprob for step in drawn]
             fields["logprobs"] = [list(step.best) for step in drawn]
+        if self.job.request.lift:
+            fields["token_lifts"] = [step.lift for step in drawn]
         if self.job.traced:
             fields["trace"] = [step.choice for step in drawn]
         return fields

@@ -2,9 +2,14 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
+
+# Byte-level tokenizers write a visible byte as itself, and the others as the characters from 256 on.
+_UNSEEN = [*range(33), *range(127, 161), 173]
+_BYTE_OF = {chr(256 + _UNSEEN.index(byte) if byte in _UNSEEN else byte): byte for byte in range(256)}
 
 
 class Vocabulary:
@@ -28,6 +33,15 @@ class Vocabulary:
         if backend and not (backend.padding or backend.truncation):
             return [encoding.ids for encoding in backend.encode_batch_fast(spaced, add_special_tokens=False)]
         return self.tokenizer(spaced, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+
+    def token_bytes(self, token: int) -> bytes:
+        """What it adds to running text, even if that is part of a character. A special token gives its name."""
+        text, piece = self.texts[token], self.tokenizer.convert_ids_to_tokens(token) or ""
+        if "\ufffd" not in text:
+            return (text or piece).encode()
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        return bytes(_BYTE_OF[x] for x in piece) if set(piece) <= _BYTE_OF.keys() else text.encode()
 
     def after_bos(self, ids: list[int]) -> list[int]:
         """With BOS in front, if it is not there. A model with no BOS saw its EOS between documents."""

@@ -155,3 +155,28 @@ def test_a_bad_bias_is_refused_and_the_engine_goes_on(controls, message):
     with pytest.raises(RequestError, match=message):
         engine.submit(Request("The", controls=controls))
     assert not engine.has_work and engine.generate("The", min_tokens=1)[0].token_ids
+
+
+@pytest.mark.parametrize("temperature", [0.7, 0])
+def test_the_lift_is_the_gain_in_log_probability(temperature):
+    bias, prompt = torch.linspace(-2, 2, len(tiny.tokenizer())), tiny.random_prompt(4)
+    control = LogitBias(dict(enumerate(bias.tolist())))
+    [sample] = tiny.engine().generate(
+        prompt, controls=[control], temperature=temperature, lift=True, max_tokens=5, seed=0
+    )
+    logits = tiny.model()(torch.tensor([prompt + sample.token_ids[:-1]])).logits[0, 3:].double() / (temperature or 1)
+    gains = (logits + bias / (temperature or 1)).log_softmax(1) - logits.log_softmax(1)
+    assert sample.token_lifts == pytest.approx(gains[range(5), sample.token_ids].tolist(), abs=1e-4)
+
+
+def test_a_plain_subclass_shares_no_row_with_other_attributes():
+    class Favourite(BiasControl):
+        def __init__(self, token):
+            super().__init__()
+            self.token = token
+
+        def bias_row(self, scope):
+            return (torch.arange(scope.vocabulary.size) == self.token) * 99.0
+
+    engine = tiny.engine()
+    assert [engine.generate("A", controls=[Favourite(x)], max_tokens=1)[0].token_ids for x in (5, 6)] == [[5], [6]]

@@ -32,7 +32,7 @@ def transformers_run(model: Any, engine: Engine, requests: Sequence[Request]) ->
 
     It pays for no once rule, no fading, no other kind of control, and no text.
     """
-    job = engine._loop._maker.make(requests[0], 0)
+    job = engine._loop.prepare(requests[0])
     bias = torch.zeros(model.get_output_embeddings().weight.shape[0])
     for term in job.biases:
         bias[term.row.tokens] += term.scale * term.row.values

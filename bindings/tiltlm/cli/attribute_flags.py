@@ -88,7 +88,7 @@ class AttributeFlags:
 
 
 LOOKAHEAD_FIELDS = {"head", "label", "candidates", "cutoff", "softness", "pair_penalty"}
-PPLM_FIELDS = vars(AttributeFlags()).keys() - {"candidates", "cutoff", "softness", "pair_penalty"}
+PPLM_FIELDS = vars(AttributeFlags()).keys() - (LOOKAHEAD_FIELDS - {"head", "label"})
 # With no --method, the first that has all the given flags is used.
 METHOD_FIELDS = {"lookahead": LOOKAHEAD_FIELDS, "valence": {"target", "lexicon"}} | dict.fromkeys(
     THRESHOLDS, PPLM_FIELDS

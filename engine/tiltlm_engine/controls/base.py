@@ -59,8 +59,10 @@ class BiasControl(Control):
 
     def bias_key(self, scope: Scope) -> Hashable:
         """Controls of one class with equal keys share one vector, computed once."""
-        fields = (field.name for field in dataclasses.fields(self) if field.name not in ("strength", "once"))
-        return tuple(_frozen(getattr(self, name)) for name in fields), scope.prompt
+        names = [field.name for field in dataclasses.fields(self)]
+        if "__dataclass_fields__" not in vars(type(self)):  # a plain subclass's own attributes are no fields
+            names += vars(self).keys() - names
+        return frozenset((x, _frozen(getattr(self, x))) for x in names if x not in ("strength", "once")), scope.prompt
 
 
 @dataclass(frozen=True)

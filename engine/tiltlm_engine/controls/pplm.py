@@ -48,7 +48,7 @@ class PPLM(ModelControl):
     valence_weight: float = 2.0
 
     def __post_init__(self) -> None:
-        defaults = WITH_HEAD if self._has_head else BAG_ALONE
+        defaults = WITH_HEAD if self.has_head else BAG_ALONE
         checks.settle(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
         ids = checks.sequence("token_ids", () if self.token_ids is None else self.token_ids, MAX_BAG)
         checks.settle(
@@ -74,7 +74,7 @@ class PPLM(ModelControl):
         for kind, source in (("head", self.head), ("lexicon", self.lexicon)):
             if source is not None:
                 check_source(kind, source)
-        if not (self._has_head or self.words or self.token_ids):
+        if not (self.has_head or self.words or self.token_ids):
             raise RequestError("label", "PPLM needs something to steer toward: a label, words or token_ids")
 
     @property
@@ -82,11 +82,11 @@ class PPLM(ModelControl):
         return 10
 
     @property
-    def _has_head(self) -> bool:
+    def has_head(self) -> bool:
         return self.head is not None or self.label is not None
 
     def plan(self, scope: Scope, traced: bool) -> "PplmPlan":
-        aim = scope.assets.aim(self.head, self.label) if self._has_head else None
+        aim = scope.assets.aim(self.head, self.label) if self.has_head else None
         target = self.target or (_sentiment_of(aim.label) if aim and self.threshold else None)
         if self.threshold and not target:
             said = f"the label {aim.label!r} does" if aim else "words do"

@@ -70,6 +70,8 @@ class Fade:
         self._negated = 0  # tokens for which the last negation still holds
 
     def add(self, token: int) -> None:
+        if token >= len(self._words):  # a host's model may draw from its padding
+            return
         gain, word = DIRECTIONS[self._control.target] * (float(self._valences[token]) - NEUTRAL), self._words[token]
         self._gained += -gain if self._negated else gain
         if self._control.negation and word in NEGATIONS:

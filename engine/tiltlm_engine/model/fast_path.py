@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tiltlm_engine.budget import PplmBudget
 from tiltlm_engine.controls.lookahead import LookaheadPlan
 from tiltlm_engine.controls.pplm import PplmPlan
 from tiltlm_engine.job import Job
@@ -15,10 +16,10 @@ from tiltlm_engine.model.decoder import Decoder
 from tiltlm_engine.model.graphs import Graphs
 from tiltlm_engine.model.held import Held
 from tiltlm_engine.model.output_head import Logits, OutputHead
+from tiltlm_engine.model.promises import Promises
 from tiltlm_engine.model.replayed import check_graphs, replayed_states
 from tiltlm_engine.model.runner import check_fits
 from tiltlm_engine.model.trials import keep_winners, try_candidates
-from tiltlm_engine.pplm.caches import pplm_copies
 from tiltlm_engine.pplm.member import Member
 from tiltlm_engine.pplm.steps import Steering
 from tiltlm_engine.row import Row
@@ -38,8 +39,6 @@ class _SharedPrompt:
 
 
 class FastPath:
-    """A row is promised all its pages when it is admitted, so none is ever evicted; it takes them as it grows."""
-
     def __init__(
         self, decoder: Decoder, head: OutputHead, memory: int, most_pages: int, graphs: Graphs, backend: str
     ) -> None:
@@ -51,6 +50,7 @@ class FastPath:
         self._steering = Steering(decoder, head, self._cache, graphs, backend)
         self._no_states = like.new_zeros(like.shape[1], dtype=torch.float32)
         self._held: dict[Row, Held] = {}
+        self._promises = Promises(self._cache, self._held)
         self._prompts: dict[Job, _SharedPrompt] = {}
         self.cache_bytes_total = self._cache.pages * self._page_bytes
         self.prompt_tokens = 0
@@ -64,21 +64,16 @@ class FastPath:
         return (self._cache.pages - self._cache.free_pages) * self._page_bytes + steered
 
     def check(self, job: Job) -> None:
-        copied = job.request.n > 1 and (len(job.prompt_ids) - 1) % PAGE > 0
-        check_fits((self._most_pages(job) + copied) * self._page_bytes, self.cache_bytes_total)
+        check_fits(self._promises.least_cache(job) * self._page_bytes, self.cache_bytes_total)
 
-    def admit(self, waiting: Iterable[Job], room: int) -> list[Row]:
-        spare = self._cache.free_pages - sum(held.owed for held in self._held.values())
-        rows: list[Row] = []
-        for job in waiting:  # strictly in order, so that a long request cannot starve
-            while job.waiting:
-                shared = (len(job.prompt_ids) - 1) // PAGE if job.started else 0
-                needed = self._most_pages(job) - shared
-                if len(rows) == room or needed > spare:
-                    return rows
-                spare -= needed
-                rows.append(Row.next_of(job))
-                self._held[rows[-1]] = Held(needed, self._no_states)
+    def most_tokens(self, job: Job) -> int:
+        return self._promises.most_tokens(job)
+
+    def admit(self, waiting: Iterable[Job], room: int, budget: PplmBudget) -> list[Row]:
+        rows = []
+        for job, pages in self._promises.admit(waiting, room, budget):
+            rows.append(Row.next_of(job))
+            self._held[rows[-1]] = Held(pages, self._no_states)
         return rows
 
     def forward(self, rows: Sequence[Row]) -> tuple[list[Row], Logits | None]:
@@ -86,11 +81,11 @@ class FastPath:
         if tried := {row: self._held[row] for row in rows if self._held[row].trial}:
             self._grow({row: len(row.tokens) for row in tried})
             states = keep_winners(self._cache, tried)
-        if spans := self._schedule(rows):
+        if spans := self._schedule(self._promises.renewed(rows)):
             states |= self._run(spans)
         if not states:
             return [], None
-        due = sorted(states, key=lambda row: isinstance(row.job.plan, PplmPlan))
+        due = sorted(states, key=lambda row: row.job.is_pplm)
         for row in due:
             self._held[row].state = states[row]
         return due, self.head(torch.stack([states[row] for row in due]))
@@ -124,10 +119,6 @@ class FastPath:
         if prompt := self._prompts.pop(job, None):
             self._cache.give_back(prompt.pages)
 
-    def _most_pages(self, job: Job) -> int:
-        copies = pplm_copies(self._cache.keys.dtype) if isinstance(job.plan, PplmPlan) else 1
-        return pages_for(job.most_cached) * copies
-
     def _run(self, spans: dict[Row, Span]) -> dict[Row, Tensor]:
         """One pass over the spans. Gives the newest final state of each row that is now due a token."""
         tokens: list[int] = []
@@ -150,7 +141,7 @@ class FastPath:
             held, job = self._held[row], row.job
             held.cached = span.end
             self.prompt_tokens += span.length if span.end <= len(job.prompt_ids) else 0
-            if row.index == 0 and job.request.n > 1 and span.end == len(job.prompt_ids):
+            if row.index == 0 and job.request.n > 1 and span.end == len(row.tokens) and not row.drawn:
                 pages = self._cache.share(span.pages[: pages_for(span.end - 1)])
                 earlier = held.state_sum + states[:-1].sum(0, dtype=torch.float32)
                 self._prompts[job] = _SharedPrompt(pages, earlier, job.request.n - 1)
@@ -166,7 +157,7 @@ class FastPath:
         budget = self._prefill_tokens
         for row in rows:
             held = self._held[row]
-            if row.index and not (held.pages or self._set_out(row)):
+            if row.index and not (held.pages or row.drawn or self._set_out(row)):
                 continue
             length = len(row.tokens) - held.cached
             if length > 1:

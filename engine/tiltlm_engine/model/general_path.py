@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from tiltlm_engine.budget import PplmBudget
 from tiltlm_engine.job import Job
 from tiltlm_engine.model.output_head import Logits, logit_width
 from tiltlm_engine.model.runner import check_fits
@@ -15,6 +16,7 @@ from tiltlm_engine.model.stepwise import NEUTRAL_SETTINGS, StepwiseGenerate
 from tiltlm_engine.row import Row
 
 FREE_PADDING = 32  # tokens; past this, prompts share a batch only within a factor of two
+OPEN_ENDED_TOKENS = 2048  # a batch is planned for its longest row, so more would leave no room for others
 
 
 class GeneralPath:
@@ -39,7 +41,10 @@ class GeneralPath:
     def check(self, job: Job) -> None:
         check_fits(job.most_cached * self._token_bytes, self.cache_bytes_total)
 
-    def admit(self, waiting: Iterable[Job], room: int) -> list[Row]:
+    def most_tokens(self, job: Job) -> int:
+        return min(self.cache_bytes_total // self._token_bytes - len(job.prompt_ids) + 1, OPEN_ENDED_TOKENS)
+
+    def admit(self, waiting: Iterable[Job], room: int, budget: PplmBudget) -> list[Row]:
         if self._batch:
             return []
         shortest, longest, steps = self._positions, 0, 0

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
+from tiltlm_engine.budget import PplmBudget
 from tiltlm_engine.errors import RequestError
 from tiltlm_engine.job import Job
 from tiltlm_engine.model.output_head import Logits
@@ -19,7 +20,10 @@ class Runner(Protocol):
     def check(self, job: Job) -> None:
         """Refuse a job that would not fit even an empty cache."""
 
-    def admit(self, waiting: Iterable[Job], room: int) -> list[Row]:
+    def most_tokens(self, job: Job) -> int:
+        """The `max_tokens` to give a job that has none of its own."""
+
+    def admit(self, waiting: Iterable[Job], room: int, budget: PplmBudget) -> list[Row]:
         """Start up to `room` rows that the cache can see through to their end."""
 
     def forward(self, rows: Sequence[Row]) -> tuple[list[Row], Logits | None]:
