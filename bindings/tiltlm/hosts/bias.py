@@ -1,0 +1,75 @@
+"""Our bias controls, applied to another engine's logits."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tiltlm_engine import checks
+from tiltlm_engine.assets import Assets
+from tiltlm_engine.bias_rows import BiasMaker
+from tiltlm_engine.bias_state import BiasState
+from tiltlm_engine.bias_table import BiasTable
+from tiltlm_engine.controls import BiasControl, Scope, as_control
+from tiltlm_engine.controls.base import ModelControl
+from tiltlm_engine.errors import RequestError
+from tiltlm_engine.model.output_head import logit_width
+from tiltlm_engine.request import MAX_CONTROLS
+from tiltlm_engine.vocabulary import Vocabulary
+from tiltlm_kernels.torch_scores import biased_scores
+from tiltlm_kernels.transfer import upload
+
+
+def bias_controls(given: Any) -> list[BiasControl]:
+    controls = [as_control(control) for control in checks.sequence("controls", given, MAX_CONTROLS)]
+    for control in controls:
+        if not isinstance(control, BiasControl):
+            cause = "needs the KV cache, which a logits processor cannot reach"
+            raise RequestError(
+                "controls",
+                f"{type(control).__name__} {cause if isinstance(control, ModelControl) else 'is not a bias control'}; "
+                "use `tiltlm serve`, or Engine.from_model in Python",
+            )
+    return [control for control in controls if isinstance(control, BiasControl)]
+
+
+class HostedBias:
+    def __init__(self, tokenizer: Any, allow_paths: bool) -> None:
+        self.vocabulary = Vocabulary(tokenizer)
+        self.assets = Assets(self.vocabulary, allow_paths)
+        self._special = frozenset(tokenizer.all_special_ids)
+        self._maker = BiasMaker()
+        self._tables: dict[torch.device, BiasTable] = {}
+
+    def start(
+        self, controls: Sequence[BiasControl], prompt: Sequence[int], chat: bool | None = None, text: str | None = None
+    ) -> BiasState:
+        """The state before the first new token. `text` is the request's own, if the prompt's tokens are not."""
+        ids = list(itertools.dropwhile(self._special.__contains__, prompt))  # padding and BOS
+        reads_prompt = any(control.reads_prompt for control in controls)
+        if reads_prompt and not (text := text or self.vocabulary.decode(ids)):
+            raise RequestError("corpus", "the prompt has no text to count; an encoder's must be given as `prompts`")
+        if chat is None:
+            chat = not self._special.isdisjoint(ids)  # a template's marks
+        terms = self._maker.terms(controls, Scope(self.vocabulary, self.assets, text))
+        return BiasState(terms, self.vocabulary, () if chat or reads_prompt else ids)
+
+    def add_(self, logits: Tensor, states: dict[int, BiasState]) -> Tensor:
+        """Add each state's bias to its row of `logits`, in place."""
+        if not states:
+            return logits
+        device, size = logits.device, min(logits.shape[1], self.vocabulary.size)
+        if device not in self._tables:
+            self._tables[device] = BiasTable(logit_width(self.vocabulary.size), device)
+        with torch.inference_mode():  # hosts differ in this, and the table outlives a call
+            bias = self._tables[device].for_batch(list(states.values()))
+        at = upload(list(states), device)
+        own = logits[at, :size]
+        scores = biased_scores(
+            own, replace(bias, table=bias.table[:, :size]), torch.empty_like(own, dtype=torch.float32)
+        )
+        logits[at, :size] = scores.to(logits.dtype)
+        return logits

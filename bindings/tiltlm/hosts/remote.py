@@ -1,0 +1,111 @@
+"""Requests that reach us inside another server: flat arguments, named assets, and nothing that may raise mid-batch."""
+
+import functools
+import json
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tiltlm.hosts.bias import HostedBias, bias_controls
+from tiltlm.plugins import import_plugin
+from tiltlm_engine import checks
+from tiltlm_engine.bias_state import BiasState
+from tiltlm_engine.controls import NIWF, PPMI, BiasControl, Valence
+from tiltlm_engine.corpus.context import match_context
+from tiltlm_engine.corpus.index import Corpus
+from tiltlm_engine.errors import RequestError, TiltError
+from tiltlm_engine.files import is_safetensors
+
+
+@dataclass(frozen=True)
+class Wish:
+    controls: list[BiasControl]
+    chat: bool | None
+
+
+def read_wish(arguments: Mapping[str, Any] | None) -> Wish | None:
+    """`controls` is a list, or JSON text where the host allows no nested objects."""
+    given, chat = (arguments or {}).get("controls"), (arguments or {}).get("chat")
+    if given is None:
+        return None
+    _operators_assets()
+    try:
+        given = json.loads(given) if isinstance(given, str) else given
+        listed = checks.sequence("controls", [given] if isinstance(given, Mapping) else given)
+        parsed = [json.loads(entry) if isinstance(entry, str) else entry for entry in listed]
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise RequestError("controls", f"controls is not JSON: {error}") from None
+    if chat not in (None, 0, 1):
+        checks.refuse("chat", "0 or 1", chat)
+    controls = bias_controls(parsed)
+    return Wish(controls, None if chat is None else bool(chat)) if controls else None
+
+
+def check_assets(wish: Wish) -> None:
+    """All that can be refused without the tokenizer, which a host's front end does not lend."""
+    paths = _operators_assets()
+    for control in wish.controls:
+        kind = "lexicon" if isinstance(control, Valence) else "corpus"
+        name = getattr(control, kind) if isinstance(control, NIWF | PPMI | Valence) else None
+        if name is None or control.reads_prompt:
+            continue
+        if name not in paths:
+            raise RequestError(kind, f"no {kind} is named {name!r} in TILTLM_ASSETS; there are: {sorted(paths)}")
+        if isinstance(control, PPMI) and (index := _index(paths[name])):
+            match_context(index, control.context, control.variants)
+
+
+def operators_bias(tokenizer: Any) -> HostedBias:
+    if tokenizer is None:
+        raise TiltError("tiltlm's controls need the tokenizer, and the server was started without one")
+    bias = HostedBias(tokenizer, allow_paths=False)
+    for name, path in _operators_assets().items():
+        bias.assets.register(name, path)
+    return bias
+
+
+class Followed:
+    """One of the host's sequences. If its controls cannot be applied, it has an `error` in place of a state."""
+
+    def __init__(self, bias: HostedBias, arguments: Mapping[str, Any], prompt: Sequence[int]) -> None:
+        self.seen = 0  # tokens of the output
+        self.error: str | None = None
+        try:
+            wish = read_wish(arguments) or Wish([], None)
+            self._state = bias.start(wish.controls, prompt, wish.chat)
+        except TiltError as error:
+            self.error = str(error)
+            logging.getLogger("tiltlm").error("a request's controls were refused: %r", self.error)
+
+    def after(self, new: Sequence[int], drafts: Sequence[int] = ()) -> BiasState:
+        """The state once `new` tokens are appended for good, and `drafts` for this row alone."""
+        for token in new:
+            self._state.add(token)
+        self.seen += len(new)
+        state = self._state.copy() if len(drafts) else self._state
+        for token in drafts:
+            state.add(token)
+        return state
+
+
+@functools.cache
+def _operators_assets() -> dict[str, str]:
+    """Their paths by name. This also imports the operator's own controls, once in each of the host's processes."""
+    for module in filter(None, os.environ.get("TILTLM_PLUGINS", "").split(",")):
+        import_plugin(module.strip())
+    try:
+        paths = json.loads(os.environ.get("TILTLM_ASSETS") or "{}")
+    except ValueError:
+        paths = None
+    if not isinstance(paths, dict) or not all(isinstance(path, str) for path in paths.values()):
+        raise TiltError("""TILTLM_ASSETS must be JSON such as {"news": "news.safetensors"}""")
+    return paths
+
+
+@functools.cache
+def _index(path: str) -> Corpus | None:
+    file = Path(path).expanduser()
+    return Corpus.load(file) if is_safetensors(file) else None

@@ -1,0 +1,22 @@
+"""Imports the modules in which users register their own controls."""
+
+import importlib
+import os
+import sys
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+
+from tiltlm_engine.errors import TiltError
+
+
+def import_plugin(module: str) -> None:
+    """A module's name, or a .py file."""
+    try:
+        if spec := module.endswith(".py") and spec_from_file_location(f"tiltlm_plugin_{Path(module).stem}", module):
+            sys.modules[spec.name] = loaded = module_from_spec(spec)
+            spec.loader.exec_module(loaded)  # type: ignore[union-attr]
+        else:
+            sys.path.append(os.getcwd())  # last, so that it shadows nothing
+            importlib.import_module(module)
+    except Exception as error:
+        raise TiltError(f"--plugin {module} failed to load: {error!r}") from error
