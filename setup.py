@@ -22,5 +22,6 @@ setup(
     ext_modules=[NATIVE] if sys.platform == "linux" and sys.maxsize > 2**32 else [],
     packages=[package for root in ROOTS.values() for package in find_packages(root)],
     package_dir={name: f"{root}/{name}" for name, root in ROOTS.items()},
-    package_data={name: ["py.typed"] for name in ROOTS} | {"tiltlm_engine.heads": ["packaged/*"]},
+    package_data={name: ["py.typed"] for name in ROOTS}
+    | {"tiltlm_engine.heads": ["packaged/*"], "tiltlm.server": ["page.html"]},
 )

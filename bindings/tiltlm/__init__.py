@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tiltlm.async_engine import AsyncEngine
     from tiltlm.corpus import Corpus, build_corpus, corpus_from_texts
     from tiltlm.engine import Engine
     from tiltlm.evaluation import evaluate, score_ratings, write_rating_sheet
@@ -30,6 +31,7 @@ __all__ = [
     "NIWF",
     "PPLM",
     "PPMI",
+    "AsyncEngine",
     "BiasControl",
     "Choice",
     "Chunk",
@@ -66,6 +68,7 @@ _HOMES = (
     "tiltlm_engine.lexicons.lexicon",
     "tiltlm.corpus",
     "tiltlm.engine",
+    "tiltlm.async_engine",
     "tiltlm.heads",
     "tiltlm.evaluation",
 )

@@ -79,22 +79,13 @@ class Engine:
 
         A lone prompt that fails raises `RequestError`. In a list, it gives one `Completion` with `error` set.
         """
-        requests, lone = _requests(prompts, fields)
+        requests, lone = as_requests(prompts, fields)
         completions = [completion for _, done in sorted(self._completed(requests)) for completion in done]
-        failed = [(completion.id, completion.error) for completion in completions if completion.error]
-        if failed and lone:
-            raise failed[0][1]
-        if failed:
-            message = "%d of %d requests failed; the first, %r: %s"
-            logging.getLogger("tiltlm").warning(message, len(failed), len(requests), *failed[0])
-        return completions
+        return settled(completions, len(requests), lone)
 
     def stream(self, prompt: Prompt | None = None, **fields: Any) -> Generator[Chunk, None, None]:
         """One prompt's chunks as they come. Leaving the loop cancels it; a failure raises `RequestError`."""
-        requests, lone = _requests(prompt, fields)
-        if not lone:
-            checks.refuse("prompt", "one prompt", prompt)
-        return self._stream(requests[0])
+        return self._stream(lone_request(prompt, fields))
 
     def register(self, name: str, asset: CorpusSource | HeadSource | LexiconSource, *, kind: str | None = None) -> None:
         """Let requests name a corpus, head or lexicon: a loaded one, or a path that is read now."""
@@ -195,8 +186,7 @@ class Engine:
                         finished[chunk.index] = chunk.completion
                     if len(finished) == samples:
                         del pending[chunk.handle], self._inboxes[chunk.handle]
-                        done = [finished[index] for index in range(samples)]
-                        yield place, [completion for completion in done if completion.error][:1] or done
+                        yield place, samples_or_failure(finished.values())
         finally:
             for handle in pending:
                 self._withdraw(handle)
@@ -215,7 +205,31 @@ def _settings(
     return loading.Settings(device, loading.choose_dtype(dtype, device), backend, rows, memory, allow_paths, graphs)
 
 
-def _requests(prompts: Any, fields: dict[str, Any]) -> tuple[list[Request], bool]:
+def samples_or_failure(completions: Iterable[Completion]) -> list[Completion]:
+    """One request's samples in order or, if it failed, that alone."""
+    done = sorted(completions, key=lambda completion: completion.index)
+    return [completion for completion in done if completion.error][:1] or done
+
+
+def settled(completions: list[Completion], requests: int, lone: bool) -> list[Completion]:
+    """A lone prompt's failure is raised, and those of a list are logged."""
+    failed = [(completion.id, completion.error) for completion in completions if completion.error]
+    if failed and lone:
+        raise failed[0][1]
+    if failed:
+        message = "%d of %d requests failed; the first, %r: %s"
+        logging.getLogger("tiltlm").warning(message, len(failed), requests, *failed[0])
+    return completions
+
+
+def lone_request(prompt: Any, fields: dict[str, Any]) -> Request:
+    requests, lone = as_requests(prompt, fields)
+    if not lone:
+        checks.refuse("prompt", "one prompt", prompt)
+    return requests[0]
+
+
+def as_requests(prompts: Any, fields: dict[str, Any]) -> tuple[list[Request], bool]:
     """The requests, each with an id, and whether they came as one prompt rather than as a list."""
     if isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | dict):
         prompts = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)

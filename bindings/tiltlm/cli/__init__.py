@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tiltlm.cli import batch, bench, corpus, evaluate, generate, head
+from tiltlm.cli import batch, bench, corpus, evaluate, generate, head, serve
 from tiltlm.cli.terminal import printable, start_logging
 from tiltlm_engine.errors import TiltError
 
@@ -17,6 +17,7 @@ app.command()(generate.generate)
 app.command()(batch.batch)
 app.command("eval")(evaluate.evaluate)
 app.command()(bench.bench)
+app.command()(serve.serve)
 app.add_typer(corpus.app, name="corpus")
 app.add_typer(head.app, name="head")
 

@@ -2,20 +2,17 @@
 
 import dataclasses
 import functools
-import importlib
 import inspect
 import json
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import module_from_spec, spec_from_file_location
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from tiltlm.cli.attribute_flags import AttributeFlags
+from tiltlm.plugins import import_plugin
 from tiltlm_engine.errors import TiltError
 
 if TYPE_CHECKING:
@@ -24,6 +21,7 @@ if TYPE_CHECKING:
 DEFAULT_MODEL = "openai-community/gpt2"
 Model = Annotated[str, Option("--model", "-m", help="A name on Hugging Face, or a folder.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: CUDA if there is one.")]
+Plugins = Annotated[list[str] | None, Option(metavar="MODULE", help="A module or .py file with controls.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
@@ -78,6 +76,7 @@ class SamplingFlags:
     presence_penalty: Annotated[float | None, Option(help="As in OpenAI's API; 0 is off.")] = None
     frequency_penalty: Annotated[float | None, Option(help="As in OpenAI's API; 0 is off.")] = None
     logprobs: Annotated[int | None, Option(help="Report this many best tokens a step, in JSON output.")] = None
+    lift: Annotated[bool | None, Option("--lift", help="Report how far the controls raised each token.")] = None
     trace: Annotated[bool | None, Option("--trace", help="Report which of PPLM's candidates won.")] = None
 
     def fields(self) -> dict[str, Any]:
@@ -99,7 +98,7 @@ class ControlFlags:
     once: Annotated[bool | None, Option(help="No bonus for a word already in the text. Default: on.")] = None
     logit_bias: Annotated[list[str] | None, Option(metavar="ID=BIAS", help="Bias one token. Repeatable.")] = None
     control: Annotated[list[str] | None, Option(metavar="JSON", help="Any control, in full. Repeatable.")] = None
-    plugin: Annotated[list[str] | None, Option(metavar="MODULE", help="A module or .py file with controls.")] = None
+    plugin: Plugins = None
 
     def controls(self, attribute: AttributeFlags) -> list[dict[str, Any]]:
         """The controls as JSON objects. This also imports the plug-ins."""
@@ -121,7 +120,7 @@ class ControlFlags:
         if self.logit_bias:
             controls.append({"type": "logit_bias", "bias": dict(map(_bias_entry, self.logit_bias))})
         for module in self.plugin or ():
-            _import_plugin(module)
+            import_plugin(module)
         return controls + aimed + [_json_control(text) for text in self.control or ()]
 
 
@@ -157,15 +156,3 @@ def _json_control(text: str) -> dict[str, Any]:
         return json.loads(text)
     except ValueError as error:
         raise TiltError(f"--control {text!r} is not JSON: {error}") from None
-
-
-def _import_plugin(module: str) -> None:
-    try:
-        if spec := module.endswith(".py") and spec_from_file_location(f"tiltlm_plugin_{Path(module).stem}", module):
-            sys.modules[spec.name] = loaded = module_from_spec(spec)
-            spec.loader.exec_module(loaded)  # type: ignore[union-attr]
-        else:
-            sys.path.append(os.getcwd())  # last, so that it shadows nothing
-            importlib.import_module(module)
-    except Exception as error:
-        raise TiltError(f"--plugin {module} failed to load: {error!r}") from error

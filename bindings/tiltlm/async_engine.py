@@ -1,0 +1,106 @@
+"""The Python API for asyncio."""
+
+import asyncio
+import contextlib
+import os
+import weakref
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self
+
+from tiltlm.decode_thread import DecodeThread, Feed
+from tiltlm.engine import Engine, Prompt, as_requests, lone_request, samples_or_failure, settled
+from tiltlm_engine import checks
+from tiltlm_engine.assets import CorpusSource, HeadSource, LexiconSource
+from tiltlm_engine.budget import PplmBudget
+from tiltlm_engine.errors import RequestError
+from tiltlm_engine.job import Job
+from tiltlm_engine.limits import Terms, check_work
+from tiltlm_engine.request import Request
+from tiltlm_engine.results import Chunk, Completion, Stats
+
+PREPARING_THREADS = 4
+
+
+class AsyncEngine:
+    """Decodes on a thread of its own, for any number of tasks and event loops. Cancelling a task frees its request."""
+
+    def __init__(self, engine: Engine | str | os.PathLike[str], *, pplm_share: float = 0.5, **options: Any) -> None:
+        """Takes over an `Engine`, which is then its alone; or loads a model with `Engine`'s options."""
+        share = checks.number("pplm_share", pplm_share, 0, 1, above=True)
+        if not isinstance(engine, Engine):
+            engine = Engine(engine, **options)
+        elif options:
+            raise TypeError(f"{next(iter(options))} is an option of the Engine, which is already made")
+        self.tokenizer, self.device, self.dtype = engine.tokenizer, engine.device, engine.dtype
+        self._engine = engine
+        engine._loop.budget = PplmBudget(share, engine._loop.settings.max_batch)
+        engine.tokenizer.encode("a")  # a tokenizer sets itself up on first use, which two threads cannot do at once
+        # A request with no controls never waits behind one whose context is being counted.
+        self._plain = ThreadPoolExecutor(2, "tiltlm-prepare")
+        self._controlled = ThreadPoolExecutor(PREPARING_THREADS, "tiltlm-prepare")
+        self._thread = DecodeThread(engine)
+        self._stop = weakref.finalize(self, self._thread.stop)
+
+    async def generate(self, prompts: Prompt | Iterable[Prompt] | None = None, **fields: Any) -> list[Completion]:
+        """As `Engine.generate`."""
+        requests, lone = as_requests(prompts, fields)
+        done = await asyncio.gather(*map(self._completed, requests))
+        return settled([completion for own in done for completion in own], len(requests), lone)
+
+    async def stream(self, prompt: Prompt | None = None, **fields: Any) -> AsyncGenerator[Chunk, None]:
+        """As `Engine.stream`."""
+        async with self._running([lone_request(prompt, fields)], Terms()) as feed:
+            async for chunks in feed:
+                for chunk in chunks:
+                    if chunk.error:
+                        raise chunk.error
+                    yield chunk
+
+    def register(self, name: str, asset: CorpusSource | HeadSource | LexiconSource, *, kind: str | None = None) -> None:
+        """As `Engine.register`. It reads a path on the caller's thread."""
+        self._engine.register(name, asset, kind=kind)
+
+    def stats(self) -> Stats:
+        """As of the last step."""
+        return self._thread.stats
+
+    @property
+    def failure(self) -> RequestError | None:
+        """Why the loop has stopped, if it has."""
+        return self._thread.failure
+
+    async def close(self) -> None:
+        """Fail the pending requests, and close the engine."""
+        await asyncio.to_thread(self._stop)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()
+
+    async def _completed(self, request: Request) -> list[Completion]:
+        try:
+            async with self._running([request], Terms()) as feed:
+                return samples_or_failure([x.completion async for chunks in feed for x in chunks if x.completion])
+        except RequestError as error:
+            return [Completion(id=request.id, metadata=request.metadata, error=error)]
+
+    @contextlib.asynccontextmanager
+    async def _running(self, requests: Sequence[Request], terms: Terms) -> AsyncIterator[Feed]:
+        """Starts all of them, or none if one is refused. Leaving the block cancels what is left."""
+        pool = self._controlled if any(request.controls for request in requests) else self._plain
+        feed = Feed(await asyncio.wrap_future(pool.submit(self._prepare, requests, terms)))
+        self._thread.start(feed)
+        try:
+            yield feed
+        finally:
+            self._thread.drop(feed)
+
+    def _prepare(self, requests: Sequence[Request], terms: Terms) -> list[Job]:
+        self._thread.check()
+        loop = self._engine._loop
+        jobs = [loop.prepare(request, terms) for request in requests]
+        check_work(sum(job.work for job in jobs), terms)
+        return jobs

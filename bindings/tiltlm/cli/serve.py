@@ -1,0 +1,99 @@
+"""`tiltlm serve`"""
+
+import ipaddress
+import logging
+import os
+import signal
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from tiltlm.cli.flags import EngineFlags, Plugins, with_flag_groups
+from tiltlm.plugins import import_plugin
+from tiltlm_engine.errors import TiltError
+from tiltlm_engine.files import MAX_LINE
+
+NAMED = "NAME=PATH"
+
+
+@dataclass
+class LimitFlags:
+    max_queue: Annotated[int, Option(help="Samples that may wait beyond a full batch. More get 429.")] = 1024
+    max_body: Annotated[int, Option(help="Bytes in a body. More get 413.")] = MAX_LINE
+    max_work: Annotated[int | None, Option(help="Token passes that one request may need. Default: any.")] = None
+    timeout: Annotated[float, Option(help="Seconds for a request, its wait included.")] = 600
+    stall_timeout: Annotated[float, Option(help="Seconds for which a stream's reader may take nothing.")] = 30
+
+
+@with_flag_groups
+def serve(
+    engine: EngineFlags,
+    limits: LimitFlags,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    model_name: Annotated[str | None, Option(help="The model's name for clients. Default: --model.")] = None,
+    corpus: Annotated[list[str] | None, Option(metavar=NAMED, help="A corpus for clients. Repeatable.")] = None,
+    head: Annotated[list[str] | None, Option(metavar=NAMED, help="A head for clients. Repeatable.")] = None,
+    lexicon: Annotated[list[str] | None, Option(metavar=NAMED, help="A lexicon for clients. Repeatable.")] = None,
+    pplm_share: Annotated[float, Option(help="PPLM's share of the batch, the cache and the time.")] = 0.5,
+    plugin: Plugins = None,
+) -> None:
+    """Run an OpenAI-compatible server, with a page to try controls. TILTLM_API_KEY sets its key."""
+    try:
+        import uvicorn
+
+        from tiltlm.server import create_app
+    except ModuleNotFoundError as error:
+        raise TiltError(f"the server needs {error.name}; install tiltlm with its `serve` extra") from None
+    from tiltlm.async_engine import AsyncEngine
+    from tiltlm.server.service import Limits
+
+    Limits(**vars(limits))
+    assets = {"corpus": _named(corpus), "head": _named(head), "lexicon": _named(lexicon)}
+    for module in plugin or ():
+        import_plugin(module)
+    with _bound(host, port) as listener:  # a port that is taken should not wait for the model
+        shared = AsyncEngine(engine.load(), pplm_share=pplm_share)
+        for kind, paths in assets.items():
+            for name, path in paths.items():
+                shared.register(name, path, kind=kind)
+        app = create_app(shared, model_name=model_name or engine.model, **vars(limits))
+        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=int(limits.timeout) + 1)
+        server = uvicorn.Server(config)
+        # uvicorn raises the signal again once running requests have finished, which would make that look like a crash.
+        for stop in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(stop, server.handle_exit)
+        listener.listen()
+        _announce(*listener.getsockname()[:2])
+        server.run([listener])
+
+
+def _named(entries: list[str] | None) -> dict[str, str]:
+    """A bare path is named after its file."""
+    paths: dict[str, str] = {}
+    for entry in entries or ():
+        name, path = entry.split("=", 1) if "=" in entry else (Path(entry).name.split(".")[0], entry)
+        if paths.setdefault(name, path) != path:
+            raise TiltError(f"both {paths[name]} and {path} are named {name!r}; tell them apart with {NAMED}")
+    return paths
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        raise TiltError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    return listener
+
+
+def _announce(address: str, port: int) -> None:
+    log = logging.getLogger("tiltlm")
+    if not (ipaddress.ip_address(address).is_loopback or os.environ.get("TILTLM_API_KEY")):
+        log.warning("anyone who can reach this port can use the server; set TILTLM_API_KEY")
+    log.info("serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)

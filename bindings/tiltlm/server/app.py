@@ -1,0 +1,125 @@
+"""The routes."""
+
+import os
+import time
+from importlib.resources import files
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from tiltlm.async_engine import AsyncEngine
+from tiltlm.engine import Engine
+from tiltlm.server.bodies import check_model
+from tiltlm.server.errors import error_response, json_response
+from tiltlm.server.exchange import Exchange
+from tiltlm.server.metrics import Metrics
+from tiltlm.server.service import Limits, Service
+from tiltlm_engine.errors import RequestError
+from tiltlm_engine.files import MAX_LINE
+from tiltlm_engine.heads.sentiment import packaged_head
+
+PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
+)
+
+
+def create_app(
+    engine: Engine | AsyncEngine,
+    *,
+    model_name: str | None = None,
+    api_key: str | None = None,
+    max_queue: int = 1024,
+    max_body: int = MAX_LINE,
+    max_work: int | None = None,
+    timeout: float = 600.0,
+    stall_timeout: float = 30.0,
+) -> FastAPI:
+    """An application to run or to mount. An `Engine` becomes its alone; an `AsyncEngine` can be shared.
+
+    Clients can name only registered corpora, heads and lexicons. The key is by default `TILTLM_API_KEY`'s.
+    """
+    limits = Limits(
+        max_queue=max_queue, max_body=max_body, max_work=max_work, timeout=timeout, stall_timeout=stall_timeout
+    )
+    shared = engine if isinstance(engine, AsyncEngine) else AsyncEngine(engine)
+    loop = shared._engine._loop
+    key = os.environ.get("TILTLM_API_KEY", "").strip() if api_key is None else api_key
+    seats = loop.settings.max_batch + max_queue
+    service = Service(shared, model_name or loop.name, limits, Metrics(shared.stats), seats, key)
+    page = files("tiltlm.server").joinpath("page.html").read_bytes()
+
+    app = FastAPI(title="tiltlm", openapi_url=None)
+    app.include_router(_guarded_routes(service))
+
+    @app.get("/")
+    async def index() -> Response:
+        return Response(page, media_type="text/html", headers={"content-security-policy": PAGE_POLICY})
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        if shared.failure:
+            return json_response({"status": "failed", "error": shared.failure.message}, 503)
+        return json_response({"status": "ok"})
+
+    @app.exception_handler(RequestError)
+    async def refused(_: Request, error: RequestError) -> Response:
+        return error_response(error)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(_: Request, error: HTTPException) -> Response:
+        response = error_response(RequestError(None, error.detail, "unknown_route"), error.status_code)
+        response.headers.update(error.headers or {})
+        return response
+
+    return app
+
+
+def _guarded_routes(service: Service) -> APIRouter:
+    async def authorise(request: Request) -> None:
+        service.authorise(request.headers)
+
+    routes = APIRouter(dependencies=[Depends(authorise)])
+    card = {"id": service.model, "object": "model", "created": int(time.time()), "owned_by": "tiltlm"}
+
+    @routes.post("/v1/completions")
+    async def complete() -> Response:
+        return Exchange(service, chat=False)
+
+    @routes.post("/v1/chat/completions")
+    async def chat() -> Response:
+        return Exchange(service, chat=True)
+
+    @routes.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    @routes.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        check_model(name, service.model)
+        return json_response(card)
+
+    @routes.get("/v1/assets")
+    async def assets() -> Response:
+        service.engine._thread.check()
+        return json_response({"model": service.model, **_offers(service.engine._engine)})
+
+    @routes.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return routes
+
+
+def _offers(engine: Engine) -> dict[str, Any]:
+    assets = engine._loop.assets
+    named = assets.registered()
+    return {
+        "corpora": [{"name": name, "sentences": corpus.sentences} for name, corpus in named["corpus"].items()],
+        "heads": [{"name": name, "labels": list(head.labels)} for name, head in named["head"].items()],
+        "lexicons": [{"name": name} for name in named["lexicon"]],
+        "chat": bool(engine.tokenizer.chat_template),
+        "fast_path": engine.fast_path,
+        "packaged_head": bool(assets.model and packaged_head(assets.model)),
+    }

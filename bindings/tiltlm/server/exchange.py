@@ -1,0 +1,141 @@
+"""One completion request, from its first byte to its last. However it ends, its cache is freed."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tiltlm.decode_thread import Feed
+from tiltlm.server.bodies import Call, read_call
+from tiltlm.server.errors import error_body, error_response, json_response
+from tiltlm.server.replies import Reply, event
+from tiltlm.server.service import Service
+from tiltlm_engine.errors import RequestError
+from tiltlm_engine.limits import Terms
+from tiltlm_engine.results import Chunk
+
+LARGE_BODY = 1 << 16  # bytes; checking a larger one would hold up the other streams
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class _Stalled(Exception):
+    pass
+
+
+class Exchange(Response):
+    """A response that also reads its request, since a disconnect must be seen before there is anything to send."""
+
+    def __init__(self, service: Service, chat: bool) -> None:
+        super().__init__()
+        self._service, self._limits, self._chat = service, service.limits, chat
+        self._arrived = time.monotonic()
+        self._streaming = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send, outcome = send, "ok"
+        try:
+            if whole := await self._in_time(Request(scope, receive)):
+                await whole(scope, receive, send)
+        except RequestError as error:
+            outcome = error.code
+            if not self._streaming:
+                await error_response(error)(scope, receive, send)
+            else:
+                with contextlib.suppress(_Stalled, ClientDisconnect):
+                    await self._write(event(error_body(error)), last=True)
+        except ClientDisconnect:
+            outcome = "disconnected"
+        except _Stalled:
+            outcome = "stalled"
+        self._service.metrics.requests.labels(outcome).inc()
+
+    async def _in_time(self, request: Request) -> Response | None:
+        try:
+            async with asyncio.timeout(self._limits.timeout):
+                body = await self._body(request)
+                answering = asyncio.create_task(self._answer(body))
+                listening = asyncio.create_task(_disconnect(request.receive))
+                try:
+                    await asyncio.wait([answering, listening], return_when=asyncio.FIRST_COMPLETED)
+                finally:
+                    listening.cancel()
+                    left = answering.cancel()
+        except TimeoutError:
+            raise RequestError(None, f"the request took over {self._limits.timeout:g} seconds", "timeout") from None
+        if left:
+            raise ClientDisconnect
+        return answering.result()
+
+    async def _body(self, request: Request) -> bytes:
+        most, body = self._limits.max_body, bytearray()
+        too_large = RequestError(None, f"the body is larger than the limit of {most:,} bytes", "body_too_large")
+        if int(request.headers.get("content-length", 0)) > most:
+            raise too_large
+        async for part in request.stream():
+            body += part
+            if len(body) > most:
+                raise too_large
+        return bytes(body)
+
+    async def _answer(self, body: bytes) -> Response | None:
+        """The whole reply, unless it was streamed."""
+        service = self._service
+        given = body, self._chat, service.model
+        call = await asyncio.to_thread(read_call, *given) if len(body) > LARGE_BODY else read_call(*given)
+        with service.seated(call.samples):
+            async with self._running(call) as feed:
+                reply = Reply(call, feed.jobs, service.model)
+                if call.stream:
+                    await self._stream(reply, feed)
+                    return None
+                async for chunks in self._timed(feed):
+                    reply.take(chunks)
+            if call.requests[0].logprobs is None:
+                return json_response(reply.whole())
+            return await asyncio.to_thread(lambda: json_response(reply.whole()))
+
+    def _running(self, call: Call) -> contextlib.AbstractAsyncContextManager[Feed]:
+        terms = Terms(names_only=True, max_work=self._limits.max_work, to_the_end=call.to_the_end)
+        return self._service.engine._running(call.requests, terms)
+
+    async def _stream(self, reply: Reply, feed: Feed) -> None:
+        self._streaming = True
+        await self._send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        await self._write(reply.opening())
+        async for chunks in self._timed(feed):
+            await self._write(reply.events(chunks))
+        await self._write(reply.closing(), last=True)
+
+    async def _write(self, data: bytes, last: bool = False) -> None:
+        try:
+            async with asyncio.timeout(self._limits.stall_timeout):
+                await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+        except TimeoutError:
+            raise _Stalled from None
+        except OSError:
+            raise ClientDisconnect from None
+
+    async def _timed(self, feed: Feed) -> AsyncIterator[list[Chunk]]:
+        metrics, first, longest = self._service.metrics, 0.0, 0
+        async for chunks in feed:
+            if not first:
+                first = time.monotonic()
+                metrics.first_token.observe(first - self._arrived)
+            longest = max([longest, *(len(chunk.completion.token_ids) for chunk in chunks if chunk.completion)])
+            yield chunks
+        metrics.duration.observe(time.monotonic() - self._arrived)
+        if longest > 1:
+            metrics.between_tokens.observe((time.monotonic() - first) / (longest - 1))
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

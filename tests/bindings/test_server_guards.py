@@ -1,0 +1,175 @@
+"""Limits, failures and shutdown."""
+
+import json
+import os
+import signal
+import socket
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import pytest
+
+import tiny
+from http_load import idle_metrics, metrics, raw_post, serving, soak, until
+from served import GATES, LONG, served, stocked_engine
+
+PLAIN = {"prompt": "The", "max_tokens": 2, "ignore_eos": True}
+
+
+def outcome(server, name):
+    return metrics(server.port).get(f"tiltlm_requests_total {name}")
+
+
+def test_the_key_guards_all_but_the_page_and_health(monkeypatch):
+    monkeypatch.setenv("TILTLM_API_KEY", "open sesame")
+    with served() as server:
+        with pytest.raises(openai.AuthenticationError):
+            server.client.completions.create(model="tiny", prompt="A")
+        assert server.client.with_options(api_key="open sesame").completions.create(model="tiny", prompt="A").choices
+        statuses = [server.fetch(path)[0] for path in ("/", "/health", "/metrics", "/v1/models", "/v1/assets")]
+        assert statuses == [200, 200, 401, 401, 401]
+        assert server.fetch("/v1/models", headers={"authorization": "Bearer \xe9"})[0] == 401
+
+
+def test_another_sites_page_is_refused():
+    with served() as server:
+        assert server.fetch("/v1/completions", PLAIN, {"sec-fetch-site": "cross-site"})[0] == 403
+
+
+def test_no_path_is_read_even_if_the_engine_would(tmp_path):
+    files = {"corpus": tmp_path / "notes.txt", "lexicon": tmp_path / "words.tsv", "head": tmp_path / "head.safetensors"}
+    files["corpus"].write_text(tiny.TEXT)
+    files["lexicon"].write_text("calm\t0.9\nlake\t0.1\n")
+    tiny.head().save(files["head"])
+    bases = {"corpus": {"type": "niwf"}, "lexicon": {"type": "valence", "target": "positive"}}
+    engine = stocked_engine(allow_paths=True)
+    controls = {x: bases.get(x, {"type": "pplm", "label": 0}) | {x: str(path)} for x, path in files.items()}
+    assert all(engine.generate("The", controls=[control], max_tokens=1) for control in controls.values())
+    with served(engine) as server:
+        for kind, control in controls.items():
+            status, reply = server.fetch("/v1/completions", PLAIN | {"controls": [control]})
+            assert (status, reply["error"]["param"]) == (400, kind) and "is registered as" in reply["error"]["message"]
+
+
+def test_a_large_body_gets_413_before_it_is_all_sent():
+    with served(max_body=1000) as server:
+        head = b"POST /v1/completions HTTP/1.1\r\nhost: test\r\n"
+        for rest in (b"content-length: 1001\r\n\r\n", b"transfer-encoding: chunked\r\n\r\n3e9\r\n" + b" " * 1001):
+            with server.connect() as connection:
+                connection.sendall(head + rest)
+                assert connection.recv(12) == b"HTTP/1.1 413"
+        assert server.fetch("/v1/completions", json.dumps(PLAIN).ljust(1000).encode())[0] == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_gets_429_and_a_disconnect_frees_its_place(stream):
+    with served(stocked_engine(max_batch=1), max_queue=1) as server:
+        with server.connect() as running, server.connect() as queued:
+            for connection in (running, queued):
+                connection.sendall(raw_post(LONG | {"stream": stream}))
+            until(lambda: server.engine.stats().waiting == 1 and server.engine.stats().running == 1)
+            with pytest.raises(openai.RateLimitError):
+                server.client.completions.create(model="tiny", prompt="A")
+            seen = metrics(server.port)
+            assert (seen["tiltlm_queued_samples"], seen["tiltlm_running_samples"]) == (1, 1)
+            assert seen["tiltlm_cache_used_bytes"] > 0
+        server.wait_until_idle()
+        assert server.engine.stats().generated_tokens < 1000 and until(lambda: outcome(server, "disconnected") == 2)
+        assert server.fetch("/v1/completions", PLAIN | {"n": 5})[0] == 200
+
+
+def test_a_stalled_reader_is_dropped():
+    with served(stall_timeout=0.2) as server, socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.connect(("127.0.0.1", server.port))
+        connection.sendall(raw_post(LONG | {"stream": True, "n": 8, "logprobs": 20}))
+        until(lambda: outcome(server, "stalled"))
+        server.wait_until_idle()
+        assert server.engine.stats().generated_tokens < 8000
+
+
+def test_a_time_out_ends_any_stage():
+    with served(timeout=0.3) as server:
+        assert server.fetch("/v1/completions", LONG)[0] == 408
+        with pytest.raises(openai.APIError, match="0.3 seconds"):
+            list(server.client.completions.create(model="tiny", prompt="", stream=True, extra_body=LONG))
+        with server.connect() as connection:
+            connection.sendall(raw_post(PLAIN)[:-3])
+            assert connection.recv(12) == b"HTTP/1.1 408"
+        server.wait_until_idle()
+
+
+def test_the_cap_on_work():
+    pplm = [{"type": "pplm", "head": "mood", "label": 0, "iterations": 2}]  # 2 + 2 * 2 * 2 passes a token
+    with served(max_work=101) as server:
+        for fields, most in [({}, 100), ({"n": 4}, 25), ({"controls": pplm}, 10), ({"prompt": [[5], [6]]}, 49)]:
+            body = {"prompt": [5], "ignore_eos": True} | fields
+            assert server.fetch("/v1/completions", body | {"max_tokens": most})[0] == 200
+            assert (
+                "limit is 101"
+                in server.fetch("/v1/completions", body | {"max_tokens": most + 1})[1]["error"]["message"]
+            )
+        turns = {"messages": [{"role": "user", "content": "A"}], "ignore_eos": True}
+        assert server.fetch("/v1/chat/completions", turns)[1]["usage"]["total_tokens"] == 101
+
+
+def test_others_are_served_while_a_bias_is_prepared():
+    with served() as server, ThreadPoolExecutor(8) as pool:
+        held = [
+            pool.submit(server.fetch, "/v1/completions", PLAIN | {"controls": [{"type": "held_bias"}]})
+            for _ in range(8)
+        ]
+        assert GATES["reached"].wait(60)
+        assert server.fetch("/v1/completions", PLAIN)[0] == 200 and not any(reply.done() for reply in held)
+        GATES["prepare"].set()
+        assert [reply.result()[0] for reply in held] == [200] * 8
+
+
+def test_when_the_loop_dies(monkeypatch):
+    engine = stocked_engine()
+    with served(engine) as server, ThreadPoolExecutor(2) as pool:
+        whole, streamed = (pool.submit(server.fetch, "/v1/completions", LONG | {"stream": x}) for x in (False, True))
+        until(lambda: server.engine.stats().running == 2)
+        monkeypatch.setattr(engine, "step", lambda: 1 / 0)
+        assert whole.result()[0] == 503 and b"ZeroDivisionError" in streamed.result()[1].split(b"data: ")[-1]
+        status, health = server.fetch("/health")
+        assert status == 503 and "died" in health["error"] and server.fetch("/v1/completions", PLAIN)[0] == 503
+
+
+def test_metrics_count_tokens_and_latencies():
+    with served() as server:
+        server.fetch("/v1/completions", PLAIN | {"prompt": [5, 6, 7], "max_tokens": 4})
+        server.fetch("/v1/completions", PLAIN | {"n": 0})
+        seen = idle_metrics(server.port)
+    counted = ["prompt_tokens_total", "generated_tokens_total", "requests_total ok", "requests_total invalid_request"]
+    assert [seen[f"tiltlm_{name}"] for name in counted] == [3, 4, 1, 1]
+    assert [seen[f"tiltlm_{name}_seconds_count"] for name in ("first_token", "between_tokens", "request")] == [1] * 3
+
+
+def test_the_command_outlasts_2000_mixed_requests_and_drains_on_sigterm(model_folder, tmp_path):
+    (tmp_path / "notes.txt").write_text(tiny.TEXT)
+    tiny.head().save(tmp_path / "head.safetensors")
+    flags = ["--model", model_folder, "--corpus", tmp_path / "notes.txt", "--head", f"mood={tmp_path}/head.safetensors"]
+    words, label = sorted(set(tiny.TEXT.replace(".", "").split())), {"head": "mood", "label": "positive"}
+    with serving(*flags, "--device", "cpu", env=os.environ | {"OMP_NUM_THREADS": "1"}) as (process, port):
+        outcomes, warm = soak(port, range(1000), words, label), idle_metrics(port)
+        outcomes, after = outcomes + soak(port, range(1000, 2000), words, label), idle_metrics(port)
+        assert outcomes == {("good", 200): 1600, ("dropped", 200): 200, ("malformed", 400): 200}
+        assert after["tiltlm_cache_used_bytes"] == after["tiltlm_bias_rows"] == 0
+        assert after.get("process_resident_memory_bytes", 0) - warm.get("process_resident_memory_bytes", 0) < 15e6
+
+        body = json.dumps({"prompt": "The", "max_tokens": 1000, "ignore_eos": True, "stream": True}).encode()
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}/v1/completions", body) as stream:
+            process.send_signal(signal.SIGTERM)
+            assert stream.read().count(b"data: ") == 1001
+        assert process.wait(60) == 0 and process.stderr.read() == ""
+
+
+def test_mistakes_at_start_up(run):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "cannot listen" in run("serve", "--port", taken.getsockname()[1], status=2)
+    assert "absent" in run("serve", "--port", 0, "--corpus", "a=absent", status=2)
+    assert "pplm_share" in run("serve", "--port", 0, "--pplm-share", 0, status=2)
+    assert "named 'notes'" in run("serve", "--corpus", "notes.txt", "--corpus", Path("a/notes.csv"), status=2)
