@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/tiltlm generate "Cryptography is used by" --niwf --compare -n 3 --seed 0 --stop .
 
 test: .venv/installed
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .

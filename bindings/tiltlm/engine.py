@@ -1,6 +1,7 @@
 """The Python API."""
 
 import dataclasses
+import itertools
 import logging
 import numbers
 import os
@@ -158,15 +159,24 @@ class Engine:
         finally:
             self._withdraw(handle)
 
-    def _completed(self, requests: Iterable[Request | Completion]) -> Iterator[tuple[int, list[Completion]]]:
-        """Each request's place and results as it ends. Input is read as there is room; a failure passes through."""
+    def _completed(self, requests: Iterable[Request | Completion | None]) -> Iterator[tuple[int, list[Completion]]]:
+        """Each request's place and results as it ends. Input is read as there is room.
+
+        A failure passes through, and None means that the input has nothing yet. Where memory runs out, the batch
+        shrinks and its requests run again.
+        """
         inbox: deque[Chunk] = deque()
-        pending: dict[int, tuple[int, int, dict[int, Completion]]] = {}  # handle: place, samples, those finished
-        numbered = enumerate(requests)
+        pending: dict[int, tuple[int, Request, list[Completion]]] = {}  # by handle; the last are the finished samples
+        retries: deque[tuple[int, Request]] = deque()
+        places, given, exhausted = itertools.count(), iter(requests), False
         try:
-            while True:
-                while self._loop.queue_is_short and (entry := next(numbered, None)):
-                    place, request = entry
+            while pending or retries or not exhausted:
+                while retries or (self._loop.queue_is_short and not exhausted):
+                    place, request = retries.popleft() if retries else (None, next(given, False))
+                    if not isinstance(request, Request | Completion):
+                        exhausted = request is False
+                        break
+                    place = next(places) if place is None else place
                     if isinstance(request, Completion):
                         yield place, [request]
                         continue
@@ -175,18 +185,19 @@ class Engine:
                     except RequestError as error:
                         yield place, [Completion(id=request.id, metadata=request.metadata, error=error)]
                     else:
-                        self._inboxes[handle], pending[handle] = inbox, (place, request.n, {})
-                if not pending and self._loop.queue_is_short:
-                    return
-                self._deliver(self._loop.step())
+                        self._inboxes[handle], pending[handle] = inbox, (place, request, [])
+                if pending or not exhausted:
+                    self._deliver(self._loop.step())
                 while inbox:
                     chunk = inbox.popleft()
-                    place, samples, finished = pending[chunk.handle]
-                    if chunk.completion:
-                        finished[chunk.index] = chunk.completion
-                    if len(finished) == samples:
+                    place, request, finished = pending[chunk.handle]
+                    finished += filter(None, [chunk.completion])
+                    if len(finished) == request.n:
                         del pending[chunk.handle], self._inboxes[chunk.handle]
-                        yield place, samples_or_failure(finished.values())
+                        if self._loop.seats.should_retry(chunk.error):
+                            retries.append((place, request))
+                        else:
+                            yield place, samples_or_failure(finished)
         finally:
             for handle in pending:
                 self._withdraw(handle)

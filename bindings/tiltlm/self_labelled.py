@@ -5,7 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from tiltlm.batch import row_seed
+from tiltlm.batch.tasks import row_seed
 from tiltlm.engine import Engine
 from tiltlm_engine.classifier import Classifier
 from tiltlm_engine.errors import TiltError

@@ -76,7 +76,7 @@ class Assets:
 
     def corpus(self, source: CorpusSource, prompt: str | None = None) -> Corpus:
         if source != "prompt":
-            return self._find("corpus", source)
+            return self.find("corpus", source)
         try:
             return count_texts([prompt or ""], self._vocabulary)
         except ValueError as error:
@@ -90,13 +90,13 @@ class Assets:
 
     def aim(self, head: HeadSource | None, label: str | int | None) -> Aim:
         """With no head, the packaged sentiment head."""
-        return Aim.at(sentiment_head(self.model) if head is None and self.model else self._find("head", head), label)
+        return Aim.at(sentiment_head(self.model) if head is None and self.model else self.find("head", head), label)
 
     def valences(self, source: LexiconSource | None) -> Tensor:
         """Of each token. With no lexicon, the embedded one."""
-        return self._valences(embedded_lexicon() if source is None else self._find("lexicon", source))
+        return self._valences(embedded_lexicon() if source is None else self.find("lexicon", source))
 
-    def _find(self, kind: str, source: Any) -> Any:
+    def find(self, kind: str, source: Any) -> Any:
         named = self._named[kind]
         try:
             if isinstance(source, str) and source in named:

@@ -23,6 +23,7 @@ from tiltlm_engine.model.output_head import logit_width
 from tiltlm_engine.request import Request
 from tiltlm_engine.results import Chunk, Completion, Stats
 from tiltlm_engine.row import Drawn, Row
+from tiltlm_engine.seats import Seats, step_failure
 from tiltlm_engine.vocabulary import Vocabulary
 
 
@@ -46,6 +47,7 @@ class Loop:
         self._waiting: OrderedDict[int, Job] = OrderedDict()
         self._running: list[Row] = []
         self._generated = 0
+        self.seats = Seats(settings.max_batch)
         self.budget = PplmBudget(1, settings.max_batch)
         self.after: Callable[[str], None] = lambda part: None  # told as each part of a step ends, to time it
 
@@ -99,7 +101,7 @@ class Loop:
             self.after("draw")
         except Exception as error:  # out of memory, say: the batch is lost, and the queue goes on
             logging.getLogger("tiltlm").debug("a step failed", exc_info=True)
-            failure = RequestError(None, f"the model failed on this request's batch: {error!r}", "model_failed")
+            failure = step_failure(error, len(active), len({(row.job, row.index) for row in active}))
             rows, drawn, failures = [], [], dict.fromkeys((row.job for row in active), failure)
         finally:
             self.budget.end_step(active)
@@ -122,7 +124,7 @@ class Loop:
         )
 
     def _admit(self) -> None:
-        rows = self.runner.admit(self._waiting.values(), self.settings.max_batch - len(self._running), self.budget)
+        rows = self.runner.admit(self._waiting.values(), max(self.seats.now - len(self._running), 0), self.budget)
         self._running += rows
         for row in rows:
             if not row.job.waiting:

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -54,17 +55,63 @@ def tab_cells(line: str) -> list[str]:
 
 def table_rows(lines: Iterable[str], start: int, separator: str, width: int) -> Iterator[tuple[int, list[str]]]:
     """The rows after line `start` that are not empty, each with its line's number and `width` cells."""
-    rows = csv.reader(lines, delimiter=separator, skipinitialspace=width > 1, strict=True)
-    try:
-        for cells in rows:
-            if not any(cell.strip() for cell in cells):
-                continue
-            if width == 1:
-                cells = [separator.join(cells)]
-            if any(cell.strip() for cell in cells[width:]):
-                raise TiltError(
-                    f"line {start + rows.line_num} has more cells than there are columns; is a quote missing?"
-                )
-            yield start + rows.line_num, (cells + [""] * width)[:width]
-    except csv.Error as error:
-        raise TiltError(f"line {start + rows.line_num} has a broken quote ({error})") from None
+    for number, cells in table_records(lines, start, separator, width):
+        if isinstance(cells, str):
+            raise TiltError(f"line {number} {cells}")
+        yield number, cells
+
+
+def table_records(
+    lines: Iterable[str], start: int, separator: str, width: int
+) -> Iterator[tuple[int, list[str] | str]]:
+    """As `table_rows`, but a broken row gives what is wrong with it, and reading goes on at its second line."""
+    taking = _Taking(lines)
+    rows = csv.reader(taking, delimiter=separator, skipinitialspace=width > 1, strict=True)
+    while True:
+        fault = None
+        try:
+            cells = next(rows, None)
+        except csv.Error as error:
+            cells, fault = [], f"has a broken quote ({error})"
+        if cells is None:
+            return
+        if fault and separator == "\t" and len(plain := tab_cells(taking.taken[0])) >= width:
+            cells, fault = plain, None  # most programs write TSV with no quoting
+            taking.give_back()
+        cells = [separator.join(cells)] if width == 1 and any(map(str.strip, cells)) else cells
+        if any(cell.strip() for cell in cells[width:]):
+            fault = "has more cells than there are columns; is a quote missing?"
+        if fault:
+            taking.give_back()  # an open quote has swallowed rows that may be whole
+        if fault or any(cell.strip() for cell in cells):
+            yield start + 1, fault or (cells + [""] * width)[:width]
+        start += taking.next_record()
+
+
+class _Taking:
+    """Lines, with a memory of those that the current record took."""
+
+    def __init__(self, lines: Iterable[str]) -> None:
+        self._lines, self._again = iter(lines), deque[str]()
+        self.taken: list[str] = []
+        self._size = 0
+
+    def __iter__(self) -> "_Taking":
+        return self
+
+    def __next__(self) -> str:
+        self.taken.append(self._again.popleft() if self._again else next(self._lines))
+        self._size += len(self.taken[-1])
+        if self._size > MAX_LINE + 1:
+            raise csv.Error(f"it is still open after {MAX_LINE >> 20} MiB")
+        return self.taken[-1]
+
+    def give_back(self) -> None:
+        """All but the first."""
+        self._again.extendleft(reversed(self.taken[1:]))
+        del self.taken[1:]
+
+    def next_record(self) -> int:
+        """Gives the number of lines that the last one kept."""
+        count, self.taken, self._size = len(self.taken), [], 0
+        return count

@@ -37,7 +37,7 @@ def run(model_folder, capsys, tmp_path, monkeypatch):
     monkeypatch.setattr(logging.getLogger("tiltlm"), "handlers", [])
     Path("notes.txt").write_text(tiny.TEXT)
 
-    def command(*arguments, status=0):
+    def command(*arguments, status=0, stream=None):
         modelless = arguments[0] == "eval" or arguments[:2] == ("head", "show")
         exact = [] if arguments[0] == "corpus" or modelless else ["--dtype", "float32", "--device", "cpu"]
         model = [] if "--model" in arguments or modelless else ["--model", model_folder]
@@ -46,6 +46,6 @@ def run(model_folder, capsys, tmp_path, monkeypatch):
             main([*map(str, [*arguments, *model, *exact])])
         out, err = capsys.readouterr()
         assert ended.value.code == status, err
-        return err if status else out
+        return {"out": out, "err": err}[stream or ("err" if status else "out")]
 
     return command

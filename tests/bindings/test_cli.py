@@ -69,36 +69,3 @@ def test_the_documented_plugin(run):
 def test_a_mistake_gets_one_line(run, arguments, cause):
     [line] = (line for line in run(*arguments, status=2).splitlines() if not line.startswith("counting"))
     assert cause in line and Path("notes.txt").read_text() == tiny.TEXT
-
-
-def batch(run, content, *flags, status=0):
-    Path("in.jsonl").write_bytes(content if isinstance(content, bytes) else content.encode())
-    run("batch", "in.jsonl", "-o", "out.jsonl", "--overwrite", "--seed", 1, "--ignore-eos", *flags, status=status)
-    return {(record["id"], record.get("index")): record for record in records(Path("out.jsonl").read_text())}
-
-
-def test_batch_rows_override_flags_and_keep_their_text_in_any_order(run):
-    rows = ['{"id": "a", "prompt": "The", "metadata": [1]}', '{"id": "b", "prompt": "The", "n": 2, "controls": []}']
-    flags = ("--logit-bias", "5=99", "--max-tokens", 3)
-    done = batch(run, "\n".join(rows), *flags)
-    assert done["a", 0]["token_ids"] == [5] * 3 != done["b", 1]["token_ids"] and done["a", 0]["metadata"] == [1]
-    assert len(done) == 3 and done["a", 0]["seed"] != done["b", 0]["seed"]
-    assert batch(run, "\ufeff" + "\r\n\r\n".join(rows[::-1]), *flags) == done
-    assert batch(run, "\r".join(rows).replace('"n": 2', '"n": 2.0'), *flags) == done
-    assert json.loads(Path("out.jsonl.job.json").read_text())["format_version"] == 1
-    assert "--overwrite" in run("batch", "in.jsonl", "-o", "out.jsonl", status=2)
-
-
-def test_bad_batch_rows_become_records(run):
-    bad = [b"{", b"[1]", b'{"prompt": "\xe9"}', b'{"prompt": "A", "top": 1}', b'{"prompt": "A", "max_tokens": 5000}']
-    bad += [b'{"prompt": "' + b"a" * (17 << 20) + b'"}', b'{"id": 0, "prompt": "A"}']
-    done = batch(run, b"\n".join([b'{"prompt": "A"}', *bad, b'{"prompt": "B"}']), status=1)
-    errors = [(done[row, None]["error"]["code"], done[row, None]["error"]["field"]) for row in range(7)]
-    assert errors == [
-        ("invalid_request", "id"),
-        *[("invalid_json", None)] * 3,
-        ("invalid_request", "top"),
-        ("too_long", "max_tokens"),
-        ("too_long", None),
-    ]
-    assert done[1, None]["error"]["message"].startswith("line 2") and done[0, 0]["text"] and done[8, 0]["prompt"] == "B"

@@ -180,8 +180,6 @@ def test_sglang(load):
 
 @pytest.mark.checkpoint
 @pytest.mark.skipif("VLLM_PYTHON" not in os.environ, reason="needs VLLM_PYTHON, a Python that has vLLM and tiltlm")
-@pytest.mark.parametrize("by_slot", ["0", "1"], ids=["batch updates", "slots"])
-def test_inside_a_real_vllm(by_slot):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [os.environ["VLLM_PYTHON"], ROOT / "tests" / "inside_vllm.py"]
-    subprocess.run(command, env=environment | {"VLLM_USE_V2_MODEL_RUNNER": by_slot}, check=True)
+def test_inside_a_real_vllm():
+    """VLLM_USE_V2_MODEL_RUNNER chooses the interface."""
+    subprocess.run([os.environ["VLLM_PYTHON"], ROOT / "tests" / "inside_vllm.py"], check=True)

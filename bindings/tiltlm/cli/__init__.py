@@ -41,7 +41,9 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal cannot show
     try:
-        status = app(arguments or sys.argv[1:] or ["--help"], prog_name="tiltlm", standalone_mode=False)
+        status = app(
+            batch.with_ray_address(arguments or sys.argv[1:] or ["--help"]), prog_name="tiltlm", standalone_mode=False
+        )
     except typer.Abort:
         status = 130
     except Exception as error:

@@ -1,58 +1,153 @@
 """`tiltlm batch`"""
 
-import time
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from tiltlm.cli.attribute_flags import AttributeFlags
 from tiltlm.cli.flags import ControlFlags, EngineFlags, SamplingFlags, with_flag_groups
-from tiltlm.cli.terminal import errors, printable, progress_bar
+from tiltlm.cli.terminal import errors, printable, watching
 from tiltlm_engine.errors import TiltError
-from tiltlm_engine.files import READ_ERRORS, decompressed, format_suffix
+
+if TYPE_CHECKING:
+    from tiltlm.batch.job import Runner
+    from tiltlm.batch.progress import Tally
+    from tiltlm.batch.reading import Source
+
+GO_ON = "the same command goes on from there"
+
+
+@dataclass
+class JobFlags:
+    format: Annotated[str | None, Option(help="jsonl, csv, tsv or lines. Default: by name, or the first line.")] = None
+    prompt_column: Annotated[str | None, Option(help="A table's column of prompts. Default: prompt.")] = None
+    limit: Annotated[int | None, Option(min=1, help="Take only so many rows from the top.")] = None
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the rows' errors, and generate nothing.")] = False
+    ordered: Annotated[bool, Option("--ordered", help="Leave the records in the input's order.")] = False
+    retry_failed: Annotated[bool, Option("--retry-failed", help="Run the rows that failed before again.")] = False
+    overwrite: Annotated[bool, Option("--overwrite", help="Drop the output's records, and start anew.")] = False
+    ray: Annotated[str | None, Option(metavar="[ADDRESS]", help="Run on Ray; with no address, a local one.")] = None
+    workers: Annotated[int | None, Option(min=1, help="Engines on Ray. Default: one a GPU, or 4 cores.")] = None
+
+
+def with_ray_address(arguments: list[str]) -> list[str]:
+    """The parser has no flags whose value is optional, so a bare --ray gets its own here."""
+    followers = [*arguments[1:], ""]
+    bare = (not re.fullmatch(r"auto|local|.*://.+|[^-].*:\d+", x) or os.path.exists(x) for x in followers)
+    return ["--ray=local" if x == "--ray" and alone else x for x, alone in zip(arguments, bare, strict=True)]
 
 
 @with_flag_groups
 def batch(
-    source: Annotated[Path, Argument(metavar="IN", help="JSON Lines, one request a line; also .gz or .xz.")],
-    output: Annotated[Path, Option("--output", "-o", help="JSON Lines, one record a sample.")],
+    path: Annotated[Path, Argument(metavar="IN", help="JSON Lines, CSV, TSV or a prompt a line; .gz; - is stdin.")],
     steering: ControlFlags,
     attribute: AttributeFlags,
     sampling: SamplingFlags,
     engine: EngineFlags,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace an output that holds results.")] = False,
+    job: JobFlags,
+    output: Annotated[Path | None, Option("--output", "-o", help="JSON Lines, one record a sample.")] = None,
 ) -> None:
-    """Run a file of requests. Flags set defaults that a row can override."""
-    from tiltlm.batch import Tally, check_controls, check_output, open_lines, run_batch, write_job_file
+    """Run a file of requests, or resume one. Flags set defaults that a row can override."""
+    from tiltlm.batch import identity
+    from tiltlm.batch.job import rereadable, run_job, started
+    from tiltlm.batch.output import opened
+    from tiltlm.batch.progress import Tally
+
+    source, defaults = _source(path, job), _defaults(sampling, steering, attribute)
+    if job.dry_run:
+        raise typer.Exit(_dry_run(source, defaults, attribute, engine, job.limit))
+    if output is None:
+        raise TiltError("give the output with -o OUT.jsonl, or only check the input with --dry-run")
+
+    digests = identity.Digests()
+    with contextlib.ExitStack() as stack:
+        records = stack.enter_context(opened(output, source, digests, job.ordered, job.overwrite))
+        source = stack.enter_context(rereadable(source)) if records.earlier else source
+        rows = started(source, job.limit)
+        runner = stack.enter_context(_runner(engine, job, steering.plugin or []))
+        dtype, defaults["controls"] = runner.settle(defaults["controls"], attribute.fitted)
+        records.begin(digests.job(engine.model, dtype, defaults), source.rows(), job.retry_failed)
+        tally = Tally(job.limit)
+        with _stopping(tally, output), watching(lambda: (tally.outlook(), tally.earlier + tally.rows, tally.total)):
+            run_job(source, rows, records, runner, defaults, tally)
+
+    failed = tally.failed + records.earlier_errors
+    errors.print(printable(f"{tally.summary()}; results are in {output}"))
+    if failed:
+        errors.print(f"{failed:,} of its records are errors; mend their rows, and add --retry-failed")
+    raise typer.Exit(1 if failed else 0)
+
+
+def _source(path: Path, job: JobFlags) -> "Source":
+    from tiltlm.batch.reading import FORMATS, STDIN, Source
+    from tiltlm_engine import checks
+
+    if path != STDIN and not path.exists():
+        raise TiltError(f"{path} does not exist")
+    if job.workers and not job.ray:
+        raise TiltError("--workers needs --ray")
+    return Source(
+        path, checks.choice("--format", job.format and job.format.lower(), (*FORMATS, None)), job.prompt_column
+    )
+
+
+def _defaults(sampling: SamplingFlags, steering: ControlFlags, attribute: AttributeFlags) -> dict[str, Any]:
     from tiltlm_engine.request import Request
 
-    if format_suffix(source) in (".csv", ".tsv"):
-        raise TiltError(f'{source}: the input must be JSON Lines, with rows such as {{"prompt": "The lake"}}')
     defaults = {**sampling.fields(), "controls": steering.controls(attribute)}
     Request.from_dict({**defaults, "prompt": ""})  # a bad flag is the user's mistake, not every row's
-    check_output(source, output, overwrite)
+    return defaults
 
-    with source.open("rb") as raw, engine.load() as loaded, progress_bar() as bar:
-        defaults["controls"] = attribute.fitted(defaults["controls"], loaded)
-        check_controls(loaded, Request("", controls=defaults["controls"]).controls)
-        started, task = time.monotonic(), bar.add_task("", total=source.stat().st_size or None)
 
-        def summary(tally: Tally) -> str:
-            rate = tally.tokens / max(time.monotonic() - started, 1e-9)
-            return f"{tally.rows:,} rows, {tally.failed:,} failed, {tally.tokens:,} tokens, {rate:,.0f} tokens/s"
+def _dry_run(
+    source: "Source", defaults: dict[str, Any], attribute: AttributeFlags, engine: EngineFlags, limit: int | None
+) -> int:
+    from tiltlm.batch.job import check_rows, started
+    from tiltlm.batch.local import Local
+    from tiltlm.batch.progress import Tally
 
-        def report(tally: Tally) -> None:
-            bar.update(task, description=summary(tally), completed=raw.tell() if raw.seekable() else 0)
+    rows, tally = started(source, limit), Tally()
+    with engine.load() as loaded, watching(lambda: (f"{tally.rows:,} rows checked", tally.rows, limit)):
+        _, defaults["controls"] = Local(loaded).settle(defaults["controls"], attribute.fitted)
+        for record in check_rows(rows, Local(loaded), defaults, tally):
+            print(json.dumps(record))
+    errors.print(f"{tally.rows:,} rows checked; {tally.failed:,} would fail")
+    return 1 if tally.failed else 0
 
-        with open_lines(decompressed(raw, source)) as lines, output.open("w", encoding="utf-8") as records:
-            if output.is_file():
-                dtype = str(loaded.dtype).removeprefix("torch.")
-                write_job_file(output, {"model": engine.model, "dtype": dtype, "defaults": defaults})
-            try:
-                tally = run_batch(loaded, lines, records, defaults, report)
-            except READ_ERRORS as error:
-                raise TiltError(f"stopped early, with the finished rows of {source} in {output}: {error}") from None
-    errors.print(printable(f"{summary(tally)}; results are in {output}"))
-    raise typer.Exit(1 if tally.failed else 0)
+
+@contextlib.contextmanager
+def _runner(engine: EngineFlags, job: JobFlags, plugins: list[str]) -> Iterator["Runner"]:
+    from tiltlm.batch.local import Local
+
+    if not job.ray:
+        with engine.load() as loaded:
+            yield Local(loaded)
+        return
+    if job.ray == "local":  # keeps it on loopback, on Linux too; Ray reads this as it is imported
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    try:
+        from tiltlm.batch.cluster import Cluster, connected
+    except ModuleNotFoundError as error:
+        raise TiltError(f"--ray needs {error.name}; install tiltlm with its `ray` extra") from None
+    with connected(job.ray):
+        yield Cluster(vars(engine), plugins, job.workers)
+
+
+@contextlib.contextmanager
+def _stopping(tally: "Tally", output: Path) -> Iterator[None]:
+    kept = f"the finished rows are in {output}" + f", and {GO_ON}" * output.is_file()
+    try:
+        yield
+    except KeyboardInterrupt:
+        errors.print(printable(f"stopped after {tally.summary()}; {kept}"))
+        raise typer.Abort from None
+    except (OSError, TiltError) as error:
+        raise TiltError(f"stopped early: {error}; {kept}") from None

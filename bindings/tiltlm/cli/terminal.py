@@ -1,11 +1,15 @@
 """Progress, warnings and text for a person. All but results go to standard error."""
 
+import contextlib
 import logging
 import re
+import threading
+from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+LOG_SECONDS = 30
 errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
@@ -17,6 +21,32 @@ def printable(text: str) -> str:
 def progress_bar() -> Progress:
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
     return Progress(*columns, console=errors, transient=True, redirect_stdout=False, disable=not errors.is_terminal)
+
+
+@contextlib.contextmanager
+def watching(state: Callable[[], tuple[str, int, int | None]]) -> Iterator[None]:
+    """Shows a text, and so much done of a total: as a bar on a terminal, and in a log as a line now and then."""
+    columns, ended = (
+        (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()),
+        threading.Event(),
+    )
+    options = {"transient": True, "redirect_stdout": False, "auto_refresh": False, "disable": not errors.is_terminal}
+
+    def watch() -> None:
+        while not ended.wait(0.5 if errors.is_terminal else LOG_SECONDS):
+            text, done, total = state()
+            bar.update(task, description=text, completed=done, total=total, refresh=True)
+            if not errors.is_terminal:
+                errors.print(text)
+
+    with Progress(*columns, console=errors, **options) as bar:  # type: ignore[arg-type]
+        task, thread = bar.add_task("", total=None), threading.Thread(target=watch, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()
 
 
 class _Handler(logging.Handler):

@@ -1,0 +1,93 @@
+"""`tiltlm batch` beside the Python API, and as its input grows."""
+
+import contextlib
+import json
+import re
+import subprocess
+import sys
+import time
+
+import pytest
+
+import tiny
+from prompts import TUNING_PROMPTS
+from tiltlm import NIWF, Engine
+from tiltlm.cli import main
+
+# Its own peak, since a child's `ru_maxrss` starts from its parent's.
+MEASURED = """
+import atexit, pathlib, tiltlm.cli
+atexit.register(lambda: print(pathlib.Path("/proc/self/status").read_text()))
+tiltlm.cli.main()
+"""
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tiny.model().save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def written(path, rows):
+    prompts = [TUNING_PROMPTS[row % len(TUNING_PROMPTS)] for row in range(rows)]
+    path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+    return prompts
+
+
+def measured(*arguments):
+    """Seconds in all, seconds after start-up, and the peak in MB."""
+    started = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, "-c", MEASURED, "batch", *map(str, arguments)], capture_output=True, text=True
+    )
+    tokens, rate = (int(x.replace(",", "")) for x in re.search(r"(\S+) tokens, (\S+) tokens/s", done.stderr).groups())
+    return time.perf_counter() - started, tokens / (rate or 1), int(re.search(r"VmHWM:\s+(\d+)", done.stdout)[1]) / 1e3
+
+
+@pytest.mark.parametrize(("model", "rows"), [("openai-community/gpt2", 256), ("tiny", 3000)])
+def test_beside_the_python_api(beside, tmp_path, tiny_model, model, rows):
+    """Both load the model. On the tiny one, nearly all the time is Python's."""
+    model, prompts = tiny_model if model == "tiny" else model, written(tmp_path / "in.jsonl", rows)
+    flags = ["--model", model, "--niwf", "--ignore-eos", "--seed", "0", "--overwrite"]
+
+    def command():
+        with contextlib.suppress(SystemExit):
+            main(["batch", str(tmp_path / "in.jsonl"), "-o", str(tmp_path / "out.jsonl"), *flags])
+
+    beside(command, lambda: Engine(model).generate(prompts, controls=[NIWF()], ignore_eos=True), rounds=5)
+    assert (tmp_path / "out.jsonl").read_text().count('"length"') == rows
+
+
+def test_from_10000_rows_to_100000(note, tmp_path, tiny_model):
+    """The small job runs before and after the large one, to meet the same noise."""
+    figures = []
+    for rows in (10_000, 100_000, 10_000):
+        written(tmp_path / "in.jsonl", rows)
+        job = [
+            tmp_path / "in.jsonl",
+            "-o",
+            tmp_path / "out.jsonl",
+            "--model",
+            tiny_model,
+            "--max-tokens",
+            8,
+            "--ordered",
+        ]
+        figures.append(measured(*job, "--overwrite"))
+        resumed = measured(*job)
+        note(
+            f"{rows:,} rows: {figures[-1][0]:.1f} s, {figures[-1][2]:.0f} MB; resumed when done: {resumed[0]:.1f} s, {resumed[2]:.0f} MB"
+        )
+    growth = (2 * large / (before + after) for before, large, after in zip(*figures, strict=True))
+    note("time grows {:.2f} times ({:.2f} without start-up), and peak memory {:.3f}".format(*growth))
+
+
+def test_a_line_of_100_mb(note, tmp_path, tiny_model):
+    for name, first in (("a short line", "x"), ("a line of 100 MB", "x" * 100_000_000)):
+        (tmp_path / "in.jsonl").write_text(first + '\n{"prompt": "A"}\n')
+        seconds, _, peak = measured(
+            tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl", "--model", tiny_model, "--overwrite"
+        )
+        note(f"{name}: {seconds:.1f} s with start-up, {peak:.0f} MB")

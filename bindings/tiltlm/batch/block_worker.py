@@ -1,0 +1,71 @@
+"""A cluster job's side on a worker, which may share no file system with the driver."""
+
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import ray
+
+from tiltlm.batch.identity import named_assets
+from tiltlm.batch.local import Controls, Fit, check_controls
+from tiltlm.batch.tasks import as_request
+from tiltlm.engine import Engine
+from tiltlm.plugins import import_plugin
+from tiltlm_engine.errors import RequestError, TiltError
+from tiltlm_engine.request import Request
+from tiltlm_engine.results import Completion
+
+
+@dataclass(frozen=True)
+class Shipment:
+    options: dict[str, Any]  # the engine's
+    plugins: dict[str, bytes | None]  # a file's source; a module must be installed on the worker
+    assets: dict[tuple[str, str], Any]  # by kind and path: a reference to the loaded asset, or why there is none
+
+
+class BlockWorker:
+    def __init__(self, shipment: Shipment) -> None:
+        for name, source in shipment.plugins.items():
+            with tempfile.TemporaryDirectory() as folder:
+                (copy := Path(folder) / Path(name).name).write_bytes(source or b"")
+                import_plugin(name if source is None else str(copy))
+        self.engine = Engine(**shipment.options, allow_paths=False)
+        self._assets = dict(shipment.assets)
+
+    def __call__(self, block: Any) -> Any:
+        done = dict(self.engine._completed(map(self._request, block["fields"].to_pylist())))
+        records = [json.dumps([completion.to_dict() for completion in done[row]]) for row in range(len(block))]
+        return pyarrow.table({"place": block["place"], "records": pyarrow.array(records, pyarrow.large_string())})
+
+    def load_assets(self, controls: Any) -> None:
+        """Puts each in place of its path."""
+        for control, kind in named_assets(controls):
+            asset = self._assets[key := (kind, control[kind])]
+            if isinstance(asset, str):
+                raise RequestError(kind, asset)
+            control[kind] = self._assets[key] = ray.get(asset) if isinstance(asset, ray.ObjectRef) else asset
+
+    def _request(self, text: str) -> Request | Completion:
+        fields = json.loads(text)
+        if isinstance(request := as_request(fields), Completion) or not any(named_assets(fields.get("controls"))):
+            return request
+        try:
+            self.load_assets(fields["controls"])
+        except RequestError as error:
+            return as_request(fields, error)
+        return as_request(fields)
+
+
+def settle_on_worker(shipment: Shipment, controls: Controls, fit: Fit) -> tuple[str, Controls] | str:
+    """As `Local.settle`; or the mistake, which would otherwise have Ray start failing workers again and again."""
+    try:
+        worker = BlockWorker(shipment)
+        controls = fit(controls, worker.engine)
+        worker.load_assets(loaded := [dict(control) for control in controls])
+        check_controls(worker.engine, loaded)
+    except TiltError as error:
+        return str(error)
+    return str(worker.engine.dtype).removeprefix("torch."), controls

@@ -1,0 +1,113 @@
+"""What makes a job, or a row, the same as before; and the job file that records it."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tiltlm_engine.assets import KINDS
+from tiltlm_engine.corpus.reading import corpus_files
+from tiltlm_engine.errors import TiltError
+from tiltlm_engine.files import is_safetensors, replacing
+
+FORMAT, FORMAT_VERSION = "tiltlm-batch", 1
+MODEL_FILES = ("config.json", "generation_config.json", "tokenizer*", "chat_template*", "*.safetensors", "*.bin")
+PROBES, PROBE_BYTES = 256, 1 << 14  # weights are too large to read whole
+START_ANEW = "choose another output, or pass --overwrite"
+
+
+def named_assets(controls: Any) -> Iterator[tuple[dict[str, Any], str]]:
+    """Each control that names a file, with the field that does. `controls` may be anything that a row holds."""
+    for control in controls if isinstance(controls, list | tuple) else ():
+        for kind in KINDS if isinstance(control, dict) else ():
+            if isinstance(control.get(kind), str) and control[kind] not in ("", "prompt"):
+                yield control, kind
+
+
+class Digests:
+    """It reads each named file once."""
+
+    def __init__(self) -> None:
+        self._of_path = functools.lru_cache(1024)(_asset_digest)
+
+    def of_assets(self, controls: Any) -> list[str | None]:
+        return [self._of_path(control[kind]) for control, kind in named_assets(controls)]
+
+    def of_row(self, fields: Mapping[str, Any]) -> str:
+        given = {name: value for name, value in fields.items() if value is not None and name != "id"}
+        return short_digest([given, self.of_assets(fields.get("controls"))])
+
+    def job(self, model: str, dtype: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        files = {"model_files": _model_digest(Path(model)), "asset_files": self.of_assets(defaults.get("controls"))}
+        return json.loads(json.dumps({"model": model, "dtype": dtype, "defaults": defaults, **files}))
+
+
+def short_digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def job_file(output: Path) -> Path:
+    return output.with_name(output.name + ".job.json")
+
+
+def write_job(output: Path, job: Mapping[str, Any]) -> None:
+    fingerprint = hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
+    record = {"format": FORMAT, "format_version": FORMAT_VERSION, "fingerprint": fingerprint, "job": job}
+    with replacing(job_file(output)) as draft:
+        draft.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+
+
+def read_job(output: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(job_file(output).read_bytes())
+        version, job = record["format_version"], record["job"]
+        if version == FORMAT_VERSION:
+            return {"model": job["model"], "dtype": job["dtype"], **job, "defaults": dict(job["defaults"])}
+    except (OSError, ValueError, TypeError, KeyError):
+        message = f"{output} is not empty, and no readable {job_file(output).name} says what made it; {START_ANEW}"
+        raise TiltError(message) from None
+    raise TiltError(f"{job_file(output)} has format version {version}; upgrade tiltlm to resume it")
+
+
+def check_same_job(output: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    """A folder's model is known by its files, wherever it now lies."""
+    by_files = old.get("model_files") and new["model_files"]
+    pairs = {} if by_files and by_files == old["model_files"] else {"model": (old["model"], new["model"])}
+    pairs["dtype"] = old["dtype"], new["dtype"]
+    pairs |= {
+        name: (old["defaults"].get(name), new["defaults"].get(name)) for name in old["defaults"] | new["defaults"]
+    }
+    changes = [f"{name} {json.dumps(was)}, not {json.dumps(now)}" for name, (was, now) in pairs.items() if was != now]
+    if by_files and by_files != old["model_files"]:
+        changes.append("a model whose files differ")
+    if old.get("asset_files", new["asset_files"]) != new["asset_files"]:
+        changes.append("a corpus, head or lexicon whose content differs")
+    if changes:
+        raise TiltError(f"{output} was made with {changes[0]}; run it as before, {START_ANEW}")
+
+
+def _asset_digest(name: str) -> str | None:
+    digest = hashlib.sha256()
+    try:
+        for file in filter(Path.is_file, corpus_files([Path(name).expanduser()])[0]):
+            with file.open("rb") as content:
+                if is_safetensors(file):  # its header's order changes from one save to the next
+                    content.seek(8 + int.from_bytes(content.read(8), "little"))
+                digest.update(hashlib.file_digest(content, "sha256").digest())
+    except (OSError, ValueError, RuntimeError):  # the row that names it will say so
+        return None
+    return digest.hexdigest()[:16]
+
+
+def _model_digest(folder: Path) -> str | None:
+    files = sorted({file for pattern in MODEL_FILES for file in folder.glob(pattern) if file.is_file()})
+    digest = hashlib.sha256()
+    for file in files:
+        size = file.stat().st_size
+        with file.open("rb") as content:
+            for offset in range(0, size, max(size // PROBES, PROBE_BYTES)):
+                content.seek(offset)
+                digest.update(content.read(PROBE_BYTES))
+    return digest.hexdigest()[:16] if files else None

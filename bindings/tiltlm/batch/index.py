@@ -1,0 +1,80 @@
+"""What a job knows of its rows and records. It is a temporary database on disk, so memory does not grow with them."""
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from typing import Any
+
+from tiltlm.batch.identity import short_digest
+from tiltlm.batch.tasks import SAMPLE, Record, error_kind
+
+SCHEMA = """
+PRAGMA journal_mode = OFF;
+CREATE TABLE seen (id TEXT PRIMARY KEY) WITHOUT ROWID;
+CREATE TABLE records (offset INTEGER PRIMARY KEY, length, id TEXT, kind, sample, seed TEXT, row);
+CREATE INDEX by_id ON records (id);
+CREATE TABLE finished (id TEXT PRIMARY KEY, prompt TEXT, digest TEXT) WITHOUT ROWID;
+BEGIN;
+"""
+
+
+class Index:
+    """Ids are stored as JSON, which keeps 7 apart from "7"."""
+
+    def __init__(self) -> None:
+        self._db = sqlite3.connect("", isolation_level=None)
+        self._db.executescript(SCHEMA)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def is_new(self, row_id: str | int) -> bool:
+        """True only the first time."""
+        return self._db.execute("INSERT OR IGNORE INTO seen VALUES (?)", [json.dumps(row_id)]).rowcount == 1
+
+    def add(self, offset: int, length: int, record: Record, row: int | None) -> None:
+        """`row` is None for a record of an earlier run, until a row claims it."""
+        key, error = json.dumps(record["id"]), record.get("error")
+        kind, sample = (error_kind(error["field"], error["code"]), None) if error else (SAMPLE, int(record["index"]))
+        values = offset, length, key, kind, sample, json.dumps(record.get("seed")), row
+        self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", values)
+        if row is None and not error:
+            self._db.execute(
+                "INSERT OR IGNORE INTO finished VALUES (?, ?, NULL)", [key, short_digest(record["prompt"])]
+            )
+
+    def note_digest(self, row_id: Any, digest: str) -> None:
+        self._db.execute("UPDATE finished SET digest = ? WHERE id = ?", [digest, json.dumps(row_id)])
+
+    def take_finished(self, row_id: str | int) -> tuple[str, str | None] | None:
+        """The digests of a finished row's prompt and, if known, of all its fields. Only the first time."""
+        key = [json.dumps(row_id)]
+        if found := self._db.execute("SELECT prompt, digest FROM finished WHERE id = ?", key).fetchone():
+            self._db.execute("DELETE FROM finished WHERE id = ?", key)
+        return found
+
+    def any_finished(self) -> str | None:
+        """The id of one that has not been taken."""
+        return next((key for (key,) in self._db.execute("SELECT id FROM finished LIMIT 1")), None)
+
+    def claim(self, row_id: str | int, kind: str, row: int) -> dict[int, int]:
+        """Gives the row all the earlier samples of its id, or one earlier error. Returns their seeds by index."""
+        query = "SELECT offset, sample, seed FROM records WHERE id = ? AND kind = ? AND row IS NULL LIMIT ?"
+        found = self._db.execute(query, [json.dumps(row_id), kind, -1 if kind == SAMPLE else 1]).fetchall()
+        self._db.executemany("UPDATE records SET row = ? WHERE offset = ?", [(row, offset) for offset, *_ in found])
+        return {sample: json.loads(seed) for _, sample, seed in found}
+
+    def errors(self) -> int:
+        return self._db.execute("SELECT count(*) FROM records WHERE kind != ?", [SAMPLE]).fetchone()[0]
+
+    def samples(self) -> Iterator[tuple[int, int]]:
+        """Offsets and lengths."""
+        return self._db.execute("SELECT offset, length FROM records WHERE kind = ? ORDER BY offset", [SAMPLE])
+
+    def in_order(self) -> Iterator[tuple[int, int]]:
+        """Records that no row claimed come last."""
+        order = "row IS NULL, row, CASE WHEN row IS NULL THEN 0 ELSE sample END, offset"
+        return self._db.execute(f"SELECT offset, length FROM records ORDER BY {order}")
+
+    def forget_records(self) -> None:
+        self._db.execute("DELETE FROM records")

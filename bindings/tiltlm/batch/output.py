@@ -1,0 +1,156 @@
+"""Where a job's records go: a file that can be resumed, or a pipe."""
+
+import contextlib
+import glob
+import json
+import os
+import sqlite3
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import filelock
+
+from tiltlm.batch.identity import START_ANEW, Digests, check_same_job, read_job, short_digest, write_job
+from tiltlm.batch.index import Index
+from tiltlm.batch.journal import Journal, encoded
+from tiltlm.batch.reading import STDIN, InputRow, Source
+from tiltlm.batch.tasks import Record, Task, row_id
+from tiltlm_engine.errors import TiltError
+
+
+class Pipe:
+    """It cannot be resumed, so in order a record waits in memory for those before it."""
+
+    earlier: Mapping[str, Any] | None = None
+    earlier_errors = 0
+
+    def __init__(self, stream: IO[bytes], index: Index, ordered: bool) -> None:
+        self.index, self._stream, self._ordered = index, stream, ordered
+        self._held: dict[int, list[Record]] = {}
+        self._next = 0
+
+    def begin(self, job: Mapping[str, Any], rows: Iterable[InputRow], retry_failed: bool) -> None:
+        """There is nothing to check."""
+
+    def append(self, task: Task, records: list[Record]) -> None:
+        self._held[task.row.number if self._ordered else self._next] = records
+        while self._next in self._held:
+            self._stream.write(b"".join(map(encoded, self._held.pop(self._next))))
+            self._next += 1
+        self._stream.flush()
+
+    def finish(self) -> None:
+        """All is written."""
+
+
+class OutputFile:
+    """Its records alone say what is done. The ledger beside it only tells whether a finished row has changed."""
+
+    def __init__(self, path: Path, index: Index, digests: Digests, ordered: bool, overwrite: bool) -> None:
+        self.index, self._digests, self._ordered = index, digests, ordered
+        self._records, self._ledger = Journal(path), Journal(path.with_name(path.name + ".job.rows"))
+        self.earlier = read_job(path) if not overwrite and path.exists() and path.stat().st_size else None
+        self.earlier_errors = 0
+
+    def begin(self, job: Mapping[str, Any], rows: Iterable[InputRow], retry_failed: bool) -> None:
+        """Changes nothing unless the job can go on. `rows` are read only to resume."""
+        path = self._records.path
+        if self.earlier:
+            check_same_job(path, self.earlier, job)
+            self._read_records()
+            self._read_ledger()
+            self._check_rows(rows)
+            if retry_failed and self.index.errors():
+                self._records.keep(self.index.samples())
+                self._read_records()
+            self.earlier_errors = self.index.errors()
+        for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.tmp"):  # left by a killed job
+            draft.unlink()
+        self._records.open()
+        self._ledger.open()
+        if not self.earlier:  # only now, so that no crash leaves old records under a new job's name
+            write_job(path, job)
+
+    def append(self, task: Task, records: list[Record]) -> None:
+        lines, offset = list(map(encoded, records)), self._records.size
+        if records and "error" not in records[0]:
+            self._ledger.append(encoded([task.id, self._digests.of_row(task.row.fields)]))
+        self._records.append(b"".join(lines))
+        for record, line in zip(records, lines, strict=True) if self._ordered else ():
+            self.index.add(offset, len(line), record, task.row.number)
+            offset += len(line)
+
+    def finish(self) -> None:
+        """Sorting comes last, since a record that waited for its turn would be lost if the job were killed."""
+        self.close()
+        if self._ordered:
+            self._records.keep(self.index.in_order())
+
+    def close(self) -> None:
+        self._ledger.close()
+        self._records.close()
+
+    def _read_records(self) -> None:
+        self.index.forget_records()
+        for number, offset, length, record in self._records.entries():
+            try:
+                self.index.add(offset, length, record, None)
+            except (AttributeError, KeyError, TypeError, ValueError):
+                raise TiltError(
+                    f"line {number} of {self._records.path} is not a batch's record; {START_ANEW}"
+                ) from None
+
+    def _read_ledger(self) -> None:
+        with contextlib.suppress(TypeError, ValueError):  # past any damage, rows are known by their prompts
+            for *_, (own_id, digest) in self._ledger.entries():
+                self.index.note_digest(own_id, str(digest))
+
+    def _check_rows(self, rows: Iterable[InputRow]) -> None:
+        path = self._records.path
+        for row in rows if self.index.any_finished() else ():
+            if not row.fields or not (finished := self.index.take_finished(row_id(row))):
+                continue
+            prompt, digest = finished
+            given = row.fields.get("prompt")
+            same_prompt = not isinstance(given, str) or short_digest(given) == prompt
+            if not same_prompt or digest not in (None, self._digests.of_row(row.fields)):
+                raise TiltError(
+                    f"line {row.line} (id {json.dumps(row_id(row))}), or a file that it names, has changed since "
+                    f"its results went to {path}; undo that, delete those results, {START_ANEW}"
+                )
+            if not self.index.any_finished():
+                return
+        if missing := self.index.any_finished():
+            raise TiltError(f"{path} has results for the id {missing}, which the input lacks; {START_ANEW}")
+
+
+@contextlib.contextmanager
+def opened(path: Path, source: Source, digests: Digests, ordered: bool, overwrite: bool) -> Iterator[OutputFile | Pipe]:
+    """Takes the lock at once, and writes nothing yet."""
+    if path.is_file() and os.path.samestat(path.stat(), os.stat(0 if source.path == STDIN else source.path)):
+        raise TiltError(f"{path} is the input; choose another output")
+    if path.suffix.lower() in (".gz", ".xz", ".csv", ".tsv"):
+        raise TiltError(f"the output is plain JSON Lines; name it {path.with_suffix('.jsonl').name}, say")
+    try:
+        with contextlib.ExitStack() as stack:
+            index = stack.enter_context(contextlib.closing(Index()))
+            if path == STDIN or (path.exists() and not path.is_file()):
+                yield Pipe(sys.stdout.buffer if path == STDIN else stack.enter_context(path.open("wb")), index, ordered)
+            else:
+                real = path.resolve() if path.is_symlink() else path
+                stack.enter_context(_lock(real))
+                yield stack.enter_context(contextlib.closing(OutputFile(real, index, digests, ordered, overwrite)))
+    except sqlite3.OperationalError as error:
+        raise TiltError(f"the job's temporary index failed ({error}); make room in TMPDIR, and run it again") from None
+
+
+def _lock(path: Path) -> contextlib.AbstractContextManager[Any]:
+    """The system lets go of it however the process ends."""
+    if not path.parent.is_dir():
+        raise TiltError(f"the folder {path.parent} does not exist")
+    try:
+        return filelock.FileLock(path.with_name(f".{path.name}.lock")).acquire(timeout=0)
+    except filelock.Timeout:
+        raise TiltError(f"another job is writing to {path}") from None

@@ -1,0 +1,78 @@
+"""The engine as a stage of your own Ray Data pipeline."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tiltlm.batch.columns import FIELDS, JSON_FIELDS
+from tiltlm.batch.tasks import as_request, with_defaults
+from tiltlm.engine import Engine
+from tiltlm_engine.errors import RequestError
+from tiltlm_engine.request import Request
+from tiltlm_engine.results import Completion
+
+__all__ = ["Worker"]
+
+
+class Worker:
+    """`dataset.map_batches(Worker, fn_constructor_args=[model], fn_constructor_kwargs={"defaults": {...}})`"""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        defaults: Mapping[str, Any] | None = None,
+        assets: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        """`defaults` are a request's fields, `assets` are registered by name, and `options` are `Engine`'s.
+
+        A loaded corpus, head or lexicon travels with these arguments. A path must exist on every worker.
+        """
+        self._defaults = dict(defaults or {})
+        Request.from_dict({**self._defaults, "prompt": ""})
+        self.engine = Engine(model, **options)
+        for name, asset in (assets or {}).items():
+            self.engine.register(name, asset)
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Columns that name a request's field give it. Each sample, or failure, is a row with all of its columns."""
+        columns = {name: np.asarray(column) for name, column in batch.items()}
+        given = {name: column for name, column in columns.items() if name in FIELDS}
+        if not given.keys() & {"prompt", "messages"}:
+            raise RequestError("prompt", f"the dataset needs a prompt or messages column; it has {list(columns)}")
+        rows = (dict(zip(given, values, strict=True)) for values in zip(*given.values(), strict=True))
+        done = sorted(self.engine._completed(map(self._request, rows)))
+        places, samples = [place for place, own in done for _ in own], [sample for _, own in done for sample in own]
+        return {name: column[places] for name, column in columns.items()} | {
+            "index": np.array([sample.index for sample in samples], np.int64),
+            "text": np.array([sample.text for sample in samples], object),
+            "finish_reason": np.array([sample.finish_reason for sample in samples], object),
+            "error": np.array([str(sample.error or "") for sample in samples], object),
+            "record": np.array([json.dumps(sample.to_dict()) for sample in samples], object),
+        }
+
+    def _request(self, row: dict[str, Any]) -> Request | Completion:
+        fields = _plain(row)
+        for name in (name for name in JSON_FIELDS if isinstance(fields.get(name), str)):
+            try:
+                fields[name] = json.loads(fields[name])
+            except ValueError as error:
+                return as_request(fields, RequestError(name, f"{name} is not JSON: {error}"))
+        key = next((fields[name] for name in ("id", "prompt", "messages") if name in fields), None)
+        return as_request(with_defaults(fields, self._defaults, key))
+
+
+def _plain(value: Any) -> Any:
+    """Python's own types. A table fills the gaps in its columns and structs with None or NaN; those are left out."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        plain = {name: _plain(item) for name, item in value.items()}
+        return {name: item for name, item in plain.items() if item is not None and item == item}
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return [_plain(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,174 @@
+"""Input as people save it."""
+
+import csv
+import gzip
+import io
+import json
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tiny
+from batches import records, write_rows
+from tiltlm import TiltError
+from tiltlm.batch.reading import Source
+
+CLEAN = """\
+id,prompt,temperature,ignore_eos,controls,Topic
+a,"The lake, ""calm""\",0.5,true,,x
+b,"Café
+road",,,"[{""type"": ""niwf""}]",
+"""
+FIELDS = [
+    {"id": "a", "prompt": 'The lake, "calm"', "temperature": 0.5, "ignore_eos": True, "metadata": {"Topic": "x"}},
+    {"id": "b", "prompt": "Café\nroad", "controls": [{"type": "niwf"}], "metadata": {"Topic": ""}},
+]
+
+
+def separated(separator):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator="\n").writerows(csv.reader(io.StringIO(CLEAN)))
+    return text.getvalue()
+
+
+def read(folder, name, content, **options):
+    data = content if isinstance(content, bytes) else content.encode()
+    (folder / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+    rows = Source(folder / name, **options).rows()
+    return [(row.line, row.fault.code, row.fault.field) if row.fault else row.fields for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", CLEAN),
+        ("A.CSV.gz", "\ufeff" + CLEAN.replace("\n", "\r\n")),
+        ("a.csv", CLEAN.replace("\n", "\r").rstrip()),
+        ("a.csv", separated(";").replace("0.5", "0,5").replace("true", "TRUE")),
+        ("a.csv", "sep=;\nPrompts for Monday;;\n\n" + separated(";").replace("\nb", "\n;;;;;\n\nb")),
+        ("a.csv", CLEAN.replace("id,prompt,temperature,ignore_eos", "ID, Prompt ,Temperature,Ignore EOS")),
+        ("a.csv", CLEAN.replace("\nb", "\n\ufeff" + CLEAN.split("\n")[0] + "\nb")),
+        ("a.tsv", separated("\t")),
+        ("a.txt", separated("\t")),
+        ("a.jsonl", "\ufeff" + "\r\n\r\n".join(map(json.dumps, FIELDS))),
+        ("rows", "\n" + "\n".join(map(json.dumps, FIELDS))),
+    ],
+)
+def test_saved_forms_give_the_same_rows(tmp_path, name, content):
+    assert read(tmp_path, name, content) == FIELDS
+
+
+TEXTS = st.text(st.sampled_from('a ,;"\t\n\\{é'), min_size=1, max_size=8).map(lambda text: "x" + text)
+
+
+@given(st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=4), st.sampled_from(",;\t"))
+def test_whatever_a_csv_writer_writes(tmp_path, rows, separator):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator).writerows([("note", "prompt"), *rows])
+    assert read(tmp_path, "a.csv", text.getvalue()) == [{"prompt": x, "metadata": {"note": note}} for note, x in rows]
+
+
+def test_a_prompt_a_line(tmp_path):
+    prompts = ['"Well," she said', "a, b; c\td ", "{braces}", "[a] b"]
+    assert read(tmp_path, "a.txt", "\ufeff" + "\r\n\r\n".join(prompts)) == [{"prompt": prompt} for prompt in prompts]
+    assert read(tmp_path, "a.csv", "prompt\nA", format="lines") == [{"prompt": "prompt"}, {"prompt": "A"}]
+    assert read(tmp_path, "a.csv", "Text,prompt\nA,B", prompt_column="text") == [
+        {"prompt": "A", "metadata": {"prompt": "B"}}
+    ]
+    assert read(tmp_path, "a.tsv", 'id\tprompt\n1\t"Well," she said\n')[0]["prompt"] == '"Well," she said'
+
+
+def test_a_bad_row_of_a_table_costs_no_other(tmp_path):
+    lines = [b"prompt,n", b'"open,1', b"A,1", b"B,1,extra", b"caf\xe9,1", b'C,"1,000"', b'"D",2']
+    assert read(tmp_path, "a.csv", b"\n".join(lines)) == [
+        (2, "invalid_row", None),
+        {"prompt": "A", "n": 1},
+        (4, "invalid_row", None),
+        (5, "invalid_row", None),
+        (6, "invalid_request", "n"),
+        {"prompt": "D", "n": 2},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", "text\nA", "no column is named 'prompt'.*--prompt-column"),
+        ("a.csv", "prompt,Prompt\nA,B", "line 1 has more than one column"),
+        ("a.csv", CLEAN.encode("utf-16"), "UTF-8"),
+        ("a.json", json.dumps(FIELDS, indent=1), "JSON array"),
+        ("a.txt", "Monday\nid,prompt\n1,A", "line 2 looks like a header.*--format"),
+        ("a.txt", 'Monday\n{"prompt": "A"}', "line 2 looks like.*--format"),
+    ],
+)
+def test_an_ambiguous_file_gets_its_cause(tmp_path, name, content, cause):
+    with pytest.raises(TiltError, match=cause):
+        read(tmp_path, name, content)
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "tail"), [("a.jsonl", "", '{"prompt": "A"}'), ("a.csv", "prompt\n", "A"), ("a.txt", "", "A")]
+)
+def test_a_line_of_100_mb_is_never_held(tmp_path, name, head, tail):
+    (tmp_path / name).write_text(head + "x" * 100_000_000 + "\n" + tail)
+    tracemalloc.start()
+    first, second = Source(tmp_path / name).rows()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (first.fault.code, second.fields) == ("too_long", {"prompt": "A"}) and peak < 30e6
+
+
+def batch(run, rows, *flags, status=0):
+    write_rows(rows)
+    run("batch", "in.jsonl", "-o", "out.jsonl", "--overwrite", "--seed", 1, "--ignore-eos", *flags, status=status)
+    return {(record["id"], record.get("index")): record for record in records()}
+
+
+def test_rows_override_flags_and_keep_their_text_in_any_order(run):
+    rows = [{"id": "a", "prompt": "The", "metadata": [1]}, {"id": "b", "prompt": "The", "n": 2.0, "controls": []}]
+    flags = ("--logit-bias", "5=99", "--max-tokens", 3)
+    done = batch(run, rows, *flags)
+    assert done["a", 0]["token_ids"] == [5] * 3 != done["b", 1]["token_ids"] and done["a", 0]["metadata"] == [1]
+    assert len(done) == 3 and done["a", 0]["seed"] != done["b", 0]["seed"] and batch(run, rows[::-1], *flags) == done
+    [same] = tiny.engine().generate("The", seed=done["b", 0]["seed"], max_tokens=3, ignore_eos=True)
+    assert done["b", 0] == same.to_dict() | {"id": "b"}
+
+
+def test_bad_rows_become_records_which_a_dry_run_foretells(run, capsys):
+    bad = ["{", "[1]", {"prompt": "A", "top": 1}, {"prompt": "A", "max_tokens": 5000}, {"id": 0, "prompt": "A"}]
+    done = batch(run, [{"prompt": "A"}, *bad, {"prompt": "B"}], status=1)
+    errors = [done[row, None]["error"] for row in (1, 2, 3, 4, 0)]
+    assert [(error["code"], error["field"], error["message"][:6]) for error in errors] == [
+        ("invalid_json", None, "line 2"),
+        ("invalid_json", None, "line 3"),
+        ("invalid_request", "top", "line 4"),
+        ("too_long", "max_tokens", "line 5"),
+        ("invalid_request", "id", "line 6"),
+    ]
+    assert done[0, 0]["text"] and done[6, 0]["prompt"] == "B"
+    printed = run("batch", "in.jsonl", "--dry-run", "-o", "other.jsonl", status=1, stream="out")
+    assert [json.loads(line)["error"] for line in printed.splitlines()] == errors and not list(Path().glob("*other*"))
+    assert run("batch", "in.jsonl", "--dry-run", "--limit", 1) == ""
+
+
+def test_a_file_that_breaks_off_keeps_the_rows_before(run):
+    write_rows({"prompt": "A", "max_tokens": 1, "metadata": str(hash(k / 7)) * 50} for k in range(300))
+    Path("in.jsonl.gz").write_bytes(gzip.compress(Path("in.jsonl").read_bytes())[:-200])
+    assert "stopped early: in.jsonl.gz" in run("batch", "in.jsonl.gz", "-o", "out.jsonl", status=2)
+    assert 200 < len(records()) < 300
+
+
+def test_a_slow_pipe_gets_each_result_at_once(model_folder):
+    command = [sys.executable, "-m", "tiltlm", "batch", "-", "-o", "-", "--ordered", "--model", model_folder]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
+        process.stdin.write(
+            b'{"prompt": "A", "max_tokens": 40, "ignore_eos": true}\n{"prompt": "B", "max_tokens": 1}\n'
+        )
+        assert [json.loads(process.stdout.readline())["prompt"] for _ in range(2)] == ["A", "B"]
+        process.stdin.close()
+        assert process.wait(60) == 0

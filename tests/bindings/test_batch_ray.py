@@ -1,0 +1,109 @@
+"""A real local Ray."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import tiny
+from batches import in_any_order, mixed_rows, records, write_rows
+from http_load import until
+from tiltlm import NIWF, corpus_from_texts
+from tiltlm.batch.tasks import row_seed
+from tiltlm.cli.batch import with_ray_address
+from tiltlm.ray import Worker
+
+os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}  # loopback alone
+ray = pytest.importorskip("ray")
+PLUGIN = Path(__file__).parents[2] / "examples" / "my_controls.py"
+JOB = ["batch", "in.jsonl", "--seed", "1", "--max-batch", "4", "--plugin", "plugin.py"]
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ("in --ray", "in --ray=local"),
+        ("--ray in.csv -o x", "--ray=local in.csv -o x"),
+        ("--ray --workers 2", "--ray=local --workers 2"),
+        ("--ray auto in", "--ray auto in"),
+        ("--ray head:6379", "--ray head:6379"),
+    ],
+)
+def test_the_address_is_optional(given, meant):
+    assert with_ray_address(given.split()) == meant.split()
+
+
+def test_two_workers_one_killed_give_the_results_of_one_machine(run, model_folder):
+    """The assets' files are gone before the worker is, so its successor has only what the driver sent."""
+    Path("plugin.py").write_bytes(PLUGIN.read_bytes())
+    tiny.head().save("head.safetensors")
+    Path("words.tsv").write_text("calm\t0.9\nlake\t0.1\n")
+    own = [
+        {"type": "lookahead", "head": "head.safetensors", "label": 0},
+        {"type": "valence", "target": "positive", "lexicon": "words.tsv"},
+        {"type": "initial", "letter": "l"},
+    ]
+    write_rows(mixed_rows(400) + [{"prompt": "A", "controls": own}] * 20)
+    flags = ["--ppmi", "notes.txt", "--context", "cipher"]
+    run(*JOB, *flags, "-o", "whole.jsonl", status=1)
+    run(*JOB, *flags, "-o", "out.jsonl", "--limit", 30, status=1)
+
+    def samples():
+        return Path("out.jsonl").read_text().count('"index"')
+
+    model = ["--model", model_folder, "--dtype", "float32", "--device", "cpu"]
+    command, before = [sys.executable, "-m", "tiltlm", *JOB, *flags, *model, "-o", "out.jsonl"], samples()
+    options = {"stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*command, "--ray", "--workers", "2"], **options) as driver:
+        try:
+            until(lambda: samples() > before or driver.poll() is not None, 300)
+            workers = [x for x in psutil.Process(driver.pid).children(True) if "BlockWorker" in " ".join(x.cmdline())]
+            for name in ("notes.txt", "head.safetensors", "words.tsv", "plugin.py"):
+                Path(name).unlink()
+            assert len(workers) == 2 and len(records()) < len(records("whole.jsonl")) / 2
+            workers[0].kill()
+            said = driver.communicate(timeout=300)[1]
+        finally:
+            driver.terminate()
+    assert driver.returncode == 1 and "30 more were done before" in said and "Traceback" not in said
+    assert in_any_order() == in_any_order("whole.jsonl")
+
+
+def test_the_worker_in_a_users_pipeline(model_folder):
+    corpus = corpus_from_texts([tiny.TEXT], tiny.tokenizer())
+    rows = [
+        {"id": 1, "prompt": "The lake", "n": 2, "controls": None, "topic": "a"},
+        {"id": 2, "prompt": "A key", "n": None, "controls": '[{"type": "niwf", "corpus": "notes"}]', "topic": "b"},
+        {"id": 3, "prompt": "A key", "n": 0, "controls": None, "topic": "c"},
+    ]
+    options = {"defaults": {"seed": 5}, "assets": {"notes": corpus}, "dtype": "float32", "device": "cpu"}
+    with ray.init("local", include_dashboard=False, log_to_driver=False, num_cpus=2):
+        dataset = ray.data.from_items(rows).map_batches(
+            Worker,
+            batch_size=3,
+            fn_constructor_args=[model_folder],
+            fn_constructor_kwargs=options,
+            compute=ray.data.ActorPoolStrategy(size=1),
+        )
+        *good, bad = sorted(dataset.take_all(), key=lambda row: (row["id"], row["index"]))
+    engine = tiny.engine()
+    right = engine.generate("The lake", id=1, n=2, seed=row_seed(5, 1))
+    right += engine.generate("A key", id=2, seed=row_seed(5, 2), controls=[NIWF(corpus)])
+    assert [(x["topic"], x["text"]) for x in good] == list(zip("aab", (x.text for x in right), strict=True))
+    assert [json.loads(x["record"]) for x in good] == [x.to_dict() for x in right] and "n must be" in bad["error"]
+
+
+def test_the_worker_takes_token_ids_and_turns_as_arrays(model_folder):
+    worker, engine = Worker(model_folder, defaults={"temperature": 0}, dtype="float32", device="cpu"), tiny.engine()
+    turns = np.empty(1, object)
+    turns[0] = np.array([{"role": "user", "content": "Hi"}])
+    for batch, given in [
+        ({"prompt": np.array([[5, 6]])}, {"prompt": [5, 6]}),
+        ({"messages": turns}, {"messages": [*turns[0]]}),
+    ]:
+        assert list(worker(batch)["text"]) == [engine.generate(**given, temperature=0)[0].text]

@@ -1,0 +1,237 @@
+"""Nothing that a job has finished is lost, and nothing comes twice."""
+
+import json
+import multiprocessing
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import tiny
+from batches import in_any_order, mixed_rows, records, write_rows
+from tiltlm.batch.output import OutputFile
+from tiltlm.cli import main
+from tiltlm_engine.model.fast_path import FastPath
+
+JOB = ("batch", "in.jsonl", "-o", "out.jsonl", "--seed", 1, "--max-batch", 8)
+OUT = Path("out.jsonl")
+STORED = Path(__file__).parents[1] / "stored"
+
+
+@pytest.fixture
+def undisturbed(run):
+    def results(rows, *flags):
+        write_rows(rows)
+        run(*JOB, "-o", "whole.jsonl", *flags, status=1)
+        return in_any_order("whole.jsonl")
+
+    return results
+
+
+@pytest.fixture
+def start(model_folder):
+    """The command in a process of its own, forked from one that has done the slow imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tiltlm.engine", "tiltlm.cli", "transformers.models.gpt2.modeling_gpt2"])
+
+    def process(*flags):
+        arguments = [*map(str, [*JOB, *flags]), "--model", str(model_folder), "--dtype", "float32", "--device", "cpu"]
+        (started := context.Process(target=main, args=[arguments])).start()
+        return started
+
+    return process
+
+
+def size():
+    return OUT.stat().st_size if OUT.exists() else 0
+
+
+def whole_lines():
+    return set(OUT.read_bytes().split(b"\n")[:-1]) if OUT.exists() else set()
+
+
+def test_killed_at_20_random_moments(undisturbed, start):
+    right, draw, kept = undisturbed(mixed_rows(600), "--ordered"), random.Random(0), set()
+    for attempt in range(20):
+        process, before = start("--ordered"), size()
+        while attempt % 4 and size() <= before and process.is_alive():  # a quarter may die while starting
+            time.sleep(0.002)
+        time.sleep(draw.uniform(0, 0.1 if attempt % 4 else 0.6))
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL and kept <= whole_lines()
+        kept = whole_lines()
+    (process := start("--ordered")).join()
+    assert process.exitcode == 1 and 0 < len(kept) < len(right) and records() == records("whole.jsonl")
+
+
+def test_ctrl_c_and_a_second_job(undisturbed, start, run):
+    right, process = undisturbed(mixed_rows(200)), start()
+    while not size() and process.is_alive():
+        time.sleep(0.002)
+    os.kill(process.pid, signal.SIGSTOP)
+    assert "another job" in run(*JOB, "--overwrite", status=2)
+    os.kill(process.pid, signal.SIGINT)
+    os.kill(process.pid, signal.SIGCONT)
+    process.join()
+    assert process.exitcode == 130 and 0 < len(whole_lines()) < len(right)
+    run(*JOB, status=1)
+    assert in_any_order() == right
+
+
+def test_a_full_disk(undisturbed, run):
+    right, limits = undisturbed(mixed_rows(40)), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
+    try:
+        message = run(*JOB, status=2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "too large" in message and "the same command goes on" in message and size() == 5000
+    run(*JOB, status=1)
+    assert in_any_order() == right
+
+
+def test_cut_at_any_byte(undisturbed, run):
+    right = undisturbed(mixed_rows(36))
+    run(*JOB, status=1)
+    whole, ledger, draw = OUT.read_bytes(), Path("out.jsonl.job.rows").read_bytes(), random.Random(0)
+    ends = [place for place, byte in enumerate(whole) if byte == 10]
+    for cut in [*draw.sample(range(len(whole)), 6), *draw.sample(ends, 3), *(x + 1 for x in draw.sample(ends, 6))]:
+        OUT.write_bytes(whole[:cut] + b"\0" * (cut % 3 == 0) * 99)  # a crash may leave zeros
+        Path("out.jsonl.job.rows").write_bytes(ledger[: draw.randrange(len(ledger))])
+        run(*JOB, status=1)
+        assert in_any_order() == right
+
+
+def test_samples_deleted_from_an_unseeded_job_come_back_the_same(run):
+    write_rows([{"prompt": "A", "n": 3}])
+    run(*JOB[:4])
+    right = in_any_order()
+    OUT.write_text(OUT.read_text().splitlines()[1])
+    run(*JOB[:4])
+    assert in_any_order() == right
+
+
+def test_a_limit_then_appended_rows(undisturbed, run):
+    rows = mixed_rows(12)
+    right = undisturbed(rows, "--ordered")
+    write_rows(rows[:8])
+    run(*JOB, "--limit", 2)
+    assert {record["id"] for record in records()} == {0, "r1"}
+    run(*JOB, status=1)
+    write_rows(rows)
+    assert "8 more were done before" in run(*JOB, "--ordered", status=1) and records() == records("whole.jsonl")
+    assert [x["id"] for x in records()][:8] == [0, "r1", "r1", "r2", "r2", "r2", 3, "r3"] and in_any_order() == right
+    before = OUT.read_bytes()
+    run(*JOB, "--limit", 1, "--ordered", status=1)
+    assert OUT.read_bytes() == before
+
+
+def test_failed_rows_run_again_only_on_request(run):
+    good = [{"prompt": "A"}, {"prompt": "B"}, {"id": "c", "prompt": "C"}, {"prompt": "D"}]
+    write_rows([good[0], "{", good[2] | {"n": 0}, good[3] | {"n": -1}])
+    run(*JOB, status=1)
+    before = OUT.read_bytes()
+    write_rows([*good[:3], good[3] | {"n": -1}])
+    assert "--retry-failed" in run(*JOB, status=1) and OUT.read_bytes() == before
+    run(*JOB, "--retry-failed", "--ordered", status=1)
+    assert [(x["id"], "error" in x) for x in records()] == [(0, False), (1, False), ("c", False), (3, True)]
+    write_rows(good)
+    run(*JOB, "--retry-failed")
+    run(*JOB, "-o", "whole.jsonl")
+    assert in_any_order() == in_any_order("whole.jsonl")
+
+
+ROWS = [{"id": "a", "prompt": "A"}, {"id": "b", "prompt": "B", "controls": [{"type": "niwf", "corpus": "own.txt"}]}]
+
+
+def other_model():
+    tiny.model(n_inner=8).save_pretrained("model")
+
+
+@pytest.mark.parametrize(
+    ("change", "flags", "cause"),
+    [
+        (None, ["--temperature", 0.5], "temperature null, not 0.5"),
+        (None, ["--seed", 2], "seed 1, not 2"),
+        (None, ["--strength", 2], "controls"),
+        (other_model, [], 'not "model"'),
+        (lambda: Path("notes.txt").write_text("Other notes."), [], "content differs"),
+        (lambda: Path("own.txt").write_text("Other notes."), [], 'line 3 (id "b")'),
+        (lambda: write_rows([{"id": "new", "prompt": "N"}, ROWS[0] | {"top_k": 3}, ROWS[1]]), [], 'line 2 (id "a")'),
+        (lambda: write_rows(ROWS[1:]), [], 'the id "a", which the input lacks'),
+        (lambda: Path("out.jsonl.job.json").unlink(), [], "says what made it"),
+        (lambda: OUT.write_text("{\n" + OUT.read_text()), [], "line 1 of out.jsonl is not JSON"),
+        (lambda: OUT.write_text('{"a": 1}\n'), [], "line 1 of out.jsonl is not a batch's record"),
+    ],
+)
+def test_a_changed_job_is_refused_and_nothing_is_touched(run, model_folder, change, flags, cause):
+    shutil.copytree(model_folder, "model")
+    Path("own.txt").write_text(tiny.TEXT)
+    write_rows(ROWS)
+    run(*JOB, "--niwf-corpus", "notes.txt")
+    job = [*JOB, "--niwf-corpus", "notes.txt", "--model", "model"]
+    write_rows([{"id": "new", "prompt": "N"}, *ROWS])
+    run(*job)  # neither the model's new place nor a new row is a change
+    if change:
+        change()
+    before = OUT.read_bytes()
+    assert cause in run(*job, *flags, "--retry-failed", status=2) and OUT.read_bytes() == before
+    assert "absent" in run(*job, "--overwrite", "--model", "absent", status=2) and OUT.read_bytes() == before
+    run(*job, *flags, "--overwrite")
+    assert len(records()) == len(records("in.jsonl"))
+
+
+def test_standard_input_resumes(run, model_folder):
+    Path("in.csv").write_text("prompt\nA\nB\nC\n")
+    run("batch", "in.csv", "-o", OUT, "--limit", 2)
+    command = [sys.executable, "-m", "tiltlm", "batch", "-", "-o", OUT, "--model", model_folder, "--dtype", "float32"]
+    subprocess.run(command, input=Path("in.csv").read_bytes(), check=True)
+    assert sorted(record["prompt"] for record in records()) == ["A", "B", "C"]
+
+
+def test_a_stored_job_of_format_1_resumes(run, model_folder):
+    """It has no ledger, so its finished rows are known by their prompts."""
+    shutil.copytree(model_folder, "model")
+    shutil.copy(STORED / "batch-v1.jsonl", OUT)
+    shutil.copy(STORED / "batch-v1.jsonl.job.json", "out.jsonl.job.json")
+    write_rows([{"prompt": "Another"}])
+    assert "line 1" in run(*JOB, "--model", "model", status=2)
+    write_rows([{"prompt": "The lake"}, "{", {"prompt": "The road"}])
+    run(*JOB, "--model", "model", status=1)
+    assert records()[:-1] == records(STORED / "batch-v1.jsonl") and records()[-1]["prompt"] == "The road"
+
+
+def test_out_of_memory_shrinks_the_batch(undisturbed, run, monkeypatch):
+    rows, forward = [*mixed_rows(30), {"id": "huge", "prompt": [7] * 99}], FastPath.forward
+
+    def short_of_memory(self, running):
+        if len(running) > 3 or any(row.job.request.id == "huge" for row in running):
+            torch.empty(1 << 60, dtype=torch.uint8)
+        return forward(self, running)
+
+    right = undisturbed(rows[:-1])
+    write_rows(rows)
+    monkeypatch.setattr(FastPath, "forward", short_of_memory)
+    assert "memory ran out; going on with 4 rows" in run(*JOB, status=1)
+    [huge] = (record for record in records() if record["id"] == "huge")
+    assert huge["error"]["code"] == "out_of_memory" and in_any_order() == sorted(
+        [*right, json.dumps(huge, sort_keys=True)]
+    )
+
+
+def test_progress_has_rows_speed_and_time_left(run, monkeypatch):
+    append = OutputFile.append
+    monkeypatch.setattr("tiltlm.cli.terminal.LOG_SECONDS", 0.01)
+    monkeypatch.setattr(OutputFile, "append", lambda *arguments: [time.sleep(0.05), append(*arguments)])
+    write_rows([{"prompt": "A", "max_tokens": 2, "ignore_eos": True}] * 4)
+    *_, last, summary = run(*JOB, stream="err").splitlines()
+    assert "tokens/s, 0:00:0" in last and last.endswith(" left") and summary.startswith("4 rows, 0 failed, 8 tokens")
