@@ -77,9 +77,8 @@ def test_from_10000_rows_to_100000(note, tmp_path, tiny_model):
         ]
         figures.append(measured(*job, "--overwrite"))
         resumed = measured(*job)
-        note(
-            f"{rows:,} rows: {figures[-1][0]:.1f} s, {figures[-1][2]:.0f} MB; resumed when done: {resumed[0]:.1f} s, {resumed[2]:.0f} MB"
-        )
+        told = [f"{seconds:.1f} s, {peak:.0f} MB" for seconds, _, peak in (figures[-1], resumed)]
+        note(f"{rows:,} rows: {told[0]}; resumed when done: {told[1]}")
     growth = (2 * large / (before + after) for before, large, after in zip(*figures, strict=True))
     note("time grows {:.2f} times ({:.2f} without start-up), and peak memory {:.3f}".format(*growth))
 

@@ -1,6 +1,7 @@
 """The server beside the offline engine, under a long mixed load, and with PPLM's rows among plain ones."""
 
 import asyncio
+import re
 import statistics
 import time
 from collections import Counter
@@ -20,13 +21,15 @@ TOKENS = 64
 
 async def with_sockets(port):
     bodies = ({"prompt": prompt, "stream": True, "max_tokens": TOKENS, **FIELDS} for prompt in PROMPTS)
-    return sum(reply.count(b'"token_ids"') for _, reply in await asyncio.gather(*(post(port, x) for x in bodies)))
+    replies = await asyncio.gather(*(post(port, body) for body in bodies))
+    return sum(ids.count(b",") + 1 for _, reply in replies for ids in re.findall(rb'"token_ids":\[(.*?)]', reply))
 
 
 async def with_openai(port):
     async def one(prompt):
         options = {"model": GPT2, "prompt": prompt, "max_tokens": TOKENS, "extra_body": FIELDS}
-        return len([chunk async for chunk in await client.completions.create(stream=True, **options)])
+        chunks = await client.completions.create(stream=True, **options)
+        return sum([len(chunk.choices[0].token_ids) async for chunk in chunks])
 
     async with openai.AsyncOpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none") as client:
         return sum(await asyncio.gather(*map(one, PROMPTS)))
@@ -41,7 +44,7 @@ def test_64_streams_beside_the_offline_engine(beside, clients):
         def streamed():
             assert asyncio.run(clients(port)) == CLIENTS * TOKENS
 
-        beside(streamed, lambda: engine.generate(PROMPTS, max_tokens=TOKENS, **FIELDS), rounds=7)
+        beside(streamed, lambda: engine.generate(PROMPTS, max_tokens=TOKENS, **FIELDS), rounds=9)
 
 
 def test_memory_over_2000_mixed_requests(note, tmp_path):

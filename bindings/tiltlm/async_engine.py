@@ -18,6 +18,7 @@ from tiltlm_engine.job import Job
 from tiltlm_engine.limits import Terms, check_work
 from tiltlm_engine.request import Request
 from tiltlm_engine.results import Chunk, Completion, Stats
+from tiltlm_kernels.threads import release_team, work_alone
 
 PREPARING_THREADS = 4
 
@@ -37,8 +38,9 @@ class AsyncEngine:
         engine._loop.budget = PplmBudget(share, engine._loop.settings.max_batch)
         engine.tokenizer.encode("a")  # a tokenizer sets itself up on first use, which two threads cannot do at once
         # A request with no controls never waits behind one whose context is being counted.
-        self._plain = ThreadPoolExecutor(2, "tiltlm-prepare")
-        self._controlled = ThreadPoolExecutor(PREPARING_THREADS, "tiltlm-prepare")
+        self._plain = ThreadPoolExecutor(2, "tiltlm-prepare", work_alone)
+        self._controlled = ThreadPoolExecutor(PREPARING_THREADS, "tiltlm-prepare", work_alone)
+        release_team()
         self._thread = DecodeThread(engine)
         self._stop = weakref.finalize(self, self._thread.stop)
 
@@ -60,6 +62,7 @@ class AsyncEngine:
     def register(self, name: str, asset: CorpusSource | HeadSource | LexiconSource, *, kind: str | None = None) -> None:
         """As `Engine.register`. It reads a path on the caller's thread."""
         self._engine.register(name, asset, kind=kind)
+        release_team()
 
     def stats(self) -> Stats:
         """As of the last step."""
@@ -96,6 +99,7 @@ class AsyncEngine:
         try:
             yield feed
         finally:
+            feed.rest(0)
             self._thread.drop(feed)
 
     def _prepare(self, requests: Sequence[Request], terms: Terms) -> list[Job]:

@@ -24,13 +24,23 @@ class Feed:
         self._chunks: list[Chunk] = []
         self._failure: RequestError | None = None
         self._ready = asyncio.Event()
+        self._rest: asyncio.TimerHandle | None = None
 
     def put(self, item: Chunk | RequestError) -> None:
         if isinstance(item, Chunk):
             self._chunks.append(item)
         else:
             self._failure = item
-        self._ready.set()
+        if not self._rest or not isinstance(item, Chunk) or item.finish_reason:
+            self._ready.set()
+
+    def rest(self, seconds: float) -> None:
+        """Let chunks gather for so long, unless a sample ends. With 0, end a rest."""
+        if self._rest:
+            self._rest.cancel()
+        self._rest = self.loop.call_later(seconds, self.rest, 0) if seconds else None
+        if self._chunks and not seconds:
+            self._ready.set()
 
     def __aiter__(self) -> "Feed":
         return self
@@ -38,11 +48,11 @@ class Feed:
     async def __anext__(self) -> list[Chunk]:
         if not self._unfinished:
             raise StopAsyncIteration
-        while not self._chunks:
-            if self._failure:
-                raise self._failure
-            self._ready.clear()
+        if not self._failure:
             await self._ready.wait()
+        self._ready.clear()
+        if self._failure and not self._chunks:
+            raise self._failure
         chunks, self._chunks = self._chunks, []
         self._unfinished -= sum(chunk.finish_reason is not None for chunk in chunks)
         return chunks

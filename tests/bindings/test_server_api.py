@@ -76,9 +76,10 @@ def test_completions_have_openais_defaults_and_order(server, offline):
     assert complete(server, top_p=0).choices[0].text == complete(server, temperature=0).choices[0].text
 
 
-def test_streams_join_to_the_whole_reply(server):
+@pytest.mark.parametrize("n", [3, 40])  # the second is a busy server, whose events hold several tokens
+def test_streams_join_to_the_whole_reply(server, n):
     stop = complete(server).choices[0].text[9:12]
-    options = {"n": 3, "stop": [stop], "logprobs": 2}
+    options = {"n": n, "stop": [stop], "logprobs": 2}
     whole = complete(server, **options)
     *chunks, last = complete(server, stream=True, stream_options={"include_usage": True}, **options)
     assert last.choices == [] and last.usage == whole.usage and whole.choices[0].finish_reason == "stop"

@@ -19,6 +19,8 @@ from tiltlm_engine.limits import Terms
 from tiltlm_engine.results import Chunk
 
 LARGE_BODY = 1 << 16  # bytes; checking a larger one would hold up the other streams
+WRITES_A_SECOND = 400  # over all streams. Each takes a core from the decoding loop for a moment
+BUSY_ROWS = 16  # from here on, the tokens of one write share an event
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -98,6 +100,7 @@ class Exchange(Response):
                     return None
                 async for chunks in self._timed(feed):
                     reply.take(chunks)
+                    feed.rest(self._limits.timeout)
             if call.requests[0].logprobs is None:
                 return json_response(reply.whole())
             return await asyncio.to_thread(lambda: json_response(reply.whole()))
@@ -111,7 +114,9 @@ class Exchange(Response):
         await self._send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         await self._write(reply.opening())
         async for chunks in self._timed(feed):
-            await self._write(reply.events(chunks))
+            running = self._service.engine.stats().running
+            feed.rest(running / WRITES_A_SECOND)
+            await self._write(reply.events(chunks, join=running >= BUSY_ROWS))
         await self._write(reply.closing(), last=True)
 
     async def _write(self, data: bytes, last: bool = False) -> None:

@@ -58,8 +58,10 @@ class Reply:
         said = ({"delta": {"role": "assistant", "content": ""}} if self._call.chat else {"text": x} for x in prompts)
         return self._events({"index": i, **x, "logprobs": None, "finish_reason": None} for i, x in enumerate(said))
 
-    def events(self, chunks: list[Chunk]) -> bytes:
+    def events(self, chunks: list[Chunk], join: bool) -> bytes:
         self.take(chunks)
+        if join and not (self._call.requests[0].lift or self._call.requests[0].trace):  # those need each token's text
+            chunks = _joined(chunks)
         return self._events(
             self._choice(
                 self._firsts[chunk.handle] + chunk.index,
@@ -121,6 +123,19 @@ class Reply:
         prompt = sum(self._finished[first].prompt_tokens for first in self._firsts.values())
         written = sum(len(completion.token_ids) for completion in self._finished.values())
         return {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": prompt + written}
+
+
+def _joined(chunks: list[Chunk]) -> list[Chunk]:
+    """One for each sample."""
+    by_sample: dict[tuple[int, int], list[Chunk]] = {}
+    for chunk in chunks:
+        by_sample.setdefault((chunk.handle, chunk.index), []).append(chunk)
+    lists = ["token_ids"] if chunks[0].logprobs is None else ["token_ids", "token_logprobs", "logprobs"]
+    joined = []
+    for own in by_sample.values():
+        parts: dict[str, Any] = {name: [x for chunk in own for x in getattr(chunk, name)] for name in lists}
+        joined.append(dataclasses.replace(own[-1], text="".join(chunk.text for chunk in own), **parts))
+    return joined
 
 
 def _steps(part: Chunk | Completion) -> Iterator[tuple[int, float, list[tuple[int, float]]]]:

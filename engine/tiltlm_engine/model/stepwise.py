@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tiltlm_kernels.threads import release_team
+
 # The request decides these. The checkpoint's other settings, such as its suppressed tokens, still hold.
 # fmt: off
 NEUTRAL_SETTINGS = {
@@ -37,6 +39,7 @@ class StepwiseGenerate:
 
     def step(self, tokens: list[int] | None) -> Tensor:
         """The logits [B, V] after each row's token; the first call has none."""
+        release_team()
         if tokens is None:
             self._thread.start()
         else:
