@@ -26,3 +26,22 @@ CHAT_SUBJECTS = """\
 a train journey|a small hotel|a day at the office|a new phone|a visit to the dentist|a town in winter|a family dinner
 a football match|a first day at school|a second-hand car|a crowded market|an old film\
 """.replace("\n", "|").split("|")
+
+# For each of six Wikinews articles, topics that BART's plain summary leaves out. Results are reported on the first
+# set, which was fixed before any steered summary was made. Only the second is for tuning.
+SUMMARY_TOPICS = {
+    "amazon_fires_g7": ("smoke", "Mercosur"),
+    "australia_shortage": ("sanitiser", "auctions"),
+    "facebook_ruling": ("defamation", "freedom of expression"),
+    "spacex_docking": ("Boeing", "mannequin"),
+    "tesco_poland": ("Sunday trade ban", "Hungary"),
+    "toilet_coating": ("silicone", "developing countries"),
+}
+SUMMARY_TUNING_TOPICS = {
+    "amazon_fires_g7": ("drought", "indigenous people"),
+    "australia_shortage": ("Costco", "production costs"),
+    "facebook_ruling": ("Electronic Commerce Directive", "Greens"),
+    "spacex_docking": ("Elon Musk", "robotic arm"),
+    "tesco_poland": ("sale price", "home deliveries"),
+    "toilet_coating": ("Africa", "company"),
+}
