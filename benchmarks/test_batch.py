@@ -42,7 +42,7 @@ def measured(*arguments):
     done = subprocess.run(
         [sys.executable, "-c", MEASURED, "batch", *map(str, arguments)], capture_output=True, text=True
     )
-    tokens, rate = (int(x.replace(",", "")) for x in re.search(r"(\S+) tokens, (\S+) tokens/s", done.stderr).groups())
+    tokens, rate = (int(x.replace(",", "")) for x in re.findall(r"(\S+) tokens, (\S+) tokens/s", done.stderr)[-1])
     return time.perf_counter() - started, tokens / (rate or 1), int(re.search(r"VmHWM:\s+(\d+)", done.stdout)[1]) / 1e3
 
 

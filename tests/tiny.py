@@ -67,6 +67,29 @@ def model(family="gpt2", **settings):
     return built.eval()
 
 
+def seq2seq(family, **generation):
+    sizes = {
+        "d_model": 32,
+        "vocab_size": len(tokenizer()),
+        "eos_token_id": 0,
+        "pad_token_id": 1,
+        "decoder_start_token_id": 2,
+    }
+    if family == "t5":
+        sizes |= {"d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
+    else:
+        parts = {"layers": 2, "attention_heads": 4, "ffn_dim": 48}
+        sizes |= {f"{side}_{name}": x for side in ("encoder", "decoder") for name, x in parts.items()}
+        sizes |= {"max_position_embeddings": 128}
+    torch.manual_seed(0)
+    built = transformers.AutoModelForSeq2SeqLM.from_config(transformers.AutoConfig.for_model(family, **sizes))
+    for parameter in built.parameters():
+        parameter.data = parameter.data * (0.2 if parameter.ndim > 1 else 1) + torch.randn_like(parameter) * 0.3
+    ids = {name: x for name, x in sizes.items() if name.endswith("_id")}
+    built.generation_config = transformers.GenerationConfig(**ids, **generation)
+    return built.eval()
+
+
 def engine(family="gpt2", **options):
     return Engine.from_model(model(family), tokenizer(), **options)
 

@@ -52,7 +52,7 @@ class AsyncEngine:
 
     async def stream(self, prompt: Prompt | None = None, **fields: Any) -> AsyncGenerator[Chunk, None]:
         """As `Engine.stream`."""
-        async with self._running([lone_request(prompt, fields)], Terms()) as feed:
+        async with self._running([lone_request(prompt, fields)], Terms(streamed=True)) as feed:
             async for chunks in feed:
                 for chunk in chunks:
                     if chunk.error:

@@ -14,6 +14,7 @@ import torch
 from tiltlm_engine import checks
 from tiltlm_engine.assets import CorpusSource, HeadSource, LexiconSource
 from tiltlm_engine.errors import RequestError, TiltError
+from tiltlm_engine.limits import Terms
 from tiltlm_engine.loop import Loop
 from tiltlm_engine.model import loading
 from tiltlm_engine.model.fast_path import FastPath
@@ -42,7 +43,9 @@ class Engine:
     ) -> None:
         """Load `model`, a name on Hugging Face or a folder."""
         settings = _settings(device, dtype, backend, max_batch, cache_memory, allow_paths, cuda_graphs)
-        self._start(loading.load_model(model, settings.dtype), loading.load_tokenizer(model), settings)
+        self._start(
+            loading.load_model(model, settings.dtype, causal_only=False), loading.load_tokenizer(model), settings
+        )
 
     @classmethod
     def from_model(
@@ -59,7 +62,6 @@ class Engine:
         cuda_graphs: bool = True,
     ) -> Self:
         """Run a loaded transformers model, by default on its own device and in its own dtype. It is never altered."""
-        loading.check_causal(model.config)
         settings = _settings(
             device or model.device, dtype or model.dtype, backend, max_batch, cache_memory, allow_paths, cuda_graphs
         )
@@ -145,7 +147,7 @@ class Engine:
         del self._inboxes[handle]
 
     def _stream(self, request: Request) -> Generator[Chunk, None, None]:
-        handle, unfinished = self.submit(request), request.n
+        handle, unfinished = self._loop.enqueue(self._loop.prepare(request, Terms(streamed=True))), request.n
         inbox = self._inboxes[handle] = deque()
         try:
             while unfinished:

@@ -1,4 +1,4 @@
-"""What changes the logits before the fused draw: penalties, step controls and `min_tokens`."""
+"""What changes the logits before the fused draw: penalties, step controls, and when the text may or must end."""
 
 import math
 from collections.abc import Sequence
@@ -21,6 +21,9 @@ def adjust_logits(logits: Logits, rows: Sequence[Row], eos: frozenset[int]) -> t
     penalised = [(b, row) for b, row in enumerate(rows) if _has_penalty(row)]
     controlled = [(b, row) for b, row in enumerate(rows) if row.job.step_controls]
     values = logits.restored() if penalised or controlled else logits.values
+    if beams := [b for b, row in penalised if row.job.is_search]:  # as in transformers, they take it on these
+        at = upload(beams, values.device)
+        values[at] = values[at].log_softmax(1)
     if penalised:
         _penalise(values, penalised)
     failures = _run_step_controls(values, controlled)
@@ -28,6 +31,9 @@ def adjust_logits(logits: Logits, rows: Sequence[Row], eos: frozenset[int]) -> t
     if early and eos:
         places = upload([(b, token) for b in early for token in eos], values.device)
         values[tuple(places.T)] = values.new_full((), -math.inf)
+    for b, row in enumerate(rows):
+        if len(row.drawn) == row.job.request.max_tokens - 1 and row.job.forced_last is not None:
+            values[b].fill_(-math.inf)[row.job.forced_last].fill_(0)
     return values, failures
 
 
@@ -84,7 +90,7 @@ def _run_step_control(control: StepControl, place: int, values: Tensor, rows: li
             if len(row.states) == place:
                 row.states.append(control.start(row.job.scope))
             cut = len(row.job.prompt_ids)
-            views.append(RowView(row.tokens[:cut], row.tokens[cut:], row.states[place]))
+            views.append(RowView(row.job.given_ids.copy(), row.tokens[cut:], row.states[place]))
         at = upload([b for b, _ in rows], values.device), slice(rows[0][1].job.scope.vocabulary.size)
         given = values[at]
         adjusted = control.adjust(given, views)

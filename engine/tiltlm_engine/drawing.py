@@ -10,8 +10,8 @@ from torch import Tensor
 
 from tiltlm_engine.controls.pplm import PplmPlan
 from tiltlm_engine.lexicons.valences import DIRECTIONS, NEUTRAL, stacked
-from tiltlm_engine.results import Choice
-from tiltlm_engine.row import Drawn, Row
+from tiltlm_engine.results import Choice, Drawn
+from tiltlm_engine.row import Row
 from tiltlm_kernels import BiasRows, sample, sample_pair
 from tiltlm_kernels.settings import divisor
 from tiltlm_kernels.torch_scores import biased_scores, drop_nan_
@@ -41,7 +41,7 @@ def _draw_plain(logits: Tensor, own: Tensor, rows: Sequence[Row], bias: BiasRows
     ids = sample(logits, uniform, bias=bias, temperature=temperature, top_k=top_k.int(), top_p=top_p, backend=backend)
     if (at := _asking(rows, logits.device)) is None:
         return [ids[:, None]]
-    scores = _tempered(logits[at], bias.select(at), temperature[at])
+    scores = tempered(logits[at], bias.select(at), temperature[at])
     return [ids[:, None], *_reports(rows, ids[at], scores, own[at], temperature[at])]
 
 
@@ -80,8 +80,8 @@ def _draw_pairs(
     if (at := _asking(rows, clean.device)) is None:
         return [tokens]
     bias, share = bias.select(at), gm_scale[at, None]
-    tempered, plain = _tempered(steered[at], bias, temperature[at]), _tempered(clean[at], bias, None)
-    fused = (tempered * share).where(share > 0, 0) + (plain * (1 - share)).where(share < 1, 0)
+    moved, plain = tempered(steered[at], bias, temperature[at]), tempered(clean[at], bias, None)
+    fused = (moved * share).where(share > 0, 0) + (plain * (1 - share)).where(share < 1, 0)
     return [tokens, *_reports(rows, ids[at], fused, own[at], temperature[at])]
 
 
@@ -132,7 +132,7 @@ def _asking(rows: Sequence[Row], device: torch.device) -> Tensor | None:
     return upload(places, device) if places else None
 
 
-def _tempered(logits: Tensor, bias: BiasRows, temperature: Tensor | None) -> Tensor:
+def tempered(logits: Tensor, bias: BiasRows, temperature: Tensor | None) -> Tensor:
     scores = drop_nan_(biased_scores(logits, bias, torch.empty_like(logits, dtype=torch.float32)))
     scores -= scores.amax(1, keepdim=True)
     return scores if temperature is None else scores.div_(divisor(temperature[:, None]))
@@ -142,10 +142,14 @@ def _reports(rows: Sequence[Row], drawn: Tensor, scores: Tensor, own: Tensor, te
     """The drawn tokens' log-probabilities and lifts, and the best tokens' log-probabilities and ids."""
     logprobs, most = scores.log_softmax(1), max(row.job.request.logprobs or 0 for row in rows)
     at = drawn.clamp(min=0)[:, None]
-    chosen = lifts = logprobs.gather(1, at)[:, 0]
-    if any(row.job.request.lift for row in rows):
-        # Among the same tokens: otherwise look-ahead would seem to lift all its candidates, by dropping the rest.
-        plain = drop_nan_(own.float().where(scores > -math.inf, -math.inf))
-        plain = (plain - plain.amax(1, keepdim=True)) / divisor(temperature[:, None])
-        lifts = (chosen - plain.log_softmax(1).gather(1, at)[:, 0]).nan_to_num()
-    return [chosen, lifts, *logprobs.topk(most)]
+    chosen = logprobs.gather(1, at)
+    lifts = lifts_of(logprobs, own, temperature, at) if any(row.job.request.lift for row in rows) else chosen
+    return [chosen[:, 0], lifts[:, 0], *logprobs.topk(most)]
+
+
+def lifts_of(logprobs: Tensor, own: Tensor, temperature: Tensor | None, ids: Tensor) -> Tensor:
+    """Among the same tokens: otherwise look-ahead would seem to lift all its candidates, by dropping the rest."""
+    plain = drop_nan_(own.float().where(logprobs > -math.inf, -math.inf))
+    plain -= plain.amax(1, keepdim=True)
+    plain = plain if temperature is None else plain / divisor(temperature[:, None])
+    return (logprobs.gather(1, ids) - plain.log_softmax(1).gather(1, ids)).nan_to_num()

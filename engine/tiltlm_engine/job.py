@@ -2,19 +2,22 @@
 
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from tiltlm_engine.assets import Assets
 from tiltlm_engine.bias_rows import BiasMaker, BiasTerm
 from tiltlm_engine.bias_state import BiasState
+from tiltlm_engine.checkpoint import Checkpoint
 from tiltlm_engine.controls import BiasControl, Scope, StepControl, Valence
 from tiltlm_engine.controls.base import ModelControl, Plan
 from tiltlm_engine.controls.pplm import PplmPlan
 from tiltlm_engine.errors import RequestError
 from tiltlm_engine.limits import Terms, work_a_token
 from tiltlm_engine.model.families import FAST_MODELS
-from tiltlm_engine.request import Request, effective_top_k, model_control, wants_bos
+from tiltlm_engine.request import Request, effective_top_k, model_control, searches_or_samples, wants_bos
+from tiltlm_engine.results import Completion, Drawn
 from tiltlm_engine.vocabulary import Vocabulary
 
 LONGEST_TOKEN = 256  # characters; a prompt longer than this many a position is refused without being tokenised
@@ -26,14 +29,39 @@ class Job:
     request: Request
     scope: Scope
     prompt: str
-    prompt_ids: list[int]
+    prompt_ids: list[int]  # what the output continues: for an encoder-decoder, the decoder's start
+    source_ids: list[int]  # the encoder's input
+    checkpoint: Checkpoint
     seed: int
     top_k: int
     bias: BiasState  # what every sample starts with
     step_controls: list[StepControl]
     plan: Plan | None
     open_ended: bool = False  # it has all the `max_tokens` there is room for, and will likely end long before
-    started: int = 0  # samples
+    started: int = 0  # of `starts`
+    first_tokens: list[Drawn] | None = None  # one for each start, if they must differ
+    found: dict[int, list[Completion]] = field(default_factory=dict)  # by each search so far, best first
+
+    @property
+    def given_ids(self) -> list[int]:
+        return self.source_ids or self.prompt_ids
+
+    @property
+    def is_search(self) -> bool:
+        return self.request.num_beams > 1
+
+    @property
+    def starts(self) -> int:
+        return searches_or_samples(self.request)
+
+    @cached_property
+    def forced_last(self) -> int | None:
+        token = self.checkpoint.forced_last
+        return (
+            None
+            if token is None or self.request.ignore_eos or any(token in x.row.banned for x in self.biases)
+            else token
+        )
 
     @property
     def biases(self) -> list[BiasTerm]:
@@ -45,7 +73,7 @@ class Job:
 
     @property
     def waiting(self) -> int:
-        return self.request.n - self.started
+        return self.starts - self.started
 
     @property
     def most_cached(self) -> int:
@@ -55,7 +83,7 @@ class Job:
     @property
     def work(self) -> int:
         """Token passes through the model, at most."""
-        return len(self.prompt_ids) + self.request.max_tokens * work_a_token(self.request)
+        return len(self.given_ids) + self.request.max_tokens * work_a_token(self.request)
 
     @property
     def first_judged(self) -> int:
@@ -79,12 +107,16 @@ class Job:
 class JobMaker:
     """Checks a request against one model. It changes nothing in the loop, so any thread may use it."""
 
-    def __init__(self, vocabulary: Vocabulary, assets: Assets, positions: int, embeddings: int) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, assets: Assets, checkpoint: Checkpoint, positions: int, embeddings: int
+    ) -> None:
         self._vocabulary, self._assets, self._biases = vocabulary, assets, BiasMaker()
-        self._positions, self._embeddings = positions, embeddings
+        self._checkpoint, self._positions, self._embeddings = checkpoint, positions, embeddings
 
     def make(self, request: Request, handle: int, terms: Terms, cache_room: Callable[[Job], int]) -> Job:
         """`cache_room` gives the `max_tokens` that an empty cache would hold."""
+        request = self._checkpoint.filled(request)
+        _check_choosing(request, terms, self._vocabulary.size)
         if terms.to_the_end:
             request = replace(request, max_tokens=max(request.min_tokens, 1))
         job = self._job(request, handle, terms)
@@ -96,7 +128,12 @@ class JobMaker:
         return job
 
     def _job(self, request: Request, handle: int, terms: Terms) -> Job:
-        prompt, ids = self._encode(request)
+        (prompt, ids), source = self._encode(request), []
+        if self._checkpoint.decoder_start is not None:
+            ids, source = [self._checkpoint.decoder_start], ids
+        if len(source) > self._positions:
+            message = f"the prompt's {len(source):,} tokens exceed the model's {self._positions:,} positions"
+            raise RequestError("prompt", message, "too_long")
         if len(ids) + request.max_tokens > self._positions:
             message = (
                 f"the prompt's {len(ids):,} tokens plus max_tokens {request.max_tokens:,} "
@@ -108,7 +145,7 @@ class JobMaker:
         scope = Scope(self._vocabulary, self._assets.names_only() if terms.names_only else self._assets, own_text)
         plan = self._plan(control, request, scope, len(ids)) if (control := model_control(request)) else None
         bias_controls = [control for control in request.controls if isinstance(control, BiasControl)]
-        is_document = request.messages or any(control.reads_prompt for control in bias_controls)
+        is_document = source or request.messages or any(control.reads_prompt for control in bias_controls)
         bias = BiasState(self._biases.terms(bias_controls, scope), self._vocabulary, () if is_document else ids)
         return Job(
             handle=handle,
@@ -116,6 +153,8 @@ class JobMaker:
             scope=scope,
             prompt=prompt,
             prompt_ids=ids,
+            source_ids=source,
+            checkpoint=self._checkpoint,
             seed=secrets.randbits(48) if request.seed is None else request.seed,  # exact as a JSON number
             top_k=min(effective_top_k(request), self._vocabulary.size),
             bias=bias,
@@ -148,6 +187,20 @@ class JobMaker:
         if max(ids) >= self._embeddings:
             raise RequestError("prompt", f"prompt has token {max(ids)}, but the ids end at {self._embeddings - 1}")
         return given if isinstance(given, str) else self._vocabulary.decode(ids, special=True), ids
+
+
+def _check_choosing(request: Request, terms: Terms, vocab: int) -> None:
+    if terms.streamed and request.num_beams > 1:
+        raise RequestError(
+            "num_beams", "beams cannot be streamed, as no token is sure until the end; set num_beams to 1"
+        )
+    sampled = request.temperature and request.num_beams == 1
+    candidates = min(sampled and effective_top_k(request) or vocab, vocab)
+    if request.unique_first_token and request.n > candidates:
+        message = (
+            f"unique_first_token needs {request.n} first tokens, and top_k or the vocabulary leaves {candidates:g}"
+        )
+        raise RequestError("unique_first_token", message)
 
 
 def _apply_template(tokenizer: Any, request: Request) -> str:

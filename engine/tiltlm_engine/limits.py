@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 from tiltlm_engine.controls import PPLM, Lookahead
 from tiltlm_engine.errors import RequestError
-from tiltlm_engine.request import Request, model_control
+from tiltlm_engine.request import Request, model_control, searches_or_samples
 
 
 @dataclass(frozen=True, kw_only=True)
 class Terms:
     names_only: bool = False  # whatever the engine's `allow_paths` says
     max_work: int | None = None  # token passes
+    streamed: bool = False
     to_the_end: bool = False  # in place of `max_tokens`, as many as the model, the cache and `max_work` allow
 
 
@@ -28,4 +29,4 @@ def work_a_token(request: Request) -> int:
     if isinstance(control, PPLM):
         soft_tokens = control.horizon if control.has_head else 0
         passes = 2 + 2 * control.iterations * (1 + soft_tokens)
-    return request.n * passes
+    return searches_or_samples(request) * request.num_beams * passes

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
-from tiltlm_engine.adjusting import adjust_logits
+from tiltlm_engine.adjusting import Failures, adjust_logits
 from tiltlm_engine.assets import Assets
+from tiltlm_engine.beams import advance_search, search_results
 from tiltlm_engine.bias_table import BiasTable
 from tiltlm_engine.budget import PplmBudget
+from tiltlm_engine.checkpoint import Checkpoint
 from tiltlm_engine.drawing import draw_tokens
 from tiltlm_engine.errors import RequestError
 from tiltlm_engine.heads.identity import ModelIdentity
@@ -20,9 +22,10 @@ from tiltlm_engine.limits import Terms
 from tiltlm_engine.model.fast_path import FastPath
 from tiltlm_engine.model.loading import Settings, build_runner, model_positions
 from tiltlm_engine.model.output_head import logit_width
+from tiltlm_engine.options import list_options
 from tiltlm_engine.request import Request
-from tiltlm_engine.results import Chunk, Completion, Stats
-from tiltlm_engine.row import Drawn, Row
+from tiltlm_engine.results import Chunk, Completion, Drawn, Stats
+from tiltlm_engine.row import Row
 from tiltlm_engine.seats import Seats, step_failure
 from tiltlm_engine.vocabulary import Vocabulary
 
@@ -32,6 +35,7 @@ class Loop:
         self.settings, self.name = settings, model.name_or_path or type(model).__name__
         vocabulary = Vocabulary(tokenizer, model.get_output_embeddings().weight.shape[0])
         self.vocabulary, self.positions = vocabulary, model_positions(model)
+        self.checkpoint = Checkpoint.of(model, tokenizer, vocabulary.size)
         self.runner = build_runner(model, vocabulary.size, settings)
         identity = None
         if isinstance(self.runner, FastPath):
@@ -39,9 +43,9 @@ class Loop:
             identity = ModelIdentity.of(self.name, len(decoder.layers), decoder.embedding)
         self.assets = Assets(vocabulary, settings.allow_paths, identity)
         embeddings = model.get_input_embeddings().weight.shape[0]
-        self._maker = JobMaker(vocabulary, self.assets, self.positions, embeddings)
+        self._maker = JobMaker(vocabulary, self.assets, self.checkpoint, self.positions, embeddings)
         self._biases = BiasTable(logit_width(vocabulary.size), settings.device)
-        self._eos = frozenset(token for token in _eos_tokens(model, tokenizer) if token < vocabulary.size)
+        self._eos = self.checkpoint.eos
         self._handles = itertools.count()
         self._jobs: dict[int, Job] = {}
         self._waiting: OrderedDict[int, Job] = OrderedDict()
@@ -97,15 +101,20 @@ class Loop:
             if isinstance(self.runner, FastPath):
                 values = self.runner.look_ahead(rows, values, bias, self._eos)
             self.after("controls")
-            drawn = draw_tokens(values, own, rows, bias, self.settings.backend)
+            options = list_options(values, own, rows, bias, self._eos)
+            if not all(row.job.is_search for row in rows):  # a sample uses a random number at every step
+                drawn = draw_tokens(values, own, rows, bias, self.settings.backend)
+                options = {row: [token] for row, token in zip(rows, drawn, strict=True)} | options
             self.after("draw")
         except Exception as error:  # out of memory, say: the batch is lost, and the queue goes on
             logging.getLogger("tiltlm").debug("a step failed", exc_info=True)
             failure = step_failure(error, len(active), len({(row.job, row.index) for row in active}))
-            rows, drawn, failures = [], [], dict.fromkeys((row.job for row in active), failure)
+            options, failures = {}, dict.fromkeys((row.job for row in active), failure)
         finally:
             self.budget.end_step(active)
-        return self._append(rows, drawn, failures)
+        failures |= {row.job: own for row, own in options.items() if isinstance(own, RequestError)}
+        going = {row: own for row, own in options.items() if isinstance(own, list) and row.job not in failures}
+        return self._append(going, failures) + self._branch(going, failures) + self._fail(failures)
 
     def cancel(self, handle: int) -> list[Chunk]:
         """Free all that the request holds, and give its unfinished samples' last chunks."""
@@ -124,7 +133,10 @@ class Loop:
         )
 
     def _admit(self) -> None:
-        rows = self.runner.admit(self._waiting.values(), max(self.seats.now - len(self._running), 0), self.budget)
+        if not self._waiting:
+            return
+        taken = sum(job.request.num_beams for job, _ in {(row.job, row.index) for row in self._running})
+        rows = self.runner.admit(self._waiting.values(), max(self.seats.now - taken, 0), self.budget)
         self._running += rows
         for row in rows:
             if not row.job.waiting:
@@ -132,21 +144,44 @@ class Loop:
             elif not row.job.is_pplm:  # it holds its prompt's pages, which a job that it overtook may be waiting for
                 self._waiting.move_to_end(row.job.handle, last=False)
 
-    def _append(self, rows: list[Row], drawn: list[Drawn], failures: dict[Job, RequestError]) -> list[Chunk]:
+    def _append(self, options: dict[Row, list[Drawn]], failures: Failures) -> list[Chunk]:
         chunks, finished = [], []
-        for row, choice in zip(rows, drawn, strict=True):
-            if row.job in failures:
+        for row, own in options.items():
+            if row.job in failures or row.job.is_search:
                 continue
             try:
-                chunks.append(row.append(choice, self._eos))
+                chunks.append(row.append(own[0], self._eos))
             except RequestError as error:
                 failures[row.job] = error
                 continue
             if chunks[-1].finish_reason:
                 finished.append(row)
         self._generated += len(chunks)
-
         self._retire(finished)
+        return chunks
+
+    def _branch(self, options: dict[Row, list[Drawn]], failures: Failures) -> list[Chunk]:
+        """Each search's beams give way to their best continuations."""
+        searches: dict[tuple[Job, int], dict[Row, list[Drawn]]] = {}
+        for row in (row for row in options if row.job.is_search):
+            searches.setdefault((row.job, row.index), {})[row] = options[row]
+        chunks = []
+        for (job, _), beams in searches.items():
+            try:
+                if children := {} if job in failures else advance_search(beams, self.checkpoint):
+                    self.runner.branch(list(beams), children)
+                    self._running = [row for row in self._running if row not in beams] + list(children)
+                    continue
+                self._retire(list(beams))
+                if job.handle not in self._jobs and job not in failures:
+                    chunks += search_results(job)
+            except RequestError as error:
+                failures[job] = error
+        self._generated += sum(len(chunk.token_ids) for chunk in chunks)
+        return chunks
+
+    def _fail(self, failures: Failures) -> list[Chunk]:
+        chunks = []
         for job, failure in failures.items():
             failed = Completion(id=job.request.id, prompt=job.prompt, metadata=job.request.metadata, error=failure)
             for row in self._end(job):
@@ -170,15 +205,9 @@ class Loop:
         unstarted = [Row.next_of(job) for _ in range(job.waiting)]
         self._retire(running)
         self._forget(job)
-        return running + unstarted
+        return [Row(job, index) for index in range(job.request.n)] if job.is_search else running + unstarted
 
     def _forget(self, job: Job) -> None:
         self._waiting.pop(job.handle, None)
         self._jobs.pop(job.handle, None)
         self.runner.forget(job)
-
-
-def _eos_tokens(model: Any, tokenizer: Any) -> set[int]:
-    configured = getattr(model.generation_config, "eos_token_id", None)
-    tokens = [*(configured if isinstance(configured, list | tuple) else [configured]), tokenizer.eos_token_id]
-    return {token for token in tokens if token is not None}

@@ -9,8 +9,19 @@ from tiltlm_engine.controls import Control, as_control
 from tiltlm_engine.controls.base import ModelControl
 from tiltlm_engine.errors import RequestError
 
-MAX_SAMPLES, MAX_LOGPROBS, MAX_CONTROLS, MAX_STOPS = 1024, 20, 8, 16
+MAX_SAMPLES, MAX_LOGPROBS, MAX_CONTROLS, MAX_STOPS, MAX_BEAMS = 1024, 20, 8, 16, 64
 DEFAULT_TOP_K = 50
+
+
+class _DefaultInt(int):
+    """A default that can be told from the same number given, since a checkpoint's settings may replace it."""
+
+
+class _DefaultFloat(float):
+    pass
+
+
+_32, _ONE, _ZERO, _UNIT = _DefaultInt(32), _DefaultInt(1), _DefaultInt(0), _DefaultFloat(1)
 
 
 @dataclass(frozen=True)
@@ -23,19 +34,22 @@ class Request:
     add_bos: bool | None = None
     id: str | int | None = None
     metadata: Any = None
-    max_tokens: int = 32
+    max_tokens: int = _32
     n: int = 1
     seed: int | None = None
-    temperature: float = 1.0
+    temperature: float = _UNIT
     top_k: int | None = None  # left to the method: 50, or a PPLM or look-ahead control's own
-    top_p: float = 1.0
+    top_p: float = _UNIT
     stop: str | Sequence[str] = ()
     ignore_eos: bool = False
-    min_tokens: int = 0
-    repetition_penalty: float = 1.0
+    min_tokens: int = _ZERO
+    repetition_penalty: float = _UNIT
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logprobs: int | None = None
+    num_beams: int = _ONE
+    length_penalty: float | None = None  # the checkpoint's, or 1
+    unique_first_token: bool = False
     lift: bool = False
     trace: bool = False
     controls: Sequence[Control] = ()
@@ -46,8 +60,7 @@ class Request:
         if isinstance(self.id, bool) or not isinstance(self.id, str | int | None):
             checks.refuse("id", "text or a whole number", self.id)
         max_tokens = checks.integer("max_tokens", self.max_tokens, 1)
-        checks.settle(
-            self,
+        checked = dict(  # noqa: C408
             prompt=None if self.prompt is None else _prompt(self.prompt),
             messages=None if self.messages is None else _messages(self.messages),
             add_bos=None if self.add_bos is None else checks.flag("add_bos", self.add_bos),
@@ -64,12 +77,18 @@ class Request:
             presence_penalty=checks.number("presence_penalty", self.presence_penalty, -2, 2),
             frequency_penalty=checks.number("frequency_penalty", self.frequency_penalty, -2, 2),
             logprobs=None if self.logprobs is None else checks.integer("logprobs", self.logprobs, 0, MAX_LOGPROBS),
+            num_beams=checks.integer("num_beams", self.num_beams, 1, MAX_BEAMS),
+            length_penalty=None
+            if (penalty := self.length_penalty) is None
+            else checks.number("length_penalty", penalty, -9, 9),
+            unique_first_token=checks.flag("unique_first_token", self.unique_first_token),
             lift=checks.flag("lift", self.lift),
             trace=checks.flag("trace", self.trace),
             controls=tuple(map(as_control, checks.sequence("controls", self.controls or (), MAX_CONTROLS))),
         )
-        if sum(isinstance(control, ModelControl) for control in self.controls) > 1:
-            raise RequestError("controls", "a request takes one PPLM or look-ahead control at most")
+        checks.settle(self, **{name: value for name, value in checked.items() if is_given(self, name)})
+        checks.settle(self, stop=checked["stop"], controls=checked["controls"])  # None is an empty list
+        _check_together(self)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Request":
@@ -79,8 +98,29 @@ class Request:
         return cls(**checks.given_fields(cls, data))
 
 
+def is_given(request: Request, field: str) -> bool:
+    return not isinstance(getattr(request, field), _DefaultInt | _DefaultFloat | None)
+
+
+def _check_together(request: Request) -> None:
+    if sum(isinstance(control, ModelControl) for control in request.controls) > 1:
+        raise RequestError("controls", "a request takes one PPLM or look-ahead control at most")
+    field = "num_beams" if request.num_beams > 1 else "unique_first_token" if request.unique_first_token else None
+    if field and (control := model_control(request)):
+        raise RequestError(
+            field, f"{field} works with bias controls such as valence, not with {type(control).__name__}"
+        )
+    if 1 < request.num_beams < request.n and not request.unique_first_token:
+        raise RequestError("n", f"n is {request.n}, but num_beams {request.num_beams} finds only so many outputs")
+
+
 def model_control(request: Request) -> ModelControl | None:
     return next((control for control in request.controls if isinstance(control, ModelControl)), None)
+
+
+def searches_or_samples(request: Request) -> int:
+    """One search gives all `n` outputs, unless each must begin with a token of its own."""
+    return 1 if request.num_beams > 1 and not request.unique_first_token else request.n
 
 
 def effective_top_k(request: Request) -> int:
@@ -95,7 +135,8 @@ def wants_bos(request: Request) -> bool | None:
 
 def unsteered(request: Request) -> Request:
     """Without its controls, but with the defaults that they brought."""
-    return replace(request, controls=(), top_k=effective_top_k(request), add_bos=wants_bos(request))
+    top_k = effective_top_k(request) if model_control(request) else request.top_k
+    return replace(request, controls=(), top_k=top_k, add_bos=wants_bos(request))
 
 
 def _prompt(prompt: Any) -> str | tuple[int, ...]:

@@ -17,7 +17,18 @@ class Choice:
     steered_valence: float
 
 
-OPTIONAL = ("label", "target", "token_logprobs", "logprobs", "token_lifts", "trace", "warnings", "error")
+@dataclass(frozen=True)
+class Drawn:
+    """A row's next token, and what may be reported of it."""
+
+    token: int
+    logprob: float = 0.0
+    best: tuple[tuple[int, float], ...] = ()
+    choice: Choice | None = None
+    lift: float = 0.0
+
+
+OPTIONAL = ("label", "target", "score", "token_logprobs", "logprobs", "token_lifts", "trace", "warnings", "error")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +46,7 @@ class Completion:
     metadata: Any = None
     label: str | None = None
     target: str | None = None
+    score: float | None = None  # a beam's
     token_logprobs: list[float] | None = None
     logprobs: list[list[tuple[int, float]]] | None = None
     token_lifts: list[float] | None = None

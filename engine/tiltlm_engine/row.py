@@ -1,8 +1,8 @@
 """One sample while it runs."""
 
+import copy
+import functools
 from collections import Counter
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,17 +10,8 @@ import numpy as np
 from tiltlm_engine.controls.base import control_failure
 from tiltlm_engine.errors import RequestError
 from tiltlm_engine.job import Job
-from tiltlm_engine.results import Choice, Chunk, Completion
+from tiltlm_engine.results import Chunk, Completion, Drawn
 from tiltlm_engine.text_stream import TextStream
-
-
-@dataclass(frozen=True)
-class Drawn:
-    token: int
-    logprob: float = 0.0
-    best: tuple[tuple[int, float], ...] = ()
-    choice: Choice | None = None
-    lift: float = 0.0
 
 
 class Row:
@@ -29,6 +20,7 @@ class Row:
         self.job, self.index = job, index
         self.tokens = list(job.prompt_ids)  # and then the output
         self.drawn: list[Drawn] = []
+        self.logprob = 0.0  # of a beam's output
         self.counts: Counter[int] = Counter()  # of the output
         self.random = np.random.default_rng(np.random.SeedSequence(job.seed % 2**64, spawn_key=[index]))
         self.states: list[Any] = []  # one for each step control, from the first step on
@@ -41,10 +33,28 @@ class Row:
         job.started += 1
         return cls(job, job.started - 1)
 
-    @cached_property
+    @functools.cached_property
     def second_random(self) -> np.random.Generator:
         """Independent of `random`, for a second candidate."""
         return self.random.spawn(1)[0]
+
+    @property
+    def is_at_unique_token(self) -> bool:
+        return self.job.request.unique_first_token and len(self.drawn) == self.job.checkpoint.forced_first
+
+    def branched(self) -> "Row":
+        """A beam that can go its own way from here."""
+        other = copy.copy(self)
+        other.tokens, other.drawn, other.counts = self.tokens.copy(), self.drawn.copy(), self.counts.copy()
+        other.bias, other._text = self.bias.copy(), self._text.copy()
+        other.states = []
+        for control in self.job.step_controls:  # a state is the control's own, and may not bear copying
+            try:
+                tokens = (drawn.token for drawn in self.drawn)
+                other.states.append(functools.reduce(control.advance, tokens, control.start(self.job.scope)))
+            except Exception as error:
+                raise control_failure(control, error)  # noqa: B904 (it sets the cause)
+        return other
 
     def append(self, drawn: Drawn, eos: frozenset[int]) -> Chunk:
         request, token = self.job.request, drawn.token
@@ -57,14 +67,17 @@ class Row:
                 raise control_failure(control, error)  # noqa: B904 (it sets the cause)
         self.tokens.append(token)
         self.drawn.append(drawn)
+        self.logprob += drawn.logprob
         self.counts[token] += 1
         self.bias.add(token)
 
         at_eos = token in eos and not request.ignore_eos
         text = "" if at_eos else self._text.push(token)
-        if at_eos or self._text.stopped or len(self.drawn) == request.max_tokens:
+        at_limit = len(self.drawn) == request.max_tokens
+        if at_eos or at_limit or self._text.stopped:
             text += self._text.flush()
-            return self._chunk(text, [drawn], "stop" if at_eos or self._text.stopped else "length")
+            chose_to = at_eos and not (at_limit and self.job.forced_last is not None)
+            return self._chunk(text, [drawn], "stop" if chose_to or self._text.stopped else "length")
         return self._chunk(text, [drawn], None)
 
     def cancel(self) -> Chunk:
@@ -78,7 +91,7 @@ class Row:
                 index=self.index,
                 prompt=job.prompt,
                 text=self._text.text,
-                prompt_tokens=len(job.prompt_ids),
+                prompt_tokens=len(job.given_ids),
                 finish_reason=finish_reason,
                 seed=job.seed,
                 metadata=job.request.metadata,

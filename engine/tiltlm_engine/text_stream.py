@@ -1,5 +1,6 @@
 """Tokens in, text out: whole characters only, and nothing that may turn out to be a stop string."""
 
+import copy
 from collections.abc import Sequence
 
 from tiltlm_engine.vocabulary import Vocabulary
@@ -20,6 +21,11 @@ class TextStream:
         self._held = ""
         self.text = ""
         self.stopped = False
+
+    def copy(self) -> "TextStream":
+        other = copy.copy(self)
+        other._window = self._window.copy()
+        return other
 
     def push(self, token: int) -> str:
         """The text that this token releases."""

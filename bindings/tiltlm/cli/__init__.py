@@ -8,13 +8,15 @@ from typing import Annotated
 
 import typer
 
-from tiltlm.cli import batch, bench, corpus, evaluate, generate, head, serve
+from tiltlm.cli import batch, bench, corpus, evaluate, explain, generate, head, serve, summarize
 from tiltlm.cli.terminal import printable, start_logging
 from tiltlm_engine.errors import TiltError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(generate.generate)
 app.command()(batch.batch)
+app.command()(summarize.summarize)
+app.command()(explain.explain)
 app.command("eval")(evaluate.evaluate)
 app.command()(bench.bench)
 app.command()(serve.serve)

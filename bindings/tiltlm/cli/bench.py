@@ -1,7 +1,6 @@
 """`tiltlm bench`"""
 
 import functools
-import importlib.util
 import itertools
 import json
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from typer import Option
 
 from tiltlm.cli.attribute_flags import AttributeFlags
 from tiltlm.cli.bench_table import bench_lines
-from tiltlm.cli.flags import AsJson, ControlFlags, EngineFlags, quiet_loading, with_flag_groups
+from tiltlm.cli.flags import AsJson, ControlFlags, EngineFlags, check_plot, quiet_loading, with_flag_groups
 from tiltlm.cli.terminal import printable, progress_bar
 from tiltlm_engine.errors import TiltError
 
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
     from tiltlm.engine import Engine
 
 FORMAT_VERSION = 1
-PLOT_TYPES = ".png", ".svg", ".pdf"
 
 
 @with_flag_groups
@@ -40,8 +38,7 @@ def bench(
 ) -> None:
     """Measure latency and throughput on this machine, beside transformers."""
     sizes = _sizes("rows", rows, 1), _sizes("prompt-tokens", prompt_tokens, 1), _sizes("new-tokens", new_tokens, 2)
-    if plot:
-        _check_plot(plot)
+    check_plot(plot)
     controls = steering.controls(attribute)
 
     from tiltlm.bench.machine import describe_machine
@@ -88,13 +85,6 @@ def _sizes(flag: str, text: str, least: int) -> list[int]:
     if not parts or not all(part.isdecimal() and least <= int(part) <= 1 << 20 for part in parts):
         raise TiltError(f"--{flag} takes whole numbers from {least} to 1048576, such as 8,32, not {text!r}")
     return sorted(set(map(int, parts)))
-
-
-def _check_plot(path: Path) -> None:
-    if path.suffix.lower() not in PLOT_TYPES or not path.parent.is_dir():
-        raise TiltError(f"--plot needs a {', '.join(PLOT_TYPES)} file in a folder that exists, not {path}")
-    if not importlib.util.find_spec("matplotlib"):
-        raise TiltError("--plot needs matplotlib: pip install 'tiltlm[eval]'")
 
 
 def _with_real_weights(flags: EngineFlags) -> tuple["Engine", Callable[[], Any]]:

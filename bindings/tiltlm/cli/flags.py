@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import importlib.util
 import inspect
 import json
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from tiltlm.engine import Engine
 
 DEFAULT_MODEL = "openai-community/gpt2"
+PLOT_TYPES = ".png", ".svg", ".pdf"
 Model = Annotated[str, Option("--model", "-m", help="A name on Hugging Face, or a folder.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: CUDA if there is one.")]
 Plugins = Annotated[list[str] | None, Option(metavar="MODULE", help="A module or .py file with controls.")]
@@ -76,6 +79,11 @@ class SamplingFlags:
     presence_penalty: Annotated[float | None, Option(help="As in OpenAI's API; 0 is off.")] = None
     frequency_penalty: Annotated[float | None, Option(help="As in OpenAI's API; 0 is off.")] = None
     logprobs: Annotated[int | None, Option(help="Report this many best tokens a step, in JSON output.")] = None
+    num_beams: Annotated[int | None, Option(help="Search with so many beams, and do not sample.")] = None
+    length_penalty: Annotated[float | None, Option(help="Above 0 favours long beams. Default: 1.")] = None
+    unique_first_token: Annotated[bool | None, Option("--unique-first-token", help="No two outputs begin alike.")] = (
+        None
+    )
     lift: Annotated[bool | None, Option("--lift", help="Report how far the controls raised each token.")] = None
     trace: Annotated[bool | None, Option("--trace", help="Report which of PPLM's candidates won.")] = None
 
@@ -129,6 +137,13 @@ def quiet_loading() -> None:
 
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
+
+
+def check_plot(path: Path | None) -> None:
+    if path and (path.suffix.lower() not in PLOT_TYPES or not path.parent.is_dir()):
+        raise TiltError(f"--plot needs a {', '.join(PLOT_TYPES)} file in a folder that exists, not {path}")
+    if path and not importlib.util.find_spec("matplotlib"):
+        raise TiltError("--plot needs matplotlib; install tiltlm with its `eval` extra")
 
 
 def renamings(entries: list[str] | None) -> dict[str, str]:

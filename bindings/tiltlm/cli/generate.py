@@ -40,6 +40,7 @@ def generate(
     build(controls)  # a bad flag should not wait for the model
     with engine.load() as loaded:
         requests = build(attribute.fitted(controls, loaded))
+        continues = not chat and loaded._loop.checkpoint.decoder_start is None
         ended, vocabulary = {}, loaded._loop.vocabulary
         for place, samples in loaded._completed(requests + [unsteered(request) for request in requests if compare]):
             if samples[0].error:
@@ -56,4 +57,4 @@ def generate(
         if place:
             print()
         for label, shown in [("unsteered  ", plain[place]), ("steered    ", sample)] if compare else [("", sample)]:
-            show(label, "" if chat else shown.prompt, pieces(shown, vocabulary, chat))
+            show(label, shown.prompt if continues else "", pieces(shown, vocabulary, chat))

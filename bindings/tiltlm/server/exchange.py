@@ -106,7 +106,7 @@ class Exchange(Response):
             return await asyncio.to_thread(lambda: json_response(reply.whole()))
 
     def _running(self, call: Call) -> contextlib.AbstractAsyncContextManager[Feed]:
-        terms = Terms(names_only=True, max_work=self._limits.max_work, to_the_end=call.to_the_end)
+        terms = Terms(names_only=True, max_work=self._limits.max_work, to_the_end=call.to_the_end, streamed=call.stream)
         return self._service.engine._running(call.requests, terms)
 
     async def _stream(self, reply: Reply, feed: Feed) -> None:

@@ -88,7 +88,7 @@ class Reply:
         own = {"token_ids": part.token_ids, "token_lifts": part.token_lifts}
         own["trace"] = part.trace and list(map(dataclasses.asdict, part.trace))  # type: ignore[assignment]
         if ended:
-            own |= {name: getattr(ended, name) for name in ("seed", "label", "target", "warnings")}
+            own |= {name: getattr(ended, name) for name in ("seed", "score", "label", "target", "warnings")}
         present = {name: value for name, value in own.items() if value is not None}
         return {"index": index, **said, "logprobs": logprobs, "finish_reason": part.finish_reason, **present}
 

@@ -12,7 +12,7 @@ from tiltlm_engine.errors import TiltError
 try:
     from scipy import stats
 except ImportError:
-    raise TiltError("evaluation needs scipy: pip install 'tiltlm[eval]'") from None
+    raise TiltError("evaluation needs scipy; install tiltlm with its `eval` extra") from None
 
 Estimate = dict[str, float | None]  # value, low, high
 Item = TypeVar("Item")

@@ -1,6 +1,6 @@
 """The fast path's scheduler: which rows run, which of their tokens, and in which pages."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -112,6 +112,20 @@ class FastPath:
             )
         return logits
 
+    def branch(self, beams: Sequence[Row], children: Mapping[Row, Row]) -> None:
+        """A child shares its parent's full pages. The first takes the page that is being filled, and others copy it."""
+        cache, old = self._cache, {row: self._held.pop(row) for row in beams}
+        promised = sum(held.owed for held in old.values()) - cache.free_pages
+        for row in old.keys() - children.values():
+            cache.give_back(old[row].pages)
+        heirs = {parent: child for child, parent in reversed(list(children.items()))}
+        for child, parent in children.items():
+            pages, full = old[parent].pages, old[parent].cached // PAGE
+            if heirs[parent] is not child:
+                pages = cache.share(pages[:full]) + [cache.copy(page) for page in pages[full:]]
+            self._held[child] = Held(0, self._no_states, pages, old[parent].cached)
+        self._held[child].owed = promised + cache.free_pages  # only the search's sum matters
+
     def release(self, row: Row) -> None:
         self._cache.give_back(self._held.pop(row).pages)
 
@@ -141,10 +155,10 @@ class FastPath:
             held, job = self._held[row], row.job
             held.cached = span.end
             self.prompt_tokens += span.length if span.end <= len(job.prompt_ids) else 0
-            if row.index == 0 and job.request.n > 1 and span.end == len(row.tokens) and not row.drawn:
+            if row.index == 0 and job.starts > 1 and span.end == len(row.tokens) and not row.drawn:
                 pages = self._cache.share(span.pages[: pages_for(span.end - 1)])
                 earlier = held.state_sum + states[:-1].sum(0, dtype=torch.float32)
-                self._prompts[job] = _SharedPrompt(pages, earlier, job.request.n - 1)
+                self._prompts[job] = _SharedPrompt(pages, earlier, job.starts - 1)
             if _judged(row, span):
                 held.state_sum = held.state_sum + states.sum(0, dtype=torch.float32)
             if span.end == len(row.tokens):

@@ -25,6 +25,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 CPU_CACHE_MEMORY = 4 << 30
 GPU_CACHE_SHARE = 0.5  # of the memory that is free once the weights are in; PPLM's copies take theirs from the rest
 UNLIMITED_POSITIONS = 1 << 20
+ENCODER_POSITIONS = 4096  # for one such as T5's, which has no limit but memory that grows with the square
 
 
 @dataclass(frozen=True)
@@ -78,11 +79,14 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Any:
     return tokenizer
 
 
-def load_model(name: str | os.PathLike[str], dtype: torch.dtype) -> Any:
-    from transformers import AutoConfig, AutoModelForCausalLM
+def load_model(name: str | os.PathLike[str], dtype: torch.dtype, causal_only: bool = True) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-    check_causal(from_pretrained(AutoConfig, name))
-    model = from_pretrained(AutoModelForCausalLM, name, dtype=dtype)
+    config = from_pretrained(AutoConfig, name)
+    if causal_only:
+        check_causal(config)
+    kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    model = from_pretrained(kind, name, dtype=dtype)
     # The fast path packs the matrices anew. These it keeps, and they would hold the whole file mapped in memory.
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
@@ -93,14 +97,15 @@ def load_model(name: str | os.PathLike[str], dtype: torch.dtype) -> Any:
 
 def check_causal(config: Any) -> None:
     if config.is_encoder_decoder:
-        raise TiltError(
-            f"{config.name_or_path or config.model_type} is an encoder-decoder model; tiltlm runs causal ones"
-        )
+        name = config.name_or_path or config.model_type
+        raise TiltError(f"{name} is an encoder-decoder model, and this needs a causal one")
 
 
 def model_positions(model: Any) -> int:
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return positions if positions and positions > 0 else UNLIMITED_POSITIONS
+    if positions and positions > 0:
+        return positions
+    return ENCODER_POSITIONS if model.config.is_encoder_decoder else UNLIMITED_POSITIONS
 
 
 def build_runner(model: Any, vocab: int, settings: Settings) -> Runner:

@@ -22,7 +22,7 @@ class Promises:
         return self._pages(job, job.most_cached) + _copies_a_page(job)
 
     def most_tokens(self, job: Job) -> int:
-        return (self._cache.pages - _copies_a_page(job)) // self._pages(job, 1) * PAGE - len(job.prompt_ids) + 1
+        return (self._cache.pages - 2 * _copies_a_page(job)) // self._copies(job) * PAGE - len(job.prompt_ids) + 1
 
     def admit(self, waiting: Iterable[Job], room: int, budget: PplmBudget) -> Iterator[tuple[Job, int]]:
         """A job and a promise for each row to start, which the caller does before it takes the next.
@@ -40,9 +40,9 @@ class Promises:
                 tokens = min(job.most_cached, len(job.prompt_ids) + FIRST_INSTALMENT)
                 shared = (len(job.prompt_ids) - 1) // PAGE if job.started else 0
                 needed = self._pages(job, tokens if _by_instalments(job) else job.most_cached) - shared
-                if room < 1 or needed > spare:
+                if (room < job.request.num_beams and self._held) or needed > spare:
                     return
-                room, spare = room - 1, spare - needed
+                room, spare = room - job.request.num_beams, spare - needed
                 yield job, needed
 
     def renewed(self, rows: Sequence[Row]) -> list[Row]:
@@ -74,13 +74,19 @@ class Promises:
         return self._cache.free_pages - sum(held.owed for held in self._held.values())
 
     def _pages(self, job: Job, tokens: int) -> int:
-        return pages_for(tokens) * (pplm_copies(self._cache.keys.dtype) if job.is_pplm else 1)
+        if not job.is_search:
+            return pages_for(tokens) * self._copies(job)
+        common = len(job.prompt_ids) // PAGE  # the prompt's last page may outlive the beam that has it
+        return common + (pages_for(tokens) - common) * self._copies(job) + _copies_a_page(job)
+
+    def _copies(self, job: Job) -> int:
+        return pplm_copies(self._cache.keys.dtype) if job.is_pplm else job.request.num_beams
 
 
 def _by_instalments(job: Job) -> bool:
-    """PPLM's and look-ahead's state would not survive an eviction."""
-    return job.open_ended and not job.plan
+    """PPLM's, look-ahead's and a search's state would not survive an eviction."""
+    return job.open_ended and not (job.plan or job.is_search)
 
 
 def _copies_a_page(job: Job) -> bool:
-    return job.request.n > 1 and (len(job.prompt_ids) - 1) % PAGE > 0
+    return job.starts > 1 and (len(job.prompt_ids) - 1) % PAGE > 0

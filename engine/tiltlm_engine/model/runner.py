@@ -1,6 +1,6 @@
 """What the engine asks of a way to run a model."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
 from tiltlm_engine.budget import PplmBudget
@@ -28,6 +28,9 @@ class Runner(Protocol):
 
     def forward(self, rows: Sequence[Row]) -> tuple[list[Row], Logits | None]:
         """Advance the running rows. Gives those that are due a token, and their logits. PPLM's rows come last."""
+
+    def branch(self, beams: Sequence[Row], children: Mapping[Row, Row]) -> None:
+        """All of one search's beams give way to these, each of which has one token more than its parent."""
 
     def release(self, row: Row) -> None: ...
 

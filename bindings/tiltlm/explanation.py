@@ -1,0 +1,81 @@
+"""How the controls move the next token."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tiltlm.engine import Engine
+from tiltlm_engine import checks
+from tiltlm_engine.controls import PPLM, Control
+from tiltlm_engine.request import Request, wants_bos
+
+UNSTEERED = "unsteered"
+
+
+def explanation(engine: Engine, request: Request, temperature: float, top: int) -> dict[str, Any]:
+    """The `top` tokens of each condition, in unsteered order, with their log-probabilities in all of them."""
+    plain = replace(request, controls=(), add_bos=wants_bos(request), temperature=1.0, num_beams=1, logprobs=0)
+    conditions = {UNSTEERED: plain, f"temperature {temperature:g}": replace(plain, temperature=temperature)}
+    conditions |= {name: replace(plain, controls=[own]) for name, own in _named(request.controls).items()}
+    if len(request.controls) > 1:
+        conditions["together"] = replace(plain, controls=request.controls)
+    found = dict(zip(conditions, _distributions(engine, list(conditions.values())), strict=True))
+    chosen = {token for logprobs in found.values() for token in list(logprobs)[:top]}
+    ranks = {token: rank for rank, token in enumerate(found[UNSTEERED])}
+    tokens = [
+        {
+            "id": token,
+            "text": engine._loop.vocabulary.token_bytes(token).decode(errors="backslashreplace"),
+            "logprobs": {name: logprobs.get(token) for name, logprobs in found.items()},
+        }
+        for token in sorted(chosen, key=lambda token: ranks.get(token, len(ranks)))
+    ]
+    return {"model": engine._loop.name, "conditions": list(conditions), "tokens": tokens}
+
+
+def plot(report: Mapping[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    tokens = report["tokens"]
+    figure = Figure(figsize=(max(2.5 + 0.33 * len(tokens), 6), 4), layout="constrained")
+    axes = figure.subplots()
+    for place, name in enumerate(report["conditions"]):
+        values = [token["logprobs"][name] for token in tokens]
+        style = ["k.-", "k.--"][place] if place < 2 else "osD^v"[(place - 2) % 5] + ":"
+        axes.plot([math.nan if x is None else x for x in values], style, label=name, alpha=0.45 if place == 1 else 1)
+    labels = [token["text"].strip() or repr(token["text"]) for token in tokens]
+    axes.set_xticks(range(len(tokens)), labels, rotation=50, ha="right", rotation_mode="anchor", parse_math=False)
+    axes.set_ylabel("Log-probability")
+    axes.set_title(f"The next token after “{report['prompt'][-60:]}” ({report['model'][-40:]})", parse_math=False)
+    axes.grid(alpha=0.25)
+    axes.legend()
+    figure.savefig(path, dpi=110)
+
+
+def _named(controls: Sequence[Control]) -> dict[str, Control]:
+    names = [type(control).__name__ for control in controls]
+    for place, control in enumerate(controls):
+        if isinstance(control, PPLM) and control.threshold:  # its choice comes after the distribution
+            names[place] += " before its threshold"
+    return {name + f" {at + 1}" * (names.count(name) > 1): controls[at] for at, name in enumerate(names)}
+
+
+def _distributions(engine: Engine, requests: list[Request]) -> list[dict[int, float]]:
+    """Of the first token that the model is free to choose: every possible one, best first."""
+    loop = engine._loop
+    step = loop.checkpoint.forced_first
+    length = step + 1 + (loop.checkpoint.forced_last is not None)
+    jobs = [loop.prepare(replace(request, max_tokens=length)) for request in requests]
+    for job in jobs:
+        checks.settle(job.request, logprobs=loop.vocabulary.size)  # past what a request may ask for
+        loop.enqueue(job)
+    found = {}
+    while loop.has_work:
+        for chunk in loop.step():
+            if chunk.error:
+                raise chunk.error
+            if chunk.completion and chunk.completion.logprobs:
+                found[chunk.handle] = dict(chunk.completion.logprobs[step])
+    return [found[job.handle] for job in jobs]

@@ -1,0 +1,210 @@
+"""Beam search against transformers', and different first tokens."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import pytest
+import scipy.stats
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tiny
+from tiltlm import NIWF, PPLM, Engine, LogitBias, Lookahead, Request, RequestError, StepControl, Valence
+from tiltlm.transformers import SteeringProcessor
+
+V, PAGE_BYTES = len(tiny.tokenizer()), 2 * 16 * 2 * 32 * 4
+
+
+def theirs(model, ids, processor, beams, n, tokens, **options):
+    """Each output's tokens and score."""
+    made = model.generate(
+        torch.tensor([ids]),
+        attention_mask=torch.ones(1, len(ids), dtype=torch.long),
+        logits_processor=[processor],
+        renormalize_logits=True,
+        num_beams=beams,
+        num_return_sequences=n,
+        max_new_tokens=tokens,
+        return_dict_in_generate=True,
+        output_scores=True,
+        **options,
+    )
+    first, lengths = 1 if model.config.is_encoder_decoder else len(ids), (made.beam_indices >= 0).sum(1)
+    return [
+        row[first : first + length].tolist() for row, length in zip(made.sequences, lengths, strict=True)
+    ], made.sequences_scores.tolist()
+
+
+def assert_same(ours, right):
+    assert [x.token_ids for x in ours] == right[0]
+    assert [x.score for x in ours] == pytest.approx(right[1], rel=1e-4, abs=1e-4)
+
+
+def random_bias(size, seed, eos, eos_bias):
+    bias = torch.randn(size, generator=torch.Generator().manual_seed(seed))
+    bias[eos] = eos_bias
+    return bias
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gpt_neox", "mamba"])
+@settings(max_examples=8)
+@given(
+    st.integers(1, 34),
+    st.integers(2, 6),
+    st.integers(1, 22),
+    st.sampled_from([0, 3, 5]),
+    st.sampled_from([0.0, 1.0, 2.0]),
+    st.sampled_from([False, True, "never"]),
+    st.sampled_from([1.0, 1.3]),
+)
+def test_beams_equal_transformers(family, length, beams, tokens, eos_bias, length_penalty, early_stopping, repetition):
+    model, ids, bias = tiny.model(family), tiny.random_prompt(length), random_bias(V, length, 0, eos_bias)
+    model.generation_config.early_stopping = early_stopping
+    shared = {"length_penalty": length_penalty, "repetition_penalty": repetition}
+    engine, control = Engine.from_model(model, tiny.tokenizer()), LogitBias(dict(enumerate(bias.tolist())))
+    ours = engine.generate(
+        ids, num_beams=beams, n=beams, max_tokens=tokens, controls=[control], temperature=3, top_k=1, **shared
+    )
+    assert_same(ours, theirs(model, ids, lambda _, scores: scores + bias, beams, beams, tokens, **shared))
+    assert engine.stats().cache_bytes_used == 0
+
+
+def test_each_beam_has_its_own_used_words_and_fading():
+    controls, ids = [NIWF(), Valence("positive", lexicon=tiny.lexicon()[0])], tiny.random_prompt(5)
+    ours = tiny.engine().generate(ids, num_beams=5, n=5, max_tokens=20, controls=controls, logprobs=2)
+    assert_same(ours, theirs(tiny.model(), ids, SteeringProcessor(tiny.tokenizer(), controls), 5, 5, 20))
+    assert all(
+        sum(x.token_logprobs) / len(x.token_ids) == pytest.approx(x.score) and len(x.logprobs[3]) == 2 for x in ours
+    )
+    assert [x.text for x in ours] == [tiny.tokenizer().decode(x.token_ids, skip_special_tokens=True) for x in ours]
+
+
+@dataclass(frozen=True)
+class NoTokenTwice(StepControl):
+    def start(self, scope):
+        return []
+
+    def adjust(self, logits, rows):
+        for own, row in zip(logits, rows, strict=True):
+            own[row.state] = -torch.inf
+        return logits
+
+    def advance(self, state, token):
+        state.append(token)
+        return state
+
+
+def test_each_beam_has_its_own_step_state():
+    ours = tiny.engine().generate([9], num_beams=4, n=4, max_tokens=12, controls=[NoTokenTwice()])
+    assert_same(ours, theirs(tiny.model(), [9], lambda ids, x: x.scatter(1, ids[:, 1:], -torch.inf), 4, 4, 12))
+
+
+@pytest.mark.checkpoint
+@pytest.mark.parametrize(
+    ("name", "prompt"),
+    [
+        ("openai-community/gpt2", "Cryptography is used by"),
+        ("google/flan-t5-small", "Describe what databases are for."),
+    ],
+)
+def test_real_checkpoints(name, prompt):
+    kind = transformers.AutoModelForSeq2SeqLM if "t5" in name else transformers.AutoModelForCausalLM
+    model, tokenizer = kind.from_pretrained(name, dtype=torch.float32), transformers.AutoTokenizer.from_pretrained(name)
+    engine, ids = Engine.from_model(model, tokenizer), tokenizer.encode(prompt)
+    bias = random_bias(model.config.vocab_size, 0, tokenizer.eos_token_id, 0)
+    bias[len(tokenizer) :] = -torch.inf
+    dense = LogitBias(dict(enumerate(bias[: len(tokenizer)].tolist())))
+    for control, processor in [(dense, lambda _, x: x + bias), (NIWF(), SteeringProcessor(tokenizer, [NIWF()]))]:
+        ours = engine.generate(prompt, num_beams=4, n=4, max_tokens=14, controls=[control])
+        assert_same(ours, theirs(model, ids, processor, 4, 4, 14))
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("gpt2", {"cache_memory": 14 * PAGE_BYTES}), ("gpt2", {"max_batch": 3}), ("gpt_neox", {"max_batch": 9})],
+)
+def test_searches_among_other_rows_are_as_alone(family, options):
+    shapes = [
+        {"num_beams": 4, "n": 2},
+        {"n": 3},
+        {"num_beams": 3, "n": 4, "unique_first_token": True},
+        {"n": 4, "unique_first_token": True},
+    ]
+    requests = [Request(tiny.random_prompt(7 + 3 * k), seed=k, max_tokens=19 - k, **shapes[k % 4]) for k in range(8)]
+    engine, alone = tiny.engine(family, **options), tiny.engine(family)
+    assert [x.token_ids for x in engine.generate(requests)] == [
+        x.token_ids for own in requests for x in alone.generate(own)
+    ]
+    assert engine.stats().cache_bytes_used == 0
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
+@pytest.mark.parametrize("steps", [0, 1, 4])
+def test_a_cancelled_search_gives_a_last_chunk_for_each_output(family, steps):
+    engine = tiny.engine(family, max_batch=4)
+    handle = engine.submit(Request("The lake", num_beams=2, n=3, unique_first_token=True, ignore_eos=True))
+    assert not any(engine.step() for _ in range(steps))
+    engine.cancel(handle)
+    assert [(x.index, x.finish_reason) for x in tiny.drain(engine)] == [(k, "cancelled") for k in range(3)]
+    assert engine.stats().cache_bytes_used == 0
+
+
+def test_a_stop_string_ends_a_beam():
+    best = tiny.engine().generate("The lake", num_beams=3, max_tokens=10)[0]
+    stop = tiny.tokenizer().decode(best.token_ids[:1])
+    ours = tiny.engine().generate("The lake", num_beams=3, n=3, max_tokens=10, stop=stop, length_penalty=0)
+    assert (ours[0].text, ours[0].finish_reason) == ("", "stop") and not any(stop in x.text for x in ours)
+
+
+def test_unique_beams_are_the_best_after_each_of_the_best_first_tokens():
+    model, ids = tiny.model(), tiny.random_prompt(6)
+    firsts = model(torch.tensor([ids])).logits[0, -1].topk(5).indices.tolist()
+    ours = tiny.engine().generate(ids, num_beams=3, n=5, unique_first_token=True, max_tokens=8, ignore_eos=True)
+    right = [[x, *theirs(model, [*ids, x], lambda _, scores: scores, 3, 1, 7, eos_token_id=-1)[0][0]] for x in firsts]
+    assert sorted(x.token_ids for x in ours) == sorted(right)
+    assert [x.score for x in ours] == sorted((x.score for x in ours), reverse=True)
+    greedy = tiny.engine().generate(ids, n=5, unique_first_token=True, temperature=0, max_tokens=2)
+    assert [x.token_ids[0] for x in greedy] == firsts
+
+
+def test_sampled_first_tokens_are_a_draw_without_replacement():
+    best = (tiny.model()(torch.tensor([[9]])).logits[0, -1].detach().double() / 0.3).topk(3)
+    shares = dict(zip(best.indices.tolist(), best.values.softmax(0).tolist(), strict=True))
+    fields = {"n": 2, "unique_first_token": True, "top_k": 3, "temperature": 0.3, "max_tokens": 1}
+    tokens = [
+        x.token_ids[0] for x in tiny.engine().generate([Request([9], seed=seed, **fields) for seed in range(1500)])
+    ]
+    seen = Counter(zip(tokens[::2], tokens[1::2], strict=True))
+    expected = {(a, b): 1500 * shares[a] * shares[b] / (1 - shares[a]) for a in shares for b in shares if a != b}
+    assert seen.keys() <= expected.keys()
+    assert scipy.stats.chisquare([seen[pair] for pair in expected], list(expected.values())).pvalue > 0.001
+
+
+ONLY_TWO = [LogitBias(dict.fromkeys(range(2, V), -torch.inf))]
+
+
+@pytest.mark.parametrize(
+    ("fields", "field"),
+    [
+        ({"num_beams": 65}, "num_beams"),
+        ({"num_beams": 2, "n": 3}, "n"),
+        ({"num_beams": 2, "controls": [PPLM(words=["key"])]}, "num_beams"),
+        ({"num_beams": 2, "controls": [Lookahead(label="positive")]}, "num_beams"),
+        ({"unique_first_token": True, "n": 51}, "unique_first_token"),
+        ({"unique_first_token": True, "n": 3, "top_p": 1e-4}, "unique_first_token"),
+        ({"unique_first_token": True, "n": 3, "num_beams": 2, "controls": ONLY_TWO}, "unique_first_token"),
+        ({"num_beams": 4, "n": 3, "max_tokens": 1, "controls": ONLY_TWO}, "n"),
+    ],
+)
+def test_refusals(fields, field):
+    engine = tiny.engine()
+    with pytest.raises(RequestError) as refusal:
+        engine.generate("The lake", **fields)
+    assert refusal.value.field == field and field in str(refusal.value) and engine.stats().cache_bytes_used == 0
+
+
+def test_beams_are_not_streamed():
+    with pytest.raises(RequestError, match="cannot be streamed"):
+        next(tiny.engine().stream("The lake", num_beams=2))
