@@ -1,16 +1,20 @@
 """Summaries that take up a topic."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tiltlm.engine import Engine
-from tiltlm_engine.controls import NIWF, PPMI, Control
+from tiltlm_engine.controls import PPMI, Control
+from tiltlm_engine.corpus.context import match_context
+from tiltlm_engine.corpus.counting import count_texts
 from tiltlm_engine.errors import TiltError
 from tiltlm_engine.model import loading
+from tiltlm_engine.results import Completion
 
-ABOUT_STRENGTH = 1.0
+ABOUT_STRENGTHS = (1.5, 2.0, 2.5, 3.0)  # topics differ in what they need, and more than that garbles the text
 MAX_TOKENS = 128  # for a checkpoint that sets no length
 
 
@@ -41,19 +45,33 @@ class Summariser:
         logging.getLogger("tiltlm").warning(message, said, f"{len(text) - len(kept):,}", text[len(kept) :][:40].strip())
         return kept
 
-    def fields(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The request's, with a length that suits a summary."""
+    def summary(self, prompt: str, controls: Sequence[Control], fields: Mapping[str, Any]) -> Completion:
         usual = self.engine._loop.checkpoint.defaults.get("max_tokens", MAX_TOKENS)
-        return {"max_tokens": max(usual, given.get("min_tokens", 0)), **given}
+        length = {"max_tokens": max(usual, fields.get("min_tokens", 0))}
+        return self.engine.generate(prompt, controls=controls, **length | dict(fields))[0]
 
+    def about(
+        self, prompt: str, topics: Sequence[str], others: Sequence[Control], fields: Mapping[str, Any]
+    ) -> tuple[Completion, float]:
+        """The summary at the lowest strength that brings in the most topics, and that strength."""
+        tried, wanted = [], self._named(prompt, topics)
+        for strength in ABOUT_STRENGTHS:
+            summary = self.summary(prompt, [PPMI("prompt", topics, strength=strength), *others], fields)
+            tried.append((wanted - self._named(summary.text, topics), summary, strength))
+            if not tried[-1][0]:
+                break
+        missing, summary, strength = min(tried, key=lambda attempt: len(attempt[0]))
+        if missing:
+            logging.getLogger("tiltlm").warning("the summary does not name %s", ", ".join(map(repr, sorted(missing))))
+        return summary, strength
 
-def focus(about: Sequence[str], page: str | None, form: str | None, strength: float | None) -> list[Control]:
-    controls: list[Control] = []
-    if about:
-        controls.append(PPMI("prompt", about, strength=ABOUT_STRENGTH if strength is None else strength))
-    if page:
-        controls.append(NIWF(page, form=form or "log", strength=1 if strength is None else strength))
-    return controls
+    def _named(self, text: str, topics: Sequence[str]) -> set[str]:
+        named = set()
+        for topic in topics:
+            with contextlib.suppress(TiltError):
+                match_context(count_texts([readable(text)], self.engine._loop.vocabulary), [topic], variants=True)
+                named.add(topic)
+        return named
 
 
 def readable(summary: str) -> str:

@@ -6,7 +6,8 @@ import torch
 
 import tiny
 from batches import records, write_rows
-from tiltlm import NIWF, PPMI, Engine
+from tiltlm import NIWF, PPMI, Completion, Engine
+from tiltlm.summaries import Summariser
 
 ARTICLE = "The cipher needs a key. The lake is calm. The road runs past the lake."
 
@@ -40,6 +41,17 @@ def test_summaries_are_the_engines(run, family):
     write_rows([{"prompt": ARTICLE}])
     run("batch", "in.jsonl", "-o", "out.jsonl", "--model", "model", "--seed", 0)
     assert records()[0]["token_ids"] == plain.token_ids
+
+
+@pytest.mark.parametrize(("needed", "used"), [(1.5, 1.5), (2.2, 2.5), (9, 1.5)])
+def test_about_takes_the_lowest_strength_that_names_the_topic(run, monkeypatch, needed, used):
+    def summary(self, prompt, controls, fields):
+        return Completion(id=0, text="The roads run." if controls[0].strength >= needed else "A broad lake.")
+
+    saved(tiny.seq2seq("bart"))
+    monkeypatch.setattr(Summariser, "summary", summary)
+    assert json.loads(summarize(run, "--about", "road", "--json"))["strength"] == used
+    assert ("does not name 'road'" in summarize(run, "--about", "road", stream="err")) == (needed == 9)
 
 
 def test_t5_gets_its_prefix_and_settings(run):

@@ -34,37 +34,45 @@ def summarize(
     about: Annotated[list[str] | None, Option(help="A word or phrase of the article to take up. Repeatable.")] = None,
     niwf_corpus: Annotated[str | None, Option(metavar="PAGE", help="A text about the topic, for NIWF.")] = None,
     niwf_form: Annotated[str | None, Option(help="log, or the paper's additive. Default: log.")] = None,
-    strength: Annotated[float | None, Option(help="Of either bias.")] = None,
+    strength: Annotated[
+        float | None, Option(help="Default: 1 for NIWF; for --about, the lowest that names it.")
+    ] = None,
     compare: Annotated[bool, Option("--compare", help="Also print the plain summary.")] = False,
     truncate: Annotated[bool, Option("--truncate", help="Take the beginning of too long an article.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Summarise an article with an encoder-decoder model, with a focus on a topic."""
-    from tiltlm.summaries import Summariser, focus, readable
-    from tiltlm_engine.request import Request
+    from tiltlm.summaries import Summariser, readable
+    from tiltlm_engine.controls import NIWF, PPMI, Control
 
-    controls = focus(about or (), niwf_corpus, niwf_form, strength)
-    if (niwf_form and not niwf_corpus) or (not controls and (compare or strength is not None)):
+    if (niwf_form and not niwf_corpus) or (not (about or niwf_corpus) and (compare or strength is not None)):
         raise TiltError("--niwf-form needs --niwf-corpus, and --compare and --strength need that or --about")
-    text, options = _article(article), vars(engine).copy()
+    controls: list[Control] = []
+    if niwf_corpus:
+        controls.append(NIWF(niwf_corpus, form=niwf_form or "log", strength=1 if strength is None else strength))
+    if about and strength is not None:
+        controls.append(PPMI("prompt", about, strength=strength))
+    fields = {name: value for name, value in vars(search).items() if value is not None}
+    text, options = read_article(article), vars(engine).copy()
     quiet_loading()
     summariser = Summariser(options.pop("model"), **options)
-    with summariser.engine as loaded:
+    with summariser.engine:
         prompt = summariser.prompt(text, truncate)
-        fields = summariser.fields({name: value for name, value in vars(search).items() if value is not None})
-        requests = [Request(prompt, id=0, controls=own, **fields) for own in [controls, *[[]] * compare]]
-        loaded._loop.prepare(requests[0])  # a refusal should not wait for the plain summary
-        focused, *plain = (done for _, [done] in sorted(loaded._completed(requests)))
-    for error in filter(None, (done.error for done in (focused, *plain))):
-        raise error
+        if about and strength is None:
+            focused, strength = summariser.about(prompt, about, controls, fields)
+        else:
+            focused = summariser.summary(prompt, controls, fields)
+        plain = summariser.summary(prompt, [], fields) if compare else None
     if as_json:
-        print(json.dumps(focused.to_dict() | ({"unsteered": plain[0].to_dict()} if compare else {})))
+        print(
+            json.dumps(focused.to_dict() | {"strength": strength} | ({"unsteered": plain.to_dict()} if plain else {}))
+        )
         return
-    for label, done in [("plain    ", plain[0]), ("focused  ", focused)] if compare else [("", focused)]:
+    for label, done in [("plain    ", plain), ("focused  ", focused)] if plain else [("", focused)]:
         show(label, "", [(readable(done.text), False)])
 
 
-def _article(path: Path) -> str:
+def read_article(path: Path) -> str:
     """As one line, which is how these models saw articles; and a wrapped line's end must not end a sentence."""
     words: list[str] = []
     size = 0

@@ -1,0 +1,94 @@
+"""Whether `tiltlm summarize` takes up a topic that the plain summary leaves out.
+
+    python benchmarks/summary_experiment.py ARTICLES FOLDER
+
+ARTICLES holds the six texts that prompts.py names. FOLDER keeps the summaries, and is reused.
+"""
+
+import argparse
+import functools
+import json
+import statistics
+from pathlib import Path
+
+import sentencex
+import torch
+import transformers
+
+from prompts import SUMMARY_TOPICS, SUMMARY_TUNING_TOPICS
+from stand_ins import Similarity
+from tiltlm import NIWF, corpus_from_texts
+from tiltlm.cli.summarize import read_article
+from tiltlm.summaries import Summariser
+from tiltlm_engine.metrics.diversity import loops
+from topic_pages import PAGES
+
+NIWF_WAYS = {"NIWF, log": {}, "NIWF, log, strength 0.5": {"strength": 0.5}, "NIWF, additive": {"form": "additive"}}
+summariser = functools.cache(lambda name: Summariser(name, None, None))
+
+
+def summarised(options, way, article, topic):
+    path = options.folder / f"{way}; {article}; {'' if way == 'plain' else topic}.json"
+    if not path.exists():
+        own, strength = summariser(options.model), None
+        prompt = own.prompt(read_article(options.articles / f"{article}.txt"), truncate=False)
+        if way == "about":
+            done, strength = own.about(prompt, [topic], [], {})
+        elif way == "plain":
+            done = own.summary(prompt, [], {})
+        else:
+            done = own.summary(
+                prompt, [NIWF(corpus_from_texts([PAGES[topic]], own.engine.tokenizer), **NIWF_WAYS[way])], {}
+            )
+        path.write_text(json.dumps(done.to_dict() | {"strength": strength}))
+    return json.loads(path.read_text())
+
+
+class Support:
+    def __init__(self, name):
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        self._model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+
+    @torch.inference_mode()
+    def __call__(self, summary, topic):
+        """Whether a sentence names the topic, and an inference model finds it entailed by the article."""
+        for sentence in (x.strip() for x in sentencex.segment("en", summary["text"]) if topic.lower() in x.lower()):
+            logits = self._model(**self._tokenizer(summary["prompt"], sentence, return_tensors="pt")).logits[0]
+            if self._model.config.id2label[int(logits.argmax())].lower() == "entailment":
+                return True
+        return False
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("articles", type=Path)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", default="facebook/bart-large-cnn")
+    parser.add_argument("--judge", default="facebook/bart-large-mnli")
+    parser.add_argument("--tuning", action="store_true", help="use the topics on which the strengths were chosen")
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    topics = SUMMARY_TUNING_TOPICS if options.tuning else SUMMARY_TOPICS
+    cases = [(article, topic) for article, own in topics.items() for topic in own]
+    support, similarity, rows = Support(options.judge), Similarity(), []
+    for way in ["plain", "about", *([] if options.tuning else NIWF_WAYS)]:
+        found = []
+        for article, topic in cases:
+            summary = summarised(options, way, article, topic)
+            found.append(
+                (topic.lower() in summary["text"].lower(), support(summary, topic), loops(summary["token_ids"]))
+            )
+            found[-1] += (*similarity([summary["text"]], [topic]),)
+            print(f"{way}; {topic}; {summary['strength']}; {found[-1][:3]}: {summary['text'].strip()}", flush=True)
+        *counts, similar = zip(*found, strict=True)
+        rows.append(f"| {way} | {' | '.join(str(sum(x)) for x in counts)} | {statistics.fmean(similar):.2f} |")
+    print(
+        "| Summary | Name the topic | In a supported sentence | Loop | Similarity to the topic |",
+        "|---" * 5 + "|",
+        *rows,
+        sep="\n",
+    )
+
+
+if __name__ == "__main__":
+    main()
