@@ -156,6 +156,13 @@ def test_bad_rows_become_records_which_a_dry_run_foretells(run, capsys):
     assert run("batch", "in.jsonl", "--dry-run", "--limit", 1) == ""
 
 
+def test_an_empty_input_costs_no_output(run):
+    done = batch(run, [{"prompt": "A"}])
+    Path("in.csv").write_text("prompt\n\n")
+    assert "no rows" in run("batch", "in.csv", "-o", "out.jsonl", "--overwrite", status=2)
+    assert records() == list(done.values())
+
+
 def test_a_file_that_breaks_off_keeps_the_rows_before(run):
     write_rows({"prompt": "A", "max_tokens": 1, "metadata": str(hash(k / 7)) * 50} for k in range(300))
     Path("in.jsonl.gz").write_bytes(gzip.compress(Path("in.jsonl").read_bytes())[:-200])

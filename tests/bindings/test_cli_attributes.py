@@ -7,6 +7,7 @@ import transformers
 
 import tiny
 from tiltlm import PPLM, Head, Lookahead, Valence
+from tiltlm.cli.bags import bag_words
 from tiltlm.self_labelled import OPENINGS, write_samples
 
 LINES = [line for line in re.split(r"[.\n]", tiny.TEXT) if line.strip()]
@@ -111,3 +112,18 @@ def test_with_no_method_the_flags_and_the_model_choose_one(run):
             run("generate", "The", *flags.split(), "--seed", 0, "--max-tokens", 8, "--logprobs", 3, "--json")
         )
         assert record == json.loads(json.dumps(expected.to_dict()))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("bag.txt", "\ufeffkey\r\n\r\nlake\r\n", ["key", "lake"]),
+        ("bag.txt", "My own words\n\nWord\nkey\nlake", ["key", "lake"]),
+        ("bag.csv", "Topic;;\n;;\nrank;TERM;note\n1;key;x\n;;\n2;lake;", ["key", "lake"]),
+        ("bag.txt", "word, key\nlake", ["word", "key", "lake"]),
+        ("bag.txt", "key\nword\nlake", ["key", "word", "lake"]),
+    ],
+)
+def test_a_bag_as_people_save_it(tmp_path, name, content, words):
+    (tmp_path / name).write_bytes(content.encode())
+    assert bag_words(tmp_path / name) == words

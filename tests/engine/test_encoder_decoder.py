@@ -70,3 +70,15 @@ def test_a_requests_own_fields_come_first():
 def test_refusals(fields, cause):
     with pytest.raises(RequestError, match=cause):
         Engine.from_model(tiny.seq2seq("bart"), tiny.tokenizer()).generate(**fields)
+
+
+@pytest.mark.parametrize("family", ["bart", "t5"])
+def test_16_bits_stay_close_and_the_callers_model_is_not_altered(family):
+    model = tiny.seq2seq(family)
+    before = model.config._attn_implementation
+    exact, rough = (
+        Engine.from_model(model, tiny.tokenizer(), dtype=dtype).generate(PROMPTS, max_tokens=1, logprobs=1)
+        for dtype in ("float32", "bfloat16")
+    )
+    assert [x.token_logprobs[0] for x in rough] == pytest.approx([x.token_logprobs[0] for x in exact], abs=0.3)
+    assert model.config._attn_implementation == before and not any("forward" in vars(x) for x in model.modules())

@@ -47,7 +47,9 @@ def rereadable(source: Source) -> Iterator[Source]:
 def started(source: Source, limit: int | None) -> Iterator[InputRow]:
     """The rows, the first of which is read now: a wrong header should neither wait for the model nor cost an output."""
     rows = itertools.islice(source.rows(), limit)
-    return itertools.chain(list(itertools.islice(rows, 1)), rows)
+    if (first := next(rows, None)) is None:
+        raise TiltError(f"{source} has no rows")
+    return itertools.chain([first], rows)
 
 
 def run_job(

@@ -1,15 +1,14 @@
 """The flags that steer toward a sentiment, a head's label or a bag of words."""
 
 import logging
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from tiltlm.cli.bags import bag_words
 from tiltlm_engine.errors import TiltError
-from tiltlm_engine.files import filled_lines
 
 if TYPE_CHECKING:
     from tiltlm.engine import Engine
@@ -66,7 +65,7 @@ class AttributeFlags:
         } | fields
         if method not in THRESHOLDS:
             return [{"type": method, **fields}]
-        if words := fields.pop("word", []) + [word for path in fields.pop("bag", []) for word in _bag_words(path)]:
+        if words := fields.pop("word", []) + [word for path in fields.pop("bag", []) for word in bag_words(path)]:
             fields["words"] = words
         return [{"type": "pplm", **fields} | ({"threshold": THRESHOLDS[method]} if THRESHOLDS[method] else {})]
 
@@ -97,9 +96,3 @@ METHOD_FIELDS = {"lookahead": LOOKAHEAD_FIELDS, "valence": {"target", "lexicon"}
 
 def _flag(field: str) -> str:
     return "--" + field.replace("_", "-")
-
-
-def _bag_words(path: Path) -> list[str]:
-    """One a line, or several between separators, as a spreadsheet saves a row."""
-    cells = (cell for line in filled_lines(path) for cell in re.split("[\t,;]", line))
-    return [word for cell in cells if (word := cell.strip().strip('"'))]

@@ -17,6 +17,7 @@ from tiltlm_engine.model.general_path import GeneralPath
 from tiltlm_engine.model.graphs import Graphs, cuda_recorder
 from tiltlm_engine.model.linear import cpu_has_bfloat16
 from tiltlm_engine.model.output_head import OutputHead
+from tiltlm_engine.model.packing import pack_products
 from tiltlm_engine.model.runner import Runner
 from tiltlm_engine.pplm.caches import pplm_copies
 from tiltlm_kernels.backends import backend_name
@@ -113,6 +114,8 @@ def build_runner(model: Any, vocab: int, settings: Settings) -> Runner:
     positions, device, dtype, memory = model_positions(model), settings.device, settings.dtype, settings.cache_memory
     if not fits_fast_path(model):
         own = _own_copy(model, device, dtype)
+        if own.config.is_encoder_decoder and device.type == "cpu":
+            _speed_decoder(own)
         return GeneralPath(own, vocab, positions, memory or _default_memory(device))
 
     def place(parameter: torch.Tensor) -> torch.Tensor:
@@ -138,6 +141,14 @@ def from_pretrained(auto: Any, name: str | os.PathLike[str], **options: Any) -> 
 
 def _default_memory(device: torch.device) -> int:
     return int(torch.cuda.mem_get_info(device)[0] * GPU_CACHE_SHARE) if device.type == "cuda" else CPU_CACHE_MEMORY
+
+
+def _speed_decoder(own: Any) -> None:
+    """More than twice as fast for BART in bfloat16, where torch's fused attention is slow for a single query."""
+    pack_products(own.get_decoder())
+    pack_products(own.get_output_embeddings())
+    if own.dtype != torch.float32:
+        own.set_attn_implementation("eager")
 
 
 def _own_copy(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
