@@ -27,8 +27,8 @@ a train journey|a small hotel|a day at the office|a new phone|a visit to the den
 a football match|a first day at school|a second-hand car|a crowded market|an old film\
 """.replace("\n", "|").split("|")
 
-# For each of six Wikinews articles, topics that BART's plain summary leaves out. Results are reported on the first
-# set, which was fixed before any steered summary was made. Only the second is for tuning.
+# For each of six Wikinews articles, topics that BART's plain summary leaves out. The first set was fixed before any
+# steered summary was made, and the second once the method was final. Only the third is for tuning.
 SUMMARY_TOPICS = {
     "amazon_fires_g7": ("smoke", "Mercosur"),
     "australia_shortage": ("sanitiser", "auctions"),
@@ -36,6 +36,14 @@ SUMMARY_TOPICS = {
     "spacex_docking": ("Boeing", "mannequin"),
     "tesco_poland": ("Sunday trade ban", "Hungary"),
     "toilet_coating": ("silicone", "developing countries"),
+}
+LATER_SUMMARY_TOPICS = {
+    "amazon_fires_g7": ("Greenpeace", "Group of Six"),
+    "australia_shortage": ("Kleenex", "local council"),
+    "facebook_ruling": ("global scale", "news site"),
+    "spacex_docking": ("Russian spacecraft", "Kennedy Space Center"),
+    "tesco_poland": ("hypermarkets", "anti-monopoly agency"),
+    "toilet_coating": ("toothpaste", "disease"),
 }
 SUMMARY_TUNING_TOPICS = {
     "amazon_fires_g7": ("drought", "indigenous people"),

@@ -15,14 +15,15 @@ import sentencex
 import torch
 import transformers
 
-from prompts import SUMMARY_TOPICS, SUMMARY_TUNING_TOPICS
+from prompts import LATER_SUMMARY_TOPICS, SUMMARY_TOPICS, SUMMARY_TUNING_TOPICS
 from stand_ins import Similarity
-from tiltlm import NIWF, corpus_from_texts
+from tiltlm import NIWF, Grounded, corpus_from_texts
 from tiltlm.cli.summarize import read_article
 from tiltlm.summaries import Summariser
 from tiltlm_engine.metrics.diversity import loops
 from topic_pages import PAGES
 
+TOPICS = {"first": SUMMARY_TOPICS, "later": LATER_SUMMARY_TOPICS, "tuning": SUMMARY_TUNING_TOPICS}
 NIWF_WAYS = {"NIWF, log": {}, "NIWF, log, strength 0.5": {"strength": 0.5}, "NIWF, additive": {"form": "additive"}}
 summariser = functools.cache(lambda name: Summariser(name, None, None))
 
@@ -33,7 +34,7 @@ def summarised(options, way, article, topic):
         own, strength = summariser(options.model), None
         prompt = own.prompt(read_article(options.articles / f"{article}.txt"), truncate=False)
         if way == "about":
-            done, strength = own.about(prompt, [topic], [], {})
+            done, strength = own.about(prompt, [topic], [Grounded()], {})
         elif way == "plain":
             done = own.summary(prompt, [], {})
         else:
@@ -65,13 +66,13 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="facebook/bart-large-cnn")
     parser.add_argument("--judge", default="facebook/bart-large-mnli")
-    parser.add_argument("--tuning", action="store_true", help="use the topics on which the strengths were chosen")
+    parser.add_argument("--topics", choices=TOPICS, default="first", help="only the first have pages for NIWF")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
-    topics = SUMMARY_TUNING_TOPICS if options.tuning else SUMMARY_TOPICS
+    topics = TOPICS[options.topics]
     cases = [(article, topic) for article, own in topics.items() for topic in own]
     support, similarity, rows = Support(options.judge), Similarity(), []
-    for way in ["plain", "about", *([] if options.tuning else NIWF_WAYS)]:
+    for way in ["plain", "about", *(NIWF_WAYS if options.topics == "first" else [])]:
         found = []
         for article, topic in cases:
             summary = summarised(options, way, article, topic)

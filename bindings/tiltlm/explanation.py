@@ -11,7 +11,7 @@ from tiltlm_engine import checks
 from tiltlm_engine.controls import PPLM, Control
 from tiltlm_engine.request import Request, wants_bos
 
-UNSTEERED = "unsteered"
+UNSTEERED, TOGETHER = "unsteered", "together"
 
 
 def explanation(engine: Engine, request: Request, temperature: float, top: int) -> dict[str, Any]:
@@ -20,7 +20,7 @@ def explanation(engine: Engine, request: Request, temperature: float, top: int) 
     conditions = {UNSTEERED: plain, f"temperature {temperature:g}": replace(plain, temperature=temperature)}
     conditions |= {name: replace(plain, controls=[own]) for name, own in _named(request.controls).items()}
     if len(request.controls) > 1:
-        conditions["together"] = replace(plain, controls=request.controls)
+        conditions[TOGETHER] = replace(plain, controls=request.controls)
     found = dict(zip(conditions, _distributions(engine, list(conditions.values())), strict=True))
     chosen = {token for logprobs in found.values() for token in list(logprobs)[:top]}
     ranks = {token: rank for rank, token in enumerate(found[UNSTEERED])}
@@ -39,9 +39,9 @@ def plot(report: Mapping[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     tokens = report["tokens"]
-    figure = Figure(figsize=(max(2.5 + 0.33 * len(tokens), 6), 4), layout="constrained")
+    figure = Figure(figsize=(max(3 + 0.3 * len(tokens), 6), 4), layout="constrained")
     axes = figure.subplots()
-    for place, name in enumerate(report["conditions"]):
+    for place, name in enumerate(name for name in report["conditions"] if name != TOGETHER):
         values = [token["logprobs"][name] for token in tokens]
         style = ["k.-", "k.--"][place] if place < 2 else "osD^v"[(place - 2) % 5] + ":"
         axes.plot([math.nan if x is None else x for x in values], style, label=name, alpha=0.45 if place == 1 else 1)
@@ -50,7 +50,7 @@ def plot(report: Mapping[str, Any], path: Path) -> None:
     axes.set_ylabel("Log-probability")
     axes.set_title(f"The next token after “{report['prompt'][-60:]}” ({report['model'][-40:]})", parse_math=False)
     axes.grid(alpha=0.25)
-    axes.legend()
+    figure.legend(loc="outside right center")
     figure.savefig(path, dpi=110)
 
 

@@ -14,7 +14,7 @@ from tiltlm_engine.errors import TiltError
 from tiltlm_engine.model import loading
 from tiltlm_engine.results import Completion
 
-ABOUT_STRENGTHS = (1.5, 2.0, 2.5, 3.0)  # topics differ in what they need, and more than that garbles the text
+ABOUT_STRENGTHS = (3.0, 4.5, 6.0)  # topics differ in what they need, and more than that crowds out the main story
 MAX_TOKENS = 128  # for a checkpoint that sets no length
 
 

@@ -1,4 +1,5 @@
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -6,8 +7,9 @@ import torch
 
 import tiny
 from batches import records, write_rows
-from tiltlm import NIWF, PPMI, Completion, Engine
+from tiltlm import NIWF, PPMI, Completion, Engine, Grounded, RowView
 from tiltlm.summaries import Summariser
+from tiltlm_engine.vocabulary import Vocabulary
 
 ARTICLE = "The cipher needs a key. The lake is calm. The road runs past the lake."
 
@@ -30,7 +32,7 @@ def test_summaries_are_the_engines(run, family):
     engine = saved(tiny.seq2seq(family, num_beams=3, max_length=12))
     [plain], [about] = (
         engine.generate(ARTICLE),
-        engine.generate(ARTICLE, controls=[PPMI("prompt", "road", strength=9)]),
+        engine.generate(ARTICLE, controls=[PPMI("prompt", "road", strength=9), Grounded()]),
     )
     printed = json.loads(summarize(run, "--about", "road", "--strength", 9, "--compare", "--json"))
     assert printed["unsteered"]["token_ids"] == plain.token_ids != printed["token_ids"] == about.token_ids
@@ -43,7 +45,7 @@ def test_summaries_are_the_engines(run, family):
     assert records()[0]["token_ids"] == plain.token_ids
 
 
-@pytest.mark.parametrize(("needed", "used"), [(1.5, 1.5), (2.2, 2.5), (9, 1.5)])
+@pytest.mark.parametrize(("needed", "used"), [(3, 3), (4, 4.5), (9, 3)])
 def test_about_takes_the_lowest_strength_that_names_the_topic(run, monkeypatch, needed, used):
     def summary(self, prompt, controls, fields):
         return Completion(id=0, text="The roads run." if controls[0].strength >= needed else "A broad lake.")
@@ -52,6 +54,26 @@ def test_about_takes_the_lowest_strength_that_names_the_topic(run, monkeypatch, 
     monkeypatch.setattr(Summariser, "summary", summary)
     assert json.loads(summarize(run, "--about", "road", "--json"))["strength"] == used
     assert ("does not name 'road'" in summarize(run, "--about", "road", stream="err")) == (needed == 9)
+
+
+@pytest.mark.parametrize(
+    ("output", "copied"),
+    [
+        ("", [" The", " Data"]),
+        (" The", [" road"]),
+        (" The road runs past", [" the"]),
+        (" The key.", [" The", " Data"]),
+        (" road", []),
+    ],
+)
+def test_grounding_leaves_the_models_own_choices_and_the_articles_wording(output, copied):
+    encode, logits = tiny.tokenizer().encode, torch.zeros(1, len(tiny.tokenizer()))
+    logits[0, 5:8] = torch.tensor([9, 9 + math.log(0.21), 9 + math.log(0.19)])
+    row = RowView(
+        encode("A key. The road runs past the lake. Data. a cipher"), encode(output), Vocabulary(tiny.tokenizer())
+    )
+    left = Grounded().adjust(logits, [row])[0].isfinite().nonzero()[:, 0]
+    assert set(left.tolist()) == {5, 6, *(encode(text)[0] for text in copied)}
 
 
 def test_t5_gets_its_prefix_and_settings(run):

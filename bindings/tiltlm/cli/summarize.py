@@ -37,17 +37,18 @@ def summarize(
     strength: Annotated[
         float | None, Option(help="Default: 1 for NIWF; for --about, the lowest that names it.")
     ] = None,
+    grounded: Annotated[bool | None, Option(help="Let the bias act only by copying. Default: with --about.")] = None,
     compare: Annotated[bool, Option("--compare", help="Also print the plain summary.")] = False,
     truncate: Annotated[bool, Option("--truncate", help="Take the beginning of too long an article.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Summarise an article with an encoder-decoder model, with a focus on a topic."""
     from tiltlm.summaries import Summariser, readable
-    from tiltlm_engine.controls import NIWF, PPMI, Control
+    from tiltlm_engine.controls import NIWF, PPMI, Control, Grounded
 
     if (niwf_form and not niwf_corpus) or (not (about or niwf_corpus) and (compare or strength is not None)):
         raise TiltError("--niwf-form needs --niwf-corpus, and --compare and --strength need that or --about")
-    controls: list[Control] = []
+    controls: list[Control] = [Grounded()] if (bool(about) if grounded is None else grounded) else []
     if niwf_corpus:
         controls.append(NIWF(niwf_corpus, form=niwf_form or "log", strength=1 if strength is None else strength))
     if about and strength is not None:

@@ -1,6 +1,7 @@
 """Controls. Importing a control's module registers its type."""
 
 from tiltlm_engine.controls.base import BiasControl, Control, RowView, Scope, StepControl, as_control, register_control
+from tiltlm_engine.controls.grounded import Grounded
 from tiltlm_engine.controls.logit_bias import LogitBias
 from tiltlm_engine.controls.lookahead import Lookahead
 from tiltlm_engine.controls.niwf import NIWF
@@ -14,6 +15,7 @@ __all__ = [
     "PPMI",
     "BiasControl",
     "Control",
+    "Grounded",
     "LogitBias",
     "Lookahead",
     "RowView",

@@ -9,7 +9,7 @@ from tiltlm_engine.model.linear import Linear
 
 
 def pack_products(model: Any) -> Any:
-    """Alters the model, so it is only for one that we loaded or copied. Layers keep their weights, which some models read."""
+    """Alters the model, so it is only for our own. Layers keep their weights, which some models read."""
     from transformers.pytorch_utils import Conv1D
 
     for module in model.modules():

@@ -1,0 +1,57 @@
+"""Keeps a strong bias from rearranging an article's words into claims that it does not make."""
+
+import functools
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tiltlm_engine import checks
+from tiltlm_engine.controls.base import RowView, Scope, StepControl, register_control
+from tiltlm_engine.vocabulary import Vocabulary
+
+CONTEXT = 3  # tokens
+START = -1  # stands before each sentence
+
+
+@register_control("grounded")
+@dataclass(frozen=True)
+class Grounded(StepControl):
+    """Leaves the tokens that the model likes by itself, and those that go on copying a sentence of the prompt."""
+
+    share: float = 0.2  # of the likeliest token's probability
+
+    def __post_init__(self) -> None:
+        checks.settle(self, share=checks.number("share", self.share, 0, 1, above=True))
+
+    def start(self, scope: Scope) -> Vocabulary:
+        return scope.vocabulary
+
+    def adjust(self, logits: Tensor, rows: Sequence[RowView]) -> Tensor:
+        allowed = logits >= logits.amax(1, keepdim=True) + math.log(self.share)
+        for own, row in zip(allowed, rows, strict=True):
+            context = functools.reduce(functools.partial(_after, row.state), row.output_ids, (START,))
+            own[_followers(row.state, tuple(row.prompt_ids)).get(context, [])] = True
+        return logits.masked_fill(~allowed, -math.inf)
+
+
+def _after(vocabulary: Vocabulary, context: tuple[int, ...], token: int) -> tuple[int, ...]:
+    text = vocabulary.texts[token]
+    if not text or (context == (START,) and text in ('"', "”")):  # a special token, or the quote after a full stop
+        return context
+    return (START,) if re.search(r"[.!?][\"”)\]]*$", text) else (*context, token)[-CONTEXT:]
+
+
+@functools.lru_cache(64)
+def _followers(vocabulary: Vocabulary, source: tuple[int, ...]) -> dict[tuple[int, ...], list[int]]:
+    followers: dict[tuple[int, ...], list[int]] = {}
+    context: tuple[int, ...] = (START,)
+    for token in (token for token in source if token < vocabulary.size):
+        text = vocabulary.texts[token]
+        opens = text[:1].isspace() and not text.strip()[:1].islower()  # as the rest of "U.S. gallons" does not
+        if text and (context != (START,) or opens):
+            followers.setdefault(context, []).append(token)
+        context = _after(vocabulary, context, token)
+    return followers
