@@ -28,7 +28,7 @@ a football match|a first day at school|a second-hand car|a crowded market|an old
 """.replace("\n", "|").split("|")
 
 # For each of six Wikinews articles, topics that BART's plain summary leaves out. The first set was fixed before any
-# steered summary was made, and the second once the method was final. Only the third is for tuning.
+# steered summary was made, and the second once the strengths were chosen. Only the third is for tuning.
 SUMMARY_TOPICS = {
     "amazon_fires_g7": ("smoke", "Mercosur"),
     "australia_shortage": ("sanitiser", "auctions"),

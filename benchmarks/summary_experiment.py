@@ -7,6 +7,7 @@ ARTICLES holds the six texts that prompts.py names. FOLDER keeps the summaries, 
 
 import argparse
 import functools
+import itertools
 import json
 import statistics
 from pathlib import Path
@@ -36,11 +37,10 @@ def summarised(options, way, article, topic):
         if way == "about":
             done, strength = own.about(prompt, [topic], [Grounded()], {})
         elif way == "plain":
-            done = own.summary(prompt, [], {})
+            done = own.summaries(prompt, [], {})[0]
         else:
-            done = own.summary(
-                prompt, [NIWF(corpus_from_texts([PAGES[topic]], own.engine.tokenizer), **NIWF_WAYS[way])], {}
-            )
+            page = corpus_from_texts([PAGES[topic]], own.engine.tokenizer)
+            done = own.summaries(prompt, [NIWF(page, **NIWF_WAYS[way])], {})[0]
         path.write_text(json.dumps(done.to_dict() | {"strength": strength}))
     return json.loads(path.read_text())
 
@@ -52,12 +52,17 @@ class Support:
 
     @torch.inference_mode()
     def __call__(self, summary, topic):
-        """Whether a sentence names the topic, and an inference model finds it entailed by the article."""
-        for sentence in (x.strip() for x in sentencex.segment("en", summary["text"]) if topic.lower() in x.lower()):
-            logits = self._model(**self._tokenizer(summary["prompt"], sentence, return_tensors="pt")).logits[0]
-            if self._model.config.id2label[int(logits.argmax())].lower() == "entailment":
-                return True
-        return False
+        """Whether a sentence names the topic, and an inference model finds it entailed by one of the article's that do.
+
+        Given the whole article, the model fails even sentences that are copied from it.
+        """
+        premises, claims = (
+            [x.strip() for x in sentencex.segment("en", summary[part]) if topic.lower() in x.lower()]
+            for part in ("prompt", "text")
+        )
+        pairs = (self._tokenizer(*pair, return_tensors="pt") for pair in itertools.product(premises, claims))
+        verdicts = (self._model.config.id2label[int(self._model(**pair).logits.argmax())] for pair in pairs)
+        return any(verdict.lower() == "entailment" for verdict in verdicts)
 
 
 def main():

@@ -45,20 +45,22 @@ class Summariser:
         logging.getLogger("tiltlm").warning(message, said, f"{len(text) - len(kept):,}", text[len(kept) :][:40].strip())
         return kept
 
-    def summary(self, prompt: str, controls: Sequence[Control], fields: Mapping[str, Any]) -> Completion:
-        usual = self.engine._loop.checkpoint.defaults.get("max_tokens", MAX_TOKENS)
-        length = {"max_tokens": max(usual, fields.get("min_tokens", 0))}
-        return self.engine.generate(prompt, controls=controls, **length | dict(fields))[0]
+    def summaries(self, prompt: str, controls: Sequence[Control], fields: Mapping[str, Any]) -> list[Completion]:
+        """One for each beam, best first."""
+        usual = self.engine._loop.checkpoint.defaults
+        length = max(usual.get("max_tokens", MAX_TOKENS), fields.get("min_tokens", 0))
+        beams = fields.get("num_beams", usual.get("num_beams", 1))
+        return self.engine.generate(prompt, controls=controls, n=beams, **{"max_tokens": length, **fields})
 
     def about(
         self, prompt: str, topics: Sequence[str], others: Sequence[Control], fields: Mapping[str, Any]
     ) -> tuple[Completion, float]:
-        """The summary at the lowest strength that brings in the most topics, and that strength."""
+        """The best summary that names the topics, at the lowest strength that gives one; and that strength."""
         tried, wanted = [], self._named(prompt, topics)
         for strength in ABOUT_STRENGTHS:
-            summary = self.summary(prompt, [PPMI("prompt", topics, strength=strength), *others], fields)
-            tried.append((wanted - self._named(summary.text, topics), summary, strength))
-            if not tried[-1][0]:
+            found = self.summaries(prompt, [PPMI("prompt", topics, strength=strength), *others], fields)
+            tried += [(wanted - self._named(summary.text, topics), summary, strength) for summary in found]
+            if not all(missing for missing, *_ in tried):
                 break
         missing, summary, strength = min(tried, key=lambda attempt: len(attempt[0]))
         if missing:

@@ -35,7 +35,11 @@ def test_summaries_are_the_engines(run, family):
         engine.generate(ARTICLE, controls=[PPMI("prompt", "road", strength=9), Grounded()]),
     )
     printed = json.loads(summarize(run, "--about", "road", "--strength", 9, "--compare", "--json"))
-    assert printed["unsteered"]["token_ids"] == plain.token_ids != printed["token_ids"] == about.token_ids
+    assert printed["unsteered"]["token_ids"] == plain.token_ids and printed["token_ids"] == about.token_ids
+    assert printed["score"] == pytest.approx(about.score) != plain.score
+    [free] = engine.generate(ARTICLE, controls=[PPMI("prompt", "road", strength=9)])
+    printed = json.loads(summarize(run, "--about", "road", "--strength", 9, "--no-grounded", "--json"))
+    assert printed["token_ids"] == free.token_ids != plain.token_ids
     [page] = engine.generate(ARTICLE, controls=[NIWF("notes.txt", form="additive", strength=9)], num_beams=2)
     flags = ["--niwf-corpus", "notes.txt", "--niwf-form", "additive", "--strength", 9, "--num-beams", 2]
     assert json.loads(summarize(run, *flags, "--json"))["token_ids"] == page.token_ids
@@ -47,12 +51,14 @@ def test_summaries_are_the_engines(run, family):
 
 @pytest.mark.parametrize(("needed", "used"), [(3, 3), (4, 4.5), (9, 3)])
 def test_about_takes_the_lowest_strength_that_names_the_topic(run, monkeypatch, needed, used):
-    def summary(self, prompt, controls, fields):
-        return Completion(id=0, text="The roads run." if controls[0].strength >= needed else "A broad lake.")
+    def summaries(self, prompt, controls, fields):
+        texts = ["A broad lake.", "The roads run." if controls[0].strength >= needed else "A key."]
+        return [Completion(id=0, text=text) for text in texts]
 
     saved(tiny.seq2seq("bart"))
-    monkeypatch.setattr(Summariser, "summary", summary)
-    assert json.loads(summarize(run, "--about", "road", "--json"))["strength"] == used
+    monkeypatch.setattr(Summariser, "summaries", summaries)
+    printed = json.loads(summarize(run, "--about", "road", "--json"))
+    assert (printed["strength"], printed["text"]) == (used, "A broad lake." if needed == 9 else "The roads run.")
     assert ("does not name 'road'" in summarize(run, "--about", "road", stream="err")) == (needed == 9)
 
 
@@ -64,6 +70,8 @@ def test_about_takes_the_lowest_strength_that_names_the_topic(run, monkeypatch, 
         (" The road runs past", [" the"]),
         (" The key.", [" The", " Data"]),
         (" road", []),
+        (" The key a.", []),
+        (" The KEY.", [" The", " Data"]),
     ],
 )
 def test_grounding_leaves_the_models_own_choices_and_the_articles_wording(output, copied):

@@ -62,8 +62,8 @@ def summarize(
         if about and strength is None:
             focused, strength = summariser.about(prompt, about, controls, fields)
         else:
-            focused = summariser.summary(prompt, controls, fields)
-        plain = summariser.summary(prompt, [], fields) if compare else None
+            focused = summariser.summaries(prompt, controls, fields)[0]
+        plain = summariser.summaries(prompt, [], fields)[0] if compare else None
     if as_json:
         print(
             json.dumps(focused.to_dict() | {"strength": strength} | ({"unsteered": plain.to_dict()} if plain else {}))

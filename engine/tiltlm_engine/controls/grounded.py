@@ -32,7 +32,9 @@ class Grounded(StepControl):
     def adjust(self, logits: Tensor, rows: Sequence[RowView]) -> Tensor:
         allowed = logits >= logits.amax(1, keepdim=True) + math.log(self.share)
         for own, row in zip(allowed, rows, strict=True):
-            context = functools.reduce(functools.partial(_after, row.state), row.output_ids, (START,))
+            context: tuple[int, ...] = (START,)
+            for token in row.output_ids:
+                context = _after(row.state, context, token)
             own[_followers(row.state, tuple(row.prompt_ids)).get(context, [])] = True
         return logits.masked_fill(~allowed, -math.inf)
 
@@ -41,7 +43,10 @@ def _after(vocabulary: Vocabulary, context: tuple[int, ...], token: int) -> tupl
     text = vocabulary.texts[token]
     if not text or (context == (START,) and text in ('"', "”")):  # a special token, or the quote after a full stop
         return context
-    return (START,) if re.search(r"[.!?][\"”)\]]*$", text) else (*context, token)[-CONTEXT:]
+    before = "".join(vocabulary.texts[earlier] for earlier in context if earlier != START)
+    abbreviated = text == "." and re.search(r"( [A-Za-z]{1,2}|\.[A-Za-z])$", before)  # as in "U.S." and "vs."
+    ends = re.search(r"[.!?][\"”)\]]*$", text) and not abbreviated
+    return (START,) if ends else (*context, token)[-CONTEXT:]
 
 
 @functools.lru_cache(64)
