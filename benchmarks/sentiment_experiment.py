@@ -16,7 +16,7 @@ from pathlib import Path
 
 from sentiment_report import plot, tables
 from tiltlm import Engine, Request
-from tiltlm.batch import row_seed
+from tiltlm.batch.tasks import row_seed
 from tiltlm_engine.classifier import Classifier
 from tiltlm_engine.controls import as_control
 from tiltlm_engine.files import filled_lines, replacing

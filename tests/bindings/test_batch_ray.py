@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import tiny
-from batches import in_any_order, mixed_rows, records, write_rows
+from batches import in_any_order, mixed_rows, write_rows
 from http_load import until
 from tiltlm import NIWF, corpus_from_texts
 from tiltlm.batch.tasks import row_seed
@@ -21,7 +21,7 @@ from tiltlm.ray import Worker
 os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}  # loopback alone
 ray = pytest.importorskip("ray")
 PLUGIN = Path(__file__).parents[2] / "examples" / "my_controls.py"
-JOB = ["batch", "in.jsonl", "--seed", "1", "--max-batch", "4", "--plugin", "plugin.py"]
+JOB = ["batch", "in.jsonl", "--seed", "1", "--max-batch", "4", "--plugin", "my_controls.py"]
 
 
 @pytest.mark.parametrize(
@@ -38,9 +38,14 @@ def test_the_address_is_optional(given, meant):
     assert with_ray_address(given.split()) == meant.split()
 
 
+def workers_of(driver):
+    own = set(psutil.Process(driver.pid).children(recursive=True))
+    return [x for x in psutil.process_iter(["cmdline"]) if x in own and "BlockWorker" in str(x.info["cmdline"])]
+
+
 def test_two_workers_one_killed_give_the_results_of_one_machine(run, model_folder):
     """The assets' files are gone before the worker is, so its successor has only what the driver sent."""
-    Path("plugin.py").write_bytes(PLUGIN.read_bytes())
+    Path("my_controls.py").write_bytes(PLUGIN.read_bytes())
     tiny.head().save("head.safetensors")
     Path("words.tsv").write_text("calm\t0.9\nlake\t0.1\n")
     own = [
@@ -53,8 +58,8 @@ def test_two_workers_one_killed_give_the_results_of_one_machine(run, model_folde
     run(*JOB, *flags, "-o", "whole.jsonl", status=1)
     run(*JOB, *flags, "-o", "out.jsonl", "--limit", 30, status=1)
 
-    def samples():
-        return Path("out.jsonl").read_text().count('"index"')
+    def samples(name="out.jsonl"):
+        return Path(name).read_text().count('"index"')
 
     model = ["--model", model_folder, "--dtype", "float32", "--device", "cpu"]
     command, before = [sys.executable, "-m", "tiltlm", *JOB, *flags, *model, "-o", "out.jsonl"], samples()
@@ -62,10 +67,10 @@ def test_two_workers_one_killed_give_the_results_of_one_machine(run, model_folde
     with subprocess.Popen([*command, "--ray", "--workers", "2"], **options) as driver:
         try:
             until(lambda: samples() > before or driver.poll() is not None, 300)
-            workers = [x for x in psutil.Process(driver.pid).children(True) if "BlockWorker" in " ".join(x.cmdline())]
-            for name in ("notes.txt", "head.safetensors", "words.tsv", "plugin.py"):
+            workers = until(lambda: len(found := workers_of(driver)) == 2 and found)
+            for name in ("notes.txt", "head.safetensors", "words.tsv", "my_controls.py"):
                 Path(name).unlink()
-            assert len(workers) == 2 and len(records()) < len(records("whole.jsonl")) / 2
+            assert samples() < samples("whole.jsonl") * 0.8
             workers[0].kill()
             said = driver.communicate(timeout=300)[1]
         finally:

@@ -96,3 +96,11 @@ def test_a_gpu_has_graphs_unless_they_are_turned_off(wanted):
 def test_buckets_are_few_and_waste_little():
     assert sorted({row_bucket(rows) for rows in range(1, 65)}) == [1, 2, 4, 8, 16, 32, 48, 64]
     assert all(0 <= row_bucket(rows) - rows < 16 for rows in range(1, 2000))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
+def test_beams_on_a_gpu_are_the_cpus(family):
+    fields = {"num_beams": 4, "n": 2, "unique_first_token": True, "max_tokens": 20}
+    cpu, gpu = (tiny.engine(family, device=device).generate("The lake", **fields) for device in ("cpu", "cuda"))
+    assert [x.token_ids for x in gpu] == [x.token_ids for x in cpu]
