@@ -62,7 +62,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("a.txt", TEXT.encode("utf-16"), "UTF-8"),
         ("a.txt", TEXT.encode("cp1252"), "UTF-8"),
         ("a.txt", "a" * (9 << 20), "line 1 is longer"),
-        ("a.gz", gzip.compress(TEXT.encode())[:-12], "a.gz"),
+        ("a.gz", gzip.compress(TEXT.encode(), mtime=0)[:-12], "a.gz"),
         ("a.jsonl", JSON_LINES + "\n{", "line 3 is not JSON"),
         ("a.jsonl", '{"body": "x"}', "body.*--field"),
         ("a.csv", "id,body\n1,x", "id,body.*--field"),
