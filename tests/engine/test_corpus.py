@@ -41,7 +41,7 @@ def build(tmp_path, name, content):
     [
         ("a.txt", "\ufeff" + TEXT.replace("\n", "  \r\n\r\n")),
         ("a.txt", TEXT.replace(" ", "\xa0")),
-        ("a.txt.gz", gzip.compress(TEXT.replace("\n", "\r").encode())),
+        ("a.txt.gz", gzip.compress(TEXT.replace("\n", "\r").encode(), mtime=0)),
         ("A.JSONL.XZ", lzma.compress(JSON_LINES.encode())),
         ("a.jsonl", "\ufeff" + JSON_LINES.replace("\n", "\r\n\r\n") + '\n{"text": null}'),
         ("a.csv", f"id,text\n1,{QUOTED[0]}\n2,{QUOTED[1]}\n"),

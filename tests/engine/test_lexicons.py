@@ -31,9 +31,7 @@ EXPECTED = {"calm": 0.75, "null": 0.5, "lake": 1.0, "secret": 0.0}
     ],
 )
 def test_tables_as_people_save_them(tmp_path, name, content):
-    (tmp_path / name).write_bytes(
-        gzip.compress(content.encode(), mtime=0) if name.endswith(".gz") else content.encode()
-    )
+    (tmp_path / name).write_bytes(gzip.compress(content.encode()) if name.endswith(".gz") else content.encode())
     assert Lexicon.load(tmp_path / name).valences == EXPECTED
 
 
