@@ -147,7 +147,7 @@ class Engine:
         del self._inboxes[handle]
 
     def _stream(self, request: Request) -> Generator[Chunk, None, None]:
-        handle, unfinished = self._loop.enqueue(self._loop.prepare(request, Terms(streamed=True))), request.n
+        handle, unfinished = self._loop.submit(request, Terms(streamed=True)), request.n
         inbox = self._inboxes[handle] = deque()
         try:
             while unfinished:

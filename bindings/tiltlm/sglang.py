@@ -1,5 +1,6 @@
 """The bias controls inside SGLang, as a `CustomLogitProcessor`."""
 
+import functools
 import importlib
 import json
 from collections.abc import Mapping, Sequence
@@ -8,13 +9,12 @@ from typing import Any
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 from torch import Tensor
 
-from tiltlm.hosts.bias import HostedBias
 from tiltlm.hosts.remote import Followed, operators_bias, read_wish
 from tiltlm_engine.errors import TiltError
 
 __all__ = ["SteeringLogitProcessor"]
 DRAFTS = "__uncommitted_output_ids__"  # SGLang's key for tokens that the request's own list does not have yet
-_biases: dict[Any, HostedBias] = {}  # by tokenizer; SGLang makes a new processor for each batch
+_bias = functools.cache(operators_bias)  # SGLang makes a new processor for each batch
 
 
 class SteeringLogitProcessor(CustomLogitProcessor):
@@ -47,12 +47,6 @@ class SteeringLogitProcessor(CustomLogitProcessor):
             else:
                 _abort(request, request.tiltlm.error)
         return bias.add_(logits, states) if bias else logits
-
-
-def _bias(tokenizer: Any) -> HostedBias:
-    if tokenizer not in _biases:
-        _biases[tokenizer] = operators_bias(tokenizer)
-    return _biases[tokenizer]
 
 
 def _abort(request: Any, message: str) -> None:

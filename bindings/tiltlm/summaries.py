@@ -10,7 +10,7 @@ from tiltlm.engine import Engine
 from tiltlm_engine.controls import PPMI, Control
 from tiltlm_engine.corpus.context import match_context
 from tiltlm_engine.corpus.counting import count_texts
-from tiltlm_engine.errors import TiltError
+from tiltlm_engine.errors import RequestError, TiltError
 from tiltlm_engine.model import loading
 from tiltlm_engine.results import Completion
 
@@ -68,11 +68,13 @@ class Summariser:
         return summary, strength
 
     def _named(self, text: str, topics: Sequence[str]) -> set[str]:
-        named = set()
-        for topic in topics:
-            with contextlib.suppress(TiltError):
-                match_context(count_texts([readable(text)], self.engine._loop.vocabulary), [topic], variants=True)
-                named.add(topic)
+        named: set[str] = set()
+        with contextlib.suppress(TiltError):  # an empty text names nothing
+            words = count_texts([readable(text)], self.engine._loop.vocabulary)
+            for topic in topics:
+                with contextlib.suppress(RequestError):
+                    match_context(words, [topic], variants=True)
+                    named.add(topic)
         return named
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Mapping
 
-from tiltlm_engine.checkpoint import Checkpoint
 from tiltlm_engine.errors import RequestError
 from tiltlm_engine.job import Job
 from tiltlm_engine.options import considered
@@ -13,17 +12,15 @@ from tiltlm_engine.row import Row
 CHUNK_FIELDS = ("text", "token_ids", "token_logprobs", "logprobs", "token_lifts", "finish_reason")
 
 
-def advance_search(beams: Mapping[Row, list[Drawn]], checkpoint: Checkpoint) -> dict[Row, Row]:
+def advance_search(beams: Mapping[Row, list[Drawn]]) -> dict[Row, Row]:
     """The next step's beams, each with its parent; none once the search has ended."""
     first = next(iter(beams))
-    job, length = first.job, len(first.drawn) + 1
+    job, checkpoint, length = first.job, first.job.checkpoint, len(first.drawn) + 1
     width, found = job.request.num_beams, job.found.setdefault(first.index, [])
     penalty = checkpoint.length_penalty if job.request.length_penalty is None else job.request.length_penalty
     options = ((row.logprob + drawn.logprob, row, drawn) for row, own in beams.items() for drawn in own)
     children: dict[Row, Row] = {}
-    for rank, (total, parent, drawn) in enumerate(
-        sorted(options, key=lambda option: -option[0])[: considered(job, checkpoint.eos)]
-    ):
+    for rank, (total, parent, drawn) in enumerate(sorted(options, key=lambda option: -option[0])[: considered(job)]):
         if len(children) == width:
             break
         child = parent.branched()

@@ -91,10 +91,15 @@ def _unpacked(rows: Sequence[Row], tokens: list[list[int]], *logprobs: list[Any]
         plan, count = row.job.plan, row.job.request.logprobs
         choice = _choice(plan, token, *pair) if isinstance(plan, PplmPlan) and row.job.traced else None
         logprob, lift, values, ids = next(reports) if _asks(row) else (0.0, 0.0, (), ())
-        best = tuple(x for x in zip(ids[:count], values[:count], strict=True) if x[1] > -math.inf) if count else ()
+        best = best_tokens(ids, values, count)
         overruled = bool(pair) and token != pair[1]  # a threshold kept the unsteered candidate
         drawn.append(Drawn(token, logprob, best, choice, 0.0 if overruled else lift))
     return drawn
+
+
+def best_tokens(ids: Sequence[int], logprobs: Sequence[float], count: int | None) -> tuple[tuple[int, float], ...]:
+    """As many as a request asks for, less those that cannot be drawn."""
+    return tuple(x for x in zip(ids[:count], logprobs[:count], strict=True) if x[1] > -math.inf) if count else ()
 
 
 def _settings(row: Row) -> tuple[Any, ...]:
@@ -133,7 +138,11 @@ def _asking(rows: Sequence[Row], device: torch.device) -> Tensor | None:
 
 
 def tempered(logits: Tensor, bias: BiasRows, temperature: Tensor | None) -> Tensor:
-    scores = drop_nan_(biased_scores(logits, bias, torch.empty_like(logits, dtype=torch.float32)))
+    return _temper_(biased_scores(logits, bias, torch.empty_like(logits, dtype=torch.float32)), temperature)
+
+
+def _temper_(scores: Tensor, temperature: Tensor | None) -> Tensor:
+    drop_nan_(scores)
     scores -= scores.amax(1, keepdim=True)
     return scores if temperature is None else scores.div_(divisor(temperature[:, None]))
 
@@ -149,7 +158,5 @@ def _reports(rows: Sequence[Row], drawn: Tensor, scores: Tensor, own: Tensor, te
 
 def lifts_of(logprobs: Tensor, own: Tensor, temperature: Tensor | None, ids: Tensor) -> Tensor:
     """Among the same tokens: otherwise look-ahead would seem to lift all its candidates, by dropping the rest."""
-    plain = drop_nan_(own.float().where(logprobs > -math.inf, -math.inf))
-    plain -= plain.amax(1, keepdim=True)
-    plain = plain if temperature is None else plain / divisor(temperature[:, None])
+    plain = _temper_(own.float().where(logprobs > -math.inf, -math.inf), temperature)
     return (logprobs.gather(1, ids) - plain.log_softmax(1).gather(1, ids)).nan_to_num()

@@ -78,8 +78,8 @@ class Loop:
         self._jobs[job.handle] = self._waiting[job.handle] = job
         return job.handle
 
-    def submit(self, request: Request) -> int:
-        return self.enqueue(self.prepare(request))
+    def submit(self, request: Request, terms: Terms | None = None) -> int:
+        return self.enqueue(self.prepare(request, terms))
 
     @torch.inference_mode()
     def step(self) -> list[Chunk]:
@@ -101,7 +101,7 @@ class Loop:
             if isinstance(self.runner, FastPath):
                 values = self.runner.look_ahead(rows, values, bias, self._eos)
             self.after("controls")
-            options = list_options(values, own, rows, bias, self._eos)
+            options = list_options(values, own, rows, bias)
             if not all(row.job.is_search for row in rows):  # a sample uses a random number at every step
                 drawn = draw_tokens(values, own, rows, bias, self.settings.backend)
                 options = {row: [token] for row, token in zip(rows, drawn, strict=True)} | options
@@ -168,7 +168,7 @@ class Loop:
         chunks = []
         for (job, _), beams in searches.items():
             try:
-                if children := {} if job in failures else advance_search(beams, self.checkpoint):
+                if children := {} if job in failures else advance_search(beams):
                     self.runner.branch(list(beams), children)
                     self._running = [row for row in self._running if row not in beams] + list(children)
                     continue

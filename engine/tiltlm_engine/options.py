@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tiltlm_engine.drawing import lifts_of, tempered
+from tiltlm_engine.drawing import best_tokens, lifts_of, tempered
 from tiltlm_engine.errors import RequestError
 from tiltlm_engine.job import Job
 from tiltlm_engine.results import Drawn
@@ -17,7 +17,7 @@ from tiltlm_kernels.transfer import download, upload
 
 
 def list_options(
-    logits: Tensor, own: Tensor, rows: Sequence[Row], bias: BiasRows, eos: frozenset[int]
+    logits: Tensor, own: Tensor, rows: Sequence[Row], bias: BiasRows
 ) -> dict[Row, list[Drawn] | RequestError]:
     """For each such row, the tokens that it may take, best first."""
     options: dict[Row, list[Drawn] | RequestError] = {}
@@ -32,16 +32,16 @@ def list_options(
     if beams := {b: row for b, row in enumerate(rows) if row.job.is_search and row not in options}:
         places = upload(list(beams), logits.device)
         logprobs = tempered(logits[places], bias.select(places), None).log_softmax(1)
-        most = max(considered(row.job, eos) for row in beams.values())
+        most = max(considered(row.job) for row in beams.values())
         ids = logprobs.topk(min(most, logprobs.shape[1])).indices
         jobs = [row.job for row in beams.values()]
         options.update(zip(beams.values(), _as_drawn(jobs, ids, logprobs, own[places], None), strict=True))
     return options
 
 
-def considered(job: Job, eos: frozenset[int]) -> int:
+def considered(job: Job) -> int:
     """Continuations a step: enough that a full set of beams goes on if every beam could also end."""
-    return job.request.num_beams * max(2, 1 + len(eos))
+    return job.request.num_beams * max(2, 1 + len(job.checkpoint.eos))
 
 
 def _first_tokens(job: Job, logits: Tensor, own: Tensor, bias: BiasRows) -> list[Drawn]:
@@ -72,9 +72,7 @@ def _as_drawn(
     for job, *lists, best_ids, best_values in zip(
         jobs, *download([ids, values, lifts, top.indices, top.values]), strict=True
     ):
-        best = tuple(x for x in zip(best_ids, best_values, strict=True) if x[1] > -math.inf)[
-            : job.request.logprobs or 0
-        ]
+        best = best_tokens(best_ids, best_values, job.request.logprobs)
         drawn.append(
             [
                 Drawn(token, value, best, None, lift)

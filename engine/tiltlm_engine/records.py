@@ -5,11 +5,10 @@ import json
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from tiltlm_engine.errors import TiltError
-from tiltlm_engine.files import MAX_LINE, format_suffix
+from tiltlm_engine.files import MAX_LINE
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 HEADER_LINES = 20  # how far down a table's header may stand
@@ -36,11 +35,11 @@ def places_named(names: Iterable[str], wanted: Sequence[str]) -> list[int]:
     return [place for place, name in enumerate(plain) if name == chosen]
 
 
-def find_header(head: list[str], columns: Sequence[Sequence[str]], path: Path) -> tuple[int, str, list[str]] | None:
+def find_header(head: list[str], columns: Sequence[Sequence[str]], suffix: str) -> tuple[int, str, list[str]] | None:
     """The number of the first line that has a name for each column, the separator that shows it, and its cells."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     for number, line in enumerate(head, 1):
-        for separator in "\t,;|" if format_suffix(path) == ".tsv" else ",;\t|":
+        for separator in "\t,;|" if suffix == ".tsv" else ",;\t|":
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             if all(places_named(cells, names) for names in columns):
                 return number, separator, cells

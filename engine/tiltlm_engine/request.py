@@ -21,6 +21,7 @@ class _DefaultFloat(float):
     pass
 
 
+_DEFAULTS = _DefaultInt, _DefaultFloat
 _32, _ONE, _ZERO, _UNIT = _DefaultInt(32), _DefaultInt(1), _DefaultInt(0), _DefaultFloat(1)
 
 
@@ -86,8 +87,9 @@ class Request:
             trace=checks.flag("trace", self.trace),
             controls=tuple(map(as_control, checks.sequence("controls", self.controls or (), MAX_CONTROLS))),
         )
-        checks.settle(self, **{name: value for name, value in checked.items() if is_given(self, name)})
-        checks.settle(self, stop=checked["stop"], controls=checked["controls"])  # None is an empty list
+        checks.settle(
+            self, **{name: value for name, value in checked.items() if not isinstance(getattr(self, name), _DEFAULTS)}
+        )
         _check_together(self)
 
     @classmethod
@@ -99,7 +101,8 @@ class Request:
 
 
 def is_given(request: Request, field: str) -> bool:
-    return not isinstance(getattr(request, field), _DefaultInt | _DefaultFloat | None)
+    value = getattr(request, field)
+    return value is not None and not isinstance(value, _DEFAULTS)
 
 
 def _check_together(request: Request) -> None:

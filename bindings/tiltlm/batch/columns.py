@@ -10,6 +10,7 @@ from tiltlm_engine.errors import RequestError, TiltError
 from tiltlm_engine.request import Request
 
 FIELDS = {field.name for field in dataclasses.fields(Request)} - {"metadata"}
+WHOLE_FIELDS = ("max_tokens", "min_tokens", "n", "seed", "top_k")
 JSON_FIELDS = ("controls", "messages")
 
 
@@ -60,13 +61,7 @@ def _value(field: str, cell: str) -> Any:
         return [value] if isinstance(value, dict) else value
     if text.casefold() in ("true", "false"):
         return text.casefold() == "true"
-    if re.fullmatch(r"[+-]?[1-9]\d{0,2}(,\d{3}|\.000)", text) and field in (
-        "max_tokens",
-        "min_tokens",
-        "n",
-        "seed",
-        "top_k",
-    ):
+    if field in WHOLE_FIELDS and re.fullmatch(r"[+-]?[1-9]\d{0,2}(,\d{3}|\.000)", text):
         checks.refuse(field, "a whole number with no separator", text)
     try:
         return int(text) if re.fullmatch(r"[+-]?\d{1,20}", text) else float(text.replace(",", "."))

@@ -83,7 +83,7 @@ class Source:
             filled = len(head)
             head += itertools.islice(lines, HEADER_LINES)
             names = [self.prompt_column] if self.prompt_column else ["prompt", "messages"]
-            header = find_header(head, [names], Path(f"rows.{kind}"))
+            header = find_header(head, [names], f".{kind}")
             if kind and not header:
                 raise TiltError(
                     f"no column is named {names[0]!r} (it begins {first[:80]!r}); choose one with --prompt-column, "

@@ -88,7 +88,7 @@ class SamplingFlags:
     trace: Annotated[bool | None, Option("--trace", help="Report which of PPLM's candidates won.")] = None
 
     def fields(self) -> dict[str, Any]:
-        return _given(vars(self))
+        return given_flags(vars(self))
 
 
 @dataclass
@@ -116,14 +116,16 @@ class ControlFlags:
         aimed = attribute.controls()
         shared = {"strength": self.strength, "once": self.once}
         if aimed and aimed[0]["type"] != "pplm":
-            aimed[0] |= _given({"strength": shared.pop("strength")})
+            aimed[0] |= given_flags({"strength": shared.pop("strength")})
         if aimed and aimed[0]["type"] == "valence":
-            aimed[0] |= _given(shared)
+            aimed[0] |= given_flags(shared)
         if self.niwf or self.niwf_corpus or self.niwf_form:
-            controls.append(_given({"type": "niwf", "corpus": self.niwf_corpus, "form": self.niwf_form, **shared}))
+            controls.append(given_flags({"type": "niwf", "corpus": self.niwf_corpus, "form": self.niwf_form, **shared}))
         if self.ppmi_corpus:
-            controls.append(_given({"type": "ppmi", "corpus": self.ppmi_corpus, "context": self.context, **shared}))
-        if _given(shared) and not controls and not any(control["type"] == "valence" for control in aimed):
+            controls.append(
+                given_flags({"type": "ppmi", "corpus": self.ppmi_corpus, "context": self.context, **shared})
+            )
+        if given_flags(shared) and not controls and not any(control["type"] == "valence" for control in aimed):
             raise TiltError("--strength and --once need --niwf or --ppmi, or a --method that has them")
         if self.logit_bias:
             controls.append({"type": "logit_bias", "bias": dict(map(_bias_entry, self.logit_bias))})
@@ -154,7 +156,7 @@ def renamings(entries: list[str] | None) -> dict[str, str]:
     return {old.lower(): new for old, _, new in parts}
 
 
-def _given(values: dict[str, Any]) -> dict[str, Any]:
+def given_flags(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tiltlm.cli.flags import AsJson, EngineFlags, Model, quiet_loading, with_flag_groups
+from tiltlm.cli.flags import AsJson, EngineFlags, Model, given_flags, quiet_loading, with_flag_groups
 from tiltlm.cli.samples import show
 from tiltlm_engine.errors import TiltError
 from tiltlm_engine.files import MAX_LINE, text_lines
@@ -53,7 +53,7 @@ def summarize(
         controls.append(NIWF(niwf_corpus, form=niwf_form or "log", strength=1 if strength is None else strength))
     if about and strength is not None:
         controls.append(PPMI("prompt", about, strength=strength))
-    fields = {name: value for name, value in vars(search).items() if value is not None}
+    fields = given_flags(vars(search))
     text, options = read_article(article), vars(engine).copy()
     quiet_loading()
     summariser = Summariser(options.pop("model"), **options)

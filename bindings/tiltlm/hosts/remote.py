@@ -12,6 +12,7 @@ from typing import Any
 from tiltlm.hosts.bias import HostedBias, bias_controls
 from tiltlm.plugins import import_plugin
 from tiltlm_engine import checks
+from tiltlm_engine.bias_rows import REMEMBERED_ROWS
 from tiltlm_engine.bias_state import BiasState
 from tiltlm_engine.controls import NIWF, PPMI, BiasControl, Valence
 from tiltlm_engine.corpus.context import match_context
@@ -54,8 +55,8 @@ def check_assets(wish: Wish) -> None:
             continue
         if name not in paths:
             raise RequestError(kind, f"no {kind} is named {name!r} in TILTLM_ASSETS; there are: {sorted(paths)}")
-        if isinstance(control, PPMI) and (index := _index(paths[name])):
-            match_context(index, control.context, control.variants)
+        if isinstance(control, PPMI):
+            _check_context(paths[name], tuple(control.context), control.variants)
 
 
 def operators_bias(tokenizer: Any) -> HostedBias:
@@ -103,6 +104,13 @@ def _operators_assets() -> dict[str, str]:
     if not isinstance(paths, dict) or not all(isinstance(path, str) for path in paths.values()):
         raise TiltError("""TILTLM_ASSETS must be JSON such as {"news": "news.safetensors"}""")
     return paths
+
+
+@functools.lru_cache(REMEMBERED_ROWS)
+def _check_context(path: str, context: tuple[str, ...], variants: bool) -> None:
+    """Remembered, since it searches the whole index and holds up the host's front end."""
+    if index := _index(path):
+        match_context(index, context, variants)
 
 
 @functools.cache

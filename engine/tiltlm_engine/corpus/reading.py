@@ -56,7 +56,7 @@ def _json_texts(lines: Iterator[str], field: str) -> Iterator[str]:
 
 def _table_texts(lines: Iterator[str], field: str, path: Path) -> Iterator[str]:
     head = list(itertools.islice(lines, HEADER_LINES))
-    found = find_header(head, [[field]], path)
+    found = find_header(head, [[field]], format_suffix(path))
     if not found:
         first = next((line.strip() for line in head if line.strip()), "")
         raise TiltError(f"no column is named {field!r} (it begins {first[:80]!r}); choose one with --field")

@@ -34,7 +34,7 @@ def read_labelled(path: Path, text_column: str | None = None, label_column: str 
             rows = _from_json(lines, texts, labels)
         elif any(MARK.search(line) for line in filled[:2]):
             rows = _from_marks(lines)
-        elif found := find_header(head, [texts, labels], path):
+        elif found := find_header(head, [texts, labels], format_suffix(path)):
             start, separator, header = found
             rows = _from_table(itertools.islice(lines, start, None), start, separator, header, texts, labels)
         elif text_column or label_column:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tiltlm_engine.errors import TiltError
-from tiltlm_engine.files import text_lines
+from tiltlm_engine.files import format_suffix, text_lines
 from tiltlm_engine.metrics import inference
 from tiltlm_engine.metrics.sheets import FORMAT, FORMAT_VERSION
 from tiltlm_engine.records import HEADER_LINES, find_header, places_named, table_rows
@@ -85,7 +85,7 @@ def _read_sheet(path: Path, key: dict[str, Any]) -> dict[str, Ratings]:
     ratings: dict[str, Ratings] = {column: {} for column in key["columns"]}
     with text_lines(path) as lines:
         head = list(itertools.islice(lines, HEADER_LINES))
-        found = find_header(head, [[name] for name in ("item", *ratings)], path)
+        found = find_header(head, [[name] for name in ("item", *ratings)], format_suffix(path))
         if not found:
             raise TiltError(f"no line names the columns item, {', '.join(ratings)}")
         start, separator, header = found
