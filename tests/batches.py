@@ -1,7 +1,16 @@
-"""Writing a batch's input, and reading its output."""
+"""Writing a batch's input, running it, and reading its output."""
 
 import json
+import signal
 from pathlib import Path
+
+from tiltlm.cli import main
+
+
+def as_in_a_terminal(arguments):
+    """A process started in the background inherits an ignored SIGINT."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    main(arguments)
 
 
 def write_rows(rows, name="in.jsonl"):

@@ -16,9 +16,8 @@ import pytest
 import torch
 
 import tiny
-from batches import in_any_order, mixed_rows, records, write_rows
+from batches import as_in_a_terminal, in_any_order, mixed_rows, records, write_rows
 from tiltlm.batch.output import OutputFile
-from tiltlm.cli import main
 from tiltlm_engine.model.fast_path import FastPath
 
 JOB = ("batch", "in.jsonl", "-o", "out.jsonl", "--seed", 1, "--max-batch", 8)
@@ -44,7 +43,7 @@ def start(model_folder):
 
     def process(*flags):
         arguments = [*map(str, [*JOB, *flags]), "--model", str(model_folder), "--dtype", "float32", "--device", "cpu"]
-        (started := context.Process(target=main, args=[arguments])).start()
+        (started := context.Process(target=as_in_a_terminal, args=[arguments])).start()
         return started
 
     return process
