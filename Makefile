@@ -17,7 +17,7 @@ lint: .venv/installed
 bench: .venv/installed
 	$(BIN)/pytest benchmarks --benchmark-columns=min,median,max,rounds $(ARGS)
 
-.venv/installed: pyproject.toml setup.py constraints.txt $(wildcard kernels/tiltlm_kernels/c/*)
+.venv/installed: pyproject.toml setup.py constraints.txt $(wildcard kernels/tiltlm_kernels/*.h kernels/tiltlm_kernels/*/*.c)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
 	touch $@

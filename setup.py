@@ -10,8 +10,8 @@ ROOTS = {"tiltlm_kernels": "kernels", "tiltlm_engine": "engine", "tiltlm": "bind
 # Optional: where this does not compile, torch operations do the same work.
 NATIVE = Extension(
     "tiltlm_kernels._native",
-    sorted(glob("kernels/tiltlm_kernels/c/*.c")),
-    depends=glob("kernels/tiltlm_kernels/c/*.h"),
+    sorted(glob("kernels/tiltlm_kernels/*/*.c")),
+    depends=glob("kernels/tiltlm_kernels/*.h"),
     libraries=["m"],
     extra_compile_args=["-O3", "-fopenmp", "-fno-trapping-math"],
     extra_link_args=["-fopenmp"],
@@ -23,5 +23,5 @@ setup(
     packages=[package for root in ROOTS.values() for package in find_packages(root)],
     package_dir={name: f"{root}/{name}" for name, root in ROOTS.items()},
     package_data={name: ["py.typed"] for name in ROOTS}
-    | {"tiltlm_engine.heads": ["packaged/*"], "tiltlm.server": ["page.html"]},
+    | {"tiltlm_engine.assets.heads": ["packaged/*"], "tiltlm.server": ["page.html"]},
 )

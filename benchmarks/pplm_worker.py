@@ -9,7 +9,7 @@ from prompts import TUNING_PROMPTS
 from tiltlm import PPLM, Engine, Request
 from tiltlm.bench.limits import step_products
 from tiltlm.bench.timing import seconds_each
-from tiltlm_engine.model.loading import choose_device
+from tiltlm_engine.models.loading import choose_device
 
 MODEL, ROWS = "openai-community/gpt2-medium", 32
 DEVICE = choose_device(None)

@@ -16,7 +16,7 @@ from tiltlm.bench.limits import step_products
 from tiltlm.bench.peer import transformers_run
 from tiltlm.bench.timing import run_engine
 from tiltlm.bench.workload import Workload
-from tiltlm_engine.model.loading import load_model
+from tiltlm_engine.models.loading import load_model
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 loaded = functools.cache(Engine)

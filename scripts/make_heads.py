@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 from tiltlm.cli import app
-from tiltlm_engine.heads.sentiment import FOLDER
+from tiltlm_engine.assets.heads.sentiment import FOLDER
 
 MODELS = ("openai-community/gpt2", "openai-community/gpt2-medium", "HuggingFaceTB/SmolLM2-135M-Instruct")
 CREDIT = (

@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from tiltlm.engine import Engine
     from tiltlm.evaluation import evaluate, score_ratings, write_rating_sheet
     from tiltlm.heads import Head, train_head
+    from tiltlm_engine.assets.lexicons.lexicon import Lexicon
+    from tiltlm_engine.base.errors import RequestError, TiltError
     from tiltlm_engine.controls import (
         NIWF,
         PPLM,
@@ -23,10 +25,8 @@ if TYPE_CHECKING:
         Valence,
         register_control,
     )
-    from tiltlm_engine.errors import RequestError, TiltError
-    from tiltlm_engine.lexicons.lexicon import Lexicon
-    from tiltlm_engine.request import Request
-    from tiltlm_engine.results import Choice, Chunk, Completion, Stats
+    from tiltlm_engine.requests.request import Request
+    from tiltlm_engine.requests.results import Choice, Chunk, Completion, Stats
 
 __all__ = [
     "NIWF",
@@ -63,11 +63,11 @@ __all__ = [
 
 # Searched on first use, so that `tiltlm --help` need not import torch.
 _HOMES = (
-    "tiltlm_engine.errors",
-    "tiltlm_engine.results",
+    "tiltlm_engine.base.errors",
+    "tiltlm_engine.requests.results",
     "tiltlm_engine.controls",
-    "tiltlm_engine.request",
-    "tiltlm_engine.lexicons.lexicon",
+    "tiltlm_engine.requests.request",
+    "tiltlm_engine.assets.lexicons.lexicon",
     "tiltlm.corpus",
     "tiltlm.engine",
     "tiltlm.async_engine",

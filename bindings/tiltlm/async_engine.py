@@ -10,14 +10,14 @@ from typing import Any, Self
 
 from tiltlm.decode_thread import DecodeThread, Feed
 from tiltlm.engine import Engine, Prompt, as_requests, lone_request, samples_or_failure, settled
-from tiltlm_engine import checks
-from tiltlm_engine.assets import CorpusSource, HeadSource, LexiconSource
-from tiltlm_engine.budget import PplmBudget
-from tiltlm_engine.errors import RequestError
-from tiltlm_engine.job import Job
-from tiltlm_engine.limits import Terms, check_work
-from tiltlm_engine.request import Request
-from tiltlm_engine.results import Chunk, Completion, Stats
+from tiltlm_engine.assets.registry import CorpusSource, HeadSource, LexiconSource
+from tiltlm_engine.base import checks
+from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.requests.limits import Terms, check_work
+from tiltlm_engine.requests.prepared import Job
+from tiltlm_engine.requests.request import Request
+from tiltlm_engine.requests.results import Chunk, Completion, Stats
+from tiltlm_engine.scheduler.share import PplmBudget
 from tiltlm_kernels.threads import release_team, work_alone
 
 PREPARING_THREADS = 4

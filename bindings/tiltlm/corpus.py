@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from tiltlm_engine import checks
-from tiltlm_engine.corpus.counting import count_files, count_texts
-from tiltlm_engine.corpus.index import Corpus
-from tiltlm_engine.model.loading import load_tokenizer
-from tiltlm_engine.vocabulary import Vocabulary
+from tiltlm_engine.assets.corpus.counting import count_files, count_texts
+from tiltlm_engine.assets.corpus.index import Corpus
+from tiltlm_engine.base import checks
+from tiltlm_engine.models.loading import load_tokenizer
+from tiltlm_engine.text.vocabulary import Vocabulary
 
 __all__ = ["Corpus", "build_corpus", "corpus_from_texts"]
 

@@ -10,9 +10,9 @@ from functools import partial
 from queue import SimpleQueue
 
 from tiltlm.engine import Engine
-from tiltlm_engine.errors import RequestError
-from tiltlm_engine.job import Job
-from tiltlm_engine.results import Chunk
+from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.requests.prepared import Job
+from tiltlm_engine.requests.results import Chunk
 
 
 class Feed:

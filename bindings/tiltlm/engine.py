@@ -11,15 +11,15 @@ from typing import Any, Self
 
 import torch
 
-from tiltlm_engine import checks
-from tiltlm_engine.assets import CorpusSource, HeadSource, LexiconSource
-from tiltlm_engine.errors import RequestError, TiltError
-from tiltlm_engine.limits import Terms
-from tiltlm_engine.loop import Loop
-from tiltlm_engine.model import loading
-from tiltlm_engine.model.fast_path import FastPath
-from tiltlm_engine.request import Request
-from tiltlm_engine.results import Chunk, Completion, Stats
+from tiltlm_engine.assets.registry import CorpusSource, HeadSource, LexiconSource
+from tiltlm_engine.base import checks
+from tiltlm_engine.base.errors import RequestError, TiltError
+from tiltlm_engine.core import Loop
+from tiltlm_engine.models import loading
+from tiltlm_engine.requests.limits import Terms
+from tiltlm_engine.requests.request import Request
+from tiltlm_engine.requests.results import Chunk, Completion, Stats
+from tiltlm_engine.runners.fast import FastPath
 from tiltlm_kernels.backends import load_backend
 
 Prompt = str | Sequence[int] | Request

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from tiltlm.engine import Engine
-from tiltlm_engine import checks
+from tiltlm_engine.base import checks
 from tiltlm_engine.controls import PPLM, Control
-from tiltlm_engine.request import Request, wants_bos
+from tiltlm_engine.requests.request import Request, wants_bos
 
 UNSTEERED, TOGETHER = "unsteered", "together"
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Sequence
 
 from tiltlm.engine import Engine
-from tiltlm_engine import checks
-from tiltlm_engine.errors import TiltError
-from tiltlm_engine.heads.head import Head
-from tiltlm_engine.heads.identity import ModelIdentity
-from tiltlm_engine.heads.training import Progress, tokenise, train
-from tiltlm_engine.model.decoder import Decoder
-from tiltlm_engine.model.families import FAST_MODELS
-from tiltlm_engine.model.fast_path import FastPath
+from tiltlm_engine.assets.heads.head import Head
+from tiltlm_engine.assets.heads.identity import ModelIdentity
+from tiltlm_engine.assets.heads.training import Progress, tokenise, train
+from tiltlm_engine.base import checks
+from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.models.decoder import Decoder
+from tiltlm_engine.models.families import FAST_MODELS
+from tiltlm_engine.runners.fast import FastPath
 
 __all__ = ["Head", "train_head"]
 

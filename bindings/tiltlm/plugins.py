@@ -6,7 +6,7 @@ import sys
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
-from tiltlm_engine.errors import TiltError
+from tiltlm_engine.base.errors import TiltError
 
 
 def import_plugin(module: str) -> None:

@@ -10,9 +10,9 @@ import numpy as np
 from tiltlm.batch.columns import FIELDS, JSON_FIELDS
 from tiltlm.batch.tasks import as_request, with_defaults
 from tiltlm.engine import Engine
-from tiltlm_engine.errors import RequestError
-from tiltlm_engine.request import Request
-from tiltlm_engine.results import Completion
+from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.requests.request import Request
+from tiltlm_engine.requests.results import Completion
 
 __all__ = ["Worker"]
 

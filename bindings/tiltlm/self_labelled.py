@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 
 from tiltlm.batch.tasks import row_seed
 from tiltlm.engine import Engine
-from tiltlm_engine.classifier import Classifier
-from tiltlm_engine.errors import TiltError
-from tiltlm_engine.heads.labelled import Example
-from tiltlm_engine.request import Request
+from tiltlm.evaluation.classifier import Classifier
+from tiltlm_engine.assets.heads.labelled import Example
+from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.requests.request import Request
 
 OPENINGS = (
     *("The", "A", "I", "We", "You", "He", "She", "They", "It", "This", "That", "There", "My", "Our", "Her", "His"),

@@ -10,7 +10,7 @@ from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 from torch import Tensor
 
 from tiltlm.hosts.remote import Followed, operators_bias, read_wish
-from tiltlm_engine.errors import TiltError
+from tiltlm_engine.base.errors import TiltError
 
 __all__ = ["SteeringLogitProcessor"]
 DRAFTS = "__uncommitted_output_ids__"  # SGLang's key for tokens that the request's own list does not have yet

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tiltlm.engine import Engine
+from tiltlm_engine.assets.corpus.context import match_context
+from tiltlm_engine.assets.corpus.counting import count_texts
+from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.controls import PPMI, Control
-from tiltlm_engine.corpus.context import match_context
-from tiltlm_engine.corpus.counting import count_texts
-from tiltlm_engine.errors import RequestError, TiltError
-from tiltlm_engine.model import loading
-from tiltlm_engine.results import Completion
+from tiltlm_engine.models import loading
+from tiltlm_engine.requests.results import Completion
 
 ABOUT_STRENGTHS = (3.0, 4.5, 6.0)  # topics differ in what they need, and more than that crowds out the main story
 MAX_TOKENS = 128  # for a checkpoint that sets no length

@@ -7,9 +7,9 @@ from torch import Tensor
 from transformers import LogitsProcessor
 
 from tiltlm.hosts.bias import HostedBias, bias_controls
-from tiltlm_engine import checks
-from tiltlm_engine.bias_state import BiasState
+from tiltlm_engine.base import checks
 from tiltlm_engine.controls import Control
+from tiltlm_engine.requests.bias_state import BiasState
 
 __all__ = ["SteeringProcessor"]
 ROUNDING = 1e-3

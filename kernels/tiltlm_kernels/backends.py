@@ -16,11 +16,11 @@ def backend_name(backend: str | None, device: torch.device) -> str:
     return backend
 
 
-def load_backend(backend: str | None, device: torch.device, part: str = "backend") -> ModuleType:
-    """The module with that form of the draws, or of another `part`. Triton is imported only if it is chosen."""
+def load_backend(backend: str | None, device: torch.device, operation: str = "sampling") -> ModuleType:
+    """The module with that form of an operation. Triton is imported only if it is chosen."""
     backend = backend_name(backend, device)
     try:
-        module = importlib.import_module(f"tiltlm_kernels.{backend}_{part}")
+        module = importlib.import_module(f"tiltlm_kernels.{operation}.in_{backend}")
     except ModuleNotFoundError as error:
         raise ValueError(f"backend {backend!r} needs the package {error.name}") from error
     if backend == "triton" and device.type != "cuda" and not importlib.import_module("triton").knobs.runtime.interpret:

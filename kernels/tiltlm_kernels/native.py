@@ -1,4 +1,4 @@
-"""The C loops in c/, which do a CPU's commonest work in one call. An install with no compiler lacks them."""
+"""The C loops, which do a CPU's commonest work in one call. An install with no compiler lacks them."""
 
 import ctypes
 import importlib.util

@@ -18,7 +18,7 @@ import torch
 import tiny
 from batches import as_in_a_terminal, in_any_order, mixed_rows, records, write_rows
 from tiltlm.batch.output import OutputFile
-from tiltlm_engine.model.fast_path import FastPath
+from tiltlm_engine.runners.fast import FastPath
 
 JOB = ("batch", "in.jsonl", "-o", "out.jsonl", "--seed", 1, "--max-batch", 8)
 OUT = Path("out.jsonl")

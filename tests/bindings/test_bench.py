@@ -113,7 +113,7 @@ def test_random_models_have_the_real_sizes(name, parameters):
 
 def test_the_gpu_check_runs_at_toy_size_on_the_core_dependencies(tmp_path):
     absent = ["hypothesis", "scipy", "matplotlib", "wordfreq", "vaderSentiment", "sentencex", "pytest_benchmark"]
-    script = ROOT / "benchmarks" / "gpu_check.py"
+    script = ROOT / "benchmarks" / "gpu" / "gpu_check.py"
     program = (
         f"import runpy, sys; sys.modules.update(dict.fromkeys({absent})); sys.path.insert(0, {str(script.parent)!r}); "
         f"runpy.run_path({str(script)!r}, run_name='__main__')"

@@ -12,7 +12,7 @@ from scipy import stats
 
 import tiny
 from tiltlm import TiltError, evaluate, score_ratings, write_rating_sheet
-from tiltlm_engine.metrics import inference
+from tiltlm.evaluation import inference
 
 WORDS = tiny.TEXT.split()
 NO_MODELS = {"classifier": None, "perplexity_model": None}

@@ -42,7 +42,7 @@ def test_install(way, tmp_path, model_folder, monkeypatch):
     if sys.platform == "linux" and shutil.which("gcc"):  # a fault in the C would not fail the install
         assert len(list(site.glob("tiltlm_kernels/_native*.so"))) == (way == "wheel")
     assert (site / "tiltlm/server/page.html").exists()
-    heads = "tiltlm_engine/heads/packaged"
+    heads = "tiltlm_engine/assets/heads/packaged"
     assert sorted(os.listdir(site / heads)) == sorted(os.listdir(source / "engine" / heads))
     command = [site / "bin" / "tiltlm", "generate", "The lake", "--niwf", "--json", "--model", model_folder]
     printed = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})

@@ -9,7 +9,7 @@ import tiny
 from batches import records, write_rows
 from tiltlm import NIWF, PPMI, Completion, Engine, Grounded, RowView
 from tiltlm.summaries import Summariser
-from tiltlm_engine.vocabulary import Vocabulary
+from tiltlm_engine.text.vocabulary import Vocabulary
 
 ARTICLE = "The cipher needs a key. The lake is calm. The road runs past the lake."
 

@@ -9,10 +9,10 @@ from transformers import AutoTokenizer
 
 import tiny
 from tiltlm import NIWF, PPMI, BiasControl, LogitBias, Request, RequestError, Scope, corpus_from_texts
-from tiltlm_engine.assets import Assets
-from tiltlm_engine.corpus.context import match_context
-from tiltlm_engine.used_words import UsedWords
-from tiltlm_engine.vocabulary import Vocabulary
+from tiltlm_engine.assets.corpus.context import match_context
+from tiltlm_engine.assets.registry import Assets
+from tiltlm_engine.text.used_words import UsedWords
+from tiltlm_engine.text.vocabulary import Vocabulary
 
 TOKENIZER = tiny.tokenizer()
 CORPUS = corpus_from_texts(tiny.TEXT, TOKENIZER)

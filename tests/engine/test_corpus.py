@@ -15,10 +15,10 @@ from transformers import AutoTokenizer
 
 import tiny
 from tiltlm import NIWF, PPMI, Corpus, RequestError, TiltError, build_corpus, corpus_from_texts
-from tiltlm_engine.corpus import counting, opening
-from tiltlm_engine.corpus.context import match_context
-from tiltlm_engine.corpus.index import ARRAYS
-from tiltlm_engine.vocabulary import Vocabulary
+from tiltlm_engine.assets.corpus import counting, opening
+from tiltlm_engine.assets.corpus.context import match_context
+from tiltlm_engine.assets.corpus.index import ARRAYS
+from tiltlm_engine.text.vocabulary import Vocabulary
 
 ROWS = ["The lake, at last. A café; calm.", 'He said "key"']
 CLEAN = corpus_from_texts(ROWS, tiny.tokenizer())
@@ -144,7 +144,7 @@ def test_a_failed_save_keeps_the_old_index(tmp_path, monkeypatch):
         raise OSError("no space")
 
     CLEAN.save(tmp_path / "index")
-    monkeypatch.setattr("tiltlm_engine.corpus.index.save_file", disk_full)
+    monkeypatch.setattr("tiltlm_engine.assets.corpus.index.save_file", disk_full)
     with pytest.raises(TiltError, match="no space"):
         CLEAN.save(tmp_path / "index")
     assert_same(Corpus.load(tmp_path / "index"), CLEAN)

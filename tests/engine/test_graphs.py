@@ -5,8 +5,8 @@ import torch
 
 import tiny
 from tiltlm import PPLM, Lookahead, Request
-from tiltlm_engine.model import loading
-from tiltlm_engine.model.graphs import Graphs, cuda_recorder, row_bucket
+from tiltlm_engine.models import loading
+from tiltlm_engine.runners.graphs import Graphs, cuda_recorder, row_bucket
 
 DEVICES = [
     pytest.param("cpu", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")),

@@ -10,9 +10,9 @@ from scipy.optimize import minimize
 
 import tiny
 from tiltlm import PPLM, Engine, Head, RequestError, TiltError, train_head
-from tiltlm_engine.heads.features import mean_states
-from tiltlm_engine.heads.fitting import fit, set_aside
-from tiltlm_engine.heads.labelled import read_labelled
+from tiltlm_engine.assets.heads.features import mean_states
+from tiltlm_engine.assets.heads.fitting import fit, set_aside
+from tiltlm_engine.assets.heads.labelled import read_labelled
 
 EXAMPLES = [('It is "calm", and blue', "good"), ("A secret", "bad"), ("The lake", "good")]
 

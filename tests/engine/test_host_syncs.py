@@ -10,8 +10,9 @@ from torch.overrides import TorchFunctionMode
 
 import tiny
 from tiltlm import PPLM, LogitBias, Lookahead, Request, Valence
-from tiltlm_engine.loop import Loop
-from tiltlm_engine.model import graphs, loading
+from tiltlm_engine.core import Loop
+from tiltlm_engine.models import loading
+from tiltlm_engine.runners import graphs
 
 LEXICON, AIM = tiny.lexicon()[0], {"head": tiny.head(), "label": "positive"}
 PLAIN = [
@@ -64,8 +65,8 @@ class Waits(TorchFunctionMode):
 @pytest.mark.parametrize("kinds", [PLAIN, PLAIN + STEERED], ids=["plain", "steered"])
 def test_on_a_device_that_cannot_be_read(monkeypatch, kinds, replayed):
     pytest.importorskip("triton")
-    for part in ("backend", "attention", "update"):
-        module = importlib.import_module(f"tiltlm_kernels.triton_{part}")
+    for part in ("sampling", "attention", "pplm"):
+        module = importlib.import_module(f"tiltlm_kernels.{part}.in_triton")
         for name in [name for name in vars(module) if name.endswith("_kernel")]:
             monkeypatch.setattr(module, name, NoLaunch())
     monkeypatch.setattr(graphs, "_close", lambda *pair: True)

@@ -5,9 +5,9 @@ from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
 
 import tiny
 from tiltlm import PPLM, Lexicon, RequestError, TiltError
-from tiltlm_engine.lexicons.lexicon import embedded_lexicon
-from tiltlm_engine.lexicons.valences import token_valences
-from tiltlm_engine.vocabulary import Vocabulary
+from tiltlm_engine.assets.lexicons.lexicon import embedded_lexicon
+from tiltlm_engine.assets.lexicons.valences import token_valences
+from tiltlm_engine.text.vocabulary import Vocabulary
 
 EXPECTED = {"calm": 0.75, "null": 0.5, "lake": 1.0, "secret": 0.0}
 

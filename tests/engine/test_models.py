@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tiny
 from tiltlm import NIWF, Engine, LogitBias, Request, Scope
-from tiltlm_engine.vocabulary import Vocabulary
+from tiltlm_engine.text.vocabulary import Vocabulary
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 256}

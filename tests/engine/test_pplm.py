@@ -6,12 +6,12 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
+from tiltlm_engine.controls.pplm import losses
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
 from pplm_autograd import OneRow, Settings
 from tiltlm import PPLM, Engine, Head, LogitBias, Request, RequestError
-from tiltlm_engine.pplm import losses
 
 HEAD, OTHER_HEAD = tiny.head(), tiny.head(("a", "b", "c"), seed=1)
 (LEXICON, VALENCE), (OTHER_LEXICON, OTHER_VALENCE) = tiny.lexicon(), tiny.lexicon(1)

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 import tiny
 from tiltlm import PPLM, Request
-from tiltlm_engine.budget import PplmBudget
-from tiltlm_engine.limits import Terms
-from tiltlm_engine.model import promises
+from tiltlm_engine.requests.limits import Terms
+from tiltlm_engine.scheduler import paged as promises
+from tiltlm_engine.scheduler.share import PplmBudget
 
 PAGE_BYTES = 2 * 16 * 2 * 32 * 4
 SLOW = Request("The lake", controls=[PPLM(token_ids=[5], iterations=1)], seed=1, ignore_eos=True, max_tokens=6)

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from tiltlm_engine.text_stream import TextStream
-from tiltlm_engine.vocabulary import Vocabulary
+from tiltlm_engine.text.stream import TextStream
+from tiltlm_engine.text.vocabulary import Vocabulary
 
 VOCABULARIES = [Vocabulary(tiny.tokenizer()), Vocabulary(tiny.sentencepiece_like())]
 texts = st.text("ab \né字🙂", max_size=12)

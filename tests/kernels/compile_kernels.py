@@ -13,9 +13,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tiltlm_kernels import BiasRows, sample, sample_pair, sampling, triton_attention, triton_backend, triton_update
+from tiltlm_kernels import BiasRows, sample, sample_pair, sampling
 from tiltlm_kernels.attention import PAGE
-from tiltlm_kernels.cache_update import Descent, StepSettings
+from tiltlm_kernels.attention import in_triton as triton_attention
+from tiltlm_kernels.pplm import Descent, StepSettings
+from tiltlm_kernels.pplm import in_triton as triton_update
+from tiltlm_kernels.sampling import in_triton as triton_backend
 
 KERNELS = {
     triton_backend: ["scan_kernel", "finish_kernel"],

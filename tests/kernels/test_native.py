@@ -5,7 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import tiny
-from tiltlm_kernels import native_blocks, native_pplm, native_product
+from tiltlm_kernels.layers import in_c as native_blocks
+from tiltlm_kernels.matmul import in_c as native_product
+from tiltlm_kernels.pplm import in_c as native_pplm
 
 hypothesis, st = pytest.importorskip("hypothesis"), pytest.importorskip("hypothesis.strategies")
 pytestmark = tiny.NEEDS_NATIVE
@@ -87,7 +89,7 @@ def test_rotation_is_a_complex_product(dtype):
     ("dtype", "cached"), [(torch.float32,) * 2, (torch.bfloat16, torch.float32), (torch.bfloat16,) * 2]
 )
 @pytest.mark.parametrize(("group", "tried", "dim"), [(1, 1, 64), (3, 2, 64), (2, 3, 10)])
-def test_a_probe_follows_autograd(dtype, cached, group, tried, dim):
+def test_traced_attention_follows_autograd(dtype, cached, group, tried, dim):
     torch.manual_seed(0)
     rows, kv_heads, earlier, heads = 3, 2, 19, 2 * group
     qkv, grad = torch.randn(rows * tried, heads + 4, dim).to(dtype), torch.randn(rows * tried, heads, dim)
@@ -102,7 +104,7 @@ def test_a_probe_follows_autograd(dtype, cached, group, tried, dim):
     exact = exact.transpose(1, 2).flatten(0, 1)
     exact.backward(grad.double())
 
-    out, back = native_pplm.probe(*qkv.split([heads, 2, 2], 1), *caches, hidden, 0.2)
+    out, back = native_pplm.traced_attention(*qkv.split([heads, 2, 2], 1), *caches, hidden, 0.2)
     grads, *descents = back(grad)
     assert_rounded(out, exact.detach(), slack=1e-5)
     assert_rounded(grads, wide.grad, slack=1e-5)

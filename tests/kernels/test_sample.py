@@ -6,7 +6,7 @@ import torch
 
 from sampling_formula import assert_drawn, chi_square_p, dense_bias, distribution, midpoints
 from tiltlm_kernels import BiasRows, sample
-from tiltlm_kernels.torch_scores import add_all_terms_
+from tiltlm_kernels.sampling.torch_scores import add_all_terms_
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on inf and NaN
 

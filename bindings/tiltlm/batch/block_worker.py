@@ -14,9 +14,9 @@ from tiltlm.batch.local import Controls, Fit, check_controls
 from tiltlm.batch.tasks import as_request
 from tiltlm.engine import Engine
 from tiltlm.plugins import import_plugin
-from tiltlm_engine.errors import RequestError, TiltError
-from tiltlm_engine.request import Request
-from tiltlm_engine.results import Completion
+from tiltlm_engine.base.errors import RequestError, TiltError
+from tiltlm_engine.requests.request import Request
+from tiltlm_engine.requests.results import Completion
 
 
 @dataclass(frozen=True)

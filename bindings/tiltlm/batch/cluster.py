@@ -17,10 +17,10 @@ from tiltlm.batch.identity import named_assets
 from tiltlm.batch.local import Controls, Fit
 from tiltlm.batch.tasks import Record, Task
 from tiltlm.engine import DEFAULT_MAX_BATCH
-from tiltlm_engine.assets import Assets
-from tiltlm_engine.errors import RequestError, TiltError
-from tiltlm_engine.model.loading import load_tokenizer
-from tiltlm_engine.vocabulary import Vocabulary
+from tiltlm_engine.assets.registry import Assets
+from tiltlm_engine.base.errors import RequestError, TiltError
+from tiltlm_engine.models.loading import load_tokenizer
+from tiltlm_engine.text.vocabulary import Vocabulary
 
 WINDOW_BYTES = 64 << 20  # of requests a worker, in one dataset. Each window starts its workers anew
 MOST_WINDOW_BYTES = 1 << 30

@@ -5,9 +5,9 @@ import json
 import re
 from typing import Any
 
-from tiltlm_engine import checks
-from tiltlm_engine.errors import RequestError, TiltError
-from tiltlm_engine.request import Request
+from tiltlm_engine.base import checks
+from tiltlm_engine.base.errors import RequestError, TiltError
+from tiltlm_engine.requests.request import Request
 
 FIELDS = {field.name for field in dataclasses.fields(Request)} - {"metadata"}
 WHOLE_FIELDS = ("max_tokens", "min_tokens", "n", "seed", "top_k")

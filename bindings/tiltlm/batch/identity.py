@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tiltlm_engine.assets import KINDS
-from tiltlm_engine.corpus.reading import corpus_files
-from tiltlm_engine.errors import TiltError
-from tiltlm_engine.files import is_safetensors, replacing
+from tiltlm_engine.assets.corpus.reading import corpus_files
+from tiltlm_engine.assets.registry import KINDS
+from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.files import is_safetensors, replacing
 
 FORMAT, FORMAT_VERSION = "tiltlm-batch", 1
 MODEL_FILES = ("config.json", "generation_config.json", "tokenizer*", "chat_template*", "*.safetensors", "*.bin")

@@ -18,7 +18,7 @@ from tiltlm.batch.planning import plan
 from tiltlm.batch.progress import Tally
 from tiltlm.batch.reading import InputRow, Source
 from tiltlm.batch.tasks import Record, Task
-from tiltlm_engine.errors import TiltError
+from tiltlm_engine.base.errors import TiltError
 
 READ_AHEAD = 16  # rows of a pipe
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from tiltlm_engine.errors import TiltError
-from tiltlm_engine.files import replacing
+from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.files import replacing
 
 SYNC_SECONDS = 1.0
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from tiltlm.batch.tasks import Record, Task, as_request
 from tiltlm.engine import Engine
+from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls import BiasControl
-from tiltlm_engine.errors import RequestError
-from tiltlm_engine.request import Request
-from tiltlm_engine.results import Completion
+from tiltlm_engine.requests.request import Request
+from tiltlm_engine.requests.results import Completion
 
 Controls = list[dict[str, Any]]
 Fit = Callable[[Controls, Engine], Controls]  # the flags' controls, as this model can run them

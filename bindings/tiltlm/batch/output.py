@@ -17,7 +17,7 @@ from tiltlm.batch.index import Index
 from tiltlm.batch.journal import Journal, encoded
 from tiltlm.batch.reading import STDIN, InputRow, Source
 from tiltlm.batch.tasks import Record, Task, row_id
-from tiltlm_engine.errors import TiltError
+from tiltlm_engine.base.errors import TiltError
 
 
 class Pipe:

@@ -8,7 +8,7 @@ from tiltlm.batch.index import Index
 from tiltlm.batch.progress import Tally
 from tiltlm.batch.reading import InputRow
 from tiltlm.batch.tasks import BAD_ID, FAILED, SAMPLE, UNREADABLE, Task, error_kind, row_id, with_defaults
-from tiltlm_engine.errors import RequestError
+from tiltlm_engine.base.errors import RequestError
 
 
 def plan(

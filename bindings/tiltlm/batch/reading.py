@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from tiltlm.batch.columns import Columns
-from tiltlm_engine.errors import RequestError, TiltError
-from tiltlm_engine.files import MAX_LINE, READ_ERRORS, decompressed, format_suffix
-from tiltlm_engine.records import HEADER_LINES, JSON_SUFFIXES, find_header, table_records
+from tiltlm_engine.base.errors import RequestError, TiltError
+from tiltlm_engine.base.files import MAX_LINE, READ_ERRORS, decompressed, format_suffix
+from tiltlm_engine.base.records import HEADER_LINES, JSON_SUFFIXES, find_header, table_records
 
 STDIN = Path("-")
 FORMATS = ("jsonl", "csv", "tsv", "lines")

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tiltlm.batch.reading import InputRow
-from tiltlm_engine.errors import RequestError
-from tiltlm_engine.request import Request
-from tiltlm_engine.results import Completion
+from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.requests.request import Request
+from tiltlm_engine.requests.results import Completion
 
 Record = dict[str, Any]
 SAMPLE, FAILED, BAD_ID, UNREADABLE = "sample", "failed", "bad id", "unreadable"

@@ -9,7 +9,7 @@ import numpy as np
 from tiltlm.bench.memory import forget_peak, peak_bytes
 from tiltlm.bench.timing import steps, wait_for
 from tiltlm.engine import Engine
-from tiltlm_engine.request import Request
+from tiltlm_engine.requests.request import Request
 
 PARTS = "model", "controls", "draw", "other"
 

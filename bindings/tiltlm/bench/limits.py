@@ -11,11 +11,11 @@ from torch.overrides import TorchFunctionMode
 
 from tiltlm.bench.timing import steps
 from tiltlm.engine import Engine
-from tiltlm_engine.model.fast_path import FastPath
-from tiltlm_engine.model.graphs import cuda_recorder
-from tiltlm_engine.model.linear import product
-from tiltlm_engine.model.output_head import logit_width
-from tiltlm_engine.request import Request
+from tiltlm_engine.models.output_head import logit_width
+from tiltlm_engine.requests.request import Request
+from tiltlm_engine.runners.fast import FastPath
+from tiltlm_engine.runners.graphs import cuda_recorder
+from tiltlm_kernels.matmul import product
 
 
 class Products(TorchFunctionMode):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tiltlm_engine.model.linear import cpu_has_bfloat16
+from tiltlm_kernels.matmul import cpu_has_bfloat16
 
 PACKAGES = "tiltlm", "torch", "triton", "transformers"
 

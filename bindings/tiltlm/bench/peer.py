@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 
 from tiltlm.bench.timing import Run
 from tiltlm.engine import Engine
-from tiltlm_engine.request import Request
+from tiltlm_engine.requests.request import Request
 
 
 class _Clock:

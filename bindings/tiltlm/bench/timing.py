@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from tiltlm.engine import Engine
-from tiltlm_engine.request import Request
-from tiltlm_engine.results import Chunk
+from tiltlm_engine.requests.request import Request
+from tiltlm_engine.requests.results import Chunk
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tiltlm.engine import Engine
-from tiltlm_engine.request import Request
+from tiltlm_engine.requests.request import Request
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import typer
 
 from tiltlm.cli import batch, bench, corpus, evaluate, explain, generate, head, serve, summarize
 from tiltlm.cli.terminal import printable, start_logging
-from tiltlm_engine.errors import TiltError
+from tiltlm_engine.base.errors import TiltError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(generate.generate)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from tiltlm.cli.bags import bag_words
-from tiltlm_engine.errors import TiltError
+from tiltlm_engine.base.errors import TiltError
 
 if TYPE_CHECKING:
     from tiltlm.engine import Engine
@@ -71,7 +71,7 @@ class AttributeFlags:
 
     def fitted(self, controls: list[dict[str, Any]], engine: "Engine") -> list[dict[str, Any]]:
         """On a model that has no head, a bare --sentiment takes valence in place of look-ahead."""
-        from tiltlm_engine.heads.sentiment import packaged_head
+        from tiltlm_engine.assets.heads.sentiment import packaged_head
 
         model = engine._loop.assets.model
         if self != AttributeFlags(self.sentiment) or not self.sentiment or (model and packaged_head(model)):

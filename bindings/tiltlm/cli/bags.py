@@ -5,8 +5,8 @@ import logging
 import re
 from pathlib import Path
 
-from tiltlm_engine.files import filled_lines, format_suffix
-from tiltlm_engine.records import HEADER_LINES, places_named
+from tiltlm_engine.base.files import filled_lines, format_suffix
+from tiltlm_engine.base.records import HEADER_LINES, places_named
 
 HEADERS = ("word", "words", "term", "terms")
 

@@ -15,7 +15,7 @@ from typer import Argument, Option
 from tiltlm.cli.attribute_flags import AttributeFlags
 from tiltlm.cli.flags import ControlFlags, EngineFlags, SamplingFlags, with_flag_groups
 from tiltlm.cli.terminal import errors, printable, watching
-from tiltlm_engine.errors import TiltError
+from tiltlm_engine.base.errors import TiltError
 
 if TYPE_CHECKING:
     from tiltlm.batch.job import Runner
@@ -88,7 +88,7 @@ def batch(
 
 def _source(path: Path, job: JobFlags) -> "Source":
     from tiltlm.batch.reading import FORMATS, STDIN, Source
-    from tiltlm_engine import checks
+    from tiltlm_engine.base import checks
 
     if path != STDIN and not path.exists():
         raise TiltError(f"{path} does not exist")
@@ -100,7 +100,7 @@ def _source(path: Path, job: JobFlags) -> "Source":
 
 
 def _defaults(sampling: SamplingFlags, steering: ControlFlags, attribute: AttributeFlags) -> dict[str, Any]:
-    from tiltlm_engine.request import Request
+    from tiltlm_engine.requests.request import Request
 
     defaults = {**sampling.fields(), "controls": steering.controls(attribute)}
     Request.from_dict({**defaults, "prompt": ""})  # a bad flag is the user's mistake, not every row's

@@ -13,7 +13,7 @@ from tiltlm.cli.attribute_flags import AttributeFlags
 from tiltlm.cli.bench_table import bench_lines
 from tiltlm.cli.flags import AsJson, ControlFlags, EngineFlags, check_plot, quiet_loading, with_flag_groups
 from tiltlm.cli.terminal import printable, progress_bar
-from tiltlm_engine.errors import TiltError
+from tiltlm_engine.base.errors import TiltError
 
 if TYPE_CHECKING:
     from tiltlm.engine import Engine
@@ -44,7 +44,7 @@ def bench(
     from tiltlm.bench.machine import describe_machine
     from tiltlm.bench.measuring import measure
     from tiltlm.bench.workload import Workload
-    from tiltlm_engine.request import Request
+    from tiltlm_engine.requests.request import Request
     from tiltlm_kernels import native
     from tiltlm_kernels.backends import backend_name
 
@@ -88,7 +88,7 @@ def _sizes(flag: str, text: str, least: int) -> list[int]:
 
 
 def _with_real_weights(flags: EngineFlags) -> tuple["Engine", Callable[[], Any]]:
-    from tiltlm_engine.model.loading import load_model
+    from tiltlm_engine.models.loading import load_model
 
     engine = flags.load()
     return engine, lambda: load_model(flags.model, engine.dtype).to(engine.device)
@@ -97,7 +97,7 @@ def _with_real_weights(flags: EngineFlags) -> tuple["Engine", Callable[[], Any]]
 def _with_random_weights(flags: EngineFlags) -> tuple["Engine", Callable[[], Any]]:
     from tiltlm.bench.random_models import made_up_tokenizer, random_model
     from tiltlm.engine import Engine
-    from tiltlm_engine.model.loading import choose_device, choose_dtype
+    from tiltlm_engine.models.loading import choose_device, choose_dtype
 
     quiet_loading()
     device = choose_device(flags.device)

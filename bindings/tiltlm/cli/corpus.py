@@ -9,8 +9,8 @@ from typer import Argument, Option
 
 from tiltlm.cli.flags import DEFAULT_MODEL, AsJson, Model
 from tiltlm.cli.terminal import errors, printable, progress_bar
-from tiltlm_engine.errors import TiltError
-from tiltlm_engine.files import is_safetensors
+from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.files import is_safetensors
 
 app = typer.Typer(help="Count a corpus, and look into it.", rich_markup_mode=None)
 
@@ -27,10 +27,10 @@ def build(
     ] = "text",
 ) -> None:
     """Count a corpus once, with a model's tokenizer."""
-    from tiltlm_engine.corpus.counting import count_files
-    from tiltlm_engine.corpus.reading import corpus_files
-    from tiltlm_engine.model.loading import load_tokenizer
-    from tiltlm_engine.vocabulary import Vocabulary
+    from tiltlm_engine.assets.corpus.counting import count_files
+    from tiltlm_engine.assets.corpus.reading import corpus_files
+    from tiltlm_engine.models.loading import load_tokenizer
+    from tiltlm_engine.text.vocabulary import Vocabulary
 
     size = sum(file.stat().st_size for file in corpus_files(paths)[0])
     if not output.parent.is_dir():
@@ -58,12 +58,12 @@ def top(
     as_json: AsJson = False,
 ) -> None:
     """List the tokens that PPMI favours most for a context, and the forms of it that were matched."""
-    from tiltlm_engine.assets import Assets
+    from tiltlm_engine.assets.corpus.context import match_context
+    from tiltlm_engine.assets.corpus.index import Corpus
+    from tiltlm_engine.assets.registry import Assets
     from tiltlm_engine.controls.ppmi import PPMI, ppmi_scores
-    from tiltlm_engine.corpus.context import match_context
-    from tiltlm_engine.corpus.index import Corpus
-    from tiltlm_engine.model.loading import load_tokenizer
-    from tiltlm_engine.vocabulary import Vocabulary
+    from tiltlm_engine.models.loading import load_tokenizer
+    from tiltlm_engine.text.vocabulary import Vocabulary
 
     phrases = (words or []) + (context or [])
     control = PPMI(source, phrases, variants=variants, min_count=min_count, include_context=include_context)

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from tiltlm.cli.flags import AsJson, Device, quiet_loading, renamings, with_flag_groups
 from tiltlm.cli.reports import evaluation_lines, rating_lines
 from tiltlm.cli.terminal import errors, printable, progress_bar
-from tiltlm_engine.errors import TiltError
+from tiltlm_engine.base.errors import TiltError
 
 
 @dataclass

@@ -26,8 +26,8 @@ def explain(
 ) -> None:
     """Show how each control moves the next token's log-probabilities. With no control, NIWF is shown."""
     from tiltlm import explanation
-    from tiltlm_engine import checks
-    from tiltlm_engine.request import Request
+    from tiltlm_engine.base import checks
+    from tiltlm_engine.requests.request import Request
 
     given = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
     controls = steering.controls(attribute) or [{"type": "niwf"}]

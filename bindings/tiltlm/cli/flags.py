@@ -15,7 +15,7 @@ from typer import Option
 
 from tiltlm.cli.attribute_flags import AttributeFlags
 from tiltlm.plugins import import_plugin
-from tiltlm_engine.errors import TiltError
+from tiltlm_engine.base.errors import TiltError
 
 if TYPE_CHECKING:
     from tiltlm.engine import Engine

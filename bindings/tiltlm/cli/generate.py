@@ -10,7 +10,7 @@ from typer import Argument, Option
 from tiltlm.cli.attribute_flags import AttributeFlags
 from tiltlm.cli.flags import ControlFlags, EngineFlags, SamplingFlags, with_flag_groups
 from tiltlm.cli.samples import pieces, show
-from tiltlm_engine.errors import TiltError
+from tiltlm_engine.base.errors import TiltError
 
 
 @with_flag_groups
@@ -25,7 +25,7 @@ def generate(
     as_json: Annotated[bool, Option("--json", help="Print one JSON record a sample.")] = False,
 ) -> None:
     """Print steered text."""
-    from tiltlm_engine.request import Request, unsteered
+    from tiltlm_engine.requests.request import Request, unsteered
 
     controls = steering.controls(attribute)
     if compare and not controls:

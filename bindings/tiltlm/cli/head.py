@@ -12,11 +12,11 @@ from typer import Argument, Option
 
 from tiltlm.cli.flags import AsJson, EngineFlags, renamings, with_flag_groups
 from tiltlm.cli.terminal import printable, progress_bar
-from tiltlm_engine.errors import TiltError
-from tiltlm_engine.files import filled_lines
+from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.files import filled_lines
 
 if TYPE_CHECKING:
-    from tiltlm_engine.heads.head import Head
+    from tiltlm_engine.assets.heads.head import Head
 
 app = typer.Typer(help="Train a head that steers toward an attribute, and look into one.", rich_markup_mode=None)
 
@@ -28,7 +28,7 @@ class DataFlags:
     rename: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Rename or merge labels. Repeatable.")] = None
 
     def read(self, sources: list[str]) -> list[tuple[str, str]]:
-        from tiltlm_engine.heads.labelled import read_labelled
+        from tiltlm_engine.assets.heads.labelled import read_labelled
 
         examples = []
         for source in sources:
@@ -72,10 +72,10 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Fit a head for a model, and report its accuracy on held-out text."""
+    from tiltlm.evaluation.classifier import Classifier
     from tiltlm.heads import train_head, trainable
     from tiltlm.self_labelled import OPENINGS, label_samples, write_samples
-    from tiltlm_engine.classifier import Classifier
-    from tiltlm_engine.heads.training import check_labels, one_spelling
+    from tiltlm_engine.assets.heads.training import check_labels, one_spelling
 
     if bool(sources) == bool(own.classifier):
         raise TiltError("give either labelled DATA or --classifier NAME")
@@ -109,13 +109,13 @@ def train(
 @app.command()
 def show(path: Annotated[Path, Argument(metavar="HEAD")], as_json: AsJson = False) -> None:
     """Print a head's model, labels and held-out accuracy."""
-    from tiltlm_engine.heads.head import Head
+    from tiltlm_engine.assets.heads.head import Head
 
     _describe(Head.load(path), as_json)
 
 
 def _check_output(output: Path) -> None:
-    from tiltlm_engine.heads.head import Head
+    from tiltlm_engine.assets.heads.head import Head
 
     if not output.parent.is_dir():
         raise TiltError(f"the folder {output.parent} does not exist")

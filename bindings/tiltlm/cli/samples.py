@@ -9,14 +9,14 @@ from rich.text import Text
 from tiltlm.cli.terminal import printable
 
 if TYPE_CHECKING:
-    from tiltlm_engine.results import Completion
-    from tiltlm_engine.vocabulary import Vocabulary
+    from tiltlm_engine.requests.results import Completion
+    from tiltlm_engine.text.vocabulary import Vocabulary
 
 Piece = tuple[str, bool]  # text, and whether it is a changed word
 
 
 def pieces(sample: "Completion", vocabulary: "Vocabulary", chat: bool) -> list[Piece]:
-    from tiltlm_engine.text_stream import TextStream
+    from tiltlm_engine.text.stream import TextStream
 
     if not sample.trace:
         return [(sample.text, False)]

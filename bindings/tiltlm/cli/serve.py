@@ -13,8 +13,8 @@ from typer import Option
 
 from tiltlm.cli.flags import EngineFlags, Plugins, with_flag_groups
 from tiltlm.plugins import import_plugin
-from tiltlm_engine.errors import TiltError
-from tiltlm_engine.files import MAX_LINE
+from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.files import MAX_LINE
 
 NAMED = "NAME=PATH"
 

@@ -9,8 +9,8 @@ from typer import Argument, Option
 
 from tiltlm.cli.flags import AsJson, EngineFlags, Model, given_flags, quiet_loading, with_flag_groups
 from tiltlm.cli.samples import show
-from tiltlm_engine.errors import TiltError
-from tiltlm_engine.files import MAX_LINE, text_lines
+from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.files import MAX_LINE, text_lines
 
 
 @dataclass

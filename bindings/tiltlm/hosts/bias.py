@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tiltlm_engine import checks
-from tiltlm_engine.assets import Assets
-from tiltlm_engine.bias_rows import BiasMaker
-from tiltlm_engine.bias_state import BiasState
-from tiltlm_engine.bias_table import BiasTable
+from tiltlm_engine.assets.registry import Assets
+from tiltlm_engine.base import checks
+from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls import BiasControl, Scope, as_control
 from tiltlm_engine.controls.base import ModelControl
-from tiltlm_engine.errors import RequestError
-from tiltlm_engine.model.output_head import logit_width
-from tiltlm_engine.request import MAX_CONTROLS
-from tiltlm_engine.vocabulary import Vocabulary
-from tiltlm_kernels.torch_scores import biased_scores
+from tiltlm_engine.controls.bias_rows import BiasMaker
+from tiltlm_engine.models.output_head import logit_width
+from tiltlm_engine.requests.bias_state import BiasState
+from tiltlm_engine.requests.request import MAX_CONTROLS
+from tiltlm_engine.sampler.bias_table import BiasTable
+from tiltlm_engine.text.vocabulary import Vocabulary
+from tiltlm_kernels.sampling.torch_scores import biased_scores
 from tiltlm_kernels.transfer import upload
 
 

@@ -11,14 +11,14 @@ from typing import Any
 
 from tiltlm.hosts.bias import HostedBias, bias_controls
 from tiltlm.plugins import import_plugin
-from tiltlm_engine import checks
-from tiltlm_engine.bias_rows import REMEMBERED_ROWS
-from tiltlm_engine.bias_state import BiasState
+from tiltlm_engine.assets.corpus.context import match_context
+from tiltlm_engine.assets.corpus.index import Corpus
+from tiltlm_engine.base import checks
+from tiltlm_engine.base.errors import RequestError, TiltError
+from tiltlm_engine.base.files import is_safetensors
 from tiltlm_engine.controls import NIWF, PPMI, BiasControl, Valence
-from tiltlm_engine.corpus.context import match_context
-from tiltlm_engine.corpus.index import Corpus
-from tiltlm_engine.errors import RequestError, TiltError
-from tiltlm_engine.files import is_safetensors
+from tiltlm_engine.controls.bias_rows import REMEMBERED_ROWS
+from tiltlm_engine.requests.bias_state import BiasState
 
 
 @dataclass(frozen=True)

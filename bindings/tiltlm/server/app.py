@@ -16,9 +16,9 @@ from tiltlm.server.errors import error_response, json_response
 from tiltlm.server.exchange import Exchange
 from tiltlm.server.metrics import Metrics
 from tiltlm.server.service import Limits, Service
-from tiltlm_engine.errors import RequestError
-from tiltlm_engine.files import MAX_LINE
-from tiltlm_engine.heads.sentiment import packaged_head
+from tiltlm_engine.assets.heads.sentiment import packaged_head
+from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.base.files import MAX_LINE
 
 PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"

@@ -5,10 +5,10 @@ import reprlib
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tiltlm_engine import checks
+from tiltlm_engine.base import checks
+from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls import LogitBias
-from tiltlm_engine.errors import RequestError
-from tiltlm_engine.request import MAX_LOGPROBS, MAX_SAMPLES, Request, model_control
+from tiltlm_engine.requests.request import MAX_LOGPROBS, MAX_SAMPLES, Request, model_control
 
 COMPLETION_TOKENS = 16
 METADATA_BRACKETS = 256  # it is written back, which deep nesting would not survive

@@ -5,7 +5,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from tiltlm_engine.errors import RequestError
+from tiltlm_engine.base.errors import RequestError
 
 STATUSES = {  # by code; any other is the client's mistake, and gets 400
     "invalid_api_key": 401,

@@ -14,9 +14,9 @@ from tiltlm.server.bodies import Call, read_call
 from tiltlm.server.errors import error_body, error_response, json_response
 from tiltlm.server.replies import Reply, event
 from tiltlm.server.service import Service
-from tiltlm_engine.errors import RequestError
-from tiltlm_engine.limits import Terms
-from tiltlm_engine.results import Chunk
+from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.requests.limits import Terms
+from tiltlm_engine.requests.results import Chunk
 
 LARGE_BODY = 1 << 16  # bytes; checking a larger one would hold up the other streams
 WRITES_A_SECOND = 400  # over all streams. Each takes a core from the decoding loop for a moment

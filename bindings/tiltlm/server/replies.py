@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tiltlm.server.bodies import Call
-from tiltlm_engine.job import Job
-from tiltlm_engine.results import Chunk, Completion
+from tiltlm_engine.requests.prepared import Job
+from tiltlm_engine.requests.results import Chunk, Completion
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
 DONE = b"data: [DONE]\n\n"

@@ -9,9 +9,9 @@ from starlette.datastructures import Headers
 
 from tiltlm.async_engine import AsyncEngine
 from tiltlm.server.metrics import Metrics
-from tiltlm_engine import checks
-from tiltlm_engine.errors import RequestError
-from tiltlm_engine.files import MAX_LINE
+from tiltlm_engine.base import checks
+from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.base.files import MAX_LINE
 
 
 @dataclass(frozen=True, kw_only=True)

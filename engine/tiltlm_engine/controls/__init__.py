@@ -3,9 +3,9 @@
 from tiltlm_engine.controls.base import BiasControl, Control, RowView, Scope, StepControl, as_control, register_control
 from tiltlm_engine.controls.grounded import Grounded
 from tiltlm_engine.controls.logit_bias import LogitBias
-from tiltlm_engine.controls.lookahead import Lookahead
+from tiltlm_engine.controls.lookahead.control import Lookahead
 from tiltlm_engine.controls.niwf import NIWF
-from tiltlm_engine.controls.pplm import PPLM
+from tiltlm_engine.controls.pplm.control import PPLM
 from tiltlm_engine.controls.ppmi import PPMI
 from tiltlm_engine.controls.valence import Valence
 

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from tiltlm_engine import checks
-from tiltlm_engine.assets import Assets
-from tiltlm_engine.errors import RequestError
-from tiltlm_engine.heads.head import Aim
-from tiltlm_engine.vocabulary import Vocabulary
+from tiltlm_engine.assets.heads.head import Aim
+from tiltlm_engine.assets.registry import Assets
+from tiltlm_engine.base import checks
+from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.text.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)

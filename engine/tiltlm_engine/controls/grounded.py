@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tiltlm_engine import checks
+from tiltlm_engine.base import checks
 from tiltlm_engine.controls.base import RowView, Scope, StepControl, register_control
-from tiltlm_engine.vocabulary import Vocabulary
+from tiltlm_engine.text.vocabulary import Vocabulary
 
 CONTEXT = 3  # tokens
 START = -1  # stands before each sentence

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tiltlm_engine import checks
+from tiltlm_engine.base import checks
+from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.base import BiasControl, Scope, register_control
-from tiltlm_engine.errors import RequestError
 
 
 @register_control("logit_bias")

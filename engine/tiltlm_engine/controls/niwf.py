@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tiltlm_engine import checks
-from tiltlm_engine.assets import CorpusSource, check_source
+from tiltlm_engine.assets.registry import CorpusSource, check_source
+from tiltlm_engine.assets.word_frequencies import whole_word_frequencies
+from tiltlm_engine.base import checks
 from tiltlm_engine.controls.base import BiasControl, Scope, register_control
-from tiltlm_engine.word_frequencies import whole_word_frequencies
 
 DEFAULT_K = {"log": 15_000.0, "additive": 100.0}
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tiltlm_engine import checks
-from tiltlm_engine.assets import CorpusSource, check_source
+from tiltlm_engine.assets.corpus.context import Match, match_context
+from tiltlm_engine.assets.corpus.index import Corpus
+from tiltlm_engine.assets.registry import CorpusSource, check_source
+from tiltlm_engine.base import checks
 from tiltlm_engine.controls.base import BiasControl, Scope, register_control
-from tiltlm_engine.corpus.context import Match, match_context
-from tiltlm_engine.corpus.index import Corpus
-from tiltlm_engine.vocabulary import Vocabulary
+from tiltlm_engine.text.vocabulary import Vocabulary
 
 MAX_CONTEXTS = 256
 

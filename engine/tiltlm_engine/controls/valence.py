@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tiltlm_engine import checks
-from tiltlm_engine.assets import LexiconSource, check_source
+from tiltlm_engine.assets.lexicons.valences import DIRECTIONS, NEUTRAL
+from tiltlm_engine.assets.registry import LexiconSource, check_source
+from tiltlm_engine.base import checks
 from tiltlm_engine.controls.base import BiasControl, Scope, register_control
-from tiltlm_engine.lexicons.valences import DIRECTIONS, NEUTRAL
 
 FULL_LEAN = 0.3  # a word this far from neutral gets the whole bias
 OPPOSED = 4.0  # avoiding a word costs the text less fluency than bringing one in

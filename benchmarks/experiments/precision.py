@@ -1,0 +1,78 @@
+"""What 16 bits cost: the KL divergence of the next token's distribution from transformers' in float32, on real text.
+
+python benchmarks/experiments/precision.py TEXT
+"""
+
+import argparse
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from sentiment_report import markdown
+from tiltlm import Engine, Request, StepControl
+from tiltlm_engine.base.files import filled_lines
+from tiltlm_engine.models.loading import load_model
+
+MODELS = ["openai-community/gpt2", "openai-community/gpt2-medium", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+
+
+@dataclass(frozen=True, eq=False)
+class Follow(StepControl):
+    """Makes the engine decode a text, and keeps each step's logits."""
+
+    tokens: list[int]
+    seen: list[torch.Tensor] = field(default_factory=list)
+
+    def adjust(self, logits, rows):
+        self.seen.append(logits[0].cpu())
+        forced = torch.full_like(logits, -torch.inf)
+        forced[0, self.tokens[len(self.seen)]] = 0
+        return forced
+
+
+def engine_logits(engine, passages):
+    follows = [Follow(tokens) for tokens in passages.tolist()]
+    length = passages.shape[1] - 1
+    engine.generate([Request(x.tokens[:1], controls=[x], max_tokens=length, ignore_eos=True) for x in follows])
+    return [torch.stack(follow.seen) for follow in follows]
+
+
+def transformers_logits(name, dtype, passages):
+    model = load_model(name, dtype)
+    return [model(tokens[None, :-1]).logits[0] for tokens in passages]
+
+
+def distance(exact, rounded):
+    divergences, same = [], []
+    for one, other in zip(exact, rounded, strict=True):
+        p, q = one[:, : other.shape[1]].double().log_softmax(1), other.double().log_softmax(1)
+        divergences.append((p.exp() * (p - q)).sum(1))
+        same.append(p.argmax(1) == q.argmax(1))
+    divergences, same = torch.cat(divergences), torch.cat(same).float()
+    return [f"{divergences.mean():.2g}", f"{divergences.quantile(0.99):.2g}", f"{same.mean():.1%}"]
+
+
+@torch.inference_mode()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--passages", type=int, default=16, help="of 128 tokens, from the start of the text")
+    options, rows = parser.parse_args(), []
+    text, wanted = " ".join(filled_lines(options.text)), options.passages * 128
+    for name in options.models:
+        with Engine(name, dtype=options.dtype) as engine:
+            tokens = engine.tokenizer.encode(text[: wanted * 20], verbose=False)[:wanted]
+            if len(tokens) < wanted:
+                parser.error(f"the text has {len(tokens)} tokens, and {wanted} are needed")
+            passages = torch.tensor(tokens).view(-1, 128)
+            exact = transformers_logits(name, torch.float32, passages)
+            rows.append([name, "tiltlm", *distance(exact, engine_logits(engine, passages))])
+            rows.append([name, "transformers", *distance(exact, transformers_logits(name, engine.dtype, passages))])
+    print(markdown(["Model", f"In {options.dtype}", "KL, mean", "99th percentile", "Same likeliest token"], rows))
+
+
+if __name__ == "__main__":
+    main()

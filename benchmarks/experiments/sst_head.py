@@ -1,0 +1,36 @@
+"""How often a head gives SST-5's sentences that are not neutral the right polarity.
+
+    tiltlm head train sst_train.txt -o sst.safetensors --model openai-community/gpt2-medium --test sst_dev.txt
+    python benchmarks/experiments/sst_head.py sst.safetensors sst_dev.txt
+
+The labels run from 1, very negative, to 5.
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from tiltlm import Engine, Head
+from tiltlm.heads import trainable
+from tiltlm_engine.assets.heads import training
+from tiltlm_engine.assets.heads.labelled import read_labelled
+
+
+def main(head_file, sentences):
+    head = Head.load(head_file)
+    assert head.labels == tuple("12345"), head.labels
+    texts, labels = zip(*((text, label) for text, label in read_labelled(Path(sentences)) if label != "3"), strict=True)
+    engine, positive = Engine(head.model, dtype="float32"), torch.tensor([label > "3" for label in labels])
+    ids = training.tokenise(texts, engine._loop.vocabulary, engine._loop.positions)
+    shares = (training.mean_states(trainable(engine)[0], ids, lambda tokens: None) @ head.weight.T + head.bias).softmax(
+        1
+    )
+    by_side = (shares[:, 3:].sum(1) > shares[:, :2].sum(1)) == positive
+    by_class = torch.where(positive, shares.argmax(1) > 2, shares.argmax(1) < 2)
+    print(f"{len(texts)} sentences. The likelier side is right on {by_side.float().mean():.1%}.")
+    print(f"The likeliest class, with neutral as a miss, is right on {by_class.float().mean():.1%}.")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

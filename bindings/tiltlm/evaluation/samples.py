@@ -1,0 +1,78 @@
+"""The samples to measure, from a batch's output or from completions."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.files import text_lines
+from tiltlm_engine.base.records import json_records
+from tiltlm_engine.requests.results import Completion
+
+Source = str | os.PathLike[str] | Iterable[Completion | Mapping[str, Any]]
+PAIRED_SHARE = 0.9  # of each set; the rest may have failed on one side
+
+
+@dataclass(frozen=True)
+class Sample:
+    key: tuple[str, str]  # its id and index
+    prompt: str
+    text: str
+    tokens: tuple[int | str, ...]  # words, where the record has no token ids
+    label: str | None  # the class that it should have
+
+
+@dataclass(frozen=True)
+class SampleSet:
+    name: str
+    samples: list[Sample]
+    failed: int
+
+
+def read_samples(source: Source, name: str) -> SampleSet:
+    """`name` is for a source that is no file."""
+    if not isinstance(source, str | os.PathLike):
+        records = (record.to_dict() if isinstance(record, Completion) else record for record in source)
+        return _collect(name, enumerate(records, 1))
+    with text_lines(Path(source)) as lines:
+        return _collect(os.fspath(source), json_records(lines))
+
+
+def read_sets(sources: Iterable[Source]) -> list[SampleSet]:
+    return [read_samples(source, f"set {number}") for number, source in enumerate(sources, 1)]
+
+
+def pair_up(one: SampleSet, other: SampleSet) -> list[tuple[int, int]]:
+    """The places of samples with the same id, index and prompt, and no other label; none if too few have a partner."""
+    places = [{(x.key, x.prompt): place for place, x in enumerate(own.samples)} for own in (one, other)]
+    pairs = [(place, places[1][key]) for key, place in places[0].items() if key in places[1]]
+    pairs = [(a, b) for a, b in pairs if len({one.samples[a].label, other.samples[b].label} - {None}) < 2]
+    return pairs if len(pairs) >= PAIRED_SHARE * max(len(one.samples), len(other.samples)) else []
+
+
+def _collect(name: str, records: Iterable[tuple[int, Any]]) -> SampleSet:
+    samples, failed = [], 0
+    for number, record in records:
+        if isinstance(record, Mapping) and record.get("error"):
+            failed += 1
+        else:
+            samples.append(_sample(number, record))
+    if not samples:
+        raise TiltError(f"there is no sample to measure{f', only {failed} failures' if failed else ''}")
+    return SampleSet(name, samples, failed)
+
+
+def _sample(number: int, record: Any) -> Sample:
+    if not isinstance(record, Mapping) or not isinstance(record.get("text"), str):
+        raise TiltError(f'line {number} has no "text"; the input is the output of `tiltlm batch`')
+    prompt, ids, metadata = record.get("prompt") or "", record.get("token_ids") or [], record.get("metadata")
+    if not (isinstance(prompt, str) and isinstance(ids, list) and all(isinstance(token, int) for token in ids)):
+        raise TiltError(f'line {number}: "prompt" must be text, and "token_ids" a list of numbers')
+    holders = [record, metadata] if isinstance(metadata, Mapping) else [record]
+    labels = (holder.get(key) for holder in holders for key in ("target", "label"))
+    label = next((str(label).lower() for label in labels if label is not None), None)
+    prompt, text = (part.encode(errors="replace").decode() for part in (prompt, record["text"]))
+    key = str(record.get("id", number)), str(record.get("index", 0))
+    return Sample(key, prompt, text, tuple(ids or text.split()), label)

@@ -1,0 +1,1 @@
+"""What controls steer by: corpora, lexicons and heads, and their files."""

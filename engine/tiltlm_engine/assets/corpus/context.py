@@ -1,0 +1,82 @@
+"""Finds the sentences that hold a context's words and phrases, and their variants."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tiltlm_engine.assets.corpus.counting import split_words
+from tiltlm_engine.assets.corpus.index import Corpus
+from tiltlm_engine.assets.corpus.variants import is_surely_related, spelling_variants
+from tiltlm_engine.base.errors import RequestError
+
+NEARBY = 5  # sentences
+MIN_LIFT = 3
+
+
+@dataclass(frozen=True)
+class Match:
+    sentences: np.ndarray  # ascending
+    forms: dict[str, int]  # each spelling that was taken, with its number of sentences
+
+
+def match_context(corpus: Corpus, context: Sequence[str], variants: bool) -> Match:
+    found: dict[str, np.ndarray] = {}
+    missing = []
+    for phrase in context:
+        words = split_words(phrase)
+        forms = _occurrences(corpus, [spelling_variants(word) if variants else {word} for word in words])
+        if len(words) == 1:  # in a phrase, the other words vouch for a variant
+            forms = _related(corpus, words[0], forms)
+        found |= forms
+        if not forms:
+            missing.append(repr(phrase))
+    if not found:
+        raise RequestError("context", f"the context {', '.join(missing)} occurs nowhere in the corpus")
+    if missing:
+        logging.getLogger("tiltlm").warning("part of the context occurs nowhere in the corpus: %s", ", ".join(missing))
+    counts = {form: len(found[form]) for form in sorted(found, key=lambda form: (-len(found[form]), form))}
+    return Match(np.unique(np.concatenate(list(found.values()))), counts)
+
+
+def _occurrences(corpus: Corpus, choices: list[set[str]]) -> dict[str, np.ndarray]:
+    """The sentences of each run of words that takes one word from each set of `choices`, in order."""
+    if not choices:
+        return {}
+    spelling: dict[int, str] = {}
+    for offset, words in enumerate(choices):
+        known = {corpus.word_ids[word]: word for word in words if word in corpus.word_ids}
+        spelling |= known
+        allowed = np.zeros(len(corpus.word_ids), bool)
+        allowed[list(known)] = True
+        if offset == 0:
+            starts = np.flatnonzero(allowed[corpus.words])
+            sentences = np.searchsorted(corpus.word_offsets, starts, side="right") - 1
+            keep = starts + len(choices) <= corpus.word_offsets[sentences + 1]
+        else:
+            keep = allowed[corpus.words[starts + offset]]
+        starts, sentences = starts[keep], sentences[keep]
+        if not len(starts):
+            return {}
+
+    runs = corpus.words[starts[:, None] + np.arange(len(choices))]
+    forms = {}
+    while len(runs):
+        same = (runs == runs[0]).all(1)
+        forms[" ".join(spelling[word] for word in runs[0])] = np.unique(sentences[same])
+        runs, sentences = runs[~same], sentences[~same]
+    return forms
+
+
+def _related(corpus: Corpus, word: str, forms: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Spelling alone would join "policy" and "police", so a doubtful form must also stand near the word."""
+    sure = [form for form in forms if is_surely_related(word, form)]
+    if not sure:
+        return forms
+    near = np.zeros(corpus.sentences, bool)
+    anchors = np.concatenate([forms[form] for form in sure])
+    for distance in range(-NEARBY, NEARBY + 1):
+        near[(anchors + distance).clip(0, corpus.sentences - 1)] = True
+    needed = min(MIN_LIFT * near.mean(), 0.5)
+    return {form: held for form, held in forms.items() if form in sure or near[held].mean() >= needed}

@@ -1,0 +1,88 @@
+"""A counted corpus, and its file. docs/corpora.md describes the format."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from tiltlm_engine.assets.corpus.ragged import gather
+from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.files import replacing
+from tiltlm_engine.text.vocabulary import Vocabulary
+
+FORMAT, FORMAT_VERSION = "tiltlm-corpus", 1
+ARRAYS = ("token_counts", "token_sentences", "tokens", "token_offsets", "words", "word_offsets", "word_text")
+BLOCK = 1 << 14  # sentences gathered at a time
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Corpus:
+    """Counts over sentences, for one tokenizer. It answers any context without the text."""
+
+    tokenizer_name: str
+    tokenizer_fingerprint: str
+    token_counts: np.ndarray  # [V] occurrences
+    token_sentences: np.ndarray  # [V] sentences that hold the token
+    tokens: np.ndarray  # each sentence's distinct tokens, end to end
+    token_offsets: np.ndarray  # [sentences + 1]
+    words: np.ndarray  # each sentence's words in order, end to end
+    word_offsets: np.ndarray  # [sentences + 1]
+    word_text: np.ndarray  # UTF-8, a line for each word id
+
+    def __repr__(self) -> str:
+        return f"Corpus({self.sentences:,} sentences, for {self.tokenizer_name})"
+
+    @property
+    def sentences(self) -> int:
+        return len(self.token_offsets) - 1
+
+    @cached_property
+    def word_ids(self) -> dict[str, int]:
+        return {word: number for number, word in enumerate(self.word_text.tobytes().decode().split("\n"))}
+
+    def sentences_holding_tokens(self, sentences: np.ndarray) -> np.ndarray:
+        """[V]: how many of these sentences hold each token."""
+        counts = np.zeros(len(self.token_counts), np.int64)
+        for first in range(0, len(sentences), BLOCK):
+            held, _ = gather(self.tokens, self.token_offsets, sentences[first : first + BLOCK])
+            counts += np.bincount(held, minlength=len(counts))
+        return counts
+
+    def check_tokenizer(self, vocabulary: Vocabulary) -> None:
+        if self.tokenizer_fingerprint != vocabulary.fingerprint:
+            raise TiltError(
+                f"the corpus was counted with the tokenizer of {self.tokenizer_name or 'another model'}, which is not "
+                f"that of {vocabulary.tokenizer.name_or_path or 'this model'}; build it again with this --model"
+            )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the index atomically."""
+        metadata = {
+            "format": FORMAT,
+            "format_version": str(FORMAT_VERSION),
+            "tokenizer_name": self.tokenizer_name,
+            "tokenizer_fingerprint": self.tokenizer_fingerprint,
+        }
+        try:
+            with replacing(Path(path)) as draft:
+                save_file({name: getattr(self, name) for name in ARRAYS}, draft, metadata)
+        except (OSError, SafetensorError) as error:
+            raise TiltError(f"cannot write {path}: {error}") from None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Corpus":
+        try:
+            with safe_open(path, "numpy") as file:
+                metadata = file.metadata() or {}
+                if metadata.get("format") != FORMAT:
+                    raise TiltError(f"{path} is not a corpus index")
+                if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
+                    raise TiltError(f"{path} has format version {version}; upgrade tiltlm to read it")
+                arrays = {name: file.get_tensor(name) for name in ARRAYS}
+                return cls(metadata["tokenizer_name"], metadata["tokenizer_fingerprint"], **arrays)
+        except (OSError, SafetensorError, KeyError) as error:
+            raise TiltError(f"{path} is not a readable corpus index: {error}") from None

@@ -1,0 +1,144 @@
+"""Finds the corpus, head or lexicon that a control names: a loaded one, a registered name, or a path."""
+
+import copy
+import hashlib
+import os
+import weakref
+from collections.abc import Hashable
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from tiltlm_engine.assets.corpus.counting import count_texts
+from tiltlm_engine.assets.corpus.index import Corpus
+from tiltlm_engine.assets.corpus.opening import open_corpus
+from tiltlm_engine.assets.corpus.reading import corpus_files
+from tiltlm_engine.assets.heads.head import Aim, Head, fits
+from tiltlm_engine.assets.heads.identity import ModelIdentity
+from tiltlm_engine.assets.heads.sentiment import sentiment_head
+from tiltlm_engine.assets.lexicons.lexicon import Lexicon, embedded_lexicon
+from tiltlm_engine.assets.lexicons.valences import token_valences
+from tiltlm_engine.base import checks
+from tiltlm_engine.base.errors import RequestError, TiltError
+from tiltlm_engine.base.files import is_safetensors
+from tiltlm_engine.text.vocabulary import Vocabulary
+
+Location = str | os.PathLike[str]  # a path, or a registered name
+CorpusSource = Location | Corpus
+HeadSource = Location | Head
+LexiconSource = Location | Lexicon
+Stamps = tuple[tuple[Path, int, int], ...]  # each file with its size and time of change
+KINDS: dict[str, type] = {"corpus": Corpus, "head": Head, "lexicon": Lexicon}
+OPEN_FILES = 8  # of each kind
+
+
+def check_source(kind: str, source: object) -> None:
+    if not isinstance(source, (str, os.PathLike, KINDS[kind])) or source == "":
+        checks.refuse(kind, f"a path, a registered name or a {KINDS[kind].__name__}", source)
+
+
+class Assets:
+    def __init__(self, vocabulary: Vocabulary, allow_paths: bool = True, model: ModelIdentity | None = None) -> None:
+        """`model` is None where the model cannot take a head."""
+        self._vocabulary, self._allow_paths, self.model = vocabulary, allow_paths, model
+        self._named: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
+        readers = {"corpus": partial(open_corpus, vocabulary=vocabulary), "head": Head.load, "lexicon": Lexicon.load}
+        self._outcomes = {kind: lru_cache(OPEN_FILES)(partial(_asset_or_fault, readers[kind])) for kind in KINDS}
+        self._valences = lru_cache(OPEN_FILES)(partial(token_valences, vocabulary))
+
+    def register(self, name: str, asset: Location | Corpus | Head | Lexicon, kind: str | None = None) -> None:
+        """The host's own call, so a path is read whatever `allow_paths` says. It serves as each kind that it is."""
+        if not isinstance(name, str) or name in ("", "prompt"):
+            raise TiltError(f"{name!r} cannot be an asset's name")
+        opened, faults = {}, []
+        for tried in _possible_kinds(asset) if kind is None else [checks.choice("kind", kind, tuple(KINDS))]:
+            check_source(tried, asset)
+            try:
+                opened[tried] = self._open(tried, asset)
+            except TiltError as error:
+                faults.append(str(error))
+        if not opened:
+            raise TiltError("; ".join(dict.fromkeys(faults)))
+        for tried, loaded in opened.items():
+            self._named[tried][name] = loaded
+
+    def names_only(self) -> "Assets":
+        """The same assets, for requests that may name no path."""
+        view = copy.copy(self)
+        view._allow_paths = False
+        return view
+
+    def registered(self) -> dict[str, dict[str, Any]]:
+        """For each kind, the assets by name."""
+        return {kind: dict(named) for kind, named in self._named.items()}
+
+    def corpus(self, source: CorpusSource, prompt: str | None = None) -> Corpus:
+        if source != "prompt":
+            return self.find("corpus", source)
+        try:
+            return count_texts([prompt or ""], self._vocabulary)
+        except ValueError as error:
+            raise RequestError("corpus", str(error)) from None
+
+    def corpus_key(self, source: CorpusSource, prompt: str | None = None) -> Hashable:
+        """Equal for as long as `corpus` would give the same counts. It keeps no corpus alive."""
+        if source == "prompt":
+            return hashlib.sha256((prompt or "").encode()).digest()
+        return weakref.ref(self.corpus(source))
+
+    def aim(self, head: HeadSource | None, label: str | int | None) -> Aim:
+        """With no head, the packaged sentiment head."""
+        return Aim.at(sentiment_head(self.model) if head is None and self.model else self.find("head", head), label)
+
+    def valences(self, source: LexiconSource | None) -> Tensor:
+        """Of each token. With no lexicon, the embedded one."""
+        return self._valences(embedded_lexicon() if source is None else self.find("lexicon", source))
+
+    def find(self, kind: str, source: Any) -> Any:
+        named = self._named[kind]
+        try:
+            if isinstance(source, str) and source in named:
+                return named[source]
+            if not self._allow_paths and not isinstance(source, KINDS[kind]):
+                raise TiltError(f"no {kind} is registered as {str(source)!r}; there are: {sorted(named)}")
+            return self._open(kind, source)
+        except (OSError, ValueError) as error:
+            raise RequestError(kind, str(error)) from None
+
+    def _open(self, kind: str, source: Any) -> Any:
+        asset = source if isinstance(source, KINDS[kind]) else self._outcomes[kind](*_stamped(source))
+        if isinstance(asset, str):
+            raise TiltError(asset)
+        if isinstance(asset, Corpus):
+            asset.check_tokenizer(self._vocabulary)
+        if isinstance(asset, Head) and self.model and not fits(asset, self.model):
+            own = asset.model or f"a model of width {asset.weight.shape[1]}"
+            raise TiltError(
+                f"the head was trained for {own}, and this model, {self.model.name} (width {self.model.width}), "
+                "has other weights; make one for it with `tiltlm head train`"
+            )
+        return asset
+
+
+def _possible_kinds(asset: Any) -> list[str]:
+    if not isinstance(asset, str | os.PathLike):
+        return [kind for kind, loaded in KINDS.items() if isinstance(asset, loaded)] or ["corpus"]
+    path = Path(os.path.expanduser(asset))
+    if path.suffix.lower() in (".pt", ".pth"):
+        return ["head"]
+    return ["corpus", "head"] if is_safetensors(path) else ["corpus", "lexicon"] if path.is_file() else ["corpus"]
+
+
+def _stamped(source: Location) -> tuple[Path, Stamps]:
+    path = Path(os.path.expanduser(source)).absolute()
+    return path, tuple((file, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in corpus_files([path])[0])
+
+
+def _asset_or_fault(read: Any, path: Path, stamps: Stamps) -> Any:
+    """A fault is remembered too: otherwise each request would read a bad file again, as far as its bad line."""
+    try:
+        return read(path)
+    except TiltError as error:
+        return str(error)

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, checks of fields, and reading and writing files."""

@@ -1,0 +1,1 @@
+"""The KV cache: its pages, who holds them, and the index of prefixes."""

@@ -1,1 +1,0 @@
-"""Measures of generated text. docs/evaluation.md defines them."""

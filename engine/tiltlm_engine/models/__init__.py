@@ -1,0 +1,1 @@
+"""Our own forward pass, and a short description of each family of models that it runs."""

@@ -1,0 +1,56 @@
+"""Hidden states to logits."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tiltlm_engine.models.linear import Linear
+
+ALIGNMENT = 64
+
+
+def logit_width(vocab: int) -> int:
+    """The engine's logits are padded with -inf to this, so that rows are aligned and groups are whole."""
+    return vocab + -vocab % ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Logits:
+    values: Tensor  # [B, width]
+    offset: Tensor | None = None  # [B, 1] float32; the model's own logits are values + offset
+
+    def restored(self) -> Tensor:
+        return self.values.float() if self.offset is None else self.values + self.offset
+
+    def followed_by(self, more: "Logits") -> "Logits":
+        offset = None if self.offset is None or more.offset is None else torch.cat([self.offset, more.offset])
+        return Logits(torch.cat([self.values, more.values]), offset)
+
+
+class OutputHead:
+    def __init__(self, weight: Tensor, vocab: int, kept: bool) -> None:
+        """Rows of `weight` past `vocab` are padding, and are dropped. `kept` says that the caller keeps it anyway."""
+        weight, self.vocab, self._mean = weight[:vocab], vocab, None
+        self._plain = weight if kept and weight.dtype == torch.float32 else None  # spares `back` a copy of its own
+        if weight.dtype != torch.float32:
+            # GPT-2's logits sit near -100, where 16 bits are coarse. Centring them changes no softmax.
+            self._mean = weight.mean(0, dtype=torch.float32)
+            weight = torch.cat([(rows - self._mean).to(weight.dtype) for rows in weight.split(4096)])
+        padding = logit_width(vocab) - vocab
+        bias = F.pad(weight.new_zeros(vocab), (0, padding), value=-math.inf)
+        self._linear = Linear(F.pad(weight, (0, 0, 0, padding)) if padding else weight, bias)
+
+    def __call__(self, hidden: Tensor) -> Logits:
+        return Logits(self._linear(hidden), None if self._mean is None else hidden.float() @ self._mean[:, None])
+
+    def back(self, grad: Tensor) -> Tensor:
+        """The hidden states' gradient from the logits' [B, width], whose rows sum to 0 as a softmax's do."""
+        return self._linear.back(grad) if self._plain is None else grad[:, : self.vocab] @ self._plain
+
+    def mix(self, shares: Tensor) -> Tensor:
+        """The weight's rows averaged by `shares` [B, width], whose rows sum to 1."""
+        mixed = self.back(shares)
+        return mixed if self._mean is None else mixed.add_(self._mean)

@@ -1,0 +1,1 @@
+"""Requests, their results and limits, and the state of a running sample."""

@@ -1,0 +1,1 @@
+"""A scheduled step in, logits out."""

@@ -1,0 +1,1 @@
+"""Who runs in a step: the queue, admission, preemption and budgets. It holds no tensors."""

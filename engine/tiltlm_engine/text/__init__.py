@@ -1,0 +1,1 @@
+"""Tokens as text: the vocabulary, detokenising and stop strings."""

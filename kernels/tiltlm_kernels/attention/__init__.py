@@ -1,0 +1,30 @@
+"""Decode attention: one new token a row, over a paged cache that is read where it lies."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from tiltlm_kernels.attention import in_c
+from tiltlm_kernels.backends import load_backend
+
+PAGE = 16  # tokens
+
+
+class PagedAttention(Protocol):
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        """Store k and v [B, kv heads, D] at the rows' positions, and attend with q [B, heads, D]. Gives q's shape.
+
+        One layer's `keys` are [pages, kv heads, D, PAGE], and its `values` [pages, kv heads, PAGE, D].
+        """
+
+
+def paged_attention(table: Tensor, positions: Tensor, keys: Tensor, heads: int, backend: str | None) -> PagedAttention:
+    """Planned once a step, and called once a layer. `table` [B, width] has each row's pages, in int64.
+
+    `keys` are any layer's. In Triton, a row at position -1 is padding: it touches no page.
+    """
+    if backend != "triton" and in_c.takes(keys):
+        return in_c.Attention(table, positions)
+    return load_backend(backend, keys.device, "attention").Attention(table, positions, keys, heads)

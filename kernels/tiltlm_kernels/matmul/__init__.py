@@ -1,0 +1,58 @@
+"""Matrix products: in our C, in oneDNN or in torch. Only this module uses `torch.ops.mkldnn`, which is not public."""
+
+import platform
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
+
+from tiltlm_kernels.matmul import in_c
+
+PACKED_ROWS = 32  # the batch that a weight's layout is chosen for; it serves any other too
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: bool = False, wide: bool = False) -> Tensor:
+    """`weight` is plain or packed. `wide` gives float32."""
+    if has_torch_function((x,)):  # so that `tiltlm bench` sees each product
+        return handle_torch_function(product, (x,), x, weight, bias, gelu, wide)
+    if _in_panels(weight):
+        return in_c.product(x, weight, bias, gelu, wide)
+    if weight.is_mkldnn:
+        out = torch.ops.mkldnn._linear_pointwise(x, weight, bias, *(("gelu", [], "tanh") if gelu else ("none", [], "")))
+    else:
+        out = F.gelu(F.linear(x, weight, bias), approximate="tanh") if gelu else F.linear(x, weight, bias)
+    return out.float() if wide else out
+
+
+def packed(weight: Tensor) -> Tensor:
+    if in_c.takes(weight):
+        return in_c.to_panels(weight)
+    weight = weight.contiguous()
+    return torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_ROWS) if _can_pack(weight) else weight
+
+
+def transposed(weight: Tensor) -> Tensor:
+    """A packed weight serves one direction, so its transpose is a second copy."""
+    if _in_panels(weight):
+        return packed(in_c.from_panels(weight).T)
+    return packed(weight.to_dense().T) if weight.is_mkldnn else weight.T
+
+
+def _in_panels(weight: Tensor) -> bool:
+    return weight.ndim == 4
+
+
+def cpu_has_bfloat16() -> bool:
+    """Whether this CPU multiplies bfloat16 natively, rather than by emulation."""
+    return _has_onednn() and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def _has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+
+
+def _can_pack(weight: Tensor) -> bool:
+    if not (weight.is_cpu and _has_onednn()):
+        return False
+    return weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and cpu_has_bfloat16())

@@ -1,0 +1,102 @@
+"""The two operations: each checks its arguments and hands them to a back end."""
+
+import torch
+from torch import Tensor
+
+from tiltlm_kernels.backends import load_backend
+from tiltlm_kernels.sampling.bias import BiasRows, as_bias_rows, dense_rows
+from tiltlm_kernels.sampling.settings import MAX_VOCAB, Sampling, Setting, Threshold, per_row
+
+
+def sample(
+    logits: Tensor,
+    uniform: Tensor,
+    *,
+    bias: Tensor | BiasRows | None = None,
+    temperature: Setting = 1.0,
+    top_k: Setting = 0,
+    top_p: Setting = 1.0,
+    backend: str | None = None,
+) -> Tensor:
+    """Draw one token a row: `logits` [B, V] and `uniform` [B] in [0, 1) give int64 ids [B].
+
+    Adds the bias, divides by the temperature, keeps the top k and the top p of those, and takes the inverse CDF in
+    id order. Ties go to the lower id, NaN counts as -inf, and a row with nothing to draw gives -1.
+    """
+    logits = _checked_logits("logits", logits)
+    return load_backend(backend, logits.device).sample(
+        logits.detach(),
+        _checked_uniform(uniform, (len(logits),), logits),
+        as_bias_rows(bias, logits),
+        _sampling(temperature, top_k, top_p, logits),
+    )
+
+
+def sample_pair(
+    clean: Tensor,
+    steered: Tensor,
+    uniform: Tensor,
+    *,
+    gm_scale: Setting,
+    valence: Tensor,
+    direction: Setting,
+    min_change: Setting,
+    bias: Tensor | BiasRows | None = None,
+    temperature: Setting = 1.0,
+    top_k: Setting = 0,
+    top_p: Setting = 1.0,
+    candidates: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Draw two candidates a row and keep one by its valence. `uniform` is [B, 2]; the result is int64 ids [B].
+
+    With the bias added to both logits, u is drawn from `clean / temperature` with `uniform[:, 0]`, and v from
+    `gm_scale * steered / temperature + (1 - gm_scale) * clean` with `uniform[:, 1]`. The result is v where
+    `direction * (valence[v] - valence[u]) > min_change`, and u elsewhere. `valence` is [V] or [B, V].
+    `candidates`, if given, is an int64 [B, 2] tensor that receives u and v.
+    """
+    clean, steered = _checked_logits("clean", clean), _checked_logits("steered", steered)
+    (batch, vocab), device = clean.shape, clean.device
+    if (steered.shape, steered.device) != (clean.shape, device):
+        raise ValueError(f"steered must have the shape and device of clean: {list(clean.shape)} on {device}")
+    if valence.shape not in ((vocab,), (batch, vocab)):
+        raise ValueError(f"valence must have shape [{vocab}] or [{batch}, {vocab}], not {list(valence.shape)}")
+    if candidates is not None and (candidates.shape, candidates.dtype) != ((batch, 2), torch.int64):
+        raise ValueError(f"candidates must be an int64 tensor of shape [{batch}, 2]")
+    threshold = Threshold(
+        dense_rows(valence.to(device, torch.float32)).expand(batch, vocab),
+        per_row("direction", direction, clean),
+        per_row("min_change", min_change, clean),
+    )
+    ids, drawn = load_backend(backend, device).sample_pair(
+        clean.detach(),
+        steered.detach(),
+        _checked_uniform(uniform, (batch, 2), clean),
+        as_bias_rows(bias, clean),
+        _sampling(temperature, top_k, top_p, clean),
+        per_row("gm_scale", gm_scale, clean),
+        threshold,
+    )
+    if candidates is not None:
+        candidates.copy_(drawn)
+    return ids
+
+
+def _checked_logits(name: str, logits: Tensor) -> Tensor:
+    if logits.ndim != 2 or not 1 <= logits.shape[1] <= MAX_VOCAB:
+        raise ValueError(f"{name} must have shape [rows, 1 to {MAX_VOCAB} tokens], not {list(logits.shape)}")
+    if logits.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise ValueError(f"{name} must be float32, float16 or bfloat16, not {logits.dtype}")
+    return dense_rows(logits)
+
+
+def _checked_uniform(uniform: Tensor, shape: tuple[int, ...], logits: Tensor) -> Tensor:
+    if uniform.shape != shape:
+        raise ValueError(f"uniform must have shape {list(shape)}, not {list(uniform.shape)}")
+    return uniform.to(logits.device, torch.float32).contiguous()
+
+
+def _sampling(temperature: Setting, top_k: Setting, top_p: Setting, logits: Tensor) -> Sampling:
+    return Sampling(
+        per_row("temperature", temperature, logits), per_row("top_k", top_k, logits), per_row("top_p", top_p, logits)
+    )
