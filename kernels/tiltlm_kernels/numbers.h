@@ -25,6 +25,8 @@ INLINE float load(const void *from, int64_t at, bool half) {
     return value;
 }
 
+typedef float Eight __attribute__((vector_size(32), aligned(4), may_alias));
+
 // Rounds to the nearest, and a tie to the even one.
 INLINE void store(void *to, int64_t at, float value, bool half) {
     uint32_t bits;

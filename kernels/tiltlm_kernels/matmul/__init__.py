@@ -7,15 +7,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from tiltlm_kernels.matmul import in_c
+from tiltlm_kernels.matmul import in_c, small_in_c
 
 PACKED_ROWS = 32  # the batch that a weight's layout is chosen for; it serves any other too
+# oneDNN builds a kernel for each shape of product, and keeps 1,024 of about 0.6 MB each. A small weight gains nothing.
+SMALL_WEIGHT = 1 << 16  # numbers
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: bool = False, wide: bool = False) -> Tensor:
     """`weight` is plain or packed. `wide` gives float32."""
     if has_torch_function((x,)):  # so that `tiltlm bench` sees each product
         return handle_torch_function(product, (x,), x, weight, bias, gelu, wide)
+    if _in_strips(weight):
+        return small_in_c.product(x, weight, bias, gelu)
     if _in_panels(weight):
         return in_c.product(x, weight, bias, gelu, wide)
     if weight.is_mkldnn:
@@ -29,14 +33,22 @@ def packed(weight: Tensor) -> Tensor:
     if in_c.takes(weight):
         return in_c.to_panels(weight)
     weight = weight.contiguous()
+    if weight.numel() <= SMALL_WEIGHT:
+        return small_in_c.to_strips(weight) if small_in_c.takes(weight) else weight
     return torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_ROWS) if _can_pack(weight) else weight
 
 
 def transposed(weight: Tensor) -> Tensor:
     """A packed weight serves one direction, so its transpose is a second copy."""
+    if _in_strips(weight):
+        return packed(small_in_c.from_strips(weight).T)
     if _in_panels(weight):
         return packed(in_c.from_panels(weight).T)
     return packed(weight.to_dense().T) if weight.is_mkldnn else weight.T
+
+
+def _in_strips(weight: Tensor) -> bool:
+    return weight.ndim == 3
 
 
 def _in_panels(weight: Tensor) -> bool:
