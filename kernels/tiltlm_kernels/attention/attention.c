@@ -28,6 +28,15 @@ INLINE void page_scores(const Attention *a, const float *query, int64_t block, f
     EACH(t, PAGE) scores[t] = sums[t] + sums[PAGE + t] + sums[2 * PAGE + t] + sums[3 * PAGE + t];
 }
 
+// Adds a page's weighted float32 values to `count` eights of the output: a constant, so the sums stay in registers.
+INLINE void mix(const float *weights, int from, int to, const float *values, int64_t dim, float *out, int count) {
+    Eight sums[4];
+    for (int at = 0; at < count; at++) sums[at] = ((Eight *)out)[at];
+    for (int t = from; t < to; t++)
+        for (int at = 0; at < count; at++) sums[at] += weights[t] * ((const Eight *)(values + t * dim))[at];
+    for (int at = 0; at < count; at++) ((Eight *)out)[at] = sums[at];
+}
+
 // A running softmax that starts from the token itself and takes in a page at a time.
 INLINE void attend_head(const Attention *a, int64_t row, int64_t head, int64_t kv_head, bool half) {
     const int64_t dim = a->dim, position = a->positions[row], *pages = a->table + row * a->table_width;
@@ -50,7 +59,12 @@ INLINE void attend_head(const Attention *a, int64_t row, int64_t head, int64_t k
         total *= shrink;
         for (int t = from; t < to; t++) total += scores[t];
         EACH(d, dim) out[d] *= shrink;
-        for (int t = from; t < to; t++) EACH(d, dim) out[d] += scores[t] * load(a->values, block + t * dim + d, half);
+        if (half || dim % 8)
+            for (int t = from; t < to; t++) EACH(d, dim) out[d] += scores[t] * load(a->values, block + t * dim + d, half);
+        else if (dim % 32)
+            for (int64_t d = 0; d < dim; d += 8) mix(scores, from, to, (float *)a->values + block + d, dim, out + d, 1);
+        else
+            for (int64_t d = 0; d < dim; d += 32) mix(scores, from, to, (float *)a->values + block + d, dim, out + d, 4);
     }
     EACH(d, dim) store(a->out, (row * a->heads + head) * dim + d, out[d] / total, half);
 }
@@ -74,6 +88,7 @@ VECTORISED static void attend_one(const Attention *given, int64_t row, int64_t k
 
 void attend(const Attention *a) {
     const int64_t together = a->rows < a->threads * 2 ? (a->kv_heads + a->threads - 1) / a->threads : a->kv_heads;
-#pragma omp parallel for schedule(dynamic, together) num_threads(a->threads)
+    const int64_t chunk = together * (1 + a->rows / 64);  // few enough that handing them out costs little
+#pragma omp parallel for schedule(dynamic, chunk) num_threads(a->threads)
     for (int64_t at = 0; at < a->rows * a->kv_heads; at++) attend_one(a, at / a->kv_heads, at % a->kv_heads);
 }

@@ -20,8 +20,7 @@ def sample(logits: Tensor, uniform: Tensor, bias: BiasRows, sampling: Sampling) 
     if not in_c.takes(logits, bias):
         return _sample_in_torch(logits, uniform, bias, sampling)
     ids = in_c.sample(logits, uniform, bias, sampling)
-    left = [row for row, token in enumerate(ids.tolist()) if token == in_c.NOT_DRAWN]
-    if left:
+    if left := (ids.numpy() == in_c.NOT_DRAWN).nonzero()[0].tolist():
         at = left if len(left) < len(ids) else slice(None)
         ids[at] = _sample_in_torch(logits[at], uniform[at], bias.select(at), sampling.select(at))
     return ids
