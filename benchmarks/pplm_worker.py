@@ -9,6 +9,7 @@ from prompts import TUNING_PROMPTS
 from tiltlm import PPLM, Engine, Request
 from tiltlm.bench.limits import step_products
 from tiltlm.bench.timing import seconds_each
+from tiltlm.engine import core_of
 from tiltlm_engine.models.loading import choose_device
 
 MODEL, ROWS = "openai-community/gpt2-medium", 32
@@ -49,7 +50,7 @@ def peak_memory():
 
 
 def peer_inputs(dtype):
-    assets = engine(dtype)._loop.assets
+    assets = core_of(engine(dtype)).assets
     aim = assets.aim(None, "positive")
-    prompt = engine(dtype)._loop.vocabulary.after_bos(engine(dtype).tokenizer.encode(TUNING_PROMPTS[0]))
+    prompt = core_of(engine(dtype)).vocabulary.after_bos(engine(dtype).tokenizer.encode(TUNING_PROMPTS[0]))
     return prompt, aim.head.weight.tolist(), aim.head.bias.tolist(), aim.index, assets.valences(None).tolist()

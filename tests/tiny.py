@@ -19,6 +19,7 @@ Cryptography hides a secret with a cipher. A cryptographer breaks the cipher. Th
 The cipher needs a key. The lake is calm. The road runs past the lake. Data structures hold data in memory.
 """
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 1024}
+PAGE_BYTES = 2 * 16 * 2 * 32 * 4  # of GPT-2 at these sizes
 GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2}
 NEEDS_NATIVE = pytest.mark.skipif(not native.LIBRARY, reason="the C loops are not built")
 BUILT = native.LIBRARY

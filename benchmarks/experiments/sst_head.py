@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from tiltlm import Engine, Head
+from tiltlm.engine import core_of
 from tiltlm.heads import trainable
 from tiltlm_engine.assets.heads import training
 from tiltlm_engine.assets.heads.labelled import read_labelled
@@ -22,7 +23,7 @@ def main(head_file, sentences):
     assert head.labels == tuple("12345"), head.labels
     texts, labels = zip(*((text, label) for text, label in read_labelled(Path(sentences)) if label != "3"), strict=True)
     engine, positive = Engine(head.model, dtype="float32"), torch.tensor([label > "3" for label in labels])
-    ids = training.tokenise(texts, engine._loop.vocabulary, engine._loop.positions)
+    ids = training.tokenise(texts, core_of(engine).vocabulary, core_of(engine).positions)
     shares = (training.mean_states(trainable(engine)[0], ids, lambda tokens: None) @ head.weight.T + head.bias).softmax(
         1
     )

@@ -13,6 +13,7 @@ from tiltlm.bench.measuring import measure
 from tiltlm.bench.random_models import made_up_tokenizer, random_head, random_model
 from tiltlm.bench.timing import seconds_each
 from tiltlm.bench.workload import Workload
+from tiltlm.engine import core_of
 from tiltlm_engine.models.loading import choose_dtype
 
 
@@ -73,7 +74,7 @@ def pplm(sizes, device):
     workload = Workload(max(sizes.rows), 8, sizes.tokens, [control])
     with engine:
         [result] = measure(engine, [workload], None, rounds=1)
-        prompt, valence = workload.prompts(engine)[0], engine._loop.assets.valences(lexicon).to(device)
+        prompt, valence = workload.prompts(engine)[0], core_of(engine).assets.valences(lexicon).to(device)
     settings = Settings(10, 0.04, 1.0, 0.95, 0, threshold="dynamic", target="positive")
     peer = OneRow(model, prompt, settings, (head.weight.to(device), head.bias.to(device), 1), valence=valence)
     baseline = 1 / seconds_each(lambda: peer.generate(1), device)

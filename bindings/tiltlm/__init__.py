@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tiltlm.evaluation import evaluate, score_ratings, write_rating_sheet
     from tiltlm.heads import Head, train_head
     from tiltlm_engine.assets.lexicons.lexicon import Lexicon
+    from tiltlm_engine.base.drawn import Choice
     from tiltlm_engine.base.errors import RequestError, TiltError
     from tiltlm_engine.controls import (
         NIWF,
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
         register_control,
     )
     from tiltlm_engine.requests.request import Request
-    from tiltlm_engine.requests.results import Choice, Chunk, Completion, Stats
+    from tiltlm_engine.requests.results import Chunk, Completion, Stats
 
 __all__ = [
     "NIWF",

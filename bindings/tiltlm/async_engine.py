@@ -1,26 +1,20 @@
 """The Python API for asyncio."""
 
 import asyncio
-import contextlib
 import os
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncGenerator, Iterable
 from typing import Any, Self
 
-from tiltlm.decode_thread import DecodeThread, Feed
-from tiltlm.engine import Engine, Prompt, as_requests, lone_request, samples_or_failure, settled
+from tiltlm.decode_thread import DecodeThread
+from tiltlm.engine import Engine, Prompt, as_requests, core_of, lone_request, samples_or_failure, settled
 from tiltlm_engine.assets.registry import CorpusSource, HeadSource, LexiconSource
 from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.requests.limits import Terms, check_work
-from tiltlm_engine.requests.prepared import Job
+from tiltlm_engine.requests.limits import Terms
 from tiltlm_engine.requests.request import Request
 from tiltlm_engine.requests.results import Chunk, Completion, Stats
-from tiltlm_engine.scheduler.share import PplmBudget
-from tiltlm_kernels.threads import release_team, work_alone
-
-PREPARING_THREADS = 4
+from tiltlm_kernels.threads import release_team
 
 
 class AsyncEngine:
@@ -34,13 +28,7 @@ class AsyncEngine:
         elif options:
             raise TypeError(f"{next(iter(options))} is an option of the Engine, which is already made")
         self.tokenizer, self.device, self.dtype = engine.tokenizer, engine.device, engine.dtype
-        self._engine = engine
-        engine._loop.budget = PplmBudget(share, engine._loop.settings.max_batch)
-        engine.tokenizer.encode("a")  # a tokenizer sets itself up on first use, which two threads cannot do at once
-        # A request with no controls never waits behind one whose context is being counted.
-        self._plain = ThreadPoolExecutor(2, "tiltlm-prepare", work_alone)
-        self._controlled = ThreadPoolExecutor(PREPARING_THREADS, "tiltlm-prepare", work_alone)
-        release_team()
+        core_of(engine).share.fraction = share
         self._thread = DecodeThread(engine)
         self._stop = weakref.finalize(self, self._thread.stop)
 
@@ -52,7 +40,7 @@ class AsyncEngine:
 
     async def stream(self, prompt: Prompt | None = None, **fields: Any) -> AsyncGenerator[Chunk, None]:
         """As `Engine.stream`."""
-        async with self._running([lone_request(prompt, fields)], Terms(streamed=True)) as feed:
+        async with self._thread.running([lone_request(prompt, fields)], Terms(streamed=True)) as feed:
             async for chunks in feed:
                 for chunk in chunks:
                     if chunk.error:
@@ -61,7 +49,7 @@ class AsyncEngine:
 
     def register(self, name: str, asset: CorpusSource | HeadSource | LexiconSource, *, kind: str | None = None) -> None:
         """As `Engine.register`. It reads a path on the caller's thread."""
-        self._engine.register(name, asset, kind=kind)
+        self._thread.engine.register(name, asset, kind=kind)
         release_team()
 
     def stats(self) -> Stats:
@@ -85,26 +73,12 @@ class AsyncEngine:
 
     async def _completed(self, request: Request) -> list[Completion]:
         try:
-            async with self._running([request], Terms()) as feed:
+            async with self._thread.running([request], Terms()) as feed:
                 return samples_or_failure([x.completion async for chunks in feed for x in chunks if x.completion])
         except RequestError as error:
             return [Completion(id=request.id, metadata=request.metadata, error=error)]
 
-    @contextlib.asynccontextmanager
-    async def _running(self, requests: Sequence[Request], terms: Terms) -> AsyncIterator[Feed]:
-        """Starts all of them, or none if one is refused. Leaving the block cancels what is left."""
-        pool = self._controlled if any(request.controls for request in requests) else self._plain
-        feed = Feed(await asyncio.wrap_future(pool.submit(self._prepare, requests, terms)))
-        self._thread.start(feed)
-        try:
-            yield feed
-        finally:
-            feed.rest(0)
-            self._thread.drop(feed)
 
-    def _prepare(self, requests: Sequence[Request], terms: Terms) -> list[Job]:
-        self._thread.check()
-        loop = self._engine._loop
-        jobs = [loop.prepare(request, terms) for request in requests]
-        check_work(sum(job.work for job in jobs), terms)
-        return jobs
+def thread_of(engine: AsyncEngine) -> DecodeThread:
+    """For the server. It is not public."""
+    return engine._thread  # noqa: SLF001

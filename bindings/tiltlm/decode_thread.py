@@ -5,22 +5,28 @@ import contextlib
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
 
-from tiltlm.engine import Engine
+from tiltlm.engine import Engine, core_of
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.requests.prepared import Job
+from tiltlm_engine.requests.limits import Terms, check_work
+from tiltlm_engine.requests.prepared import PreparedRequest
+from tiltlm_engine.requests.request import Request
 from tiltlm_engine.requests.results import Chunk
+from tiltlm_kernels.threads import release_team, work_alone
+
+PREPARING_THREADS = 4
 
 
 class Feed:
-    """The chunks of some jobs, for one task. Each turn of `async for` gives all that have come since the last."""
+    """The chunks of some requests, for one task. Each turn of `async for` gives all that have come since the last."""
 
-    def __init__(self, jobs: Sequence[Job]) -> None:
-        self.jobs, self.loop = jobs, asyncio.get_running_loop()
-        self._unfinished = sum(job.request.n for job in jobs)
+    def __init__(self, requests: Sequence[PreparedRequest]) -> None:
+        self.requests, self.loop = requests, asyncio.get_running_loop()
+        self._unfinished = sum(prepared.request.n for prepared in requests)
         self._chunks: list[Chunk] = []
         self._failure: RequestError | None = None
         self._ready = asyncio.Event()
@@ -60,12 +66,16 @@ class Feed:
 
 class DecodeThread:
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self.engine = engine
         self.stats = engine.stats()  # as of the last step
         self.failure: RequestError | None = None  # why it has stopped
         self._commands: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._feeds: dict[int, Feed] = {}
         self._lock = threading.Lock()
+        # A request with no controls never waits behind one whose context is being counted.
+        self._plain = ThreadPoolExecutor(2, "tiltlm-prepare", work_alone)
+        self._controlled = ThreadPoolExecutor(PREPARING_THREADS, "tiltlm-prepare", work_alone)
+        release_team()
         self._thread = threading.Thread(target=self._run, name="tiltlm-decode", daemon=True)
         self._thread.start()
 
@@ -73,35 +83,47 @@ class DecodeThread:
         if failure := self.failure:
             raise RequestError(None, failure.message, failure.code)
 
-    def start(self, feed: Feed) -> None:
+    @contextlib.asynccontextmanager
+    async def running(self, requests: Sequence[Request], terms: Terms) -> AsyncIterator[Feed]:
+        """Starts all of them, or none if one is refused. Leaving the block cancels what is left."""
+        pool = self._controlled if any(request.controls for request in requests) else self._plain
+        feed = Feed(await asyncio.wrap_future(pool.submit(self._prepare, requests, terms)))
         with self._lock:
             self.check()
-            for job in feed.jobs:
-                self._feeds[job.handle] = feed
-                self._commands.put(partial(self._enqueue, job))
-
-    def drop(self, feed: Feed) -> None:
-        """Cancels whatever of it has not ended."""
-        with self._lock:
-            for job in feed.jobs:
-                self._feeds.pop(job.handle, None)
-                self._commands.put(partial(self._engine.cancel, job.handle))
+            for prepared in feed.requests:
+                self._feeds[prepared.handle] = feed
+                self._commands.put(partial(self._enqueue, prepared, terms.streamed))
+        try:
+            yield feed
+        finally:
+            feed.rest(0)
+            with self._lock:
+                for prepared in feed.requests:
+                    self._feeds.pop(prepared.handle, None)
+                    self._commands.put(partial(self.engine.cancel, prepared.handle))
 
     def stop(self) -> None:
         self._commands.put(None)
         if self._thread is not threading.current_thread():
             self._thread.join()
 
-    def _enqueue(self, job: Job) -> None:
-        self._engine._loop.enqueue(job)
+    def _prepare(self, requests: Sequence[Request], terms: Terms) -> list[PreparedRequest]:
+        self.check()
+        prepared = [core_of(self.engine).prepare(request, terms) for request in requests]
+        check_work(sum(own.work for own in prepared), terms)
+        return prepared
+
+    def _enqueue(self, prepared: PreparedRequest, has_reader: bool) -> None:
+        core = core_of(self.engine)
+        core.enqueue(prepared, core.inbox, has_reader)
 
     def _run(self) -> None:
         try:
             while self._obey():
-                chunks = self._engine.step()
-                self.stats = self._engine.stats()
+                chunks = self.engine.step()
+                self.stats = self.engine.stats()
                 self._send([(feed, chunk) for chunk in chunks if (feed := self._feeds.get(chunk.handle))])
-            self._engine.close()
+            self.engine.close()
             failure = RequestError(None, "the engine is closed", "engine_stopped")
         except BaseException as error:
             logging.getLogger("tiltlm").error("the decoding loop died: %r", error, exc_info=True)
@@ -112,12 +134,12 @@ class DecodeThread:
 
     def _obey(self) -> bool:
         """Carry out commands until there are none and the engine has work. False means stop."""
-        while not (self._commands.empty() and self._engine.has_work):
+        while not (self._commands.empty() and self.engine.has_work):
             if (command := self._commands.get()) is None:
                 return False
             command()
             if self._commands.empty():
-                self.stats = self._engine.stats()
+                self.stats = self.engine.stats()
         return True
 
     def _send(self, items: Sequence[tuple[Feed, Chunk | RequestError]]) -> None:

@@ -6,10 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tiltlm.engine import Engine
+from tiltlm.engine import Engine, core_of
 from tiltlm_engine.base import checks
 from tiltlm_engine.controls import PPLM, Control
 from tiltlm_engine.requests.request import Request, wants_bos
+from tiltlm_engine.requests.results import Chunk
 
 UNSTEERED, TOGETHER = "unsteered", "together"
 
@@ -27,12 +28,12 @@ def explanation(engine: Engine, request: Request, temperature: float, top: int) 
     tokens = [
         {
             "id": token,
-            "text": engine._loop.vocabulary.token_bytes(token).decode(errors="backslashreplace"),
+            "text": core_of(engine).vocabulary.token_bytes(token).decode(errors="backslashreplace"),
             "logprobs": {name: logprobs.get(token) for name, logprobs in found.items()},
         }
         for token in sorted(chosen, key=lambda token: ranks.get(token, len(ranks)))
     ]
-    return {"model": engine._loop.name, "conditions": list(conditions), "tokens": tokens}
+    return {"model": core_of(engine).name, "conditions": list(conditions), "tokens": tokens}
 
 
 def plot(report: Mapping[str, Any], path: Path) -> None:
@@ -64,18 +65,16 @@ def _named(controls: Sequence[Control]) -> dict[str, Control]:
 
 def _distributions(engine: Engine, requests: list[Request]) -> list[dict[int, float]]:
     """Of the first token that the model is free to choose: every possible one, best first."""
-    loop = engine._loop
-    step = loop.checkpoint.forced_first
-    length = step + 1 + (loop.checkpoint.forced_last is not None)
-    jobs = [loop.prepare(replace(request, max_tokens=length)) for request in requests]
-    for job in jobs:
-        checks.settle(job.request, logprobs=loop.vocabulary.size)  # past what a request may ask for
-        loop.enqueue(job)
-    found = {}
-    while loop.has_work:
-        for chunk in loop.step():
-            if chunk.error:
-                raise chunk.error
-            if chunk.completion and chunk.completion.logprobs:
-                found[chunk.handle] = dict(chunk.completion.logprobs[step])
-    return [found[job.handle] for job in jobs]
+    core, inbox = core_of(engine), list[Chunk]()
+    step = core.checkpoint.forced_first
+    length = step + 1 + (core.checkpoint.forced_last is not None)
+    prepared = [core.prepare(replace(request, max_tokens=length)) for request in requests]
+    for own in prepared:
+        checks.settle(own.request, logprobs=core.vocabulary.size)  # past what a request may ask for
+        core.enqueue(own, inbox, has_reader=False)
+    while any(own.unfinished for own in prepared):
+        core.step()
+    if error := next((chunk.error for chunk in inbox if chunk.error), None):
+        raise error
+    found = {chunk.handle: dict(chunk.logprobs[step]) for chunk in inbox if chunk.logprobs}
+    return [found[own.handle] for own in prepared]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from tiltlm.engine import Engine
+from tiltlm.engine import Engine, core_of
 from tiltlm_engine.assets.heads.head import Head
 from tiltlm_engine.assets.heads.identity import ModelIdentity
 from tiltlm_engine.assets.heads.training import Progress, tokenise, train
@@ -10,7 +10,6 @@ from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.models.decoder import Decoder
 from tiltlm_engine.models.families import FAST_MODELS
-from tiltlm_engine.runners.fast import FastPath
 
 __all__ = ["Head", "train_head"]
 
@@ -35,12 +34,12 @@ def train_head(
         held_out = checks.number("held_out", held_out, 0, 0.9)
     if len(texts) != len(names) or (isinstance(held_out, list) and len(held_out) != len(texts)):
         raise TiltError(f"{len(texts):,} texts need as many labels, and as many flags if held_out is a list")
-    ids = tokenise(texts, engine._loop.vocabulary, engine._loop.positions)
+    ids = tokenise(texts, core_of(engine).vocabulary, core_of(engine).positions)
     return train(decoder, model, ids, names, held_out, progress or (lambda done, total: None))
 
 
 def trainable(engine: Engine) -> tuple[Decoder, ModelIdentity]:
-    loop = engine._loop
-    if not isinstance(loop.runner, FastPath) or not loop.assets.model:
+    core = core_of(engine)
+    if not (core.runner.model and core.assets.model):
         raise TiltError(f"this model cannot take a head; those that can are {FAST_MODELS}")
-    return loop.runner.decoder, loop.assets.model
+    return core.runner.model.decoder, core.assets.model

@@ -9,7 +9,7 @@ import numpy as np
 
 from tiltlm.batch.columns import FIELDS, JSON_FIELDS
 from tiltlm.batch.tasks import as_request, with_defaults
-from tiltlm.engine import Engine
+from tiltlm.engine import Engine, completed
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.requests.request import Request
 from tiltlm_engine.requests.results import Completion
@@ -45,7 +45,7 @@ class Worker:
         if not given.keys() & {"prompt", "messages"}:
             raise RequestError("prompt", f"the dataset needs a prompt or messages column; it has {list(columns)}")
         rows = (dict(zip(given, values, strict=True)) for values in zip(*given.values(), strict=True))
-        done = sorted(self.engine._completed(map(self._request, rows)))
+        done = sorted(completed(self.engine, map(self._request, rows)))
         places, samples = [place for place, own in done for _ in own], [sample for _, own in done for sample in own]
         return {name: column[places] for name, column in columns.items()} | {
             "index": np.array([sample.index for sample in samples], np.int64),

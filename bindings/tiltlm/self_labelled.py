@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from tiltlm.batch.tasks import row_seed
-from tiltlm.engine import Engine
+from tiltlm.engine import Engine, completed
 from tiltlm.evaluation.classifier import Classifier
 from tiltlm_engine.assets.heads.labelled import Example
 from tiltlm_engine.base.errors import TiltError
@@ -26,7 +26,7 @@ def write_samples(
         for place, prompt in zip(range(count), itertools.cycle(prompts))
     )
     texts = [""] * count
-    for place, [sample] in engine._completed(requests):
+    for place, [sample] in completed(engine, requests):
         if sample.error:
             raise sample.error
         texts[place] = sample.prompt + sample.text

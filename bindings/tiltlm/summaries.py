@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tiltlm.engine import Engine
+from tiltlm.engine import Engine, core_of
 from tiltlm_engine.assets.corpus.context import match_context
 from tiltlm_engine.assets.corpus.counting import count_texts
 from tiltlm_engine.base.errors import RequestError, TiltError
@@ -32,7 +32,7 @@ class Summariser:
 
     def prompt(self, article: str, truncate: bool) -> str:
         """Never cuts in silence."""
-        text, tokenizer, most = self._prefix + article, self.engine.tokenizer, self.engine._loop.positions
+        text, tokenizer, most = self._prefix + article, self.engine.tokenizer, core_of(self.engine).positions
         count = len(tokenizer.encode(text, verbose=False))
         if count <= most:
             return text
@@ -47,7 +47,7 @@ class Summariser:
 
     def summaries(self, prompt: str, controls: Sequence[Control], fields: Mapping[str, Any]) -> list[Completion]:
         """One for each beam, best first."""
-        usual = self.engine._loop.checkpoint.defaults
+        usual = core_of(self.engine).checkpoint.defaults
         length = max(usual.get("max_tokens", MAX_TOKENS), fields.get("min_tokens", 0))
         beams = fields.get("num_beams", usual.get("num_beams", 1))
         return self.engine.generate(prompt, controls=controls, n=beams, **{"max_tokens": length, **fields})
@@ -70,7 +70,7 @@ class Summariser:
     def _named(self, text: str, topics: Sequence[str]) -> set[str]:
         named: set[str] = set()
         with contextlib.suppress(TiltError):  # an empty text names nothing
-            words = count_texts([readable(text)], self.engine._loop.vocabulary)
+            words = count_texts([readable(text)], core_of(self.engine).vocabulary)
             for topic in topics:
                 with contextlib.suppress(RequestError):
                     match_context(words, [topic], variants=True)

@@ -90,9 +90,8 @@ class SteeringLogitsProcessor(*_bases()):  # type: ignore[misc]
     def _by_slot(self, ctx: Any) -> Iterator[_Due]:
         if not any(map(self._slots.get, ctx.idx_mapping_np.tolist())):
             return
-        indexes, offsets, inputs, positions = download(
-            [ctx.expanded_idx_mapping, ctx.expanded_local_pos, ctx.input_ids, ctx.pos]
-        )
+        read = download([ctx.expanded_idx_mapping, ctx.expanded_local_pos, ctx.input_ids, ctx.pos])
+        indexes, offsets, inputs, positions = (part.tolist() for part in read)
         history = self._requests.all_token_ids.gpu
         for row, (index, drafted, position) in enumerate(zip(indexes, offsets, positions, strict=True)):
             slot, end = self._slots.get(index), position + 1 - drafted  # of the tokens that are there for good

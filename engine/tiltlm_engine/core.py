@@ -1,213 +1,245 @@
-"""The one decoding loop that every front end drives."""
+"""The one loop that every front end drives: schedule, run the model, sample, emit. docs/engine.md follows it."""
 
 import itertools
 import logging
-from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from tiltlm_engine.assets.heads.identity import ModelIdentity
 from tiltlm_engine.assets.registry import Assets
-from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.models.loading import Settings, build_runner, model_positions
-from tiltlm_engine.models.output_head import logit_width
+from tiltlm_engine.base.errors import RequestError, TiltError
+from tiltlm_engine.base.turns import Turns
+from tiltlm_engine.models.loading import Settings, model_positions
+from tiltlm_engine.requests.batch import Failures, Sampled
 from tiltlm_engine.requests.checkpoint import Checkpoint
+from tiltlm_engine.requests.emitting import emit
 from tiltlm_engine.requests.limits import Terms
-from tiltlm_engine.requests.prepared import Job, JobMaker
-from tiltlm_engine.requests.request import Request
-from tiltlm_engine.requests.results import Chunk, Completion, Drawn, Stats
-from tiltlm_engine.requests.sample import Row
-from tiltlm_engine.runners.fast import FastPath
-from tiltlm_engine.sampler.adjusting import Failures, adjust_logits
-from tiltlm_engine.sampler.beams import advance_search, search_results
-from tiltlm_engine.sampler.bias_table import BiasTable
-from tiltlm_engine.sampler.logprobs import draw_tokens
-from tiltlm_engine.sampler.options import list_options
-from tiltlm_engine.scheduler.recovery import Seats, step_failure
-from tiltlm_engine.scheduler.share import PplmBudget
+from tiltlm_engine.requests.prepared import PreparedRequest, Preparer
+from tiltlm_engine.requests.request import MAX_BEAMS, Request
+from tiltlm_engine.requests.results import Chunk, Completion, Stats
+from tiltlm_engine.requests.sample import Sample
+from tiltlm_engine.requests.slots import Slots
+from tiltlm_engine.runners.base import Runner
+from tiltlm_engine.runners.building import build_runner
+from tiltlm_engine.sampler.beams import search_results
+from tiltlm_engine.sampler.sampler import Sampler
+from tiltlm_engine.scheduler.base import Context, Counts
+from tiltlm_engine.scheduler.recovery import Recovery
+from tiltlm_engine.scheduler.share import Share
 from tiltlm_engine.text.vocabulary import Vocabulary
 
+CPU_PREFILL_TOKENS, GPU_PREFILL_TOKENS = 512, 4096  # a step
 
-class Loop:
+
+class Core:
+    """Any thread may call it. Only the requests and their samples are its state: the rest can be built anew."""
+
     def __init__(self, model: Any, tokenizer: Any, settings: Settings) -> None:
         self.settings, self.name = settings, model.name_or_path or type(model).__name__
-        vocabulary = Vocabulary(tokenizer, model.get_output_embeddings().weight.shape[0])
-        self.vocabulary, self.positions = vocabulary, model_positions(model)
-        self.checkpoint = Checkpoint.of(model, tokenizer, vocabulary.size)
-        self.runner = build_runner(model, vocabulary.size, settings)
-        identity = None
-        if isinstance(self.runner, FastPath):
-            decoder = self.runner.decoder
-            identity = ModelIdentity.of(self.name, len(decoder.layers), decoder.embedding)
-        self.assets = Assets(vocabulary, settings.allow_paths, identity)
+        self.vocabulary = Vocabulary(tokenizer, model.get_output_embeddings().weight.shape[0])
+        self.positions, self.checkpoint = model_positions(model), Checkpoint.of(model, tokenizer, self.vocabulary.size)
+        self._slot_count = max(settings.max_batch, MAX_BEAMS)  # a lone search may be wider than the batch
+        self.runner = build_runner(model, self.vocabulary.size, self.checkpoint.eos, self._slot_count, settings)
+        own = self.runner.model
+        identity = ModelIdentity.of(self.name, len(own.decoder.layers), own.decoder.embedding) if own else None
+        self.assets = Assets(self.vocabulary, settings.allow_paths, identity)
         embeddings = model.get_input_embeddings().weight.shape[0]
-        self._maker = JobMaker(vocabulary, self.assets, self.checkpoint, self.positions, embeddings)
-        self._biases = BiasTable(logit_width(vocabulary.size), settings.device)
-        self._eos = self.checkpoint.eos
-        self._handles = itertools.count()
-        self._jobs: dict[int, Job] = {}
-        self._waiting: OrderedDict[int, Job] = OrderedDict()
-        self._running: list[Row] = []
-        self._generated = 0
-        self.seats = Seats(settings.max_batch)
-        self.budget = PplmBudget(1, settings.max_batch)
-        self.after: Callable[[str], None] = lambda part: None  # told as each part of a step ends, to time it
+        self._preparer = Preparer(self.assets, self.checkpoint, self.positions, embeddings, settings.prefix_cache)
+        tokenizer.encode("a")  # it sets itself up on first use, which two threads cannot do at once
 
-    @property
-    def handles(self) -> list[int]:
-        return list(self._jobs)
+        self.inbox: list[Chunk] = []  # for the requests of a host that takes the steps itself
+        self.share = Share(settings.max_batch)
+        self.after: Callable[[str], None] = lambda part: None  # told as each part of a step ends, to time it
+        self._eos = np.array(sorted(self.checkpoint.eos), np.int64)
+        self._requests: dict[int, list[Sample]] = {}  # by handle
+        self._handles, self._counts, self._turns = itertools.count(), Counts(), Turns()
+        self._recovery = Recovery(
+            settings.max_batch, CPU_PREFILL_TOKENS if settings.device.type == "cpu" else GPU_PREFILL_TOKENS
+        )
+        self._take_turn(self._restart)
+
+    def prepare(self, request: Request, terms: Terms | None = None) -> PreparedRequest:
+        """All the work before the queue, such as counting a context's words. It does not wait for a step."""
+        prepared = self._preparer.prepare(request, next(self._handles), terms or Terms(), self.scheduler.most_tokens)
+        self.scheduler.check(prepared)
+        return prepared
+
+    def enqueue(self, prepared: PreparedRequest, inbox: list[Chunk], has_reader: bool) -> None:
+        """Its chunks will be appended to `inbox`: one a token if it has a reader, or else one a sample."""
+        prepared.inbox, prepared.has_reader, prepared.unfinished = inbox, has_reader, prepared.request.n
+        self._turns.commands.append(partial(self._add, prepared))
+
+    def step(self) -> None:
+        if not self._take_turn(self._step):
+            raise TiltError("a control cannot generate with the engine that is running it")
+
+    def _step(self) -> None:
+        if self._recovery.is_cleared(self.slots):
+            self._save_and_restart()
+        if not (schedule := self.scheduler.schedule()):
+            return
+        try:
+            self.sampler.join(schedule.joined)
+            batch = self.runner.run(schedule, self.slots, self.sampler.newest)
+            self.after("model")
+            sampled = batch and self.sampler.sample(batch, partial(self.after, "controls"))
+            self.after("draw")
+        except Exception as error:
+            logging.getLogger("tiltlm").debug("a step failed", exc_info=True)
+            failures = self._recovery.blame(error, self.slots, int(schedule.counts.max()))
+        else:
+            self.scheduler.ran(schedule)
+            return self._emit(sampled) if sampled else None
+        self._save_and_restart()  # outside the handler, whose traceback holds the pass's memory
+        self._fail(failures)
+
+    def cancel(self, handle: int) -> None:
+        """Free all that the request holds, and deliver its unfinished samples' last chunks."""
+        self._turns.commands.append(partial(self._cancel, handle))
+        self._take_turn(lambda: None)
+
+    def cancel_all(self, inbox: list[Chunk] | None = None) -> None:
+        """The requests that deliver to this inbox, or every request."""
+        self._turns.commands.append(partial(self._cancel_all, inbox))
+        self._take_turn(lambda: None)
+
+    def clear_cache(self) -> None:
+        """Forget the cached prefixes that no sample holds."""
+        self._take_turn(lambda: self.scheduler.clear_cache())
 
     @property
     def has_work(self) -> bool:
-        return bool(self._jobs)
+        return bool(self._turns.commands or self._requests)
 
     @property
     def queue_is_short(self) -> bool:
         """Whether a step might admit more than is waiting."""
-        return len(self._waiting) < self.settings.max_batch
-
-    def prepare(self, request: Request, terms: Terms | None = None) -> Job:
-        """All the work before the queue, such as counting a PPMI context. Any thread may call it during a step."""
-        job = self._maker.make(request, next(self._handles), terms or Terms(), self.runner.most_tokens)
-        self.runner.check(job)
-        return job
-
-    def enqueue(self, job: Job) -> int:
-        self._jobs[job.handle] = self._waiting[job.handle] = job
-        return job.handle
-
-    def submit(self, request: Request, terms: Terms | None = None) -> int:
-        return self.enqueue(self.prepare(request, terms))
-
-    @torch.inference_mode()
-    def step(self) -> list[Chunk]:
-        self._admit()
-        if not self._running:
-            return []
-        active = self.budget.begin_step(self._running)
-        try:
-            rows, logits = self.runner.forward(active)
-            self.after("model")
-            if logits is None:
-                return []
-            own = logits.values.clone() if any(row.job.request.lift for row in rows) else logits.values
-            if isinstance(self.runner, FastPath):
-                logits = self.runner.steer(rows, logits)
-            steered = rows[2 * len(rows) - len(logits.values) :]  # these have two rows of logits
-            values, failures = adjust_logits(logits, rows + steered, self._eos)
-            bias = self._biases.for_batch([row.bias for row in rows])
-            if isinstance(self.runner, FastPath):
-                values = self.runner.look_ahead(rows, values, bias, self._eos)
-            self.after("controls")
-            options = list_options(values, own, rows, bias)
-            if not all(row.job.is_search for row in rows):  # a sample uses a random number at every step
-                drawn = draw_tokens(values, own, rows, bias, self.settings.backend)
-                options = {row: [token] for row, token in zip(rows, drawn, strict=True)} | options
-            self.after("draw")
-        except Exception as error:  # out of memory, say: the batch is lost, and the queue goes on
-            logging.getLogger("tiltlm").debug("a step failed", exc_info=True)
-            failure = step_failure(error, len(active), len({(row.job, row.index) for row in active}))
-            options, failures = {}, dict.fromkeys((row.job for row in active), failure)
-        finally:
-            self.budget.end_step(active)
-        failures |= {row.job: own for row, own in options.items() if isinstance(own, RequestError)}
-        going = {row: own for row, own in options.items() if isinstance(own, list) and row.job not in failures}
-        return self._append(going, failures) + self._branch(going, failures) + self._fail(failures)
-
-    def cancel(self, handle: int) -> list[Chunk]:
-        """Free all that the request holds, and give its unfinished samples' last chunks."""
-        job = self._jobs.get(handle)
-        return [row.cancel() for row in self._end(job)] if job else []
+        return len(self.scheduler.waiting) + len(self._turns.commands) < self.settings.max_batch
 
     def stats(self) -> Stats:
+        found: list[Stats] = []
+        return found[0] if self._take_turn(lambda: found.append(self._stats())) else self._stats()
+
+    def _stats(self) -> Stats:
         return Stats(
-            waiting=sum(job.waiting for job in self._waiting.values()),
-            running=len(self._running),
-            cache_bytes_used=self.runner.cache_bytes_used,
-            cache_bytes_total=self.runner.cache_bytes_total,
-            bias_rows=len({term.row for row in self._running for term in row.job.biases}),
-            prompt_tokens=self.runner.prompt_tokens,
-            generated_tokens=self._generated,
+            waiting=len(self.scheduler.waiting),
+            running=len(self.slots.samples),
+            cache_bytes_used=self.scheduler.bytes_used,
+            cache_bytes_total=self.scheduler.bytes_total,
+            bias_rows=len(self.sampler.biases.table.holders),
+            **vars(self._counts),
         )
 
-    def _admit(self) -> None:
-        if not self._waiting:
-            return
-        taken = sum(job.request.num_beams for job, _ in {(row.job, row.index) for row in self._running})
-        rows = self.runner.admit(self._waiting.values(), max(self.seats.now - taken, 0), self.budget)
-        self._running += rows
-        for row in rows:
-            if not row.job.waiting:
-                self._waiting.pop(row.job.handle, None)
-            elif not row.job.is_pplm:  # it holds its prompt's pages, which a job that it overtook may be waiting for
-                self._waiting.move_to_end(row.job.handle, last=False)
+    def _take_turn(self, work: Callable[[], object]) -> bool:
+        with torch.inference_mode():
+            return self._turns.take(work, self._mend)
 
-    def _append(self, options: dict[Row, list[Drawn]], failures: Failures) -> list[Chunk]:
-        chunks, finished = [], []
-        for row, own in options.items():
-            if row.job in failures or row.job.is_search:
+    def _add(self, prepared: PreparedRequest) -> None:
+        if prepared.handle not in self._requests:
+            self._requests[prepared.handle] = [Sample(prepared, index) for index in range(prepared.starts)]
+            self.scheduler.add(self._requests[prepared.handle])
+
+    def _emit(self, sampled: Sampled) -> None:
+        generated, ended = emit(self.slots, sampled, self._eos)
+        self._counts.generated_tokens += generated
+        if self.sampler.searches:
+            ended += self._advance_searches(sampled)
+        for sample in ended:
+            self.scheduler.remove(sample)
+            if not sample.prepared.unfinished:
+                self._requests.pop(sample.prepared.handle, None)
+        self._recovery.note_ended(len(ended))
+        self._fail(sampled.failures)
+
+    def _advance_searches(self, sampled: Sampled) -> list[Sample]:
+        """Each search's beams give way to their best continuations. Gives the searches that have ended."""
+        ended, old, children, moves = [], [], [], []
+        for sample, search in self.sampler.searches.items():
+            if sample.slots[0] not in sampled.options or sample.prepared in sampled.failures:
                 continue
-            try:
-                chunks.append(row.append(own[0], self._eos))
-            except RequestError as error:
-                failures[row.job] = error
+            if own := search.advance(sampled.options):
+                old += sample.slots
+                children += self.scheduler.branch(sample, [parent for parent, _ in own])
+                moves += own
                 continue
-            if chunks[-1].finish_reason:
-                finished.append(row)
-        self._generated += len(chunks)
-        self._retire(finished)
-        return chunks
+            ended.append(sample)
+            if not any(other.is_open for other in self._requests[sample.prepared.handle]):
+                try:
+                    sample.prepared.deliver_last(chunks := search_results(self._requests[sample.prepared.handle]))
+                    self._counts.generated_tokens += sum(len(chunk.token_ids) for chunk in chunks)
+                except RequestError as error:
+                    sampled.failures[sample.prepared] = error
+        if moves:
+            parents, tokens = np.array(moves).T.copy()
+            self.slots.append(np.array(children), tokens)
+            self.sampler.branch(old, parents, np.array(children), tokens, sampled.failures)
+        return ended
 
-    def _branch(self, options: dict[Row, list[Drawn]], failures: Failures) -> list[Chunk]:
-        """Each search's beams give way to their best continuations."""
-        searches: dict[tuple[Job, int], dict[Row, list[Drawn]]] = {}
-        for row in (row for row in options if row.job.is_search):
-            searches.setdefault((row.job, row.index), {})[row] = options[row]
-        chunks = []
-        for (job, _), beams in searches.items():
-            try:
-                if children := {} if job in failures else advance_search(beams):
-                    self.runner.branch(list(beams), children)
-                    self._running = [row for row in self._running if row not in beams] + list(children)
-                    continue
-                self._retire(list(beams))
-                if job.handle not in self._jobs and job not in failures:
-                    chunks += search_results(job)
-            except RequestError as error:
-                failures[job] = error
-        self._generated += sum(len(chunk.token_ids) for chunk in chunks)
-        return chunks
+    def _fail(self, failures: Failures) -> None:
+        for prepared, failure in failures.items():
+            samples = self._requests[prepared.handle]
+            for sample in samples:
+                self.scheduler.remove(sample, spoiled=failure.code != "control_failed")
+            if prepared.cache_root and failure.code != "control_failed" and any(x.borrowed for x in samples):
+                # A NaN in another request's prompt may have spoiled a shared page, so it runs once more on its own.
+                prepared.cache_root, prepared.first_tokens = None, None
+                for sample in samples:
+                    sample.found = None
+                self.scheduler.add(sample for sample in samples if sample.is_open)
+                continue
+            request = prepared.request
+            failed = Completion(id=request.id, prompt=prepared.prompt, metadata=request.metadata, error=failure)
+            last = partial(Chunk, handle=prepared.handle, finish_reason="error", error=failure, completion=failed)
+            prepared.deliver_last([last(index=sample.index) for sample in _outputs(samples)])
+            del self._requests[prepared.handle]
 
-    def _fail(self, failures: Failures) -> list[Chunk]:
-        chunks = []
-        for job, failure in failures.items():
-            failed = Completion(id=job.request.id, prompt=job.prompt, metadata=job.request.metadata, error=failure)
-            for row in self._end(job):
-                chunks.append(
-                    Chunk(handle=job.handle, index=row.index, finish_reason="error", error=failure, completion=failed)
-                )
-        return chunks
+    def _cancel(self, handle: int) -> None:
+        if samples := self._requests.get(handle):
+            for sample in samples:
+                self.scheduler.remove(sample)
+            samples[0].prepared.deliver_last([sample.last_chunk(cancelled=True) for sample in _outputs(samples)])
+            del self._requests[handle]
 
-    def _retire(self, rows: list[Row]) -> None:
-        gone = set(rows)
-        self._running = [row for row in self._running if row not in gone]
-        for row in rows:
-            self.runner.release(row)
-        for job in {row.job for row in rows} - {row.job for row in self._running}:
-            if not job.waiting:
-                self._forget(job)
+    def _cancel_all(self, inbox: list[Chunk] | None) -> None:
+        for handle, samples in list(self._requests.items()):
+            if inbox is None or samples[0].prepared.inbox is inbox:
+                self._cancel(handle)
 
-    def _end(self, job: Job) -> list[Row]:
-        """Stop a job wherever it is. Gives its unfinished samples, whether they had started or not."""
-        running = [row for row in self._running if row.job is job]
-        unstarted = [Row.next_of(job) for _ in range(job.waiting)]
-        self._retire(running)
-        self._forget(job)
-        return [Row(job, index) for index in range(job.request.n)] if job.is_search else running + unstarted
+    def _mend(self) -> None:
+        """After an interrupt, each sample goes on from what has been delivered. Its seed gives it the same tokens."""
+        self._requests = {handle: own for handle, own in self._requests.items() if own[0].prepared.unfinished}
+        for sample in itertools.chain.from_iterable(self._requests.values()):
+            if not sample.ended:
+                sample.resumed |= bool(sample.slots)
+                sample.rewind()
+        self._restart()
 
-    def _forget(self, job: Job) -> None:
-        self._waiting.pop(job.handle, None)
-        self._jobs.pop(job.handle, None)
-        self.runner.forget(job)
+    def _save_and_restart(self) -> None:
+        for sample in self.scheduler.running:
+            self.scheduler.save(sample)
+        self._restart()
+
+    def _restart(self) -> None:
+        """With an empty cache, and every open sample in the queue."""
+        self.slots = Slots(self._slot_count)
+        self.sampler = Sampler(self.slots, self.vocabulary, self._eos, self.settings.device, self.settings.backend)
+        on_release = partial(_release, self.runner, self.sampler)
+        self.scheduler = self.runner.restart(Context(self.slots, self._counts, self._recovery, self.share, on_release))
+        self.scheduler.add(x for samples in self._requests.values() for x in samples if x.is_open)
+
+
+def _release(runner: Runner, sampler: Sampler, sample: Sample) -> None:
+    runner.release(sample)
+    sampler.release(sample)
+
+
+def _outputs(samples: list[Sample]) -> list[Sample]:
+    """A request's samples that have had no last chunk. Searches have none of their own until they all end."""
+    prepared = samples[0].prepared
+    if prepared.is_search:
+        return [Sample(prepared, index) for index in range(prepared.request.n)]
+    return [sample for sample in samples if not sample.ended]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,8 +16,10 @@ def upload(data: Any, device: torch.device, dtype: torch.dtype | None = None) ->
     return tensor.to(device, non_blocking=device.type != "cpu")
 
 
-def download(tensors: Sequence[Tensor]) -> list[Any]:
-    """Each tensor as nested lists, with one wait for them all. Integers must be below 2**53."""
+def download(tensors: Sequence[Tensor]) -> list[np.ndarray]:
+    """Each tensor as an array, with one wait for them all. Integers must be below 2**53."""
+    if all(tensor.is_cpu for tensor in tensors):
+        return [tensor.numpy() for tensor in tensors]
     packed = torch.cat([tensor.flatten().double() for tensor in tensors]).cpu()
     parts = packed.split([tensor.numel() for tensor in tensors])
-    return [part.view(like.shape).to(like.dtype).tolist() for part, like in zip(parts, tensors, strict=True)]
+    return [part.view(like.shape).to(like.dtype).numpy() for part, like in zip(parts, tensors, strict=True)]

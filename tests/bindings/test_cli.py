@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+import batches
 import tiny
 from tiltlm import PPMI, Corpus
 
@@ -69,3 +70,10 @@ def test_the_documented_plugin(run):
 def test_a_mistake_gets_one_line(run, arguments, cause):
     [line] = (line for line in run(*arguments, status=2).splitlines() if not line.startswith("counting"))
     assert cause in line and Path("notes.txt").read_text() == tiny.TEXT
+
+
+@pytest.mark.parametrize(("flags", "hits"), [([], [0, 32]), (["--no-prefix-cache"], [0, 0])])
+def test_a_batch_reports_its_cache_hits(run, flags, hits):
+    batches.write_rows([{"prompt": tiny.random_prompt(40)}] * 2)
+    run("batch", "in.jsonl", "-o", "out.jsonl", "--ordered", "--cache-salt", "mine", *flags)
+    assert [record["cached_tokens"] for record in batches.records()] == hits

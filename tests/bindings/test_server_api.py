@@ -68,6 +68,7 @@ def test_completions_have_openais_defaults_and_order(server, offline):
         "prompt_tokens": prompt,
         "completion_tokens": written,
         "total_tokens": prompt + written,
+        "prompt_tokens_details": {"cached_tokens": 0},
     }
     openai.types.Completion.model_validate(reply.to_dict())
     assert complete(server, prompt=tiny.tokenizer().encode("The lake"), echo=True).choices[0].text == (

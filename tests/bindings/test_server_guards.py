@@ -1,10 +1,12 @@
 """Limits, failures and shutdown."""
 
+import gc
 import json
 import os
 import signal
 import socket
 import urllib.request
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,10 +14,13 @@ import openai
 import pytest
 
 import tiny
+from faults import failing, run_out_of_memory
 from http_load import idle_metrics, metrics, raw_post, serving, soak, until
 from served import GATES, LONG, served, stocked_engine
+from tiltlm_engine.controls.bias_rows import REMEMBERED_ROWS
 
 PLAIN = {"prompt": "The", "max_tokens": 2, "ignore_eos": True}
+WORDS, LABEL = sorted(set(tiny.TEXT.replace(".", "").split())), {"head": "mood", "label": "positive"}
 
 
 def outcome(server, name):
@@ -148,14 +153,45 @@ def test_metrics_count_tokens_and_latencies():
     assert [seen[f"tiltlm_{name}_seconds_count"] for name in ("first_token", "between_tokens", "request")] == [1] * 3
 
 
+def test_cache_hits_are_in_the_usage_and_the_metrics():
+    with served() as server:
+        fields = {"model": "tiny", "prompt": tiny.random_prompt(40), "n": 2}
+        replies = [server.client.completions.create(**fields, extra_body={"cache_salt": salt}) for salt in "aba"]
+        assert [reply.usage.prompt_tokens_details.cached_tokens for reply in replies] == [0, 0, 32]
+        assert idle_metrics(server.port)["tiltlm_cached_tokens_total"] == 32
+
+
+def test_running_out_of_memory_fails_no_request():
+    engine = stocked_engine()
+    with failing(engine, lambda rows: len(rows) > 2 and run_out_of_memory()), served(engine) as server:
+        status, reply = server.fetch("/v1/completions", PLAIN | {"n": 7})
+    assert status == 200 and reply["usage"]["completion_tokens"] == 14
+
+
+def test_it_keeps_nothing_of_the_requests_that_it_has_served():
+    def alive(numbers):
+        soak(server.port, numbers, WORDS, LABEL)
+        server.wait_until_idle()
+        gc.collect()
+        kinds = Counter(map(type, gc.get_objects()))
+        return Counter({kind.__name__: kinds[kind] for kind in kinds if "tiltlm" in str(kind.__module__)})
+
+    with served() as server:
+        before, after = alive(range(100)), alive(range(100, 500))
+    grown = after - before
+    # Recent bias rows are remembered, up to a bound. An executor's constants and an idle thread may hold the last rows.
+    assert grown.pop("_Entry") <= REMEMBERED_ROWS and grown.pop("BiasRow") <= REMEMBERED_ROWS
+    assert grown.total() < 20, grown
+
+
 def test_the_command_outlasts_2000_mixed_requests_and_drains_on_sigterm(model_folder, tmp_path):
     (tmp_path / "notes.txt").write_text(tiny.TEXT)
     tiny.head().save(tmp_path / "head.safetensors")
     flags = ["--model", model_folder, "--corpus", tmp_path / "notes.txt", "--head", f"mood={tmp_path}/head.safetensors"]
-    words, label = sorted(set(tiny.TEXT.replace(".", "").split())), {"head": "mood", "label": "positive"}
+    flags += ["--dtype", "float32", "--cache-memory", "8MB"]  # the prefix cache may fill all of its budget
     with serving(*flags, "--device", "cpu", env=os.environ | {"OMP_NUM_THREADS": "1"}) as (process, port):
-        outcomes, warm = soak(port, range(1000), words, label), idle_metrics(port)
-        outcomes, after = outcomes + soak(port, range(1000, 2000), words, label), idle_metrics(port)
+        outcomes, warm = soak(port, range(1000), WORDS, LABEL), idle_metrics(port)
+        outcomes, after = outcomes + soak(port, range(1000, 2000), WORDS, LABEL), idle_metrics(port)
         assert outcomes == {("good", 200): 1600, ("dropped", 200): 200, ("malformed", 400): 200}
         assert after["tiltlm_cache_used_bytes"] == after["tiltlm_bias_rows"] == 0
         assert after.get("process_resident_memory_bytes", 0) - warm.get("process_resident_memory_bytes", 0) < 15e6

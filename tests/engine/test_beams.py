@@ -14,7 +14,7 @@ import tiny
 from tiltlm import NIWF, PPLM, Engine, LogitBias, Lookahead, Request, RequestError, StepControl, Valence
 from tiltlm.transformers import SteeringProcessor
 
-V, PAGE_BYTES = len(tiny.tokenizer()), 2 * 16 * 2 * 32 * 4
+V, tiny.PAGE_BYTES = len(tiny.tokenizer()), 2 * 16 * 2 * 32 * 4
 
 
 def theirs(model, ids, processor, beams, n, tokens, **options):
@@ -123,7 +123,7 @@ def test_real_checkpoints(name, prompt):
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("gpt2", {"cache_memory": 14 * PAGE_BYTES}), ("gpt2", {"max_batch": 3}), ("gpt_neox", {"max_batch": 9})],
+    [("gpt2", {"cache_memory": 14 * tiny.PAGE_BYTES}), ("gpt2", {"max_batch": 3}), ("gpt_neox", {"max_batch": 9})],
 )
 def test_searches_among_other_rows_are_as_alone(family, options):
     shapes = [

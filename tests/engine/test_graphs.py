@@ -5,8 +5,10 @@ import torch
 
 import tiny
 from tiltlm import PPLM, Lookahead, Request
-from tiltlm_engine.models import loading
-from tiltlm_engine.runners.graphs import Graphs, cuda_recorder, row_bucket
+from tiltlm.engine import core_of
+from tiltlm_engine.models.graph_input import row_bucket
+from tiltlm_engine.runners import building
+from tiltlm_engine.runners.graphs import Graphs, cuda_recorder
 
 DEVICES = [
     pytest.param("cpu", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")),
@@ -33,7 +35,7 @@ def replaying(monkeypatch, device, spoiled=None):
 
         return counted, results
 
-    monkeypatch.setattr(loading, "Graphs", lambda _: Graphs(counting))
+    monkeypatch.setattr(building, "Graphs", lambda _: Graphs(counting))
     return small_engine(device), replays
 
 
@@ -90,7 +92,7 @@ def test_a_graph_that_differs_is_dropped_with_a_warning(monkeypatch, device, cap
 @pytest.mark.cuda
 @pytest.mark.parametrize("wanted", [True, False])
 def test_a_gpu_has_graphs_unless_they_are_turned_off(wanted):
-    assert small_engine("cuda", cuda_graphs=wanted)._loop.runner.graphs.enabled == wanted
+    assert core_of(small_engine("cuda", cuda_graphs=wanted)).runner.model.graphs.enabled == wanted
 
 
 def test_buckets_are_few_and_waste_little():

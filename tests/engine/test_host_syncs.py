@@ -10,9 +10,9 @@ from torch.overrides import TorchFunctionMode
 
 import tiny
 from tiltlm import PPLM, LogitBias, Lookahead, Request, Valence
-from tiltlm_engine.core import Loop
+from tiltlm_engine.core import Core
 from tiltlm_engine.models import loading
-from tiltlm_engine.runners import graphs
+from tiltlm_engine.runners import building, graphs
 
 LEXICON, AIM = tiny.lexicon()[0], {"head": tiny.head(), "label": "positive"}
 PLAIN = [
@@ -70,18 +70,19 @@ def test_on_a_device_that_cannot_be_read(monkeypatch, kinds, replayed):
         for name in [name for name in vars(module) if name.endswith("_kernel")]:
             monkeypatch.setattr(module, name, NoLaunch())
     monkeypatch.setattr(graphs, "_close", lambda *pair: True)
-    monkeypatch.setattr(loading, "Graphs", lambda _: graphs.Graphs(tiny.stand_in_recorder if replayed else None))
+    monkeypatch.setattr(building, "Graphs", lambda _: graphs.Graphs(tiny.stand_in_recorder if replayed else None))
     model, settings = (
         tiny.model("llama"),
         loading.Settings(torch.device("meta"), torch.float32, "triton", 8, None, True, True),
     )
     with Waits() as waits:
-        loop = Loop(model, tiny.tokenizer(), settings)
+        core = Core(model, tiny.tokenizer(), settings)
         for request in requests(kinds):
-            loop.submit(request)
-        while loop.has_work:
+            core.enqueue(core.prepare(request), core.inbox, has_reader=True)
+        while core.has_work:
             waits.seen.clear()
-            assert [chunk.error for chunk in loop.step() if chunk.error] == []
+            core.step()
+            assert [chunk.error for chunk in core.inbox if chunk.error] == []
             assert waits.seen == ["read"]
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import tiny
 from tiltlm import PPLM, Engine, LogitBias, Lookahead, Request, RequestError, Valence
+from tiltlm.engine import core_of
 
 HEAD, OTHER_HEAD = tiny.head(), tiny.head(("a", "b", "c"), seed=1)
 CONTROLS = [
@@ -94,7 +95,7 @@ def test_in_chat_the_head_judges_the_reply_alone():
 
 def test_each_token_takes_one_pass(monkeypatch):
     engine, passes = tiny.engine(), []
-    decoder = type(engine._loop.runner.decoder)
+    decoder = type(core_of(engine).runner.model.decoder)
     run = decoder.hidden_states
     monkeypatch.setattr(decoder, "hidden_states", lambda self, x, *rest: passes.append(len(x)) or run(self, x, *rest))
     engine.generate(request([CONTROLS[1], Valence("positive", lexicon=tiny.lexicon()[0])], 8, n=1))

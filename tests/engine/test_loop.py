@@ -13,8 +13,6 @@ from hypothesis import strategies as st
 import tiny
 from tiltlm import Engine, LogitBias, Request, RequestError, StepControl
 
-PAGE_BYTES = 2 * 16 * 2 * 32 * 4  # of the tiny GPT-2
-
 
 @pytest.fixture(scope="module", params=["gpt2", "gemma"])
 def engine(request):
@@ -58,7 +56,7 @@ def test_samples_share_one_prefill_and_its_pages():
     engine = tiny.engine()
     engine.submit(Request(prompt, **fields))
     engine.step(), engine.step()
-    assert engine.stats().cache_bytes_used == (6 + 20) * PAGE_BYTES
+    assert engine.stats().cache_bytes_used == (6 + 20) * tiny.PAGE_BYTES
     tiny.drain(engine)
     assert engine.stats().prompt_tokens == 100 + 19  # a later sample runs only the last token
     assert tokens(tiny.engine(max_batch=3).generate(prompt, **fields)) == tokens(engine.generate(prompt, **fields))
@@ -70,7 +68,7 @@ def test_the_cache_follows_the_tokens_held():
         engine.submit(Request(tiny.random_prompt(length), max_tokens=100, ignore_eos=True))
     for _ in range(4):
         engine.step()
-    assert engine.stats().running == 31 and engine.stats().cache_bytes_used == (57 + 30) * PAGE_BYTES
+    assert engine.stats().running == 31 and engine.stats().cache_bytes_used == (57 + 30) * tiny.PAGE_BYTES
 
 
 def test_a_request_joins_a_running_batch():
@@ -91,7 +89,7 @@ def test_what_never_fits_is_refused(family):
 @settings(max_examples=25)
 @given(st.lists(st.tuples(st.integers(1, 50), st.integers(1, 14), st.integers(1, 5), st.integers(0, 25)), max_size=8))
 def test_any_traffic_ends_whole_within_a_small_cache(plan):
-    tight, roomy = tiny.engine(cache_memory=5 * PAGE_BYTES, max_batch=3), tiny.engine()
+    tight, roomy = tiny.engine(cache_memory=5 * tiny.PAGE_BYTES, max_batch=3), tiny.engine()
     requests = [Request(tiny.random_prompt(length), max_tokens=new, n=n, seed=0) for length, new, n, _ in plan]
     handles = [tight.submit(request) for request in requests]
     chunks = []
@@ -113,7 +111,9 @@ def test_any_traffic_ends_whole_within_a_small_cache(plan):
 @pytest.mark.parametrize("steps", range(5))  # queued, in prefill, decoding, and on its last step
 def test_cancelling_frees_the_cache(engine, steps):
     threads = threading.active_count()
-    handle = engine.submit(Request(tiny.random_prompt(600), n=3, max_tokens=5 - engine.fast_path, ignore_eos=True))
+    handle = engine.submit(
+        Request(tiny.random_prompt(600, seed=steps), n=3, max_tokens=5 - engine.fast_path, ignore_eos=True)
+    )
     chunks = [chunk for _ in range(steps) for chunk in engine.step()]
     engine.cancel(handle)
     stats = engine.stats()

@@ -6,12 +6,14 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from tiltlm_engine.controls.pplm import losses
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
 from pplm_autograd import OneRow, Settings
 from tiltlm import PPLM, Engine, Head, LogitBias, Request, RequestError
+from tiltlm.engine import core_of
+from tiltlm_engine.controls.pplm import losses
+from tiltlm_engine.controls.pplm.executor import PplmExecutor
 
 HEAD, OTHER_HEAD = tiny.head(), tiny.head(("a", "b", "c"), seed=1)
 (LEXICON, VALENCE), (OTHER_LEXICON, OTHER_VALENCE) = tiny.lexicon(), tiny.lexicon(1)
@@ -172,8 +174,9 @@ def test_a_window_of_five_moves_five_positions(side, moved):
     engine = tiny.engine()
     engine.submit(request(PPLM(token_ids=BAG, window=5, window_side=side), 20))
     engine.step()
-    [held], cache = engine._loop.runner._held.values(), engine._loop.runner._cache
-    differences = held.layout.steered[0, 1, :, :, :20] - cache.read(0, torch.tensor([held.pages]))[1][:, :, :20]
+    runner, table = core_of(engine).runner, torch.tensor([core_of(engine).slots.own_pages(0)])
+    [(layout, _)] = runner._executors[PplmExecutor.number]._homes.values()
+    differences = layout.steered[0, 1, :, :, :20] - runner.model.cache.read(0, table)[1][:, :, :20]
     assert (differences[0, :, :19].abs().amax((0, 2)) > 0).nonzero()[:, 0].tolist() == list(moved)
 
 

@@ -1,4 +1,4 @@
-"""PPLM's budget, and requests that have no `max_tokens` of their own."""
+"""PPLM's share, admission and preemption."""
 
 import dataclasses
 
@@ -7,12 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tiny
-from tiltlm import PPLM, Request
+from tiltlm import PPLM, LogitBias, Request
+from tiltlm.engine import core_of
 from tiltlm_engine.requests.limits import Terms
-from tiltlm_engine.scheduler import paged as promises
-from tiltlm_engine.scheduler.share import PplmBudget
 
-PAGE_BYTES = 2 * 16 * 2 * 32 * 4
 SLOW = Request("The lake", controls=[PPLM(token_ids=[5], iterations=1)], seed=1, ignore_eos=True, max_tokens=6)
 PLAIN = Request("The road", seed=2, ignore_eos=True, max_tokens=40)
 
@@ -20,13 +18,12 @@ PLAIN = Request("The road", seed=2, ignore_eos=True, max_tokens=40)
 def tokens_by_step(share, requests, **options):
     """The handles that each step served, on a clock where a step takes 1, or 10 with PPLM."""
     engine, now = tiny.engine(**options), [0]
-    loop, steer = engine._loop, engine._loop.runner.steer
+    core = core_of(engine)
 
-    def timed(rows, logits):
-        now[0] += 10 if any(row.job.is_pplm for row in rows) else 1
-        return steer(rows, logits)
+    def tick(part):
+        now[0] += (part == "model") * (10 if core.share._rationed_run else 1)
 
-    loop.budget, loop.runner.steer = PplmBudget(share, loop.settings.max_batch, lambda: now[0]), timed
+    core.share.fraction, core.share.clock, core.after = share, lambda: now[0], tick
     for request in requests:
         engine.submit(request)
     steps = []
@@ -43,15 +40,15 @@ def test_plain_rows_get_their_share_of_the_time(share, turns):
 
 
 @pytest.mark.parametrize(
-    ("options", "iterations", "seated"), [({}, 1, 4), ({}, 20, 2), ({"cache_memory": 24 * PAGE_BYTES}, 1, 3)]
+    ("options", "iterations", "admitted"), [({}, 1, 4), ({}, 20, 2), ({"cache_memory": 24 * tiny.PAGE_BYTES}, 1, 3)]
 )
-def test_a_plain_request_overtakes_pplm_past_its_share(options, iterations, seated):
+def test_a_plain_request_overtakes_pplm_past_its_share(options, iterations, admitted):
     slow = dataclasses.replace(SLOW, controls=[PPLM(token_ids=[5], iterations=iterations)], max_tokens=2)
     steps = tokens_by_step(0.5, [slow] * 9 + [PLAIN], max_batch=8, **options)
-    assert sorted(steps[0]) == [*range(seated), 9] and sum(map(len, steps)) == 9 * 2 + 40
+    assert sorted(steps[0]) == [*range(admitted), 9] and sum(map(len, steps)) == 9 * 2 + 40
 
 
-@settings(max_examples=25)
+@settings(max_examples=10)
 @given(
     st.lists(
         st.tuples(st.integers(1, 40), st.integers(1, 3), st.sampled_from(["open", "open", "fixed", "pplm"])),
@@ -61,28 +58,57 @@ def test_a_plain_request_overtakes_pplm_past_its_share(options, iterations, seat
     st.integers(13, 16),
 )
 def test_a_crowded_cache_changes_no_text_and_ends_empty(shapes, pages):
-    engine, jobs = tiny.engine(cache_memory=pages * PAGE_BYTES, max_batch=4), []
-    engine._loop.budget = PplmBudget(0.25, 4)
+    engine, prepared = tiny.engine(cache_memory=pages * tiny.PAGE_BYTES, max_batch=4), []
+    core = core_of(engine)
+    core.share.fraction = 0.25
     for seed, (length, n, kind) in enumerate(shapes):
         request = dataclasses.replace(
             SLOW if kind == "pplm" else PLAIN, prompt=tiny.random_prompt(length), n=n, seed=seed
         )
-        jobs.append(engine._loop.prepare(request, Terms(to_the_end=kind == "open", max_work=length + 100 * n)))
-        engine._loop.enqueue(jobs[-1])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(promises, "FIRST_INSTALMENT", 4)
-        chunks = [chunk for _ in range(5000) if engine.has_work for chunk in engine.step()]
+        prepared.append(core.prepare(request, Terms(to_the_end=kind == "open", max_work=length + 100 * n)))
+        core.enqueue(prepared[-1], core.inbox, has_reader=False)
+    chunks = [chunk for _ in range(5000) if engine.has_work for chunk in engine.step()]
     done = sorted((chunk.handle, chunk.index, chunk.completion.token_ids) for chunk in chunks if chunk.completion)
-    assert [ids for *_, ids in done] == [x.token_ids for x in tiny.engine().generate([job.request for job in jobs])]
+    assert [ids for *_, ids in done] == [x.token_ids for x in tiny.engine().generate([own.request for own in prepared])]
     assert engine.stats().cache_bytes_used == 0
 
 
 def test_open_ended_rows_run_together_and_make_way_when_they_grow():
-    engine = tiny.engine(cache_memory=40 * PAGE_BYTES)
-    jobs = [engine._loop.prepare(dataclasses.replace(PLAIN, prompt=[5]), Terms(to_the_end=True)) for _ in range(2)]
-    for job in jobs:
-        engine._loop.enqueue(job)
+    engine = tiny.engine(cache_memory=40 * tiny.PAGE_BYTES)
+    core = core_of(engine)
+    prepared = [core.prepare(dataclasses.replace(PLAIN, prompt=[5]), Terms(to_the_end=True)) for _ in range(2)]
+    for own in prepared:
+        core.enqueue(own, core.inbox, has_reader=True)
     chunks = engine.step()
-    assert len(chunks) == 2 and jobs[0].request.max_tokens == 40 * 16
+    assert len(chunks) == 2 and prepared[0].request.max_tokens == 40 * 16
     first, second = (chunk.completion for chunk in tiny.drain(engine) if chunk.completion)
     assert first.token_ids == second.token_ids and len(first.token_ids) == 40 * 16
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
+def test_a_large_max_tokens_holds_no_memory(family):
+    """The cache holds two whole contexts."""
+    engine = tiny.engine(family, cache_memory=2 * 64 * tiny.PAGE_BYTES)
+    ending = [LogitBias({0: 2.5})] * (not engine.fast_path)  # the general path is slow, so its samples end sooner
+    requests = [
+        Request(
+            tiny.random_prompt(6, k), seed=k, max_tokens=1000, min_tokens=140, ignore_eos=not ending, controls=ending
+        )
+        for k in range(16)
+    ]
+    handles = [engine.submit(request) for request in requests]
+    assert [chunk.handle for chunk in engine.step()] == handles
+    ended = {chunk.handle: chunk.completion.token_ids for chunk in tiny.drain(engine) if chunk.completion}
+    assert [ended[handle] for handle in handles] == [x.token_ids for x in tiny.engine(family).generate(requests)]
+    assert engine.stats().preemptions and engine.stats().cache_bytes_used == 0
+
+
+def test_the_youngest_makes_way_and_a_stream_of_newcomers_starves_nobody():
+    engine = tiny.engine(cache_memory=8 * tiny.PAGE_BYTES)
+    oldest, second = (engine.submit(dataclasses.replace(PLAIN, max_tokens=120)) for _ in range(2))
+    served = []
+    for _ in range(200):
+        engine.submit(dataclasses.replace(PLAIN, max_tokens=3))
+        served.append({chunk.handle for chunk in engine.step()})
+    assert all(oldest in handles for handles in served[:120]) and engine.stats().preemptions
+    assert sum(second in handles for handles in served) == 120

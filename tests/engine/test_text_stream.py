@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from tiltlm_engine.text.stream import TextStream
+from tiltlm_engine.text.stream import TextStream, whole_text
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 VOCABULARIES = [Vocabulary(tiny.tokenizer()), Vocabulary(tiny.sentencepiece_like())]
@@ -22,7 +22,16 @@ def test_chunks_are_whole_characters_up_to_the_stop(vocabulary, prompt, text, st
         if not stream.stopped:
             chunks.append(stream.push(token))
     chunks.append(stream.flush())
-    assert "".join(chunks) == stream.text == (text.split(stops[0])[0] if stops else text)
+    assert "".join(chunks) == (text.split(stops[0])[0] if stops else text)
+
+
+@pytest.mark.parametrize("vocabulary", VOCABULARIES)
+@given(data=st.data())
+def test_any_tokens_give_the_same_text_at_once_as_streamed(vocabulary, data):
+    tokens = st.lists(st.integers(0, vocabulary.size - 1), max_size=12)
+    before, ids = vocabulary.tokenizer.encode(data.draw(texts)), data.draw(tokens)
+    stream = TextStream(vocabulary, before, ())
+    assert whole_text(vocabulary, before, ids) == "".join(map(stream.push, ids)) + stream.flush()
 
 
 def test_a_tokenizer_that_adds_its_own_space_is_not_given_another():

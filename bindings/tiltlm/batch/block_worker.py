@@ -12,7 +12,7 @@ import ray
 from tiltlm.batch.identity import named_assets
 from tiltlm.batch.local import Controls, Fit, check_controls
 from tiltlm.batch.tasks import as_request
-from tiltlm.engine import Engine
+from tiltlm.engine import Engine, completed
 from tiltlm.plugins import import_plugin
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.requests.request import Request
@@ -36,7 +36,7 @@ class BlockWorker:
         self._assets = dict(shipment.assets)
 
     def __call__(self, block: Any) -> Any:
-        done = dict(self.engine._completed(map(self._request, block["fields"].to_pylist())))
+        done = dict(completed(self.engine, map(self._request, block["fields"].to_pylist())))
         records = [json.dumps([completion.to_dict() for completion in done[row]]) for row in range(len(block))]
         return pyarrow.table({"place": block["place"], "records": pyarrow.array(records, pyarrow.large_string())})
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tiltlm.batch.tasks import Record, Task, as_request
-from tiltlm.engine import Engine
+from tiltlm.engine import Engine, completed, core_of
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls import BiasControl
 from tiltlm_engine.requests.request import Request
@@ -38,7 +38,7 @@ class Local:
                     pending[next(places)] = task
                 yield as_request(task.fields, task.fault) if task else None
 
-        for place, completions in self._engine._completed(requests()):
+        for place, completions in completed(self._engine, requests()):
             yield pending.pop(place), [completion.to_dict() for completion in completions]
 
     def fault(self, task: Task) -> RequestError | None:
@@ -47,7 +47,7 @@ class Local:
         if isinstance(request, Completion):
             return request.error
         try:
-            self._engine._loop.prepare(request)
+            core_of(self._engine).prepare(request)
         except RequestError as error:
             return error
         return None
@@ -57,4 +57,4 @@ def check_controls(engine: Engine, controls: Controls) -> None:
     made = Request("", controls=controls).controls  # type: ignore[arg-type]
     fixed = [control for control in made if not (isinstance(control, BiasControl) and control.reads_prompt)]
     if fixed:
-        engine._loop.prepare(Request([0], max_tokens=1, controls=fixed))
+        core_of(engine).prepare(Request([0], max_tokens=1, controls=fixed))

@@ -8,21 +8,21 @@ import numpy as np
 
 from tiltlm.bench.memory import forget_peak, peak_bytes
 from tiltlm.bench.timing import steps, wait_for
-from tiltlm.engine import Engine
+from tiltlm.engine import Engine, core_of
 from tiltlm_engine.requests.request import Request
 
 PARTS = "model", "controls", "draw", "other"
 
 
 def breakdown(engine: Engine, requests: Sequence[Request]) -> dict[str, Any]:
-    loop, marks, by_step, cache, prefilled = engine._loop, {}, [], 0, -1
+    core, marks, by_step, cache, prefilled = core_of(engine), {}, [], 0, -1
 
     def mark(part: str) -> None:
         wait_for(engine.device)
         marks[part] = time.perf_counter()
 
     forget_peak(engine.device)
-    unmarked, loop.after = loop.after, mark
+    unmarked, core.after = core.after, mark
     try:
         for _ in steps(engine, requests):
             mark("other")
@@ -32,7 +32,7 @@ def breakdown(engine: Engine, requests: Sequence[Request]) -> dict[str, Any]:
             cache, prefilled = max(cache, stats.cache_bytes_used), stats.prompt_tokens
             mark("start")
     finally:
-        loop.after = unmarked
+        core.after = unmarked
     typical = np.median(by_step, 0)  # a step that compiles a kernel or captures a graph should not count
     shares = dict(zip(PARTS, (typical / typical.sum()).tolist(), strict=True))
     return {"step_shares": shares, "peak_memory_bytes": peak_bytes(engine.device), "peak_cache_bytes": cache}

@@ -10,11 +10,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tiltlm.bench.timing import steps
-from tiltlm.engine import Engine
-from tiltlm_engine.models.output_head import logit_width
+from tiltlm.engine import Engine, core_of
 from tiltlm_engine.requests.request import Request
-from tiltlm_engine.runners.fast import FastPath
 from tiltlm_engine.runners.graphs import cuda_recorder
+from tiltlm_engine.text.vocabulary import logit_width
 from tiltlm_kernels.matmul import product
 
 
@@ -39,9 +38,9 @@ class Products(TorchFunctionMode):
 
 def step_products(engine: Engine, requests: Sequence[Request]) -> Callable[[], object]:
     """Does the products of the requests' first step with no prefill in it, and nothing else."""
-    runner = engine._loop.runner
+    model = core_of(engine).runner.model
     with (
-        runner.graphs.paused() if isinstance(runner, FastPath) else contextlib.nullcontext(),
+        model.graphs.paused() if model else contextlib.nullcontext(),
         contextlib.closing(steps(engine, requests)) as running,
     ):
         while True:
@@ -60,7 +59,7 @@ def step_products(engine: Engine, requests: Sequence[Request]) -> Callable[[], o
 
 def logits_read(engine: Engine, rows: int) -> Callable[[], object]:
     """As 64-bit integers, so that no arithmetic slows the read."""
-    logits = torch.ones(rows, logit_width(engine._loop.vocabulary.size), dtype=engine.dtype, device=engine.device)
+    logits = torch.ones(rows, logit_width(core_of(engine).vocabulary.size), dtype=engine.dtype, device=engine.device)
     return without_launches(logits.view(torch.int64).sum, engine.device)
 
 

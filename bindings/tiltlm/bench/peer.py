@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from tiltlm.bench.timing import Run
-from tiltlm.engine import Engine
+from tiltlm.engine import Engine, core_of
 from tiltlm_engine.requests.request import Request
 
 
@@ -32,15 +32,15 @@ def transformers_run(model: Any, engine: Engine, requests: Sequence[Request]) ->
 
     It pays for no once rule, no fading, no other kind of control, and no text.
     """
-    job = engine._loop.prepare(requests[0])
+    prepared = core_of(engine).prepare(requests[0])
     bias = torch.zeros(model.get_output_embeddings().weight.shape[0])
-    for term in job.biases:
+    for term in prepared.bias.terms:
         bias[term.row.tokens] += term.scale * term.row.values
     bias = bias.to(model.device)
-    processors = [lambda _, scores: scores.add_(bias)] if job.biases else []
+    processors = [lambda _, scores: scores.add_(bias)] if prepared.bias.terms else []
     # Without an end-of-text token, and without the checkpoint's own settings.
     model.generation_config = GenerationConfig(pad_token_id=0)
-    settings = {"do_sample": True, "top_k": job.top_k, "max_new_tokens": requests[0].max_tokens}
+    settings = {"do_sample": True, "top_k": prepared.top_k, "max_new_tokens": requests[0].max_tokens}
 
     @torch.inference_mode()
     def run() -> Run:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tiltlm.engine import Engine
+from tiltlm.engine import Engine, core_of
 from tiltlm_engine.requests.request import Request
 from tiltlm_engine.requests.results import Chunk
 
@@ -22,6 +22,7 @@ class Run:
 def steps(engine: Engine, requests: Sequence[Request]) -> Generator[list[Chunk], None, None]:
     """The chunks of each step. A failure is raised, and leaving early cancels what is left."""
     handles = []
+    core_of(engine).clear_cache()  # or a round would find the prompts of the round before
     try:
         for request in requests:
             handles.append(engine.submit(request))

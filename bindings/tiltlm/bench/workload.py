@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tiltlm.engine import Engine
+from tiltlm.engine import Engine, core_of
 from tiltlm_engine.requests.request import Request
 
 
@@ -21,7 +21,7 @@ class Workload:
     top_k: int | None = None
 
     def prompts(self, engine: Engine) -> list[list[int]]:
-        ordinary = np.setdiff1d(np.arange(engine._loop.vocabulary.size), engine.tokenizer.all_special_ids)
+        ordinary = np.setdiff1d(np.arange(core_of(engine).vocabulary.size), engine.tokenizer.all_special_ids)
         return np.random.default_rng(0).choice(ordinary, (self.rows, self.prompt_tokens)).tolist()
 
     def requests(self, engine: Engine) -> list[Request]:

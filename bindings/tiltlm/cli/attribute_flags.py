@@ -71,9 +71,10 @@ class AttributeFlags:
 
     def fitted(self, controls: list[dict[str, Any]], engine: "Engine") -> list[dict[str, Any]]:
         """On a model that has no head, a bare --sentiment takes valence in place of look-ahead."""
+        from tiltlm.engine import core_of
         from tiltlm_engine.assets.heads.sentiment import packaged_head
 
-        model = engine._loop.assets.model
+        model = core_of(engine).assets.model
         if self != AttributeFlags(self.sentiment) or not self.sentiment or (model and packaged_head(model)):
             return controls
         logging.getLogger("tiltlm").info("this model has no packaged head, so --sentiment uses --method valence")

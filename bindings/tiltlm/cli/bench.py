@@ -110,8 +110,9 @@ def _with_random_weights(flags: EngineFlags) -> tuple["Engine", Callable[[], Any
 def _with_random_head(controls: list[dict[str, Any]], engine: "Engine") -> list[dict[str, Any]]:
     """No packaged head fits random weights."""
     from tiltlm.bench.random_models import random_head
+    from tiltlm.engine import core_of
 
-    if model := engine._loop.assets.model:
+    if model := core_of(engine).assets.model:
         engine.register("random", random_head(model.width))
     return [
         {"head": "random"} | control if control["type"] in ("pplm", "lookahead") and "label" in control else control

@@ -55,6 +55,7 @@ class EngineFlags:
     max_batch: Annotated[int | None, Option(help="Rows decoded together. Default: 64, or 256 on CUDA.")] = None
     cache_memory: Annotated[str | None, Option(help="The KV cache's budget, such as 2GiB.")] = None
     cuda_graphs: Annotated[bool, Option(help="Replay steps as CUDA graphs.")] = True
+    prefix_cache: Annotated[bool, Option(help="Keep finished prompts' pages for later requests.")] = True
 
     def load(self) -> "Engine":
         from tiltlm.engine import Engine
@@ -86,6 +87,7 @@ class SamplingFlags:
     )
     lift: Annotated[bool | None, Option("--lift", help="Report how far the controls raised each token.")] = None
     trace: Annotated[bool | None, Option("--trace", help="Report which of PPLM's candidates won.")] = None
+    cache_salt: Annotated[str | None, Option(help="Only requests with equal salts share cached pages.")] = None
 
     def fields(self) -> dict[str, Any]:
         return given_flags(vars(self))

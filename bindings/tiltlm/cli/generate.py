@@ -25,6 +25,7 @@ def generate(
     as_json: Annotated[bool, Option("--json", help="Print one JSON record a sample.")] = False,
 ) -> None:
     """Print steered text."""
+    from tiltlm.engine import completed, core_of
     from tiltlm_engine.requests.request import Request, unsteered
 
     controls = steering.controls(attribute)
@@ -40,9 +41,9 @@ def generate(
     build(controls)  # a bad flag should not wait for the model
     with engine.load() as loaded:
         requests = build(attribute.fitted(controls, loaded))
-        continues = not chat and loaded._loop.checkpoint.decoder_start is None
-        ended, vocabulary = {}, loaded._loop.vocabulary
-        for place, samples in loaded._completed(requests + [unsteered(request) for request in requests if compare]):
+        continues = not chat and core_of(loaded).checkpoint.decoder_start is None
+        ended, vocabulary = {}, core_of(loaded).vocabulary
+        for place, samples in completed(loaded, requests + [unsteered(request) for request in requests if compare]):
             if samples[0].error:
                 raise samples[0].error
             ended[place] = samples

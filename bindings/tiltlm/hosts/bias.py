@@ -14,11 +14,10 @@ from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls import BiasControl, Scope, as_control
 from tiltlm_engine.controls.base import ModelControl
 from tiltlm_engine.controls.bias_rows import BiasMaker
-from tiltlm_engine.models.output_head import logit_width
 from tiltlm_engine.requests.bias_state import BiasState
 from tiltlm_engine.requests.request import MAX_CONTROLS
 from tiltlm_engine.sampler.bias_table import BiasTable
-from tiltlm_engine.text.vocabulary import Vocabulary
+from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 from tiltlm_kernels.sampling.torch_scores import biased_scores
 from tiltlm_kernels.transfer import upload
 

@@ -9,8 +9,8 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from tiltlm.async_engine import AsyncEngine
-from tiltlm.engine import Engine
+from tiltlm.async_engine import AsyncEngine, thread_of
+from tiltlm.engine import Engine, core_of
 from tiltlm.server.bodies import check_model
 from tiltlm.server.errors import error_response, json_response
 from tiltlm.server.exchange import Exchange
@@ -44,10 +44,10 @@ def create_app(
         max_queue=max_queue, max_body=max_body, max_work=max_work, timeout=timeout, stall_timeout=stall_timeout
     )
     shared = engine if isinstance(engine, AsyncEngine) else AsyncEngine(engine)
-    loop = shared._engine._loop
+    core = core_of(thread_of(shared).engine)
     key = os.environ.get("TILTLM_API_KEY", "").strip() if api_key is None else api_key
-    seats = loop.settings.max_batch + max_queue
-    service = Service(shared, model_name or loop.name, limits, Metrics(shared.stats), seats, key)
+    capacity = core.settings.max_batch + max_queue
+    service = Service(shared, model_name or core.name, limits, Metrics(shared.stats), capacity, key)
     page = files("tiltlm.server").joinpath("page.html").read_bytes()
 
     app = FastAPI(title="tiltlm", openapi_url=None)
@@ -102,8 +102,8 @@ def _guarded_routes(service: Service) -> APIRouter:
 
     @routes.get("/v1/assets")
     async def assets() -> Response:
-        service.engine._thread.check()
-        return json_response({"model": service.model, **_offers(service.engine._engine)})
+        thread_of(service.engine).check()
+        return json_response({"model": service.model, **_offers(thread_of(service.engine).engine)})
 
     @routes.get("/metrics")
     async def metrics() -> Response:
@@ -113,7 +113,7 @@ def _guarded_routes(service: Service) -> APIRouter:
 
 
 def _offers(engine: Engine) -> dict[str, Any]:
-    assets = engine._loop.assets
+    assets = core_of(engine).assets
     named = assets.registered()
     return {
         "corpora": [{"name": name, "sentences": corpus.sentences} for name, corpus in named["corpus"].items()],

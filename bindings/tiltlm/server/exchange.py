@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from tiltlm.async_engine import thread_of
 from tiltlm.decode_thread import Feed
 from tiltlm.server.bodies import Call, read_call
 from tiltlm.server.errors import error_body, error_response, json_response
@@ -92,9 +93,9 @@ class Exchange(Response):
         service = self._service
         given = body, self._chat, service.model
         call = await asyncio.to_thread(read_call, *given) if len(body) > LARGE_BODY else read_call(*given)
-        with service.seated(call.samples):
+        with service.admitting(call.samples):
             async with self._running(call) as feed:
-                reply = Reply(call, feed.jobs, service.model)
+                reply = Reply(call, feed.requests, service.model)
                 if call.stream:
                     await self._stream(reply, feed)
                     return None
@@ -107,7 +108,7 @@ class Exchange(Response):
 
     def _running(self, call: Call) -> contextlib.AbstractAsyncContextManager[Feed]:
         terms = Terms(names_only=True, max_work=self._limits.max_work, to_the_end=call.to_the_end, streamed=call.stream)
-        return self._service.engine._running(call.requests, terms)
+        return thread_of(self._service.engine).running(call.requests, terms)
 
     async def _stream(self, reply: Reply, feed: Feed) -> None:
         self._streaming = True
@@ -132,7 +133,7 @@ class Exchange(Response):
         metrics, first, longest = self._service.metrics, 0.0, 0
         async for chunks in feed:
             if not first:
-                first = time.monotonic()
+                first = min(filter(None, (own.first_token_at for own in feed.requests)), default=time.monotonic())
                 metrics.first_token.observe(first - self._arrived)
             longest = max([longest, *(len(chunk.completion.token_ids) for chunk in chunks if chunk.completion)])
             yield chunks

@@ -16,7 +16,12 @@ GAUGES = {
     "cache_bytes_total": ("cache_capacity_bytes", "The KV cache's budget."),
     "bias_rows": ("bias_rows", "Rows of the bias table that running requests use."),
 }
-COUNTERS = {"prompt_tokens": "Prompt tokens run through the model.", "generated_tokens": "Tokens drawn."}
+COUNTERS = {
+    "prompt_tokens": "Prompt tokens run through the model.",
+    "cached_tokens": "Prompt tokens that the prefix cache already had.",
+    "generated_tokens": "Tokens drawn.",
+    "preemptions": "Times that a sample gave up its cache to an older one.",
+}
 
 
 class Metrics(Collector):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tiltlm.server.bodies import Call
-from tiltlm_engine.requests.prepared import Job
+from tiltlm_engine.requests.prepared import PreparedRequest
 from tiltlm_engine.requests.results import Chunk, Completion
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
@@ -20,10 +20,12 @@ def event(content: dict[str, Any]) -> bytes:
 
 
 class Reply:
-    def __init__(self, call: Call, jobs: Sequence[Job], model: str) -> None:
-        self._call, self._jobs, self._vocabulary = call, jobs, jobs[0].scope.vocabulary
+    def __init__(self, call: Call, requests: Sequence[PreparedRequest], model: str) -> None:
+        self._call, self._requests, self._vocabulary = call, requests, requests[0].scope.vocabulary
         request = call.requests[0]
-        self._firsts = {job.handle: place * request.n for place, job in enumerate(jobs)}  # of their choices
+        self._firsts = {
+            prepared.handle: place * request.n for place, prepared in enumerate(requests)
+        }  # of their choices
         own_id = f"{'chatcmpl' if call.chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._head = {
             "id": own_id if request.id is None else str(request.id),
@@ -32,7 +34,9 @@ class Reply:
             "model": model,
         }
         self._last = {} if request.metadata is None else {"metadata": request.metadata}
-        self._offsets = [len(job.prompt) for job in jobs for _ in range(request.n)]  # of each choice's next token
+        self._offsets = [
+            len(prepared.prompt) for prepared in requests for _ in range(request.n)
+        ]  # of each choice's next token
         self._finished: dict[int, Completion] = {}
 
     def take(self, chunks: list[Chunk]) -> None:
@@ -54,7 +58,7 @@ class Reply:
         """A stream's first events: the role, or the echoed prompt."""
         if not (self._call.chat or self._call.echo):
             return b""
-        prompts = (job.prompt for job in self._jobs for _ in range(job.request.n))
+        prompts = (prepared.prompt for prepared in self._requests for _ in range(prepared.request.n))
         said = ({"delta": {"role": "assistant", "content": ""}} if self._call.chat else {"text": x} for x in prompts)
         return self._events({"index": i, **x, "logprobs": None, "finish_reason": None} for i, x in enumerate(said))
 
@@ -119,10 +123,12 @@ class Reply:
         except UnicodeDecodeError:  # part of a character
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelled)
 
-    def _usage(self) -> dict[str, int]:
+    def _usage(self) -> dict[str, Any]:
         prompt = sum(self._finished[first].prompt_tokens for first in self._firsts.values())
         written = sum(len(completion.token_ids) for completion in self._finished.values())
-        return {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": prompt + written}
+        cached = sum(self._finished[first].cached_tokens for first in self._firsts.values())
+        counts = {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": prompt + written}
+        return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
 
 
 def _joined(chunks: list[Chunk]) -> list[Chunk]:

@@ -37,7 +37,7 @@ class Service:
     model: str
     limits: Limits
     metrics: Metrics
-    seats: int  # the batch's, and the queue's
+    capacity: int  # in samples: the batch's, and the queue's
     api_key: str | None = field(repr=False)
     _taken: int = 0
 
@@ -50,9 +50,9 @@ class Service:
             raise RequestError(None, "send the API key as 'Authorization: Bearer KEY'", "invalid_api_key")
 
     @contextlib.contextmanager
-    def seated(self, samples: int) -> Iterator[None]:
+    def admitting(self, samples: int) -> Iterator[None]:
         """An idle server takes a request of any size, which could otherwise never run."""
-        if self._taken and self._taken + samples > self.seats:
+        if self._taken and self._taken + samples > self.capacity:
             raise RequestError(None, "the queue is full; try again shortly", "queue_full")
         self._taken += samples
         try:

@@ -42,7 +42,7 @@ def check_source(kind: str, source: object) -> None:
 class Assets:
     def __init__(self, vocabulary: Vocabulary, allow_paths: bool = True, model: ModelIdentity | None = None) -> None:
         """`model` is None where the model cannot take a head."""
-        self._vocabulary, self._allow_paths, self.model = vocabulary, allow_paths, model
+        self.vocabulary, self._allow_paths, self.model = vocabulary, allow_paths, model
         self._named: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
         readers = {"corpus": partial(open_corpus, vocabulary=vocabulary), "head": Head.load, "lexicon": Lexicon.load}
         self._outcomes = {kind: lru_cache(OPEN_FILES)(partial(_asset_or_fault, readers[kind])) for kind in KINDS}
@@ -78,7 +78,7 @@ class Assets:
         if source != "prompt":
             return self.find("corpus", source)
         try:
-            return count_texts([prompt or ""], self._vocabulary)
+            return count_texts([prompt or ""], self.vocabulary)
         except ValueError as error:
             raise RequestError("corpus", str(error)) from None
 
@@ -112,7 +112,7 @@ class Assets:
         if isinstance(asset, str):
             raise TiltError(asset)
         if isinstance(asset, Corpus):
-            asset.check_tokenizer(self._vocabulary)
+            asset.check_tokenizer(self.vocabulary)
         if isinstance(asset, Head) and self.model and not fits(asset, self.model):
             own = asset.model or f"a model of width {asset.weight.shape[1]}"
             raise TiltError(

@@ -26,6 +26,8 @@ def number(field: str, value: Any, low: float = -LARGEST, high: float = LARGEST,
 
 
 def integer(field: str, value: Any, low: int, high: float = math.inf) -> int:
+    if type(value) is int and low <= value <= high:  # the usual case, for which the checks below are slow
+        return value
     if isinstance(value, float) and value.is_integer():  # as data frames write a column with gaps
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:

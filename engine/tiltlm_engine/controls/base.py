@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from tiltlm_engine.assets.heads.head import Aim
 from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.controls.executor import Plan
+from tiltlm_engine.controls.fading import Fading
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 
@@ -65,6 +66,15 @@ class BiasControl(Control):
         return frozenset((x, _frozen(getattr(self, x))) for x in names if x not in ("strength", "once")), scope.prompt
 
 
+@dataclass(frozen=True, kw_only=True)
+class FadingBias(BiasControl):
+    """A bias whose strength follows the text that it has helped to write."""
+
+    @abstractmethod
+    def fading(self, scope: Scope) -> Fading:
+        """Equal for controls with equal keys."""
+
+
 @dataclass(frozen=True)
 class StepControl(Control):
     """Adjusts the logits at every step, after the penalties and before the bias."""
@@ -80,16 +90,6 @@ class StepControl(Control):
     def advance(self, state: Any, token: int) -> Any:
         """The state after `token` was drawn."""
         return state
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Plan:
-    """A model control with its assets found, and what it asks of the request."""
-
-    aim: Aim | None
-    target: str | None = None
-    reach: int = 0  # positions that it runs past the row's last
-    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

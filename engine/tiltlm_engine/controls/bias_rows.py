@@ -1,18 +1,18 @@
 """Computes, checks and shares the vectors of bias controls, on the host."""
 
 import dataclasses
+import functools
 import math
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls.base import BiasControl, Scope, control_failure
-from tiltlm_engine.controls.valence import Fade, Valence
+from tiltlm_engine.controls.base import BiasControl, FadingBias, Scope, control_failure
+from tiltlm_engine.controls.fading import Fading
 
 REMEMBERED_ROWS = 256
 
@@ -24,6 +24,7 @@ class BiasRow:
     tokens: Tensor | slice
     values: Tensor
     banned: Tensor  # token ids
+    fading: Fading | None = None
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,11 @@ class BiasTerm:
     row: BiasRow
     scale: float
     once: bool
-    fading: Callable[[], Fade] | None = None  # makes a sample's own factor on the scale
 
 
 @dataclass
-class _Slot:
-    computing: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+class _Entry:
+    computing: threading.RLock = dataclasses.field(default_factory=threading.RLock)
     row: BiasRow | None = None
 
 
@@ -44,22 +44,21 @@ class BiasMaker:
     """Several threads may use it. One that needs a row which another is computing waits for that row alone."""
 
     def __init__(self) -> None:
-        self._recent: OrderedDict[Hashable, _Slot] = OrderedDict()
-        self._lock = threading.Lock()
+        self._entry = functools.lru_cache(REMEMBERED_ROWS)(lambda key: _Entry())
+        self._finding = threading.RLock()
 
     def terms(self, controls: Sequence[BiasControl], scope: Scope) -> list[BiasTerm]:
         terms = []
         for control in controls:
             try:
                 BiasControl.__post_init__(control)  # a subclass's own may not have called it
-                row = self._row(control, scope if control.reads_prompt else dataclasses.replace(scope, prompt=None))
+                row = self._row(control, scope if control.reads_prompt else Scope(scope.vocabulary, scope.assets))
             except Exception as error:
                 raise control_failure(control, error)  # noqa: B904 (it sets the cause)
             if control.strength < 0 and len(row.banned):
                 raise RequestError("strength", "strength cannot be negative for a bias that bans tokens")
             if control.strength:
-                fading = control.fading(scope) if isinstance(control, Valence) else None
-                terms.append(BiasTerm(row, control.strength, control.once, fading))
+                terms.append(BiasTerm(row, control.strength, control.once))
         bans = [term.row.banned for term in terms if len(term.row.banned)]
         if bans and len(torch.cat(bans).unique()) == scope.vocabulary.size:
             raise RequestError("bias", "the bias bans every token")
@@ -67,14 +66,15 @@ class BiasMaker:
 
     def _row(self, control: BiasControl, scope: Scope) -> BiasRow:
         key = type(control), control.bias_key(scope)
-        with self._lock:
-            slot = self._recent.setdefault(key, _Slot())
-            self._recent.move_to_end(key)
-            if len(self._recent) > REMEMBERED_ROWS:
-                self._recent.popitem(last=False)
-        with slot.computing:
-            slot.row = slot.row or _compact(control.bias_row(scope), scope.vocabulary.size)
-            return slot.row
+        with self._finding:
+            entry = self._entry(key)
+        with entry.computing:
+            if not entry.row:
+                row = _compact(control.bias_row(scope), scope.vocabulary.size)
+                entry.row = (
+                    dataclasses.replace(row, fading=control.fading(scope)) if isinstance(control, FadingBias) else row
+                )
+            return entry.row
 
 
 def _compact(vector: Tensor, size: int) -> BiasRow:

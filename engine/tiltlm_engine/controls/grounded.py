@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from tiltlm_engine.text.vocabulary import Vocabulary
 
 CONTEXT = 3  # tokens
 START = -1  # stands before each sentence
+Context = tuple[int, ...]
 
 
 @register_control("grounded")
@@ -29,17 +31,24 @@ class Grounded(StepControl):
     def start(self, scope: Scope) -> Vocabulary:
         return scope.vocabulary
 
+    def advance(self, state: Any, token: int) -> tuple[Vocabulary, Context]:
+        vocabulary, context = state if isinstance(state, tuple) else (state, (START,))
+        return vocabulary, _after(vocabulary, context, token)
+
     def adjust(self, logits: Tensor, rows: Sequence[RowView]) -> Tensor:
         allowed = logits >= logits.amax(1, keepdim=True) + math.log(self.share)
         for own, row in zip(allowed, rows, strict=True):
-            context: tuple[int, ...] = (START,)
-            for token in row.output_ids:
-                context = _after(row.state, context, token)
-            own[_followers(row.state, tuple(row.prompt_ids)).get(context, [])] = True
+            if isinstance(row.state, tuple):
+                vocabulary, context = row.state
+            else:  # as `start` left it
+                vocabulary, context = row.state, (START,)
+                for token in row.output_ids:
+                    context = _after(vocabulary, context, token)
+            own[_followers(vocabulary, tuple(row.prompt_ids)).get(context, [])] = True
         return logits.masked_fill(~allowed, -math.inf)
 
 
-def _after(vocabulary: Vocabulary, context: tuple[int, ...], token: int) -> tuple[int, ...]:
+def _after(vocabulary: Vocabulary, context: Context, token: int) -> Context:
     text = vocabulary.texts[token]
     if not text or (context == (START,) and text in ('"', "”")):  # a special token, or the quote after a full stop
         return context
@@ -50,9 +59,9 @@ def _after(vocabulary: Vocabulary, context: tuple[int, ...], token: int) -> tupl
 
 
 @functools.lru_cache(64)
-def _followers(vocabulary: Vocabulary, source: tuple[int, ...]) -> dict[tuple[int, ...], list[int]]:
-    followers: dict[tuple[int, ...], list[int]] = {}
-    context: tuple[int, ...] = (START,)
+def _followers(vocabulary: Vocabulary, source: tuple[int, ...]) -> dict[Context, list[int]]:
+    followers: dict[Context, list[int]] = {}
+    context: Context = (START,)
     for token in (token for token in source if token < vocabulary.size):
         text = vocabulary.texts[token]
         opens = text[:1].isspace() and not text.strip()[:1].islower()  # as the rest of "U.S. gallons" does not

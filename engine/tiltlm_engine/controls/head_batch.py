@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.assets.heads.head import Aim
-from tiltlm_engine.runners.graphs import GraphInput
+from tiltlm_engine.controls.executor import RowSpec
+from tiltlm_engine.models.graph_input import GraphInput
 from tiltlm_kernels.transfer import upload
 
 
 class HeadBatch(GraphInput):
     """The distinct heads stand side by side, and a row sees only the classes of its own."""
 
-    def __init__(self, aims: Sequence[Aim], device: torch.device) -> None:
+    def __init__(self, specs: Sequence[RowSpec], device: torch.device) -> None:
+        aims: list[Aim] = [spec.plan.aim for spec in specs]
         heads = list(dict.fromkeys(aim.head for aim in aims))
         starts = dict(zip(heads, itertools.accumulate((len(head.labels) for head in heads), initial=0), strict=False))
         self._weight = upload(torch.cat([head.weight for head in heads]), device)

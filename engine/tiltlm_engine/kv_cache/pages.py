@@ -1,8 +1,9 @@
-"""The KV cache: one allocation, lent out in pages."""
+"""The KV cache's memory: one allocation, in pages."""
 
-import heapq
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,61 +11,52 @@ from tiltlm_kernels.attention import PAGE
 from tiltlm_kernels.transfer import upload
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
+def pages_for(tokens: Any) -> Any:
+    """Of a number, or of each in an array."""
+    return (tokens + PAGE - 1) // PAGE
 
 
-def length_class(tokens: int) -> int:
+def page_bytes(layers: int, heads: int, head_dim: int, dtype: torch.dtype) -> int:
+    return 2 * PAGE * layers * heads * head_dim * dtype.itemsize
+
+
+def octaves(numbers: np.ndarray) -> np.ndarray:
+    """Equal for numbers within a factor of two."""
+    return np.frexp(numbers)[1]
+
+
+def length_classes(tokens: np.ndarray) -> np.ndarray:
     """Equal for rows that are all short, or within a factor of two: those that are worth padding to one shape."""
-    return (max(pages_for(tokens), 4) - 1).bit_length()
+    return octaves(np.maximum(pages_for(tokens), 4) - 1)
 
 
-def page_table(rows: Sequence[list[int]], width: int) -> Tensor:
-    """[rows, width], on the host: each row's pages, cut to that many or padded with its first."""
-    return torch.tensor([(pages + pages[:1] * width)[:width] for pages in rows])
+def own_pages(table: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    """Each row's pages for so many tokens, padded with its first, so that nothing of another row reaches it."""
+    counts = pages_for(tokens)
+    width = max(counts.max(), 1)
+    return np.where(np.arange(width) < counts[:, None], table[:, :width], table[:, :1])
 
 
 class PagedCache:
-    """A page may have several holders: the samples of a request share their prompt's pages."""
-
     def __init__(
         self, pages: int, layers: int, heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         # Keys lie transposed, so that a page's scores, like its output, are a weighted sum of adjacent rows.
         self.keys = torch.empty(layers, pages, heads, head_dim, PAGE, dtype=dtype, device=device)
         self.values = torch.empty(layers, pages, heads, PAGE, head_dim, dtype=dtype, device=device)
-        self.pages = pages
-        self._holders = [0] * pages
-        self._free = list(range(pages))  # a heap: taking the lowest leaves the rest of a CPU's allocation untouched
+        self.pages, self.page_bytes = pages, page_bytes(layers, heads, head_dim, dtype)
 
-    @property
-    def free_pages(self) -> int:
-        return len(self._free)
-
-    def take(self, count: int) -> list[int]:
-        """New pages. They are zeroed, because a NaN left by an earlier row would survive a weight of 0."""
-        pages = [heapq.heappop(self._free) for _ in range(count)]
+    def clear(self, pages: Sequence[int]) -> None:
+        """Before a page's first use, because a NaN left by an earlier row would survive a weight of 0."""
         if pages:
-            index = upload(pages, self.keys.device)
+            index = upload(np.array(pages), self.keys.device)
             self.keys.index_fill_(1, index, 0)
             self.values.index_fill_(1, index, 0)
-        return self.share(pages)
 
-    def share(self, pages: list[int]) -> list[int]:
-        for page in pages:
-            self._holders[page] += 1
-        return list(pages)
-
-    def copy(self, source: int) -> int:
-        [page] = self.share([heapq.heappop(self._free)])
-        self.keys[:, page], self.values[:, page] = self.keys[:, source], self.values[:, source]
-        return page
-
-    def give_back(self, pages: list[int]) -> None:
-        for page in pages:
-            self._holders[page] -= 1
-            if not self._holders[page]:
-                heapq.heappush(self._free, page)
+    def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """From the first page of each pair to the second."""
+        for source, target in pairs:
+            self.keys[:, target], self.values[:, target] = self.keys[:, source], self.values[:, source]
 
     def write(self, layer: int | slice, pages: Tensor, offsets: Tensor, keys: Tensor, values: Tensor) -> None:
         """Store [tokens, heads, head_dim] keys and values, each token at its page and offset.

@@ -1,77 +1,83 @@
 """Attention over the paged cache, for a step's tokens laid end to end. No row is padded to the longest."""
 
-import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tiltlm_engine.kv_cache.pages import PAGE, PagedCache, page_table, pages_for
-from tiltlm_kernels.attention import in_c as attention_in_c
-from tiltlm_kernels.attention import paged_attention
+from tiltlm_engine.kv_cache.pages import PAGE, PagedCache, octaves, own_pages, pages_for
+from tiltlm_kernels.attention import in_c, paged_attention
 from tiltlm_kernels.transfer import upload
 
 FEW_PAGES = 8  # up to this many, copying them out costs less than the extra operations of reading in place
 
 
 @dataclass(frozen=True)
-class Span:
-    """The positions of one row that a step runs."""
+class Spans:
+    """The positions of each row that a pass runs. Spans of one token come first."""
 
-    pages: list[int]
-    start: int
-    length: int
+    pages: np.ndarray  # [R, width]
+    starts: np.ndarray  # [R]
+    counts: np.ndarray  # [R]
 
-    @property
-    def end(self) -> int:
-        return self.start + self.length
+    def __getitem__(self, rows: np.ndarray | slice) -> "Spans":
+        return Spans(self.pages[rows], self.starts[rows], self.counts[rows])
+
+
+def ragged(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For rows of so many items laid end to end: each item's row, and its place in that row."""
+    owners = np.arange(len(counts)).repeat(counts)
+    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
 
 
 class Attention:
-    """Planned once a step, and called once a layer. Spans of one token are fastest when they come first."""
+    """Planned once a step, and called once a layer. A row may read pages that a longer span fills in the same pass."""
 
     def __init__(
-        self, cache: PagedCache, spans: Sequence[Span], heads: int, windows: set[int | None], backend: str = "torch"
+        self, cache: PagedCache, spans: Spans, heads: int, windows: set[int | None], backend: str = "torch"
     ) -> None:
         self._cache, device = cache, cache.keys.device
-        decoding = list(itertools.takewhile(lambda span: span.length == 1, spans))
-        in_torch = backend == "torch" and not attention_in_c.takes(cache.keys[0])
-        if in_torch and sum(pages_for(span.end) for span in decoding) <= FEW_PAGES:
-            decoding = []
-        self._decoding, self._in_place = len(decoding), None
-        if decoding:
-            table = page_table([span.pages for span in decoding], max(pages_for(span.end) for span in decoding))
-            starts = torch.tensor([span.start for span in decoding])
+        cut = int(np.count_nonzero(spans.counts == 1))
+        if (
+            backend == "torch"
+            and not in_c.takes(cache.keys[0])
+            and pages_for(spans.starts[:cut] + 1).sum() <= FEW_PAGES
+        ):
+            cut = 0
+        self._decoding, self._in_place, self._gathered = cut, None, list[_Gathered]()
+        if cut:
+            table, starts = torch.from_numpy(spans.pages[:cut]), torch.from_numpy(spans.starts[:cut])
             self._in_place = paged_attention(table, starts, cache.keys[0], heads, backend)
+        if cut == len(spans.counts):
+            self.positions = upload(spans.starts, device)
+            return
 
-        places = [(span.pages[at // PAGE], at) for span in spans for at in range(span.start, span.end)]
-        pages, self.positions = upload(places, device).T.contiguous()
-        self._places = pages[self._decoding :], self.positions[self._decoding :] % PAGE
-
+        owners, steps = ragged(spans.counts)
+        positions = spans.starts[owners] + steps
+        self.positions = upload(positions, device)
+        self._places = upload(spans.pages[owners, positions // PAGE][cut:], device), self.positions[cut:] % PAGE
         # The other spans go in groups whose lengths lie within a factor of two.
-        groups: dict[tuple[int, int], list[tuple[int, Span]]] = {}
-        first = self._decoding
-        for span in spans[self._decoding :]:
-            groups.setdefault((span.length.bit_length(), pages_for(span.end).bit_length()), []).append((first, span))
-            first += span.length
-        self._gathered = [_Gathered(group, windows, device) for group in groups.values()]
-        tokens = torch.cat([torch.arange(self._decoding), *(group.tokens for group in self._gathered)])
+        kinds = (64 * octaves(spans.counts) + octaves(pages_for(spans.starts + spans.counts)))[cut:]
+        firsts = spans.counts.cumsum() - spans.counts
+        for kind in dict.fromkeys(kinds.tolist()):
+            rows = cut + np.flatnonzero(kinds == kind)
+            self._gathered.append(_Gathered(spans[rows], firsts[rows], windows, device))
+        tokens = np.concatenate([np.arange(cut), *(group.tokens for group in self._gathered)])
         self._order = upload(tokens.argsort(), device)
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         """Store k and v [T, kv heads, D], and attend with q [T, heads, D]. Gives [T, heads * D]."""
         cache, cut = self._cache, self._decoding
         parts = []
-        if self._in_place:
-            parts.append(
-                self._in_place(q[:cut], k[:cut], v[:cut], cache.keys[layer], cache.values[layer], scale, window)
-            )
         if self._gathered:
             cache.write(layer, *self._places, k[cut:], v[cut:])
-            parts += [group.attend(q, cache, layer, scale, window) for group in self._gathered]
+        if self._in_place:
+            newest = (q[:cut], k[:cut], v[:cut]) if self._gathered else (q, k, v)
+            parts.append(self._in_place(*newest, cache.keys[layer], cache.values[layer], scale, window))
+        parts += [group.attend(q, cache, layer, scale, window) for group in self._gathered]
         if len(parts) == 1:
             return parts[0].flatten(1)
         return torch.cat(parts).index_select(0, self._order).flatten(1)
@@ -85,19 +91,16 @@ def visible(key_positions: Tensor, query_positions: Tensor, window: int | None) 
 class _Gathered:
     """Spans of like lengths, padded to one shape. Their pages are copied out, which is little beside a prefill."""
 
-    def __init__(self, group: list[tuple[int, Span]], windows: set[int | None], device: torch.device) -> None:
-        spans = [span for _, span in group]
-        pages = max(pages_for(span.end) for span in spans)
-        # A row is padded with its own page and its own last query, so nothing of another row reaches it.
-        self._pages = upload(page_table([span.pages for span in spans], pages), device)
-        layout = torch.tensor([(first, span.start, span.length) for first, span in group])
-        firsts, starts, lengths = layout.T[:, :, None]
-        steps = torch.arange(int(lengths.max()))
-        real = (steps < lengths).flatten().nonzero()[:, 0]
-        steps = steps.minimum(lengths - 1)  # [R, Q]
-        self._queries, self._real = upload(firsts + steps, device), upload(real, device)
-        self.tokens = (firsts + steps).flatten()[real]  # on the host
-        key_positions, positions = torch.arange(pages * PAGE, device=device), upload(starts + steps, device)
+    def __init__(self, spans: Spans, firsts: np.ndarray, windows: set[int | None], device: torch.device) -> None:
+        self._pages = upload(own_pages(spans.pages, spans.starts + spans.counts), device)
+        steps, counts = np.arange(spans.counts.max()), spans.counts[:, None]
+        real = np.flatnonzero(steps < counts)
+        steps = np.minimum(steps, counts - 1)  # [R, Q]: a row is padded with its own last query
+        queries = firsts[:, None] + steps
+        self._queries, self._real = upload(queries, device), upload(real, device)
+        self.tokens = queries.flatten()[real]  # on the host
+        key_positions = torch.arange(self._pages.shape[1] * PAGE, device=device)
+        positions = upload(spans.starts[:, None] + steps, device)
         self._masks = {window: visible(key_positions, positions[:, None, :, None], window) for window in windows}
 
     def attend(self, q: Tensor, cache: PagedCache, layer: int, scale: float, window: int | None) -> Tensor:

@@ -1,6 +1,7 @@
 """The fast path's forward pass: one pre-norm decoder that GPT-2 and the Llama family both fit."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import torch
@@ -55,16 +56,17 @@ class Decoder:
     rotary_frequencies: Tensor | None = None  # [head_dim / 2] float32
     rotary_scale: float = 1.0
 
-    @property
+    @cached_property
     def windows(self) -> set[int | None]:
         return {layer.window for layer in self.layers}
 
     def hidden_states(self, tokens: Tensor, attention: Attend, wanted: Tensor | slice) -> Tensor:
         """Run `tokens` [T] into the cache. Gives the states, after the final norm, of those at `wanted`."""
-        return self.embedded_states(self.embedding[tokens], attention, wanted)
+        return self.embedded_states(self.embedding.index_select(0, tokens), attention, wanted)
 
     def embedded_states(self, inputs: Tensor, attention: Attend, wanted: Tensor | slice) -> Tensor:
-        x = self.positioned(inputs, attention.positions).clone()
+        x = self.positioned(inputs, attention.positions)
+        x = x.clone() if x is inputs else x
         turn = self.rotation(attention.positions)
         for number, layer in enumerate(self.layers):
             q, k, v = self.split_heads(layer.qkv(layer.attention_norm(x)))
@@ -82,10 +84,10 @@ class Decoder:
         return self.final_norm(x)
 
     def positioned(self, inputs: Tensor, positions: Tensor) -> Tensor:
-        return inputs if self.learned_positions is None else inputs + self.learned_positions[positions]
+        return inputs if self.learned_positions is None else inputs + self.learned_positions.index_select(0, positions)
 
     def split_heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
-        return qkv.view(len(qkv), -1, self.head_dim).split([self.heads, self.kv_heads, self.kv_heads], 1)
+        return qkv.view(qkv.shape[0], -1, self.head_dim).split_with_sizes([self.heads, self.kv_heads, self.kv_heads], 1)
 
     def rotation(self, positions: Tensor) -> Rotation | None:
         if self.rotary_frequencies is None:

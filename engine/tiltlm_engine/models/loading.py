@@ -1,7 +1,5 @@
-"""Loads checkpoints, and chooses the device, the precision and the way to run a model."""
+"""Loads checkpoints, and chooses the device and the precision."""
 
-import copy
-import itertools
 import os
 import re
 from dataclasses import dataclass
@@ -10,21 +8,9 @@ from typing import Any
 import torch
 
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.controls.pplm.caches import pplm_copies
-from tiltlm_engine.kv_cache.pages import pages_for
-from tiltlm_engine.models.families import build_decoder, fits_fast_path
-from tiltlm_engine.models.output_head import OutputHead
-from tiltlm_engine.models.packing import pack_products
-from tiltlm_engine.runners.base import Runner
-from tiltlm_engine.runners.fast import FastPath
-from tiltlm_engine.runners.general import GeneralPath
-from tiltlm_engine.runners.graphs import Graphs, cuda_recorder
-from tiltlm_kernels.backends import backend_name
 from tiltlm_kernels.matmul import cpu_has_bfloat16
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-CPU_CACHE_MEMORY = 4 << 30
-GPU_CACHE_SHARE = 0.5  # of the memory that is free once the weights are in; PPLM's copies take theirs from the rest
 UNLIMITED_POSITIONS = 1 << 20
 ENCODER_POSITIONS = 4096  # for one such as T5's, which has no limit but memory that grows with the square
 
@@ -38,6 +24,7 @@ class Settings:
     cache_memory: int | None
     allow_paths: bool
     cuda_graphs: bool
+    prefix_cache: bool = True
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
@@ -109,56 +96,8 @@ def model_positions(model: Any) -> int:
     return ENCODER_POSITIONS if model.config.is_encoder_decoder else UNLIMITED_POSITIONS
 
 
-def build_runner(model: Any, vocab: int, settings: Settings) -> Runner:
-    """The model itself is only read."""
-    positions, device, dtype, memory = model_positions(model), settings.device, settings.dtype, settings.cache_memory
-    if not fits_fast_path(model):
-        own = _own_copy(model, device, dtype)
-        if own.config.is_encoder_decoder and device.type == "cpu":
-            _speed_decoder(own)
-        return GeneralPath(own, vocab, positions, memory or _default_memory(device))
-
-    def place(parameter: torch.Tensor) -> torch.Tensor:
-        return parameter.detach().to(device, dtype)
-
-    decoder = build_decoder(model, place)
-    weight = decoder.embedding if decoder.tied else place(model.get_output_embeddings().weight)
-    head = OutputHead(weight, vocab, kept=decoder.tied)
-    most_pages = settings.max_batch * (pplm_copies(dtype) * pages_for(positions) + 1)
-    backend = backend_name(settings.backend, device)
-    graphs = Graphs(
-        cuda_recorder(device) if settings.cuda_graphs and (device.type, backend) == ("cuda", "triton") else None
-    )
-    return FastPath(decoder, head, memory or _default_memory(device), most_pages, graphs, backend)
-
-
 def from_pretrained(auto: Any, name: str | os.PathLike[str], **options: Any) -> Any:
     try:
         return auto.from_pretrained(os.fspath(name), trust_remote_code=False, **options)
     except Exception as error:  # the hub, the file system and each format raise their own kinds
         raise TiltError(f"cannot load {name}: {str(error).strip().partition(chr(10))[0]}") from error
-
-
-def _default_memory(device: torch.device) -> int:
-    return int(torch.cuda.mem_get_info(device)[0] * GPU_CACHE_SHARE) if device.type == "cuda" else CPU_CACHE_MEMORY
-
-
-def _speed_decoder(own: Any) -> None:
-    """More than twice as fast for BART in bfloat16, where torch's fused attention is slow for a single query."""
-    pack_products(own.get_decoder())
-    pack_products(own.get_output_embeddings())
-    if own.dtype != torch.float32:
-        own.set_attn_implementation("eager")
-
-
-def _own_copy(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    """New modules, in eval mode, around the same weights wherever those need no move."""
-    weights = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
-    if model.dtype != dtype or model.device != torch.empty(0, device=device).device:
-        for key, tensor in weights.items():
-            if isinstance(tensor, torch.nn.Parameter):
-                cast = dtype if model.dtype != dtype and tensor.is_floating_point() else tensor.dtype
-                weights[key] = torch.nn.Parameter(tensor.detach().to(device, cast), requires_grad=False)
-            else:  # buffers, such as rotary frequencies, keep their precision
-                weights[key] = tensor.to(device)
-    return copy.deepcopy(model, weights).eval()

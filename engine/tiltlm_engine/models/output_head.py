@@ -8,13 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tiltlm_engine.models.linear import Linear
-
-ALIGNMENT = 64
-
-
-def logit_width(vocab: int) -> int:
-    """The engine's logits are padded with -inf to this, so that rows are aligned and groups are whole."""
-    return vocab + -vocab % ALIGNMENT
+from tiltlm_engine.text.vocabulary import logit_width
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.models.attention import visible
-from tiltlm_engine.runners.graphs import GraphInput
+from tiltlm_engine.models.graph_input import GraphInput
 from tiltlm_kernels.layers import Pullback
 from tiltlm_kernels.pplm import Descent, traced_attention
 

@@ -4,9 +4,8 @@ import copy
 from collections.abc import Iterable
 
 from tiltlm_engine.controls.bias_rows import BiasTerm
-from tiltlm_engine.models.output_head import logit_width
 from tiltlm_engine.text.used_words import UsedWords
-from tiltlm_engine.text.vocabulary import Vocabulary
+from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 
 
 class BiasState:
@@ -15,7 +14,7 @@ class BiasState:
         self.terms = terms
         once = any(term.once for term in terms)
         self.used_words = UsedWords(vocabulary, logit_width(vocabulary.size), used) if once else None
-        self.fades = {slot: term.fading() for slot, term in enumerate(terms) if term.fading}
+        self.fades = {place: term.row.fading() for place, term in enumerate(terms) if term.row.fading}
 
     def add(self, token: int) -> None:
         if self.used_words:
@@ -26,5 +25,5 @@ class BiasState:
     def copy(self) -> "BiasState":
         other = copy.copy(self)
         other.used_words = self.used_words.copy() if self.used_words else None
-        other.fades = {slot: copy.copy(fade) for slot, fade in self.fades.items()}
+        other.fades = {place: copy.copy(fade) for place, fade in self.fades.items()}
         return other

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls import PPLM, Lookahead
-from tiltlm_engine.requests.request import Request, model_control, searches_or_samples
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,14 +17,3 @@ def check_work(work: int, terms: Terms) -> None:
     if terms.max_work and work > terms.max_work:
         message = f"the prompt, max_tokens, n and controls need {work:,} token passes; the limit is {terms.max_work:,}"
         raise RequestError("max_tokens", message, "too_long")
-
-
-def work_a_token(request: Request) -> int:
-    """Token passes through the model, forward or backward, for one more token of every sample."""
-    control, passes = model_control(request), 1
-    if isinstance(control, Lookahead):
-        passes = control.candidates
-    if isinstance(control, PPLM):
-        soft_tokens = control.horizon if control.has_head else 0
-        passes = 2 + 2 * control.iterations * (1 + soft_tokens)
-    return searches_or_samples(request) * request.num_beams * passes

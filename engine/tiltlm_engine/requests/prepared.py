@@ -1,30 +1,34 @@
 """A request made ready to run: its prompt as tokens, and its controls as bias rows."""
 
+import hashlib
 import secrets
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 from tiltlm_engine.assets.registry import Assets
+from tiltlm_engine.base.drawn import Drawn
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls import BiasControl, Scope, StepControl, Valence
-from tiltlm_engine.controls.base import ModelControl, Plan
-from tiltlm_engine.controls.bias_rows import BiasMaker, BiasTerm
-from tiltlm_engine.controls.pplm.control import PplmPlan
+from tiltlm_engine.controls.base import ModelControl
+from tiltlm_engine.controls.bias_rows import BiasMaker
+from tiltlm_engine.controls.executor import Plan
 from tiltlm_engine.models.families import FAST_MODELS
 from tiltlm_engine.requests.bias_state import BiasState
 from tiltlm_engine.requests.checkpoint import Checkpoint
-from tiltlm_engine.requests.limits import Terms, work_a_token
+from tiltlm_engine.requests.limits import Terms
 from tiltlm_engine.requests.request import Request, effective_top_k, model_control, searches_or_samples, wants_bos
-from tiltlm_engine.requests.results import Completion, Drawn
-from tiltlm_engine.text.vocabulary import Vocabulary
+from tiltlm_engine.requests.results import Chunk
+from tiltlm_engine.text.stream import TextStream
+from tiltlm_engine.text.vocabulary import LONGEST_TOKEN
 
-LONGEST_TOKEN = 256  # characters; a prompt longer than this many a position is refused without being tokenised
+NEVER = 1 << 40  # a position
+END = slice(sys.maxsize, None)  # assigning to this slice of a list appends to it
 
 
 @dataclass(eq=False)
-class Job:
+class PreparedRequest:
     handle: int
     request: Request
     scope: Scope
@@ -37,10 +41,14 @@ class Job:
     bias: BiasState  # what every sample starts with
     step_controls: list[StepControl]
     plan: Plan | None
-    open_ended: bool = False  # it has all the `max_tokens` there is room for, and will likely end long before
-    started: int = 0  # of `starts`
+    cache_root: bytes | None  # equal for requests that may share pages; None keeps them among its own samples
+    # The rest is set while it runs.
+    inbox: list[Chunk] = field(default_factory=list)  # where its chunks go
+    has_reader: bool = False  # who waits for each token. Otherwise a sample's only chunk is its last
+    unfinished: int = 0  # outputs whose last chunk is not yet in the inbox
+    cached_tokens: int = 0
+    first_token_at: float | None = None  # by time.monotonic
     first_tokens: list[Drawn] | None = None  # one for each start, if they must differ
-    found: dict[int, list[Completion]] = field(default_factory=dict)  # by each search so far, best first
 
     @property
     def given_ids(self) -> list[int]:
@@ -54,26 +62,12 @@ class Job:
     def starts(self) -> int:
         return searches_or_samples(self.request)
 
-    @cached_property
+    @property
     def forced_last(self) -> int | None:
         token = self.checkpoint.forced_last
-        return (
-            None
-            if token is None or self.request.ignore_eos or any(token in x.row.banned for x in self.biases)
-            else token
-        )
-
-    @property
-    def biases(self) -> list[BiasTerm]:
-        return self.bias.terms
-
-    @property
-    def is_pplm(self) -> bool:
-        return isinstance(self.plan, PplmPlan)
-
-    @property
-    def waiting(self) -> int:
-        return self.starts - self.started
+        if token is None or self.request.ignore_eos:
+            return None
+        return None if any(token in term.row.banned for term in self.bias.terms) else token
 
     @property
     def most_cached(self) -> int:
@@ -81,53 +75,64 @@ class Job:
         return len(self.prompt_ids) + self.request.max_tokens - 1
 
     @property
-    def work(self) -> int:
-        """Token passes through the model, at most."""
-        return len(self.given_ids) + self.request.max_tokens * work_a_token(self.request)
+    def work_a_token(self) -> int:
+        """Token passes through the model, forward or backward, for one more token of every sample."""
+        return self.starts * self.request.num_beams * (self.plan.passes if self.plan else 1)
 
     @property
-    def first_judged(self) -> int:
+    def work(self) -> int:
+        return len(self.given_ids) + self.request.max_tokens * self.work_a_token
+
+    @property
+    def pools_from(self) -> int:
         """The first position in a head's mean. In chat it judges the reply, and not the template."""
+        if not (self.plan and self.plan.aim):
+            return NEVER
         return len(self.prompt_ids) if self.request.messages else 0
 
     @property
-    def traced(self) -> bool:
-        return self.request.trace and self.is_pplm
-
-    @property
-    def label(self) -> str | None:
-        return self.plan.aim.label if self.plan and self.plan.aim else None
-
-    @property
     def target(self) -> str | None:
-        targets = (control.target for control in self.request.controls if isinstance(control, Valence))
-        return (self.plan and self.plan.target) or next(targets, None)
+        targets = [control.target for control in self.request.controls if isinstance(control, Valence)]
+        return (self.plan and self.plan.target) or (targets[0] if targets else None)
+
+    @property
+    def continued_ids(self) -> list[int]:
+        """The tokens whose text the output's text continues."""
+        return [] if self.request.messages else self.prompt_ids
+
+    def text_stream(self) -> TextStream:
+        return TextStream(self.scope.vocabulary, self.continued_ids, self.request.stop)
+
+    def deliver_last(self, chunks: list[Chunk]) -> None:
+        """In one statement with no call, which Ctrl-C cannot split."""
+        self.unfinished, self.inbox[END] = 0, chunks
 
 
-class JobMaker:
-    """Checks a request against one model. It changes nothing in the loop, so any thread may use it."""
+class Preparer:
+    """Checks a request against one model. It changes nothing in the core, so any thread may use it."""
 
-    def __init__(
-        self, vocabulary: Vocabulary, assets: Assets, checkpoint: Checkpoint, positions: int, embeddings: int
-    ) -> None:
-        self._vocabulary, self._assets, self._biases = vocabulary, assets, BiasMaker()
-        self._checkpoint, self._positions, self._embeddings = checkpoint, positions, embeddings
+    def __init__(self, assets: Assets, checkpoint: Checkpoint, positions: int, embeddings: int, sharing: bool) -> None:
+        """`embeddings` is the number of ids that the model can read, and `sharing` turns the prefix cache on."""
+        self._vocabulary, self._assets, self._biases = assets.vocabulary, assets, BiasMaker()
+        self._checkpoint, self._positions, self._embeddings, self._sharing = checkpoint, positions, embeddings, sharing
 
-    def make(self, request: Request, handle: int, terms: Terms, cache_room: Callable[[Job], int]) -> Job:
+    def prepare(
+        self, request: Request, handle: int, terms: Terms, cache_room: Callable[[PreparedRequest], int]
+    ) -> PreparedRequest:
         """`cache_room` gives the `max_tokens` that an empty cache would hold."""
         request = self._checkpoint.filled(request)
         _check_choosing(request, terms, self._vocabulary.size)
         if terms.to_the_end:
             request = replace(request, max_tokens=max(request.min_tokens, 1))
-        job = self._job(request, handle, terms)
+        prepared = self._prepared(request, handle, terms)
         if terms.to_the_end:
-            held, reach = len(job.prompt_ids), job.plan.reach if job.plan else 0
-            affordable = (terms.max_work - held) // work_a_token(request) if terms.max_work else self._positions
-            most = min(self._positions - held - reach, cache_room(job), affordable)
-            job.request, job.open_ended = replace(request, max_tokens=max(most, request.max_tokens)), True
-        return job
+            length, reach = len(prepared.prompt_ids), prepared.plan.reach if prepared.plan else 0
+            affordable = (terms.max_work - length) // prepared.work_a_token if terms.max_work else self._positions
+            most = min(self._positions - length - reach, cache_room(prepared), affordable)
+            prepared.request = replace(request, max_tokens=max(most, request.max_tokens))
+        return prepared
 
-    def _job(self, request: Request, handle: int, terms: Terms) -> Job:
+    def _prepared(self, request: Request, handle: int, terms: Terms) -> PreparedRequest:
         (prompt, ids), source = self._encode(request), []
         if self._checkpoint.decoder_start is not None:
             ids, source = [self._checkpoint.decoder_start], ids
@@ -147,7 +152,7 @@ class JobMaker:
         bias_controls = [control for control in request.controls if isinstance(control, BiasControl)]
         is_document = source or request.messages or any(control.reads_prompt for control in bias_controls)
         bias = BiasState(self._biases.terms(bias_controls, scope), self._vocabulary, () if is_document else ids)
-        return Job(
+        return PreparedRequest(
             handle=handle,
             request=request,
             scope=scope,
@@ -160,6 +165,7 @@ class JobMaker:
             bias=bias,
             step_controls=[control for control in request.controls if isinstance(control, StepControl)],
             plan=plan,
+            cache_root=hashlib.sha256(repr(request.cache_salt).encode()).digest() if self._sharing else None,
         )
 
     def _plan(self, control: ModelControl, request: Request, scope: Scope, prompt_tokens: int) -> Plan:

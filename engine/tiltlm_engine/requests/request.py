@@ -1,5 +1,6 @@
 """The one request format, for Python arguments and lines of a batch file alike."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
@@ -53,6 +54,7 @@ class Request:
     unique_first_token: bool = False
     lift: bool = False
     trace: bool = False
+    cache_salt: str | None = None  # only requests with equal salts share cached pages
     controls: Sequence[Control] = ()
 
     def __post_init__(self) -> None:
@@ -85,6 +87,7 @@ class Request:
             unique_first_token=checks.flag("unique_first_token", self.unique_first_token),
             lift=checks.flag("lift", self.lift),
             trace=checks.flag("trace", self.trace),
+            cache_salt=None if self.cache_salt is None else checks.text("cache_salt", self.cache_salt),
             controls=tuple(map(as_control, checks.sequence("controls", self.controls or (), MAX_CONTROLS))),
         )
         checks.settle(
@@ -98,6 +101,13 @@ class Request:
         if not isinstance(data, Mapping):
             raise RequestError(None, f"a request must be an object, not {type(data).__name__}")
         return cls(**checks.given_fields(cls, data))
+
+
+def variant(request: Request, own_id: str | int, prompt: Any = None) -> Request:
+    """With another id and perhaps another prompt, and without checking every field again."""
+    other = copy.copy(request)
+    vars(other).update(id=own_id, prompt=request.prompt if prompt is None else _prompt(prompt))
+    return other
 
 
 def is_given(request: Request, field: str) -> bool:
@@ -147,6 +157,8 @@ def _prompt(prompt: Any) -> str | tuple[int, ...]:
         return checks.text("prompt", prompt)
     if not isinstance(prompt, list | tuple) or not prompt:
         checks.refuse("prompt", "text or a list of token ids", prompt)
+    if set(map(type, prompt)) == {int} and min(prompt) >= 0:  # the usual case, without a call for each token
+        return tuple(prompt)
     return tuple(checks.integer("prompt", token, 0) for token in prompt)
 
 

@@ -3,30 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from tiltlm_engine.base.drawn import Choice
 from tiltlm_engine.base.errors import RequestError
-
-
-@dataclass(frozen=True)
-class Choice:
-    """PPLM's two candidates for one token."""
-
-    winner: str  # "steered" where that changed the token, and otherwise "unsteered"
-    unsteered_id: int
-    steered_id: int
-    unsteered_valence: float
-    steered_valence: float
-
-
-@dataclass(frozen=True)
-class Drawn:
-    """A row's next token, and what may be reported of it."""
-
-    token: int
-    logprob: float = 0.0
-    best: tuple[tuple[int, float], ...] = ()
-    choice: Choice | None = None
-    lift: float = 0.0
-
 
 OPTIONAL = ("label", "target", "score", "token_logprobs", "logprobs", "token_lifts", "trace", "warnings", "error")
 
@@ -41,6 +19,7 @@ class Completion:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     prompt_tokens: int = 0
+    cached_tokens: int = field(default=0, compare=False)  # of the prompt, which the prefix cache already had
     finish_reason: str = "error"  # or "stop", "length", "cancelled"
     seed: int | None = None
     metadata: Any = None
@@ -88,3 +67,5 @@ class Stats:
     bias_rows: int  # rows of the bias table that running requests use
     prompt_tokens: int  # run through the model so far
     generated_tokens: int
+    cached_tokens: int = 0  # of prompts, which the prefix cache had
+    preemptions: int = 0

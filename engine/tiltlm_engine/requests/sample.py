@@ -1,117 +1,112 @@
-"""One sample while it runs."""
+"""One sample's tokens and text, which outlast any slot that it has, and the chunks that tell of them."""
 
-import copy
-import functools
-from collections import Counter
 from typing import Any
 
-import numpy as np
-
-from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls.base import control_failure
-from tiltlm_engine.requests.prepared import Job
-from tiltlm_engine.requests.results import Chunk, Completion, Drawn
-from tiltlm_engine.text.stream import TextStream
+from tiltlm_engine.base.drawn import Drawn
+from tiltlm_engine.requests.prepared import END, PreparedRequest
+from tiltlm_engine.requests.request import MAX_SAMPLES
+from tiltlm_engine.requests.results import Chunk, Completion
+from tiltlm_engine.text.stream import TextStream, whole_text
 
 
-class Row:
-    def __init__(self, job: Job, index: int) -> None:
-        request, vocabulary = job.request, job.scope.vocabulary
-        self.job, self.index = job, index
-        self.tokens = list(job.prompt_ids)  # and then the output
-        self.drawn: list[Drawn] = []
-        self.logprob = 0.0  # of a beam's output
-        self.counts: Counter[int] = Counter()  # of the output
-        self.random = np.random.default_rng(np.random.SeedSequence(job.seed % 2**64, spawn_key=[index]))
-        self.states: list[Any] = []  # one for each step control, from the first step on
-        self.bias = job.bias.copy()
-        self.evicted = False  # it has given up its cache, and waits for room
-        self._text = TextStream(vocabulary, () if request.messages else job.prompt_ids, request.stop)
+class Sample:
+    """A beam search is one sample with a slot for each beam."""
 
-    @classmethod
-    def next_of(cls, job: Job) -> "Row":
-        job.started += 1
-        return cls(job, job.started - 1)
-
-    @functools.cached_property
-    def second_random(self) -> np.random.Generator:
-        """Independent of `random`, for a second candidate."""
-        return self.random.spawn(1)[0]
+    def __init__(self, prepared: PreparedRequest, index: int) -> None:
+        self.prepared, self.index = prepared, index
+        self.age = prepared.handle * MAX_SAMPLES + index  # lower is older
+        self.output: list[int] = []  # while it runs unwatched, the newest tokens are only in its slot
+        self.reports: list[Drawn] = []  # for each token, if the request asks for any
+        self.found: list[Chunk] | None = None  # by a search that has ended, best first
+        self.sent = 0  # tokens in the inbox
+        self.ended = False  # its last chunk is in the inbox
+        self.slots: list[int] = []
+        self.resumed = False
+        self.borrowed = False  # it has read pages that it did not fill
+        self.room = 0  # what it gave up when it was last preempted, in its scheduler's unit
+        self._stream: TextStream | None = None
+        self._pieces: list[str] = []
 
     @property
-    def is_at_unique_token(self) -> bool:
-        return self.job.request.unique_first_token and len(self.drawn) == self.job.checkpoint.forced_first
+    def is_open(self) -> bool:
+        return self.prepared.unfinished > 0 and not self.ended and self.found is None
 
-    def branched(self) -> "Row":
-        """A beam that can go its own way from here."""
-        other = copy.copy(self)
-        other.tokens, other.drawn, other.counts = self.tokens.copy(), self.drawn.copy(), self.counts.copy()
-        other.bias, other._text = self.bias.copy(), self._text.copy()
-        other.states = []
-        for control in self.job.step_controls:  # a state is the control's own, and may not bear copying
-            try:
-                tokens = (drawn.token for drawn in self.drawn)
-                other.states.append(functools.reduce(control.advance, tokens, control.start(self.job.scope)))
-            except Exception as error:
-                raise control_failure(control, error)  # noqa: B904 (it sets the cause)
-        return other
+    def push(self, token: int) -> bool:
+        """Take a token into the text, and send it if there is a reader. True if it is the last."""
+        prepared, output = self.prepared, self.output
+        request, stream = prepared.request, self._stream or self._start_stream()
+        output.append(token)
+        if token in prepared.checkpoint.eos and not request.ignore_eos:
+            self._pieces.append("")
+            return True
+        self._pieces.append(text := stream.push(token))
+        if stream.stopped or (count := len(output)) == request.max_tokens:
+            return True
+        if prepared.has_reader and count > self.sent:
+            fields = self._token_fields(self.sent)
+            chunk = Chunk(handle=prepared.handle, index=self.index, text=text, **fields)
+            self.sent, prepared.inbox[END] = count, [chunk]  # in one statement with no call, which Ctrl-C cannot split
+        return False
 
-    def append(self, drawn: Drawn, eos: frozenset[int]) -> Chunk:
-        request, token = self.job.request, drawn.token
-        if token < 0:
-            raise RequestError(None, "no token can be drawn: every score is NaN or -inf", "no_finite_score")
-        for place, control in enumerate(self.job.step_controls):
-            try:
-                self.states[place] = control.advance(self.states[place], token)
-            except Exception as error:
-                raise control_failure(control, error)  # noqa: B904 (it sets the cause)
-        self.tokens.append(token)
-        self.drawn.append(drawn)
-        self.logprob += drawn.logprob
-        self.counts[token] += 1
-        self.bias.add(token)
+    def finish(self) -> None:
+        prepared, chunk = self.prepared, self.last_chunk()
+        self.ended, prepared.unfinished, prepared.inbox[END] = True, prepared.unfinished - 1, [chunk]
 
-        at_eos = token in eos and not request.ignore_eos
-        text = "" if at_eos else self._text.push(token)
-        at_limit = len(self.drawn) == request.max_tokens
-        if at_eos or at_limit or self._text.stopped:
-            text += self._text.flush()
-            chose_to = at_eos and not (at_limit and self.job.forced_last is not None)
-            return self._chunk(text, [drawn], "stop" if chose_to or self._text.stopped else "length")
-        return self._chunk(text, [drawn], None)
-
-    def cancel(self) -> Chunk:
-        return self._chunk(self._text.flush(), [], "cancelled")
-
-    def _chunk(self, text: str, drawn: list[Drawn], finish_reason: str | None) -> Chunk:
-        job, completion = self.job, None
-        if finish_reason:
-            completion = Completion(
-                id=job.request.id,
-                index=self.index,
-                prompt=job.prompt,
-                text=self._text.text,
-                prompt_tokens=len(job.given_ids),
-                finish_reason=finish_reason,
-                seed=job.seed,
-                metadata=job.request.metadata,
-                label=job.label,
-                target=job.target,
-                warnings=list(job.plan.warnings) if job.plan and job.plan.warnings else None,
-                **self._token_fields(self.drawn),
+    def last_chunk(self, cancelled: bool = False, score: float | None = None) -> Chunk:
+        prepared, request, output = self.prepared, self.prepared.request, self.output
+        at_eos = not (cancelled or request.ignore_eos) and output[-1] in prepared.checkpoint.eos
+        if self._stream:
+            pieces = [*self._pieces, self._stream.flush()]
+            text, unsent = "".join(pieces), "".join(pieces[self.sent :])
+        else:
+            text = unsent = whole_text(
+                prepared.scope.vocabulary, prepared.continued_ids, output[:-1] if at_eos else output
             )
-        fields = self._token_fields(drawn)
+        chose_to = at_eos and not (len(output) == request.max_tokens and prepared.forced_last is not None)
+        stopped = chose_to or (self._stream and self._stream.stopped)
+        plan, reason = prepared.plan, "cancelled" if cancelled else "stop" if stopped else "length"
+        completion = Completion(
+            id=request.id,
+            index=self.index,
+            prompt=prepared.prompt,
+            text=text,
+            prompt_tokens=len(prepared.given_ids),
+            cached_tokens=prepared.cached_tokens,
+            finish_reason=reason,
+            seed=prepared.seed,
+            metadata=request.metadata,
+            label=plan.aim.label if plan and plan.aim else None,
+            target=prepared.target,
+            score=score,
+            warnings=list(plan.warnings) if plan and plan.warnings else None,
+            **self._token_fields(0),
+        )
+        fields = self._token_fields(self.sent)
         return Chunk(
-            handle=job.handle, index=self.index, text=text, finish_reason=finish_reason, completion=completion, **fields
+            handle=prepared.handle, index=self.index, text=unsent, finish_reason=reason, completion=completion, **fields
         )
 
-    def _token_fields(self, drawn: list[Drawn]) -> dict[str, Any]:
-        fields: dict[str, Any] = {"token_ids": [step.token for step in drawn]}
-        if self.job.request.logprobs is not None:
-            fields["token_logprobs"] = [step.logprob for step in drawn]
-            fields["logprobs"] = [list(step.best) for step in drawn]
-        if self.job.request.lift:
-            fields["token_lifts"] = [step.lift for step in drawn]
-        if self.job.traced:
-            fields["trace"] = [step.choice for step in drawn]
+    def rewind(self) -> None:
+        """Back to what its reader has been sent, which is all that can be trusted after an interrupt."""
+        del self.output[self.sent :], self.reports[self.sent :]
+        twin = Sample(self.prepared, self.index)
+        twin.sent = self.sent
+        for token in self.output:
+            twin.push(token)
+        self._stream, self._pieces, self.found = twin._stream, twin._pieces, None
+
+    def _start_stream(self) -> TextStream:
+        self._stream = self.prepared.text_stream()
+        return self._stream
+
+    def _token_fields(self, start: int) -> dict[str, Any]:
+        request, plan, reports = self.prepared.request, self.prepared.plan, self.reports[start:]
+        fields: dict[str, Any] = {"token_ids": self.output[start:]}
+        if request.logprobs is not None:
+            fields["token_logprobs"] = [report.logprob for report in reports]
+            fields["logprobs"] = [list(report.best) for report in reports]
+        if request.lift:
+            fields["token_lifts"] = [report.lift for report in reports]
+        if plan and plan.traces:
+            fields["trace"] = [report.choice for report in reports]
         return fields

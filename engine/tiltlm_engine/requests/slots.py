@@ -1,41 +1,129 @@
-"""What the fast path keeps for a running row."""
+"""The host's table of running rows. A step reads it by column, so its work does not grow with the rows."""
 
-from dataclasses import dataclass, field
+import numpy as np
 
-from torch import Tensor
+from tiltlm_engine.kv_cache.pages import pages_for
+from tiltlm_engine.requests.sample import Sample
 
-
-@dataclass(frozen=True)
-class Trial:
-    """Look-ahead's candidates for a row's next position, each already run."""
-
-    tokens: Tensor
-    keys: Tensor  # [candidates, layers, kv heads, D]
-    values: Tensor
-    states: Tensor  # [candidates, H]
+SEARCHES, PLAIN = -1, 0  # groups of rows; any other is an executor's number
 
 
-@dataclass(eq=False)
-class Layout:
-    """The caches of some PPLM rows, side by side. It lives as long as one of them holds it."""
+class Slots:
+    """Each attribute but `size` has an entry for each slot. Lengths count the prompt too."""
 
-    steered: Tensor  # [layers, keys and values, rows, kv heads, columns, D]
-    norms: Tensor  # [rows, layers]: what each gradient was last divided by
-    plan: tuple[int, int, int] | None  # rows, rows with padding, and horizon; None once one of them has moved
-    clean: Tensor | None = None  # a copy of the rows' pages, if they run soft tokens
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.samples: dict[int, Sample] = {}
+        self.tokens = np.zeros((size, 1), np.int64)
+        self.pages = np.zeros((size, 1), np.int64)
+        self._table = np.zeros((size, 25), np.int64, order="F")
+        (
+            self.age,
+            self.group,
+            self.length,  # tokens so far; the newest has not run yet
+            self.known,  # more than `length` while a preempted row takes its steps again
+            self.prompt_length,
+            self.limit,
+            self.min_length,
+            self.pools_from,
+            self.unique_at,  # the length at which it takes a token that no sibling has, or -1
+            self.forced_last,  # the token that it must end on at its limit, or -1
+            self.stops_at_eos,
+            self.watched,  # a reader or a stop string needs each token's text
+            self.reports,
+            self.penalised,
+            self.controlled,  # by step controls
+            self.bias_terms,
+            self.rationed,
+            self.copy_bytes,
+            self.copy_ahead,
+            self.prefilling,
+            self.parent,  # the slot of the beam that it has just branched from, or -1
+            self.cached,
+            self.page_count,
+            self.reserved,  # pages' worth of memory that its executor keeps outside the cache
+            self.borrowed,  # its first so many pages came from the prefix index
+        ) = self._table.T
+        self._free = list(range(size))[::-1]
+        self._live: np.ndarray | None = None
 
     @property
-    def bytes(self) -> int:
-        return self.steered.nbytes + (0 if self.clean is None else self.clean.nbytes)
+    def live(self) -> np.ndarray:
+        """The slots in use, oldest sample first."""
+        if self._live is None:
+            slots = np.fromiter(self.samples, np.int64, len(self.samples))
+            self._live = slots[self.age[slots].argsort(kind="stable")]
+        return self._live
+
+    def generated(self, slots: np.ndarray) -> np.ndarray:
+        return self.length[slots] - self.prompt_length[slots]
+
+    def add(self, sample: Sample, replay: bool) -> int:
+        """With `replay`, a sample that has an output starts after its prompt, and is made to draw that output again."""
+        prepared, request, plan = sample.prepared, sample.prepared.request, sample.prepared.plan
+        slot, tokens, prompt = self._take(sample), prepared.prompt_ids + sample.output, len(prepared.prompt_ids)
+        known, limit, forced_last = len(tokens), prompt + request.max_tokens, prepared.forced_last
+        if limit > self.tokens.shape[1]:
+            self.tokens = _widened(self.tokens, 2 * limit, int(self.length.max(initial=self.known.max())))
+            self.pages = _widened(self.pages, pages_for(2 * limit), int(self.page_count.max()))
+        self.tokens[slot, :known] = tokens
+        self._table[slot] = (
+            sample.age,
+            plan.executor.number if plan else SEARCHES if request.num_beams > 1 else PLAIN,
+            prompt if replay else known,
+            known,
+            prompt,
+            limit,
+            prompt + request.min_tokens,
+            prepared.pools_from,
+            prompt + prepared.checkpoint.forced_first if request.unique_first_token else -1,
+            -1 if forced_last is None else forced_last,
+            not request.ignore_eos,
+            prepared.has_reader or bool(request.stop),
+            request.logprobs is not None or request.lift or bool(plan and plan.traces),
+            (request.repetition_penalty, request.presence_penalty, request.frequency_penalty) != (1, 0, 0),
+            bool(prepared.step_controls),
+            len(prepared.bias.terms),
+            *((plan.weight > 0, plan.copy_bytes, plan.copy_ahead) if plan else (0, 0, 0)),
+            *(1, -1, 0, 0, 0, 0),
+        )
+        return slot
+
+    def fork(self, parent: int) -> int:
+        slot, length, count = self._take(self.samples[parent]), self.length[parent], self.page_count[parent]
+        self._table[slot] = self._table[parent]
+        self.parent[slot] = parent
+        self.tokens[slot, :length], self.pages[slot, :count] = self.tokens[parent, :length], self.pages[parent, :count]
+        return slot
+
+    def free(self, slot: int) -> None:
+        del self.samples[slot]
+        self._free.append(slot)
+        self._live = None
+
+    def append(self, slots: np.ndarray, tokens: np.ndarray) -> None:
+        self.tokens[slots, self.length[slots]] = tokens
+        self.length[slots] += 1
+
+    def output(self, slot: int) -> list[int]:
+        """Without what it has still to replay."""
+        return self.tokens[slot, self.prompt_length[slot] : self.length[slot]].tolist()
+
+    def own_pages(self, slot: int) -> list[int]:
+        return self.pages[slot, : self.page_count[slot]].tolist()
+
+    def page_table(self, slots: np.ndarray) -> np.ndarray:
+        """Past its own count, a row's entries mean nothing."""
+        return self.pages[slots, : self.page_count[slots].max()]
+
+    def _take(self, sample: Sample) -> int:
+        slot = self._free.pop()
+        self.samples[slot], self._live = sample, None
+        return slot
 
 
-@dataclass
-class Held:
-    owed: int  # pages promised to the row and not yet taken
-    state_sum: Tensor  # [H] float32: of the cached positions that the row's head judges, if it has one
-    pages: list[int] = field(default_factory=list)
-    cached: int = 0  # tokens
-    state: Tensor | None = None  # [H]: of the newest token
-    layout: Layout | None = None
-    seat: int = 0  # in the layout
-    trial: Trial | None = None
+def _widened(table: np.ndarray, width: int, used: int) -> np.ndarray:
+    """The system gives no memory to the part that is never written."""
+    wider = np.zeros((len(table), width), table.dtype)
+    wider[:, :used] = table[:, :used]
+    return wider

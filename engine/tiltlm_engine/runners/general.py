@@ -1,106 +1,87 @@
-"""The general path: any other model, through transformers' `generate`, one batch of like lengths at a time."""
+"""The general runner: any other model, through transformers' `generate`, one batch at a time."""
 
-import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from tiltlm_engine.models.output_head import Logits, logit_width
-from tiltlm_engine.requests.prepared import Job
-from tiltlm_engine.requests.sample import Row
-from tiltlm_engine.runners.base import check_fits
+from tiltlm_engine.models.output_head import Logits
+from tiltlm_engine.requests.batch import Batch
+from tiltlm_engine.requests.sample import Sample
+from tiltlm_engine.requests.slots import Slots
 from tiltlm_engine.runners.stepwise import NEUTRAL_SETTINGS, StepwiseGenerate
-from tiltlm_engine.scheduler.share import PplmBudget
+from tiltlm_engine.scheduler.base import Context, Schedule, Scheduler
+from tiltlm_engine.scheduler.whole_batch import WholeBatchScheduler
+from tiltlm_engine.text.vocabulary import logit_width
+from tiltlm_kernels.transfer import upload
 
-FREE_PADDING = 32  # tokens; past this, prompts share a batch only within a factor of two
-OPEN_ENDED_TOKENS = 2048  # a batch is planned for its longest row, so more would leave no room for others
 
+class GeneralRunner:
+    model = None
 
-class GeneralPath:
     def __init__(self, model: Any, vocab: int, positions: int, memory: int) -> None:
         """`model` is the engine's own copy, and its generation settings are replaced."""
         for name, value in NEUTRAL_SETTINGS.items():
             setattr(model.generation_config, name, value)
-        self._model, self._vocab, self._positions = model, vocab, positions
-        self._token_bytes = _cache_bytes_a_token(model)
-        # A model with no attention may take padding into its state, whatever the mask says.
-        self._recurrent = not getattr(model.config.get_text_config(), "num_attention_heads", None)
-        self._batch: list[Row] = []  # a search has a place for each beam, and its one row has them all at first
-        self._parents: list[int] = []  # the place whose past each place takes over at the next step
-        self._running: set[Row] = set()
+        self._model, self._vocab, self._positions, self._memory = model, vocab, positions, memory
         self._generate: StepwiseGenerate | None = None
-        self._width = 0  # tokens that each row of the batch holds, padding included
-        self.cache_bytes_total, self.prompt_tokens = memory, 0
+        self._places: dict[Sample, range] = {}  # in transformers' batch. A search has one for each beam from the start
+        self._place_of = np.zeros(0, np.int64)  # by slot
+        self._tokens = np.zeros(0, np.int64)  # by place; one that no row has idles along
 
-    @property
-    def cache_bytes_used(self) -> int:
-        return len(self._batch) * self._width * self._token_bytes
+    def restart(self, context: Context) -> Scheduler:
+        self._stop()
+        self._places, self._place_of = {}, np.zeros(context.slots.size, np.int64)
+        # A model with no attention may take padding into its state, whatever the mask says.
+        pads = bool(getattr(self._model.config.get_text_config(), "num_attention_heads", None))
+        return WholeBatchScheduler(context, self._memory, _cache_bytes_a_token(self._model), self._positions, pads)
 
-    def check(self, job: Job) -> None:
-        check_fits(
-            (len(job.source_ids) + job.most_cached) * job.request.num_beams * self._token_bytes, self.cache_bytes_total
-        )
-
-    def most_tokens(self, job: Job) -> int:
-        return min(
-            self.cache_bytes_total // (self._token_bytes * job.request.num_beams) - len(job.given_ids),
-            OPEN_ENDED_TOKENS,
-        )
-
-    def admit(self, waiting: Iterable[Job], room: int, budget: PplmBudget) -> list[Row]:
-        if self._batch:
-            return []
-        shortest, longest, steps = self._positions, 0, 0
-        for job in itertools.islice(waiting, 4 * room):  # the oldest job always fits, so none starves
-            length, beams = len(job.given_ids), job.request.num_beams
-            low, high, most = min(shortest, length), max(longest, length), max(steps, job.request.max_tokens)
-            alike = high == low if self._recurrent else high <= max(2 * low, low + FREE_PADDING)
-            held = self.cache_bytes_total // ((high + most - 1) * self._token_bytes)
-            fitting = (min(room if self._batch else max(room, beams), held) - len(self._batch)) // beams
-            if alike and (job.source_ids or high + most <= self._positions) and fitting > 0:
-                shortest, longest, steps = low, high, most
-                self._batch += [row for _ in range(min(fitting, job.waiting)) for row in [Row.next_of(job)] * beams]
-        self._running = set(self._batch)
-        return list(dict.fromkeys(self._batch))
-
-    def forward(self, rows: Sequence[Row]) -> tuple[list[Row], Logits | None]:
+    def run(self, schedule: Schedule, slots: Slots, newest: Tensor) -> Batch:
+        rows = schedule.slots
         if self._generate is None:
-            self._generate = self._start()
+            self._generate = self._start([slots.samples[slot] for slot in schedule.joined])
             scores = self._generate.step(None)
-        else:  # an ended row idles along
-            scores = self._generate.step(([row.tokens[-1] for row in self._batch], self._parents))
-            self._width += 1
-        self._parents = list(range(len(self._batch)))
-        places = {row: place for place, row in enumerate(self._batch) if row in self._running}
-        own = scores[list(places.values()), : self._vocab]
-        return list(places), Logits(F.pad(own, (0, logit_width(self._vocab) - self._vocab), value=-math.inf))
+        else:
+            sources = self._place_beams(slots, rows[slots.parent[rows] >= 0].tolist())
+            self._tokens[self._place_of[rows]] = slots.tokens[rows, slots.length[rows] - 1]
+            scores = self._generate.step((self._tokens.tolist(), sources))
+        own = scores[upload(self._place_of[rows], scores.device), : self._vocab]
+        logits = Logits(F.pad(own, (0, logit_width(self._vocab) - self._vocab), value=-math.inf))
+        return Batch(rows, upload(rows, scores.device), logits)
 
-    def branch(self, beams: Sequence[Row], children: Mapping[Row, Row]) -> None:
-        self._running = self._running.difference(beams).union(children)
-        sources = {row: place for place, row in enumerate(self._batch) if row in beams}
-        places = [place for place, row in enumerate(self._batch) if row in sources]
-        for place, child in zip(places, itertools.cycle(children), strict=False):
-            self._batch[place], self._parents[place] = child, sources[children[child]]
+    def release(self, sample: Sample) -> None:
+        del self._places[sample]
+        if not self._places:
+            self._stop()
 
-    def release(self, row: Row) -> None:
-        self._running.remove(row)
-        if not self._running:
-            if self._generate:
-                self._generate.close()
-            self._batch, self._generate, self._width = [], None, 0
+    def _stop(self) -> None:
+        if self._generate:
+            self._generate.close()
+        self._generate = None
 
-    def forget(self, job: Job) -> None:
-        """Nothing is kept for a job beyond its rows."""
+    def _place_beams(self, slots: Slots, branched: list[int]) -> list[int]:
+        """For each place, the one whose past it takes over."""
+        sources = list(range(len(self._tokens)))
+        self._place_of[branched] = -1
+        for slot in branched:
+            sample = slots.samples[slot]
+            self._place_of[slot] = place = min(
+                set(self._places[sample]).difference(self._place_of[sample.slots].tolist())
+            )
+            sources[place] = int(self._place_of[slots.parent[slot]])
+        return sources
 
-    def _start(self) -> StepwiseGenerate:
-        prompts, device = [row.job.given_ids for row in self._batch], self._model.device
-        self._width = max(map(len, prompts))
-        self.prompt_tokens += sum(len(row.job.given_ids) for row in self._running)
+    def _start(self, samples: list[Sample]) -> StepwiseGenerate:
+        prompts, device = list[list[int]](), self._model.device
+        for sample in samples:
+            self._places[sample] = range(len(prompts), len(prompts) + sample.prepared.request.num_beams)
+            self._place_of[sample.slots[0]] = len(prompts)
+            prompts += [sample.prepared.given_ids] * sample.prepared.request.num_beams
+        self._tokens = np.zeros(len(prompts), np.int64)
         side = "right" if self._model.config.is_encoder_decoder else "left"
         rows, pad = list(map(torch.tensor, prompts)), self._model.generation_config.pad_token_id
         pad = pad if pad in range(self._vocab) else 0  # the checkpoint's rules see it as a token of the prompt
@@ -109,7 +90,7 @@ class GeneralPath:
         inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": mask}
         if self._model.config.is_encoder_decoder:
             inputs["encoder_outputs"] = self._encoded(ids, mask)
-        return StepwiseGenerate(self._model, inputs, max(row.job.request.max_tokens for row in self._batch))
+        return StepwiseGenerate(self._model, inputs, max(sample.prepared.request.max_tokens for sample in samples))
 
     def _encoded(self, ids: Tensor, mask: Tensor) -> Any:
         """Each prompt is encoded once, however many rows and requests have it."""

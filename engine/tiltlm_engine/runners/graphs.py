@@ -6,26 +6,16 @@ import logging
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from tiltlm_engine.models.graph_input import GraphInput, Work
+
 KEPT_GRAPHS = 64
 TOLERANCE = 0.01  # of a result's largest value
-Work = Callable[[Any], list[Tensor]]  # besides its inputs, it may use only tensors that never move, such as weights
 Recorder = Callable[[Callable[[], list[Tensor]]], tuple[Callable[[], object], list[Tensor]]]
-
-
-def row_bucket(rows: int) -> int:
-    """Batches are padded to a power of two, and from 16 rows on to a multiple of 16."""
-    return min(1 << (rows - 1).bit_length(), rows + -rows % 16)
-
-
-class GraphInput:
-    """Its tensors are copied to the graph's before a replay. Other fields are constants, and choose the graph."""
-
-    resident: ClassVar[tuple[str, ...]] = ()  # tensors too large to copy, whose addresses choose the graph too
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Turns transformers' `generate` inside out, so that the engine's loop can take it one token at a time."""
+"""Turns transformers' `generate` inside out, so that the engine can take it one token at a time."""
 
 import math
 import threading
@@ -36,7 +36,12 @@ class StepwiseGenerate:
         self._thread = threading.Thread(
             target=_generate, args=(model, inputs, steps, self._logits, self._tokens), daemon=True
         )
-        self.close = weakref.finalize(self, _stop, self._thread, self._tokens)
+        self._finalizer = weakref.finalize(self, _stop, self._thread, self._tokens)
+
+    def close(self) -> None:
+        """Safe to call again, if an interrupt has cut it short."""
+        _stop(self._thread, self._tokens)
+        self._finalizer.detach()
 
     def step(self, move: Move | None) -> Tensor:
         """The logits [B, V] after each row's token; the first call has none."""

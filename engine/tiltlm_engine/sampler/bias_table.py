@@ -1,9 +1,12 @@
-"""The device's table of bias rows, which the rows of a batch index."""
+"""Tables on the device whose rows are shared by content."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tiltlm_engine.controls.bias_rows import BiasRow
 from tiltlm_engine.requests.bias_state import BiasState
@@ -11,38 +14,58 @@ from tiltlm_kernels import BiasRows
 from tiltlm_kernels.sampling.bias import mask_words
 from tiltlm_kernels.transfer import upload
 
-FIRST_SIZE = 16
+
+class SharedTable:
+    """It grows only to what is held at once. An entry stays in its place until another needs the room."""
+
+    def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
+        self.values = torch.zeros(shape, dtype=torch.float32, device=device)
+        self.holders: Counter[Hashable] = Counter()
+        self._places: dict[Hashable, int] = {}
+
+    def hold(self, key: Hashable, write: Callable[[Tensor], object]) -> int:
+        """Its place. If it is new, `write` fills a zeroed entry."""
+        if key not in self._places:
+            place = len(self._places)
+            if len(self.holders) == len(self.values):
+                self.values = torch.cat([self.values, torch.empty_like(self.values)])
+            elif place == len(self.values):
+                place = self._places.pop(next(old for old in self._places if old not in self.holders))
+            write(self.values[place].zero_())
+            self._places[key] = place
+        self.holders[key] += 1
+        return self._places[key]
+
+    def drop(self, key: Hashable) -> None:
+        self.holders[key] -= 1
+        if not self.holders[key]:
+            del self.holders[key]
 
 
-class BiasTable:
-    """It grows only to what one batch needs. A bias row stays in its place until another needs the room."""
-
+class BiasTable(SharedTable):
     def __init__(self, width: int, device: torch.device) -> None:
-        self._table = torch.zeros(FIRST_SIZE, width, dtype=torch.float32, device=device)
-        self._places: dict[BiasRow, int] = {}
+        super().__init__((16, width), device)
+
+    def hold_row(self, row: BiasRow) -> int:
+        return self.hold(row, partial(_write, row))
 
     def for_batch(self, rows: Sequence[BiasState]) -> BiasRows:
-        self._load(dict.fromkeys(term.row for row in rows for term in row.terms))
+        """For a host that keeps each row's state itself. It lasts until the next call."""
+        self.holders.clear()
         shape = (len(rows), max(len(row.terms) for row in rows))
         places, scale, once = np.full(shape, -1, np.int32), np.zeros(shape, np.float32), np.zeros(shape, bool)
-        used = np.zeros((len(rows), mask_words(self._table.shape[1])), np.uint32)
+        used = np.zeros((len(rows), mask_words(self.values.shape[1])), np.int32)
         for b, row in enumerate(rows):
-            for slot, term in enumerate(row.terms):
-                places[b, slot], scale[b, slot], once[b, slot] = self._places[term.row], term.scale, term.once
-            for slot, fade in row.fades.items():
-                scale[b, slot] *= fade.factor
+            for at, term in enumerate(row.terms):
+                places[b, at], scale[b, at], once[b, at] = self.hold_row(term.row), term.scale, term.once
+            for at, fade in row.fades.items():
+                scale[b, at] *= fade.factor
             if row.used_words:
                 used[b] = row.used_words.mask
-        parts = (places, scale, once, used.view(np.int32))
-        return BiasRows(self._table, *(upload(part, self._table.device) for part in parts))
+        return BiasRows(self.values, *(upload(part, self.values.device) for part in (places, scale, once, used)))
 
-    def _load(self, needed: dict[BiasRow, None]) -> None:
-        if len(needed) > len(self._table):
-            self._table, self._places = self._table.new_zeros(2 * len(needed), self._table.shape[1]), {}
-        for bias in (bias for bias in needed if bias not in self._places):
-            place = len(self._places)
-            if place == len(self._table):
-                place = self._places.pop(next(old for old in self._places if old not in needed))
-            tokens = bias.tokens if isinstance(bias.tokens, slice) else upload(bias.tokens, self._table.device)
-            self._table[place].zero_()[tokens] = upload(bias.values, self._table.device)
-            self._places[bias] = place
+
+def _write(row: BiasRow, entry: Tensor) -> None:
+    entry[row.tokens if isinstance(row.tokens, slice) else upload(row.tokens, entry.device)] = upload(
+        row.values, entry.device
+    )

@@ -1,92 +1,224 @@
-"""Which rows the cache can take on. A row is promised its pages when it is admitted, and takes them as it grows."""
+"""Scheduling over a paged cache: a sample is admitted on what it holds now, and takes pages as it grows."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import secrets
+from typing import Any
 
-from tiltlm_engine.controls.pplm.caches import pplm_copies
-from tiltlm_engine.kv_cache.pages import PAGE, PagedCache, pages_for
-from tiltlm_engine.requests.prepared import Job
-from tiltlm_engine.requests.sample import Row
-from tiltlm_engine.requests.slots import Held
-from tiltlm_engine.scheduler.share import PplmBudget
+import numpy as np
 
-FIRST_INSTALMENT = 256  # new tokens that an open-ended row is promised; it asks for the rest page by page
+from tiltlm_engine.kv_cache.pages import PAGE, pages_for
+from tiltlm_engine.kv_cache.pool import PagePool, prefix_keys
+from tiltlm_engine.requests.prepared import NEVER, PreparedRequest
+from tiltlm_engine.requests.sample import Sample
+from tiltlm_engine.scheduler.base import Context, PageChanges, Schedule, Scheduler
 
 
-class Promises:
-    def __init__(self, cache: PagedCache, held: dict[Row, Held]) -> None:
-        """`held` is the fast path's own record of the running rows, oldest first."""
-        self._cache, self._held = cache, held
+class PagedScheduler(Scheduler):
+    def __init__(self, context: Context, pages: int, page_bytes: int, number_bytes: int) -> None:
+        super().__init__(context)
+        self.pool, self._page_bytes, self._number_bytes = PagePool(pages), page_bytes, number_bytes
+        self.bytes_total = pages * page_bytes
+        self._reserved = 0
+        self._siblings: dict[PreparedRequest, dict[Sample, None]] = {}  # running, in the order that they came
+        self._secret = secrets.token_bytes(24)  # with a handle, the root of a request that shares with no other
+        self._changes = PageChanges()
 
-    def least_cache(self, job: Job) -> int:
-        """The pages with which the job could run to its end, one sample at a time."""
-        return self._pages(job, job.most_cached) + _copies_a_page(job)
+    @property
+    def bytes_used(self) -> int:
+        return (self.pool.size - self._available) * self._page_bytes
 
-    def most_tokens(self, job: Job) -> int:
-        return (self._cache.pages - 2 * _copies_a_page(job)) // self._copies(job) * PAGE - len(job.prompt_ids) + 1
+    def bytes_needed(self, prepared: PreparedRequest) -> int:
+        return self._most_pages(prepared) * self._page_bytes
 
-    def admit(self, waiting: Iterable[Job], room: int, budget: PplmBudget) -> Iterator[tuple[Job, int]]:
-        """A job and a promise for each row to start, which the caller does before it takes the next.
+    def most_tokens(self, prepared: PreparedRequest) -> int:
+        return self.pool.size // self._copies_of(prepared) * PAGE - len(prepared.prompt_ids) + 1
 
-        They go in order, so that a long request cannot starve. Only PPLM past its budget is overtaken.
-        """
-        spare, pplm_is_full = self._spare(), False
-        crowded = any(row.evicted for row in self._held)
-        for job in waiting:
-            if crowded and not job.started:  # one that has started must go on, to let go of its prompt's pages
+    def schedule(self) -> Schedule | None:
+        slots = self.slots
+        self._changes = PageChanges()
+        self._grow()
+        joined = self._admit() if self.waiting else []
+        rows = self._context.share.begin_step(slots)
+        if not len(rows):
+            return None
+        counts, prefilling = np.ones(len(rows), np.int64), slots.prefilling[rows].nonzero()[0]
+        decoding, ranks = len(rows) - len(prefilling), slots.group[rows]
+        if len(prefilling):
+            counts[prefilling] = self._prefill(rows[prefilling].tolist())
+            ranks[prefilling] = NEVER + (counts[prefilling] > 1)
+            rows, ranks, counts = rows[counts > 0], ranks[counts > 0], counts[counts > 0]
+        rows, counts = rows[order := ranks.argsort(kind="stable")], counts[order]
+        return Schedule(rows, slots.cached[rows], counts, decoding, joined, self._changes)
+
+    def ran(self, schedule: Schedule) -> None:
+        super().ran(schedule)
+        if schedule.decoding < len(schedule.slots):
+            prompt = self.slots.prompt_length[schedule.slots] - schedule.starts
+            self.counts.prompt_tokens += int(prompt.clip(0, schedule.counts).sum())
+        self._context.share.end_step()
+
+    def clear_cache(self) -> None:
+        self.pool.forget_idle()
+
+    def remove(self, sample: Sample, spoiled: bool = False) -> None:
+        if sample in self.running:
+            del self._siblings[sample.prepared][sample]
+            if not self._siblings[sample.prepared]:
+                del self._siblings[sample.prepared]
+        super().remove(sample, spoiled)
+
+    @property
+    def _available(self) -> int:
+        return self.pool.free - self._reserved
+
+    def _grow(self) -> None:
+        """Give each row a page of its own for its newest token. Where there are too few, the youngest make way."""
+        slots = self.slots
+        while len(live := slots.live):
+            length = slots.length[live]
+            short = length > slots.page_count[live] * PAGE
+            needy = live[short | (slots.parent[live] >= 0)]  # a new beam shares the page that it would write
+            reserved = self._reserved and self._reservation(
+                length, slots.limit[live], slots.copy_bytes[live], slots.copy_ahead[live]
+            )
+            if len(needy) + (total := int(np.sum(reserved)) if self._reserved else 0) <= self.pool.free:
+                break
+            youngest, before = slots.samples[int(live[-1])], self._available
+            self.preempt(youngest)
+            youngest.room = self._available - before
+        else:
+            return
+        slots.reserved[live], self._reserved = reserved, total
+        if not len(needy):
+            return
+        growing, changes = live[short], self._changes
+        changes.new, changes.slots = self.pool.take(len(growing)), needy.tolist()
+        slots.pages[growing, slots.page_count[growing]] = changes.new
+        slots.page_count[growing] += 1
+        for slot in live[~short & (slots.parent[live] >= 0)].tolist():
+            last = slots.page_count[slot] - 1
+            source, [target] = int(slots.pages[slot, last]), self.pool.take(1)
+            self.pool.give_back([source], keep=False)
+            slots.pages[slot, last] = target
+            changes.copies.append((source, target))
+
+    def _admit(self) -> list[int]:
+        """In order, so that a long request cannot starve. Only a rationed one past its share is overtaken."""
+        slots, live, joined, share_is_full = self.slots, self.slots.live, list[int](), False
+        # Each row that will need another page has one spare, so that a newcomer is not preempted at once.
+        spare = int(np.count_nonzero(slots.limit[live] - 1 > slots.page_count[live] * PAGE))
+        for sample in self._candidates():
+            prepared, plan = sample.prepared, sample.prepared.plan
+            if plan and plan.weight and (share_is_full := share_is_full or not self._in_share(prepared)):
                 continue
-            while job.waiting:
-                if job.is_pplm and (pplm_is_full := pplm_is_full or not self._in_budget(job, budget)):
-                    break
-                tokens = min(job.most_cached, len(job.prompt_ids) + FIRST_INSTALMENT)
-                shared = (len(job.prompt_ids) - 1) // PAGE if job.started else 0
-                needed = self._pages(job, tokens if _by_instalments(job) else job.most_cached) - shared
-                if (room < job.request.num_beams and self._held) or needed > spare:
-                    return
-                room, spare = room - job.request.num_beams, spare - needed
-                yield job, needed
+            if not self._has_rows_for(sample):
+                break
+            replay = bool(plan and plan.replays)
+            tokens = prepared.prompt_ids if replay else prepared.prompt_ids + sample.output
+            keys = prefix_keys(self._root(prepared), np.array(tokens)) if len(tokens) >= PAGE else []
+            borrowed = self.pool.find(keys[: (len(tokens) - 1) // PAGE])  # the last token must run, for its logits
+            count, most = pages_for(len(tokens)), prepared.most_cached
+            reserved = int(self._reservation(len(tokens), most + 1, plan.copy_bytes, plan.copy_ahead)) if plan else 0
+            needed = count + reserved - sum([self.pool.holders[page] > 0 for page in borrowed])
+            spare += prepared.request.num_beams - 1 + (most > count * PAGE)
+            if self.running and max(needed, sample.room) + spare > self._available:
+                break
+            self.pool.share(borrowed)
+            own = self.pool.take(count - len(borrowed))
+            self.pool.index(keys[len(borrowed) :], own)
+            slot = self._start(sample, replay)
+            slots.pages[slot, :count], slots.page_count[slot] = borrowed + own, count
+            slots.borrowed[slot], slots.reserved[slot] = len(borrowed), reserved
+            sample.borrowed |= bool(borrowed)
+            self._siblings.setdefault(prepared, {})[sample] = None
+            self._reserved += reserved
+            self._changes.new += own
+            joined.append(slot)
+        self._dequeue(joined)
+        self._changes.slots += joined
+        return joined
 
-    def renewed(self, rows: Sequence[Row]) -> list[Row]:
-        """The rows that have pages for their tokens, once those past their first instalment have asked for more."""
-        for row in (row for row in rows if _by_instalments(row.job) and row.drawn and self._short(row)):
-            while self._short(row) > self._spare() and not row.evicted:
-                self._evict_youngest()
-            if 0 < (short := self._short(row)) <= self._spare():
-                self._held[row].owed += short
-                row.evicted = False
-        return [row for row in rows if not row.evicted]
+    def _prefill(self, rows: list[int]) -> list[int]:
+        """The tokens that each runs, within the step's budget. A page that one fills serves those after it at once."""
+        slots, budget, counts = self.slots, self._context.recovery.prefill_tokens, []
+        for slot in rows:
+            if slots.borrowed[slot]:
+                self._skip_filled(slot)
+            if slots.samples[slot].index and not self._follow_sibling(slot):
+                counts.append(0)
+                continue
+            start = int(slots.cached[slot])
+            count = int(slots.length[slot]) - start
+            if count > 1:  # a span of one token is always a row's newest
+                count = min(count, budget) if budget > 1 else 0
+                budget -= count
+            if count > 1 and (end := (start + count) // PAGE) > start // PAGE:
+                pages = slots.pages[slot, start // PAGE : end]
+                self.pool.filled[pages] = True
+                self.pool.pooled[pages] |= slots.pools_from[slot] == 0
+            counts.append(count)
+        return counts
 
-    def _short(self, row: Row) -> int:
-        held = self._held[row]
-        return max(pages_for(len(row.tokens)) - len(held.pages) - held.owed, 0)
+    def _skip_filled(self, slot: int) -> None:
+        """A borrowed page that nobody has filled yet is filled by whichever holder comes to it first."""
+        slots, sample = self.slots, self.slots.samples[slot]
+        start, pools_from = int(slots.cached[slot]), slots.pools_from[slot]
+        # A head needs the final states of the positions that it judges, and only their sums from 0 on are kept.
+        last = slots.borrowed[slot] if pools_from == 0 else min(slots.borrowed[slot], pools_from // PAGE)
+        ready = (self.pool.pooled if pools_from == 0 else self.pool.filled)[slots.pages[slot, start // PAGE : last]]
+        if skipped := int(ready.cumprod().sum()):
+            slots.cached[slot] = end = (start // PAGE + skipped) * PAGE
+            if not (sample.index or sample.resumed):
+                sample.prepared.cached_tokens += end - start
+                self.counts.cached_tokens += end - start
 
-    def _evict_youngest(self) -> None:
-        """Its tokens run through the model again when there is room."""
-        row = next(row for row in reversed(self._held) if _by_instalments(row.job) and row.drawn and not row.evicted)
-        held = self._held[row]
-        self._cache.give_back(held.pages)
-        held.pages, held.owed, held.cached, row.evicted = [], 0, 0, True
+    def _follow_sibling(self, slot: int) -> bool:
+        """Copy the prompt's last, partial page from a sibling, to run only the last token. False means wait for it."""
+        slots, sample = self.slots, self.slots.samples[slot]
+        last, first = slots.prompt_length[slot] - 1, next(iter(self._siblings[sample.prepared]))
+        needs_it = slots.length[slot] == last + 1 and slots.cached[slot] == last // PAGE * PAGE < last
+        if not needs_it or first is sample or (first.resumed and slots.pools_from[slot] == 0):
+            return True
+        if slots.prefilling[first.slots[0]]:
+            return first.index > 0
+        self._changes.copies.append(
+            (int(slots.pages[first.slots[0], last // PAGE]), int(slots.pages[slot, last // PAGE]))
+        )
+        self._changes.followers.append((first.slots[0], slot))
+        slots.cached[slot], sample.borrowed = last, True
+        return True
 
-    def _in_budget(self, job: Job, budget: PplmBudget) -> bool:
-        jobs = [*(row.job for row in self._held if row.job.is_pplm), job]
-        return budget.allows(jobs, sum(self._pages(x, x.most_cached) for x in jobs) / self._cache.pages)
+    def _fork(self, parent: int) -> int:
+        self.pool.share(self.slots.own_pages(parent))
+        return super()._fork(parent)
 
-    def _spare(self) -> int:
-        return self._cache.free_pages - sum(held.owed for held in self._held.values())
+    def _release(self, slot: int, spoiled: bool) -> None:
+        slots, prepared = self.slots, self.slots.samples[slot].prepared
+        pages, full = slots.own_pages(slot), slots.cached[slot] // PAGE
+        if spoiled:
+            self.pool.forget(pages)
+        elif full and prepared.cache_root and not prepared.is_search:  # the output too, for a chat's next turn
+            self.pool.filled[slots.pages[slot, :full]] = True
+            self.pool.index(prefix_keys(prepared.cache_root, slots.tokens[slot, : full * PAGE]), pages)
+        self.pool.give_back(pages, keep=prepared.cache_root is not None)
+        self._reserved -= int(slots.reserved[slot])
+        super()._release(slot, spoiled)
 
-    def _pages(self, job: Job, tokens: int) -> int:
-        if not job.is_search:
-            return pages_for(tokens) * self._copies(job)
-        common = len(job.prompt_ids) // PAGE  # the prompt's last page may outlive the beam that has it
-        return common + (pages_for(tokens) - common) * self._copies(job) + _copies_a_page(job)
+    def _root(self, prepared: PreparedRequest) -> bytes:
+        return prepared.cache_root or self._secret + prepared.handle.to_bytes(8)
 
-    def _copies(self, job: Job) -> int:
-        return pplm_copies(self._cache.keys.dtype) if job.is_pplm else job.request.num_beams
+    def _reservation(self, length: Any, limit: Any, copy_bytes: Any, copy_ahead: Any) -> Any:
+        extra_copies = np.maximum(copy_bytes // self._number_bytes - 1, 0)
+        return extra_copies * pages_for(np.minimum(length + copy_ahead, limit - 1))
 
+    def _in_share(self, prepared: PreparedRequest) -> bool:
+        live = self.slots.live
+        rationed = [*(self.slots.samples[slot].prepared for slot in live[self.slots.rationed[live] > 0]), prepared]
+        weights = [own.plan.weight for own in rationed if own.plan]
+        return self._context.share.allows(weights, sum(map(self._most_pages, rationed)) / self.pool.size)
 
-def _by_instalments(job: Job) -> bool:
-    """PPLM's, look-ahead's and a search's state would not survive an eviction."""
-    return job.open_ended and not (job.plan or job.is_search)
+    def _most_pages(self, prepared: PreparedRequest) -> int:
+        common = len(prepared.prompt_ids) // PAGE if prepared.is_search else 0
+        return common + (pages_for(prepared.most_cached) - common) * self._copies_of(prepared)
 
-
-def _copies_a_page(job: Job) -> bool:
-    return job.starts > 1 and (len(job.prompt_ids) - 1) % PAGE > 0
+    def _copies_of(self, prepared: PreparedRequest) -> int:
+        return max(prepared.plan.copy_bytes // self._number_bytes if prepared.plan else 0, prepared.request.num_beams)

@@ -9,17 +9,33 @@ HALF_CHARACTER = "\ufffd"
 CONTEXT_TOKENS = 8
 
 
+def whole_text(vocabulary: Vocabulary, before: Sequence[int], tokens: list[int]) -> str:
+    """What a stream with no stop strings would give, in one call."""
+    window, read = _context(vocabulary, before)
+    text = vocabulary.decode(window + tokens)[read:]
+    if vocabulary.has_byte_fallback and HALF_CHARACTER in text:  # one bad byte would spoil the good ones beside it
+        stream = TextStream(vocabulary, before, ())
+        return "".join(map(stream.push, tokens)) + stream.flush()
+    return text
+
+
+def _context(vocabulary: Vocabulary, before: Sequence[int]) -> tuple[list[int], int]:
+    """The last few tokens, from a character's start, and how many whole characters they hold."""
+    window = list(before[-CONTEXT_TOKENS:])
+    while (text := vocabulary.decode(window))[:1] == HALF_CHARACTER and len(window) > 1:
+        del window[0]
+    return window, len(text.rstrip(HALF_CHARACTER))
+
+
 class TextStream:
     def __init__(self, vocabulary: Vocabulary, before: Sequence[int], stops: Sequence[str]) -> None:
         """`before` is what the text continues: a token's leading space, or its first bytes, may depend on it."""
         self._decode, self._stops = vocabulary.decode, stops
-        self._window = list(before[-CONTEXT_TOKENS:])
-        while len(self._window) > 1 and self._decode(self._window).startswith(HALF_CHARACTER):
-            del self._window[0]
+        self._window, self._read = _context(vocabulary, before)  # and the characters of it that are taken so far
         self._settled = len(self._window)  # tokens of the window up to its last whole character
-        self._read = len(self._decode(self._window).rstrip(HALF_CHARACTER))  # characters of the window taken so far
+        # Shortening the window costs a decode. With byte fallback, a bad byte would spoil the good ones before it.
+        self._longest = 0 if vocabulary.has_byte_fallback else CONTEXT_TOKENS
         self._held = ""
-        self.text = ""
         self.stopped = False
 
     def copy(self) -> "TextStream":
@@ -33,13 +49,13 @@ class TextStream:
         decoded = self._decode(self._window)
         fresh = decoded.rstrip(HALF_CHARACTER)[self._read :]
         self._read += len(fresh)
-        if not decoded.endswith(HALF_CHARACTER):
-            recent = self._window[self._settled :]
-            anchor = self._decode(recent)
-            if anchor and HALF_CHARACTER not in anchor:
-                self._window, self._read = recent, len(anchor)
+        if decoded[-1:] != HALF_CHARACTER:
+            if self._settled >= self._longest:
+                anchor = self._decode(recent := self._window[self._settled :])
+                if anchor and HALF_CHARACTER not in anchor:
+                    self._window, self._read = recent, len(anchor)
             self._settled = len(self._window)
-        return self._release(fresh, final=False)
+        return self._release(fresh, final=False) if self._stops else fresh
 
     def flush(self) -> str:
         """Whatever is still held back, once the sample has ended."""
@@ -51,10 +67,9 @@ class TextStream:
         self.stopped = bool(found)
         if found:
             end = min(found)
-        elif final or not self._stops:
+        elif final:
             end = len(pending)
         else:
             end = next(i for i in range(len(pending) + 1) if any(stop.startswith(pending[i:]) for stop in self._stops))
         self._held = pending[end:]
-        self.text += pending[:end]
         return pending[:end]

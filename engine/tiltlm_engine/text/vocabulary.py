@@ -11,6 +11,14 @@ from typing import Any
 _UNSEEN = [*range(33), *range(127, 161), 173]
 _BYTE_OF = {chr(256 + _UNSEEN.index(byte) if byte in _UNSEEN else byte): byte for byte in range(256)}
 
+ALIGNMENT = 64
+LONGEST_TOKEN = 256  # characters; a text longer than this many a position need not be tokenised to know it is too long
+
+
+def logit_width(vocab: int) -> int:
+    """The engine's logits are padded with -inf to this, so that rows are aligned and groups are whole."""
+    return vocab + -vocab % ALIGNMENT
+
 
 class Vocabulary:
     """The tokens that can be drawn: ids 0 to `size` - 1, which both the tokenizer and the model have."""
@@ -20,6 +28,7 @@ class Vocabulary:
         self._ids: dict[str, int] = tokenizer.get_vocab()
         self.tokenizer_size = max(self._ids.values()) + 1
         self.size = min(self.tokenizer_size, logits or self.tokenizer_size)
+        self.has_byte_fallback = "<0x80>" in self._ids
         # The Rust tokenizer decodes several times faster than its wrapper, and with no "clean-up" of spaces.
         self._decoder = getattr(tokenizer, "backend_tokenizer", tokenizer)
 

@@ -3,11 +3,12 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tiltlm_engine.kv_cache.pages import PagedCache, pages_for
-from tiltlm_engine.models.attention import Attention, Span
+from tiltlm_engine.models.attention import Attention, Spans
 from tiltlm_engine.models.decoder import Decoder
 
 BATCH_PAGES = {"cpu": 64, "cuda": 1024}
@@ -22,13 +23,13 @@ def mean_states(decoder: Decoder, texts: Sequence[Sequence[int]], advance: Calla
     means = torch.empty(len(texts), like.shape[1])
     for batch in _batches(texts, pages):
         lengths = [len(texts[place]) for place in batch]
-        spans = [Span(cache.take(pages_for(length)), 0, length) for length in lengths]
+        table = np.arange(len(batch) * pages_for(max(lengths))).reshape(len(batch), -1)
+        cache.clear(range(table.size))
+        spans = Spans(table, np.zeros(len(batch), np.int64), np.array(lengths))
         tokens = torch.tensor(list(itertools.chain.from_iterable(texts[place] for place in batch)), device=like.device)
         attention = Attention(cache, spans, decoder.heads, decoder.windows)
         states = decoder.hidden_states(tokens, attention, slice(None))
         means[batch] = torch.stack([own.mean(0) for own in states.float().split(lengths)]).cpu()
-        for span in spans:
-            cache.give_back(span.pages)
         advance(len(tokens))
     return means
 

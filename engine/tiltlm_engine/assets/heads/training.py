@@ -12,8 +12,7 @@ from tiltlm_engine.assets.heads.head import Head
 from tiltlm_engine.assets.heads.identity import ModelIdentity
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.models.decoder import Decoder
-from tiltlm_engine.requests.prepared import LONGEST_TOKEN
-from tiltlm_engine.text.vocabulary import Vocabulary
+from tiltlm_engine.text.vocabulary import LONGEST_TOKEN, Vocabulary
 
 MAX_LABELS, MAX_TEXT_TOKENS = 256, 1024
 Progress = Callable[[int, int], object]  # tokens run, of how many

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from tiltlm_engine.assets.lexicons.lexicon import Lexicon, embedded_lexicon
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.models.output_head import logit_width
-from tiltlm_engine.text.vocabulary import Vocabulary
+from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 from tiltlm_kernels.transfer import upload
 
 NEUTRAL = 0.5

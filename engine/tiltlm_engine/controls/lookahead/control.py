@@ -1,11 +1,13 @@
-"""Runs the likeliest next tokens, and lets a head judge each."""
+"""Look-ahead's settings."""
 
 from dataclasses import dataclass
 
 from tiltlm_engine.assets.registry import HeadSource, check_source
 from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls.base import ModelControl, Plan, Scope, register_control
+from tiltlm_engine.controls.base import ModelControl, Scope, register_control
+from tiltlm_engine.controls.executor import Plan
+from tiltlm_engine.controls.lookahead.executor import LookaheadExecutor
 
 MAX_CANDIDATES = 64
 
@@ -43,7 +45,8 @@ class Lookahead(ModelControl):
         return self.candidates
 
     def plan(self, scope: Scope, traced: bool) -> "LookaheadPlan":
-        return LookaheadPlan(aim=scope.assets.aim(self.head, self.label), control=self)
+        aim = scope.assets.aim(self.head, self.label)
+        return LookaheadPlan(executor=LookaheadExecutor, passes=self.candidates, aim=aim, control=self)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,102 +1,114 @@
 """Look-ahead's work: run each row's candidates in one pass, score them, and keep the one that is drawn."""
 
-import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from tiltlm_engine.controls.executor import Executor, ModelAccess, Rows, RowSpec
 from tiltlm_engine.controls.head_batch import HeadBatch
-from tiltlm_engine.controls.lookahead.attention import Branching
-from tiltlm_engine.controls.lookahead.control import LookaheadPlan
-from tiltlm_engine.kv_cache.pages import PAGE, PagedCache
-from tiltlm_engine.models.decoder import Decoder
-from tiltlm_engine.requests.sample import Row
-from tiltlm_engine.requests.slots import Held, Trial
+from tiltlm_engine.controls.lookahead.attention import CandidateAttention
+from tiltlm_engine.kv_cache.pages import PAGE
+from tiltlm_engine.models.attention import Spans, ragged
 from tiltlm_kernels import BiasRows
 from tiltlm_kernels.sampling.torch_scores import biased_scores, drop_nan_
 from tiltlm_kernels.transfer import upload
 
-Trying = tuple[Row, LookaheadPlan, Held]
+
+class _Settings:
+    """By row."""
+
+    def __init__(self, specs: list[RowSpec], device: torch.device) -> None:
+        controls = [spec.plan.control for spec in specs]
+        places = [(x.plan.control.candidates, x.prompt_length, x.pools_from, x.max_tokens) for x in specs]
+        self.candidates, self.prompt_lengths, self.pools_from, max_tokens = np.array(places).T
+        self.longest_output = int(max_tokens.max())
+        numbers = [(x.candidates, x.cutoff, x.strength, x.softness, x.pair_penalty) for x in controls]
+        self.most, cutoffs, self.strengths, self.softness, self.pair_penalties = upload(
+            numbers, device, torch.float32
+        ).T
+        self.margins = upload([max(x.temperature, 1) for x in specs], device, torch.float32) * cutoffs.log()
+        self.heads = HeadBatch(specs, device)
 
 
-def try_candidates(
-    decoder: Decoder, cache: PagedCache, rows: Sequence[Trying], logits: Tensor, bias: BiasRows, eos: frozenset[int]
-) -> Tensor:
-    """The rows' float32 logits with the head's bonus on each candidate, and -inf elsewhere."""
-    logits = _without_repeats(rows, logits)
-    (ids, likely), device = _candidates(rows, logits, bias), logits.device
-    # Dropping the unlikely ones saves a CPU much work. On a GPU, counting them would cost a wait.
-    wanted = [min(plan.control.candidates, ids.shape[1]) for _, plan, _ in rows]
-    counts = likely.sum(1).clamp_(min=1).tolist() if logits.is_cpu else wanted
-    owners, ranks = upload([(at, rank) for at, count in enumerate(counts) for rank in range(count)], device).T
-    tokens = ids[owners, ranks]
+class LookaheadExecutor(Executor):
+    def __init__(self, model: ModelAccess) -> None:
+        super().__init__(model)
+        slots, (layers, _, kv_heads, _, head_dim) = len(model.pooled), model.cache.values.shape
+        self._eos = upload(list(model.eos), self.device, torch.int64)
+        self._outputs = torch.full((slots, 1), -1, device=self.device)  # as wide as the largest `max_tokens`
+        # Each slot's last winner, which has run already: its keys, its values and its final state.
+        self._has_winner = np.zeros(slots, bool)
+        self._winners = [
+            *model.cache.keys.new_empty(2, slots, layers, kv_heads, head_dim),
+            model.cache.keys.new_empty(model.pooled.shape),
+        ]
+        self._tried: tuple[Tensor, Tensor, list[Tensor]] | None = None  # from `rescore` to `commit`
 
-    attention = Branching(cache, [held for _, _, held in rows], counts, decoder.windows)
-    states = decoder.hidden_states(tokens, attention, slice(None))
-    for (_, _, held), *parts in zip(
-        rows, *(x.split(counts) for x in (tokens, attention.keys, attention.values, states)), strict=True
-    ):
-        held.trial = Trial(*parts)
+    def join(self, slot: int, spec: RowSpec, output: Sequence[int]) -> None:
+        super().join(slot, spec, output)
+        if (short := spec.max_tokens - self._outputs.shape[1]) > 0:
+            self._outputs = F.pad(self._outputs, (0, short), value=-1)
+        self._outputs[slot].fill_(-1)[: len(output)] = upload(output, self.device, torch.int64)
+        self._has_winner[slot] = False
 
-    settings = [
-        (len(row.tokens) + 1 - row.job.first_judged, x.control.strength, x.control.softness) for row, x, _ in rows
-    ]
-    lengths, strengths, softness = upload(settings, device, torch.float32)[owners].T
-    # An end-of-text token's state says nothing of the text, so the head judges the text as it would stand.
-    added = (tokens[:, None] != upload(list(eos), device, torch.int64)).all(1).float()
-    sums = torch.stack([held.state_sum for _, _, held in rows])[owners] + added[:, None] * states
-    heads = HeadBatch([plan.aim for _, plan, _ in rows if plan.aim], device)
-    verdicts = heads.logprobs(sums / (lengths - 1 + added).clamp(min=1)[:, None], owners, softness)
-    scores = (logits[owners, tokens] + strengths * lengths * softness * verdicts).where(
-        likely[owners, ranks], -math.inf
-    )
-    return torch.full_like(logits, -math.inf).index_put_((owners, tokens), scores)
+    def before(self, rows: Rows) -> tuple[np.ndarray, Tensor] | None:
+        places = np.flatnonzero(self._has_winner[rows.slots])
+        if not len(places):
+            return None
+        positions = rows.lengths[places] - 1
+        where = np.stack([rows.slots[places], rows.pages[places, positions // PAGE], positions % PAGE])
+        at, pages, offsets = upload(where, self.device)
+        keys, values, states = (part[at] for part in self._winners)
+        self.model.cache.write(slice(None), pages, offsets, keys, values)
+        return places, states
+
+    def rescore(self, rows: Rows, logits: Tensor, bias: BiasRows) -> Tensor:
+        """Float32 logits with the head's bonus on each candidate, and -inf elsewhere."""
+        settings, decoder = self.constant(_Settings, rows.slots), self.model.decoder
+        logits = self._without_repeats(rows, logits.float(), settings)
+        ids, likely = _candidates(logits, bias, settings)
+        # Dropping the unlikely ones saves a CPU much work. On a GPU, counting them would cost a wait.
+        counts = likely.sum(1).clamp_(min=1).numpy() if logits.is_cpu else settings.candidates.clip(max=ids.shape[1])
+        owners, ranks = upload(np.stack(ragged(counts)), self.device)
+        tokens = ids[owners, ranks]
+
+        attention = CandidateAttention(self.model.cache, Spans(rows.pages, rows.lengths, counts), decoder.windows)
+        states = decoder.hidden_states(tokens, attention, slice(None))
+        self._tried = ids, upload(counts.cumsum() - counts, self.device), [attention.keys, attention.values, states]
+
+        lengths = upload(rows.lengths + 1 - settings.pools_from, self.device, torch.float32)[owners]
+        # An end-of-text token's state says nothing of the text, so the head judges the text as it would stand.
+        added = (tokens[:, None] != self._eos).all(1).float()
+        sums, softness = self.model.pooled[rows.at[owners]] + added[:, None] * states, settings.softness[owners]
+        verdicts = settings.heads.logprobs(sums / (lengths - 1 + added).clamp(min=1)[:, None], owners, softness)
+        scores = logits[owners, tokens] + settings.strengths[owners] * lengths * softness * verdicts
+        scores = scores.where(likely[owners, ranks], -math.inf)
+        return torch.full_like(logits, -math.inf).index_put_((owners, tokens), scores)
+
+    def commit(self, rows: Rows, tokens: Tensor) -> None:
+        assert self._tried
+        (ids, firsts, parts), self._tried = self._tried, None
+        winners = (firsts + (ids == tokens[:, None]).int().argmax(1)).clamp_(max=len(parts[0]) - 1)
+        for kept, part in zip(self._winners, parts, strict=True):
+            kept[rows.at] = part[winners]
+        self._has_winner[rows.slots] = True
+        written = rows.lengths - self.constant(_Settings, rows.slots).prompt_lengths
+        self._outputs[rows.at, upload(written, self.device)] = tokens
+
+    def _without_repeats(self, rows: Rows, logits: Tensor, settings: _Settings) -> Tensor:
+        """A head likes a good phrase as much each time, and the cutoff would drop the ways out of a loop."""
+        outputs = self._outputs[rows.at, : settings.longest_output]
+        followed = (outputs[:, :-1] == rows.tokens[:, None]) & (outputs[:, 1:] >= 0)
+        return logits.scatter_add(1, outputs[:, 1:].clamp(min=0), followed * -settings.pair_penalties[:, None])
 
 
-def _without_repeats(rows: Sequence[Trying], logits: Tensor) -> Tensor:
-    """A head likes a good phrase as much each time, and the cutoff would drop the ways out of a loop."""
-    repeats = [
-        (at, second)
-        for at, (row, _, _) in enumerate(rows)
-        for first, second in itertools.pairwise(row.tokens[len(row.job.prompt_ids) :])
-        if first == row.tokens[-1]
-    ]
-    if not repeats:
-        return logits
-    owners, tokens = upload(repeats, logits.device).T
-    costs = upload([-rows[at][1].control.pair_penalty for at, _ in repeats], logits.device, logits.dtype)
-    return logits.index_put((owners, tokens), costs, accumulate=True)
-
-
-def _candidates(rows: Sequence[Trying], logits: Tensor, bias: BiasRows) -> tuple[Tensor, Tensor]:
+def _candidates(logits: Tensor, bias: BiasRows, settings: _Settings) -> tuple[Tensor, Tensor]:
     """Each row's best tokens with its bias, best first, and which of them are probable enough to win."""
-    most = min(max(plan.control.candidates for _, plan, _ in rows), logits.shape[1])
+    most = min(int(settings.candidates.max()), logits.shape[1])
     scores, ids = drop_nan_(biased_scores(logits, bias, torch.empty_like(logits))).topk(most)
-    settings = [(x.control.candidates, x.control.cutoff, max(row.job.request.temperature, 1)) for row, x, _ in rows]
-    counts, cutoffs, spreads = upload(settings, logits.device, torch.float32).T[:, :, None]
-    likely = (scores >= scores[:, :1] + spreads * cutoffs.log()) & (scores > -math.inf)
-    return ids, likely & (torch.arange(most, device=logits.device) < counts)
-
-
-def keep_winners(cache: PagedCache, rows: Mapping[Row, Held]) -> dict[Row, Tensor]:
-    """Append each row's drawn candidate to its cache, which has the page for it. Gives the winners' states."""
-    trials = [held.trial for held in rows.values() if held.trial]
-    sizes = [len(trial.tokens) for trial in trials]
-    settings = [
-        (row.tokens[-1], held.pages[held.cached // PAGE], held.cached % PAGE, first)
-        for (row, held), first in zip(rows.items(), itertools.accumulate(sizes, initial=0), strict=False)
-    ]
-    drawn, pages, offsets, firsts = upload(settings, cache.keys.device).T
-    tried = pad_sequence([trial.tokens for trial in trials], batch_first=True, padding_value=-1)
-    winners = (tried == drawn[:, None]).int().argmax(1) + firsts
-    keys, values, states = (
-        torch.cat(parts)[winners] for parts in zip(*((x.keys, x.values, x.states) for x in trials), strict=True)
-    )
-    cache.write(slice(None), pages, offsets, keys, values)
-    sums = torch.stack([held.state_sum for held in rows.values()]) + states
-    for held, own in zip(rows.values(), sums, strict=True):
-        held.cached, held.state_sum, held.trial = held.cached + 1, own, None
-    return dict(zip(rows, states, strict=True))
+    likely = (scores >= scores[:, :1] + settings.margins[:, None]) & (scores > -math.inf)
+    return ids, likely & (torch.arange(most, device=logits.device) < settings.most[:, None])

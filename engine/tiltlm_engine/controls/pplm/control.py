@@ -14,7 +14,10 @@ from tiltlm_engine.assets.lexicons.valences import DIRECTIONS
 from tiltlm_engine.assets.registry import HeadSource, LexiconSource, check_source
 from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls.base import ModelControl, Plan, Scope, register_control
+from tiltlm_engine.controls.base import ModelControl, Scope, register_control
+from tiltlm_engine.controls.executor import Plan
+from tiltlm_engine.controls.pplm.caches import COPY_BYTES, SPARE_COLUMNS
+from tiltlm_engine.controls.pplm.executor import PplmExecutor
 
 MAX_ITERATIONS, MAX_HORIZON, MAX_BAG = 100, 8, 16_384
 WITH_HEAD = {"iterations": 10, "step_size": 0.04, "gamma": 1.0, "gm_scale": 0.95, "window": 0}
@@ -93,6 +96,14 @@ class PPLM(ModelControl):
             raise RequestError("target", f"a threshold needs a target, positive or negative, which {said} not give")
         bag, left_out = self._bag(scope)
         return PplmPlan(
+            executor=PplmExecutor,
+            passes=2 + 2 * self.iterations * (1 + (self.horizon if aim else 0)),
+            weight=max(1, self.iterations / WITH_HEAD["iterations"]),
+            copy_bytes=COPY_BYTES,
+            copy_ahead=SPARE_COLUMNS,
+            replays=True,
+            uniforms=2 if self.threshold else 1,
+            traces=traced,
             aim=aim,
             target=target,
             reach=self.horizon - 1 if aim else 0,

@@ -3,18 +3,20 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from tiltlm_engine.assets.lexicons.valences import stacked
+from tiltlm_engine.controls.executor import RowSpec
 from tiltlm_engine.controls.head_batch import HeadBatch
-from tiltlm_engine.controls.pplm.rows import Member
+from tiltlm_engine.controls.pplm.rows import PplmRows
 from tiltlm_engine.models.decoder import Decoder
 from tiltlm_engine.models.gradients import traced_states
+from tiltlm_engine.models.graph_input import GraphInput
 from tiltlm_engine.models.output_head import OutputHead
 from tiltlm_engine.models.working_attention import WorkingAttention
-from tiltlm_engine.runners.graphs import GraphInput
 from tiltlm_kernels.transfer import upload
 
 VALENCE_CANDIDATES = 10
@@ -24,15 +26,15 @@ VALENCE_TARGETS = {"positive": 0.6, "negative": 0.4}
 class HeadLoss(GraphInput):
     """The head's cross-entropy, after a soft token has run on the clean cache."""
 
-    def __init__(self, members: Sequence[Member], attention: WorkingAttention) -> None:
-        self._attention, self.rows, device = attention, len(members), attention.positions.device
-        self._heads = HeadBatch([member.plan.aim for member in members if member.plan.aim], device)
-        self._horizons = upload([member.horizon for member in members], device)
-        self._owners = upload([at for at, x in enumerate(members) for _ in range(x.horizon)], device)  # of soft tokens
-        counts = upload([member.length - member.row.job.first_judged for member in members], device)
+    def __init__(
+        self, rows: PplmRows, heads: HeadBatch, attention: WorkingAttention, sums: Tensor, states: Tensor
+    ) -> None:
+        """`sums` are of the final states that the head judges, and `states` the newest of them, on the clean cache."""
+        self._attention, self._heads, self.rows, device = attention, heads, len(rows), sums.device
+        self._horizons, counts = upload(rows.horizons, device), upload(rows.judged, device)
+        self._owners = upload(np.arange(len(rows)).repeat(rows.horizons), device)  # of soft tokens
         self._counts, self._newest = (counts + self._horizons)[:, None], (counts > 0)[:, None]
-        sums = torch.stack([member.held.state_sum for member in members])
-        self._earlier = sums - self._newest * torch.stack([member.state for member in members])
+        self._earlier = sums - self._newest * states
 
     def gradient(
         self, decoder: Decoder, embedding: OutputHead, shares: Tensor, states: Tensor
@@ -51,27 +53,33 @@ class HeadLoss(GraphInput):
         return torch.segment_reduce(by_token, "sum", lengths=self._horizons, unsafe=True)
 
 
+class LossSettings(GraphInput):
+    def __init__(self, specs: Sequence[RowSpec], device: torch.device) -> None:
+        self.kl_scale = upload([spec.plan.control.kl_scale for spec in specs], device, torch.float32)[:, None]
+        self.bag = _BagLoss(specs, device) if any(spec.plan.bag for spec in specs) else None
+        dynamic = any(spec.plan.control.threshold == "dynamic" for spec in specs)
+        self.valence = _ValenceLoss(specs, device) if dynamic else None
+
+
 class Losses(GraphInput):
     """Rows with a head come first."""
 
-    def __init__(self, members: Sequence[Member], clean: Tensor, vocab: int) -> None:
-        self._vocab, self._clean, device = vocab, clean.float().log_softmax(1), clean.device
-        self._kl_scale = upload([member.plan.control.kl_scale for member in members], device, torch.float32)[:, None]
-        self._terms: list[_BagLoss | _ValenceLoss] = []
-        if any(member.plan.bag for member in members):
-            self._terms.append(_BagLoss(members, device))
-        if lexicons := [member.plan.valence for member in members if member.plan.control.threshold == "dynamic"]:
-            self._terms.append(_ValenceLoss(members, lexicons[0], device))
+    def __init__(self, rows: PplmRows, settings: LossSettings, clean: Tensor, valence_sums: Tensor, vocab: int) -> None:
+        self._settings, self._vocab, self._clean = settings, vocab, clean.float().log_softmax(1)
+        if settings.valence:
+            self._so_far = valence_sums[:, None].float(), upload(rows.generated[:, None], clean.device, torch.float32)
 
     def gradient(self, logprobs: Tensor, shares: Tensor, judged: tuple[Tensor, Tensor] | None) -> Tensor:
         """With respect to the logits: [R, width] in float32. `judged` is the head's part."""
-        slopes = (logprobs - self._clean).mul_(self._kl_scale)  # the loss's, by each probability
+        slopes = (logprobs - self._clean).mul_(self._settings.kl_scale)  # the loss's, by each probability
         if judged:
             slopes[: len(judged[0])].addcmul_(*judged)
         slopes[:, self._vocab :].zero_()
         grad = _through_softmax_(slopes, shares)
-        for term in self._terms:
-            term.add_gradient_(grad, logprobs, shares)
+        if bag := self._settings.bag:
+            bag.add_gradient_(grad, logprobs, shares)
+        if valence := self._settings.valence:
+            valence.add_gradient_(grad, logprobs, *self._so_far)
         return grad
 
 
@@ -81,9 +89,9 @@ def _through_softmax_(slopes: Tensor, shares: Tensor) -> Tensor:
 
 
 class _BagLoss(GraphInput):
-    def __init__(self, members: Sequence[Member], device: torch.device) -> None:
+    def __init__(self, specs: Sequence[RowSpec], device: torch.device) -> None:
         # A row without a bag gets a stand-in that its weight of 0 cancels.
-        bags = [member.plan.bag for member in members]
+        bags = [spec.plan.bag for spec in specs]
         ids = [torch.tensor(list(bag) or [0]) for bag in bags]
         repeats = [torch.tensor(list(bag.values()) or [1]).log() for bag in bags]
         self._ids = upload(pad_sequence(ids, batch_first=True), device)
@@ -98,19 +106,21 @@ class _BagLoss(GraphInput):
 class _ValenceLoss(GraphInput):
     """The dynamic threshold's pull of the output's mean valence toward its target. Other rows have a weight of 0."""
 
-    def __init__(self, members: Sequence[Member], spare: Tensor | None, device: torch.device) -> None:
-        valences, settings = [], []
-        for member in members:
-            control, drawn = member.plan.control, member.row.drawn
-            valence = member.plan.valence if control.threshold == "dynamic" else spare
-            assert valence is not None
-            so_far = float(valence.numpy()[[step.token for step in drawn]].sum())
-            weight = control.valence_weight if control.threshold == "dynamic" and drawn else 0
-            valences.append(valence)
-            settings.append((so_far, len(drawn) + 1, VALENCE_TARGETS.get(str(member.plan.target), 0), weight))
-        self._valences, self._settings = stacked(valences, device), upload(settings, device, torch.float32)
+    def __init__(self, specs: Sequence[RowSpec], device: torch.device) -> None:
+        plans = [spec.plan for spec in specs]
+        settings = [
+            (VALENCE_TARGETS[x.target], x.control.valence_weight) if x.control.threshold == "dynamic" else (0, 0)
+            for x in plans
+        ]
+        self._valences, self._settings = row_valences(specs, device), upload(settings, device, torch.float32)
 
-    def add_gradient_(self, grad: Tensor, logprobs: Tensor, shares: Tensor) -> None:
-        (best, ids), (so_far, tokens, target, weight) = logprobs.topk(VALENCE_CANDIDATES), self._settings.T[:, :, None]
-        misses = ((so_far + self._valences.gather(1, ids)) / tokens - target).abs_()
-        grad.scatter_add_(1, ids, _through_softmax_(misses.mul_(weight), best.softmax(1)))
+    def add_gradient_(self, grad: Tensor, logprobs: Tensor, sums: Tensor, generated: Tensor) -> None:
+        (best, ids), (target, weight) = logprobs.topk(VALENCE_CANDIDATES), self._settings.T[:, :, None]
+        misses = ((sums + self._valences.gather(1, ids)) / (generated + 1) - target).abs_()
+        grad.scatter_add_(1, ids, _through_softmax_(misses.mul_(weight * (generated > 0)), best.softmax(1)))
+
+
+def row_valences(specs: Sequence[RowSpec], device: torch.device) -> Tensor:
+    """[R, width]. One row must have a lexicon. Nothing depends on the valences of one that has none."""
+    spare = next(spec.plan.valence for spec in specs if spec.plan.valence is not None)
+    return stacked([spare if spec.plan.valence is None else spec.plan.valence for spec in specs], device)

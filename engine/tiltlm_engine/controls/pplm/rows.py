@@ -1,33 +1,59 @@
-"""A PPLM row, as one step sees it."""
+"""PPLM's rows, as one step sees them."""
 
+import math
 from dataclasses import dataclass
 
-from torch import Tensor
+import numpy as np
+import torch
 
-from tiltlm_engine.controls.pplm.control import PplmPlan
-from tiltlm_engine.requests.sample import Row
-from tiltlm_engine.requests.slots import Held
+from tiltlm_engine.controls.executor import Rows, RowSpec
 
 
-@dataclass(frozen=True, eq=False)
-class Member:
-    row: Row
-    plan: PplmPlan
-    held: Held
-    state: Tensor  # [H], of the newest token on the clean cache
+class Settings:
+    """By row, on the host."""
 
-    @property
-    def length(self) -> int:
-        return len(self.row.tokens)
+    def __init__(self, specs: list[RowSpec], device: torch.device) -> None:
+        controls = [spec.plan.control for spec in specs]
+        self.iterations = np.array([x.iterations if x.step_size else 0 for x in controls])
+        self.grad_lengths = np.array([math.inf if x.grad_length is None else x.grad_length for x in controls])
+        self.horizons = np.array([x.horizon if x.has_head else 0 for x in controls])
+        lengths = [(x.prompt_length, x.prompt_length + x.max_tokens - 1, x.pools_from) for x in specs]
+        self.prompt_lengths, self.most_cached, self.pools_from = np.array(lengths).T
 
-    @property
-    def iterations(self) -> int:
-        control = self.plan.control
-        stopped = control.grad_length is not None and len(self.row.drawn) >= control.grad_length
+
+@dataclass(frozen=True)
+class PplmRows:
+    """Each field has an entry for each row."""
+
+    places: np.ndarray  # among the executor's rows
+    slots: np.ndarray
+    pages: np.ndarray
+    lengths: np.ndarray
+    most_cached: np.ndarray
+    generated: np.ndarray
+    judged: np.ndarray  # positions in the head's mean
+    iterations: np.ndarray
+    horizons: np.ndarray  # the soft tokens that this step runs
+
+    @classmethod
+    def of(cls, rows: Rows, settings: Settings) -> "PplmRows":
+        generated = rows.lengths - settings.prompt_lengths
         # A lone first token has no cache to move.
-        return 0 if stopped or not control.step_size or self.length == 1 else control.iterations
+        iterations = settings.iterations * ((generated < settings.grad_lengths) & (rows.lengths > 1))
+        return cls(
+            places=np.arange(len(rows.slots)),
+            slots=rows.slots,
+            pages=rows.pages,
+            lengths=rows.lengths,
+            most_cached=settings.most_cached,
+            generated=generated,
+            judged=rows.lengths - settings.pools_from,
+            iterations=iterations,
+            horizons=settings.horizons * (iterations > 0),
+        )
 
-    @property
-    def horizon(self) -> int:
-        """The soft tokens that this step runs."""
-        return self.plan.control.horizon if self.plan.aim and self.iterations else 0
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "PplmRows":
+        return PplmRows(*(field[rows] for field in vars(self).values()))

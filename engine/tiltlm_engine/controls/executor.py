@@ -1,0 +1,134 @@
+"""The one protocol through which a model control takes part in a step."""
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tiltlm_engine.assets.heads.head import Aim
+from tiltlm_engine.base.drawn import Drawn
+from tiltlm_engine.controls.draw import Draw, Outcome
+from tiltlm_engine.kv_cache.pages import PagedCache
+from tiltlm_engine.models.decoder import Decoder
+from tiltlm_engine.models.graph_input import Replayer
+from tiltlm_engine.models.output_head import Logits, OutputHead
+from tiltlm_kernels import BiasRows
+
+Constant = TypeVar("Constant")
+_numbers = itertools.count(1)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Plan:
+    """A model control with its assets found: who executes it, and what each of its rows costs and needs."""
+
+    executor: type["Executor"]
+    passes: int  # through the model for each token, forward or backward
+    weight: float = 0  # if its steps are slow enough to be rationed: the rows of a batch that one counts for
+    copy_bytes: int = 0  # that it keeps beside the cache, for each number in a row's pages
+    copy_ahead: int = 0  # tokens for which those copies have room to spare
+    replays: bool = False  # its state comes from every earlier step, so a preempted row takes them all again
+    reach: int = 0  # positions that it runs past the row's last
+    uniforms: int = 1  # independent random numbers for each token: 1 or 2
+    traces: bool = False  # `annotate` has something to tell
+    aim: Aim | None = None  # with a head, the runner keeps the sum of the row's final states
+    target: str | None = None
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ModelAccess:
+    decoder: Decoder
+    head: OutputHead
+    cache: PagedCache
+    graphs: Replayer
+    backend: str
+    eos: frozenset[int]
+    pooled: Tensor  # [slots, H] float32: the sum of the final states that each row's head judges
+
+    @cached_property
+    def embedding(self) -> OutputHead:
+        """The input embedding as a product in both directions, for soft tokens."""
+        return self.head if self.decoder.tied else OutputHead(self.decoder.embedding, self.head.vocab, kept=True)
+
+
+@dataclass(frozen=True, eq=False)
+class RowSpec:
+    """What does not change while a sample has its slot."""
+
+    plan: Any  # of the executor's own kind
+    prompt_length: int
+    max_tokens: int
+    pools_from: int  # the first position in a head's mean
+    temperature: float
+
+
+@dataclass(frozen=True)
+class Rows:
+    """An executor's rows in one step."""
+
+    slots: np.ndarray
+    at: Tensor  # the slots, on the device
+    lengths: np.ndarray  # tokens, the newest included
+    pages: np.ndarray  # [R, width]
+    tokens: Tensor  # the newest
+
+
+class Executor:
+    """Serves all rows of one method at once. A step calls `before`, `after`, `rescore`, `draw` and `commit` in turn."""
+
+    number: ClassVar[int] = 0  # a step's rows are grouped by it
+
+    def __init_subclass__(cls) -> None:
+        cls.number = next(_numbers)
+
+    def __init__(self, model: ModelAccess) -> None:
+        self.model, self.device = model, model.decoder.embedding.device
+        self._specs: dict[int, RowSpec] = {}
+        self._constants: dict[Hashable, Any] = {}
+
+    def join(self, slot: int, spec: RowSpec, output: Sequence[int]) -> None:
+        """A sample has taken this slot. It has an output already if it was preempted and its plan does not replay."""
+        self._specs[slot] = spec
+        self._constants.clear()
+
+    def release(self, slot: int) -> None:
+        del self._specs[slot]
+        self._constants.clear()
+
+    def before(self, rows: Rows) -> tuple[np.ndarray, Tensor] | None:
+        """The rows, by place, whose newest token it has put into the cache itself, and their final states."""
+        return None
+
+    def after(self, rows: Rows, states: Tensor, logits: Tensor) -> Logits | None:
+        """Second logits for each row, which get the same penalties and step controls as those of the shared pass."""
+        return None
+
+    def rescore(self, rows: Rows, logits: Tensor, bias: BiasRows) -> Tensor:
+        """The logits to draw from, once penalties and step controls have had their say."""
+        return logits
+
+    def draw(self, rows: Rows, draw: Draw) -> Outcome:
+        return draw.plain()
+
+    def commit(self, rows: Rows, tokens: Tensor) -> None:
+        """These are the rows' next tokens."""
+
+    def annotate(self, slot: int, drawn: Drawn, notes: list[int]) -> Drawn:
+        """A token's report with the row's `Outcome.notes` taken in. Only rows that ask for a report get here."""
+        return drawn
+
+    def constant(self, make: Callable[[list[RowSpec], torch.device], Constant], slots: np.ndarray) -> Constant:
+        """`make`'s result for these slots' rows, made anew only once a sample has joined or left."""
+        key = make, slots.tobytes()
+        if key not in self._constants:
+            self._constants[key] = make([self._specs[slot] for slot in slots.tolist()], self.device)
+        return self._constants[key]
+
+    def spec(self, slot: int) -> RowSpec:
+        return self._specs[slot]

@@ -1,0 +1,48 @@
+"""How a bias fades as the text gains what it is for, and turns round for a few tokens after certain words."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+FULL_FADE, FLOOR = 3.0, 0.4
+TURNED_TOKENS, TURNED_FACTOR = 3, -0.5
+ENDS_A_TURN, KEEPS_A_TURN, TURNS = range(3)
+
+
+@dataclass(frozen=True, eq=False)
+class Fading:
+    """By token, in float32. Calling it starts one text's fade."""
+
+    gains: np.ndarray
+    kinds: np.ndarray
+
+    def __call__(self) -> "Fade":
+        return Fade(self)
+
+
+class Fade:
+    """One text's factor on the bias, on the host. The sampler keeps the same two numbers on the device."""
+
+    def __init__(self, fading: Fading) -> None:
+        self._fading = fading
+        self.gained, self.turned = np.float64(0), np.float64(0)  # the second: tokens for which a turn still holds
+
+    def add(self, token: int) -> None:
+        if token < len(self._fading.gains):  # a host's model may draw from its padding
+            gain, kind = self._fading.gains[token], self._fading.kinds[token]
+            self.gained, self.turned = advanced(self.gained, self.turned, gain, kind)
+
+    @property
+    def factor(self) -> float:
+        return float(factor(self.gained, self.turned))
+
+
+def advanced(gained: Any, turned: Any, gain: Any, kind: Any) -> tuple[Any, Any]:
+    """After one more token. This and `factor` take numpy's numbers and tensors alike."""
+    kept = (turned - 1).clip(min=0) * (kind == KEEPS_A_TURN)
+    return gained + gain * (1 - 2 * (turned > 0)), kept + TURNED_TOKENS * (kind == TURNS)
+
+
+def factor(gained: Any, turned: Any) -> Any:
+    return (1 - gained / FULL_FADE).clip(FLOOR, 1) * (1 + (TURNED_FACTOR - 1) * (turned > 0))

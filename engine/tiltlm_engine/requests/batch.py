@@ -1,0 +1,52 @@
+"""What a runner hands to the sampler, and what the sampler hands back."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+
+from tiltlm_engine.base.drawn import Drawn
+from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.controls.executor import Executor, Rows
+from tiltlm_engine.models.output_head import Logits
+from tiltlm_engine.requests.prepared import PreparedRequest
+
+Failures = dict[PreparedRequest, RequestError]
+
+
+@dataclass(frozen=True)
+class Steered:
+    """The rows of one model control."""
+
+    executor: Executor
+    rows: Rows
+    states: Tensor  # [R, H]: of their newest tokens
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The rows that are due a token, in the order of their groups."""
+
+    slots: np.ndarray
+    at: Tensor  # the slots, on the device
+    logits: Logits
+    steered: dict[int, Steered] = field(default_factory=dict)  # by group
+
+
+@dataclass(frozen=True)
+class Sampled:
+    slots: np.ndarray
+    tokens: np.ndarray  # -1 where nothing could be drawn
+    reports: dict[int, Drawn]  # by slot, for the rows that ask
+    options: dict[int, list[Drawn]]  # by slot, for beams, which draw nothing: the tokens to take, best first
+    failures: Failures
+
+
+def runs(groups: np.ndarray) -> Iterator[tuple[int, slice]]:
+    """Each group and its stretch, in a sorted array."""
+    if len(groups):
+        cuts = [] if groups[0] == groups[-1] else (np.flatnonzero(np.diff(groups)) + 1).tolist()
+        for start, end in itertools.pairwise([0, *cuts, len(groups)]):
+            yield int(groups[start]), slice(start, end)

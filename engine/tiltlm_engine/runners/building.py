@@ -1,0 +1,74 @@
+"""Chooses the way to run a model, and sizes its cache."""
+
+import copy
+import itertools
+from typing import Any
+
+import torch
+
+from tiltlm_engine.controls.executor import ModelAccess
+from tiltlm_engine.kv_cache.pages import PagedCache, page_bytes, pages_for
+from tiltlm_engine.models.families import build_decoder, fits_fast_path
+from tiltlm_engine.models.loading import Settings, model_positions
+from tiltlm_engine.models.output_head import OutputHead
+from tiltlm_engine.models.packing import pack_products
+from tiltlm_engine.runners.base import Runner
+from tiltlm_engine.runners.fast import FastRunner
+from tiltlm_engine.runners.general import GeneralRunner
+from tiltlm_engine.runners.graphs import Graphs, cuda_recorder
+from tiltlm_kernels.backends import backend_name
+
+CPU_CACHE_MEMORY = 4 << 30
+GPU_CACHE_SHARE = 0.5  # of the memory that is free once the weights are in; model controls take theirs from the rest
+MOST_BYTES_A_NUMBER = 16  # that a row may count for, with what a model control keeps beside its pages
+
+
+def build_runner(model: Any, vocab: int, eos: frozenset[int], slots: int, settings: Settings) -> Runner:
+    """The model itself is only read."""
+    positions, device, dtype, memory = model_positions(model), settings.device, settings.dtype, settings.cache_memory
+    if not fits_fast_path(model):
+        own = _own_copy(model, device, dtype)
+        if own.config.is_encoder_decoder and device.type == "cpu":
+            _speed_decoder(own)
+        return GeneralRunner(own, vocab, positions, memory or _default_memory(device))
+
+    def place(parameter: torch.Tensor) -> torch.Tensor:
+        return parameter.detach().to(device, dtype)
+
+    decoder = build_decoder(model, place)
+    weight = decoder.embedding if decoder.tied else place(model.get_output_embeddings().weight)
+    head, backend = OutputHead(weight, vocab, kept=decoder.tied), backend_name(settings.backend, device)
+    graphs = Graphs(
+        cuda_recorder(device) if settings.cuda_graphs and (device.type, backend) == ("cuda", "triton") else None
+    )
+    shape = len(decoder.layers), decoder.kv_heads, decoder.head_dim, dtype
+    most_pages = settings.max_batch * (MOST_BYTES_A_NUMBER // dtype.itemsize * pages_for(positions) + 1)
+    with torch.inference_mode():
+        cache = PagedCache(min((memory or _default_memory(device)) // page_bytes(*shape), most_pages), *shape, device)
+        pooled = torch.zeros(slots, decoder.embedding.shape[1], dtype=torch.float32, device=device)
+        return FastRunner(ModelAccess(decoder, head, cache, graphs, backend, eos, pooled))
+
+
+def _default_memory(device: torch.device) -> int:
+    return int(torch.cuda.mem_get_info(device)[0] * GPU_CACHE_SHARE) if device.type == "cuda" else CPU_CACHE_MEMORY
+
+
+def _speed_decoder(own: Any) -> None:
+    """More than twice as fast for BART in bfloat16, where torch's fused attention is slow for a single query."""
+    pack_products(own.get_decoder())
+    pack_products(own.get_output_embeddings())
+    if own.dtype != torch.float32:
+        own.set_attn_implementation("eager")
+
+
+def _own_copy(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """New modules, in eval mode, around the same weights wherever those need no move."""
+    weights = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
+    if model.dtype != dtype or model.device != torch.empty(0, device=device).device:
+        for key, tensor in weights.items():
+            if isinstance(tensor, torch.nn.Parameter):
+                cast = dtype if model.dtype != dtype and tensor.is_floating_point() else tensor.dtype
+                weights[key] = torch.nn.Parameter(tensor.detach().to(device, cast), requires_grad=False)
+            else:  # buffers, such as rotary frequencies, keep their precision
+                weights[key] = tensor.to(device)
+    return copy.deepcopy(model, weights).eval()

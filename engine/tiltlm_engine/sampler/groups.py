@@ -1,0 +1,28 @@
+"""The rows of a step that draw in one way, and what they ask for. It is worked out anew only when the rows change."""
+
+import numpy as np
+from torch import Tensor
+
+from tiltlm_engine.requests.slots import Slots
+from tiltlm_kernels.sampling.settings import Sampling
+from tiltlm_kernels.transfer import upload
+
+
+class Group:
+    def __init__(
+        self, number: int, stretch: slice, rows: np.ndarray, at: Tensor, slots: Slots, settings: Sampling
+    ) -> None:
+        self.number, self.stretch, self.slots, self.at = number, stretch, rows, at
+        self.sampling = Sampling(*(setting.index_select(0, at) for setting in settings))
+        self.penalised, self.controlled = slots.penalised[rows].any(), slots.controlled[rows].any()
+        self.bias_terms = int(slots.bias_terms[rows].max())
+        lengths = slots.length[rows]
+        self.has_end_rules = ((lengths < slots.min_length[rows]) | (slots.forced_last[rows] >= 0)).any()
+        self.has_given_tokens = (lengths < slots.known[rows]).any()  # rows that replay
+        self.has_unique_tokens = ((lengths <= slots.unique_at[rows]) & (slots.unique_at[rows] > 0)).any()
+
+        asking = np.flatnonzero(slots.reports[rows])
+        self.asking: list[int] = rows[asking].tolist()  # the slots that want a report of each token
+        self.asking_at = upload(asking, at.device) if self.asking else None
+        self.requests = [slots.samples[slot].prepared.request for slot in self.asking]
+        self.lifts = any(request.lift for request in self.requests)

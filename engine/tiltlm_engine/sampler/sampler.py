@@ -1,0 +1,212 @@
+"""Logits in, tokens out. What it needs of a row is written when the row joins, and then kept up on the device."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tiltlm_engine.base.drawn import Drawn
+from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.controls.draw import Draw
+from tiltlm_engine.requests.batch import Batch, Failures, Sampled, Steered, runs
+from tiltlm_engine.requests.sample import Sample
+from tiltlm_engine.requests.slots import SEARCHES, Slots
+from tiltlm_engine.sampler.beams import Search
+from tiltlm_engine.sampler.bias import Biases
+from tiltlm_engine.sampler.groups import Group
+from tiltlm_engine.sampler.logprobs import read_reports, report_tensors
+from tiltlm_engine.sampler.options import beam_options, unique_token
+from tiltlm_engine.sampler.penalties import Penalties
+from tiltlm_engine.sampler.step_controls import StepControls
+from tiltlm_engine.sampler.uniforms import Uniforms
+from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
+from tiltlm_kernels import BiasRows
+from tiltlm_kernels.sampling.settings import Sampling
+from tiltlm_kernels.transfer import download, upload
+
+
+@dataclass
+class _Part:
+    """A group in one step."""
+
+    group: Group
+    steered: Steered | None
+    own: Tensor  # the model's logits. Only rows that ask for their lift can rely on them
+    logits: Tensor
+    second: Tensor | None
+    bias: BiasRows
+
+
+class Sampler:
+    def __init__(
+        self, slots: Slots, vocabulary: Vocabulary, eos: np.ndarray, device: torch.device, backend: str | None
+    ) -> None:
+        self._slots, self._eos, self._device, self._backend = slots, upload(eos, device), device, backend
+        self.newest = torch.zeros(slots.size, dtype=torch.int64, device=device)  # each slot's last token
+        dtypes = torch.float32, torch.int32, torch.float32
+        self._settings = Sampling(*(torch.zeros(slots.size, dtype=dtype, device=device) for dtype in dtypes))
+        self.biases, self._uniforms = Biases(slots, vocabulary, device), Uniforms(slots, device)
+        self._penalties, self._controls = Penalties(slots, logit_width(vocabulary.size), device), StepControls(slots)
+        self.searches: dict[Sample, Search] = {}
+        self._groups: tuple[bytes, list[Group]] | None = None  # with the slots that they were made for
+
+    def join(self, slots: list[int]) -> None:
+        if not slots:
+            return
+        joined, samples = np.array(slots), [self._slots.samples[slot] for slot in slots]
+        settings = [(x.prepared.request.temperature, x.prepared.top_k, x.prepared.request.top_p) for x in samples]
+        at = upload(joined, self._device)
+        for tensor, values in zip(self._settings, upload(np.array(settings), self._device).T, strict=True):
+            tensor[at] = values.to(tensor.dtype)
+        self.newest[at] = upload(self._slots.tokens[joined, self._slots.length[joined] - 1], self._device)
+        self._groups = None
+        self._uniforms.join(joined, at)
+        self.biases.join(joined, at)
+        self._penalties.join(joined)
+        self._controls.join(joined)
+        self.searches |= {sample: Search.of(sample) for sample in samples if sample.prepared.is_search}
+
+    def release(self, sample: Sample) -> None:
+        self.biases.release(sample)
+        self._controls.release(sample.slots)
+        self.searches.pop(sample, None)
+        self._groups = None
+
+    def sample(self, batch: Batch, after_controls: Callable[[], object]) -> Sampled:
+        failures: Failures = {}
+        parts = self._adjusted(batch, failures)
+        after_controls()
+        unique = self._unique_tokens(parts, failures)
+        options = self._options(parts.pop(0)) if parts[0].group.number == SEARCHES else {}
+        options |= {slot: [drawn] for slot, drawn in unique.items()}
+        if not parts:
+            return Sampled(batch.slots[:0], batch.slots[:0], {}, options, failures)
+
+        drawn = [self._draw(part, unique) for part in parts]
+        read = iter(download([tensor for tensors in drawn for tensor in tensors]))  # a step's one wait for the device
+        arrays, reports = [[next(read) for _ in tensors] for tensors in drawn], dict[int, Drawn]()
+        for part, (_, *reported) in zip(parts, arrays, strict=True):
+            reports |= _reports(part, reported) if reported else {}
+        slots, tokens = batch.slots[parts[0].group.stretch.start :], np.concatenate([own[0] for own in arrays])
+        self._controls.advance(slots, tokens, failures)
+        return Sampled(slots, tokens, reports | unique, options, failures)
+
+    def branch(
+        self, old: list[int], parents: np.ndarray, children: np.ndarray, tokens: np.ndarray, failures: Failures
+    ) -> None:
+        """Beams in the `old` slots have given way to these children, each with one token more than its parent."""
+        forked, self._groups = parents != children, None
+        beams = Group(SEARCHES, slice(0), children, upload(children, self._device), self._slots, self._settings)
+        sources, targets = upload(parents[forked], self._device), upload(children[forked], self._device)
+        for tensor in self.biases.by_slot + (self._penalties.by_slot if beams.penalised else []):
+            tensor[targets] = tensor[sources]
+        self._controls.release(list(set(old).difference(parents.tolist())))
+        for parent, child in zip(parents[forked].tolist(), children[forked].tolist(), strict=True):
+            self._controls.fork(parent, child)
+        self._advance(beams, upload(tokens, self._device))
+        self._controls.advance(children, tokens, failures)
+
+    def _grouped(self, batch: Batch) -> list[Group]:
+        if not self._groups or self._groups[0] != batch.slots.tobytes():
+            stretches = runs(self._slots.group[batch.slots])
+            groups = [
+                Group(x, own, batch.slots[own], batch.at[own], self._slots, self._settings) for x, own in stretches
+            ]
+            self._groups = batch.slots.tobytes(), groups
+        return self._groups[1]
+
+    def _adjusted(self, batch: Batch, failures: Failures) -> list[_Part]:
+        """All that changes the logits before the draw. A batch that asks for nothing costs nothing."""
+        groups, logits, owners, seconds = self._grouped(batch), batch.logits, batch.slots, {}
+        own = logits.values.clone() if any(group.lifts for group in groups) else logits.values
+        for group in groups:
+            steered = batch.steered.get(group.number)
+            if steered and (more := steered.executor.after(steered.rows, steered.states, own[group.stretch])):
+                seconds[group] = slice(len(owners), len(owners) + len(more.values))
+                logits, owners = logits.followed_by(more), np.concatenate([owners, group.slots])
+        penalised, controlled = any(group.penalised for group in groups), any(group.controlled for group in groups)
+        values = logits.restored() if penalised or controlled else logits.values
+        if penalised:
+            self._penalties.apply_(values, owners)
+        if controlled:
+            self._controls.apply_(values, owners, failures)
+        if any(group.has_end_rules for group in groups):
+            self._rule_the_end_(values, owners)
+
+        parts = []
+        for group in groups:
+            steered, first, bias = batch.steered.get(group.number), values[group.stretch], self.biases.rows(group)
+            first = steered.executor.rescore(steered.rows, first, bias) if steered else first
+            second = values[seconds[group]] if group in seconds else None
+            parts.append(_Part(group, steered, own[group.stretch], first, second, bias))
+        return parts
+
+    def _rule_the_end_(self, logits: Tensor, owners: np.ndarray) -> None:
+        """A text may not end before `min_tokens`, and some checkpoints force the token at its limit."""
+        slots, lengths = self._slots, self._slots.length[owners]
+        early = upload(np.flatnonzero(lengths < slots.min_length[owners])[:, None], self._device)
+        logits[early, self._eos] = logits.new_full((), -math.inf)
+        for row in np.flatnonzero((slots.forced_last[owners] >= 0) & (lengths == slots.limit[owners] - 1)).tolist():
+            logits[row].fill_(-math.inf)[slots.forced_last[owners[row]]].fill_(0)
+
+    def _unique_tokens(self, parts: list[_Part], failures: Failures) -> dict[int, Drawn]:
+        slots, unique = self._slots, {}
+        for part in (part for part in parts if part.group.has_unique_tokens):
+            rows = part.group.slots
+            for row in np.flatnonzero(slots.length[rows] == slots.unique_at[rows]).tolist():
+                slot, at = int(rows[row]), slice(row, row + 1)
+                try:
+                    unique[slot] = unique_token(
+                        slots.samples[slot], part.logits[at], part.own[at], part.bias.select(at)
+                    )
+                except RequestError as error:
+                    failures.setdefault(slots.samples[slot].prepared, error)
+        return unique
+
+    def _options(self, beams: _Part) -> dict[int, list[Drawn]]:
+        slots = beams.group.slots.tolist()
+        searches = [self._slots.samples[slot].prepared for slot in slots]
+        return dict(zip(slots, beam_options(searches, beams.logits, beams.own, beams.bias), strict=True))
+
+    def _draw(self, part: _Part, unique: dict[int, Drawn]) -> list[Tensor]:
+        """Draw and commit. Gives what the host must read: the tokens, and then what `_reports` takes."""
+        group, steered = part.group, part.steered
+        draw = Draw(part.logits, part.second, part.bias, self._uniforms.next(group), group.sampling, self._backend)
+        outcome = steered.executor.draw(steered.rows, draw) if steered else draw.plain()
+        if unique or group.has_given_tokens:
+            self._overrule_(outcome.ids, group.slots, unique)
+        tokens, tensors = outcome.ids.clamp(min=0), [outcome.ids]
+        if (at := group.asking_at) is not None:
+            logprobs, temperature = outcome.scores(at).log_softmax(1), group.sampling.temperature[at]
+            tensors += report_tensors(group.requests, tokens[at, None], logprobs, part.own[at], temperature)
+            tensors += [] if outcome.notes is None else [outcome.notes[at]]
+        if steered:
+            steered.executor.commit(steered.rows, tokens)
+        self._advance(group, tokens)
+        return tensors
+
+    def _overrule_(self, ids: Tensor, rows: np.ndarray, unique: dict[int, Drawn]) -> None:
+        """A row that replays takes the token that it had, and one whose token must be unique takes that."""
+        lengths = self._slots.length[rows]
+        chosen = [unique[slot].token if slot in unique else -1 for slot in rows.tolist()] if unique else -1
+        given = np.where(lengths < self._slots.known[rows], self._slots.tokens[rows, lengths], chosen)
+        ids[upload(np.flatnonzero(given >= 0), self._device)] = upload(given[given >= 0], self._device)
+
+    def _advance(self, group: Group, tokens: Tensor) -> None:
+        self.newest.index_copy_(0, group.at, tokens)
+        if group.bias_terms:
+            self.biases.advance(group, tokens)
+        if group.penalised:
+            self._penalties.advance(group, tokens)
+
+
+def _reports(part: _Part, arrays: list[np.ndarray]) -> dict[int, Drawn]:
+    read = read_reports(part.group.requests, arrays[:5])
+    reports = {slot: drawn for slot, [drawn] in zip(part.group.asking, read, strict=True)}
+    if part.steered and arrays[5:]:
+        for slot, notes in zip(part.group.asking, arrays[5].tolist(), strict=True):
+            reports[slot] = part.steered.executor.annotate(slot, reports[slot], notes)
+    return reports

@@ -1,0 +1,104 @@
+"""Random traffic in a small cache, with cancellations, faults and interrupts, against each request run alone."""
+
+import functools
+import random
+from collections import Counter, defaultdict
+
+import pytest
+
+import tiny
+from faults import check_pages, failing, interrupted_after, run_out_of_memory
+from released import NoTokenTwice
+from tiltlm import PPLM, LogitBias, Lookahead, Request, Valence
+
+AIM = {"head": tiny.head(), "label": "positive"}
+VALENCE = Valence("positive", lexicon=tiny.lexicon()[0])
+KINDS = [
+    {},
+    {"n": 3, "ignore_eos": True},
+    {"n": 4, "ignore_eos": True, "temperature": 0},
+    {"n": 2, "stop": "e", "logprobs": 1},
+    {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "top_k": 5},
+    {"controls": [VALENCE, LogitBias({0: 2})], "n": 2},
+    {"controls": [NoTokenTwice()], "top_k": 3},
+    {"num_beams": 3, "n": 2, "controls": [VALENCE]},
+    {"unique_first_token": True, "n": 3},
+    {"controls": [Lookahead(**AIM, candidates=3)], "n": 2},
+    {"controls": [PPLM(**AIM, iterations=1, threshold="dynamic", lexicon=tiny.lexicon()[0])], "n": 2},
+]
+MEMORY = {"gpt2": 16 * tiny.PAGE_BYTES, "gpt_neox": 12 * tiny.PAGE_BYTES}
+
+
+@functools.cache
+def roomy(family):
+    return tiny.engine(family, prefix_cache=False)
+
+
+def random_request(draw, family):
+    kind = draw.choice(KINDS if family == "gpt2" else KINDS[:-2])
+    prompt = tiny.random_prompt(40, draw.randrange(2))[: draw.choice([3, 16, 17, 33, 40])]
+    prompt += [draw.randrange(1, 400)] * draw.randrange(2)
+    tokens = draw.choice([1, 7, 20] if kind in KINDS[-4:] else [1, 30, 70, 90])
+    salt, doomed = draw.choice([None, None, "salt"]), draw.random() < 0.08
+    return Request(prompt, seed=draw.randrange(99), max_tokens=tokens, cache_salt=salt, metadata=doomed, **kind)
+
+
+def run_traffic(family, seed):
+    draw, engine = random.Random(seed), tiny.engine(family, cache_memory=MEMORY[family], max_batch=8)
+    requests, chunks, cancelled, seen = {}, defaultdict(list), set(), Counter()
+    trouble = [1, 0.1][seed % 2]  # each fault or interrupt empties the cache, which then never runs short
+
+    def fault(rows):
+        """Doomed requests always fail. Other faults come only while several requests run together."""
+        if any(request.metadata for request in rows):
+            raise ZeroDivisionError
+        if len(set(map(id, rows))) > 1 and draw.random() < 0.05 * trouble:
+            seen["faults"] += 1
+            run_out_of_memory() if len(rows) > 5 else 1 / 0
+
+    with failing(engine, fault):
+        for step in range(5000):
+            while step < 12 and draw.random() < 0.5:
+                request = random_request(draw, family)
+                requests[engine.submit(request)] = request
+            got = []
+            with interrupted_after(
+                draw.randrange(600) if step < 100 and draw.random() < 0.1 * trouble else 10**9
+            ) as left:
+                if requests and step < 60 and draw.random() < 0.04:
+                    cancelled.add(handle := draw.choice(list(requests)))
+                    engine.cancel(handle)
+                got = engine.step()
+            seen["interrupts"] += left[0] < 0
+            for chunk in got:
+                chunks[chunk.handle].append(chunk)
+            check_pages(engine)
+            if step >= 12 and not engine.has_work:
+                break
+    stats = engine.stats()
+    assert (stats.running, stats.waiting, stats.cache_bytes_used, stats.bias_rows) == (0, 0, 0, 0)
+    for handle, request in requests.items():
+        check_result(chunks[handle], roomy(family).generate(request), request.metadata, handle in cancelled)
+    return seen + Counter(preemptions=stats.preemptions, hits=stats.cached_tokens, cancels=len(cancelled))
+
+
+def check_result(chunks, alone, doomed, cancelled):
+    for right in alone:
+        *earlier, last = own = [chunk for chunk in chunks if chunk.index == right.index]
+        assert not any(chunk.finish_reason for chunk in earlier)
+        tokens = [token for chunk in own for token in chunk.token_ids]
+        if cancelled and last.finish_reason == "cancelled":
+            assert tokens == last.completion.token_ids == right.token_ids[: len(tokens)]
+        elif doomed:
+            assert last.error.code == "model_failed" and not tokens
+        else:
+            assert (tokens, "".join(chunk.text for chunk in own)) == (right.token_ids, right.text)
+            assert (last.completion.token_ids, last.completion.text) == (right.token_ids, right.text)
+            assert last.finish_reason == right.finish_reason
+            assert last.completion.token_logprobs == pytest.approx(right.token_logprobs, abs=1e-3)
+
+
+@pytest.mark.parametrize(("family", "seeds"), [("gpt2", range(8)), ("gpt_neox", [2, 3])])
+def test_every_page_and_every_result_is_right(family, seeds):
+    seen = sum((run_traffic(family, seed) for seed in seeds), Counter())
+    assert seen.keys() >= {"faults", "interrupts", "cancels", "preemptions", *(["hits"] if family == "gpt2" else [])}
