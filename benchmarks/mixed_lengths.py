@@ -9,7 +9,7 @@ from tiltlm.bench.workload import Workload
 
 @functools.cache
 def engine():
-    return Engine("openai-community/gpt2", max_batch=256)
+    return Engine("openai-community/gpt2", max_batch=256, prefix_cache=False)
 
 
 def run(together):

@@ -87,3 +87,13 @@ def test_a_long_row_among_short_ones(beside, note):
         runs = [lambda way=way: way[0].submit(mixed_lengths.run, way[1]).result() for way in ways]
         beside(*runs, rounds=3, warm_up=False)
     note("memory above the idle engine's: {:,.0f} MB against {:,.0f} MB".format(*(size / 1e6 for size in growth)))
+
+
+def test_twelve_prompts_that_share_600_tokens(beside):
+    """Each has 8 tokens of its own, and gets 4 new ones. Every round starts from an empty cache."""
+    engine = loaded(GPT2)
+    apart = Workload(12, prompt_tokens=608, new_tokens=4).requests(engine)
+    sharing = [dataclasses.replace(own, prompt=apart[0].prompt[:600] + own.prompt[600:]) for own in apart]
+    uncached = Engine(GPT2, dtype="float32", prefix_cache=False).generate(sharing)
+    assert Engine(GPT2, dtype="float32").generate(sharing) == uncached
+    beside(lambda: run_engine(engine, sharing), lambda: run_engine(engine, apart), rounds=3)

@@ -9,6 +9,7 @@ from collections import Counter
 import openai
 import pytest
 
+import tiny
 from http_load import idle_metrics, metrics, post, serving, soak, until
 from prompts import TUNING_PROMPTS
 from tiltlm import Engine
@@ -47,14 +48,24 @@ def test_64_streams_beside_the_offline_engine(beside, clients):
         beside(streamed, lambda: engine.generate(PROMPTS, max_tokens=TOKENS, **FIELDS), rounds=9)
 
 
-def test_memory_over_2000_mixed_requests(note, tmp_path):
+@pytest.mark.parametrize(("model", "requests"), [("tiny", 20_000), (GPT2, 2000)])
+def test_memory_levels_off(note, tmp_path, model, requests):
+    """The cache is small, so that the prefix cache has soon filled it."""
+    label = {"label": "positive"}
+    flags = ["--model", model, "--cache-memory", "256MB"]
+    if model == "tiny":
+        tiny.model().save_pretrained(tmp_path / "tiny")
+        tiny.tokenizer().save_pretrained(tmp_path / "tiny")
+        tiny.head().save(tmp_path / "mood.safetensors")
+        flags = ["--model", tmp_path / "tiny", "--cache-memory", "8MB", "--head", tmp_path / "mood.safetensors"]
+        label["head"] = "mood"
     (tmp_path / "notes.txt").write_text("\n".join(TUNING_PROMPTS))
     words, outcomes, memory = sorted(set(" ".join(TUNING_PROMPTS).split())), Counter(), []
-    with serving("--model", GPT2, "--corpus", tmp_path / "notes.txt") as (_, port):
-        for first in range(0, 2000, 250):
-            outcomes += soak(port, range(first, first + 250), words, {"label": "positive"}, pplm_every=50)
+    with serving(*flags, "--corpus", tmp_path / "notes.txt") as (_, port):
+        for first in range(0, requests, requests // 10):
+            outcomes += soak(port, range(first, first + requests // 10), words, label, pplm_every=50)
             memory.append(round(idle_metrics(port)["process_resident_memory_bytes"] / 1e6))
-        note(f"{dict(outcomes)}; cache {metrics(port)['tiltlm_cache_used_bytes']:.0f} bytes; MB each 250: {memory}")
+        note(f"{dict(outcomes)}; cache {metrics(port)['tiltlm_cache_used_bytes']:.0f} bytes; MB each tenth: {memory}")
 
 
 @pytest.mark.parametrize("share", [1, 0.5])
