@@ -22,6 +22,8 @@ def test_the_report_names_the_machine_and_has_every_size(run):
     report = json.loads(run("bench", *SMALL, "--prompt-tokens", "5,20", "--niwf", "--json", "--plot", "speed.png"))
     assert report["versions"]["torch"] == torch.__version__ and report["hardware"]["cpu"]
     assert [(x["rows"], x["prompt_tokens"]) for x in report["results"]] == [(1, 5), (1, 20), (3, 5), (3, 20)]
+    stored = json.loads((ROOT / "tests" / "stored" / "bench-v1.json").read_text())
+    assert report.keys() >= stored.keys() and report["results"][0].keys() >= stored["results"][0].keys()
     for result in report["results"]:
         ours, theirs = result["tiltlm"], result["transformers"]
         assert result["speedup"] == ours["tokens_per_second"] / theirs["tokens_per_second"]

@@ -163,6 +163,12 @@ def test_a_sheet_is_blind_and_its_ratings_return_to_their_sets(tmp_path):
         score_ratings(tmp_path / "0.csv", key=key)
 
 
+def test_a_stored_key_of_version_1_opens():
+    """The sheet's ratings are made up: 1 for the first set, and 4 for the second."""
+    scored = score_ratings(Path(__file__).parents[1] / "stored" / "sheet-v1.csv")["scales"]["fluency"]
+    assert [own["mean"]["value"] for own in scored["sets"]] == [1, 4]
+
+
 def test_a_sheet_of_pairs_hides_the_sides(tmp_path):
     sheet = tmp_path / "sheet.csv"
     sets = [

@@ -179,7 +179,7 @@ def test_it_keeps_nothing_of_the_requests_that_it_has_served():
     with served() as server:
         before, after = alive(range(100)), alive(range(100, 500))
     grown = after - before
-    # Recent bias rows are remembered, up to a bound. An executor's constants and an idle thread may hold the last rows.
+    # Recent bias rows are remembered, up to a bound, and an idle thread may still hold its last request.
     assert grown.pop("_Entry") <= REMEMBERED_ROWS and grown.pop("BiasRow") <= REMEMBERED_ROWS
     assert grown.total() < 20, grown
 
