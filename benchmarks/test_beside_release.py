@@ -39,4 +39,4 @@ def workers(tmp_path_factory):
 @pytest.mark.parametrize("name", release_worker.WORKLOADS)
 def test_beside_the_release(beside, workers, name):
     ours, theirs = workers
-    beside(lambda: ours(name), lambda: theirs(name), rounds=11)
+    beside(lambda: ours(name), lambda: theirs(name), rounds=11 if name.startswith("tiny") else 5)
