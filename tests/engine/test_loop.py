@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 
 import pytest
 import torch
@@ -221,3 +221,16 @@ def test_unlike_step_controls_keep_to_their_own_rows(eq):
 
     requests = [Request([3], controls=[Force(token)], max_tokens=2) for token in (5, 6, 5)]
     assert [x.token_ids for x in tiny.engine().generate(requests)] == [[5, 5], [6, 6], [5, 5]]
+
+
+def test_a_step_control_can_hand_on_a_changed_view():
+    seen = []
+
+    @dataclass(frozen=True)
+    class Wrapping(StepControl):
+        def adjust(self, logits, rows):
+            seen.append(asdict(replace(rows[0], state="inner")))
+            return logits
+
+    [completion] = tiny.engine().generate([3, 4], controls=[Wrapping()], max_tokens=2, ignore_eos=True)
+    assert seen[1] == {"prompt_ids": [3, 4], "output_ids": completion.token_ids[:1], "state": "inner"}

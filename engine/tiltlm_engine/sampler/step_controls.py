@@ -35,8 +35,11 @@ class _Row:
 class _LazyView(RowView):
     """A control gets lists of its own, but pays for them only if it reads them."""
 
-    def __init__(self, row: _Row, place: int) -> None:
-        vars(self).update(state=row.state(place), _row=row, _length=len(row.output))
+    @classmethod
+    def of(cls, row: _Row, place: int) -> RowView:
+        view = cls.__new__(cls)  # the constructor stays RowView's, which `dataclasses.replace` calls
+        vars(view).update(state=row.state(place), _row=row, _length=len(row.output))
+        return view
 
     def __getattr__(self, name: str) -> list[int]:
         if name not in ("prompt_ids", "output_ids"):
@@ -119,7 +122,7 @@ def _run(control: StepControl, place: int, logits: Tensor, rows: list[tuple[int,
     try:
         at = upload([b for b, _ in rows], logits.device), slice(rows[0][1].prepared.scope.vocabulary.size)
         given = logits[at]
-        adjusted = control.adjust(given, [_LazyView(row, place) for _, row in rows])
+        adjusted = control.adjust(given, [_LazyView.of(row, place) for _, row in rows])
         if not isinstance(adjusted, Tensor) or adjusted.shape != given.shape:
             raise ValueError(f"adjust must return a tensor of shape {list(given.shape)}")
         logits[at] = adjusted.to(given)
