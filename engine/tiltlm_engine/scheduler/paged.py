@@ -1,6 +1,5 @@
 """Scheduling over a paged cache: a sample is admitted on what it holds now, and takes pages as it grows."""
 
-import secrets
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ class PagedScheduler(Scheduler):
         self.bytes_total = pages * page_bytes
         self._reserved = 0
         self._siblings: dict[PreparedRequest, dict[Sample, None]] = {}  # running, in the order that they came
-        self._secret = secrets.token_bytes(24)  # with a handle, the root of a request that shares with no other
         self._changes = PageChanges()
 
     @property
@@ -204,7 +202,8 @@ class PagedScheduler(Scheduler):
         super()._release(slot, spoiled)
 
     def _root(self, prepared: PreparedRequest) -> bytes:
-        return prepared.cache_root or self._secret + prepared.handle.to_bytes(8)
+        """A request that shares with no other has its handle, which is shorter than any salt's root."""
+        return prepared.cache_root or prepared.handle.to_bytes(8)
 
     def _reservation(self, length: Any, limit: Any, copy_bytes: Any, copy_ahead: Any) -> Any:
         extra_copies = np.maximum(copy_bytes // self._number_bytes - 1, 0)
