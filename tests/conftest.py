@@ -1,5 +1,8 @@
+import dataclasses
 import importlib.util
 import os
+import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -25,3 +28,57 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TILTLM_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def as_in_the_gpu_check(request, monkeypatch):
+    """A test that has a GPU form may need only the core dependencies. Its CPU form is held to that too."""
+    if "device" in request.fixturenames or request.node.get_closest_marker("cuda"):
+        from tiltlm_engine.assets.lexicons.lexicon import embedded_lexicon
+
+        embedded_lexicon.cache_clear()
+        for name in ("vaderSentiment", "wordfreq", "sentencex"):
+            monkeypatch.setitem(sys.modules, name, None)
+    if torch.cuda.is_available():  # an engine compiles only what its test needs
+        monkeypatch.setattr("tiltlm.engine.warm", lambda core: None)
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    """For `tiny.on`. "replayed" is a CPU that runs the Triton kernels, and records and replays the graphs."""
+    if request.param != "replayed":
+        yield request.param
+        return
+    import replay
+    import tiny
+
+    monkeypatch.setattr("tiltlm_engine.runners.building._recorder", lambda device: replay.ReplayRecorder())
+    with tiny.native_loops(False):
+        yield request.param
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quicker_interpreter():
+    """It swaps Triton's functions for its own at each call of a device function. Once a launch is enough."""
+    if os.environ.get("TRITON_INTERPRET") != "1" or not importlib.util.find_spec("triton"):
+        yield
+        return
+    from triton.runtime import interpreter
+
+    swap, launch, swapped = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def swap_once(function):
+        if (is_core := function.__module__.startswith("triton.")) not in swapped:
+            swapped.add(is_core)
+            return swap(function)
+
+    def launch_afresh(*arguments, **options):
+        swapped.clear()
+        return launch(*arguments, **options)
+
+    # Its checks for overflow take half its time, and report only in debug mode.
+    options = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+    unchecked = mock.patch.object(interpreter.interpreter_builder, "options", options)
+    launching = mock.patch.object(interpreter.GridExecutor, "__call__", launch_afresh)
+    with unchecked, launching, mock.patch.object(interpreter, "_patch_lang", swap_once):
+        yield

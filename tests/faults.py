@@ -54,6 +54,9 @@ def check_pages(engine):
         return
     pool, slots = core.scheduler.pool, core.slots
     held = Counter(page for slot in slots.samples for page in slots.own_pages(slot))
+    lent = [page for slot in slots.samples for page in slots.lent[slot, : slots.lent_count[slot]].tolist()]
+    assert len(set(lent)) == len(lent) and not held.keys() & lent
+    held.update(lent)
     assert pool.holders == [held[page] for page in range(pool.size)]
     assert sorted([*held, *pool._empty, *pool._idle]) == list(range(pool.size))
     assert {page: key for key, page in pool._page_of.items()} == pool._key_of

@@ -1,6 +1,8 @@
 """A small tokenizer and random models, so that most tests need no download."""
 
 import functools
+import importlib.util
+import os
 from dataclasses import dataclass
 from unittest import mock
 
@@ -22,6 +24,13 @@ SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "m
 PAGE_BYTES = 2 * 16 * 2 * 32 * 4  # of GPT-2 at these sizes
 GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2}
 NEEDS_NATIVE = pytest.mark.skipif(not native.LIBRARY, reason="the C loops are not built")
+CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+INTERPRETS = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton") is not None
+NEEDS_INTERPRETER = [
+    pytest.mark.skipif(not INTERPRETS, reason="needs Triton's interpreter"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # its NumPy, on inf and NaN
+]
+REPLAYED = pytest.param("replayed", marks=NEEDS_INTERPRETER)
 BUILT = native.LIBRARY
 
 
@@ -95,6 +104,12 @@ def engine(family="gpt2", **options):
     return Engine.from_model(model(family), tokenizer(), **options)
 
 
+def on(device, model, **options):
+    """An engine on what the `device` fixture gives."""
+    place = {"device": "cpu", "backend": "triton"} if device == "replayed" else {"device": device}
+    return Engine.from_model(model, tokenizer(), **place, **options)
+
+
 def head(labels=("negative", "positive"), seed=0):
     generator = torch.Generator().manual_seed(seed)
     weight = torch.randn(len(labels), SIZES["hidden_size"], generator=generator)
@@ -114,16 +129,6 @@ def random_prompt(length, seed=0):
     return torch.randint(
         1, len(tokenizer()), (length,), generator=torch.Generator().manual_seed(seed + length)
     ).tolist()
-
-
-def stand_in_recorder(work):
-    """As a CUDA graph does, it runs nothing until it is replayed."""
-    results = []
-
-    def replay():
-        results[:] = work()
-
-    return replay, results
 
 
 def drain(running):

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import torch
 
+from tiltlm.warming import warm_up as warm
 from tiltlm_engine.assets.registry import CorpusSource, HeadSource, LexiconSource
 from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError, TiltError
@@ -17,7 +18,7 @@ from tiltlm_engine.models import loading
 from tiltlm_engine.requests.limits import Terms
 from tiltlm_engine.requests.request import Request, variant
 from tiltlm_engine.requests.results import Chunk, Completion, Stats
-from tiltlm_kernels.backends import load_backend
+from tiltlm_kernels.backends import backend_name, load_backend
 
 Prompt = str | Sequence[int] | Request
 DEFAULT_MAX_BATCH = {"cpu": 64, "cuda": 256}
@@ -38,12 +39,13 @@ class Engine:
         allow_paths: bool = True,
         cuda_graphs: bool = True,
         prefix_cache: bool = True,
+        warm_up: bool = True,
     ) -> None:
         """Load `model`, a name on Hugging Face or a folder."""
         settings = _settings(device, dtype, backend, max_batch, cache_memory, allow_paths, cuda_graphs, prefix_cache)
-        self._start(
-            loading.load_model(model, settings.dtype, causal_only=False), loading.load_tokenizer(model), settings
-        )
+        warms = checks.flag("warm_up", warm_up)
+        loaded = loading.load_model(model, settings.dtype, causal_only=False)
+        self._start(loaded, loading.load_tokenizer(model), settings, warms)
 
     @classmethod
     def from_model(
@@ -59,6 +61,7 @@ class Engine:
         allow_paths: bool = True,
         cuda_graphs: bool = True,
         prefix_cache: bool = True,
+        warm_up: bool = True,
     ) -> Self:
         """Run a loaded transformers model, by default on its own device and in its own dtype. It is never altered."""
         settings = _settings(
@@ -72,13 +75,15 @@ class Engine:
             prefix_cache,
         )
         engine = cls.__new__(cls)
-        engine._start(model, tokenizer, settings)  # noqa: SLF001
+        engine._start(model, tokenizer, settings, checks.flag("warm_up", warm_up))  # noqa: SLF001
         return engine
 
-    def _start(self, model: Any, tokenizer: Any, settings: loading.Settings) -> None:
+    def _start(self, model: Any, tokenizer: Any, settings: loading.Settings, warms: bool) -> None:
         self.tokenizer, self.device, self.dtype = tokenizer, settings.device, settings.dtype
         self._core: Core | None = Core(model, tokenizer, settings)
         self.fast_path, self._for_host = self._core.runner.model is not None, self._core.inbox
+        if warms and (settings.device.type, backend_name(settings.backend, settings.device)) == ("cuda", "triton"):
+            warm(self._core)
 
     def generate(self, prompts: Prompt | Iterable[Prompt] | None = None, **fields: Any) -> list[Completion]:
         """Every sample of every prompt, in order. `fields` are those of `Request`, for prompts that are not one.

@@ -14,7 +14,7 @@ from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.base.turns import Turns
 from tiltlm_engine.models.loading import Settings, model_positions
-from tiltlm_engine.requests.batch import Failures, Sampled
+from tiltlm_engine.requests.batch import Drawing, Failures, Sampled
 from tiltlm_engine.requests.checkpoint import Checkpoint
 from tiltlm_engine.requests.emitting import emit
 from tiltlm_engine.requests.limits import Terms
@@ -26,8 +26,9 @@ from tiltlm_engine.requests.slots import Slots
 from tiltlm_engine.runners.base import Runner
 from tiltlm_engine.runners.building import build_runner
 from tiltlm_engine.sampler.beams import search_results
+from tiltlm_engine.sampler.reading import tokens_alone
 from tiltlm_engine.sampler.sampler import Sampler
-from tiltlm_engine.scheduler.base import Context, Counts
+from tiltlm_engine.scheduler.base import Context, Counts, Schedule, Scheduler
 from tiltlm_engine.scheduler.recovery import Recovery
 from tiltlm_engine.scheduler.share import Share
 from tiltlm_engine.text.vocabulary import Vocabulary
@@ -37,6 +38,9 @@ CPU_PREFILL_TOKENS, GPU_PREFILL_TOKENS = 512, 4096  # a step
 
 class Core:
     """Any thread may call it. Only the requests and their samples are its state: the rest can be built anew."""
+
+    scheduler: Scheduler
+    _unread: Drawing | None  # the last step's, if the core runs ahead
 
     def __init__(self, model: Any, tokenizer: Any, settings: Settings) -> None:
         self.settings, self.name = settings, model.name_or_path or type(model).__name__
@@ -48,12 +52,13 @@ class Core:
         identity = ModelIdentity.of(self.name, len(own.decoder.layers), own.decoder.embedding) if own else None
         self.assets = Assets(self.vocabulary, settings.allow_paths, identity)
         embeddings = model.get_input_embeddings().weight.shape[0]
-        self._preparer = Preparer(self.assets, self.checkpoint, self.positions, embeddings, settings.prefix_cache)
+        self._preparer = Preparer(self.assets, self.checkpoint, self.positions, embeddings, settings)
         tokenizer.encode("a")  # it sets itself up on first use, which two threads cannot do at once
 
         self.inbox: list[Chunk] = []  # for the requests of a host that takes the steps itself
         self.share = Share(settings.max_batch)
         self.after: Callable[[str], None] = lambda part: None  # told as each part of a step ends, to time it
+        self.runs_ahead = self.runner.replayed is not None  # it launches a step before it reads the last one's tokens
         self._eos = np.array(sorted(self.checkpoint.eos), np.int64)
         self._requests: dict[int, list[Sample]] = {}  # by handle
         self._handles, self._counts, self._turns = itertools.count(), Counts(), Turns()
@@ -80,22 +85,43 @@ class Core:
     def _step(self) -> None:
         if self._recovery.is_cleared(self.slots):
             self._save_and_restart()
-        if not (schedule := self.scheduler.schedule()):
-            return
+        schedule = self.scheduler.schedule()
         try:
-            self.sampler.join(schedule.joined)
-            batch = self.runner.run(schedule, self.slots, self.sampler.newest)
-            self.after("model")
-            sampled = batch and self.sampler.sample(batch, partial(self.after, "controls"))
-            self.after("draw")
+            drawing = self._launch(schedule) if schedule else None
         except Exception as error:
             logging.getLogger("tiltlm").debug("a step failed", exc_info=True)
-            failures = self._recovery.blame(error, self.slots, int(schedule.counts.max()))
+            failures = self._recovery.blame(error, self.slots, int(schedule.counts.max()) if schedule else 0)
         else:
-            self.scheduler.ran(schedule)
-            return self._emit(sampled) if sampled else None
+            return self._finish(schedule, drawing)
         self._save_and_restart()  # outside the handler, whose traceback holds the pass's memory
         self._fail(failures)
+
+    def _launch(self, schedule: Schedule) -> Drawing | None:
+        self.sampler.join(schedule.joined)
+        if self.runs_ahead and (replayed := self.runner.replayed) and (ending := self.sampler.ending(schedule)):
+            ids = replayed.whole_step(schedule, self.slots, self.sampler.newest, ending)
+            return tokens_alone(self.slots, schedule.slots, ids)
+        batch = self.runner.run(schedule, self.slots, self.sampler.newest)
+        self.after("model")
+        drawing = self.sampler.sample(batch, partial(self.after, "controls")) if batch else None
+        self.after("draw")
+        return drawing
+
+    def _finish(self, schedule: Schedule | None, drawing: Drawing | None) -> None:
+        """While the device runs this step, take in the tokens of the one before."""
+        if schedule:
+            self.scheduler.ran(schedule)
+        earlier, self._unread = self._unread, None
+        if earlier:
+            self._emit(earlier.read())
+        if drawing:
+            self.slots.expect(drawing.slots)
+            if self.runs_ahead and not drawing.urgent:
+                self._unread = drawing
+            else:
+                self._emit(drawing.read())
+        if schedule:
+            self.share.end_step()
 
     def cancel(self, handle: int) -> None:
         """Free all that the request holds, and deliver its unfinished samples' last chunks."""
@@ -110,6 +136,9 @@ class Core:
     def clear_cache(self) -> None:
         """Forget the cached prefixes that no sample holds."""
         self._take_turn(lambda: self.scheduler.clear_cache())
+
+    def clear_counts(self) -> None:
+        self._take_turn(lambda: vars(self._counts).update(vars(Counts())))
 
     @property
     def has_work(self) -> bool:
@@ -181,7 +210,8 @@ class Core:
 
     def _fail(self, failures: Failures) -> None:
         for prepared, failure in failures.items():
-            samples = self._requests[prepared.handle]
+            if not (samples := self._requests.get(prepared.handle)):  # the step before has ended it
+                continue
             for sample in samples:
                 self.scheduler.remove(sample, spoiled=failure.code != "control_failed")
             if prepared.cache_root and failure.code != "control_failed" and any(x.borrowed for x in samples):
@@ -225,7 +255,7 @@ class Core:
 
     def _restart(self) -> None:
         """With an empty cache, and every open sample in the queue."""
-        self.slots = Slots(self._slot_count)
+        self.slots, self._unread = Slots(self._slot_count), None
         self.sampler = Sampler(self.slots, self.vocabulary, self._eos, self.settings.device, self.settings.backend)
         on_release = partial(_release, self.runner, self.sampler)
         self.scheduler = self.runner.restart(Context(self.slots, self._counts, self._recovery, self.share, on_release))

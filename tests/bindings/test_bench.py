@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -107,22 +105,8 @@ def test_the_limit_does_all_of_a_steps_products(monkeypatch, dtype, controls, pa
         ("gpt2-medium", 354_823_168),
         ("gpt2-large", 774_030_080),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", 134_515_008),
+        ("llama-8b", 8_030_261_248),
     ],
 )
 def test_random_models_have_the_real_sizes(name, parameters):
     assert random_model(name, torch.bfloat16, torch.device("meta")).num_parameters() == parameters
-
-
-def test_the_gpu_check_runs_at_toy_size_on_the_core_dependencies(tmp_path):
-    absent = ["hypothesis", "scipy", "matplotlib", "wordfreq", "vaderSentiment", "sentencex", "pytest_benchmark"]
-    script = ROOT / "benchmarks" / "gpu" / "gpu_check.py"
-    program = (
-        f"import runpy, sys; sys.modules.update(dict.fromkeys({absent})); sys.path.insert(0, {str(script.parent)!r}); "
-        f"runpy.run_path({str(script)!r}, run_name='__main__')"
-    )
-    command = [sys.executable, "-c", program, "gpu.json", "--toy"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    report = json.loads((tmp_path / "gpu.json").read_text())
-    assert report["tests"]["failed"] == [] and report["tests"]["passed"] + report["tests"]["skipped"] > 100
-    assert len(report["targets"]) == 4 and all(x["measured"] > 0 and x["met"] is None for x in report["targets"])

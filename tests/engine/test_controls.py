@@ -11,9 +11,8 @@ import tiny
 from tiltlm import NIWF, PPMI, BiasControl, LogitBias, Request, RequestError, Scope, corpus_from_texts
 from tiltlm_engine.assets.corpus.context import match_context
 from tiltlm_engine.assets.registry import Assets
-from tiltlm_engine.sampler.word_table import WordTable
 from tiltlm_engine.text.used_words import UsedWords
-from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
+from tiltlm_engine.text.vocabulary import Vocabulary
 
 TOKENIZER = tiny.tokenizer()
 CORPUS = corpus_from_texts(tiny.TEXT, TOKENIZER)
@@ -181,19 +180,3 @@ def test_a_plain_subclass_shares_no_row_with_other_attributes():
 
     engine = tiny.engine()
     assert [engine.generate("A", controls=[Favourite(x)], max_tokens=1)[0].token_ids for x in (5, 6)] == [[5], [6]]
-
-
-@pytest.mark.parametrize("tokenizer", [TOKENIZER, tiny.sentencepiece_like()], ids=["bytes", "pieces"])
-def test_the_device_marks_the_same_used_words_as_the_host(tokenizer):
-    vocabulary = Vocabulary(tokenizer)
-    texts = [tokenizer.encode(text) for text in (tiny.TEXT, tiny.TEXT.upper())]
-    spelled = [token for character in tiny.TEXT for token in tokenizer.encode(character)]
-    drawn = torch.randint(vocabulary.size, (150,), generator=torch.Generator().manual_seed(0)).tolist()
-    rows, width = torch.tensor([own[:90] for own in (*texts, spelled, drawn)]), logit_width(vocabulary.size)
-    table, hosts = WordTable(vocabulary, torch.device("cpu")), [UsedWords(vocabulary, width) for _ in rows]
-    used, spellings = torch.zeros(4, width // 32, dtype=torch.int32), torch.zeros(4, 2, dtype=torch.int64)
-    for tokens in rows.T:
-        table.add_(used, spellings, torch.arange(4), tokens)
-        for host, token in zip(hosts, tokens.tolist(), strict=True):
-            host.add(token)
-        assert used.tolist() == [host.mask.tolist() for host in hosts]

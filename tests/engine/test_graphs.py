@@ -1,103 +1,228 @@
-"""Replayed steps against eager ones. Without a GPU, a stand-in replays the work with the inputs it was recorded on."""
+"""Replayed steps against eager ones. Without a GPU, `replay.py` records the operations and replays them."""
 
+import gc
+from collections import Counter
+
+import numpy as np
 import pytest
 import torch
 
 import tiny
-from tiltlm import PPLM, Lookahead, Request
+from faults import check_pages, failing, run_out_of_memory
+from tiltlm import PPLM, LogitBias, Lookahead, Request, Valence
 from tiltlm.engine import core_of
+from tiltlm.warming import warm_up
 from tiltlm_engine.models.graph_input import row_bucket
 from tiltlm_engine.runners import building
-from tiltlm_engine.runners.graphs import Graphs, cuda_recorder
+from tiltlm_engine.runners.graphs import Graphs
 
-DEVICES = [
-    pytest.param("cpu", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")),
-    pytest.param("cuda", marks=pytest.mark.cuda),
-]
-STRONG = {"step_size": 0.2, "iterations": 2}
-DYNAMIC = PPLM(head=tiny.head(), label="positive", threshold="dynamic", lexicon=tiny.lexicon()[0], **STRONG)
-BAG = PPLM(token_ids=[5, 40, 300], step_size=0.2)
-
-
-def replaying(monkeypatch, device, spoiled=None):
-    """An engine, and how often each of its graphs has run. The graph numbered `spoiled` gives wrong results."""
-    record, replays = cuda_recorder(torch.device(device)) if device == "cuda" else tiny.stand_in_recorder, []
-
-    def counting(work):
-        (replay, results), number = record(work), len(replays)
-        replays.append(0)
-
-        def counted():
-            replay()
-            replays[number] += 1
-            if number == spoiled:
-                results[0].add_(1 + results[0].abs().max())
-
-        return counted, results
-
-    monkeypatch.setattr(building, "Graphs", lambda _: Graphs(counting))
-    return small_engine(device), replays
+devices = pytest.mark.parametrize("device", [tiny.REPLAYED, tiny.CUDA], indirect=True)
+AIM = {"head": tiny.head(), "label": "positive"}
+DYNAMIC = PPLM(**AIM, threshold="dynamic", lexicon=tiny.lexicon()[0], step_size=0.2, iterations=2)
+BAG, VALENCE = PPLM(token_ids=[5, 40, 300], step_size=0.2, iterations=1), Valence("positive", lexicon=tiny.lexicon()[0])
 
 
 def small_engine(device, **options):
-    model = tiny.model("llama", num_attention_heads=2, num_key_value_heads=1)
-    return tiny.Engine.from_model(model, tiny.tokenizer(), device=device, **options)
+    model = tiny.model("llama", num_attention_heads=2, num_key_value_heads=1, num_hidden_layers=1)
+    return tiny.on(device, model, **options)
 
 
-def requests(*rows):
-    shared = {"ignore_eos": True, "seed": 0, "logprobs": 5}
-    return [
-        Request(tiny.random_prompt(length), controls=[control] if control else [], max_tokens=tokens, **shared)
-        for control, length, tokens in rows
-    ]
+def request(length, tokens, *controls, **fields):
+    fields = {"ignore_eos": True, "seed": length, "top_k": 20} | fields
+    return Request(tiny.random_prompt(length), controls=controls, max_tokens=tokens, **fields)
 
 
-def assert_same(completions, expected):
-    for one, other in zip(completions, expected, strict=True):
-        assert one.token_ids == other.token_ids and one.token_ids
+def graphs_of(engine):
+    return core_of(engine).runner.model.graphs
+
+
+def assert_as_eager(engine, requests):
+    """The eager steps are those of the CPU's own back end. Gives the number of graphs of each name."""
+    for one, other in zip(engine.generate(requests), small_engine("cpu").generate(requests), strict=True):
+        assert (one.token_ids, one.text) == (other.token_ids, other.text) and one.token_ids
         assert one.token_logprobs == pytest.approx(other.token_logprobs, abs=1e-3)
+    check_pages(engine)
+    assert engine.stats().cache_bytes_used == 0
+    return Counter(event.name for event in graphs_of(engine).events if not event.failure)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_decode_steps_share_a_graph_for_each_bucket(monkeypatch, device, caplog):
-    batch = requests((None, 3, 3), (None, 14, 5), (None, 40, 7), (None, 1, 9))
-    expected = small_engine("cpu").generate(batch)
-    engine, replays = replaying(monkeypatch, device)
-    assert_same(engine.generate(batch), expected)
-    # One row: the check at start-up and two steps. Four and three rows: four steps, the first eager. Two rows: two.
-    assert replays == [3, 3, 1] and not caplog.text
+@devices
+def test_whole_steps_as_rows_leave_and_take_pages(device, caplog):
+    once = LogitBias({5: 9, 6: 9, 7: 9}, once=True)
+    rows = [request(3, 4, frequency_penalty=2.0), request(13, 8, VALENCE, once), request(28, 12, top_k=0, top_p=0.9)]
+    assert assert_as_eager(small_engine(device), rows) == {"a whole step": 3} and not caplog.text
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_pplm_replays_as_rows_leave_and_caches_grow(monkeypatch, device, caplog):
-    ahead = Lookahead(head=tiny.head(), label="positive")
-    batch = requests((DYNAMIC, 14, 6), (DYNAMIC, 4, 4), (DYNAMIC, 9, 6), (BAG, 6, 5), (None, 3, 6), (ahead, 3, 3))
-    expected = small_engine("cpu").generate(batch)
-    engine, replays = replaying(monkeypatch, device)
-    assert_same(engine.generate(batch), expected)
-    assert max(replays) >= 5 and not caplog.text
+@devices
+def test_rows_that_join_and_stop_while_a_step_is_unread(device):
+    stop = small_engine("cpu").generate(request(5, 3))[0].text[-2:]
+    rows = [request(5, 9, stop=stop), request(14, 5, repetition_penalty=3.0), request(2, 4), request(9, 3, logprobs=2)]
+    assert_as_eager(small_engine(device, max_batch=2), [*rows, request(15, 3, num_beams=2)])
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("spoiled", "name"), [(0, "decode step"), (1, "iteration"), (2, "last pass")])
-def test_a_graph_that_differs_is_dropped_with_a_warning(monkeypatch, device, caplog, spoiled, name):
-    batch = requests((DYNAMIC, 5, 3), (DYNAMIC, 7, 3), (DYNAMIC, 2, 3))
-    expected = small_engine("cpu").generate(batch)
-    engine, replays = replaying(monkeypatch, device, spoiled)
-    assert_same(engine.generate(batch), expected)
-    assert len(replays) == spoiled + 1 and replays[-1] == 1
-    assert caplog.text.count("running eagerly") == 1 and f"{name} failed" in caplog.text
+@devices
+def test_a_bias_table_that_grows_is_not_read_where_it_was(device):
+    engine = small_engine(device, max_batch=2)
+    assert_as_eager(engine, [request(3, 4, LogitBias({9: 20}))])
+    biases = core_of(engine).sampler.biases
+    with torch.inference_mode():
+        for key in range(biases.sizes[0]):
+            biases.table.hold(key, lambda entry: None)
+    assert assert_as_eager(engine, [request(3, 4, LogitBias({8: 20}))]) == {"a whole step": 2}
+
+
+@devices
+def test_look_ahead(device, caplog):
+    rows = [request(length, 4, Lookahead(**AIM, candidates=3), logprobs=3) for length in (3, 14)]
+    assert assert_as_eager(small_engine(device), [*rows, request(4, 4)]) == {"look-ahead's pass": 1, "a decode pass": 1}
+    assert not caplog.text
+
+
+@devices
+def test_pplm_as_rows_join_leave_and_take_pages(device, caplog):
+    rows = [
+        request(length, tokens, x, logprobs=3) for length, tokens, x in [(14, 5, DYNAMIC), (4, 2, BAG), (9, 3, BAG)]
+    ]
+    graphs = assert_as_eager(small_engine(device, max_batch=2), rows)
+    assert (graphs["PPLM's iteration"], graphs["PPLM's last pass"]) == (2, 1) and not caplog.text
+
+
+@devices
+def test_pplm_gives_its_pages_back_when_it_is_preempted(device):
+    engine = small_engine(device, cache_memory=6 * 2 * 16 * 16 * 4)
+    assert_as_eager(engine, [request(16, 19), request(15, 3, BAG, logprobs=1), request(30, 5)])
+    engine = small_engine(device, cache_memory=5 * 2 * 16 * 16 * 4)
+    assert_as_eager(engine, [request(15, 4), request(15, 4, BAG, logprobs=1)])
+    assert engine.stats().preemptions
+
+
+@devices
+def test_no_graph_outlasts_the_tensors_that_a_fault_replaces(device):
+    engine, faults = small_engine(device), [1]
+    engine.generate(request(3, 4))
+    with failing(engine, lambda rows: faults and faults.pop() / 0):
+        assert assert_as_eager(engine, [request(4, 4)]) == {"a whole step": 2}
+
+
+class Faulty:
+    """Work that doubles its input and adds to it, with one of the faults that a graph cannot bear."""
+
+    def __init__(self, fault, device):
+        self.fault, self.tensor, self.number = fault, torch.zeros(2, device=device), 0.0
+
+    def change(self):
+        self.number += 1
+        self.tensor = self.tensor + 1 if self.fault == "a replaced tensor" else self.tensor.add_(1)
+
+    def __call__(self, x):
+        if self.fault == "item":
+            return [2 * x + self.tensor[0].item()]
+        if self.fault == "a host constant":
+            return [x * torch.tensor([2.0, 2.0], device=x.device) + self.tensor]
+        return [2 * x + (self.number if self.fault == "a frozen value" else self.tensor)]
+
+
+def new_graphs(device):
+    place = torch.device("cuda" if device == "cuda" else "cpu")
+    return Graphs(building._recorder(place), place), place
+
+
+@pytest.mark.parametrize("device", [tiny.REPLAYED], indirect=True)
+@pytest.mark.parametrize(
+    ("fault", "shows_as"),
+    [
+        (None, None),
+        ("item", "a failed capture"),
+        ("a host constant", "a failed capture"),
+        ("a replaced tensor", "a wrong result"),
+        ("a frozen value", "a wrong result"),
+    ],
+)
+def test_record_and_replay_catches_a_planted_fault(device, fault, shows_as):
+    (graphs, place), seen = new_graphs(device), set()
+    work = Faulty(fault, place)
+    for step in range(3):
+        [result] = graphs.run("it", work, np.array([step, 7], np.float32))
+        seen |= {"a wrong result"} if result.tolist() != [3 * step, 14 + step] else set()
+        work.change()
+    seen |= {"a failed capture" for event in graphs.events if event.failure}
+    assert seen == {shows_as} - {None} and len(graphs.events) == 1
+
+
+@devices
+def test_memory_that_runs_out_in_a_capture_costs_one_shape_for_a_while(device, caplog):
+    (graphs, _), runs, short = new_graphs(device), [], [True]
+
+    def work(x):
+        runs.append(len(x))
+        if not gc.isenabled() and len(x) == 2 and short:  # only a capture runs with the collector off
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return [x + 1]
+
+    def run(size, value):
+        assert graphs.run("it", work, np.full(size, value))[0].tolist() == [value + 1] * size
+
+    run(1, 0), run(2, 1), run(2, 2), run(2, 3), run(3, 4)
+    short.clear()
+    run(2, 5), runs.clear()
+    run(1, 6), run(2, 7), run(3, 8)
+    assert [bool(event.failure) for event in graphs.events] == [False, True, True, False, False]
+    assert runs == [] and gc.isenabled() and "out of memory" in caplog.text
+
+
+@devices
+def test_graphs_share_the_room_for_their_inputs(device):
+    graphs, _ = new_graphs(device)
+    for rows in range(33, 65):
+        graphs.run("it", lambda x: [x.sum()], np.ones((rows, 1024), np.float32))
+    assert sum(buffer.nbytes for buffer in graphs._buffers.values()) == 64 * 1024 * 4
+
+
+@devices
+def test_the_warm_up_leaves_no_trace_and_no_step_to_capture(device, caplog, capsys, monkeypatch):
+    engine = small_engine(device, max_batch=2)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    warm_up(core_of(engine))
+    assert engine.stats() == small_engine(device, max_batch=2).stats() and not caplog.text
+    assert "warming up, 1 of 9: PPLM" in capsys.readouterr().err
+    captures = len(graphs_of(engine).events)
+    assert_as_eager(engine, [request(3, 3, VALENCE), request(2, 4, presence_penalty=1.0), request(5, 3)])
+    assert len(graphs_of(engine).events) == captures and graphs_of(engine).enabled
+
+
+@devices
+def test_the_warm_up_turns_off_graphs_that_draw_other_tokens(device, caplog, monkeypatch):
+    engine = small_engine(device, max_batch=1)
+    recorder, record = graphs_of(engine)._recorder, graphs_of(engine)._recorder.record
+    monkeypatch.setattr(recorder, "record", lambda work: record(lambda: [x * 0 for x in work()]))
+    monkeypatch.setattr("tiltlm.warming._model_controls", lambda model: {})
+    warm_up(core_of(engine))
+    assert caplog.text.count("running without CUDA graphs, since that of plain steps failed") == 1
+    assert not graphs_of(engine).enabled and graphs_of(engine).events[-1].failure
+    assert_as_eager(engine, [request(3, 4)])
+
+
+@devices
+def test_the_warm_up_goes_on_without_a_control_that_does_not_fit(device, caplog, monkeypatch):
+    monkeypatch.setattr("tiltlm_engine.controls.pplm.paged.PagedExecutor.after", lambda *given: run_out_of_memory())
+    monkeypatch.setattr("tiltlm.warming.DRAWS", {"plain steps": {}})
+    engine = small_engine(device, max_batch=1)
+    warm_up(core_of(engine))
+    assert "the warm-up of PPLM failed" in caplog.text and assert_as_eager(engine, [request(3, 3)])["a whole step"] == 1
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("wanted", [True, False])
-def test_a_gpu_has_graphs_unless_they_are_turned_off(wanted):
-    assert core_of(small_engine("cuda", cuda_graphs=wanted)).runner.model.graphs.enabled == wanted
+def test_a_gpu_has_graphs_and_a_warm_up_unless_they_are_turned_off(wanted, monkeypatch):
+    warmed = []
+    monkeypatch.setattr("tiltlm.engine.warm", warmed.append)
+    assert graphs_of(small_engine("cuda", cuda_graphs=wanted, warm_up=wanted)).enabled == wanted == bool(warmed)
 
 
 def test_buckets_are_few_and_waste_little():
     assert sorted({row_bucket(rows) for rows in range(1, 65)}) == [1, 2, 4, 8, 16, 32, 48, 64]
-    assert all(0 <= row_bucket(rows) - rows < 16 for rows in range(1, 2000))
+    assert all(0 <= row_bucket(rows) - rows < max(16, rows / 8) for rows in range(1, 5000))
+    assert len({row_bucket(rows) for rows in range(1, 16_385)}) < 70
 
 
 @pytest.mark.cuda

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import tiny
-from tiltlm import PPLM, Engine, LogitBias, Lookahead, Request, RequestError, Valence
+from tiltlm import PPLM, LogitBias, Lookahead, Request, RequestError, Valence
 from tiltlm.engine import core_of
 
 HEAD, OTHER_HEAD = tiny.head(), tiny.head(("a", "b", "c"), seed=1)
@@ -47,11 +47,11 @@ def assert_follows(model, prompt, control, completion, bias=0.0, temperature=1.0
         tokens.append(token)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("device", ["cpu", tiny.CUDA], indirect=True)
 @pytest.mark.parametrize(("family", "config"), [("gpt2", {}), ("llama", {}), ("mistral", {"sliding_window": 6})])
 def test_a_mixed_batch_follows_the_formula(family, config, device):
     model = tiny.model(family, **config)
-    engine = Engine.from_model(model, tiny.tokenizer(), device=device)
+    engine = tiny.on(device, model)
     requests = [request([control], length, n=2) for control, length in zip(CONTROLS, [14, 1, 70, 5], strict=True)]
     others = [request([], 9), request([PPLM(token_ids=[5])], 4)]
     completions = engine.generate(requests + others)
@@ -59,6 +59,14 @@ def test_a_mixed_batch_follows_the_formula(family, config, device):
         assert_follows(model, requests[completion.id].prompt, CONTROLS[completion.id], completion)
     assert [x.token_ids for x in completions[8:]] == [engine.generate(own)[0].token_ids for own in others]
     assert [x.label for x in completions[:4:2]] == ["positive", "c"] and engine.stats().cache_bytes_used == 0
+
+
+@pytest.mark.parametrize("device", [tiny.REPLAYED], indirect=True)
+def test_the_formula_holds_in_replayed_triton_kernels(device):
+    model = tiny.model("mistral", sliding_window=6)
+    requests = [request([x], length, max_tokens=3) for x, length in zip(CONTROLS, [14, 1, 31, 5], strict=True)]
+    for own, completion in zip(requests, tiny.on(device, model).generate(requests), strict=True):
+        assert_follows(model, own.prompt, own.controls[0], completion)
 
 
 def test_the_formula_holds_without_the_c_loops():

@@ -30,7 +30,7 @@ GENERAL = [
     ("gpt2", {"activation_function": "relu"}),
     ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}),
 ]
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+DEVICES = ["cpu", tiny.CUDA]
 
 
 @torch.no_grad()
@@ -42,7 +42,7 @@ def assert_logprobs_match(model, prompt, completion, tolerance):
         assert values[0] == pytest.approx(expected.max().item(), abs=tolerance)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", DEVICES, indirect=True)
 @pytest.mark.parametrize(("family", "settings"), FAST + GENERAL)
 def test_logits_match_at_every_step(family, settings, device):
     model = tiny.model(family, **settings)
@@ -56,13 +56,21 @@ def test_logits_match_at_every_step(family, settings, device):
     assert len(completions) == 2 * len(prompts) and engine.stats().cache_bytes_used == 0
 
 
+@pytest.mark.parametrize("device", [tiny.REPLAYED], indirect=True)
+@pytest.mark.parametrize(("family", "settings"), FAST)
+def test_the_triton_kernels_match_too(family, settings, device):
+    model, prompts = tiny.model(family, **settings), [tiny.random_prompt(length) for length in (1, 15, 40)]
+    for completion in tiny.on(device, model).generate(prompts, max_tokens=3, logprobs=20, ignore_eos=True, seed=0):
+        assert_logprobs_match(model, prompts[completion.id], completion, 3e-4)
+
+
 @pytest.mark.parametrize(("family", "settings"), [FAST[0], FAST[4]])
 def test_logits_match_without_the_c_loops(family, settings):
     with tiny.native_loops(False):
         test_logits_match_at_every_step(family, settings, "cpu")
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", DEVICES, indirect=True)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gpt_neox"])
 def test_half_precision_stays_close(family, dtype, device):

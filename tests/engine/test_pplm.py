@@ -10,10 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
 from pplm_autograd import OneRow, Settings
-from tiltlm import PPLM, Engine, Head, LogitBias, Request, RequestError
+from tiltlm import PPLM, Head, LogitBias, Request, RequestError
 from tiltlm.engine import core_of
 from tiltlm_engine.controls.pplm import losses
-from tiltlm_engine.controls.pplm.executor import PplmExecutor
+from tiltlm_engine.controls.pplm.side_by_side import SideBySideExecutor
 
 HEAD, OTHER_HEAD = tiny.head(), tiny.head(("a", "b", "c"), seed=1)
 (LEXICON, VALENCE), (OTHER_LEXICON, OTHER_VALENCE) = tiny.lexicon(), tiny.lexicon(1)
@@ -38,7 +38,7 @@ MODELS = [
     ("qwen3", {"head_dim": 16}),
     ("smollm3", {"no_rope_layer_interval": 2}),
 ]
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+DEVICES = ["cpu", tiny.CUDA]
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +47,7 @@ def engine():
 
 
 def request(control, length=5, **fields):
+    control = control and dataclasses.replace(control, lexicon=control.lexicon or LEXICON)  # for the trace
     fields = {"max_tokens": 5, "ignore_eos": True, "seed": length, "logprobs": 10, "trace": True} | fields
     return Request(tiny.random_prompt(length), controls=[control] if control else [], **fields)
 
@@ -71,20 +72,29 @@ def assert_follows(row, completion, temperature=1.0, bias=0.0, tolerance=2e-3):
         row.append(token)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", DEVICES, indirect=True)
 @pytest.mark.parametrize(("family", "config"), MODELS)
 def test_a_mixed_batch_follows_autograd(family, config, device):
     model = tiny.model(family, **config)
     lengths = [20, 1, 14, 70, 3, 2, 31, 8, 16]
     requests = [request(control, length, temperature=0.8) for control, length in zip(CONTROLS, lengths, strict=True)]
     plain = request(None, 9)
-    engine = Engine.from_model(model, tiny.tokenizer(), device=device)
+    engine = tiny.on(device, model)
     with torch.inference_mode():
         first, *completions = engine.generate([plain, *requests])
     for own, completion in zip(requests, completions, strict=True):
         assert_follows(reference(model, own.prompt, own.controls[0]), completion, 0.8)
     assert first.token_ids == engine.generate(plain)[0].token_ids and first.trace is None
     assert engine.stats().cache_bytes_used == 0 and all(weight.grad is None for weight in model.parameters())
+
+
+@pytest.mark.parametrize("device", [tiny.REPLAYED], indirect=True)
+@pytest.mark.parametrize(("model", "kinds"), [(0, [0, 4, 8]), (3, [1, 3, 5]), (4, [2, 6, 7])])
+def test_replayed_triton_kernels_follow_autograd(model, kinds, device):
+    model = tiny.model(MODELS[model][0], **MODELS[model][1])
+    requests = [request(CONTROLS[kind], length, max_tokens=3) for kind, length in zip(kinds, [15, 32, 1], strict=True)]
+    for own, completion in zip(requests, tiny.on(device, model).generate(requests), strict=True):
+        assert_follows(reference(model, own.prompt, own.controls[0]), completion)
 
 
 @pytest.mark.parametrize(("family", "config"), MODELS[:2])
@@ -175,12 +185,12 @@ def test_a_window_of_five_moves_five_positions(side, moved):
     engine.submit(request(PPLM(token_ids=BAG, window=5, window_side=side), 20))
     engine.step()
     runner, table = core_of(engine).runner, torch.tensor([core_of(engine).slots.own_pages(0)])
-    [(layout, _)] = runner._executors[PplmExecutor.number]._homes.values()
+    [(layout, _)] = runner._executors[SideBySideExecutor.number]._homes.values()
     differences = layout.steered[0, 1, :, :, :20] - runner.model.cache.read(0, table)[1][:, :, :20]
     assert (differences[0, :, :19].abs().amax((0, 2)) > 0).nonzero()[:, 0].tolist() == list(moved)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", [*DEVICES, tiny.REPLAYED], indirect=True)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_half_precision_steers_as_far(family, dtype, device):
@@ -188,7 +198,7 @@ def test_half_precision_steers_as_far(family, dtype, device):
     model, faint = tiny.model(family), Head(HEAD.weight * 1e-7, HEAD.bias, HEAD.labels)
     control = PPLM(head=faint, label=1, kl_scale=0, step_size=0.5, iterations=1)
     own = request(control, 10, max_tokens=1, logprobs=20)
-    [completion] = Engine.from_model(model, tiny.tokenizer(), dtype=dtype, device=device).generate(own)
+    [completion] = tiny.on(device, model, dtype=dtype).generate(own)
     clean, steered = reference(model, own.prompt, control).logits()
     ids, values = map(list, zip(*completion.logprobs[0], strict=True))
     expected = (0.95 * steered + 0.05 * clean).log_softmax(0)[ids]
@@ -211,13 +221,6 @@ def test_nothing_is_read_on_the_host_between_iterations(engine, monkeypatch):
     with Watch():
         engine.generate(request(dataclasses.replace(CONTROLS[6], token_ids=BAG, iterations=4), max_tokens=2))
     assert "".join(event[0] for event in events).count("riiiir") == 2
-
-
-def test_the_triton_kernels_draw_the_same_candidates(engine):
-    requests = [request(control, max_tokens=2) for control in (None, CONTROLS[0], CONTROLS[5], CONTROLS[6])]
-    fused = tiny.engine(backend="triton", device="cuda" if torch.cuda.is_available() else "cpu")
-    for one, other in zip(fused.generate(requests), engine.generate(requests), strict=True):
-        assert (one.token_ids, one.trace) == (other.token_ids, other.trace) and len(one.token_ids) == 2
 
 
 def test_a_row_that_overflows_fails_alone(engine):

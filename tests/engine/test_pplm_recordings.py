@@ -51,7 +51,7 @@ def worst_errors(recording, completion):
 
 
 @pytest.mark.checkpoint
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
 @pytest.mark.parametrize("model", ["gpt2", pytest.param("gpt2-medium", marks=needs_original_head)])
 def test_recordings_alone_and_together(model, device):
     own = [recording for recording in RECORDINGS if recording["model"] == f"openai-community/{model}"]

@@ -10,6 +10,7 @@ import tiny
 from faults import check_pages, failing, interrupted_after, run_out_of_memory
 from released import NoTokenTwice
 from tiltlm import PPLM, LogitBias, Lookahead, Request, Valence
+from tiltlm.engine import core_of
 
 AIM = {"head": tiny.head(), "label": "positive"}
 VALENCE = Valence("positive", lexicon=tiny.lexicon()[0])
@@ -43,8 +44,9 @@ def random_request(draw, family):
     return Request(prompt, seed=draw.randrange(99), max_tokens=tokens, cache_salt=salt, metadata=doomed, **kind)
 
 
-def run_traffic(family, seed):
+def run_traffic(family, seed, runs_ahead):
     draw, engine = random.Random(seed), tiny.engine(family, cache_memory=MEMORY[family], max_batch=8)
+    core_of(engine).runs_ahead = runs_ahead
     requests, chunks, cancelled, seen = {}, defaultdict(list), set(), Counter()
     trouble = [1, 0.1][seed % 2]  # each fault or interrupt empties the cache, which then never runs short
 
@@ -98,7 +100,10 @@ def check_result(chunks, alone, doomed, cancelled):
             assert last.completion.token_logprobs == pytest.approx(right.token_logprobs, abs=1e-3)
 
 
-@pytest.mark.parametrize(("family", "seeds"), [("gpt2", range(8)), ("gpt_neox", [2, 3])])
-def test_every_page_and_every_result_is_right(family, seeds):
-    seen = sum((run_traffic(family, seed) for seed in seeds), Counter())
+@pytest.mark.parametrize(
+    ("family", "seeds", "runs_ahead"),
+    [("gpt2", range(8), False), ("gpt2", range(8, 16), True), ("gpt_neox", [2, 3], False)],
+)
+def test_every_page_and_every_result_is_right(family, seeds, runs_ahead):
+    seen = sum((run_traffic(family, seed, runs_ahead) for seed in seeds), Counter())
     assert seen.keys() >= {"faults", "interrupts", "cancels", "preemptions", *(["hits"] if family == "gpt2" else [])}

@@ -1,9 +1,10 @@
-"""Compile the launches that the operations make, for a GPU that need not be there.
+"""Warm an engine up on the meta device and then give it traffic, compiling each launch for a GPU that is not there.
 
-Usage: python compile_kernels.py CAPABILITY. Prints one JSON object a compiled kernel.
+Usage: python compile_kernels.py CAPABILITY MODEL. Prints one JSON object.
 """
 
 import json
+import random
 import re
 import subprocess
 import sys
@@ -13,17 +14,18 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tiltlm_kernels import BiasRows, sample, sample_pair, sampling
-from tiltlm_kernels.attention import PAGE
-from tiltlm_kernels.attention import in_triton as triton_attention
-from tiltlm_kernels.pplm import Descent, StepSettings
-from tiltlm_kernels.pplm import in_triton as triton_update
-from tiltlm_kernels.sampling import in_triton as triton_backend
+import meta_gpu
+from tiltlm import PPLM, Head, LogitBias, Lookahead, Request, StepControl, Valence
+from tiltlm.warming import warm_up
 
-KERNELS = {
-    triton_backend: ["scan_kernel", "finish_kernel"],
-    triton_attention: ["attention_kernel"],
-    triton_update: ["norm_kernel", "step_kernel"],
+QWEN = {"model_type": "qwen3", "vocab_size": 151_936, "num_attention_heads": 28, "num_key_value_heads": 4}
+MODELS = {  # the tests run the first two
+    "llama-8b": ("llama-8b", torch.bfloat16, {}),
+    "gpt2": ("gpt2", torch.float32, {"vocab_size": 128_256}),  # so that Triton has its draw on disk from Llama's run
+    "gpt2-bfloat16": ("gpt2", torch.bfloat16, {}),
+    "llama-float32": ("llama-8b", torch.float32, {"vocab_size": 262_144}),
+    "qwen3": ("llama-8b", torch.float16, QWEN | {"hidden_size": 3584, "head_dim": 128}),
+    "smollm2": ("smollm2-135m", torch.bfloat16, {}),
 }
 
 
@@ -38,16 +40,9 @@ class AbsentGpu:
         return 0
 
 
-class CompileOnly:
-    def __init__(self, kernel, compiled):
-        self.kernel, self.compiled = kernel, compiled
-
-    def __getitem__(self, grid):
-        def launch(*arguments, **options):
-            kernel = self.kernel.warmup(*arguments, grid=grid, **options)
-            self.compiled[kernel.hash] = kernel
-
-        return launch
+class Halved(StepControl):
+    def adjust(self, logits, rows):
+        return logits / 2
 
 
 def describe(kernel):
@@ -56,47 +51,56 @@ def describe(kernel):
         cubin.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    wide_loads = len(re.findall(r"ld\.global\S*\.v4\.b32", kernel.asm["ptx"]))
-    return {"name": kernel.name, "registers": registers, "stack": stack, "wide_loads": wide_loads}
+    ptx = kernel.asm["ptx"]
+    wide_loads = len(re.findall(r"ld\.global\S*\.v4\.b32|cp\.async\S* .*0x10,", ptx))
+    usage = {"registers": registers, "stack": stack, "shared": kernel.metadata.shared}
+    return {"name": kernel.name, **usage, "wide_loads": wide_loads, "tensor_cores": "mma" in ptx}
 
 
-def draws(vocab, dtype):
-    for rows, slots, top_k in [(1, 0, 50), (3, 1, 0), (16, 8, 1)]:
-        logits, filled = torch.zeros(rows, vocab, dtype=dtype), torch.zeros(rows, slots)
-        used = torch.zeros(rows, -(-vocab // 32), dtype=torch.int32)
-        common = {"bias": BiasRows(torch.zeros(2, vocab), filled, filled, filled, used), "top_k": top_k}
-        sample(logits, torch.zeros(rows), **common)
-        pair = {"gm_scale": 0.9, "valence": torch.zeros(vocab), "direction": 1, "min_change": 0.01}
-        sample_pair(logits, logits, torch.zeros(rows, 2), **pair, **common)
-
-
-def cache_work(heads, kv_heads, head_dim, dtype):
-    for rows, columns, window in [(1, 1, None), (3, 7, 5), (16, 32, 16)]:
-        keys, table = torch.zeros(1, kv_heads, head_dim, PAGE, dtype=dtype), torch.zeros(rows, columns).long()
-        newest = torch.zeros(rows, heads + 2 * kv_heads, head_dim, dtype=dtype).split([heads, kv_heads, kv_heads], 1)
-        triton_attention.Attention(table, table[:, 0], keys, heads)(*newest, keys, keys, 0.1, window)
-        queries = heads // kv_heads
-        shapes = (columns, head_dim), (queries, columns), (queries, head_dim)
-        part = Descent(*(torch.zeros(rows, kv_heads, *shape) for shape in shapes))
-        settings = StepSettings(torch.zeros(rows, columns), *(torch.zeros(rows) for _ in range(3)))
-        triton_update.update_cache_(part, part, torch.zeros(rows, 3)[:, 1], settings)
+def traffic(width):
+    """128 requests of mixed lengths, settings and controls."""
+    draw, heads = random.Random(0), [Head(torch.ones(n, width), torch.zeros(n), "abc"[:n]) for n in (2, 3)]
+    valences = [Valence(target, lexicon=meta_gpu.lexicon()) for target in ("positive", "negative")]
+    dynamic = {"threshold": "dynamic", "target": "negative", "lexicon": meta_gpu.lexicon(1)}
+    for number in range(128):
+        aim = {"head": draw.choice(heads), "label": 1}
+        biases = draw.sample([*valences, LogitBias({number: 1}), LogitBias({7: 2}, once=True)], draw.randrange(4))
+        plain = [{"top_p": 0.9, "top_k": 0}, {"top_k": 100}, {"temperature": 0}, {"frequency_penalty": 0.5}, {"n": 3}]
+        others = [
+            {"logprobs": 2},
+            {"min_tokens": 2},
+            {"num_beams": 2, "n": 1},
+            {"controls": [Halved(), *biases]},
+            {"controls": [Lookahead(**aim, candidates=draw.choice([3, 10, 64])), *biases]},
+            {"controls": [PPLM(token_ids=list(range(1, draw.choice([3, 40]))), iterations=1), *biases]},
+            {"controls": [PPLM(**aim, iterations=2, horizon=draw.choice([1, 3]))], "repetition_penalty": 1.2},
+            {"controls": [PPLM(**aim, iterations=1, **dynamic)], "trace": True},
+        ]
+        fields = {"controls": biases} | draw.choice(plain if number >= 64 else plain + others)
+        prompt = [draw.randrange(1, 999) for _ in range(draw.choice([1, 2, 15, 16, 17, draw.randrange(1, 900)]))]
+        yield Request(prompt, max_tokens=draw.randrange(2, 24), ignore_eos=True, **fields)
 
 
 def main():
-    compiled = {}
+    compiled, (shape, dtype, changes) = {}, MODELS[sys.argv[2]]
     triton.runtime.driver.set_active(AbsentGpu())
-    sampling.load_backend = lambda backend, device: triton_backend  # admits CPU tensors, which are never read
-    for module, names in KERNELS.items():
-        for name in names:
-            setattr(module, name, CompileOnly(getattr(module, name), compiled))
 
-    # Each model is called with several requests. None of what differs between them may cause another compilation.
-    for vocab, heads, dtype in [(50_257, (12, 12, 64), torch.float32), (262_144, (32, 8, 128), torch.bfloat16)]:
-        draws(vocab, dtype)
-        cache_work(*heads, dtype)
-        for kernel in compiled.values():
-            print(json.dumps({"vocab": vocab, **describe(kernel)}))
-        compiled.clear()
+    def compile_only(kernel, grid, *arguments, **options):
+        own = kernel.warmup(*arguments, grid=grid, **options)
+        compiled[own.hash] = own
+
+    with meta_gpu.MetaGpu(compile_only).running(shape, dtype, max_batch=48, num_hidden_layers=2, **changes) as core:
+        events = core.runner.model.graphs.events
+        warm_up(core)
+        warm = len(compiled), len(events)
+        meta_gpu.submit(core, traffic(core.runner.model.decoder.embedding.shape[1]))
+        while core.has_work:
+            meta_gpu.step(core)
+    kernels, graphs = [describe(kernel) for kernel in compiled.values()], [vars(event) for event in events]
+    found = {"kernels": kernels[: warm[0]], "later_kernels": kernels[warm[0] :]}
+    print(
+        json.dumps(found | {"graphs": graphs[: warm[1]], "later_graphs": graphs[warm[1] :], "ended": len(core.inbox)})
+    )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,4 @@
 import functools
-import importlib.util
-import os
 from dataclasses import dataclass, fields
 
 import pytest
@@ -36,13 +34,10 @@ class Target:
     sample_pair = functools.partialmethod(call, "sample_pair")
 
 
-CAN_INTERPRET = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton")
 TARGETS = [
     pytest.param(Target("torch", "cpu"), id="torch"),
     pytest.param(Target("torch", "cpu", native=True), id="native", marks=tiny.NEEDS_NATIVE),
-    pytest.param(
-        Target("triton", "cpu"), id="interpreter", marks=pytest.mark.skipif(not CAN_INTERPRET, reason="no interpreter")
-    ),
+    pytest.param(Target("triton", "cpu"), id="interpreter", marks=tiny.NEEDS_INTERPRETER),
     pytest.param(Target("torch", "cuda"), id="torch-cuda", marks=pytest.mark.cuda),
     pytest.param(Target("triton", "cuda"), id="triton-cuda", marks=pytest.mark.cuda),
 ]
@@ -50,5 +45,18 @@ TARGETS = [
 
 @pytest.fixture(params=TARGETS, scope="module")
 def target(request):
+    with tiny.native_loops(request.param.native):
+        yield request.param
+
+
+@pytest.fixture(params=[TARGETS[2], TARGETS[4]], scope="module")
+def fused(request):
+    """Triton alone. Its twin runs on the CPU, in torch."""
+    with tiny.native_loops(False):
+        yield request.param
+
+
+@pytest.fixture(params=[TARGETS[0], TARGETS[1], TARGETS[3]], scope="module")
+def unfused(request):
     with tiny.native_loops(request.param.native):
         yield request.param

@@ -1,4 +1,4 @@
-"""Paged decode attention against its formula in float64."""
+"""Paged decode attention in C and torch, against its formula in float64."""
 
 import pytest
 import torch
@@ -15,11 +15,11 @@ def paged_rows(lengths, kv_heads, head_dim, dtype):
     return table, keys.mT.contiguous(), values
 
 
-def attended(target, table, lengths, newest, keys, values, window):
+def attended(unfused, table, lengths, newest, keys, values, window):
     """The output, and the cache afterwards."""
-    table, positions, keys, values = (target.move(x.clone()) for x in (table, torch.tensor(lengths), keys, values))
-    q, k, v = target.move(newest).split([newest.shape[1] - 2 * keys.shape[1], keys.shape[1], keys.shape[1]], 1)
-    out = paged_attention(table, positions, keys, q.shape[1], target.backend)(q, k, v, keys, values, 0.3, window)
+    table, positions, keys, values = (unfused.move(x.clone()) for x in (table, torch.tensor(lengths), keys, values))
+    q, k, v = unfused.move(newest).split([newest.shape[1] - 2 * keys.shape[1], keys.shape[1], keys.shape[1]], 1)
+    out = paged_attention(table, positions, keys, q.shape[1])(q, k, v, keys, values, 0.3, window)
     return out.cpu(), keys.cpu(), values.cpu()
 
 
@@ -34,11 +34,11 @@ def attended(target, table, lengths, newest, keys, values, window):
         (2, 1, 128, 70, torch.float16),
     ],
 )
-def test_it_stores_the_token_and_follows_the_formula(target, heads, kv_heads, head_dim, window, dtype):
+def test_it_stores_the_token_and_follows_the_formula(unfused, heads, kv_heads, head_dim, window, dtype):
     lengths = [0, 15, 16, 64, 65, 150]
     table, keys, values = paged_rows(lengths, kv_heads, head_dim, dtype)
     newest = torch.randn(len(lengths), heads + 2 * kv_heads, head_dim).to(dtype)
-    out, new_keys, new_values = attended(target, table, lengths, newest, keys, values, window)
+    out, new_keys, new_values = attended(unfused, table, lengths, newest, keys, values, window)
 
     for row, length in enumerate(lengths):
         q, k, v = newest[row].split([heads, kv_heads, kv_heads])
@@ -52,13 +52,3 @@ def test_it_stores_the_token_and_follows_the_formula(target, heads, kv_heads, he
         expected = (0.3 * q.double()[:, None] @ own_keys.mT).softmax(2) @ own_values
         torch.testing.assert_close(out[row].double(), expected[:, 0], rtol=0, atol=1e-5 + 8 * torch.finfo(dtype).eps)
     assert torch.equal(new_keys, keys) and torch.equal(new_values, values)
-
-
-def test_a_padding_row_touches_no_page(target):
-    if target.backend == "torch":
-        pytest.skip("only graphs pad their batch, and they need Triton")
-    table, keys, values = paged_rows([20, 20], 2, 8, torch.float32)
-    newest = torch.randn(2, 6, 8)
-    out, *cache = attended(target, table, [20, -1], newest, keys, values, None)
-    alone, *expected = attended(target, table[:1], [20], newest[:1], keys, values, None)
-    assert torch.equal(out[:1], alone) and out.isfinite().all() and all(map(torch.equal, cache, expected))

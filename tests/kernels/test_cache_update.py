@@ -10,12 +10,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpr
 ROWS, SPARE = 4, 3
 
 
-def updated(target, caches, weights, vectors, norms, settings):
+def updated(unfused, caches, weights, vectors, norms, settings):
     """As the engine calls it: the caches have spare columns, and the norms are one layer's."""
-    caches, norms = target.move(caches.clone()), target.move(norms.clone())
-    parts = zip(caches[..., :-SPARE, :], target.move(weights), target.move(vectors), strict=True)
-    moved = StepSettings(*map(target.move, settings))
-    update_cache_(*(Descent(*part) for part in parts), norms[:, 1], moved, target.backend)
+    caches, norms = unfused.move(caches.clone()), unfused.move(norms.clone())
+    parts = zip(caches[..., :-SPARE, :], unfused.move(weights), unfused.move(vectors), strict=True)
+    moved = StepSettings(*map(unfused.move, settings))
+    update_cache_(*(Descent(*part) for part in parts), norms[:, 1], moved)
     return caches.cpu(), norms.cpu()
 
 
@@ -31,9 +31,9 @@ def random_step(heads, queries, columns, head_dim):
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 8), (3, 1, 16, 64), (2, 3, 17, 24), (1, 4, 70, 128)], ids=str)
-def test_it_follows_the_formula(target, shape):
+def test_it_follows_the_formula(unfused, shape):
     caches, weights, vectors, norms, settings = step = random_step(*shape)
-    new_caches, new_norms = updated(target, *step)
+    new_caches, new_norms = updated(unfused, *step)
 
     gradient = weights.double().mT @ vectors.double() * settings.mask[:, None, :, None]
     norm = gradient.square().sum((0, 2, 3, 4)).sqrt().maximum(norms[:, 1] * settings.keeps_largest)
@@ -43,9 +43,9 @@ def test_it_follows_the_formula(target, shape):
     torch.testing.assert_close(new_norms.double(), torch.stack([norms[:, 0], norm], 1), rtol=1e-5, atol=0)
 
 
-def test_a_row_with_no_gradient_stays_and_one_with_nan_harms_no_other(target):
+def test_a_row_with_no_gradient_stays_and_one_with_nan_harms_no_other(unfused):
     caches, weights, vectors, norms, settings = step = random_step(2, 2, 20, 8)
-    healthy, _ = updated(target, *step)
+    healthy, _ = updated(unfused, *step)
     weights[:, 0], weights[:, 1], settings.gamma[0] = 0, torch.nan, 4
-    new_caches, _ = updated(target, *step)
+    new_caches, _ = updated(unfused, *step)
     assert torch.equal(new_caches[:, 0], caches[:, 0]) and torch.equal(new_caches[:, 2:], healthy[:, 2:])

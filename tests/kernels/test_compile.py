@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import subprocess
@@ -6,20 +7,40 @@ from pathlib import Path
 
 import pytest
 
+HERE = Path(__file__).parent
+KERNELS = {"scan", "histogram", "list", "finish", "penalty", "words", "fade", "attention", "join", "attention_back"}
+KERNELS |= {"step", "norm", "norm_back", "activation", "rotary", "rotary_back"}
+SHARED_MEMORY = 99 << 10  # the least that a program may have from sm_80 on
+runs = pytest.mark.parametrize("run", [(80, "llama-8b"), (90, "llama-8b"), (80, "gpt2")], ids=str)
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_kernels_compile_once_for_any_request_with_wide_loads_and_no_spill(capability):
+
+@functools.cache
+def report(capability, model):
+    """From a process of its own, since this one may have Triton's interpreter switched on."""
     pytest.importorskip("triton")
-    # A process of its own, since this one may have Triton's interpreter switched on.
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability)]
-    run = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    kernels = [json.loads(line) for line in run.stdout.splitlines()]
-    names = ["scan", "finish"] * 2 + ["attention", "norm", "step"]
-    assert [kernel["name"] for kernel in kernels] == [f"{name}_kernel" for name in names] * 2
-    # A spill would need a stack. For sm_80, the finish and attention may keep a few words there.
-    spilling = {kernel["name"] for kernel in kernels if kernel["stack"]}
-    assert spilling <= (set() if capability == 90 else {"finish_kernel", "attention_kernel"})
-    aligned = [kernel for kernel in kernels if kernel["vocab"] % 16 == 0]
-    assert {kernel["name"] for kernel in aligned if not kernel["wide_loads"]} <= {"norm_kernel"}  # it reads no cache
+    environment["PYTHONPATH"] = os.pathsep.join([str(HERE.parent), *sys.path])
+    command = [sys.executable, HERE / "compile_kernels.py", str(capability), model]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and not done.stderr, done.stderr
+    return json.loads(done.stdout)
+
+
+@runs
+def test_every_kernel_compiles_with_no_spill(run):
+    kernels = report(*run)["kernels"]
+    assert {x["name"].removesuffix("_kernel") for x in kernels} == KERNELS - (
+        {"rotary_back"} if "gpt2" in run else set()
+    )
+    assert [x for x in kernels if x["stack"] or x["shared"] > SHARED_MEMORY] == []  # a spill would need a stack
+    assert {x["name"] for x in kernels if not x["wide_loads"]} <= {"words_kernel", "fade_kernel"}
+    assert all(x["tensor_cores"] == ("llama-8b" in run) for x in kernels if x["name"] == "attention_kernel")
+
+
+@runs
+def test_after_the_warm_up_nothing_compiles_and_no_shape_is_captured_twice(run):
+    found = report(*run)
+    assert found["ended"] >= 128 and found["later_kernels"] == []
+    graphs = found["graphs"] + found["later_graphs"]
+    assert len({(x["name"], x["shape"]) for x in graphs}) == len(graphs) and not any(x["failure"] for x in graphs)
+    assert {x["name"] for x in found["later_graphs"]} == {"PPLM's iteration", "PPLM's last pass", "look-ahead's pass"}

@@ -1,21 +1,18 @@
 import pytest
 import torch
 
-import tiny
-from tiltlm_kernels.sampling.penalties import IN_OUTPUT, IN_PROMPT, penalise_
+from tiltlm_kernels.penalties import IN_OUTPUT, IN_PROMPT, NO_PENALTIES, penalise_
 
 
-@pytest.mark.parametrize(
-    ("device", "native"), [("cpu", False), ("cpu", True), pytest.param("cuda", False, marks=pytest.mark.cuda)]
-)
-@pytest.mark.parametrize("vocab", [1, 45, 1000])
-def test_against_the_formula(device, native, vocab):
+@pytest.mark.parametrize("vocab", [1, 45, 4100])
+def test_against_the_formula(target, vocab):
     torch.manual_seed(vocab)
     logits = torch.randn(4, vocab + 3)[:, :vocab] * 5
     logits[:, 7::9] = -torch.inf
     in_prompt, uses = torch.rand(5, vocab) < 0.02, torch.randint(4, (5, vocab)) * (torch.rand(5, vocab) < 0.03)
     uses[:, -1] = 2
-    penalties, rows, slots = torch.rand(5, 3) * 2 + torch.tensor([0.1, -1, -1]), [3, 0, 1], [1, 4, 1]
+    penalties, rows, slots = torch.rand(5, 3) * 2 + torch.tensor([0.1, -1, -1]), [3, 0, 1], [1, 4, 2]
+    penalties[2] = torch.tensor(NO_PENALTIES)
     right = logits.double()
     for row, slot in zip(rows, slots, strict=True):
         repetition, presence, frequency = penalties[slot].tolist()
@@ -23,7 +20,6 @@ def test_against_the_formula(device, native, vocab):
             if in_prompt[slot, token] or uses[slot, token]:
                 right[row, token] *= repetition if right[row, token] < 0 else 1 / repetition
             right[row, token] -= presence * bool(uses[slot, token]) + frequency * int(uses[slot, token])
-    counts, logits = (in_prompt * IN_PROMPT + uses * IN_OUTPUT).int(), logits.to(device)
-    with tiny.native_loops(native):
-        penalise_(logits, *(x.to(device) for x in (torch.tensor(rows), counts, penalties, torch.tensor(slots))))
+    counts, logits = (in_prompt * IN_PROMPT + uses * IN_OUTPUT).int(), target.move(logits)
+    penalise_(logits, *map(target.move, (torch.tensor(rows), counts, penalties, torch.tensor(slots))), target.backend)
     torch.testing.assert_close(logits.cpu().double(), right, rtol=1e-6, atol=1e-6)

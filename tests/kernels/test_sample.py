@@ -41,8 +41,7 @@ def test_awkward_shapes_on_every_path(target, vocab):
 
 @pytest.mark.parametrize("vocab", [50_257, 151_936, 262_144])
 def test_real_vocabularies(target, vocab):
-    # The interpreter takes minutes over the searching paths at this size.
-    paths = [PATHS[0], PATHS[1], PATHS[5], PATHS[6]] if target.interpreted else PATHS * 4
+    paths = [PATHS[0], PATHS[3], PATHS[4], PATHS[5]] if target.interpreted else PATHS * 4
     check(target, normal(len(paths), vocab), paths)
 
 
@@ -65,8 +64,6 @@ def test_every_survivor_is_reached_and_nothing_else(target, path):
 
 @pytest.mark.parametrize("path", [(1.5, 8, 1.0), (1.5, 12, 0.8), (2.0, 0, 0.8), (4.0, 0, 1.0), (4.0, 65, 0.3)])
 def test_chi_square(target, path):
-    if target.interpreted and path[1] > 64:
-        pytest.skip("half a second a draw in the interpreter; the exact CDF tests cover this path")
     draws = 64 if target.interpreted else 40_000
     row = normal(70)
     expected = distribution(row.numpy(), *path) * draws

@@ -22,7 +22,8 @@ def breakdown(engine: Engine, requests: Sequence[Request]) -> dict[str, Any]:
         marks[part] = time.perf_counter()
 
     forget_peak(engine.device)
-    unmarked, core.after = core.after, mark
+    usual = core.after, core.runs_ahead
+    core.after, core.runs_ahead = mark, False  # a step that is one graph has no parts to time
     try:
         for _ in steps(engine, requests):
             mark("other")
@@ -32,7 +33,7 @@ def breakdown(engine: Engine, requests: Sequence[Request]) -> dict[str, Any]:
             cache, prefilled = max(cache, stats.cache_bytes_used), stats.prompt_tokens
             mark("start")
     finally:
-        core.after = unmarked
+        core.after, core.runs_ahead = usual
     typical = np.median(by_step, 0)  # a step that compiles a kernel or captures a graph should not count
     shares = dict(zip(PARTS, (typical / typical.sum()).tolist(), strict=True))
     return {"step_shares": shares, "peak_memory_bytes": peak_bytes(engine.device), "peak_cache_bytes": cache}

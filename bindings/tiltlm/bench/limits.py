@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from tiltlm.bench.timing import steps
 from tiltlm.engine import Engine, core_of
 from tiltlm_engine.requests.request import Request
-from tiltlm_engine.runners.graphs import cuda_recorder
+from tiltlm_engine.runners.capture import CudaRecorder, record_alone
 from tiltlm_engine.text.vocabulary import logit_width
 from tiltlm_kernels.matmul import product
 
@@ -74,5 +74,5 @@ def without_launches(work: Callable[[], object], device: torch.device) -> Callab
     if device.type != "cuda":
         return run
     run()
-    replay, _ = cuda_recorder(device)(run)
+    replay, _ = record_alone(CudaRecorder(device), run)
     return lambda kept=work: replay()  # type: ignore[misc]  # the graph reads tensors that only `work` holds

@@ -56,6 +56,7 @@ class EngineFlags:
     cache_memory: Annotated[str | None, Option(help="The KV cache's budget, such as 2GiB.")] = None
     cuda_graphs: Annotated[bool, Option(help="Replay steps as CUDA graphs.")] = True
     prefix_cache: Annotated[bool, Option(help="Keep finished prompts' pages for later requests.")] = True
+    warm_up: Annotated[bool, Option(help="On a GPU, compile and capture before the first request.")] = True
 
     def load(self) -> "Engine":
         from tiltlm.engine import Engine

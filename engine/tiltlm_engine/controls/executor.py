@@ -14,6 +14,7 @@ from tiltlm_engine.assets.heads.head import Aim
 from tiltlm_engine.base.drawn import Drawn
 from tiltlm_engine.controls.draw import Draw, Outcome
 from tiltlm_engine.kv_cache.pages import PagedCache
+from tiltlm_engine.kv_cache.table import PageTable
 from tiltlm_engine.models.decoder import Decoder
 from tiltlm_engine.models.graph_input import Replayer
 from tiltlm_engine.models.output_head import Logits, OutputHead
@@ -32,6 +33,7 @@ class Plan:
     weight: float = 0  # if its steps are slow enough to be rationed: the rows of a batch that one counts for
     copy_bytes: int = 0  # that it keeps beside the cache, for each number in a row's pages
     copy_ahead: int = 0  # tokens for which those copies have room to spare
+    lent_bytes: int = 0  # that it keeps in pages lent to it by the scheduler, for each number in a row's own
     replays: bool = False  # its state comes from every earlier step, so a preempted row takes them all again
     reach: int = 0  # positions that it runs past the row's last
     uniforms: int = 1  # independent random numbers for each token: 1 or 2
@@ -40,14 +42,18 @@ class Plan:
     target: str | None = None
     warnings: tuple[str, ...] = ()
 
+    def on(self, backend: str) -> "Plan":
+        """The plan for this back end, if it has one of its own."""
+        return self
+
 
 @dataclass(frozen=True)
 class ModelAccess:
     decoder: Decoder
     head: OutputHead
     cache: PagedCache
+    table: PageTable | None  # on the Triton back end
     graphs: Replayer
-    backend: str
     eos: frozenset[int]
     pooled: Tensor  # [slots, H] float32: the sum of the final states that each row's head judges
 
@@ -76,6 +82,7 @@ class Rows:
     at: Tensor  # the slots, on the device
     lengths: np.ndarray  # tokens, the newest included
     pages: np.ndarray  # [R, width]
+    lent: np.ndarray  # [R, another width]: the pages that their plans asked for
     tokens: Tensor  # the newest
 
 

@@ -1,13 +1,10 @@
 """How a bias fades as the text gains what it is for, and turns round for a few tokens after certain words."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-FULL_FADE, FLOOR = 3.0, 0.4
-TURNED_TOKENS, TURNED_FACTOR = 3, -0.5
-ENDS_A_TURN, KEEPS_A_TURN, TURNS = range(3)
+from tiltlm_kernels.bias_state import advanced, factor
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,13 +33,3 @@ class Fade:
     @property
     def factor(self) -> float:
         return float(factor(self.gained, self.turned))
-
-
-def advanced(gained: Any, turned: Any, gain: Any, kind: Any) -> tuple[Any, Any]:
-    """After one more token. This and `factor` take numpy's numbers and tensors alike."""
-    kept = (turned - 1).clip(min=0) * (kind == KEEPS_A_TURN)
-    return gained + gain * (1 - 2 * (turned > 0)), kept + TURNED_TOKENS * (kind == TURNS)
-
-
-def factor(gained: Any, turned: Any) -> Any:
-    return (1 - gained / FULL_FADE).clip(FLOOR, 1) * (1 + (TURNED_FACTOR - 1) * (turned > 0))

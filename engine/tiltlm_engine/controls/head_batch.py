@@ -5,22 +5,28 @@ import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tiltlm_engine.assets.heads.head import Aim
 from tiltlm_engine.controls.executor import RowSpec
-from tiltlm_engine.models.graph_input import GraphInput
+from tiltlm_engine.models.graph_input import GraphInput, coarse_bucket
 from tiltlm_kernels.transfer import upload
 
 
 class HeadBatch(GraphInput):
     """The distinct heads stand side by side, and a row sees only the classes of its own."""
 
-    def __init__(self, specs: Sequence[RowSpec], device: torch.device) -> None:
-        aims: list[Aim] = [spec.plan.aim for spec in specs]
+    def __init__(self, specs: Sequence[RowSpec], device: torch.device, padded: bool = False) -> None:
+        """A row with no head takes another's. With `padded`, few batches differ in their number of classes."""
+        spare = next(spec.plan.aim for spec in specs if spec.plan.aim)
+        aims: list[Aim] = [spec.plan.aim or spare for spec in specs]
         heads = list(dict.fromkeys(aim.head for aim in aims))
         starts = dict(zip(heads, itertools.accumulate((len(head.labels) for head in heads), initial=0), strict=False))
-        self._weight = upload(torch.cat([head.weight for head in heads]), device)
+        weight = torch.cat([head.weight for head in heads])
+        self._weight = upload(
+            F.pad(weight, (0, 0, 0, coarse_bucket(len(weight)) - len(weight) if padded else 0)), device
+        )
         bias = torch.full((len(aims), len(self._weight)), -math.inf)
         for row, aim in enumerate(aims):
             bias[row, starts[aim.head] :][: len(aim.head.labels)] = aim.head.bias

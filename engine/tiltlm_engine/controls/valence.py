@@ -11,7 +11,8 @@ from tiltlm_engine.assets.lexicons.valences import DIRECTIONS, NEUTRAL
 from tiltlm_engine.assets.registry import LexiconSource, check_source
 from tiltlm_engine.base import checks
 from tiltlm_engine.controls.base import FadingBias, Scope, register_control
-from tiltlm_engine.controls.fading import ENDS_A_TURN, KEEPS_A_TURN, TURNS, Fading
+from tiltlm_engine.controls.fading import Fading
+from tiltlm_kernels.bias_state import ENDS_A_TURN, KEEPS_A_TURN, TURNS
 
 FULL_LEAN = 0.3  # a word this far from neutral gets the whole bias
 OPPOSED = 4.0  # avoiding a word costs the text less fluency than bringing one in

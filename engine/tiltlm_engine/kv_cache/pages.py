@@ -37,17 +37,32 @@ def own_pages(table: np.ndarray, tokens: np.ndarray) -> np.ndarray:
     return np.where(np.arange(width) < counts[:, None], table[:, :width], table[:, :1])
 
 
-class PagedCache:
+class Pages:
+    def __init__(self, keys: Tensor, values: Tensor) -> None:
+        # Keys lie transposed, so that a page's scores, like its output, are a weighted sum of adjacent rows.
+        self.keys = keys  # [layers, pages, heads, D, a page's tokens]
+        self.values = values  # [layers, pages, heads, a page's tokens, D]
+        self._layers = list(zip(keys, values, strict=True))
+
+    def of_layer(self, layer: int) -> tuple[Tensor, Tensor]:
+        return self._layers[layer]
+
+
+class PagedCache(Pages):
     def __init__(
         self, pages: int, layers: int, heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
     ) -> None:
-        # Keys lie transposed, so that a page's scores, like its output, are a weighted sum of adjacent rows.
-        self.keys = torch.empty(layers, pages, heads, head_dim, PAGE, dtype=dtype, device=device)
-        self.values = torch.empty(layers, pages, heads, PAGE, head_dim, dtype=dtype, device=device)
+        keys = torch.empty(layers, pages, heads, head_dim, PAGE, dtype=dtype, device=device)
+        super().__init__(keys, keys.new_empty(layers, pages, heads, PAGE, head_dim))
         self.pages, self.page_bytes = pages, page_bytes(layers, heads, head_dim, dtype)
 
+    def in_float32(self) -> Pages:
+        """The same memory. Where the cache has 16 bits, a page then holds half as many tokens."""
+        values = self.values.flatten(3).view(torch.float32).unflatten(3, (-1, self.values.shape[4]))
+        return Pages(self.keys.view(torch.float32), values)
+
     def clear(self, pages: Sequence[int]) -> None:
-        """Before a page's first use, because a NaN left by an earlier row would survive a weight of 0."""
+        """Before C or torch first reads a page, because a NaN left by an earlier row would survive a weight of 0."""
         if pages:
             index = upload(np.array(pages), self.keys.device)
             self.keys.index_fill_(1, index, 0)

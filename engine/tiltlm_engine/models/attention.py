@@ -1,4 +1,4 @@
-"""Attention over the paged cache, for a step's tokens laid end to end. No row is padded to the longest."""
+"""Attention over the paged cache in C or torch, for a step's tokens laid end to end."""
 
 import math
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tiltlm_engine.kv_cache.pages import PAGE, PagedCache, octaves, own_pages, pages_for
+from tiltlm_engine.models.decoder import Attend
 from tiltlm_kernels.attention import in_c, paged_attention
 from tiltlm_kernels.transfer import upload
 
@@ -33,24 +34,18 @@ def ragged(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
 
 
-class Attention:
+class Attention(Attend):
     """Planned once a step, and called once a layer. A row may read pages that a longer span fills in the same pass."""
 
-    def __init__(
-        self, cache: PagedCache, spans: Spans, heads: int, windows: set[int | None], backend: str = "torch"
-    ) -> None:
+    def __init__(self, cache: PagedCache, spans: Spans, heads: int, windows: set[int | None]) -> None:
         self._cache, device = cache, cache.keys.device
         cut = int(np.count_nonzero(spans.counts == 1))
-        if (
-            backend == "torch"
-            and not in_c.takes(cache.keys[0])
-            and pages_for(spans.starts[:cut] + 1).sum() <= FEW_PAGES
-        ):
+        if not in_c.takes(cache.keys[0]) and pages_for(spans.starts[:cut] + 1).sum() <= FEW_PAGES:
             cut = 0
         self._decoding, self._in_place, self._gathered = cut, None, list[_Gathered]()
         if cut:
             table, starts = torch.from_numpy(spans.pages[:cut]), torch.from_numpy(spans.starts[:cut])
-            self._in_place = paged_attention(table, starts, cache.keys[0], heads, backend)
+            self._in_place = paged_attention(table, starts, cache.keys[0], heads)
         if cut == len(spans.counts):
             self.positions = upload(spans.starts, device)
             return

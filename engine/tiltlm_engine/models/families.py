@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tiltlm_engine.models.blocks import GatedMlp, GeluMlp, Norm
+from tiltlm_engine.models.blocks import GatedMlp, GeluMlp
 from tiltlm_engine.models.decoder import Decoder, Layer
 from tiltlm_engine.models.linear import Linear
+from tiltlm_kernels.layers import Norm
 
 Place = Callable[[Tensor], Tensor]  # a parameter as a plain tensor, on the engine's device and in its dtype
 
@@ -36,11 +37,11 @@ def fits_fast_path(model: Any) -> bool:
     return config.hidden_act == "silu" and rotary.rope_type in FIXED_ROTARY and 2 * len(rotary.inv_freq) == head_dim
 
 
-def build_decoder(model: Any, place: Place) -> Decoder:
-    return (_gpt2 if type(model).__name__ == "GPT2LMHeadModel" else _llama)(model, place)
+def build_decoder(model: Any, place: Place, backend: str) -> Decoder:
+    return (_gpt2 if type(model).__name__ == "GPT2LMHeadModel" else _llama)(model, place, backend)
 
 
-def _gpt2(model: Any, place: Place) -> Decoder:
+def _gpt2(model: Any, place: Place, backend: str) -> Decoder:
     config, body = model.config, model.transformer
     head_dim = config.n_embd // config.n_head
 
@@ -69,11 +70,12 @@ def _gpt2(model: Any, place: Place) -> Decoder:
         kv_heads=config.n_head,
         head_dim=head_dim,
         tied=model.lm_head.weight is body.wte.weight,
+        backend=backend,
         learned_positions=place(body.wpe.weight),
     )
 
 
-def _llama(model: Any, place: Place) -> Decoder:
+def _llama(model: Any, place: Place, backend: str) -> Decoder:
     config, body = model.config, model.model
 
     def norm(module: Any) -> Norm:
@@ -110,6 +112,7 @@ def _llama(model: Any, place: Place) -> Decoder:
         kv_heads=config.num_key_value_heads,
         head_dim=body.layers[0].self_attn.head_dim,
         tied=model.lm_head.weight is body.embed_tokens.weight,
+        backend=backend,
         rotary_frequencies=rotary.inv_freq.to(embedding.device),
         rotary_scale=rotary.attention_scaling,
     )

@@ -18,11 +18,11 @@ class Linear:
         """[tokens, in] to [tokens, out], then GPT-2's tanh GELU if asked."""
         return product(x, self._weight, self._bias, gelu)
 
-    def back(self, grad: Tensor) -> Tensor:
-        """grad @ weight, from float32 to float32."""
+    def back(self, grad: Tensor, wanted: torch.dtype = torch.float32) -> Tensor:
+        """grad @ weight, in float32 or, if that is `wanted`, in bfloat16."""
         dtype = self._weight.dtype
         if dtype != torch.float16:
-            return product(grad.to(dtype), self._transposed, wide=True)
+            return product(grad.to(dtype), self._transposed, wide=wanted == torch.float32)
         scale = grad.abs().amax(1, keepdim=True).clamp_(min=1e-30)  # gradients lie below float16's range
         return product((grad / scale).to(dtype), self._transposed) * scale
 

@@ -14,14 +14,18 @@ from tiltlm_engine.text.vocabulary import logit_width
 @dataclass(frozen=True)
 class Logits:
     values: Tensor  # [B, width]
-    offset: Tensor | None = None  # [B, 1] float32; the model's own logits are values + offset
+    # If the head is centred, the model's own logits are values + states @ mean.
+    states: Tensor | None = None
+    mean: Tensor | None = None
 
     def restored(self) -> Tensor:
-        return self.values.float() if self.offset is None else self.values + self.offset
+        if self.states is None or self.mean is None:
+            return self.values.float()
+        return self.values + self.states.float() @ self.mean[:, None]
 
     def followed_by(self, more: "Logits") -> "Logits":
-        offset = None if self.offset is None or more.offset is None else torch.cat([self.offset, more.offset])
-        return Logits(torch.cat([self.values, more.values]), offset)
+        states = None if self.states is None or more.states is None else torch.cat([self.states, more.states])
+        return Logits(torch.cat([self.values, more.values]), states, self.mean)
 
 
 class OutputHead:
@@ -38,7 +42,7 @@ class OutputHead:
         self._linear = Linear(F.pad(weight, (0, 0, 0, padding)) if padding else weight, bias)
 
     def __call__(self, hidden: Tensor) -> Logits:
-        return Logits(self._linear(hidden), None if self._mean is None else hidden.float() @ self._mean[:, None])
+        return Logits(self._linear(hidden), None if self._mean is None else hidden, self._mean)
 
     def back(self, grad: Tensor) -> Tensor:
         """The hidden states' gradient from the logits' [B, width], whose rows sum to 0 as a softmax's do."""

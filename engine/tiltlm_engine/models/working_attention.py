@@ -8,16 +8,15 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.models.attention import visible
-from tiltlm_engine.models.graph_input import GraphInput
+from tiltlm_engine.models.gradients import TracedAttend
 from tiltlm_kernels.layers import Pullback
 from tiltlm_kernels.pplm import Descent, traced_attention
 
 
 @dataclass(frozen=True)
-class WorkingCache(GraphInput):
+class WorkingCache:
     """Rows of like length. A row's cached positions come first, and the last `tried` columns are scratch."""
 
-    resident = ("entries",)
     entries: Tensor  # [layers, keys and values, R, kv heads, columns, D]; float32, unless the C reads them
     lengths: Tensor  # [R] cached positions
     tried: int  # tokens a row, each of which sees those before it
@@ -29,12 +28,10 @@ class WorkingCache(GraphInput):
 class CacheUpdate(Protocol):
     """The gradient of cached keys is a sum of outer products, one for each query, and so is that of values."""
 
-    norms: Tensor
-
     def __call__(self, layer: int, keys: Descent, values: Descent) -> None: ...
 
 
-class WorkingAttention(GraphInput):
+class WorkingAttention(TracedAttend):
     """Tokens lie end to end, cache by cache and row by row. An update runs as the backward pass leaves a layer."""
 
     def __init__(
@@ -44,20 +41,12 @@ class WorkingAttention(GraphInput):
         self._sizes = [part.positions.numel() for part in self._parts]
         self.positions = torch.cat([part.positions.flatten() for part in self._parts])
 
-    @property
-    def updates(self) -> list[CacheUpdate]:
-        return [part.update for part in self._parts if part.update]
-
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         return self.traced(layer, q, k, v, scale, window)[0]
 
     def traced(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
     ) -> tuple[Tensor, Pullback]:
-        """Attend with q [T, heads, D], and k and v [T, kv heads, D]. Gives [T, heads * D].
-
-        The way back gives the gradients of q, k and v side by side: [T, heads + 2 * kv heads, D].
-        """
         shares = zip(self._parts, *map(self._shares, (q, k, v)), strict=True)
         outs, backs = zip(*(part.traced(layer, q, k, v, scale, window) for part, q, k, v in shares), strict=True)
 
@@ -74,7 +63,7 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
-class _Part(GraphInput):
+class _Part:
     def __init__(self, cache: WorkingCache, windows: set[int | None], update: CacheUpdate | None) -> None:
         self._cache, self.update = cache, update
         lengths, device = cache.lengths[:, None], cache.lengths.device

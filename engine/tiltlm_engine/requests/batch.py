@@ -1,7 +1,7 @@
 """What a runner hands to the sampler, and what the sampler hands back."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -42,6 +42,24 @@ class Sampled:
     reports: dict[int, Drawn]  # by slot, for the rows that ask
     options: dict[int, list[Drawn]]  # by slot, for beams, which draw nothing: the tokens to take, best first
     failures: Failures
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """A draw that has been launched, and whose tokens may still be on the device."""
+
+    slots: np.ndarray
+    read: Callable[[], Sampled]  # waits for them. It leaves out the slots that no longer expect a token
+    urgent: bool  # the host needs them before the next step
+
+
+@dataclass(frozen=True)
+class Ending:
+    """A step's draw in a form that a graph can hold together with the pass."""
+
+    kind: Hashable  # equal wherever `draw` would launch the same work on the same tensors
+    uniforms: np.ndarray  # [R, 2] float32
+    draw: Callable[[Logits, Tensor, Tensor], Tensor]  # from the logits, the slots and the uniforms to the tokens
 
 
 def runs(groups: np.ndarray) -> Iterator[tuple[int, slice]]:

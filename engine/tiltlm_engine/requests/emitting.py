@@ -19,7 +19,7 @@ def emit(slots: Slots, sampled: Sampled, eos: np.ndarray) -> tuple[int, list[Sam
     if failures:
         going = [samples[slot].prepared not in failures for slot in rows.tolist()]
         rows, tokens = rows[going], tokens[going]
-    slots.append(rows, tokens)
+    slots.fill_in(rows, tokens)
     lengths = slots.length[rows]
     if not (new := lengths > slots.known[rows]).all():  # the others are replayed
         rows, tokens, lengths = rows[new], tokens[new], lengths[new]

@@ -15,6 +15,7 @@ from tiltlm_engine.controls.base import ModelControl
 from tiltlm_engine.controls.bias_rows import BiasMaker
 from tiltlm_engine.controls.executor import Plan
 from tiltlm_engine.models.families import FAST_MODELS
+from tiltlm_engine.models.loading import Settings
 from tiltlm_engine.requests.bias_state import BiasState
 from tiltlm_engine.requests.checkpoint import Checkpoint
 from tiltlm_engine.requests.limits import Terms
@@ -22,6 +23,7 @@ from tiltlm_engine.requests.request import Request, effective_top_k, model_contr
 from tiltlm_engine.requests.results import Chunk
 from tiltlm_engine.text.stream import TextStream
 from tiltlm_engine.text.vocabulary import LONGEST_TOKEN
+from tiltlm_kernels.backends import backend_name
 
 NEVER = 1 << 40  # a position
 END = slice(sys.maxsize, None)  # assigning to this slice of a list appends to it
@@ -111,10 +113,13 @@ class PreparedRequest:
 class Preparer:
     """Checks a request against one model. It changes nothing in the core, so any thread may use it."""
 
-    def __init__(self, assets: Assets, checkpoint: Checkpoint, positions: int, embeddings: int, sharing: bool) -> None:
-        """`embeddings` is the number of ids that the model can read, and `sharing` turns the prefix cache on."""
+    def __init__(
+        self, assets: Assets, checkpoint: Checkpoint, positions: int, embeddings: int, settings: Settings
+    ) -> None:
+        """`embeddings` is the number of ids that the model can read."""
         self._vocabulary, self._assets, self._biases = assets.vocabulary, assets, BiasMaker()
-        self._checkpoint, self._positions, self._embeddings, self._sharing = checkpoint, positions, embeddings, sharing
+        self._checkpoint, self._positions, self._embeddings = checkpoint, positions, embeddings
+        self._sharing, self._backend = settings.prefix_cache, backend_name(settings.backend, settings.device)
 
     def prepare(
         self, request: Request, handle: int, terms: Terms, cache_room: Callable[[PreparedRequest], int]
@@ -171,7 +176,7 @@ class Preparer:
     def _plan(self, control: ModelControl, request: Request, scope: Scope, prompt_tokens: int) -> Plan:
         if not self._assets.model:
             raise RequestError("controls", f"{type(control).__name__} cannot run on this model, only on {FAST_MODELS}")
-        plan = control.plan(scope, request.trace)
+        plan = control.plan(scope, request.trace).on(self._backend)
         if prompt_tokens + request.max_tokens + plan.reach > self._positions:
             message = f"the prompt, max_tokens and horizon exceed the model's {self._positions:,} positions"
             raise RequestError("horizon", message, "too_long")

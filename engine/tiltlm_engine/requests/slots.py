@@ -16,7 +16,8 @@ class Slots:
         self.samples: dict[int, Sample] = {}
         self.tokens = np.zeros((size, 1), np.int64)
         self.pages = np.zeros((size, 1), np.int64)
-        self._table = np.zeros((size, 25), np.int64, order="F")
+        self.lent = np.zeros((size, 0), np.int64)  # pages that its executor uses as it likes
+        self._table = np.zeros((size, 28), np.int64, order="F")
         (
             self.age,
             self.group,
@@ -37,14 +38,17 @@ class Slots:
             self.rationed,
             self.copy_bytes,
             self.copy_ahead,
+            self.lent_bytes,
             self.prefilling,
             self.parent,  # the slot of the beam that it has just branched from, or -1
             self.cached,
             self.page_count,
             self.reserved,  # pages' worth of memory that its executor keeps outside the cache
             self.borrowed,  # its first so many pages came from the prefix index
+            self.lent_count,
+            self.unread,  # its newest token is still on the device, and not in `tokens`
         ) = self._table.T
-        self._free = list(range(size))[::-1]
+        self._free, self._taken = list(range(size))[::-1], np.zeros(size, bool)
         self._live: np.ndarray | None = None
 
     @property
@@ -54,6 +58,11 @@ class Slots:
             slots = np.fromiter(self.samples, np.int64, len(self.samples))
             self._live = slots[self.age[slots].argsort(kind="stable")]
         return self._live
+
+    @property
+    def going(self) -> np.ndarray:
+        """Those of `live` that have not drawn their last token."""
+        return self.live[self.length[self.live] < self.limit[self.live]]
 
     def generated(self, slots: np.ndarray) -> np.ndarray:
         return self.length[slots] - self.prompt_length[slots]
@@ -84,8 +93,8 @@ class Slots:
             (request.repetition_penalty, request.presence_penalty, request.frequency_penalty) != (1, 0, 0),
             bool(prepared.step_controls),
             len(prepared.bias.terms),
-            *((plan.weight > 0, plan.copy_bytes, plan.copy_ahead) if plan else (0, 0, 0)),
-            *(1, -1, 0, 0, 0, 0),
+            *((plan.weight > 0, plan.copy_bytes, plan.copy_ahead, plan.lent_bytes) if plan else (0, 0, 0, 0)),
+            *(1, -1, 0, 0, 0, 0, 0, 0),
         )
         return slot
 
@@ -99,11 +108,30 @@ class Slots:
     def free(self, slot: int) -> None:
         del self.samples[slot]
         self._free.append(slot)
-        self._live = None
+        self._taken[slot], self._live = False, None
 
     def append(self, slots: np.ndarray, tokens: np.ndarray) -> None:
         self.tokens[slots, self.length[slots]] = tokens
         self.length[slots] += 1
+
+    def expect(self, slots: np.ndarray) -> None:
+        """These have drawn a token. Any that is free by now has wasted it."""
+        slots = slots[self._taken[slots]]
+        self.length[slots] += 1
+        self.unread[slots] = 1
+
+    def fill_in(self, slots: np.ndarray, tokens: np.ndarray) -> None:
+        self.tokens[slots, self.length[slots] - 1], self.unread[slots] = tokens, 0
+
+    def drop_unread(self, slot: int) -> None:
+        """That is always safe, since the sample's seed would draw the same token again."""
+        self.length[slot], self.unread[slot] = self.length[slot] - self.unread[slot], 0
+
+    def lend(self, slot: int, pages: list[int]) -> None:
+        start, end = self.lent_count[slot], self.lent_count[slot] + len(pages)
+        if end > self.lent.shape[1]:
+            self.lent = _widened(self.lent, 2 * end, self.lent.shape[1])
+        self.lent[slot, start:end], self.lent_count[slot] = pages, end
 
     def output(self, slot: int) -> list[int]:
         """Without what it has still to replay."""
@@ -116,9 +144,12 @@ class Slots:
         """Past its own count, a row's entries mean nothing."""
         return self.pages[slots, : self.page_count[slots].max()]
 
+    def lent_table(self, slots: np.ndarray) -> np.ndarray:
+        return self.lent[slots, : self.lent_count[slots].max()]
+
     def _take(self, sample: Sample) -> int:
         slot = self._free.pop()
-        self.samples[slot], self._live = sample, None
+        self.samples[slot], self._taken[slot], self._live = sample, True, None
         return slot
 
 

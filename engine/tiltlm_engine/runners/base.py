@@ -8,6 +8,7 @@ from tiltlm_engine.controls.executor import ModelAccess
 from tiltlm_engine.requests.batch import Batch
 from tiltlm_engine.requests.sample import Sample
 from tiltlm_engine.requests.slots import Slots
+from tiltlm_engine.runners.replayed import ReplayedSteps
 from tiltlm_engine.scheduler.base import Context, Schedule, Scheduler
 
 
@@ -15,6 +16,10 @@ class Runner(Protocol):
     @property
     def model(self) -> ModelAccess | None:
         """What model controls and heads need, if it has that."""
+
+    @property
+    def replayed(self) -> ReplayedSteps | None:
+        """If it can run a whole step as one graph. It then needs no token on the host to run the next step."""
 
     def restart(self, context: Context) -> Scheduler:
         """Forget every row and all that is cached. Gives an empty scheduler for its kind of cache."""

@@ -8,14 +8,16 @@ import torch
 
 from tiltlm_engine.controls.executor import ModelAccess
 from tiltlm_engine.kv_cache.pages import PagedCache, page_bytes, pages_for
+from tiltlm_engine.kv_cache.table import PageTable
 from tiltlm_engine.models.families import build_decoder, fits_fast_path
 from tiltlm_engine.models.loading import Settings, model_positions
 from tiltlm_engine.models.output_head import OutputHead
 from tiltlm_engine.models.packing import pack_products
 from tiltlm_engine.runners.base import Runner
+from tiltlm_engine.runners.capture import CudaRecorder, Recorder
 from tiltlm_engine.runners.fast import FastRunner
 from tiltlm_engine.runners.general import GeneralRunner
-from tiltlm_engine.runners.graphs import Graphs, cuda_recorder
+from tiltlm_engine.runners.graphs import Graphs
 from tiltlm_kernels.backends import backend_name
 
 CPU_CACHE_MEMORY = 4 << 30
@@ -35,18 +37,22 @@ def build_runner(model: Any, vocab: int, eos: frozenset[int], slots: int, settin
     def place(parameter: torch.Tensor) -> torch.Tensor:
         return parameter.detach().to(device, dtype)
 
-    decoder = build_decoder(model, place)
+    backend = backend_name(settings.backend, device)
+    decoder = build_decoder(model, place, backend)
     weight = decoder.embedding if decoder.tied else place(model.get_output_embeddings().weight)
-    head, backend = OutputHead(weight, vocab, kept=decoder.tied), backend_name(settings.backend, device)
-    graphs = Graphs(
-        cuda_recorder(device) if settings.cuda_graphs and (device.type, backend) == ("cuda", "triton") else None
-    )
+    head = OutputHead(weight, vocab, kept=decoder.tied)
+    graphs = Graphs(_recorder(device) if settings.cuda_graphs and backend == "triton" else None, device)
     shape = len(decoder.layers), decoder.kv_heads, decoder.head_dim, dtype
     most_pages = settings.max_batch * (MOST_BYTES_A_NUMBER // dtype.itemsize * pages_for(positions) + 1)
     with torch.inference_mode():
         cache = PagedCache(min((memory or _default_memory(device)) // page_bytes(*shape), most_pages), *shape, device)
         pooled = torch.zeros(slots, decoder.embedding.shape[1], dtype=torch.float32, device=device)
-        return FastRunner(ModelAccess(decoder, head, cache, graphs, backend, eos, pooled))
+        table = PageTable(slots, min(pages_for(positions), cache.pages), device) if backend == "triton" else None
+        return FastRunner(ModelAccess(decoder, head, cache, table, graphs, eos, pooled))
+
+
+def _recorder(device: torch.device) -> Recorder | None:
+    return CudaRecorder(device) if device.type == "cuda" else None
 
 
 def _default_memory(device: torch.device) -> int:

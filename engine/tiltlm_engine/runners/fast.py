@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.controls.executor import Executor, ModelAccess, Rows, RowSpec
-from tiltlm_engine.models.attention import Attention, Spans, ragged
+from tiltlm_engine.models.attention import Spans, ragged
+from tiltlm_engine.models.fused_attention import span_attention
 from tiltlm_engine.requests.batch import Batch, Steered, runs
 from tiltlm_engine.requests.sample import Sample
 from tiltlm_engine.requests.slots import Slots
@@ -21,10 +22,11 @@ class FastRunner:
         self.model, self._device = model, model.cache.keys.device
         self._executors: dict[int, Executor] = {}  # by group, made when its first row comes
         self._pooling = Pooling(model)
-        self._replayed = ReplayedSteps(model) if model.graphs.enabled and model.cache.pages else None
+        self.replayed = ReplayedSteps(model, model.table) if model.table else None
         self._uploaded = b"", torch.empty(0)
 
     def restart(self, context: Context) -> Scheduler:
+        self.model.graphs.clear()
         self._executors, keys = {}, self.model.cache.keys
         return PagedScheduler(context, self.model.cache.pages, self.model.cache.page_bytes, keys.element_size())
 
@@ -37,7 +39,7 @@ class FastRunner:
         if schedule.decoding < len(schedule.slots):
             done.append(self._prefill(slots, rows, spans, newest))
         elif len(rows):
-            done.append((rows, self._decode(rows, spans, newest)))
+            done.append((rows, self._decode(slots, rows, spans, newest)))
         due, states = done[0]
         if done[1:]:
             due, states = np.concatenate([own for own, _ in done]), torch.cat([own for _, own in done])
@@ -54,10 +56,11 @@ class FastRunner:
 
     def _set_up(self, schedule: Schedule, slots: Slots) -> None:
         changes = schedule.changes
-        self.model.cache.clear(changes.new)
+        if self.replayed:
+            self.replayed.set_pages(slots, np.array(changes.slots))
+        else:
+            self.model.cache.clear(changes.new)
         self.model.cache.copy(changes.copies)
-        if self._replayed and changes.slots:
-            self._replayed.set_pages(changes.slots, slots.page_table(np.array(changes.slots)))
         for slot in schedule.joined:
             prepared, request = slots.samples[slot].prepared, slots.samples[slot].prepared.request
             if plan := prepared.plan:
@@ -80,11 +83,10 @@ class FastRunner:
                 done.append((rows[stretch][ran[0]], ran[1]))
         return done
 
-    def _decode(self, rows: np.ndarray, spans: Spans, newest: Tensor) -> Tensor:
-        at = self._at(rows)
-        if self._replayed and self.model.graphs.enabled:
-            return self._replayed.states(newest.index_select(0, at), at, spans.starts)
-        return self._states(newest.index_select(0, at), spans, slice(None))
+    def _decode(self, slots: Slots, rows: np.ndarray, spans: Spans, newest: Tensor) -> Tensor:
+        if self.replayed:
+            return self.replayed.states(slots, rows, spans.starts, newest)
+        return self._states(newest.index_select(0, self._at(rows)), spans, slice(None))
 
     def _prefill(self, slots: Slots, rows: np.ndarray, spans: Spans, newest: Tensor) -> tuple[np.ndarray, Tensor]:
         """A pass with prompts in it. Gives the rows that it brings up to their newest token, and their final states."""
@@ -92,7 +94,7 @@ class FastRunner:
         due, judged = ends == slots.length[rows], (ends - slots.pools_from[rows]).clip(0, spans.counts)
         kept = np.maximum(judged, due)  # the last layer is spared the other tokens
         if singles == len(rows):
-            states = self._decode(rows, spans, newest)
+            states = self._decode(slots, rows, spans, newest)
         else:
             owners, steps = ragged(spans.counts[singles:])
             prompts = slots.tokens[rows[singles:][owners], spans.starts[singles:][owners] + steps]
@@ -105,10 +107,8 @@ class FastRunner:
         return rows[due], states[upload(lasts[due] - 1, self._device)]
 
     def _states(self, tokens: Tensor, spans: Spans, wanted: Tensor | slice) -> Tensor:
-        model, decoder = self.model, self.model.decoder
-        return decoder.hidden_states(
-            tokens, Attention(model.cache, spans, decoder.heads, decoder.windows, model.backend), wanted
-        )
+        decoder = self.model.decoder
+        return decoder.hidden_states(tokens, span_attention(decoder, self.model.cache, spans), wanted)
 
     def _steered(self, slots: Slots, due: np.ndarray, states: Tensor, newest: Tensor) -> dict[int, Steered]:
         steered = {}
@@ -122,7 +122,7 @@ class FastRunner:
 
     def _rows(self, slots: Slots, rows: np.ndarray, newest: Tensor) -> Rows:
         at = self._at(rows)
-        return Rows(rows, at, slots.length[rows], slots.page_table(rows), newest[at])
+        return Rows(rows, at, slots.length[rows], slots.page_table(rows), slots.lent_table(rows), newest[at])
 
     def _at(self, rows: np.ndarray) -> Tensor:
         """On the device. Most steps have the rows of the step before."""

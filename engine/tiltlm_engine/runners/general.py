@@ -21,7 +21,7 @@ from tiltlm_kernels.transfer import upload
 
 
 class GeneralRunner:
-    model = None
+    model = replayed = None
 
     def __init__(self, model: Any, vocab: int, positions: int, memory: int) -> None:
         """`model` is the engine's own copy, and its generation settings are replaced."""

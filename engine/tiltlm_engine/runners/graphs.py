@@ -1,21 +1,26 @@
-"""Replays work as CUDA graphs: one for each shape of its inputs, and the first of each kind checked against eager."""
+"""Replays work as CUDA graphs: one for each shape of its inputs, captured once and kept."""
 
 import contextlib
 import copy
 import logging
-from collections import OrderedDict
+import math
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tiltlm_engine.models.graph_input import GraphInput, Work
+from tiltlm_engine.models.graph_input import GraphEvent, GraphInput, Work
+from tiltlm_engine.runners.capture import Recorder, record_alone
+from tiltlm_engine.scheduler.recovery import is_out_of_memory
+from tiltlm_kernels.backends import power_of_two
+from tiltlm_kernels.transfer import upload, upload_into
 
-KEPT_GRAPHS = 64
-TOLERANCE = 0.01  # of a result's largest value
-Recorder = Callable[[Callable[[], list[Tensor]]], tuple[Callable[[], object], list[Tensor]]]
+KEPT_EVENTS = 4096
+Key = tuple[str, tuple[Hashable, ...]]
 
 
 @dataclass(frozen=True)
@@ -26,131 +31,109 @@ class _Graph:
 
 
 class Graphs:
-    def __init__(self, record: Recorder | None) -> None:
+    def __init__(self, recorder: Recorder | None, device: torch.device) -> None:
         """With no recorder, everything runs eagerly."""
-        self._record = record
-        self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
-        self._checked: set[str] = set()
+        self._recorder, self._device, self._paused = recorder, device, False
+        self.events: deque[GraphEvent] = deque(maxlen=KEPT_EVENTS)
+        self._graphs: dict[Key, _Graph] = {}
+        self._buffers: dict[Hashable, Tensor] = {}  # for inputs. Graphs share them, so one more holds no memory
+        self._misses: Counter[Key] = Counter()  # the uses of a shape that had no graph
+        self._broken: set[Key] = set()
 
     @property
     def enabled(self) -> bool:
-        return self._record is not None
+        return self._recorder is not None and not self._paused
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Runs eagerly for a while, so that a step's operations can be watched."""
-        record, self._record = self._record, None
         try:
+            self._paused = True
             yield
         finally:
-            self._record = record
+            self._paused = False
+
+    def turn_off(self, name: str, reason: str) -> None:
+        self.events.append(GraphEvent(name, "all", reason))
+        logging.getLogger("tiltlm").warning("running without CUDA graphs, since that of %s failed: %s", name, reason)
+        self.clear()
+        self._recorder = None
+
+    def clear(self) -> None:
+        """For when the tensors that the graphs read are about to be replaced."""
+        used, self._graphs, self._buffers, self._misses = bool(self._misses), {}, {}, Counter()
+        if used and self._recorder:
+            self._recorder.reset()
 
     def run(self, name: str, work: Work, inputs: Any, times: int = 1) -> list[Tensor]:
-        """The last results of `work(inputs)`, done so many times. Changes reach only the inputs' resident tensors."""
-        if self.enabled:
-            signature, tensors, _ = _parts(inputs)
-            key = name, signature
-            if graph := self._graphs.get(key):
-                self._graphs.move_to_end(key)
-                for own, given in zip(graph.inputs, tensors, strict=True):
-                    own.copy_(given)
-            else:
-                inputs = _mapped(inputs, lambda leaf, resident: leaf if resident else _cloned(leaf))
-                inputs, results = self._first_time(key, work, inputs)
-                graph, times = self._graphs.get(key), times - 1
-            if graph and times:
-                for _ in range(times):
-                    graph.replay()
-                results = graph.results
-            if graph:
-                return [result.clone() for result in results]  # graphs share their memory
+        """The last results of `work(inputs)`, done so many times. They last until the next call.
+
+        The work gets each of the inputs' arrays as a tensor on the device.
+        """
+        if self._paused or not self._recorder:
+            inputs = _mapped(inputs, lambda x: upload(x, self._device) if isinstance(x, np.ndarray) else x)
+            return [work(inputs) for _ in range(times)][-1]
+        signature, given = _parts(inputs)
+        graph = self._graphs.get(key := (name, signature))
+        own = graph.inputs if graph else [self._buffer(place, x) for place, x in enumerate(given)]
+        for target, source in zip(own, given, strict=True):
+            upload_into(target, source)
+        if not graph:
+            places = iter(own)
+            inputs = _mapped(inputs, lambda x: next(places) if isinstance(x, Tensor | np.ndarray) else x)
+            results, times = work(inputs), times - 1  # which also compiles its kernels, as a capture must not
+            graph = self._captured(self._recorder, key, own, lambda: work(inputs))
         for _ in range(times):
-            results = work(inputs)
+            results = _replayed(graph) if graph else work(inputs)
         return results
 
-    def _first_time(self, key: tuple[str, Hashable], work: Work, inputs: Any) -> tuple[Any, list[Tensor]]:
-        """Do the work once, which also compiles its kernels, and record it. Gives the inputs to go on with."""
-        assert self._record
-        name, checked = key[0], key[0] in self._checked
-        eager = inputs if checked else _mapped(inputs, lambda leaf, _: _cloned(leaf))
-        results = work(eager)
-        _, tensors, residents = _parts(inputs)
+    def _captured(
+        self, recorder: Recorder, key: Key, inputs: list[Tensor], work: Callable[[], list[Tensor]]
+    ) -> _Graph | None:
+        """A failure concerns only this shape. If memory ran out, it is tried again at ever longer intervals."""
+        self._misses[key] += 1
+        if key in self._broken or self._misses[key].bit_count() > 1:
+            return None
+        name, shape = key[0], " ".join(str(part) for part in key[1] if not isinstance(part, type))
         try:
-            graph = _Graph(tensors, *self._record(lambda: work(inputs)))
-            if not checked:
-                graph.replay()
-                if not all(map(_close, graph.results + residents, results + _parts(eager)[2])):
-                    raise RuntimeError("its results differ from the eager step's")
+            self._graphs[key] = _Graph(inputs, *record_alone(recorder, work))
         except RuntimeError as error:
-            logging.getLogger("tiltlm").warning("running eagerly, since the CUDA graph of %s failed: %s", name, error)
-            self._record = None
-            self._graphs.clear()
-            for own, right in zip(residents, _parts(eager)[2], strict=True):
-                own.copy_(right)
-            places = iter(residents)
-            return _mapped(eager, lambda leaf, resident: next(places) if resident else leaf), results
-        self._checked.add(name)
-        self._graphs[key] = graph
-        if len(self._graphs) > KEPT_GRAPHS:
-            self._graphs.popitem(last=False)
-        return inputs, results
+            self.events.append(GraphEvent(name, shape, reason := str(error).partition("\n")[0]))
+            logging.getLogger("tiltlm").warning("one shape of %s runs eagerly, as its capture failed: %s", name, reason)
+            self._broken |= set() if is_out_of_memory(error) else {key}
+        else:
+            self.events.append(GraphEvent(name, shape, None))
+            return self._graphs[key]
+        recorder.reset()  # outside the handler, whose traceback holds the capture's memory
+        return None
+
+    def _buffer(self, place: int, like: Tensor | np.ndarray) -> Tensor:
+        count, dtype = math.prod(like.shape), torch.as_tensor(like).dtype
+        if (key := (place, dtype, power_of_two(count))) not in self._buffers:
+            self._buffers[key] = torch.empty(key[2], dtype=dtype, device=self._device)
+        return self._buffers[key][:count].view(like.shape)
 
 
-def cuda_recorder(device: torch.device) -> Recorder:
-    stream, pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
-
-    def record(work: Callable[[], list[Tensor]]) -> tuple[Callable[[], object], list[Tensor]]:
-        # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(device), torch.cuda.stream(stream):
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                results = work()
-            finally:
-                graph.capture_end()
-        return graph.replay, results
-
-    return record
+def _replayed(graph: _Graph) -> list[Tensor]:
+    graph.replay()
+    return graph.results
 
 
-def _mapped(value: Any, change: Callable[[Any, bool], Any]) -> Any:
-    """A copy with each leaf changed. `change` is told whether the leaf is resident."""
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy with each leaf changed."""
     if isinstance(value, list | tuple):
-        change(len(value), False)
         return [_mapped(item, change) for item in value]
-    if isinstance(value, dict):
-        return {change(name, False): _mapped(item, change) for name, item in value.items()}
     if not isinstance(value, GraphInput):
-        return change(value, False)
-    change(type(value), False)
+        return change(value)
+    change(type(value))
     twin = copy.copy(value)
-    for name, item in vars(value).items():
-        vars(twin)[name] = change(item, True) if name in value.resident else _mapped(item, change)
+    vars(twin).update({name: _mapped(item, change) for name, item in vars(value).items()})
     return twin
 
 
-def _parts(inputs: Any) -> tuple[Hashable, list[Tensor], list[Tensor]]:
-    """All that a graph fixes, the tensors to copy, and the resident ones."""
-    signature: list[Hashable] = []
-    copied: list[Tensor] = []
-    residents: list[Tensor] = []
-
-    def note(leaf: Any, resident: bool) -> Any:
-        if isinstance(leaf, Tensor):
-            (residents if resident else copied).append(leaf)
-            signature.append((leaf.shape, leaf.dtype, resident and (leaf.data_ptr(), leaf.stride())))
-        else:
-            signature.append(leaf)
-        return leaf
-
-    _mapped(inputs, note)
-    return tuple(signature), copied, residents
-
-
-def _cloned(leaf: Any) -> Any:
-    return leaf.clone() if isinstance(leaf, Tensor) else leaf
-
-
-def _close(replayed: Tensor, eager: Tensor) -> bool:
-    largest = float(eager.nan_to_num(0, 0, 0).abs_().max())
-    return torch.allclose(replayed, eager, rtol=0, atol=TOLERANCE * largest, equal_nan=True)
+def _parts(inputs: Any) -> tuple[tuple[Hashable, ...], list[Tensor | np.ndarray]]:
+    """All that a graph fixes, and what is copied to it."""
+    leaves: list[Any] = []
+    _mapped(inputs, leaves.append)
+    signature = [f"{x.dtype}{list(x.shape)}" if isinstance(x, Tensor | np.ndarray) else x for x in leaves]
+    return tuple(signature), [x for x in leaves if isinstance(x, Tensor | np.ndarray)]

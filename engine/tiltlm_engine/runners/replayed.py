@@ -1,56 +1,60 @@
 """A step in which every row decodes, padded to a bucket so that a CUDA graph can replay it."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tiltlm_engine.controls.executor import ModelAccess
-from tiltlm_engine.kv_cache.pages import PagedCache, pages_for
+from tiltlm_engine.kv_cache.pages import PAGE
+from tiltlm_engine.kv_cache.table import PageTable
+from tiltlm_engine.models.fused_attention import FusedAttention
 from tiltlm_engine.models.graph_input import row_bucket
-from tiltlm_kernels.attention import paged_attention
-from tiltlm_kernels.transfer import upload
-
-NARROWEST_TABLE = 64  # pages. A row pays only for its own, so few widths will do
+from tiltlm_engine.requests.batch import Ending
+from tiltlm_engine.requests.slots import Slots
+from tiltlm_engine.scheduler.base import Schedule
+from tiltlm_kernels.attention.tokens import Tokens
 
 
 class ReplayedSteps:
-    def __init__(self, model: ModelAccess) -> None:
-        """Captures a first step, which has it compared with the eager one."""
-        self._model, self._device = model, model.cache.keys.device
-        self._table = torch.zeros(len(model.pooled), NARROWEST_TABLE, dtype=torch.int64, device=self._device)
-        model.cache.clear([0])
-        self.states(self._table[:1, 0], self._table[:1, 0], np.ones(1, np.int64))
+    """Either graph has one input, with a column for each row: its slot, its position, and its place in the cache."""
 
-    def set_pages(self, slots: list[int], pages: np.ndarray) -> None:
-        if (short := _width(pages.shape[1]) - self._table.shape[1]) > 0:
-            self._table = F.pad(self._table, (0, short))
-        self._table[upload(slots, self._device), : pages.shape[1]] = upload(pages, self._device)
+    def __init__(self, model: ModelAccess, table: PageTable) -> None:
+        self._model, self._table = model, table
 
-    def states(self, tokens: Tensor, at: Tensor, positions: np.ndarray) -> Tensor:
-        decoder, cache, padding = self._model.decoder, self._model.cache, row_bucket(len(tokens)) - len(tokens)
+    def set_pages(self, slots: Slots, rows: np.ndarray) -> None:
+        if len(rows):
+            self._table.set(rows, slots.page_table(rows))
 
-        def decode(inputs: Sequence[Tensor]) -> list[Tensor]:
-            tokens, table, positions = inputs
-            return [decoder.hidden_states(tokens, _Decoding(cache, table, positions, decoder.heads), slice(None))]
+    def states(self, slots: Slots, rows: np.ndarray, positions: np.ndarray, newest: Tensor) -> Tensor:
+        """The pass alone, for rows whose draw needs more than a graph can do."""
+        columns = self._columns(slots, rows, positions)
+        [states] = self._model.graphs.run("a decode pass", lambda own: [self._pass(newest, *own)], columns)
+        return states[: len(rows)].clone()
 
-        table = F.pad(self._table[at, : _width(pages_for(int(positions.max()) + 1))], (0, 0, 0, padding))
-        padded = upload(np.pad(positions, (0, padding), constant_values=-1), self._device)
-        return self._model.graphs.run("a decode step", decode, [F.pad(tokens, (0, padding)), table, padded])[0][
-            : len(tokens)
-        ]
+    def whole_step(self, schedule: Schedule, slots: Slots, newest: Tensor, ending: Ending) -> Tensor:
+        """The pass, the output head and the draw. Gives the drawn tokens, which last until the next replay."""
 
+        def step(inputs: Any) -> list[Tensor]:
+            (at, positions, places, uniforms), _ = inputs
+            self._table.pages[at, positions // PAGE] = places // PAGE  # so a new page needs no upload of its own
+            logits = self._model.head(self._pass(newest, at, positions, places))
+            return [ending.draw(logits, at, uniforms.view(torch.float32).view(-1, 2))]
 
-def _width(pages: int) -> int:
-    return max(NARROWEST_TABLE, 1 << (pages - 1).bit_length())
+        rows = schedule.slots
+        if schedule.changes.slots:
+            self.set_pages(slots, np.setdiff1d(schedule.changes.slots, rows))
+        columns = self._columns(slots, rows, schedule.starts, ending.uniforms.view(np.int64)[:, 0])
+        return self._model.graphs.run("a whole step", step, [columns, ending.kind])[0][: len(rows)]
 
+    def _columns(self, slots: Slots, rows: np.ndarray, positions: np.ndarray, *more: np.ndarray) -> np.ndarray:
+        columns = np.zeros((3 + len(more), min(row_bucket(len(rows)), slots.size)), np.int64)
+        columns[:3] = [[self._table.spare], [-1], [-1]]
+        columns[:, : len(rows)] = rows, positions, slots.pages[rows, positions // PAGE] * PAGE + positions % PAGE, *more
+        return columns
 
-class _Decoding:
-    def __init__(self, cache: PagedCache, table: Tensor, positions: Tensor, heads: int) -> None:
-        self._cache, self.positions = cache, positions.clamp(min=0)
-        self._attend = paged_attention(table, positions, cache.keys[0], heads, "triton")
-
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        return self._attend(q, k, v, self._cache.keys[layer], self._cache.values[layer], scale, window).flatten(1)
+    def _pass(self, newest: Tensor, at: Tensor, positions: Tensor, places: Tensor) -> Tensor:
+        cache = self._model.cache
+        attention = FusedAttention(cache, Tokens(self._table.pages, at, positions, len(at)), (cache, places))
+        return self._model.decoder.hidden_states(newest.index_select(0, at), attention, slice(None))

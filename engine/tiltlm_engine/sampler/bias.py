@@ -6,44 +6,62 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tiltlm_engine.controls.fading import Fading, advanced, factor
+from tiltlm_engine.controls.fading import Fading
 from tiltlm_engine.requests.request import MAX_CONTROLS
 from tiltlm_engine.requests.sample import Sample
 from tiltlm_engine.requests.slots import Slots
 from tiltlm_engine.sampler.bias_table import BiasTable, SharedTable
-from tiltlm_engine.sampler.groups import Group
-from tiltlm_engine.sampler.word_table import WordTable, hashed
+from tiltlm_engine.sampler.word_table import hashed, word_table
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 from tiltlm_kernels import BiasRows
+from tiltlm_kernels.backends import load_backend
+from tiltlm_kernels.bias_state import Fades, Form, Words
 from tiltlm_kernels.sampling.bias import mask_words
 from tiltlm_kernels.transfer import upload
 
+FADINGS = 4  # that the table has room for at first, where graphs read it
+
 
 class Biases:
-    def __init__(self, slots: Slots, vocabulary: Vocabulary, device: torch.device) -> None:
+    def __init__(self, slots: Slots, vocabulary: Vocabulary, device: torch.device, backend: str) -> None:
         self._slots, self._vocabulary, self._device, width = slots, vocabulary, device, logit_width(vocabulary.size)
-        self.table, self._fadings = BiasTable(width, device), SharedTable((1, width, 2), device)
-        zeros, by_term = partial(torch.zeros, device=device), (slots.size, MAX_CONTROLS)
-        self._places, self._scales = zeros(by_term, dtype=torch.int32), zeros(by_term, dtype=torch.float32)
-        self._once, self._fade_places = zeros(by_term, dtype=torch.bool), zeros(by_term, dtype=torch.int64)
-        self._fades = zeros((*by_term, 2), dtype=torch.float64)  # gained, and turned
-        self._used = zeros(slots.size, mask_words(width), dtype=torch.int32)
-        self._spellings = zeros(slots.size, 2, dtype=torch.int64)
+        self._form: Form = load_backend(backend, device, "bias_state")
+        # A graph must launch the same work for any rows, and is captured anew if a table grows.
+        self._in_graphs = backend == "triton"
+        self.table = (
+            BiasTable(width, device, slots.size + MAX_CONTROLS) if self._in_graphs else BiasTable(width, device)
+        )
+        self._fadings = SharedTable((FADINGS if self._in_graphs else 1, width, 2), device)
+        zeros, by_term = partial(torch.zeros, device=device), (slots.size + 1, MAX_CONTROLS)
+        self._places, self._fade_places = (zeros(by_term, dtype=dtype) - 1 for dtype in (torch.int32, torch.int64))
+        self._strengths, self._scales = (zeros(by_term, dtype=torch.float32) for _ in range(2))
+        self._once, self._fades = zeros(by_term, dtype=torch.bool), zeros((*by_term, 2), dtype=torch.float64)
+        self._used = zeros(slots.size + 1, mask_words(width), dtype=torch.int32)
+        self._spellings = zeros(slots.size + 1, 2, dtype=torch.int64)
         self._once_samples = 0
-        places, scales, once = (x.new_empty(slots.size, 0) for x in (self._places, self._scales, self._once))
+        places, scales, once = (x.new_empty(len(x), 0) for x in (self._places, self._scales, self._once))
         no_bias = BiasRows(zeros(1, width, dtype=torch.float32), places, scales, once, self._used)
         self._none = lru_cache(4)(lambda rows: no_bias.select(slice(rows)))
 
     @property
     def by_slot(self) -> list[Tensor]:
-        return [self._places, self._scales, self._once, self._fade_places, self._fades, self._used, self._spellings]
+        return [*self._by_term, self._fades, self._used, self._spellings]
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """Of the tables. They change whenever a table moves."""
+        return len(self.table.values), len(self._fadings.values)
+
+    @property
+    def _by_term(self) -> list[Tensor]:
+        return [self._places, self._fade_places, self._strengths, self._once, self._scales]
 
     def join(self, joined: np.ndarray, at: Tensor) -> None:
         self._places.index_fill_(0, at, -1)
         self._fade_places.index_fill_(0, at, -1)
         if not len(biased := joined[self._slots.bias_terms[joined] > 0]):
             return
-        terms = np.zeros((len(biased), MAX_CONTROLS, 6))
+        terms = np.zeros((len(biased), MAX_CONTROLS, 7))
         terms[:, :, :2] = -1
         used, spelled = np.zeros((len(biased), self._used.shape[1]), np.int32), [""] * len(biased)
         for row, slot in enumerate(biased.tolist()):
@@ -53,17 +71,18 @@ class Biases:
                 for token in output:
                     state.add(token)
             for place, term in enumerate(state.terms):
-                terms[row, place, :4] = self.table.hold_row(term.row), -1, term.scale, term.once
+                terms[row, place, :5] = self.table.hold_row(term.row), -1, term.scale, term.once, term.scale
                 if fading := term.row.fading:
                     terms[row, place, 1] = self._fadings.hold(fading, partial(_write, fading))
-                    terms[row, place, 4:] = state.fades[place].gained, state.fades[place].turned
+                    fade = state.fades[place]
+                    terms[row, place, 4:] = np.float32(term.scale) * np.float32(fade.factor), fade.gained, fade.turned
             if state.used_words:
                 used[row], spelled[row] = state.used_words.mask, state.used_words.spelled
                 self._once_samples += 1
         at, columns = upload(biased, self._device), upload(terms, self._device)
-        for column, tensor in enumerate((self._places, self._fade_places, self._scales, self._once)):
+        for column, tensor in enumerate(self._by_term):
             tensor[at] = columns[:, :, column].to(tensor.dtype)
-        self._fades[at], self._used[at] = columns[:, :, 4:], upload(used, self._device)
+        self._fades[at], self._used[at] = columns[:, :, 5:], upload(used, self._device)
         self._spellings[at] = upload(np.stack([hashed(spelled)[0], list(map(str.isalpha, spelled))], 1), self._device)
 
     def release(self, sample: Sample) -> None:
@@ -73,30 +92,24 @@ class Biases:
             if term.row.fading:
                 self._fadings.drop(term.row.fading)
 
-    def rows(self, group: Group) -> BiasRows:
-        at, terms = group.at, group.bias_terms
+    def rows(self, at: Tensor, terms: int) -> BiasRows:
         if not terms:
             return self._none(len(at))
         places, scales, once = (x[:, :terms].index_select(0, at) for x in (self._places, self._scales, self._once))
-        if self._fadings.holders:
-            fades, fade_places = (x[:, :terms].index_select(0, at) for x in (self._fades, self._fade_places))
-            scales *= factor(*fades.unbind(2)).where(fade_places >= 0, 1).float()
         # Without `once` the masks are not read.
-        used = self._used.index_select(0, at) if self._once_samples else self._used[: len(at)]
+        used = self._used.index_select(0, at) if self._once_samples or self._in_graphs else self._used[: len(at)]
         return BiasRows(self.table.values, places, scales, once, used)
 
-    def advance(self, group: Group, tokens: Tensor) -> None:
-        at, terms = group.at, group.bias_terms
-        if self._once_samples:
-            self._words.add_(self._used, self._spellings, at, tokens)
-        if self._fadings.holders:
-            fades, places = (x[:, :terms].index_select(0, at) for x in (self._fades, self._fade_places))
-            by_token = self._fadings.values[places.clamp_(min=0), tokens[:, None]]
-            self._fades[:, :terms].index_copy_(0, at, torch.stack(advanced(*fades.unbind(2), *by_token.unbind(2)), 2))
+    def advance(self, at: Tensor, tokens: Tensor, terms: int) -> None:
+        if self._once_samples or self._in_graphs:
+            self._form.use_words_(self._words, self._used, self._spellings, at, tokens)
+        if self._fadings.holders or self._in_graphs:
+            fades = Fades(self._fadings.values, self._fade_places, self._fades, self._strengths, self._scales)
+            self._form.fade_(fades, at, tokens, terms)
 
     @cached_property
-    def _words(self) -> WordTable:
-        return WordTable(self._vocabulary, self._device)
+    def _words(self) -> Words:
+        return word_table(self._vocabulary, self._device)
 
 
 def _write(fading: Fading, entry: Tensor) -> None:

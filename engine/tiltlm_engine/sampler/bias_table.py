@@ -43,8 +43,8 @@ class SharedTable:
 
 
 class BiasTable(SharedTable):
-    def __init__(self, width: int, device: torch.device) -> None:
-        super().__init__((16, width), device)
+    def __init__(self, width: int, device: torch.device, rows: int = 16) -> None:
+        super().__init__((rows, width), device)
 
     def hold_row(self, row: BiasRow) -> int:
         return self.hold(row, partial(_write, row))

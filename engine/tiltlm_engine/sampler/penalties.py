@@ -5,17 +5,17 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.requests.slots import SEARCHES, Slots
-from tiltlm_engine.sampler.groups import Group
-from tiltlm_kernels.sampling.penalties import IN_OUTPUT, IN_PROMPT, penalise_
+from tiltlm_kernels.penalties import IN_OUTPUT, IN_PROMPT, NO_PENALTIES, penalise_
 from tiltlm_kernels.transfer import upload
 
 
 class Penalties:
-    def __init__(self, slots: Slots, width: int, device: torch.device) -> None:
-        self._slots, self._device = slots, device
-        self._counts = torch.empty(slots.size, width, dtype=torch.int32, device=device)  # written only where needed
-        self._uses = torch.full((slots.size,), IN_OUTPUT, dtype=torch.int32, device=device)
-        self._penalties = torch.empty(slots.size, 3, dtype=torch.float32, device=device)
+    def __init__(self, slots: Slots, width: int, device: torch.device, backend: str) -> None:
+        self._slots, self._device, self._backend, size = slots, device, backend, slots.size + 1
+        self._counts = torch.empty(size, width, dtype=torch.int32, device=device)  # written only where needed
+        self._uses = torch.full((size,), IN_OUTPUT, dtype=torch.int32, device=device)
+        self._penalties = upload([NO_PENALTIES] * size, device, torch.float32)
+        self._rows, self._set = torch.arange(size, device=device), np.zeros(size, bool)
 
     @property
     def by_slot(self) -> list[Tensor]:
@@ -24,7 +24,10 @@ class Penalties:
     def join(self, joined: np.ndarray) -> None:
         slots, width = self._slots, self._counts.shape[1]
         penalties, places, counts = [], [], []
-        for slot in (rows := joined[slots.penalised[joined] > 0]).tolist():
+        # A slot that had penalties is written too, so that `apply_to_all_` finds none there.
+        rows = joined[(slots.penalised[joined] > 0) | self._set[joined]]
+        self._set[joined] = slots.penalised[joined]
+        for slot in rows.tolist():
             prepared, request = slots.samples[slot].prepared, slots.samples[slot].prepared.request
             penalties.append((request.repetition_penalty, request.presence_penalty, request.frequency_penalty))
             prompt, output = [token for token in set(prepared.prompt_ids) if token < width], slots.output(slot)
@@ -43,10 +46,13 @@ class Penalties:
         if len(beams := rows[self._slots.group[owners[rows]] == SEARCHES]):
             at = upload(beams, self._device)
             logits[at] = logits[at].log_softmax(1)  # as in transformers, beams take the penalty on these
-        penalise_(logits, upload(rows, self._device), self._counts, self._penalties, upload(owners[rows], self._device))
+        places, at = upload(np.stack([rows, owners[rows]]), self._device)
+        penalise_(logits, places, self._counts, self._penalties, at, self._backend)
 
-    def advance(self, group: Group, tokens: Tensor) -> None:
+    def apply_to_all_(self, logits: Tensor, at: Tensor) -> None:
+        """The same for rows that are no beams, with no look at which of them have penalties."""
+        penalise_(logits, self._rows[: len(at)], self._counts, self._penalties, at, self._backend)
+
+    def advance(self, at: Tensor, tokens: Tensor) -> None:
         """Rows with no penalty count too, which costs less than leaving them out."""
-        self._counts.view(-1).scatter_add_(
-            0, tokens.add(group.at, alpha=self._counts.shape[1]), self._uses[: len(tokens)]
-        )
+        self._counts.view(-1).scatter_add_(0, tokens.add(at, alpha=self._counts.shape[1]), self._uses[: len(tokens)])

@@ -11,21 +11,26 @@ from torch import Tensor
 from tiltlm_engine.base.drawn import Drawn
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.draw import Draw
-from tiltlm_engine.requests.batch import Batch, Failures, Sampled, Steered, runs
+from tiltlm_engine.models.output_head import Logits
+from tiltlm_engine.requests.batch import Batch, Drawing, Ending, Failures, Sampled, Steered, runs
+from tiltlm_engine.requests.request import MAX_CONTROLS
 from tiltlm_engine.requests.sample import Sample
-from tiltlm_engine.requests.slots import SEARCHES, Slots
+from tiltlm_engine.requests.slots import PLAIN, SEARCHES, Slots
 from tiltlm_engine.sampler.beams import Search
 from tiltlm_engine.sampler.bias import Biases
-from tiltlm_engine.sampler.groups import Group
-from tiltlm_engine.sampler.logprobs import read_reports, report_tensors
+from tiltlm_engine.sampler.groups import Group, Needs
+from tiltlm_engine.sampler.logprobs import report_tensors
 from tiltlm_engine.sampler.options import beam_options, unique_token
 from tiltlm_engine.sampler.penalties import Penalties
+from tiltlm_engine.sampler.reading import Unread, start_reading
 from tiltlm_engine.sampler.step_controls import StepControls
 from tiltlm_engine.sampler.uniforms import Uniforms
+from tiltlm_engine.scheduler.base import Schedule
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 from tiltlm_kernels import BiasRows
+from tiltlm_kernels.backends import backend_name
 from tiltlm_kernels.sampling.settings import Sampling
-from tiltlm_kernels.transfer import download, upload
+from tiltlm_kernels.transfer import upload
 
 
 @dataclass
@@ -44,12 +49,18 @@ class Sampler:
     def __init__(
         self, slots: Slots, vocabulary: Vocabulary, eos: np.ndarray, device: torch.device, backend: str | None
     ) -> None:
+        """Each tensor by slot has one more entry, for the rows that pad a graph's batch."""
+        backend, size, dtypes = (
+            backend_name(backend, device),
+            slots.size + 1,
+            (torch.float32, torch.int32, torch.float32),
+        )
         self._slots, self._eos, self._device, self._backend = slots, upload(eos, device), device, backend
-        self.newest = torch.zeros(slots.size, dtype=torch.int64, device=device)  # each slot's last token
-        dtypes = torch.float32, torch.int32, torch.float32
-        self._settings = Sampling(*(torch.zeros(slots.size, dtype=dtype, device=device) for dtype in dtypes))
-        self.biases, self._uniforms = Biases(slots, vocabulary, device), Uniforms(slots, device)
-        self._penalties, self._controls = Penalties(slots, logit_width(vocabulary.size), device), StepControls(slots)
+        self.newest = torch.zeros(size, dtype=torch.int64, device=device)  # each slot's last token
+        self._settings = Sampling(*(torch.zeros(size, dtype=dtype, device=device) for dtype in dtypes))
+        self.biases, self._uniforms = Biases(slots, vocabulary, device, backend), Uniforms(slots)
+        self._penalties = Penalties(slots, logit_width(vocabulary.size), device, backend)
+        self._controls = StepControls(slots)
         self.searches: dict[Sample, Search] = {}
         self._groups: tuple[bytes, list[Group]] | None = None  # with the slots that they were made for
 
@@ -63,7 +74,7 @@ class Sampler:
             tensor[at] = values.to(tensor.dtype)
         self.newest[at] = upload(self._slots.tokens[joined, self._slots.length[joined] - 1], self._device)
         self._groups = None
-        self._uniforms.join(joined, at)
+        self._uniforms.join(joined)
         self.biases.join(joined, at)
         self._penalties.join(joined)
         self._controls.join(joined)
@@ -75,24 +86,49 @@ class Sampler:
         self.searches.pop(sample, None)
         self._groups = None
 
-    def sample(self, batch: Batch, after_controls: Callable[[], object]) -> Sampled:
+    def sample(self, batch: Batch, after_controls: Callable[[], object]) -> Drawing:
         failures: Failures = {}
         parts = self._adjusted(batch, failures)
         after_controls()
-        unique = self._unique_tokens(parts, failures)
+        unique, urgent = self._unique_tokens(parts, failures), any(part.group.urgent for part in parts)
         options = self._options(parts.pop(0)) if parts[0].group.number == SEARCHES else {}
         options |= {slot: [drawn] for slot, drawn in unique.items()}
-        if not parts:
-            return Sampled(batch.slots[:0], batch.slots[:0], {}, options, failures)
+        drawn = [
+            Unread(part.group, part.steered.executor if part.steered else None, self._draw(part, unique))
+            for part in parts
+        ]
+        rows = batch.slots[parts[0].group.stretch.start if parts else len(batch.slots) :]
+        wait = start_reading(self._slots, rows, drawn)
 
-        drawn = [self._draw(part, unique) for part in parts]
-        read = iter(download([tensor for tensors in drawn for tensor in tensors]))  # a step's one wait for the device
-        arrays, reports = [[next(read) for _ in tensors] for tensors in drawn], dict[int, Drawn]()
-        for part, (_, *reported) in zip(parts, arrays, strict=True):
-            reports |= _reports(part, reported) if reported else {}
-        slots, tokens = batch.slots[parts[0].group.stretch.start :], np.concatenate([own[0] for own in arrays])
-        self._controls.advance(slots, tokens, failures)
-        return Sampled(slots, tokens, reports | unique, options, failures)
+        def read() -> Sampled:
+            expected, tokens, reports = wait()
+            self._controls.advance(expected, tokens, failures)
+            return Sampled(expected, tokens, reports | unique, options, failures)
+
+        return Drawing(rows, read, urgent)
+
+    def ending(self, schedule: Schedule) -> Ending | None:
+        """If the step's rows all decode, and ask for no more than biases and penalties."""
+        rows, slots = schedule.slots, self._slots
+        if schedule.joined or schedule.decoding < len(rows) or (slots.group[rows] != PLAIN).any():
+            return None
+        needs = Needs(rows, slots)
+        rules = needs.has_end_rules or needs.has_given_tokens or needs.has_unique_tokens
+        if rules or needs.controlled or slots.reports[rows].any():
+            return None
+        penalised, terms = bool(needs.penalised), MAX_CONTROLS if needs.bias_terms or needs.penalised else 0
+
+        def draw(logits: Logits, at: Tensor, uniforms: Tensor) -> Tensor:
+            values = logits.restored() if penalised else logits.values
+            if penalised:
+                self._penalties.apply_to_all_(values, at)
+            sampling = Sampling(*(setting.index_select(0, at) for setting in self._settings))
+            ids = Draw(values, None, self.biases.rows(at, terms), uniforms, sampling, self._backend).plain().ids
+            self._advance(at, ids.clamp(min=0), terms, penalised)
+            return ids
+
+        kind = "penalised" if penalised else "biased" if terms else "plain", self.biases.sizes if terms else ()
+        return Ending(kind, self._uniforms.next(rows), draw)
 
     def branch(
         self, old: list[int], parents: np.ndarray, children: np.ndarray, tokens: np.ndarray, failures: Failures
@@ -106,7 +142,7 @@ class Sampler:
         self._controls.release(list(set(old).difference(parents.tolist())))
         for parent, child in zip(parents[forked].tolist(), children[forked].tolist(), strict=True):
             self._controls.fork(parent, child)
-        self._advance(beams, upload(tokens, self._device))
+        self._advance(beams.at, upload(tokens, self._device), beams.bias_terms, beams.penalised)
         self._controls.advance(children, tokens, failures)
 
     def _grouped(self, batch: Batch) -> list[Group]:
@@ -138,7 +174,8 @@ class Sampler:
 
         parts = []
         for group in groups:
-            steered, first, bias = batch.steered.get(group.number), values[group.stretch], self.biases.rows(group)
+            steered, first = batch.steered.get(group.number), values[group.stretch]
+            bias = self.biases.rows(group.at, group.bias_terms)
             first = steered.executor.rescore(steered.rows, first, bias) if steered else first
             second = values[seconds[group]] if group in seconds else None
             parts.append(_Part(group, steered, own[group.stretch], first, second, bias))
@@ -172,9 +209,10 @@ class Sampler:
         return dict(zip(slots, beam_options(searches, beams.logits, beams.own, beams.bias), strict=True))
 
     def _draw(self, part: _Part, unique: dict[int, Drawn]) -> list[Tensor]:
-        """Draw and commit. Gives what the host must read: the tokens, and then what `_reports` takes."""
+        """Draw and commit. Gives the tensors of `Unread`."""
         group, steered = part.group, part.steered
-        draw = Draw(part.logits, part.second, part.bias, self._uniforms.next(group), group.sampling, self._backend)
+        uniforms = upload(self._uniforms.next(group.slots), self._device)
+        draw = Draw(part.logits, part.second, part.bias, uniforms, group.sampling, self._backend)
         outcome = steered.executor.draw(steered.rows, draw) if steered else draw.plain()
         if unique or group.has_given_tokens:
             self._overrule_(outcome.ids, group.slots, unique)
@@ -185,7 +223,7 @@ class Sampler:
             tensors += [] if outcome.notes is None else [outcome.notes[at]]
         if steered:
             steered.executor.commit(steered.rows, tokens)
-        self._advance(group, tokens)
+        self._advance(group.at, tokens, group.bias_terms, group.penalised)
         return tensors
 
     def _overrule_(self, ids: Tensor, rows: np.ndarray, unique: dict[int, Drawn]) -> None:
@@ -195,18 +233,9 @@ class Sampler:
         given = np.where(lengths < self._slots.known[rows], self._slots.tokens[rows, lengths], chosen)
         ids[upload(np.flatnonzero(given >= 0), self._device)] = upload(given[given >= 0], self._device)
 
-    def _advance(self, group: Group, tokens: Tensor) -> None:
-        self.newest.index_copy_(0, group.at, tokens)
-        if group.bias_terms:
-            self.biases.advance(group, tokens)
-        if group.penalised:
-            self._penalties.advance(group, tokens)
-
-
-def _reports(part: _Part, arrays: list[np.ndarray]) -> dict[int, Drawn]:
-    read = read_reports(part.group.requests, arrays[:5])
-    reports = {slot: drawn for slot, [drawn] in zip(part.group.asking, read, strict=True)}
-    if part.steered and arrays[5:]:
-        for slot, notes in zip(part.group.asking, arrays[5].tolist(), strict=True):
-            reports[slot] = part.steered.executor.annotate(slot, reports[slot], notes)
-    return reports
+    def _advance(self, at: Tensor, tokens: Tensor, bias_terms: int, penalised: bool) -> None:
+        self.newest.index_copy_(0, at, tokens)
+        if bias_terms:
+            self.biases.advance(at, tokens, bias_terms)
+        if penalised:
+            self._penalties.advance(at, tokens)

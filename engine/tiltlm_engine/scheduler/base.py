@@ -124,6 +124,7 @@ class Scheduler(ABC):
     def save(self, sample: Sample) -> None:
         """Give a running sample what it needs to resume. A search starts again."""
         sample.resumed, slot = True, sample.slots[0]
+        self.slots.drop_unread(slot)
         if sample.is_open and not sample.prepared.is_search and self.slots.length[slot] > self.slots.known[slot]:
             sample.output = self.slots.output(slot)
 

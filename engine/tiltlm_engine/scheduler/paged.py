@@ -52,7 +52,6 @@ class PagedScheduler(Scheduler):
         if schedule.decoding < len(schedule.slots):
             prompt = self.slots.prompt_length[schedule.slots] - schedule.starts
             self.counts.prompt_tokens += int(prompt.clip(0, schedule.counts).sum())
-        self._context.share.end_step()
 
     def clear_cache(self) -> None:
         self.pool.forget_idle()
@@ -73,12 +72,13 @@ class PagedScheduler(Scheduler):
         slots = self.slots
         while len(live := slots.live):
             length = slots.length[live]
-            short = length > slots.page_count[live] * PAGE
+            short = np.minimum(length, slots.limit[live] - 1) > slots.page_count[live] * PAGE
             needy = live[short | (slots.parent[live] >= 0)]  # a new beam shares the page that it would write
             reserved = self._reserved and self._reservation(
                 length, slots.limit[live], slots.copy_bytes[live], slots.copy_ahead[live]
             )
-            if len(needy) + (total := int(np.sum(reserved)) if self._reserved else 0) <= self.pool.free:
+            wanted = len(needy) and len(needy) + slots.lent_bytes[needy].sum() // self._number_bytes
+            if wanted + (total := int(np.sum(reserved)) if self._reserved else 0) <= self.pool.free:
                 break
             youngest, before = slots.samples[int(live[-1])], self._available
             self.preempt(youngest)
@@ -92,6 +92,8 @@ class PagedScheduler(Scheduler):
         changes.new, changes.slots = self.pool.take(len(growing)), needy.tolist()
         slots.pages[growing, slots.page_count[growing]] = changes.new
         slots.page_count[growing] += 1
+        for slot in growing[slots.lent_bytes[growing] > 0].tolist():
+            slots.lend(slot, self.pool.take(slots.lent_bytes[slot] // self._number_bytes))
         for slot in live[~short & (slots.parent[live] >= 0)].tolist():
             last = slots.page_count[slot] - 1
             source, [target] = int(slots.pages[slot, last]), self.pool.take(1)
@@ -116,7 +118,8 @@ class PagedScheduler(Scheduler):
             borrowed = self.pool.find(keys[: (len(tokens) - 1) // PAGE])  # the last token must run, for its logits
             count, most = pages_for(len(tokens)), prepared.most_cached
             reserved = int(self._reservation(len(tokens), most + 1, plan.copy_bytes, plan.copy_ahead)) if plan else 0
-            needed = count + reserved - sum([self.pool.holders[page] > 0 for page in borrowed])
+            lent = count * plan.lent_bytes // self._number_bytes if plan else 0
+            needed = count + reserved + lent - sum([self.pool.holders[page] > 0 for page in borrowed])
             spare += prepared.request.num_beams - 1 + (most > count * PAGE)
             if self.running and max(needed, sample.room) + spare > self._available:
                 break
@@ -126,6 +129,8 @@ class PagedScheduler(Scheduler):
             slot = self._start(sample, replay)
             slots.pages[slot, :count], slots.page_count[slot] = borrowed + own, count
             slots.borrowed[slot], slots.reserved[slot] = len(borrowed), reserved
+            if lent:
+                slots.lend(slot, self.pool.take(lent))
             sample.borrowed |= bool(borrowed)
             self._siblings.setdefault(prepared, {})[sample] = None
             self._reserved += reserved
@@ -198,6 +203,8 @@ class PagedScheduler(Scheduler):
             self.pool.filled[slots.pages[slot, :full]] = True
             self.pool.index(prefix_keys(prepared.cache_root, slots.tokens[slot, : full * PAGE]), pages)
         self.pool.give_back(pages, keep=prepared.cache_root is not None)
+        if slots.lent_count[slot]:
+            self.pool.give_back(slots.lent[slot, : slots.lent_count[slot]].tolist(), keep=False)
         self._reserved -= int(slots.reserved[slot])
         super()._release(slot, spoiled)
 
@@ -220,4 +227,6 @@ class PagedScheduler(Scheduler):
         return common + (pages_for(prepared.most_cached) - common) * self._copies_of(prepared)
 
     def _copies_of(self, prepared: PreparedRequest) -> int:
-        return max(prepared.plan.copy_bytes // self._number_bytes if prepared.plan else 0, prepared.request.num_beams)
+        if plan := prepared.plan:
+            return max(plan.copy_bytes // self._number_bytes, 1) + plan.lent_bytes // self._number_bytes
+        return prepared.request.num_beams

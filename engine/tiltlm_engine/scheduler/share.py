@@ -23,10 +23,11 @@ class Share:
 
     def begin_step(self, slots: Slots) -> np.ndarray:
         """The slots that take part in it."""
+        going = slots.going
         if self.fraction == 1:
-            return slots.live
-        others = slots.rationed[slots.live] == 0
-        rows = slots.live[others] if self._owed > 0 and others.any() else slots.live
+            return going
+        others = slots.rationed[going] == 0
+        rows = going[others] if self._owed > 0 and others.any() else going
         self._started, self._rationed_run = self.clock(), len(rows) > int(others.sum())
         return rows
 

@@ -1,4 +1,7 @@
-"""Decode attention: one new token a row, over a paged cache that is read where it lies."""
+"""Attention over a paged cache that is read where it lies.
+
+The C and torch forms, below, take one new token a row. `in_triton` takes any number.
+"""
 
 from typing import Protocol
 
@@ -20,11 +23,11 @@ class PagedAttention(Protocol):
         """
 
 
-def paged_attention(table: Tensor, positions: Tensor, keys: Tensor, heads: int, backend: str | None) -> PagedAttention:
+def paged_attention(table: Tensor, positions: Tensor, keys: Tensor, heads: int) -> PagedAttention:
     """Planned once a step, and called once a layer. `table` [B, width] has each row's pages, in int64.
 
-    `keys` are any layer's. In Triton, a row at position -1 is padding: it touches no page.
+    `keys` are any layer's.
     """
-    if backend != "triton" and in_c.takes(keys):
+    if in_c.takes(keys):
         return in_c.Attention(table, positions)
-    return load_backend(backend, keys.device, "attention").Attention(table, positions, keys, heads)
+    return load_backend("torch", keys.device, "attention").Attention(table, positions, keys, heads)

@@ -1,43 +1,84 @@
 """What a layer does between its products. Each `traced_` form also gives the way back to its input."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
-from tiltlm_kernels import native
-from tiltlm_kernels.layers import in_c, in_torch
+Pullback = Callable[[Tensor], Tensor]  # an output's gradient to the input's
+# Takes the norm's gradient and the residual stream's so far, in float32. Gives their sum, and that sum for a product.
+NormBack = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
 
-Pullback = Callable[[Tensor], Tensor]  # an output's gradient to the input's, both in float32
 
-
-def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+class Norm(NamedTuple):
     """Over the last dimension: a layer norm with a bias, and an RMS norm without."""
-    return (in_c if native.takes(x) else in_torch).norm(x, weight, bias, eps)
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
 
 
-def traced_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> tuple[Tensor, Pullback]:
-    if native.takes(x):
-        return in_c.norm(x, weight, bias, eps), partial(in_c.norm_back, x, weight, bias, eps)
-    return (
-        in_torch.traced_rms_norm(x, weight, eps) if bias is None else in_torch.traced_layer_norm(x, weight, bias, eps)
-    )
+@dataclass(frozen=True)
+class Rotation:
+    angles: Tensor  # [T, 1, D / 2] float32
+    scale: float
+    dtype: torch.dtype  # the model's
+
+    @cached_property
+    def waves(self) -> tuple[Tensor, Tensor]:
+        return self.angles.cos(), self.angles.sin()
+
+    @cached_property
+    def factors(self) -> list[Tensor]:
+        """The cosines and the sines, scaled, each [T, 1, D]. The first half of the sines is negated."""
+        cos, sin = (wave * self.scale for wave in self.waves)
+        return [torch.cat(halves, 2).to(self.dtype) for halves in ((cos, cos), (-sin, sin))]
 
 
-def traced_gelu(x: Tensor) -> tuple[Tensor, Pullback]:
-    """The tanh GELU. It may overwrite x, and the way back its gradient."""
-    return (in_c.gelu(x), partial(in_c.gelu_back, x)) if native.takes(x) else in_torch.traced_gelu(x)
+class Heads(NamedTuple):
+    """What a layer does to its queries and keys: first the RMS norms, and then the rotation."""
+
+    counts: list[int]  # of q, k and v
+    dim: int
+    norms: tuple[Norm, Norm] | None
+    rotation: Rotation | None
+
+    def split(self, qkv: Tensor) -> tuple[Tensor, ...]:
+        return qkv.view(qkv.shape[0], -1, self.dim).split_with_sizes(self.counts, 1)
 
 
-def gated(x: Tensor) -> Tensor:
-    """The SiLU of the first half of each row of x [T, 2 W], times its second half."""
-    return (in_c if native.takes(x) else in_torch).gated(x)
+class Target(NamedTuple):
+    """Where each token's key and value go, in one layer's pages of P tokens."""
+
+    keys: Tensor  # [pages, kv heads, D, P]
+    values: Tensor  # [pages, kv heads, P, D]
+    places: Tensor  # [T] int64: the page times P, plus the offset; or -1 for nowhere
 
 
-def traced_gated(x: Tensor) -> tuple[Tensor, Pullback]:
-    return in_torch.traced_gated(x)
+class Form(Protocol):
+    """What `in_torch` and `in_triton` both offer. In Triton each function is one launch, and so is each way back."""
 
+    def gradient_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """Of the gradients that pass between the products of a model in `dtype`."""
 
-def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """x is [T, heads, D], and the others [T, 1, D]. The first half of `sin` is negated."""
-    return (in_c if native.takes(x) else in_torch).rotated(x, cos, sin)
+    def add_norm(self, x: Tensor, added: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        """x + added, and its norm. It may overwrite x."""
+
+    def traced_add_norm(self, x: Tensor, added: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor, NormBack]: ...
+
+    def traced_gelu(self, x: Tensor) -> tuple[Tensor, Pullback]:
+        """The tanh GELU. It may overwrite x, and the way back its gradient."""
+
+    def gated(self, x: Tensor) -> Tensor:
+        """The SiLU of the first half of each row of x [T, 2 W], times its second half."""
+
+    def traced_gated(self, x: Tensor) -> tuple[Tensor, Pullback]: ...
+
+    def turned(self, qkv: Tensor, heads: Heads, target: Target | None) -> tuple[Tensor, ...]:
+        """q, k and v [T, their heads, D] from a product's output. It also stores k and v, if given a target."""
+
+    def traced_turned(self, qkv: Tensor, heads: Heads) -> tuple[tuple[Tensor, ...], Pullback]:
+        """The way back takes the gradients of q, k and v side by side: [T, all heads, D]."""

@@ -1,68 +1,87 @@
-"""A layer's norms, activations and rotation in torch operations."""
+"""A layer's work as separate operations: each in C where that takes it, and otherwise in torch."""
 
-import math
-from collections.abc import Callable
+from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-GELU_A = math.sqrt(8 / math.pi)
-GELU_B = 0.044715 * GELU_A
-Traced = tuple[Tensor, Callable[[Tensor], Tensor]]
+from tiltlm_kernels import native
+from tiltlm_kernels.layers import Heads, Norm, NormBack, Pullback, Target, in_c, torch_blocks
 
 
-def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
-    return (
-        F.rms_norm(x, weight.shape, weight, eps) if bias is None else F.layer_norm(x, weight.shape, weight, bias, eps)
-    )
+def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32
 
 
-def traced_layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Traced:
-    wide, weight, shape = x.float(), weight.float(), weight.shape
-    y, mean, inverse = torch.native_layer_norm(wide, shape, weight, bias.float(), eps)
-
-    def back(grad: Tensor) -> Tensor:
-        input_only = [True, False, False]
-        return torch.ops.aten.native_layer_norm_backward(grad, wide, shape, mean, inverse, weight, None, input_only)[0]
-
-    return y.to(x.dtype), back
+def add_norm(x: Tensor, added: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+    if added is not None:
+        x += added
+    return x, (in_c if native.takes(x) else torch_blocks).norm(x, *norm)
 
 
-def traced_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Traced:
-    inverse = x.float().square().mean(-1, keepdim=True).add_(eps).rsqrt_()
-    unit = x * inverse
+def traced_add_norm(x: Tensor, added: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor, NormBack]:
+    x = x if added is None else x + added
+    normed, norm_back = _traced_norm(x, norm)
 
-    def back(grad: Tensor) -> Tensor:
-        grad = grad * weight
-        return grad.addcmul_(unit, (grad * unit).mean(-1, keepdim=True), value=-1).mul_(inverse)
+    def back(grad: Tensor, carried: Tensor | None) -> tuple[Tensor, Tensor]:
+        total = norm_back(grad) if carried is None else carried.add_(norm_back(grad))
+        return total, total
 
-    return (unit * weight).to(x.dtype), back
+    return x, normed, back
 
 
-def traced_gelu(x: Tensor) -> Traced:
-    # The tanh GELU is x * sigmoid(a x + b x^3). Its value and slope share that sigmoid, and only the slope is kept.
-    inner = x.float()
-    square = inner.square()
-    gate = (square * GELU_B).add_(GELU_A).mul_(inner).sigmoid_()
-    opened = inner.mul_(gate)
-    slope = square.mul_(3 * GELU_B).add_(GELU_A).mul_(opened)
-    slope = gate.lerp_(slope.new_ones(()), slope).to(x.dtype)
-    return opened.to(x.dtype), lambda grad: grad.mul_(slope)
+def traced_gelu(x: Tensor) -> tuple[Tensor, Pullback]:
+    return (in_c.gelu(x), partial(in_c.gelu_back, x)) if native.takes(x) else torch_blocks.traced_gelu(x)
 
 
 def gated(x: Tensor) -> Tensor:
-    gate, up = x.chunk(2, 1)
-    return F.silu(gate).mul_(up)
+    return (in_c if native.takes(x) else torch_blocks).gated(x)
 
 
-def traced_gated(x: Tensor) -> Traced:
-    gate, up = x.chunk(2, 1)
-    opened = F.silu(gate)
-    return opened * up, lambda grad: torch.cat(
-        [torch.ops.aten.silu_backward(grad * up, gate.float()), grad * opened], 1
-    )
+traced_gated = torch_blocks.traced_gated
 
 
-def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return torch.addcmul(x * cos, x.roll(x.shape[2] // 2, 2), sin)
+def turned(qkv: Tensor, heads: Heads, target: Target | None) -> tuple[Tensor, ...]:
+    q, k, v = heads.split(qkv)
+    if heads.norms:
+        q, k = (add_norm(x, None, norm)[1] for x, norm in zip((q, k), heads.norms, strict=True))
+    q, k = _rotated(q, k, heads)
+    if target:
+        kept, size = target.places >= 0, target.keys.shape[3]
+        pages, offsets = target.places[kept] // size, target.places[kept] % size
+        target.keys[pages, :, :, offsets] = k[kept].to(target.keys.dtype)
+        target.values[pages, :, offsets] = v[kept].to(target.values.dtype)
+    return q, k, v
+
+
+def traced_turned(qkv: Tensor, heads: Heads) -> tuple[tuple[Tensor, ...], Pullback]:
+    q, k, v = heads.split(qkv)
+    if heads.norms:
+        (q, q_back), (k, k_back) = map(_traced_norm, (q, k), heads.norms)
+
+    def back(grads: Tensor) -> Tensor:
+        if not (heads.rotation or heads.norms):
+            return grads.flatten(1)
+        q_grad, k_grad, v_grad = heads.split(grads)
+        if heads.rotation:
+            q_grad, k_grad = (torch_blocks.rotated_back(x, *heads.rotation.factors) for x in (q_grad, k_grad))
+        if heads.norms:
+            q_grad, k_grad = q_back(q_grad), k_back(k_grad)
+        return torch.cat([q_grad, k_grad, v_grad], 1).flatten(1)
+
+    return (*_rotated(q, k, heads), v), back
+
+
+def _rotated(q: Tensor, k: Tensor, heads: Heads) -> tuple[Tensor, Tensor]:
+    if not heads.rotation:
+        return q, k
+    rotated, factors = (in_c if native.takes(q) else torch_blocks).rotated, heads.rotation.factors
+    return rotated(q, *factors), rotated(k, *factors)
+
+
+def _traced_norm(x: Tensor, norm: Norm) -> tuple[Tensor, Pullback]:
+    if native.takes(x):
+        return in_c.norm(x, *norm), partial(in_c.norm_back, x, *norm)
+    if norm.bias is None:
+        return torch_blocks.traced_rms_norm(x, norm.weight, norm.eps)
+    return torch_blocks.traced_layer_norm(x, norm.weight, norm.bias, norm.eps)

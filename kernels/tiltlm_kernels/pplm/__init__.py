@@ -1,6 +1,7 @@
 """PPLM's work on one layer: attention with a way back, and the step on the steered cache.
 
-The cache's gradient is given as factors, and never formed.
+The cache's gradient is given as factors, and never formed. The functions here take caches that lie row beside row,
+in C or in torch. `in_triton` does the same work on pages.
 """
 
 from collections.abc import Callable
@@ -28,6 +29,17 @@ class StepSettings(NamedTuple):
     keeps_largest: Tensor  # [R]: 1 or 0
 
 
+class PagedStep(NamedTuple):
+    """As `update_cache_`, for rows that try one token on float32 pages.
+
+    A row's settings are its step size, gamma and `keeps_largest`, and then its mask: the first position that moves,
+    how many do, and whether their shares rise from the first to the last.
+    """
+
+    settings: Tensor  # [R, 6] float32
+    norms: Tensor  # one for each row of the table
+
+
 Back = Callable[[Tensor], tuple[Tensor, Descent, Descent]]
 
 
@@ -42,9 +54,9 @@ def traced_attention(
     return load_backend("torch", q.device, "pplm").traced_attention(q, k, v, keys, values, hidden, scale)
 
 
-def update_cache_(keys: Descent, values: Descent, norms: Tensor, settings: StepSettings, backend: str | None) -> None:
+def update_cache_(keys: Descent, values: Descent, norms: Tensor, settings: StepSettings) -> None:
     """cache -= step_size * G / N^gamma, with G the masked gradient and N its norm over a row's keys and values.
 
     `norms` [R] receives N. Where `keeps_largest` is set, N is at least what it held before.
     """
-    load_backend(backend, norms.device, "pplm").update_cache_(keys, values, norms, settings)
+    load_backend("torch", norms.device, "pplm").update_cache_(keys, values, norms, settings)

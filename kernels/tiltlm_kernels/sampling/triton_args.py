@@ -22,12 +22,20 @@ class Inputs(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """What the scan leaves for the finish. A lane is one distribution: a row has one, or two for a pair."""
+    """What the passes leave for the finish. A lane is one distribution: a row has one, or two for a pair."""
 
     group_max: Any  # [lanes, tiles * TILE / GROUP]
-    tile_max: Any  # [lanes, tiles]
-    tile_mass: Any  # [lanes, tiles], relative to the tile's maximum; written only for rows with no top-k
     best_groups: Any  # [lanes, SMALL_K]; the finish's own scratch
+    # Each [lanes, tiles], for rows with a large k or none:
+    tile_max: Any
+    tile_floor: Any  # the least of its groups' maxima
+    tile_mass: Any  # relative to the tile's maximum
+    # For rows that search for their cut:
+    histogram: Any  # [lanes, BINS]
+    edge: Any  # [lanes]
+    listed: Any  # [lanes, tiles, TILE]: scores, in id order. Little of it is ever written
+    tile_listed: Any  # [lanes, tiles]: how many
+    tile_sure: Any  # [lanes, tiles]: the mass of the survivors that are not listed
 
 
 class Choice(NamedTuple):

@@ -7,6 +7,7 @@ from triton.language import tensor
 from tiltlm_kernels.sampling import settings
 from tiltlm_kernels.sampling.triton_args import Inputs
 
+GROUP = tl.constexpr(64)  # adjacent tokens
 NEG_INF = tl.constexpr(float("-inf"))
 FLOAT_MAX = tl.constexpr(3.4028234663852886e38)
 MIN_TEMPERATURE = tl.constexpr(settings.MIN_TEMPERATURE)
@@ -26,15 +27,18 @@ def row_settings(inputs: Inputs, row: tensor) -> tuple[tensor, tensor, tensor]:
 
 @triton.jit
 def load_scores(
-    inputs: Inputs, slots: tensor, row: tensor, ids: tensor, wanted: tensor, PAIR: tl.constexpr
+    inputs: Inputs, slots: tensor, row: tensor, groups: tensor, PAIR: tl.constexpr
 ) -> tuple[tensor, tensor]:
-    """The clean and the fused scores of `ids`, -inf where not `wanted`. Without PAIR both are the clean ones."""
-    bias = _load_bias(inputs, slots, row, ids, wanted)
-    clean = _load_logits(inputs.clean + row * inputs.clean_stride, ids, wanted, bias)
+    """The clean and the fused scores [groups, GROUP], -inf past the vocabulary. Without PAIR both are clean."""
+    ids = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    wanted = ids < inputs.vocab
+    logits = tl.load(inputs.clean + row * inputs.clean_stride + ids, mask=wanted)  # under way while the bias is found
+    bias = _load_bias(inputs, slots, row, groups, ids, wanted)
+    clean = _biased(logits, wanted, bias)
     fused = clean
     if PAIR:
         # Kept multiplied by the temperature, which the draw divides out again. A share of 0 drops even -inf.
-        steered = _load_logits(inputs.steered + row * inputs.steered_stride, ids, wanted, bias)
+        steered = _biased(tl.load(inputs.steered + row * inputs.steered_stride + ids, mask=wanted), wanted, bias)
         steered_share = tl.load(inputs.gm_scale + row)
         clean_share = row_settings(inputs, row)[0] * (1 - steered_share)
         fused = tl.where(steered_share == 0, 0.0, steered) * steered_share
@@ -49,12 +53,12 @@ def weights_of(scores: tensor, peak: tensor, temperature: tensor) -> tensor:
 
 
 @triton.jit
-def _load_logits(logits: tensor, ids: tensor, wanted: tensor, bias: tensor) -> tensor:
-    return _drop_nan(tl.where(wanted, tl.load(logits + ids, mask=wanted).to(tl.float32) + bias, NEG_INF))
+def _biased(logits: tensor, wanted: tensor, bias: tensor) -> tensor:
+    return _drop_nan(tl.where(wanted, logits.to(tl.float32) + bias, NEG_INF))
 
 
 @triton.jit
-def _load_bias(inputs: Inputs, slots: tensor, row: tensor, ids: tensor, wanted: tensor) -> tensor:
+def _load_bias(inputs: Inputs, slots: tensor, row: tensor, groups: tensor, ids: tensor, wanted: tensor) -> tensor:
     bias = tl.zeros(ids.shape, tl.float32)
     slot = row * slots
     while slot < (row + 1) * slots:
@@ -63,11 +67,19 @@ def _load_bias(inputs: Inputs, slots: tensor, row: tensor, ids: tensor, wanted: 
         if (table_row >= 0) & (scale != 0):
             term = scale * tl.load(inputs.table + table_row * inputs.table_stride + ids, mask=wanted).to(tl.float32)
             if tl.load(inputs.once + slot):
-                words = tl.load(inputs.used + row * tl.cdiv(inputs.vocab, 32) + (ids >> 5), mask=wanted)
-                term = tl.where(((words >> (ids & 31) & 1) != 0) & (term > 0), 0.0, term)
+                term = tl.where(_used(inputs, row, groups) & (term > 0), 0.0, term)
             bias += term
         slot += 1
     return bias
+
+
+@triton.jit
+def _used(inputs: Inputs, row: tensor, groups: tensor) -> tensor:
+    """A group's bits are two words of the mask."""
+    width, firsts, bits = tl.cdiv(inputs.vocab, 32), 2 * groups[:, None], tl.arange(0, GROUP)[None, :]
+    at = inputs.used + row * width + firsts
+    words = tl.where(bits < 32, tl.load(at, mask=firsts < width), tl.load(at + 1, mask=firsts + 1 < width))
+    return (words >> (bits & 31) & 1) != 0
 
 
 @triton.jit

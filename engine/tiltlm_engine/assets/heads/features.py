@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.kv_cache.pages import PagedCache, pages_for
-from tiltlm_engine.models.attention import Attention, Spans
+from tiltlm_engine.models.attention import Spans
 from tiltlm_engine.models.decoder import Decoder
+from tiltlm_engine.models.fused_attention import span_attention
 
 BATCH_PAGES = {"cpu": 64, "cuda": 1024}
 
@@ -27,8 +28,7 @@ def mean_states(decoder: Decoder, texts: Sequence[Sequence[int]], advance: Calla
         cache.clear(range(table.size))
         spans = Spans(table, np.zeros(len(batch), np.int64), np.array(lengths))
         tokens = torch.tensor(list(itertools.chain.from_iterable(texts[place] for place in batch)), device=like.device)
-        attention = Attention(cache, spans, decoder.heads, decoder.windows)
-        states = decoder.hidden_states(tokens, attention, slice(None))
+        states = decoder.hidden_states(tokens, span_attention(decoder, cache, spans), slice(None))
         means[batch] = torch.stack([own.mean(0) for own in states.float().split(lengths)]).cpu()
         advance(len(tokens))
     return means

@@ -1,4 +1,4 @@
-"""Attention for several candidates for a row's next position. Each sees the row's cache and itself."""
+"""Attention for several candidates for a row's next position, in C or torch. Each sees the row's cache and itself."""
 
 import numpy as np
 import torch
@@ -7,11 +7,12 @@ from torch import Tensor
 
 from tiltlm_engine.kv_cache.pages import PagedCache, length_classes, own_pages
 from tiltlm_engine.models.attention import Spans, visible
+from tiltlm_engine.models.decoder import Attend
 from tiltlm_kernels.attention import in_c
 from tiltlm_kernels.transfer import upload
 
 
-class CandidateAttention:
+class CandidateAttention(Attend):
     """Candidates lie end to end, row by row. Their keys and values go to `keys` and `values`, not into the cache."""
 
     def __init__(self, cache: PagedCache, spans: Spans, windows: set[int | None]) -> None:

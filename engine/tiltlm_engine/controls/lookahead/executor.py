@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,9 +11,9 @@ from torch import Tensor
 
 from tiltlm_engine.controls.executor import Executor, ModelAccess, Rows, RowSpec
 from tiltlm_engine.controls.head_batch import HeadBatch
-from tiltlm_engine.controls.lookahead.attention import CandidateAttention
+from tiltlm_engine.controls.lookahead.passes import ReplayedPass, eager_pass
 from tiltlm_engine.kv_cache.pages import PAGE
-from tiltlm_engine.models.attention import Spans, ragged
+from tiltlm_engine.models.attention import ragged
 from tiltlm_kernels import BiasRows
 from tiltlm_kernels.sampling.torch_scores import biased_scores, drop_nan_
 from tiltlm_kernels.transfer import upload
@@ -46,6 +47,7 @@ class LookaheadExecutor(Executor):
             *model.cache.keys.new_empty(2, slots, layers, kv_heads, head_dim),
             model.cache.keys.new_empty(model.pooled.shape),
         ]
+        self._pass = ReplayedPass(model, model.table) if model.table else partial(eager_pass, model)
         self._tried: tuple[Tensor, Tensor, list[Tensor]] | None = None  # from `rescore` to `commit`
 
     def join(self, slot: int, spec: RowSpec, output: Sequence[int]) -> None:
@@ -68,17 +70,18 @@ class LookaheadExecutor(Executor):
 
     def rescore(self, rows: Rows, logits: Tensor, bias: BiasRows) -> Tensor:
         """Float32 logits with the head's bonus on each candidate, and -inf elsewhere."""
-        settings, decoder = self.constant(_Settings, rows.slots), self.model.decoder
+        settings = self.constant(_Settings, rows.slots)
         logits = self._without_repeats(rows, logits.float(), settings)
         ids, likely = _candidates(logits, bias, settings)
         # Dropping the unlikely ones saves a CPU much work. On a GPU, counting them would cost a wait.
-        counts = likely.sum(1).clamp_(min=1).numpy() if logits.is_cpu else settings.candidates.clip(max=ids.shape[1])
+        counts = settings.candidates.clip(max=ids.shape[1])
+        if logits.is_cpu and not self.model.table:
+            counts = likely.sum(1).clamp_(min=1).numpy()
         owners, ranks = upload(np.stack(ragged(counts)), self.device)
         tokens = ids[owners, ranks]
 
-        attention = CandidateAttention(self.model.cache, Spans(rows.pages, rows.lengths, counts), decoder.windows)
-        states = decoder.hidden_states(tokens, attention, slice(None))
-        self._tried = ids, upload(counts.cumsum() - counts, self.device), [attention.keys, attention.values, states]
+        *_, states = parts = self._pass(rows, tokens, counts)
+        self._tried = ids, upload(counts.cumsum() - counts, self.device), parts
 
         lengths = upload(rows.lengths + 1 - settings.pools_from, self.device, torch.float32)[owners]
         # An end-of-text token's state says nothing of the text, so the head judges the text as it would stand.

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from tiltlm_engine.controls.pplm.rows import PplmRows
 from tiltlm_engine.kv_cache.pages import PAGE, PagedCache, own_pages, pages_for
-from tiltlm_engine.models.graph_input import row_bucket
 from tiltlm_engine.models.working_attention import WorkingCache
 from tiltlm_kernels import native
 from tiltlm_kernels.transfer import upload
@@ -32,26 +31,23 @@ Homes = dict[int, tuple[Layout, int]]  # by slot: a layout, and the row in it
 
 
 class Group:
-    """Rows of like length and one horizon. For a graph, the last is repeated to fill a bucket."""
+    """Rows of like length and one horizon."""
 
-    def __init__(self, cache: PagedCache, homes: Homes, rows: PplmRows, for_graph: bool) -> None:
-        self._cache, self._homes = cache, homes
-        self.rows = rows[np.arange(row_bucket(len(rows))).clip(max=len(rows) - 1)] if for_graph else rows
+    def __init__(self, cache: PagedCache, homes: Homes, rows: PplmRows) -> None:
+        self._cache, self._homes, self.rows = cache, homes, rows
         longest, horizon = int(rows.lengths.max()), int(rows.horizons[0])
-        lengths = upload(self.rows.lengths, cache.keys.device)
+        lengths = upload(rows.lengths, cache.keys.device)
         self._numbers = torch.arange(len(lengths), device=lengths.device)
 
-        layout, made_for = homes.get(int(rows.slots[0]), (None, 0))[0], (self.rows.slots.tobytes(), horizon)
+        layout, made_for = homes.get(int(rows.slots[0]), (None, 0))[0], (rows.slots.tobytes(), horizon)
         if not (layout and layout.made_for == made_for and longest <= layout.steered.shape[4]):
             del layout
-            layout = self._laid_out(longest, horizon, for_graph)
+            layout = self._laid_out(longest, horizon)
             layout.made_for = made_for
-        # A graph's shapes must last, so it takes the spare columns too.
-        columns = layout.steered.shape[4] if for_graph else longest
-        self.norms, self.steered = layout.norms, WorkingCache(layout.steered[..., :columns, :], lengths - 1, tried=1)
+        self.norms, self.steered = layout.norms, WorkingCache(layout.steered[..., :longest, :], lengths - 1, tried=1)
         self.clean = None
         if layout.clean is not None:
-            self.clean = WorkingCache(layout.clean[..., : columns + horizon, :], lengths, tried=horizon)
+            self.clean = WorkingCache(layout.clean[..., : longest + horizon, :], lengths, tried=horizon)
             self._append_clean(self.clean)
 
     def store(self) -> None:
@@ -59,14 +55,13 @@ class Group:
         entries = self.steered.entries
         entries[:, :, self._numbers, :, self.steered.lengths] = entries[..., -1, :].movedim(2, 0).clone()
 
-    def _laid_out(self, longest: int, horizon: int, for_graph: bool) -> Layout:
-        columns, slots = pages_for(longest) * PAGE, self.rows.slots.tolist()
-        if not for_graph:
-            columns = min(columns + SPARE_COLUMNS, int(self.rows.most_cached.max()))
+    def _laid_out(self, longest: int, horizon: int) -> Layout:
+        slots = self.rows.slots.tolist()
+        columns = min(pages_for(longest) * PAGE + SPARE_COLUMNS, int(self.rows.most_cached.max()))
         self._drop_clean_copies(slots)
         layout = self._steered_layout(columns)
         # Now, so that the old steered caches are free before the clean copy needs memory.
-        self._homes.update({slot: (layout, number) for number, slot in reversed(list(enumerate(slots)))})
+        self._homes.update({slot: (layout, number) for number, slot in enumerate(slots)})
         if horizon:
             pages = self._cache.keys  # the C widens them as it reads, and torch cannot
             layout.clean = self._zeros(columns + horizon, pages.dtype if native.takes(pages) else torch.float32)

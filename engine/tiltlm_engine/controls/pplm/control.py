@@ -4,7 +4,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -17,7 +17,8 @@ from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.base import ModelControl, Scope, register_control
 from tiltlm_engine.controls.executor import Plan
 from tiltlm_engine.controls.pplm.caches import COPY_BYTES, SPARE_COLUMNS
-from tiltlm_engine.controls.pplm.executor import PplmExecutor
+from tiltlm_engine.controls.pplm.paged import LENT_BYTES, PagedExecutor
+from tiltlm_engine.controls.pplm.side_by_side import SideBySideExecutor
 
 MAX_ITERATIONS, MAX_HORIZON, MAX_BAG = 100, 8, 16_384
 WITH_HEAD = {"iterations": 10, "step_size": 0.04, "gamma": 1.0, "gm_scale": 0.95, "window": 0}
@@ -96,7 +97,7 @@ class PPLM(ModelControl):
             raise RequestError("target", f"a threshold needs a target, positive or negative, which {said} not give")
         bag, left_out = self._bag(scope)
         return PplmPlan(
-            executor=PplmExecutor,
+            executor=SideBySideExecutor,
             passes=2 + 2 * self.iterations * (1 + (self.horizon if aim else 0)),
             weight=max(1, self.iterations / WITH_HEAD["iterations"]),
             copy_bytes=COPY_BYTES,
@@ -135,6 +136,10 @@ class PplmPlan(Plan):
     control: PPLM
     bag: Mapping[int, int]  # how often each token counts
     valence: Tensor | None  # of each token, if a threshold or a trace needs it
+
+    def on(self, backend: str) -> Plan:
+        paged = replace(self, executor=PagedExecutor, copy_bytes=0, copy_ahead=0, lent_bytes=LENT_BYTES)
+        return paged if backend == "triton" else self
 
 
 def _sentiment_of(label: str) -> str | None:

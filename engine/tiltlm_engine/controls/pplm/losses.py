@@ -5,18 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from tiltlm_engine.assets.lexicons.valences import stacked
-from tiltlm_engine.controls.executor import RowSpec
+from tiltlm_engine.controls.executor import ModelAccess, RowSpec
 from tiltlm_engine.controls.head_batch import HeadBatch
 from tiltlm_engine.controls.pplm.rows import PplmRows
-from tiltlm_engine.models.decoder import Decoder
-from tiltlm_engine.models.gradients import traced_states
-from tiltlm_engine.models.graph_input import GraphInput
-from tiltlm_engine.models.output_head import OutputHead
-from tiltlm_engine.models.working_attention import WorkingAttention
+from tiltlm_engine.models.gradients import TracedAttend, traced_states
+from tiltlm_engine.models.graph_input import GraphInput, coarse_bucket
 from tiltlm_kernels.transfer import upload
 
 VALENCE_CANDIDATES = 10
@@ -26,37 +24,45 @@ VALENCE_TARGETS = {"positive": 0.6, "negative": 0.4}
 class HeadLoss(GraphInput):
     """The head's cross-entropy, after a soft token has run on the clean cache."""
 
-    def __init__(
-        self, rows: PplmRows, heads: HeadBatch, attention: WorkingAttention, sums: Tensor, states: Tensor
-    ) -> None:
-        """`sums` are of the final states that the head judges, and `states` the newest of them, on the clean cache."""
-        self._attention, self._heads, self.rows, device = attention, heads, len(rows), sums.device
+    def __init__(self, rows: PplmRows, heads: HeadBatch, sums: Tensor, states: Tensor, span: int | None = None) -> None:
+        """`sums` are of the final states that the head judges, and `states` the newest of them, on the clean cache.
+
+        With a `span`, every row runs so many soft tokens, and those past its horizon count for nothing.
+        """
+        self._heads, self.rows, self._span, device = heads, len(rows), span, sums.device
         self._horizons, counts = upload(rows.horizons, device), upload(rows.judged, device)
-        self._owners = upload(np.arange(len(rows)).repeat(rows.horizons), device)  # of soft tokens
+        self._owners = upload(np.arange(len(rows)).repeat(span or rows.horizons), device)  # of soft tokens
+        self._counted = upload((np.arange(span) < rows.horizons[:, None]).reshape(-1, 1), device) if span else None
         self._counts, self._newest = (counts + self._horizons)[:, None], (counts > 0)[:, None]
         self._earlier = sums - self._newest * states
 
     def gradient(
-        self, decoder: Decoder, embedding: OutputHead, shares: Tensor, states: Tensor
+        self, model: ModelAccess, attention: TracedAttend, shares: Tensor, states: Tensor
     ) -> tuple[Tensor, Tensor]:
         """With respect to the probabilities `shares` [rows, width], up to a constant a row; as a product of two."""
-        dtype = decoder.embedding.dtype
-        ahead, back = traced_states(decoder, embedding.mix(shares).to(dtype)[self._owners], self._attention)
-        means = (self._earlier + self._newest * states + self._by_row(ahead.float())) / self._counts
-        soft_grad = self._by_row(back((self._heads.loss_gradient(means) / self._counts)[self._owners]))
+        dtype, embedding = model.decoder.embedding.dtype, model.embedding
+        ahead, back = traced_states(model.decoder, embedding.mix(shares).to(dtype)[self._owners], attention)
+        means = (self._earlier + self._newest * states + self._by_row(self._kept(ahead.float()))) / self._counts
+        soft_grad = self._by_row(back(self._kept((self._heads.loss_gradient(means) / self._counts)[self._owners])))
         size = soft_grad.abs().amax(1, keepdim=True).clamp_(min=1e-30)  # float16 would flush it to zero
         return embedding((soft_grad / size).to(dtype)).values, size
+
+    def _kept(self, by_token: Tensor) -> Tensor:
+        return by_token if self._counted is None else by_token * self._counted
 
     def _by_row(self, by_token: Tensor) -> Tensor:
         if len(by_token) == self.rows:
             return by_token
+        if self._span:
+            return by_token.view(self.rows, self._span, -1).sum(1)
         return torch.segment_reduce(by_token, "sum", lengths=self._horizons, unsafe=True)
 
 
 class LossSettings(GraphInput):
-    def __init__(self, specs: Sequence[RowSpec], device: torch.device) -> None:
+    def __init__(self, specs: Sequence[RowSpec], device: torch.device, padded: bool = False) -> None:
+        """With `padded`, few batches differ in their shapes."""
         self.kl_scale = upload([spec.plan.control.kl_scale for spec in specs], device, torch.float32)[:, None]
-        self.bag = _BagLoss(specs, device) if any(spec.plan.bag for spec in specs) else None
+        self.bag = _BagLoss(specs, device, padded) if padded or any(spec.plan.bag for spec in specs) else None
         dynamic = any(spec.plan.control.threshold == "dynamic" for spec in specs)
         self.valence = _ValenceLoss(specs, device) if dynamic else None
 
@@ -89,13 +95,15 @@ def _through_softmax_(slopes: Tensor, shares: Tensor) -> Tensor:
 
 
 class _BagLoss(GraphInput):
-    def __init__(self, specs: Sequence[RowSpec], device: torch.device) -> None:
+    def __init__(self, specs: Sequence[RowSpec], device: torch.device, padded: bool) -> None:
         # A row without a bag gets a stand-in that its weight of 0 cancels.
         bags = [spec.plan.bag for spec in specs]
         ids = [torch.tensor(list(bag) or [0]) for bag in bags]
         repeats = [torch.tensor(list(bag.values()) or [1]).log() for bag in bags]
-        self._ids = upload(pad_sequence(ids, batch_first=True), device)
-        self._log_repeats = upload(pad_sequence(repeats, batch_first=True, padding_value=-math.inf), device)
+        longest = max(map(len, ids))
+        spare = 0, coarse_bucket(longest) - longest if padded else 0
+        self._ids = upload(F.pad(pad_sequence(ids, True), spare), device)
+        self._log_repeats = upload(F.pad(pad_sequence(repeats, True, -math.inf), spare, value=-math.inf), device)
         self._weight = upload([float(bool(bag)) for bag in bags], device)[:, None]
 
     def add_gradient_(self, grad: Tensor, logprobs: Tensor, shares: Tensor) -> None:

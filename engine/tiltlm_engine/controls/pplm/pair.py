@@ -36,8 +36,8 @@ def draw_pair(draw: Draw, settings: PairSettings) -> Outcome:
     assert steered is not None
     candidates = torch.empty(len(clean), 2, dtype=torch.int64, device=clean.device)
     ids = sample_pair(
-        clean,
-        steered,
+        clean.float(),  # as they are under penalties, so that one compiled form serves
+        steered.float(),
         draw.uniforms.gather(1, settings.uniforms),
         gm_scale=settings.gm_scale,
         valence=torch.full((clean.shape[1],), NEUTRAL, device=clean.device) if valences is None else valences,

@@ -1,4 +1,4 @@
-// The penalties, in place. penalties.py gives the shapes.
+// The penalties, in place. __init__.py gives the shapes.
 
 #include "../numbers.h"
 

@@ -1,0 +1,93 @@
+"""Compiles a GPU's kernels and captures its graphs before the first request, by running requests of each kind."""
+
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from tiltlm_engine.assets.heads.head import Head
+from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.controls import PPLM, LogitBias, Lookahead
+from tiltlm_engine.controls.executor import ModelAccess
+from tiltlm_engine.core import Core
+from tiltlm_engine.models.graph_input import row_bucket
+from tiltlm_engine.requests.request import Request
+from tiltlm_engine.requests.results import Chunk
+
+CHECKED_TOKENS = 4  # one from the prefill, one while capturing, and two replayed
+DRAWS: dict[str, dict[str, Any]] = {
+    "plain steps": {},
+    "biased steps": {"controls": [LogitBias({0: 1.0}, once=True)]},
+    "steps with penalties": {"repetition_penalty": 1.5},
+}
+
+
+def warm_up(core: Core) -> None:
+    """It leaves no trace in the counts or the prefix cache. What the cache cannot hold waits for its first use."""
+    model, started, logger = core.runner.model, time.perf_counter(), logging.getLogger("tiltlm")
+    logger.info("warming up: compiling kernels, which are then kept on disk, and capturing graphs")
+    controls = _model_controls(model) if model else {}  # these come first, since a fault drops all graphs
+    stages = [(name, partial(_check, core, name, fields)) for name, fields in (controls | DRAWS).items()]
+    if model:  # a request for log-probabilities stands for all whose pass is a graph of its own
+        sweeps = DRAWS | {"other steps": {"logprobs": 0}}
+        stages += [(f"{name} of each size", partial(_sweep, core, fields)) for name, fields in sweeps.items()]
+    try:
+        for number, (name, stage) in enumerate(stages, 1):
+            _show(f"warming up, {number} of {len(stages)}: {name}")
+            try:
+                stage()
+            except RequestError as error:
+                logger.warning("the warm-up of %s failed: %s", name, error)
+                if name not in controls:  # the rest would fail in the same way
+                    break
+    finally:
+        _show("")
+    core.clear_cache()
+    core.clear_counts()
+    logger.info("warmed up in %.1f s", time.perf_counter() - started)
+
+
+def _model_controls(model: ModelAccess) -> dict[str, dict[str, Any]]:
+    width = model.decoder.embedding.shape[1]
+    weight = torch.randn(2, width, generator=torch.Generator().manual_seed(0)) / width
+    aim: dict[str, Any] = {"head": Head(weight, torch.zeros(2), ("no", "yes")), "label": 1}
+    return {"PPLM": {"controls": [PPLM(**aim, iterations=2)]}, "look-ahead": {"controls": [Lookahead(**aim)]}}
+
+
+def _check(core: Core, name: str, fields: dict[str, Any]) -> None:
+    """Run a request eagerly, and then with graphs. If their tokens differ, no graph is to be trusted."""
+    request, model = Request([1, 2, 3], max_tokens=CHECKED_TOKENS, ignore_eos=True, seed=0, **fields), core.runner.model
+    with model.graphs.paused() if model else contextlib.nullcontext():
+        eager = _tokens(core, [request])
+    if model and model.graphs.enabled and (replayed := _tokens(core, [request])) != eager:
+        model.graphs.turn_off(name, f"it drew {replayed}, and the eager steps {eager}")
+
+
+def _sweep(core: Core, fields: dict[str, Any]) -> None:
+    """A full batch, from which rows leave so that each step has the next smaller bucket."""
+    most = core.settings.max_batch
+    sizes = {min(row_bucket(rows), most) for rows in range(1, most + 1)}
+    lengths = [1 + sum(row < size for size in sizes) for row in range(most)]
+    _tokens(core, [Request([1], max_tokens=length, ignore_eos=True, temperature=0, **fields) for length in lengths])
+
+
+def _tokens(core: Core, requests: Sequence[Request]) -> list[list[int]]:
+    inbox: list[Chunk] = []
+    for request in requests:
+        with contextlib.suppress(RequestError):  # too long for the cache
+            core.enqueue(core.prepare(request), inbox, has_reader=False)
+    while core.has_work:
+        core.step()
+    if error := next((chunk.error for chunk in inbox if chunk.error), None):
+        raise error
+    return [chunk.token_ids for chunk in inbox]
+
+
+def _show(line: str) -> None:
+    if sys.stderr and sys.stderr.isatty():
+        print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,59 @@
+"""Triton device functions that read a block of keys and values, from pages or from a pass's own tokens."""
+
+import triton
+import triton.language as tl
+from triton.language import tensor
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+LOG2_E = tl.constexpr(1.4426950408889634)  # scores are kept in bits, for `exp2`
+
+
+@triton.jit
+def dot(a: tensor, b: tensor, EXACT: tl.constexpr) -> tensor:
+    """Float32 operands are rounded to tf32, unless the model itself is float32."""
+    if INTERPRETED:  # its bfloat16 arithmetic is wrong
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, input_precision="ieee" if EXACT else "tf32")
+
+
+@triton.jit
+def paged_block(
+    pages: tensor,  # the row's part of the table
+    kv_head: tensor,
+    start: tensor,
+    end: tensor,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> tuple[tensor, tensor, tensor, tensor]:
+    """The offsets and the mask of keys [DIMS, COLUMNS] from position `start`, and those of values [COLUMNS, DIMS].
+
+    Pages are never cleared, so anything may lie past `end`. Keys are read by whole pages, which keeps the loads wide.
+    """
+    columns, dims = tl.arange(0, COLUMNS), tl.arange(0, DIMS)
+    places = start // PAGE + columns // PAGE
+    held = places * PAGE < end
+    firsts = (tl.load(pages + places, mask=held, other=0) * KV_HEADS + kv_head) * (DIM * PAGE)
+    key_at = (firsts + columns % PAGE)[None, :] + dims[:, None] * PAGE
+    value_at = (firsts + columns % PAGE * DIM)[:, None] + dims[None, :]
+    return (
+        key_at,
+        held[None, :] & (dims < DIM)[:, None],
+        value_at,
+        (start + columns < end)[:, None] & (dims < DIM)[None, :],
+    )
+
+
+@triton.jit
+def load_rows(x: tensor, starts: tensor, real: tensor, DIM: tl.constexpr, DIMS: tl.constexpr) -> tensor:
+    """[len(starts), DIMS], and zero where a row is not `real`."""
+    dims = tl.arange(0, DIMS)[None, :]
+    return tl.load(x + starts[:, None] + dims, mask=real[:, None] & (dims < DIM), other=0)
+
+
+@triton.jit
+def store_rows(x: tensor, starts: tensor, real: tensor, rows: tensor, DIM: tl.constexpr, DIMS: tl.constexpr) -> None:
+    dims = tl.arange(0, DIMS)[None, :]
+    tl.store(x + starts[:, None] + dims, rows, mask=real[:, None] & (dims < DIM))

@@ -1,0 +1,89 @@
+"""A layer's work in Triton: one launch between each two products. Arithmetic is float32."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tiltlm_kernels.backends import cdiv, launch, power_of_two
+from tiltlm_kernels.layers import Heads, Norm, NormBack, Pullback, Target
+from tiltlm_kernels.layers.triton_activation import BLOCK, activation_kernel
+from tiltlm_kernels.layers.triton_norm import norm_back_kernel, norm_kernel
+from tiltlm_kernels.layers.triton_rotary import rotary_back_kernel, rotary_kernel
+
+FEWEST_NUMBERS = 1024  # a program takes as many rows as make this many
+
+
+def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
+    """bfloat16 has float32's range, so its gradients need no conversion around a product."""
+    return dtype if dtype == torch.bfloat16 else torch.float32
+
+
+def add_norm(x: Tensor, added: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+    total, out = None if added is None else torch.empty_like(x), torch.empty_like(x)
+    _by_rows(norm_kernel, x, *x.shape, x, added, *norm, total, out)
+    return x if total is None else total, out
+
+
+def traced_add_norm(x: Tensor, added: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor, NormBack]:
+    x, normed = add_norm(x, added, norm)
+
+    def back(grad: Tensor, carried: Tensor | None) -> tuple[Tensor, Tensor]:
+        total = torch.empty_like(x, dtype=torch.float32)
+        narrow = torch.empty_like(x) if gradient_dtype(x.dtype) != total.dtype else None
+        _by_rows(norm_back_kernel, x, *x.shape, x, *norm, grad, carried, total, narrow)
+        return total, total if narrow is None else narrow
+
+    return x, normed, back
+
+
+def traced_gelu(x: Tensor) -> tuple[Tensor, Pullback]:
+    return _activation(x, False, None), partial(_activation, x, False)
+
+
+def gated(x: Tensor) -> Tensor:
+    return _activation(x, True, None)
+
+
+def traced_gated(x: Tensor) -> tuple[Tensor, Pullback]:
+    return gated(x), partial(_activation, x, True)
+
+
+def turned(qkv: Tensor, heads: Heads, target: Target | None) -> tuple[Tensor, ...]:
+    out = torch.empty_like(qkv) if heads.rotation or heads.norms else None
+    if target or out is not None:
+        _by_heads(rotary_kernel, qkv, heads, out, *target or [None] * 3, PAGE=target.keys.shape[3] if target else 0)
+    return heads.split(qkv if out is None else out)
+
+
+def traced_turned(qkv: Tensor, heads: Heads) -> tuple[tuple[Tensor, ...], Pullback]:
+    def back(grads: Tensor) -> Tensor:
+        if not (heads.rotation or heads.norms):
+            return grads.flatten(1)
+        _by_heads(rotary_back_kernel, qkv, heads, grads, out := grads.new_empty(qkv.shape))
+        return out
+
+    return turned(qkv, heads, None), back
+
+
+def _activation(x: Tensor, gate: bool, grad: Tensor | None) -> Tensor:
+    width = x.shape[1] // (2 if gate else 1)
+    out = x.new_empty(len(x), width) if grad is None else grad.new_empty(x.shape)
+    launch(activation_kernel, (cdiv(len(x) * width, BLOCK.value),), x, x, grad, out, len(x), WIDTH=width, GATED=gate)
+    return out
+
+
+def _by_heads(kernel: Any, qkv: Tensor, heads: Heads, *arguments: Any, **constants: int) -> None:
+    (q_heads, kv_heads, _), norms, rotation = heads.counts, heads.norms, heads.rotation
+    weights = (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, None)
+    waves = (*rotation.waves, float(rotation.scale)) if rotation else (None, None, None)
+    constants |= {"HEADS": q_heads, "KV_HEADS": kv_heads}
+    _by_rows(kernel, qkv, len(qkv) * sum(heads.counts), heads.dim, qkv, *weights, *waves, *arguments, **constants)
+
+
+def _by_rows(kernel: Any, like: Tensor, rows: int, width: int, *arguments: Any, **constants: int) -> None:
+    columns = power_of_two(width)
+    each, warps = max(FEWEST_NUMBERS // columns, 1), min(max(columns // 256, 4), 16)
+    constants |= {"ROWS": each, "WIDTH": width, "COLUMNS": columns, "num_warps": warps}
+    launch(kernel, (cdiv(rows, each),), like, *arguments, rows, **constants)

@@ -1,0 +1,72 @@
+"""A layer's norms, activations and rotation in torch operations."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+GELU_A = math.sqrt(8 / math.pi)
+GELU_B = 0.044715 * GELU_A
+Traced = tuple[Tensor, Callable[[Tensor], Tensor]]
+
+
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    return (
+        F.rms_norm(x, weight.shape, weight, eps) if bias is None else F.layer_norm(x, weight.shape, weight, bias, eps)
+    )
+
+
+def traced_layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Traced:
+    wide, weight, shape = x.float(), weight.float(), weight.shape
+    y, mean, inverse = torch.native_layer_norm(wide, shape, weight, bias.float(), eps)
+
+    def back(grad: Tensor) -> Tensor:
+        input_only = [True, False, False]
+        return torch.ops.aten.native_layer_norm_backward(grad, wide, shape, mean, inverse, weight, None, input_only)[0]
+
+    return y.to(x.dtype), back
+
+
+def traced_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Traced:
+    inverse = x.float().square().mean(-1, keepdim=True).add_(eps).rsqrt_()
+    unit = x * inverse
+
+    def back(grad: Tensor) -> Tensor:
+        grad = grad * weight
+        return grad.addcmul_(unit, (grad * unit).mean(-1, keepdim=True), value=-1).mul_(inverse)
+
+    return (unit * weight).to(x.dtype), back
+
+
+def traced_gelu(x: Tensor) -> Traced:
+    # The tanh GELU is x * sigmoid(a x + b x^3). Its value and slope share that sigmoid, and only the slope is kept.
+    inner = x.float()
+    square = inner.square()
+    gate = (square * GELU_B).add_(GELU_A).mul_(inner).sigmoid_()
+    opened = inner.mul_(gate)
+    slope = square.mul_(3 * GELU_B).add_(GELU_A).mul_(opened)
+    slope = gate.lerp_(slope.new_ones(()), slope).to(x.dtype)
+    return opened.to(x.dtype), lambda grad: grad.mul_(slope)
+
+
+def gated(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, 1)
+    return F.silu(gate).mul_(up)
+
+
+def traced_gated(x: Tensor) -> Traced:
+    gate, up = x.chunk(2, 1)
+    opened = F.silu(gate)
+    return opened * up, lambda grad: torch.cat(
+        [torch.ops.aten.silu_backward(grad * up, gate.float()), grad * opened], 1
+    )
+
+
+def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return torch.addcmul(x * cos, x.roll(x.shape[2] // 2, 2), sin)
+
+
+def rotated_back(grad: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return torch.addcmul(grad * cos, grad.roll(grad.shape[2] // 2, 2), sin, value=-1)

@@ -1,0 +1,103 @@
+"""The meta device as a GPU: it runs the engine at any size, and counts what a GPU would be asked to do."""
+
+import contextlib
+import functools
+from collections import Counter
+from unittest import mock
+
+import torch
+import transformers
+from torch.utils._pytree import tree_leaves
+
+from replay import Intercepting, aten
+from tiltlm import Lexicon
+from tiltlm.bench.random_models import SHAPES, SIZES, made_up_tokenizer
+from tiltlm_engine.core import Core
+from tiltlm_engine.models.loading import Settings
+from tiltlm_engine.runners import building
+
+META = torch.device("meta")
+tokenizer = functools.cache(made_up_tokenizer)
+
+
+class MetaGpu(Intercepting):
+    """Its tensors have no values. A download gives ones, and any other read raises, as does a wait for an upload."""
+
+    def __init__(self, on_launch=None):
+        super().__init__()
+        self.on_launch = on_launch
+        self.eager, self.in_graphs = Counter(), Counter()  # by operation
+        self.uploaded = self.downloads = self.replays = 0
+        self.strict, self._counts = False, self.eager
+
+    def start_counting(self):
+        self.eager.clear(), self.in_graphs.clear()
+        self.uploaded = self.downloads = self.replays = 0
+
+    def operation(self, func, args, kwargs):
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        on_host, device = [x for x in tensors if x.is_cpu and x.ndim], kwargs.get("device")
+        if not (any(x.is_meta for x in tensors) or device == META):
+            return func(*args, **kwargs)
+        if "empty" not in func.name():
+            self._counts[func.name()] += 1
+        if func is aten._to_copy.default and device and device.type == "cpu":
+            self.downloads += 1
+            return torch.ones(args[0].shape, dtype=kwargs.get("dtype", args[0].dtype))
+        if on_host and self.strict:
+            copy = func in (aten._to_copy.default, aten.copy_.default)
+            assert copy and (kwargs.get("non_blocking") or args[2:] == (True,)), f"{func} waits for a host tensor"
+            assert self._counts is self.eager, "a capture cannot take a tensor from the host"
+        self.uploaded += sum(x.nbytes for x in on_host)
+        return func(*args, **kwargs)
+
+    def launch(self, kernel, grid, *args, **options):
+        assert all(x.is_meta for x in tree_leaves(args) if isinstance(x, torch.Tensor)) and min(grid) > 0
+        self._counts[kernel.fn.__name__] += 1
+        if self.on_launch:
+            self.on_launch(kernel, grid, *args, **options)
+
+    def record(self, work):
+        self._counts = counts = Counter()
+        try:
+            results = work()
+        finally:
+            self._counts = self.eager
+
+        def replay():
+            self.replays += 1
+            self.in_graphs.update(counts)
+
+        return replay, results
+
+    def reset(self):
+        pass
+
+    @contextlib.contextmanager
+    def running(self, name, dtype=torch.bfloat16, max_batch=32, graphs=True, **changes):
+        """A core for one of the benchmark's shapes."""
+        sizes, more = SHAPES[name]
+        fields = dict(zip(SIZES, sizes, strict=True)) | more | {"bos_token_id": 0, "eos_token_id": 0} | changes
+        with META:
+            model = transformers.AutoModelForCausalLM.from_config(
+                transformers.AutoConfig.for_model(**fields), dtype=dtype
+            )
+        settings = Settings(META, dtype, "triton", max_batch, 1 << 34, True, graphs)
+        with mock.patch.object(building, "_recorder", lambda device: self), self.watching():
+            core = Core(model.eval(), tokenizer(model.config.vocab_size), settings)
+            self.strict = True
+            yield core
+
+
+def submit(core, requests):
+    for request in requests:
+        core.enqueue(core.prepare(request), core.inbox, has_reader=False)
+
+
+def step(core):
+    core.step()
+    assert [chunk.error for chunk in core.inbox if chunk.error] == []
+
+
+def lexicon(seed=0):
+    return Lexicon({word: (place + seed) % 5 / 4 for place, word in enumerate("abcdefg")})

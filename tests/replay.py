@@ -1,0 +1,80 @@
+"""A CUDA graph's rules on a CPU: operations are recorded and not run, and then replayed on the same memory."""
+
+import contextlib
+from functools import partial
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from triton.runtime.jit import KernelInterface
+
+aten = torch.ops.aten
+
+
+class Intercepting(TorchDispatchMode):
+    """Hands each operation that a GPU would run to `operation`, and each Triton launch to `launch`."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
+            with self:  # such as `reshape`, which may be a view or a copy
+                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if func is not aten.lift_fresh.default and (func.is_view or func is aten._unsafe_view.default):
+            return func(*args, **kwargs)
+        return self.operation(func, args, kwargs)
+
+    @contextlib.contextmanager
+    def watching(self):
+        with mock.patch.object(KernelInterface, "__getitem__", lambda *own: partial(self.launch, *own)), self:
+            yield self
+
+
+class Recording(Intercepting):
+    def __init__(self):
+        super().__init__()
+        self.steps, self.memory = [], []
+
+    def operation(self, func, args, kwargs):
+        if func in (aten._local_scalar_dense.default, aten.nonzero.default):
+            raise RuntimeError("a capture cannot read a tensor on the host")
+        if func is aten.lift_fresh.default:
+            raise RuntimeError("a capture cannot take a tensor from the host")
+        if func._schema.is_mutable:
+            self.steps.append(partial(func, *args, **kwargs))
+            return kwargs.get("out", args[0])
+        on_meta = tree_map_only(
+            torch.Tensor, lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"), args
+        )
+        shapes = func(*on_meta, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+        outputs = tree_map_only(torch.Tensor, lambda x: torch.zeros_like(x, device="cpu"), shapes)
+        self.memory += tree_leaves(outputs)
+        if "empty" not in func.name():
+            self.steps.append(lambda: torch._foreach_copy_(tree_leaves(outputs), tree_leaves(func(*args, **kwargs))))
+        return outputs
+
+    def launch(self, kernel, grid, *args, **options):
+        self.steps.append(partial(kernel.run, *args, grid=grid, warmup=False, **options))
+
+
+class ReplayRecorder:
+    """It needs the C loops off, since it cannot see their calls."""
+
+    def __init__(self):
+        self.memory = []
+
+    def record(self, work):
+        with Recording().watching() as recording:
+            results = work()
+        self.memory += recording.memory
+
+        def replay():
+            for tensor in self.memory:  # graphs share it, so nothing in it outlasts the next replay
+                tensor.fill_(torch.nan if tensor.is_floating_point() else 1)
+            for step in recording.steps:
+                step()
+
+        return replay, results
+
+    def reset(self):
+        self.memory = []
