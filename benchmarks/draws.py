@@ -13,12 +13,12 @@ def inputs(rows, vocab, dtype, device):
     return torch.randn(rows, vocab, device=device).mul_(3).to(dtype), torch.rand(vocab, device=device) * 5
 
 
-def fused(logits, bias):
+def fused(logits, bias, top_k=TOP_K, top_p=1.0):
     """With its settings on the device, as the engine calls it."""
     ones, device = torch.ones(len(logits), device=logits.device), logits.device
     used = torch.zeros(len(logits), -(-len(bias) // 32), dtype=torch.int32, device=device)
     slots = torch.zeros(len(logits), 1, dtype=torch.int32, device=device)
-    settings = {"temperature": ones * TEMPERATURE, "top_k": ones.int() * TOP_K, "top_p": ones}
+    settings = {"temperature": ones * TEMPERATURE, "top_k": ones.int() * top_k, "top_p": ones * top_p}
     settings["bias"] = BiasRows(bias[None], slots, ones[:, None], slots.bool(), used)
     return lambda: sample(logits, torch.rand_like(ones), **settings)
 

@@ -1,70 +1,113 @@
 """Runs the GPU tests and benchmarks on models with random weights, and writes one JSON file.
 
-    python benchmarks/gpu/gpu_check.py gpu.json [--toy]
+    python benchmarks/gpu/gpu_check.py gpu.json [PART ...] [--minutes M] [--toy]
 
-It needs the core dependencies and pytest, and neither a network nor an installed tiltlm. The file is rewritten after
-each part, so a run that is cut short keeps what it had.
+It needs the core dependencies and pytest, and neither a network nor an installed tiltlm. Each part has a process of
+its own and a time limit. The file is rewritten as results come, so a run that is cut short keeps what it had.
 """
 
 import argparse
+import contextlib
 import json
-import multiprocessing
 import os
+import signal
+import subprocess
 import sys
+import tempfile
 import time
-import traceback
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
-sys.path[:0] = [
-    str(ROOT / folder) for folder in ("kernels", "engine", "bindings", "tests", "benchmarks", "benchmarks/gpu")
-]
-os.environ["HF_HUB_OFFLINE"] = "1"
+from gpu_targets import targets
+
+HERE = Path(__file__).resolve().parent
+FOLDERS = "kernels", "engine", "bindings", "tests", "benchmarks"
+MINUTES = 7.5
+# The most important first, each with its share of the run's time. It gets less if the earlier ones have left less.
+PARTS = {"tests": 0.3, "llama": 0.3, "draw": 0.1, "gpt2": 0.2, "pplm": 0.2, "gpt2-peer": 0.25, "llama-peer": 0.6}
+
+
+def run_part(name, toy, seconds, on_news):
+    """Each line that the part appends to its file is passed to `on_news`. Gives how the part ended."""
+    paths = [str(HERE.parents[1] / folder) for folder in FOLDERS] + [os.environ.get("PYTHONPATH", "")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "HF_HUB_OFFLINE": "1"}
+    with tempfile.NamedTemporaryFile("r") as news:
+        command = [sys.executable, HERE / "gpu_part.py", name, news.name, *["--toy"] * toy]
+        process, deadline, unread = (
+            subprocess.Popen(command, env=environment, process_group=0),
+            time.monotonic() + seconds,
+            "",
+        )
+        try:
+            while True:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(min(1, max(deadline - time.monotonic(), 0)))
+                *lines, unread = (unread + news.read()).split("\n")
+                on_news([json.loads(line) for line in lines])
+                if process.returncode is not None:
+                    return "done" if process.returncode == 0 else f"ended with status {process.returncode}"
+                if time.monotonic() >= deadline:
+                    return f"stopped at its limit of {seconds:.0f} s"
+        finally:
+            with contextlib.suppress(ProcessLookupError):  # with all that it started, which would hold the GPU
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def take_in(part, news):
+    """A list is appended to the one of its name, and anything else replaces it."""
+    for name, value in news.items():
+        part[name] = part.get(name, []) + value if isinstance(value, list) else value
+
+
+def troubles(report):
+    for name, part in report["parts"].items():
+        if part["status"] != "done":
+            yield f"{name}: {part['status']}"
+        for kind in ("failed", "fallbacks", "warnings"):
+            if part.get(kind):
+                yield f'{name}: {len(part[kind])} under "{kind}"'
 
 
 def main():
-    import torch
-
-    import gpu_benchmarks
-    import gpu_tests
-    from tiltlm.bench.machine import describe_machine
-    from tiltlm_engine.base.files import replacing
-    from tiltlm_engine.models.loading import choose_device
-
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("output", type=Path)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; by default all")
+    parser.add_argument("--minutes", type=float, default=MINUTES, help="the limit of the whole run")
     parser.add_argument("--toy", action="store_true", help="tiny sizes, which a CPU can run")
-    options, device, started = parser.parse_args(), choose_device(None), time.perf_counter()
-    if device.type != "cuda" and not options.toy:
-        parser.error("torch sees no CUDA GPU; --toy runs without one")
-    sizes = gpu_benchmarks.TOY if options.toy else gpu_benchmarks.FULL
-    report = {"format_version": 1, "toy": options.toy, **describe_machine(device), "errors": {}}
+    options, started = parser.parse_intermixed_args(), time.monotonic()
+    if unknown := [name for name in options.parts if name not in PARTS]:
+        parser.error(f"there is no part {unknown[0]}; choose among {', '.join(PARTS)}")
+    report = {"format_version": 2, "toy": options.toy}
+    report["parts"] = {name: {"status": "not run, for lack of time"} for name in options.parts or PARTS}
 
-    def run(name, work):
+    def write():
+        report.update(targets=targets(report["parts"], judged=not options.toy), seconds=time.monotonic() - started)
+        draft = options.output.with_name(options.output.name + ".part")
+        draft.write_text(json.dumps(report, indent=1) + "\n")
+        draft.replace(options.output)
+
+    write()
+    for name, part in report["parts"].items():
+        began, limit = time.monotonic(), 60 * options.minutes
+        if (seconds := min(limit * (1 if options.parts else PARTS[name]), started + limit - began)) <= 0:
+            break
         print(name, flush=True)
-        try:
-            report[name] = work()
-        except Exception:  # the other parts may still tell something
-            report["errors"][name] = traceback.format_exc()
-            print(report["errors"][name], file=sys.stderr)
-        report["targets"] = gpu_benchmarks.targets(report, judged=not options.toy)
-        report["seconds"] = time.perf_counter() - started
-        with replacing(options.output) as draft:
-            draft.write_text(json.dumps(report, indent=1) + "\n")
-        torch.cuda.empty_cache()
 
-    # The tests' time goes to compiling kernels, so on a GPU each file has a process. All end before any timing.
-    if device.type == "cuda":
-        with ProcessPoolExecutor(len(gpu_tests.files()), multiprocessing.get_context("spawn")) as pool:
-            run("tests", lambda: gpu_tests.joined(pool.map(gpu_tests.run, [[x] for x in gpu_tests.files()])))
-    else:
-        run("tests", lambda: gpu_tests.run(gpu_tests.files()))
-    for name, benchmark in gpu_benchmarks.BENCHMARKS.items():
-        run(name, lambda benchmark=benchmark: benchmark(sizes, device))
+        def on_news(lines, part=part):
+            for news in lines:
+                report.update(news.pop("machine", {}))
+                take_in(part, news)
+            write()
+
+        part["status"] = "running"
+        part.update(status=run_part(name, options.toy, seconds, on_news), seconds=time.monotonic() - began)
+        write()
+        if part.get("no_gpu"):
+            parser.error("torch sees no CUDA GPU; --toy runs without one")
     for target in report["targets"]:
-        print(f"{target['name']}: {target['measured']:.3g}, where an H100's target is {target['at_least']}")
-    return bool(report["errors"] or report["tests"]["failed"])
+        goal = f", where an H100's target is {target['at_least']}" if target["at_least"] else ""
+        print(f"{target['name']}: {target['measured']:.3g}{goal}")
+    return "\n".join(troubles(report)) or 0
 
 
 if __name__ == "__main__":

@@ -1,42 +1,58 @@
-"""Runs the tests that need a GPU and no download."""
+"""Runs the tests that need a GPU and no download. Their time goes to compiling kernels, so each core takes a share."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from gpu_part import tell
+
 TESTS = Path(__file__).resolve().parents[2] / "tests"
+MOST_PROCESSES = 12
 
 
-class Outcomes:
-    def __init__(self):
-        self.counts = {"passed": 0, "skipped": 0, "failed": []}
+class Share:
+    def __init__(self, path, number, count):
+        self.path, self.number, self.count = path, number, count
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items):
+        items[:] = items[self.number :: self.count]
 
     def pytest_runtest_logreport(self, report):
         if report.failed:
-            self.counts["failed"].append({"test": report.nodeid, "error": report.longreprtext[-2000:]})
+            tell(self.path, failed=[{"test": report.nodeid, "error": report.longreprtext[-2000:]}])
         elif report.skipped or report.when == "call":
-            self.counts[report.outcome] += 1
+            tell(self.path, **{report.outcome: [report.nodeid]})
 
-    pytest_collectreport = pytest_runtest_logreport
+    def pytest_collectreport(self, report):
+        if report.failed and not self.number:
+            self.pytest_runtest_logreport(report)
 
 
 def files():
-    """Only these are collected, since other files import more than the core dependencies."""
-    marked = [path for path in TESTS.glob("*/test_*.py") if "mark.cuda" in path.read_text()]
-    return sorted({*marked, *TESTS.glob("kernels/test_*.py")})
+    """The kernels' first. Only these are collected, since other files import more than the core dependencies."""
+    marked = [x for x in TESTS.glob("engine/test_*.py") if any(y in x.read_text() for y in ("mark.cuda", "tiny.CUDA"))]
+    return sorted(TESTS.glob("kernels/test_*.py")) + sorted(marked)
 
 
-def run(paths):
+def run_all(path, device):
+    tell(path, passed=[], skipped=[], failed=[])
+    if device.type != "cuda":
+        return run_share(path, 0, 1)
+    count = min(len(os.sched_getaffinity(0)), MOST_PROCESSES)
+    commands = [[sys.executable, __file__, path, str(number), str(count)] for number in range(count)]
+    processes = [subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"}) for command in commands]
+    return max([abs(process.wait()) for process in processes])
+
+
+def run_share(path, number, count):
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    outcomes = Outcomes()
-    arguments = ["-q", "-rf", "-p", "no:cacheprovider", "-m", "cuda and not checkpoint", *map(str, paths)]
-    status = pytest.main(arguments, [outcomes])
-    if status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED) and not outcomes.counts["failed"]:
-        raise RuntimeError(f"pytest ended with {status!r}")
-    return outcomes.counts
+    arguments = ["-q", "-rf", "--tb=short", "-p", "no:cacheprovider", "-m", "cuda and not checkpoint"]
+    return int(pytest.main([*arguments, *map(str, files())], [Share(path, number, count)]))
 
 
-def joined(parts):
-    first, *others = parts
-    return {name: sum((other[name] for other in others), first[name]) for name in first}
+if __name__ == "__main__":
+    sys.exit(run_share(sys.argv[1], *map(int, sys.argv[2:])))
