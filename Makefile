@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Python compiles only the modules that it imports, which takes far less time than pip compiling them all.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench
 
@@ -20,5 +22,5 @@ bench: .venv/installed
 
 .venv/installed: pyproject.toml setup.py constraints.txt $(wildcard kernels/tiltlm_kernels/*.h kernels/tiltlm_kernels/*/*.c)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
 	touch $@
