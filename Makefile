@@ -20,7 +20,7 @@ lint: .venv/installed
 bench: .venv/installed
 	$(BIN)/pytest benchmarks --benchmark-columns=min,median,max,rounds $(ARGS)
 
-.venv/installed: pyproject.toml setup.py constraints.txt $(wildcard kernels/tiltlm_kernels/*.h kernels/tiltlm_kernels/*/*.c)
+.venv/installed: pyproject.toml setup.py constraints.txt $(wildcard kernels/tiltlm_kernels/*.h kernels/tiltlm_kernels/*/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
 	touch $@

@@ -74,7 +74,7 @@ class MetaGpu(Intercepting):
         pass
 
     @contextlib.contextmanager
-    def running(self, name, dtype=torch.bfloat16, max_batch=32, graphs=True, **changes):
+    def running(self, name, dtype=torch.bfloat16, max_batch=32, graphs=True, weights=None, **changes):
         """A core for one of the benchmark's shapes."""
         sizes, more = SHAPES[name]
         fields = dict(zip(SIZES, sizes, strict=True)) | more | {"bos_token_id": 0, "eos_token_id": 0} | changes
@@ -82,7 +82,7 @@ class MetaGpu(Intercepting):
             model = transformers.AutoModelForCausalLM.from_config(
                 transformers.AutoConfig.for_model(**fields), dtype=dtype
             )
-        settings = Settings(META, dtype, "triton", max_batch, 1 << 34, True, graphs)
+        settings = Settings(META, dtype, "triton", max_batch, 1 << 34, True, graphs, weights=weights)
         with mock.patch.object(building, "_recorder", lambda device: self), self.watching():
             core = Core(model.eval(), tokenizer(model.config.vocab_size), settings)
             self.strict = True

@@ -1,9 +1,13 @@
-"""What 16 bits cost: the KL divergence of the next token's distribution from transformers' in float32, on real text.
+"""What fewer bits cost: the KL divergence of the next token's distribution from transformers' in float32.
 
-python benchmarks/experiments/precision.py TEXT
+python benchmarks/experiments/precision.py TEXT [--dtype float32 --weights int8 int4]
+
+The peer is transformers in the same dtype or, with --weights, llama.cpp. That needs llama-cpp-python and gguf.
 """
 
 import argparse
+import sys
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +16,7 @@ import torch
 from sentiment_report import markdown
 from tiltlm import Engine, Request, StepControl
 from tiltlm_engine.base.files import filled_lines
-from tiltlm_engine.models.loading import load_model
+from tiltlm_engine.models.loading import load_model, load_tokenizer
 
 MODELS = ["openai-community/gpt2", "openai-community/gpt2-medium", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 
@@ -43,6 +47,22 @@ def transformers_logits(name, dtype, passages):
     return [model(tokens[None, :-1]).logits[0] for tokens in passages]
 
 
+def llama_cpp_logits(name, weights, passages):
+    """For each kind of weights, with the peer's name for it."""
+    sys.path.append(str(Path(__file__).parents[1]))
+    import gguf_files
+    import llama_cpp_worker
+
+    with gguf_files.own_process() as pool, tempfile.TemporaryDirectory() as folder:
+        paths, threads = (
+            gguf_files.quantised_files(load_model(name, torch.float32), Path(folder), pool),
+            torch.get_num_threads(),
+        )
+        for kind in weights:
+            found = [pool.submit(llama_cpp_worker.logits, paths[kind], threads, x[:-1]) for x in passages.tolist()]
+            yield llama_cpp_worker.KINDS[kind], [torch.from_numpy(own.result()) for own in found]
+
+
 def distance(exact, rounded):
     divergences, same = [], []
     for one, other in zip(exact, rounded, strict=True):
@@ -59,18 +79,26 @@ def main():
     parser.add_argument("text", type=Path)
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--weights", nargs="+", choices=["int8", "int4"])
     parser.add_argument("--passages", type=int, default=16, help="of 128 tokens, from the start of the text")
     options, rows = parser.parse_args(), []
     text, wanted = " ".join(filled_lines(options.text)), options.passages * 128
     for name in options.models:
-        with Engine(name, dtype=options.dtype) as engine:
-            tokens = engine.tokenizer.encode(text[: wanted * 20], verbose=False)[:wanted]
-            if len(tokens) < wanted:
-                parser.error(f"the text has {len(tokens)} tokens, and {wanted} are needed")
-            passages = torch.tensor(tokens).view(-1, 128)
-            exact = transformers_logits(name, torch.float32, passages)
-            rows.append([name, "tiltlm", *distance(exact, engine_logits(engine, passages))])
+        tokens = load_tokenizer(name).encode(text[: wanted * 20], verbose=False)[:wanted]
+        if len(tokens) < wanted:
+            parser.error(f"the text has {len(tokens)} tokens, and {wanted} are needed")
+        passages = torch.tensor(tokens).view(-1, 128)
+        exact = transformers_logits(name, torch.float32, passages)
+        for weights in options.weights or [None]:
+            with Engine(name, dtype=options.dtype, weights=weights) as engine:
+                rows.append(
+                    [name, f"tiltlm {weights or ''}".strip(), *distance(exact, engine_logits(engine, passages))]
+                )
+        if not options.weights:
             rows.append([name, "transformers", *distance(exact, transformers_logits(name, engine.dtype, passages))])
+            continue
+        for kind, logits in llama_cpp_logits(name, options.weights, passages):
+            rows.append([name, f"llama.cpp {kind}", *distance(exact, logits)])
     print(markdown(["Model", f"In {options.dtype}", "KL, mean", "99th percentile", "Same likeliest token"], rows))
 
 

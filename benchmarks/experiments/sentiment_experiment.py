@@ -72,7 +72,7 @@ def generate(engine, requests):
 def run_parts(conditions, options):
     """For each condition, a part for each round and class: its records and seconds."""
     prompts, parts = filled_lines(options.prompts), {condition: [] for condition in conditions}
-    engine = functools.cache(lambda: Engine(options.model, dtype=options.dtype))
+    engine = functools.cache(lambda: Engine(options.model, dtype=options.dtype, weights=options.weights))
     files = [Path(path).read_bytes() for path in (options.head, options.lexicon) if path]
     settings = {"top_k": 10, "add_bos": True, "max_tokens": options.tokens, "min_tokens": options.tokens}
     for number in range(max(condition.rounds for condition in conditions)):
@@ -81,7 +81,7 @@ def run_parts(conditions, options):
                 shared = {"controls": controls(condition, target, options), "metadata": {"target": target}, **settings}
                 ids = [f"{target} {number} {place}" for place in range(len(prompts))]
                 requests = [Request(x, id=y, seed=row_seed(0, y), **shared) for x, y in zip(prompts, ids, strict=True)]
-                key = options.model, options.dtype, files, requests
+                key = options.model, options.dtype, files, requests, *filter(None, [options.weights])
                 parts[condition].append(remembered(options.folder, key, lambda own=requests: generate(engine(), own)))
                 print(f"round {number + 1}: {condition.method} x{condition.scale:g}, {target}", flush=True)
     return parts
@@ -129,6 +129,7 @@ def parse(arguments):
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="openai-community/gpt2-medium")
     parser.add_argument("--dtype")
+    parser.add_argument("--weights", choices=["int8", "int4"])
     parser.add_argument("--methods", nargs="+", choices=METHODS[1:], default=METHODS[1:])
     parser.add_argument("--samples", type=int, default=10, help="of each prompt and class")
     parser.add_argument("--pplm-samples", type=int, help="the same for the three PPLM rows")

@@ -15,6 +15,7 @@ from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.core import Core
 from tiltlm_engine.models import loading
+from tiltlm_engine.models.placing import BITS
 from tiltlm_engine.requests.limits import Terms
 from tiltlm_engine.requests.request import Request, variant
 from tiltlm_engine.requests.results import Chunk, Completion, Stats
@@ -40,11 +41,14 @@ class Engine:
         cuda_graphs: bool = True,
         prefix_cache: bool = True,
         warm_up: bool = True,
+        weights: str | None = None,
     ) -> None:
         """Load `model`, a name on Hugging Face or a folder."""
-        settings = _settings(device, dtype, backend, max_batch, cache_memory, allow_paths, cuda_graphs, prefix_cache)
+        settings = _settings(
+            device, dtype, backend, max_batch, cache_memory, allow_paths, cuda_graphs, prefix_cache, weights
+        )
         warms = checks.flag("warm_up", warm_up)
-        loaded = loading.load_model(model, settings.dtype, causal_only=False)
+        loaded = loading.load_unread(model) if weights else loading.load_model(model, settings.dtype, causal_only=False)
         self._start(loaded, loading.load_tokenizer(model), settings, warms)
 
     @classmethod
@@ -62,6 +66,7 @@ class Engine:
         cuda_graphs: bool = True,
         prefix_cache: bool = True,
         warm_up: bool = True,
+        weights: str | None = None,
     ) -> Self:
         """Run a loaded transformers model, by default on its own device and in its own dtype. It is never altered."""
         settings = _settings(
@@ -73,6 +78,7 @@ class Engine:
             allow_paths,
             cuda_graphs,
             prefix_cache,
+            weights,
         )
         engine = cls.__new__(cls)
         engine._start(model, tokenizer, settings, checks.flag("warm_up", warm_up))  # noqa: SLF001
@@ -214,6 +220,7 @@ def _settings(
     allow_paths: bool,
     graphs: bool,
     prefix_cache: bool,
+    weights: Any,
 ) -> loading.Settings:
     device = loading.choose_device(device)
     try:
@@ -231,6 +238,7 @@ def _settings(
         allow_paths,
         graphs,
         checks.flag("prefix_cache", prefix_cache),
+        checks.choice("weights", weights, (*BITS, None)),
     )
 
 

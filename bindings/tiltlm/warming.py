@@ -19,6 +19,7 @@ from tiltlm_engine.models.graph_input import row_bucket
 from tiltlm_engine.requests.request import Request
 from tiltlm_engine.requests.results import Chunk
 
+PROMPT = [1, 2, 3] * 6  # long enough for the form of a quantised product that takes many rows
 CHECKED_TOKENS = 4  # one from the prefill, one while capturing, and two replayed
 DRAWS: dict[str, dict[str, Any]] = {
     "plain steps": {},
@@ -61,7 +62,7 @@ def _model_controls(model: ModelAccess) -> dict[str, dict[str, Any]]:
 
 def _check(core: Core, name: str, fields: dict[str, Any]) -> None:
     """Run a request eagerly, and then with graphs. If their tokens differ, no graph is to be trusted."""
-    request, model = Request([1, 2, 3], max_tokens=CHECKED_TOKENS, ignore_eos=True, seed=0, **fields), core.runner.model
+    request, model = Request(PROMPT, max_tokens=CHECKED_TOKENS, ignore_eos=True, seed=0, **fields), core.runner.model
     with model.graphs.paused() if model else contextlib.nullcontext():
         eager = _tokens(core, [request])
     if model and model.graphs.enabled and (replayed := _tokens(core, [request])) != eager:

@@ -3,13 +3,22 @@
 import ctypes
 import importlib.util
 import struct
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_spec = importlib.util.find_spec("tiltlm_kernels._native")
-LIBRARY = ctypes.CDLL(_spec.origin) if _spec else None  # loaded after torch, so that both use one OpenMP
+
+def _load(name: str) -> ctypes.CDLL | None:
+    spec = importlib.util.find_spec(f"tiltlm_kernels.{name}")
+    return ctypes.CDLL(spec.origin) if spec else None
+
+
+LIBRARY = _load("_native")  # loaded after torch, so that both use one OpenMP
+QUANTISED_ALONE = _load("_quantised")  # on macOS, where the other loops would have one thread
+LISTENERS: dict[int, Callable[[Any, bytes], None]] = {}  # by thread; told of each call while a tape is recorded
 
 
 def takes(tensor: Tensor) -> bool:
@@ -20,4 +29,7 @@ def call(name: str, tensors: list[Any], sizes: list[int], *numbers: float) -> No
     """Fills the function's struct in order. After the sizes: whether the first tensor is 16-bit, and the threads."""
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
     whole = [*addresses, *sizes, tensors[0].dtype == torch.bfloat16, torch.get_num_threads()]
-    getattr(LIBRARY, name)(struct.pack(f"{len(whole)}q{len(numbers)}d", *whole, *numbers))
+    function = getattr(LIBRARY or QUANTISED_ALONE, name)
+    function(packed := struct.pack(f"{len(whole)}q{len(numbers)}d", *whole, *numbers))
+    if LISTENERS and (listener := LISTENERS.get(threading.get_ident())):
+        listener(function, packed)

@@ -44,7 +44,7 @@ def calls(run, engine, rows, tokens, fields):
 @pytest.mark.parametrize(("run", "most"), [(generate, 5), (step, 20)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_calls_for_a_row_in_a_step(kind, run, most):
-    engine, (few, many), (short, long) = tiny.engine(prefix_cache=False), (4, 24), (8, 72)
+    engine, (few, many), (short, long) = tiny.engine(prefix_cache=False), (5, 25), (8, 72)
     calls(run, engine, 1, 2, KINDS[kind])
     [[a, b], [c, d]] = ([calls(run, engine, x, y, KINDS[kind]) for y in (short, long)] for x in (few, many))
     each = ((d - c) - (b - a)) / ((many - few) * (long - short))

@@ -20,8 +20,9 @@ from tiltlm.warming import warm_up
 
 QWEN = {"model_type": "qwen3", "vocab_size": 151_936, "num_attention_heads": 28, "num_key_value_heads": 4}
 MODELS = {  # the tests run the first two
-    "llama-8b": ("llama-8b", torch.bfloat16, {}),
+    "llama-8b": ("llama-8b", torch.bfloat16, {"weights": "int4"}),  # whose output head has 8 bits
     "gpt2": ("gpt2", torch.float32, {"vocab_size": 128_256}),  # so that Triton has its draw on disk from Llama's run
+    "gpt2-int8": ("gpt2", torch.float16, {"weights": "int8"}),
     "gpt2-bfloat16": ("gpt2", torch.bfloat16, {}),
     "llama-float32": ("llama-8b", torch.float32, {"vocab_size": 262_144}),
     "qwen3": ("llama-8b", torch.float16, QWEN | {"hidden_size": 3584, "head_dim": 128}),

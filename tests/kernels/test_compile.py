@@ -9,7 +9,7 @@ import pytest
 
 HERE = Path(__file__).parent
 KERNELS = {"scan", "histogram", "list", "finish", "penalty", "words", "fade", "attention", "join", "attention_back"}
-KERNELS |= {"step", "norm", "norm_back", "activation", "rotary", "rotary_back"}
+KERNELS |= {"step", "norm", "norm_back", "activation", "rotary", "rotary_back", "product"}
 SHARED_MEMORY = 99 << 10  # the least that a program may have from sm_80 on
 runs = pytest.mark.parametrize("run", [(80, "llama-8b"), (90, "llama-8b"), (80, "gpt2")], ids=str)
 
@@ -30,7 +30,7 @@ def report(capability, model):
 def test_every_kernel_compiles_with_no_spill(run):
     kernels = report(*run)["kernels"]
     assert {x["name"].removesuffix("_kernel") for x in kernels} == KERNELS - (
-        {"rotary_back"} if "gpt2" in run else set()
+        {"rotary_back", "product"} if "gpt2" in run else set()
     )
     assert [x for x in kernels if x["stack"] or x["shared"] > SHARED_MEMORY] == []  # a spill would need a stack
     assert {x["name"] for x in kernels if not x["wide_loads"]} <= {"words_kernel", "fade_kernel"}

@@ -39,9 +39,10 @@ class Digests:
         given = {name: value for name, value in fields.items() if value is not None and name != "id"}
         return short_digest([given, self.of_assets(fields.get("controls"))])
 
-    def job(self, model: str, dtype: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    def job(self, model: str, dtype: str, defaults: Mapping[str, Any], weights: str | None) -> dict[str, Any]:
         files = {"model_files": _model_digest(Path(model)), "asset_files": self.of_assets(defaults.get("controls"))}
-        return json.loads(json.dumps({"model": model, "dtype": dtype, "defaults": defaults, **files}))
+        precision = {"dtype": dtype, **({"weights": weights} if weights else {})}
+        return json.loads(json.dumps({"model": model, **precision, "defaults": defaults, **files}))
 
 
 def short_digest(value: Any) -> str:
@@ -75,7 +76,7 @@ def check_same_job(output: Path, old: Mapping[str, Any], new: Mapping[str, Any])
     """A folder's model is known by its files, wherever it now lies."""
     by_files = old.get("model_files") and new["model_files"]
     pairs = {} if by_files and by_files == old["model_files"] else {"model": (old["model"], new["model"])}
-    pairs["dtype"] = old["dtype"], new["dtype"]
+    pairs |= {name: (old.get(name), new.get(name)) for name in ("dtype", "weights")}
     pairs |= {
         name: (old["defaults"].get(name), new["defaults"].get(name)) for name in old["defaults"] | new["defaults"]
     }

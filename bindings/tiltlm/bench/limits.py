@@ -14,7 +14,7 @@ from tiltlm.engine import Engine, core_of
 from tiltlm_engine.requests.request import Request
 from tiltlm_engine.runners.capture import CudaRecorder, record_alone
 from tiltlm_engine.text.vocabulary import logit_width
-from tiltlm_kernels.matmul import product
+from tiltlm_kernels.matmul import Weight, product
 
 
 class Products(TorchFunctionMode):
@@ -22,7 +22,7 @@ class Products(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.factors: list[tuple[Tensor, Tensor]] = []
+        self.factors: list[tuple[Tensor, Weight]] = []
         self._inputs: dict[tuple[torch.Size, torch.dtype], Tensor] = {}  # one of each shape, to hold little memory
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -32,7 +32,7 @@ class Products(TorchFunctionMode):
             self._note(args[-2], args[-1].T)
         return func(*args, **kwargs or {})
 
-    def _note(self, x: Tensor, weight: Tensor) -> None:
+    def _note(self, x: Tensor, weight: Weight) -> None:
         self.factors.append((self._inputs.setdefault((x.shape, x.dtype), x.clone()), weight))
 
 

@@ -17,12 +17,14 @@ END = "<end>"
 SIZES = "model_type", "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"
 SMOL = {"intermediate_size": 1536, "num_key_value_heads": 3, "max_position_embeddings": 8192}
 LLAMA = {"intermediate_size": 14_336, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+SMALL_LLAMA = LLAMA | {"intermediate_size": 8192, "tie_word_embeddings": True}
 SHAPES: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {
     "tiny": (("gpt2", 1000, 32, 2, 2), {}),
     "gpt2": (("gpt2", 50_257, 768, 12, 12), {}),
     "gpt2-medium": (("gpt2", 50_257, 1024, 24, 16), {}),
     "gpt2-large": (("gpt2", 50_257, 1280, 36, 20), {}),
     "smollm2-135m": (("llama", 49_152, 576, 30, 9), SMOL | {"tie_word_embeddings": True}),
+    "llama-1b": (("llama", 128_256, 2048, 16, 32), SMALL_LLAMA),
     "llama-8b": (("llama", 128_256, 4096, 32, 32), LLAMA),
 }
 

@@ -74,7 +74,7 @@ def batch(
         rows = started(source, job.limit)
         runner = stack.enter_context(_runner(engine, job, steering.plugin or []))
         dtype, defaults["controls"] = runner.settle(defaults["controls"], attribute.fitted)
-        records.begin(digests.job(engine.model, dtype, defaults), source.rows(), job.retry_failed)
+        records.begin(digests.job(engine.model, dtype, defaults, engine.weights), source.rows(), job.retry_failed)
         tally = Tally(job.limit)
         with _stopping(tally, output), watching(lambda: (tally.outlook(), tally.earlier + tally.rows, tally.total)):
             run_job(source, rows, records, runner, defaults, tally)

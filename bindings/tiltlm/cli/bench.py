@@ -63,6 +63,7 @@ def bench(
         "random_weights": random_weights,
         "device": str(loaded.device),
         "dtype": str(loaded.dtype).removeprefix("torch."),
+        "weights": engine.weights,
         "backend": backend_name(engine.backend, loaded.device),
         "c_loops": native.LIBRARY is not None and loaded.device.type == "cpu",
         "fast_path": loaded.fast_path,

@@ -23,11 +23,12 @@ def bench_lines(report: dict[str, Any]) -> list[str]:
         steps.append([*size, *shares, *limits, *memory])
 
     weights = ", random weights" if report["random_weights"] else ""
+    quantised = f", with {report['weights']} weights in tiltlm alone" if report.get("weights") else ""
     controls = ", ".join(control["type"] for control in report["controls"]) or "none"
     loops = "with the C loops" if report["c_loops"] else "without the C loops, which need gcc at install"
     unequal = any(result["transformers"] and not result["transformers"]["has_all_controls"] for result in results)
     return [
-        f"{report['model']}{weights}, {report['dtype']}; controls: {controls}",
+        f"{report['model']}{weights}, {report['dtype']}{quantised}; controls: {controls}",
         hardware["gpu"] or f"{hardware['cpu']}, {hardware['cpu_threads']} threads, {loops}",
         ", ".join(f"{name} {version}" for name, version in report["versions"].items() if version),
         "",

@@ -51,6 +51,7 @@ class EngineFlags:
     model: Model = DEFAULT_MODEL
     device: Device = None
     dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: the fastest native.")] = None
+    weights: Annotated[str | None, Option(help="int8 or int4: quantise the weights while loading.")] = None
     backend: Annotated[str | None, Option(help="triton or torch. Default: Triton on CUDA.")] = None
     max_batch: Annotated[int | None, Option(help="Rows decoded together. Default: 64, or 256 on CUDA.")] = None
     cache_memory: Annotated[str | None, Option(help="The KV cache's budget, such as 2GiB.")] = None

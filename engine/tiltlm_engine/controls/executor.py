@@ -60,7 +60,9 @@ class ModelAccess:
     @cached_property
     def embedding(self) -> OutputHead:
         """The input embedding as a product in both directions, for soft tokens."""
-        return self.head if self.decoder.tied else OutputHead(self.decoder.embedding, self.head.vocab, kept=True)
+        if self.decoder.tied:
+            return self.head
+        return OutputHead(self.decoder.embedding, self.head.vocab, kept=True, place=self.head.place)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from tiltlm_engine.models.blocks import Mlp
@@ -45,6 +46,7 @@ class Decoder:
     head_dim: int
     tied: bool  # whether the output embedding is the input's
     backend: str
+    dtype: torch.dtype  # of the states and the cache
     learned_positions: Tensor | None = None  # [positions, H]
     rotary_frequencies: Tensor | None = None  # [head_dim / 2] float32
     rotary_scale: float = 1.0
@@ -59,7 +61,7 @@ class Decoder:
 
     def hidden_states(self, tokens: Tensor, attention: Attend, wanted: Tensor | slice) -> Tensor:
         """Run `tokens` [T] into the cache. Gives the states, after the final norm, of those at `wanted`."""
-        x, added = self.positioned(self.embedding.index_select(0, tokens), attention.positions), None
+        x, added = self.positioned(self.embedded(tokens), attention.positions), None
         form, turn = self.form, self.rotation(attention.positions)
         for number, layer in enumerate(self.layers):
             x, normed = form.add_norm(x, added, layer.attention_norm)
@@ -73,6 +75,9 @@ class Decoder:
             added = layer.mlp(normed, form)
         return form.add_norm(x, added, self.final_norm)[1]
 
+    def embedded(self, tokens: Tensor) -> Tensor:
+        return self.embedding.index_select(0, tokens).to(self.dtype)
+
     def positioned(self, inputs: Tensor, positions: Tensor) -> Tensor:
         """A token that pads a pass may stand at any position."""
         learned = self.learned_positions
@@ -85,4 +90,4 @@ class Decoder:
     def rotation(self, positions: Tensor) -> Rotation | None:
         if self.rotary_frequencies is None:
             return None
-        return Rotation(positions[:, None, None] * self.rotary_frequencies, self.rotary_scale, self.embedding.dtype)
+        return Rotation(positions[:, None, None] * self.rotary_frequencies, self.rotary_scale, self.dtype)

@@ -1,17 +1,12 @@
 """Builds a `Decoder` from a transformers model, if it honours that model in full."""
 
-from collections.abc import Callable
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from tiltlm_engine.models.blocks import GatedMlp, GeluMlp
 from tiltlm_engine.models.decoder import Decoder, Layer
 from tiltlm_engine.models.linear import Linear
+from tiltlm_engine.models.placing import Placing
 from tiltlm_kernels.layers import Norm
-
-Place = Callable[[Tensor], Tensor]  # a parameter as a plain tensor, on the engine's device and in its dtype
 
 LLAMA_FAMILY = {f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3")}
 FAST_MODELS = "GPT-2 and the Llama family (Llama, SmolLM, Mistral, Qwen), without quantisation, adapters or hooks"
@@ -37,11 +32,11 @@ def fits_fast_path(model: Any) -> bool:
     return config.hidden_act == "silu" and rotary.rope_type in FIXED_ROTARY and 2 * len(rotary.inv_freq) == head_dim
 
 
-def build_decoder(model: Any, place: Place, backend: str) -> Decoder:
-    return (_gpt2 if type(model).__name__ == "GPT2LMHeadModel" else _llama)(model, place, backend)
+def build_decoder(model: Any, place: Placing) -> Decoder:
+    return (_gpt2 if type(model).__name__ == "GPT2LMHeadModel" else _llama)(model, place)
 
 
-def _gpt2(model: Any, place: Place, backend: str) -> Decoder:
+def _gpt2(model: Any, place: Placing) -> Decoder:
     config, body = model.config, model.transformer
     head_dim = config.n_embd // config.n_head
 
@@ -49,7 +44,7 @@ def _gpt2(model: Any, place: Place, backend: str) -> Decoder:
         return Norm(place(module.weight), place(module.bias), module.eps)
 
     def linear(module: Any) -> Linear:
-        return Linear(place(module.weight).T, place(module.bias))
+        return place.linear([module.weight], [module.bias], transposed=True)
 
     def layer(number: int, block: Any) -> Layer:
         scale = head_dim**-0.5 if config.scale_attn_weights else 1.0
@@ -63,28 +58,27 @@ def _gpt2(model: Any, place: Place, backend: str) -> Decoder:
         )
 
     return Decoder(
-        embedding=place(body.wte.weight),
+        embedding=place.embedding(body.wte.weight),
         layers=[layer(number, block) for number, block in enumerate(body.h)],
         final_norm=norm(body.ln_f),
         heads=config.n_head,
         kv_heads=config.n_head,
         head_dim=head_dim,
         tied=model.lm_head.weight is body.wte.weight,
-        backend=backend,
+        backend=place.backend,
+        dtype=place.dtype,
         learned_positions=place(body.wpe.weight),
     )
 
 
-def _llama(model: Any, place: Place, backend: str) -> Decoder:
+def _llama(model: Any, place: Placing) -> Decoder:
     config, body = model.config, model.model
 
     def norm(module: Any) -> Norm:
         return Norm(place(module.weight), None, module.variance_epsilon)
 
     def linear(*modules: Any) -> Linear:
-        bias = None if modules[0].bias is None else torch.cat([place(module.bias) for module in modules])
-        weights = [place(module.weight) for module in modules]
-        return Linear(torch.cat(weights) if len(weights) > 1 else weights[0], bias)
+        return place.linear([module.weight for module in modules], [module.bias for module in modules])
 
     def layer(block: Any) -> Layer:
         attention = block.self_attn
@@ -102,7 +96,7 @@ def _llama(model: Any, place: Place, backend: str) -> Decoder:
             qk_norms=(norm(attention.q_norm), norm(attention.k_norm)) if hasattr(attention, "q_norm") else None,
         )
 
-    embedding = place(body.embed_tokens.weight)
+    embedding = place.embedding(body.embed_tokens.weight)
     rotary = type(body.rotary_emb)(config)  # built anew, since casting a model rounds its frequencies
     return Decoder(
         embedding=embedding,
@@ -112,7 +106,8 @@ def _llama(model: Any, place: Place, backend: str) -> Decoder:
         kv_heads=config.num_key_value_heads,
         head_dim=body.layers[0].self_attn.head_dim,
         tied=model.lm_head.weight is body.embed_tokens.weight,
-        backend=backend,
+        backend=place.backend,
+        dtype=place.dtype,
         rotary_frequencies=rotary.inv_freq.to(embedding.device),
         rotary_scale=rotary.attention_scaling,
     )

@@ -1,18 +1,22 @@
 """A layer's weight and bias, and the way back through them."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from tiltlm_kernels.matmul import packed, product, transposed
+from tiltlm_kernels.matmul import Weight, packed, product, transposed
 
 
 class Linear:
     """x @ weight.T + bias. On x86 the weight is packed once, and only that is kept."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._weight, self._bias = packed(weight), bias if bias is None else bias.to(weight.dtype).contiguous()
+    def __init__(self, weight: Weight, bias: Tensor | None, dtype: torch.dtype | None = None) -> None:
+        """`dtype` is that of x, which a quantised weight does not tell."""
+        self._weight = packed(weight) if isinstance(weight, Tensor) else weight
+        self._dtype = weight.dtype if isinstance(weight, Tensor) else dtype
+        self._bias = bias if bias is None else bias.to(self._dtype).contiguous()
 
     def __call__(self, x: Tensor, gelu: bool = False) -> Tensor:
         """[tokens, in] to [tokens, out], then GPT-2's tanh GELU if asked."""
@@ -20,12 +24,25 @@ class Linear:
 
     def back(self, grad: Tensor, wanted: torch.dtype = torch.float32) -> Tensor:
         """grad @ weight, in float32 or, if that is `wanted`, in bfloat16."""
-        dtype = self._weight.dtype
+        dtype = self._dtype
         if dtype != torch.float16:
             return product(grad.to(dtype), self._transposed, wide=wanted == torch.float32)
         scale = grad.abs().amax(1, keepdim=True).clamp_(min=1e-30)  # gradients lie below float16's range
         return product((grad / scale).to(dtype), self._transposed) * scale
 
     @cached_property
-    def _transposed(self) -> Tensor:
+    def _transposed(self) -> Weight:
         return transposed(self._weight)
+
+
+class UnreadLinear(Linear):
+    """Its weight is read and rounded when it gets its first inputs, which tell where the weight must be exact."""
+
+    def __init__(self, rounded_for: Callable[[Tensor], Weight], bias: Tensor | None, dtype: torch.dtype) -> None:
+        self._rounded_for: Callable[[Tensor], Weight] | None = rounded_for
+        self._bias, self._dtype = bias if bias is None else bias.to(dtype).contiguous(), dtype
+
+    def __call__(self, x: Tensor, gelu: bool = False) -> Tensor:
+        if self._rounded_for:
+            self._weight, self._rounded_for = self._rounded_for(x), None
+        return product(x, self._weight, self._bias, gelu)

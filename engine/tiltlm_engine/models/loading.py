@@ -1,13 +1,17 @@
 """Loads checkpoints, and chooses the device and the precision."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.models.families import FAST_MODELS, fits_fast_path
+from tiltlm_engine.models.unread import attach_files
 from tiltlm_kernels.matmul import cpu_has_bfloat16
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -25,6 +29,7 @@ class Settings:
     allow_paths: bool
     cuda_graphs: bool
     prefix_cache: bool = True
+    weights: str | None = None
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
@@ -83,6 +88,26 @@ def load_model(name: str | os.PathLike[str], dtype: torch.dtype, causal_only: bo
     return model
 
 
+def load_unread(name: str | os.PathLike[str]) -> Any:
+    """For quantising, tensor by tensor."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = from_pretrained(AutoConfig, name)
+    if config.is_encoder_decoder or getattr(config, "quantization_config", None):
+        refuse_to_quantise(name)
+    with _naming(name), torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, trust_remote_code=False).eval()
+    if not fits_fast_path(model):
+        refuse_to_quantise(name)
+    with _naming(name):
+        attach_files(model, name)
+    return model
+
+
+def refuse_to_quantise(name: str | os.PathLike[str]) -> NoReturn:
+    raise TiltError(f"cannot quantise {name}: weights applies only to {FAST_MODELS}")
+
+
 def check_causal(config: Any) -> None:
     if config.is_encoder_decoder:
         name = config.name_or_path or config.model_type
@@ -97,7 +122,13 @@ def model_positions(model: Any) -> int:
 
 
 def from_pretrained(auto: Any, name: str | os.PathLike[str], **options: Any) -> Any:
-    try:
+    with _naming(name):
         return auto.from_pretrained(os.fspath(name), trust_remote_code=False, **options)
+
+
+@contextlib.contextmanager
+def _naming(name: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # the hub, the file system and each format raise their own kinds
         raise TiltError(f"cannot load {name}: {str(error).strip().partition(chr(10))[0]}") from error

@@ -8,7 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tiltlm_engine.models.linear import Linear
+from tiltlm_engine.models.placing import Placing
 from tiltlm_engine.text.vocabulary import logit_width
+from tiltlm_kernels.quantised.rounding import quantise
+
+ROWS = 4096  # widened at a time
 
 
 @dataclass(frozen=True)
@@ -29,16 +33,23 @@ class Logits:
 
 
 class OutputHead:
-    def __init__(self, weight: Tensor, vocab: int, kept: bool) -> None:
-        """Rows of `weight` past `vocab` are padding, and are dropped. `kept` says that the caller keeps it anyway."""
-        weight, self.vocab, self._mean = weight[:vocab], vocab, None
-        self._plain = weight if kept and weight.dtype == torch.float32 else None  # spares `back` a copy of its own
-        if weight.dtype != torch.float32:
-            # GPT-2's logits sit near -100, where 16 bits are coarse. Centring them changes no softmax.
-            self._mean = weight.mean(0, dtype=torch.float32)
-            weight = torch.cat([(rows - self._mean).to(weight.dtype) for rows in weight.split(4096)])
-        padding = logit_width(vocab) - vocab
+    def __init__(self, weight: Tensor, vocab: int, kept: bool, place: Placing, seen: Tensor | None = None) -> None:
+        """Rows of `weight` past `vocab` are padding, and are dropped. `kept` says that the caller keeps it anyway.
+
+        `seen` are typical states, for quantising.
+        """
+        weight, self.vocab, self.place, padding = weight[:vocab], vocab, place, logit_width(vocab) - vocab
+        exact = weight.dtype == torch.float32 and not place.bits
+        self._plain = weight if kept and exact else None  # spares `back` a copy of its own
+        # GPT-2's logits sit near -100, where fewer bits are coarse. Centring them changes no softmax.
+        self._mean = None if exact else torch.stack([rows.float().sum(0) for rows in weight.split(ROWS)]).sum(0) / vocab
         bias = F.pad(weight.new_zeros(vocab), (0, padding), value=-math.inf)
+        if place.bits:  # always in 8 bits, since its errors go straight into the logits
+            rounded = quantise(weight, 8, place.backend, seen, self._mean, padding)
+            self._linear = Linear(place.pages.keep(rounded), bias, place.dtype)
+            return
+        if self._mean is not None:
+            weight = torch.cat([(rows - self._mean).to(weight.dtype) for rows in weight.split(ROWS)])
         self._linear = Linear(F.pad(weight, (0, 0, 0, padding)) if padding else weight, bias)
 
     def __call__(self, hidden: Tensor) -> Logits:

@@ -9,12 +9,14 @@ import torch
 from tiltlm_engine.controls.executor import ModelAccess
 from tiltlm_engine.kv_cache.pages import PagedCache, page_bytes, pages_for
 from tiltlm_engine.kv_cache.table import PageTable
+from tiltlm_engine.models.calibration import calibrate
 from tiltlm_engine.models.families import build_decoder, fits_fast_path
-from tiltlm_engine.models.loading import Settings, model_positions
+from tiltlm_engine.models.loading import Settings, model_positions, refuse_to_quantise
 from tiltlm_engine.models.output_head import OutputHead
 from tiltlm_engine.models.packing import pack_products
+from tiltlm_engine.models.placing import BITS, Placing
 from tiltlm_engine.runners.base import Runner
-from tiltlm_engine.runners.capture import CudaRecorder, Recorder
+from tiltlm_engine.runners.capture import CudaRecorder, Recorder, TapeRecorder
 from tiltlm_engine.runners.fast import FastRunner
 from tiltlm_engine.runners.general import GeneralRunner
 from tiltlm_engine.runners.graphs import Graphs
@@ -29,19 +31,24 @@ def build_runner(model: Any, vocab: int, eos: frozenset[int], slots: int, settin
     """The model itself is only read."""
     positions, device, dtype, memory = model_positions(model), settings.device, settings.dtype, settings.cache_memory
     if not fits_fast_path(model):
+        if settings.weights:
+            refuse_to_quantise(model.name_or_path or type(model).__name__)
         own = _own_copy(model, device, dtype)
         if own.config.is_encoder_decoder and device.type == "cpu":
             _speed_decoder(own)
         return GeneralRunner(own, vocab, positions, memory or _default_memory(device))
 
-    def place(parameter: torch.Tensor) -> torch.Tensor:
-        return parameter.detach().to(device, dtype)
-
     backend = backend_name(settings.backend, device)
-    decoder = build_decoder(model, place, backend)
-    weight = decoder.embedding if decoder.tied else place(model.get_output_embeddings().weight)
-    head = OutputHead(weight, vocab, kept=decoder.tied)
-    graphs = Graphs(_recorder(device) if settings.cuda_graphs and backend == "triton" else None, device)
+    place = Placing(device, dtype, backend, BITS.get(settings.weights or ""))
+    decoder = build_decoder(model, place)
+    seen = calibrate(decoder, vocab, positions) if place.bits else None
+    weight = decoder.embedding if decoder.tied else place.embedding(model.get_output_embeddings().weight)
+    head = OutputHead(weight, vocab, decoder.tied, place, seen)
+    del weight  # before the free memory is measured
+    if backend == "triton":
+        graphs = Graphs(_recorder(device) if settings.cuda_graphs else None, device)
+    else:
+        graphs = Graphs(TapeRecorder() if device.type == "cpu" else None, device)
     shape = len(decoder.layers), decoder.kv_heads, decoder.head_dim, dtype
     most_pages = settings.max_batch * (MOST_BYTES_A_NUMBER // dtype.itemsize * pages_for(positions) + 1)
     with torch.inference_mode():

@@ -1,4 +1,4 @@
-"""Captures work on a GPU as a CUDA graph."""
+"""Captures work on a GPU as a CUDA graph, and on a CPU as a tape."""
 
 import gc
 import threading
@@ -8,13 +8,15 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from tiltlm_kernels.tape import Tape
+
 Captured = tuple[Callable[[], object], list[Tensor]]  # the replay, and the tensors that it leaves its results in
 _capturing = threading.Lock()
 
 
 class Recorder(Protocol):
     def record(self, work: Callable[[], list[Tensor]]) -> Captured:
-        """None of the work is done until it is replayed. Graphs share memory, so a replay may spoil others' results."""
+        """On a GPU no work is done until the replay. Graphs share memory, so a replay may spoil others' results."""
 
     def reset(self) -> None:
         """After a failure, or once all its graphs are gone."""
@@ -52,3 +54,14 @@ class CudaRecorder:
         self._pool = torch.cuda.graph_pool_handle()
         with _capturing:
             torch.cuda.empty_cache()
+
+
+class TapeRecorder:
+    """It does the work as it records it, and each tape has memory of its own."""
+
+    def record(self, work: Callable[[], list[Tensor]]) -> Captured:
+        tape = Tape()
+        return tape.replay, tape.record(work)
+
+    def reset(self) -> None:
+        pass

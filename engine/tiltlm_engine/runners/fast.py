@@ -12,6 +12,7 @@ from tiltlm_engine.requests.sample import Sample
 from tiltlm_engine.requests.slots import Slots
 from tiltlm_engine.runners.pooling import Pooling
 from tiltlm_engine.runners.replayed import ReplayedSteps
+from tiltlm_engine.runners.taped import can_tape, taped_states
 from tiltlm_engine.scheduler.base import Context, Schedule, Scheduler
 from tiltlm_engine.scheduler.paged import PagedScheduler
 from tiltlm_kernels.transfer import upload
@@ -86,7 +87,10 @@ class FastRunner:
     def _decode(self, slots: Slots, rows: np.ndarray, spans: Spans, newest: Tensor) -> Tensor:
         if self.replayed:
             return self.replayed.states(slots, rows, spans.starts, newest)
-        return self._states(newest.index_select(0, self._at(rows)), spans, slice(None))
+        tokens = newest.index_select(0, self._at(rows))
+        if can_tape(self.model, len(rows)):
+            return taped_states(self.model, tokens, spans)
+        return self._states(tokens, spans, slice(None))
 
     def _prefill(self, slots: Slots, rows: np.ndarray, spans: Spans, newest: Tensor) -> tuple[np.ndarray, Tensor]:
         """A pass with prompts in it. Gives the rows that it brings up to their newest token, and their final states."""

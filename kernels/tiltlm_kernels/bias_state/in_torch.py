@@ -1,12 +1,14 @@
-"""Used words and fades in torch operations."""
+"""Used words and fades: in C where that takes them, and otherwise in torch operations."""
 
 import torch
 from torch import Tensor
 
-from tiltlm_kernels.bias_state import Fades, Words, advanced, factor
+from tiltlm_kernels.bias_state import Fades, Words, advanced, factor, in_c
 
 
 def use_words_(words: Words, used: Tensor, spellings: Tensor, at: Tensor, tokens: Tensor) -> None:
+    if in_c.takes(at):
+        return in_c.use_words_(words, used, spellings, at, tokens)
     own, shift, joins, letters = words.by_token.index_select(0, tokens).T
     spelled, open_word = spellings.index_select(0, at).T
     spelled = spelled * shift * (joins & open_word) + own
@@ -26,6 +28,8 @@ def use_words_(words: Words, used: Tensor, spellings: Tensor, at: Tensor, tokens
 
 
 def fade_(fades: Fades, at: Tensor, tokens: Tensor, terms: int) -> None:
+    if in_c.takes(at):
+        return in_c.fade_(fades, at, tokens)
     places, states, strengths = (x[:, :terms].index_select(0, at) for x in fades[1:4])
     after = advanced(*states.unbind(2), *fades.table[places.clamp(min=0), tokens[:, None]].unbind(2))
     fades.states[:, :terms].index_copy_(0, at, torch.stack(after, 2))

@@ -10,6 +10,11 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
     return _by_row("norm", x, x.new_empty(x.shape), weight, bias, eps=eps)
 
 
+def add_norm_(x: Tensor, added: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    """Adds to x, which is contiguous, and gives its norm."""
+    return _by_row("add_norm", x, x.new_empty(x.shape), weight, bias, added.contiguous(), eps)
+
+
 def norm_back(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, grad: Tensor) -> Tensor:
     return _by_row("norm_back", x, x.new_empty(x.shape, dtype=torch.float32), weight, bias, grad.contiguous(), eps)
 

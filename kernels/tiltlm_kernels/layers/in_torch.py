@@ -14,6 +14,8 @@ def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def add_norm(x: Tensor, added: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+    if added is not None and native.takes(x) and x.is_contiguous():
+        return x, in_c.add_norm_(x, added, *norm)
     if added is not None:
         x += added
     return x, (in_c if native.takes(x) else torch_blocks).norm(x, *norm)

@@ -6,7 +6,7 @@
 
 typedef struct {
     const void *x, *first, *second;  // a norm's weight and bias, or a rotation's cosines and sines
-    const float *grad;
+    const float *grad;  // or what is added to x, in x's type
     void *out;
     int64_t rows, width, x_stride, dim, half, threads;
     double eps;
@@ -43,6 +43,12 @@ INLINE void norm_row(const Rows *r, int64_t row, int64_t in, int64_t out, bool h
     EACH(t, r->width) store(r->out, out + t, unit[t], half);
 }
 BY_ROW(norm)
+
+INLINE void add_norm_row(const Rows *r, int64_t row, int64_t in, int64_t out, bool half) {
+    EACH(t, r->width) store((void *)r->x, in + t, load(r->x, in + t, half) + load(r->grad, out + t, half), half);
+    norm_row(r, row, in, out, half);
+}
+BY_ROW(add_norm)
 
 INLINE void norm_back_row(const Rows *r, int64_t row, int64_t in, int64_t out, bool half) {
     float unit[r->width], *grad = (float *)r->out + out, sum = 0, along = 0;

@@ -7,17 +7,26 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
+from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.matmul import in_c, small_in_c
+from tiltlm_kernels.quantised import Quantised, rounding
+from tiltlm_kernels.quantised import in_torch as quantised_in_torch
 
+Weight = Tensor | Quantised
 PACKED_ROWS = 32  # the batch that a weight's layout is chosen for; it serves any other too
 # oneDNN builds a kernel for each shape of product, and keeps 1,024 of about 0.6 MB each. A small weight gains nothing.
 SMALL_WEIGHT = 1 << 16  # numbers
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: bool = False, wide: bool = False) -> Tensor:
-    """`weight` is plain or packed. `wide` gives float32."""
+def product(x: Tensor, weight: Weight, bias: Tensor | None = None, gelu: bool = False, wide: bool = False) -> Tensor:
+    """`weight` is plain, packed or quantised. `wide` gives float32."""
     if has_torch_function((x,)):  # so that `tiltlm bench` sees each product
         return handle_torch_function(product, (x,), x, weight, bias, gelu, wide)
+    if isinstance(weight, Quantised):
+        if x.shape[1] != weight.inputs:
+            raise ValueError(f"x must have width {weight.inputs}, not {x.shape[1]}")
+        form = quantised_in_torch if weight.backend == "torch" else load_backend(weight.backend, x.device, "quantised")
+        return form.product(x, weight, bias, gelu, wide)
     if _in_strips(weight):
         return small_in_c.product(x, weight, bias, gelu)
     if _in_panels(weight):
@@ -38,8 +47,10 @@ def packed(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_ROWS) if _can_pack(weight) else weight
 
 
-def transposed(weight: Tensor) -> Tensor:
+def transposed(weight: Weight) -> Weight:
     """A packed weight serves one direction, so its transpose is a second copy."""
+    if isinstance(weight, Quantised):
+        return rounding.transposed(weight)
     if _in_strips(weight):
         return packed(small_in_c.from_strips(weight).T)
     if _in_panels(weight):

@@ -20,7 +20,7 @@ def mean_states(decoder: Decoder, texts: Sequence[Sequence[int]], advance: Calla
     """[texts, H] in float32, on the CPU. `advance` is told how many more tokens have been run."""
     like = decoder.embedding
     pages = max(BATCH_PAGES[like.device.type], *(pages_for(len(text)) for text in texts))
-    cache = PagedCache(pages, len(decoder.layers), decoder.kv_heads, decoder.head_dim, like.dtype, like.device)
+    cache = PagedCache(pages, len(decoder.layers), decoder.kv_heads, decoder.head_dim, decoder.dtype, like.device)
     means = torch.empty(len(texts), like.shape[1])
     for batch in _batches(texts, pages):
         lengths = [len(texts[place]) for place in batch]

@@ -34,7 +34,7 @@ class ReplayedPass:
         columns = np.zeros((3, padded), np.int64)
         columns[:, :count] = rows.slots.repeat(counts), rows.lengths.repeat(counts), np.arange(count)
         columns[2, count:] = -1
-        tiles = tiles_of(counts, 0, decoder.heads // decoder.kv_heads, decoder.embedding.dtype)
+        tiles = tiles_of(counts, 0, decoder.heads // decoder.kv_heads, decoder.dtype)
         tiles = np.pad(tiles, ((0, power_of_two(len(tiles)) - len(tiles)), (0, 0)))
         pages, states = self._room(power_of_two(padded))
 
@@ -53,9 +53,9 @@ class ReplayedPass:
 
     def _room(self, size: int) -> tuple[Pages, Tensor]:
         if size not in self._rooms:
-            like, (layers, _, kv_heads, _, dim) = self._model.decoder.embedding, self._model.cache.values.shape
+            like, (layers, _, kv_heads, _, dim) = self._model.cache.keys, self._model.cache.values.shape
             pages = Pages(
                 like.new_empty(layers, size, kv_heads, dim, 1), like.new_empty(layers, size, kv_heads, 1, dim)
             )
-            self._rooms[size] = pages, like.new_empty(size, like.shape[1])
+            self._rooms[size] = pages, like.new_empty(size, self._model.pooled.shape[1])
         return self._rooms[size]

@@ -40,7 +40,7 @@ class HeadLoss(GraphInput):
         self, model: ModelAccess, attention: TracedAttend, shares: Tensor, states: Tensor
     ) -> tuple[Tensor, Tensor]:
         """With respect to the probabilities `shares` [rows, width], up to a constant a row; as a product of two."""
-        dtype, embedding = model.decoder.embedding.dtype, model.embedding
+        dtype, embedding = model.decoder.dtype, model.embedding
         ahead, back = traced_states(model.decoder, embedding.mix(shares).to(dtype)[self._owners], attention)
         means = (self._earlier + self._newest * states + self._by_row(self._kept(ahead.float()))) / self._counts
         soft_grad = self._by_row(back(self._kept((self._heads.loss_gradient(means) / self._counts)[self._owners])))

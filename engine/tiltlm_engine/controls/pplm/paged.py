@@ -112,7 +112,7 @@ class PagedExecutor(PplmExecutor):
             slots, positions = own.soft
             soft = Tokens(self._clean.pages, slots, positions, len(slots), tried=len(slots) // rows)
             head = own.head_loss, FusedAttention(self.model.cache, soft)
-        self._iterate(self.model.decoder.embedding.index_select(0, own.tokens), attention, own.losses, head)
+        self._iterate(self.model.decoder.embedded(own.tokens), attention, own.losses, head)
         return []
 
     def _last_pass(self, inputs: Any) -> list[Tensor]:

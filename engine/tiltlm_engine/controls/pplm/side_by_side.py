@@ -59,6 +59,6 @@ class SideBySideExecutor(PplmExecutor):
         losses = self._losses(
             own, self.constant(LossSettings, own.slots), clean.index_select(0, places), rows.at[places]
         )
-        inputs = model.decoder.embedding[rows.tokens[places]]
+        inputs = model.decoder.embedded(rows.tokens[places])
         for _ in range(times):
             self._iterate(inputs, attention, losses, head)

@@ -1,0 +1,81 @@
+"""llama.cpp through llama-cpp-python's bindings to its C API, with no Python of its own in a step.
+
+It has a process of its own, since its threads would slow torch's in a shared one.
+"""
+
+import ctypes
+import functools
+import time
+
+import numpy as np
+
+KINDS = {"int8": "Q8_0", "int4": "Q4_0"}
+BATCH = 2048  # tokens
+
+
+def quantise(source, target, weights):
+    """With llama.cpp's own choice of type for the output head."""
+    llama = _library()
+    options = llama.llama_model_quantize_default_params()
+    options.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{KINDS[weights]}")
+    assert llama.llama_model_quantize(str(source).encode(), str(target).encode(), ctypes.byref(options)) == 0
+
+
+@functools.cache
+def _library():
+    import llama_cpp
+    from llama_cpp._logger import set_verbose
+
+    set_verbose(False)
+    llama_cpp.llama_backend_init()
+    return llama_cpp
+
+
+@functools.cache
+def _model(path):
+    return _library().llama_model_load_from_file(str(path).encode(), _library().llama_model_default_params())
+
+
+@functools.cache
+def _context(path, threads, flash, rows):
+    llama = _library()
+    options = llama.llama_context_default_params()
+    options.n_ctx, options.n_batch, options.n_seq_max = max(256 * rows, 1024), BATCH, rows
+    options.n_threads = options.n_threads_batch = threads
+    options.flash_attn_type = int(flash)
+    return llama.llama_init_from_model(_model(path), options), llama.llama_batch_init(BATCH, 0, 1)
+
+
+def _decode(context, batch, entries):
+    """Each entry is a token, its position, its row, and whether its logits are wanted."""
+    batch.n_tokens = len(entries)
+    for at, (token, position, row, wanted) in enumerate(entries):
+        batch.token[at], batch.pos[at], batch.seq_id[at][0], batch.logits[at] = token, position, row, wanted
+        batch.n_seq_id[at] = 1
+    assert _library().llama_decode(context, batch) == 0
+
+
+def generate(path, threads, flash, prompts, tokens):
+    """Seconds to sample so many tokens for each prompt, unsteered and with top-50."""
+    llama, (context, batch) = _library(), _context(path, threads, flash, len(prompts))
+    llama.llama_memory_clear(llama.llama_get_memory(context), False)
+    sampler, length = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params()), len(prompts[0])
+    for part in (llama.llama_sampler_init_top_k(50), llama.llama_sampler_init_dist(0)):
+        llama.llama_sampler_chain_add(sampler, part)
+    started = time.perf_counter()
+    entries = [(x, at, row, at == length - 1) for row, prompt in enumerate(prompts) for at, x in enumerate(prompt)]
+    for position in range(length, length + tokens):
+        _decode(context, batch, entries)
+        drawn = [llama.llama_sampler_sample(sampler, context, at) for at, entry in enumerate(entries) if entry[3]]
+        entries = [(token, position, row, True) for row, token in enumerate(drawn)]
+    seconds = time.perf_counter() - started
+    llama.llama_sampler_free(sampler)
+    return seconds
+
+
+def logits(path, threads, tokens):
+    llama, (context, batch) = _library(), _context(path, threads, False, 1)
+    llama.llama_memory_clear(llama.llama_get_memory(context), False)
+    _decode(context, batch, [(token, at, 0, True) for at, token in enumerate(tokens)])
+    vocab = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(_model(path)))
+    return np.ctypeslib.as_array(llama.llama_get_logits(context), (len(tokens), vocab)).copy()

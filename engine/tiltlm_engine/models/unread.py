@@ -1,0 +1,61 @@
+"""A model whose parameters stay in their files until each is asked for, so that it is never in memory as a whole."""
+
+import contextlib
+import json
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from tiltlm_engine.base.errors import TiltError
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def read(parameter: Tensor) -> Tensor:
+    return getattr(parameter, "read_from_file", parameter.detach)()
+
+
+def attach_files(model: Any, name: str | os.PathLike[str]) -> None:
+    """`model` is on the meta device. Its parameters get the dtypes of their files, and `read` gives their values."""
+    from transformers import GenerationConfig
+
+    with contextlib.suppress(OSError):  # with no file of them, the settings in the config stand
+        model.generation_config = GenerationConfig.from_pretrained(name)
+    stored, prefix = _stored(os.fspath(name)), f"{model.base_model_prefix}."
+    if "lm_head.weight" in stored:  # they may differ, whatever the config says
+        model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.lm_head.weight))
+    keys = {key.removeprefix(prefix): key for key in stored}
+    for own, parameter in model.named_parameters():
+        if not (key := keys.get(own.removeprefix(prefix))):
+            raise TiltError(f"its files lack the weight {own}")
+        with safe_open(stored[key], "pt") as file:
+            part = file.get_slice(key)
+            if part.get_shape() != list(parameter.shape):
+                raise TiltError(f"its weight {own} has shape {part.get_shape()}, and not {list(parameter.shape)}")
+            parameter.data = parameter.data.to(part[:1].dtype)
+        parameter.read_from_file = partial(_tensor, stored[key], key)
+
+
+def _stored(name: str) -> dict[str, str]:
+    """The file of each tensor."""
+    from transformers.utils import cached_file
+
+    find = partial(cached_file, name, _raise_exceptions_for_missing_entries=False)
+    if single := find(SINGLE):
+        files = [single]
+    elif index := find(INDEX):
+        files = [cached_file(name, part) for part in set(json.loads(Path(index).read_bytes())["weight_map"].values())]
+    else:
+        raise TiltError("quantising while loading needs its weights as safetensors; Engine.from_model takes any")
+    return {key: file for file in files for key in safe_open(file, "pt").keys()}  # noqa: SIM118 (it is no dict)
+
+
+def _tensor(path: str, key: str) -> Tensor:
+    """A copy, since the pages of a file count as memory for as long as it is mapped."""
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(key).clone()

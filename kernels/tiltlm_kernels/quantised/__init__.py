@@ -1,0 +1,28 @@
+"""Weights in 8 or 4 bits, in one layout that every form of the product reads.
+
+Each output has a scale for each block of 32 inputs. In 8 bits a weight is `scale * value`. In 4 bits it is
+`scale * (value - offset / 16)`. Outputs lie in panels of 16, and both dimensions are padded with zeros.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+BLOCK, PANEL = 32, 16  # inputs, and outputs
+OFFSET_STEPS = 16  # to one step of the values
+
+
+@dataclass(frozen=True)
+class Quantised:
+    # In 8 bits, int8 [panels, blocks, 16, PANEL, 2]: each output's weights for a pair of inputs lie side by side.
+    # In 4 bits, uint8 [panels, blocks, 4, PANEL, 4], for four inputs. The high halves are of the inputs 16 further on.
+    values: Tensor
+    scales: Tensor  # [panels, blocks, PANEL] bfloat16
+    offsets: Tensor | None  # the same shape in uint8, in 4 bits
+    outputs: int
+    inputs: int
+    backend: str  # of its products
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.offsets is None else 4

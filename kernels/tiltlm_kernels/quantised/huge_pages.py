@@ -1,0 +1,37 @@
+"""Keeps quantised weights in Linux's huge pages, from which a CPU streams them about a tenth faster."""
+
+import contextlib
+import dataclasses
+import mmap
+
+import torch
+from torch import Tensor
+
+from tiltlm_kernels.quantised import Quantised
+
+STRETCH, LINE = 1 << 26, 64  # bytes. What is never written of a stretch takes no memory
+
+
+class HugePages:
+    """Most matrices are smaller than one such page, so they are packed side by side."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def keep(self, weight: Quantised) -> Quantised:
+        if not (weight.values.is_cpu and hasattr(mmap, "MADV_HUGEPAGE")):
+            return weight
+        values, scales = self._copy(weight.values), self._copy(weight.scales)
+        offsets = None if weight.offsets is None else self._copy(weight.offsets)
+        return dataclasses.replace(weight, values=values, scales=scales, offsets=offsets)
+
+    @torch.inference_mode()
+    def _copy(self, tensor: Tensor) -> Tensor:
+        size = tensor.nbytes + -tensor.nbytes % LINE
+        if size > len(self._free):
+            memory = mmap.mmap(-1, max(size, STRETCH), flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError):  # a kernel that has none
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            self._free = torch.frombuffer(memory, dtype=torch.uint8)
+        own, self._free = self._free[: tensor.nbytes], self._free[size:]
+        return own.view(tensor.dtype).view(tensor.shape).copy_(tensor)

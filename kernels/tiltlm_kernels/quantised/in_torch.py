@@ -1,0 +1,18 @@
+"""Products with quantised weights: in C where that takes them, and otherwise in torch, a stretch of rows at a time."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tiltlm_kernels.quantised import Quantised, in_c
+from tiltlm_kernels.quantised.rounding import restored, stretches
+
+
+def product(x: Tensor, weight: Quantised, bias: Tensor | None, gelu: bool, wide: bool) -> Tensor:
+    if in_c.takes(x):
+        return in_c.product(x, weight, bias, gelu, wide)
+    inputs, parts = x.float(), stretches(len(weight.values), weight.inputs, x.is_cpu)
+    out = torch.cat([F.linear(inputs, restored(weight, part)) for part in parts], 1)
+    out = out if bias is None else out.add_(bias)
+    out = F.gelu(out, approximate="tanh") if gelu else out
+    return out if wide else out.to(x.dtype)

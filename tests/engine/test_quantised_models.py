@@ -1,0 +1,162 @@
+"""Engines on quantised weights, against transformers on the same rounded weights."""
+
+import copy
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers.pytorch_utils import Conv1D
+
+import tiny
+from pplm_autograd import OneRow, Settings
+from tiltlm import PPLM, Engine, Head, Lookahead, Request, TiltError, Valence
+from tiltlm.engine import core_of
+from tiltlm_engine.models import unread
+from tiltlm_engine.models.linear import Linear
+from tiltlm_kernels.quantised.rounding import restored
+
+FAMILIES = [
+    ("gpt2", {}),
+    ("llama", {"attention_bias": True, "mlp_bias": True}),
+    ("llama", {"tie_word_embeddings": True}),
+    ("mistral", {"sliding_window": 20}),
+    ("qwen2", {}),
+    ("qwen3", {"head_dim": 16}),
+    ("smollm3", {"no_rope_layer_interval": 2}),
+]
+FIELDS = {"max_tokens": 4, "ignore_eos": True, "seed": 0, "logprobs": 10}
+any_weights = pytest.mark.parametrize("weights", ["int8", "int4"])
+
+
+@torch.no_grad()
+def with_the_engines_matrices(model, engine):
+    """Each must be close to the one that it replaces."""
+    twin = copy.deepcopy(model).double()
+    modules = [x for x in twin.base_model.modules() if isinstance(x, Conv1D | torch.nn.Linear)]
+    for layer in core_of(engine).runner.model.decoder.layers:
+        for linear in (x for x in [*vars(layer).values(), *vars(layer.mlp).values()] if isinstance(x, Linear)):
+            rows = restored(linear._weight).cpu()
+            while len(rows):
+                own = module.weight.T if isinstance(module := modules.pop(0), Conv1D) else module.weight
+                assert 0 < (rows[: len(own)] - own).norm() < (0.01 if linear._weight.bits == 8 else 0.11) * own.norm()
+                rows = rows[len(own.copy_(rows[: len(own)])) :]
+    assert not modules
+    return twin
+
+
+@pytest.mark.parametrize("device", ["cpu", tiny.CUDA], indirect=True)
+@any_weights
+@pytest.mark.parametrize(("family", "settings"), FAMILIES)
+@torch.no_grad()
+def test_logits_follow_the_rounded_weights(family, settings, weights, device):
+    model, prompts = tiny.model(family, **settings), [tiny.random_prompt(length) for length in (1, 16, 40)]
+    engine = tiny.on(device, model, weights=weights)
+    twin = with_the_engines_matrices(model, engine)
+    for prompt, completion in zip(prompts, engine.generate(prompts, **FIELDS), strict=True):
+        logprobs = twin(torch.tensor([prompt + completion.token_ids])).logits[0, len(prompt) - 1 : -1].log_softmax(1)
+        for right, best in zip(logprobs, completion.logprobs, strict=True):
+            ids, values = map(list, zip(*best, strict=True))
+            assert values == pytest.approx(right[ids].tolist(), abs=0.04 if weights == "int8" else 0.15)
+
+
+@pytest.mark.parametrize("device", [tiny.REPLAYED, tiny.CUDA], indirect=True)
+def test_triton_draws_what_torch_does(device):
+    model, request = tiny.model("llama"), Request(tiny.random_prompt(20), max_tokens=4, ignore_eos=True, seed=0)
+    with tiny.native_loops(False):
+        assert tiny.on(device, model, weights="int4").generate(request) == tiny.on(
+            "cpu", model, weights="int4"
+        ).generate(request)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@any_weights
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_pplm_steers_as_autograd_does(family, weights, dtype):
+    model, head, prompt = tiny.model(family), tiny.head(), tiny.random_prompt(10)
+    engine, control = (
+        tiny.on("cpu", model, weights=weights, dtype=dtype),
+        PPLM(head=head, label=1, step_size=0.5, kl_scale=0, iterations=1),
+    )
+    [completion] = engine.generate(prompt, controls=[control], max_tokens=1, logprobs=20)
+    row = OneRow(
+        with_the_engines_matrices(model, engine),
+        prompt,
+        Settings(1, 0.5, 1.0, 0.95, 0, kl_scale=0),
+        (head.weight, head.bias, 1),
+    )
+    (clean, steered), (ids, values) = row.logits(), map(list, zip(*completion.logprobs[0], strict=True))
+    expected = row.fused(clean, steered, 1.0).log_softmax(0)[ids]
+    assert (torch.tensor(values) - expected).norm() < 0.2 * (clean.log_softmax(0)[ids] - expected).norm()
+
+
+@any_weights
+def test_every_control_gives_a_row_the_same_text_in_any_batch(weights):
+    engine, aim = tiny.engine("llama", weights=weights), {"head": tiny.head(), "label": 1}
+    controls = [Lookahead(**aim), PPLM(**aim, iterations=1), Valence("positive", lexicon=tiny.lexicon()[0])]
+    kinds = [*({"controls": [x]} for x in controls), {"num_beams": 3}, {"repetition_penalty": 1.3}]
+    requests = [Request("The lake", max_tokens=6, ignore_eos=True, seed=0, **kind) for kind in kinds]
+    texts = [completion.text for completion in engine.generate(requests)]
+    assert texts == [engine.generate(own)[0].text for own in requests] and len(set(texts)) > 3
+
+
+def saved(folder, model, **options):
+    model.save_pretrained(folder, **options)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("family", "settings"), FAMILIES[:3])
+def test_files_are_read_tensor_by_tensor_to_the_same_result(tmp_path, monkeypatch, family, settings, stored):
+    model, reads, read = tiny.model(family, **settings).to(stored), [], unread._tensor
+    model.generation_config.eos_token_id = [0, 7]
+    folder = saved(tmp_path / "model", model, max_shard_size="40KB")
+    monkeypatch.setattr(unread, "_tensor", lambda path, key: reads.append(key) or read(path, key))
+    monkeypatch.setattr("transformers.PreTrainedModel.from_pretrained", None)
+    loaded, given = (
+        Engine(folder, dtype="float32", weights="int4"),
+        tiny.on("cpu", model, dtype="float32", weights="int4"),
+    )
+    assert loaded.generate("The lake", **FIELDS) == given.generate("The lake", **FIELDS)
+    assert len(reads) == len(set(reads)) == len(list(model.parameters())) and core_of(loaded).checkpoint.eos == {0, 7}
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (lambda tensors: tensors.pop("transformer.h.1.ln_1.bias"), "lack the weight transformer.h.1.ln_1.bias"),
+        (lambda tensors: tensors.update({"transformer.ln_f.bias": torch.ones(3)}), r"has shape \[3\]"),
+    ],
+)
+def test_a_weight_that_is_missing_or_misshapen_is_refused(tmp_path, change, said):
+    file = saved(tmp_path, tiny.model()) / "model.safetensors"
+    change(tensors := {name: x.clone() for name, x in load_file(file).items()})
+    save_file(tensors, file)
+    with pytest.raises(TiltError, match=said):
+        Engine(tmp_path, weights="int8")
+
+
+def test_other_refusals_say_why(tmp_path):
+    with pytest.raises(TiltError, match="int8"):
+        tiny.engine(weights="int2")
+    for name, model in [("neox", tiny.model("gpt_neox", intermediate_size=48)), ("t5", tiny.seq2seq("t5"))]:
+        with pytest.raises(TiltError, match="cannot quantise .* Llama family"):
+            Engine(saved(tmp_path / name, model), weights="int8")
+    (saved(tmp_path / "old", tiny.model()) / "model.safetensors").rename(tmp_path / "old" / "pytorch_model.bin")
+    with pytest.raises(TiltError, match="safetensors"):
+        Engine(tmp_path / "old", weights="int8")
+
+
+def test_a_head_is_trained_on_them_and_fits_the_unquantised_model(tmp_path):
+    from tiltlm import train_head
+
+    texts = tiny.TEXT.replace("\n", " ").split(". ")[:10] * 2
+    train_head(tiny.engine(weights="int8"), texts, ["no", "yes"] * 10).save(tmp_path / "head.safetensors")
+    control = Lookahead(head=Head.load(tmp_path / "head.safetensors"), label="yes")
+    assert tiny.engine().generate("The", controls=[control], max_tokens=2)[0].label == "yes"
+
+
+@pytest.mark.checkpoint
+def test_the_packaged_head_is_recognised():
+    with Engine("openai-community/gpt2", dtype="float32", weights="int8") as engine:
+        assert engine.generate("The lake", controls=[Lookahead(label="positive")], max_tokens=2)[0].label == "positive"

@@ -1,0 +1,47 @@
+"""A CPU's decode passes over few rows, replayed from tapes."""
+
+import sys
+
+import pytest
+import torch
+
+import tiny
+from tiltlm import Request
+from tiltlm.engine import core_of
+from tiltlm_kernels.tape import Tape
+
+pytestmark = tiny.NEEDS_NATIVE
+WIDE = {"hidden_size": 320, "intermediate_size": 256}  # so that its products go to oneDNN
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"weights": "int4"}], ids=str)
+@pytest.mark.parametrize(("family", "sizes"), [("gpt2", {}), ("qwen3", {"head_dim": 16}), ("llama", WIDE)])
+def test_they_give_the_very_numbers_of_eager_passes(family, sizes, options):
+    engine = tiny.on("cpu", tiny.model(family, **sizes), prefix_cache=False, **options)
+    graphs, fields = core_of(engine).runner.model.graphs, {"ignore_eos": True, "seed": 0, "logprobs": 3}
+    requests = [Request(tiny.random_prompt(3 + 9 * row), max_tokens=9 + 6 * row, **fields) for row in range(3)]
+    with graphs.paused():
+        eager = engine.generate(requests)
+    assert engine.generate(requests) == eager
+    assert [event.failure for event in graphs.events] == [None] * 3
+
+
+def test_one_more_quantised_layer_costs_a_step_no_call():
+    def calls(layers):
+        engine, events = tiny.on("cpu", tiny.model("llama", num_hidden_layers=layers), weights="int8"), []
+        engine.submit(Request([5, 6], max_tokens=9, temperature=0, ignore_eos=True, controls=[tiny.Script((5,) * 9)]))
+        for _ in range(6):
+            engine.step()
+        sys.setprofile(lambda frame, event, _: events.append(event))
+        try:
+            engine.step()
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    assert calls(6) == calls(2)
+
+
+def test_it_refuses_work_that_reads_a_tensor():
+    with pytest.raises(RuntimeError, match="reads a tensor"), torch.inference_mode():
+        Tape().record(lambda x=torch.ones(2): [x * x.sum().item()])  # noqa: B008
