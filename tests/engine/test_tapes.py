@@ -11,7 +11,7 @@ from tiltlm.engine import core_of
 from tiltlm_kernels.tape import Tape
 
 pytestmark = tiny.NEEDS_NATIVE
-WIDE = {"hidden_size": 320, "intermediate_size": 256}  # so that its products go to oneDNN
+WIDE = {"hidden_size": 320, "intermediate_size": 252}  # which fills no strip, so that some products are torch's
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"weights": "int4"}], ids=str)

@@ -6,15 +6,18 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from tiltlm_kernels.huge_pages import HugePages
 from tiltlm_kernels.matmul import Weight, packed, product, transposed
 
 
 class Linear:
     """x @ weight.T + bias. On x86 the weight is packed once, and only that is kept."""
 
-    def __init__(self, weight: Weight, bias: Tensor | None, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self, weight: Weight, bias: Tensor | None, dtype: torch.dtype | None = None, pages: HugePages | None = None
+    ) -> None:
         """`dtype` is that of x, which a quantised weight does not tell."""
-        self._weight = packed(weight) if isinstance(weight, Tensor) else weight
+        self._weight = packed(weight, pages) if isinstance(weight, Tensor) else weight
         self._dtype = weight.dtype if isinstance(weight, Tensor) else dtype
         self._bias = bias if bias is None else bias.to(self._dtype).contiguous()
 

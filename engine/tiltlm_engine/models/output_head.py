@@ -50,7 +50,7 @@ class OutputHead:
             return
         if self._mean is not None:
             weight = torch.cat([(rows - self._mean).to(weight.dtype) for rows in weight.split(ROWS)])
-        self._linear = Linear(F.pad(weight, (0, 0, 0, padding)) if padding else weight, bias)
+        self._linear = Linear(F.pad(weight, (0, 0, 0, padding)) if padding else weight, bias, pages=place.pages)
 
     def __call__(self, hidden: Tensor) -> Logits:
         return Logits(self._linear(hidden), None if self._mean is None else hidden, self._mean)

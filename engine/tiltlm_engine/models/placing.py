@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tiltlm_engine.models.linear import Linear, UnreadLinear
 from tiltlm_engine.models.unread import read
-from tiltlm_kernels.quantised.huge_pages import HugePages
+from tiltlm_kernels.huge_pages import HugePages
 from tiltlm_kernels.quantised.rounding import quantise
 
 BITS = {"int8": 8, "int4": 4}
@@ -41,7 +41,7 @@ class Placing:
             return torch.cat(parts) if parts[1:] else parts[0].T if transposed else parts[0]
 
         if not bits:
-            return Linear(joined(), bias)
+            return Linear(joined(), bias, pages=self.pages)
         return UnreadLinear(
             lambda seen: self.pages.keep(quantise(joined(), bits, self.backend, seen)), bias, self.dtype
         )

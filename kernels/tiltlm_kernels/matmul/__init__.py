@@ -8,14 +8,13 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from tiltlm_kernels.backends import load_backend
-from tiltlm_kernels.matmul import in_c, small_in_c
+from tiltlm_kernels.huge_pages import HugePages
+from tiltlm_kernels.matmul import in_c, strips_in_c
 from tiltlm_kernels.quantised import Quantised, rounding
 from tiltlm_kernels.quantised import in_torch as quantised_in_torch
 
 Weight = Tensor | Quantised
 PACKED_ROWS = 32  # the batch that a weight's layout is chosen for; it serves any other too
-# oneDNN builds a kernel for each shape of product, and keeps 1,024 of about 0.6 MB each. A small weight gains nothing.
-SMALL_WEIGHT = 1 << 16  # numbers
 
 
 def product(x: Tensor, weight: Weight, bias: Tensor | None = None, gelu: bool = False, wide: bool = False) -> Tensor:
@@ -28,7 +27,7 @@ def product(x: Tensor, weight: Weight, bias: Tensor | None = None, gelu: bool = 
         form = quantised_in_torch if weight.backend == "torch" else load_backend(weight.backend, x.device, "quantised")
         return form.product(x, weight, bias, gelu, wide)
     if _in_strips(weight):
-        return small_in_c.product(x, weight, bias, gelu)
+        return strips_in_c.product(x, weight, bias, gelu)
     if _in_panels(weight):
         return in_c.product(x, weight, bias, gelu, wide)
     if weight.is_mkldnn:
@@ -38,13 +37,16 @@ def product(x: Tensor, weight: Weight, bias: Tensor | None = None, gelu: bool = 
     return out.float() if wide else out
 
 
-def packed(weight: Tensor) -> Tensor:
+def packed(weight: Tensor, pages: HugePages | None = None) -> Tensor:
+    keep = pages.copy if pages and weight.numel() > strips_in_c.SMALL_WEIGHT else Tensor.contiguous
     if in_c.takes(weight):
-        return in_c.to_panels(weight)
-    weight = weight.contiguous()
-    if weight.numel() <= SMALL_WEIGHT:
-        return small_in_c.to_strips(weight) if small_in_c.takes(weight) else weight
-    return torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_ROWS) if _can_pack(weight) else weight
+        return keep(in_c.to_panels(weight))
+    if strips_in_c.takes(weight):
+        return keep(strips_in_c.to_strips(weight))
+    # oneDNN builds a kernel for each shape of product, and keeps 1,024 of about 0.6 MB. A small weight gains nothing.
+    if weight.numel() > strips_in_c.SMALL_WEIGHT and _can_pack(weight):
+        return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), PACKED_ROWS)
+    return weight.contiguous()
 
 
 def transposed(weight: Weight) -> Weight:
@@ -52,7 +54,7 @@ def transposed(weight: Weight) -> Weight:
     if isinstance(weight, Quantised):
         return rounding.transposed(weight)
     if _in_strips(weight):
-        return packed(small_in_c.from_strips(weight).T)
+        return packed(strips_in_c.from_strips(weight).T)
     if _in_panels(weight):
         return packed(in_c.from_panels(weight).T)
     return packed(weight.to_dense().T) if weight.is_mkldnn else weight.T

@@ -10,19 +10,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tiltlm_kernels import native
 
-_Call = tuple[Any, bytes]  # a C function, and its struct
-
 
 class Tape(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self._steps: list[_Call | Callable[[], object]] = []
+        self._steps: list[Any] = []  # torch's are callable, and the C's are a function and its struct
         self._kept: list[Any] = []  # all that the calls point to
 
     @classmethod
@@ -37,12 +34,13 @@ class Tape(TorchDispatchMode):
                 results = work()
         finally:
             native.LISTENERS.pop(threading.get_ident(), None)
+        self._kept.append(self._steps)
         runs = itertools.groupby(self._steps, callable)
-        self._merged = [step for is_torch, run in runs for step in (run if is_torch else [_in_one_call(list(run))])]
+        self._steps = [step for is_torch, run in runs for step in (run if is_torch else [_in_one_call(list(run))])]
         return results
 
     def replay(self) -> None:
-        for step in self._merged:
+        for step in self._steps:
             step()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -53,9 +51,13 @@ class Tape(TorchDispatchMode):
             raise RuntimeError(f"a tape cannot hold {func}, which reads a tensor")
         if func._schema.is_mutable:
             self._steps.append(step)
-        elif "empty" not in func.name() and not (isinstance(args[0], Tensor) and torch._C._is_alias_of(first, args[0])):
+        elif "empty" not in func.name() and not _is_view(first, args[0]):
             self._steps.append(lambda: result.copy_(step()))
         return result
+
+
+def _is_view(result: Tensor, given: Any) -> bool:
+    return isinstance(given, Tensor) and result.untyped_storage().data_ptr() == given.untyped_storage().data_ptr()
 
 
 def _in_one_call(calls: list[Any]) -> Callable[[], object]:

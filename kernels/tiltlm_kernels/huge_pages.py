@@ -1,4 +1,4 @@
-"""Keeps quantised weights in Linux's huge pages, from which a CPU streams them about a tenth faster."""
+"""Keeps weights in Linux's huge pages, from which a CPU streams them about a tenth faster."""
 
 import contextlib
 import dataclasses
@@ -19,14 +19,16 @@ class HugePages:
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def keep(self, weight: Quantised) -> Quantised:
-        if not (weight.values.is_cpu and hasattr(mmap, "MADV_HUGEPAGE")):
-            return weight
-        values, scales = self._copy(weight.values), self._copy(weight.scales)
-        offsets = None if weight.offsets is None else self._copy(weight.offsets)
-        return dataclasses.replace(weight, values=values, scales=scales, offsets=offsets)
+        offsets = None if weight.offsets is None else self.copy(weight.offsets)
+        return dataclasses.replace(
+            weight, values=self.copy(weight.values), scales=self.copy(weight.scales), offsets=offsets
+        )
 
     @torch.inference_mode()
-    def _copy(self, tensor: Tensor) -> Tensor:
+    def copy(self, tensor: Tensor) -> Tensor:
+        """It is contiguous."""
+        if not (tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE")):
+            return tensor.contiguous()
         size = tensor.nbytes + -tensor.nbytes % LINE
         if size > len(self._free):
             memory = mmap.mmap(-1, max(size, STRETCH), flags=mmap.MAP_PRIVATE)
