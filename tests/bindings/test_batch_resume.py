@@ -162,6 +162,7 @@ def other_model():
         (None, ["--temperature", 0.5], "temperature null, not 0.5"),
         (None, ["--seed", 2], "seed 1, not 2"),
         (None, ["--strength", 2], "controls"),
+        (None, ["--weights", "int8"], 'weights null, not "int8"'),
         (other_model, [], 'not "model"'),
         (lambda: Path("notes.txt").write_text("Other notes."), [], "content differs"),
         (lambda: Path("own.txt").write_text("Other notes."), [], 'line 3 (id "b")'),
@@ -195,6 +196,13 @@ def test_standard_input_resumes(run, model_folder):
     command = [sys.executable, "-m", "tiltlm", "batch", "-", "-o", OUT, "--model", model_folder, "--dtype", "float32"]
     subprocess.run(command, input=Path("in.csv").read_bytes(), check=True)
     assert sorted(record["prompt"] for record in records()) == ["A", "B", "C"]
+
+
+def test_a_job_in_fewer_bits_resumes_only_in_those(run):
+    write_rows(ROWS[:1])
+    run(*JOB, "--weights", "int4")
+    assert 'weights "int4", not null' in run(*JOB, status=2)
+    assert "1 more were done before" in run(*JOB, "--weights", "int4", stream="err")
 
 
 def test_a_stored_job_of_format_1_resumes(run, model_folder):

@@ -38,6 +38,12 @@ def test_random_weights_take_any_method_with_no_download(run, method):
     assert table.count("8+4") == 4 and ("bias controls only" in table) == (method != "valence")
 
 
+@pytest.mark.parametrize("model", [[], ["--model", "tiny", "--random-weights"]])
+def test_the_report_names_quantised_weights(run, model):
+    report = json.loads(run("bench", *SMALL, *model, "--weights", "int4", "--niwf", "--json"))
+    assert report["weights"] == "int4" and min(report["results"][0]["limit"].values()) > 0
+
+
 def test_a_plugin_on_the_general_path_without_the_peer(run, tmp_path):
     tiny.model("gpt_neox", intermediate_size=48).config.save_pretrained(tmp_path / "neox")
     Path("halved.py").write_text(
