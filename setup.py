@@ -29,5 +29,6 @@ setup(
     packages=[package for root in ROOTS.values() for package in find_packages(root)],
     package_dir={name: f"{root}/{name}" for name, root in ROOTS.items()},
     package_data={name: ["py.typed"] for name in ROOTS}
-    | {"tiltlm_engine.assets.heads": ["packaged/*"], "tiltlm.server": ["page.html"]},
+    | {f"tiltlm_engine.assets.{kind}": ["packaged/*"] for kind in ("heads", "vectors")}
+    | {"tiltlm.server": ["page.html"]},
 )

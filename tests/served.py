@@ -45,6 +45,7 @@ def stocked_engine(**options):
     engine = tiny.engine(**options)
     engine.register("notes", corpus_from_texts([tiny.TEXT], tiny.tokenizer()))
     engine.register("mood", tiny.head())
+    engine.register("calm", tiny.vector())
     engine.register("words", tiny.lexicon()[0])
     return engine
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from tiltlm import Engine, Head, Lexicon, StepControl
+from tiltlm import Engine, Head, Lexicon, StepControl, Vector
 from tiltlm_kernels import native
 
 TEXT = """\
@@ -114,6 +114,11 @@ def head(labels=("negative", "positive"), seed=0):
     generator = torch.Generator().manual_seed(seed)
     weight = torch.randn(len(labels), SIZES["hidden_size"], generator=generator)
     return Head(weight, torch.randn(len(labels), generator=generator), labels)
+
+
+def vector(seed=0, blocks=(0, 1)):
+    generator = torch.Generator().manual_seed(seed)
+    return Vector({block: torch.randn(SIZES["hidden_size"], generator=generator) for block in blocks})
 
 
 @functools.cache

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from tiltlm.engine import Engine
     from tiltlm.evaluation import evaluate, score_ratings, write_rating_sheet
     from tiltlm.heads import Head, train_head
+    from tiltlm.vectors import Vector, train_vector
     from tiltlm_engine.assets.lexicons.lexicon import Lexicon
     from tiltlm_engine.base.drawn import Choice
     from tiltlm_engine.base.errors import RequestError, TiltError
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
         Lookahead,
         RowView,
         Scope,
+        Steer,
         StepControl,
         Valence,
         register_control,
@@ -50,15 +52,18 @@ __all__ = [
     "RowView",
     "Scope",
     "Stats",
+    "Steer",
     "StepControl",
     "TiltError",
     "Valence",
+    "Vector",
     "build_corpus",
     "corpus_from_texts",
     "evaluate",
     "register_control",
     "score_ratings",
     "train_head",
+    "train_vector",
     "write_rating_sheet",
 ]
 
@@ -73,6 +78,7 @@ _HOMES = (
     "tiltlm.engine",
     "tiltlm.async_engine",
     "tiltlm.heads",
+    "tiltlm.vectors",
     "tiltlm.evaluation",
 )
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from tiltlm.decode_thread import DecodeThread
 from tiltlm.engine import Engine, Prompt, as_requests, core_of, lone_request, samples_or_failure, settled
-from tiltlm_engine.assets.registry import CorpusSource, HeadSource, LexiconSource
+from tiltlm_engine.assets.registry import CorpusSource, HeadSource, LexiconSource, VectorSource
 from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.requests.limits import Terms
@@ -47,7 +47,9 @@ class AsyncEngine:
                         raise chunk.error
                     yield chunk
 
-    def register(self, name: str, asset: CorpusSource | HeadSource | LexiconSource, *, kind: str | None = None) -> None:
+    def register(
+        self, name: str, asset: CorpusSource | HeadSource | LexiconSource | VectorSource, *, kind: str | None = None
+    ) -> None:
         """As `Engine.register`. It reads a path on the caller's thread."""
         self._thread.engine.register(name, asset, kind=kind)
         release_team()

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 
 from tiltlm.warming import warm_up as warm
-from tiltlm_engine.assets.registry import CorpusSource, HeadSource, LexiconSource
+from tiltlm_engine.assets.registry import CorpusSource, HeadSource, LexiconSource, VectorSource
 from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.core import Core
@@ -104,8 +104,10 @@ class Engine:
         """One prompt's chunks as they come. Leaving the loop cancels it; a failure raises `RequestError`."""
         return self._stream(lone_request(prompt, fields))
 
-    def register(self, name: str, asset: CorpusSource | HeadSource | LexiconSource, *, kind: str | None = None) -> None:
-        """Let requests name a corpus, head or lexicon: a loaded one, or a path that is read now."""
+    def register(
+        self, name: str, asset: CorpusSource | HeadSource | LexiconSource | VectorSource, *, kind: str | None = None
+    ) -> None:
+        """Let requests name a corpus, head, lexicon or vector: a loaded one, or a path that is read now."""
         core_of(self).assets.register(name, asset, kind)
 
     def submit(self, request: Request) -> int:

@@ -5,15 +5,18 @@ import logging
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from tiltlm_engine.assets.heads.head import Head
+from tiltlm_engine.assets.vectors.vector import Vector
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls import PPLM, LogitBias, Lookahead
+from tiltlm_engine.controls import PPLM, LogitBias, Lookahead, Steer
 from tiltlm_engine.controls.executor import ModelAccess
+from tiltlm_engine.controls.pplm.control import MAX_HORIZON
 from tiltlm_engine.core import Core
 from tiltlm_engine.models.graph_input import row_bucket
 from tiltlm_engine.requests.request import Request
@@ -34,6 +37,8 @@ def warm_up(core: Core) -> None:
     logger.info("warming up: compiling kernels, which are then kept on disk, and capturing graphs")
     controls = _model_controls(model) if model else {}  # these come first, since a fault drops all graphs
     stages = [(name, partial(_check, core, name, fields)) for name, fields in (controls | DRAWS).items()]
+    if model and model.head.place.bits:
+        stages.append(("PPLM", partial(_many_rows_back, core, model, controls["PPLM"]["controls"][0])))
     if model:  # a request for log-probabilities stands for all whose pass is a graph of its own
         sweeps = DRAWS | {"other steps": {"logprobs": 0}}
         stages += [(f"{name} of each size", partial(_sweep, core, fields)) for name, fields in sweeps.items()]
@@ -57,7 +62,12 @@ def _model_controls(model: ModelAccess) -> dict[str, dict[str, Any]]:
     width = model.decoder.embedding.shape[1]
     weight = torch.randn(2, width, generator=torch.Generator().manual_seed(0)) / width
     aim: dict[str, Any] = {"head": Head(weight, torch.zeros(2), ("no", "yes")), "label": 1}
-    return {"PPLM": {"controls": [PPLM(**aim, iterations=2)]}, "look-ahead": {"controls": [Lookahead(**aim)]}}
+    controls = {
+        "PPLM": PPLM(**aim, iterations=2),
+        "look-ahead": Lookahead(**aim),
+        "vectors": Steer(Vector({0: weight[0]})),
+    }
+    return {name: {"controls": [control]} for name, control in controls.items()}
 
 
 def _check(core: Core, name: str, fields: dict[str, Any]) -> None:
@@ -67,6 +77,12 @@ def _check(core: Core, name: str, fields: dict[str, Any]) -> None:
         eager = _tokens(core, [request])
     if model and model.graphs.enabled and (replayed := _tokens(core, [request])) != eager:
         model.graphs.turn_off(name, f"it drew {replayed}, and the eager steps {eager}")
+
+
+def _many_rows_back(core: Core, model: ModelAccess, control: PPLM) -> None:
+    """The backward pass has quantised products of its own, in one form for few rows and one for many."""
+    with model.graphs.paused():
+        _tokens(core, [Request([1], n=len(PROMPT), max_tokens=1, controls=[replace(control, horizon=MAX_HORIZON)])])
 
 
 def _sweep(core: Core, fields: dict[str, Any]) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from tiltlm_engine.assets.heads.identity import ModelIdentity
 from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.base.turns import Turns
@@ -48,9 +47,8 @@ class Core:
         self.positions, self.checkpoint = model_positions(model), Checkpoint.of(model, tokenizer, self.vocabulary.size)
         self._slot_count = max(settings.max_batch, MAX_BEAMS)  # a lone search may be wider than the batch
         self.runner = build_runner(model, self.vocabulary.size, self.checkpoint.eos, self._slot_count, settings)
-        own = self.runner.model
-        identity = ModelIdentity.of(self.name, len(own.decoder.layers), own.decoder.embedding) if own else None
-        self.assets = Assets(self.vocabulary, settings.allow_paths, identity)
+        identity = self.runner.identity(self.name)
+        self.assets = Assets(self.vocabulary, settings.allow_paths, identity, takes_heads=bool(self.runner.model))
         embeddings = model.get_input_embeddings().weight.shape[0]
         self._preparer = Preparer(self.assets, self.checkpoint, self.positions, embeddings, settings)
         tokenizer.encode("a")  # it sets itself up on first use, which two threads cannot do at once

@@ -38,7 +38,7 @@ def run(model_folder, capsys, tmp_path, monkeypatch):
     Path("notes.txt").write_text(tiny.TEXT)
 
     def command(*arguments, status=0, stream=None):
-        modelless = arguments[0] == "eval" or arguments[:2] == ("head", "show")
+        modelless = arguments[0] == "eval" or arguments[1:2] in [("show",), ("convert",)]
         exact = [] if arguments[0] == "corpus" or modelless else ["--dtype", "float32", "--device", "cpu"]
         model = [] if "--model" in arguments or modelless else ["--model", model_folder]
         capsys.readouterr()

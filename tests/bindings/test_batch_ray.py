@@ -47,10 +47,12 @@ def test_two_workers_one_killed_give_the_results_of_one_machine(run, model_folde
     """The assets' files are gone before the worker is, so its successor has only what the driver sent."""
     Path("my_controls.py").write_bytes(PLUGIN.read_bytes())
     tiny.head().save("head.safetensors")
+    tiny.vector().save("vector.safetensors")
     Path("words.tsv").write_text("calm\t0.9\nlake\t0.1\n")
     own = [
         {"type": "lookahead", "head": "head.safetensors", "label": 0},
         {"type": "valence", "target": "positive", "lexicon": "words.tsv"},
+        {"type": "steer", "vector": "vector.safetensors"},
         {"type": "initial", "letter": "l"},
     ]
     write_rows(mixed_rows(400) + [{"prompt": "A", "controls": own}] * 20)
@@ -68,7 +70,7 @@ def test_two_workers_one_killed_give_the_results_of_one_machine(run, model_folde
         try:
             until(lambda: samples() > before or driver.poll() is not None, 300)
             workers = until(lambda: len(found := workers_of(driver)) == 2 and found)
-            for name in ("notes.txt", "head.safetensors", "words.tsv", "my_controls.py"):
+            for name in ("notes.txt", "head.safetensors", "vector.safetensors", "words.tsv", "my_controls.py"):
                 Path(name).unlink()
             assert samples() < samples("whole.jsonl") * 0.8
             workers[0].kill()

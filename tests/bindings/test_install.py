@@ -42,8 +42,8 @@ def test_install(way, tmp_path, model_folder, monkeypatch):
     if sys.platform == "linux" and shutil.which("gcc"):  # a fault in the C would not fail the install
         assert len(list(site.glob("tiltlm_kernels/_native*.so"))) == (way == "wheel")
     assert (site / "tiltlm/server/page.html").exists()
-    heads = "tiltlm_engine/assets/heads/packaged"
-    assert sorted(os.listdir(site / heads)) == sorted(os.listdir(source / "engine" / heads))
+    for folder in (f"tiltlm_engine/assets/{kind}/packaged" for kind in ("heads", "vectors")):
+        assert sorted(os.listdir(site / folder)) == sorted(os.listdir(source / "engine" / folder))
     command = [site / "bin" / "tiltlm", "generate", "The lake", "--niwf", "--json", "--model", model_folder]
     printed = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
     assert json.loads(printed)["token_ids"]

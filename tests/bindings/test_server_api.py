@@ -53,6 +53,7 @@ def test_models_and_assets(server):
     _, assets = server.fetch("/v1/assets")
     assert assets["corpora"] == [{"name": "notes", "sentences": 12}] and assets["lexicons"] == [{"name": "words"}]
     assert assets["heads"] == [{"name": "mood", "labels": ["negative", "positive"]}]
+    assert assets["vectors"] == [{"name": "calm", "layers": [0, 1]}] and not assets["packaged_vector"]
     assert server.fetch("/health") == (200, {"status": "ok"})
     assert server.fetch("/v1/nothing")[1]["error"]["code"] == "unknown_route"
 

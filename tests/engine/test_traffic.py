@@ -9,7 +9,7 @@ import pytest
 import tiny
 from faults import check_pages, failing, interrupted_after, run_out_of_memory
 from released import NoTokenTwice
-from tiltlm import PPLM, LogitBias, Lookahead, Request, Valence
+from tiltlm import PPLM, LogitBias, Lookahead, Request, Steer, Valence
 from tiltlm.engine import core_of
 
 AIM = {"head": tiny.head(), "label": "positive"}
@@ -22,7 +22,9 @@ KINDS = [
     {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "top_k": 5},
     {"controls": [VALENCE, LogitBias({0: 2})], "n": 2},
     {"controls": [NoTokenTwice()], "top_k": 3},
-    {"num_beams": 3, "n": 2, "controls": [VALENCE]},
+    {"controls": [Steer(tiny.vector(0))], "n": 2},
+    {"controls": [Steer(tiny.vector(1), positions="all"), Steer(tiny.vector(0), mode="ablate")]},
+    {"num_beams": 3, "n": 2, "controls": [VALENCE, Steer(tiny.vector(2))]},
     {"unique_first_token": True, "n": 3},
     {"controls": [Lookahead(**AIM, candidates=3)], "n": 2},
     {"controls": [PPLM(**AIM, iterations=1, threshold="dynamic", lexicon=tiny.lexicon()[0])], "n": 2},
@@ -79,6 +81,7 @@ def run_traffic(family, seed, runs_ahead):
                 break
     stats = engine.stats()
     assert (stats.running, stats.waiting, stats.cache_bytes_used, stats.bias_rows) == (0, 0, 0, 0)
+    assert not (engine.fast_path and core_of(engine).runner.model.vectors.table.holders)
     for handle, request in requests.items():
         check_result(chunks[handle], roomy(family).generate(request), request.metadata, handle in cancelled)
     return seen + Counter(preemptions=stats.preemptions, hits=stats.cached_tokens, cancels=len(cancelled))
@@ -102,7 +105,7 @@ def check_result(chunks, alone, doomed, cancelled):
 
 @pytest.mark.parametrize(
     ("family", "seeds", "runs_ahead"),
-    [("gpt2", range(8), False), ("gpt2", range(8, 16), True), ("gpt_neox", [2, 3], False)],
+    [("gpt2", range(8), False), ("gpt2", range(8, 16), True), ("gpt_neox", [4, 5], False)],
 )
 def test_every_page_and_every_result_is_right(family, seeds, runs_ahead):
     seen = sum((run_traffic(family, seed, runs_ahead) for seed in seeds), Counter())

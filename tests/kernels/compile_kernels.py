@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import meta_gpu
-from tiltlm import PPLM, Head, LogitBias, Lookahead, Request, StepControl, Valence
+from tiltlm import PPLM, Head, LogitBias, Lookahead, Request, Steer, StepControl, Valence, Vector
 from tiltlm.warming import warm_up
 
 QWEN = {"model_type": "qwen3", "vocab_size": 151_936, "num_attention_heads": 28, "num_key_value_heads": 4}
@@ -63,9 +63,11 @@ def traffic(width):
     draw, heads = random.Random(0), [Head(torch.ones(n, width), torch.zeros(n), "abc"[:n]) for n in (2, 3)]
     valences = [Valence(target, lexicon=meta_gpu.lexicon()) for target in ("positive", "negative")]
     dynamic = {"threshold": "dynamic", "target": "negative", "lexicon": meta_gpu.lexicon(1)}
+    steers = [Steer(Vector({1: torch.ones(width)}), mode=mode) for mode in ("add", "ablate")]
     for number in range(128):
         aim = {"head": draw.choice(heads), "label": 1}
         biases = draw.sample([*valences, LogitBias({number: 1}), LogitBias({7: 2}, once=True)], draw.randrange(4))
+        biases += draw.sample(steers, draw.choice([0, 0, 0, 1, 2])) if 32 < number < 96 else []
         plain = [{"top_p": 0.9, "top_k": 0}, {"top_k": 100}, {"temperature": 0}, {"frequency_penalty": 0.5}, {"n": 3}]
         others = [
             {"logprobs": 2},

@@ -5,7 +5,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tiltlm_kernels.backends import load_backend
-from tiltlm_kernels.layers import Heads, Norm, Rotation, Target, in_torch
+from tiltlm_kernels.layers import Heads, Norm, Rotation, Shift, Target, in_torch
 
 any_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 
@@ -40,6 +40,19 @@ def test_the_residual_with_its_norm(fused, dtype, rows, width, centred):
         return first, second, carried.clone(), second_back(grad, carried), form.add_norm(x.clone(), added, norm)
 
     assert_twins(fused, dtype, work, x + 2, added, grad, norm)
+
+
+@any_dtype
+@pytest.mark.parametrize(("rows", "width"), [(1, 7), (45, 24), (3, 1100)])
+def test_the_shift_between_them(fused, dtype, rows, width):
+    terms = torch.tensor([[[2, 1.5, 0, 0], [0, 0.5, 3, 1], [1, 9, 0, 0]], [[1, -1, 2, 0], [0, 0, 0, 0], [1, 9, 0, 0]]])
+    table, places = normal(torch.float32, 3, 2, width) / width**0.5, torch.arange(rows)
+
+    def work(form, dtype, x, added, norm, table, terms, owners, positions):
+        return form.add_norm(x, added, norm, Shift(table[:, 1], terms, 2, owners, positions))
+
+    norm = Norm(*normal(dtype, 2, width) / 2, 0.01)
+    assert_twins(fused, dtype, work, *normal(dtype, 2, rows, width), norm, table, terms, places % 2, (places + 3) % 5)
 
 
 @any_dtype

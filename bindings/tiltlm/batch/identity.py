@@ -9,6 +9,7 @@ from typing import Any
 
 from tiltlm_engine.assets.corpus.reading import corpus_files
 from tiltlm_engine.assets.registry import KINDS
+from tiltlm_engine.assets.vectors import sentiment
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import is_safetensors, replacing
 
@@ -22,6 +23,9 @@ def named_assets(controls: Any) -> Iterator[tuple[dict[str, Any], str]]:
     """Each control that names a file, with the field that does. `controls` may be anything that a row holds."""
     for control in controls if isinstance(controls, list | tuple) else ():
         for kind in KINDS if isinstance(control, dict) else ():
+            # A plug-in's field may be called "vector" and mean something else.
+            if kind == "vector" and (control.get("type") != "steer" or control.get(kind) == sentiment.NAME):
+                continue
             if isinstance(control.get(kind), str) and control[kind] not in ("", "prompt"):
                 yield control, kind
 
@@ -84,7 +88,7 @@ def check_same_job(output: Path, old: Mapping[str, Any], new: Mapping[str, Any])
     if by_files and by_files != old["model_files"]:
         changes.append("a model whose files differ")
     if old.get("asset_files", new["asset_files"]) != new["asset_files"]:
-        changes.append("a corpus, head or lexicon whose content differs")
+        changes.append("a corpus, head, lexicon or vector whose content differs")
     if changes:
         raise TiltError(f"{output} was made with {changes[0]}; run it as before, {START_ANEW}")
 

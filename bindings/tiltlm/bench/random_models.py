@@ -10,6 +10,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tiltlm_engine.assets.heads.head import Head
+from tiltlm_engine.assets.vectors.vector import Vector
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.models.loading import check_causal, from_pretrained
 
@@ -57,3 +58,8 @@ def made_up_tokenizer(size: int) -> Any:
 def random_head(width: int) -> Head:
     weight = torch.randn(2, width, generator=torch.Generator().manual_seed(0))
     return Head(weight / width**0.5, torch.zeros(2), ("negative", "positive"))
+
+
+def random_vector(blocks: int, width: int, seed: int = 0) -> Vector:
+    directions = torch.randn(blocks, width, generator=torch.Generator().manual_seed(seed))
+    return Vector(dict(enumerate(directions / width**0.5)))

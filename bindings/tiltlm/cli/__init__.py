@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tiltlm.cli import batch, bench, corpus, evaluate, explain, generate, head, serve, summarize
+from tiltlm.cli import batch, bench, corpus, evaluate, explain, generate, head, serve, summarize, vector
 from tiltlm.cli.terminal import printable, start_logging
 from tiltlm_engine.base.errors import TiltError
 
@@ -22,6 +22,7 @@ app.command()(bench.bench)
 app.command()(serve.serve)
 app.add_typer(corpus.app, name="corpus")
 app.add_typer(head.app, name="head")
+app.add_typer(vector.app, name="vector")
 
 
 def _show_version(asked: bool) -> None:

@@ -20,7 +20,7 @@ SENTIMENTS = ("positive", "negative")
 @dataclass
 class AttributeFlags:
     sentiment: Annotated[str | None, Option(help="Steer toward positive or negative text.")] = None
-    method: Annotated[str | None, Option(help="lookahead, valence, pplm, pplm-ft or pplm-dt.")] = None
+    method: Annotated[str | None, Option(help="lookahead, steer, valence, pplm, pplm-ft or pplm-dt.")] = None
     head: Annotated[str | None, Option(help="A head's file. Default: the packaged sentiment head.")] = None
     label: Annotated[str | None, Option(help="The head's label to steer toward, or its index.")] = None
     bag: Annotated[list[Path] | None, Option(help="A topic for PPLM: a file with a word a line. Repeatable.")] = None
@@ -59,6 +59,8 @@ class AttributeFlags:
             raise TiltError(f"--method must be one of {', '.join(METHOD_FIELDS)}, not {self.method!r}")
         if foreign := fields.keys() - METHOD_FIELDS[method]:
             raise TiltError(f"{_flag(min(foreign))} does not apply to --method {method}")
+        if method == "steer":
+            return [{"type": "steer", "vector": "sentiment", "strength": 1 if sentiment == "positive" else -1}]
 
         fields = {
             name: sentiment for name in ("label", "target") if sentiment and name in METHOD_FIELDS[method]
@@ -90,9 +92,8 @@ class AttributeFlags:
 LOOKAHEAD_FIELDS = {"head", "label", "candidates", "cutoff", "softness", "pair_penalty"}
 PPLM_FIELDS = vars(AttributeFlags()).keys() - (LOOKAHEAD_FIELDS - {"head", "label"})
 # With no --method, the first that has all the given flags is used.
-METHOD_FIELDS = {"lookahead": LOOKAHEAD_FIELDS, "valence": {"target", "lexicon"}} | dict.fromkeys(
-    THRESHOLDS, PPLM_FIELDS
-)
+METHOD_FIELDS = {"lookahead": LOOKAHEAD_FIELDS, "valence": {"target", "lexicon"}, "steer": set[str]()}
+METHOD_FIELDS |= dict.fromkeys(THRESHOLDS, PPLM_FIELDS)
 
 
 def _flag(field: str) -> str:

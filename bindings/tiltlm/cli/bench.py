@@ -52,7 +52,7 @@ def bench(
     if engine.max_batch is None:
         engine.max_batch = max(sizes[0])
     loaded, load_peer = (_with_random_weights if random_weights else _with_real_weights)(engine)
-    controls = _with_random_head(controls, loaded) if random_weights else attribute.fitted(controls, loaded)
+    controls = _with_random_assets(controls, loaded) if random_weights else attribute.fitted(controls, loaded)
     workloads = [Workload(*size, controls, top_k) for size in itertools.product(*sizes)]
     with loaded, progress_bar() as bar:
         advance = functools.partial(bar.advance, bar.add_task("timing", total=1))
@@ -108,13 +108,14 @@ def _with_random_weights(flags: EngineFlags) -> tuple["Engine", Callable[[], Any
     return Engine.from_model(**vars(flags) | {"model": model}, tokenizer=tokenizer), build
 
 
-def _with_random_head(controls: list[dict[str, Any]], engine: "Engine") -> list[dict[str, Any]]:
-    """No packaged head fits random weights."""
-    from tiltlm.bench.random_models import random_head
+def _with_random_assets(controls: list[dict[str, Any]], engine: "Engine") -> list[dict[str, Any]]:
+    """No packaged head or vector fits random weights."""
+    from tiltlm.bench.random_models import random_head, random_vector
     from tiltlm.engine import core_of
 
     if model := core_of(engine).assets.model:
         engine.register("random", random_head(model.width))
+        engine.register("sentiment", random_vector(model.layers, model.width))
     return [
         {"head": "random"} | control if control["type"] in ("pplm", "lookahead") and "label" in control else control
         for control in controls

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import inspect
 import json
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -104,8 +105,11 @@ class ControlFlags:
         str | None, Option("--ppmi", help="Steer toward --context's topic in this index or text, or in 'prompt'.")
     ] = None
     context: Annotated[list[str] | None, Option(help="A word or phrase of the topic. Repeatable.")] = None
+    vector: Annotated[
+        list[str] | None, Option(metavar="FILE[:STRENGTH]", help="Steer with this vector. Repeatable.")
+    ] = None
     strength: Annotated[
-        float | None, Option(help="Scales --sentiment or --label if given, and else NIWF and PPMI.")
+        float | None, Option(help="Of --sentiment or --label if given; else of --vector; else of NIWF and PPMI.")
     ] = None
     once: Annotated[bool | None, Option(help="No bonus for a word already in the text. Default: on.")] = None
     logit_bias: Annotated[list[str] | None, Option(metavar="ID=BIAS", help="Bias one token. Repeatable.")] = None
@@ -119,8 +123,14 @@ class ControlFlags:
         controls = []
         aimed = attribute.controls()
         shared = {"strength": self.strength, "once": self.once}
-        if aimed and aimed[0]["type"] != "pplm":
+        vectors = list(map(_vector_control, self.vector or ()))
+        if aimed and aimed[0]["type"] == "steer":  # its sign is the sentiment
+            aimed[0]["strength"] *= 1 if (given := shared.pop("strength")) is None else given
+        elif aimed and aimed[0]["type"] != "pplm":
             aimed[0] |= given_flags({"strength": shared.pop("strength")})
+        elif any("strength" not in own for own in vectors):
+            strength = given_flags({"strength": shared.pop("strength")})
+            vectors = [strength | own for own in vectors]
         if aimed and aimed[0]["type"] == "valence":
             aimed[0] |= given_flags(shared)
         if self.niwf or self.niwf_corpus or self.niwf_form:
@@ -135,7 +145,7 @@ class ControlFlags:
             controls.append({"type": "logit_bias", "bias": dict(map(_bias_entry, self.logit_bias))})
         for module in self.plugin or ():
             import_plugin(module)
-        return controls + aimed + [_json_control(text) for text in self.control or ()]
+        return controls + aimed + vectors + [_json_control(text) for text in self.control or ()]
 
 
 def quiet_loading() -> None:
@@ -162,6 +172,14 @@ def renamings(entries: list[str] | None) -> dict[str, str]:
 
 def given_flags(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _vector_control(text: str) -> dict[str, Any]:
+    """A path may have colons of its own."""
+    found = re.fullmatch(r"(.+):([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)", text)
+    if found and not Path(text).exists():
+        return {"type": "steer", "vector": found[1], "strength": float(found[2])}
+    return {"type": "steer", "vector": text}
 
 
 def _bias_entry(text: str) -> tuple[int, float]:

@@ -10,8 +10,9 @@ import typer
 from rich.progress import Progress
 from typer import Argument, Option
 
-from tiltlm.cli.flags import AsJson, EngineFlags, renamings, with_flag_groups
+from tiltlm.cli.flags import AsJson, EngineFlags, with_flag_groups
 from tiltlm.cli.terminal import printable, progress_bar
+from tiltlm.cli.training_flags import Credit, DataFlags, Sources, check_output
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import filled_lines
 
@@ -19,31 +20,6 @@ if TYPE_CHECKING:
     from tiltlm_engine.assets.heads.head import Head
 
 app = typer.Typer(help="Train a head that steers toward an attribute, and look into one.", rich_markup_mode=None)
-
-
-@dataclasses.dataclass
-class DataFlags:
-    text_column: Annotated[str | None, Option(help="The text's column or key. Default: text, sentence, ...")] = None
-    label_column: Annotated[str | None, Option(help="The label's column or key. Default: label, class, ...")] = None
-    rename: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Rename or merge labels. Repeatable.")] = None
-
-    def read(self, sources: list[str]) -> list[tuple[str, str]]:
-        from tiltlm_engine.assets.heads.labelled import read_labelled
-
-        examples = []
-        for source in sources:
-            label, _, path = source.partition("=")
-            if label and path and not Path(source).exists():
-                examples += [(line, label) for line in filled_lines(Path(path))]
-            else:
-                examples += read_labelled(Path(source), self.text_column, self.label_column)
-        return examples
-
-    def renamed(self, labels: list[str]) -> list[str]:
-        names, present = renamings(self.rename), {label.lower() for label in labels}
-        if absent := names.keys() - present:
-            raise TiltError(f"--rename names {min(absent)!r}, but the labels are {sorted(present)[:20]}")
-        return [names.get(label.lower(), label) for label in labels]
 
 
 @dataclasses.dataclass
@@ -62,24 +38,21 @@ def train(
     data: DataFlags,
     own: ClassifierFlags,
     engine: EngineFlags,
-    sources: Annotated[
-        list[str] | None,
-        Argument(metavar="DATA...", help="CSV, TSV, JSON Lines or __label__ lines; or LABEL=FILE, a text a line."),
-    ] = None,
+    sources: Sources = None,
     held_out: Annotated[float, Option(min=0, max=0.9, help="The share kept aside to measure accuracy.")] = 0.1,
     test: Annotated[list[str] | None, Option(metavar="DATA", help="Measure on this instead. Repeatable.")] = None,
-    credit: Annotated[str | None, Option(help="The data's source and terms, to record in the head.")] = None,
+    credit: Credit = None,
     as_json: AsJson = False,
 ) -> None:
     """Fit a head for a model, and report its accuracy on held-out text."""
     from tiltlm.evaluation.classifier import Classifier
-    from tiltlm.heads import train_head, trainable
+    from tiltlm.heads import Head, train_head, trainable
     from tiltlm.self_labelled import OPENINGS, label_samples, write_samples
     from tiltlm_engine.assets.heads.training import check_labels, one_spelling
 
     if bool(sources) == bool(own.classifier):
         raise TiltError("give either labelled DATA or --classifier NAME")
-    _check_output(output)
+    check_output(output, "head", Head.load)
     examples, tests = data.read(sources or []), data.read(test or [])
     prompts = filled_lines(own.prompts) if own.prompts else OPENINGS
     if sources:  # before the model is loaded
@@ -112,18 +85,6 @@ def show(path: Annotated[Path, Argument(metavar="HEAD")], as_json: AsJson = Fals
     from tiltlm_engine.assets.heads.head import Head
 
     _describe(Head.load(path), as_json)
-
-
-def _check_output(output: Path) -> None:
-    from tiltlm_engine.assets.heads.head import Head
-
-    if not output.parent.is_dir():
-        raise TiltError(f"the folder {output.parent} does not exist")
-    if output.exists() and output.stat().st_size:
-        try:
-            Head.load(output)
-        except TiltError:
-            raise TiltError(f"{output} exists and is not a head; choose another output") from None
 
 
 def _counter(bar: Progress, name: str, total: int) -> Callable[[int], None]:

@@ -38,6 +38,7 @@ def serve(
     corpus: Annotated[list[str] | None, Option(metavar=NAMED, help="A corpus for clients. Repeatable.")] = None,
     head: Annotated[list[str] | None, Option(metavar=NAMED, help="A head for clients. Repeatable.")] = None,
     lexicon: Annotated[list[str] | None, Option(metavar=NAMED, help="A lexicon for clients. Repeatable.")] = None,
+    vector: Annotated[list[str] | None, Option(metavar=NAMED, help="A vector for clients. Repeatable.")] = None,
     pplm_share: Annotated[float, Option(help="PPLM's share of the batch, the cache and the time.")] = 0.5,
     plugin: Plugins = None,
 ) -> None:
@@ -52,7 +53,7 @@ def serve(
     from tiltlm.server.service import Limits
 
     Limits(**vars(limits))
-    assets = {"corpus": _named(corpus), "head": _named(head), "lexicon": _named(lexicon)}
+    assets = {"corpus": _named(corpus), "head": _named(head), "lexicon": _named(lexicon), "vector": _named(vector)}
     for module in plugin or ():
         import_plugin(module)
     with _bound(host, port) as listener:  # a port that is taken should not wait for the model

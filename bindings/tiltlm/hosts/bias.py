@@ -12,7 +12,7 @@ from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls import BiasControl, Scope, as_control
-from tiltlm_engine.controls.base import ModelControl
+from tiltlm_engine.controls.base import ModelControl, VectorControl
 from tiltlm_engine.controls.bias_rows import BiasMaker
 from tiltlm_engine.requests.bias_state import BiasState
 from tiltlm_engine.requests.request import MAX_CONTROLS
@@ -26,11 +26,12 @@ def bias_controls(given: Any) -> list[BiasControl]:
     controls = [as_control(control) for control in checks.sequence("controls", given, MAX_CONTROLS)]
     for control in controls:
         if not isinstance(control, BiasControl):
-            cause = "needs the KV cache, which a logits processor cannot reach"
+            need = "the KV cache" if isinstance(control, ModelControl) else "the hidden states"
+            inside = isinstance(control, ModelControl | VectorControl)
+            cause = f"needs {need}, which a logits processor cannot reach" if inside else "is not a bias control"
             raise RequestError(
                 "controls",
-                f"{type(control).__name__} {cause if isinstance(control, ModelControl) else 'is not a bias control'}; "
-                "use `tiltlm serve`, or Engine.from_model in Python",
+                f"{type(control).__name__} {cause}; use `tiltlm serve`, or Engine.from_model in Python",
             )
     return [control for control in controls if isinstance(control, BiasControl)]
 

@@ -17,6 +17,7 @@ from tiltlm.server.exchange import Exchange
 from tiltlm.server.metrics import Metrics
 from tiltlm.server.service import Limits, Service
 from tiltlm_engine.assets.heads.sentiment import packaged_head
+from tiltlm_engine.assets.vectors.sentiment import packaged_vector
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.files import MAX_LINE
 
@@ -119,7 +120,9 @@ def _offers(engine: Engine) -> dict[str, Any]:
         "corpora": [{"name": name, "sentences": corpus.sentences} for name, corpus in named["corpus"].items()],
         "heads": [{"name": name, "labels": list(head.labels)} for name, head in named["head"].items()],
         "lexicons": [{"name": name} for name in named["lexicon"]],
+        "vectors": [{"name": name, "layers": vector.layers} for name, vector in named["vector"].items()],
         "chat": bool(engine.tokenizer.chat_template),
         "fast_path": engine.fast_path,
         "packaged_head": bool(assets.model and packaged_head(assets.model)),
+        "packaged_vector": bool(assets.identity and packaged_vector(assets.identity)),
     }

@@ -1,4 +1,4 @@
-"""Finds the corpus, head or lexicon that a control names: a loaded one, a registered name, or a path."""
+"""Finds the corpus, head, lexicon or vector that a control names: a loaded one, a registered name, or a path."""
 
 import copy
 import hashlib
@@ -20,6 +20,9 @@ from tiltlm_engine.assets.heads.identity import ModelIdentity
 from tiltlm_engine.assets.heads.sentiment import sentiment_head
 from tiltlm_engine.assets.lexicons.lexicon import Lexicon, embedded_lexicon
 from tiltlm_engine.assets.lexicons.valences import token_valences
+from tiltlm_engine.assets.vectors import sentiment
+from tiltlm_engine.assets.vectors.gguf_file import is_gguf
+from tiltlm_engine.assets.vectors.vector import Vector, check_fit
 from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.base.files import is_safetensors
@@ -29,8 +32,9 @@ Location = str | os.PathLike[str]  # a path, or a registered name
 CorpusSource = Location | Corpus
 HeadSource = Location | Head
 LexiconSource = Location | Lexicon
+VectorSource = Location | Vector
 Stamps = tuple[tuple[Path, int, int], ...]  # each file with its size and time of change
-KINDS: dict[str, type] = {"corpus": Corpus, "head": Head, "lexicon": Lexicon}
+KINDS: dict[str, type] = {"corpus": Corpus, "head": Head, "lexicon": Lexicon, "vector": Vector}
 OPEN_FILES = 8  # of each kind
 
 
@@ -40,15 +44,22 @@ def check_source(kind: str, source: object) -> None:
 
 
 class Assets:
-    def __init__(self, vocabulary: Vocabulary, allow_paths: bool = True, model: ModelIdentity | None = None) -> None:
-        """`model` is None where the model cannot take a head."""
-        self.vocabulary, self._allow_paths, self.model = vocabulary, allow_paths, model
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        allow_paths: bool = True,
+        identity: ModelIdentity | None = None,
+        takes_heads: bool = False,
+    ) -> None:
+        self.vocabulary, self._allow_paths, self.identity = vocabulary, allow_paths, identity
+        self.model = identity if takes_heads else None
         self._named: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
         readers = {"corpus": partial(open_corpus, vocabulary=vocabulary), "head": Head.load, "lexicon": Lexicon.load}
+        readers["vector"] = Vector.load
         self._outcomes = {kind: lru_cache(OPEN_FILES)(partial(_asset_or_fault, readers[kind])) for kind in KINDS}
         self._valences = lru_cache(OPEN_FILES)(partial(token_valences, vocabulary))
 
-    def register(self, name: str, asset: Location | Corpus | Head | Lexicon, kind: str | None = None) -> None:
+    def register(self, name: str, asset: Location | Corpus | Head | Lexicon | Vector, kind: str | None = None) -> None:
         """The host's own call, so a path is read whatever `allow_paths` says. It serves as each kind that it is."""
         if not isinstance(name, str) or name in ("", "prompt"):
             raise TiltError(f"{name!r} cannot be an asset's name")
@@ -92,6 +103,13 @@ class Assets:
         """With no head, the packaged sentiment head."""
         return Aim.at(sentiment_head(self.model) if head is None and self.model else self.find("head", head), label)
 
+    def vector(self, source: VectorSource) -> Vector:
+        if not self.identity:
+            raise RequestError("vector", "this model has no list of blocks that a vector could steer")
+        if source == sentiment.NAME and source not in self._named["vector"]:
+            return sentiment.sentiment_vector(self.identity)
+        return self.find("vector", source)
+
     def valences(self, source: LexiconSource | None) -> Tensor:
         """Of each token. With no lexicon, the embedded one."""
         return self._valences(embedded_lexicon() if source is None else self.find("lexicon", source))
@@ -113,6 +131,8 @@ class Assets:
             raise TiltError(asset)
         if isinstance(asset, Corpus):
             asset.check_tokenizer(self.vocabulary)
+        if isinstance(asset, Vector) and self.identity:
+            check_fit(asset, self.identity)
         if isinstance(asset, Head) and self.model and not fits(asset, self.model):
             own = asset.model or f"a model of width {asset.weight.shape[1]}"
             raise TiltError(
@@ -128,7 +148,9 @@ def _possible_kinds(asset: Any) -> list[str]:
     path = Path(os.path.expanduser(asset))
     if path.suffix.lower() in (".pt", ".pth"):
         return ["head"]
-    return ["corpus", "head"] if is_safetensors(path) else ["corpus", "lexicon"] if path.is_file() else ["corpus"]
+    if is_safetensors(path):
+        return ["corpus", "head", "vector"]
+    return ["corpus"] if not path.is_file() else ["vector"] if is_gguf(path) else ["corpus", "lexicon"]
 
 
 def _stamped(source: Location) -> tuple[Path, Stamps]:

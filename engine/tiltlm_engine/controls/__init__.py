@@ -7,6 +7,7 @@ from tiltlm_engine.controls.lookahead.control import Lookahead
 from tiltlm_engine.controls.niwf import NIWF
 from tiltlm_engine.controls.pplm.control import PPLM
 from tiltlm_engine.controls.ppmi import PPMI
+from tiltlm_engine.controls.steer import Steer
 from tiltlm_engine.controls.valence import Valence
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Lookahead",
     "RowView",
     "Scope",
+    "Steer",
     "StepControl",
     "Valence",
     "as_control",

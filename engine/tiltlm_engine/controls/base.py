@@ -13,6 +13,7 @@ from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.executor import Plan
 from tiltlm_engine.controls.fading import Fading
+from tiltlm_engine.models.steering import VectorTerm
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 
@@ -76,6 +77,14 @@ class FadingBias(BiasControl):
 
 
 @dataclass(frozen=True)
+class VectorControl(Control):
+    """Changes the blocks' outputs, inside the pass that every row takes anyway."""
+
+    @abstractmethod
+    def term(self, scope: Scope, prompt_tokens: int) -> VectorTerm: ...
+
+
+@dataclass(frozen=True)
 class StepControl(Control):
     """Adjusts the logits at every step, after the penalties and before the bias."""
 
@@ -105,7 +114,7 @@ class ModelControl(Control):
     def plan(self, scope: Scope, traced: bool) -> Plan: ...
 
 
-KINDS = (BiasControl, StepControl, ModelControl)
+KINDS = (BiasControl, VectorControl, StepControl, ModelControl)
 
 
 def _frozen(value: Any) -> Hashable:
@@ -117,6 +126,7 @@ def _frozen(value: Any) -> Hashable:
 
 
 _TYPES: dict[str, type[Control]] = {}
+_LATER_TYPES = ("steer",)  # a plug-in written for the first release may use these names, and keeps them
 ControlClass = TypeVar("ControlClass", bound=type[Control])
 
 
@@ -127,7 +137,8 @@ def register_control(name: str) -> Callable[[ControlClass], ControlClass]:
         if not issubclass(kind, KINDS):
             raise TypeError(f"{kind.__name__} must subclass BiasControl or StepControl")
         taken = _TYPES.get(name, kind)
-        if (taken.__module__, taken.__qualname__) != (kind.__module__, kind.__qualname__):
+        gives_way = name in _LATER_TYPES and taken.__module__.startswith("tiltlm_engine.")
+        if not gives_way and (taken.__module__, taken.__qualname__) != (kind.__module__, kind.__qualname__):
             raise ValueError(f"the control type {name!r} is taken by {taken.__module__}.{taken.__qualname__}")
         _TYPES[name] = kind
         return kind

@@ -18,6 +18,7 @@ from tiltlm_engine.kv_cache.table import PageTable
 from tiltlm_engine.models.decoder import Decoder
 from tiltlm_engine.models.graph_input import Replayer
 from tiltlm_engine.models.output_head import Logits, OutputHead
+from tiltlm_engine.models.steering import SlotVectors
 from tiltlm_kernels import BiasRows
 
 Constant = TypeVar("Constant")
@@ -56,6 +57,7 @@ class ModelAccess:
     graphs: Replayer
     eos: frozenset[int]
     pooled: Tensor  # [slots, H] float32: the sum of the final states that each row's head judges
+    vectors: SlotVectors  # which steer every pass over a row's tokens, its executor's too
 
     @cached_property
     def embedding(self) -> OutputHead:

@@ -3,18 +3,21 @@
 import hashlib
 import heapq
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from tiltlm_kernels.attention import PAGE
 
 
-def prefix_keys(root: bytes, tokens: np.ndarray) -> list[bytes]:
-    """One for each full page. Each hashes the one before, so equal keys mean equal tokens from the start."""
+def prefix_keys(root: bytes, tokens: np.ndarray, marks: Mapping[int, bytes]) -> list[bytes]:
+    """One for each full page. Each hashes the one before, so equal keys mean equal tokens from the start.
+
+    `marks` tell, by page, of anything else that shapes the cache from that page on.
+    """
     data, size, keys = tokens.tobytes(), PAGE * tokens.itemsize, []
-    for end in range(size, len(data) + 1, size):
-        keys.append(root := hashlib.sha256(root + data[end - size : end]).digest())
+    for page, start in enumerate(range(0, len(data) - size + 1, size)):
+        keys.append(root := hashlib.sha256(root + data[start : start + size] + marks.get(page, b"")).digest())
     return keys
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tiltlm_engine.models.blocks import Mlp
 from tiltlm_engine.models.linear import Linear
+from tiltlm_engine.models.steering import Steering
 from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.layers import Form, Heads, Norm, Rotation, Target
 
@@ -59,12 +60,14 @@ class Decoder:
     def windows(self) -> set[int | None]:
         return {layer.window for layer in self.layers}
 
-    def hidden_states(self, tokens: Tensor, attention: Attend, wanted: Tensor | slice) -> Tensor:
+    def hidden_states(
+        self, tokens: Tensor, attention: Attend, wanted: Tensor | slice, steering: Steering | None = None
+    ) -> Tensor:
         """Run `tokens` [T] into the cache. Gives the states, after the final norm, of those at `wanted`."""
-        x, added = self.positioned(self.embedded(tokens), attention.positions), None
+        x, added, shift = self.positioned(self.embedded(tokens), attention.positions), None, None
         form, turn = self.form, self.rotation(attention.positions)
         for number, layer in enumerate(self.layers):
-            x, normed = form.add_norm(x, added, layer.attention_norm)
+            x, normed = form.add_norm(x, added, layer.attention_norm, shift)
             q, k, v = form.turned(layer.qkv(normed), self.heads_of(layer, turn), attention.target(number))
             attended = attention(number, q, k, v, layer.scale, layer.window)
             if layer is self.layers[-1]:  # the cache is complete, so the other tokens have done their part
@@ -73,7 +76,9 @@ class Decoder:
                     return x
             x, normed = form.add_norm(x, layer.attention_out(attended), layer.mlp_norm)
             added = layer.mlp(normed, form)
-        return form.add_norm(x, added, self.final_norm)[1]
+            if steering:
+                shift = steering.shift(number, attention.positions, wanted if layer is self.layers[-1] else slice(None))
+        return form.add_norm(x, added, self.final_norm, shift)[1]
 
     def embedded(self, tokens: Tensor) -> Tensor:
         return self.embedding.index_select(0, tokens).to(self.dtype)

@@ -1,13 +1,14 @@
 """The decoder's pass with a backward pass of its own. It needs no autograd, so it runs in inference mode."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Protocol
 
 from torch import Tensor
 
 from tiltlm_engine.models.decoder import Attend, Decoder
-from tiltlm_kernels.layers import NormBack, Pullback, Rotation
+from tiltlm_engine.models.steering import Steering
+from tiltlm_kernels.layers import Norm, NormBack, Pullback, Rotation
+from tiltlm_kernels.layers.torch_blocks import shifted
 
 
 class TracedAttend(Attend, Protocol):
@@ -17,21 +18,45 @@ class TracedAttend(Attend, Protocol):
         """The way back gives the gradients of q, k and v side by side: [T, heads + 2 * kv heads, D]."""
 
 
-def traced_states(decoder: Decoder, inputs: Tensor, attention: TracedAttend) -> tuple[Tensor, Pullback]:
-    """The final states of embedded tokens [T, H], and the function that carries their gradient back to those."""
+def traced_states(
+    decoder: Decoder,
+    inputs: Tensor,
+    attention: TracedAttend,
+    steering: Steering | None = None,
+    watch: Callable[[int, Tensor, Tensor], object] | None = None,
+) -> tuple[Tensor, Pullback]:
+    """The final states of embedded tokens [T, H], and the function that carries their gradient back to those.
+
+    On the way, `watch` is shown each block's number, its output once steered, and the gradient of that.
+    """
     x, added = decoder.positioned(inputs, attention.positions), None
     form, rotation = decoder.form, decoder.rotation(attention.positions)
+
+    def leave(block: int, x: Tensor, added: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor, NormBack]:
+        """A block's output, and the norm that comes next."""
+        shift = steering.shift(block, attention.positions) if steering and block >= 0 else None
+        x, normed, norm_back = form.traced_add_norm(x, added, norm, shift)
+
+        def back(grad: Tensor, carried: Tensor | None) -> tuple[Tensor, Tensor]:
+            carried, grad = norm_back(grad, carried)
+            if watch and block >= 0:
+                watch(block, x, carried)
+            if shift and steering and steering.ablates:
+                carried = shifted(carried, shift, adds=False)
+                grad = carried.to(grad.dtype)
+            return carried, grad
+
+        return x, normed, back
+
     residuals: list[tuple[Pullback, NormBack]] = []
     for number, layer in enumerate(decoder.layers):
-        branches: list[Callable[[Tensor], tuple[Tensor, Pullback]]] = [
-            partial(_traced_attention, decoder, number, attention, rotation),
-            partial(layer.mlp.traced, form=form),
-        ]
-        for norm, branch in zip((layer.attention_norm, layer.mlp_norm), branches, strict=True):
-            x, normed, norm_back = form.traced_add_norm(x, added, norm)
-            added, branch_back = branch(normed)
-            residuals.append((branch_back, norm_back))
-    _, states, final_back = form.traced_add_norm(x, added, decoder.final_norm)
+        x, normed, norm_back = leave(number - 1, x, added, layer.attention_norm)
+        added, branch_back = _traced_attention(decoder, number, attention, rotation, normed)
+        residuals.append((branch_back, norm_back))
+        x, normed, norm_back = form.traced_add_norm(x, added, layer.mlp_norm)
+        added, branch_back = layer.mlp.traced(normed, form)
+        residuals.append((branch_back, norm_back))
+    _, states, final_back = leave(len(decoder.layers) - 1, x, added, decoder.final_norm)
 
     def back(grad: Tensor) -> Tensor:
         carried, grad = final_back(grad, None)

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+import struct
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -11,11 +12,13 @@ from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base.drawn import Drawn
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls import BiasControl, Scope, StepControl, Valence
-from tiltlm_engine.controls.base import ModelControl
+from tiltlm_engine.controls.base import ModelControl, VectorControl
 from tiltlm_engine.controls.bias_rows import BiasMaker
 from tiltlm_engine.controls.executor import Plan
+from tiltlm_engine.kv_cache.pages import PAGE
 from tiltlm_engine.models.families import FAST_MODELS
 from tiltlm_engine.models.loading import Settings
+from tiltlm_engine.models.steering import VectorTerm
 from tiltlm_engine.requests.bias_state import BiasState
 from tiltlm_engine.requests.checkpoint import Checkpoint
 from tiltlm_engine.requests.limits import Terms
@@ -42,6 +45,7 @@ class PreparedRequest:
     top_k: int
     bias: BiasState  # what every sample starts with
     step_controls: list[StepControl]
+    vectors: list[VectorTerm]
     plan: Plan | None
     cache_root: bytes | None  # equal for requests that may share pages; None keeps them among its own samples
     # The rest is set while it runs.
@@ -55,6 +59,15 @@ class PreparedRequest:
     @property
     def given_ids(self) -> list[int]:
         return self.source_ids or self.prompt_ids
+
+    @property
+    def marks(self) -> dict[int, bytes]:
+        """For the prefix index: the vectors that begin to act in each page."""
+        marks: dict[int, bytes] = {}
+        for term in self.vectors:
+            mark = term.key + struct.pack("dq", term.strength, term.first)
+            marks[term.first // PAGE] = marks.get(term.first // PAGE, b"") + mark
+        return marks
 
     @property
     def is_search(self) -> bool:
@@ -157,6 +170,7 @@ class Preparer:
         bias_controls = [control for control in request.controls if isinstance(control, BiasControl)]
         is_document = source or request.messages or any(control.reads_prompt for control in bias_controls)
         bias = BiasState(self._biases.terms(bias_controls, scope), self._vocabulary, () if is_document else ids)
+        vectors = [control.term(scope, len(ids)) for control in request.controls if isinstance(control, VectorControl)]
         return PreparedRequest(
             handle=handle,
             request=request,
@@ -169,6 +183,7 @@ class Preparer:
             top_k=min(effective_top_k(request), self._vocabulary.size),
             bias=bias,
             step_controls=[control for control in request.controls if isinstance(control, StepControl)],
+            vectors=[term for term in vectors if term.strength],
             plan=plan,
             cache_root=hashlib.sha256(repr(request.cache_salt).encode()).digest() if self._sharing else None,
         )

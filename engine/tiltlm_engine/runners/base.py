@@ -4,6 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from tiltlm_engine.assets.heads.identity import ModelIdentity
 from tiltlm_engine.controls.executor import ModelAccess
 from tiltlm_engine.requests.batch import Batch
 from tiltlm_engine.requests.sample import Sample
@@ -20,6 +21,9 @@ class Runner(Protocol):
     @property
     def replayed(self) -> ReplayedSteps | None:
         """If it can run a whole step as one graph. It then needs no token on the host to run the next step."""
+
+    def identity(self, name: str) -> ModelIdentity | None:
+        """None if the model has no blocks that a vector could steer."""
 
     def restart(self, context: Context) -> Scheduler:
         """Forget every row and all that is cached. Gives an empty scheduler for its kind of cache."""

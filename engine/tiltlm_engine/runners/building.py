@@ -15,6 +15,7 @@ from tiltlm_engine.models.loading import Settings, model_positions, refuse_to_qu
 from tiltlm_engine.models.output_head import OutputHead
 from tiltlm_engine.models.packing import pack_products
 from tiltlm_engine.models.placing import BITS, Placing
+from tiltlm_engine.models.steering import SlotVectors
 from tiltlm_engine.runners.base import Runner
 from tiltlm_engine.runners.capture import CudaRecorder, Recorder, TapeRecorder
 from tiltlm_engine.runners.fast import FastRunner
@@ -55,7 +56,8 @@ def build_runner(model: Any, vocab: int, eos: frozenset[int], slots: int, settin
         cache = PagedCache(min((memory or _default_memory(device)) // page_bytes(*shape), most_pages), *shape, device)
         pooled = torch.zeros(slots, decoder.embedding.shape[1], dtype=torch.float32, device=device)
         table = PageTable(slots, min(pages_for(positions), cache.pages), device) if backend == "triton" else None
-        return FastRunner(ModelAccess(decoder, head, cache, table, graphs, eos, pooled))
+        vectors = SlotVectors(slots, len(decoder.layers), decoder.embedding.shape[1], device)
+        return FastRunner(ModelAccess(decoder, head, cache, table, graphs, eos, pooled, vectors))
 
 
 def _recorder(device: torch.device) -> Recorder | None:

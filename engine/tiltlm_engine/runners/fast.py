@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tiltlm_engine.assets.heads.identity import ModelIdentity
 from tiltlm_engine.controls.executor import Executor, ModelAccess, Rows, RowSpec
 from tiltlm_engine.models.attention import Spans, ragged
 from tiltlm_engine.models.fused_attention import span_attention
@@ -26,8 +27,12 @@ class FastRunner:
         self.replayed = ReplayedSteps(model, model.table) if model.table else None
         self._uploaded = b"", torch.empty(0)
 
+    def identity(self, name: str) -> ModelIdentity:
+        return ModelIdentity.of(name, len(self.model.decoder.layers), self.model.decoder.embedding)
+
     def restart(self, context: Context) -> Scheduler:
         self.model.graphs.clear()
+        self.model.vectors.clear()
         self._executors, keys = {}, self.model.cache.keys
         return PagedScheduler(context, self.model.cache.pages, self.model.cache.page_bytes, keys.element_size())
 
@@ -52,6 +57,8 @@ class FastRunner:
         return Batch(due, self._at(due), self.model.head(states), self._steered(slots, due, states, newest))
 
     def release(self, sample: Sample) -> None:
+        if sample.prepared.vectors:
+            self.model.vectors.release(sample.prepared.vectors)
         if plan := sample.prepared.plan:
             self._executors[plan.executor.number].release(sample.slots[0])
 
@@ -62,6 +69,9 @@ class FastRunner:
         else:
             self.model.cache.clear(changes.new)
         self.model.cache.copy(changes.copies)
+        branched = schedule.slots[slots.parent[schedule.slots] >= 0]
+        self.model.vectors.fork(slots.parent[branched], branched)
+        self.model.vectors.join(schedule.joined, [slots.samples[slot].prepared.vectors for slot in schedule.joined])
         for slot in schedule.joined:
             prepared, request = slots.samples[slot].prepared, slots.samples[slot].prepared.request
             if plan := prepared.plan:
@@ -89,8 +99,8 @@ class FastRunner:
             return self.replayed.states(slots, rows, spans.starts, newest)
         tokens = newest.index_select(0, self._at(rows))
         if can_tape(self.model, len(rows)):
-            return taped_states(self.model, tokens, spans)
-        return self._states(tokens, spans, slice(None))
+            return taped_states(self.model, rows, tokens, spans)
+        return self._states(rows, tokens, spans, slice(None))
 
     def _prefill(self, slots: Slots, rows: np.ndarray, spans: Spans, newest: Tensor) -> tuple[np.ndarray, Tensor]:
         """A pass with prompts in it. Gives the rows that it brings up to their newest token, and their final states."""
@@ -104,15 +114,16 @@ class FastRunner:
             prompts = slots.tokens[rows[singles:][owners], spans.starts[singles:][owners] + steps]
             tokens = torch.cat([newest[self._at(rows[:singles])], upload(prompts, self._device)])
             owners, steps = ragged(kept)
-            states = self._states(tokens, spans, upload((spans.counts.cumsum() - kept)[owners] + steps, self._device))
+            wanted = upload((spans.counts.cumsum() - kept)[owners] + steps, self._device)
+            states = self._states(rows, tokens, spans, wanted)
         lasts, pooling = kept.cumsum(), np.flatnonzero(judged * slots.prefilling[rows])
         for row in pooling[(pooling < singles).argsort(kind="stable")]:  # in the order that they fill shared pages
             self._pooling.add_prefill(slots, rows[row], int(ends[row]), states[lasts[row] - judged[row] : lasts[row]])
         return rows[due], states[upload(lasts[due] - 1, self._device)]
 
-    def _states(self, tokens: Tensor, spans: Spans, wanted: Tensor | slice) -> Tensor:
-        decoder = self.model.decoder
-        return decoder.hidden_states(tokens, span_attention(decoder, self.model.cache, spans), wanted)
+    def _states(self, rows: np.ndarray, tokens: Tensor, spans: Spans, wanted: Tensor | slice) -> Tensor:
+        decoder, steering = self.model.decoder, self.model.vectors.steering(rows.repeat(spans.counts))
+        return decoder.hidden_states(tokens, span_attention(decoder, self.model.cache, spans), wanted, steering)
 
     def _steered(self, slots: Slots, due: np.ndarray, states: Tensor, newest: Tensor) -> dict[int, Steered]:
         steered = {}

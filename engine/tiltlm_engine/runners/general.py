@@ -1,5 +1,6 @@
 """The general runner: any other model, through transformers' `generate`, one batch at a time."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -9,10 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from tiltlm_engine.assets.heads.identity import ModelIdentity
 from tiltlm_engine.models.output_head import Logits
 from tiltlm_engine.requests.batch import Batch
 from tiltlm_engine.requests.sample import Sample
 from tiltlm_engine.requests.slots import Slots
+from tiltlm_engine.runners.hooks import VectorHooks, blocks_of
 from tiltlm_engine.runners.stepwise import NEUTRAL_SETTINGS, StepwiseGenerate
 from tiltlm_engine.scheduler.base import Context, Schedule, Scheduler
 from tiltlm_engine.scheduler.whole_batch import WholeBatchScheduler
@@ -29,9 +32,17 @@ class GeneralRunner:
             setattr(model.generation_config, name, value)
         self._model, self._vocab, self._positions, self._memory = model, vocab, positions, memory
         self._generate: StepwiseGenerate | None = None
+        self._hooks: VectorHooks | None = None
         self._places: dict[Sample, range] = {}  # in transformers' batch. A search has one for each beam from the start
         self._place_of = np.zeros(0, np.int64)  # by slot
         self._tokens = np.zeros(0, np.int64)  # by place; one that no row has idles along
+
+    def identity(self, name: str) -> ModelIdentity | None:
+        blocks, config = blocks_of(self._model), self._model.config.get_text_config(decoder=True)
+        if not (blocks and hasattr(config, "hidden_size")):
+            return None
+        identity = ModelIdentity.of(name, len(blocks), self._model.get_input_embeddings().weight.detach())
+        return dataclasses.replace(identity, width=config.hidden_size)
 
     def restart(self, context: Context) -> Scheduler:
         self._stop()
@@ -48,6 +59,8 @@ class GeneralRunner:
         else:
             sources = self._place_beams(slots, rows[slots.parent[rows] >= 0].tolist())
             self._tokens[self._place_of[rows]] = slots.tokens[rows, slots.length[rows] - 1]
+            if self._hooks:
+                self._hooks.lengths += 1
             scores = self._generate.step((self._tokens.tolist(), sources))
         own = scores[upload(self._place_of[rows], scores.device), : self._vocab]
         logits = Logits(F.pad(own, (0, logit_width(self._vocab) - self._vocab), value=-math.inf))
@@ -61,7 +74,9 @@ class GeneralRunner:
     def _stop(self) -> None:
         if self._generate:
             self._generate.close()
-        self._generate = None
+        if self._hooks:
+            self._hooks.remove()
+        self._generate = self._hooks = None
 
     def _place_beams(self, slots: Slots, branched: list[int]) -> list[int]:
         """For each place, the one whose past it takes over."""
@@ -82,6 +97,9 @@ class GeneralRunner:
             self._place_of[sample.slots[0]] = len(prompts)
             prompts += [sample.prepared.given_ids] * sample.prepared.request.num_beams
         self._tokens = np.zeros(len(prompts), np.int64)
+        owners = [sample.prepared for sample in samples for _ in self._places[sample]]
+        if any(own.vectors for own in owners):
+            self._hooks = VectorHooks(self._model, [x.vectors for x in owners], [len(x.prompt_ids) for x in owners])
         side = "right" if self._model.config.is_encoder_decoder else "left"
         rows, pad = list(map(torch.tensor, prompts)), self._model.generation_config.pad_token_id
         pad = pad if pad in range(self._vocab) else 0  # the checkpoint's rules see it as a token of the prompt

@@ -29,15 +29,15 @@ class ReplayedSteps:
 
     def states(self, slots: Slots, rows: np.ndarray, positions: np.ndarray, newest: Tensor) -> Tensor:
         """The pass alone, for rows whose draw needs more than a graph can do."""
-        columns = self._columns(slots, rows, positions)
-        [states] = self._model.graphs.run("a decode pass", lambda own: [self._pass(newest, *own)], columns)
+        inputs = [self._columns(slots, rows, positions), self._model.vectors.kind]
+        [states] = self._model.graphs.run("a decode pass", lambda own: [self._pass(newest, *own[0])], inputs)
         return states[: len(rows)].clone()
 
     def whole_step(self, schedule: Schedule, slots: Slots, newest: Tensor, ending: Ending) -> Tensor:
         """The pass, the output head and the draw. Gives the drawn tokens, which last until the next replay."""
 
         def step(inputs: Any) -> list[Tensor]:
-            (at, positions, places, uniforms), _ = inputs
+            (at, positions, places, uniforms), *_ = inputs
             self._table.pages[at, positions // PAGE] = places // PAGE  # so a new page needs no upload of its own
             logits = self._model.head(self._pass(newest, at, positions, places))
             return [ending.draw(logits, at, uniforms.view(torch.float32).view(-1, 2))]
@@ -46,7 +46,8 @@ class ReplayedSteps:
         if schedule.changes.slots:
             self.set_pages(slots, np.setdiff1d(schedule.changes.slots, rows))
         columns = self._columns(slots, rows, schedule.starts, ending.uniforms.view(np.int64)[:, 0])
-        return self._model.graphs.run("a whole step", step, [columns, ending.kind])[0][: len(rows)]
+        inputs = [columns, ending.kind, self._model.vectors.kind]
+        return self._model.graphs.run("a whole step", step, inputs)[0][: len(rows)]
 
     def _columns(self, slots: Slots, rows: np.ndarray, positions: np.ndarray, *more: np.ndarray) -> np.ndarray:
         columns = np.zeros((3 + len(more), min(row_bucket(len(rows)), slots.size)), np.int64)
@@ -55,6 +56,6 @@ class ReplayedSteps:
         return columns
 
     def _pass(self, newest: Tensor, at: Tensor, positions: Tensor, places: Tensor) -> Tensor:
-        cache = self._model.cache
+        cache, steering = self._model.cache, self._model.vectors.steering(at)
         attention = FusedAttention(cache, Tokens(self._table.pages, at, positions, len(at)), (cache, places))
-        return self._model.decoder.hidden_states(newest.index_select(0, at), attention, slice(None))
+        return self._model.decoder.hidden_states(newest.index_select(0, at), attention, slice(None), steering)

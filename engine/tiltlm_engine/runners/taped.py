@@ -19,13 +19,14 @@ def can_tape(model: ModelAccess, rows: int) -> bool:
     return rows <= MOST_ROWS and in_c.takes(model.cache.of_layer(0)[0])
 
 
-def taped_states(model: ModelAccess, tokens: Tensor, spans: Spans) -> Tensor:
+def taped_states(model: ModelAccess, rows: np.ndarray, tokens: Tensor, spans: Spans) -> Tensor:
     def run(inputs: Any) -> list[Tensor]:
-        ids, pages, starts, _ = inputs
+        ids, pages, starts, at, *_ = inputs
         own = Spans(pages.numpy(), starts.numpy(), spans.counts)  # views, so the C reads what each replay puts there
         attention = Attention(model.cache, own, model.decoder.heads, model.decoder.windows)
-        return [model.decoder.hidden_states(ids, attention, slice(None))]
+        return [model.decoder.hidden_states(ids, attention, slice(None), model.vectors.steering(at))]
 
     table = np.zeros((len(tokens), coarse_bucket(spans.pages.shape[1])), np.int64)
     table[:, : spans.pages.shape[1]] = spans.pages
-    return model.graphs.run("a decode pass", run, [tokens, table, spans.starts, torch.get_num_threads()])[0].clone()
+    inputs = [tokens, table, spans.starts, rows, model.vectors.kind, torch.get_num_threads()]
+    return model.graphs.run("a decode pass", run, inputs)[0].clone()

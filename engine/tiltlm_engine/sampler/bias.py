@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tiltlm_engine.base.shared_table import SharedTable
 from tiltlm_engine.controls.fading import Fading
 from tiltlm_engine.requests.request import MAX_CONTROLS
 from tiltlm_engine.requests.sample import Sample
 from tiltlm_engine.requests.slots import Slots
-from tiltlm_engine.sampler.bias_table import BiasTable, SharedTable
+from tiltlm_engine.sampler.bias_table import BiasTable
 from tiltlm_engine.sampler.word_table import hashed, word_table
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 from tiltlm_kernels import BiasRows

@@ -1,45 +1,18 @@
-"""Tables on the device whose rows are shared by content."""
+"""The rows of bias that the draw reads."""
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tiltlm_engine.base.shared_table import SharedTable
 from tiltlm_engine.controls.bias_rows import BiasRow
 from tiltlm_engine.requests.bias_state import BiasState
 from tiltlm_kernels import BiasRows
 from tiltlm_kernels.sampling.bias import mask_words
 from tiltlm_kernels.transfer import upload
-
-
-class SharedTable:
-    """It grows only to what is held at once. An entry stays in its place until another needs the room."""
-
-    def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
-        self.values = torch.zeros(shape, dtype=torch.float32, device=device)
-        self.holders: Counter[Hashable] = Counter()
-        self._places: dict[Hashable, int] = {}
-
-    def hold(self, key: Hashable, write: Callable[[Tensor], object]) -> int:
-        """Its place. If it is new, `write` fills a zeroed entry."""
-        if key not in self._places:
-            place = len(self._places)
-            if len(self.holders) == len(self.values):
-                self.values = torch.cat([self.values, torch.empty_like(self.values)])
-            elif place == len(self.values):
-                place = self._places.pop(next(old for old in self._places if old not in self.holders))
-            write(self.values[place].zero_())
-            self._places[key] = place
-        self.holders[key] += 1
-        return self._places[key]
-
-    def drop(self, key: Hashable) -> None:
-        self.holders[key] -= 1
-        if not self.holders[key]:
-            del self.holders[key]
 
 
 class BiasTable(SharedTable):

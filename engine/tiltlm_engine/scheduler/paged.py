@@ -114,7 +114,7 @@ class PagedScheduler(Scheduler):
                 break
             replay = bool(plan and plan.replays)
             tokens = prepared.prompt_ids if replay else prepared.prompt_ids + sample.output
-            keys = prefix_keys(self._root(prepared), np.array(tokens)) if len(tokens) >= PAGE else []
+            keys = prefix_keys(self._root(prepared), np.array(tokens), prepared.marks) if len(tokens) >= PAGE else []
             borrowed = self.pool.find(keys[: (len(tokens) - 1) // PAGE])  # the last token must run, for its logits
             count, most = pages_for(len(tokens)), prepared.most_cached
             reserved = int(self._reservation(len(tokens), most + 1, plan.copy_bytes, plan.copy_ahead)) if plan else 0
@@ -201,7 +201,7 @@ class PagedScheduler(Scheduler):
             self.pool.forget(pages)
         elif full and prepared.cache_root and not prepared.is_search:  # the output too, for a chat's next turn
             self.pool.filled[slots.pages[slot, :full]] = True
-            self.pool.index(prefix_keys(prepared.cache_root, slots.tokens[slot, : full * PAGE]), pages)
+            self.pool.index(prefix_keys(prepared.cache_root, slots.tokens[slot, : full * PAGE], prepared.marks), pages)
         self.pool.give_back(pages, keep=prepared.cache_root is not None)
         if slots.lent_count[slot]:
             self.pool.give_back(slots.lent[slot, : slots.lent_count[slot]].tolist(), keep=False)

@@ -58,16 +58,34 @@ class Target(NamedTuple):
     places: Tensor  # [T] int64: the page times P, plus the offset; or -1 for nowhere
 
 
+class Shift(NamedTuple):
+    """What each token's vectors do to a block's output h. Their changes are all taken from the same h, and summed.
+
+    A term adds `strength * d`, or if it ablates `-strength * (d · h) * d`, to the tokens from its first position on.
+    """
+
+    directions: Tensor  # [vectors, H] float32, with any row stride
+    terms: Tensor  # [owners, K, 4] float32: a row of `directions`, the strength, the first position, and 1 to ablate
+    used: int  # of each owner's terms that are read. One with a strength of 0 does nothing
+    owners: Tensor  # [T] int64
+    positions: Tensor  # [T] int64
+
+
 class Form(Protocol):
     """What `in_torch` and `in_triton` both offer. In Triton each function is one launch, and so is each way back."""
 
     def gradient_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """Of the gradients that pass between the products of a model in `dtype`."""
 
-    def add_norm(self, x: Tensor, added: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        """x + added, and its norm. It may overwrite x."""
+    def add_norm(
+        self, x: Tensor, added: Tensor | None, norm: Norm, shift: Shift | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """x + added, shifted, and its norm. It may overwrite x. A shift needs `added`."""
 
-    def traced_add_norm(self, x: Tensor, added: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor, NormBack]: ...
+    def traced_add_norm(
+        self, x: Tensor, added: Tensor | None, norm: Norm, shift: Shift | None = None
+    ) -> tuple[Tensor, Tensor, NormBack]:
+        """The way back ends at the shifted sum."""
 
     def traced_gelu(self, x: Tensor) -> tuple[Tensor, Pullback]:
         """The tanh GELU. It may overwrite x, and the way back its gradient."""

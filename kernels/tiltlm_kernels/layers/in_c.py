@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tiltlm_kernels import native
+from tiltlm_kernels.layers import Norm, Shift
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
@@ -13,6 +14,14 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
 def add_norm_(x: Tensor, added: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
     """Adds to x, which is contiguous, and gives its norm."""
     return _by_row("add_norm", x, x.new_empty(x.shape), weight, bias, added.contiguous(), eps)
+
+
+def add_shift_norm_(x: Tensor, added: Tensor, norm: Norm, shift: Shift) -> Tensor:
+    out, (directions, terms, count, owners, positions) = x.new_empty(x.shape), shift
+    tensors = [x, norm.weight, norm.bias, added.contiguous(), out, directions, terms, owners, positions]
+    sizes = [*x.shape, directions.stride(0), terms.shape[1], count]
+    native.call("add_shift_norm", tensors, sizes, norm.eps)
+    return out
 
 
 def norm_back(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, grad: Tensor) -> Tensor:

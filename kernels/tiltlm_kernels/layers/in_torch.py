@@ -6,23 +6,28 @@ import torch
 from torch import Tensor
 
 from tiltlm_kernels import native
-from tiltlm_kernels.layers import Heads, Norm, NormBack, Pullback, Target, in_c, torch_blocks
+from tiltlm_kernels.layers import Heads, Norm, NormBack, Pullback, Shift, Target, in_c, torch_blocks
 
 
 def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32
 
 
-def add_norm(x: Tensor, added: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+def add_norm(x: Tensor, added: Tensor | None, norm: Norm, shift: Shift | None = None) -> tuple[Tensor, Tensor]:
     if added is not None and native.takes(x) and x.is_contiguous():
-        return x, in_c.add_norm_(x, added, *norm)
+        return x, in_c.add_shift_norm_(x, added, norm, shift) if shift else in_c.add_norm_(x, added, *norm)
     if added is not None:
         x += added
+    if shift:
+        x = torch_blocks.shifted(x, shift)
     return x, (in_c if native.takes(x) else torch_blocks).norm(x, *norm)
 
 
-def traced_add_norm(x: Tensor, added: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor, NormBack]:
+def traced_add_norm(
+    x: Tensor, added: Tensor | None, norm: Norm, shift: Shift | None = None
+) -> tuple[Tensor, Tensor, NormBack]:
     x = x if added is None else x + added
+    x = torch_blocks.shifted(x, shift) if shift else x
     normed, norm_back = _traced_norm(x, norm)
 
     def back(grad: Tensor, carried: Tensor | None) -> tuple[Tensor, Tensor]:

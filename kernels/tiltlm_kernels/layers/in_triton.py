@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tiltlm_kernels.backends import cdiv, launch, power_of_two
-from tiltlm_kernels.layers import Heads, Norm, NormBack, Pullback, Target
+from tiltlm_kernels.layers import Heads, Norm, NormBack, Pullback, Shift, Target
 from tiltlm_kernels.layers.triton_activation import BLOCK, activation_kernel
 from tiltlm_kernels.layers.triton_norm import norm_back_kernel, norm_kernel
 from tiltlm_kernels.layers.triton_rotary import rotary_back_kernel, rotary_kernel
@@ -20,14 +20,17 @@ def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype == torch.bfloat16 else torch.float32
 
 
-def add_norm(x: Tensor, added: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+def add_norm(x: Tensor, added: Tensor | None, norm: Norm, shift: Shift | None = None) -> tuple[Tensor, Tensor]:
     total, out = None if added is None else torch.empty_like(x), torch.empty_like(x)
-    _by_rows(norm_kernel, x, *x.shape, x, added, *norm, total, out)
+    strides = (shift.directions.stride(0), shift.terms.stride(0)) if shift else (0, 0)
+    _by_rows(norm_kernel, x, *x.shape, x, added, *norm, total, out, *shift or (None, None, 0, None, None), *strides)
     return x if total is None else total, out
 
 
-def traced_add_norm(x: Tensor, added: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor, NormBack]:
-    x, normed = add_norm(x, added, norm)
+def traced_add_norm(
+    x: Tensor, added: Tensor | None, norm: Norm, shift: Shift | None = None
+) -> tuple[Tensor, Tensor, NormBack]:
+    x, normed = add_norm(x, added, norm, shift)
 
     def back(grad: Tensor, carried: Tensor | None) -> tuple[Tensor, Tensor]:
         total = torch.empty_like(x, dtype=torch.float32)

@@ -50,6 +50,48 @@ INLINE void add_norm_row(const Rows *r, int64_t row, int64_t in, int64_t out, bo
 }
 BY_ROW(add_norm)
 
+typedef struct {
+    float vector, strength, first, ablates;
+} Term;
+
+typedef struct {
+    void *x;
+    const void *weight, *bias, *added;
+    void *out;
+    const float *directions;
+    const Term *terms;
+    const int64_t *owners, *positions;
+    int64_t rows, width, direction_stride, term_stride, count, half, threads;
+    double eps;
+} ShiftedRows;
+
+INLINE void add_shift_row(const ShiftedRows *s, int64_t row, bool half) {
+    const int64_t at = row * s->width;
+    const Term *terms = s->terms + s->owners[row] * s->term_stride;
+    float change[s->width];
+    EACH(t, s->width) store(s->x, at + t, load(s->x, at + t, half) + load(s->added, at + t, half), half), change[t] = 0;
+    for (const Term *term = terms; term < terms + s->count; term++) {
+        if (!term->strength || s->positions[row] < term->first) continue;
+        const float *direction = s->directions + (int64_t)term->vector * s->direction_stride;
+        float along = 0;
+        if (term->ablates) SUMMING(along, t, s->width) along += direction[t] * load(s->x, at + t, half);
+        const float scale = term->ablates ? -term->strength * along : term->strength;
+        EACH(t, s->width) change[t] += scale * direction[t];
+    }
+    EACH(t, s->width) store(s->x, at + t, load(s->x, at + t, half) + change[t], half);
+}
+
+VECTORISED static void add_shift_one(const ShiftedRows *given, int64_t row) {
+    const ShiftedRows s = *given;
+    s.half ? add_shift_row(&s, row, true) : add_shift_row(&s, row, false);
+}
+
+void add_shift_norm(const ShiftedRows *s) {
+    const Rows r = {s->x, s->weight, s->bias, 0, s->out, s->rows, s->width, s->width, 0, s->half, 1, s->eps};
+#pragma omp parallel for num_threads(s->threads) if (s->rows > 1 && s->rows * s->width > 8192)
+    for (int64_t row = 0; row < s->rows; row++) add_shift_one(s, row), norm_one(&r, row);
+}
+
 INLINE void norm_back_row(const Rows *r, int64_t row, int64_t in, int64_t out, bool half) {
     float unit[r->width], *grad = (float *)r->out + out, sum = 0, along = 0;
     const float inverse = to_unit(r, in, unit, half);

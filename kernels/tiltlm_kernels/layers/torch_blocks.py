@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tiltlm_kernels.layers import Shift
+
 GELU_A = math.sqrt(8 / math.pi)
 GELU_B = 0.044715 * GELU_A
 Traced = tuple[Tensor, Callable[[Tensor], Tensor]]
@@ -70,3 +72,14 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def rotated_back(grad: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.addcmul(grad * cos, grad.roll(grad.shape[2] // 2, 2), sin, value=-1)
+
+
+def shifted(x: Tensor, shift: Shift, adds: bool = True) -> Tensor:
+    """Without what it `adds`, a shift is its own way back."""
+    wide, change = x.float(), torch.zeros_like(x, dtype=torch.float32)
+    for term in shift.terms.index_select(0, shift.owners)[:, : shift.used].unbind(1):
+        vectors, strengths, firsts, ablates = term.unbind(1)
+        directions = shift.directions.index_select(0, vectors.long())
+        scales = strengths * torch.where(ablates > 0, -(directions * wide).sum(1), float(adds))
+        change += directions.mul_(scales[:, None]).where(((shift.positions >= firsts) & (strengths != 0))[:, None], 0)
+    return change.add_(wide).to(x.dtype)

@@ -1,11 +1,11 @@
-"""The residual's addition with the norm that follows it, and the way back through both."""
+"""The residual's addition with the shift and the norm that follow it, and the way back."""
 
 import triton
 import triton.language as tl
 from triton.language import tensor
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "term_count"], do_not_specialize_on_alignment=["owners", "positions"])
 def norm_kernel(
     x: tensor,
     added: tensor,  # or None
@@ -14,6 +14,13 @@ def norm_kernel(
     eps: tensor,
     total: tensor,  # receives x + added
     out: tensor,
+    directions: tensor,  # or None. It and the next four are a `Shift`
+    terms: tensor,
+    term_count: tensor,
+    owners: tensor,
+    positions: tensor,
+    direction_stride: tensor,
+    owner_stride: tensor,
     count: tensor,
     ROWS: tl.constexpr,  # of a program
     WIDTH: tl.constexpr,
@@ -24,6 +31,19 @@ def norm_kernel(
     stream = load_wide(x + at, inside)
     if added is not None:
         rounded = (stream + load_wide(added + at, inside)).to(total.dtype.element_ty)
+        if directions is not None:
+            stream = rounded.to(tl.float32)
+            shifted = stream
+            term = terms + tl.load(owners + rows, mask=rows < count, other=0) * owner_stride
+            position = tl.load(positions + rows, mask=rows < count, other=-1)
+            for _ in range(term_count):
+                strength = tl.load(term + 1)
+                acts = inside & (strength != 0) & (position >= tl.load(term + 2))
+                direction = load_wide(directions + tl.load(term).to(tl.int64) * direction_stride + columns, acts)
+                along = tl.sum(direction * stream, 1, keep_dims=True)
+                shifted += strength * tl.where(tl.load(term + 3) > 0, -along, 1.0) * direction
+                term += 4
+            rounded = shifted.to(total.dtype.element_ty)
         tl.store(total + at, rounded, mask=inside)
         stream = rounded.to(tl.float32)
     normed = to_unit(stream, inside, eps, bias is not None, WIDTH)[0] * load_wide(weight + columns, columns < WIDTH)

@@ -19,7 +19,8 @@ from tiltlm_kernels.backends import power_of_two
 
 def eager_pass(model: ModelAccess, rows: Rows, tokens: Tensor, counts: np.ndarray) -> list[Tensor]:
     attention = CandidateAttention(model.cache, Spans(rows.pages, rows.lengths, counts), model.decoder.windows)
-    return [attention.keys, attention.values, model.decoder.hidden_states(tokens, attention, slice(None))]
+    steering = model.vectors.steering(rows.slots.repeat(counts))
+    return [attention.keys, attention.values, model.decoder.hidden_states(tokens, attention, slice(None), steering)]
 
 
 class ReplayedPass:
@@ -39,14 +40,14 @@ class ReplayedPass:
         pages, states = self._room(power_of_two(padded))
 
         def run(inputs: Any) -> list[Tensor]:
-            ids, (at, positions, places), tiled = inputs
+            ids, (at, positions, places), tiled, _ = inputs
             tried = Tokens(self._table.pages, at, positions, 0, tiled, tried=1)
-            states[:padded] = decoder.hidden_states(
-                ids, FusedAttention(model.cache, tried, (pages, places)), slice(None)
-            )
+            attention = FusedAttention(model.cache, tried, (pages, places))
+            states[:padded] = decoder.hidden_states(ids, attention, slice(None), model.vectors.steering(at))
             return []
 
-        model.graphs.run("look-ahead's pass", run, [F.pad(tokens, (0, padded - count)), columns, tiles])
+        inputs = [F.pad(tokens, (0, padded - count)), columns, tiles, model.vectors.kind]
+        model.graphs.run("look-ahead's pass", run, inputs)
         return [
             x[:count] for x in (pages.keys[..., 0].transpose(0, 1), pages.values[..., 0, :].transpose(0, 1), states)
         ]

@@ -40,16 +40,21 @@ class PplmExecutor(Executor):
         return Losses(own, settings, clean, self._valence_sums[at], self.model.head.vocab)
 
     def _iterate(
-        self, inputs: Tensor, attention: TracedAttend, losses: Losses, head: tuple[HeadLoss, TracedAttend] | None
+        self,
+        inputs: Tensor,
+        at: Tensor,
+        attention: TracedAttend,
+        losses: Losses,
+        head: tuple[HeadLoss, TracedAttend] | None,
     ) -> None:
-        """`inputs` are the newest tokens, embedded. Nothing in here passes between host and device."""
+        """`inputs` are the newest tokens of the slots `at`, embedded. Nothing here passes between host and device."""
         model = self.model
-        states, back = traced_states(model.decoder, inputs, attention)
+        states, back = traced_states(model.decoder, inputs, attention, model.vectors.steering(at))
         logprobs = model.head(states).values.float().log_softmax(1)
         shares, judged = logprobs.exp(), None
         if head:
             loss, clean = head
-            judged = loss.gradient(model, clean, shares[: loss.rows], states[: loss.rows])
+            judged = loss.gradient(model, at, clean, shares[: loss.rows], states[: loss.rows])
         back(model.head.back(losses.gradient(logprobs, shares, judged)))
 
 

@@ -37,11 +37,12 @@ class HeadLoss(GraphInput):
         self._earlier = sums - self._newest * states
 
     def gradient(
-        self, model: ModelAccess, attention: TracedAttend, shares: Tensor, states: Tensor
+        self, model: ModelAccess, at: Tensor, attention: TracedAttend, shares: Tensor, states: Tensor
     ) -> tuple[Tensor, Tensor]:
         """With respect to the probabilities `shares` [rows, width], up to a constant a row; as a product of two."""
         dtype, embedding = model.decoder.dtype, model.embedding
-        ahead, back = traced_states(model.decoder, embedding.mix(shares).to(dtype)[self._owners], attention)
+        steering = model.vectors.steering(at[self._owners]) if model.vectors.kind else None
+        ahead, back = traced_states(model.decoder, embedding.mix(shares).to(dtype)[self._owners], attention, steering)
         means = (self._earlier + self._newest * states + self._by_row(self._kept(ahead.float()))) / self._counts
         soft_grad = self._by_row(back(self._kept((self._heads.loss_gradient(means) / self._counts)[self._owners])))
         size = soft_grad.abs().amax(1, keepdim=True).clamp_(min=1e-30)  # float16 would flush it to zero

@@ -3,7 +3,7 @@
 So nothing moves as rows join, leave or grow, and a graph depends only on the padded number of rows and their losses.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -40,6 +40,7 @@ class _Iteration(GraphInput):
     losses: Losses
     head_loss: HeadLoss | None
     soft: Any  # [2, R * span]: the same as `where`, for the soft tokens
+    vectors: Hashable  # their kind
 
 
 class PagedExecutor(PplmExecutor):
@@ -72,7 +73,7 @@ class PagedExecutor(PplmExecutor):
         places = rows.lent[padded.places, positions // self._size] * self._size + positions % self._size
         places[len(own) :] = -1
         inputs = [rows.tokens[upload(padded.places, self.device)], np.stack([slots, positions, places])]
-        [steered] = model.graphs.run("PPLM's last pass", self._last_pass, inputs)
+        [steered] = model.graphs.run("PPLM's last pass", self._last_pass, [*inputs, model.vectors.kind])
         return model.head(steered[: len(own)].clone())
 
     def _copy(self, pages: np.ndarray, lent: np.ndarray) -> None:
@@ -102,7 +103,7 @@ class PagedExecutor(PplmExecutor):
             soft = np.stack([where[0].repeat(span), (firsts[:, None] + np.arange(span)).flatten()])
         losses = self._losses(own, self.constant(_padded_losses, own.slots), clean.index_select(0, places), at)
         steps = self.constant(UpdateSettings, own.slots).at(own.lengths)
-        return _Iteration(rows.tokens[places], where, steps, losses, head_loss, soft)
+        return _Iteration(rows.tokens[places], where, steps, losses, head_loss, soft, self.model.vectors.kind)
 
     def _replayed(self, own: _Iteration) -> list[Tensor]:
         rows, head = len(own.tokens), None
@@ -112,12 +113,12 @@ class PagedExecutor(PplmExecutor):
             slots, positions = own.soft
             soft = Tokens(self._clean.pages, slots, positions, len(slots), tried=len(slots) // rows)
             head = own.head_loss, FusedAttention(self.model.cache, soft)
-        self._iterate(self.model.decoder.embedded(own.tokens), attention, own.losses, head)
+        self._iterate(self.model.decoder.embedded(own.tokens), own.where[0], attention, own.losses, head)
         return []
 
     def _last_pass(self, inputs: Any) -> list[Tensor]:
         """It also leaves the token in the steered cache."""
-        tokens, (slots, positions, places) = inputs
+        tokens, (slots, positions, places), _ = inputs
         tried = Tokens(self._table.pages, slots, positions, len(tokens), tried=1)
         attention = FusedAttention(self._steered, tried, (self._steered, places))
-        return [self.model.decoder.hidden_states(tokens, attention, slice(None))]
+        return [self.model.decoder.hidden_states(tokens, attention, slice(None), self.model.vectors.steering(slots))]

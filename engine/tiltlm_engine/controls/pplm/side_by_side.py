@@ -37,7 +37,8 @@ class SideBySideExecutor(PplmExecutor):
             self._stage([x for x in counts if x[1]], own[own.iterations >= least], rows, states, logits, times)
 
         attention = WorkingAttention([group.steered for group in groups], decoder.windows)
-        steered = decoder.hidden_states(rows.tokens[upload(order, self.device)], attention, slice(None))
+        tokens, steering = rows.tokens[upload(order, self.device)], self.model.vectors.steering(own.slots)
+        steered = decoder.hidden_states(tokens, attention, slice(None), steering)
         for group in groups:
             group.store()
         return self.model.head(steered[upload(order.argsort(), self.device)])
@@ -56,9 +57,8 @@ class SideBySideExecutor(PplmExecutor):
             judged = own[own.horizons > 0]
             heads, at = self.constant(HeadBatch, judged.slots), places[: len(judged)]
             head = HeadLoss(judged, heads, model.pooled[rows.at[at]], states[at]), WorkingAttention(ahead, windows)
-        losses = self._losses(
-            own, self.constant(LossSettings, own.slots), clean.index_select(0, places), rows.at[places]
-        )
+        slots = rows.at[places]
+        losses = self._losses(own, self.constant(LossSettings, own.slots), clean.index_select(0, places), slots)
         inputs = model.decoder.embedded(rows.tokens[places])
         for _ in range(times):
-            self._iterate(inputs, attention, losses, head)
+            self._iterate(inputs, slots, attention, losses, head)

@@ -1,0 +1,92 @@
+"""Training a steering vector from Python."""
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from tiltlm.engine import Engine, core_of
+from tiltlm.own_texts import instructed_replies, plain_texts
+from tiltlm_engine.assets.vectors import fitting, scaling
+from tiltlm_engine.assets.vectors.passes import Text
+from tiltlm_engine.assets.vectors.vector import Vector
+from tiltlm_engine.base import checks
+from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.models.families import FAST_MODELS
+
+__all__ = ["Vector", "train_vector"]
+
+PIECE = 64  # tokens. A longer text is cut into pieces
+STEPS, EPOCHS = range(20, 101), 2
+
+
+def train_vector(
+    engine: Engine,
+    toward: Iterable[str] | None = None,
+    away: Iterable[str] | None = None,
+    *,
+    toward_prompt: str | None = None,
+    away_prompt: str | None = None,
+    steps: int | None = None,
+    seed: int = 0,
+    progress: Callable[[str, int, int], object] | None = None,
+) -> Vector:
+    """Fit a vector from two sets of texts, or from two instructions to a chat model, and scale it.
+
+    `progress` is told a stage's name, the work done in it, and of how much.
+    """
+    core, seed = core_of(engine), checks.integer("seed", seed, 0, 2**63)
+    if not (model := core.runner.model):
+        raise TiltError(f"a vector cannot be trained on this model, only on {FAST_MODELS}")
+    steps = None if steps is None else checks.integer("steps", steps, 1)
+
+    def counter(stage: str, total: int) -> Callable[[], object]:
+        counts = itertools.count(1)
+        return lambda: progress and progress(stage, next(counts), total)
+
+    if toward is not None and away is not None and toward_prompt is None and away_prompt is None:
+        one, other = given = _checked("toward", toward), _checked("away", away)
+        if set(one) == set(other):
+            raise TiltError("toward and away hold the same texts")
+        most, report = (steps or STEPS[-1]) * fitting.PAIRS, dict[str, Any]()
+        sets = [_pieces(engine, random.Random(seed).sample(own, min(most, len(own)))) for own in given]
+        report["examples"] = [min(most, len(own)) for own in given]
+    elif toward_prompt is not None and away_prompt is not None and toward is None and away is None:
+        instructions = checks.text("toward_prompt", toward_prompt), checks.text("away_prompt", away_prompt)
+        if toward_prompt == away_prompt:
+            raise TiltError("the two instructions are the same")
+        sets = instructed_replies(engine, instructions, seed, counter)
+        report = {"examples": list(map(len, sets)), "toward_prompt": toward_prompt, "away_prompt": away_prompt}
+    else:
+        raise TiltError("give either two sets of texts, toward and away, or two instructions")
+    if not all(sets):
+        raise TiltError(f"{'away' if sets[0] else 'toward'} has no text of two tokens or more; give whole sentences")
+
+    steps = steps or min(max(math.ceil(EPOCHS * max(map(len, sets)) / fitting.PAIRS), STEPS[0]), STEPS[-1])
+    with torch.inference_mode(False), torch.no_grad():
+        found = fitting.fit(model.decoder, model.head, (sets[0], sets[1]), steps, seed, counter("fitting", steps))
+        own = plain_texts(engine, seed)
+        found *= scaling.scale_for(model.decoder, model.head, found, own, counter("scaling", scaling.ROUNDS))
+    directions = {block: direction for block, direction in enumerate(found) if direction.any()}
+    return Vector(directions, report | {"steps": steps, "divergence": scaling.DIVERGENCE}, core.assets.identity)
+
+
+def _checked(name: str, texts: Iterable[str]) -> list[str]:
+    if isinstance(texts, str) or not isinstance(texts, Iterable):
+        checks.refuse(name, "a list of texts", texts)
+    return [own for text in texts if (own := checks.text(name, text).strip())]
+
+
+def _pieces(engine: Engine, texts: Sequence[str]) -> list[Text]:
+    """Each stands after BOS, whose state is unlike any other. So the vector acts from the token after that."""
+    core, pieces = core_of(engine), []
+    size = min(PIECE, core.positions - 1)
+    for text in texts:
+        ids = engine.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        for own in (ids[start : start + size] for start in range(0, len(ids) - 1, size)):
+            whole = core.vocabulary.after_bos(own)
+            pieces.append(Text(tuple(whole), len(whole) - len(own) + 1))
+    return pieces

@@ -1,0 +1,1 @@
+"""Steering vectors: their files, the packaged ones, and training."""

@@ -1,0 +1,34 @@
+"""Scales a vector, so that strength 1 moves every model and attribute about equally far."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from tiltlm_engine.assets.vectors.passes import Text, TextPass
+from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.models.decoder import Decoder
+from tiltlm_engine.models.output_head import OutputHead
+
+DIVERGENCE = 0.15  # nats a token
+ROUNDS = 4
+
+
+def scale_for(
+    decoder: Decoder, head: OutputHead, vector: Tensor, texts: Sequence[Text], advance: Callable[[], object]
+) -> float:
+    """The factor at which the mean KL divergence from the plain model is `DIVERGENCE`, over these texts of its own.
+
+    Every other text is steered away from the attribute, since a negative strength is to be as good.
+    """
+    own, rows = TextPass(decoder, head, texts), [place % 2 for place in range(len(texts))]
+    both = vector * vector.new_tensor([1, -1])[:, None, None]
+    plain, scale = own.logprobs(both * 0, rows)[:, : head.vocab], 1.0
+    for _ in range(ROUNDS):
+        steered = own.logprobs(both * scale, rows)[:, : head.vocab]
+        divergence = float((steered.exp() * (steered - plain)).sum(1).mean())
+        if not math.isfinite(divergence):
+            raise TiltError("the model's hidden states hold NaN or infinity; try --dtype float32")
+        scale *= min(math.sqrt(DIVERGENCE / max(divergence, 1e-12)), 10)  # it grows about as the square
+        advance()
+    return scale

@@ -1,0 +1,74 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import tiny
+from tiltlm import Steer, Vector, train_vector
+from tiltlm.batch.identity import named_assets
+from tiltlm.cli.attribute_flags import AttributeFlags
+from tiltlm.cli.flags import ControlFlags
+
+CALM, CODED = ["The lake was calm", "We walked by the water"], ["A cipher hides a message", "The key is long"]
+
+
+def test_each_form_of_data_gives_pythons_vector_and_it_converts(run):
+    right = train_vector(tiny.engine(), CALM, CODED, steps=2).directions[1]
+    Path("a.txt").write_text("\ufeff" + "\r\n\r\n".join(CALM))
+    Path("b.txt").write_text("\n".join(CODED))
+    rows = [*(f"{x};Calm" for x in CALM), *(f"{x};coded" for x in CODED), "A third kind;other"]
+    Path("all.csv").write_text("\n".join(["text;label", *rows]))
+    said = run("vector", "train", "toward=a.txt", "away=b.txt", "-o", "v", "--steps", 2, "--credit", "Ours")
+    assert said.count("unsteered  ") == said.count("strength -1") == 2 and "examples: 2, 2" in said
+    run("vector", "train", "all.csv", "--toward", "calm", "--away", "CODED", "-o", "v.gguf", "--steps", 2, "--json")
+    run("vector", "convert", "v.gguf", "-o", "back")
+    assert all(torch.equal(Vector.load(name).directions[1], right) for name in ("v", "v.gguf", "back"))
+    assert json.loads(run("vector", "show", "v", "--json"))["credit"] == "Ours"
+    assert "model: not recorded" in run("vector", "show", "back")
+
+
+def test_two_instructions_need_no_data(run):
+    flags = ["--toward-prompt", "Be calm.", "--away-prompt", "Be loud.", "--steps", 1, "--json"]
+    assert json.loads(run("vector", "train", *flags, "-o", "v"))["toward_prompt"] == "Be calm."
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("train -o v", "give either DATA"),
+        ("train -o v --toward-prompt x", "give either DATA"),
+        ("train -o v good=notes.txt bad=notes.txt", "--toward and --away among ['bad', 'good']"),
+        ("train -o v toward=notes.txt", "steer away from"),
+        ("train -o notes.txt toward=notes.txt away=notes.txt", "is not a vector"),
+        ("convert notes.txt -o v", "neither safetensors nor GGUF"),
+    ],
+)
+def test_mistakes_are_named_and_nothing_is_written(run, flags, said):
+    assert said in run("vector", *flags.split(), status=2)
+    assert Path("notes.txt").read_text() == tiny.TEXT and not Path("v").exists()
+
+
+def test_flags_steer_as_python_does(run):
+    tiny.vector(0).save("a:1"), tiny.vector(1).save("b")
+    flags = ["--vector", "a:1", "--vector", "b:-.5", "--strength", 3, "--seed", 0, "--json"]
+    [right] = tiny.engine().generate("The", controls=[Steer("a:1", 3), Steer("b", -0.5)], seed=0)
+    assert json.loads(run("generate", "The", *flags)) == right.to_dict()
+
+
+def test_a_sentiment_is_the_packaged_vector_with_a_sign():
+    controls = ControlFlags(strength=2).controls(AttributeFlags("Negative", "steer"))
+    assert controls == [{"type": "steer", "vector": "sentiment", "strength": -2}]
+    assert not list(named_assets([*controls, {"type": "a plug-in's", "vector": "up"}]))
+
+
+def test_a_batch_does_not_resume_with_another_vector(run):
+    tiny.vector(0).save("v")
+    run(*(job := ["batch", "notes.txt", "-o", "out.jsonl", "--vector", "v", "--max-tokens", 2]), "--limit", 1)
+    tiny.vector(1).save("v")
+    assert "vector whose content differs" in run(*job, status=2)
+
+
+def test_bench_has_a_vector_for_random_weights(run):
+    flags = "--random-weights --sentiment positive --method steer --rows 2 --new-tokens 2 --rounds 1 --no-peer --json"
+    assert json.loads(run("bench", *flags.split()))["controls"][0]["type"] == "steer"

@@ -1,0 +1,142 @@
+import logging
+import pickle
+import struct
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import tiny
+from tiltlm import Engine, RequestError, Steer, TiltError, Vector
+from tiltlm.engine import core_of
+
+STORED = Path(__file__).parents[1] / "stored"
+NAMES = pytest.mark.parametrize("name", ["own.safetensors", "own.GGUF"])
+
+
+def same(one, other):
+    return one.layers == other.layers and all(map(torch.equal, one.directions.values(), other.directions.values()))
+
+
+def as_repeng_writes(path, directions, architecture="controlvector"):
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_string("controlvector.model_hint", "gpt2")
+    writer.add_uint32("controlvector.layer_count", len(directions))
+    for name, direction in directions.items():
+        writer.add_tensor(name, direction)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    return path
+
+
+@NAMES
+def test_a_file_gives_the_same_vector_and_text(tmp_path, name):
+    vector, engine = tiny.vector(0, [1]), tiny.engine()
+    vector.save(path := tmp_path / name)
+    engine.register("named", path)
+    assert same(Vector.load(path), vector) and same(pickle.loads(pickle.dumps(vector)), vector)
+    texts = {engine.generate("The", controls=[Steer(x, 3)], seed=0)[0].text for x in (vector, path, "named")}
+    assert len(texts) == 1 and engine.generate("The", seed=0)[0].text not in texts
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_the_stored_file_of_format_1_opens():
+    vector = Vector.load(STORED / "vector-v1.safetensors")
+    assert same(vector, tiny.vector(0)) and (vector.model, vector.training) == ("tiny", {"examples": 2})
+    tiny.engine().register("old", vector)
+
+
+def test_it_keeps_copies():
+    given = torch.ones(32)
+    vector = Vector({np.int64(1): given, 0: np.zeros(32)})
+    given += 1
+    vector.directions[1] += 1
+    assert vector.layers == [0, 1] and vector.directions[1].tolist() == [1] * 32
+
+
+def test_gguf_block_0_is_read_and_is_dropped_with_a_warning(tmp_path, caplog):
+    given = {"direction.1": np.ones(32, np.float16), "direction.0": np.arange(32, dtype=np.float32)}
+    vector = Vector.load(as_repeng_writes(tmp_path / "in.gguf", given))
+    assert vector.directions[0].tolist() == list(range(32)) and vector.directions[1].tolist() == [1] * 32
+    with caplog.at_level(logging.WARNING):
+        vector.save(tmp_path / "out.gguf")
+    [tensor] = (reader := gguf.GGUFReader(tmp_path / "out.gguf")).tensors
+    assert (tensor.name, tensor.tensor_type.name, tensor.data.tolist()) == ("direction.1", "F32", [1] * 32)
+    assert reader.get_field("general.architecture").contents() == "controlvector" and "block 0" in caplog.text
+    with pytest.raises(TiltError, match="no other"):
+        tiny.vector(0, [0]).save(tmp_path / "out.gguf")
+    assert Vector.load(tmp_path / "out.gguf").layers == [1]
+
+
+@NAMES
+def test_a_file_cut_at_any_byte_is_refused(tmp_path, name):
+    tiny.vector(0, [1]).save(path := tmp_path / name)
+    whole = path.read_bytes()
+    for size in range(len(whole)):
+        path.write_bytes(whole[:size])
+        with pytest.raises(TiltError, match="cut off" if size > 8 else "not a readable vector"):
+            Vector.load(path)
+
+
+@NAMES
+def test_nan_in_a_file_is_refused(tmp_path, name):
+    Vector({1: torch.full((32,), 7.0)}).save(path := tmp_path / name)
+    path.write_bytes(path.read_bytes().replace(struct.pack("f", 7), struct.pack("f", torch.nan), 1))
+    with pytest.raises(RequestError, match="block 1 holds NaN"):
+        tiny.engine().generate("The", controls=[Steer(path)])
+
+
+@pytest.mark.parametrize(
+    ("write", "said"),
+    [
+        (lambda path: None, "no vector file"),
+        (lambda path: path.write_text("0.5 0.25"), "neither safetensors nor GGUF"),
+        (lambda path: tiny.head().save(path), "it is a head"),
+        (lambda path: save_file({"a": torch.ones(2)}, path), "did not write it"),
+        (lambda path: save_file({}, path, {"format": "tiltlm-vector", "format_version": "2"}), "upgrade"),
+        (lambda path: as_repeng_writes(path, {"a": np.ones(2, np.float32)}, "llama"), "architecture is llama"),
+        (lambda path: as_repeng_writes(path, {"direction.-1": np.ones(2, np.float32)}), "direction.-1"),
+        (lambda path: as_repeng_writes(path, {"direction.1": np.ones((2, 2), np.float32)}), "shape"),
+        (lambda path: as_repeng_writes(path, {}), "at least one"),
+    ],
+)
+def test_other_files_are_refused_with_the_cause(tmp_path, write, said):
+    write(path := tmp_path / "file")
+    with pytest.raises(TiltError, match=said):
+        Vector.load(path)
+
+
+@pytest.mark.parametrize(
+    ("directions", "said"),
+    [
+        (torch.ones(2, 32), "block number: tensor"),
+        ({-1: torch.ones(32)}, "from 0"),
+        ({0: torch.ones(32), 1: torch.ones(3)}, "one width"),
+        ({0: torch.tensor([1e300], dtype=torch.float64)}, "infinity"),
+    ],
+)
+def test_bad_tensors_are_refused(directions, said):
+    with pytest.raises(TiltError, match=said):
+        Vector(directions)
+
+
+def test_it_is_tied_to_its_model_on_both_paths(tmp_path):
+    Vector(tiny.vector(0).directions, None, core_of(tiny.engine()).assets.identity).save(path := tmp_path / "v")
+    model = tiny.model()
+    model.transformer.h[0].register_forward_hook(lambda *given: None)
+    for engine in (tiny.engine(dtype="bfloat16"), Engine.from_model(model, tiny.tokenizer())):
+        engine.generate("The", controls=[Steer(path)])
+    for family in ("llama", "gpt_neox"):
+        with pytest.raises(RequestError, match="has other weights"):
+            tiny.engine(family).generate("The", controls=[Steer(path)])
+
+
+def test_a_registered_name_comes_before_the_packaged_vector_and_paths_can_be_barred(tmp_path):
+    engine = tiny.engine(allow_paths=False)
+    tiny.vector(0).save(path := tmp_path / "v")
+    engine.register("sentiment", path)
+    engine.generate("The", controls=[Steer("sentiment")])
+    with pytest.raises(RequestError, match="no vector is registered"):
+        engine.generate("The", controls=[Steer(str(path))])

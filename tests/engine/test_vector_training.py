@@ -1,0 +1,110 @@
+"""Training's gradient against autograd, and its results against transformers with forward hooks."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tiny
+from tiltlm import Engine, Steer, TiltError, Vector, train_vector
+from tiltlm.engine import core_of
+from tiltlm.own_texts import instructed_replies, plain_texts
+from tiltlm_engine.assets.vectors.passes import Text, TextPass
+from vector_hooks import blocks, hooked
+
+WATER, CODES = ("lake", "water", "calm"), ("cipher", "key", "database")
+
+
+def sentences(words):
+    draw = random.Random(0)
+    return ["The " + " ".join(draw.choices([*words, "the", "and"], k=6)) for _ in range(40)]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "device"),
+    [("gpt2", {}, "cpu"), ("mistral", {"sliding_window": 4}, "cpu"), ("llama", {}, "replayed")],
+    indirect=["device"],
+)
+def test_the_gradient_is_autograds(family, settings, device):
+    model, table = tiny.model(family, **settings), torch.randn(2, 2, 32, requires_grad=True)
+    texts, rows = [Text(tuple(tiny.random_prompt(x)), y) for x, y in [(9, 2), (3, 1), (20, 17)]], [1, 0, 1]
+    for text, row in zip(texts, rows, strict=True):
+        ids, steered = torch.tensor(text.ids), (torch.arange(len(text.ids)) >= text.prompt - 1)[:, None]
+        shifts = [lambda _, __, out, shift=steered * direction: out + shift for direction in table[row]]
+        hooks = [block.register_forward_hook(shift) for block, shift in zip(blocks(model), shifts, strict=True)]
+        F.cross_entropy(
+            model(ids[None]).logits[0, text.prompt - 1 : -1], ids[text.prompt :], reduction="sum"
+        ).backward()
+        for hook in hooks:
+            hook.remove()
+    access = core_of(tiny.on(device, tiny.model(family, **settings))).runner.model
+    own = TextPass(access.decoder, access.head, texts)
+    found, _ = own.gradient(table.detach(), rows, lambda x: x.softmax(1) - F.one_hot(own.targets, x.shape[1]))
+    torch.testing.assert_close(found, table.grad, atol=1e-3, rtol=1e-3)
+
+
+@torch.no_grad()
+def logprobs(model, text, controls):
+    with hooked(blocks(model), controls, text.prompt):
+        return model(torch.tensor([text.ids])).logits[0, text.prompt - 1 : -1].log_softmax(1)
+
+
+@pytest.mark.parametrize("options", [{}, {"weights": "int8"}, {"dtype": "bfloat16"}], ids=str)
+def test_it_points_toward_the_first_set_and_moves_the_model_as_far_as_it_says(options):
+    model, engine, stages = tiny.model(), tiny.engine(**options), {}
+    with torch.inference_mode():
+        vector = train_vector(
+            engine, sentences(WATER), iter(sentences(CODES)), progress=lambda name, *done: stages.update({name: done})
+        )
+    assert vector.layers == [1] and vector.training["examples"] == [40, 40] and stages["fitting"] == (20, 20)
+    water, codes = ([tiny.tokenizer().encode(f" {word}")[0] for word in words] for words in (WATER, CODES))
+    divergences = []
+    for place, text in enumerate(plain_texts(engine, 0)):
+        sign = (-1) ** place
+        plain, steered = logprobs(model, text, []), logprobs(model, text, [Steer(vector, sign)])
+        assert sign * (steered - plain)[:, water].mean() > sign * (steered - plain)[:, codes].mean()
+        divergences += F.kl_div(plain, steered, reduction="none", log_target=True).sum(1).tolist()
+    assert sum(divergences) / len(divergences) == pytest.approx(vector.training["divergence"], rel=0.1)
+    with pytest.raises(TiltError, match="other weights"):
+        tiny.engine("llama").register("foreign", vector)
+
+
+def test_a_seed_gives_one_vector_and_long_texts_are_not_cut_off():
+    engine, texts = tiny.engine(), ["a " * 200 + ending for ending in ("lake water", "cipher key")]
+    one, same = (train_vector(engine, texts[:1], texts[1:], steps=3) for _ in range(2))
+    assert isinstance(one, Vector) and torch.equal(one.directions[1], same.directions[1])
+    other = train_vector(engine, texts[:1], [texts[1].replace("key", "road")], steps=3)
+    assert not torch.equal(one.directions[1], other.directions[1])
+
+
+def test_replies_to_instructions_are_set_after_the_bare_questions():
+    engine = tiny.engine()
+    one, other = instructed_replies(engine, ["Be calm.", "Be loud."], 0, lambda stage, total: lambda: None)
+    assert [x.ids[: x.prompt] for x in one] == [x.ids[: x.prompt] for x in other] and one != other
+    assert "Be " not in engine.tokenizer.decode(one[0].ids[: one[0].prompt])
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [
+        ({"toward": ["a b"]}, "either two sets"),
+        ({"toward": ["a b"], "away": ["c d"], "toward_prompt": "x"}, "either two sets"),
+        ({"toward": "a b", "away": ["c d"]}, "a list of texts"),
+        ({"toward": ["a b"], "away": [None]}, "away must be text"),
+        ({"toward": ["a b"], "away": ["a b "]}, "the same texts"),
+        ({"toward": ["a b"], "away": ["", "a"]}, "away has no text"),
+        ({"toward_prompt": "x", "away_prompt": "x"}, "the same"),
+        ({"toward": ["a b"], "away": ["c d"], "steps": 0}, "steps must be"),
+    ],
+)
+def test_bad_input_is_refused(given, said):
+    with pytest.raises(TiltError, match=said):
+        train_vector(tiny.engine(), **given)
+
+
+def test_models_that_cannot_train_say_so():
+    with pytest.raises(TiltError, match="only on"):
+        train_vector(tiny.engine("gpt_neox"), ["a b"], ["c d"])
+    with pytest.raises(TiltError, match="no chat template"):
+        train_vector(Engine.from_model(tiny.model(), tiny.sentencepiece_like()), toward_prompt="a", away_prompt="b")
