@@ -29,7 +29,7 @@ class ContrastExecutor(Executor):
 class Contrast(ModelControl):
     top_k = 1
 
-    def plan(self, scope, traced):
+    def plan(self, scope, asked):
         return Plan(executor=ContrastExecutor, passes=2)
 
 

@@ -26,7 +26,7 @@ def request(controls, length, **fields):
 
 
 @torch.no_grad()
-def assert_follows(model, prompt, control, completion, bias=0.0, temperature=1.0, first_judged=0):
+def assert_follows(model, prompt, control, completion, bias=0.0, temperature=1.0, first_judged=0, others=()):
     model, tokens = copy.deepcopy(model).double(), list(prompt)
     for token, reported in zip(completion.token_ids, completion.logprobs, strict=True):
         logits = model(torch.tensor([tokens])).logits[0, -1] + bias
@@ -37,11 +37,11 @@ def assert_follows(model, prompt, control, completion, bias=0.0, temperature=1.0
         scores, ids = scores[likely], ids[likely].tolist()
         states = model.base_model(torch.tensor([[*tokens, own] for own in ids])).last_hidden_state[:, first_judged:]
         means = torch.stack([own[: len(own) - (last == 0)].mean(0) for own, last in zip(states, ids, strict=True)])
-        verdicts = F.linear(means, control.head.weight.double(), control.head.bias.double())
-        verdicts = control.softness * (verdicts / control.softness).log_softmax(1)
-        expected = (
-            (scores + control.strength * states.shape[1] * verdicts[:, control.label]) / temperature
-        ).log_softmax(0)
+        for own in (control, *others):
+            verdicts = F.linear(means, own.head.weight.double(), own.head.bias.double())
+            verdicts = own.softness * (verdicts / own.softness).log_softmax(1)
+            scores = scores + own.strength * states.shape[1] * verdicts[:, own.label]
+        expected = (scores / temperature).log_softmax(0)
         assert dict(reported) == pytest.approx(dict(zip(ids, expected.tolist(), strict=True)), abs=2e-3)
         assert token in ids
         tokens.append(token)
@@ -67,6 +67,13 @@ def test_the_formula_holds_in_replayed_triton_kernels(device):
     requests = [request([x], length, max_tokens=3) for x, length in zip(CONTROLS, [14, 1, 31, 5], strict=True)]
     for own, completion in zip(requests, tiny.on(device, model).generate(requests), strict=True):
         assert_follows(model, own.prompt, own.controls[0], completion)
+
+
+def test_several_heads_add_up_over_the_first_ones_candidates():
+    mixes = [CONTROLS[:2], CONTROLS[2:3], CONTROLS[1:]]
+    requests = [request(own, 5 + place) for place, own in enumerate(mixes)]
+    for own, completion in zip(requests, tiny.engine().generate(requests), strict=True):
+        assert_follows(tiny.model(), own.prompt, own.controls[0], completion, others=own.controls[1:])
 
 
 def test_the_formula_holds_without_the_c_loops():

@@ -78,6 +78,14 @@ def texts(field: str, value: Any, most: float = math.inf) -> tuple[str, ...]:
     return entries
 
 
+def turns(field: str, value: Any) -> tuple[dict[str, Any], ...]:
+    """Of a chat."""
+    given = sequence(field, value)
+    if not given or not all(isinstance(turn, Mapping) and {"role", "content"} <= turn.keys() for turn in given):
+        refuse(field, "a list of objects with a role and a content", value)
+    return tuple({**turn, **{key: text(field, turn[key]) for key in ("role", "content")}} for turn in given)
+
+
 def given_fields(kind: type, data: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments for a dataclass in `data`. A null is a field left out."""
     fields = {field.name: field for field in dataclasses.fields(kind) if field.init}

@@ -4,7 +4,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor
 
@@ -102,16 +102,30 @@ class StepControl(Control):
 
 
 @dataclass(frozen=True)
+class Asked:
+    """What a model control may know of its request."""
+
+    traced: bool
+    prompt_tokens: int
+    number_bytes: int  # in the cache
+    encode: Callable[[Any], list[int]]  # text or chat turns, as it would the prompt
+    others: Sequence[Any]  # the request's further controls of this class
+
+
+@dataclass(frozen=True)
 class ModelControl(Control):
-    """Runs the model again at every step, so it needs the fast path. A request has one at most."""
+    """Runs the model again at every step, so it needs the fast path. A request has one class of them at most."""
+
+    adds_bos: ClassVar[bool] = True  # by default, before a prompt that is text
+    combines: ClassVar[bool] = False  # a request may have several, and the first plans for all
 
     @property
-    @abstractmethod
-    def top_k(self) -> int:
-        """The default for its requests."""
+    def top_k(self) -> int | None:
+        """The default for its requests, if it has its own."""
+        return None
 
     @abstractmethod
-    def plan(self, scope: Scope, traced: bool) -> Plan: ...
+    def plan(self, scope: Scope, asked: Asked) -> Plan: ...
 
 
 KINDS = (BiasControl, VectorControl, StepControl, ModelControl)

@@ -35,8 +35,10 @@ class Plan:
     copy_bytes: int = 0  # that it keeps beside the cache, for each number in a row's pages
     copy_ahead: int = 0  # tokens for which those copies have room to spare
     lent_bytes: int = 0  # that it keeps in pages lent to it by the scheduler, for each number in a row's own
+    lent_ahead: int = 0  # pages lent to it besides those
     replays: bool = False  # its state comes from every earlier step, so a preempted row takes them all again
     reach: int = 0  # positions that it runs past the row's last
+    reach_field: str = "horizon"  # the setting that causes those
     uniforms: int = 1  # independent random numbers for each token: 1 or 2
     traces: bool = False  # `annotate` has something to tell
     aim: Aim | None = None  # with a head, the runner keeps the sum of the row's final states

@@ -17,10 +17,8 @@ from tiltlm_kernels.transfer import upload
 class HeadBatch(GraphInput):
     """The distinct heads stand side by side, and a row sees only the classes of its own."""
 
-    def __init__(self, specs: Sequence[RowSpec], device: torch.device, padded: bool = False) -> None:
-        """A row with no head takes another's. With `padded`, few batches differ in their number of classes."""
-        spare = next(spec.plan.aim for spec in specs if spec.plan.aim)
-        aims: list[Aim] = [spec.plan.aim or spare for spec in specs]
+    def __init__(self, aims: Sequence[Aim], device: torch.device, padded: bool = False) -> None:
+        """With `padded`, few batches differ in their number of classes."""
         heads = list(dict.fromkeys(aim.head for aim in aims))
         starts = dict(zip(heads, itertools.accumulate((len(head.labels) for head in heads), initial=0), strict=False))
         weight = torch.cat([head.weight for head in heads])
@@ -32,6 +30,12 @@ class HeadBatch(GraphInput):
             bias[row, starts[aim.head] :][: len(aim.head.labels)] = aim.head.bias
         self._bias = upload(bias, device)
         self._labels = upload([[starts[aim.head] + aim.index] for aim in aims], device)
+
+    @classmethod
+    def of_rows(cls, specs: Sequence[RowSpec], device: torch.device, padded: bool = False) -> "HeadBatch":
+        """A row with no head takes another's."""
+        spare = next(spec.plan.aim for spec in specs if spec.plan.aim)
+        return cls([spec.plan.aim or spare for spec in specs], device, padded)
 
     def logprobs(self, means: Tensor, rows: Tensor, softness: Tensor) -> Tensor:
         """Of the label, for mean states [len(rows), H] that belong to these rows. `softness` divides the logits."""

@@ -12,7 +12,7 @@ from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base.drawn import Drawn
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls import BiasControl, Scope, StepControl, Valence
-from tiltlm_engine.controls.base import ModelControl, VectorControl
+from tiltlm_engine.controls.base import Asked, ModelControl, VectorControl
 from tiltlm_engine.controls.bias_rows import BiasMaker
 from tiltlm_engine.controls.executor import Plan
 from tiltlm_engine.kv_cache.pages import PAGE
@@ -22,7 +22,7 @@ from tiltlm_engine.models.steering import VectorTerm
 from tiltlm_engine.requests.bias_state import BiasState
 from tiltlm_engine.requests.checkpoint import Checkpoint
 from tiltlm_engine.requests.limits import Terms
-from tiltlm_engine.requests.request import Request, effective_top_k, model_control, searches_or_samples, wants_bos
+from tiltlm_engine.requests.request import Request, effective_top_k, model_controls, searches_or_samples, wants_bos
 from tiltlm_engine.requests.results import Chunk
 from tiltlm_engine.text.stream import TextStream
 from tiltlm_engine.text.vocabulary import LONGEST_TOKEN
@@ -132,6 +132,7 @@ class Preparer:
         """`embeddings` is the number of ids that the model can read."""
         self._vocabulary, self._assets, self._biases = assets.vocabulary, assets, BiasMaker()
         self._checkpoint, self._positions, self._embeddings = checkpoint, positions, embeddings
+        self._number_bytes = settings.dtype.itemsize
         self._sharing, self._backend = settings.prefix_cache, backend_name(settings.backend, settings.device)
 
     def prepare(
@@ -166,7 +167,7 @@ class Preparer:
 
         own_text = "\n".join(turn["content"] for turn in request.messages) if request.messages else prompt
         scope = Scope(self._vocabulary, self._assets.names_only() if terms.names_only else self._assets, own_text)
-        plan = self._plan(control, request, scope, len(ids)) if (control := model_control(request)) else None
+        plan = self._plan(own, request, scope, len(ids)) if (own := model_controls(request)) else None
         bias_controls = [control for control in request.controls if isinstance(control, BiasControl)]
         is_document = source or request.messages or any(control.reads_prompt for control in bias_controls)
         bias = BiasState(self._biases.terms(bias_controls, scope), self._vocabulary, () if is_document else ids)
@@ -188,13 +189,20 @@ class Preparer:
             cache_root=hashlib.sha256(repr(request.cache_salt).encode()).digest() if self._sharing else None,
         )
 
-    def _plan(self, control: ModelControl, request: Request, scope: Scope, prompt_tokens: int) -> Plan:
+    def _plan(self, controls: list[ModelControl], request: Request, scope: Scope, prompt_tokens: int) -> Plan:
+        first, *others = controls
         if not self._assets.model:
-            raise RequestError("controls", f"{type(control).__name__} cannot run on this model, only on {FAST_MODELS}")
-        plan = control.plan(scope, request.trace).on(self._backend)
+            raise RequestError("controls", f"{type(first).__name__} cannot run on this model, only on {FAST_MODELS}")
+
+        def encode(given: Any) -> list[int]:
+            prompt, messages = (given, None) if isinstance(given, str) else (None, given)
+            return self._encode(replace(request, prompt=prompt, messages=messages))[1]
+
+        asked = Asked(request.trace, prompt_tokens, self._number_bytes, encode, others)
+        plan = first.plan(scope, asked).on(self._backend)
         if prompt_tokens + request.max_tokens + plan.reach > self._positions:
-            message = f"the prompt, max_tokens and horizon exceed the model's {self._positions:,} positions"
-            raise RequestError("horizon", message, "too_long")
+            message = f"the prompt, max_tokens and {plan.reach_field} exceed the model's {self._positions:,} positions"
+            raise RequestError(plan.reach_field, message, "too_long")
         return plan
 
     def _encode(self, request: Request) -> tuple[str, list[int]]:

@@ -65,7 +65,7 @@ class Request:
         max_tokens = checks.integer("max_tokens", self.max_tokens, 1)
         checked = dict(  # noqa: C408
             prompt=None if self.prompt is None else _prompt(self.prompt),
-            messages=None if self.messages is None else _messages(self.messages),
+            messages=None if self.messages is None else checks.turns("messages", self.messages),
             add_bos=None if self.add_bos is None else checks.flag("add_bos", self.add_bos),
             max_tokens=max_tokens,
             n=checks.integer("n", self.n, 1, MAX_SAMPLES),
@@ -116,8 +116,10 @@ def is_given(request: Request, field: str) -> bool:
 
 
 def _check_together(request: Request) -> None:
-    if sum(isinstance(control, ModelControl) for control in request.controls) > 1:
-        raise RequestError("controls", "a request takes one PPLM or look-ahead control at most")
+    own = model_controls(request)
+    if foreign := [type(x).__name__ for x in own[1:] if type(x) is not type(own[0]) or not x.combines]:
+        names = f"{type(own[0]).__name__} and {foreign[0]}"
+        raise RequestError("controls", f"a request takes one of {names} at most, since each runs the model itself")
     field = "num_beams" if request.num_beams > 1 else "unique_first_token" if request.unique_first_token else None
     if field and (control := model_control(request)):
         raise RequestError(
@@ -127,8 +129,12 @@ def _check_together(request: Request) -> None:
         raise RequestError("n", f"n is {request.n}, but num_beams {request.num_beams} finds only so many outputs")
 
 
+def model_controls(request: Request) -> list[ModelControl]:
+    return [control for control in request.controls if isinstance(control, ModelControl)]
+
+
 def model_control(request: Request) -> ModelControl | None:
-    return next((control for control in request.controls if isinstance(control, ModelControl)), None)
+    return next(iter(model_controls(request)), None)
 
 
 def searches_or_samples(request: Request) -> int:
@@ -138,12 +144,13 @@ def searches_or_samples(request: Request) -> int:
 
 def effective_top_k(request: Request) -> int:
     control = model_control(request)
-    return (control.top_k if control else DEFAULT_TOP_K) if request.top_k is None else request.top_k
+    return ((control and control.top_k) or DEFAULT_TOP_K) if request.top_k is None else request.top_k
 
 
 def wants_bos(request: Request) -> bool | None:
     """None leaves it to whether the text is empty. A head was trained on text after BOS, but judges no template."""
-    return True if request.add_bos is None and model_control(request) and not request.messages else request.add_bos
+    adds = (control := model_control(request)) and control.adds_bos and not request.messages
+    return True if request.add_bos is None and adds else request.add_bos
 
 
 def unsteered(request: Request) -> Request:
@@ -160,10 +167,3 @@ def _prompt(prompt: Any) -> str | tuple[int, ...]:
     if set(map(type, prompt)) == {int} and min(prompt) >= 0:  # the usual case, without a call for each token
         return tuple(prompt)
     return tuple(checks.integer("prompt", token, 0) for token in prompt)
-
-
-def _messages(messages: Any) -> tuple[dict[str, Any], ...]:
-    turns = checks.sequence("messages", messages)
-    if not turns or not all(isinstance(turn, Mapping) and {"role", "content"} <= turn.keys() for turn in turns):
-        checks.refuse("messages", "a list of objects with a role and a content", messages)
-    return tuple({**turn, **{key: checks.text("messages", turn[key]) for key in ("role", "content")}} for turn in turns)

@@ -28,7 +28,8 @@ class PagedScheduler(Scheduler):
         return self._most_pages(prepared) * self._page_bytes
 
     def most_tokens(self, prepared: PreparedRequest) -> int:
-        return self.pool.size // self._copies_of(prepared) * PAGE - len(prepared.prompt_ids) + 1
+        pages = self.pool.size - (prepared.plan.lent_ahead if prepared.plan else 0)
+        return pages // self._copies_of(prepared) * PAGE - len(prepared.prompt_ids) + 1
 
     def schedule(self) -> Schedule | None:
         slots = self.slots
@@ -118,7 +119,7 @@ class PagedScheduler(Scheduler):
             borrowed = self.pool.find(keys[: (len(tokens) - 1) // PAGE])  # the last token must run, for its logits
             count, most = pages_for(len(tokens)), prepared.most_cached
             reserved = int(self._reservation(len(tokens), most + 1, plan.copy_bytes, plan.copy_ahead)) if plan else 0
-            lent = count * plan.lent_bytes // self._number_bytes if plan else 0
+            lent = count * plan.lent_bytes // self._number_bytes + plan.lent_ahead if plan else 0
             needed = count + reserved + lent - sum([self.pool.holders[page] > 0 for page in borrowed])
             spare += prepared.request.num_beams - 1 + (most > count * PAGE)
             if self.running and max(needed, sample.room) + spare > self._available:
@@ -224,7 +225,8 @@ class PagedScheduler(Scheduler):
 
     def _most_pages(self, prepared: PreparedRequest) -> int:
         common = len(prepared.prompt_ids) // PAGE if prepared.is_search else 0
-        return common + (pages_for(prepared.most_cached) - common) * self._copies_of(prepared)
+        ahead = prepared.plan.lent_ahead if prepared.plan else 0
+        return ahead + common + (pages_for(prepared.most_cached) - common) * self._copies_of(prepared)
 
     def _copies_of(self, prepared: PreparedRequest) -> int:
         if plan := prepared.plan:

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from tiltlm_engine.assets.heads.head import Aim
 from tiltlm_engine.assets.registry import HeadSource, check_source
 from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls.base import ModelControl, Scope, register_control
+from tiltlm_engine.controls.base import Asked, ModelControl, Scope, register_control
 from tiltlm_engine.controls.executor import Plan
 from tiltlm_engine.controls.lookahead.executor import LookaheadExecutor
 
@@ -15,7 +16,12 @@ MAX_CANDIDATES = 64
 @register_control("lookahead")
 @dataclass(frozen=True, kw_only=True)
 class Lookahead(ModelControl):
-    """Adds strength * tokens * softness * log head(label | the text with that candidate) to each candidate's logit."""
+    """Adds strength * tokens * softness * log head(label | the text with that candidate) to each candidate's logit.
+
+    Several in one request add up, over the candidates that the first one's settings choose.
+    """
+
+    combines = True
 
     head: HeadSource | None = None
     label: str | int | None = None
@@ -44,11 +50,14 @@ class Lookahead(ModelControl):
     def top_k(self) -> int:
         return self.candidates
 
-    def plan(self, scope: Scope, traced: bool) -> "LookaheadPlan":
-        aim = scope.assets.aim(self.head, self.label)
-        return LookaheadPlan(executor=LookaheadExecutor, passes=self.candidates, aim=aim, control=self)
+    def plan(self, scope: Scope, asked: Asked) -> "LookaheadPlan":
+        judges = tuple((scope.assets.aim(own.head, own.label), own) for own in (self, *asked.others))
+        return LookaheadPlan(
+            executor=LookaheadExecutor, passes=self.candidates, aim=judges[0][0], control=self, judges=judges
+        )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LookaheadPlan(Plan):
     control: Lookahead
+    judges: tuple[tuple[Aim, Lookahead], ...]

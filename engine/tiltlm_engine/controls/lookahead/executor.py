@@ -27,12 +27,20 @@ class _Settings:
         places = [(x.plan.control.candidates, x.prompt_length, x.pools_from, x.max_tokens) for x in specs]
         self.candidates, self.prompt_lengths, self.pools_from, max_tokens = np.array(places).T
         self.longest_output = int(max_tokens.max())
-        numbers = [(x.candidates, x.cutoff, x.strength, x.softness, x.pair_penalty) for x in controls]
-        self.most, cutoffs, self.strengths, self.softness, self.pair_penalties = upload(
-            numbers, device, torch.float32
-        ).T
+        numbers = [(x.candidates, x.cutoff, x.pair_penalty) for x in controls]
+        self.most, cutoffs, self.pair_penalties = upload(numbers, device, torch.float32).T
         self.margins = upload([max(x.temperature, 1) for x in specs], device, torch.float32) * cutoffs.log()
-        self.heads = HeadBatch(specs, device)
+        self.judges = [_Judge(specs, place, device) for place in range(max(len(x.plan.judges) for x in specs))]
+
+
+class _Judge:
+    """Each row's head at this place among its own. A row that has fewer takes its last again, at no strength."""
+
+    def __init__(self, specs: list[RowSpec], place: int, device: torch.device) -> None:
+        own = [(*spec.plan.judges[: place + 1][-1], place < len(spec.plan.judges)) for spec in specs]
+        self.heads = HeadBatch([aim for aim, _, _ in own], device)
+        numbers = [(control.strength * counts, control.softness) for _, control, counts in own]
+        self.strengths, self.softness = upload(numbers, device, torch.float32).T
 
 
 class LookaheadExecutor(Executor):
@@ -86,9 +94,11 @@ class LookaheadExecutor(Executor):
         lengths = upload(rows.lengths + 1 - settings.pools_from, self.device, torch.float32)[owners]
         # An end-of-text token's state says nothing of the text, so the head judges the text as it would stand.
         added = (tokens[:, None] != self._eos).all(1).float()
-        sums, softness = self.model.pooled[rows.at[owners]] + added[:, None] * states, settings.softness[owners]
-        verdicts = settings.heads.logprobs(sums / (lengths - 1 + added).clamp(min=1)[:, None], owners, softness)
-        scores = logits[owners, tokens] + settings.strengths[owners] * lengths * softness * verdicts
+        sums, scores = self.model.pooled[rows.at[owners]] + added[:, None] * states, logits[owners, tokens]
+        means = sums / (lengths - 1 + added).clamp(min=1)[:, None]
+        for judge in settings.judges:
+            softness = judge.softness[owners]
+            scores += judge.strengths[owners] * lengths * softness * judge.heads.logprobs(means, owners, softness)
         scores = scores.where(likely[owners, ranks], -math.inf)
         return torch.full_like(logits, -math.inf).index_put_((owners, tokens), scores)
 

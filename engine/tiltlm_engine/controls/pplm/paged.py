@@ -29,7 +29,7 @@ from tiltlm_kernels.transfer import upload
 
 LENT_BYTES = 4  # float32 whatever the model's precision: an iteration moves a key by far less than 16 bits resolve
 PAGES_AT_ONCE = 64  # of a prompt, as it is copied
-_padded_heads, _padded_losses = partial(HeadBatch, padded=True), partial(LossSettings, padded=True)
+_padded_heads, _padded_losses = partial(HeadBatch.of_rows, padded=True), partial(LossSettings, padded=True)
 
 
 @dataclass(frozen=True)

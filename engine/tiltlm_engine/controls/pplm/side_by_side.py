@@ -55,7 +55,7 @@ class SideBySideExecutor(PplmExecutor):
         attention = WorkingAttention([group.steered.first(count) for group, count in groups], windows, updates)
         if ahead := [group.clean.first(count) for group, count in groups if group.clean]:
             judged = own[own.horizons > 0]
-            heads, at = self.constant(HeadBatch, judged.slots), places[: len(judged)]
+            heads, at = self.constant(HeadBatch.of_rows, judged.slots), places[: len(judged)]
             head = HeadLoss(judged, heads, model.pooled[rows.at[at]], states[at]), WorkingAttention(ahead, windows)
         slots = rows.at[places]
         losses = self._losses(own, self.constant(LossSettings, own.slots), clean.index_select(0, places), slots)
