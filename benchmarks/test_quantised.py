@@ -8,8 +8,8 @@ import torch
 
 import gguf_files
 import llama_cpp_worker
+import memory_worker
 from tiltlm import NIWF, Engine
-from tiltlm.bench.memory import peak_bytes
 from tiltlm.bench.random_models import made_up_tokenizer, random_model
 from tiltlm.bench.timing import run_engine
 from tiltlm.bench.workload import Workload
@@ -59,14 +59,9 @@ def test_beside_llama_cpp(beside, note, benchmark, both, weights, work):
     note(f"{count / benchmark.stats['median']:.0f} tokens/s against {count / benchmark.extra_info['peer_seconds']:.0f}")
 
 
-def peak(folder, options):
-    Engine(folder, device="cpu", dtype="float32", **options).generate("a b c", max_tokens=16, ignore_eos=True)
-    return peak_bytes(CPU)
-
-
 def test_peak_memory_while_loading_and_running(random_folder, note):
     peaks = []
     for options in ({"weights": "int4"}, {}):
         with gguf_files.own_process() as pool:
-            peaks.append(pool.submit(peak, random_folder, options).result())
+            peaks.append(pool.submit(memory_worker.peak, random_folder, options).result())
     note(f"{peaks[0] / 1e9:.2f} GB in int4 against {peaks[1] / 1e9:.2f} GB in float32: {peaks[0] / peaks[1]:.0%}")
