@@ -14,7 +14,7 @@ import torch
 from tiltlm_engine.assets.heads.head import Head
 from tiltlm_engine.assets.vectors.vector import Vector
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls import PPLM, LogitBias, Lookahead, Steer
+from tiltlm_engine.controls import PPLM, Guidance, LogitBias, Lookahead, Steer
 from tiltlm_engine.controls.executor import ModelAccess
 from tiltlm_engine.controls.pplm.control import MAX_HORIZON
 from tiltlm_engine.core import Core
@@ -65,6 +65,7 @@ def _model_controls(model: ModelAccess) -> dict[str, dict[str, Any]]:
     controls = {
         "PPLM": PPLM(**aim, iterations=2),
         "look-ahead": Lookahead(**aim),
+        "guidance": Guidance("a"),
         "vectors": Steer(Vector({0: weight[0]})),
     }
     return {name: {"controls": [control]} for name, control in controls.items()}

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import tiny
-from tiltlm import Steer, Vector, train_vector
+from tiltlm import Guidance, Steer, Vector, train_vector
 from tiltlm.batch.identity import named_assets
 from tiltlm.cli.attribute_flags import AttributeFlags
 from tiltlm.cli.flags import ControlFlags
@@ -54,6 +54,13 @@ def test_flags_steer_as_python_does(run):
     flags = ["--vector", "a:1", "--vector", "b:-.5", "--strength", 3, "--seed", 0, "--json"]
     [right] = tiny.engine().generate("The", controls=[Steer("a:1", 3), Steer("b", -0.5)], seed=0)
     assert json.loads(run("generate", "The", *flags)) == right.to_dict()
+
+
+def test_in_a_chat_against_is_a_users_turn(run):
+    said = run("generate", "Be calm.", "--chat", "--against", "Be loud.", "--strength", 2, "--seed", 0, "--json")
+    asked, against = ([{"role": "user", "content": text}] for text in ("Be calm.", "Be loud."))
+    [right] = tiny.engine().generate(messages=asked, controls=[Guidance(against, 2)], seed=0)
+    assert json.loads(said) == right.to_dict()
 
 
 def test_a_sentiment_is_the_packaged_vector_with_a_sign():

@@ -9,7 +9,7 @@ import pytest
 import tiny
 from faults import check_pages, failing, interrupted_after, run_out_of_memory
 from released import NoTokenTwice
-from tiltlm import PPLM, LogitBias, Lookahead, Request, Steer, Valence
+from tiltlm import PPLM, Guidance, LogitBias, Lookahead, Request, Steer, Valence
 from tiltlm.engine import core_of
 
 AIM = {"head": tiny.head(), "label": "positive"}
@@ -26,6 +26,7 @@ KINDS = [
     {"controls": [Steer(tiny.vector(1), positions="all"), Steer(tiny.vector(0), mode="ablate")]},
     {"num_beams": 3, "n": 2, "controls": [VALENCE, Steer(tiny.vector(2))]},
     {"unique_first_token": True, "n": 3},
+    {"controls": [Guidance("A cipher hides a message, and a key opens it again for us")], "n": 2},
     {"controls": [Lookahead(**AIM, candidates=3)], "n": 2},
     {"controls": [PPLM(**AIM, iterations=1, threshold="dynamic", lexicon=tiny.lexicon()[0])], "n": 2},
 ]
@@ -38,10 +39,10 @@ def roomy(family):
 
 
 def random_request(draw, family):
-    kind = draw.choice(KINDS if family == "gpt2" else KINDS[:-2])
+    kind = draw.choice(KINDS if family == "gpt2" else KINDS[:-3])
     prompt = tiny.random_prompt(40, draw.randrange(2))[: draw.choice([3, 16, 17, 33, 40])]
     prompt += [draw.randrange(1, 400)] * draw.randrange(2)
-    tokens = draw.choice([1, 7, 20] if kind in KINDS[-4:] else [1, 30, 70, 90])
+    tokens = draw.choice([1, 7, 20] if kind in KINDS[-5:] else [1, 30, 70, 90])
     salt, doomed = draw.choice([None, None, "salt"]), draw.random() < 0.08
     return Request(prompt, seed=draw.randrange(99), max_tokens=tokens, cache_salt=salt, metadata=doomed, **kind)
 

@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import meta_gpu
-from tiltlm import PPLM, Head, LogitBias, Lookahead, Request, Steer, StepControl, Valence, Vector
+from tiltlm import PPLM, Guidance, Head, LogitBias, Lookahead, Request, Steer, StepControl, Valence, Vector
 from tiltlm.warming import warm_up
 
 QWEN = {"model_type": "qwen3", "vocab_size": 151_936, "num_attention_heads": 28, "num_key_value_heads": 4}
@@ -74,6 +74,7 @@ def traffic(width):
             {"min_tokens": 2},
             {"num_beams": 2, "n": 1},
             {"controls": [Halved(), *biases]},
+            {"controls": [Guidance(draw.choice(["", "a b c " * 20])), *biases]},
             {"controls": [Lookahead(**aim, candidates=draw.choice([3, 10, 64])), *biases]},
             {"controls": [PPLM(token_ids=list(range(1, draw.choice([3, 40]))), iterations=1), *biases]},
             {"controls": [PPLM(**aim, iterations=2, horizon=draw.choice([1, 3]))], "repetition_penalty": 1.2},

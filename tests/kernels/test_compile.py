@@ -44,4 +44,4 @@ def test_after_the_warm_up_nothing_compiles_and_no_shape_is_captured_twice(run):
     graphs = found["graphs"] + found["later_graphs"]
     assert len({(x["name"], x["shape"]) for x in graphs}) == len(graphs) and not any(x["failure"] for x in graphs)
     unsteered = {x["name"] for x in found["later_graphs"] if x["shape"].endswith("None")}  # with no vector running
-    assert unsteered <= {"PPLM's iteration", "PPLM's last pass", "look-ahead's pass"}
+    assert unsteered <= {"PPLM's iteration", "PPLM's last pass", "look-ahead's pass", "guidance's pass"}

@@ -108,16 +108,17 @@ class ControlFlags:
     vector: Annotated[
         list[str] | None, Option(metavar="FILE[:STRENGTH]", help="Steer with this vector. Repeatable.")
     ] = None
+    against: Annotated[str | None, Option(help="Steer away from what this prompt would give.")] = None
     strength: Annotated[
-        float | None, Option(help="Of --sentiment or --label if given; else of --vector; else of NIWF and PPMI.")
+        float | None, Option(help="Of the first given: --sentiment or --label, --vector, --against, NIWF and PPMI.")
     ] = None
     once: Annotated[bool | None, Option(help="No bonus for a word already in the text. Default: on.")] = None
     logit_bias: Annotated[list[str] | None, Option(metavar="ID=BIAS", help="Bias one token. Repeatable.")] = None
     control: Annotated[list[str] | None, Option(metavar="JSON", help="Any control, in full. Repeatable.")] = None
     plugin: Plugins = None
 
-    def controls(self, attribute: AttributeFlags) -> list[dict[str, Any]]:
-        """The controls as JSON objects. This also imports the plug-ins."""
+    def controls(self, attribute: AttributeFlags, chat: bool = False) -> list[dict[str, Any]]:
+        """The controls as JSON objects. This also imports the plug-ins. In a chat, --against is a user's turn."""
         if bool(self.ppmi_corpus) != bool(self.context):
             raise TiltError("--ppmi CORPUS and --context WORD go together")
         controls = []
@@ -131,6 +132,10 @@ class ControlFlags:
         elif any("strength" not in own for own in vectors):
             strength = given_flags({"strength": shared.pop("strength")})
             vectors = [strength | own for own in vectors]
+        guided = []
+        if self.against is not None:
+            against = [{"role": "user", "content": self.against}] if chat and self.against else self.against
+            guided = [given_flags({"type": "guidance", "against": against, "strength": shared.pop("strength", None)})]
         if aimed and aimed[0]["type"] == "valence":
             aimed[0] |= given_flags(shared)
         if self.niwf or self.niwf_corpus or self.niwf_form:
@@ -145,7 +150,7 @@ class ControlFlags:
             controls.append({"type": "logit_bias", "bias": dict(map(_bias_entry, self.logit_bias))})
         for module in self.plugin or ():
             import_plugin(module)
-        return controls + aimed + vectors + [_json_control(text) for text in self.control or ()]
+        return controls + aimed + vectors + guided + [_json_control(text) for text in self.control or ()]
 
 
 def quiet_loading() -> None:

@@ -28,7 +28,7 @@ def generate(
     from tiltlm.engine import completed, core_of
     from tiltlm_engine.requests.request import Request, unsteered
 
-    controls = steering.controls(attribute)
+    controls = steering.controls(attribute, chat)
     if compare and not controls:
         raise TiltError("--compare needs a control, such as --niwf")
     fields = {"seed": secrets.randbits(32), "trace": sys.stdout.isatty() and not as_json, **sampling.fields()}

@@ -140,7 +140,7 @@ def _frozen(value: Any) -> Hashable:
 
 
 _TYPES: dict[str, type[Control]] = {}
-_LATER_TYPES = ("steer",)  # a plug-in written for the first release may use these names, and keeps them
+_LATER_TYPES = "steer", "guidance"  # a plug-in written for the first release may use these names, and keeps them
 ControlClass = TypeVar("ControlClass", bound=type[Control])
 
 

@@ -37,9 +37,11 @@ class _Judge:
     """Each row's head at this place among its own. A row that has fewer takes its last again, at no strength."""
 
     def __init__(self, specs: list[RowSpec], place: int, device: torch.device) -> None:
-        own = [(*spec.plan.judges[: place + 1][-1], place < len(spec.plan.judges)) for spec in specs]
-        self.heads = HeadBatch([aim for aim, _, _ in own], device)
-        numbers = [(control.strength * counts, control.softness) for _, control, counts in own]
+        aims, controls = zip(*(spec.plan.judges[: place + 1][-1] for spec in specs), strict=True)
+        self.heads = HeadBatch(aims, device)
+        numbers = [
+            (x.strength * (place < len(y.plan.judges)), x.softness) for x, y in zip(controls, specs, strict=True)
+        ]
         self.strengths, self.softness = upload(numbers, device, torch.float32).T
 
 

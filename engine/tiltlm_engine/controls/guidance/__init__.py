@@ -1,0 +1,1 @@
+"""Classifier-free guidance, which steers away from what a second context would write."""
