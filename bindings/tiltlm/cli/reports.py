@@ -50,6 +50,30 @@ def rating_lines(report: dict[str, Any]) -> list[str]:
     return lines
 
 
+def tuning_lines(report: dict[str, Any]) -> list[str]:
+    rows, effect = report["rows"], report["effect"]
+    names = [", ".join(f"{strength:g}" for strength in row["strengths"]) for row in rows]
+    table = [[", ".join(report["tuned"]), effect["kind"], "perplexity", "", "dist-2", "looping"]]
+    for name, row in zip(names, rows, strict=True):
+        table.append([name + " *" * (row["scale"] == report["recommended"])])
+        table[-1] += [_estimate(row["effect"], ".0%" if effect["kind"] == "accuracy" else ".3f")]
+        table[-1] += [_estimate(row["perplexity"], ".1f"), f"{row['perplexity_ratio']:.2f}x"]
+        table[-1] += [_estimate(row["dist_2"], ".2f"), _number(row["looping"]["value"], ".0%")]
+    samples = [[name, " ".join("".join(row["sample"].values()).split())] for name, row in zip(names, rows, strict=True)]
+    notes = [
+        f"{report['samples']:,} samples a strength; 95% intervals are in brackets.",
+        f"{effect['kind'].capitalize()}: {effect['meaning']}.",
+        f"Perplexity: {report['perplexity_model'] or 'the unsteered model'}'s.",
+    ]
+    sound = f"keep the perplexity under {report['bound']:g} times unsteered and do not loop"
+    advice = f"None is recommended: of those that {sound}, none has a clear effect. Try other --scales, or a larger -n."
+    for name, row in zip(names, rows, strict=True):
+        if row["scale"] == report["recommended"]:
+            advice = f"Recommended: {name}. It is the weakest that is about as good as the best of those that {sound}."
+            advice += " It is also the strongest that was tried, so try larger --scales." * (row is rows[-1])
+    return [*aligned(table), "", *aligned(samples), "", *notes, "", advice]
+
+
 def _number(value: float | None, style: str) -> str:
     return "-" if value is None else format(value, style)
 

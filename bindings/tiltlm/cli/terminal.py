@@ -1,6 +1,7 @@
 """Progress, warnings and text for a person. All but results go to standard error."""
 
 import contextlib
+import itertools
 import logging
 import re
 import threading
@@ -47,6 +48,24 @@ def watching(state: Callable[[], tuple[str, int, int | None]]) -> Iterator[None]
         finally:
             ended.set()
             thread.join()
+
+
+class Stages:
+    """Work in stages, for `watching`."""
+
+    def __init__(self) -> None:
+        self._now = "starting", 0, 1
+
+    def state(self) -> tuple[str, int, int]:
+        stage, done, total = self._now
+        return f"{stage}: {done:,} of {total:,}", done, total
+
+    def tell(self, stage: str, done: int, total: int) -> None:
+        self._now = stage, done, total
+
+    def counter(self, stage: str, total: int) -> Callable[[], None]:
+        counts = itertools.count(1)
+        return lambda: self.tell(stage, next(counts), total)
 
 
 class _Handler(logging.Handler):

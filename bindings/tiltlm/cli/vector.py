@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from tiltlm.cli import samples
 from tiltlm.cli.flags import AsJson, EngineFlags, with_flag_groups
-from tiltlm.cli.terminal import printable, watching
+from tiltlm.cli.terminal import Stages, printable, watching
 from tiltlm.cli.training_flags import Credit, DataFlags, Sources, check_output
 from tiltlm_engine.base.errors import TiltError
 
@@ -63,13 +63,11 @@ def train(
     if list(instructions.values()).count(None) != (2 if sources else 0):
         raise TiltError("give either DATA, such as toward=A.txt away=B.txt, or --toward-prompt and --away-prompt")
     check_output(output, "vector", Vector.load)
-    examples, state = data.read(sources or []), [("reading", 0, 1)]
+    examples, stages = data.read(sources or []), Stages()
     sets = sides.sets([x for x, _ in examples], data.renamed([x for _, x in examples])) if sources else (None, None)
     with engine.load() as loaded:
-        with watching(lambda: state[-1]):
-            vector = train_vector(
-                loaded, *sets, **instructions, steps=steps, seed=seed, progress=lambda *now: state.append(now)
-            )
+        with watching(stages.state):
+            vector = train_vector(loaded, *sets, **instructions, steps=steps, seed=seed, progress=stages.tell)
         vector.training |= {"credit": credit} if credit else {}
         vector.save(output)
         _describe(vector, as_json)

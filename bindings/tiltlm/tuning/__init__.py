@@ -1,0 +1,1 @@
+"""Trying several strengths of a request's controls, and recommending one."""

@@ -1,0 +1,116 @@
+"""`tiltlm tune`'s figures against the engine's samples and transformers' scores."""
+
+import json
+import math
+import statistics
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import tiny
+from tiltlm import PPLM, Guidance, LogitBias, Lookahead, Steer, Valence
+from tiltlm.batch.tasks import row_seed
+from tiltlm.tuning.effects import sentiment_of
+from tiltlm.tuning.report import recommended
+from vector_hooks import blocks, hooked
+
+PROMPTS, FLAGS = ["The lake", "A key"], ["--scales", "2", "-n", 3, "--max-tokens", 6, "--ignore-eos"]
+
+
+@pytest.fixture
+def tune(run):
+    Path("prompts.txt").write_text("\ufeff" + "\r\n\r\n".join(PROMPTS))
+    tiny.vector().save("vector"), tiny.head().save("head")
+    return lambda *flags, **options: run("tune", "prompts.txt", *FLAGS, *flags, **options)
+
+
+def samples(controls, **fields):
+    fields |= {"controls": controls, "n": 3, "max_tokens": 6, "ignore_eos": True}
+    return [
+        x for place, own in enumerate(PROMPTS) for x in tiny.engine().generate(own, seed=row_seed(0, place), **fields)
+    ]
+
+
+@torch.no_grad()
+def mean_logprob(prompt, sample, steers=(), bos=()):
+    model, start = tiny.model(), [*bos, *tiny.tokenizer().encode(prompt)]
+    with hooked(blocks(model), steers, len(start)):
+        logprobs = model(torch.tensor([start + sample.token_ids])).logits[0, len(start) - 1 :].log_softmax(1)
+    return float(logprobs[range(6), sample.token_ids].mean())
+
+
+@torch.no_grad()
+def head_probability(sample):
+    ids, head = [0, *tiny.tokenizer().encode(sample.prompt), *sample.token_ids], tiny.head(("a", "b"))
+    mean = tiny.model().base_model(torch.tensor([ids])).last_hidden_state[0].mean(0)
+    return float((head.weight @ mean + head.bias).softmax(0)[1])
+
+
+CASES = {
+    "--logit-bias 7=2": (LogitBias({7: 2}, strength=2), lambda x: 2 * x.token_ids.count(7) / 6),
+    "--vector vector": (
+        Steer(tiny.vector(), 2),
+        lambda x: mean_logprob(x.prompt, x, [Steer(tiny.vector())]) - mean_logprob(x.prompt, x),
+    ),
+    "--against road": (Guidance("road", 1), lambda x: mean_logprob(x.prompt, x) - mean_logprob("road", x)),
+    "--head head --label 1": (Lookahead(head=tiny.head(), label=1, strength=10), head_probability),
+    "--word lake --step-size 1": (PPLM(words="lake", step_size=2), lambda x: x.text.count(" lake") / 6),
+}
+
+
+@pytest.mark.parametrize("flags", CASES)
+def test_each_control_has_its_own_measure(tune, flags):
+    (control, measure), report = CASES[flags], json.loads(tune(*flags.split(), "--json"))
+    defaults = {"add_bos": True, "top_k": 10} if isinstance(control, PPLM | Lookahead) else {}
+    assert report["effect"]["kind"] == "own measure" and report["samples"] == 6
+    for row, own in zip(report["rows"], (samples([], **defaults), samples([control])), strict=True):
+        perplexities = [math.exp(-mean_logprob(x.prompt, x, bos=[0] * bool(defaults))) for x in own]
+        assert row["perplexity"]["value"] == pytest.approx(statistics.fmean(perplexities), rel=1e-3)
+        assert row["effect"]["value"] == pytest.approx(statistics.fmean(map(measure, own)), abs=1e-3)
+        assert row["sample"] == {"prompt": "The lake", "text": own[0].text}
+    assert report["rows"][1]["effect"]["value"] > report["rows"][0]["effect"]["value"]
+
+
+def test_a_classifier_judges_and_the_curve_is_drawn(tune, classifier_folder, model_folder):
+    flags = ["--vector", "vector", "--classifier", classifier_folder, "--perplexity-model", model_folder]
+    assert "--judge-label" in tune(*flags, status=2) and "no label 'joy'" in tune(
+        *flags, "--judge-label", "joy", status=2
+    )
+    report = json.loads(tune(*flags, "--judge-label", "Positive", "--json"))
+    judge = transformers.pipeline("text-classification", str(classifier_folder), device="cpu")
+    for row, own in zip(report["rows"], (samples([]), samples([Steer("vector", 2)])), strict=True):
+        given = judge([x.prompt + x.text for x in own])
+        assert row["effect"]["value"] == pytest.approx(statistics.fmean(x["label"] == "POSITIVE" for x in given))
+    said = tune("--logit-bias", "7=4", "--vector", "vector:0.1", "--chat", "--max-perplexity", 99, "--plot", "x.svg")
+    assert "LogitBias strength, Steer strength" in said and "2, 0.2" in said and "<svg" in Path("x.svg").read_text()
+
+
+def test_a_sentiment_is_known_as_the_goal():
+    controls = Valence("negative"), Steer("sentiment", -1), Lookahead(label="positive"), Steer("v"), PPLM(words="a")
+    assert list(map(sentiment_of, controls)) == ["negative", "negative", "positive", None, None]
+
+
+@pytest.mark.parametrize(
+    ("effects", "ratios", "looping", "right"),
+    [
+        ([0.5, 0.7, 0.86, 0.9], [1, 1, 1.1, 1.2], [0, 0, 0, 0], 2),
+        ([0.5, 0.7, 0.8, 0.99], [1, 1, 1.1, 1.3], [0, 0, 0, 0], 2),
+        ([0.5, 0.7, 0.9, 0.99], [1, 1, 0.6, 0.5], [0.1, 0.1, 0.3, 0.9], 1),
+        ([0.5, 0.52, 0.9, 0.99], [1, 1, 2, 3], [0, 0, 0, 0], None),
+    ],
+)
+def test_it_recommends_the_weakest_that_is_as_good_as_the_best_sound_one(effects, ratios, looping, right):
+    rows = [
+        {"scale": scale, "effect": {"value": x, "low": x - 0.05}, "perplexity_ratio": y, "looping": {"value": z}}
+        for scale, (x, y, z) in enumerate(zip(effects, ratios, looping, strict=True))
+    ]
+    assert recommended(rows, 1.25) == right
+
+
+def test_mistakes_are_named(tune):
+    assert "a control that has a strength" in tune(status=2)
+    assert all("--scales takes" in tune("--niwf", "--scales", bad, status=2) for bad in ("0", "-1", "nan", "x"))
+    Path("prompts.txt").write_text("\n")
+    assert "from 1 to" in tune("--niwf", status=2)
