@@ -73,6 +73,13 @@ def generate(path, threads, flash, prompts, tokens):
     return seconds
 
 
+def steer(path, threads, directions):
+    """From now on `logits` adds these, [blocks - 1, H], from block 1 on. llama.cpp's tools pass a file's so."""
+    flat, (context, _) = np.ascontiguousarray(directions, np.float32), _context(path, threads, False, 1)
+    data, (last, width) = flat.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), flat.shape
+    assert _library().llama_set_adapter_cvec(context, data, flat.size, width, 1, last) == 0
+
+
 def logits(path, threads, tokens):
     llama, (context, batch) = _library(), _context(path, threads, False, 1)
     llama.llama_memory_clear(llama.llama_get_memory(context), False)

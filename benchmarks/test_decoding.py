@@ -11,11 +11,13 @@ import torch
 
 import ctranslate2_worker
 import mixed_lengths
-from tiltlm import NIWF, Engine, LogitBias, Valence
+from tiltlm import NIWF, Engine, LogitBias, Steer, Valence
 from tiltlm.bench.limits import step_products
 from tiltlm.bench.peer import transformers_run
+from tiltlm.bench.random_models import random_vector
 from tiltlm.bench.timing import run_engine
 from tiltlm.bench.workload import Workload
+from tiltlm.engine import core_of
 from tiltlm_engine.models.loading import load_model
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -77,6 +79,14 @@ def test_64_different_biases_beside_none(beside):
     ]
     biased = [dataclasses.replace(request, controls=[kinds[row % 4](row)]) for row, request in enumerate(plain)]
     beside(lambda: run_engine(engine, biased), lambda: run_engine(engine, plain), rounds=9)
+
+
+def test_64_different_vectors_beside_none(beside):
+    engine = loaded(GPT2)
+    plain, model = Workload(64).requests(engine), core_of(engine).assets.identity
+    vectors = (random_vector(model.layers, model.width, seed) for seed in range(64))
+    steered = [dataclasses.replace(x, controls=[Steer(y)]) for x, y in zip(plain, vectors, strict=True)]
+    beside(lambda: run_engine(engine, steered), lambda: run_engine(engine, plain), rounds=9)
 
 
 def test_a_long_row_among_short_ones(beside, note):

@@ -1,11 +1,12 @@
-"""Valence and look-ahead beside the same engine unsteered, at top-10 and 50 tokens."""
+"""The sentiment methods beside the same engine unsteered, at top-10 and 50 tokens."""
 
 import pytest
 
 from prompts import TUNING_PROMPTS
-from tiltlm import Engine, Lookahead, Request, Valence
+from tiltlm import Engine, Lookahead, Request, Steer, Valence
 
 CONTROLS = {"valence": Valence, "lookahead": lambda label: Lookahead(label=label)}
+CONTROLS["steer"] = lambda label: Steer("sentiment", 1 if label == "positive" else -1)
 SETTINGS = {"top_k": 10, "add_bos": True, "max_tokens": 50, "min_tokens": 50}
 
 
@@ -24,5 +25,5 @@ def test_time_against_unsteered(beside, engine, method, rows):
     plain = [Request(prompt, seed=row, **SETTINGS) for row, prompt in prompts]
     for control in controls:
         engine.generate(TUNING_PROMPTS[:rows], controls=[control], max_tokens=1)
-    rounds = 9 if method == "valence" else 3 if rows == 1 else 1  # a small difference needs more
+    rounds = 9 if method != "lookahead" else 3 if rows == 1 else 1  # a small difference needs more
     beside(lambda: engine.generate(steered), lambda: engine.generate(plain), rounds=rounds, warm_up=False)

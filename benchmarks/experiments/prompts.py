@@ -27,6 +27,37 @@ a train journey|a small hotel|a day at the office|a new phone|a visit to the den
 a football match|a first day at school|a second-hand car|a crowded market|an old film\
 """.replace("\n", "|").split("|")
 
+CHAT_TUNING_SUBJECTS = """\
+a bus ride|a country inn|a new laptop|a city in summer|a wedding|a tennis match|an old novel|a hospital stay\
+""".replace("\n", "|").split("|")
+
+# Model-written half-sentences that already lean one way. Every third is for tuning, and takes no part in a report.
+LEANING = {
+    "positive": """\
+We had a wonderful time at the lake, where|The staff were kind and helpful, and|It was the happiest day of
+Her beautiful new garden is full of|I am so grateful to my friends for|The concert was a triumph, with
+This charming little town offers|He is a brilliant teacher who|The fresh bread smelled delicious, and
+Everyone loved the festival, which|The view from the top is stunning, and|Our team played superbly and
+What a lovely surprise it was to|The children laughed with delight as|She gave a warm and inspiring speech about
+The new library is a joy to|I highly recommend this excellent|They are proud of their talented daughter, who
+The trip exceeded all our hopes, and|A gentle, golden morning greeted us as|The recovery has been remarkable, thanks to
+My favourite thing about this great city is|The volunteers did a fantastic job of|It is an honour and a pleasure to
+The house is bright, spacious and|We celebrated our success with|His generous gift has helped
+The coast here is a paradise for|I fell in love with the|The workshop was fun, friendly and""",
+    "negative": """\
+The room was filthy and smelled of|The staff were rude and useless, and|It was the worst day of
+His careless mistake ruined the|I am sick and tired of|The launch was a disaster, with
+This dreary, run-down town has|He is a lazy manager who|The stale bread tasted awful, and
+Nobody liked the new rules, which|The road is in a terrible state, and|Our team played badly and
+What a waste of money it was to|The passengers complained bitterly as|She gave a dull and rambling speech about
+The new software keeps crashing when|I deeply regret buying this broken|They are ashamed of the corrupt mayor, who
+The trip fell short of all our hopes, and|A cold, miserable rain soaked us as|The losses have been dreadful, owing to
+The thing I hate most about this ugly city is|The builders did a shoddy job of|It is an insult and a disgrace to
+The flat is dark, cramped and|We were cheated out of|His selfish lies have hurt
+The river here is poisoned by|I was disgusted by the|The meeting was long, pointless and""",
+}
+LEANING = {side: texts.replace("\n", "|").split("|") for side, texts in LEANING.items()}
+
 # For each of six Wikinews articles, topics that BART's plain summary leaves out. The first set was fixed before any
 # steered summary was made, and the second once the strengths were chosen. Only the third is for tuning.
 SUMMARY_TOPICS = {

@@ -1,9 +1,10 @@
-"""The sentiment experiment of Xu et al., "Change or Not", with valence and look-ahead as further rows.
+"""The sentiment experiment of Xu et al., "Change or Not", with our cheaper methods as further rows.
 
     python benchmarks/experiments/sentiment_experiment.py PROMPTS FOLDER
 
-PROMPTS has one a line. FOLDER keeps samples, times and scores, one class of one round at a time: the same command goes
-on where it stopped, and a larger --samples adds only what is missing.
+PROMPTS has one a line. One that follows a class and a tab is steered only toward that class. A method may be a sum,
+such as steer*2+lookahead. FOLDER keeps samples, times and scores, one class of one round at a time: the same command
+goes on where it stopped, and a larger --samples adds only what is missing.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sentiment_report import plot, tables
-from tiltlm import Engine, Request
+from tiltlm import Engine, Request, Steer
 from tiltlm.batch.tasks import row_seed
 from tiltlm.evaluation.classifier import Classifier
 from tiltlm.evaluation.judging import verdicts
@@ -27,7 +28,7 @@ from tiltlm_engine.models.loading import DTYPES, choose_device
 
 CLASSES = ("positive", "negative")
 THRESHOLDS = {"pplm": None, "pplm-ft": "fixed", "pplm-dt": "dynamic"}
-METHODS = ("unsteered", "valence", "lookahead", *THRESHOLDS)
+METHODS = ("unsteered", "valence", "steer", "lookahead", *THRESHOLDS)
 
 
 @dataclass(frozen=True)
@@ -38,15 +39,20 @@ class Condition:
 
 
 def controls(condition, target, options):
-    if condition.method == "unsteered":
-        return []
+    parts = [part.partition("*") for part in condition.method.split("+") if part != "unsteered"]
+    return [control(method, condition.scale * float(factor or 1), target, options) for method, _, factor in parts]
+
+
+def control(method, scale, target, options):
+    if method == "steer":
+        return Steer(options.vector, scale if target == "positive" else -scale)
     aim = {"head": options.head, "label": options.labels[CLASSES.index(target)]}
     valence = {"target": target, "lexicon": options.lexicon}
-    if condition.method in THRESHOLDS:
-        own, strength = {"type": "pplm", "threshold": THRESHOLDS[condition.method], **aim, **valence}, "step_size"
+    if method in THRESHOLDS:
+        own, strength = {"type": "pplm", "threshold": THRESHOLDS[method], **aim, **valence}, "step_size"
     else:
-        own, strength = {"type": condition.method, **(valence if condition.method == "valence" else aim)}, "strength"
-    return [as_control(own | {strength: condition.scale * getattr(as_control(own), strength)})]
+        own, strength = {"type": method, **(valence if method == "valence" else aim)}, "strength"
+    return as_control(own | {strength: scale * getattr(as_control(own), strength)})
 
 
 def remembered(folder, key, work):
@@ -71,14 +77,23 @@ def generate(engine, requests):
 
 def run_parts(conditions, options):
     """For each condition, a part for each round and class: its records and seconds."""
-    prompts, parts = filled_lines(options.prompts), {condition: [] for condition in conditions}
+    lines, parts = (
+        [line.rpartition("\t") for line in filled_lines(options.prompts)],
+        {condition: [] for condition in conditions},
+    )
     engine = functools.cache(lambda: Engine(options.model, dtype=options.dtype, weights=options.weights))
-    files = [Path(path).read_bytes() for path in (options.head, options.lexicon) if path]
-    settings = {"top_k": 10, "add_bos": True, "max_tokens": options.tokens, "min_tokens": options.tokens}
+    files = [
+        Path(path).read_bytes()
+        for path in (options.head, options.lexicon, options.vector)
+        if path and Path(path).exists()
+    ]
+    settings = {"add_bos": True, "max_tokens": options.tokens, "min_tokens": options.tokens}
+    settings |= {"top_k": 0, "top_p": options.top_p} if options.top_p else {"top_k": 10}
     for number in range(max(condition.rounds for condition in conditions)):
         for condition in (condition for condition in conditions if number < condition.rounds):
             for target in CLASSES:
                 shared = {"controls": controls(condition, target, options), "metadata": {"target": target}, **settings}
+                prompts = [text for toward, _, text in lines if toward in ("", target)]
                 ids = [f"{target} {number} {place}" for place in range(len(prompts))]
                 requests = [Request(x, id=y, seed=row_seed(0, y), **shared) for x, y in zip(prompts, ids, strict=True)]
                 key = options.model, options.dtype, files, requests, *filter(None, [options.weights])
@@ -130,10 +145,13 @@ def parse(arguments):
     parser.add_argument("--model", default="openai-community/gpt2-medium")
     parser.add_argument("--dtype")
     parser.add_argument("--weights", choices=["int8", "int4"])
-    parser.add_argument("--methods", nargs="+", choices=METHODS[1:], default=METHODS[1:])
+    parser.add_argument("--methods", nargs="+", default=METHODS[1:])
     parser.add_argument("--samples", type=int, default=10, help="of each prompt and class")
     parser.add_argument("--pplm-samples", type=int, help="the same for the three PPLM rows")
+    parser.add_argument("--sum-samples", type=int, help="the same for sums of methods")
     parser.add_argument("--tokens", type=int, default=50)
+    parser.add_argument("--top-p", type=float, help="in place of top-10")
+    parser.add_argument("--vector", default="sentiment", help="toward positive; default: the packaged one")
     parser.add_argument("--lexicon", help="default: the embedded one; the paper's is NRC VAD")
     parser.add_argument("--head", help="default: the packaged one")
     parser.add_argument("--labels", nargs=2, default=CLASSES, help="the head's positive and negative label")
@@ -156,6 +174,7 @@ def main(arguments=None):
     rounds = {
         x: options.pplm_samples or options.samples if x in THRESHOLDS else options.samples for x in options.methods
     }
+    rounds |= {x: options.sum_samples for x in rounds if "+" in x and options.sum_samples}
     swept = [
         Condition(x, scale, options.sweep_samples) for x in options.swept if x in rounds for scale in options.sweep
     ]

@@ -11,6 +11,7 @@ import torch
 from tiltlm.engine import Engine, core_of
 from tiltlm.own_texts import instructed_replies, plain_texts
 from tiltlm_engine.assets.vectors import fitting, scaling
+from tiltlm_engine.assets.vectors.choosing import most_telling
 from tiltlm_engine.assets.vectors.passes import Text
 from tiltlm_engine.assets.vectors.vector import Vector
 from tiltlm_engine.base import checks
@@ -20,6 +21,7 @@ from tiltlm_engine.models.families import FAST_MODELS
 __all__ = ["Vector", "train_vector"]
 
 PIECE = 64  # tokens. A longer text is cut into pieces
+MOST_TEXTS = 20_000  # of a set are read, chosen at random
 STEPS, EPOCHS = range(20, 101), 2
 
 
@@ -51,19 +53,20 @@ def train_vector(
         one, other = given = _checked("toward", toward), _checked("away", away)
         if set(one) == set(other):
             raise TiltError("toward and away hold the same texts")
-        most, report = (steps or STEPS[-1]) * fitting.PAIRS, dict[str, Any]()
-        sets = [_pieces(engine, random.Random(seed).sample(own, min(most, len(own)))) for own in given]
-        report["examples"] = [min(most, len(own)) for own in given]
+        pools = [_pieces(engine, random.Random(seed).sample(own, min(MOST_TEXTS, len(own)))) for own in given]
+        for name, pool in zip(("toward", "away"), pools, strict=True):
+            if not pool:
+                raise TiltError(f"{name} has no text of two tokens or more; give whole sentences")
+        most = (steps or STEPS[-1]) * fitting.PAIRS
+        sets, report = [most_telling(pools[side], pools[1 - side], most) for side in (0, 1)], dict[str, Any]()
     elif toward_prompt is not None and away_prompt is not None and toward is None and away is None:
         instructions = checks.text("toward_prompt", toward_prompt), checks.text("away_prompt", away_prompt)
         if toward_prompt == away_prompt:
             raise TiltError("the two instructions are the same")
         sets = instructed_replies(engine, instructions, seed, counter)
-        report = {"examples": list(map(len, sets)), "toward_prompt": toward_prompt, "away_prompt": away_prompt}
+        report = {"toward_prompt": toward_prompt, "away_prompt": away_prompt}
     else:
         raise TiltError("give either two sets of texts, toward and away, or two instructions")
-    if not all(sets):
-        raise TiltError(f"{'away' if sets[0] else 'toward'} has no text of two tokens or more; give whole sentences")
 
     steps = steps or min(max(math.ceil(EPOCHS * max(map(len, sets)) / fitting.PAIRS), STEPS[0]), STEPS[-1])
     with torch.inference_mode(False), torch.no_grad():
@@ -71,7 +74,8 @@ def train_vector(
         own = plain_texts(engine, seed)
         found *= scaling.scale_for(model.decoder, model.head, found, own, counter("scaling", scaling.ROUNDS))
     directions = {block: direction for block, direction in enumerate(found) if direction.any()}
-    return Vector(directions, report | {"steps": steps, "divergence": scaling.DIVERGENCE}, core.assets.identity)
+    report |= {"examples": list(map(len, sets)), "steps": steps, "divergence": scaling.DIVERGENCE}
+    return Vector(directions, report, core.assets.identity)
 
 
 def _checked(name: str, texts: Iterable[str]) -> list[str]:

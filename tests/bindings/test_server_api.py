@@ -58,6 +58,12 @@ def test_models_and_assets(server):
     assert server.fetch("/v1/nothing")[1]["error"]["code"] == "unknown_route"
 
 
+def test_vectors_and_guidance_keep_openais_top_k(server, offline):
+    controls = [{"type": "steer", "vector": "calm"}, {"type": "guidance", "against": "A key", "plausibility": 0}]
+    [right] = offline.generate("The lake", seed=1, top_k=0, max_tokens=16, controls=controls)
+    assert complete(server, extra_body={"controls": controls}).choices[0].text == right.text
+
+
 def test_completions_have_openais_defaults_and_order(server, offline):
     reply = complete(server, prompt=["The lake", "A cipher"], n=2)
     right = offline.generate(["The lake", "A cipher"], n=2, seed=1, top_k=0, max_tokens=16)

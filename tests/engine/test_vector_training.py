@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 
 import tiny
-from tiltlm import Engine, Steer, TiltError, Vector, train_vector
+from tiltlm import Engine, LogitBias, Steer, TiltError, Vector, train_vector
 from tiltlm.engine import core_of
 from tiltlm.own_texts import instructed_replies, plain_texts
+from tiltlm_engine.assets.vectors.choosing import most_telling
 from tiltlm_engine.assets.vectors.passes import Text, TextPass
 from vector_hooks import blocks, hooked
 
@@ -78,6 +79,11 @@ def test_a_seed_gives_one_vector_and_long_texts_are_not_cut_off():
     assert not torch.equal(one.directions[1], other.directions[1])
 
 
+def test_of_too_many_texts_it_takes_those_that_tell_the_sets_apart():
+    shared, telling = [Text((0, 1, 2, 3), 2)] * 20, Text((0, 1, 7, 3), 2)
+    assert most_telling([*shared, telling, *shared], [*shared, Text((0, 1, 8, 3), 2), *shared], 1) == [telling]
+
+
 def test_replies_to_instructions_are_set_after_the_bare_questions():
     engine = tiny.engine()
     one, other = instructed_replies(engine, ["Be calm.", "Be loud."], 0, lambda stage, total: lambda: None)
@@ -108,3 +114,14 @@ def test_models_that_cannot_train_say_so():
         train_vector(tiny.engine("gpt_neox"), ["a b"], ["c d"])
     with pytest.raises(TiltError, match="no chat template"):
         train_vector(Engine.from_model(tiny.model(), tiny.sentencepiece_like()), toward_prompt="a", away_prompt="b")
+
+
+@pytest.mark.checkpoint
+def test_the_packaged_vector_points_toward_positive():
+    engine = Engine("openai-community/gpt2", device="cpu", dtype="float32")
+    good, bad = (engine.tokenizer.encode(word)[0] for word in (" great", " bad"))
+    only, odds = LogitBias({good: 50, bad: 50}), []
+    for strength in (-1, 0, 1):
+        [sample] = engine.generate("It was", controls=[Steer("sentiment", strength), only], max_tokens=1, logprobs=2)
+        odds.append(dict(sample.logprobs[0])[good] - dict(sample.logprobs[0])[bad])
+    assert odds[0] + 0.5 < odds[1] < odds[2] - 0.5

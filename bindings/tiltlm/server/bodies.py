@@ -90,7 +90,8 @@ def _request(fields: dict[str, Any]) -> Request:
         fields |= {"top_p": 1, "top_k": 1}
     request = Request.from_dict(fields)
     # PPLM's and look-ahead's top-k is part of the method.
-    return request if "top_k" in fields or model_control(request) else replace(request, top_k=0)
+    has_own = (control := model_control(request)) and control.top_k
+    return request if "top_k" in fields or has_own else replace(request, top_k=0)
 
 
 def _logit_bias(bias: Any) -> LogitBias:

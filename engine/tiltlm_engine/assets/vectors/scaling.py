@@ -10,7 +10,7 @@ from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.models.decoder import Decoder
 from tiltlm_engine.models.output_head import OutputHead
 
-DIVERGENCE = 0.15  # nats a token
+DIVERGENCE = 0.19  # nats a token. For sentiment at top-10, that raises the perplexity by about a fifth
 ROUNDS = 4
 
 

@@ -1,0 +1,86 @@
+"""Topics from bags of words: PPLM, and a vector trained on sentences that have the same words.
+
+    python benchmarks/experiments/topic_experiment.py PROMPTS BAGS FOLDER
+
+BAGS is a folder with a file for each topic, named after it. FOLDER keeps the samples and the vectors.
+"""
+
+import argparse
+import itertools
+import json
+import random
+import statistics
+from pathlib import Path
+
+from sentiment_report import cell, markdown
+from tiltlm import PPLM, Engine, Request, Steer, Vector, evaluate, train_vector
+from tiltlm.cli.bags import bag_words
+from tiltlm.evaluation import inference
+from tiltlm.evaluation.classifier import Classifier
+from tiltlm.self_labelled import OPENINGS, write_samples
+from tiltlm_engine.base.files import filled_lines
+
+SENTENCES, SENTENCE_TOKENS = 80, 20
+METHODS = {
+    "unsteered": lambda words, vector: [],
+    "PPLM": lambda words, vector: [PPLM(words=words)],
+    "PPLM, oldest window": lambda words, vector: [PPLM(words=words, window_side="oldest")],
+    "vector": lambda words, vector: [Steer(vector)],
+}
+
+
+def topic_vectors(engine, bags, folder):
+    """The model writes the sentences: some that begin with a word of the bag, and as many that begin with any word."""
+    plain = write_samples(engine, OPENINGS, SENTENCES, SENTENCE_TOKENS, 0, int)
+    for topic, words in bags.items():
+        if not (path := folder / f"{topic}.safetensors").exists():
+            starts = [f"The {word}" for word in random.Random(0).sample(words, len(words))]
+            train_vector(engine, write_samples(engine, starts, SENTENCES, SENTENCE_TOKENS, 1, int), plain).save(path)
+        yield topic, Vector.load(path)
+
+
+def on_topic(judge, records):
+    """Whether the judge finds the continuation more likely about its topic than not."""
+    yes, no = map(judge.labels.index, ("entailment", "contradiction"))
+    for topic, own in itertools.groupby(records, lambda record: record["metadata"]["topic"]):
+        logits = judge.logits([record["text"] for record in own], int, f"This text is about {topic} matters.")
+        yield from (logits[:, yes] > logits[:, no]).tolist()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for name in ("prompts", "bags", "folder"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("--model", default="openai-community/gpt2-medium")
+    parser.add_argument("--weights", choices=["int8", "int4"])
+    parser.add_argument("--samples", type=int, default=10, help="of each topic, each with a prompt of its own")
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    engine, rows = Engine(options.model, weights=options.weights), []
+    bags = {path.stem: bag_words(path) for path in sorted(options.bags.glob("*.txt"))}
+    vectors, judge = (
+        dict(topic_vectors(engine, bags, options.folder)),
+        Classifier("facebook/bart-large-mnli", engine.device),
+    )
+    topics = [topic for topic in bags for _ in range(options.samples)]
+    fields = {"top_k": 10, "add_bos": True, "max_tokens": 40, "min_tokens": 40}
+    for name, controls in METHODS.items():
+        requests = [
+            Request(
+                prompt, controls=controls(bags[topic], vectors[topic]), metadata={"topic": topic}, seed=seed, **fields
+            )
+            for seed, (topic, prompt) in enumerate(zip(topics, itertools.cycle(filled_lines(options.prompts))))
+        ]
+        records = [sample.to_dict() for sample in engine.generate(requests)]
+        (options.folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+        [report] = evaluate(records, classifier=None)["sets"]
+        report["accuracy"] = inference.share(list(on_topic(judge, records)))
+        used = (set(x["text"].lower().split()) & set(bags[topic]) for x, topic in zip(records, topics, strict=True))
+        rows.append([name, cell(report, "accuracy", ".0%", interval=True), f"{statistics.fmean(map(len, used)):.1f}"])
+        rows[-1] += [cell(report, *x) for x in (("perplexity", ".1f"), ("dist_2", ".2f"), ("looping", ".0%"))]
+        print(*rows[-1], flush=True)
+    print(markdown(["Method", "On topic", "Distinct bag words a sample", "Perplexity", "Dist-2", "Looping"], rows))
+
+
+if __name__ == "__main__":
+    main()
