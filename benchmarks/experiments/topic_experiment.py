@@ -17,25 +17,34 @@ from tiltlm import PPLM, Engine, Request, Steer, Vector, evaluate, train_vector
 from tiltlm.cli.bags import bag_words
 from tiltlm.evaluation import inference
 from tiltlm.evaluation.classifier import Classifier
-from tiltlm.self_labelled import OPENINGS, write_samples
+from tiltlm.self_labelled import write_samples
 from tiltlm_engine.base.files import filled_lines
 
-SENTENCES, SENTENCE_TOKENS = 80, 20
+SENTENCES, SENTENCE_TOKENS = 48, 20
 METHODS = {
     "unsteered": lambda words, vector: [],
     "PPLM": lambda words, vector: [PPLM(words=words)],
     "PPLM, oldest window": lambda words, vector: [PPLM(words=words, window_side="oldest")],
+    "PPLM, step size 0.1": lambda words, vector: [PPLM(words=words, step_size=0.1)],
     "vector": lambda words, vector: [Steer(vector)],
 }
 
 
+def sentences(engine, words):
+    """The model writes them after a few of the words. Those that have the most of the bag's words are kept."""
+    draw = random.Random(0)
+    starts = [f"Keywords: {', '.join(draw.sample(words, 5))}.\n\nThe" for _ in range(SENTENCES * 3 // 2)]
+    requests = [Request(x, seed=seed, top_k=10, max_tokens=SENTENCE_TOKENS) for seed, x in enumerate(starts)]
+    texts = ["The" + sample.text for sample in engine.generate(requests)]
+    return sorted(texts, key=lambda text: -len(set(text.lower().split()) & set(words)))[:SENTENCES]
+
+
 def topic_vectors(engine, bags, folder):
-    """The model writes the sentences: some that begin with a word of the bag, and as many that begin with any word."""
-    plain = write_samples(engine, OPENINGS, SENTENCES, SENTENCE_TOKENS, 0, int)
+    """Each points toward its own topic's sentences, and away from text that the model writes unprompted."""
+    plain = write_samples(engine, ["The"], SENTENCES, SENTENCE_TOKENS, 0, int)
     for topic, words in bags.items():
         if not (path := folder / f"{topic}.safetensors").exists():
-            starts = [f"The {word}" for word in random.Random(0).sample(words, len(words))]
-            train_vector(engine, write_samples(engine, starts, SENTENCES, SENTENCE_TOKENS, 1, int), plain).save(path)
+            train_vector(engine, sentences(engine, words), plain).save(path)
         yield topic, Vector.load(path)
 
 
@@ -54,6 +63,7 @@ def main():
     parser.add_argument("--model", default="openai-community/gpt2-medium")
     parser.add_argument("--weights", choices=["int8", "int4"])
     parser.add_argument("--samples", type=int, default=10, help="of each topic, each with a prompt of its own")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     engine, rows = Engine(options.model, weights=options.weights), []
@@ -64,7 +74,8 @@ def main():
     )
     topics = [topic for topic in bags for _ in range(options.samples)]
     fields = {"top_k": 10, "add_bos": True, "max_tokens": 40, "min_tokens": 40}
-    for name, controls in METHODS.items():
+    for name in options.methods:
+        controls = METHODS[name]
         requests = [
             Request(
                 prompt, controls=controls(bags[topic], vectors[topic]), metadata={"topic": topic}, seed=seed, **fields

@@ -71,10 +71,10 @@ def train_vector(
     steps = steps or min(max(math.ceil(EPOCHS * max(map(len, sets)) / fitting.PAIRS), STEPS[0]), STEPS[-1])
     with torch.inference_mode(False), torch.no_grad():
         found = fitting.fit(model.decoder, model.head, (sets[0], sets[1]), steps, seed, counter("fitting", steps))
-        own = plain_texts(engine, seed)
-        found *= scaling.scale_for(model.decoder, model.head, found, own, counter("scaling", scaling.ROUNDS))
+        own, wanted = plain_texts(engine, seed), scaling.divergence_for(min(map(len, sets)))
+        found *= scaling.scale_for(model.decoder, model.head, found, own, wanted, counter("scaling", scaling.ROUNDS))
     directions = {block: direction for block, direction in enumerate(found) if direction.any()}
-    report |= {"examples": list(map(len, sets)), "steps": steps, "divergence": scaling.DIVERGENCE}
+    report |= {"examples": list(map(len, sets)), "steps": steps, "divergence": round(wanted, 3)}
     return Vector(directions, report, core.assets.identity)
 
 

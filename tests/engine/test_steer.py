@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import tiny
-from tiltlm import PPLM, Engine, Lookahead, Request, RequestError, Steer, Vector
+from tiltlm import PPLM, Engine, Lookahead, Request, RequestError, Steer, Vector, register_control
 from tiltlm.engine import core_of
+from tiltlm_engine.controls import base
 from vector_hooks import blocks, hooked
 
 FIELDS = {"max_tokens": 5, "ignore_eos": True, "seed": 0, "logprobs": 3}
@@ -165,3 +166,11 @@ def test_a_block_that_the_vector_lacks_is_refused():
     engine = Engine.from_model(tiny.model(num_hidden_layers=3), tiny.tokenizer())
     with pytest.raises(RequestError, match=r"block 2, only for \[0, 1\]"):
         engine.generate("The", controls=[Steer(tiny.vector(0), layers=[1, 2])])
+
+
+def test_a_plug_in_of_the_first_release_keeps_a_name_that_is_now_ours(monkeypatch):
+    monkeypatch.setattr(base, "_TYPES", dict(base._TYPES))
+    register_control("steer")(tiny.Script)
+    assert base.as_control({"type": "steer", "tokens": (1,)}) == tiny.Script((1,))
+    with pytest.raises(ValueError, match="taken"):
+        register_control("niwf")(tiny.Script)

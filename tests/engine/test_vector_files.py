@@ -137,6 +137,9 @@ def test_a_registered_name_comes_before_the_packaged_vector_and_paths_can_be_bar
     engine = tiny.engine(allow_paths=False)
     tiny.vector(0).save(path := tmp_path / "v")
     engine.register("sentiment", path)
-    engine.generate("The", controls=[Steer("sentiment")])
+    assert [engine.generate("The", controls=[Steer("sentiment", x)])[0].target for x in (1, -1)] == [
+        "positive",
+        "negative",
+    ]
     with pytest.raises(RequestError, match="no vector is registered"):
         engine.generate("The", controls=[Steer(str(path))])

@@ -14,7 +14,6 @@ from tiltlm.heads import trainable
 from tiltlm.tuning.forced import mean_logprobs
 from tiltlm.tuning.trials import Trial
 from tiltlm_engine.assets.heads.features import mean_states
-from tiltlm_engine.assets.vectors import sentiment
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.controls import PPLM, BiasControl, Guidance, Lookahead, Steer, Valence
 from tiltlm_engine.requests.request import unsteered
@@ -35,10 +34,8 @@ Measure = Callable[[Any, Evidence], list[float]]
 
 def sentiment_of(control: Any) -> str | None:
     """If that is its goal."""
-    if isinstance(control, Valence):
+    if isinstance(control, Valence | Steer):
         return control.target
-    if isinstance(control, Steer):
-        return SENTIMENTS[control.strength > 0] if (control.vector, control.mode) == (sentiment.NAME, "add") else None
     label = str(control.label).lower() if isinstance(control, Lookahead | PPLM) else None
     return label if label in SENTIMENTS else None
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from tiltlm_engine.assets.registry import VectorSource, check_source
+from tiltlm_engine.assets.vectors import sentiment
 from tiltlm_engine.assets.vectors.vector import MAX_BLOCKS
 from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError
@@ -37,6 +38,12 @@ class Steer(VectorControl):
             if not layers:
                 checks.refuse("layers", "a list of at least one block's number", self.layers)
             checks.settle(self, layers=tuple(sorted(layers)))
+
+    @property
+    def target(self) -> str | None:
+        """The sentiment that it steers toward, if that is known."""
+        known = (self.vector, self.mode) == (sentiment.NAME, "add") and self.strength
+        return ("positive" if self.strength > 0 else "negative") if known else None
 
     def term(self, scope: Scope, prompt_tokens: int) -> VectorTerm:
         vector, model = scope.assets.vector(self.vector), scope.assets.identity

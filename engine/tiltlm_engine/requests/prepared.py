@@ -11,7 +11,7 @@ from typing import Any
 from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base.drawn import Drawn
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls import BiasControl, Scope, StepControl, Valence
+from tiltlm_engine.controls import BiasControl, Scope, Steer, StepControl, Valence
 from tiltlm_engine.controls.base import Asked, ModelControl, VectorControl
 from tiltlm_engine.controls.bias_rows import BiasMaker
 from tiltlm_engine.controls.executor import Plan
@@ -107,7 +107,7 @@ class PreparedRequest:
 
     @property
     def target(self) -> str | None:
-        targets = [control.target for control in self.request.controls if isinstance(control, Valence)]
+        targets = [own.target for own in self.request.controls if isinstance(own, Valence | Steer) and own.target]
         return (self.plan and self.plan.target) or (targets[0] if targets else None)
 
     @property

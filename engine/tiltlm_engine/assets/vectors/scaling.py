@@ -1,4 +1,4 @@
-"""Scales a vector, so that strength 1 moves every model and attribute about equally far."""
+"""Scales a vector, so that strength 1 is a good setting for any model and attribute."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,13 +11,24 @@ from tiltlm_engine.models.decoder import Decoder
 from tiltlm_engine.models.output_head import OutputHead
 
 DIVERGENCE = 0.19  # nats a token. For sentiment at top-10, that raises the perplexity by about a fifth
+AMPLE, MOST_ALLOWANCE = 800, 3  # texts of each set; and what fewer may multiply the divergence by
 ROUNDS = 4
 
 
+def divergence_for(examples: int) -> float:
+    """With fewer examples more of a vector is noise, so it must move the model further to show its attribute."""
+    return DIVERGENCE * min(math.sqrt(max(AMPLE / examples, 1)), MOST_ALLOWANCE)
+
+
 def scale_for(
-    decoder: Decoder, head: OutputHead, vector: Tensor, texts: Sequence[Text], advance: Callable[[], object]
+    decoder: Decoder,
+    head: OutputHead,
+    vector: Tensor,
+    texts: Sequence[Text],
+    wanted: float,
+    advance: Callable[[], object],
 ) -> float:
-    """The factor at which the mean KL divergence from the plain model is `DIVERGENCE`, over these texts of its own.
+    """The factor at which the mean KL divergence from the plain model is `wanted`, over these texts of its own.
 
     Every other text is steered away from the attribute, since a negative strength is to be as good.
     """
@@ -29,6 +40,6 @@ def scale_for(
         divergence = float((steered.exp() * (steered - plain)).sum(1).mean())
         if not math.isfinite(divergence):
             raise TiltError("the model's hidden states hold NaN or infinity; try --dtype float32")
-        scale *= min(math.sqrt(DIVERGENCE / max(divergence, 1e-12)), 10)  # it grows about as the square
+        scale *= min(math.sqrt(wanted / max(divergence, 1e-12)), 10)  # it grows about as the square
         advance()
     return scale
