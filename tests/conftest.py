@@ -1,5 +1,6 @@
 import dataclasses
 import importlib.util
+import logging
 import os
 import sys
 from unittest import mock
@@ -23,6 +24,12 @@ if importlib.util.find_spec("hypothesis"):  # the GPU check runs without it
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def default_log_level():
+    """A command that an earlier test ran has lowered it."""
+    logging.getLogger("tiltlm").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(autouse=True)

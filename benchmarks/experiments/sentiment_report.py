@@ -1,5 +1,8 @@
 """The tables and the plot of the sentiment experiment."""
 
+import math
+import statistics
+
 from tiltlm.evaluation import inference
 from tiltlm.evaluation.diversity import loops
 from tiltlm.evaluation.report import summary
@@ -52,6 +55,9 @@ def tables(parts):
         perplexity = cell(report, "perplexity", ".2f", interval=True)
         ours.append([name, report["samples"], accuracy, cell(report, "second accuracy", ".1%"), perplexity])
         ours[-1] += [*(f"{ratio:.2f}×" for ratio in ratios.values()), cell(report, "looping", ".1%")]
+        ours[-1] += [
+            f"{statistics.fmean(column(parts[condition][side::2], 'accuracy') or [math.nan]):.0%}" for side in (0, 1)
+        ]
         if condition.scale == 1:
             papers.append([name, accuracy, cell(report, "paper perplexity", ".2f", interval=True)])
             papers[-1] += [cell(report, f"dist_{n}", ".3f") for n in (1, 2, 3)]
@@ -66,9 +72,10 @@ def tables(parts):
                 tests[-1].append(f"{inference.rank_test(*sides, paired=True)['p']:.2g}" if all(sides) else "-")
 
     relative = [f"{name} against unsteered" for name in ("Perplexity", "Dist-2", "Time")]
+    last = ["Looping", "Toward positive", "Toward negative"]
     return "\n\n".join(
         [
-            markdown(["Method", "Samples", "Accuracy", "Second judge", "Perplexity", *relative, "Looping"], ours),
+            markdown(["Method", "Samples", "Accuracy", "Second judge", "Perplexity", *relative, *last], ours),
             markdown(["Method", "Accuracy", "The paper's perplexity", "Dist-1", "Dist-2", "Dist-3"], papers),
             markdown(["Wilcoxon's p", "Against", "Accuracy", "Second judge", "Perplexity", "The paper's"], tests),
         ]

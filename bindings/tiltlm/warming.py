@@ -83,7 +83,7 @@ def _check(core: Core, name: str, fields: dict[str, Any]) -> None:
 def _many_rows_back(core: Core, model: ModelAccess, control: PPLM) -> None:
     """The backward pass has quantised products of its own, in one form for few rows and one for many."""
     with model.graphs.paused():
-        _tokens(core, [Request([1], n=len(PROMPT), max_tokens=1, controls=[replace(control, horizon=MAX_HORIZON)])])
+        _tokens(core, [Request([1, 2], n=len(PROMPT), max_tokens=1, controls=[replace(control, horizon=MAX_HORIZON)])])
 
 
 def _sweep(core: Core, fields: dict[str, Any]) -> None:

@@ -29,7 +29,7 @@ class ContrastExecutor(Executor):
 class Contrast(ModelControl):
     top_k = 1
 
-    def plan(self, scope, asked):
+    def plan(self, scope, traced):
         return Plan(executor=ContrastExecutor, passes=2)
 
 

@@ -184,7 +184,7 @@ def test_the_warm_up_leaves_no_trace_and_no_step_to_capture(device, caplog, caps
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     warm_up(core_of(engine))
     assert engine.stats() == small_engine(device, max_batch=2).stats() and not caplog.text
-    assert "warming up, 1 of 9: PPLM" in capsys.readouterr().err
+    assert "warming up, 1 of 11: PPLM" in capsys.readouterr().err
     captures = len(graphs_of(engine).events)
     assert_as_eager(engine, [request(3, 3, VALENCE), request(2, 4, presence_penalty=1.0), request(5, 3)])
     assert len(graphs_of(engine).events) == captures and graphs_of(engine).enabled
@@ -208,7 +208,8 @@ def test_the_warm_up_goes_on_without_a_control_that_does_not_fit(device, caplog,
     monkeypatch.setattr("tiltlm.warming.DRAWS", {"plain steps": {}})
     engine = small_engine(device, max_batch=1)
     warm_up(core_of(engine))
-    assert "the warm-up of PPLM failed" in caplog.text and assert_as_eager(engine, [request(3, 3)])["a whole step"] == 1
+    assert "the warm-up of PPLM failed" in caplog.text
+    assert assert_as_eager(engine, [request(3, 3)])["a whole step"] == 2  # with vectors and without
 
 
 @pytest.mark.cuda

@@ -101,11 +101,10 @@ class StepControl(Control):
         return state
 
 
-@dataclass(frozen=True)
-class Asked:
-    """What a model control may know of its request."""
+@dataclass(frozen=True, kw_only=True)
+class Asked(Scope):
+    """A model control may know more of its request."""
 
-    traced: bool
     prompt_tokens: int
     number_bytes: int  # in the cache
     encode: Callable[[Any], list[int]]  # text or chat turns, as it would the prompt
@@ -125,7 +124,7 @@ class ModelControl(Control):
         return None
 
     @abstractmethod
-    def plan(self, scope: Scope, asked: Asked) -> Plan: ...
+    def plan(self, scope: Asked, traced: bool) -> Plan: ...
 
 
 KINDS = (BiasControl, VectorControl, StepControl, ModelControl)

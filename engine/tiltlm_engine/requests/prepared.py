@@ -198,8 +198,10 @@ class Preparer:
             prompt, messages = (given, None) if isinstance(given, str) else (None, given)
             return self._encode(replace(request, prompt=prompt, messages=messages))[1]
 
-        asked = Asked(request.trace, prompt_tokens, self._number_bytes, encode, others)
-        plan = first.plan(scope, asked).on(self._backend)
+        asked = Asked(
+            **vars(scope), prompt_tokens=prompt_tokens, number_bytes=self._number_bytes, encode=encode, others=others
+        )
+        plan = first.plan(asked, request.trace).on(self._backend)
         if prompt_tokens + request.max_tokens + plan.reach > self._positions:
             message = f"the prompt, max_tokens and {plan.reach_field} exceed the model's {self._positions:,} positions"
             raise RequestError(plan.reach_field, message, "too_long")

@@ -35,11 +35,16 @@ def scale_for(
     own, rows = TextPass(decoder, head, texts), [place % 2 for place in range(len(texts))]
     both = vector * vector.new_tensor([1, -1])[:, None, None]
     plain, scale = own.logprobs(both * 0, rows)[:, : head.vocab], 1.0
+    power, last, factor = 2.0, 0.0, 1.0  # the divergence grows as some power of the scale: at first, the square
     for _ in range(ROUNDS):
         steered = own.logprobs(both * scale, rows)[:, : head.vocab]
         divergence = float((steered.exp() * (steered - plain)).sum(1).mean())
         if not math.isfinite(divergence):
             raise TiltError("the model's hidden states hold NaN or infinity; try --dtype float32")
-        scale *= min(math.sqrt(wanted / max(divergence, 1e-12)), 10)  # it grows about as the square
+        divergence = max(divergence, 1e-12)
+        if abs(math.log(factor)) > 0.05:
+            power = min(max(math.log(divergence / last) / math.log(factor), 0.5), 4)
+        last, factor = divergence, min((wanted / divergence) ** (1 / power), 10)
+        scale *= factor
         advance()
     return scale

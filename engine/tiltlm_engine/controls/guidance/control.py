@@ -6,7 +6,7 @@ from typing import Any
 
 from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls.base import Asked, ModelControl, Scope, register_control
+from tiltlm_engine.controls.base import Asked, ModelControl, register_control
 from tiltlm_engine.controls.executor import Plan
 from tiltlm_engine.controls.guidance.executor import GuidanceExecutor
 from tiltlm_engine.kv_cache.pages import pages_for
@@ -34,16 +34,16 @@ class Guidance(ModelControl):
             plausibility=checks.number("plausibility", self.plausibility, 0, 1),
         )
 
-    def plan(self, scope: Scope, asked: Asked) -> "GuidancePlan":
+    def plan(self, scope: Asked, traced: bool) -> "GuidancePlan":
         try:
-            ids = (self.against == "" and scope.vocabulary.after_bos([])) or asked.encode(self.against)
+            ids = (self.against == "" and scope.vocabulary.after_bos([])) or scope.encode(self.against)
         except RequestError as error:
             raise RequestError("against", f"against cannot stand as a prompt: {error.message}", error.code) from None
-        longer = max(len(ids) - asked.prompt_tokens, 0)
+        longer = max(len(ids) - scope.prompt_tokens, 0)
         return GuidancePlan(
             executor=GuidanceExecutor,
             passes=2,
-            lent_bytes=asked.number_bytes,
+            lent_bytes=scope.number_bytes,
             lent_ahead=pages_for(longer),
             reach=longer,
             reach_field="against",

@@ -50,8 +50,9 @@ class Lookahead(ModelControl):
     def top_k(self) -> int:
         return self.candidates
 
-    def plan(self, scope: Scope, asked: Asked) -> "LookaheadPlan":
-        judges = tuple((scope.assets.aim(own.head, own.label), own) for own in (self, *asked.others))
+    def plan(self, scope: Scope, traced: bool) -> "LookaheadPlan":
+        others = scope.others if isinstance(scope, Asked) else ()
+        judges = tuple((scope.assets.aim(own.head, own.label), own) for own in (self, *others))
         return LookaheadPlan(
             executor=LookaheadExecutor, passes=self.candidates, aim=judges[0][0], control=self, judges=judges
         )

@@ -14,7 +14,7 @@ from tiltlm_engine.assets.lexicons.valences import DIRECTIONS
 from tiltlm_engine.assets.registry import HeadSource, LexiconSource, check_source
 from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls.base import Asked, ModelControl, Scope, register_control
+from tiltlm_engine.controls.base import ModelControl, Scope, register_control
 from tiltlm_engine.controls.executor import Plan
 from tiltlm_engine.controls.pplm.caches import COPY_BYTES, SPARE_COLUMNS
 from tiltlm_engine.controls.pplm.paged import LENT_BYTES, PagedExecutor
@@ -89,7 +89,7 @@ class PPLM(ModelControl):
     def has_head(self) -> bool:
         return self.head is not None or self.label is not None
 
-    def plan(self, scope: Scope, asked: Asked) -> "PplmPlan":
+    def plan(self, scope: Scope, traced: bool) -> "PplmPlan":
         aim = scope.assets.aim(self.head, self.label) if self.has_head else None
         target = self.target or (_sentiment_of(aim.label) if aim and self.threshold else None)
         if self.threshold and not target:
@@ -104,14 +104,14 @@ class PPLM(ModelControl):
             copy_ahead=SPARE_COLUMNS,
             replays=True,
             uniforms=2 if self.threshold else 1,
-            traces=asked.traced,
+            traces=traced,
             aim=aim,
             target=target,
             reach=self.horizon - 1 if aim else 0,
             warnings=left_out,
             control=self,
             bag=bag,
-            valence=scope.assets.valences(self.lexicon) if self.threshold or asked.traced else None,
+            valence=scope.assets.valences(self.lexicon) if self.threshold or traced else None,
         )
 
     def _bag(self, scope: Scope) -> tuple[Counter[int], tuple[str, ...]]:
