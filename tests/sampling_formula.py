@@ -6,7 +6,7 @@ import torch
 ROUNDING = 2e-5  # how near a boundary of the CDF a float32 draw may fall on the other side
 
 
-def distribution(scores, temperature=1.0, top_k=0, top_p=1.0):
+def distribution(scores, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     """Probabilities [V] after temperature and truncation; all 0 if nothing can be drawn."""
     scores = np.asarray(scores, dtype=np.float64)
     scores = np.where(np.isnan(scores), -np.inf, scores)
@@ -20,6 +20,7 @@ def distribution(scores, temperature=1.0, top_k=0, top_p=1.0):
     kept /= kept.sum()
     if top_p < 1:
         kept = kept[: np.searchsorted(kept.cumsum(), top_p) + 1]
+    kept = kept[kept >= min_p * kept[0]]
     probabilities[order[: len(kept)]] = kept / kept.sum()
     return probabilities
 

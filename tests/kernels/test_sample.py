@@ -26,8 +26,9 @@ def uniforms(count, seed=1):
 
 def check(target, logits, paths, uniform=None, bias=None, added=0.0):
     uniform = uniforms(len(logits)) if uniform is None else uniform
-    temperature, top_k, top_p = map(torch.tensor, zip(*paths, strict=True))
-    ids = target.sample(logits, uniform, bias=bias, temperature=temperature, top_k=top_k, top_p=top_p)
+    columns = map(torch.tensor, zip(*paths, strict=True))
+    settings = dict(zip(("temperature", "top_k", "top_p", "min_p"), columns, strict=False))
+    ids = target.sample(logits, uniform, bias=bias, **settings)
     assert ids.dtype == torch.int64 and ids.shape == uniform.shape
     for token, scores, path, u in zip(ids.tolist(), logits.double().numpy() + added, paths, uniform, strict=True):
         assert_drawn(token, distribution(scores, *path), float(u))
@@ -51,7 +52,14 @@ def test_narrow_logits_are_widened_before_the_bias(target, dtype):
     check(target, (normal(len(PATHS), 5000) - 100).to(dtype), PATHS, bias=bias, added=bias.double().numpy())
 
 
-@pytest.mark.parametrize("path", [(2.0, 7, 1.0), (2.0, 30, 0.5), (3.0, 66, 1.0), (0.5, 0, 0.7), (3.0, 80, 0.3)])
+# Min-p cuts before the other rule in the first of each pair, and after it in the second.
+MIN_P_PATHS = [(2.0, 0, 1.0, 0.1), (2.0, 30, 1.0, 0.45), (2.0, 7, 0.9, 0.01), (2.0, 300, 0.95, 0.15)]
+MIN_P_PATHS += [(2.0, 80, 0.5, 0.01), (2.0, 0, 0.9, 0.1), (0.5, 0, 0.7, 1e-4), (1.0, 0, 1.0, 1.0)]
+
+
+@pytest.mark.parametrize(
+    "path", [(2.0, 7, 1.0), (2.0, 30, 0.5), (3.0, 66, 1.0), (0.5, 0, 0.7), (3.0, 80, 0.3), *MIN_P_PATHS]
+)
 def test_every_survivor_is_reached_and_nothing_else(target, path):
     row = normal(4200).round(decimals=1)  # ties across the cut
     probabilities = distribution(row.numpy(), *path)
@@ -96,6 +104,31 @@ def test_bias_rows_with_the_once_rule(target):
     check(target, normal(batch, vocab), PATHS * 2, bias=bias, added=dense_bias(table, rows, scale, once, used))
     add_all_terms_(added := torch.zeros(batch, vocab), added, bias)  # what the torch form does on a GPU
     np.testing.assert_allclose(added, dense_bias(table, rows, scale, once, used), atol=1e-5)
+
+
+@pytest.mark.parametrize("share", [0.0, 0.002, 0.5])
+def test_only_allowed_tokens_are_drawn_whatever_their_scores(target, share):
+    batch, vocab = len(PATHS), 4133
+    allowed, logits, table = (
+        np.random.default_rng(0).random((batch, vocab)) < share,
+        normal(batch, vocab),
+        normal(vocab),
+    )
+    packed = np.packbits(np.pad(allowed, ((0, 0), (0, -vocab % 32)), constant_values=True), axis=1, bitorder="little")
+    mask, one = torch.from_numpy(packed.view(np.int32)), torch.ones(batch, 1)
+    logits[:, :99][~torch.from_numpy(allowed[:, :99])] = INF
+    bias = BiasRows(table[None], one.int() - 1, one, one.bool(), torch.zeros_like(mask), mask)
+    check(target, logits, PATHS, bias=bias, added=np.where(allowed, table.double().numpy(), -INF))
+
+
+def test_min_p_comes_last_as_in_transformers():
+    import transformers
+
+    row, *rules = normal(1, 500).double(), ("Temperature", 2.0), ("TopK", 90), ("TopP", 0.8), ("MinP", 0.1)
+    scores = row
+    for name, setting in rules:
+        scores = getattr(transformers, f"{name}LogitsWarper")(setting)(None, scores)
+    np.testing.assert_allclose(distribution(row[0], 2.0, 90, 0.8, 0.1), scores.softmax(1)[0])
 
 
 def test_a_used_token_loses_its_bonus_and_keeps_its_penalty(target):

@@ -16,19 +16,21 @@ def sample(
     temperature: Setting = 1.0,
     top_k: Setting = 0,
     top_p: Setting = 1.0,
+    min_p: Setting = 0.0,
     backend: str | None = None,
 ) -> Tensor:
     """Draw one token a row: `logits` [B, V] and `uniform` [B] in [0, 1) give int64 ids [B].
 
-    Adds the bias, divides by the temperature, keeps the top k and the top p of those, and takes the inverse CDF in
-    id order. Ties go to the lower id, NaN counts as -inf, and a row with nothing to draw gives -1.
+    Adds the bias, divides by the temperature, keeps the top k and the top p of those, drops any that is less likely
+    than `min_p` times the likeliest, and takes the inverse CDF in id order. Ties go to the lower id, NaN counts as
+    -inf, and a row with nothing to draw gives -1.
     """
     logits = _checked_logits("logits", logits)
     return load_backend(backend, logits.device).sample(
         logits.detach(),
         _checked_uniform(uniform, (len(logits),), logits),
         as_bias_rows(bias, logits),
-        _sampling(temperature, top_k, top_p, logits),
+        _sampling(logits, temperature, top_k, top_p, min_p),
     )
 
 
@@ -45,6 +47,7 @@ def sample_pair(
     temperature: Setting = 1.0,
     top_k: Setting = 0,
     top_p: Setting = 1.0,
+    min_p: Setting = 0.0,
     candidates: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
@@ -73,7 +76,7 @@ def sample_pair(
         steered.detach(),
         _checked_uniform(uniform, (batch, 2), clean),
         as_bias_rows(bias, clean),
-        _sampling(temperature, top_k, top_p, clean),
+        _sampling(clean, temperature, top_k, top_p, min_p),
         per_row("gm_scale", gm_scale, clean),
         threshold,
     )
@@ -96,7 +99,5 @@ def _checked_uniform(uniform: Tensor, shape: tuple[int, ...], logits: Tensor) ->
     return uniform.to(logits.device, torch.float32).contiguous()
 
 
-def _sampling(temperature: Setting, top_k: Setting, top_p: Setting, logits: Tensor) -> Sampling:
-    return Sampling(
-        per_row("temperature", temperature, logits), per_row("top_k", top_k, logits), per_row("top_p", top_p, logits)
-    )
+def _sampling(logits: Tensor, *settings: Setting) -> Sampling:
+    return Sampling(*(per_row(name, value, logits) for name, value in zip(Sampling._fields, settings, strict=True)))

@@ -13,7 +13,7 @@ class BiasRows:
     """Row b gets the sum over its slots s of `scale[b, s] * table[rows[b, s]]`.
 
     Where `once[b, s]` is set, that term is at most 0 for the tokens in the row's `used` mask.
-    A slot whose row is -1, or whose scale is 0, is empty.
+    A slot whose row is -1, or whose scale is 0, is empty. A token that `allowed` lacks is never drawn.
     """
 
     table: Tensor  # [T, V] float
@@ -21,10 +21,13 @@ class BiasRows:
     scale: Tensor  # [B, S] float
     once: Tensor  # [B, S] bool
     used: Tensor  # [B, ceil(V / 32)] int32; token t is bit t % 32 of word t // 32
+    allowed: Tensor | None = None  # a mask like `used`
 
     def select(self, batch_rows: Tensor | slice | list[int]) -> "BiasRows":
         """The bias of some of the batch's rows."""
-        return BiasRows(self.table, *(x[batch_rows] for x in (self.rows, self.scale, self.once, self.used)))
+        allowed = None if self.allowed is None else self.allowed[batch_rows]
+        rows, scale, once, used = (x[batch_rows] for x in (self.rows, self.scale, self.once, self.used))
+        return BiasRows(self.table, rows, scale, once, used, allowed)
 
 
 def mask_words(vocab: int) -> int:
@@ -58,14 +61,15 @@ def as_bias_rows(bias: Tensor | BiasRows | None, logits: Tensor) -> BiasRows:
         "once": (batch, slots),
         "used": (batch, mask_words(vocab)),
     }
+    shapes |= {} if bias.allowed is None else {"allowed": shapes["used"]}
     for name, expected in shapes.items():
         tensor = getattr(bias, name)
         if tensor.shape != expected:
             raise ValueError(f"bias.{name} must have shape {list(expected)}, not {list(tensor.shape)}")
         if tensor.device != device:
             raise ValueError(f"bias.{name} is on {tensor.device}, but the logits are on {device}")
-    if bias.used.dtype != torch.int32:
-        raise ValueError(f"bias.used must be int32, not {bias.used.dtype}")
+        if name in ("used", "allowed") and tensor.dtype != torch.int32:
+            raise ValueError(f"bias.{name} must be int32, not {tensor.dtype}")
     if bias.rows.is_cpu and bias.rows.numel() and int(bias.rows.max()) >= len(bias.table):
         raise ValueError(f"bias.rows names row {int(bias.rows.max())} of a table of {len(bias.table)}")
     return BiasRows(
@@ -74,6 +78,7 @@ def as_bias_rows(bias: Tensor | BiasRows | None, logits: Tensor) -> BiasRows:
         bias.scale.float().contiguous(),
         bias.once.bool().contiguous(),
         bias.used.contiguous(),
+        None if bias.allowed is None else bias.allowed.contiguous(),
     )
 
 

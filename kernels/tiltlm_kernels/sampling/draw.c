@@ -16,10 +16,10 @@ typedef struct {
     const int32_t *slot_rows;
     const float *scale;
     const bool *once;
-    const uint32_t *used;
+    const uint32_t *used, *allowed;  // without `allowed`, every token is
     const float *temperature;
     const int32_t *top_k;
-    const float *top_p;
+    const float *top_p, *min_p;
     int64_t *ids;
     int64_t rows, vocab, logits_stride, table_stride, slots, half, threads;
 } Draw;
@@ -32,7 +32,8 @@ typedef struct {
 } Best;
 
 INLINE void score(const Draw *d, int64_t row, int64_t first, int count, float *scores, bool half) {
-    const uint32_t *used = d->used + row * ((d->vocab + WORD - 1) / WORD) + first / WORD;
+    const int64_t first_word = row * ((d->vocab + WORD - 1) / WORD) + first / WORD;
+    const uint32_t *used = d->used + first_word;
 #pragma omp simd
     for (int t = 0; t < count; t++) scores[t] = load(d->logits, row * d->logits_stride + first + t, half);
     for (int t = count; t % WORD; t++) scores[t] = -INFINITY;
@@ -51,6 +52,12 @@ INLINE void score(const Draw *d, int64_t row, int64_t first, int count, float *s
 #pragma omp simd
         for (int t = 0; t < count; t++) scores[t] += scale * bias[t];
         while (spared--) scores[places[spared]] = kept[spared];
+    }
+    for (int word = 0; d->allowed && word * WORD < count; word++) {
+        const uint32_t bits = d->allowed[first_word + word];
+        float *own = scores + word * WORD;
+#pragma omp simd
+        for (int t = 0; t < WORD; t++) own[t] = bits >> t & 1 ? own[t] : -INFINITY;
     }
 }
 
@@ -134,14 +141,14 @@ static void keep_top_p(const Best *best, float *weights, float top_p) {
     }
 }
 
-INLINE int64_t pick(const Best *best, float temperature, float top_p, float uniform) {
+INLINE int64_t pick(const Best *best, float temperature, float top_p, float min_p, float uniform) {
     float weights[MOST_K], peak = -INFINITY;
     double mass = 0, passed = 0;
     int64_t last = -1;
     for (int at = 0; at < best->count; at++) peak = best->scores[at] > peak ? best->scores[at] : peak;
     for (int at = 0; at < best->count; at++) weights[at] = expf((best->scores[at] - peak) / temperature);
     if (top_p < 1) keep_top_p(best, weights, top_p);
-    for (int at = 0; at < best->count; at++) mass += weights[at];
+    for (int at = 0; at < best->count; at++) mass += weights[at] = weights[at] < min_p ? 0 : weights[at];
     for (int at = 0; at < best->count && passed <= uniform * mass; at++)
         if (weights[at] > 0) passed += weights[at], last = best->ids[at];
     return last;
@@ -153,7 +160,7 @@ VECTORISED static int64_t draw_row(const Draw *given, int64_t row) {
     best.count = 0, best.k = d.temperature[row] == 0 ? 1 : d.top_k[row];
     if (best.k < 1 || best.k > MOST_K) return NOT_DRAWN;
     d.half ? find_best(&d, row, &best, true) : find_best(&d, row, &best, false);
-    return pick(&best, fminf(fmaxf(d.temperature[row], 1e-30f), 1e30f), d.top_p[row], d.uniform[row]);
+    return pick(&best, fminf(fmaxf(d.temperature[row], 1e-30f), 1e30f), d.top_p[row], d.min_p[row], d.uniform[row]);
 }
 
 void draw(const Draw *d) {

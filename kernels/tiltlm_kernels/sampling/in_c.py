@@ -17,6 +17,6 @@ def takes(logits: Tensor, bias: BiasRows) -> bool:
 def sample(logits: Tensor, uniform: Tensor, bias: BiasRows, sampling: Sampling) -> Tensor:
     """Other rows get NOT_DRAWN. The arguments are as `sampling.sample` leaves them: checked, typed and contiguous."""
     ids = torch.empty(len(logits), dtype=torch.int64, device=logits.device)
-    tensors = [logits, uniform, bias.table, bias.rows, bias.scale, bias.once, bias.used, *sampling, ids]
+    tensors = [logits, uniform, bias.table, bias.rows, bias.scale, bias.once, bias.used, bias.allowed, *sampling, ids]
     native.call("draw", tensors, [*logits.shape, logits.stride(0), bias.table.stride(0), bias.rows.shape[1]])
     return ids

@@ -38,8 +38,9 @@ def sample_pair(
 
 def _inputs(clean: Tensor, steered: Tensor, gm_scale: Tensor | None, bias: BiasRows, sampling: Sampling) -> Inputs:
     logits = (clean, clean.stride(0), steered, steered.stride(0), None if gm_scale is None else _aligned(gm_scale))
-    by_row = map(_aligned, (bias.rows, bias.scale, bias.once, bias.used, *sampling))
-    return Inputs(clean.shape[1], *logits, bias.table, bias.table.stride(0), *by_row)
+    allowed, masked = (bias.used, 0) if bias.allowed is None else (bias.allowed, 16)  # 1 would compile a second form
+    by_row = map(_aligned, (bias.rows, bias.scale, bias.once, bias.used, allowed, *sampling))
+    return Inputs._make((clean.shape[1], *logits, bias.table, bias.table.stride(0), *by_row, masked))
 
 
 def _aligned(small: Tensor) -> Tensor:

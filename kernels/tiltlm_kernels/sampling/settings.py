@@ -18,6 +18,7 @@ class Sampling(NamedTuple):
     temperature: Tensor  # [B] float32
     top_k: Tensor  # [B] int32
     top_p: Tensor  # [B] float32
+    min_p: Tensor  # [B] float32
 
     def select(self, rows: Tensor | slice | list[int]) -> "Sampling":
         return Sampling(*(setting[rows] for setting in self))
@@ -39,6 +40,7 @@ _RULES: dict[str, tuple[Callable[[Any], Any], str]] = {
     "temperature": (lambda x: (x >= 0) & (x < math.inf), "finite and at least 0"),
     "top_k": (lambda x: (x >= 0) & (x % 1 == 0), "a whole number of at least 0"),
     "top_p": (lambda x: (x >= 0) & (x <= 1), "between 0 and 1"),
+    "min_p": (lambda x: (x >= 0) & (x <= 1), "between 0 and 1"),
     "gm_scale": (lambda x: (x >= 0) & (x <= 1), "between 0 and 1"),
     "direction": (lambda x: abs(x) < math.inf, "finite"),
     "min_change": (lambda x: x == x, "a number"),

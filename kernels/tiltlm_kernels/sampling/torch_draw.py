@@ -22,7 +22,7 @@ def draw(scores: Tensor, uniform: Tensor, sampling: Sampling) -> Tensor:
         maxima = _grouped(drop_nan_(scores)).amax(2)
 
     top_k = sampling.top_k.masked_fill(sampling.temperature == 0, 1)
-    sampling = Sampling(divisor(sampling.temperature), top_k, sampling.top_p)
+    sampling = sampling._replace(temperature=divisor(sampling.temperature), top_k=top_k)
 
     # Rows are drawn with others of their kind, so that one deep row does not slow the shallow ones.
     kinds: dict[tuple[Callable[..., Tensor], bool], list[int]] = {}
@@ -44,7 +44,7 @@ def _draw_top_k(scores: Tensor, maxima: Tensor, uniform: Tensor, sampling: Sampl
     weights.masked_fill_(torch.arange(ids.shape[1], device=ids.device) >= sampling.top_k[:, None], 0)
     if (sampling.top_p < 1).any():
         weights = _nucleus(weights, weights.cumsum(1)[:, -1], sampling.top_p)
-    return _draw_in_id_order(weights, ids, uniform)
+    return _draw_in_id_order(_likely_(weights, sampling), ids, uniform)
 
 
 def _draw_nucleus(scores: Tensor, maxima: Tensor, uniform: Tensor, sampling: Sampling) -> Tensor:
@@ -57,8 +57,9 @@ def _draw_nucleus(scores: Tensor, maxima: Tensor, uniform: Tensor, sampling: Sam
         settings = sampling.select(left)
         values, ids = _best(scores, maxima, depth)
         weights = _weights(values, peak[left], settings)
-        drawn[left] = _draw_in_id_order(_nucleus(weights, total[left], settings.top_p), ids, uniform[left])
-        deeper = weights.sum(1) < settings.top_p * total[left]
+        kept = _likely_(_nucleus(weights, total[left], settings.top_p), settings)
+        drawn[left] = _draw_in_id_order(kept, ids, uniform[left])
+        deeper = (weights.sum(1) < settings.top_p * total[left]) & (weights[:, -1] >= settings.min_p)
         if not deeper.any():
             break
         left, scores, maxima = left[deeper], scores[deeper], maxima[deeper]
@@ -66,9 +67,9 @@ def _draw_nucleus(scores: Tensor, maxima: Tensor, uniform: Tensor, sampling: Sam
 
 
 def _draw_whole(scores: Tensor, maxima: Tensor, uniform: Tensor, sampling: Sampling) -> Tensor:
-    """With no truncation, pick a group by its mass and then a token within it."""
+    """With no top-k or top-p, pick a group by its mass and then a token within it."""
     weights = scores.sub_(maxima.amax(1, keepdim=True)).div_(sampling.temperature[:, None]).exp_()
-    masses = _grouped(weights).sum(2)
+    masses = _grouped(_likely_(weights, sampling)).sum(2)
     target = uniform[:, None] * masses.cumsum(1)[:, -1:]
     group = _first_past(masses, target)
     before = F.pad(masses.cumsum(1), (1, 0)).gather(1, group)
@@ -131,6 +132,11 @@ def _nucleus(weights: Tensor, total: Tensor, top_p: Tensor) -> Tensor:
     """Of `weights`, best first, keep those whose betters hold less than top_p of the total; the best always."""
     before = F.pad(weights.cumsum(1)[:, :-1], (1, 0), value=-1.0)
     return weights.masked_fill((before >= (top_p * total)[:, None]) & (top_p < 1)[:, None], 0)
+
+
+def _likely_(weights: Tensor, sampling: Sampling) -> Tensor:
+    """The likeliest token's weight is 1."""
+    return weights.masked_fill_(weights < sampling.min_p[:, None], 0) if sampling.min_p.any() else weights
 
 
 def _draw_in_id_order(weights: Tensor, ids: Tensor, uniform: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +14,16 @@ def biased_scores(logits: Tensor, bias: BiasRows, scores: Tensor) -> Tensor:
     vocab = logits.shape[1]
     scores[:, vocab:].fill_(-math.inf)
     (add_each_term_ if logits.is_cpu else add_all_terms_)(scores[:, :vocab].copy_(logits), logits, bias)
+    if bias.allowed is not None:
+        scores[:, :vocab].masked_fill_(_unpacked(~bias.allowed, vocab), -math.inf)
     return scores
+
+
+def _unpacked(mask: Tensor, vocab: int) -> Tensor:
+    if mask.is_cpu:  # many times faster
+        return torch.from_numpy(np.unpackbits(mask.numpy().view(np.uint8), 1, vocab, "little").view(bool))
+    bits = torch.arange(MASK_BITS, dtype=torch.int32, device=mask.device)
+    return (mask[:, :, None] >> bits & 1).flatten(1)[:, :vocab].bool()
 
 
 def add_each_term_(scores: Tensor, logits: Tensor, bias: BiasRows) -> None:
@@ -30,8 +40,7 @@ def add_each_term_(scores: Tensor, logits: Tensor, bias: BiasRows) -> None:
 
 def add_all_terms_(scores: Tensor, logits: Tensor, bias: BiasRows) -> None:
     """The same without a read, which would make the host wait for a GPU."""
-    bits = torch.arange(MASK_BITS, dtype=torch.int32, device=scores.device)
-    used = (bias.used[:, :, None] >> bits & 1).flatten(1)[:, : scores.shape[1]].bool()
+    used = _unpacked(bias.used, scores.shape[1])
     for rows, scale, once in zip(bias.rows.T, bias.scale.T[:, :, None], bias.once.T[:, :, None], strict=True):
         term = scale * bias.table[rows.clamp(min=0)]
         scores += term.masked_fill_((rows[:, None] < 0) | (scale == 0) | (once & used & (term > 0)), 0)

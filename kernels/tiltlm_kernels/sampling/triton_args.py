@@ -10,15 +10,18 @@ class Inputs(NamedTuple):
     steered: Any  # [B, V]; read only for a pair
     steered_stride: Any
     gm_scale: Any  # [B]; read only for a pair
-    table: Any  # this and the next five are a BiasRows
+    table: Any  # this and the next six are a BiasRows
     table_stride: Any
     rows: Any
     scale: Any
     once: Any
     used: Any
+    allowed: Any
     temperature: Any  # [B]
     top_k: Any  # [B]
     top_p: Any  # [B]
+    min_p: Any  # [B]
+    masked: Any  # nonzero if `allowed` is to be read
 
 
 class Summary(NamedTuple):

@@ -5,9 +5,9 @@ import triton.language as tl
 from triton.language import tensor
 
 from tiltlm_kernels.sampling.triton_args import Choice, Inputs, Summary
-from tiltlm_kernels.sampling.triton_narrow import overview, sorted_out, tile_scores
-from tiltlm_kernels.sampling.triton_scan import SMALL_K, TILE, searches
-from tiltlm_kernels.sampling.triton_scores import GROUP, NEG_INF, load_scores, row_settings, weights_of
+from tiltlm_kernels.sampling.triton_narrow import is_listed, overview, sorted_out, tile_scores
+from tiltlm_kernels.sampling.triton_scan import SMALL_K, TILE
+from tiltlm_kernels.sampling.triton_scores import GROUP, NEG_INF, likely, load_scores, row_settings, weights_of
 from tiltlm_kernels.sampling.triton_search import list_cut
 from tiltlm_kernels.sampling.triton_select import count_cut, first_past, mass_cut, sort_keys
 
@@ -78,6 +78,7 @@ def _draw_from_best_groups(
     weights = tl.where(keys >= count_cut(keys, top_k), weights_of(scores, tl.max(scores), temperature), 0.0)
     if top_p < 1:
         weights = tl.where(keys >= mass_cut(keys, weights, top_p * tl.sum(weights)), weights, 0.0)
+    weights = likely(weights, inputs, row)
     return first_past(weights, ids, uniform * tl.sum(weights))
 
 
@@ -90,18 +91,18 @@ def _draw_by_tiles(
     temperature, top_k, top_p = row_settings(inputs, row)
     peak, scale, masses = overview(inputs, summary, row, lane, TILES)
     tiles, count, cut = tl.arange(0, TILES), tl.cdiv(inputs.vocab, TILE), tl.zeros((), tl.int64)
-    if searches(top_k, top_p):
+    if is_listed(inputs, row):
         counts = tl.load(summary.tile_listed + lane * count + tiles, mask=tiles < count, other=0)
         sure = tl.load(summary.tile_sure + lane * count + tiles, mask=tiles < count, other=0.0)
         listing = summary.listed + lane * count * TILE, counts, peak, temperature
-        cut, masses = list_cut(listing, top_k, top_p, tl.sum(masses), tl.sum(sure), TILES)
+        cut, masses = list_cut(listing, top_k, top_p, tl.load(inputs.min_p + row), tl.sum(masses), tl.sum(sure), TILES)
         masses += sure
 
     target = uniform * tl.sum(masses)
     tile = tl.maximum(first_past(masses, tiles, target), 0)
     scores = tile_scores(inputs, slots, row, tile, FUSED)
-    weights = weights_of(scores, peak, temperature)
-    if searches(top_k, top_p):
+    weights = likely(weights_of(scores, peak, temperature), inputs, row)
+    if is_listed(inputs, row):
         safe, listed, places = sorted_out(scores, peak, scale, tl.load(summary.edge + lane), top_k)
         weights = tl.where(safe | (listed & (sort_keys(scores, tile * TILE + places) >= cut)), weights, 0.0)
     return first_past(weights, tile * TILE + tl.arange(0, TILE), target - tl.sum(tl.where(tiles < tile, masses, 0.0)))

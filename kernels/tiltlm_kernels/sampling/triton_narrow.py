@@ -2,6 +2,7 @@
 
 The first sorts the row's mass, or its count, into bins by score. That tells the bin of the cut, the edge. The second
 lists the scores that the cut may fall among, and sums the mass of the better ones. Several programs share a row.
+A row with min-p alone takes only the second, for that sum.
 """
 
 import triton
@@ -10,7 +11,7 @@ from triton.language import tensor
 
 from tiltlm_kernels.sampling.triton_args import Inputs, Summary
 from tiltlm_kernels.sampling.triton_scan import BINS, TILE, groups_of, searches
-from tiltlm_kernels.sampling.triton_scores import FLOAT_MAX, NEG_INF, load_scores, row_settings, weights_of
+from tiltlm_kernels.sampling.triton_scores import FLOAT_MAX, NEG_INF, likely, load_scores, row_settings, weights_of
 
 UNIT = tl.constexpr(float(1 << 40))  # the best token's mass. Integers add up the same in any order
 
@@ -35,13 +36,13 @@ def histogram_kernel(inputs: Inputs, summary: Summary, slots: tensor, PAIR: tl.c
 def list_kernel(inputs: Inputs, summary: Summary, slots: tensor, PAIR: tl.constexpr, TILES: tl.constexpr) -> None:
     row, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(inputs.vocab, TILE)
     temperature, top_k, top_p = row_settings(inputs, row)
-    if searches(top_k, top_p):
+    if is_listed(inputs, row):
         for fused in tl.static_range(2 if PAIR else 1):
             lane = row * (2 if PAIR else 1) + fused
             peak, scale, masses = overview(inputs, summary, row, lane, TILES)
             target = tl.where(top_k > 0, top_k.to(tl.int64), (top_p * tl.sum(masses) * UNIT).to(tl.int64))
             reached = tl.cumsum(tl.load(summary.histogram + lane * BINS + tl.arange(0, BINS)), 0) >= target
-            edge = tl.min(tl.where(reached, tl.arange(0, BINS), BINS - 1))
+            edge = tl.where(searches(top_k, top_p), tl.min(tl.where(reached, tl.arange(0, BINS), BINS - 1)), BINS)
             if tl.program_id(1) == 0:
                 tl.store(summary.edge + lane, edge)
             for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
@@ -49,7 +50,15 @@ def list_kernel(inputs: Inputs, summary: Summary, slots: tensor, PAIR: tl.conste
                 sure, listed, places = sorted_out(scores, peak, scale, edge, top_k)
                 tl.store(summary.listed + at * TILE + places, scores, mask=listed)
                 tl.store(summary.tile_listed + at, tl.sum(listed.to(tl.int32)))
-                tl.store(summary.tile_sure + at, tl.sum(tl.where(sure, weights_of(scores, peak, temperature), 0.0)))
+                # If min-p drops any of these, it drops all that are listed too, and their cut no longer matters.
+                weights = likely(weights_of(scores, peak, temperature), inputs, row)
+                tl.store(summary.tile_sure + at, tl.sum(tl.where(sure, weights, 0.0)))
+
+
+@triton.jit
+def is_listed(inputs: Inputs, row: tensor) -> tensor:
+    _, top_k, top_p = row_settings(inputs, row)
+    return searches(top_k, top_p) | ((top_k == 0) & (tl.load(inputs.min_p + row) > 0))
 
 
 @triton.jit

@@ -53,6 +53,12 @@ def weights_of(scores: tensor, peak: tensor, temperature: tensor) -> tensor:
 
 
 @triton.jit
+def likely(weights: tensor, inputs: Inputs, row: tensor) -> tensor:
+    """Without those below the row's min-p. The likeliest token's weight is 1."""
+    return tl.where(weights >= tl.load(inputs.min_p + row), weights, 0.0)
+
+
+@triton.jit
 def _biased(logits: tensor, wanted: tensor, bias: tensor) -> tensor:
     return _drop_nan(tl.where(wanted, logits.to(tl.float32) + bias, NEG_INF))
 
@@ -67,17 +73,19 @@ def _load_bias(inputs: Inputs, slots: tensor, row: tensor, groups: tensor, ids: 
         if (table_row >= 0) & (scale != 0):
             term = scale * tl.load(inputs.table + table_row * inputs.table_stride + ids, mask=wanted).to(tl.float32)
             if tl.load(inputs.once + slot):
-                term = tl.where(_used(inputs, row, groups) & (term > 0), 0.0, term)
+                term = tl.where(_bits(inputs.used, inputs, row, groups) & (term > 0), 0.0, term)
             bias += term
         slot += 1
+    if inputs.masked != 0:
+        bias = tl.where(_bits(inputs.allowed, inputs, row, groups), bias, NEG_INF)
     return bias
 
 
 @triton.jit
-def _used(inputs: Inputs, row: tensor, groups: tensor) -> tensor:
+def _bits(masks: tensor, inputs: Inputs, row: tensor, groups: tensor) -> tensor:
     """A group's bits are two words of the mask."""
     width, firsts, bits = tl.cdiv(inputs.vocab, 32), 2 * groups[:, None], tl.arange(0, GROUP)[None, :]
-    at = inputs.used + row * width + firsts
+    at = masks + row * width + firsts
     words = tl.where(bits < 32, tl.load(at, mask=firsts < width), tl.load(at + 1, mask=firsts + 1 < width))
     return (words >> (bits & 31) & 1) != 0
 

@@ -14,7 +14,7 @@ FAR = tl.constexpr(1 << 60)  # from any key
 
 @triton.jit
 def list_cut(
-    listing: tl.tuple, top_k: tensor, top_p: tensor, total: tensor, sure: tensor, TILES: tl.constexpr
+    listing: tl.tuple, top_k: tensor, top_p: tensor, min_p: tensor, total: tensor, sure: tensor, TILES: tl.constexpr
 ) -> tuple[tensor, tensor]:
     """The key that survivors reach, and each tile's mass of those that are listed.
 
@@ -29,10 +29,10 @@ def list_cut(
     reach = tl.sum(listing[1])
     if top_k > 0:
         low, reach = _bisect(listing, low, high, reach, top_k.to(tl.float32), False, TILES)
-        total = tl.sum(_masses_above(listing, low, TILES)[0])
+        total = tl.sum(_masses_above(listing, low, 0.0, TILES)[0])
     if top_p < 1:
         low, reach = _bisect(listing, low, high, reach, top_p * total - sure, True, TILES)
-    return low, _masses_above(listing, low, TILES)[0]
+    return low, _masses_above(listing, low, min_p, TILES)[0]
 
 
 @triton.jit
@@ -49,7 +49,7 @@ def _bisect(
     reach_high = tl.zeros((), tl.int32)
     while reach_low - reach_high > 1:
         middle = (low + high) >> 1
-        masses, reach = _masses_above(listing, middle, TILES)
+        masses, reach = _masses_above(listing, middle, 0.0, TILES)
         kept = tl.sum(masses) if BY_MASS else reach.to(tl.float32)
         if (kept >= target) & (reach > 0):
             low, reach_low = middle, reach
@@ -59,14 +59,15 @@ def _bisect(
 
 
 @triton.jit
-def _masses_above(listing: tl.tuple, cut: tensor, TILES: tl.constexpr) -> tuple[tensor, tensor]:
-    """Each tile's mass of the listed tokens that reach `cut`, and how many do in all."""
+def _masses_above(listing: tl.tuple, cut: tensor, least: tensor, TILES: tl.constexpr) -> tuple[tensor, tensor]:
+    """Each tile's mass of the listed tokens that reach `cut` and weigh `least`, and how many reach it in all."""
     _, counts, peak, temperature = listing
     masses, reach = tl.zeros((TILES,), tl.float32), tl.zeros((), tl.int32)
     for start in range(0, tl.max(counts), AT_ONCE // TILES):
         scores, keys, held = _listed(listing, start, TILES)
         above = held & (keys >= cut)
-        masses += tl.sum(tl.where(above, weights_of(scores, peak, temperature), 0.0), 1)
+        weights = weights_of(scores, peak, temperature)
+        masses += tl.sum(tl.where(above & (weights >= least), weights, 0.0), 1)
         reach += tl.sum(above.to(tl.int32))
     return masses, reach
 
