@@ -14,7 +14,7 @@ from tiltlm.engine import Engine, core_of
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.requests.limits import Terms, check_work
 from tiltlm_engine.requests.prepared import PreparedRequest
-from tiltlm_engine.requests.request import Request
+from tiltlm_engine.requests.request import Request, mask_controls
 from tiltlm_engine.requests.results import Chunk
 from tiltlm_kernels.threads import release_team, work_alone
 
@@ -72,9 +72,10 @@ class DecodeThread:
         self._commands: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._feeds: dict[int, Feed] = {}
         self._lock = threading.Lock()
-        # A request with no controls never waits behind one whose context is being counted.
+        # No request waits behind slow work of a kind that it does not need: counting a context, or compiling a schema.
         self._plain = ThreadPoolExecutor(2, "tiltlm-prepare", work_alone)
         self._controlled = ThreadPoolExecutor(PREPARING_THREADS, "tiltlm-prepare", work_alone)
+        self._masked = ThreadPoolExecutor(PREPARING_THREADS, "tiltlm-prepare", work_alone)
         release_team()
         self._thread = threading.Thread(target=self._run, name="tiltlm-decode", daemon=True)
         self._thread.start()
@@ -87,6 +88,7 @@ class DecodeThread:
     async def running(self, requests: Sequence[Request], terms: Terms) -> AsyncIterator[Feed]:
         """Starts all of them, or none if one is refused. Leaving the block cancels what is left."""
         pool = self._controlled if any(request.controls for request in requests) else self._plain
+        pool = self._masked if any(map(mask_controls, requests)) else pool
         feed = Feed(await asyncio.wrap_future(pool.submit(self._prepare, requests, terms)))
         with self._lock:
             self.check()

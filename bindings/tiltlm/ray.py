@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tiltlm.batch.columns import FIELDS, JSON_FIELDS
+from tiltlm.batch.columns import FIELDS, JSON_FIELDS, without_gaps
 from tiltlm.batch.tasks import as_request, with_defaults
 from tiltlm.engine import Engine, completed
 from tiltlm_engine.base.errors import RequestError
@@ -56,7 +56,7 @@ class Worker:
         }
 
     def _request(self, row: dict[str, Any]) -> Request | Completion:
-        fields = _plain(row)
+        fields = without_gaps(row)
         for name in (name for name in JSON_FIELDS if isinstance(fields.get(name), str)):
             try:
                 fields[name] = json.loads(fields[name])
@@ -64,15 +64,3 @@ class Worker:
                 return as_request(fields, RequestError(name, f"{name} is not JSON: {error}"))
         key = next((fields[name] for name in ("id", "prompt", "messages") if name in fields), None)
         return as_request(with_defaults(fields, self._defaults, key))
-
-
-def _plain(value: Any) -> Any:
-    """Python's own types. A table fills the gaps in its columns and structs with None or NaN; those are left out."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        plain = {name: _plain(item) for name, item in value.items()}
-        return {name: item for name, item in plain.items() if item is not None and item == item}
-    if isinstance(value, bytes):
-        return value.decode(errors="surrogateescape")
-    return [_plain(item) for item in value] if isinstance(value, list) else value

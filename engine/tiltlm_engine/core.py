@@ -99,6 +99,7 @@ class Core:
         if self.runs_ahead and (replayed := self.runner.replayed) and (ending := self.sampler.ending(schedule)):
             ids = replayed.whole_step(schedule, self.slots, self.sampler.newest, ending)
             return tokens_alone(self.slots, schedule.slots, ids)
+        self.sampler.masks.start(schedule.slots)
         batch = self.runner.run(schedule, self.slots, self.sampler.newest)
         self.after("model")
         drawing = self.sampler.sample(batch, partial(self.after, "controls")) if batch else None
@@ -171,7 +172,7 @@ class Core:
             self.scheduler.add(self._requests[prepared.handle])
 
     def _emit(self, sampled: Sampled) -> None:
-        generated, ended = emit(self.slots, sampled, self._eos)
+        generated, ended = emit(self.slots, sampled)
         self._counts.generated_tokens += generated
         if self.sampler.searches:
             ended += self._advance_searches(sampled)

@@ -242,3 +242,17 @@ def test_progress_has_rows_speed_and_time_left(run, monkeypatch):
     write_rows([{"prompt": "A", "max_tokens": 2, "ignore_eos": True}] * 4)
     *_, last, summary = run(*JOB, stream="err").splitlines()
     assert "tokens/s, 0:00:0" in last and last.endswith(" left") and summary.startswith("4 rows, 0 failed, 8 tokens")
+
+
+def test_a_table_survives_a_kill(run, start):
+    Path("in.jsonl").write_text("name,size\n" + "".join(f"mug {k},{k}\n" for k in range(300)))
+    flags = "--format", "csv", "--template", "Describe {name}", "--niwf-corpus", "notes.txt", "--table"
+    run(*JOB, *flags, "whole.csv", "-o", "whole.jsonl")
+    process = start(*flags, "out.csv")
+    while process.is_alive() and not (OUT.exists() and OUT.stat().st_size > 5000):
+        time.sleep(0.001)
+    process.kill()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL and not Path("out.csv").exists()
+    assert "more were done before" in " ".join(run(*JOB, *flags, "out.csv", stream="err").split())
+    assert Path("out.csv").read_bytes() == Path("whole.csv").read_bytes()

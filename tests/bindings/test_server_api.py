@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import tiny
 from served import Served, served, stocked_engine
 from tiltlm import Engine, LogitBias, Request
-from tiltlm.server.bodies import UNSUPPORTED
+from tiltlm.openai_api.bodies import UNSUPPORTED
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CONTROLS = [
@@ -159,13 +159,13 @@ def test_our_fields_come_back(server):
     [
         (complete, {"suffix": "end"}, "suffix"),
         (complete, {"best_of": 3}, "best_of"),
-        (complete, {"echo": True, "logprobs": 1}, "echo"),
+        (complete, {"echo": True, "logprobs": 1, "extra_body": {"prompt_logprobs": 2}}, "prompt_logprobs"),
         (complete, {"top_z": 1}, "top_z"),
         (complete, {"max_tokens": 5000, "stream": True}, "max_tokens"),
         (complete, {"logit_bias": {"a": 1}}, "logit_bias"),
         (complete, {"prompt": ["A"] * 600, "n": 2}, "prompt"),
         (chat, {"tools": [{"type": "function"}]}, "tools"),
-        (chat, {"response_format": {"type": "json_object"}}, "response_format"),
+        (chat, {"response_format": {"type": "json_schema"}}, "response_format"),
         (chat, {"top_logprobs": 2}, "top_logprobs"),
         (chat, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
         (chat, {"messages": [{"role": "user", "content": "cipher " * 1100}]}, "prompt"),

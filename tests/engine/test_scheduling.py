@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import tiny
 from tiltlm import PPLM, LogitBias, Request
 from tiltlm.engine import core_of
-from tiltlm_engine.requests.limits import Terms
+from tiltlm_engine.requests.limits import OPEN_ENDED, Terms
 
 SLOW = Request("The lake", controls=[PPLM(token_ids=[5], iterations=1)], seed=1, ignore_eos=True, max_tokens=6)
 PLAIN = Request("The road", seed=2, ignore_eos=True, max_tokens=40)
@@ -65,7 +65,8 @@ def test_a_crowded_cache_changes_no_text_and_ends_empty(shapes, pages):
         request = dataclasses.replace(
             SLOW if kind == "pplm" else PLAIN, prompt=tiny.random_prompt(length), n=n, seed=seed
         )
-        prepared.append(core.prepare(request, Terms(to_the_end=kind == "open", max_work=length + 100 * n)))
+        request = dataclasses.replace(request, max_tokens=OPEN_ENDED) if kind == "open" else request
+        prepared.append(core.prepare(request, Terms(max_work=length + 100 * n)))
         core.enqueue(prepared[-1], core.inbox, has_reader=False)
     chunks = [chunk for _ in range(5000) if engine.has_work for chunk in engine.step()]
     done = sorted((chunk.handle, chunk.index, chunk.completion.token_ids) for chunk in chunks if chunk.completion)
@@ -76,7 +77,7 @@ def test_a_crowded_cache_changes_no_text_and_ends_empty(shapes, pages):
 def test_open_ended_rows_run_together_and_make_way_when_they_grow():
     engine = tiny.engine(cache_memory=40 * tiny.PAGE_BYTES)
     core = core_of(engine)
-    prepared = [core.prepare(dataclasses.replace(PLAIN, prompt=[5]), Terms(to_the_end=True)) for _ in range(2)]
+    prepared = [core.prepare(dataclasses.replace(PLAIN, prompt=[5], max_tokens=OPEN_ENDED)) for _ in range(2)]
     for own in prepared:
         core.enqueue(own, core.inbox, has_reader=True)
     chunks = engine.step()

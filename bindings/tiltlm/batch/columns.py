@@ -3,44 +3,80 @@
 import dataclasses
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from tiltlm.batch.rows import InputRow
 from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError, TiltError
+from tiltlm_engine.base.records import places_named
 from tiltlm_engine.requests.request import Request
 
 FIELDS = {field.name for field in dataclasses.fields(Request)} - {"metadata"}
 WHOLE_FIELDS = ("max_tokens", "min_tokens", "n", "seed", "top_k")
-JSON_FIELDS = ("controls", "messages")
+LIST_FIELDS = ("controls", "messages", "stop_token_ids")
+JSON_FIELDS = (*LIST_FIELDS, "chat_template_kwargs", "response_format")
 
 
 class Columns:
     """Those that name a field give it, and the others become `metadata`."""
 
-    def __init__(self, header: list[str], prompt_column: str | None, line: int) -> None:
+    def __init__(self, header: list[str], prompt_column: str | None, place: str) -> None:
         self.header = header
-        self._names = [name.strip() or f"column {place + 1}" for place, name in enumerate(header)]
+        self._names = [name.strip() or f"column {number + 1}" for number, name in enumerate(header)]
         self._unnamed = {name for name, cell in zip(self._names, header, strict=True) if not cell.strip()}
         prompt = _plain(prompt_column or "prompt")
         known = {name: name for name in FIELDS if name != "prompt"} | {prompt: "prompt"}
         self._fields = [known.get(_plain(name)) for name in self._names]
         keys = [field or (name,) for field, name in zip(self._fields, self._names, strict=True)]
         if twice := next((name for key, name in zip(keys, self._names, strict=True) if keys.count(key) > 1), None):
-            raise TiltError(f"line {line} has more than one column named {twice!r}")
+            raise TiltError(f"{place} has more than one column named {twice!r}")
 
-    def fields(self, cells: list[str]) -> tuple[dict[str, Any], RequestError | None]:
+    def row(self, line: int, cells: list[Any]) -> InputRow:
         """With the first cell's fault, if one cannot be read. An empty cell is a field left out."""
         fields: dict[str, Any] = {}
-        fault = None
+        fault, kept = None, {}
         for name, field, cell in zip(self._names, self._fields, cells, strict=True):
-            if not field and (cell or name not in self._unnamed):
-                fields.setdefault("metadata", {})[name] = cell
-            elif field and cell.strip():
+            if cell == "" and name in self._unnamed:
+                continue
+            kept[name], value = cell, cell if isinstance(cell, str) else _as_json(cell)
+            if not field:
+                fields.setdefault("metadata", {})[name] = value
+            elif value is not None and (not isinstance(value, str) or value.strip()):
                 try:
-                    fields[field] = _value(field, cell)
+                    fields[field] = _value(field, value) if isinstance(value, str) else value
                 except RequestError as error:
                     fault = fault or error
-        return fields, fault
+        return InputRow(line, fields, fault, kept)
+
+
+def object_row(row: InputRow, prompt_column: str | None) -> InputRow:
+    """A JSON object as a table's row: the keys that name no field join its `metadata`."""
+    names = list(row.cells)
+    prompts = {names[place]: "prompt" for place in places_named(names, [prompt_column] if prompt_column else [])}
+    known = {name: name for name in FIELDS if not (prompts and name == "prompt")} | prompts
+    others = {name: value for name, value in row.cells.items() if name not in known}
+    fields = {known[name]: value for name, value in row.cells.items() if name in known}
+    return dataclasses.replace(row, fields=fields | ({"metadata": others} if others else {}))
+
+
+def without_gaps(value: Any) -> Any:
+    """Python's own types. A table fills the gaps in its columns and structs with None or NaN; those are left out."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        plain = {name: without_gaps(item) for name, item in value.items()}
+        return {name: item for name, item in plain.items() if item is not None and item == item}
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return [without_gaps(item) for item in value] if isinstance(value, list) else value
+
+
+def _as_json(cell: Any) -> Any:
+    """A date or a decimal becomes its text."""
+    return json.loads(json.dumps(without_gaps(cell), default=str), parse_constant=lambda _: None)
 
 
 def _plain(name: str) -> str:
@@ -58,7 +94,7 @@ def _value(field: str, cell: str) -> Any:
             value = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise RequestError(field, f"{field} is not JSON ({getattr(error, 'msg', error)})") from None
-        return [value] if isinstance(value, dict) else value
+        return [value] if field in LIST_FIELDS and isinstance(value, dict | int) else value
     if text.casefold() in ("true", "false"):
         return text.casefold() == "true"
     if field in WHOLE_FIELDS and re.fullmatch(r"[+-]?[1-9]\d{0,2}(,\d{3}|\.000)", text):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tiltlm.batch.identity import short_digest
+from tiltlm.batch.openai_files import own_records
 from tiltlm.batch.tasks import SAMPLE, Record, error_kind
 
 SCHEMA = """
@@ -32,22 +33,22 @@ class Index:
         """True only the first time."""
         return self._db.execute("INSERT OR IGNORE INTO seen VALUES (?)", [json.dumps(row_id)]).rowcount == 1
 
-    def add(self, offset: int, length: int, record: Record, row: int | None) -> None:
-        """`row` is None for a record of an earlier run, until a row claims it."""
+    def add(self, offset: int, length: int, entry: Record, row: int | None) -> None:
+        """`row` is None for a line of an earlier run, until a row claims it."""
+        record = own_records(entry)[0]
         key, error = json.dumps(record["id"]), record.get("error")
         kind, sample = (error_kind(error["field"], error["code"]), None) if error else (SAMPLE, int(record["index"]))
         values = offset, length, key, kind, sample, json.dumps(record.get("seed")), row
         self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", values)
         if row is None and not error:
-            self._db.execute(
-                "INSERT OR IGNORE INTO finished VALUES (?, ?, NULL)", [key, short_digest(record["prompt"])]
-            )
+            prompt = short_digest(record["prompt"]) if record is entry else None
+            self._db.execute("INSERT OR IGNORE INTO finished VALUES (?, ?, NULL)", [key, prompt])
 
     def note_digest(self, row_id: Any, digest: str) -> None:
         self._db.execute("UPDATE finished SET digest = ? WHERE id = ?", [digest, json.dumps(row_id)])
 
-    def take_finished(self, row_id: str | int) -> tuple[str, str | None] | None:
-        """The digests of a finished row's prompt and, if known, of all its fields. Only the first time."""
+    def take_finished(self, row_id: str | int) -> tuple[str | None, str | None] | None:
+        """The digests of a finished row's prompt and of all its fields, if known. Only the first time."""
         key = [json.dumps(row_id)]
         if found := self._db.execute("SELECT prompt, digest FROM finished WHERE id = ?", key).fetchone():
             self._db.execute("DELETE FROM finished WHERE id = ?", key)
@@ -75,6 +76,10 @@ class Index:
         """Records that no row claimed come last."""
         order = "row IS NULL, row, CASE WHEN row IS NULL THEN 0 ELSE sample END, offset"
         return self._db.execute(f"SELECT offset, length FROM records ORDER BY {order}")
+
+    def by_row(self) -> Iterator[tuple[int, int, int]]:
+        """Rows, offsets and lengths, of the records that a row has claimed."""
+        return self._db.execute("SELECT row, offset, length FROM records WHERE row NOT NULL ORDER BY row, sample")
 
     def forget_records(self) -> None:
         self._db.execute("DELETE FROM records")

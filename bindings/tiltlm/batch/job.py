@@ -1,6 +1,7 @@
 """A job from end to end, on whichever runner."""
 
 import contextlib
+import functools
 import itertools
 import queue
 import shutil
@@ -13,12 +14,16 @@ from typing import Any, Protocol
 
 from tiltlm.batch.index import Index
 from tiltlm.batch.local import Controls, Fit, Local
+from tiltlm.batch.openai_files import answer
 from tiltlm.batch.output import OutputFile, Pipe
 from tiltlm.batch.planning import plan
 from tiltlm.batch.progress import Tally
-from tiltlm.batch.reading import InputRow, Source
+from tiltlm.batch.reading import Source
+from tiltlm.batch.rows import InputRow
 from tiltlm.batch.tasks import Record, Task
 from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.models.loading import load_tokenizer
+from tiltlm_engine.text.vocabulary import Vocabulary
 
 READ_AHEAD = 16  # rows of a pipe
 
@@ -34,7 +39,7 @@ class Runner(Protocol):
 
 @contextlib.contextmanager
 def rereadable(source: Source) -> Iterator[Source]:
-    """Resuming reads the input twice, so a pipe is copied to disk first."""
+    """Resuming and a table read the input again, so a pipe is copied to disk first."""
     if source.is_file:
         yield source
         return
@@ -59,7 +64,10 @@ def run_job(
     runner: Runner,
     defaults: Mapping[str, Any],
     tally: Tally,
+    model: str,
 ) -> None:
+    """Everything but `output.finish`."""
+    vocabulary = functools.cache(lambda: Vocabulary(load_tokenizer(model)))
     faults: list[TiltError] = []
     rows = _until_fault(rows, faults)
     if source.is_file:
@@ -67,11 +75,10 @@ def run_job(
     ready = rows if source.is_file else _as_they_come(rows, runner.is_busy)
     for task, made in runner.run(plan(ready, defaults, output.index, bool(output.earlier), tally)):
         records = task.records(made)
-        output.append(task, records)
+        output.append(task, [answer(task.row, records, model, vocabulary)] if task.row.route else records)
         tally.add(records)
     if faults:
         raise faults[0]
-    output.finish()
 
 
 def check_rows(rows: Iterator[InputRow], runner: Local, defaults: Mapping[str, Any], tally: Tally) -> Iterator[Record]:

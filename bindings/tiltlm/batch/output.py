@@ -15,7 +15,9 @@ import filelock
 from tiltlm.batch.identity import START_ANEW, Digests, check_same_job, read_job, short_digest, write_job
 from tiltlm.batch.index import Index
 from tiltlm.batch.journal import Journal, encoded
-from tiltlm.batch.reading import STDIN, InputRow, Source
+from tiltlm.batch.openai_files import own_records
+from tiltlm.batch.reading import STDIN, Source
+from tiltlm.batch.rows import InputRow
 from tiltlm.batch.tasks import Record, Task, row_id
 from tiltlm_engine.base.errors import TiltError
 
@@ -52,7 +54,7 @@ class OutputFile:
         self.index, self._digests, self._ordered = index, digests, ordered
         self._records, self._ledger = Journal(path), Journal(path.with_name(path.name + ".job.rows"))
         self.earlier = read_job(path) if not overwrite and path.exists() and path.stat().st_size else None
-        self.earlier_errors = 0
+        self.earlier_errors, self.tracks_rows = 0, ordered
 
     def begin(self, job: Mapping[str, Any], rows: Iterable[InputRow], retry_failed: bool) -> None:
         """Changes nothing unless the job can go on. `rows` are read only to resume."""
@@ -75,12 +77,19 @@ class OutputFile:
 
     def append(self, task: Task, records: list[Record]) -> None:
         lines, offset = list(map(encoded, records)), self._records.size
-        if records and "error" not in records[0]:
+        if records and not records[0].get("error"):
             self._ledger.append(encoded([task.id, self._digests.of_row(task.row.fields)]))
         self._records.append(b"".join(lines))
-        for record, line in zip(records, lines, strict=True) if self._ordered else ():
+        for record, line in zip(records, lines, strict=True) if self.tracks_rows else ():
             self.index.add(offset, len(line), record, task.row.number)
             offset += len(line)
+
+    def by_row(self) -> Iterator[tuple[int, Record]]:
+        """Each record with its row's number, in order. It needs `tracks_rows`, and must come before `finish`."""
+        with self._records.path.open("rb") as file:
+            for row, offset, length in self.index.by_row():
+                file.seek(offset)
+                yield from ((row, record) for record in own_records(json.loads(file.read(length))))
 
     def finish(self) -> None:
         """Sorting comes last, since a record that waited for its turn would be lost if the job were killed."""
@@ -97,7 +106,7 @@ class OutputFile:
         for number, offset, length, record in self._records.entries():
             try:
                 self.index.add(offset, length, record, None)
-            except (AttributeError, KeyError, TypeError, ValueError):
+            except (AttributeError, LookupError, TypeError, ValueError):
                 raise TiltError(
                     f"line {number} of {self._records.path} is not a batch's record; {START_ANEW}"
                 ) from None
@@ -114,10 +123,10 @@ class OutputFile:
                 continue
             prompt, digest = finished
             given = row.fields.get("prompt")
-            same_prompt = not isinstance(given, str) or short_digest(given) == prompt
+            same_prompt = not isinstance(given, str) or prompt in (None, short_digest(given))
             if not same_prompt or digest not in (None, self._digests.of_row(row.fields)):
                 raise TiltError(
-                    f"line {row.line} (id {json.dumps(row_id(row))}), or a file that it names, has changed since "
+                    f"{row.place} (id {json.dumps(row_id(row))}), or a file that it names, has changed since "
                     f"its results went to {path}; undo that, delete those results, {START_ANEW}"
                 )
             if not self.index.any_finished():
@@ -131,8 +140,9 @@ def opened(path: Path, source: Source, digests: Digests, ordered: bool, overwrit
     """Takes the lock at once, and writes nothing yet."""
     if path.is_file() and os.path.samestat(path.stat(), os.stat(0 if source.path == STDIN else source.path)):
         raise TiltError(f"{path} is the input; choose another output")
-    if path.suffix.lower() in (".gz", ".xz", ".csv", ".tsv"):
-        raise TiltError(f"the output is plain JSON Lines; name it {path.with_suffix('.jsonl').name}, say")
+    if path.suffix.lower() in (".gz", ".xz", ".csv", ".tsv", ".parquet"):
+        named = path.with_suffix(".jsonl").name
+        raise TiltError(f"the output is plain JSON Lines; name it {named}, say, or ask for a table with --table")
     try:
         with contextlib.ExitStack() as stack:
             index = stack.enter_context(contextlib.closing(Index()))

@@ -6,8 +6,9 @@ from typing import Any
 
 from tiltlm.batch.index import Index
 from tiltlm.batch.progress import Tally
-from tiltlm.batch.reading import InputRow
+from tiltlm.batch.rows import InputRow
 from tiltlm.batch.tasks import BAD_ID, FAILED, SAMPLE, UNREADABLE, Task, error_kind, row_id, with_defaults
+from tiltlm.openai_api.bodies import with_route_defaults
 from tiltlm_engine.base.errors import RequestError
 
 
@@ -33,7 +34,11 @@ def _task(row: InputRow, defaults: Mapping[str, Any], index: Index) -> Task:
         fault = RequestError("id", "id must be text or a whole number")
     elif not (fault and _kind(fault) == UNREADABLE) and not index.is_new(own_id):
         fault = RequestError("id", f"the id {own_id!r} was used by an earlier row")
-    return Task(row, own_id, with_defaults(row.fields, defaults, own_id) | {"id": own_id}, fault)
+    fields = with_defaults(row.fields, defaults, own_id) | {"id": own_id}
+    try:
+        return Task(row, own_id, with_route_defaults(fields) if row.route and not fault else fields, fault)
+    except RequestError as error:
+        return Task(row, own_id, fields, error)
 
 
 def _left_of(task: Task, index: Index) -> Task | None:
@@ -47,7 +52,8 @@ def _left_of(task: Task, index: Index) -> Task | None:
         return None
     if not seeds:
         return task
-    if not isinstance(wanted := task.fields.get("n"), int | float) or len(seeds) >= wanted:
+    # An answer in OpenAI's form has all its samples on one line.
+    if task.row.route or not isinstance(wanted := task.fields.get("n"), int | float) or len(seeds) >= wanted:
         return None
     # It was cut off between two samples. Under the same seed, the others come out as they would have.
     return replace(task, fields=task.fields | {"seed": next(iter(seeds.values()))}, written=frozenset(seeds))

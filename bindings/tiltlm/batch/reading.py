@@ -6,28 +6,23 @@ import itertools
 import json
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
-from tiltlm.batch.columns import Columns
+from tiltlm.batch import arrays, openai_files, parquet
+from tiltlm.batch.columns import Columns, object_row
+from tiltlm.batch.prompting import Prompting
+from tiltlm.batch.rows import InputRow
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.base.files import MAX_LINE, READ_ERRORS, decompressed, format_suffix
-from tiltlm_engine.base.records import HEADER_LINES, JSON_SUFFIXES, find_header, table_records
+from tiltlm_engine.base.records import HEADER_LINES, JSON_SUFFIXES, find_header, places_named, table_records
 
 STDIN = Path("-")
-FORMATS = ("jsonl", "csv", "tsv", "lines")
-BY_SUFFIX = dict.fromkeys(JSON_SUFFIXES, "jsonl") | {".csv": "csv", ".tsv": "tsv"}
+FORMATS = ("jsonl", "csv", "tsv", "parquet", "lines")
+BY_SUFFIX = dict.fromkeys(JSON_SUFFIXES, "jsonl") | {".csv": "csv", ".tsv": "tsv", ".parquet": "parquet"}
+PEEKED = 4096  # bytes
 TOO_LONG = "\0too long\n"  # stands for a line past the limit; no readable line has a NUL
-_Read = tuple[int, dict[str, Any], RequestError | None]
-
-
-@dataclass(frozen=True)
-class InputRow:
-    number: int  # from 0; blank lines are not rows
-    line: int
-    fields: dict[str, Any]
-    fault: RequestError | None
 
 
 @dataclass(frozen=True)
@@ -36,6 +31,12 @@ class Source:
     format: str | None = None
     prompt_column: str | None = None
     copy: Path | None = None  # of a pipe's content, where that must be read twice
+    prompting: Prompting = field(default_factory=Prompting)
+    ignore_tools: bool = False
+
+    @property
+    def kind(self) -> str | None:
+        return self.format or BY_SUFFIX.get(format_suffix(self.path))
 
     @property
     def is_file(self) -> bool:
@@ -51,52 +52,97 @@ class Source:
     def rows(self) -> Iterator[InputRow]:
         try:
             with self.open() as raw:
-                text = io.TextIOWrapper(decompressed(raw, self.path), "utf-8-sig", "surrogateescape")
-                for number, read in enumerate(self._read(_lines(text))):
-                    yield InputRow(number, *read)
+                for number, row in enumerate(self._rows(raw)):
+                    yield self.prompting.applied(replace(row, number=number))
         except (TiltError, *READ_ERRORS) as error:
             raise TiltError(f"{self}: {getattr(error, 'strerror', None) or error}") from None
 
     def count_lines(self) -> int:
+        """Or rows, where the file has no lines."""
         lines = 0
-        with contextlib.suppress(*READ_ERRORS), self.open() as raw, decompressed(raw, self.path) as content:
+        with contextlib.suppress(TiltError, *READ_ERRORS), self.open() as raw, decompressed(raw, self.path) as content:
+            if self.kind == "parquet":
+                return parquet.opened(raw).metadata.num_rows
+            if self._is_array(content):
+                return sum(1 for _ in arrays.items(_text(content)))
             for block in iter(lambda: content.read(1 << 20), b""):
                 lines += block.count(b"\n") or block.count(b"\r")
         return lines
 
-    def _read(self, lines: Iterator[str]) -> Iterator[_Read]:
-        kind = self.format or BY_SUFFIX.get(format_suffix(self.path)) or (self.prompt_column and "csv")
+    def _rows(self, raw: IO[bytes]) -> Iterator[InputRow]:
+        if self.kind == "parquet":
+            return self._parquet_rows(raw)
+        if self._is_array(content := decompressed(raw, self.path)):
+            items = enumerate(arrays.items(_text(content)), 1)
+            return self._of_objects(replace(_object(number, item), unit="row") for number, item in items)
+        return self._read(_lines(_text(content)))
+
+    def _is_array(self, content: Any) -> bool:
+        return self.kind in (None, "jsonl") and arrays.opens_one(content.peek(PEEKED), self.kind is not None)
+
+    def _parquet_rows(self, raw: IO[bytes]) -> Iterator[InputRow]:
+        table = parquet.opened(raw)
+        if not all(places_named(table.schema_arrow.names, names) for names in self._wanted):
+            raise self._no_column(", ".join(table.schema_arrow.names))
+        columns = Columns(table.schema_arrow.names, self.prompt_column, "it")
+        for number, cells in enumerate(parquet.rows(table), 1):
+            if any(cell is not None for cell in cells):
+                yield replace(columns.row(number, cells), unit="row")
+
+    def _of_objects(self, rows: Iterator[InputRow]) -> Iterator[InputRow]:
+        is_openai = False
+        for row in rows:
+            if is_openai := is_openai or openai_files.is_request(row.fields):
+                yield openai_files.request_row(row, self.ignore_tools)
+            elif self.prompting.template or (self.prompt_column and places_named(row.cells, [self.prompt_column])):
+                yield object_row(row, self.prompt_column)
+            else:
+                yield row
+
+    @property
+    def _wanted(self) -> list[list[str]]:
+        """A header must have one name of each list."""
+        named = [[name] for name in self.prompting.columns]
+        return named or [[self.prompt_column] if self.prompt_column else ["prompt", "messages"]]
+
+    def _no_column(self, beginning: str) -> TiltError:
+        if self.prompting.template:
+            names = ", ".join(map(repr, self.prompting.columns))
+            return TiltError(f"no header has all of the template's columns, {names} (it begins {beginning[:200]!r})")
+        return TiltError(
+            f"no column is named {self._wanted[0][0]!r} (it begins {beginning[:80]!r}); choose one with "
+            "--prompt-column or several with --template, or take each line as a prompt with --format lines"
+        )
+
+    def _read(self, lines: Iterator[str]) -> Iterator[InputRow]:
+        kind = self.kind or (self.prompt_column and "csv")
         head = _through_first_text(lines)
         first = head[-1].strip() if head else ""
         if not first:
             return
         if first[0] in "\udcff\udcfe" or ("\0" in first and head[-1] != TOO_LONG):
             raise TiltError("this is not UTF-8 text; save it as UTF-8, and give a compressed file by its name")
-        if kind in (None, "jsonl") and "".join(first[:99].split()).startswith("[{") or first == "[" and kind != "lines":
-            raise TiltError("this is one JSON array; JSON Lines has one object a line")
+        if kind in (None, "jsonl") and "".join(first[:99].split()).startswith("[{"):
+            raise TiltError("too much white space stands before its JSON array")
         if kind == "jsonl" or (not kind and "".join(first[:99].split()).startswith('{"')):
-            yield from _by_line(itertools.chain(head, lines), _json_fields)
+            yield from self._of_objects(_by_line(itertools.chain(head, lines), _json_row))
             return
 
         header = None
         if kind != "lines":
             filled = len(head)
             head += itertools.islice(lines, HEADER_LINES)
-            names = [self.prompt_column] if self.prompt_column else ["prompt", "messages"]
-            header = find_header(head, [names], f".{kind}")
-            if kind and not header:
-                raise TiltError(
-                    f"no column is named {names[0]!r} (it begins {first[:80]!r}); choose one with --prompt-column, "
-                    "or take each line as a prompt with --format lines"
-                )
+            header = find_header(head, self._wanted, f".{kind}")
+            if (kind or set(self.prompting.columns) - {"prompt"}) and not header:
+                raise self._no_column(first)
             if not kind and (place := _doubtful(head, filled, header)):
                 raise TiltError(f"line {place} looks like a header or a request; say which it is with --format")
         if header:
             start, separator, cells = header
-            columns = Columns(cells, self.prompt_column, start)
+            columns = Columns(cells, self.prompt_column, f"line {start}")
             yield from _by_record(itertools.chain(head[start:], lines), start, separator, columns)
         else:
-            yield from _by_line(itertools.chain(head, lines), lambda line: {"prompt": line.removesuffix("\n")})
+            yield from _by_line(itertools.chain(head, lines), _prompt_row)
 
 
 def _lines(text: IO[str]) -> Iterator[str]:
@@ -125,26 +171,26 @@ def _doubtful(head: list[str], filled: int, header: tuple[int, str, list[str]] |
     return next((number for number, line in enumerate(head, 1) if line.startswith('{"') and '"prompt"' in line), None)
 
 
-def _by_line(lines: Iterator[str], read: Callable[[str], dict[str, Any]]) -> Iterator[_Read]:
+def _by_line(lines: Iterator[str], read: Callable[[int, str], InputRow]) -> Iterator[InputRow]:
     for number, line in enumerate(lines, 1):
         if line.strip():
             try:
-                _check_text(line, "invalid_json" if read is _json_fields else "invalid_row")
-                yield number, read(line), None
+                _check_text(line, "invalid_json" if read is _json_row else "invalid_row")
+                yield read(number, line)
             except RequestError as error:
-                yield number, {}, error
+                yield InputRow(number, {}, error)
 
 
-def _by_record(lines: Iterator[str], start: int, separator: str, columns: Columns) -> Iterator[_Read]:
+def _by_record(lines: Iterator[str], start: int, separator: str, columns: Columns) -> Iterator[InputRow]:
     for number, cells in table_records(lines, start, separator, len(columns.header)):
         try:
             if isinstance(cells, str):
                 raise RequestError(None, f"it {cells}", "invalid_row")
             _check_text("".join(cells), "invalid_row")
             if cells != columns.header:  # files that were joined repeat it
-                yield number, *columns.fields(cells)
+                yield replace(columns.row(number, cells), separator=separator)
         except RequestError as error:
-            yield number, {}, error
+            yield InputRow(number, {}, error, separator=separator)
 
 
 def _check_text(text: str, code: str) -> None:
@@ -158,12 +204,23 @@ def _check_text(text: str, code: str) -> None:
         raise RequestError(None, "holds NUL bytes; save the file as UTF-8", code)
 
 
-def _json_fields(line: str) -> dict[str, Any]:
+def _json_row(number: int, line: str) -> InputRow:
     try:
-        fields = json.loads(line)
+        return _object(number, json.loads(line))
     except (ValueError, RecursionError) as error:
         reason = getattr(error, "msg", error)
         raise RequestError(None, f"not JSON ({reason}); JSON Lines has one object a line", "invalid_json") from None
-    if not isinstance(fields, dict):
-        raise RequestError(None, 'not an object such as {"prompt": "The lake"}', "invalid_json")
-    return fields
+
+
+def _object(number: int, value: Any) -> InputRow:
+    if isinstance(value, dict):
+        return InputRow(number, value, cells=value)
+    return InputRow(number, {}, RequestError(None, 'not an object such as {"prompt": "The lake"}', "invalid_json"))
+
+
+def _prompt_row(number: int, line: str) -> InputRow:
+    return _object(number, {"prompt": line.removesuffix("\n")})
+
+
+def _text(content: IO[bytes]) -> IO[str]:
+    return io.TextIOWrapper(content, "utf-8-sig", "surrogateescape")

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tiltlm.batch.reading import InputRow
+from tiltlm.batch.rows import InputRow
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.requests.request import Request
 from tiltlm_engine.requests.results import Completion
@@ -26,7 +26,7 @@ class Task:
     def records(self, made: list[Record]) -> list[Record]:
         """Those to append."""
         if error := made[0].get("error"):
-            return [{"id": self.id, "error": error | {"message": f"line {self.row.line}: {error['message']}"}}]
+            return [{"id": self.id, "error": error | {"message": f"{self.row.place}: {error['message']}"}}]
         return [record for record in made if record["index"] not in self.written]
 
 

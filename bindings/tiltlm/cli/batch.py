@@ -13,7 +13,7 @@ import typer
 from typer import Argument, Option
 
 from tiltlm.cli.attribute_flags import AttributeFlags
-from tiltlm.cli.flags import ControlFlags, EngineFlags, SamplingFlags, with_flag_groups
+from tiltlm.cli.flags import ControlFlags, EngineFlags, IgnoreTools, SamplingFlags, with_flag_groups
 from tiltlm.cli.terminal import errors, printable, watching
 from tiltlm_engine.base.errors import TiltError
 
@@ -27,8 +27,13 @@ GO_ON = "the same command goes on from there"
 
 @dataclass
 class JobFlags:
-    format: Annotated[str | None, Option(help="jsonl, csv, tsv or lines. Default: by name, or the first line.")] = None
+    format: Annotated[str | None, Option(help="jsonl, csv, tsv, parquet or lines. Default: by name.")] = None
     prompt_column: Annotated[str | None, Option(help="A table's column of prompts. Default: prompt.")] = None
+    template: Annotated[str | None, Option(help='Make each prompt from columns, as in "Describe {name}".')] = None
+    chat: Annotated[bool, Option("--chat", help="Make each prompt a user's turn.")] = False
+    system: Annotated[str | None, Option(help="A system turn before each chat. It implies --chat.")] = None
+    ignore_tools: IgnoreTools = False
+    table: Annotated[Path | None, Option(help="Also write the input with its texts: .csv, .tsv or .parquet.")] = None
     limit: Annotated[int | None, Option(min=1, help="Take only so many rows from the top.")] = None
     dry_run: Annotated[bool, Option("--dry-run", help="Print the rows' errors, and generate nothing.")] = False
     ordered: Annotated[bool, Option("--ordered", help="Leave the records in the input's order.")] = False
@@ -47,7 +52,7 @@ def with_ray_address(arguments: list[str]) -> list[str]:
 
 @with_flag_groups
 def batch(
-    path: Annotated[Path, Argument(metavar="IN", help="JSON Lines, CSV, TSV or a prompt a line; .gz; - is stdin.")],
+    path: Annotated[Path, Argument(metavar="IN", help="JSON, CSV, TSV, Parquet or a prompt a line; - is stdin.")],
     steering: ControlFlags,
     attribute: AttributeFlags,
     sampling: SamplingFlags,
@@ -58,35 +63,50 @@ def batch(
     """Run a file of requests, or resume one. Flags set defaults that a row can override."""
     from tiltlm.batch import identity
     from tiltlm.batch.job import rereadable, run_job, started
-    from tiltlm.batch.output import opened
+    from tiltlm.batch.output import OutputFile, opened
     from tiltlm.batch.progress import Tally
+    from tiltlm.batch.table import check_table, write_table
 
-    source, defaults = _source(path, job), _defaults(sampling, steering, attribute)
+    source = _source(path, job)
+    defaults = _defaults(sampling, steering, attribute, source.prompting.is_chat)
     if job.dry_run:
         raise typer.Exit(_dry_run(source, defaults, attribute, engine, job.limit))
+    if job.table:
+        check_table(job.table, source, output := output or job.table.with_name(job.table.name + ".jsonl"))
     if output is None:
-        raise TiltError("give the output with -o OUT.jsonl, or only check the input with --dry-run")
+        raise TiltError("give the output with -o OUT.jsonl or --table OUT.csv, or only check the input with --dry-run")
 
     digests = identity.Digests()
     with contextlib.ExitStack() as stack:
         records = stack.enter_context(opened(output, source, digests, job.ordered, job.overwrite))
-        source = stack.enter_context(rereadable(source)) if records.earlier else source
+        if job.table:
+            if not isinstance(records, OutputFile):
+                raise TiltError("--table is made from the output, so that must be a file")
+            if job.table.exists() and not (records.earlier or job.overwrite):
+                raise TiltError(f"{job.table} exists, and is not this job's; {identity.START_ANEW}")
+            records.tracks_rows = True
+        source = stack.enter_context(rereadable(source)) if records.earlier or job.table else source
         rows = started(source, job.limit)
         runner = stack.enter_context(_runner(engine, job, steering.plugin or []))
         dtype, defaults["controls"] = runner.settle(defaults["controls"], attribute.fitted)
-        records.begin(digests.job(engine.model, dtype, defaults, engine.weights), source.rows(), job.retry_failed)
+        described = digests.job(engine.model, dtype, defaults, engine.weights) | source.prompting.given()
+        records.begin(described, source.rows(), job.retry_failed)
         tally = Tally(job.limit)
         with _stopping(tally, output), watching(lambda: (tally.outlook(), tally.earlier + tally.rows, tally.total)):
-            run_job(source, rows, records, runner, defaults, tally)
+            run_job(source, rows, records, runner, defaults, tally, engine.model)
+            if job.table and isinstance(records, OutputFile):
+                write_table(job.table, source, job.limit, records.by_row)
+            records.finish()
 
     failed = tally.failed + records.earlier_errors
-    errors.print(printable(f"{tally.summary()}; results are in {output}"))
+    errors.print(printable(f"{tally.summary()}; results are in {output}" + f" and {job.table}" * bool(job.table)))
     if failed:
         errors.print(f"{failed:,} of its records are errors; mend their rows, and add --retry-failed")
     raise typer.Exit(1 if failed else 0)
 
 
 def _source(path: Path, job: JobFlags) -> "Source":
+    from tiltlm.batch.prompting import Prompting
     from tiltlm.batch.reading import FORMATS, STDIN, Source
     from tiltlm_engine.base import checks
 
@@ -94,15 +114,15 @@ def _source(path: Path, job: JobFlags) -> "Source":
         raise TiltError(f"{path} does not exist")
     if job.workers and not job.ray:
         raise TiltError("--workers needs --ray")
-    return Source(
-        path, checks.choice("--format", job.format and job.format.lower(), (*FORMATS, None)), job.prompt_column
-    )
+    kind = checks.choice("--format", job.format and job.format.lower(), (*FORMATS, None))
+    prompting = Prompting(job.template, job.chat, job.system)
+    return Source(path, kind, job.prompt_column, prompting=prompting, ignore_tools=job.ignore_tools)
 
 
-def _defaults(sampling: SamplingFlags, steering: ControlFlags, attribute: AttributeFlags) -> dict[str, Any]:
+def _defaults(sampling: SamplingFlags, steering: ControlFlags, attribute: AttributeFlags, chat: bool) -> dict[str, Any]:
     from tiltlm_engine.requests.request import Request
 
-    defaults = {**sampling.fields(), "controls": steering.controls(attribute)}
+    defaults = {**sampling.fields(), "controls": steering.controls(attribute, chat)}
     Request.from_dict({**defaults, "prompt": ""})  # a bad flag is the user's mistake, not every row's
     return defaults
 

@@ -26,6 +26,7 @@ PLOT_TYPES = ".png", ".svg", ".pdf"
 Model = Annotated[str, Option("--model", "-m", help="A name on Hugging Face, or a folder.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: CUDA if there is one.")]
 Plugins = Annotated[list[str] | None, Option(metavar="MODULE", help="A module or .py file with controls.")]
+IgnoreTools = Annotated[bool, Option("--ignore-tools", help="Answer a chat as if it offered no tools.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
@@ -75,6 +76,10 @@ class SamplingFlags:
     temperature: Annotated[float | None, Option(help="0 is greedy. Default: 1.")] = None
     top_k: Annotated[int | None, Option(help="0 is off. Default: 50, or 10 with PPLM.")] = None
     top_p: Annotated[float | None, Option(help="Default: 1, which is off.")] = None
+    min_p: Annotated[float | None, Option(help="Drop tokens below this share of the likeliest. Default: 0.")] = None
+    stop_token_ids: Annotated[
+        list[int] | None, Option("--stop-token-id", "--stop-token-ids", help="End at this token. Repeatable.")
+    ] = None
     stop: Annotated[list[str] | None, Option(help="End at this text, and leave it out. Repeatable.")] = None
     ignore_eos: Annotated[bool | None, Option("--ignore-eos", help="Go on past the end-of-text token.")] = None
     min_tokens: Annotated[int | None, Option(help="Tokens before the end-of-text token may come.")] = None
@@ -83,6 +88,14 @@ class SamplingFlags:
     presence_penalty: Annotated[float | None, Option(help="As in OpenAI's API; 0 is off.")] = None
     frequency_penalty: Annotated[float | None, Option(help="As in OpenAI's API; 0 is off.")] = None
     logprobs: Annotated[int | None, Option(help="Report this many best tokens a step, in JSON output.")] = None
+    prompt_logprobs: Annotated[int | None, Option(help="Score the prompt too, with this many best tokens.")] = None
+    chat_template_kwargs: Annotated[
+        str | None, Option(metavar="JSON", help='For the chat template, such as {"enable_thinking": false}.')
+    ] = None
+    continue_final_message: Annotated[
+        bool | None, Option(help="Go on with a chat's last turn. Default: if it is the assistant's.")
+    ] = None
+    response_format: Annotated[str | None, Option(metavar="JSON", help='As OpenAI\'s: {"type": "json_object"}.')] = None
     num_beams: Annotated[int | None, Option(help="Search with so many beams, and do not sample.")] = None
     length_penalty: Annotated[float | None, Option(help="Above 0 favours long beams. Default: 1.")] = None
     unique_first_token: Annotated[bool | None, Option("--unique-first-token", help="No two outputs begin alike.")] = (
@@ -93,7 +106,8 @@ class SamplingFlags:
     cache_salt: Annotated[str | None, Option(help="Only requests with equal salts share cached pages.")] = None
 
     def fields(self) -> dict[str, Any]:
-        return given_flags(vars(self))
+        given = given_flags(vars(self))
+        return given | {x: _json(x, given[x]) for x in ("chat_template_kwargs", "response_format") if x in given}
 
 
 @dataclass
@@ -114,6 +128,11 @@ class ControlFlags:
     ] = None
     once: Annotated[bool | None, Option(help="No bonus for a word already in the text. Default: on.")] = None
     logit_bias: Annotated[list[str] | None, Option(metavar="ID=BIAS", help="Bias one token. Repeatable.")] = None
+    ban: Annotated[list[str] | None, Option(metavar="PHRASE", help="Keep this out of the text. Repeatable.")] = None
+    json_schema: Annotated[Path | None, Option(metavar="FILE", help="Write JSON that fits this schema.")] = None
+    regex: Annotated[str | None, Option(help="Write text that matches this regular expression.")] = None
+    choice: Annotated[list[str] | None, Option(help="Write one of these texts. Repeatable.")] = None
+    grammar: Annotated[Path | None, Option(metavar="FILE", help="Write text in this Lark or GBNF grammar.")] = None
     control: Annotated[list[str] | None, Option(metavar="JSON", help="Any control, in full. Repeatable.")] = None
     plugin: Plugins = None
 
@@ -150,7 +169,15 @@ class ControlFlags:
             controls.append({"type": "logit_bias", "bias": dict(map(_bias_entry, self.logit_bias))})
         for module in self.plugin or ():
             import_plugin(module)
-        return controls + aimed + vectors + guided + [_json_control(text) for text in self.control or ()]
+        return controls + aimed + vectors + guided + self._masks() + [_json("control", x) for x in self.control or ()]
+
+    def _masks(self) -> list[dict[str, Any]]:
+        """A file's content stands in the control, so that a job knows when it changes."""
+        files = {name: _rule_in(path) for name in ("json_schema", "grammar") if (path := getattr(self, name))}
+        rule = given_flags({"regex": self.regex, "choices": self.choice or None, **files})
+        if len(rule) > 1:
+            raise TiltError("give one of --json-schema, --regex, --choice and --grammar")
+        return [{"type": "ban", "phrases": self.ban}] * bool(self.ban) + [{"type": "constraint", **rule}] * bool(rule)
 
 
 def quiet_loading() -> None:
@@ -195,8 +222,20 @@ def _bias_entry(text: str) -> tuple[int, float]:
         raise TiltError(f"--logit-bias takes a token id and a number, such as 198=-5, not {text!r}") from None
 
 
-def _json_control(text: str) -> dict[str, Any]:
+def _rule_in(path: Path) -> str:
+    from tiltlm_engine.base.files import text_lines
+    from tiltlm_engine.controls.constraint.control import MAX_BYTES
+
+    text = ""
+    with text_lines(path) as lines:
+        for line in lines:
+            if len(text := text + line) > MAX_BYTES:  # enough for the control to refuse
+                break
+    return text
+
+
+def _json(flag: str, text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError as error:
-        raise TiltError(f"--control {text!r} is not JSON: {error}") from None
+        raise TiltError(f"--{flag.replace('_', '-')} {text!r} is not JSON: {error}") from None

@@ -11,7 +11,7 @@ from typing import Annotated
 
 from typer import Option
 
-from tiltlm.cli.flags import EngineFlags, Plugins, with_flag_groups
+from tiltlm.cli.flags import EngineFlags, IgnoreTools, Plugins, with_flag_groups
 from tiltlm.plugins import import_plugin
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import MAX_LINE
@@ -40,6 +40,7 @@ def serve(
     lexicon: Annotated[list[str] | None, Option(metavar=NAMED, help="A lexicon for clients. Repeatable.")] = None,
     vector: Annotated[list[str] | None, Option(metavar=NAMED, help="A vector for clients. Repeatable.")] = None,
     pplm_share: Annotated[float, Option(help="PPLM's share of the batch, the cache and the time.")] = 0.5,
+    ignore_tools: IgnoreTools = False,
     plugin: Plugins = None,
 ) -> None:
     """Run an OpenAI-compatible server, with a page to try controls. TILTLM_API_KEY sets its key."""
@@ -61,7 +62,7 @@ def serve(
         for kind, paths in assets.items():
             for name, path in paths.items():
                 shared.register(name, path, kind=kind)
-        app = create_app(shared, model_name=model_name or engine.model, **vars(limits))
+        app = create_app(shared, model_name=model_name or engine.model, ignore_tools=ignore_tools, **vars(limits))
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=int(limits.timeout) + 1)
         server = uvicorn.Server(config)
         # uvicorn raises the signal again once running requests have finished, which would make that look like a crash.

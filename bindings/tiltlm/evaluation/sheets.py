@@ -1,6 +1,5 @@
 """Writes a shuffled, blind sheet for people to rate, and the key that says where each row came from."""
 
-import csv
 import json
 import random
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tiltlm.evaluation.samples import SampleSet, pair_up
+from tiltlm.spreadsheets import as_text, write_rows
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import replacing
 
@@ -42,12 +42,8 @@ def write_sheet(
     key |= {"columns": [CHOICE] if pairs else scales, "items": {item: origin for item, (_, origin) in items.items()}}
     with replacing(path) as sheet, replacing(key_path(path)) as secret:
         secret.write_text(json.dumps(key) + "\n", encoding="utf-8")
-        with sheet.open("w", encoding="utf-8-sig", newline="") as file:
-            table = [header, *([item, *cells] for item, (cells, _) in items.items())]
-            # Every cell is quoted, so that a semicolon in a text starts no cell in any locale.
-            csv.writer(file, quoting=csv.QUOTE_ALL).writerows(
-                [*map(_as_text, cells), *[""] * (len(header) - len(cells))] for cells in table
-            )
+        table = [header, *([item, *cells] for item, (cells, _) in items.items())]
+        write_rows(sheet, ([*map(as_text, cells), *[""] * (len(header) - len(cells))] for cells in table))
     return key_path(path)
 
 
@@ -69,9 +65,3 @@ def _pair_rows(sets: Sequence[SampleSet], most: int | None, shuffler: random.Ran
         a, b = (sets[side].samples[places[side]] for side in sides)
         rows.append(([a.prompt, a.label or b.label or "", a.text, b.text], [[side, *a.key] for side in sides]))
     return rows
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet runs a cell that begins like a formula."""
-    cell = cell.replace("\0", "\ufffd")
-    return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -7,8 +7,10 @@ from typing import Any
 
 from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls import LogitBias
-from tiltlm_engine.requests.request import MAX_LOGPROBS, MAX_SAMPLES, Request, model_control
+from tiltlm_engine.controls import LogitBias, as_control
+from tiltlm_engine.controls.base import ModelControl
+from tiltlm_engine.requests.limits import OPEN_ENDED
+from tiltlm_engine.requests.request import MAX_CONTROLS, MAX_LOGPROBS, MAX_SAMPLES, Request
 
 COMPLETION_TOKENS = 16
 METADATA_BRACKETS = 256  # it is written back, which deep nesting would not survive
@@ -16,19 +18,20 @@ NO_EFFECT = ("user", "safety_identifier", "prompt_cache_key", "parallel_tool_cal
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {  # each with the values that ask for nothing
     "audio": (),
     "function_call": ("none", "auto"),
-    "functions": ([],),
+    "include_stop_str_in_output": (False,),
     "modalities": (["text"],),
     "moderation": (),
     "prediction": (),
     "prompt_cache_options": (),
     "prompt_cache_retention": (),
     "reasoning_effort": ("none",),
-    "response_format": ({"type": "text"},),
     "service_tier": ("auto", "default"),
+    "skip_special_tokens": (True,),
     "store": (False,),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
-    "tools": ([],),
+    "typical_p": (1,),
+    "use_beam_search": (False,),
     "verbosity": ("medium",),
     "web_search_options": (),
 }
@@ -41,57 +44,68 @@ class Call:
     stream: bool
     include_usage: bool
     echo: bool
-    to_the_end: bool
 
     @property
     def samples(self) -> int:
         return len(self.requests) * self.requests[0].n
 
 
-def read_call(body: bytes, chat: bool, model: str) -> Call:
+def read_call(body: bytes, chat: bool, model: str, ignore_tools: bool) -> Call:
     fields = _json_object(body)
     check_model(fields.pop("model", model), model)
+    stream, include_usage = _streaming(fields)
+    fields, echo = translated(fields, chat, ignore_tools)
+    first, *others = [None] if chat else prompts_in(fields["prompt"])
+    request = Request.from_dict(with_route_defaults(fields | {"prompt": first}))
+    if (1 + len(others)) * request.n > MAX_SAMPLES:
+        raise RequestError("prompt", f"prompts times n must be at most {MAX_SAMPLES:,}")
+    requests = [request, *(replace(request, prompt=prompt) for prompt in others)]
+    return Call(requests=requests, chat=chat, stream=stream, include_usage=include_usage, echo=echo)
+
+
+def translated(body: dict[str, Any], chat: bool, ignore_tools: bool) -> tuple[dict[str, Any], bool]:
+    """The fields that the body gives, for `with_route_defaults`, and whether it asks for an echo."""
+    fields = {name: value for name, value in body.items() if value is not None and name not in NO_EFFECT}
+    for offer, choice in (("tools", "tool_choice"), ("functions", "function_call")):
+        if fields.pop(offer, []) != [] and fields.get(choice) != "none" and not ignore_tools:
+            advice = f'set {choice} to "none", or run tiltlm with --ignore-tools'
+            raise RequestError(offer, f"{offer} is not supported by this server; {advice}", "unsupported_parameter")
     for name, harmless in UNSUPPORTED.items():
         if name in fields and fields.pop(name) not in harmless:
             raise _unsupported(name)
-    for name in NO_EFFECT:
-        fields.pop(name, None)
     if fields.pop("best_of", 1) not in (1, fields.get("n")):
         raise _unsupported("best_of", "best_of other than n")
     _check_metadata(fields.get("metadata"))
 
-    stream, include_usage = _streaming(fields)
     echo = not chat and checks.flag("echo", fields.pop("echo", False))
     if echo and "logprobs" in fields:
-        raise _unsupported("echo", "echo together with logprobs")
+        asked = checks.integer("logprobs", fields["logprobs"], 0, MAX_LOGPROBS)
+        if fields.setdefault("prompt_logprobs", asked) != asked:
+            raise RequestError("prompt_logprobs", "with echo, prompt_logprobs must equal logprobs; leave it out")
+    elif echo and fields.get("max_tokens") == 0:  # which only a request for scores may have
+        fields.setdefault("prompt_logprobs", 0)
     wanted, foreign = ("messages", "prompt") if chat else ("prompt", "messages")
     if wanted not in fields or foreign in fields:
         raise RequestError(foreign if foreign in fields else wanted, f"this route takes {wanted}, and no {foreign}")
-    first, *others = [None] if chat else _prompts(fields["prompt"])
-    request = _request(_chat_fields(fields) if chat else {"max_tokens": COMPLETION_TOKENS, **fields, "prompt": first})
-    if (1 + len(others)) * request.n > MAX_SAMPLES:
-        raise RequestError("prompt", f"prompts times n must be at most {MAX_SAMPLES:,}")
-    requests = [request, *(replace(request, prompt=prompt) for prompt in others)]
-    to_the_end = chat and "max_tokens" not in fields
-    return Call(
-        requests=requests, chat=chat, stream=stream, include_usage=include_usage, echo=echo, to_the_end=to_the_end
-    )
+    return _chat_fields(fields) if chat else fields, echo
+
+
+def with_route_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    """A request's fields."""
+    fields = {"max_tokens": OPEN_ENDED if "messages" in given else COMPLETION_TOKENS, **given}
+    controls = checks.sequence("controls", fields.get("controls") or [], MAX_CONTROLS)
+    if (bias := fields.pop("logit_bias", {})) != {}:
+        fields["controls"] = [*controls, {"type": "logit_bias", "bias": _logit_bias(bias).bias}]
+    if fields.get("top_p") == 0:
+        fields |= {"top_p": 1, "top_k": 1}
+    # PPLM's and look-ahead's top-k is part of the method.
+    has_own = "top_k" in fields or any(isinstance(x, ModelControl) and x.top_k for x in map(as_control, controls))
+    return fields if has_own else fields | {"top_k": 0}
 
 
 def check_model(asked: Any, served: str) -> None:
     if checks.text("model", asked) != served:
         raise RequestError("model", f"this server runs {served!r}, not {reprlib.repr(asked)}", "model_not_found")
-
-
-def _request(fields: dict[str, Any]) -> Request:
-    if "logit_bias" in fields and (bias := fields.pop("logit_bias")) != {}:
-        fields["controls"] = [*checks.sequence("controls", fields.get("controls", [])), _logit_bias(bias)]
-    if fields.get("top_p") == 0:
-        fields |= {"top_p": 1, "top_k": 1}
-    request = Request.from_dict(fields)
-    # PPLM's and look-ahead's top-k is part of the method.
-    has_own = (control := model_control(request)) and control.top_k
-    return request if "top_k" in fields or has_own else replace(request, top_k=0)
 
 
 def _logit_bias(bias: Any) -> LogitBias:
@@ -111,7 +125,11 @@ def _chat_fields(fields: dict[str, Any]) -> dict[str, Any]:
     elif fields.pop("top_logprobs", 0):
         raise RequestError("top_logprobs", "top_logprobs needs logprobs to be true")
     turns = [_turn(turn) for turn in checks.sequence("messages", fields["messages"])]
-    return {"max_tokens": 2**62, **fields, "messages": turns}  # the engine finds how many there is room for
+    if "add_generation_prompt" in fields:  # vLLM's, whose clients turn it off to continue a turn
+        continues = not checks.flag("add_generation_prompt", fields.pop("add_generation_prompt"))
+        if fields.setdefault("continue_final_message", continues) != continues:
+            raise _unsupported("add_generation_prompt", "add_generation_prompt equal to continue_final_message")
+    return fields | {"messages": turns}
 
 
 def _turn(turn: Any) -> dict[str, Any]:
@@ -128,7 +146,7 @@ def _turn(turn: Any) -> dict[str, Any]:
     return {"role": "system" if role == "developer" else role, "content": content, **named}
 
 
-def _prompts(prompt: Any) -> list[Any]:
+def prompts_in(prompt: Any) -> list[Any]:
     several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
     return prompt if several else [prompt]
 

@@ -1,5 +1,6 @@
 """The routes."""
 
+import contextlib
 import os
 import time
 from importlib.resources import files
@@ -11,7 +12,7 @@ from starlette.exceptions import HTTPException
 
 from tiltlm.async_engine import AsyncEngine, thread_of
 from tiltlm.engine import Engine, core_of
-from tiltlm.server.bodies import check_model
+from tiltlm.openai_api.bodies import check_model
 from tiltlm.server.errors import error_response, json_response
 from tiltlm.server.exchange import Exchange
 from tiltlm.server.metrics import Metrics
@@ -20,6 +21,8 @@ from tiltlm_engine.assets.heads.sentiment import packaged_head
 from tiltlm_engine.assets.vectors.sentiment import packaged_vector
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.files import MAX_LINE
+from tiltlm_engine.controls import Constraint
+from tiltlm_engine.requests.request import Request as EngineRequest
 
 PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
@@ -36,6 +39,7 @@ def create_app(
     max_work: int | None = None,
     timeout: float = 600.0,
     stall_timeout: float = 30.0,
+    ignore_tools: bool = False,
 ) -> FastAPI:
     """An application to run or to mount. An `Engine` becomes its alone; an `AsyncEngine` can be shared.
 
@@ -47,8 +51,10 @@ def create_app(
     shared = engine if isinstance(engine, AsyncEngine) else AsyncEngine(engine)
     core = core_of(thread_of(shared).engine)
     key = os.environ.get("TILTLM_API_KEY", "").strip() if api_key is None else api_key
+    with contextlib.suppress(RequestError):  # the first reads the vocabulary, and would hold up the steps meanwhile
+        core.prepare(EngineRequest([0], max_tokens=1, controls=[Constraint(regex="a")]))
     capacity = core.settings.max_batch + max_queue
-    service = Service(shared, model_name or core.name, limits, Metrics(shared.stats), capacity, key)
+    service = Service(shared, model_name or core.name, limits, Metrics(shared.stats), capacity, key, ignore_tools)
     page = files("tiltlm.server").joinpath("page.html").read_bytes()
 
     app = FastAPI(title="tiltlm", openapi_url=None)

@@ -11,9 +11,10 @@ from starlette.types import Receive, Scope, Send
 
 from tiltlm.async_engine import thread_of
 from tiltlm.decode_thread import Feed
-from tiltlm.server.bodies import Call, read_call
-from tiltlm.server.errors import error_body, error_response, json_response
-from tiltlm.server.replies import Reply, event
+from tiltlm.openai_api.bodies import Call, read_call
+from tiltlm.openai_api.errors import error_body
+from tiltlm.server.answer import Answer, event
+from tiltlm.server.errors import error_response, json_response
 from tiltlm.server.service import Service
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.requests.limits import Terms
@@ -91,26 +92,26 @@ class Exchange(Response):
     async def _answer(self, body: bytes) -> Response | None:
         """The whole reply, unless it was streamed."""
         service = self._service
-        given = body, self._chat, service.model
+        given = body, self._chat, service.model, service.ignore_tools
         call = await asyncio.to_thread(read_call, *given) if len(body) > LARGE_BODY else read_call(*given)
         with service.admitting(call.samples):
             async with self._running(call) as feed:
-                reply = Reply(call, feed.requests, service.model)
+                reply = Answer(call, feed.requests, service.model)
                 if call.stream:
                     await self._stream(reply, feed)
                     return None
                 async for chunks in self._timed(feed):
                     reply.take(chunks)
                     feed.rest(self._limits.timeout)
-            if call.requests[0].logprobs is None:
+            if call.requests[0].logprobs is None and call.requests[0].prompt_logprobs is None:
                 return json_response(reply.whole())
             return await asyncio.to_thread(lambda: json_response(reply.whole()))
 
     def _running(self, call: Call) -> contextlib.AbstractAsyncContextManager[Feed]:
-        terms = Terms(names_only=True, max_work=self._limits.max_work, to_the_end=call.to_the_end, streamed=call.stream)
+        terms = Terms(names_only=True, max_work=self._limits.max_work, streamed=call.stream)
         return thread_of(self._service.engine).running(call.requests, terms)
 
-    async def _stream(self, reply: Reply, feed: Feed) -> None:
+    async def _stream(self, reply: Answer, feed: Feed) -> None:
         self._streaming = True
         await self._send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         await self._write(reply.opening())

@@ -39,6 +39,7 @@ class Service:
     metrics: Metrics
     capacity: int  # in samples: the batch's, and the queue's
     api_key: str | None = field(repr=False)
+    ignore_tools: bool = False
     _taken: int = 0
 
     def authorise(self, headers: Headers) -> None:

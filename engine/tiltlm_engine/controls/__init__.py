@@ -1,6 +1,8 @@
 """Controls. Importing a control's module registers its type."""
 
+from tiltlm_engine.controls.ban.control import Ban
 from tiltlm_engine.controls.base import BiasControl, Control, RowView, Scope, StepControl, as_control, register_control
+from tiltlm_engine.controls.constraint.control import Constraint
 from tiltlm_engine.controls.grounded import Grounded
 from tiltlm_engine.controls.guidance.control import Guidance
 from tiltlm_engine.controls.logit_bias import LogitBias
@@ -15,7 +17,9 @@ __all__ = [
     "NIWF",
     "PPLM",
     "PPMI",
+    "Ban",
     "BiasControl",
+    "Constraint",
     "Control",
     "Grounded",
     "Guidance",

@@ -4,8 +4,9 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from tiltlm_engine.assets.registry import Assets
@@ -101,6 +102,43 @@ class StepControl(Control):
         return state
 
 
+@dataclass(frozen=True)
+class Output:
+    """What a mask control must know of where a request's text begins and ends."""
+
+    before: str  # the text that it continues
+    eos: frozenset[int]
+    ends: frozenset[int]  # the tokens that end it
+    stop: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Allowed:
+    mask: np.ndarray  # int32 words over the logits' width: token t is bit t % 32 of word t // 32
+    must_end: bool = False  # even before `min_tokens`
+    costly: Sequence[int] = ()  # tokens whose logits fall by `cost`
+    cost: float = 0.0
+
+
+class Matcher(Protocol):
+    """One sample's place in a mask control's rule. It may raise `RequestError`."""
+
+    def allowed(self, is_last: bool) -> Allowed: ...
+
+    def advance(self, token: int) -> None: ...
+
+    def copy(self) -> Self: ...
+
+
+@dataclass(frozen=True)
+class MaskControl(Control):
+    """Says at every step which tokens may come. The fused draw applies that, so no other control can overrule it."""
+
+    @abstractmethod
+    def matcher(self, scope: Scope, output: Output) -> Matcher:
+        """For an empty output. Slow work belongs here, where it holds up no step."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Asked(Scope):
     """A model control may know more of its request."""
@@ -127,7 +165,7 @@ class ModelControl(Control):
     def plan(self, scope: Asked, traced: bool) -> Plan: ...
 
 
-KINDS = (BiasControl, VectorControl, StepControl, ModelControl)
+KINDS = (BiasControl, VectorControl, StepControl, MaskControl, ModelControl)
 
 
 def _frozen(value: Any) -> Hashable:
@@ -139,7 +177,8 @@ def _frozen(value: Any) -> Hashable:
 
 
 _TYPES: dict[str, type[Control]] = {}
-_LATER_TYPES = "steer", "guidance"  # a plug-in written for the first release may use these names, and keeps them
+# A plug-in written for the first release may use these names, and keeps them.
+_LATER_TYPES = "steer", "guidance", "ban", "constraint"
 ControlClass = TypeVar("ControlClass", bound=type[Control])
 
 

@@ -43,7 +43,7 @@ class Checkpoint:
         if self.decoder_start is None:
             return request
         fields = {name: value for name, value in self.defaults.items() if not is_given(request, name)}
-        sampled = any(is_given(request, name) for name in ("temperature", "top_k", "top_p"))
+        sampled = any(is_given(request, name) for name in ("temperature", "top_k", "top_p")) or request.min_p
         if sampled or (request.n > fields.get("num_beams", 1) and not request.unique_first_token):
             fields.pop("num_beams", None)
         elif not self.samples:

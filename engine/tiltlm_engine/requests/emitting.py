@@ -2,15 +2,13 @@
 
 import time
 
-import numpy as np
-
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.requests.batch import Sampled
 from tiltlm_engine.requests.sample import Sample
 from tiltlm_engine.requests.slots import Slots
 
 
-def emit(slots: Slots, sampled: Sampled, eos: np.ndarray) -> tuple[int, list[Sample]]:
+def emit(slots: Slots, sampled: Sampled) -> tuple[int, list[Sample]]:
     """The number of new tokens, and the samples that they have ended. A row with no token joins the failures."""
     rows, tokens, failures, samples = sampled.slots, sampled.tokens, sampled.failures, slots.samples
     for slot in rows[tokens < 0].tolist():
@@ -32,10 +30,10 @@ def emit(slots: Slots, sampled: Sampled, eos: np.ndarray) -> tuple[int, list[Sam
     watched = slots.watched[rows] > 0
     pairs = zip(rows[watched].tolist(), tokens[watched].tolist(), strict=True)
     ended = [samples[slot] for slot, token in pairs if samples[slot].push(token)]
-    at_eos = (tokens[:, None] == eos).any(1) & (slots.stops_at_eos[rows] > 0)
-    for slot in rows[~watched & (at_eos | (lengths == slots.limit[rows]))].tolist():
+    at_end = (tokens[:, None] == slots.ends[rows]).any(1)
+    for slot in rows[~watched & (at_end | (lengths == slots.limit[rows]))].tolist():
         samples[slot].output = slots.output(slot)
         ended.append(samples[slot])
     for sample in ended:
         sample.finish()
-    return len(rows), ended
+    return len(rows) - sum([not sample.prepared.writes for sample in ended]), ended

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 from tiltlm_engine.base.errors import RequestError
 
+OPEN_ENDED = 2**62 + 1  # as `max_tokens`: as many as the model, the cache and `max_work` allow
+
 
 @dataclass(frozen=True, kw_only=True)
 class Terms:
     names_only: bool = False  # whatever the engine's `allow_paths` says
     max_work: int | None = None  # token passes
     streamed: bool = False
-    to_the_end: bool = False  # in place of `max_tokens`, as many as the model, the cache and `max_work` allow
 
 
 def check_work(work: int, terms: Terms) -> None:

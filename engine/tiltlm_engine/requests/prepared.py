@@ -12,7 +12,7 @@ from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base.drawn import Drawn
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls import BiasControl, Scope, Steer, StepControl, Valence
-from tiltlm_engine.controls.base import Asked, ModelControl, VectorControl
+from tiltlm_engine.controls.base import Asked, Matcher, ModelControl, Output, VectorControl
 from tiltlm_engine.controls.bias_rows import BiasMaker
 from tiltlm_engine.controls.executor import Plan
 from tiltlm_engine.kv_cache.pages import PAGE
@@ -20,9 +20,19 @@ from tiltlm_engine.models.families import FAST_MODELS
 from tiltlm_engine.models.loading import Settings
 from tiltlm_engine.models.steering import VectorTerm
 from tiltlm_engine.requests.bias_state import BiasState
+from tiltlm_engine.requests.chat import chat_text
 from tiltlm_engine.requests.checkpoint import Checkpoint
-from tiltlm_engine.requests.limits import Terms
-from tiltlm_engine.requests.request import Request, effective_top_k, model_controls, searches_or_samples, wants_bos
+from tiltlm_engine.requests.limits import OPEN_ENDED, Terms
+from tiltlm_engine.requests.prompt_scores import PromptScores
+from tiltlm_engine.requests.request import (
+    Request,
+    continues_a_turn,
+    effective_top_k,
+    mask_controls,
+    model_controls,
+    searches_or_samples,
+    wants_bos,
+)
 from tiltlm_engine.requests.results import Chunk
 from tiltlm_engine.text.stream import TextStream
 from tiltlm_engine.text.vocabulary import LONGEST_TOKEN
@@ -45,9 +55,13 @@ class PreparedRequest:
     top_k: int
     bias: BiasState  # what every sample starts with
     step_controls: list[StepControl]
+    matchers: list[Matcher]  # what every sample starts with
+    ends: frozenset[int]  # the tokens that end a sample
+    scores: PromptScores | None
     vectors: list[VectorTerm]
     plan: Plan | None
     cache_root: bytes | None  # equal for requests that may share pages; None keeps them among its own samples
+    writes: bool = True  # if not, it runs as a request for one token, and that is thrown away
     # The rest is set while it runs.
     inbox: list[Chunk] = field(default_factory=list)  # where its chunks go
     has_reader: bool = False  # who waits for each token. Otherwise a sample's only chunk is its last
@@ -106,6 +120,11 @@ class PreparedRequest:
         return len(self.prompt_ids) if self.request.messages else 0
 
     @property
+    def scores_from(self) -> int:
+        """The first position that must run, cached or not, for the prompt's log-probabilities."""
+        return self.scores.next if self.scores and self.scores.missing else NEVER
+
+    @property
     def target(self) -> str | None:
         targets = [own.target for own in self.request.controls if isinstance(own, Valence | Steer) and own.target]
         return (self.plan and self.plan.target) or (targets[0] if targets else None)
@@ -113,7 +132,7 @@ class PreparedRequest:
     @property
     def continued_ids(self) -> list[int]:
         """The tokens whose text the output's text continues."""
-        return [] if self.request.messages else self.prompt_ids
+        return [] if self.request.messages and not continues_a_turn(self.request) else self.prompt_ids
 
     def text_stream(self) -> TextStream:
         return TextStream(self.scope.vocabulary, self.continued_ids, self.request.stop)
@@ -141,29 +160,31 @@ class Preparer:
         """`cache_room` gives the `max_tokens` that an empty cache would hold."""
         request = self._checkpoint.filled(request)
         _check_choosing(request, terms, self._vocabulary.size)
-        if terms.to_the_end:
+        if open_ended := request.max_tokens == OPEN_ENDED:
             request = replace(request, max_tokens=max(request.min_tokens, 1))
         prepared = self._prepared(request, handle, terms)
-        if terms.to_the_end:
+        if open_ended:
             length, reach = len(prepared.prompt_ids), prepared.plan.reach if prepared.plan else 0
             affordable = (terms.max_work - length) // prepared.work_a_token if terms.max_work else self._positions
             most = min(self._positions - length - reach, cache_room(prepared), affordable)
             prepared.request = replace(request, max_tokens=max(most, request.max_tokens))
-        return prepared
+        return prepared if prepared.request.max_tokens else self._only_scored(prepared)
+
+    def _only_scored(self, prepared: PreparedRequest) -> PreparedRequest:
+        kept = {name: getattr(prepared.request, name) for name in ("prompt", "messages", "id", "metadata", "n")}
+        request = Request(**kept, max_tokens=1, temperature=0, logprobs=prepared.request.logprobs)
+        bare: dict[str, Any] = {"step_controls": [], "matchers": [], "vectors": [], "plan": None}
+        return replace(prepared, request=request, writes=False, bias=BiasState([], self._vocabulary, ()), **bare)
 
     def _prepared(self, request: Request, handle: int, terms: Terms) -> PreparedRequest:
         (prompt, ids), source = self._encode(request), []
         if self._checkpoint.decoder_start is not None:
             ids, source = [self._checkpoint.decoder_start], ids
         if len(source) > self._positions:
-            message = f"the prompt's {len(source):,} tokens exceed the model's {self._positions:,} positions"
-            raise RequestError("prompt", message, "too_long")
+            raise self._overflow("prompt", f"the prompt's {len(source):,} tokens exceed")
         if len(ids) + request.max_tokens > self._positions:
-            message = (
-                f"the prompt's {len(ids):,} tokens plus max_tokens {request.max_tokens:,} "
-                f"exceed the model's {self._positions:,} positions"
-            )
-            raise RequestError("max_tokens" if len(ids) < self._positions else "prompt", message, "too_long")
+            cause = f"the prompt's {len(ids):,} tokens plus max_tokens {request.max_tokens:,} exceed"
+            raise self._overflow("max_tokens" if len(ids) < self._positions else "prompt", cause)
 
         own_text = "\n".join(turn["content"] for turn in request.messages) if request.messages else prompt
         scope = Scope(self._vocabulary, self._assets.names_only() if terms.names_only else self._assets, own_text)
@@ -172,6 +193,9 @@ class Preparer:
         is_document = source or request.messages or any(control.reads_prompt for control in bias_controls)
         bias = BiasState(self._biases.terms(bias_controls, scope), self._vocabulary, () if is_document else ids)
         vectors = [control.term(scope, len(ids)) for control in request.controls if isinstance(control, VectorControl)]
+        ends = frozenset(() if request.ignore_eos else self._checkpoint.eos).union(request.stop_token_ids)
+        before = "" if source or (request.messages and not continues_a_turn(request)) else prompt
+        output = Output(before, self._checkpoint.eos, ends, request.stop)
         return PreparedRequest(
             handle=handle,
             request=request,
@@ -184,10 +208,25 @@ class Preparer:
             top_k=min(effective_top_k(request), self._vocabulary.size),
             bias=bias,
             step_controls=[control for control in request.controls if isinstance(control, StepControl)],
+            matchers=[control.matcher(scope, output) for control in mask_controls(request)],
+            ends=ends,
+            scores=None if request.prompt_logprobs is None else self._scores(ids, request.prompt_logprobs),
             vectors=[term for term in vectors if term.strength],
             plan=plan,
             cache_root=hashlib.sha256(repr(request.cache_salt).encode()).digest() if self._sharing else None,
         )
+
+    def _scores(self, ids: list[int], best: int) -> PromptScores:
+        if self._checkpoint.decoder_start is not None:
+            raise RequestError("prompt_logprobs", "an encoder-decoder gives its prompt no log-probabilities")
+        if max(ids) >= self._vocabulary.size:
+            raise RequestError("prompt", f"prompt has token {max(ids)}, which is no token that the model can write")
+        return PromptScores(ids, best)
+
+    def _overflow(self, field: str, cause: str) -> RequestError:
+        """LangChain knows it by "prompt is too long", and LiteLLM by the words after that."""
+        known = f"the prompt is too long, since this model's maximum context length is {self._positions} tokens"
+        return RequestError(field, f"{known}: {cause} the model's {self._positions:,} positions", "too_long")
 
     def _plan(self, controls: list[ModelControl], request: Request, scope: Scope, prompt_tokens: int) -> Plan:
         first, *others = controls
@@ -203,15 +242,14 @@ class Preparer:
         )
         plan = first.plan(asked, request.trace).on(self._backend)
         if prompt_tokens + request.max_tokens + plan.reach > self._positions:
-            message = f"the prompt, max_tokens and {plan.reach_field} exceed the model's {self._positions:,} positions"
-            raise RequestError(plan.reach_field, message, "too_long")
+            raise self._overflow(plan.reach_field, f"the prompt, max_tokens and {plan.reach_field} exceed")
         return plan
 
     def _encode(self, request: Request) -> tuple[str, list[int]]:
         tokenizer = self._vocabulary.tokenizer
-        given = _apply_template(tokenizer, request) if request.prompt is None else request.prompt
+        given = chat_text(tokenizer, request) if request.prompt is None else request.prompt
         if len(given) > self._positions * (LONGEST_TOKEN if isinstance(given, str) else 1):
-            raise RequestError("prompt", f"the prompt exceeds the model's {self._positions:,} positions", "too_long")
+            raise self._overflow("prompt", "the prompt exceeds")
         if isinstance(given, str):
             ids = tokenizer.encode(given, add_special_tokens=request.messages is None, verbose=False)
             if wants_bos(request) or (not ids and request.add_bos is None):
@@ -230,6 +268,8 @@ def _check_choosing(request: Request, terms: Terms, vocab: int) -> None:
         raise RequestError(
             "num_beams", "beams cannot be streamed, as no token is sure until the end; set num_beams to 1"
         )
+    if (token := max(request.stop_token_ids, default=0)) >= vocab:
+        raise RequestError("stop_token_ids", f"stop_token_ids has token {token}, but the ids end at {vocab - 1}")
     sampled = request.temperature and request.num_beams == 1
     candidates = min(sampled and effective_top_k(request) or vocab, vocab)
     if request.unique_first_token and request.n > candidates:
@@ -237,14 +277,3 @@ def _check_choosing(request: Request, terms: Terms, vocab: int) -> None:
             f"unique_first_token needs {request.n} first tokens, and top_k or the vocabulary leaves {candidates:g}"
         )
         raise RequestError("unique_first_token", message)
-
-
-def _apply_template(tokenizer: Any, request: Request) -> str:
-    if not tokenizer.chat_template:
-        raise RequestError("messages", f"{tokenizer.name_or_path or 'this model'} has no chat template; give a prompt")
-    try:
-        text = tokenizer.apply_chat_template(list(request.messages or ()), add_generation_prompt=True, tokenize=False)
-        text.encode()  # a turn's other keys may bring a lone surrogate
-    except Exception as error:  # a template is a program, and may raise anything
-        raise RequestError("messages", f"the model's chat template refused the messages: {error}") from None
-    return text

@@ -8,10 +8,11 @@ from typing import Any
 from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls import Control, as_control
-from tiltlm_engine.controls.base import ModelControl
+from tiltlm_engine.controls.base import MaskControl, ModelControl
+from tiltlm_engine.controls.constraint.control import Constraint, from_response_format
 
 MAX_SAMPLES, MAX_LOGPROBS, MAX_CONTROLS, MAX_STOPS, MAX_BEAMS = 1024, 20, 8, 16, 64
-DEFAULT_TOP_K = 50
+MAX_STOP_TOKENS, DEFAULT_TOP_K = 256, 50
 
 
 class _DefaultInt(int):
@@ -33,6 +34,8 @@ class Request:
     prompt: str | Sequence[int] | None = None
     _: KW_ONLY
     messages: Sequence[Mapping[str, Any]] | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    continue_final_message: bool | None = None  # by default, if it is the assistant's
     add_bos: bool | None = None
     id: str | int | None = None
     metadata: Any = None
@@ -42,19 +45,23 @@ class Request:
     temperature: float = _UNIT
     top_k: int | None = None  # left to the method: 50, or a PPLM or look-ahead control's own
     top_p: float = _UNIT
+    min_p: float = 0.0
     stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     min_tokens: int = _ZERO
     repetition_penalty: float = _UNIT
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
     num_beams: int = _ONE
     length_penalty: float | None = None  # the checkpoint's, or 1
     unique_first_token: bool = False
     lift: bool = False
     trace: bool = False
     cache_salt: str | None = None  # only requests with equal salts share cached pages
+    response_format: Mapping[str, Any] | Constraint | None = None  # OpenAI's, which is kept as a constraint
     controls: Sequence[Control] = ()
 
     def __post_init__(self) -> None:
@@ -62,17 +69,27 @@ class Request:
             raise RequestError("prompt", "give either prompt or messages")
         if isinstance(self.id, bool) or not isinstance(self.id, str | int | None):
             checks.refuse("id", "text or a whole number", self.id)
-        max_tokens = checks.integer("max_tokens", self.max_tokens, 1)
+        max_tokens = checks.integer("max_tokens", self.max_tokens, int(self.prompt_logprobs is None))
+        stop_tokens = () if self.stop_token_ids is None else self.stop_token_ids
         checked = dict(  # noqa: C408
             prompt=None if self.prompt is None else _prompt(self.prompt),
             messages=None if self.messages is None else checks.turns("messages", self.messages),
+            chat_template_kwargs=_template_variables(self.chat_template_kwargs),
+            continue_final_message=None
+            if (continues := self.continue_final_message) is None
+            else checks.flag("continue_final_message", continues),
             add_bos=None if self.add_bos is None else checks.flag("add_bos", self.add_bos),
             max_tokens=max_tokens,
             n=checks.integer("n", self.n, 1, MAX_SAMPLES),
             seed=None if self.seed is None else checks.integer("seed", self.seed, -(2**63), 2**64 - 1),
             temperature=checks.number("temperature", self.temperature, 0),
-            top_k=None if self.top_k is None else checks.integer("top_k", self.top_k, 0),
+            top_k=None if self.top_k is None else max(checks.integer("top_k", self.top_k, -1), 0),
             top_p=checks.number("top_p", self.top_p, 0, 1, above=True),
+            min_p=checks.number("min_p", self.min_p, 0, 1),
+            stop_token_ids=tuple(
+                checks.integer("stop_token_ids", token, 0)
+                for token in checks.sequence("stop_token_ids", stop_tokens, MAX_STOP_TOKENS)
+            ),
             stop=checks.texts("stop", () if self.stop is None else self.stop, MAX_STOPS),
             ignore_eos=checks.flag("ignore_eos", self.ignore_eos),
             min_tokens=checks.integer("min_tokens", self.min_tokens, 0, max_tokens),
@@ -80,6 +97,9 @@ class Request:
             presence_penalty=checks.number("presence_penalty", self.presence_penalty, -2, 2),
             frequency_penalty=checks.number("frequency_penalty", self.frequency_penalty, -2, 2),
             logprobs=None if self.logprobs is None else checks.integer("logprobs", self.logprobs, 0, MAX_LOGPROBS),
+            prompt_logprobs=None
+            if (best := self.prompt_logprobs) is None
+            else checks.integer("prompt_logprobs", best, 0, MAX_LOGPROBS),
             num_beams=checks.integer("num_beams", self.num_beams, 1, MAX_BEAMS),
             length_penalty=None
             if (penalty := self.length_penalty) is None
@@ -88,6 +108,7 @@ class Request:
             lift=checks.flag("lift", self.lift),
             trace=checks.flag("trace", self.trace),
             cache_salt=None if self.cache_salt is None else checks.text("cache_salt", self.cache_salt),
+            response_format=from_response_format(self.response_format),
             controls=tuple(map(as_control, checks.sequence("controls", self.controls or (), MAX_CONTROLS))),
         )
         checks.settle(
@@ -137,6 +158,18 @@ def model_control(request: Request) -> ModelControl | None:
     return next(iter(model_controls(request)), None)
 
 
+def mask_controls(request: Request) -> list[MaskControl]:
+    return [control for control in (*request.controls, request.response_format) if isinstance(control, MaskControl)]
+
+
+def continues_a_turn(request: Request) -> bool:
+    """An empty last turn gives nothing to continue, and is left to the template's own opening of a reply."""
+    if not request.messages or not request.messages[-1]["content"]:
+        return False
+    given = request.continue_final_message
+    return request.messages[-1]["role"] == "assistant" if given is None else given
+
+
 def searches_or_samples(request: Request) -> int:
     """One search gives all `n` outputs, unless each must begin with a token of its own."""
     return 1 if request.num_beams > 1 and not request.unique_first_token else request.n
@@ -157,6 +190,12 @@ def unsteered(request: Request) -> Request:
     """Without its controls, but with the defaults that they brought."""
     top_k = effective_top_k(request) if model_control(request) else request.top_k
     return replace(request, controls=(), top_k=top_k, add_bos=wants_bos(request))
+
+
+def _template_variables(given: Any) -> dict[str, Any] | None:
+    if given is not None and not (isinstance(given, Mapping) and all(isinstance(name, str) for name in given)):
+        checks.refuse("chat_template_kwargs", 'an object, such as {"enable_thinking": false}', given)
+    return dict(given) if given else None
 
 
 def _prompt(prompt: Any) -> str | tuple[int, ...]:

@@ -6,7 +6,8 @@ from typing import Any
 from tiltlm_engine.base.drawn import Choice
 from tiltlm_engine.base.errors import RequestError
 
-OPTIONAL = ("label", "target", "score", "token_logprobs", "logprobs", "token_lifts", "trace", "warnings", "error")
+OPTIONAL = {"label", "target", "score", "token_logprobs", "logprobs", "token_lifts", "trace", "warnings", "error"}
+OPTIONAL |= {"prompt_token_ids", "prompt_logprobs", "prompt_top_logprobs"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,9 @@ class Completion:
     logprobs: list[list[tuple[int, float]]] | None = None
     token_lifts: list[float] | None = None
     trace: list[Choice] | None = None
+    prompt_token_ids: list[int] | None = None
+    prompt_logprobs: list[float | None] | None = None  # None for the first token, which nothing predicts
+    prompt_top_logprobs: list[list[tuple[int, float]] | None] | None = None
     warnings: list[str] | None = None
     error: RequestError | None = None
 

@@ -36,7 +36,7 @@ class Sample:
         prepared, output = self.prepared, self.output
         request, stream = prepared.request, self._stream or self._start_stream()
         output.append(token)
-        if token in prepared.checkpoint.eos and not request.ignore_eos:
+        if token in prepared.ends:
             self._pieces.append("")
             return True
         self._pieces.append(text := stream.push(token))
@@ -49,12 +49,14 @@ class Sample:
         return False
 
     def finish(self) -> None:
+        if not self.prepared.writes:
+            self.output, self.reports, self._stream = [], [], None
         prepared, chunk = self.prepared, self.last_chunk()
         self.ended, prepared.unfinished, prepared.inbox[END] = True, prepared.unfinished - 1, [chunk]
 
     def last_chunk(self, cancelled: bool = False, score: float | None = None) -> Chunk:
         prepared, request, output = self.prepared, self.prepared.request, self.output
-        at_eos = not (cancelled or request.ignore_eos) and output[-1] in prepared.checkpoint.eos
+        at_eos = bool(output) and not cancelled and output[-1] in prepared.ends
         if self._stream:
             pieces = [*self._pieces, self._stream.flush()]
             text, unsent = "".join(pieces), "".join(pieces[self.sent :])
@@ -80,6 +82,7 @@ class Sample:
             score=score,
             warnings=list(plan.warnings) if plan and plan.warnings else None,
             **self._token_fields(0),
+            **(prepared.scores.fields() if prepared.scores and not prepared.scores.missing else {}),
         )
         fields = self._token_fields(self.sent)
         return Chunk(

@@ -17,6 +17,7 @@ class Slots:
         self.tokens = np.zeros((size, 1), np.int64)
         self.pages = np.zeros((size, 1), np.int64)
         self.lent = np.zeros((size, 0), np.int64)  # pages that its executor uses as it likes
+        self.ends = np.full((size, 1), -1)  # the tokens that end it, and then -1
         self._table = np.zeros((size, 28), np.int64, order="F")
         (
             self.age,
@@ -29,7 +30,7 @@ class Slots:
             self.pools_from,
             self.unique_at,  # the length at which it takes a token that no sibling has, or -1
             self.forced_last,  # the token that it must end on at its limit, or -1
-            self.stops_at_eos,
+            self.masked,
             self.watched,  # a reader or a stop string needs each token's text
             self.reports,
             self.penalised,
@@ -75,7 +76,9 @@ class Slots:
         if limit > self.tokens.shape[1]:
             self.tokens = _widened(self.tokens, 2 * limit, int(self.length.max(initial=self.known.max())))
             self.pages = _widened(self.pages, pages_for(2 * limit), int(self.page_count.max()))
-        self.tokens[slot, :known] = tokens
+        if (spare := self.ends.shape[1] - len(prepared.ends)) < 0:
+            self.ends = np.pad(self.ends, ((0, 0), (0, -spare)), constant_values=-1)
+        self.tokens[slot, :known], self.ends[slot] = tokens, [*prepared.ends] + [-1] * spare
         self._table[slot] = (
             sample.age,
             plan.executor.number if plan else SEARCHES if request.num_beams > 1 else PLAIN,
@@ -87,7 +90,7 @@ class Slots:
             prepared.pools_from,
             prompt + prepared.checkpoint.forced_first if request.unique_first_token else -1,
             -1 if forced_last is None else forced_last,
-            not request.ignore_eos,
+            bool(prepared.matchers),
             prepared.has_reader or bool(request.stop),
             request.logprobs is not None or request.lift or bool(plan and plan.traces),
             (request.repetition_penalty, request.presence_penalty, request.frequency_penalty) != (1, 0, 0),
@@ -100,7 +103,7 @@ class Slots:
 
     def fork(self, parent: int) -> int:
         slot, length, count = self._take(self.samples[parent]), self.length[parent], self.page_count[parent]
-        self._table[slot] = self._table[parent]
+        self._table[slot], self.ends[slot] = self._table[parent], self.ends[parent]
         self.parent[slot] = parent
         self.tokens[slot, :length], self.pages[slot, :count] = self.tokens[parent, :length], self.pages[parent, :count]
         return slot

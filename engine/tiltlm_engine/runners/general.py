@@ -15,6 +15,7 @@ from tiltlm_engine.models.output_head import Logits
 from tiltlm_engine.requests.batch import Batch
 from tiltlm_engine.requests.sample import Sample
 from tiltlm_engine.requests.slots import Slots
+from tiltlm_engine.runners.general_scores import score_prompt
 from tiltlm_engine.runners.hooks import VectorHooks, blocks_of
 from tiltlm_engine.runners.stepwise import NEUTRAL_SETTINGS, StepwiseGenerate
 from tiltlm_engine.scheduler.base import Context, Schedule, Scheduler
@@ -93,6 +94,8 @@ class GeneralRunner:
     def _start(self, samples: list[Sample]) -> StepwiseGenerate:
         prompts, device = list[list[int]](), self._model.device
         for sample in samples:
+            if (scores := sample.prepared.scores) and scores.missing:
+                score_prompt(self._model, upload(sample.prepared.prompt_ids, device), scores, self._vocab)
             self._places[sample] = range(len(prompts), len(prompts) + sample.prepared.request.num_beams)
             self._place_of[sample.slots[0]] = len(prompts)
             prompts += [sample.prepared.given_ids] * sample.prepared.request.num_beams

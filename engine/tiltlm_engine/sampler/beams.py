@@ -49,7 +49,7 @@ class Search:
         for rank, (total, slot, parent, drawn) in enumerate(ranked[: considered(prepared)]):
             if len(moves) == width:
                 break
-            ended = self.length == request.max_tokens or (drawn.token in checkpoint.eos and not request.ignore_eos)
+            ended = self.length == request.max_tokens or drawn.token in prepared.ends
             if (text := parent.text and parent.text.copy()) and not ended:
                 text.push(drawn.token)
                 ended = text.stopped

@@ -13,6 +13,7 @@ class Needs:
 
     def __init__(self, rows: np.ndarray, slots: Slots) -> None:
         self.penalised, self.controlled = bool(slots.penalised[rows].any()), slots.controlled[rows].any()
+        self.masked = slots.masked[rows].any()
         self.bias_terms = int(slots.bias_terms[rows].max())
         lengths = slots.length[rows]
         self.has_end_rules = ((lengths < slots.min_length[rows]) | (slots.forced_last[rows] >= 0)).any()
@@ -37,4 +38,5 @@ class Group(Needs):
     @property
     def urgent(self) -> bool:
         """Whether the host needs this step's tokens before the next. Rationed rows are timed by the wait for them."""
-        return bool(self.number == SEARCHES or self.controlled or self.has_unique_tokens or self._rationed)
+        on_the_host = self.number == SEARCHES or self.controlled or self.masked or self.has_unique_tokens
+        return bool(on_the_host or self._rationed)

@@ -26,7 +26,7 @@ def beam_options(searches: Sequence[PreparedRequest], logits: Tensor, own: Tenso
 
 def considered(prepared: PreparedRequest) -> int:
     """Continuations a step: enough that a full set of beams goes on if every beam could also end."""
-    return prepared.request.num_beams * max(2, 1 + len(prepared.checkpoint.eos))
+    return prepared.request.num_beams * max(2, 1 + len(prepared.checkpoint.eos | prepared.ends))
 
 
 def unique_token(sample: Sample, logits: Tensor, own: Tensor, bias: BiasRows) -> Drawn:
@@ -41,7 +41,7 @@ def unique_token(sample: Sample, logits: Tensor, own: Tensor, bias: BiasRows) ->
 
 
 def _first_tokens(prepared: PreparedRequest, logits: Tensor, own: Tensor, bias: BiasRows) -> list[Drawn]:
-    """The best, or a draw without replacement from those that top-k and top-p leave."""
+    """The best, or a draw without replacement from those that top-k, top-p and min-p leave."""
     request = prepared.request
     temperature = upload([1.0 if prepared.is_search else request.temperature], logits.device)
     logprobs = tempered(logits, bias, temperature).log_softmax(1)
@@ -50,7 +50,8 @@ def _first_tokens(prepared: PreparedRequest, logits: Tensor, own: Tensor, bias: 
     if request.temperature and not prepared.is_search and len(ids):
         ids = ids[: prepared.top_k or None]
         shares = np.exp(values[ids] - values[ids[0]])
-        ids = np.sort(ids[(shares.cumsum() - shares < request.top_p * shares.sum()) | (request.top_p == 1)])
+        in_top_p = (shares.cumsum() - shares < request.top_p * shares.sum()) | (request.top_p == 1)
+        ids = np.sort(ids[in_top_p & (shares >= request.min_p)])
         noise = np.random.default_rng(prepared.seed % 2**64).gumbel(size=len(values))
         ids = ids[np.argsort(-(values + noise)[ids], kind="stable")]
     return _possible([request], upload(ids[None, : request.n], logits.device), logprobs, own, temperature)[0]

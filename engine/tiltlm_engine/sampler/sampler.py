@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from tiltlm_engine.sampler.beams import Search
 from tiltlm_engine.sampler.bias import Biases
 from tiltlm_engine.sampler.groups import Group, Needs
 from tiltlm_engine.sampler.logprobs import report_tensors
+from tiltlm_engine.sampler.masks import Masks
 from tiltlm_engine.sampler.options import beam_options, unique_token
 from tiltlm_engine.sampler.penalties import Penalties
 from tiltlm_engine.sampler.reading import Unread, start_reading
@@ -50,17 +51,14 @@ class Sampler:
         self, slots: Slots, vocabulary: Vocabulary, eos: np.ndarray, device: torch.device, backend: str | None
     ) -> None:
         """Each tensor by slot has one more entry, for the rows that pad a graph's batch."""
-        backend, size, dtypes = (
-            backend_name(backend, device),
-            slots.size + 1,
-            (torch.float32, torch.int32, torch.float32),
-        )
-        self._slots, self._eos, self._device, self._backend = slots, upload(eos, device), device, backend
+        backend, size = backend_name(backend, device), slots.size + 1
+        dtypes = torch.float32, torch.int32, torch.float32, torch.float32
+        self._slots, self._eos, self._device, self._backend = slots, eos, device, backend
         self.newest = torch.zeros(size, dtype=torch.int64, device=device)  # each slot's last token
         self._settings = Sampling(*(torch.zeros(size, dtype=dtype, device=device) for dtype in dtypes))
         self.biases, self._uniforms = Biases(slots, vocabulary, device, backend), Uniforms(slots)
         self._penalties = Penalties(slots, logit_width(vocabulary.size), device, backend)
-        self._controls = StepControls(slots)
+        self._controls, self.masks = StepControls(slots), Masks(slots, logit_width(vocabulary.size), device)
         self.searches: dict[Sample, Search] = {}
         self._groups: tuple[bytes, list[Group]] | None = None  # with the slots that they were made for
 
@@ -68,7 +66,8 @@ class Sampler:
         if not slots:
             return
         joined, samples = np.array(slots), [self._slots.samples[slot] for slot in slots]
-        settings = [(x.prepared.request.temperature, x.prepared.top_k, x.prepared.request.top_p) for x in samples]
+        asked = [(sample.prepared.request, sample.prepared.top_k) for sample in samples]
+        settings = [(request.temperature, top_k, request.top_p, request.min_p) for request, top_k in asked]
         at = upload(joined, self._device)
         for tensor, values in zip(self._settings, upload(np.array(settings), self._device).T, strict=True):
             tensor[at] = values.to(tensor.dtype)
@@ -78,11 +77,13 @@ class Sampler:
         self.biases.join(joined, at)
         self._penalties.join(joined)
         self._controls.join(joined)
+        self.masks.join(joined)
         self.searches |= {sample: Search.of(sample) for sample in samples if sample.prepared.is_search}
 
     def release(self, sample: Sample) -> None:
         self.biases.release(sample)
         self._controls.release(sample.slots)
+        self.masks.release(sample.slots)
         self.searches.pop(sample, None)
         self._groups = None
 
@@ -114,7 +115,7 @@ class Sampler:
             return None
         needs = Needs(rows, slots)
         rules = needs.has_end_rules or needs.has_given_tokens or needs.has_unique_tokens
-        if rules or needs.controlled or slots.reports[rows].any():
+        if rules or needs.controlled or needs.masked or slots.reports[rows].any():
             return None
         penalised, terms = bool(needs.penalised), MAX_CONTROLS if needs.bias_terms or needs.penalised else 0
 
@@ -139,9 +140,10 @@ class Sampler:
         sources, targets = upload(parents[forked], self._device), upload(children[forked], self._device)
         for tensor in self.biases.by_slot + (self._penalties.by_slot if beams.penalised else []):
             tensor[targets] = tensor[sources]
-        self._controls.release(list(set(old).difference(parents.tolist())))
-        for parent, child in zip(parents[forked].tolist(), children[forked].tolist(), strict=True):
-            self._controls.fork(parent, child)
+        for states in (self._controls, self.masks):
+            states.release(list(set(old).difference(parents.tolist())))
+            for parent, child in zip(parents[forked].tolist(), children[forked].tolist(), strict=True):
+                states.fork(parent, child)
         self._advance(beams.at, upload(tokens, self._device), beams.bias_terms, beams.penalised)
         self._controls.advance(children, tokens, failures)
 
@@ -169,6 +171,8 @@ class Sampler:
             self._penalties.apply_(values, owners)
         if controlled:
             self._controls.apply_(values, owners, failures)
+        if any(group.masked for group in groups):
+            self.masks.finish_(values, owners, failures)
         if any(group.has_end_rules for group in groups):
             self._rule_the_end_(values, owners)
 
@@ -176,6 +180,7 @@ class Sampler:
         for group in groups:
             steered, first = batch.steered.get(group.number), values[group.stretch]
             bias = self.biases.rows(group.at, group.bias_terms)
+            bias = replace(bias, allowed=self.masks.allowed(group.slots)) if group.masked else bias
             first = steered.executor.rescore(steered.rows, first, bias) if steered else first
             second = values[seconds[group]] if group in seconds else None
             parts.append(_Part(group, steered, own[group.stretch], first, second, bias))
@@ -184,8 +189,10 @@ class Sampler:
     def _rule_the_end_(self, logits: Tensor, owners: np.ndarray) -> None:
         """A text may not end before `min_tokens`, and some checkpoints force the token at its limit."""
         slots, lengths = self._slots, self._slots.length[owners]
-        early = upload(np.flatnonzero(lengths < slots.min_length[owners])[:, None], self._device)
-        logits[early, self._eos] = logits.new_full((), -math.inf)
+        early = np.flatnonzero((lengths < slots.min_length[owners]) & ~self.masks.must_end(owners))
+        ends = np.concatenate([np.tile(self._eos, (len(early), 1)), slots.ends[owners[early]]], 1)
+        rows, tokens = upload(np.stack([early[(ends >= 0).nonzero()[0]], ends[ends >= 0]]), self._device)
+        logits[rows, tokens] = logits.new_full((), -math.inf)
         for row in np.flatnonzero((slots.forced_last[owners] >= 0) & (lengths == slots.limit[owners] - 1)).tolist():
             logits[row].fill_(-math.inf)[slots.forced_last[owners[row]]].fill_(0)
 

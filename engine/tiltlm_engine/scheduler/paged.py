@@ -168,6 +168,7 @@ class PagedScheduler(Scheduler):
         start, pools_from = int(slots.cached[slot]), slots.pools_from[slot]
         # A head needs the final states of the positions that it judges, and only their sums from 0 on are kept.
         last = slots.borrowed[slot] if pools_from == 0 else min(slots.borrowed[slot], pools_from // PAGE)
+        last = min(last, sample.prepared.scores_from // PAGE)
         ready = (self.pool.pooled if pools_from == 0 else self.pool.filled)[slots.pages[slot, start // PAGE : last]]
         if skipped := int(ready.cumprod().sum()):
             slots.cached[slot] = end = (start // PAGE + skipped) * PAGE
@@ -179,6 +180,8 @@ class PagedScheduler(Scheduler):
         """Copy the prompt's last, partial page from a sibling, to run only the last token. False means wait for it."""
         slots, sample = self.slots, self.slots.samples[slot]
         last, first = slots.prompt_length[slot] - 1, next(iter(self._siblings[sample.prepared]))
+        if sample.prepared.scores_from < NEVER:  # one sample scores the prompt for all
+            return first is sample
         needs_it = slots.length[slot] == last + 1 and slots.cached[slot] == last // PAGE * PAGE < last
         if not needs_it or first is sample or (first.resumed and slots.pools_from[slot] == 0):
             return True

@@ -1,0 +1,72 @@
+"""Makes a row's prompt from its columns, and a chat from its prompt."""
+
+import json
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from tiltlm.batch.rows import InputRow
+from tiltlm_engine.base.errors import RequestError, TiltError
+from tiltlm_engine.base.records import places_named
+
+PLACE = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
+
+
+@dataclass(frozen=True)
+class Prompting:
+    template: str | None = None
+    chat: bool = False
+    system: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.template is not None and not (self.columns and all(self.columns)):
+            raise TiltError('--template must name columns, as in "Describe {name}"; write {{ and }} for plain braces')
+
+    @cached_property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(x[1].strip() for x in PLACE.finditer(self.template or "") if x[1] is not None))
+
+    @property
+    def is_chat(self) -> bool:
+        return self.chat or self.system is not None
+
+    def given(self) -> dict[str, Any]:
+        """What tells one job from another."""
+        settings = {"template": self.template, "chat": self.is_chat or None, "system": self.system}
+        return {name: value for name, value in settings.items() if value is not None}
+
+    def applied(self, row: InputRow) -> InputRow:
+        if row.fault or not (self.template or self.is_chat):
+            return row
+        fields = dict(row.fields)
+        if self.template:
+            try:
+                fields["prompt"] = PLACE.sub(lambda found: _filling(found, row.cells), self.template)
+            except RequestError as error:
+                return replace(row, fault=error)
+        if self.is_chat and not row.route and fields.get("messages") is None and fields.get("prompt") is not None:
+            fields["messages"] = [{"role": "user", "content": fields.pop("prompt")}]
+        if self.system is not None and _lacks_system(turns := fields.get("messages")):
+            fields["messages"] = [{"role": "system", "content": self.system}, *(turns or ())]
+        return replace(row, fields=fields)
+
+
+def cell_text(cell: Any) -> str:
+    if cell is None or cell != cell:
+        return ""
+    return json.dumps(cell, ensure_ascii=False, default=str) if isinstance(cell, list | dict | bool) else str(cell)
+
+
+def _filling(found: re.Match[str], cells: dict[str, Any]) -> str:
+    if found[1] is None:
+        return found[0][0]
+    if (name := found[1].strip()) in cells:
+        return cell_text(cells[name])
+    if len(places := places_named(cells, [name])) != 1:
+        raise RequestError("prompt", f"the template names {name!r}, and the row has {len(places)} such columns")
+    return cell_text(list(cells.values())[places[0]])
+
+
+def _lacks_system(turns: Any) -> bool:
+    return isinstance(turns, list) and bool(turns) and isinstance(turns[0], dict) and turns[0].get("role") != "system"

@@ -1,0 +1,95 @@
+"""A finished job as a table: the input's columns, and the text."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tiltlm.batch import parquet
+from tiltlm.batch.prompting import cell_text
+from tiltlm.batch.reading import Source
+from tiltlm.batch.rows import InputRow
+from tiltlm.batch.tasks import Record
+from tiltlm.spreadsheets import as_text, write_rows
+from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.files import replacing
+
+SUFFIXES = ".csv", ".tsv", ".parquet"
+NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?%?|-")  # which no spreadsheet takes for a formula
+ARROW_TYPES = {(bool,): "bool", (int,): "int64", (float,): "float64", (float, int): "float64"}
+ADDED = {"index": "int64", "text": "string", "error": "string"}
+
+
+def check_table(path: Path, source: Source, output: Path) -> None:
+    if path.suffix.lower() not in SUFFIXES or not path.parent.is_dir() or path.is_dir():
+        raise TiltError(f"--table needs a {', '.join(SUFFIXES)} file in a folder that exists, not {path}")
+    if path.exists() and any(other.exists() and path.samefile(other) for other in (source.path, output)):
+        raise TiltError(f"{path} is the job's input or output, which resuming needs as it is; choose another table")
+    if path.suffix.lower() == ".parquet":
+        parquet.arrow()
+
+
+def write_table(
+    path: Path, source: Source, limit: int | None, records: Callable[[], Iterable[tuple[int, Record]]]
+) -> None:
+    """`records` gives them with their rows' numbers, in order. A first reading finds the columns."""
+    kinds: dict[str, set[type]] = {}
+    used, separator = {"text"}, ","
+    for row, record in _paired(source, limit, records()):
+        separator = row.separator
+        used.update(name for name in ADDED if record.get(name))
+        for name, cell in row.cells.items():
+            kinds.setdefault(name, set()).update([] if cell is None else [_kind(cell)])
+    added = [name for name in ADDED if name in used]
+    header = [*kinds, *(_unused(name, kinds) for name in added)]
+    rows = (
+        [*map(row.cells.get, kinds), *(_shown(record, name) for name in added)]
+        for row, record in _paired(source, limit, records())
+    )
+    with replacing(path) as draft:
+        if path.suffix.lower() == ".parquet":
+            types = [*_arrow_types(source, kinds), *map(ADDED.get, added)]
+            typed = ([_typed(*pair) for pair in zip(cells, types, strict=True)] for cells in rows)
+            parquet.write(draft, dict(zip(header, types, strict=True)), typed)
+        else:
+            separator = "\t" if path.suffix.lower() == ".tsv" else separator if separator in ",;" else ","
+            write_rows(draft, (map(_guarded, cells) for cells in itertools.chain[list[Any]]([header], rows)), separator)
+
+
+def _paired(
+    source: Source, limit: int | None, records: Iterable[tuple[int, Record]]
+) -> Iterator[tuple[InputRow, Record]]:
+    groups = itertools.groupby(records, lambda pair: pair[0])
+    for row, (number, own) in zip(itertools.islice(source.rows(), limit), groups, strict=False):
+        if row.number != number:
+            raise TiltError(f"{row.place} of {source} has no result")
+        yield from ((row, record) for _, record in own)
+
+
+def _shown(record: Record, name: str) -> Any:
+    return record["error"]["message"] if name == "error" and name in record else record.get(name)
+
+
+def _unused(name: str, taken: Iterable[str]) -> str:
+    plain = {other.casefold() for other in taken}
+    return next(x for x in itertools.chain([name], (f"{name}_{n}" for n in itertools.count(2))) if x not in plain)
+
+
+def _guarded(cell: Any) -> str:
+    return text if NUMBER.fullmatch((text := cell_text(cell)).strip()) else as_text(text)
+
+
+def _kind(cell: Any) -> type:
+    return str if type(cell) is int and abs(cell) > 2**53 else type(cell)
+
+
+def _arrow_types(source: Source, kinds: dict[str, set[type]]) -> list[Any]:
+    if source.kind == "parquet":
+        with source.open() as raw:
+            return parquet.opened(raw).schema_arrow.types
+    return [ARROW_TYPES.get(tuple(sorted(own, key=str)), "string") for own in kinds.values()]
+
+
+def _typed(cell: Any, kind: Any) -> Any:
+    return cell_text(cell).encode(errors="replace") if cell is not None and kind == "string" else cell

@@ -1,0 +1,1 @@
+"""OpenAI's request and reply forms, which the server and batch files share."""

@@ -1,0 +1,1 @@
+"""Banned phrases."""

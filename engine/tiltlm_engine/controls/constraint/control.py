@@ -1,0 +1,88 @@
+"""Holds the output to a JSON Schema, a regular expression, some choices or a grammar."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from tiltlm_engine.base import checks
+from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.controls.base import MaskControl, Matcher, Output, Scope, register_control
+from tiltlm_engine.controls.constraint.matcher import grammar_matcher
+
+MAX_BYTES = 256 << 10
+_compact = functools.partial(json.dumps, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
+
+
+@register_control("constraint")
+@dataclass(frozen=True, kw_only=True)
+class Constraint(MaskControl):
+    """Give one of the four. An output that ends by itself then matches it as a whole."""
+
+    json_schema: Any = None  # an object, its JSON text, or a pydantic model's class
+    regex: str | None = None
+    choices: Sequence[str] | None = None
+    grammar: str | None = None  # in Lark's syntax or llama.cpp's GBNF
+
+    def __post_init__(self) -> None:
+        if len(self._given) != 1:
+            raise RequestError("controls", "Constraint takes exactly one of json_schema, regex, choices and grammar")
+        if self.json_schema is not None:
+            checks.settle(self, json_schema=_schema(self.json_schema))
+        elif self.choices is not None:
+            if not checks.sequence("choices", self.choices, MAX_BYTES):
+                raise RequestError("choices", "choices is empty")
+            checks.settle(self, choices=checks.texts("choices", self.choices))
+            _within_limit("choices", "".join(self.choices))
+        else:
+            _within_limit(self._given[0], getattr(self, self._given[0]))
+
+    @property
+    def _given(self) -> list[str]:
+        return [field.name for field in fields(Constraint) if getattr(self, field.name) is not None]
+
+    def matcher(self, scope: Scope, output: Output) -> Matcher:
+        [field] = self._given
+        source = getattr(self, field)
+        return grammar_matcher(
+            scope.vocabulary, output.eos, field, source if isinstance(source, str) else _compact(source)
+        )
+
+
+def from_response_format(given: Any) -> Constraint | None:
+    """OpenAI's field. Its schema is always held to, whatever `strict` says."""
+    if given is None or isinstance(given, Constraint):
+        return given
+    kind = given.get("type") if isinstance(given, Mapping) else None
+    if kind == "text":
+        return None
+    holder = given if kind == "json_object" else given.get("json_schema") if kind == "json_schema" else None
+    if not isinstance(holder, Mapping) or (kind == "json_schema" and holder.get("schema") is None):
+        wanted = 'of the type "text", "json_object", or "json_schema" with a json_schema that has a schema'
+        checks.refuse("response_format", wanted, given)
+    try:
+        return Constraint(json_schema={"type": "object"} if holder.get("schema") is None else holder["schema"])
+    except RequestError as error:
+        raise RequestError("response_format", f"response_format's {error}") from None
+
+
+def _schema(given: Any) -> Any:
+    """A copy, as plain data."""
+    given = given.model_json_schema() if hasattr(given, "model_json_schema") else given
+    try:
+        text = given if isinstance(given, str) else _compact(given)
+        schema = json.loads(_within_limit("json_schema", text))
+    except RequestError:
+        raise
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError("json_schema", f"json_schema is not JSON: {error}") from None
+    if not isinstance(schema, dict):
+        checks.refuse("json_schema", "an object", schema)
+    return schema
+
+
+def _within_limit(field: str, text: Any) -> str:
+    if (isinstance(text, str) and len(text) > MAX_BYTES) or len(checks.text(field, text).encode()) > MAX_BYTES:
+        raise RequestError(field, f"{field} is larger than the limit of {MAX_BYTES >> 10} KiB")
+    return text

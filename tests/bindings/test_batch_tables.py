@@ -1,0 +1,139 @@
+"""From a table to a table, and the other forms of input."""
+
+import csv
+import datetime
+import decimal
+import json
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from openai.types import Completion as TextReply
+from openai.types.chat import ChatCompletion
+
+import tiny
+from batches import records, write_rows
+from tiltlm.batch import arrays
+from tiltlm.batch.reading import Source
+from tiltlm.batch.tasks import row_seed
+
+PRODUCTS = 'Spring list\r\n\r\nName;Unit price;text\r\nCafé mug;-4,50;"two\nlines"\r\n=1+1;007;{name}\r\n'
+JOB = "batch", "in.csv", "--template", "Describe {name} at {Unit price} {{ok}}", "--seed", 1, "--max-tokens", 5
+
+
+def table(name, separator=","):
+    with Path(name).open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.reader(file, delimiter=separator))
+
+
+def test_a_table_comes_back_with_its_columns_and_the_text(run):
+    Path("in.csv").write_bytes(PRODUCTS.encode("utf-8-sig"))
+    run(*JOB, "--system", "Be brief", "--regex", "=[a-z]+", "--table", "out.csv")
+    asked = ["Describe Café mug at -4,50 {ok}", "Describe =1+1 at 007 {ok}"]
+    chats = [[{"role": "system", "content": "Be brief"}, {"role": "user", "content": text}] for text in asked]
+    fields = {"max_tokens": 5, "controls": [{"type": "constraint", "regex": "=[a-z]+"}]}
+    texts = [tiny.engine().generate(messages=x, seed=row_seed(1, k), **fields)[0].text for k, x in enumerate(chats)]
+    assert Path("out.csv").read_bytes().startswith(b"\xef\xbb\xbf") and len(records("out.csv.jsonl")) == 2
+    assert table("out.csv", ";") == [
+        ["Name", "Unit price", "text", "text_2"],
+        ["Café mug", "-4,50", "two\nlines", "'" + texts[0]],
+        ["'=1+1", "007", "{name}", "'" + texts[1]],
+    ]
+    assert "made with system" in run(*JOB, "--chat", "--regex", "=[a-z]+", "--table", "out.csv", status=2)
+
+
+def test_samples_and_failures_stand_in_the_inputs_order(run):
+    write_rows([{"prompt": "A", "n": 2, "max_tokens": 20}, "{", {"prompt": "B", "max_tokens": 1}, {"prompt": "C"}])
+    job = "batch", "in.jsonl", "-o", "out.jsonl", "--ordered", "--choice", "yes", "--table", "out.tsv"
+    run(*job, "--limit", 3, status=1)
+    run(*job, status=1)
+    header, *rows = table("out.tsv", "\t")
+    assert header == ["prompt", "n", "max_tokens", "index", "text", "error"]
+    assert [(row[0], row[3]) for row in rows] == [("A", "0"), ("A", "1"), ("", ""), ("B", "0"), ("C", "0")]
+    assert [row[4] for row in rows] == [x.get("text", "") for x in records()] and "line 2: not JSON" in rows[2][5]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--table", "in.csv"], "is the job's input"),
+        (["--table", "notes.csv"], "exists, and is not this job's"),
+        (["--table", "out.xlsx"], "--table needs a .csv"),
+        (["--table", "out.csv", "-o", "-"], "must be a file"),
+        (["--table", "out.csv", "--template", "{colour}"], "template's columns, 'colour'"),
+        (["--table", "out.csv", "--template", "Describe it"], "must name columns"),
+    ],
+)
+def test_refusals_write_nothing(run, flags, message):
+    for name in ("in.csv", "notes.csv"):
+        Path(name).write_text(PRODUCTS, newline="")
+    assert message in " ".join(run(*JOB, *flags, status=2).split())
+    assert {path.read_bytes() for path in Path().glob("*.csv")} == {PRODUCTS.encode()} and not list(
+        Path().glob("*.jsonl")
+    )
+
+
+def test_parquet_keeps_its_types(run):
+    columns = {"Name": ["mug", "key"], "day": [datetime.date(2026, 1, 2), None], "max_tokens": [2.0, float("nan")]}
+    columns |= {"price": [decimal.Decimal("4.50"), None], "controls": [[{"type": "ban", "phrases": ["a"]}], None]}
+    pyarrow.parquet.write_table(given := pyarrow.table(columns), "in.parquet")
+    run("batch", "in.parquet", "--template", "{name} {day}", "--ignore-eos", "--ordered", "--table", "out.parquet")
+    written, made = pyarrow.parquet.read_table("out.parquet"), records("out.parquet.jsonl")
+    assert [(x["prompt"], len(x["token_ids"])) for x in made] == [("mug 2026-01-02", 2), ("key ", 32)]
+    assert written.drop(["text", "max_tokens"]).to_pylist() == given.drop(["max_tokens"]).to_pylist()
+    assert written["text"].to_pylist() == [x["text"] for x in made]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_an_array_is_read_across_any_block_boundary(tmp_path, monkeypatch, indent):
+    monkeypatch.setattr(arrays, "BLOCK", 7)
+    given = [{"prompt": 'é "]}, ' * k, "seed": 1000 + k} for k in range(30)]
+    (tmp_path / "in").write_text("\ufeff\n" + json.dumps([*given, "text"], indent=indent, ensure_ascii=False) + "\r\n")
+    *rows, last = Source(tmp_path / "in").rows()
+    assert [row.fields for row in rows] == given and (last.place, last.fault.code) == ("row 31", "invalid_json")
+
+
+def test_objects_fill_a_template_and_keep_their_types(run):
+    Path("in.json").write_text(json.dumps([{"name": "mug", "size": 1, "tags": ["a"]}, {"name": "key", "size": 2.5}]))
+    run("batch", "in.json", "--template", "{name}", "--choice", "yes", "--table", "out.parquet")
+    assert pyarrow.parquet.read_table("out.parquet").to_pylist() == [
+        {"name": "mug", "size": 1, "tags": '["a"]', "text": "yes"},
+        {"name": "key", "size": 2.5, "tags": None, "text": "yes"},
+    ]
+
+
+def test_openais_files_are_answered_in_its_form_and_resume(run):
+    def line(name, route, **body):
+        return {
+            "custom_id": name,
+            "method": "POST",
+            "url": f"/v1/{route}",
+            "body": {"model": "theirs", "seed": 3, **body},
+        }
+
+    hello = [{"role": "user", "content": "Hello"}]
+    rows = [
+        line("chat", "chat/completions", messages=hello, n=2, max_completion_tokens=4, logprobs=True),
+        line("open", "chat/completions", messages=hello, controls=[{"type": "constraint", "regex": "[0-9]{50}"}]),
+        "{",
+        line("scored", "completions", prompt="The lake", echo=True, logprobs=1, max_tokens=0),
+        line("other", "embeddings", input="A"),
+        line("chat", "completions", prompt="A"),
+    ]
+    write_rows(rows)
+    job = "batch", "in.jsonl", "-o", "out.jsonl", "--ordered", "--table", "out.csv"
+    run(*job, "--limit", 3, status=1)
+    first = records()
+    run(*job, status=1)
+    done = records()
+    assert done[:3] == first and [x["custom_id"] for x in done] == ["chat", "open", None, "scored", "other", "chat"]
+    assert [x["response"]["status_code"] for x in done] == [200, 200, 400, 200, 400, 400]
+    assert [bool(x["error"]) for x in done] == [False, False, True, False, True, True]
+    chat, endless = (ChatCompletion.model_validate(x["response"]["body"]) for x in done[:2])
+    expected = [x.text for x in tiny.engine().generate(messages=hello, n=2, max_tokens=4, seed=3, top_k=0)]
+    assert [x.message.content for x in chat.choices] == expected and len(chat.choices[0].logprobs.content) == 4
+    assert len(endless.choices[0].message.content) == 50 and len(table("out.csv")) == 1 + 7
+    assert TextReply.construct(**done[3]["response"]["body"]).choices[0].logprobs.tokens == ["The", " lake"]
+    write_rows([line("chat", "chat/completions", messages=hello), *rows[1:]])
+    assert "has changed" in run(*job, status=2)
