@@ -8,10 +8,11 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
+import wordfreq
 
 import ctranslate2_worker
 import mixed_lengths
-from tiltlm import NIWF, Engine, LogitBias, Steer, Valence
+from tiltlm import NIWF, Ban, Constraint, Engine, LogitBias, Steer, Valence
 from tiltlm.bench.limits import step_products
 from tiltlm.bench.peer import transformers_run
 from tiltlm.bench.random_models import random_vector
@@ -107,3 +108,17 @@ def test_twelve_prompts_that_share_600_tokens(beside):
     uncached = Engine(GPT2, dtype="float32", prefix_cache=False).generate(sharing)
     assert Engine(GPT2, dtype="float32").generate(sharing) == uncached
     beside(lambda: run_engine(engine, sharing), lambda: run_engine(engine, apart), rounds=3)
+
+
+@pytest.mark.parametrize("top_k", [50, 0])
+@pytest.mark.parametrize("kind", ["schemas", "ban"])
+def test_32_masked_rows_beside_free_ones(beside, kind, top_k):
+    """No schema can end within the workload's tokens, so every row needs a mask at every step."""
+    engine = loaded(SMOL)
+    free = [dataclasses.replace(request, top_k=top_k) for request in Workload(32).requests(engine)]
+    item = {"name": {"type": "string"}, "price": {"type": "number"}, "colour": {"enum": ["red", "blue"]}}
+    item = {"type": "object", "properties": item, "required": list(item), "additionalProperties": False}
+    schemas = (Constraint(json_schema={"type": "array", "items": item, "minItems": 9 + row}) for row in range(32))
+    controls = schemas if kind == "schemas" else [Ban(wordfreq.top_n_list("en", 1224)[200:])] * 32
+    masked = [dataclasses.replace(x, controls=[y]) for x, y in zip(free, controls, strict=True)]
+    beside(lambda: run_engine(engine, masked), lambda: run_engine(engine, free), rounds=7)

@@ -45,20 +45,27 @@ class OneRow:
         cache = DynamicCache()
         for number, (keys, values) in enumerate(past):
             cache.update(keys, values, number)
-        states = self.model.base_model(inputs_embeds=inputs[None], past_key_values=cache).last_hidden_state[0]
+        scale = getattr(self.model.get_input_embeddings(), "embed_scale", 1)  # Gemma's embedding applies it itself
+        states = self.model.base_model(inputs_embeds=inputs[None] * scale, past_key_values=cache).last_hidden_state[0]
         return states, [(layer.keys, layer.values) for layer in cache.layers]
+
+    def output_head(self, state):
+        config = self.model.config
+        logits = self.model.lm_head(state)[0] / getattr(config, "logits_scaling", 1)
+        cap = getattr(config, "final_logit_softcapping", None)
+        return (logits / cap).tanh() * cap if cap else logits
 
     def logits(self):
         """The clean and the steered logits for the next token."""
         settings, newest = self.settings, self.embed(self.tokens[-1:])
         state, self.clean = self.run(newest, self.clean)
-        clean = self.model.lm_head(state)[0]
+        clean = self.output_head(state)
         if self.steered and (settings.grad_length is None or len(self.output) < settings.grad_length):
             for _ in range(settings.iterations):
                 self.descend(newest, clean)
         self.states = torch.cat([self.states, state])
         state, self.steered = self.run(newest, self.steered)
-        return clean, self.model.lm_head(state)[0]
+        return clean, self.output_head(state)
 
     def append(self, token):
         self.tokens.append(token)
@@ -86,7 +93,7 @@ class OneRow:
 
     def loss(self, newest, past, clean):
         settings, (state, _) = self.settings, self.run(newest, past)
-        logits = self.model.lm_head(state)[0]
+        logits = self.output_head(state)
         q = logits.softmax(0)
         loss = settings.kl_scale * (q * (logits.log_softmax(0) - clean.log_softmax(0))).sum()
         if self.bag:

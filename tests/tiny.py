@@ -23,6 +23,20 @@ The cipher needs a key. The lake is calm. The road runs past the lake. Data stru
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 1024}
 PAGE_BYTES = 2 * 16 * 2 * 32 * 4  # of GPT-2 at these sizes
 GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2}
+_ROPE = {"rope_type": "default", "rope_theta": 300.0}
+_GEMMA = {"head_dim": 16, "sliding_window": 7, "query_pre_attn_scalar": 5, "final_logit_softcapping": 2.0}
+_GEMMA3_ROPE = {"sliding_attention": _ROPE, "full_attention": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}
+GEMMA3 = _GEMMA | {"layer_types": ["sliding_attention", "full_attention"], "rope_parameters": _GEMMA3_ROPE}
+_GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 1.7}
+UNLIKE_LLAMA = [  # families, with settings that are not their defaults
+    ("gemma2", _GEMMA | {"attn_logit_softcapping": 1.5}),
+    ("gemma3_text", GEMMA3),
+    ("phi3", {"sliding_window": 7, "rope_parameters": _ROPE | {"partial_rotary_factor": 0.75}}),
+    ("olmo2", {"attention_bias": True, "rope_parameters": _ROPE}),
+    ("granite", _GRANITE | {"tie_word_embeddings": True, "mlp_bias": True}),
+    ("gpt_neox", {"intermediate_size": 40, "rope_parameters": _ROPE | {"partial_rotary_factor": 0.5}}),
+    ("gpt_neox", {"intermediate_size": 40, "use_parallel_residual": False, "hidden_act": "gelu_fast"}),
+]
 NEEDS_NATIVE = pytest.mark.skipif(not native.LIBRARY, reason="the C loops are not built")
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 INTERPRETS = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton") is not None
@@ -72,6 +86,10 @@ def model(family="gpt2", **settings):
     built = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(family, **defaults | settings)
     )
+    return jittered(built)
+
+
+def jittered(built):
     for parameter in built.parameters():  # large enough that positions, biases and norms all show in the logits
         parameter.data += torch.randn_like(parameter) * 0.2
     return built.eval()

@@ -48,7 +48,9 @@ class Engine:
             device, dtype, backend, max_batch, cache_memory, allow_paths, cuda_graphs, prefix_cache, weights
         )
         warms = checks.flag("warm_up", warm_up)
-        loaded = loading.load_unread(model) if weights else loading.load_model(model, settings.dtype, causal_only=False)
+        loaded = (
+            loading.load_unread(model, settings.dtype) if weights else loading.load_model(model, settings.dtype, False)
+        )
         self._start(loaded, loading.load_tokenizer(model), settings, warms)
 
     @classmethod

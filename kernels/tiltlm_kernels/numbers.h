@@ -50,6 +50,9 @@ INLINE float exponential(float x) {
     return x < -87 ? 0 : series * power;
 }
 
+// A soft cap: tanh(x / cap), by which the cap is multiplied.
+INLINE float share_of_cap(float x, float cap) { return 1 - 2 / (1 + exponential(2 * x / cap)); }
+
 // The tanh GELU is x * sigmoid(a x + b x^3).
 #define GELU_A 1.5957691216f
 #define GELU_B (0.044715f * GELU_A)

@@ -80,7 +80,7 @@ def test_latencies_of_known_arrivals():
     assert list(figures.values()) == pytest.approx([600, 10, 10, 200, 101])
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma"])
 def test_the_peer_writes_the_same_tokens_under_the_same_bias(family, monkeypatch):
     model, written = tiny.model(family, intermediate_size=48), []
     engine = Engine.from_model(tiny.model(family, intermediate_size=48), tiny.tokenizer())

@@ -159,7 +159,7 @@ def test_our_fields_come_back(server):
     [
         (complete, {"suffix": "end"}, "suffix"),
         (complete, {"best_of": 3}, "best_of"),
-        (complete, {"echo": True, "logprobs": 1, "extra_body": {"prompt_logprobs": 2}}, "prompt_logprobs"),
+        (complete, {"echo": True, "logprobs": 1, "prompt_logprobs": 2}, "prompt_logprobs"),
         (complete, {"top_z": 1}, "top_z"),
         (complete, {"max_tokens": 5000, "stream": True}, "max_tokens"),
         (complete, {"logit_bias": {"a": 1}}, "logit_bias"),
@@ -237,7 +237,7 @@ def test_it_mounts_in_a_hosts_application():
 
 
 def test_the_general_path_serves_too():
-    model = tiny.model("gpt_neox")
+    model = tiny.model("gemma")
     fields = {"seed": 1, "top_k": 0, "max_tokens": 900, "controls": [LogitBias({0: 3})], "min_tokens": 40}
     [right] = Engine.from_model(model, tiny.tokenizer()).generate(messages=HELLO, **fields)
     with served(Engine.from_model(model, tiny.tokenizer())) as server:

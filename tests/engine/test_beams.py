@@ -48,7 +48,7 @@ def random_bias(size, seed, eos, eos_bias):
     return bias
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "gpt_neox", "mamba"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma", "mamba"])
 @settings(max_examples=8)
 @given(
     st.integers(1, 34),
@@ -123,7 +123,7 @@ def test_real_checkpoints(name, prompt):
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("gpt2", {"cache_memory": 14 * tiny.PAGE_BYTES}), ("gpt2", {"max_batch": 3}), ("gpt_neox", {"max_batch": 9})],
+    [("gpt2", {"cache_memory": 14 * tiny.PAGE_BYTES}), ("gpt2", {"max_batch": 3}), ("gemma", {"max_batch": 9})],
 )
 def test_searches_among_other_rows_are_as_alone(family, options):
     shapes = [
@@ -140,7 +140,7 @@ def test_searches_among_other_rows_are_as_alone(family, options):
     assert engine.stats().cache_bytes_used == 0
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma"])
 @pytest.mark.parametrize("steps", [0, 1, 4])
 def test_a_cancelled_search_gives_a_last_chunk_for_each_output(family, steps):
     engine = tiny.engine(family, max_batch=4)

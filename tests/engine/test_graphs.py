@@ -227,7 +227,7 @@ def test_buckets_are_few_and_waste_little():
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma"])
 def test_beams_on_a_gpu_are_the_cpus(family):
     fields = {"num_beams": 4, "n": 2, "unique_first_token": True, "max_tokens": 20}
     cpu, gpu = (tiny.engine(family, device=device).generate("The lake", **fields) for device in ("cpu", "cuda"))

@@ -207,7 +207,7 @@ def test_training_is_refused_where_it_cannot_work():
         ("gpt2", "aaaa", "from 2 to 256"),
         ("gpt2", "aAab", "'b' has only one"),
         ("gpt2", "ab", "as many labels"),
-        ("gpt_neox", "abab", "Llama family"),
+        ("gemma", "abab", "Llama family"),
     ]:
         with pytest.raises(TiltError, match=said):
             train_head(tiny.engine(family), list("wxyz"), labels)

@@ -21,7 +21,7 @@ REQUESTS = [
 ]
 
 
-@pytest.mark.parametrize(("family", "tries"), [("gpt2", 80), ("gpt_neox", 20)])
+@pytest.mark.parametrize(("family", "tries"), [("gpt2", 80), ("gemma", 20)])
 def test_an_engine_is_whole_after_an_interrupt_inside_generate(family, tries):
     engine, threads = tiny.engine(family, cache_memory="1MB"), threading.active_count()
     requests = REQUESTS if engine.fast_path else REQUESTS[:3]

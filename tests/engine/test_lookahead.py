@@ -48,7 +48,9 @@ def assert_follows(model, prompt, control, completion, bias=0.0, temperature=1.0
 
 
 @pytest.mark.parametrize("device", ["cpu", tiny.CUDA], indirect=True)
-@pytest.mark.parametrize(("family", "config"), [("gpt2", {}), ("llama", {}), ("mistral", {"sliding_window": 6})])
+@pytest.mark.parametrize(
+    ("family", "config"), [("gpt2", {}), ("llama", {}), ("mistral", {"sliding_window": 6}), *tiny.UNLIKE_LLAMA]
+)
 def test_a_mixed_batch_follows_the_formula(family, config, device):
     model = tiny.model(family, **config)
     engine = tiny.on(device, model)
@@ -148,4 +150,4 @@ def test_it_is_refused_beside_pplm_and_on_other_models():
     with pytest.raises(RequestError, match="at most"):
         Request("a", controls=[CONTROLS[0], PPLM(token_ids=[1])])
     with pytest.raises(RequestError, match="Llama family"):
-        tiny.engine("gpt_neox").generate("a", controls=CONTROLS[:1])
+        tiny.engine("gemma").generate("a", controls=CONTROLS[:1])

@@ -4,10 +4,11 @@ import copy
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 
 import tiny
-from tiltlm import NIWF, Engine, LogitBias, Request, Scope
+from tiltlm import NIWF, Engine, LogitBias, Request, Scope, TiltError
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -21,11 +22,13 @@ FAST = [
     ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     ("qwen3", {"head_dim": 16, "rope_parameters": YARN}),
     ("smollm3", {"no_rope_layer_interval": 2}),
+    *tiny.UNLIKE_LLAMA,
 ]
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
 GENERAL = [
     ("gemma", {"head_dim": 8}),
-    ("gemma2", {"head_dim": 8, "sliding_window": 12}),
-    ("gpt_neox", {"intermediate_size": 48}),
+    ("opt", {}),
+    ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 512}),
     ("mamba", {}),
     ("gpt2", {"activation_function": "relu"}),
     ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}),
@@ -64,7 +67,7 @@ def test_the_triton_kernels_match_too(family, settings, device):
         assert_logprobs_match(model, prompts[completion.id], completion, 3e-4)
 
 
-@pytest.mark.parametrize(("family", "settings"), [FAST[0], FAST[4]])
+@pytest.mark.parametrize(("family", "settings"), [FAST[0], FAST[4], FAST[8]])
 def test_logits_match_without_the_c_loops(family, settings):
     with tiny.native_loops(False):
         test_logits_match_at_every_step(family, settings, "cpu")
@@ -72,7 +75,7 @@ def test_logits_match_without_the_c_loops(family, settings):
 
 @pytest.mark.parametrize("device", DEVICES, indirect=True)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("family", ["gpt2", "llama", "gpt_neox"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gpt_neox", "olmo2", "gemma"])
 def test_half_precision_stays_close(family, dtype, device):
     model = tiny.model(family, intermediate_size=48)
     prompts = [tiny.random_prompt(length) for length in (3, 40, 150)]
@@ -168,3 +171,52 @@ def test_logits_past_the_tokenizer_are_never_drawn(family):
     engine = Engine.from_model(model, tiny.tokenizer())
     completions = engine.generate([5], n=4, top_k=0, controls=[NIWF("prompt", form="additive")])
     assert max(token for completion in completions for token in completion.token_ids) < size
+
+
+def test_gemma_3_with_an_image_encoder_writes_text_on_the_fast_path(tmp_path):
+    text = tiny.model("gemma3_text", **tiny.GEMMA3).config
+    vision = tiny.SIZES | {"intermediate_size": 8, "image_size": 8, "patch_size": 4}
+    config = Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=1)
+    model, prompt = tiny.jittered(AutoModelForCausalLM.from_config(config)), tiny.random_prompt(30)
+    model.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    for weights, tolerance in ((None, 3e-4), ("int8", 0.1)):
+        engine = Engine(tmp_path, dtype="float32", weights=weights)
+        assert engine.fast_path
+        assert_logprobs_match(model, prompt, engine.generate(prompt, max_tokens=4, logprobs=3, seed=0)[0], tolerance)
+
+
+@pytest.mark.parametrize(("family", "settings"), tiny.UNLIKE_LLAMA[:-1])
+def test_each_family_can_be_quantised_from_its_files(family, settings, tmp_path):
+    model, prompt = tiny.model(family, **settings), tiny.random_prompt(30)
+    model.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    [sample] = Engine(tmp_path, dtype="float32", weights="int8").generate(prompt, max_tokens=4, logprobs=3, seed=0)
+    assert_logprobs_match(model, prompt, sample, 0.15)
+
+
+def test_a_lora_adapter_is_merged(tmp_path):
+    import peft
+
+    tiny.model("llama").save_pretrained(tmp_path / "base")
+    tiny.tokenizer().save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(r=2, lora_alpha=6, target_modules="all-linear", init_lora_weights=False)
+    adapted, prompt = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), config), [5, 6, 7]
+    adapted.eval().save_pretrained(tmp_path / "lora")
+    for weights, tolerance in ((None, 3e-4), ("int8", 0.15)):
+        engine = Engine(tmp_path / "lora", dtype="float32", weights=weights)
+        [sample] = engine.generate(prompt, max_tokens=4, logprobs=3, seed=0)
+        assert engine.fast_path
+        assert_logprobs_match(adapted, prompt, sample, tolerance)
+    with pytest.raises(AssertionError):
+        assert_logprobs_match(tiny.model("llama"), prompt, sample, 0.15)
+    file = tmp_path / "lora" / "adapter_model.safetensors"
+    save_file(dict(list(load_file(file).items())[2:]), file)
+    with pytest.raises(TiltError, match="missing adapter keys"):
+        Engine(tmp_path / "lora")
+
+
+def test_a_checkpoint_with_rules_of_its_own_keeps_them():
+    model = tiny.model("olmo2")
+    model.generation_config.suppress_tokens = list(range(6, 420))
+    assert max(Engine.from_model(model, tiny.tokenizer()).generate("A", ignore_eos=True)[0].token_ids) < 6

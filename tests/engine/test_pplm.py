@@ -37,6 +37,7 @@ MODELS = [
     ("mistral", {"sliding_window": 6}),
     ("qwen3", {"head_dim": 16}),
     ("smollm3", {"no_rope_layer_interval": 2}),
+    *tiny.UNLIKE_LLAMA,
 ]
 DEVICES = ["cpu", tiny.CUDA]
 
@@ -89,7 +90,10 @@ def test_a_mixed_batch_follows_autograd(family, config, device):
 
 
 @pytest.mark.parametrize("device", [tiny.REPLAYED], indirect=True)
-@pytest.mark.parametrize(("model", "kinds"), [(0, [0, 4, 8]), (3, [1, 3, 5]), (4, [2, 6, 7])])
+@pytest.mark.parametrize(
+    ("model", "kinds"),
+    [(0, [0, 4, 8]), (3, [1, 3, 5]), (4, [2, 6, 7]), (6, [3, 0, 8]), (9, [2, 8, 8]), (11, [2, 8, 8])],
+)
 def test_replayed_triton_kernels_follow_autograd(model, kinds, device):
     model = tiny.model(MODELS[model][0], **MODELS[model][1])
     requests = [request(CONTROLS[kind], length, max_tokens=3) for kind, length in zip(kinds, [15, 32, 1], strict=True)]
@@ -97,7 +101,7 @@ def test_replayed_triton_kernels_follow_autograd(model, kinds, device):
         assert_follows(reference(model, own.prompt, own.controls[0]), completion)
 
 
-@pytest.mark.parametrize(("family", "config"), MODELS[:2])
+@pytest.mark.parametrize(("family", "config"), [*MODELS[:2], MODELS[6]])
 def test_it_does_so_too_without_the_c(family, config):
     with tiny.native_loops(False):
         test_a_mixed_batch_follows_autograd(family, config, "cpu")
@@ -301,5 +305,5 @@ def test_refusals_name_the_field(engine, fields, field, said):
 def test_it_is_refused_twice_over_and_on_other_models():
     with pytest.raises(RequestError, match="at most"):
         Request("a", controls=CONTROLS[:2])
-    with pytest.raises(RequestError, match="GPT-2 and the Llama family"):
-        tiny.engine("gpt_neox").generate("a", controls=[PPLM(label="positive")])
+    with pytest.raises(RequestError, match="the Llama family"):
+        tiny.engine("gemma").generate("a", controls=[PPLM(label="positive")])

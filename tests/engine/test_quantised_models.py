@@ -34,7 +34,8 @@ def with_the_engines_matrices(model, engine):
     twin = copy.deepcopy(model).double()
     modules = [x for x in twin.base_model.modules() if isinstance(x, Conv1D | torch.nn.Linear)]
     for layer in core_of(engine).runner.model.decoder.layers:
-        for linear in (x for x in [*vars(layer).values(), *vars(layer.mlp).values()] if isinstance(x, Linear)):
+        blocks = layer.qkv, layer.attention_out, layer.mlp
+        for linear in (x for block in blocks for x in vars(block).values() if isinstance(x, Linear)):
             rows = restored(linear._weight).cpu()
             while len(rows):
                 own = module.weight.T if isinstance(module := modules.pop(0), Conv1D) else module.weight
@@ -139,7 +140,7 @@ def test_a_weight_that_is_missing_or_misshapen_is_refused(tmp_path, change, said
 def test_other_refusals_say_why(tmp_path):
     with pytest.raises(TiltError, match="int8"):
         tiny.engine(weights="int2")
-    for name, model in [("neox", tiny.model("gpt_neox", intermediate_size=48)), ("t5", tiny.seq2seq("t5"))]:
+    for name, model in [("gemma", tiny.model("gemma")), ("t5", tiny.seq2seq("t5"))]:
         with pytest.raises(TiltError, match="cannot quantise .* Llama family"):
             Engine(saved(tmp_path / name, model), weights="int8")
     (saved(tmp_path / "old", tiny.model()) / "model.safetensors").rename(tmp_path / "old" / "pytorch_model.bin")

@@ -46,7 +46,7 @@ def mixed(lengths=(1, 17, 20, 16, 5), **fields):
 
 
 @pytest.mark.parametrize("native", [True, False])
-@pytest.mark.parametrize("family", ["gpt2", "llama", "gpt_neox", "opt", "t5", "bart"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gpt_neox", "olmo2", "gemma2", "opt", "t5", "bart"])
 def test_rows_follow_forward_hooks_together_and_alone(family, native):
     model, requests = (tiny.seq2seq if family in ("t5", "bart") else tiny.model)(family), mixed()
     with tiny.native_loops(native):
@@ -87,7 +87,7 @@ def test_a_table_grows_for_many_vectors_and_equal_ones_share_a_row():
     assert not table().holders
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma"])
 def test_beams_are_transformers(family):
     model, prompt = tiny.model(family), tiny.random_prompt(6)
     controls, engine = [Steer(tiny.vector(0), positions="all")], Engine.from_model(model, tiny.tokenizer())

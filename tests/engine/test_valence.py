@@ -44,7 +44,7 @@ def shifts(tokenizer, control, output, watched, family="gpt2"):
     ]
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma"])
 def test_the_bias_fades_as_the_text_takes_the_sentiment(tokenizer, family):
     control = Valence("positive", lexicon=Lexicon(WORDS), strength=10)
     moved = shifts(tokenizer, control, " key lake road lake road lake a", "calm", family)

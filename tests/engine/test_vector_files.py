@@ -128,7 +128,7 @@ def test_it_is_tied_to_its_model_on_both_paths(tmp_path):
     model.transformer.h[0].register_forward_hook(lambda *given: None)
     for engine in (tiny.engine(dtype="bfloat16"), Engine.from_model(model, tiny.tokenizer())):
         engine.generate("The", controls=[Steer(path)])
-    for family in ("llama", "gpt_neox"):
+    for family in ("llama", "gemma"):
         with pytest.raises(RequestError, match="has other weights"):
             tiny.engine(family).generate("The", controls=[Steer(path)])
 

@@ -111,7 +111,7 @@ def test_bad_input_is_refused(given, said):
 
 def test_models_that_cannot_train_say_so():
     with pytest.raises(TiltError, match="only on"):
-        train_vector(tiny.engine("gpt_neox"), ["a b"], ["c d"])
+        train_vector(tiny.engine("gemma"), ["a b"], ["c d"])
     with pytest.raises(TiltError, match="no chat template"):
         train_vector(Engine.from_model(tiny.model(), tiny.sentencepiece_like()), toward_prompt="a", away_prompt="b")
 

@@ -15,10 +15,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import meta_gpu
-from tiltlm import PPLM, Guidance, Head, LogitBias, Lookahead, Request, Steer, StepControl, Valence, Vector
+from tiltlm import PPLM, Ban, Guidance, Head, LogitBias, Lookahead, Request, Steer, StepControl, Valence, Vector
 from tiltlm.warming import warm_up
 
 QWEN = {"model_type": "qwen3", "vocab_size": 151_936, "num_attention_heads": 28, "num_key_value_heads": 4}
+GEMMA = {"hidden_size": 2304, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 MODELS = {  # the tests run the first two
     "llama-8b": ("llama-8b", torch.bfloat16, {"weights": "int4"}),  # whose output head has 8 bits
     "gpt2": ("gpt2", torch.float32, {"vocab_size": 128_256}),  # so that Triton has its draw on disk from Llama's run
@@ -26,6 +27,9 @@ MODELS = {  # the tests run the first two
     "gpt2-bfloat16": ("gpt2", torch.bfloat16, {}),
     "llama-float32": ("llama-8b", torch.float32, {"vocab_size": 262_144}),
     "qwen3": ("llama-8b", torch.float16, QWEN | {"hidden_size": 3584, "head_dim": 128}),
+    "gemma2": ("llama-8b", torch.bfloat16, GEMMA | {"model_type": "gemma2"}),
+    "olmo2": ("llama-8b", torch.bfloat16, {"model_type": "olmo2", "num_key_value_heads": 32}),
+    "gpt-neox": ("llama-8b", torch.float16, {"model_type": "gpt_neox", "hidden_size": 2560}),
     "smollm2": ("smollm2-135m", torch.bfloat16, {}),
 }
 
@@ -72,6 +76,7 @@ def traffic(width):
         others = [
             {"logprobs": 2},
             {"min_tokens": 2},
+            {"controls": [Ban("a b"), *biases], "min_p": 0.1, "prompt_logprobs": 1},
             {"num_beams": 2, "n": 1},
             {"controls": [Halved(), *biases]},
             {"controls": [Guidance(draw.choice(["", "a b c " * 20])), *biases]},

@@ -14,7 +14,15 @@ from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import is_safetensors, replacing
 
 FORMAT, FORMAT_VERSION = "tiltlm-batch", 1
-MODEL_FILES = ("config.json", "generation_config.json", "tokenizer*", "chat_template*", "*.safetensors", "*.bin")
+MODEL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    "tokenizer*",
+    "chat_template*",
+    "*.safetensors",
+    "*.bin",
+)
 PROBES, PROBE_BYTES = 256, 1 << 14  # weights are too large to read whole
 START_ANEW = "choose another output, or pass --overwrite"
 

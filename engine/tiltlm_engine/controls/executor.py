@@ -64,7 +64,7 @@ class ModelAccess:
     @cached_property
     def embedding(self) -> OutputHead:
         """The input embedding as a product in both directions, for soft tokens."""
-        if self.decoder.tied:
+        if self.decoder.tied and not self.decoder.logit_cap:
             return self.head
         return OutputHead(self.decoder.embedding, self.head.vocab, kept=True, place=self.head.place)
 

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tiltlm_engine.kv_cache.pages import PAGE, PagedCache, octaves, own_pages, pages_for
-from tiltlm_engine.models.decoder import Attend
+from tiltlm_engine.models.decoder import Attend, Scoring
 from tiltlm_kernels.attention import in_c, paged_attention
+from tiltlm_kernels.attention.in_torch import capped
 from tiltlm_kernels.transfer import upload
 
 FEW_PAGES = 8  # up to this many, copying them out costs less than the extra operations of reading in place
@@ -63,7 +64,7 @@ class Attention(Attend):
         tokens = np.concatenate([np.arange(cut), *(group.tokens for group in self._gathered)])
         self._order = upload(tokens.argsort(), device)
 
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         """Store k and v [T, kv heads, D], and attend with q [T, heads, D]. Gives [T, heads * D]."""
         cache, cut = self._cache, self._decoding
         parts = []
@@ -71,8 +72,8 @@ class Attention(Attend):
             cache.write(layer, *self._places, k[cut:], v[cut:])
         if self._in_place:
             newest = (q[:cut], k[:cut], v[:cut]) if self._gathered else (q, k, v)
-            parts.append(self._in_place(*newest, cache.keys[layer], cache.values[layer], scale, window))
-        parts += [group.attend(q, cache, layer, scale, window) for group in self._gathered]
+            parts.append(self._in_place(*newest, cache.keys[layer], cache.values[layer], *scoring))
+        parts += [group.attend(q, cache, layer, scoring) for group in self._gathered]
         if len(parts) == 1:
             return parts[0].flatten(1)
         return torch.cat(parts).index_select(0, self._order).flatten(1)
@@ -81,6 +82,16 @@ class Attention(Attend):
 def visible(key_positions: Tensor, query_positions: Tensor, window: int | None) -> Tensor:
     distance = query_positions - key_positions
     return (distance >= 0) & (distance < (window or math.inf))
+
+
+def masked_attention(q: Tensor, keys: Tensor, values: Tensor, seen: Tensor, scoring: Scoring) -> Tensor:
+    """All are [R, their heads, tokens, D]. torch's fused attention has no cap."""
+    group = q.shape[1] // keys.shape[1]
+    if not scoring.cap:
+        return F.scaled_dot_product_attention(q, keys, values, seen, scale=scoring.scale, enable_gqa=group > 1)
+    keys, values = (x.float().repeat_interleave(group, 1) for x in (keys, values))
+    scores = capped(q.float() @ keys.mT * scoring.scale, scoring.cap)
+    return (scores.masked_fill(~seen, -math.inf).softmax(3) @ values).to(q.dtype)
 
 
 class _Gathered:
@@ -98,10 +109,7 @@ class _Gathered:
         positions = upload(spans.starts[:, None] + steps, device)
         self._masks = {window: visible(key_positions, positions[:, None, :, None], window) for window in windows}
 
-    def attend(self, q: Tensor, cache: PagedCache, layer: int, scale: float, window: int | None) -> Tensor:
+    def attend(self, q: Tensor, cache: PagedCache, layer: int, scoring: Scoring) -> Tensor:
         keys, values = cache.read(layer, self._pages)
-        grouped = keys.shape[1] != q.shape[1]
-        out = F.scaled_dot_product_attention(
-            q[self._queries].transpose(1, 2), keys, values, self._masks[window], scale=scale, enable_gqa=grouped
-        )
+        out = masked_attention(q[self._queries].transpose(1, 2), keys, values, self._masks[scoring.window], scoring)
         return out.transpose(1, 2).flatten(0, 1)[self._real]

@@ -1,17 +1,24 @@
-"""The fast path's forward pass: one pre-norm decoder that GPT-2 and the Llama family both fit."""
+"""The fast path's forward pass: one decoder that every family fits."""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from tiltlm_engine.models.blocks import Mlp
-from tiltlm_engine.models.linear import Linear
+from tiltlm_engine.models.blocks import Block
 from tiltlm_engine.models.steering import Steering
 from tiltlm_kernels.backends import load_backend
-from tiltlm_kernels.layers import Form, Heads, Norm, Rotation, Target
+from tiltlm_kernels.layers import Form, Heads, Norm, Rotation, Shift, Target
+
+
+class Scoring(NamedTuple):
+    """How a layer's queries score its keys."""
+
+    scale: float
+    window: int | None = None
+    cap: float = 0.0  # soft; 0 is none
 
 
 class Attend(Protocol):
@@ -21,20 +28,24 @@ class Attend(Protocol):
         """Where keys and values are to be stored as they are rotated, if it does not store them itself."""
         return None
 
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor: ...
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor: ...
+
+
+class Rotary(NamedTuple):
+    frequencies: Tensor  # [head_dim / 2] float32
+    scale: float
 
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: Norm
-    qkv: Linear
-    attention_out: Linear
-    mlp_norm: Norm
-    mlp: Mlp
-    scale: float
-    window: int | None = None
-    rotary: bool = False
-    qk_norms: tuple[Norm, Norm] | None = None
+    attention_norm: Norm | None  # without one, a branch reads the residual stream as it is
+    qkv: Block
+    attention_out: Block
+    mlp_norm: Norm | None
+    mlp: Block
+    scoring: Scoring
+    rotary: int | None = None  # which of the decoder's
+    qk_norms: tuple[Norm, Norm] | None = None  # of each head
 
 
 @dataclass(frozen=True)
@@ -45,12 +56,15 @@ class Decoder:
     heads: int
     kv_heads: int
     head_dim: int
-    tied: bool  # whether the output embedding is the input's
+    tied: bool  # whether the logits come from the input's embedding, unscaled
     backend: str
     dtype: torch.dtype  # of the states and the cache
     learned_positions: Tensor | None = None  # [positions, H]
-    rotary_frequencies: Tensor | None = None  # [head_dim / 2] float32
-    rotary_scale: float = 1.0
+    rotaries: tuple[Rotary, ...] = ()
+    parallel: bool = False  # the MLP reads the stream before attention has added to it
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0
 
     @cached_property
     def form(self) -> Form:
@@ -58,24 +72,25 @@ class Decoder:
 
     @cached_property
     def windows(self) -> set[int | None]:
-        return {layer.window for layer in self.layers}
+        return {layer.scoring.window for layer in self.layers}
 
     def hidden_states(
         self, tokens: Tensor, attention: Attend, wanted: Tensor | slice, steering: Steering | None = None
     ) -> Tensor:
         """Run `tokens` [T] into the cache. Gives the states, after the final norm, of those at `wanted`."""
         x, added, shift = self.positioned(self.embedded(tokens), attention.positions), None, None
-        form, turn = self.form, self.rotation(attention.positions)
+        form, turns = self.form, self.rotations(attention.positions)
         for number, layer in enumerate(self.layers):
-            x, normed = form.add_norm(x, added, layer.attention_norm, shift)
-            q, k, v = form.turned(layer.qkv(normed), self.heads_of(layer, turn), attention.target(number))
-            attended = attention(number, q, k, v, layer.scale, layer.window)
+            x, normed = self._entering(x, added, layer.attention_norm, shift)
+            q, k, v = form.turned(layer.qkv(normed, form), self.heads_of(layer, turns), attention.target(number))
+            attended = attention(number, q, k, v, layer.scoring)
             if layer is self.layers[-1]:  # the cache is complete, so the other tokens have done their part
                 x, attended = x[wanted], attended[wanted]
                 if not len(x):
                     return x
-            x, normed = form.add_norm(x, layer.attention_out(attended), layer.mlp_norm)
-            added = layer.mlp(normed, form)
+            added = layer.attention_out(attended, form)
+            x, normed = self._entering(x, None if self.parallel else added, layer.mlp_norm, None)
+            added = layer.mlp(normed, form).add_(added) if self.parallel else layer.mlp(normed, form)
             if steering:
                 shift = steering.shift(number, attention.positions, wanted if layer is self.layers[-1] else slice(None))
         return form.add_norm(x, added, self.final_norm, shift)[1]
@@ -84,15 +99,20 @@ class Decoder:
         return self.embedding.index_select(0, tokens).to(self.dtype)
 
     def positioned(self, inputs: Tensor, positions: Tensor) -> Tensor:
-        """A token that pads a pass may stand at any position."""
-        learned = self.learned_positions
+        """The first block's input. A token that pads a pass may stand at any position."""
+        learned, inputs = self.learned_positions, inputs if self.embedding_scale == 1 else inputs * self.embedding_scale
         return inputs if learned is None else inputs + learned.index_select(0, positions.clamp(0, len(learned) - 1))
 
-    def heads_of(self, layer: Layer, rotation: Rotation | None) -> Heads:
+    def heads_of(self, layer: Layer, rotations: list[Rotation]) -> Heads:
         counts = [self.heads, self.kv_heads, self.kv_heads]
-        return Heads(counts, self.head_dim, layer.qk_norms, rotation if layer.rotary else None)
+        return Heads(counts, self.head_dim, layer.qk_norms, None if layer.rotary is None else rotations[layer.rotary])
 
-    def rotation(self, positions: Tensor) -> Rotation | None:
-        if self.rotary_frequencies is None:
-            return None
-        return Rotation(positions[:, None, None] * self.rotary_frequencies, self.rotary_scale, self.dtype)
+    def rotations(self, positions: Tensor) -> list[Rotation]:
+        return [Rotation(positions[:, None, None] * own.frequencies, own.scale, self.dtype) for own in self.rotaries]
+
+    def _entering(
+        self, x: Tensor, added: Tensor | None, norm: Norm | None, shift: Shift | None
+    ) -> tuple[Tensor, Tensor]:
+        """The stream, and a branch's input. The sum and the shift are fused with a norm, so one is taken either way."""
+        x, normed = self.form.add_norm(x, added, norm or self.final_norm, shift)
+        return x, normed if norm else x

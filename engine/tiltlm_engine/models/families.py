@@ -1,113 +1,139 @@
-"""Builds a `Decoder` from a transformers model, if it honours that model in full."""
+"""The families that the fast path runs, each as a description of where it differs from Llama."""
 
+from dataclasses import dataclass, replace
 from typing import Any
 
-from tiltlm_engine.models.blocks import GatedMlp, GeluMlp
-from tiltlm_engine.models.decoder import Decoder, Layer
-from tiltlm_engine.models.linear import Linear
-from tiltlm_engine.models.placing import Placing
-from tiltlm_kernels.layers import Norm
-
-LLAMA_FAMILY = {f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3")}
-FAST_MODELS = "GPT-2 and the Llama family (Llama, SmolLM, Mistral, Qwen), without quantisation, adapters or hooks"
+FAST_MODELS = (
+    "GPT-2, GPT-NeoX, Gemma 2 and 3, Granite, OLMo 2, Phi-3 and the Llama family (Llama, SmolLM, Mistral, Qwen), "
+    "without quantisation, unmerged adapters or hooks"
+)
 FIXED_ROTARY = ("default", "linear", "llama3", "yarn")  # the other kinds change with the length of the batch
 PLAIN_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.activations", "transformers.pytorch_utils")
+TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+# Generation settings that only transformers applies.
+RULES = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "no_repeat_ngram_size")
+
+
+@dataclass(frozen=True)
+class Family:
+    """Its strings name transformers' modules, and settings of the configuration."""
+
+    body: str = "model"
+    blocks: str = "layers"
+    final_norm: str = "norm"
+    learned_positions: str | None = None  # in place of a rotation
+    attention: str = "self_attn"
+    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    attention_out: str = "o_proj"
+    up: tuple[str, ...] = ("gate_proj", "up_proj")
+    down: str = "down_proj"
+    norms_before: tuple[str, str] | None = ("input_layernorm", "post_attention_layernorm")  # attention, and the MLP
+    norms_after: tuple[str, str] | None = None
+    activation: str = "hidden_act"
+    gated: bool = True
+    grouped: bool = True  # query heads may share a key head
+    parallel: str | None = None
+    transposed: bool = False  # its matrices are [in, out]
+    qkv_by_head: bool = False  # each head's q, k and v lie together
+    whole_qk_norms: bool = False  # over all heads at once
+    norm_offset: float = 0.0  # added to each norm's weight
+    one_window: bool = False  # the configuration's holds for every layer
+    attention_cap: str | None = None
+    logit_cap: str | None = None
+    scales_embedding: bool = False  # by the root of its width
+    multipliers: bool = False  # of the embedding, each branch and the logits
+    ignores_rules: bool = False  # it has always run without the checkpoint's RULES, so it must go on doing so
+
+
+LLAMA = Family(ignores_rules=True)
+GEMMA = Family(
+    norms_before=("input_layernorm", "pre_feedforward_layernorm"),
+    norms_after=("post_attention_layernorm", "post_feedforward_layernorm"),
+    activation="hidden_activation",
+    norm_offset=1.0,
+    logit_cap="final_logit_softcapping",
+    scales_embedding=True,
+)
+FAMILIES = {
+    **{f"{name}ForCausalLM": LLAMA for name in ("Llama", "Qwen2", "Qwen3", "SmolLM3")},
+    "MistralForCausalLM": replace(LLAMA, one_window=True),
+    "Phi3ForCausalLM": Family(qkv=("qkv_proj",), up=("gate_up_proj",), one_window=True),
+    "GraniteForCausalLM": Family(multipliers=True),
+    "Olmo2ForCausalLM": Family(norms_before=None, norms_after=GEMMA.norms_after, whole_qk_norms=True),
+    "Gemma2ForCausalLM": replace(GEMMA, attention_cap="attn_logit_softcapping"),
+    "Gemma3ForCausalLM": GEMMA,
+    "Gemma3ForConditionalGeneration": replace(GEMMA, body="model.language_model", logit_cap=None),
+    "GPTNeoXForCausalLM": Family(
+        body="gpt_neox",
+        final_norm="final_layer_norm",
+        attention="attention",
+        qkv=("query_key_value",),
+        attention_out="dense",
+        up=("dense_h_to_4h",),
+        down="dense_4h_to_h",
+        gated=False,
+        grouped=False,
+        parallel="use_parallel_residual",
+        qkv_by_head=True,
+    ),
+    "GPT2LMHeadModel": Family(
+        body="transformer",
+        blocks="h",
+        final_norm="ln_f",
+        learned_positions="wpe",
+        attention="attn",
+        qkv=("c_attn",),
+        attention_out="c_proj",
+        up=("c_fc",),
+        down="c_proj",
+        norms_before=("ln_1", "ln_2"),
+        activation="activation_function",
+        gated=False,
+        grouped=False,
+        transposed=True,
+        ignores_rules=True,
+    ),
+}
 
 
 def fits_fast_path(model: Any) -> bool:
-    config, name = model.config, type(model).__name__
+    """Whether the fast path honours the model in full."""
     # Quantised layers, adapters, subclasses and hooks all compute something that the weights alone do not tell.
     for module in model.modules():
         hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
         foreign = [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("transformers.")]
         if foreign or not type(module).__module__.startswith(PLAIN_MODULES) or "forward" in vars(module):
             return False
-    if not getattr(config, "is_causal", True) or getattr(model.get_output_embeddings(), "bias", None) is not None:
+    config, family = model.config.get_text_config(), FAMILIES.get(type(model).__name__)
+    unusual = any(getattr(config, name, False) for name in ("add_cross_attention", "use_bidirectional_attention"))
+    if (
+        not family
+        or unusual
+        or not getattr(config, "is_causal", True)
+        or model.get_output_embeddings().bias is not None
+    ):
         return False
-    if name == "GPT2LMHeadModel":
-        return config.activation_function in ("gelu_new", "gelu_pytorch_tanh") and not config.add_cross_attention
-    if name not in LLAMA_FAMILY:
+    if not family.ignores_rules and any(getattr(model.generation_config, name, None) for name in RULES):
         return False
-    rotary, head_dim = model.model.rotary_emb, model.model.layers[0].self_attn.head_dim
-    return config.hidden_act == "silu" and rotary.rope_type in FIXED_ROTARY and 2 * len(rotary.inv_freq) == head_dim
+    if getattr(config, family.activation) not in (*TANH_GELUS, "silu" if family.gated else "gelu"):
+        return False
+    # Dimensions that do not turn would be scaled with those that do.
+    kinds = rotary_kinds(model.get_submodule(family.body)).values()
+    return all(kind in FIXED_ROTARY and (scale == 1 or 2 * len(own) == head_dim(config)) for kind, own, scale in kinds)
 
 
-def build_decoder(model: Any, place: Placing) -> Decoder:
-    return (_gpt2 if type(model).__name__ == "GPT2LMHeadModel" else _llama)(model, place)
+def head_dim(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
-def _gpt2(model: Any, place: Placing) -> Decoder:
-    config, body = model.config, model.transformer
-    head_dim = config.n_embd // config.n_head
-
-    def norm(module: Any) -> Norm:
-        return Norm(place(module.weight), place(module.bias), module.eps)
-
-    def linear(module: Any) -> Linear:
-        return place.linear([module.weight], [module.bias], transposed=True)
-
-    def layer(number: int, block: Any) -> Layer:
-        scale = head_dim**-0.5 if config.scale_attn_weights else 1.0
-        return Layer(
-            attention_norm=norm(block.ln_1),
-            qkv=linear(block.attn.c_attn),
-            attention_out=linear(block.attn.c_proj),
-            mlp_norm=norm(block.ln_2),
-            mlp=GeluMlp(linear(block.mlp.c_fc), linear(block.mlp.c_proj)),
-            scale=scale / (number + 1) if config.scale_attn_by_inverse_layer_idx else scale,
-        )
-
-    return Decoder(
-        embedding=place.embedding(body.wte.weight),
-        layers=[layer(number, block) for number, block in enumerate(body.h)],
-        final_norm=norm(body.ln_f),
-        heads=config.n_head,
-        kv_heads=config.n_head,
-        head_dim=head_dim,
-        tied=model.lm_head.weight is body.wte.weight,
-        backend=place.backend,
-        dtype=place.dtype,
-        learned_positions=place(body.wpe.weight),
-    )
-
-
-def _llama(model: Any, place: Placing) -> Decoder:
-    config, body = model.config, model.model
-
-    def norm(module: Any) -> Norm:
-        return Norm(place(module.weight), None, module.variance_epsilon)
-
-    def linear(*modules: Any) -> Linear:
-        return place.linear([module.weight for module in modules], [module.bias for module in modules])
-
-    def layer(block: Any) -> Layer:
-        attention = block.self_attn
-        # Mistral's window is the whole model's; Qwen and SmolLM3 set one layer by layer.
-        window = config.sliding_window if config.model_type == "mistral" else getattr(attention, "sliding_window", None)
-        return Layer(
-            attention_norm=norm(block.input_layernorm),
-            qkv=linear(attention.q_proj, attention.k_proj, attention.v_proj),
-            attention_out=linear(attention.o_proj),
-            mlp_norm=norm(block.post_attention_layernorm),
-            mlp=GatedMlp(linear(block.mlp.gate_proj, block.mlp.up_proj), linear(block.mlp.down_proj)),
-            scale=attention.scaling,
-            window=window,
-            rotary=bool(getattr(attention, "use_rope", True)),
-            qk_norms=(norm(attention.q_norm), norm(attention.k_norm)) if hasattr(attention, "q_norm") else None,
-        )
-
-    embedding = place.embedding(body.embed_tokens.weight)
-    rotary = type(body.rotary_emb)(config)  # built anew, since casting a model rounds its frequencies
-    return Decoder(
-        embedding=embedding,
-        layers=[layer(block) for block in body.layers],
-        final_norm=norm(body.norm),
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=body.layers[0].self_attn.head_dim,
-        tied=model.lm_head.weight is body.embed_tokens.weight,
-        backend=place.backend,
-        dtype=place.dtype,
-        rotary_frequencies=rotary.inv_freq.to(embedding.device),
-        rotary_scale=rotary.attention_scaling,
-    )
+def rotary_kinds(body: Any) -> dict[str | None, tuple[str, Any, float]]:
+    """Each rotation's kind, frequencies and scale: by the type of layer, or under None if all layers have one."""
+    if not hasattr(body, "rotary_emb"):
+        return {}
+    rotary = type(body.rotary_emb)(body.config)  # built anew, since casting a model rounds its frequencies
+    if isinstance(rotary.rope_type, str):
+        return {None: (rotary.rope_type, rotary.inv_freq, rotary.attention_scaling)}
+    return {
+        name: (kind, getattr(rotary, f"{name}_inv_freq"), getattr(rotary, f"{name}_attention_scaling"))
+        for name, kind in rotary.rope_type.items()
+    }

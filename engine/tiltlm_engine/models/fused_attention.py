@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tiltlm_engine.kv_cache.pages import PAGE, PagedCache, Pages
 from tiltlm_engine.models.attention import Attention, Spans, ragged
-from tiltlm_engine.models.decoder import Attend, Decoder
+from tiltlm_engine.models.decoder import Attend, Decoder, Scoring
 from tiltlm_engine.models.gradients import TracedAttend
 from tiltlm_kernels.attention.tokens import Tokens, tiles_of
 from tiltlm_kernels.backends import load_backend
@@ -25,15 +25,15 @@ class FusedAttention(TracedAttend):
     def target(self, layer: int) -> Target | None:
         return self._into and Target(*self._into[0].of_layer(layer), self._into[1])
 
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        return self._attend(q, *self._pages.of_layer(layer), self._tokens, scale, window)[0].flatten(1)
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        return self._attend(q, *self._pages.of_layer(layer), self._tokens, *scoring)[0].flatten(1)
 
-    def traced(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
-    ) -> tuple[Tensor, Pullback]:
+    def traced(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Pullback]:
         step = self._step and self._step._replace(norms=self._step.norms[layer])
         traced = load_backend("triton", q.device, "pplm").traced_attention
-        out, back = traced(q, *self._pages.of_layer(layer), self._tokens, scale, window, step)
+        out, back = traced(
+            q, *self._pages.of_layer(layer), self._tokens, scoring.scale, scoring.window, step, scoring.cap
+        )
         return out.flatten(1), back
 
 

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.models import adapters
 from tiltlm_engine.models.families import FAST_MODELS, fits_fast_path
 from tiltlm_engine.models.unread import attach_files
 from tiltlm_kernels.matmul import cpu_has_bfloat16
@@ -66,6 +67,8 @@ def parse_memory(size: int | float | str) -> int:
 def load_tokenizer(name: str | os.PathLike[str]) -> Any:
     from transformers import AutoTokenizer
 
+    if (base := _base_of(name)) and not adapters.has_tokenizer(name):
+        name = base
     tokenizer = from_pretrained(AutoTokenizer, name)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder with no tokenizer
         raise TiltError(f"cannot load {name}: it has no tokenizer files")
@@ -75,11 +78,15 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Any:
 def load_model(name: str | os.PathLike[str], dtype: torch.dtype, causal_only: bool = True) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-    config = from_pretrained(AutoConfig, name)
+    base = _base_of(name)
+    config = from_pretrained(AutoConfig, base or name)
     if causal_only:
         check_causal(config)
     kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    model = from_pretrained(kind, name, dtype=dtype)
+    model = from_pretrained(kind, base or name, dtype=dtype)
+    if base:
+        with _naming(name):
+            model = adapters.merged(model, name)
     # The fast path packs the matrices anew. These it keeps, and they would hold the whole file mapped in memory.
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
@@ -88,10 +95,12 @@ def load_model(name: str | os.PathLike[str], dtype: torch.dtype, causal_only: bo
     return model
 
 
-def load_unread(name: str | os.PathLike[str]) -> Any:
-    """For quantising, tensor by tensor."""
+def load_unread(name: str | os.PathLike[str], dtype: torch.dtype) -> Any:
+    """For quantising, tensor by tensor. An adapter's model must be read whole, in `dtype`."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
+    if _base_of(name):
+        return load_model(name, dtype, causal_only=False)
     config = from_pretrained(AutoConfig, name)
     if config.is_encoder_decoder or getattr(config, "quantization_config", None):
         refuse_to_quantise(name)
@@ -124,6 +133,11 @@ def model_positions(model: Any) -> int:
 def from_pretrained(auto: Any, name: str | os.PathLike[str], **options: Any) -> Any:
     with _naming(name):
         return auto.from_pretrained(os.fspath(name), trust_remote_code=False, **options)
+
+
+def _base_of(name: str | os.PathLike[str]) -> str | None:
+    with _naming(name):
+        return adapters.base_of(name)
 
 
 @contextlib.contextmanager

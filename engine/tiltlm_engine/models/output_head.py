@@ -10,6 +10,7 @@ from torch import Tensor
 from tiltlm_engine.models.linear import Linear
 from tiltlm_engine.models.placing import Placing
 from tiltlm_engine.text.vocabulary import logit_width
+from tiltlm_kernels.attention.in_torch import capped
 from tiltlm_kernels.quantised.rounding import quantise
 
 ROWS = 4096  # widened at a time
@@ -33,7 +34,9 @@ class Logits:
 
 
 class OutputHead:
-    def __init__(self, weight: Tensor, vocab: int, kept: bool, place: Placing, seen: Tensor | None = None) -> None:
+    def __init__(
+        self, weight: Tensor, vocab: int, kept: bool, place: Placing, seen: Tensor | None = None, cap: float = 0
+    ) -> None:
         """Rows of `weight` past `vocab` are padding, and are dropped. `kept` says that the caller keeps it anyway.
 
         `seen` are typical states, for quantising.
@@ -42,7 +45,9 @@ class OutputHead:
         exact = weight.dtype == torch.float32 and not place.bits
         self._plain = weight if kept and exact else None  # spares `back` a copy of its own
         # GPT-2's logits sit near -100, where fewer bits are coarse. Centring them changes no softmax.
-        self._mean = None if exact else torch.stack([rows.float().sum(0) for rows in weight.split(ROWS)]).sum(0) / vocab
+        self._mean, self._cap = None, cap
+        if not (exact or cap):
+            self._mean = torch.stack([rows.float().sum(0) for rows in weight.split(ROWS)]).sum(0) / vocab
         bias = F.pad(weight.new_zeros(vocab), (0, padding), value=-math.inf)
         if place.bits:  # always in 8 bits, since its errors go straight into the logits
             rounded = quantise(weight, 8, place.backend, seen, self._mean, padding)
@@ -53,13 +58,21 @@ class OutputHead:
         self._linear = Linear(F.pad(weight, (0, 0, 0, padding)) if padding else weight, bias, pages=place.pages)
 
     def __call__(self, hidden: Tensor) -> Logits:
-        return Logits(self._linear(hidden), None if self._mean is None else hidden, self._mean)
+        values = self._linear(hidden)
+        if self._cap:
+            values[:, : self.vocab] = capped(values[:, : self.vocab].float(), self._cap)
+        return Logits(values, None if self._mean is None else hidden, self._mean)
 
-    def back(self, grad: Tensor) -> Tensor:
-        """The hidden states' gradient from the logits' [B, width], whose rows sum to 0 as a softmax's do."""
-        return self._linear.back(grad) if self._plain is None else grad[:, : self.vocab] @ self._plain
+    def back(self, grad: Tensor, logits: Tensor) -> Tensor:
+        """The hidden states' gradient from that of `logits` [B, width], whose rows sum to 0 as a softmax's do."""
+        if self._cap:
+            grad = grad * (1 - (logits.float() / self._cap).square()).clamp_(min=0)  # the padding's would be -inf
+        return self._times_weight(grad)
 
     def mix(self, shares: Tensor) -> Tensor:
         """The weight's rows averaged by `shares` [B, width], whose rows sum to 1."""
-        mixed = self.back(shares)
+        mixed = self._times_weight(shares)
         return mixed if self._mean is None else mixed.add_(self._mean)
+
+    def _times_weight(self, rows: Tensor) -> Tensor:
+        return self._linear.back(rows) if self._plain is None else rows[:, : self.vocab] @ self._plain

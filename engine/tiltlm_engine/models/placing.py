@@ -1,6 +1,6 @@
 """Brings a model's parameters to the engine's device and precision, one at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -31,14 +31,20 @@ class Placing:
             return self(parameter)
         return read(parameter).to(self.device, torch.bfloat16 if parameter.dtype == torch.bfloat16 else torch.float16)
 
-    def linear(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None], transposed: bool = False) -> Linear:
-        """One product for the outputs of all these layers."""
+    def linear(
+        self,
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor | None],
+        transposed: bool = False,
+        change: Callable[[Tensor], Tensor] = lambda joined: joined,
+    ) -> Linear:
+        """One product for the outputs of all these layers. `change` may reorder or scale those, as rows."""
         given = [self(bias) for bias in biases if bias is not None]
-        bias, bits = torch.cat(given) if given else None, self.bits
+        bias, bits = change(torch.cat(given)) if given else None, self.bits
 
         def joined() -> Tensor:
             parts = [read(weight).to(self.device) if bits else self(weight) for weight in weights]
-            return torch.cat(parts) if parts[1:] else parts[0].T if transposed else parts[0]
+            return change(torch.cat(parts) if parts[1:] else parts[0].T if transposed else parts[0])
 
         if not bits:
             return Linear(joined(), bias, pages=self.pages)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,12 +27,14 @@ def attach_files(model: Any, name: str | os.PathLike[str]) -> None:
 
     with contextlib.suppress(OSError):  # with no file of them, the settings in the config stand
         model.generation_config = GenerationConfig.from_pretrained(name)
-    stored, prefix = _stored(os.fspath(name)), f"{model.base_model_prefix}."
-    if "lm_head.weight" in stored:  # they may differ, whatever the config says
-        model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.lm_head.weight))
-    keys = {key.removeprefix(prefix): key for key in stored}
+    stored, head = _stored(os.fspath(name)), model.get_output_embeddings()
+    keys = {_plain(key, model): key for key in stored}
+    if "lm_head.weight" in keys:  # they may differ, whatever the config says
+        head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
     for own, parameter in model.named_parameters():
-        if not (key := keys.get(own.removeprefix(prefix))):
+        if ".vision_tower." in own:  # no text reaches it
+            continue
+        if not (key := keys.get(_plain(own, model))):
             raise TiltError(f"its files lack the weight {own}")
         with safe_open(stored[key], "pt") as file:
             part = file.get_slice(key)
@@ -39,6 +42,12 @@ def attach_files(model: Any, name: str | os.PathLike[str]) -> None:
                 raise TiltError(f"its weight {own} has shape {part.get_shape()}, and not {list(parameter.shape)}")
             parameter.data = parameter.data.to(part[:1].dtype)
         parameter.read_from_file = partial(_tensor, stored[key], key)
+
+
+def _plain(name: str, model: Any) -> str:
+    """A weight's name, without the parts that differ between files, and between versions of transformers."""
+    wrappers = rf"^(({model.base_model_prefix}|model|language_model)\.)+"
+    return re.sub(wrappers, "", name).replace("embed_out.", "lm_head.")
 
 
 def _stored(name: str) -> dict[str, str]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.models.attention import visible
+from tiltlm_engine.models.decoder import Scoring
 from tiltlm_engine.models.gradients import TracedAttend
 from tiltlm_kernels.layers import Pullback
 from tiltlm_kernels.pplm import Descent, traced_attention
@@ -41,14 +42,12 @@ class WorkingAttention(TracedAttend):
         self._sizes = [part.positions.numel() for part in self._parts]
         self.positions = torch.cat([part.positions.flatten() for part in self._parts])
 
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        return self.traced(layer, q, k, v, scale, window)[0]
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        return self.traced(layer, q, k, v, scoring)[0]
 
-    def traced(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
-    ) -> tuple[Tensor, Pullback]:
+    def traced(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Pullback]:
         shares = zip(self._parts, *map(self._shares, (q, k, v)), strict=True)
-        outs, backs = zip(*(part.traced(layer, q, k, v, scale, window) for part, q, k, v in shares), strict=True)
+        outs, backs = zip(*(part.traced(layer, q, k, v, scoring) for part, q, k, v in shares), strict=True)
 
         def back(grad: Tensor) -> Tensor:
             return _joined([own(share) for own, share in zip(backs, self._shares(grad), strict=True)])
@@ -75,11 +74,11 @@ class _Part:
             for window in windows
         }
 
-    def traced(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
-    ) -> tuple[Tensor, Pullback]:
+    def traced(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Pullback]:
         keys, values = self._cache.entries[layer]
-        out, attention_back = traced_attention(q, k, v, keys, values, self._hidden[window], scale)
+        out, attention_back = traced_attention(
+            q, k, v, keys, values, self._hidden[scoring.window], scoring.scale, scoring.cap
+        )
 
         def back(grad: Tensor) -> Tensor:
             grads, key_descent, value_descent = attention_back(grad)

@@ -9,8 +9,9 @@ import torch
 from tiltlm_engine.controls.executor import ModelAccess
 from tiltlm_engine.kv_cache.pages import PagedCache, page_bytes, pages_for
 from tiltlm_engine.kv_cache.table import PageTable
+from tiltlm_engine.models.assembling import build_decoder
 from tiltlm_engine.models.calibration import calibrate
-from tiltlm_engine.models.families import build_decoder, fits_fast_path
+from tiltlm_engine.models.families import fits_fast_path
 from tiltlm_engine.models.loading import Settings, model_positions, refuse_to_quantise
 from tiltlm_engine.models.output_head import OutputHead
 from tiltlm_engine.models.packing import pack_products
@@ -44,7 +45,8 @@ def build_runner(model: Any, vocab: int, eos: frozenset[int], slots: int, settin
     decoder = build_decoder(model, place)
     seen = calibrate(decoder, vocab, positions) if place.bits else None
     weight = decoder.embedding if decoder.tied else place.embedding(model.get_output_embeddings().weight)
-    head = OutputHead(weight, vocab, decoder.tied, place, seen)
+    weight = weight if decoder.logit_scale == 1 else weight * decoder.logit_scale
+    head = OutputHead(weight, vocab, decoder.tied, place, seen, decoder.logit_cap)
     del weight  # before the free memory is measured
     if backend == "triton":
         graphs = Graphs(_recorder(device) if settings.cuda_graphs else None, device)

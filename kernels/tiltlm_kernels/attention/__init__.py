@@ -15,11 +15,20 @@ PAGE = 16  # tokens
 
 class PagedAttention(Protocol):
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float,
+        window: int | None,
+        cap: float = 0,
     ) -> Tensor:
         """Store k and v [B, kv heads, D] at the rows' positions, and attend with q [B, heads, D]. Gives q's shape.
 
         One layer's `keys` are [pages, kv heads, D, PAGE], and its `values` [pages, kv heads, PAGE, D].
+        With a `cap`, a scaled score s becomes `cap * tanh(s / cap)`.
         """
 
 

@@ -10,7 +10,7 @@ typedef struct {
     void *keys, *values, *out;
     const int64_t *table, *positions;
     int64_t rows, heads, kv_heads, dim, q_stride, k_stride, v_stride, table_width, window, keep, half, threads;
-    double scale;
+    double scale, cap;
 } Attention;
 
 INLINE void page_scores(const Attention *a, const float *query, int64_t block, float *scores, bool half) {
@@ -41,18 +41,20 @@ INLINE void mix(const float *weights, int from, int to, const float *values, int
 INLINE void attend_head(const Attention *a, int64_t row, int64_t head, int64_t kv_head, bool half) {
     const int64_t dim = a->dim, position = a->positions[row], *pages = a->table + row * a->table_width;
     const int64_t first = a->window && position >= a->window ? position - a->window + 1 : 0;
-    float query[dim], out[dim], peak = 0, total = 1, scale = a->scale;
+    float query[dim], out[dim], peak = 0, total = 1, scale = a->scale, cap = a->cap;
 #pragma omp simd reduction(+ : peak)
     for (int64_t d = 0; d < dim; d++) {
         query[d] = load(a->q, row * a->q_stride + head * dim + d, half) * scale;
         peak += query[d] * load(a->k, row * a->k_stride + kv_head * dim + d, half);
         out[d] = load(a->v, row * a->v_stride + kv_head * dim + d, half);
     }
+    if (cap) peak = cap * share_of_cap(peak, cap);
     for (int64_t start = first - first % PAGE; start < position; start += PAGE) {
         const int64_t block = (pages[start / PAGE] * a->kv_heads + kv_head) * dim * PAGE;
         const int from = start < first ? first - start : 0, to = position - start < PAGE ? position - start : PAGE;
         float scores[PAGE], earlier = peak;
         page_scores(a, query, block, scores, half);
+        if (cap) EACH(t, PAGE) scores[t] = cap * share_of_cap(scores[t], cap);
         for (int t = from; t < to; t++) peak = scores[t] > peak ? scores[t] : peak;
         const float shrink = exponential(earlier - peak);
         EACH(t, PAGE) scores[t] = exponential(scores[t] - peak);

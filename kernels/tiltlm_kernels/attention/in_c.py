@@ -17,11 +17,19 @@ class Attention:
         self._table, self._positions, self._keep = table.long().contiguous(), positions.long().contiguous(), keep
 
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float,
+        window: int | None,
+        cap: float = 0,
     ) -> Tensor:
         rows, heads, head_dim = q.shape
         newest = [x if x.stride()[1:] == (head_dim, 1) else x.contiguous() for x in (q, k, v)]
         out, strides = q.new_empty(q.shape), [x.stride(0) for x in newest]
         sizes = [rows, heads, k.shape[1], head_dim, *strides, self._table.shape[1], window or 0, self._keep]
-        native.call("attend", [*newest, keys, values, out, self._table, self._positions], sizes, scale)
+        native.call("attend", [*newest, keys, values, out, self._table, self._positions], sizes, scale, cap)
         return out

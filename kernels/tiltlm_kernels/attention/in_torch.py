@@ -10,6 +10,10 @@ from tiltlm_kernels.attention import PAGE
 from tiltlm_kernels.transfer import upload
 
 
+def capped(scores: Tensor, cap: float) -> Tensor:
+    return (scores / cap).tanh() * cap if cap else scores
+
+
 class Attention:
     def __init__(self, table: Tensor, positions: Tensor, keys: Tensor, heads: int) -> None:
         table, positions, device, (kv_heads, head_dim) = table.cpu(), positions.cpu(), keys.device, keys.shape[1:3]
@@ -27,14 +31,22 @@ class Attention:
         self._offsets = upload(positions % PAGE, device)
 
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float,
+        window: int | None,
+        cap: float = 0,
     ) -> Tensor:
         keys[self._pages, :, :, self._offsets] = k
         values[self._pages, :, self._offsets] = v
         _, heads, head_dim = q.shape
         queries = (q * scale).index_select(0, self._rows).view(-1, head_dim)
         scores = F.embedding_bag(self._key_bags, keys.view(-1, PAGE), mode="sum", per_sample_weights=queries)
-        scores = scores.view(-1, heads, PAGE).float().masked_fill_(self._hidden(window), -math.inf)
+        scores = capped(scores.view(-1, heads, PAGE).float(), cap).masked_fill_(self._hidden(window), -math.inf)
         peaks = self._by_row(scores.amax(2), "max")
         weights = scores.sub_(peaks.index_select(0, self._rows)[:, :, None]).exp_()
         weights /= self._by_row(weights.sum(2), "sum").index_select(0, self._rows)[:, :, None]

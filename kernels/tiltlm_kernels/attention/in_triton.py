@@ -12,7 +12,7 @@ ENOUGH_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
 
 
 def attend(
-    q: Tensor, keys: Tensor, values: Tensor, tokens: Tokens, scale: float, window: int | None
+    q: Tensor, keys: Tensor, values: Tensor, tokens: Tokens, scale: float, window: int | None, cap: float = 0
 ) -> tuple[Tensor, Tensor | None]:
     """`q` [T, heads, D] is as `turned` gives it, with each token's k and v behind it. Gives q's shape.
 
@@ -34,6 +34,7 @@ def attend(
             *(q, keys, values, tokens.table, tokens.table.stride(0), tokens.rows, tokens.positions, tiles),
             *(tokens.tried, float(scale), window or NO_WINDOW, into, logs),
             **shape,
+            CAP=cap,
             QUERIES=queries,
             COLUMNS=32 if heavy or (tiles is not None and dim > 64) else 64,
             num_warps=8 if heavy else 4,

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from tiltlm_kernels.attention.triton_blocks import LOG2_E, dot, load_rows, paged_block, store_rows
+from tiltlm_kernels.attention.triton_blocks import dot, in_bits, load_rows, paged_block, store_rows
 from tiltlm_kernels.sampling.triton_scores import NEG_INF
 
 LOWEST = tl.constexpr(-1e30)  # the peak of no scores. Being finite, it makes no NaN
@@ -32,6 +32,7 @@ def attention_kernel(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    CAP: tl.constexpr,
     QUERIES: tl.constexpr,  # of a program
     COLUMNS: tl.constexpr,  # keys at a time
     DIMS: tl.constexpr,  # DIM, rounded up to a power of two
@@ -70,7 +71,8 @@ def attention_kernel(
     if tried is not None:
         for earlier in range(tl.minimum(ahead + 1, window)):  # itself first. These lie in `qkv`, and not in the pages
             key = (tokens - earlier) * STRIDE + (GROUP * KV_HEADS + kv_head) * DIM
-            score = tl.sum(q.to(tl.float32) * load_rows(qkv, key, real, DIM, DIMS).to(tl.float32), 1) * (scale * LOG2_E)
+            product = tl.sum(q.to(tl.float32) * load_rows(qkv, key, real, DIM, DIMS).to(tl.float32), 1)
+            score = in_bits(product, scale, CAP)[0]
             higher = tl.maximum(peak, score)
             weight, fade = tl.exp2(score - higher), tl.exp2(peak - higher)
             value = load_rows(qkv, key + KV_HEADS * DIM, real, DIM, DIMS).to(tl.float32)
@@ -84,7 +86,7 @@ def attention_kernel(
         k, v = tl.load(keys + key_at, mask=key_mask, other=0), tl.load(values + value_at, mask=value_mask, other=0)
         place = (start + columns)[None, :]
         seen = (place <= tl.minimum(own, end - 1)) & (place > own - window)
-        scores = tl.where(seen, dot(q, k, EXACT) * (scale * LOG2_E), NEG_INF)
+        scores = tl.where(seen, in_bits(dot(q, k, EXACT), scale, CAP)[0], NEG_INF)
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
         peak, mass = higher, mass * fade + tl.sum(weights, 1)

@@ -90,10 +90,10 @@ class Form(Protocol):
     def traced_gelu(self, x: Tensor) -> tuple[Tensor, Pullback]:
         """The tanh GELU. It may overwrite x, and the way back its gradient."""
 
-    def gated(self, x: Tensor) -> Tensor:
-        """The SiLU of the first half of each row of x [T, 2 W], times its second half."""
+    def gated(self, x: Tensor, gelu: bool = False) -> Tensor:
+        """The SiLU, or the tanh GELU, of the first half of each row of x [T, 2 W], times its second half."""
 
-    def traced_gated(self, x: Tensor) -> tuple[Tensor, Pullback]: ...
+    def traced_gated(self, x: Tensor, gelu: bool = False) -> tuple[Tensor, Pullback]: ...
 
     def turned(self, qkv: Tensor, heads: Heads, target: Target | None) -> tuple[Tensor, ...]:
         """q, k and v [T, their heads, D] from a product's output. It also stores k and v, if given a target."""

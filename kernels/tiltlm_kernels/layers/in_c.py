@@ -37,8 +37,8 @@ def gelu_back(x: Tensor, grad: Tensor) -> Tensor:
     return _by_row("gelu_back", x, x.new_empty(x.shape), grad=grad.contiguous())
 
 
-def gated(x: Tensor) -> Tensor:
-    return _by_row("gated", x, x.new_empty(len(x), x.shape[1] // 2))
+def gated(x: Tensor, gelu: bool = False) -> Tensor:
+    return _by_row("gelu_gated" if gelu else "gated", x, x.new_empty(len(x), x.shape[1] // 2))
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -41,8 +41,8 @@ def traced_gelu(x: Tensor) -> tuple[Tensor, Pullback]:
     return (in_c.gelu(x), partial(in_c.gelu_back, x)) if native.takes(x) else torch_blocks.traced_gelu(x)
 
 
-def gated(x: Tensor) -> Tensor:
-    return (in_c if native.takes(x) else torch_blocks).gated(x)
+def gated(x: Tensor, gelu: bool = False) -> Tensor:
+    return (in_c if native.takes(x) else torch_blocks).gated(x, gelu)
 
 
 traced_gated = torch_blocks.traced_gated

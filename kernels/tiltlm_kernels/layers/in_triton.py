@@ -42,15 +42,15 @@ def traced_add_norm(
 
 
 def traced_gelu(x: Tensor) -> tuple[Tensor, Pullback]:
-    return _activation(x, False, None), partial(_activation, x, False)
+    return _activation(x, False, True, None), partial(_activation, x, False, True)
 
 
-def gated(x: Tensor) -> Tensor:
-    return _activation(x, True, None)
+def gated(x: Tensor, gelu: bool = False) -> Tensor:
+    return _activation(x, True, gelu, None)
 
 
-def traced_gated(x: Tensor) -> tuple[Tensor, Pullback]:
-    return gated(x), partial(_activation, x, True)
+def traced_gated(x: Tensor, gelu: bool = False) -> tuple[Tensor, Pullback]:
+    return gated(x, gelu), partial(_activation, x, True, gelu)
 
 
 def turned(qkv: Tensor, heads: Heads, target: Target | None) -> tuple[Tensor, ...]:
@@ -70,10 +70,21 @@ def traced_turned(qkv: Tensor, heads: Heads) -> tuple[tuple[Tensor, ...], Pullba
     return turned(qkv, heads, None), back
 
 
-def _activation(x: Tensor, gate: bool, grad: Tensor | None) -> Tensor:
+def _activation(x: Tensor, gate: bool, gelu: bool, grad: Tensor | None) -> Tensor:
     width = x.shape[1] // (2 if gate else 1)
     out = x.new_empty(len(x), width) if grad is None else grad.new_empty(x.shape)
-    launch(activation_kernel, (cdiv(len(x) * width, BLOCK.value),), x, x, grad, out, len(x), WIDTH=width, GATED=gate)
+    launch(
+        activation_kernel,
+        (cdiv(len(x) * width, BLOCK.value),),
+        x,
+        x,
+        grad,
+        out,
+        len(x),
+        WIDTH=width,
+        GATED=gate,
+        GELU=gelu,
+    )
     return out
 
 

@@ -126,6 +126,14 @@ INLINE void gated_row(const Rows *r, int64_t row, int64_t in, int64_t out, bool 
 }
 BY_ROW(gated)
 
+INLINE void gelu_gated_row(const Rows *r, int64_t row, int64_t in, int64_t out, bool half) {
+    EACH(t, r->width) {
+        const float gate = load(r->x, in + t, half), up = load(r->x, in + r->width + t, half);
+        store(r->out, out + t, gate * gelu_gate(gate) * up, half);
+    }
+}
+BY_ROW(gelu_gated)
+
 INLINE void rotated_row(const Rows *r, int64_t row, int64_t in, int64_t out, bool half) {
     const int64_t apart = r->dim / 2;
     for (int64_t head = 0; head < r->width; head += r->dim) EACH(t, apart) {

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -53,17 +54,20 @@ def traced_gelu(x: Tensor) -> Traced:
     return opened.to(x.dtype), lambda grad: grad.mul_(slope)
 
 
-def gated(x: Tensor) -> Tensor:
+def gated(x: Tensor, gelu: bool = False) -> Tensor:
     gate, up = x.chunk(2, 1)
-    return F.silu(gate).mul_(up)
+    return _opened(gate, gelu).mul_(up)
 
 
-def traced_gated(x: Tensor) -> Traced:
+def traced_gated(x: Tensor, gelu: bool = False) -> Traced:
     gate, up = x.chunk(2, 1)
-    opened = F.silu(gate)
-    return opened * up, lambda grad: torch.cat(
-        [torch.ops.aten.silu_backward(grad * up, gate.float()), grad * opened], 1
-    )
+    opened = _opened(gate, gelu)
+    back = partial(torch.ops.aten.gelu_backward, approximate="tanh") if gelu else torch.ops.aten.silu_backward
+    return opened * up, lambda grad: torch.cat([back(grad * up, gate.float()), grad * opened], 1)
+
+
+def _opened(gate: Tensor, gelu: bool) -> Tensor:
+    return F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

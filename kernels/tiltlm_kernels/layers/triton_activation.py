@@ -1,4 +1,4 @@
-"""The SiLU with its gate, or the tanh GELU, forward or backward."""
+"""The SiLU or the tanh GELU, perhaps as a gate, forward or backward."""
 
 import triton
 import triton.language as tl
@@ -19,21 +19,19 @@ def activation_kernel(
     rows: tensor,
     WIDTH: tl.constexpr,
     GATED: tl.constexpr,
+    GELU: tl.constexpr,
 ) -> None:
     places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside, at = places < rows.to(tl.int64) * WIDTH, places
+    inside, at, up = places < rows.to(tl.int64) * WIDTH, places, 1.0
     if GATED:
         at = places // WIDTH * (2 * WIDTH) + places % WIDTH
+        up = load_wide(x + at + WIDTH, inside)
     inner = load_wide(x + at, inside)
     # Either activation is its input times a sigmoid. `slope` is that of the sigmoid's argument.
-    if GATED:
-        gate, slope, up = tl.sigmoid(inner), 1.0, load_wide(x + at + WIDTH, inside)
+    if GELU:
+        gate, slope = tl.sigmoid(inner * (GELU_A + GELU_B * inner * inner)), GELU_A + 3 * GELU_B * inner * inner
     else:
-        gate, slope, up = (
-            tl.sigmoid(inner * (GELU_A + GELU_B * inner * inner)),
-            GELU_A + 3 * GELU_B * inner * inner,
-            1.0,
-        )
+        gate, slope = tl.sigmoid(inner), 1.0
     if grad is None:
         tl.store(out + places, inner * gate * up, mask=inside)
     else:

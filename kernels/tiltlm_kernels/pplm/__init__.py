@@ -44,14 +44,14 @@ Back = Callable[[Tensor], tuple[Tensor, Descent, Descent]]
 
 
 def traced_attention(
-    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float, cap: float = 0
 ) -> tuple[Tensor, Back]:
     """Store k and v [T, kv heads, D] in the caches' last columns, and attend with q [T, heads, D].
 
     The caches are [R, kv heads, columns, D], in float32 or q's dtype. `hidden` is [R, 1, T / R, 1, columns]. The way
     back takes the output's float32 gradient, and gives those of q, k and v side by side, and of the two caches.
     """
-    return load_backend("torch", q.device, "pplm").traced_attention(q, k, v, keys, values, hidden, scale)
+    return load_backend("torch", q.device, "pplm").traced_attention(q, k, v, keys, values, hidden, scale, cap)
 
 
 def update_cache_(keys: Descent, values: Descent, norms: Tensor, settings: StepSettings) -> None:

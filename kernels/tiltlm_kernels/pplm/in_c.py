@@ -8,7 +8,7 @@ from tiltlm_kernels.pplm import SMALLEST_NORM, Back, Descent, StepSettings
 
 
 def traced_attention(
-    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float, cap: float = 0
 ) -> tuple[Tensor, Back]:
     (rows, kv_heads, columns, dim), (tokens, heads, _) = keys.shape, q.shape
     group, tried = heads // kv_heads, tokens // rows
@@ -16,13 +16,13 @@ def traced_attention(
     queries, weights = (q.new_empty(rows, kv_heads, tried * group, x, dtype=torch.float32) for x in (dim, columns))
     tensors, out = [*newest, keys, values, hidden.contiguous(), queries, weights], q.new_empty(q.shape)
     sizes = [*keys.shape, group, tried, *keys.stride()[:2], *(x.stride(0) for x in newest), keys.dtype != torch.float32]
-    native.call("traced_attention", [*tensors, out, None, None, None], sizes, scale)
+    native.call("traced_attention", [*tensors, out, None, None, None], sizes, scale, cap)
     tensors[:3] = [queries] * 3  # the way back reads no q, k or v, so they need not stay alive
 
     def back(grad: Tensor) -> tuple[Tensor, Descent, Descent]:
         grads = grad.new_zeros(tokens, heads + 2 * kv_heads, dim)
         out_grad, score_grad = torch.empty_like(queries), torch.empty_like(weights)
-        native.call("traced_attention", [*tensors, grads, grad.contiguous(), out_grad, score_grad], sizes, scale)
+        native.call("traced_attention", [*tensors, grads, grad.contiguous(), out_grad, score_grad], sizes, scale, cap)
         return grads, Descent(keys, score_grad, queries), Descent(values, weights, out_grad)
 
     return out, back

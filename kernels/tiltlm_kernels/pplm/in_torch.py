@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from tiltlm_kernels import native
+from tiltlm_kernels.attention.in_torch import capped
 from tiltlm_kernels.pplm import SMALLEST_NORM, Back, Descent, StepSettings, in_c
 
 
 def traced_attention(
-    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float, cap: float = 0
 ) -> tuple[Tensor, Back]:
     if native.takes(q):
-        return in_c.traced_attention(q, k, v, keys, values, hidden, scale)
+        return in_c.traced_attention(q, k, v, keys, values, hidden, scale, cap)
     (rows, kv_heads, _, head_dim), tried = keys.shape, hidden.shape[2]
 
     def by_key_head(x: Tensor) -> Tensor:
@@ -24,7 +25,8 @@ def traced_attention(
 
     keys[:, :, -tried:], values[:, :, -tried:] = by_key_head(k), by_key_head(v)
     queries = by_key_head(q.float() * scale)
-    scores = queries @ keys.mT
+    scores = capped(queries @ keys.mT, cap)
+    slopes = 1 - (scores / cap).square() if cap else None
     scores.unflatten(2, (tried, -1)).masked_fill_(hidden, -math.inf)
     weights = scores.softmax(3)
 
@@ -32,6 +34,7 @@ def traced_attention(
         grad = by_key_head(grad)
         score_grad = (grad @ values.mT).mul_(weights)
         score_grad.addcmul_(weights, score_grad.sum(3, keepdim=True), value=-1)
+        score_grad = score_grad if slopes is None else score_grad.mul_(slopes)
         q_grad = (score_grad @ keys).mul_(scale)
         k_grad, v_grad = _outer(score_grad[..., -tried:], queries), _outer(weights[..., -tried:], grad)
         grads = torch.cat([by_token(x) for x in (q_grad, k_grad, v_grad)], 1)

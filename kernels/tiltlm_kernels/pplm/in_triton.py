@@ -13,16 +13,24 @@ from tiltlm_kernels.pplm.triton_back import attention_back_kernel, step_kernel
 
 
 def traced_attention(
-    q: Tensor, keys: Tensor, values: Tensor, tokens: Tokens, scale: float, window: int | None, step: PagedStep | None
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    tokens: Tokens,
+    scale: float,
+    window: int | None,
+    step: PagedStep | None,
+    cap: float = 0,
 ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """`attend` for tried tokens. The way back gives the gradients of q, k and v side by side, and takes the step."""
     assert tokens.tried
-    out, masses = attend(q, keys, values, tokens, scale, window)
+    out, masses = attend(q, keys, values, tokens, scale, window, cap)
     (count, heads, dim), kv_heads = q.shape, keys.shape[1]
     grid, queries = (count, kv_heads), max(power_of_two(heads // kv_heads), SMALLEST_DOT)
     shape = sizes(q, keys) | {
         "QUERIES": queries,
         "EXACT": q.dtype == torch.float32,
+        "CAP": cap,
         "num_warps": 8,
         "num_stages": 1,
         "maxnreg": 255,

@@ -13,7 +13,7 @@ typedef struct {
     const float *grad;  // this and the next two only on the way back
     float *out_grad, *score_grad;
     int64_t rows, kv_heads, columns, dim, group, tried, row_stride, head_stride, strides[3], half_cache, half, threads;
-    double scale;
+    double scale, cap;
 } Attention;
 
 typedef struct {
@@ -61,6 +61,8 @@ INLINE void forward(const Attention *p, Head h, bool half, bool half_cache) {
         EACH(d, dim) vector[d] = load(p->q, token * p->strides[0] + head * dim + d, half) * (float)p->scale;
         const bool *hidden = p->hidden + token * p->columns;
         score(p, h, hidden, vector, p->keys, p->values, -INFINITY, weights, half_cache);
+        const float cap = p->cap;
+        if (cap) EACH(t, p->columns) weights[t] = hidden[t] ? -INFINITY : cap * share_of_cap(weights[t], cap);
         softmax(weights, p->columns);
         mix(p, h, hidden, weights, p->values, out, half_cache);
         EACH(d, dim) store(p->out, (token * p->kv_heads * p->group + head) * dim + d, out[d], half);
@@ -81,6 +83,14 @@ INLINE void backward(const Attention *p, Head h, bool half_cache) {
         score(p, h, hidden, grad, p->values, p->keys, 0, slopes, half_cache);
         SUMMING(mean, t, p->columns) mean += slopes[t] * weights[t];
         EACH(t, p->columns) slopes[t] = (slopes[t] - mean) * weights[t];
+        if (p->cap) {
+            float scores[p->columns];
+            score(p, h, hidden, vector, p->keys, p->keys, 0, scores, half_cache);
+            EACH(t, p->columns) {
+                const float share = share_of_cap(scores[t], p->cap);
+                slopes[t] *= 1 - share * share;
+            }
+        }
         mix(p, h, hidden, slopes, p->keys, mixed, half_cache);
         EACH(d, dim) ((float *)p->out)[token * width + head * dim + d] = mixed[d] * (float)p->scale;
         for (int64_t tried = 0, t = p->columns - p->tried; tried < p->tried; tried++, t++) {

@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.language import tensor
 
 from tiltlm_kernels import pplm
-from tiltlm_kernels.attention.triton_blocks import LOG2_E, dot, load_rows, paged_block, store_rows
+from tiltlm_kernels.attention.triton_blocks import dot, in_bits, load_rows, paged_block, store_rows
 from tiltlm_kernels.layers.triton_norm import load_wide
 from tiltlm_kernels.sampling.triton_scores import FLOAT_MAX
 
@@ -45,6 +45,7 @@ def attention_back_kernel(
     DIMS: tl.constexpr,
     QUERIES: tl.constexpr,
     EXACT: tl.constexpr,
+    CAP: tl.constexpr,
 ) -> None:
     row, kv_head, lanes = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, QUERIES)
     ahead, columns = tl.program_id(0) % tried, tl.arange(0, COLUMNS)  # its place among the tried tokens
@@ -56,7 +57,7 @@ def attention_back_kernel(
     k_grad, v_grad = tl.zeros((DIMS,), tl.float32), tl.zeros((DIMS,), tl.float32)
     for later in range(tl.minimum(tried - ahead, window)):
         other = _query(forward, row + later, GROUP, KV_HEADS, DIM, DIMS, QUERIES)
-        weight, slope, key = _one_key(other, forward[0] + start, stride, scale, DIM, DIMS)
+        weight, slope, key = _one_key(other, forward[0] + start, stride, scale, DIM, DIMS, CAP)
         k_grad += tl.sum(slope * other[0], 0)
         v_grad += tl.sum(weight * other[1], 0)
     tl.store(grads + start + dims, k_grad, mask=dims < DIM)
@@ -70,7 +71,9 @@ def attention_back_kernel(
     for first in range(oldest // COLUMNS * COLUMNS, end, COLUMNS):
         block = paged_block(table + slot * width, kv_head, first, end, KV_HEADS, DIM, PAGE, COLUMNS, DIMS)
         k, v = _cached(keys, values, block, first + columns < end)
-        weights, slopes = _factors(query, k, v, (first + columns >= oldest) & (first + columns < end), scale, EXACT)
+        weights, slopes = _factors(
+            query, k, v, (first + columns >= oldest) & (first + columns < end), scale, EXACT, CAP
+        )
         q_grad += dot(slopes, tl.trans(k), EXACT)
         if settings is not None:
             shares = _shares(settings + row * SETTINGS, first + columns)[None, :]
@@ -79,7 +82,7 @@ def attention_back_kernel(
             )
     for earlier in range(tl.minimum(ahead + 1, window)):
         weight, slope, key = _one_key(
-            query, forward[0] + start - earlier * (GROUP + 2) * stride, stride, scale, DIM, DIMS
+            query, forward[0] + start - earlier * (GROUP + 2) * stride, stride, scale, DIM, DIMS, CAP
         )
         q_grad += slope * key
     store_rows(grads, (row * (GROUP + 2) * KV_HEADS + kv_head * GROUP + lanes) * DIM, lanes < GROUP, q_grad, DIM, DIMS)
@@ -111,6 +114,7 @@ def step_kernel(
     DIMS: tl.constexpr,
     QUERIES: tl.constexpr,
     EXACT: tl.constexpr,
+    CAP: tl.constexpr,
     PARTS: tl.constexpr,  # KV_HEADS, rounded up to a power of two
 ) -> None:
     row, kv_head, parts, columns = (
@@ -134,7 +138,9 @@ def step_kernel(
     for start in range(tl.maximum(moved, oldest) // COLUMNS * COLUMNS, last, COLUMNS):
         block = paged_block(table + slot * width, kv_head, start, end, KV_HEADS, DIM, PAGE, COLUMNS, DIMS)
         k, v = _cached(keys, values, block, start + columns < end)
-        weights, slopes = _factors(query, k, v, (start + columns >= oldest) & (start + columns < end), scale, EXACT)
+        weights, slopes = _factors(
+            query, k, v, (start + columns >= oldest) & (start + columns < end), scale, EXACT, CAP
+        )
         shares = _shares(own, start + columns)[None, :]
         tl.store(keys + block[0], k - size * dot(tl.trans(query[0]), slopes * shares, EXACT), mask=block[1])
         tl.store(values + block[2], v - size * dot(tl.trans(weights * shares), query[1], EXACT), mask=block[3])
@@ -162,14 +168,21 @@ def _query(
 
 @triton.jit
 def _one_key(
-    query: tl.tuple, key: tensor, stride: tensor, scale: tensor, DIM: tl.constexpr, DIMS: tl.constexpr
+    query: tl.tuple,
+    key: tensor,
+    stride: tensor,
+    scale: tensor,
+    DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    CAP: tl.constexpr,
 ) -> tuple[tensor, tensor, tensor]:
     """`_factors` [QUERIES, 1] for a tried token, whose value lies a stride after its key; and that key."""
     q, given, mass, mean = query
     dims = tl.arange(0, DIMS)[None, :]
     k, v = load_wide(key + dims, dims < DIM), load_wide(key + stride + dims, dims < DIM)
-    weight = tl.exp2(tl.sum(q * k, 1) * (scale * LOG2_E) - mass)
-    return weight[:, None], (weight * (tl.sum(given * v, 1) - mean) * scale)[:, None], k
+    score, slope = in_bits(tl.sum(q * k, 1), scale, CAP)
+    weight = tl.exp2(score - mass)
+    return weight[:, None], (weight * (tl.sum(given * v, 1) - mean) * slope)[:, None], k
 
 
 @triton.jit
@@ -180,12 +193,13 @@ def _cached(keys: tensor, values: tensor, block: tl.tuple, held: tensor) -> tupl
 
 @triton.jit
 def _factors(
-    query: tl.tuple, k: tensor, v: tensor, seen: tensor, scale: tensor, EXACT: tl.constexpr
+    query: tl.tuple, k: tensor, v: tensor, seen: tensor, scale: tensor, EXACT: tl.constexpr, CAP: tl.constexpr
 ) -> tuple[tensor, tensor]:
     """[QUERIES, COLUMNS]: the attention's weights, and the gradient of q . k."""
     q, given, mass, mean = query
-    weights = tl.where(seen[None, :], tl.exp2(dot(q, k, EXACT) * (scale * LOG2_E) - mass[:, None]), 0.0)
-    return weights, weights * (dot(given, tl.trans(v), EXACT) - mean[:, None]) * scale
+    scores, slopes = in_bits(dot(q, k, EXACT), scale, CAP)
+    weights = tl.where(seen[None, :], tl.exp2(scores - mass[:, None]), 0.0)
+    return weights, weights * (dot(given, tl.trans(v), EXACT) - mean[:, None]) * slopes
 
 
 @triton.jit

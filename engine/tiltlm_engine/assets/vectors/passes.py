@@ -50,7 +50,8 @@ class TextPass:
         inputs = self._decoder.embedded(self._tokens)
         states, back = traced_states(self._decoder, inputs, self._attention, self._steering(table, rows), watch)
         by_state = torch.zeros_like(states, dtype=torch.float32)
-        by_state[self._steered] = self._head.back(slopes(self._head(states[self._steered]).values.float()))
+        logits = self._head(states[self._steered]).values.float()
+        by_state[self._steered] = self._head.back(slopes(logits), logits)
         back(by_state)
         return grad, sizes
 

@@ -2,12 +2,11 @@
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tiltlm_engine.kv_cache.pages import PagedCache, length_classes, own_pages
-from tiltlm_engine.models.attention import Spans, visible
-from tiltlm_engine.models.decoder import Attend
+from tiltlm_engine.models.attention import Spans, masked_attention, visible
+from tiltlm_engine.models.decoder import Attend, Scoring
 from tiltlm_kernels.attention import in_c
 from tiltlm_kernels.transfer import upload
 
@@ -30,19 +29,16 @@ class CandidateAttention(Attend):
         classes, firsts = length_classes(spans.starts), spans.counts.cumsum() - spans.counts
         self._groups = [_Group(spans[classes == x], firsts[classes == x], windows, device) for x in np.unique(classes)]
 
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         self.keys[:, layer], self.values[:, layer] = k, v
         if self._in_place:
-            return self._in_place(q, k, v, self._cache.keys[layer], self._cache.values[layer], scale, window).flatten(1)
+            return self._in_place(q, k, v, self._cache.keys[layer], self._cache.values[layer], *scoring).flatten(1)
         out = q.new_empty(q.shape)
         for group in self._groups:
             queries, own_keys, own_values = (x[group.places].transpose(1, 2) for x in (q, k, v))
             keys, values = (x[:, :, : group.longest] for x in self._cache.read(layer, group.pages))
             keys, values = torch.cat([keys, own_keys], 2), torch.cat([values, own_values], 2)
-            grouped = k.shape[1] != q.shape[1]
-            attended = F.scaled_dot_product_attention(
-                queries, keys, values, group.masks[window], scale=scale, enable_gqa=grouped
-            )
+            attended = masked_attention(queries, keys, values, group.masks[scoring.window], scoring)
             out[group.tokens] = attended.transpose(1, 2).flatten(0, 1)[group.real]
         return out.flatten(1)
 

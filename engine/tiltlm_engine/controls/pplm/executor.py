@@ -50,12 +50,13 @@ class PplmExecutor(Executor):
         """`inputs` are the newest tokens of the slots `at`, embedded. Nothing here passes between host and device."""
         model = self.model
         states, back = traced_states(model.decoder, inputs, attention, model.vectors.steering(at))
-        logprobs = model.head(states).values.float().log_softmax(1)
+        logits = model.head(states).values.float()
+        logprobs = logits.log_softmax(1)
         shares, judged = logprobs.exp(), None
         if head:
             loss, clean = head
             judged = loss.gradient(model, at, clean, shares[: loss.rows], states[: loss.rows])
-        back(model.head.back(losses.gradient(logprobs, shares, judged)))
+        back(model.head.back(losses.gradient(logprobs, shares, judged), logits))
 
 
 def stages(rows: PplmRows) -> Iterator[tuple[int, int]]:
