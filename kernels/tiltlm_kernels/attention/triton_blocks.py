@@ -19,7 +19,7 @@ def dot(a: tensor, b: tensor, EXACT: tl.constexpr) -> tensor:
 @triton.jit
 def in_bits(products: tensor, scale: tensor, CAP: tl.constexpr) -> tuple[tensor, tensor]:
     """The scores of some q . k, softly capped unless CAP is 0; and their slopes, in nats."""
-    if CAP:
+    if CAP > 0:
         share = 1 - 2 / (1 + tl.exp2(products * (scale * (2 * LOG2_E / CAP))))  # a tanh
         scores, slopes = share * (CAP * LOG2_E), (1 - share * share) * scale
     else:
