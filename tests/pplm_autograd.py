@@ -1,6 +1,7 @@
 """PPLM one row at a time, on transformers and autograd, with frozen weights. Tests and benchmarks compare with it."""
 
 from dataclasses import dataclass
+from inspect import signature
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +32,7 @@ class OneRow:
     def __init__(self, model, prompt, settings, head=None, bag=(), valence=None, first_judged=0):
         self.model, self.settings = model.requires_grad_(False), settings
         self.head, self.bag, self.valence, self.first_judged = head, list(bag), valence, first_judged
+        self.cache_name = "cache" if "cache" in signature(model.base_model.forward).parameters else "past_key_values"
         self.tokens, self.output = list(prompt), []
         self.states, self.clean = self.embed([]), []
         if len(prompt) > 1:
@@ -46,7 +48,9 @@ class OneRow:
         for number, (keys, values) in enumerate(past):
             cache.update(keys, values, number)
         scale = getattr(self.model.get_input_embeddings(), "embed_scale", 1)  # Gemma's embedding applies it itself
-        states = self.model.base_model(inputs_embeds=inputs[None] * scale, past_key_values=cache).last_hidden_state[0]
+        states = self.model.base_model(
+            inputs_embeds=inputs[None] * scale, **{self.cache_name: cache}
+        ).last_hidden_state[0]
         return states, [(layer.keys, layer.values) for layer in cache.layers]
 
     def output_head(self, state):

@@ -55,6 +55,7 @@ class Served:
     port: int
     engine: AsyncEngine
     prefix: str = ""
+    connections: set = field(default_factory=set)  # that the server holds open
     client: openai.OpenAI = field(init=False)
 
     def __post_init__(self):
@@ -94,7 +95,7 @@ def served(engine=None, host=None, **options):
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
-            yield Served(listener.getsockname()[1], shared, "/llm" if host else "")
+            yield Served(listener.getsockname()[1], shared, "/llm" if host else "", server.server_state.connections)
         finally:
             GATES["step"].set()
             GATES["prepare"].set()

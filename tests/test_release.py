@@ -6,10 +6,12 @@ import pytest
 
 import released
 
+CORRECTED = {"niwf in chat"}  # the release let the bias choose a reply's first token
+
 
 def recorded(model):
     records = map(json.loads, released.TOKENS.read_text().splitlines())
-    return [record for record in records if record["model"] == model]
+    return [record for record in records if record["model"] == model and record["id"] not in CORRECTED]
 
 
 @pytest.mark.parametrize("model", released.MODELS)

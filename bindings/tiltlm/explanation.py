@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tiltlm.engine import Engine, core_of
+from tiltlm.figures import legible, save_figure
 from tiltlm_engine.base import checks
 from tiltlm_engine.controls import PPLM, Control
 from tiltlm_engine.requests.request import Request, wants_bos
@@ -46,13 +47,15 @@ def plot(report: Mapping[str, Any], path: Path) -> None:
         values = [token["logprobs"][name] for token in tokens]
         style = ["k.-", "k.--"][place] if place < 2 else "osD^v"[(place - 2) % 5] + ":"
         axes.plot([math.nan if x is None else x for x in values], style, label=name, alpha=0.45 if place == 1 else 1)
-    labels = [token["text"].strip() or repr(token["text"]) for token in tokens]
+    labels = [legible(token["text"].strip()) or repr(token["text"]) for token in tokens]
     axes.set_xticks(range(len(tokens)), labels, rotation=50, ha="right", rotation_mode="anchor", parse_math=False)
     axes.set_ylabel("Log-probability")
-    axes.set_title(f"The next token after “{report['prompt'][-60:]}” ({report['model'][-40:]})", parse_math=False)
+    axes.set_title(
+        legible(f"The next token after “{report['prompt'][-60:]}” ({report['model'][-40:]})"), parse_math=False
+    )
     axes.grid(alpha=0.25)
     figure.legend(loc="outside right center")
-    figure.savefig(path, dpi=110)
+    save_figure(figure, path)
 
 
 def _named(controls: Sequence[Control]) -> dict[str, Control]:

@@ -10,6 +10,7 @@ from tiltlm.engine import Engine, completed, core_of
 from tiltlm.self_labelled import OPENINGS
 from tiltlm_engine.assets.vectors.passes import Text
 from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.requests.chat import has_chat
 from tiltlm_engine.requests.request import Request
 
 ASKS = "Tell me about {}.", "What do you think of {}?", "Describe {}.", "Write a few words on {}."
@@ -24,7 +25,7 @@ TOKENS, PLAIN_TEXTS = 32, 16
 def plain_texts(engine: Engine, seed: int) -> list[Text]:
     """A chat model writes half of them as replies."""
     starts = [Request(opening, add_bos=True) for opening in OPENINGS[:PLAIN_TEXTS]]
-    if engine.tokenizer.chat_template:
+    if has_chat(engine.tokenizer):
         starts[PLAIN_TEXTS // 2 :] = [_turn(ASKS[0].format(subject)) for subject in SUBJECTS[: PLAIN_TEXTS // 2]]
     return _written(engine, starts, starts, seed, lambda: None)
 
@@ -33,7 +34,7 @@ def instructed_replies(
     engine: Engine, instructions: Sequence[str], seed: int, counter: Callable[[str, int], Callable[[], object]]
 ) -> list[list[Text]]:
     """For each instruction, the replies that it brings. They are then set after the bare questions."""
-    if not engine.tokenizer.chat_template:
+    if not has_chat(engine.tokenizer):
         raise TiltError("instructions need a chat model, and this one has no chat template; give two sets of texts")
     questions = list(itertools.starmap(str.format, itertools.product(ASKS, SUBJECTS)))
     advance, bare = counter("writing", len(instructions) * len(questions)), list(map(_turn, questions))

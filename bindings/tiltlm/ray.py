@@ -47,13 +47,14 @@ class Worker:
         rows = (dict(zip(given, values, strict=True)) for values in zip(*given.values(), strict=True))
         done = sorted(completed(self.engine, map(self._request, rows)))
         places, samples = [place for place, own in done for _ in own], [sample for _, own in done for sample in own]
-        return {name: column[places] for name, column in columns.items()} | {
+        made = {
             "index": np.array([sample.index for sample in samples], np.int64),
             "text": np.array([sample.text for sample in samples], object),
             "finish_reason": np.array([sample.finish_reason for sample in samples], object),
             "error": np.array([str(sample.error or "") for sample in samples], object),
             "record": np.array([json.dumps(sample.to_dict()) for sample in samples], object),
         }
+        return {_kept_name(name, made, columns): column[places] for name, column in columns.items()} | made
 
     def _request(self, row: dict[str, Any]) -> Request | Completion:
         fields = without_gaps(row)
@@ -64,3 +65,11 @@ class Worker:
                 return as_request(fields, RequestError(name, f"{name} is not JSON: {error}"))
         key = next((fields[name] for name in ("id", "prompt", "messages") if name in fields), None)
         return as_request(with_defaults(fields, self._defaults, key))
+
+
+def _kept_name(name: str, made: Mapping[str, Any], given: Mapping[str, Any]) -> str:
+    """An input column gives way to one of ours."""
+    kept = name
+    while kept in made or (kept != name and kept in given):
+        kept = f"input_{kept}"
+    return kept

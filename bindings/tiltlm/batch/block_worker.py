@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.requests.request import Request
 from tiltlm_engine.requests.results import Completion
 
+RETRIES = 8  # of a block whose worker died
+
 
 @dataclass(frozen=True)
 class Shipment:
@@ -26,16 +29,29 @@ class Shipment:
     assets: dict[tuple[str, str], Any]  # by kind and path: a reference to the loaded asset, or why there is none
 
 
+class Attempts:
+    """Ray Data runs a dead worker's block again without end, even one that kills every worker."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[int] = Counter()
+
+    def count(self, block: int) -> int:
+        self._counts[block] += 1
+        return self._counts[block]
+
+
 class BlockWorker:
-    def __init__(self, shipment: Shipment) -> None:
+    def __init__(self, shipment: Shipment, attempts: Any = None) -> None:
         for name, source in shipment.plugins.items():
             with tempfile.TemporaryDirectory() as folder:
                 (copy := Path(folder) / Path(name).name).write_bytes(source or b"")
                 import_plugin(name if source is None else str(copy))
         self.engine = Engine(**shipment.options, allow_paths=False)
-        self._assets = dict(shipment.assets)
+        self._assets, self._attempts = dict(shipment.assets), attempts
 
     def __call__(self, block: Any) -> Any:
+        if ray.get(self._attempts.count.remote(block["place"][0].as_py())) > 1 + RETRIES:
+            raise TiltError(f"{1 + RETRIES} workers have died on the same rows")
         done = dict(completed(self.engine, map(self._request, block["fields"].to_pylist())))
         records = [json.dumps([completion.to_dict() for completion in done[row]]) for row in range(len(block))]
         return pyarrow.table({"place": block["place"], "records": pyarrow.array(records, pyarrow.large_string())})

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow
 import ray
 
-from tiltlm.batch.block_worker import BlockWorker, Shipment, settle_on_worker
+from tiltlm.batch.block_worker import Attempts, BlockWorker, Shipment, settle_on_worker
 from tiltlm.batch.identity import named_assets
 from tiltlm.batch.local import Controls, Fit
 from tiltlm.batch.tasks import Record, Task
@@ -27,7 +27,6 @@ MOST_WINDOW_BYTES = 1 << 30
 ROW_BYTES = 1024  # what the driver holds for a row, besides its text
 BATCHES_A_BLOCK = 4  # a block's records come back together
 CORES_A_WORKER = 4
-RETRIES = 8  # of a block whose worker died
 
 
 @contextlib.contextmanager
@@ -90,13 +89,13 @@ class Cluster:
         table = pyarrow.table({"place": range(len(window)), "fields": [text for _, text in window]})
         rows = min(self._block_rows, -(-len(window) // self._workers))
         blocks = [table.take(list(range(x, min(x + rows, len(window))))) for x in range(0, len(window), rows)]
+        attempts = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(Attempts).remote()
         results = ray.data.from_arrow(blocks).map_batches(
             BlockWorker,
             batch_size=None,
             batch_format="pyarrow",
-            fn_constructor_args=[self._shipment(task.fields.get("controls") for task, _ in window)],
+            fn_constructor_args=[self._shipment(task.fields.get("controls") for task, _ in window), attempts],
             compute=ray.data.ActorPoolStrategy(size=min(self._workers, len(blocks))),
-            max_task_retries=RETRIES,
             **self._resources,
         )
         pending = {place: task for place, (task, _) in enumerate(window)}

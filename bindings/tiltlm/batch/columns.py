@@ -10,8 +10,8 @@ import numpy as np
 
 from tiltlm.batch.rows import InputRow
 from tiltlm_engine.base import checks
-from tiltlm_engine.base.errors import RequestError, TiltError
-from tiltlm_engine.base.records import places_named
+from tiltlm_engine.base.errors import RequestError, TiltError, few
+from tiltlm_engine.base.records import places_named, value_at
 from tiltlm_engine.requests.request import Request
 
 FIELDS = {field.name for field in dataclasses.fields(Request)} - {"metadata"}
@@ -54,12 +54,25 @@ class Columns:
 
 def object_row(row: InputRow, prompt_column: str | None) -> InputRow:
     """A JSON object as a table's row: the keys that name no field join its `metadata`."""
-    names = list(row.cells)
-    prompts = {names[place]: "prompt" for place in places_named(names, [prompt_column] if prompt_column else [])}
-    known = {name: name for name in FIELDS if not (prompts and name == "prompt")} | prompts
-    others = {name: value for name, value in row.cells.items() if name not in known}
-    fields = {known[name]: value for name, value in row.cells.items() if name in known}
-    return dataclasses.replace(row, fields=fields | ({"metadata": others} if others else {}))
+    taken = [list(row.cells)[place] for place in places_named(row.cells, [prompt_column] if prompt_column else [])]
+    known = FIELDS - {"prompt"} if prompt_column else FIELDS
+    fields = {name: value for name, value in row.cells.items() if name in known and name not in taken}
+    others = {name: value for name, value in row.cells.items() if name not in known and name not in taken}
+    own = others.pop("metadata") if others.keys() == {"metadata"} or isinstance(others.get("metadata"), dict) else {}
+    fields |= {"metadata": others | own} if others else {"metadata": own} if "metadata" in row.cells else {}
+    row = dataclasses.replace(row, fields=fields)
+    return with_prompt(row, prompt_column) if prompt_column else row
+
+
+def with_prompt(row: InputRow, column: str) -> InputRow:
+    try:
+        return dataclasses.replace(row, fields=row.fields | {"prompt": value_at(row.cells, column)})
+    except KeyError:
+        if isinstance(row.cells.get("prompt"), str | list) or "messages" in row.cells:  # a whole request
+            return dataclasses.replace(row, fields=row.cells)
+        return dataclasses.replace(
+            row, fault=RequestError("prompt", f"it has no {column!r}, only {few(list(row.cells))}")
+        )
 
 
 def without_gaps(value: Any) -> Any:

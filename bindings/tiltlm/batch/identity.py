@@ -11,7 +11,7 @@ from tiltlm_engine.assets.corpus.reading import corpus_files
 from tiltlm_engine.assets.registry import KINDS
 from tiltlm_engine.assets.vectors import sentiment
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import is_safetensors, replacing
+from tiltlm_engine.base.files import is_safetensors, replacing, split_column
 
 FORMAT, FORMAT_VERSION = "tiltlm-batch", 1
 MODEL_FILES = (
@@ -104,7 +104,7 @@ def check_same_job(output: Path, old: Mapping[str, Any], new: Mapping[str, Any])
 def _asset_digest(name: str) -> str | None:
     digest = hashlib.sha256()
     try:
-        for file in filter(Path.is_file, corpus_files([Path(name).expanduser()])[0]):
+        for file in filter(Path.is_file, corpus_files([split_column(Path(name).expanduser())[0]])[0]):
             with file.open("rb") as content:
                 if is_safetensors(file):  # its header's order changes from one save to the next
                     content.seek(8 + int.from_bytes(content.read(8), "little"))

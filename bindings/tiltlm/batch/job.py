@@ -22,6 +22,7 @@ from tiltlm.batch.reading import Source
 from tiltlm.batch.rows import InputRow
 from tiltlm.batch.tasks import Record, Task
 from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.records import tell_guess
 from tiltlm_engine.models.loading import load_tokenizer
 from tiltlm_engine.text.vocabulary import Vocabulary
 
@@ -54,6 +55,8 @@ def started(source: Source, limit: int | None) -> Iterator[InputRow]:
     rows = itertools.islice(source.rows(), limit)
     if (first := next(rows, None)) is None:
         raise TiltError(f"{source} has no rows")
+    if first.guess:
+        tell_guess(source, first.guess)
     return itertools.chain([first], rows)
 
 

@@ -54,6 +54,7 @@ class Journal:
 
     def append(self, lines: bytes) -> None:
         assert self._file
+        self.check()
         self._file.write(lines)
         self._file.flush()
         self.size += len(lines)
@@ -61,13 +62,19 @@ class Journal:
             os.fsync(self._file.fileno())
             self._synced = time.monotonic()
 
+    def check(self) -> None:
+        """Records would otherwise go on into a file that nobody can open."""
+        assert self._file
+        now = self.path.stat() if self.path.exists() else None
+        if not (now and os.path.samestat(now, os.fstat(self._file.fileno())) and now.st_size == self.size):
+            raise TiltError(f"{self.path} was {'changed or replaced' if now else 'deleted'} while the job wrote to it")
+
     def close(self) -> None:
         file, self._file = self._file, None
         if file:
             with contextlib.suppress(OSError), file:  # what a full disk refused has been reported already
                 file.flush()
-            with self.path.open("ab") as written:
-                os.fsync(written.fileno())
+                os.fsync(file.fileno())
 
     def keep(self, spans: Iterable[tuple[int, int]]) -> None:
         """Replace the closed file, in one step, with the lines at these offsets and of these lengths."""

@@ -7,7 +7,7 @@ from typing import Any
 from tiltlm.batch.tasks import Record, Task, as_request
 from tiltlm.engine import Engine, completed, core_of
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls import BiasControl
+from tiltlm_engine.controls.base import reads_prompt
 from tiltlm_engine.requests.request import Request
 from tiltlm_engine.requests.results import Completion
 
@@ -55,6 +55,6 @@ class Local:
 
 def check_controls(engine: Engine, controls: Controls) -> None:
     made = Request("", controls=controls).controls  # type: ignore[arg-type]
-    fixed = [control for control in made if not (isinstance(control, BiasControl) and control.reads_prompt)]
+    fixed = [control for control in made if not reads_prompt(control)]
     if fixed:
         core_of(engine).prepare(Request([0], max_tokens=1, controls=fixed))

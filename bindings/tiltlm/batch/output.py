@@ -12,14 +12,15 @@ from typing import IO, Any
 
 import filelock
 
-from tiltlm.batch.identity import START_ANEW, Digests, check_same_job, read_job, short_digest, write_job
+from tiltlm.batch.identity import START_ANEW, Digests, check_same_job, job_file, read_job, short_digest, write_job
 from tiltlm.batch.index import Index
 from tiltlm.batch.journal import Journal, encoded
 from tiltlm.batch.openai_files import own_records
-from tiltlm.batch.reading import STDIN, Source
+from tiltlm.batch.reading import Source
 from tiltlm.batch.rows import InputRow
 from tiltlm.batch.tasks import Record, Task, row_id
 from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.files import MAX_LINE, STDIN, check_output
 
 
 class Pipe:
@@ -86,6 +87,7 @@ class OutputFile:
 
     def by_row(self) -> Iterator[tuple[int, Record]]:
         """Each record with its row's number, in order. It needs `tracks_rows`, and must come before `finish`."""
+        self._records.check()
         with self._records.path.open("rb") as file:
             for row, offset, length in self.index.by_row():
                 file.seek(offset)
@@ -93,6 +95,7 @@ class OutputFile:
 
     def finish(self) -> None:
         """Sorting comes last, since a record that waited for its turn would be lost if the job were killed."""
+        self._records.check()
         self.close()
         if self._ordered:
             self._records.keep(self.index.in_order())
@@ -150,17 +153,30 @@ def opened(path: Path, source: Source, digests: Digests, ordered: bool, overwrit
                 yield Pipe(sys.stdout.buffer if path == STDIN else stack.enter_context(path.open("wb")), index, ordered)
             else:
                 real = path.resolve() if path.is_symlink() else path
+                check_output(real, "a batch's output", lambda old: not overwrite or _holds_records(old))
                 stack.enter_context(_lock(real))
                 yield stack.enter_context(contextlib.closing(OutputFile(real, index, digests, ordered, overwrite)))
     except sqlite3.OperationalError as error:
         raise TiltError(f"the job's temporary index failed ({error}); make room in TMPDIR, and run it again") from None
 
 
-def _lock(path: Path) -> contextlib.AbstractContextManager[Any]:
-    """The system lets go of it however the process ends."""
-    if not path.parent.is_dir():
-        raise TiltError(f"the folder {path.parent} does not exist")
+def _holds_records(path: Path) -> bool:
+    with path.open("rb") as file, contextlib.suppress(ValueError, TypeError):
+        return job_file(path).exists() or bool({"token_ids", "error"} & {*json.loads(file.readline(MAX_LINE))})
+    return False
+
+
+@contextlib.contextmanager
+def _lock(path: Path) -> Iterator[None]:
+    """The system lets go of it however the process ends. Only a killed job leaves its file."""
+    file = path.with_name(f".{path.name}.lock")
     try:
-        return filelock.FileLock(path.with_name(f".{path.name}.lock")).acquire(timeout=0)
+        held = filelock.FileLock(file).acquire(timeout=0)
     except filelock.Timeout:
         raise TiltError(f"another job is writing to {path}") from None
+    with held:
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # Windows deletes it as it is released
+                file.unlink()

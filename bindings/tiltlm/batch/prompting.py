@@ -8,7 +8,7 @@ from typing import Any
 
 from tiltlm.batch.rows import InputRow
 from tiltlm_engine.base.errors import RequestError, TiltError
-from tiltlm_engine.base.records import places_named
+from tiltlm_engine.base.records import value_at
 
 PLACE = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 
@@ -61,11 +61,10 @@ def cell_text(cell: Any) -> str:
 def _filling(found: re.Match[str], cells: dict[str, Any]) -> str:
     if found[1] is None:
         return found[0][0]
-    if (name := found[1].strip()) in cells:
-        return cell_text(cells[name])
-    if len(places := places_named(cells, [name])) != 1:
-        raise RequestError("prompt", f"the template names {name!r}, and the row has {len(places)} such columns")
-    return cell_text(list(cells.values())[places[0]])
+    try:
+        return cell_text(value_at(cells, found[1].strip()))
+    except KeyError:
+        raise RequestError("prompt", f"the template names {found[1]!r}, and the row has no one such column") from None
 
 
 def _lacks_system(turns: Any) -> bool:

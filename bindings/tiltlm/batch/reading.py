@@ -11,14 +11,13 @@ from pathlib import Path
 from typing import IO, Any
 
 from tiltlm.batch import arrays, openai_files, parquet
-from tiltlm.batch.columns import Columns, object_row
+from tiltlm.batch.columns import Columns, object_row, with_prompt
 from tiltlm.batch.prompting import Prompting
 from tiltlm.batch.rows import InputRow
 from tiltlm_engine.base.errors import RequestError, TiltError
-from tiltlm_engine.base.files import MAX_LINE, READ_ERRORS, decompressed, format_suffix
+from tiltlm_engine.base.files import MAX_LINE, READ_ERRORS, STDIN, decompressed, format_suffix, open_bytes
 from tiltlm_engine.base.records import HEADER_LINES, JSON_SUFFIXES, find_header, places_named, table_records
 
-STDIN = Path("-")
 FORMATS = ("jsonl", "csv", "tsv", "parquet", "lines")
 BY_SUFFIX = dict.fromkeys(JSON_SUFFIXES, "jsonl") | {".csv": "csv", ".tsv": "tsv", ".parquet": "parquet"}
 PEEKED = 4096  # bytes
@@ -46,14 +45,17 @@ class Source:
         return "standard input" if self.path == STDIN else str(self.path)
 
     def open(self) -> IO[bytes]:
-        # Not sys.stdin itself, whose lock a waiting thread would hold as the interpreter exits.
-        return open(self.copy or (os.dup(0) if self.path == STDIN else self.path), "rb")
+        return open_bytes(self.copy or self.path)
 
     def rows(self) -> Iterator[InputRow]:
         try:
             with self.open() as raw:
+                then = os.fstat(raw.fileno())
                 for number, row in enumerate(self._rows(raw)):
                     yield self.prompting.applied(replace(row, number=number))
+            now = self.path.stat() if self.is_file and not self.copy else then
+            if now.st_size < then.st_size or not os.path.samestat(now, then):
+                raise TiltError("it was replaced or cut short while it was read")
         except (TiltError, *READ_ERRORS) as error:
             raise TiltError(f"{self}: {getattr(error, 'strerror', None) or error}") from None
 
@@ -82,20 +84,22 @@ class Source:
 
     def _parquet_rows(self, raw: IO[bytes]) -> Iterator[InputRow]:
         table = parquet.opened(raw)
-        if not all(places_named(table.schema_arrow.names, names) for names in self._wanted):
+        outer = [[*names, names[0].partition(".")[0]] for names in self._wanted]  # a dotted name reaches into a struct
+        if not all(places_named(table.schema_arrow.names, names) for names in outer):
             raise self._no_column(", ".join(table.schema_arrow.names))
         columns = Columns(table.schema_arrow.names, self.prompt_column, "it")
         for number, cells in enumerate(parquet.rows(table), 1):
             if any(cell is not None for cell in cells):
-                yield replace(columns.row(number, cells), unit="row")
+                row = replace(columns.row(number, cells), unit="row")
+                yield with_prompt(row, self.prompt_column) if self.prompt_column and "." in self.prompt_column else row
 
     def _of_objects(self, rows: Iterator[InputRow]) -> Iterator[InputRow]:
         is_openai = False
         for row in rows:
             if is_openai := is_openai or openai_files.is_request(row.fields):
                 yield openai_files.request_row(row, self.ignore_tools)
-            elif self.prompting.template or (self.prompt_column and places_named(row.cells, [self.prompt_column])):
-                yield object_row(row, self.prompt_column)
+            elif self.prompting.template or self.prompt_column:
+                yield row if row.fault else object_row(row, self.prompt_column)
             else:
                 yield row
 
@@ -124,7 +128,7 @@ class Source:
             raise TiltError("this is not UTF-8 text; save it as UTF-8, and give a compressed file by its name")
         if kind in (None, "jsonl") and "".join(first[:99].split()).startswith("[{"):
             raise TiltError("too much white space stands before its JSON array")
-        if kind == "jsonl" or (not kind and "".join(first[:99].split()).startswith('{"')):
+        if kind == "jsonl" or (not self.kind and "".join(first[:99].split()).startswith('{"')):
             yield from self._of_objects(_by_line(itertools.chain(head, lines), _json_row))
             return
 
@@ -140,7 +144,9 @@ class Source:
         if header:
             start, separator, cells = header
             columns = Columns(cells, self.prompt_column, f"line {start}")
-            yield from _by_record(itertools.chain(head[start:], lines), start, separator, columns)
+            guess = None if kind and start else f"line {start} as a header" if start else "its first line as a row"
+            for row in _by_record(itertools.chain(head[start:], lines), start, separator, columns):
+                yield replace(row, guess=guess) if guess else row
         else:
             yield from _by_line(itertools.chain(head, lines), _prompt_row)
 

@@ -23,6 +23,7 @@ class InputRow:
     number: int = 0  # from 0; blank lines are not rows
     unit: str = "line"
     separator: str = ","  # of its table
+    guess: str | None = None  # what was taken for granted about its file
     route: Route | None = None
 
     @property

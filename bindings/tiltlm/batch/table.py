@@ -13,7 +13,7 @@ from tiltlm.batch.rows import InputRow
 from tiltlm.batch.tasks import Record
 from tiltlm.spreadsheets import as_text, write_rows
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import replacing
+from tiltlm_engine.base.files import check_writable, replacing
 
 SUFFIXES = ".csv", ".tsv", ".parquet"
 NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?%?|-")  # which no spreadsheet takes for a formula
@@ -26,6 +26,7 @@ def check_table(path: Path, source: Source, output: Path) -> None:
         raise TiltError(f"--table needs a {', '.join(SUFFIXES)} file in a folder that exists, not {path}")
     if path.exists() and any(other.exists() and path.samefile(other) for other in (source.path, output)):
         raise TiltError(f"{path} is the job's input or output, which resuming needs as it is; choose another table")
+    check_writable(path)
     if path.suffix.lower() == ".parquet":
         parquet.arrow()
 

@@ -22,7 +22,8 @@ def breakdown(engine: Engine, requests: Sequence[Request]) -> dict[str, Any]:
         marks[part] = time.perf_counter()
 
     forget_peak(engine.device)
-    usual = core.after, core.runs_ahead
+    timed, usual = core.sampler.controls.seconds, (core.after, core.runs_ahead)
+    timed.clear()
     core.after, core.runs_ahead = mark, False  # a step that is one graph has no parts to time
     try:
         for _ in steps(engine, requests):
@@ -35,5 +36,8 @@ def breakdown(engine: Engine, requests: Sequence[Request]) -> dict[str, Any]:
     finally:
         core.after, core.runs_ahead = usual
     typical = np.median(by_step, 0)  # a step that compiles a kernel or captures a graph should not count
+    # But a step control's `start` runs in the first step alone, and its `advance` among the other work.
+    moved = min(timed["advance"] / len(by_step), typical[3])
+    typical += [0, timed["start"] / len(by_step) + moved, 0, -moved]
     shares = dict(zip(PARTS, (typical / typical.sum()).tolist(), strict=True))
     return {"step_shares": shares, "peak_memory_bytes": peak_bytes(engine.device), "peak_cache_bytes": cache}

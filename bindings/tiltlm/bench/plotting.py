@@ -7,6 +7,8 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
+from tiltlm.figures import legible, save_figure
+
 PANELS = {
     "tokens_per_second": "Tokens a second",
     "between_tokens_p50_ms": "Between tokens, median (ms)",
@@ -37,8 +39,10 @@ def plot(report: dict[str, Any], path: Path) -> None:
         axes.grid(alpha=0.3)
     panels["between_tokens_p50_ms"].legend(fontsize=8)
     hardware = report["hardware"]
-    figure.suptitle(f"{report['model']}, {report['dtype']}, {hardware['gpu'] or hardware['cpu']}", parse_math=False)
-    figure.savefig(path, dpi=110)
+    figure.suptitle(
+        legible(f"{report['model']}, {report['dtype']}, {hardware['gpu'] or hardware['cpu']}"), parse_math=False
+    )
+    save_figure(figure, path)
 
 
 def _lengths(result: dict[str, Any]) -> tuple[int, int]:

@@ -27,6 +27,7 @@ class AttributeFlags:
     word: Annotated[list[str] | None, Option(help="A word of PPLM's topic. Repeatable.")] = None
     target: Annotated[str | None, Option(help="A threshold's direction, where the label does not give it.")] = None
     lexicon: Annotated[str | None, Option(help="A table of words and valences. Default: the embedded one.")] = None
+    lexicon_column: Annotated[str | None, Option(help="Its column of valences, by name or number.")] = None
     candidates: Annotated[int | None, Option(help="Tokens that look-ahead tries at each step. Default: 10.")] = None
     cutoff: Annotated[float | None, Option(help="It drops those less likely than this share of the best.")] = None
     softness: Annotated[float | None, Option(help="It divides the head's logits by this. Default: 1.8.")] = None
@@ -47,6 +48,10 @@ class AttributeFlags:
     def controls(self) -> list[dict[str, Any]]:
         """None or one, as JSON objects."""
         fields = {name: value for name, value in vars(self).items() if value is not None}
+        if column := fields.pop("lexicon_column", None):
+            if not self.lexicon:
+                raise TiltError("--lexicon-column needs --lexicon")
+            fields["lexicon"] += f"#{column}"
         if not fields:
             return []
         if not fields.keys() & {"sentiment", "head", "label", "bag", "word"}:

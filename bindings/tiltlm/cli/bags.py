@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from tiltlm_engine.base.files import filled_lines, format_suffix
-from tiltlm_engine.base.records import HEADER_LINES, places_named
+from tiltlm_engine.base.records import HEADER_LINES, places_named, tell_guess
 
 HEADERS = ("word", "words", "term", "terms")
 
@@ -22,4 +22,6 @@ def bag_words(path: Path) -> list[str]:
             return [word for below in rows[place + 1 :] for word in below[columns[0] : columns[0] + 1] if word]
         if any(cell.isalpha() for cell in row) and not (is_table and place == 0):  # a word, where no title would be
             break
+    if is_table and any(map(any, (row[1:] for row in rows))):
+        tell_guess(path, 'every cell as a word, since no column is named "word"')
     return list(filter(None, itertools.chain.from_iterable(rows)))

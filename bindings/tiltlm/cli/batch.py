@@ -16,6 +16,7 @@ from tiltlm.cli.attribute_flags import AttributeFlags
 from tiltlm.cli.flags import ControlFlags, EngineFlags, IgnoreTools, SamplingFlags, with_flag_groups
 from tiltlm.cli.terminal import errors, printable, watching
 from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.files import STDIN
 
 if TYPE_CHECKING:
     from tiltlm.batch.job import Runner
@@ -107,7 +108,7 @@ def batch(
 
 def _source(path: Path, job: JobFlags) -> "Source":
     from tiltlm.batch.prompting import Prompting
-    from tiltlm.batch.reading import FORMATS, STDIN, Source
+    from tiltlm.batch.reading import FORMATS, Source
     from tiltlm_engine.base import checks
 
     if path != STDIN and not path.exists():

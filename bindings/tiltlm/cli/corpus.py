@@ -1,6 +1,7 @@
 """`tiltlm corpus`"""
 
 import json
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -9,8 +10,7 @@ from typer import Argument, Option
 
 from tiltlm.cli.flags import DEFAULT_MODEL, AsJson, Model
 from tiltlm.cli.terminal import errors, printable, progress_bar
-from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import is_safetensors
+from tiltlm_engine.base.files import check_output
 
 app = typer.Typer(help="Count a corpus, and look into it.", rich_markup_mode=None)
 
@@ -28,15 +28,14 @@ def build(
 ) -> None:
     """Count a corpus once, with a model's tokenizer."""
     from tiltlm_engine.assets.corpus.counting import count_files
+    from tiltlm_engine.assets.corpus.index import FORMAT
     from tiltlm_engine.assets.corpus.reading import corpus_files
+    from tiltlm_engine.base.stored import stored_format
     from tiltlm_engine.models.loading import load_tokenizer
     from tiltlm_engine.text.vocabulary import Vocabulary
 
     size = sum(file.stat().st_size for file in corpus_files(paths)[0])
-    if not output.parent.is_dir():
-        raise TiltError(f"the folder {output.parent} does not exist")
-    if output.exists() and not (is_safetensors(output) or (output.is_file() and not output.stat().st_size)):
-        raise TiltError(f"{output} exists and is not an index; choose another output")
+    check_output(output, "an index", lambda old: stored_format(old) == FORMAT)
     vocabulary = Vocabulary(load_tokenizer(model))
     with progress_bar() as bar:
         task = bar.add_task("counting", total=size or None)
@@ -60,14 +59,15 @@ def top(
     """List the tokens that PPMI favours most for a context, and the forms of it that were matched."""
     from tiltlm_engine.assets.corpus.context import match_context
     from tiltlm_engine.assets.corpus.index import Corpus
+    from tiltlm_engine.assets.corpus.opening import is_index
     from tiltlm_engine.assets.registry import Assets
-    from tiltlm_engine.controls.ppmi import PPMI, ppmi_scores
+    from tiltlm_engine.controls.ppmi import PPMI, cautions, ppmi_scores
     from tiltlm_engine.models.loading import load_tokenizer
     from tiltlm_engine.text.vocabulary import Vocabulary
 
     phrases = (words or []) + (context or [])
     control = PPMI(source, phrases, variants=variants, min_count=min_count, include_context=include_context)
-    index = Corpus.load(source) if is_safetensors(source) else None
+    index = Corpus.load(source) if is_index(source) else None
     vocabulary = Vocabulary(load_tokenizer(model or (index and index.tokenizer_name) or DEFAULT_MODEL))
     corpus = Assets(vocabulary).corpus(index or source)
     match = match_context(corpus, phrases, variants)
@@ -77,6 +77,8 @@ def top(
         for token in (-scores).argsort(kind="stable")[:count].tolist()
         if scores[token] > 0
     ]
+    for caution in cautions(control, match, bool(best)):
+        logging.getLogger("tiltlm").warning("%s", caution)
     if as_json:
         counts = {"sentences": corpus.sentences, "context_sentences": len(match.sentences)}
         print(json.dumps({**counts, "forms": match.forms, "tokens": best}))

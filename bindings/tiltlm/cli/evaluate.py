@@ -35,7 +35,6 @@ class MeasureFlags:
         if len(files) > 2:
             raise TiltError("give one file to measure, or two to compare")
         options = {name: value for name, value in vars(self).items() if value is not None}
-        options |= {name: None for name in ("classifier", "perplexity_model") if options.get(name) == "none"}
         options["rename"] = renamings(self.rename)
         quiet_loading()
         with progress_bar() as bar:

@@ -15,8 +15,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from tiltlm.cli.attribute_flags import AttributeFlags
+from tiltlm.figures import is_figure
 from tiltlm.plugins import import_plugin
 from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.files import check_output, text_lines
 
 if TYPE_CHECKING:
     from tiltlm.engine import Engine
@@ -192,6 +194,8 @@ def check_plot(path: Path | None) -> None:
         raise TiltError(f"--plot needs a {', '.join(PLOT_TYPES)} file in a folder that exists, not {path}")
     if path and not importlib.util.find_spec("matplotlib"):
         raise TiltError("--plot needs matplotlib; install tiltlm with its `eval` extra")
+    if path:
+        check_output(path, "an image", is_figure)
 
 
 def renamings(entries: list[str] | None) -> dict[str, str]:
@@ -223,7 +227,6 @@ def _bias_entry(text: str) -> tuple[int, float]:
 
 
 def _rule_in(path: Path) -> str:
-    from tiltlm_engine.base.files import text_lines
     from tiltlm_engine.controls.constraint.control import MAX_BYTES
 
     text = ""

@@ -12,9 +12,9 @@ from typer import Argument, Option
 
 from tiltlm.cli.flags import AsJson, EngineFlags, with_flag_groups
 from tiltlm.cli.terminal import printable, progress_bar
-from tiltlm.cli.training_flags import Credit, DataFlags, Sources, check_output
+from tiltlm.cli.training_flags import Credit, DataFlags, Sources
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import filled_lines
+from tiltlm_engine.base.files import check_output, filled_lines
 
 if TYPE_CHECKING:
     from tiltlm_engine.assets.heads.head import Head
@@ -46,13 +46,15 @@ def train(
 ) -> None:
     """Fit a head for a model, and report its accuracy on held-out text."""
     from tiltlm.evaluation.classifier import Classifier
-    from tiltlm.heads import Head, train_head, trainable
+    from tiltlm.heads import train_head, trainable
     from tiltlm.self_labelled import OPENINGS, label_samples, write_samples
+    from tiltlm_engine.assets.heads.head import FORMAT
     from tiltlm_engine.assets.heads.training import check_labels, one_spelling
+    from tiltlm_engine.base.stored import stored_format
 
     if bool(sources) == bool(own.classifier):
         raise TiltError("give either labelled DATA or --classifier NAME")
-    check_output(output, "head", Head.load)
+    check_output(output, "a head", lambda old: stored_format(old) == FORMAT)
     examples, tests = data.read(sources or []), data.read(test or [])
     prompts = filled_lines(own.prompts) if own.prompts else OPENINGS
     if sources:  # before the model is loaded
@@ -107,8 +109,10 @@ def _training_lines(training: Mapping[str, Any]) -> list[str]:
     ]
     if training.keys() >= {"accuracy", "held_out", "confusion"}:
         commonest = max(map(sum, training["confusion"])) / training["held_out"]
+        way = f"{training['folds']}-fold cross-validated" if "folds" in training else "held-out"
+        interval = "95% interval {:.0%} to {:.0%}; ".format(*training["interval"]) if "interval" in training else ""
         lines.append(
-            f"held-out accuracy: {training['accuracy']:.1%} of {training['held_out']:,} "
-            f"(always guessing the commonest label: {commonest:.1%})"
+            f"{way} accuracy: {training['accuracy']:.1%} of {training['held_out']:,} "
+            f"({interval}always guessing the commonest label: {commonest:.1%})"
         )
     return lines

@@ -77,7 +77,7 @@ def read_article(path: Path) -> str:
     """As one line, which is how these models saw articles; and a wrapped line's end must not end a sentence."""
     words: list[str] = []
     size = 0
-    with text_lines(Path("/dev/stdin") if str(path) == "-" else path) as lines:
+    with text_lines(path) as lines:
         for line in lines:
             if (size := size + len(line)) > MAX_LINE:
                 raise TiltError(f"it is longer than {MAX_LINE:,} characters")

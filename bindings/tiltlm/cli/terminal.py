@@ -3,12 +3,13 @@
 import contextlib
 import itertools
 import logging
-import re
 import threading
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from tiltlm.figures import legible
 
 LOG_SECONDS = 30
 errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -16,7 +17,7 @@ errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_w
 
 def printable(text: str) -> str:
     """Control characters are spelled out, so that no text can drive the terminal."""
-    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+    return legible(text)
 
 
 def progress_bar() -> Progress:

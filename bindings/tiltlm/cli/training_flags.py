@@ -1,7 +1,6 @@
-"""What the commands that train a head or a vector share: their labelled texts, and their output."""
+"""What the commands that train a head or a vector share: their labelled texts."""
 
 import dataclasses
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -20,8 +19,8 @@ Credit = Annotated[str | None, Option(help="The data's source and terms, to reco
 
 @dataclasses.dataclass
 class DataFlags:
-    text_column: Annotated[str | None, Option(help="The text's column or key. Default: text, sentence, ...")] = None
-    label_column: Annotated[str | None, Option(help="The label's column or key. Default: label, class, ...")] = None
+    text_column: Annotated[str | None, Option(help="The text's column, by name or number. Default: text.")] = None
+    label_column: Annotated[str | None, Option(help="The label's column. Default: label.")] = None
     rename: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Rename or merge labels. Repeatable.")] = None
 
     def read(self, sources: list[str]) -> list[tuple[str, str]]:
@@ -41,14 +40,3 @@ class DataFlags:
         if absent := names.keys() - present:
             raise TiltError(f"--rename names {min(absent)!r}, but the labels are {sorted(present)[:20]}")
         return [names.get(label.lower(), label) for label in labels]
-
-
-def check_output(output: Path, kind: str, load: Callable[[Path], object]) -> None:
-    """Only a file of the same kind may be replaced."""
-    if not output.parent.is_dir():
-        raise TiltError(f"the folder {output.parent} does not exist")
-    if output.exists() and output.stat().st_size:
-        try:
-            load(output)
-        except TiltError:
-            raise TiltError(f"{output} exists and is not a {kind}; choose another output") from None

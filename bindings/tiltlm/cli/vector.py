@@ -11,8 +11,9 @@ from typer import Argument, Option
 from tiltlm.cli import samples
 from tiltlm.cli.flags import AsJson, EngineFlags, with_flag_groups
 from tiltlm.cli.terminal import Stages, printable, watching
-from tiltlm.cli.training_flags import Credit, DataFlags, Sources, check_output
+from tiltlm.cli.training_flags import Credit, DataFlags, Sources
 from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.files import check_output
 
 if TYPE_CHECKING:
     from tiltlm.engine import Engine
@@ -57,12 +58,13 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Fit a vector to toward=FILE away=FILE, to a labelled file or to two instructions, and show what it does."""
-    from tiltlm.vectors import Vector, train_vector
+    from tiltlm.vectors import train_vector
+    from tiltlm_engine.assets.vectors.vector import is_vector
 
     instructions = {"toward_prompt": sides.toward_prompt, "away_prompt": sides.away_prompt}
     if list(instructions.values()).count(None) != (2 if sources else 0):
         raise TiltError("give either DATA, such as toward=A.txt away=B.txt, or --toward-prompt and --away-prompt")
-    check_output(output, "vector", Vector.load)
+    check_output(output, "a vector", is_vector)
     examples, stages = data.read(sources or []), Stages()
     sets = sides.sets([x for x, _ in examples], data.renamed([x for _, x in examples])) if sources else (None, None)
     with engine.load() as loaded:
@@ -86,10 +88,10 @@ def show(path: VectorFile, as_json: AsJson = False) -> None:
 @app.command()
 def convert(path: VectorFile, output: Output) -> None:
     """Write a vector as GGUF or as safetensors, by the output's name."""
-    from tiltlm_engine.assets.vectors.vector import Vector
+    from tiltlm_engine.assets.vectors.vector import Vector, is_vector
 
     vector = Vector.load(path)
-    check_output(output, "vector", Vector.load)
+    check_output(output, "a vector", is_vector)
     vector.save(output)
 
 
@@ -104,9 +106,10 @@ def _describe(vector: "Vector", as_json: bool) -> None:
 
 def _show_samples(engine: "Engine", vector: "Vector", seed: int) -> None:
     from tiltlm_engine.controls import Steer
+    from tiltlm_engine.requests.chat import has_chat
     from tiltlm_engine.requests.request import Request
 
-    chat = bool(engine.tokenizer.chat_template)
+    chat = has_chat(engine.tokenizer)
     sides = {"unsteered    ": [], "strength 1   ": [Steer(vector)], "strength -1  ": [Steer(vector, -1)]}
     for text in SAMPLE_QUESTIONS if chat else SAMPLE_PROMPTS:
         given = {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}

@@ -42,10 +42,12 @@ def evaluate(
 ) -> dict[str, Any]:
     """Accuracy, perplexity and diversity of a batch's output or of completions; with `other`, tests between them.
 
-    A model given as None leaves its measure out. `progress` is told a stage, and what further share of it is done.
+    A model given as None or "none" leaves its measure out. `progress` is told a stage, and what further share of it
+    is done.
     """
     from tiltlm.evaluation.report import comparison, summary
 
+    classifier, perplexity_model = (None if str(x).lower() == "none" else x for x in (classifier, perplexity_model))
     sets = _labelled(read_sets([samples] if other is None else [samples, other]), label)
     everything, place = [sample for own in sets for sample in own.samples], choose_device(device)
 

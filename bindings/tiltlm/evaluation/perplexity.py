@@ -45,7 +45,7 @@ class Perplexity:
 
     def _windows(self, place: int, prompt: str, text: str) -> Iterator[Window]:
         """A text past the model's positions is scored in windows that overlap by half."""
-        given, ids = (self._vocabulary.tokenizer.encode(part, verbose=False) for part in (prompt, prompt + text))
+        given, ids = map(self._vocabulary.encode_prompt, (prompt, prompt + text))
         # A token that spans the join counts as the text's. The very first has nothing to follow.
         first = max(len(os.path.commonprefix([given, ids])), 1)
         while first < len(ids):

@@ -54,7 +54,7 @@ class HostedBias:
             raise RequestError("corpus", "the prompt has no text to count; an encoder's must be given as `prompts`")
         if chat is None:
             chat = not self._special.isdisjoint(ids)  # a template's marks
-        terms = self._maker.terms(controls, Scope(self.vocabulary, self.assets, text))
+        terms = self._maker.terms(controls, Scope(self.vocabulary, self.assets, text), chat)
         return BiasState(terms, self.vocabulary, () if chat or reads_prompt else ids)
 
     def add_(self, logits: Tensor, states: dict[int, BiasState]) -> Tensor:

@@ -1,6 +1,7 @@
 """An OpenAI request body as our requests. docs/server.md has the mapping."""
 
 import json
+import re
 import reprlib
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +15,8 @@ from tiltlm_engine.requests.request import MAX_CONTROLS, MAX_LOGPROBS, MAX_SAMPL
 
 COMPLETION_TOKENS = 16
 METADATA_BRACKETS = 256  # it is written back, which deep nesting would not survive
+MOST_VALUES, MOST_STRINGS, MOST_BRACKETS = 1_100_000, 280_000, 50_000
+STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 NO_EFFECT = ("user", "safety_identifier", "prompt_cache_key", "parallel_tool_calls")
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {  # each with the values that ask for nothing
     "audio": (),
@@ -50,16 +53,16 @@ class Call:
         return len(self.requests) * self.requests[0].n
 
 
-def read_call(body: bytes, chat: bool, model: str, ignore_tools: bool) -> Call:
+def read_call(body: bytearray, chat: bool, model: str, ignore_tools: bool) -> Call:
     fields = _json_object(body)
     check_model(fields.pop("model", model), model)
     stream, include_usage = _streaming(fields)
     fields, echo = translated(fields, chat, ignore_tools)
-    first, *others = [None] if chat else prompts_in(fields["prompt"])
-    request = Request.from_dict(with_route_defaults(fields | {"prompt": first}))
-    if (1 + len(others)) * request.n > MAX_SAMPLES:
+    prompts = [None] if chat else prompts_in(fields["prompt"])
+    request = Request.from_dict(with_route_defaults(fields | {"prompt": prompts[0]}))
+    if len(prompts) * request.n > MAX_SAMPLES:
         raise RequestError("prompt", f"prompts times n must be at most {MAX_SAMPLES:,}")
-    requests = [request, *(replace(request, prompt=prompt) for prompt in others)]
+    requests = [request, *(replace(request, prompt=prompt) for prompt in prompts[1:])]
     return Call(requests=requests, chat=chat, stream=stream, include_usage=include_usage, echo=echo)
 
 
@@ -169,15 +172,28 @@ def _check_metadata(metadata: Any) -> None:
         raise RequestError("metadata", f"metadata takes finite numbers, and at most {METADATA_BRACKETS} brackets")
 
 
-def _json_object(body: bytes) -> dict[str, Any]:
-    """Without its nulls."""
+def _json_object(body: bytearray) -> dict[str, Any]:
+    """Without its nulls. It empties `body`, so that a large one is not held three times over."""
+    _check_size(body)
     try:
-        fields = json.loads(body)
+        text = body.decode(json.detect_encoding(body), "surrogatepass")
+        body.clear()
+        fields = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise RequestError(None, f"the body is not JSON: {error}", "invalid_json") from None
     if not isinstance(fields, dict):
         raise RequestError(None, "the body must be a JSON object", "invalid_json")
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def _check_size(body: bytearray) -> None:
+    """Parsed, a body of tiny values would take twenty times its size."""
+    if len(body) <= MOST_BRACKETS:
+        return
+    bare, strings = STRING.subn(b"", body, MOST_STRINGS + 1)
+    if strings > MOST_STRINGS or bare.count(b"[") + bare.count(b"{") > MOST_BRACKETS or bare.count(b",") > MOST_VALUES:
+        limits = f"{MOST_VALUES:,} values, {MOST_STRINGS:,} strings and {MOST_BRACKETS:,} lists and objects"
+        raise RequestError(None, f"the body is past the limits of {limits}", "body_too_large")
 
 
 def _unsupported(field: str, what: str | None = None) -> RequestError:

@@ -22,6 +22,7 @@ from tiltlm_engine.assets.vectors.sentiment import packaged_vector
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.files import MAX_LINE
 from tiltlm_engine.controls import Constraint
+from tiltlm_engine.requests.chat import has_chat
 from tiltlm_engine.requests.request import Request as EngineRequest
 
 PAGE_POLICY = (
@@ -127,7 +128,7 @@ def _offers(engine: Engine) -> dict[str, Any]:
         "heads": [{"name": name, "labels": list(head.labels)} for name, head in named["head"].items()],
         "lexicons": [{"name": name} for name in named["lexicon"]],
         "vectors": [{"name": name, "layers": vector.layers} for name, vector in named["vector"].items()],
-        "chat": bool(engine.tokenizer.chat_template),
+        "chat": has_chat(engine.tokenizer),
         "fast_path": engine.fast_path,
         "packaged_head": bool(assets.model and packaged_head(assets.model)),
         "packaged_vector": bool(assets.identity and packaged_vector(assets.identity)),

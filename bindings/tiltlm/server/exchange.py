@@ -16,6 +16,7 @@ from tiltlm.openai_api.errors import error_body
 from tiltlm.server.answer import Answer, event
 from tiltlm.server.errors import error_response, json_response
 from tiltlm.server.service import Service
+from tiltlm.server.sockets import close_when_stalled, transport_of
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.requests.limits import Terms
 from tiltlm_engine.requests.results import Chunk
@@ -44,7 +45,7 @@ class Exchange(Response):
         self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send, outcome = send, "ok"
+        self._send, outcome, transport = send, "ok", transport_of(receive)
         try:
             if whole := await self._in_time(Request(scope, receive)):
                 await whole(scope, receive, send)
@@ -59,6 +60,10 @@ class Exchange(Response):
             outcome = "disconnected"
         except _Stalled:
             outcome = "stalled"
+            if transport:
+                transport.abort()
+                await asyncio.sleep(0)  # so that uvicorn sees the client gone, and not a reply left unfinished
+        close_when_stalled(transport, self._limits.stall_timeout)
         self._service.metrics.requests.labels(outcome).inc()
 
     async def _in_time(self, request: Request) -> Response | None:
@@ -78,7 +83,7 @@ class Exchange(Response):
             raise ClientDisconnect
         return answering.result()
 
-    async def _body(self, request: Request) -> bytes:
+    async def _body(self, request: Request) -> bytearray:
         most, body = self._limits.max_body, bytearray()
         too_large = RequestError(None, f"the body is larger than the limit of {most:,} bytes", "body_too_large")
         if int(request.headers.get("content-length", 0)) > most:
@@ -87,9 +92,9 @@ class Exchange(Response):
             body += part
             if len(body) > most:
                 raise too_large
-        return bytes(body)
+        return body
 
-    async def _answer(self, body: bytes) -> Response | None:
+    async def _answer(self, body: bytearray) -> Response | None:
         """The whole reply, unless it was streamed."""
         service = self._service
         given = body, self._chat, service.model, service.ignore_tools

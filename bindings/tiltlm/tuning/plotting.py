@@ -6,6 +6,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from tiltlm.figures import legible, save_figure
+
 
 def plot(report: Mapping[str, Any], path: Path) -> None:
     figure, rows = Figure(figsize=(7, 4.2), layout="constrained"), report["rows"]
@@ -22,7 +24,7 @@ def plot(report: Mapping[str, Any], path: Path) -> None:
     axes.set(
         xlabel="Perplexity against unsteered text", ylabel=f"Effect ({report['effect']['kind']}), with 95% interval"
     )
-    axes.set_title(", ".join(report["tuned"]), parse_math=False)
+    axes.set_title(legible(", ".join(report["tuned"])), parse_math=False)
     axes.grid(alpha=0.3)
     axes.legend(loc="lower right")
-    figure.savefig(path, dpi=110)
+    save_figure(figure, path)

@@ -24,8 +24,8 @@ from tiltlm_engine.assets.vectors import sentiment
 from tiltlm_engine.assets.vectors.gguf_file import is_gguf
 from tiltlm_engine.assets.vectors.vector import Vector, check_fit
 from tiltlm_engine.base import checks
-from tiltlm_engine.base.errors import RequestError, TiltError
-from tiltlm_engine.base.files import is_safetensors
+from tiltlm_engine.base.errors import RequestError, TiltError, shortened
+from tiltlm_engine.base.files import is_safetensors, split_column
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 Location = str | os.PathLike[str]  # a path, or a registered name
@@ -120,7 +120,9 @@ class Assets:
             if isinstance(source, str) and source in named:
                 return named[source]
             if not self._allow_paths and not isinstance(source, KINDS[kind]):
-                raise TiltError(f"no {kind} is registered as {str(source)!r}; there are: {sorted(named)}")
+                raise TiltError(
+                    f"no {kind} is registered as {shortened(str(source), 100)!r}; there are: {sorted(named)}"
+                )
             return self._open(kind, source)
         except (OSError, ValueError) as error:
             raise RequestError(kind, str(error)) from None
@@ -148,6 +150,8 @@ def _possible_kinds(asset: Any) -> list[str]:
     path = Path(os.path.expanduser(asset))
     if path.suffix.lower() in (".pt", ".pth"):
         return ["head"]
+    if split_column(path)[1]:
+        return ["lexicon"]
     if is_safetensors(path):
         return ["corpus", "head", "vector"]
     return ["corpus"] if not path.is_file() else ["vector"] if is_gguf(path) else ["corpus", "lexicon"]
@@ -155,7 +159,8 @@ def _possible_kinds(asset: Any) -> list[str]:
 
 def _stamped(source: Location) -> tuple[Path, Stamps]:
     path = Path(os.path.expanduser(source)).absolute()
-    return path, tuple((file, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in corpus_files([path])[0])
+    files = corpus_files([split_column(path)[0]])[0]
+    return path, tuple((file, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files)
 
 
 def _asset_or_fault(read: Any, path: Path, stamps: Stamps) -> Any:

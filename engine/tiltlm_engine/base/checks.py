@@ -70,11 +70,13 @@ def sequence(field: str, value: Any, most: float = math.inf) -> tuple[Any, ...]:
     return tuple(value)
 
 
-def texts(field: str, value: Any, most: float = math.inf) -> tuple[str, ...]:
+def texts(field: str, value: Any, most: float = math.inf, longest: float = math.inf) -> tuple[str, ...]:
     """One string, or a list of them; none may be empty."""
     entries = tuple(text(field, entry) for entry in sequence(field, [value] if isinstance(value, str) else value, most))
     if "" in entries:
         raise RequestError(field, f"{field} has an empty string")
+    if (length := max(map(len, entries), default=0)) > longest:
+        raise RequestError(field, f"{field} has an entry of {length:,} characters; the limit is {longest}")
     return entries
 
 
@@ -91,7 +93,7 @@ def given_fields(kind: type, data: Mapping[str, Any]) -> dict[str, Any]:
     fields = {field.name: field for field in dataclasses.fields(kind) if field.init}
     for name in data:
         if name not in fields:
-            close = difflib.get_close_matches(str(name).lower(), fields, n=1)
+            close = difflib.get_close_matches(str(name)[:100].lower(), fields, n=1)
             hint = f"; did you mean {close[0]!r}?" if close else ""
             raise RequestError(str(name), f"{kind.__name__} has no field {reprlib.repr(name)}{hint}")
     given = {name: value for name, value in data.items() if value is not None}

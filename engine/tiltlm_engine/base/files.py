@@ -6,6 +6,7 @@ import io
 import lzma
 import os
 import secrets
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,9 +14,20 @@ from typing import IO, Any
 
 from tiltlm_engine.base.errors import TiltError
 
-MAX_LINE = 8 << 20
+MAX_LINE, STDIN = 8 << 20, Path("-")
 READ_ERRORS = (OSError, EOFError, lzma.LZMAError, zlib.error)
 _DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".xz": lzma.open}
+
+
+def open_bytes(path: Path) -> IO[bytes]:
+    # Not sys.stdin itself, whose lock a waiting thread would hold as the interpreter exits.
+    return open(os.dup(0) if path == STDIN else path, "rb")
+
+
+def split_column(path: Path) -> tuple[Path, str | None]:
+    """`words.csv#score` names a column of a file, unless a file has that whole name."""
+    name, _, column = path.name.rpartition("#")
+    return (path.with_name(name), column) if name and column and not path.exists() else (path, None)
 
 
 def decompressed(raw: IO[bytes], path: Path) -> IO[bytes]:
@@ -40,7 +52,7 @@ def is_safetensors(path: Path) -> bool:
 def text_lines(path: Path, advance: Callable[[int], object] | None = None) -> Iterator[Iterator[str]]:
     """A text file's lines. A fault in the block names the file. `advance` is told how many more bytes were read."""
     try:
-        with path.open("rb") as raw, io.TextIOWrapper(decompressed(raw, path), encoding="utf-8-sig") as stream:
+        with open_bytes(path) as raw, io.TextIOWrapper(decompressed(raw, path), encoding="utf-8-sig") as stream:
             yield _lines(stream, raw, advance)
     except UnicodeDecodeError:
         raise TiltError(f"{path} is not UTF-8 text; save it as UTF-8") from None
@@ -81,5 +93,25 @@ def replacing(path: Path) -> Iterator[Path]:
         with draft.open("rb+") as written:
             os.fsync(written.fileno())
         draft.replace(path)
+    except OSError as error:
+        raise TiltError(f"cannot write {path}: {error.strerror or error}") from None
     finally:
-        draft.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def check_writable(path: Path) -> None:
+    """Before the work, so that none is wasted."""
+    if not path.parent.is_dir():
+        raise TiltError(f"the folder {path.parent} does not exist")
+    try:
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise TiltError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def check_output(path: Path, kind: str, is_of_kind: Callable[[Path], object]) -> None:
+    """A command replaces only an empty file, or one of the kind that it writes."""
+    check_writable(path)
+    if path.exists() and not (path.is_file() and (not path.stat().st_size or is_of_kind(path))):
+        raise TiltError(f"{path} exists and is not {kind}; choose another output")

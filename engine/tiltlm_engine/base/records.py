@@ -2,9 +2,11 @@
 
 import csv
 import json
+import logging
 import re
+import statistics
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tiltlm_engine.base.errors import TiltError
@@ -12,6 +14,7 @@ from tiltlm_engine.base.files import MAX_LINE
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 HEADER_LINES = 20  # how far down a table's header may stand
+Header = tuple[int, str, list[str]]
 
 
 def json_records(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -35,15 +38,58 @@ def places_named(names: Iterable[str], wanted: Sequence[str]) -> list[int]:
     return [place for place, name in enumerate(plain) if name == chosen]
 
 
-def find_header(head: list[str], columns: Sequence[Sequence[str]], suffix: str) -> tuple[int, str, list[str]] | None:
-    """The number of the first line that has a name for each column, the separator that shows it, and its cells."""
+def value_at(record: Mapping[str, Any], name: str) -> Any:
+    """Of the key with this name, in any letter case. A dotted name reaches inside. Raises `KeyError`."""
+    if name in record:
+        return record[name]
+    outer, dot, inner = name.partition(".")
+    if len(places := places_named(record, [name])) == 1:
+        return list(record.values())[places[0]]
+    if dot and isinstance(holder := value_at(record, outer), Mapping):
+        return value_at(holder, inner)
+    raise KeyError(name)
+
+
+def find_header(head: list[str], columns: Sequence[Sequence[str]], suffix: str) -> Header | None:
+    """The number of the first line that has a name for each column, the separator that shows it, and its cells.
+
+    Columns that are all asked for by number, from 1, need no such line. Its number is then 0.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    if all(names[0].isdecimal() for names in columns) and (found := numbered_header(head, suffix)):
+        names_itself = all(cell.isdecimal() or not cell for cell in _cells(next(filter(str.strip, head)), found[1]))
+        if not names_itself and all(places_named(found[2], names) for names in columns):
+            return found
     for number, line in enumerate(head, 1):
-        for separator in "\t,;|" if suffix == ".tsv" else ",;\t|":
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+        for separator in _separators(suffix):
+            cells = _cells(line, separator)
             if all(places_named(cells, names) for names in columns):
                 return number, separator, cells
     return None
+
+
+def numbered_header(head: list[str], suffix: str) -> Header | None:
+    """For a table that has none. Its separator is the first that gives most lines the same few cells."""
+    filled = list(filter(str.strip, head))
+    for separator in (
+        _separators(".tsv" if filled and all("\t" in line for line in filled) else suffix) if filled else ()
+    ):
+        widths = [len(line.split("\t") if separator == "\t" else _cells(line, separator)) for line in filled]
+        if (width := statistics.mode(widths)) > 1 and 2 * widths.count(width) > len(widths):
+            return 0, separator, [str(number) for number in range(1, width + 1)]
+    return None
+
+
+def tell_guess(path: object, guess: str) -> None:
+    logging.getLogger("tiltlm").info("%s: taking %s", path, guess)
+
+
+def _separators(suffix: str) -> str:
+    return "\t,;|" if suffix == ".tsv" else ",;\t|"
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
 
 
 def tab_cells(line: str) -> list[str]:

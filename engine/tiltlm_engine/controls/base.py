@@ -1,8 +1,12 @@
 """The kinds of control, and the registry of their types."""
 
+import contextlib
 import dataclasses
+import functools
+import logging
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 
@@ -47,6 +51,7 @@ class BiasControl(Control):
 
     strength: float = 1.0
     once: bool = False
+    _favours_words: ClassVar[bool] = False  # as they stand in a sentence, so it leaves a reply's first token alone
 
     def __post_init__(self) -> None:
         checks.settle(self, strength=checks.number("strength", self.strength), once=checks.flag("once", self.once))
@@ -66,6 +71,10 @@ class BiasControl(Control):
         if "__dataclass_fields__" not in vars(type(self)):  # a plain subclass's own attributes are no fields
             names += vars(self).keys() - names
         return frozenset((x, _frozen(getattr(self, x))) for x in names if x not in ("strength", "once")), scope.prompt
+
+    def _cautions(self, scope: Scope, moves: bool) -> list[str]:
+        """What the user should know of its vector, which `moves` some token against the others or not."""
+        return [] if moves else [f"{type(self).__name__} has no effect: it gives every token the same bias"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -208,18 +217,49 @@ def as_control(value: Any) -> Control:
     name = fields.pop("type", None)
     if not isinstance(name, str) or name not in _TYPES:
         checks.refuse("type", f"a control's type ({', '.join(sorted(_TYPES))})", name)
+    with blaming(_TYPES[name]):
+        try:
+            return _TYPES[name](**checks.given_fields(_TYPES[name], fields))
+        except RequestError:
+            raise
+        except (TypeError, ValueError) as error:
+            raise RequestError("controls", f"{name}: {error}") from error
+
+
+def reads_prompt(control: Control) -> bool:
+    with blaming(type(control)):
+        return isinstance(control, BiasControl) and bool(control.reads_prompt)
+
+
+@contextlib.contextmanager
+def blaming(kind: type) -> Iterator[None]:
+    """Around the code of a control of this class."""
     try:
-        return _TYPES[name](**checks.given_fields(_TYPES[name], fields))
-    except RequestError:
-        raise
-    except (TypeError, ValueError) as error:
-        raise RequestError("controls", f"{name}: {error}") from error
+        yield
+    except BaseException as error:
+        raise control_failure(kind, error)  # noqa: B904 (it sets the cause)
 
 
-def control_failure(control: Control, error: Exception) -> RequestError:
-    """What a request is told when its control's code raises."""
-    if isinstance(error, RequestError):
+def control_failure(kind: type, error: BaseException) -> RequestError:
+    """What a request is told when its control's code raises, even `SystemExit`. Ctrl-C is raised on."""
+    if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+        raise error
+    if isinstance(error, RequestError) and error.code in ("invalid_request", "control_failed"):
         return error
-    failure = RequestError("controls", f"{type(control).__name__} raised {error!r}", "control_failed")
+    failure = RequestError("controls", f"{kind.__name__} raised {_shown(error)}", "control_failed")
     failure.__cause__ = error
     return failure
+
+
+def _shown(error: BaseException) -> str:
+    try:
+        return repr(error)
+    except Exception:
+        return type(error).__name__
+
+
+@functools.lru_cache(64)
+def warned(message: str) -> str:
+    """For a result's `warnings`. It is also logged, once."""
+    logging.getLogger("tiltlm").warning("%s", message)
+    return message

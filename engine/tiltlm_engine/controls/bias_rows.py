@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls.base import BiasControl, FadingBias, Scope, control_failure
+from tiltlm_engine.controls.base import BiasControl, FadingBias, Scope, blaming, warned
 from tiltlm_engine.controls.fading import Fading
 
 REMEMBERED_ROWS = 256
@@ -25,6 +25,7 @@ class BiasRow:
     values: Tensor
     banned: Tensor  # token ids
     fading: Fading | None = None
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class BiasTerm:
     row: BiasRow
     scale: float
     once: bool
+    waits: bool = False  # until a reply has its first token
 
 
 @dataclass
@@ -47,18 +49,16 @@ class BiasMaker:
         self._entry = functools.lru_cache(REMEMBERED_ROWS)(lambda key: _Entry())
         self._finding = threading.RLock()
 
-    def terms(self, controls: Sequence[BiasControl], scope: Scope) -> list[BiasTerm]:
+    def terms(self, controls: Sequence[BiasControl], scope: Scope, is_reply: bool) -> list[BiasTerm]:
         terms = []
         for control in controls:
-            try:
+            with blaming(type(control)):
                 BiasControl.__post_init__(control)  # a subclass's own may not have called it
                 row = self._row(control, scope if control.reads_prompt else Scope(scope.vocabulary, scope.assets))
-            except Exception as error:
-                raise control_failure(control, error)  # noqa: B904 (it sets the cause)
             if control.strength < 0 and len(row.banned):
                 raise RequestError("strength", "strength cannot be negative for a bias that bans tokens")
             if control.strength:
-                terms.append(BiasTerm(row, control.strength, control.once))
+                terms.append(BiasTerm(row, control.strength, control.once, is_reply and control._favours_words))
         bans = [term.row.banned for term in terms if len(term.row.banned)]
         if bans and len(torch.cat(bans).unique()) == scope.vocabulary.size:
             raise RequestError("bias", "the bias bans every token")
@@ -71,9 +71,12 @@ class BiasMaker:
         with entry.computing:
             if not entry.row:
                 row = _compact(control.bias_row(scope), scope.vocabulary.size)
-                entry.row = (
-                    dataclasses.replace(row, fading=control.fading(scope)) if isinstance(control, FadingBias) else row
+                fading = control.fading(scope) if isinstance(control, FadingBias) else None
+                moves = len(row.values) > 0 and (
+                    len(row.values) < scope.vocabulary.size or row.values.max() > row.values.min()
                 )
+                warnings = tuple(map(warned, control._cautions(scope, bool(moves))))
+                entry.row = dataclasses.replace(row, fading=fading, warnings=warnings)
             return entry.row
 
 

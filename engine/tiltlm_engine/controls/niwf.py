@@ -28,6 +28,7 @@ class NIWF(BiasControl):
     w0: float = math.exp(-5)
     w1: float = 1.0
     once: bool = True
+    _favours_words = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,6 +46,9 @@ class NIWF(BiasControl):
     def bias_key(self, scope: Scope) -> Hashable:
         corpus = None if self.corpus is None else scope.assets.corpus_key(self.corpus, scope.prompt)
         return corpus, self.form, self.k, self.w0, self.w1
+
+    def _cautions(self, scope: Scope, moves: bool) -> list[str]:
+        return [] if moves else ["NIWF has no effect: no word counts as rare; lower k, or give a larger corpus"]
 
     def bias_row(self, scope: Scope) -> Tensor:
         vocabulary, k = scope.vocabulary, self.k or DEFAULT_K[self.form]

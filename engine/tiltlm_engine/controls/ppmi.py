@@ -11,10 +11,13 @@ from tiltlm_engine.assets.corpus.context import Match, match_context
 from tiltlm_engine.assets.corpus.index import Corpus
 from tiltlm_engine.assets.registry import CorpusSource, check_source
 from tiltlm_engine.base import checks
+from tiltlm_engine.base.errors import few
 from tiltlm_engine.controls.base import BiasControl, Scope, register_control
+from tiltlm_engine.text.stream import HALF_CHARACTER
 from tiltlm_engine.text.vocabulary import Vocabulary
 
-MAX_CONTEXTS = 256
+MAX_CONTEXTS, MAX_LENGTH = 256, 256
+THIN = 20  # sentences; with fewer, chance decides which words share them
 
 
 @register_control("ppmi")
@@ -29,11 +32,12 @@ class PPMI(BiasControl):
     min_count: int | None = None  # 3, or 1 on the prompt
     include_context: bool | None = None  # false, or true on the prompt
     once: bool = True
+    _favours_words = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_source("corpus", self.corpus)
-        checks.settle(self, context=checks.texts("context", self.context, MAX_CONTEXTS))
+        checks.settle(self, context=checks.texts("context", self.context, MAX_CONTEXTS, MAX_LENGTH))
         if not self.context:
             checks.refuse("context", "at least one word or phrase", [])
         checks.flag("variants", self.variants)
@@ -55,6 +59,21 @@ class PPMI(BiasControl):
         match = match_context(corpus, self.context, self.variants)
         return torch.from_numpy(ppmi_scores(self, corpus, match, scope.vocabulary)).float()
 
+    def _cautions(self, scope: Scope, moves: bool) -> list[str]:
+        corpus = scope.assets.corpus(self.corpus, scope.prompt)
+        return cautions(self, match_context(corpus, self.context, self.variants), moves)
+
+
+def cautions(control: PPMI, match: Match, moves: bool) -> list[str]:
+    count, advice = len(match.sentences), "add context words, or give a larger corpus"
+    found = f"the context occurs in {count:,} sentence{'s' * (count != 1)}"
+    said = [f"part of the context occurs nowhere in the corpus: {few(match.missing)}"] if match.missing else []
+    if not moves:
+        said.append(f"PPMI has no effect: {found}, and no word stands out there; lower min_count, {advice}")
+    elif count < THIN and not control.reads_prompt:
+        said.append(f"PPMI's evidence is thin: {found}; {advice}")
+    return said
+
 
 def ppmi_scores(control: PPMI, corpus: Corpus, match: Match, vocabulary: Vocabulary) -> np.ndarray:
     on_prompt = control.reads_prompt
@@ -63,6 +82,7 @@ def ppmi_scores(control: PPMI, corpus: Corpus, match: Match, vocabulary: Vocabul
 
     together = corpus.sentences_holding_tokens(match.sentences)[: vocabulary.size]
     tokens = np.flatnonzero(together >= max(min_count, 1))
+    tokens = tokens[np.array([_is_wordlike(vocabulary.texts[token]) for token in tokens.tolist()], bool)]
     lift = together[tokens] / len(match.sentences) * corpus.sentences / corpus.token_sentences[tokens]
     scores = np.zeros(vocabulary.size)
     scores[tokens] = np.log(lift).clip(min=0)
@@ -73,3 +93,8 @@ def ppmi_scores(control: PPMI, corpus: Corpus, match: Match, vocabulary: Vocabul
         own.update(token for word in words for token in vocabulary.tokens_of_word.get(word, ()))
         scores[[token for token in own if token < vocabulary.size]] = 0
     return scores
+
+
+def _is_wordlike(text: str) -> bool:
+    """Punctuation and markup belong to no topic."""
+    return HALF_CHARACTER in text or any(map(str.isalnum, text))

@@ -32,6 +32,7 @@ class Valence(FadingBias):
     negation: bool = True
     strength: float = 11.5
     once: bool = True
+    _favours_words = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,6 +57,10 @@ class Valence(FadingBias):
         if self.negation:
             bias[[token for word in CONTRASTS for token in vocabulary.tokens_of_word.get(word, ())]] = CONTRAST_BIAS
         return bias
+
+    def _cautions(self, scope: Scope, moves: bool) -> list[str]:
+        leans = (scope.assets.valences(self.lexicon) != NEUTRAL).any()
+        return [] if leans else ["Valence has little effect: every word of its lexicon that is a token is neutral"]
 
     def fading(self, scope: Scope) -> Fading:
         """Just after a negation the bias turns round, since "not good" is bad."""

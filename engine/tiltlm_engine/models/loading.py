@@ -5,11 +5,12 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 
-from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.errors import TiltError, few
 from tiltlm_engine.models import adapters
 from tiltlm_engine.models.families import FAST_MODELS, fits_fast_path
 from tiltlm_engine.models.unread import attach_files
@@ -83,7 +84,9 @@ def load_model(name: str | os.PathLike[str], dtype: torch.dtype, causal_only: bo
     if causal_only:
         check_causal(config)
     kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    model = from_pretrained(kind, base or name, dtype=dtype)
+    model, report = from_pretrained(kind, base or name, dtype=dtype, output_loading_info=True)
+    if missing := sorted(filter(partial(_is_learned, model), report["missing_keys"])):  # transformers made them up
+        raise TiltError(f"cannot load {base or name}: its files lack the weights {few(missing)}")
     if base:
         with _naming(name):
             model = adapters.merged(model, name)
@@ -133,6 +136,12 @@ def model_positions(model: Any) -> int:
 def from_pretrained(auto: Any, name: str | os.PathLike[str], **options: Any) -> Any:
     with _naming(name):
         return auto.from_pretrained(os.fspath(name), trust_remote_code=False, **options)
+
+
+def _is_learned(model: Any, name: str) -> bool:
+    owner, _, own = name.rpartition(".")
+    module = model.get_submodule(owner)
+    return isinstance(getattr(module, own), torch.nn.Parameter) and "Sinusoidal" not in type(module).__name__
 
 
 def _base_of(name: str | os.PathLike[str]) -> str | None:

@@ -12,7 +12,7 @@ from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base.drawn import Drawn
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls import BiasControl, Scope, Steer, StepControl, Valence
-from tiltlm_engine.controls.base import Asked, Matcher, ModelControl, Output, VectorControl
+from tiltlm_engine.controls.base import Asked, Matcher, ModelControl, Output, VectorControl, reads_prompt, warned
 from tiltlm_engine.controls.bias_rows import BiasMaker
 from tiltlm_engine.controls.executor import Plan
 from tiltlm_engine.kv_cache.pages import PAGE
@@ -20,7 +20,7 @@ from tiltlm_engine.models.families import FAST_MODELS
 from tiltlm_engine.models.loading import Settings
 from tiltlm_engine.models.steering import VectorTerm
 from tiltlm_engine.requests.bias_state import BiasState
-from tiltlm_engine.requests.chat import chat_text
+from tiltlm_engine.requests.chat import chat_prompt
 from tiltlm_engine.requests.checkpoint import Checkpoint
 from tiltlm_engine.requests.limits import OPEN_ENDED, Terms
 from tiltlm_engine.requests.prompt_scores import PromptScores
@@ -35,7 +35,6 @@ from tiltlm_engine.requests.request import (
 )
 from tiltlm_engine.requests.results import Chunk
 from tiltlm_engine.text.stream import TextStream
-from tiltlm_engine.text.vocabulary import LONGEST_TOKEN
 from tiltlm_kernels.backends import backend_name
 
 NEVER = 1 << 40  # a position
@@ -125,6 +124,13 @@ class PreparedRequest:
         return self.scores.next if self.scores and self.scores.missing else NEVER
 
     @property
+    def warnings(self) -> list[str]:
+        said = [warning for term in self.bias.terms for warning in term.row.warnings]
+        if any(not any(own.any() for own in term.directions.values()) for term in self.vectors):
+            said.append(warned("Steer has no effect: its vector is all zeros"))
+        return [*said, *(self.plan.warnings if self.plan else ())]
+
+    @property
     def target(self) -> str | None:
         targets = [own.target for own in self.request.controls if isinstance(own, Valence | Steer) and own.target]
         return (self.plan and self.plan.target) or (targets[0] if targets else None)
@@ -190,11 +196,14 @@ class Preparer:
         scope = Scope(self._vocabulary, self._assets.names_only() if terms.names_only else self._assets, own_text)
         plan = self._plan(own, request, scope, len(ids)) if (own := model_controls(request)) else None
         bias_controls = [control for control in request.controls if isinstance(control, BiasControl)]
-        is_document = source or request.messages or any(control.reads_prompt for control in bias_controls)
-        bias = BiasState(self._biases.terms(bias_controls, scope), self._vocabulary, () if is_document else ids)
+        is_document = source or request.messages or any(map(reads_prompt, bias_controls))
+        is_reply = bool(request.messages) and not continues_a_turn(request)
+        bias = BiasState(
+            self._biases.terms(bias_controls, scope, is_reply), self._vocabulary, () if is_document else ids
+        )
         vectors = [control.term(scope, len(ids)) for control in request.controls if isinstance(control, VectorControl)]
         ends = frozenset(() if request.ignore_eos else self._checkpoint.eos).union(request.stop_token_ids)
-        before = "" if source or (request.messages and not continues_a_turn(request)) else prompt
+        before = "" if source or is_reply else prompt
         output = Output(before, self._checkpoint.eos, ends, request.stop)
         return PreparedRequest(
             handle=handle,
@@ -246,12 +255,17 @@ class Preparer:
         return plan
 
     def _encode(self, request: Request) -> tuple[str, list[int]]:
-        tokenizer = self._vocabulary.tokenizer
-        given = chat_text(tokenizer, request) if request.prompt is None else request.prompt
-        if len(given) > self._positions * (LONGEST_TOKEN if isinstance(given, str) else 1):
+        if request.messages and len(request.messages) > self._positions:
+            raise self._overflow("messages", "the messages exceed")
+        given = chat_prompt(self._vocabulary.tokenizer, request) if request.prompt is None else request.prompt
+        if (
+            self._vocabulary.has_more(given, self._positions)
+            if isinstance(given, str)
+            else len(given) > self._positions
+        ):
             raise self._overflow("prompt", "the prompt exceeds")
         if isinstance(given, str):
-            ids = tokenizer.encode(given, add_special_tokens=request.messages is None, verbose=False)
+            ids = self._vocabulary.encode_prompt(given, special=request.messages is None)
             if wants_bos(request) or (not ids and request.add_bos is None):
                 ids = self._vocabulary.after_bos(ids)
         else:

@@ -80,7 +80,7 @@ class Sample:
             label=plan.aim.label if plan and plan.aim else None,
             target=prepared.target,
             score=score,
-            warnings=list(plan.warnings) if plan and plan.warnings else None,
+            warnings=prepared.warnings or None,
             **self._token_fields(0),
             **(prepared.scores.fields() if prepared.scores and not prepared.scores.missing else {}),
         )

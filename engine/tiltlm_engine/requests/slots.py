@@ -18,7 +18,7 @@ class Slots:
         self.pages = np.zeros((size, 1), np.int64)
         self.lent = np.zeros((size, 0), np.int64)  # pages that its executor uses as it likes
         self.ends = np.full((size, 1), -1)  # the tokens that end it, and then -1
-        self._table = np.zeros((size, 28), np.int64, order="F")
+        self._table = np.zeros((size, 29), np.int64, order="F")
         (
             self.age,
             self.group,
@@ -36,6 +36,7 @@ class Slots:
             self.penalised,
             self.controlled,  # by step controls
             self.bias_terms,
+            self.waiting_terms,  # a bit for each of those that leaves the first token alone
             self.rationed,
             self.copy_bytes,
             self.copy_ahead,
@@ -96,6 +97,7 @@ class Slots:
             (request.repetition_penalty, request.presence_penalty, request.frequency_penalty) != (1, 0, 0),
             bool(prepared.step_controls),
             len(prepared.bias.terms),
+            sum([term.waits << place for place, term in enumerate(prepared.bias.terms)]),
             *((plan.weight > 0, plan.copy_bytes, plan.copy_ahead, plan.lent_bytes) if plan else (0, 0, 0, 0)),
             *(1, -1, 0, 0, 0, 0, 0, 0),
         )

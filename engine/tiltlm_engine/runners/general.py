@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tiltlm_engine.assets.heads.identity import ModelIdentity
 from tiltlm_engine.models.output_head import Logits
 from tiltlm_engine.requests.batch import Batch
+from tiltlm_engine.requests.prepared import NEVER
 from tiltlm_engine.requests.sample import Sample
 from tiltlm_engine.requests.slots import Slots
 from tiltlm_engine.runners.general_scores import score_prompt
@@ -48,9 +50,8 @@ class GeneralRunner:
     def restart(self, context: Context) -> Scheduler:
         self._stop()
         self._places, self._place_of = {}, np.zeros(context.slots.size, np.int64)
-        # A model with no attention may take padding into its state, whatever the mask says.
-        pads = bool(getattr(self._model.config.get_text_config(), "num_attention_heads", None))
-        return WholeBatchScheduler(context, self._memory, _cache_bytes_a_token(self._model), self._positions, pads)
+        reach = _padded_reach(self._model.config.get_text_config())
+        return WholeBatchScheduler(context, self._memory, _cache_bytes_a_token(self._model), self._positions, reach)
 
     def run(self, schedule: Schedule, slots: Slots, newest: Tensor) -> Batch:
         rows = schedule.slots
@@ -124,8 +125,27 @@ class GeneralRunner:
 
 def _cache_bytes_a_token(model: Any) -> int:
     """An estimate from the configuration, as if every layer attended to every token."""
-    config = model.config.get_text_config()
-    hidden, heads = model.get_input_embeddings().weight.shape[1], getattr(config, "num_attention_heads", None) or 1
-    head_dim = getattr(config, "head_dim", None) or hidden // heads
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    return 2 * getattr(config, "num_hidden_layers", 1) * kv_heads * head_dim * model.dtype.itemsize
+    config, hidden, total = model.config.get_text_config(), model.get_input_embeddings().weight.shape[1], 0
+    for layer in _layer_configs(config):
+        heads = getattr(layer, "num_attention_heads", None) or 1
+        head_dim = getattr(layer, "head_dim", None) or hidden // heads
+        total += 2 * (getattr(layer, "num_key_value_heads", None) or heads) * head_dim * model.dtype.itemsize
+    return total
+
+
+def _padded_reach(config: Any) -> int:
+    """The length up to which a row's padding cannot change its text."""
+    if not any(getattr(layer, "num_attention_heads", None) for layer in _layer_configs(config)):
+        return 0  # a model with no attention may take padding into its state, whatever the mask says
+    rotations = getattr(config, "rope_parameters", None) or {}
+    kinds = [own for own in (rotations, *rotations.values()) if isinstance(own, dict)]
+    # This kind changes its frequencies for the whole batch, once the longest row is past the original length.
+    return min(
+        [own["original_max_position_embeddings"] for own in kinds if own.get("rope_type") == "longrope"], default=NEVER
+    )
+
+
+def _layer_configs(config: Any) -> Sequence[Any]:
+    if getattr(config, "is_heterogeneous", False):
+        return config.per_layer_config
+    return [config] * getattr(config, "num_hidden_layers", 1)

@@ -79,7 +79,8 @@ def _generate(model: Any, inputs: dict[str, Any], steps: int, logits: SimpleQueu
         return torch.full_like(scores, -math.inf).scatter_(1, drawn[:, None], 0)
 
     try:
-        with torch.inference_mode(), model.register_forward_hook(note_cache):
+        inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # a PeftModel's is what runs
+        with torch.inference_mode(), inner.register_forward_hook(note_cache):
             model.generate(**inputs, max_new_tokens=steps, logits_processor=[hand_over])
         logits.put(RuntimeError("generate ended before its rows did"))
     except _Closed:

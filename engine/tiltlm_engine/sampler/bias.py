@@ -1,5 +1,6 @@
 """Each slot's bias on the device: its rows of the table, the words that it has used, and how far it has faded."""
 
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 
 import numpy as np
@@ -100,6 +101,11 @@ class Biases:
         # Without `once` the masks are not read.
         used = self._used.index_select(0, at) if self._once_samples or self._in_graphs else self._used[: len(at)]
         return BiasRows(self.table.values, places, scales, once, used)
+
+    def without_waiting_terms(self, bias: BiasRows, rows: np.ndarray) -> BiasRows:
+        waiting = self._slots.waiting_terms[rows] * (self._slots.generated(rows) == 0)
+        acting = waiting[:, None] >> np.arange(bias.scale.shape[1]) & 1 == 0
+        return replace(bias, scale=bias.scale * upload(acting, self._device)) if waiting.any() else bias
 
     def advance(self, at: Tensor, tokens: Tensor, terms: int) -> None:
         if self._once_samples or self._in_graphs:

@@ -31,6 +31,7 @@ class BiasTable(SharedTable):
         for b, row in enumerate(rows):
             for at, term in enumerate(row.terms):
                 places[b, at], scale[b, at], once[b, at] = self.hold_row(term.row), term.scale, term.once
+                scale[b, at] *= not (term.waits and row.is_opening)
             for at, fade in row.fades.items():
                 scale[b, at] *= fade.factor
             if row.used_words:

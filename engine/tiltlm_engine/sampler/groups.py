@@ -28,6 +28,7 @@ class Group(Needs):
         super().__init__(rows, slots)
         self.number, self.stretch, self.slots, self.at = number, stretch, rows, at
         self.sampling = Sampling(*(setting.index_select(0, at) for setting in settings))
+        self.opens_replies = slots.waiting_terms[rows][slots.generated(rows) == 0].any()
         self._rationed = slots.rationed[rows].any()
         asking = np.flatnonzero(slots.reports[rows])
         self.asking: list[int] = rows[asking].tolist()  # the slots that want a report of each token

@@ -58,7 +58,7 @@ class Sampler:
         self._settings = Sampling(*(torch.zeros(size, dtype=dtype, device=device) for dtype in dtypes))
         self.biases, self._uniforms = Biases(slots, vocabulary, device, backend), Uniforms(slots)
         self._penalties = Penalties(slots, logit_width(vocabulary.size), device, backend)
-        self._controls, self.masks = StepControls(slots), Masks(slots, logit_width(vocabulary.size), device)
+        self.controls, self.masks = StepControls(slots), Masks(slots, logit_width(vocabulary.size), device)
         self.searches: dict[Sample, Search] = {}
         self._groups: tuple[bytes, list[Group]] | None = None  # with the slots that they were made for
 
@@ -76,13 +76,13 @@ class Sampler:
         self._uniforms.join(joined)
         self.biases.join(joined, at)
         self._penalties.join(joined)
-        self._controls.join(joined)
+        self.controls.join(joined)
         self.masks.join(joined)
         self.searches |= {sample: Search.of(sample) for sample in samples if sample.prepared.is_search}
 
     def release(self, sample: Sample) -> None:
         self.biases.release(sample)
-        self._controls.release(sample.slots)
+        self.controls.release(sample.slots)
         self.masks.release(sample.slots)
         self.searches.pop(sample, None)
         self._groups = None
@@ -103,7 +103,7 @@ class Sampler:
 
         def read() -> Sampled:
             expected, tokens, reports = wait()
-            self._controls.advance(expected, tokens, failures)
+            self.controls.advance(expected, tokens, failures)
             return Sampled(expected, tokens, reports | unique, options, failures)
 
         return Drawing(rows, read, urgent)
@@ -140,12 +140,12 @@ class Sampler:
         sources, targets = upload(parents[forked], self._device), upload(children[forked], self._device)
         for tensor in self.biases.by_slot + (self._penalties.by_slot if beams.penalised else []):
             tensor[targets] = tensor[sources]
-        for states in (self._controls, self.masks):
+        for states in (self.controls, self.masks):
             states.release(list(set(old).difference(parents.tolist())))
             for parent, child in zip(parents[forked].tolist(), children[forked].tolist(), strict=True):
                 states.fork(parent, child)
         self._advance(beams.at, upload(tokens, self._device), beams.bias_terms, beams.penalised)
-        self._controls.advance(children, tokens, failures)
+        self.controls.advance(children, tokens, failures)
 
     def _grouped(self, batch: Batch) -> list[Group]:
         if not self._groups or self._groups[0] != batch.slots.tobytes():
@@ -170,7 +170,7 @@ class Sampler:
         if penalised:
             self._penalties.apply_(values, owners)
         if controlled:
-            self._controls.apply_(values, owners, failures)
+            self.controls.apply_(values, owners, failures)
         if any(group.masked for group in groups):
             self.masks.finish_(values, owners, failures)
         if any(group.has_end_rules for group in groups):
@@ -180,6 +180,7 @@ class Sampler:
         for group in groups:
             steered, first = batch.steered.get(group.number), values[group.stretch]
             bias = self.biases.rows(group.at, group.bias_terms)
+            bias = self.biases.without_waiting_terms(bias, group.slots) if group.opens_replies else bias
             bias = replace(bias, allowed=self.masks.allowed(group.slots)) if group.masked else bias
             first = steered.executor.rescore(steered.rows, first, bias) if steered else first
             second = values[seconds[group]] if group in seconds else None

@@ -1,6 +1,8 @@
 """Runs step controls, which are their authors' code with a state for each row."""
 
 import functools
+import time
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -24,11 +26,13 @@ class _Row:
     prepared: PreparedRequest
     output: list[int]
     states: list[Any]  # one for each control
+    seconds: dict[str, float]
 
     def state(self, place: int) -> Any:
         if self.states[place] is _UNSTARTED:
-            control = self.prepared.step_controls[place]
+            control, started = self.prepared.step_controls[place], time.perf_counter()
             self.states[place] = functools.reduce(control.advance, self.output, control.start(self.prepared.scope))
+            self.seconds["start"] += time.perf_counter() - started
         return self.states[place]
 
 
@@ -54,11 +58,14 @@ class StepControls:
     def __init__(self, slots: Slots) -> None:
         self._slots = slots
         self._rows: dict[int, _Row] = {}
+        self.seconds: dict[str, float] = defaultdict(float)  # that `start` and `advance` have taken
 
     def join(self, joined: np.ndarray) -> None:
         for slot in joined[self._slots.controlled[joined] > 0].tolist():
             prepared = self._slots.samples[slot].prepared
-            self._rows[slot] = _Row(prepared, self._slots.output(slot), [_UNSTARTED] * len(prepared.step_controls))
+            self._rows[slot] = _Row(
+                prepared, self._slots.output(slot), [_UNSTARTED] * len(prepared.step_controls), self.seconds
+            )
 
     def release(self, slots: list[int]) -> None:
         for slot in slots if self._rows else ():
@@ -66,7 +73,7 @@ class StepControls:
 
     def fork(self, parent: int, child: int) -> None:
         if row := self._rows.get(parent):
-            self._rows[child] = _Row(row.prepared, row.output.copy(), list(map(_forked, row.states)))
+            self._rows[child] = _Row(row.prepared, row.output.copy(), list(map(_forked, row.states)), self.seconds)
 
     def apply_(self, logits: Tensor, owners: np.ndarray, failures: Failures) -> None:
         """`owners` has the slot of each row of the float32 logits."""
@@ -84,14 +91,18 @@ class StepControls:
                 failures |= _run(control, place, logits, alike)
 
     def advance(self, slots: np.ndarray, tokens: np.ndarray, failures: Failures) -> None:
-        for b in np.flatnonzero(self._slots.controlled[slots] * (tokens >= 0)) if self._rows else ():
+        if not self._rows:
+            return
+        started = time.perf_counter()
+        for b in np.flatnonzero(self._slots.controlled[slots] * (tokens >= 0)):
             row, token = self._rows[slots[b]], int(tokens[b])
             for place, control in enumerate(() if row.prepared in failures else row.prepared.step_controls):
                 try:
                     row.states[place] = control.advance(row.state(place), token)
-                except Exception as error:
-                    failures.setdefault(row.prepared, control_failure(control, error))
+                except BaseException as error:
+                    failures.setdefault(row.prepared, control_failure(type(control), error))
             row.output.append(token)
+        self.seconds["advance"] += time.perf_counter() - started
 
 
 def _forked(state: Any) -> Any:
@@ -113,8 +124,9 @@ def _are_immutable(values: Collection[Any]) -> bool:
 
 def _equal(one: StepControl, other: StepControl) -> bool:
     try:  # an inherited __eq__ would not see the class's own fields
-        return one is other or ("__eq__" in vars(type(one)) and one == other)
-    except (RuntimeError, ValueError):  # fields that are tensors or arrays
+        return one is other or ("__eq__" in vars(type(one)) and bool(one == other))
+    except BaseException as error:  # as from fields that are tensors. Each then runs alone
+        control_failure(type(one), error)
         return False
 
 
@@ -127,10 +139,10 @@ def _run(control: StepControl, place: int, logits: Tensor, rows: list[tuple[int,
             raise ValueError(f"adjust must return a tensor of shape {list(given.shape)}")
         logits[at] = adjusted.to(given)
         return {}
-    except Exception as error:
-        requests = dict.fromkeys(row.prepared for _, row in rows)
+    except BaseException as error:
+        requests, failure = dict.fromkeys(row.prepared for _, row in rows), control_failure(type(control), error)
         if len(requests) == 1:
-            return dict.fromkeys(requests, control_failure(control, error))
+            return dict.fromkeys(requests, failure)
     failures: Failures = {}
     for prepared in requests:  # try each alone, to find whose fault it was
         failures |= _run(control, place, logits, [(b, row) for b, row in rows if row.prepared is prepared])

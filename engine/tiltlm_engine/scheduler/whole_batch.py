@@ -11,9 +11,10 @@ OPEN_ENDED_TOKENS = 2048  # no row joins a running batch, so more would keep the
 class WholeBatchScheduler(Scheduler):
     """A batch that outgrows the memory is preempted whole, and its oldest samples start again with more room each."""
 
-    def __init__(self, context: Context, memory: int, token_bytes: int, positions: int, pads: bool) -> None:
+    def __init__(self, context: Context, memory: int, token_bytes: int, positions: int, padded: int) -> None:
+        """Prompts of unlike lengths share a batch only if no row can grow longer than `padded`."""
         super().__init__(context)
-        self.bytes_total, self._token_bytes, self._positions, self._pads = memory, token_bytes, positions, pads
+        self.bytes_total, self._token_bytes, self._positions, self._padded = memory, token_bytes, positions, padded
         self._height = self._width = 0  # of the block. A row that has ended keeps its place
 
     @property
@@ -59,7 +60,7 @@ class WholeBatchScheduler(Scheduler):
             low, high = min(shortest, len(prepared.given_ids)), max(longest, len(prepared.given_ids))
             most = max(steps, request.max_tokens)
             first = max(first_steps, min(request.max_tokens, max(FIRST_STEPS, 2 * sample.room)))
-            alike = high <= max(2 * low, low + FREE_PADDING) if self._pads else high == low
+            alike = high <= max(2 * low, low + FREE_PADDING) if high + most <= self._padded else high == low
             fits = (self._rows + request.num_beams) * (high + first - 1) * self._token_bytes <= self.bytes_total
             reaches = bool(prepared.source_ids) or high + most <= self._positions
             if not joined or (alike and fits and reaches and self._has_rows_for(sample)):

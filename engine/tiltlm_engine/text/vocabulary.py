@@ -1,6 +1,7 @@
 """A tokenizer's tokens seen as words."""
 
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ _UNSEEN = [*range(33), *range(127, 161), 173]
 _BYTE_OF = {chr(256 + _UNSEEN.index(byte) if byte in _UNSEEN else byte): byte for byte in range(256)}
 
 ALIGNMENT = 64
+PIECE, CUT_TOKENS = 1 << 14, 16  # characters; and the most tokens that cutting a text there may add
 LONGEST_TOKEN = 256  # characters; a text longer than this many a position need not be tokenised to know it is too long
 
 
@@ -24,7 +26,8 @@ class Vocabulary:
     """The tokens that can be drawn: ids 0 to `size` - 1, which both the tokenizer and the model have."""
 
     def __init__(self, tokenizer: Any, logits: int | None = None) -> None:
-        self.tokenizer = tokenizer
+        """For a host's sake, the bias controls use no more of `tokenizer` than vLLM's protocol offers."""
+        self.tokenizer, self.name = tokenizer, getattr(tokenizer, "name_or_path", "")
         self._ids: dict[str, int] = tokenizer.get_vocab()
         self.tokenizer_size = max(self._ids.values()) + 1
         self.size = min(self.tokenizer_size, logits or self.tokenizer_size)
@@ -41,11 +44,26 @@ class Vocabulary:
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         if backend and not (backend.padding or backend.truncation):
             return [encoding.ids for encoding in backend.encode_batch_fast(spaced, add_special_tokens=False)]
-        return self.tokenizer(spaced, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+        return [self.tokenizer.encode(text, add_special_tokens=False) for text in spaced]
+
+    def encode_prompt(self, text: str, special: bool = True) -> list[int]:
+        """With the tokenizer's own special tokens, if asked; but not a second BOS before one that the text spells."""
+        ids, bos = self.tokenizer.encode(text, add_special_tokens=special, verbose=False), self.tokenizer.bos_token_id
+        return ids[1:] if special and ids[:2] == [bos, bos] and self.tokenizer.encode("")[:1] == [bos] else ids
+
+    def has_more(self, text: str, tokens: int) -> bool:
+        """Whether it surely has more than so many. It is tokenised piece by piece, and no further than need be."""
+        if len(text) > tokens * LONGEST_TOKEN:
+            return True
+        pieces = (
+            text[start : start + PIECE] for start in range(0, len(text) if len(text) > max(tokens, PIECE) else 0, PIECE)
+        )
+        counts = (len(self.encode_prompt(piece, special=False)) - CUT_TOKENS for piece in pieces)
+        return any(total > tokens for total in itertools.accumulate(counts))
 
     def token_bytes(self, token: int) -> bytes:
         """What it adds to running text, even if that is part of a character. A special token gives its name."""
-        text, piece = self.texts[token], self.tokenizer.convert_ids_to_tokens(token) or ""
+        text, piece = self.texts[token], self.tokenizer.convert_ids_to_tokens([token])[0] or ""
         if "\ufffd" not in text:
             return (text or piece).encode()
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
@@ -77,6 +95,14 @@ class Vocabulary:
         anchor = self.tokenizer.encode("a", add_special_tokens=False)[-1:]  # decoders strip the first token's space
         start = len(self.decode(anchor))
         return [self.decode([*anchor, token])[start:] for token in range(self.size)]
+
+    @cached_property
+    def special_names(self) -> dict[int, str]:
+        """Of the tokens that leave no text."""
+        added = getattr(self.tokenizer, "backend_tokenizer", None)
+        marked = [token for token, own in added.get_added_tokens_decoder().items() if own.special] if added else []
+        ids = sorted({*marked, *self.tokenizer.all_special_ids})
+        return dict(zip(ids, self.tokenizer.convert_ids_to_tokens(ids), strict=True))
 
     @cached_property
     def words(self) -> list[str]:

@@ -1,6 +1,5 @@
 """Finds the sentences that hold a context's words and phrases, and their variants."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,16 +8,18 @@ import numpy as np
 from tiltlm_engine.assets.corpus.counting import split_words
 from tiltlm_engine.assets.corpus.index import Corpus
 from tiltlm_engine.assets.corpus.variants import is_surely_related, spelling_variants
-from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.base.errors import RequestError, few
 
 NEARBY = 5  # sentences
 MIN_LIFT = 3
+APOSTROPHES = {"'", "’", "‘"}
 
 
 @dataclass(frozen=True)
 class Match:
     sentences: np.ndarray  # ascending
     forms: dict[str, int]  # each spelling that was taken, with its number of sentences
+    missing: list[str]  # the phrases that occur nowhere
 
 
 def match_context(corpus: Corpus, context: Sequence[str], variants: bool) -> Match:
@@ -26,18 +27,20 @@ def match_context(corpus: Corpus, context: Sequence[str], variants: bool) -> Mat
     missing = []
     for phrase in context:
         words = split_words(phrase)
-        forms = _occurrences(corpus, [spelling_variants(word) if variants else {word} for word in words])
+        forms = _occurrences(corpus, [_spellings(word, variants) for word in words])
         if len(words) == 1:  # in a phrase, the other words vouch for a variant
             forms = _related(corpus, words[0], forms)
         found |= forms
         if not forms:
-            missing.append(repr(phrase))
+            missing.append(phrase)
     if not found:
-        raise RequestError("context", f"the context {', '.join(missing)} occurs nowhere in the corpus")
-    if missing:
-        logging.getLogger("tiltlm").warning("part of the context occurs nowhere in the corpus: %s", ", ".join(missing))
+        raise RequestError("context", f"the context {few(missing)} occurs nowhere in the corpus")
     counts = {form: len(found[form]) for form in sorted(found, key=lambda form: (-len(found[form]), form))}
-    return Match(np.unique(np.concatenate(list(found.values()))), counts)
+    return Match(np.unique(np.concatenate(list(found.values()))), counts, missing)
+
+
+def _spellings(word: str, variants: bool) -> set[str]:
+    return APOSTROPHES if word in APOSTROPHES else spelling_variants(word) if variants else {word}
 
 
 def _occurrences(corpus: Corpus, choices: list[set[str]]) -> dict[str, np.ndarray]:

@@ -14,6 +14,7 @@ import numpy as np
 from tiltlm_engine.assets.corpus.index import Corpus
 from tiltlm_engine.assets.corpus.ragged import Ragged, gather
 from tiltlm_engine.assets.corpus.reading import corpus_files, read_texts
+from tiltlm_engine.assets.corpus.sentences import sentences_of, unwrapped
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.text.vocabulary import Vocabulary
 
@@ -67,7 +68,7 @@ def count_texts(texts: Iterable[str], vocabulary: Vocabulary) -> Corpus:
         raise TiltError("the corpus holds no text")
     word_text = np.frombuffer("\n".join(word_ids).encode(), np.uint8)
     counts = (token_counts, token_sentences, *tokens.arrays(), *words.arrays(), word_text)
-    return Corpus(vocabulary.tokenizer.name_or_path, vocabulary.fingerprint, *counts)
+    return Corpus(vocabulary.name, vocabulary.fingerprint, *counts)
 
 
 class _Pieces:
@@ -95,12 +96,10 @@ class _Pieces:
 
 
 def _sentence_batches(texts: Iterable[str]) -> Iterator[list[str]]:
-    import sentencex
-
     batch: list[str] = []
     characters = 0
-    for line in (line for text in texts for line in text.splitlines()):
-        batch += filter(None, map(str.strip, sentencex.segment("en", line.replace("\xa0", " "))))
+    for line in (line for text in texts for line in unwrapped(text.splitlines())):
+        batch += sentences_of(unicodedata.normalize("NFC", line).replace("\xa0", " "))
         characters += len(line)
         if batch and characters >= BATCH_CHARACTERS:
             yield batch

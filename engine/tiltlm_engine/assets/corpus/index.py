@@ -3,15 +3,13 @@
 import os
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from tiltlm_engine.assets.corpus.ragged import gather
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import replacing
+from tiltlm_engine.base.stored import check_whole, save_stored
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 FORMAT, FORMAT_VERSION = "tiltlm-corpus", 1
@@ -56,7 +54,7 @@ class Corpus:
         if self.tokenizer_fingerprint != vocabulary.fingerprint:
             raise TiltError(
                 f"the corpus was counted with the tokenizer of {self.tokenizer_name or 'another model'}, which is not "
-                f"that of {vocabulary.tokenizer.name_or_path or 'this model'}; build it again with this --model"
+                f"that of {vocabulary.name or 'this model'}; build it again with this --model"
             )
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -67,14 +65,11 @@ class Corpus:
             "tokenizer_name": self.tokenizer_name,
             "tokenizer_fingerprint": self.tokenizer_fingerprint,
         }
-        try:
-            with replacing(Path(path)) as draft:
-                save_file({name: getattr(self, name) for name in ARRAYS}, draft, metadata)
-        except (OSError, SafetensorError) as error:
-            raise TiltError(f"cannot write {path}: {error}") from None
+        save_stored(path, {name: getattr(self, name) for name in ARRAYS}, metadata)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Corpus":
+        damaged = TiltError(f"{path} is not a readable corpus index: it is damaged; build it again")
         try:
             with safe_open(path, "numpy") as file:
                 metadata = file.metadata() or {}
@@ -83,6 +78,30 @@ class Corpus:
                 if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
                     raise TiltError(f"{path} has format version {version}; upgrade tiltlm to read it")
                 arrays = {name: file.get_tensor(name) for name in ARRAYS}
-                return cls(metadata["tokenizer_name"], metadata["tokenizer_fingerprint"], **arrays)
-        except (OSError, SafetensorError, KeyError) as error:
+                corpus = cls(metadata["tokenizer_name"], metadata["tokenizer_fingerprint"], **arrays)
+        except OSError as error:
             raise TiltError(f"{path} is not a readable corpus index: {error}") from None
+        except (SafetensorError, KeyError, TypeError):
+            raise damaged from None
+        try:
+            check_whole(arrays, metadata)
+            if "crc32" in metadata or _agrees(corpus):
+                return corpus
+        except (ValueError, IndexError, TypeError):
+            pass
+        raise damaged
+
+
+def _agrees(corpus: Corpus) -> bool:
+    """Whether its arrays fit each other. That finds most damage to a file with no checksum."""
+    for values, offsets in ((corpus.tokens, corpus.token_offsets), (corpus.words, corpus.word_offsets)):
+        if (offsets[0], offsets[-1], len(offsets)) != (0, len(values), corpus.sentences + 1) or (
+            np.diff(offsets) < 0
+        ).any():
+            return False
+    if corpus.words.min() < 0 or corpus.words.max() + 1 != len(corpus.word_ids):
+        return False
+    seen, holding = np.zeros(len(corpus.word_ids), bool), corpus.token_sentences
+    seen[corpus.words] = True
+    counted = corpus.sentences_holding_tokens(np.arange(corpus.sentences))
+    return bool(seen.all() and np.array_equal(counted, holding) and (corpus.token_counts >= holding).all())

@@ -12,11 +12,18 @@ from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import format_suffix, is_safetensors
 from tiltlm_engine.text.vocabulary import Vocabulary
 
+COUNTING = 2  # raised whenever the same text would give other counts
+
+
+def is_index(path: Path) -> bool:
+    """Or was one, before it was damaged."""
+    return is_safetensors(path) or (path.suffix.lower() == ".safetensors" and path.is_file())
+
 
 def open_corpus(path: Path, vocabulary: Vocabulary) -> Corpus:
-    if is_safetensors(path):
+    if is_index(path):
         return Corpus.load(path)
-    digest = hashlib.sha256(f"{FORMAT_VERSION} {vocabulary.fingerprint}".encode())
+    digest = hashlib.sha256(f"{FORMAT_VERSION} {COUNTING} {vocabulary.fingerprint}".encode())
     for file in corpus_files([path])[0]:
         if not file.is_file():  # a pipe can be read only once
             return count_files([path], vocabulary)

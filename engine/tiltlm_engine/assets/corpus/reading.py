@@ -4,9 +4,19 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.assets.corpus.sentences import unwrapped
+from tiltlm_engine.base.errors import TiltError, few
 from tiltlm_engine.base.files import format_suffix, text_lines
-from tiltlm_engine.base.records import HEADER_LINES, JSON_SUFFIXES, find_header, json_records, places_named, table_rows
+from tiltlm_engine.base.records import (
+    HEADER_LINES,
+    JSON_SUFFIXES,
+    find_header,
+    json_records,
+    places_named,
+    table_rows,
+    tell_guess,
+    value_at,
+)
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 FOLDER_SUFFIXES = (".txt", ".text", ".md", ".rst", "", ".jsonl", ".ndjson", *TABLE_SUFFIXES)
@@ -40,18 +50,21 @@ def read_texts(path: Path, field: str, advance: Callable[[int], object]) -> Iter
         elif suffix in TABLE_SUFFIXES:
             yield from _table_texts(lines, field, path)
         else:
-            yield from lines
+            yield from unwrapped(lines)
 
 
 def _json_texts(lines: Iterator[str], field: str) -> Iterator[str]:
     for number, record in json_records(lines):
-        keys = [field] if field in record else [list(record)[place] for place in places_named(record, [field])]
-        if len(keys) != 1:
-            raise TiltError(f"line {number} has no field {field!r}, only {list(record)}; choose one with --field")
-        if not isinstance(record[keys[0]], str | None):
+        try:
+            text = value_at(record, field)
+        except KeyError:
+            raise TiltError(
+                f"line {number} has no field {field!r}, only {few(list(record))}; choose one with --field"
+            ) from None
+        if not isinstance(text, str | None):
             raise TiltError(f"line {number}: {field!r} is not text")
         # JSON can spell half a surrogate pair, which no tokenizer takes.
-        yield (record[keys[0]] or "").encode(errors="replace").decode()
+        yield (text or "").encode(errors="replace").decode()
 
 
 def _table_texts(lines: Iterator[str], field: str, path: Path) -> Iterator[str]:
@@ -61,6 +74,8 @@ def _table_texts(lines: Iterator[str], field: str, path: Path) -> Iterator[str]:
         first = next((line.strip() for line in head if line.strip()), "")
         raise TiltError(f"no column is named {field!r} (it begins {first[:80]!r}); choose one with --field")
     start, separator, header = found
+    if not start:
+        tell_guess(path, "its first line as text, and not as a header")
     columns = places_named(header, [field])
     if len(columns) > 1:
         raise TiltError(f"line {start} has {len(columns)} columns named {field!r}")

@@ -10,18 +10,29 @@ from torch import Tensor
 PENALTIES = (0.5, 0.15, 0.05, 0.015, 0.005, 0.0015)  # strongest first, so that each fit starts from the last
 # Steering seeks out a head's mistakes, and a stronger penalty leaves it fewer. That is worth this much accuracy.
 SLACK = 0.02
-VALIDATION_SHARE = 0.15
+VALIDATION_SHARE, FOLDS = 0.15, 5
 
 
 def set_aside(keys: Sequence[Sequence[int]], classes: Tensor, share: float) -> Tensor:
     """[examples] bool: about that share of each class. Equal texts fall together, whatever the file's order."""
-    ranks = torch.tensor([zlib.crc32(repr(tuple(key)).encode()) for key in keys])
-    aside = torch.zeros(len(keys), dtype=torch.bool)
+    ranks, aside = _ranks(keys), torch.zeros(len(keys), dtype=torch.bool)
     for label in classes.unique():
         distinct = ranks[classes == label].unique()
         count = min(max(round(share * len(distinct)), share > 0), len(distinct) - 1)
         aside |= (classes == label) & torch.isin(ranks, distinct[:count])
     return aside
+
+
+def folds(keys: Sequence[Sequence[int]], classes: Tensor) -> list[Tensor]:
+    """Each is [examples] bool, with about as many of each class as the others. Equal texts fall together."""
+    ranks, fold = _ranks(keys), torch.zeros(len(keys), dtype=torch.int64)
+    for label in classes.unique():
+        fold[classes == label] = ranks[classes == label].unique(return_inverse=True)[1] % FOLDS
+    return [fold == number for number in range(FOLDS)]
+
+
+def _ranks(keys: Sequence[Sequence[int]]) -> Tensor:
+    return torch.tensor([zlib.crc32(repr(tuple(key)).encode()) for key in keys])
 
 
 def fit(features: Tensor, classes: Tensor, labels: int, validation: Tensor) -> tuple[Tensor, Tensor, float]:

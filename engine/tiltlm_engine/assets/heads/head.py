@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from tiltlm_engine.assets.heads.identity import ModelIdentity
 from tiltlm_engine.base.errors import RequestError, TiltError
-from tiltlm_engine.base.files import is_safetensors, replacing
+from tiltlm_engine.base.files import is_safetensors
+from tiltlm_engine.base.stored import check_whole, save_stored
 
 FORMAT, FORMAT_VERSION = "tiltlm-head", 1
 
@@ -58,11 +58,7 @@ class Head:
         if self._identity:
             tensors["embedding_sample"] = self._identity.sample
             metadata |= {"model": self._identity.name, "model_layers": str(self._identity.layers)}
-        try:
-            with replacing(Path(path)) as draft:
-                save_file(tensors, draft, metadata)
-        except (OSError, SafetensorError) as error:
-            raise TiltError(f"cannot write {path}: {error}") from None
+        save_stored(path, tensors, metadata)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Head":
@@ -82,6 +78,7 @@ def _read_safetensors(path: str | os.PathLike[str]) -> Head:
             return _bare({name: file.get_tensor(name) for name in list(file.keys())[:3]})
         if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
             raise TiltError(f"it has format version {version}; upgrade tiltlm to read it")
+        check_whole({name: file.get_tensor(name) for name in file.keys()}, metadata)  # noqa: SIM118 (it is no dict)
         weight, identity = file.get_tensor("weight"), None
         if "model" in metadata:
             sample = file.get_tensor("embedding_sample").to(torch.float32, copy=True)

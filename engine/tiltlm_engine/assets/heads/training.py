@@ -1,13 +1,15 @@
 """Trains a head for a running model."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
 from tiltlm_engine.assets.heads.features import mean_states
-from tiltlm_engine.assets.heads.fitting import VALIDATION_SHARE, fit, set_aside
+from tiltlm_engine.assets.heads.fitting import VALIDATION_SHARE, fit, folds, set_aside
 from tiltlm_engine.assets.heads.head import Head
 from tiltlm_engine.assets.heads.identity import ModelIdentity
 from tiltlm_engine.base.errors import TiltError
@@ -15,6 +17,7 @@ from tiltlm_engine.models.decoder import Decoder
 from tiltlm_engine.text.vocabulary import LONGEST_TOKEN, Vocabulary
 
 MAX_LABELS, MAX_TEXT_TOKENS = 256, 1024
+FEW_HELD_OUT = 50  # examples say too little, so cross-validation measures the fit on all
 Progress = Callable[[int, int], object]  # tokens run, of how many
 
 
@@ -42,7 +45,7 @@ def tokenise(texts: Sequence[str], vocabulary: Vocabulary, positions: int) -> li
     """As a steered prompt would be: after BOS."""
     limit = min(positions, MAX_TEXT_TOKENS)
     starts = [text[: limit * LONGEST_TOKEN] for text in texts]
-    rows = [vocabulary.after_bos(vocabulary.tokenizer.encode(text, verbose=False)) for text in starts]
+    rows = [vocabulary.after_bos(vocabulary.encode_prompt(text)) for text in starts]
     if not all(rows):
         raise TiltError("a text is empty, and the model has no BOS token to stand for it")
     if cut := sum(len(ids) > limit for ids in rows):
@@ -77,13 +80,30 @@ def train(
     features = mean_states(decoder, list(places), advance)[[places[text] for text in texts]]
     if not features.isfinite().all():
         raise TiltError("the model's hidden states hold NaN or infinity; try --dtype float32")
-    kept = [text for text, out in zip(texts, aside.tolist(), strict=True) if not out]
-    validation = set_aside(kept, classes[~aside], VALIDATION_SHARE)
-    weight, bias, penalty = fit(features[~aside], classes[~aside], len(names), validation)
 
-    report: dict[str, object] = {"examples": len(kept), "held_out": len(texts) - len(kept), "penalty": penalty}
-    if aside.any():
-        guesses, truth = torch.addmm(bias, features[aside], weight.T).argmax(1), classes[aside]
-        confusion = (truth * len(names) + guesses).bincount(minlength=len(names) ** 2).view(len(names), -1)
-        report |= {"accuracy": int(confusion.trace()) / len(truth), "confusion": confusion.tolist()}
+    def fitted(left_out: Tensor) -> tuple[Tensor, Tensor, float]:
+        kept = [text for text, out in zip(texts, left_out.tolist(), strict=True) if not out]
+        validation = set_aside(kept, classes[~left_out], VALIDATION_SHARE)
+        return fit(features[~left_out], classes[~left_out], len(names), validation)
+
+    def guessed(layer: tuple[Tensor, Tensor, float], rows: Tensor) -> Tensor:
+        return torch.stack([classes[rows], torch.addmm(layer[1], features[rows], layer[0].T).argmax(1)])
+
+    weight, bias, penalty = layer = fitted(aside)
+    report: dict[str, object] = {"examples": int((~aside).sum()), "held_out": int(aside.sum()), "penalty": penalty}
+    if isinstance(held_out, float) and 0 < aside.sum() < FEW_HELD_OUT:
+        parts = [part for part in folds(texts, classes) if part.any() and not part.all()]
+        pairs = torch.cat([guessed(fitted(part), part) for part in parts], 1)
+        report |= {"folds": len(parts), **_accuracy(pairs, len(names))}
+    elif aside.any():
+        report |= _accuracy(guessed(layer, aside), len(names))
     return Head(weight, bias, names, report, model)
+
+
+def _accuracy(pairs: Tensor, labels: int) -> dict[str, object]:
+    """From true classes above guessed ones. The interval is Wilson's, at 95%."""
+    confusion, count = (pairs[0] * labels + pairs[1]).bincount(minlength=labels**2).view(labels, -1), pairs.shape[1]
+    right, square = int(confusion.trace()), 1.959964**2
+    reach = math.sqrt(square * (right * (count - right) / count + square / 4))
+    interval = [(right + square / 2 + side * reach) / (count + square) for side in (-1, 1)]
+    return {"held_out": count, "accuracy": right / count, "interval": interval, "confusion": confusion.tolist()}

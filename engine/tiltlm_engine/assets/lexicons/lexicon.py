@@ -3,6 +3,7 @@
 import functools
 import importlib.resources
 import os
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 from tiltlm_engine.assets.lexicons.reading import read_valences
 from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.files import split_column
 
 VADER_SLOPE = 0.168  # brings its scores to the scale of NRC VAD's valence
 
@@ -27,6 +29,7 @@ class Lexicon:
         if not isinstance(self.valences, Mapping) or not self.valences:
             checks.refuse("lexicon", "a mapping from words to numbers", self.valences)
         given = {checks.text("lexicon", word): checks.number("lexicon", x, 0, 1) for word, x in self.valences.items()}
+        given = {unicodedata.normalize("NFC", word): valence for word, valence in given.items()}
         if checks.flag("ignore_case", self.ignore_case):  # of "US" and "us", the lower-case entry counts
             given = {word.casefold(): given[word] for word in sorted(given, key=lambda word: word == word.casefold())}
         checks.settle(self, valences=given, pieces=checks.flag("pieces", self.pieces))
@@ -40,13 +43,20 @@ class Lexicon:
         path: str | os.PathLike[str],
         *,
         scale: tuple[float, float] | None = None,
+        column: str | None = None,
         ignore_case: bool = True,
         pieces: bool = False,
     ) -> "Lexicon":
-        """Read a table of words and numbers. `scale` is the numbers that mean 0 and 1; by default they tell it."""
+        """Read a table of words and numbers. `scale` is the numbers that mean 0 and 1; by default they tell it.
+
+        `column` is the name or the number, from 1, of the one with the valences. The path may end in it, after a "#".
+        """
         if scale is not None and (len(scale) != 2 or len({checks.number("scale", end) for end in scale}) != 2):
             raise TiltError(f"scale must be two different numbers, not {scale!r}")
-        return cls(read_valences(Path(path), scale), ignore_case=ignore_case, pieces=pieces)
+        file, named = split_column(Path(path))
+        return cls(
+            read_valences(file, scale, named if column is None else str(column)), ignore_case=ignore_case, pieces=pieces
+        )
 
 
 @functools.cache

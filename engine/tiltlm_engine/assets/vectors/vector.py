@@ -1,5 +1,6 @@
 """A steering vector, and its file. docs/vectors.md describes the format."""
 
+import contextlib
 import hashlib
 import json
 import numbers
@@ -11,13 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from tiltlm_engine.assets.heads.identity import ModelIdentity
 from tiltlm_engine.assets.vectors.gguf_file import is_gguf, read_gguf, write_gguf
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import is_safetensors, replacing
+from tiltlm_engine.base.stored import check_whole, save_stored, stored_format
 
 FORMAT, FORMAT_VERSION = "tiltlm-vector", 1
 MAX_BLOCKS = 1024
@@ -63,14 +64,10 @@ class Vector:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it atomically: as llama.cpp's control vector if the name ends in .gguf, and else as safetensors."""
-        try:
-            with replacing(Path(path)) as draft:
-                if Path(path).suffix.lower() == ".gguf":
-                    write_gguf(draft, self._directions)
-                else:
-                    _write_safetensors(draft, self)
-        except (OSError, SafetensorError) as error:
-            raise TiltError(f"cannot write {path}: {error}") from None
+        if Path(path).suffix.lower() != ".gguf":
+            return _write_safetensors(path, self)
+        with replacing(Path(path)) as draft:
+            write_gguf(draft, self._directions)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Vector":
@@ -87,6 +84,12 @@ class Vector:
             raise TiltError(f"{path} is not a readable vector: it is cut off or damaged ({error})") from None
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise TiltError(f"{path} is not a readable vector: {error}") from None
+
+
+def is_vector(path: Path) -> bool:
+    with contextlib.suppress(TiltError):
+        return stored_format(path) == FORMAT or bool(Vector.load(path))
+    return False
 
 
 def check_fit(vector: Vector, model: ModelIdentity) -> None:
@@ -125,13 +128,13 @@ def _by_block(tensors: Mapping[str, Any]) -> dict[int, Any]:
     return {int(name.removeprefix("direction.")): tensor for name, tensor in tensors.items()}
 
 
-def _write_safetensors(path: Path, vector: Vector) -> None:
+def _write_safetensors(path: str | os.PathLike[str], vector: Vector) -> None:
     tensors = {f"direction.{block}": own for block, own in vector._directions.items()}
     metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "training": json.dumps(vector.training)}
     if identity := vector._identity:
         tensors["embedding_sample"] = identity.sample
         metadata |= {"model": identity.name, "model_layers": str(identity.layers)}
-    save_file(tensors, path, metadata)
+    save_stored(path, tensors, metadata)
 
 
 def _read_safetensors(path: str | os.PathLike[str]) -> Vector:
@@ -143,6 +146,7 @@ def _read_safetensors(path: str | os.PathLike[str]) -> Vector:
         if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
             raise TiltError(f"it has format version {version}; upgrade tiltlm to read it")
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+    check_whole(tensors, metadata)
     sample = tensors.pop("embedding_sample", None)
     vector = Vector(_by_block(tensors), json.loads(metadata["training"]))
     if sample is not None:

@@ -25,9 +25,7 @@ class Ban(MaskControl):
     ignore_case: bool = True
 
     def __post_init__(self) -> None:
-        phrases = checks.texts("phrases", self.phrases, MAX_PHRASES)
-        if (longest := max(map(len, phrases), default=0)) > MAX_LENGTH:
-            raise RequestError("phrases", f"phrases has one of {longest:,} characters; the limit is {MAX_LENGTH}")
+        phrases = checks.texts("phrases", self.phrases, MAX_PHRASES, MAX_LENGTH)
         if any(map(str.isspace, phrases)):
             raise RequestError("phrases", "phrases has one that is only white space")
         checks.settle(self, phrases=phrases, ignore_case=checks.flag("ignore_case", self.ignore_case))

@@ -6,7 +6,7 @@ from typing import Any
 
 from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls.base import Asked, ModelControl, register_control
+from tiltlm_engine.controls.base import Asked, ModelControl, register_control, warned
 from tiltlm_engine.controls.executor import Plan
 from tiltlm_engine.controls.guidance.executor import GuidanceExecutor
 from tiltlm_engine.kv_cache.pages import pages_for
@@ -45,6 +45,7 @@ class Guidance(ModelControl):
             passes=2,
             lent_bytes=scope.number_bytes,
             lent_ahead=pages_for(longer),
+            warnings=(warned("Guidance has no effect: against is the prompt itself"),) * (self.against == scope.prompt),
             reach=longer,
             reach_field="against",
             control=self,

@@ -1,7 +1,7 @@
 """Plug and Play Language Models, with the fixed and the dynamic valence threshold."""
 
-import logging
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,12 +13,13 @@ from torch import Tensor
 from tiltlm_engine.assets.lexicons.valences import DIRECTIONS
 from tiltlm_engine.assets.registry import HeadSource, LexiconSource, check_source
 from tiltlm_engine.base import checks
-from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls.base import ModelControl, Scope, register_control
+from tiltlm_engine.base.errors import RequestError, few
+from tiltlm_engine.controls.base import ModelControl, Scope, register_control, warned
 from tiltlm_engine.controls.executor import Plan
 from tiltlm_engine.controls.pplm.caches import COPY_BYTES, SPARE_COLUMNS
 from tiltlm_engine.controls.pplm.paged import LENT_BYTES, PagedExecutor
 from tiltlm_engine.controls.pplm.side_by_side import SideBySideExecutor
+from tiltlm_engine.text.vocabulary import LONGEST_TOKEN, Vocabulary
 
 MAX_ITERATIONS, MAX_HORIZON, MAX_BAG = 100, 8, 16_384
 WITH_HEAD = {"iterations": 10, "step_size": 0.04, "gamma": 1.0, "gm_scale": 0.95, "window": 0}
@@ -95,7 +96,11 @@ class PPLM(ModelControl):
         if self.threshold and not target:
             said = f"the label {aim.label!r} does" if aim else "words do"
             raise RequestError("target", f"a threshold needs a target, positive or negative, which {said} not give")
-        bag, left_out = self._bag(scope)
+        bag, left_out = (
+            _bag(scope.vocabulary, tuple(self.words), tuple(self.token_ids))
+            if self.words or self.token_ids
+            else (Counter[int](), ())
+        )
         return PplmPlan(
             executor=SideBySideExecutor,
             passes=2 + 2 * self.iterations * (1 + (self.horizon if aim else 0)),
@@ -113,22 +118,6 @@ class PPLM(ModelControl):
             bag=bag,
             valence=scope.assets.valences(self.lexicon) if self.threshold or traced else None,
         )
-
-    def _bag(self, scope: Scope) -> tuple[Counter[int], tuple[str, ...]]:
-        if max(self.token_ids, default=0) >= (size := scope.vocabulary.size):
-            raise RequestError("token_ids", f"token_ids has {max(self.token_ids)}, but the ids end at {size - 1}")
-        words = list(dict.fromkeys(word.strip() for word in self.words))
-        single = {
-            word: ids[0] for word, ids in zip(words, scope.vocabulary.encode(words), strict=True) if len(ids) == 1
-        }
-        single = {word: token for word, token in single.items() if word and token < size}
-        bag = Counter(self.token_ids) + Counter(set(single.values()))
-        if len(single) == len(words):
-            return bag, ()
-        listed = ", ".join(repr(word) for word in words if word not in single)
-        if not bag:
-            raise RequestError("words", f"a bag holds only words of one token, and none of these is: {listed}")
-        return bag, (_warned_once(f"these words are not one token each, and are left out of the bag: {listed}"),)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -149,7 +138,19 @@ def _sentiment_of(label: str) -> str | None:
     return next((target for target in DIRECTIONS if said == {target[:3]}), None)
 
 
-@lru_cache(16)
-def _warned_once(message: str) -> str:
-    logging.getLogger("tiltlm").warning("%s", message)
-    return message
+@lru_cache(4)
+def _bag(vocabulary: Vocabulary, given: tuple[str, ...], ids: tuple[int, ...]) -> tuple[Counter[int], tuple[str, ...]]:
+    """How often each token counts, and any warning."""
+    if max(ids, default=0) >= (size := vocabulary.size):
+        raise RequestError("token_ids", f"token_ids has {max(ids)}, but the ids end at {size - 1}")
+    words = list(dict.fromkeys(unicodedata.normalize("NFC", word.strip()) for word in given))
+    short = [word for word in words if 0 < len(word) <= LONGEST_TOKEN]
+    # A few at a time, since a tokenizer takes hundreds of bytes for each character.
+    encoded = (own for start in range(0, len(short), 256) for own in vocabulary.encode(short[start : start + 256]))
+    single = {word: own[0] for word, own in zip(short, encoded, strict=True) if len(own) == 1 and own[0] < size}
+    bag, left_out = Counter(ids) + Counter(set(single.values())), few([word for word in words if word not in single])
+    if not bag:
+        raise RequestError("words", f"a bag holds only words of one token, and none of these is: {left_out}")
+    return bag, (
+        warned(f"these words are not one token each, and are left out of the bag: {left_out}"),
+    ) if left_out else ()

@@ -1,0 +1,22 @@
+"""Saving a plot."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from tiltlm_engine.base.files import replacing
+
+
+def legible(text: str) -> str:
+    """What XML cannot hold is spelled out."""
+    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", lambda found: ascii(found[0])[1:-1], text)
+
+
+def save_figure(figure: Any, path: Path) -> None:
+    with replacing(path) as draft:
+        figure.savefig(draft, dpi=110, format=path.suffix[1:].lower())
+
+
+def is_figure(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(200).lstrip().startswith((b"\x89PNG", b"%PDF", b"<?xml", b"<svg"))
