@@ -42,16 +42,19 @@ class Engine:
         prefix_cache: bool = True,
         warm_up: bool = True,
         weights: str | None = None,
+        revision: str | None = None,
     ) -> None:
-        """Load `model`, a name on Hugging Face or a folder."""
+        """Load `model`, a name on Hugging Face or a folder. `revision` is a commit, a tag or a branch there."""
         settings = _settings(
             device, dtype, backend, max_batch, cache_memory, allow_paths, cuda_graphs, prefix_cache, weights
         )
         warms = checks.flag("warm_up", warm_up)
-        loaded = (
-            loading.load_unread(model, settings.dtype) if weights else loading.load_model(model, settings.dtype, False)
-        )
-        self._start(loaded, loading.load_tokenizer(model), settings, warms)
+        revision = None if revision is None else checks.text("revision", revision)
+        if weights:
+            loaded = loading.load_unread(model, settings.dtype, revision)
+        else:
+            loaded = loading.load_model(model, settings.dtype, False, revision)
+        self._start(loaded, loading.load_tokenizer(model, revision), settings, warms)
 
     @classmethod
     def from_model(

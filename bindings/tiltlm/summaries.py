@@ -19,16 +19,25 @@ MAX_TOKENS = 128  # for a checkpoint that sets no length
 
 
 class Summariser:
-    def __init__(self, name: str | os.PathLike[str], device: str | None, dtype: str | None, **options: Any) -> None:
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        device: str | None,
+        dtype: str | None,
+        revision: str | None = None,
+        **options: Any,
+    ) -> None:
         """A model of several tasks, such as T5, is given its prefix and settings for this one."""
         precision = loading.choose_dtype(dtype, place := loading.choose_device(device))
-        model = loading.load_model(name, precision, causal_only=False)
+        model = loading.load_model(name, precision, False, revision)
         if not model.config.is_encoder_decoder:
             raise TiltError(f"{name} is not an encoder-decoder model, such as BART, T5 or Pegasus")
         task = dict((getattr(model.config, "task_specific_params", None) or {}).get("summarization", {}))
         self._prefix = task.pop("prefix", "")
         model.generation_config.update(**task)
-        self.engine = Engine.from_model(model, loading.load_tokenizer(name), device=place, dtype=precision, **options)
+        self.engine = Engine.from_model(
+            model, loading.load_tokenizer(name, revision), device=place, dtype=precision, **options
+        )
 
     def prompt(self, article: str, truncate: bool) -> str:
         """Never cuts in silence."""

@@ -39,7 +39,9 @@ def run(model_folder, capsys, tmp_path, monkeypatch):
 
     def command(*arguments, status=0, stream=None):
         modelless = arguments[0] == "eval" or arguments[1:2] in [("show",), ("convert",)]
-        exact = [] if arguments[0] == "corpus" or modelless else ["--dtype", "float32", "--device", "cpu"]
+        modelless |= "--url" in arguments
+        usual = {} if arguments[0] == "corpus" or modelless else {"--dtype": "float32", "--device": "cpu"}
+        exact = [word for flag in usual.items() if flag[0] not in arguments for word in flag]
         model = [] if "--model" in arguments or modelless else ["--model", model_folder]
         capsys.readouterr()
         with pytest.raises(SystemExit) as ended:

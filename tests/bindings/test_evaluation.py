@@ -5,6 +5,7 @@ import random
 import statistics
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -22,8 +23,12 @@ def records(count, seed, **fields):
     choose = random.Random(seed)
     texts = (" " + " ".join(choose.choices(WORDS, k=choose.randint(2, 9))) for _ in range(count))
     return [
-        {"id": n, "index": 0, "prompt": f"The lake {n % 3}", "text": text, **fields} for n, text in enumerate(texts)
+        {"id": n, "index": 0, "prompt": f"The lake {n // 2}", "text": text, **fields} for n, text in enumerate(texts)
     ]
+
+
+def by_prompt(values):
+    return np.reshape(values, (-1, 2)).mean(1)
 
 
 @torch.no_grad()
@@ -59,12 +64,15 @@ def test_perplexity_and_its_test_match_transformers_and_scipy(model_folder, whol
     assert [own["perplexity"]["value"] for own in report["sets"]] == pytest.approx(
         list(map(statistics.mean, expected)), rel=1e-4
     )
-    assert report["comparison"]["perplexity"]["p"] == pytest.approx(stats.wilcoxon(*expected).pvalue)
-    assert report["comparison"]["looping"] == {"difference": 0, "test": "wilcoxon", "p": 1}
+    assert report["comparison"]["perplexity"]["p"] == pytest.approx(stats.wilcoxon(*map(by_prompt, expected)).pvalue)
+    assert report["comparison"]["looping"] == {"baseline": 0, "difference": 0, "test": "wilcoxon", "p": 1}
 
-    unpaired = evaluate(one, other[:7], **options)["comparison"]["perplexity"]
+    some = evaluate(one, other[:8], **options)["comparison"]
+    assert some["pairs"] == 8
+    assert some["perplexity"]["p"] == pytest.approx(stats.wilcoxon(*(by_prompt(own[:8]) for own in expected)).pvalue)
+    unpaired = evaluate(one, [x | {"id": -1 - x["id"]} for x in other[:8]], **options)["comparison"]["perplexity"]
     assert unpaired["test"] == "mann-whitney"
-    assert unpaired["p"] == pytest.approx(stats.mannwhitneyu(expected[0], expected[1][:7]).pvalue)
+    assert unpaired["p"] == pytest.approx(stats.mannwhitneyu(by_prompt(expected[0]), by_prompt(expected[1][:8])).pvalue)
 
 
 def test_a_long_text_is_scored_in_windows_and_an_empty_one_is_not(tmp_path):
@@ -88,9 +96,10 @@ def test_accuracy_matches_a_pipeline_and_an_unsteered_partner_takes_the_label(cl
     judge = transformers.pipeline("text-classification", str(classifier_folder), device="cpu")
     wanted = ["POSITIVE"] * 20 + ["NEGATIVE"] * 20
     report = evaluate(plain, steered, classifier=classifier_folder, perplexity_model=None)
-    for own, side in zip(report["sets"], (plain, steered), strict=True):
+    found = report["comparison"]["accuracy"]["baseline"], report["sets"][1]["accuracy"]["value"]
+    for accuracy, side in zip(found, (plain, steered), strict=True):
         right = [judge(x["prompt"] + x["text"])[0]["label"] == y for x, y in zip(side, wanted, strict=True)]
-        assert own["accuracy"]["value"] == statistics.mean(right)
+        assert accuracy == statistics.mean(right)
     with pytest.raises(TiltError, match="no label 'joy', only negative, positive"):
         evaluate(plain, label="joy", classifier=classifier_folder)
 

@@ -200,7 +200,8 @@ def test_the_command_outlasts_2000_mixed_requests_and_drains_on_sigterm(model_fo
         with urllib.request.urlopen(f"http://127.0.0.1:{port}/v1/completions", body) as stream:
             process.send_signal(signal.SIGTERM)
             assert stream.read().count(b"data: ") == 1001
-        assert process.wait(60) == 0 and process.stderr.read() == ""
+        assert process.wait(60) == 0  # though nobody read its log
+        assert all(" info request_id=" in line for line in process.stderr.readlines()[:-1])
 
 
 def test_mistakes_at_start_up(run):

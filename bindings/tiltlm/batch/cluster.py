@@ -120,7 +120,7 @@ class Cluster:
 
     @functools.cached_property
     def _assets(self) -> Assets:
-        return Assets(Vocabulary(load_tokenizer(self._options["model"])))
+        return Assets(Vocabulary(load_tokenizer(self._options["model"], self._options["revision"])))
 
 
 def _sizes(workers: int | None, device: str | None) -> tuple[int, dict[str, Any]]:

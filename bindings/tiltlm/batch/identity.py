@@ -88,7 +88,10 @@ def check_same_job(output: Path, old: Mapping[str, Any], new: Mapping[str, Any])
     """A folder's model is known by its files, wherever it now lies."""
     by_files = old.get("model_files") and new["model_files"]
     pairs = {} if by_files and by_files == old["model_files"] else {"model": (old["model"], new["model"])}
-    pairs |= {name: (old.get(name), new.get(name)) for name in ("dtype", "weights", "template", "chat", "system")}
+    pairs |= {
+        name: (old.get(name), new.get(name))
+        for name in ("dtype", "weights", "revision", "by_label", "template", "chat", "system")
+    }
     pairs |= {
         name: (old["defaults"].get(name), new["defaults"].get(name)) for name in old["defaults"] | new["defaults"]
     }

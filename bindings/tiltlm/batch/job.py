@@ -7,16 +7,16 @@ import queue
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from tiltlm.batch.index import Index
 from tiltlm.batch.local import Controls, Fit, Local
 from tiltlm.batch.openai_files import answer
 from tiltlm.batch.output import OutputFile, Pipe
-from tiltlm.batch.planning import plan
+from tiltlm.batch.planning import Defaults, plan
 from tiltlm.batch.progress import Tally
 from tiltlm.batch.reading import Source
 from tiltlm.batch.rows import InputRow
@@ -52,7 +52,7 @@ def rereadable(source: Source) -> Iterator[Source]:
 
 def started(source: Source, limit: int | None) -> Iterator[InputRow]:
     """The rows, the first of which is read now: a wrong header should neither wait for the model nor cost an output."""
-    rows = itertools.islice(source.rows(), limit)
+    rows = source.rows(limit)
     if (first := next(rows, None)) is None:
         raise TiltError(f"{source} has no rows")
     if first.guess:
@@ -65,12 +65,13 @@ def run_job(
     rows: Iterator[InputRow],
     output: OutputFile | Pipe,
     runner: Runner,
-    defaults: Mapping[str, Any],
+    defaults: Defaults,
     tally: Tally,
     model: str,
+    revision: str | None,
 ) -> None:
     """Everything but `output.finish`."""
-    vocabulary = functools.cache(lambda: Vocabulary(load_tokenizer(model)))
+    vocabulary = functools.cache(lambda: Vocabulary(load_tokenizer(model, revision)))
     faults: list[TiltError] = []
     rows = _until_fault(rows, faults)
     if source.is_file:
@@ -84,7 +85,7 @@ def run_job(
         raise faults[0]
 
 
-def check_rows(rows: Iterator[InputRow], runner: Local, defaults: Mapping[str, Any], tally: Tally) -> Iterator[Record]:
+def check_rows(rows: Iterator[InputRow], runner: Local, defaults: Defaults, tally: Tally) -> Iterator[Record]:
     """The error records that a run would give before it generates."""
     with contextlib.closing(Index()) as index:
         for task in filter(None, plan(rows, defaults, index, False, tally)):

@@ -48,7 +48,7 @@ def answer(row: InputRow, records: list[Record], model: str, vocabulary: Callabl
     """A row with no `custom_id` is known by its number."""
     assert row.route
     own_id, tag = records[0]["id"], secrets.token_hex(12)
-    named = {"custom_id": own_id} if row.fields.get("id") == own_id else {"custom_id": None, "row": own_id}
+    named = {"custom_id": own_id} if type(row.fields.get("id")) in (str, int) else {"custom_id": None, "row": own_id}
     if error := records[0].get("error"):
         failure = RequestError(**error)
         status, body = status_of(failure), error_body(failure)

@@ -7,13 +7,15 @@ from typing import Any
 from tiltlm.batch.index import Index
 from tiltlm.batch.progress import Tally
 from tiltlm.batch.rows import InputRow
-from tiltlm.batch.tasks import BAD_ID, FAILED, SAMPLE, UNREADABLE, Task, error_kind, row_id, with_defaults
+from tiltlm.batch.tasks import BAD_ID, FAILED, SAMPLE, UNREADABLE, Task, error_kind, given_id, row_id, with_defaults
 from tiltlm.openai_api.bodies import with_route_defaults
 from tiltlm_engine.base.errors import RequestError
 
+Defaults = Mapping[str, Mapping[str, Any]]  # fields, for each of the job's labels
+
 
 def plan(
-    rows: Iterable[InputRow | None], defaults: Mapping[str, Any], index: Index, resuming: bool, tally: Tally
+    rows: Iterable[InputRow | None], defaults: Defaults, index: Index, resuming: bool, tally: Tally
 ) -> Iterator[Task | None]:
     """None means that the input has nothing yet, and passes through."""
     for row in rows:
@@ -28,13 +30,15 @@ def plan(
             tally.earlier += 1
 
 
-def _task(row: InputRow, defaults: Mapping[str, Any], index: Index) -> Task:
+def _task(row: InputRow, defaults: Defaults, index: Index) -> Task:
     own_id, fault = row_id(row), row.fault
     if type(row.fields.get("id")) not in (str, int, type(None)):
         fault = RequestError("id", "id must be text or a whole number")
     elif not (fault and _kind(fault) == UNREADABLE) and not index.is_new(own_id):
         fault = RequestError("id", f"the id {own_id!r} was used by an earlier row")
-    fields = with_defaults(row.fields, defaults, own_id) | {"id": own_id}
+    fields = with_defaults(row.fields, defaults.get(row.label) or next(iter(defaults.values())), given_id(row)) | {
+        "id": own_id
+    }
     try:
         return Task(row, own_id, with_route_defaults(fields) if row.route and not fault else fields, fault)
     except RequestError as error:

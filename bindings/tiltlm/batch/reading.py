@@ -32,6 +32,7 @@ class Source:
     copy: Path | None = None  # of a pipe's content, where that must be read twice
     prompting: Prompting = field(default_factory=Prompting)
     ignore_tools: bool = False
+    labels: tuple[str, ...] = ("",)
 
     @property
     def kind(self) -> str | None:
@@ -47,7 +48,14 @@ class Source:
     def open(self) -> IO[bytes]:
         return open_bytes(self.copy or self.path)
 
-    def rows(self) -> Iterator[InputRow]:
+    def rows(self, limit: int | None = None) -> Iterator[InputRow]:
+        """Each of the first so many comes once for each label, unless it is faulty or has controls of its own."""
+        numbers = itertools.count()
+        for row in itertools.islice(self._given_rows(), limit):
+            for label in ("",) if row.fault or row.fields.get("controls") is not None else self.labels:
+                yield replace(row, number=next(numbers), given_number=row.number, label=label)
+
+    def _given_rows(self) -> Iterator[InputRow]:
         try:
             with self.open() as raw:
                 then = os.fstat(raw.fileno())

@@ -21,6 +21,8 @@ class InputRow:
     fault: RequestError | None = None
     cells: dict[str, Any] = field(default_factory=dict)  # by column, as the file has them
     number: int = 0  # from 0; blank lines are not rows
+    given_number: int = 0  # the same, before each row was repeated for each label
+    label: str = ""  # that it is run toward, in a job of several
     unit: str = "line"
     separator: str = ","  # of its table
     guess: str | None = None  # what was taken for granted about its file

@@ -18,7 +18,7 @@ from tiltlm_engine.base.files import check_writable, replacing
 SUFFIXES = ".csv", ".tsv", ".parquet"
 NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?%?|-")  # which no spreadsheet takes for a formula
 ARROW_TYPES = {(bool,): "bool", (int,): "int64", (float,): "float64", (float, int): "float64"}
-ADDED = {"index": "int64", "text": "string", "error": "string"}
+ADDED = {"label": "string", "index": "int64", "text": "string", "error": "string"}
 
 
 def check_table(path: Path, source: Source, output: Path) -> None:
@@ -62,10 +62,10 @@ def _paired(
     source: Source, limit: int | None, records: Iterable[tuple[int, Record]]
 ) -> Iterator[tuple[InputRow, Record]]:
     groups = itertools.groupby(records, lambda pair: pair[0])
-    for row, (number, own) in zip(itertools.islice(source.rows(), limit), groups, strict=False):
+    for row, (number, own) in zip(source.rows(limit), groups, strict=False):
         if row.number != number:
             raise TiltError(f"{row.place} of {source} has no result")
-        yield from ((row, record) for _, record in own)
+        yield from ((row, record | {"label": row.label or None}) for _, record in own)
 
 
 def _shown(record: Record, name: str) -> Any:

@@ -30,9 +30,13 @@ class Task:
         return [record for record in made if record["index"] not in self.written]
 
 
-def row_id(row: InputRow) -> str | int:
+def given_id(row: InputRow) -> str | int:
     given = row.fields.get("id")
-    return given if type(given) in (str, int) else row.number  # type: ignore[return-value]
+    return given if type(given) in (str, int) else row.given_number  # type: ignore[return-value]
+
+
+def row_id(row: InputRow) -> str | int:
+    return f"{given_id(row)}:{row.label}" if row.label else given_id(row)
 
 
 def error_kind(field: str | None, code: str) -> str:

@@ -40,10 +40,17 @@ def measure(
             ours.append(run_engine(engine, requests))
             theirs += [peer()] if peer else []
             advance(share)
-        result |= {"tiltlm": latencies(ours), "transformers": None, "speedup": None}
+        result |= {
+            "tiltlm": latencies(ours) | {"rounds": [latencies([run]) for run in ours]},
+            "transformers": None,
+            "speedup": None,
+        }
         if peer:
             steered = all(isinstance(control, BiasControl) for control in requests[0].controls)
-            result["transformers"] = latencies(theirs[1:]) | {"has_all_controls": steered}
+            result["transformers"] = latencies(theirs[1:]) | {
+                "has_all_controls": steered,
+                "rounds": [latencies([run]) for run in theirs[1:]],
+            }
             result["speedup"] = result["tiltlm"]["tokens_per_second"] / result["transformers"]["tokens_per_second"]
         result["limit"] = {
             "products_ms": 1e3 * seconds_each(step_products(engine, requests), engine.device, rounds),

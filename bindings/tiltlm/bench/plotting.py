@@ -1,6 +1,7 @@
 """A report of `tiltlm bench` as an image."""
 
 import itertools
+import math
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ PANELS = {
     "between_tokens_p50_ms": "Between tokens, median (ms)",
     "first_token_ms": "To the first token (ms)",
 }
+LOAD_PANELS = {"ttft": "To the first token (ms)", "tpot": "For each later token (ms)", "e2el": "The whole request (ms)"}
 
 
 def plot(report: dict[str, Any], path: Path) -> None:
@@ -47,3 +49,22 @@ def plot(report: dict[str, Any], path: Path) -> None:
 
 def _lengths(result: dict[str, Any]) -> tuple[int, int]:
     return result["prompt_tokens"], result["new_tokens"]
+
+
+def plot_load(report: dict[str, Any], path: Path) -> None:
+    """Latency against throughput, with a point for each rate."""
+    figure, results = Figure(figsize=(11, 3.8), layout="constrained"), report["results"]
+    speeds = [result["output_throughput"] for result in results]
+    for (name, title), axes in zip(LOAD_PANELS.items(), figure.subplots(1, len(LOAD_PANELS)), strict=True):
+        for rank, style in (("median", "o-"), ("p99", "s--")):
+            axes.plot(speeds, [result[f"{rank}_{name}_ms"] or math.nan for result in results], style, label=rank)
+        for speed, result in zip(speeds, results, strict=True):
+            place, rate = (speed, result[f"median_{name}_ms"] or math.nan), float(result["request_rate"])
+            axes.annotate(f"{rate:g}/s", place, xytext=(4, -11), textcoords="offset points", fontsize=8)
+        if goal := report["goodput"].get(name):
+            axes.axhline(goal, color="grey", linestyle=":", label="goal")
+        axes.set(yscale="log", xlabel="Output tokens a second", title=title)
+        axes.grid(alpha=0.3)
+        axes.legend(fontsize=8)
+    figure.suptitle(legible(str(report["model"])), parse_math=False)
+    save_figure(figure, path)

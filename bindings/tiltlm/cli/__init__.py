@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from tiltlm.cli import batch, bench, corpus, evaluate, explain, generate, head, serve, summarize, tune, vector
+from tiltlm.cli.repeats import check_repeats
 from tiltlm.cli.terminal import printable, start_logging
 from tiltlm_engine.base.errors import TiltError, shortened
 
@@ -20,7 +21,7 @@ app.command()(explain.explain)
 app.command()(tune.tune)
 app.command("eval")(evaluate.evaluate)
 app.command()(bench.bench)
-app.command()(serve.serve)
+app.command(context_settings={"auto_envvar_prefix": "TILTLM"})(serve.serve)
 app.add_typer(corpus.app, name="corpus")
 app.add_typer(head.app, name="head")
 app.add_typer(vector.app, name="vector")
@@ -42,12 +43,14 @@ def _common(
 
 def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if os.environ.get("TILTLM_PORT", "").startswith("tcp://"):  # Kubernetes sets it for a service named tiltlm
+        del os.environ["TILTLM_PORT"]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal cannot show
     try:
-        status = app(
-            batch.with_ray_address(arguments or sys.argv[1:] or ["--help"]), prog_name="tiltlm", standalone_mode=False
-        )
+        command, given = typer.main.get_command(app), batch.with_ray_address(arguments or sys.argv[1:] or ["--help"])
+        check_repeats(command, given)
+        status = command(given, prog_name="tiltlm", standalone_mode=False)
     except typer.Abort:
         status = 130
     except Exception as error:

@@ -1,7 +1,7 @@
 """The flags that steer toward a sentiment, a head's label or a bag of words."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -92,6 +92,21 @@ class AttributeFlags:
             {"type": "valence", "target": self.sentiment.lower(), **kept},
             *controls[place + 1 :],
         ]
+
+
+@dataclass
+class SeveralAttributeFlags(AttributeFlags):
+    sentiment: Annotated[list[str] | None, Option(help="positive or negative. Give both to run each row twice.")] = None  # type: ignore[assignment]
+    label: Annotated[list[str] | None, Option(help="The head's label, or its index. Repeat it to run each.")] = None  # type: ignore[assignment]
+
+    def each(self) -> dict[str, AttributeFlags]:
+        """By label, or under "" if neither flag is repeated."""
+        given = {name: list(dict.fromkeys(getattr(self, name) or [None])) for name in ("sentiment", "label")}
+        plain = AttributeFlags(**vars(self) | {name: own[0] for name, own in given.items()})
+        repeated = [name for name, own in given.items() if own[1:]]
+        if repeated and self.sentiment and self.label:
+            raise TiltError("--sentiment and --label cannot be given together when one of them is repeated")
+        return {own: replace(plain, **{name: own}) for name in repeated for own in given[name]} or {"": plain}
 
 
 LOOKAHEAD_FIELDS = {"head", "label", "candidates", "cutoff", "softness", "pair_penalty"}

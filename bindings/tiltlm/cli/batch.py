@@ -5,15 +5,15 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from tiltlm.cli.attribute_flags import AttributeFlags
-from tiltlm.cli.flags import ControlFlags, EngineFlags, IgnoreTools, SamplingFlags, with_flag_groups
+from tiltlm.cli.attribute_flags import AttributeFlags, SeveralAttributeFlags
+from tiltlm.cli.flags import ControlFlags, EngineFlags, IgnoreTools, SamplingFlags, given_flags, with_flag_groups
 from tiltlm.cli.terminal import errors, printable, watching
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import STDIN
@@ -55,7 +55,7 @@ def with_ray_address(arguments: list[str]) -> list[str]:
 def batch(
     path: Annotated[Path, Argument(metavar="IN", help="JSON, CSV, TSV, Parquet or a prompt a line; - is stdin.")],
     steering: ControlFlags,
-    attribute: AttributeFlags,
+    attribute: SeveralAttributeFlags,
     sampling: SamplingFlags,
     engine: EngineFlags,
     job: JobFlags,
@@ -68,10 +68,11 @@ def batch(
     from tiltlm.batch.progress import Tally
     from tiltlm.batch.table import check_table, write_table
 
-    source = _source(path, job)
-    defaults = _defaults(sampling, steering, attribute, source.prompting.is_chat)
+    aims = attribute.each()
+    source = replace(_source(path, job), labels=tuple(aims))
+    defaults = {label: _defaults(sampling, steering, aim, source.prompting.is_chat) for label, aim in aims.items()}
     if job.dry_run:
-        raise typer.Exit(_dry_run(source, defaults, attribute, engine, job.limit))
+        raise typer.Exit(_dry_run(source, defaults, aims, engine, job.limit))
     if job.table:
         check_table(job.table, source, output := output or job.table.with_name(job.table.name + ".jsonl"))
     if output is None:
@@ -89,12 +90,14 @@ def batch(
         source = stack.enter_context(rereadable(source)) if records.earlier or job.table else source
         rows = started(source, job.limit)
         runner = stack.enter_context(_runner(engine, job, steering.plugin or []))
-        dtype, defaults["controls"] = runner.settle(defaults["controls"], attribute.fitted)
-        described = digests.job(engine.model, dtype, defaults, engine.weights) | source.prompting.given()
+        dtype = _settle(runner, defaults, aims)
+        described = digests.job(engine.model, dtype, next(iter(defaults.values())), engine.weights)
+        by_label = None if "" in aims else json.loads(json.dumps([[x, y["controls"]] for x, y in defaults.items()]))
+        described |= source.prompting.given() | given_flags({"revision": engine.revision, "by_label": by_label})
         records.begin(described, source.rows(), job.retry_failed)
-        tally = Tally(job.limit)
+        tally = Tally(job.limit and job.limit * len(aims))
         with _stopping(tally, output), watching(lambda: (tally.outlook(), tally.earlier + tally.rows, tally.total)):
-            run_job(source, rows, records, runner, defaults, tally, engine.model)
+            run_job(source, rows, records, runner, defaults, tally, engine.model, engine.revision)
             if job.table and isinstance(records, OutputFile):
                 write_table(job.table, source, job.limit, records.by_row)
             records.finish()
@@ -128,8 +131,15 @@ def _defaults(sampling: SamplingFlags, steering: ControlFlags, attribute: Attrib
     return defaults
 
 
+def _settle(runner: "Runner", defaults: dict[str, Any], aims: dict[str, AttributeFlags]) -> str:
+    """Fits each label's controls to the model, and gives its dtype."""
+    for label, fields in defaults.items():
+        dtype, fields["controls"] = runner.settle(fields["controls"], aims[label].fitted)
+    return dtype
+
+
 def _dry_run(
-    source: "Source", defaults: dict[str, Any], attribute: AttributeFlags, engine: EngineFlags, limit: int | None
+    source: "Source", defaults: dict[str, Any], aims: dict[str, AttributeFlags], engine: EngineFlags, limit: int | None
 ) -> int:
     from tiltlm.batch.job import check_rows, started
     from tiltlm.batch.local import Local
@@ -137,7 +147,7 @@ def _dry_run(
 
     rows, tally = started(source, limit), Tally()
     with engine.load() as loaded, watching(lambda: (f"{tally.rows:,} rows checked", tally.rows, limit)):
-        _, defaults["controls"] = Local(loaded).settle(defaults["controls"], attribute.fitted)
+        _settle(Local(loaded), defaults, aims)
         for record in check_rows(rows, Local(loaded), defaults, tally):
             print(json.dumps(record))
     errors.print(f"{tally.rows:,} rows checked; {tally.failed:,} would fail")

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from tiltlm.cli.flags import DEFAULT_MODEL, AsJson, Model
+from tiltlm.cli.flags import DEFAULT_MODEL, AsJson, Model, Revision
 from tiltlm.cli.terminal import errors, printable, progress_bar
 from tiltlm_engine.base.files import check_output
 
@@ -22,6 +22,7 @@ def build(
     ],
     output: Annotated[Path, Option("--output", "-o", help="The index to write.")],
     model: Model = DEFAULT_MODEL,
+    revision: Revision = None,
     field: Annotated[
         str, Option("--field", "--column", help="The text's key in JSON Lines, or column in CSV.")
     ] = "text",
@@ -36,7 +37,7 @@ def build(
 
     size = sum(file.stat().st_size for file in corpus_files(paths)[0])
     check_output(output, "an index", lambda old: stored_format(old) == FORMAT)
-    vocabulary = Vocabulary(load_tokenizer(model))
+    vocabulary = Vocabulary(load_tokenizer(model, revision))
     with progress_bar() as bar:
         task = bar.add_task("counting", total=size or None)
         corpus = count_files(paths, vocabulary, field, lambda read: bar.advance(task, read))
@@ -50,6 +51,7 @@ def top(
     words: Annotated[list[str] | None, Argument(metavar="CONTEXT...", help="Words and phrases.")] = None,
     context: Annotated[list[str] | None, Option(help="The same, as `generate` takes it.")] = None,
     model: Annotated[str | None, Option("--model", "-m", help="Default: the one that the index records.")] = None,
+    revision: Revision = None,
     count: Annotated[int, Option("-n", "--count", min=1, help="Tokens to list.")] = 20,
     variants: Annotated[bool, Option(help="Also match related forms of the words.")] = True,
     min_count: Annotated[int, Option(help="Sentences that a token must share with the context.")] = 3,
@@ -68,7 +70,7 @@ def top(
     phrases = (words or []) + (context or [])
     control = PPMI(source, phrases, variants=variants, min_count=min_count, include_context=include_context)
     index = Corpus.load(source) if is_index(source) else None
-    vocabulary = Vocabulary(load_tokenizer(model or (index and index.tokenizer_name) or DEFAULT_MODEL))
+    vocabulary = Vocabulary(load_tokenizer(model or (index and index.tokenizer_name) or DEFAULT_MODEL, revision))
     corpus = Assets(vocabulary).corpus(index or source)
     match = match_context(corpus, phrases, variants)
     scores, together = ppmi_scores(control, corpus, match, vocabulary), corpus.sentences_holding_tokens(match.sentences)

@@ -7,9 +7,12 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from tiltlm.cli.bags import bag_words
+from tiltlm.cli.evaluation_table import FORMS, evaluation_lines
 from tiltlm.cli.flags import AsJson, Device, quiet_loading, renamings, with_flag_groups
-from tiltlm.cli.reports import evaluation_lines, rating_lines
+from tiltlm.cli.reports import rating_lines
 from tiltlm.cli.terminal import errors, printable, progress_bar
+from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import TiltError
 
 
@@ -27,15 +30,18 @@ class MeasureFlags:
     hypothesis: Annotated[str | None, Option(help="A zero-shot judge's. Default: 'This text is {}.'")] = None
     judge_prompt: Annotated[bool, Option(help="Whether the classifier sees the prompt. Turn it off for chat.")] = True
     score_prompt: Annotated[bool, Option("--score-prompt", help="Count the prompt in the perplexity.")] = False
+    corpus: Annotated[Path | None, Option(help="With --context, an index or text that tells a topic's words.")] = None
+    context: Annotated[list[str] | None, Option(help="A word or phrase of that topic. Repeatable.")] = None
+    bag: Annotated[list[Path] | None, Option(help="A file of a topic's words. Repeatable.")] = None
+    by_label: Annotated[bool, Option("--by-label", help="Add a row for each label of each file.")] = False
     device: Device = None
 
     def measure(self, files: list[Path]) -> dict[str, Any]:
         from tiltlm.evaluation import evaluate
 
-        if len(files) > 2:
-            raise TiltError("give one file to measure, or two to compare")
         options = {name: value for name, value in vars(self).items() if value is not None}
         options["rename"] = renamings(self.rename)
+        options["bag"] = [word for path in self.bag or () for word in bag_words(path)]
         quiet_loading()
         with progress_bar() as bar:
             tasks: dict[str, Any] = {}
@@ -64,11 +70,15 @@ def evaluate(
     blind: SheetFlags,
     ratings: Annotated[bool, Option("--ratings", help="The files are filled sheets, one for each rater.")] = False,
     key: Annotated[Path | None, Option(help="The key written with the sheet. Implies --ratings.")] = None,
+    form: Annotated[str, Option("--format", help="text, markdown, csv or latex.")] = "text",
     as_json: AsJson = False,
 ) -> None:
-    """Measure accuracy, perplexity and diversity, and compare two files. Or write and score rating sheets."""
+    """Measure files in one table, and compare each with the first. Or write and score rating sheets."""
     from tiltlm.evaluation import score_ratings, write_rating_sheet
 
+    form = checks.choice("--format", form.lower(), (*FORMS, "csv"))
+    if form != "text" and (as_json or blind.sheet or ratings or key):
+        raise TiltError("--format is for the table of measures, and does not go with --json or with sheets")
     if blind.sheet:
         scales = blind.scale or ["fluency"]
         secret = write_rating_sheet(
@@ -80,5 +90,5 @@ def evaluate(
         raise TiltError("--scale, --pairs, --most and --seed need --sheet")
     scoring = ratings or key
     report = score_ratings(*files, key=key) if scoring else measures.measure(files)
-    lines = [json.dumps(report)] if as_json else (rating_lines if scoring else evaluation_lines)(report)
+    lines = [json.dumps(report)] if as_json else rating_lines(report) if scoring else evaluation_lines(report, form)
     print(printable("\n".join(lines)))

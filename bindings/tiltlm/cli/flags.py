@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 DEFAULT_MODEL = "openai-community/gpt2"
 PLOT_TYPES = ".png", ".svg", ".pdf"
 Model = Annotated[str, Option("--model", "-m", help="A name on Hugging Face, or a folder.")]
+Revision = Annotated[str | None, Option(help="The model's commit, tag or branch on Hugging Face.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: CUDA if there is one.")]
 Plugins = Annotated[list[str] | None, Option(metavar="MODULE", help="A module or .py file with controls.")]
 IgnoreTools = Annotated[bool, Option("--ignore-tools", help="Answer a chat as if it offered no tools.")]
@@ -53,6 +54,7 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 @dataclass
 class EngineFlags:
     model: Model = DEFAULT_MODEL
+    revision: Revision = None
     device: Device = None
     dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: the fastest native.")] = None
     weights: Annotated[str | None, Option(help="int8 or int4: quantise the weights while loading.")] = None

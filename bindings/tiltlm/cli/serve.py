@@ -5,14 +5,17 @@ import logging
 import os
 import signal
 import socket
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from tiltlm.cli.flags import EngineFlags, IgnoreTools, Plugins, with_flag_groups
+from tiltlm.cli.server_log import FORMATS, LEVELS, logging_lines
 from tiltlm.plugins import import_plugin
+from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import MAX_LINE
 
@@ -41,9 +44,14 @@ def serve(
     vector: Annotated[list[str] | None, Option(metavar=NAMED, help="A vector for clients. Repeatable.")] = None,
     pplm_share: Annotated[float, Option(help="PPLM's share of the batch, the cache and the time.")] = 0.5,
     ignore_tools: IgnoreTools = False,
+    log_level: Annotated[str, Option(help="debug, info, warning or error. At info, a line for each request.")] = "info",
+    log_format: Annotated[str, Option(help="text or json.")] = "text",
     plugin: Plugins = None,
 ) -> None:
-    """Run an OpenAI-compatible server, with a page to try controls. TILTLM_API_KEY sets its key."""
+    """Run an OpenAI-compatible server, with a page to try controls. TILTLM_API_KEY sets its key.
+
+    Each flag can also come from the environment, as --max-queue from TILTLM_MAX_QUEUE. SIGHUP reads the files again.
+    """
     try:
         import uvicorn
 
@@ -51,19 +59,33 @@ def serve(
     except ModuleNotFoundError as error:
         raise TiltError(f"the server needs {error.name}; install tiltlm with its `serve` extra") from None
     from tiltlm.async_engine import AsyncEngine
+    from tiltlm.engine import core_of
     from tiltlm.server.service import Limits
+    from tiltlm_engine.assets.registry import Assets
+    from tiltlm_kernels.threads import work_alone
 
     Limits(**vars(limits))
+    log = (
+        checks.choice("--log-level", log_level.lower(), LEVELS),
+        checks.choice("--log-format", log_format.lower(), FORMATS),
+    )
     assets = {"corpus": _named(corpus), "head": _named(head), "lexicon": _named(lexicon), "vector": _named(vector)}
     for module in plugin or ():
         import_plugin(module)
-    with _bound(host, port) as listener:  # a port that is taken should not wait for the model
-        shared = AsyncEngine(engine.load(), pplm_share=pplm_share)
-        for kind, paths in assets.items():
-            for name, path in paths.items():
-                shared.register(name, path, kind=kind)
+    with _bound(host, port) as listener, logging_lines(*log):  # a port that is taken should not wait for the model
+        reloads, registry = ThreadPoolExecutor(1, "tiltlm-reload", work_alone), Future[Assets]()
+        if hasattr(signal, "SIGHUP"):
+            signal.signal(
+                signal.SIGHUP, lambda *_: registry.done() and reloads.submit(_reload, registry.result(), assets)
+            )
+        loaded = engine.load()
+        core_of(loaded).assets.register_all(assets)
+        registry.set_result(core_of(loaded).assets)
+        shared = AsyncEngine(loaded, pplm_share=pplm_share)
         app = create_app(shared, model_name=model_name or engine.model, ignore_tools=ignore_tools, **vars(limits))
-        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=int(limits.timeout) + 1)
+        config = uvicorn.Config(
+            app, log_config=None, access_log=False, timeout_graceful_shutdown=int(limits.timeout) + 1
+        )
         server = uvicorn.Server(config)
         # uvicorn raises the signal again once running requests have finished, which would make that look like a crash.
         for stop in (signal.SIGTERM, signal.SIGINT):
@@ -71,6 +93,15 @@ def serve(
         listener.listen()
         _announce(*listener.getsockname()[:2])
         server.run([listener])
+
+
+def _reload(registry: Any, paths: dict[str, dict[str, str]]) -> None:
+    try:
+        registry.register_all(paths)
+    except Exception as error:  # whatever a file does to its reader, the server goes on
+        logging.getLogger("tiltlm").error("the reload failed, and the old files stay in use: %s", error)
+    else:
+        logging.getLogger("tiltlm").info("reloaded %d files", sum(map(len, paths.values())))
 
 
 def _named(entries: list[str] | None) -> dict[str, str]:

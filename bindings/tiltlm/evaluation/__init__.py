@@ -1,25 +1,28 @@
 """Measuring generated text from Python. Reports are plain dictionaries, the same as the command's JSON."""
 
-import dataclasses
 import logging
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tiltlm.evaluation.classifier import Classifier
+from tiltlm.evaluation.accuracy import Judge
 from tiltlm.evaluation.diversity import loops
-from tiltlm.evaluation.judging import HYPOTHESIS, SENTIMENTS, verdicts
+from tiltlm.evaluation.judging import HYPOTHESIS
 from tiltlm.evaluation.perplexity import Perplexity
 from tiltlm.evaluation.samples import SampleSet, Source, pair_up, read_sets
 from tiltlm.evaluation.sheets import key_path, write_sheet
+from tiltlm_engine.assets.corpus.index import Corpus
 from tiltlm_engine.assets.heads.sentiment import SENTIMENT_CLASSIFIER
 from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.models.loading import choose_device
+
+if TYPE_CHECKING:
+    from tiltlm.evaluation.report import Scores
 
 PERPLEXITY_MODEL = "openai-community/gpt2-large"
 Location = str | os.PathLike[str]
@@ -28,7 +31,7 @@ Location = str | os.PathLike[str]
 def evaluate(
     samples: Source,
     other: Source | None = None,
-    *,
+    *more: Source,
     classifier: Location | None = SENTIMENT_CLASSIFIER,
     perplexity_model: Location | None = PERPLEXITY_MODEL,
     label: str | None = None,
@@ -37,47 +40,54 @@ def evaluate(
     hypothesis: str = HYPOTHESIS,
     judge_prompt: bool = True,
     score_prompt: bool = False,
+    corpus: Location | Corpus | None = None,
+    context: str | Sequence[str] = (),
+    bag: str | Sequence[str] = (),
+    by_label: bool = False,
     device: str | torch.device | None = None,
     progress: Callable[[str, float], object] | None = None,
 ) -> dict[str, Any]:
-    """Accuracy, perplexity and diversity of a batch's output or of completions; with `other`, tests between them.
+    """Measure a batch's output, or completions. Any further sets are each compared with the first.
 
-    A model given as None or "none" leaves its measure out. `progress` is told a stage, and what further share of it
-    is done.
+    A model given as None or "none" leaves its measure out. A `corpus` with a `context`, or a `bag` of words, gives a
+    topic. `progress` is told a stage, and what further share of it is done.
     """
-    from tiltlm.evaluation.report import comparison, summary
+    from tiltlm.evaluation import report, wording
 
-    classifier, perplexity_model = (None if str(x).lower() == "none" else x for x in (classifier, perplexity_model))
-    sets = _labelled(read_sets([samples] if other is None else [samples, other]), label)
+    judged_by, scored_by = (
+        None if str(x).lower() == "none" or not x else os.fspath(x) for x in (classifier, perplexity_model)
+    )
+    if (corpus is None) != (not context):
+        raise TiltError("a corpus and a context go together")
+    sets = [_labelled(own, label) for own in read_sets([samples, *([] if other is None else [other]), *more])]
+    topic = wording.topic_words(corpus, checks.texts("context", context), checks.texts("bag", bag))
     everything, place = [sample for own in sets for sample in own.samples], choose_device(device)
 
     def advance(stage: str) -> Callable[[float], object]:
         return lambda count: progress and progress(stage, count / len(everything))
 
-    scores: dict[str, list[float]] = {}
-    wanted = {sample.label for sample in everything if sample.label}
-    if classifier and (not wanted or (classifier == SENTIMENT_CLASSIFIER and not rename and wanted - {*SENTIMENTS})):
-        reason = "it needs a --classifier for these labels" if wanted else "no sample has a label, and none is given"
-        logging.getLogger("tiltlm").info("accuracy is left out: %s", reason)
-        classifier = None
-    if classifier:
-        texts = [sample.prompt * judge_prompt + sample.text for sample in everything]
-        judge = Classifier(os.fspath(classifier), place)
-        given = verdicts(judge, texts, wanted, advance("judging"), rename, classes, hypothesis)
-        scores["accuracy"] = [x.label == y if x.label else math.nan for x, y in zip(everything, given, strict=True)]
-    if perplexity_model:
-        scored = [("", x.prompt + x.text) if score_prompt else (x.prompt, x.text) for x in everything]
-        scores["perplexity"] = Perplexity(os.fspath(perplexity_model), place).of(scored, advance("perplexity"))
-    scores["looping"] = [loops(sample.tokens) for sample in everything]
+    labels = {sample.label for sample in everything if sample.label}
+    if judged_by and not labels:
+        logging.getLogger("tiltlm").info("accuracy is left out: no sample has a label, and none is given")
+    judge = Judge(judged_by, place, rename, classes, hypothesis, judge_prompt, labels, advance("judging"))
+    scores = [judge.accuracy(own.samples) for own in sets]
+    scorer = Perplexity(scored_by, place) if scored_by else None
+    for own, found in zip(sets, scores, strict=True):
+        texts = [sample.text for sample in own.samples]
+        if scorer:
+            scored = [("", x.prompt + x.text) if score_prompt else (x.prompt, x.text) for x in own.samples]
+            found["perplexity"] = scorer.of(scored, advance("perplexity"))
+        found["rarity"], found["looping"] = wording.rarities(texts), [loops(sample.tokens) for sample in own.samples]
+        found |= {"on_topic": wording.topic_shares(texts, topic)} if corpus is not None or bag else {}
 
-    cut = len(sets[0].samples)
-    parts = [{name: values[part] for name, values in scores.items()} for part in (slice(cut), slice(cut, None))]
-    report = {
-        "classifier": classifier and os.fspath(classifier),
-        "perplexity_model": perplexity_model and os.fspath(perplexity_model),
-        "sets": [summary(own, part) for own, part in zip(sets, parts, strict=False)],
-    }
-    return report | ({"comparison": comparison(sets[0], sets[1], parts[0], parts[1])} if len(sets) == 2 else {})
+    summaries = [
+        {"name": own.name, "failed": own.failed, **report.summary(own.samples, found)}
+        | ({"labels": report.by_label(own.samples, found)} if by_label else {})
+        for own, found in zip(sets, scores, strict=True)
+    ]
+    tests = [_compared(sets[0], own, scores[0], found, judge) for own, found in zip(sets[1:], scores[1:], strict=True)]
+    made = {"classifier": judged_by if judge.given else None, "perplexity_model": scored_by, "sets": summaries}
+    return made | ({"comparisons": tests} if tests else {}) | ({"comparison": tests[0]} if len(tests) == 1 else {})
 
 
 def write_rating_sheet(
@@ -106,14 +116,20 @@ def score_ratings(*sheets: Location, key: Location | None = None) -> dict[str, A
     return score_sheets(paths, found)
 
 
-def _labelled(sets: list[SampleSet], label: str | None) -> list[SampleSet]:
-    """A given label holds for all. Otherwise a sample without one, as an unsteered one is, takes its partner's."""
-    labels = [[label.lower() if label else sample.label for sample in own.samples] for own in sets]
-    for a, b in pair_up(*sets) if len(sets) == 2 else ():
-        labels[0][a] = labels[1][b] = labels[0][a] or labels[1][b]
-    return [
-        dataclasses.replace(
-            own, samples=[dataclasses.replace(x, label=y) for x, y in zip(own.samples, given, strict=True)]
-        )
-        for own, given in zip(sets, labels, strict=True)
-    ]
+def _labelled(own: SampleSet, label: str | None) -> SampleSet:
+    return replace(own, samples=[replace(sample, label=label.lower()) for sample in own.samples]) if label else own
+
+
+def _compared(one: SampleSet, other: SampleSet, first: "Scores", second: "Scores", judge: Judge) -> dict[str, Any]:
+    """Within a pair, a sample with no label, as an unsteered one is, is judged by its partner's."""
+    from tiltlm.evaluation.report import comparison, picked
+
+    if not (pairs := pair_up(one, other)):
+        return comparison(one.samples, other.samples, first, second, False)
+    labels, sides, scores = [one.samples[a].label or other.samples[b].label for a, b in pairs], [], []
+    for own, found, places in zip((one, other), (first, second), zip(*pairs, strict=True), strict=True):
+        sides.append([replace(own.samples[at], label=label) for at, label in zip(places, labels, strict=True)])
+        scores.append(picked(found, places))
+        if any(label and not own.samples[at].label for at, label in zip(places, labels, strict=True)):
+            scores[-1] |= judge.accuracy(sides[-1])
+    return comparison(sides[0], sides[1], scores[0], scores[1], True)

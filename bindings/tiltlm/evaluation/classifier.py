@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.models.loading import from_pretrained, load_tokenizer, model_positions
+from tiltlm_engine.models.loading import from_pretrained, load_tokenizer, model_positions, pinned
 from tiltlm_engine.models.packing import pack_products
 
 BATCH = 16
@@ -17,11 +17,11 @@ class Classifier:
         from transformers import AutoModelForSequenceClassification
 
         model, loading = from_pretrained(
-            AutoModelForSequenceClassification, name, dtype=dtype, output_loading_info=True
+            AutoModelForSequenceClassification, *pinned(name), dtype=dtype, output_loading_info=True
         )
         if loading["missing_keys"] or model.config.num_labels < 2:  # transformers would make up the missing layer
             raise TiltError(f"{name} is not a text classifier with two labels or more")
-        self._model, self._tokenizer = pack_products(model.to(device).eval()), load_tokenizer(name)
+        self._model, self._tokenizer = pack_products(model.to(device).eval()), load_tokenizer(*pinned(name))
         self.labels = [model.config.id2label[index].lower() for index in range(model.config.num_labels)]
 
     @torch.inference_mode()

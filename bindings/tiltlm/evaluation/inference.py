@@ -34,6 +34,26 @@ def mean(values: Sequence[float]) -> Estimate:
     return _estimate(ordered.mean(), *np.percentile(means, [2.5, 97.5]))
 
 
+def by_group(groups: Sequence[Sequence[float]], are_flags: bool) -> Estimate:
+    """The mean of all values, with a bootstrap over their groups. Flags that leave it nothing to go on get Wilson's."""
+    sums, counts = np.array([sum(own) for own in groups], float), np.array(list(map(len, groups)))
+    value = sums.sum() / counts.sum()
+    if are_flags and counts.max() == 1:
+        return share(sums.tolist())
+    if are_flags and value in (0, 1):
+        return share([value] * len(groups))
+    if len(groups) < 2 or np.ptp(sums / counts) == 0:
+        return _estimate(value)
+
+    def ratio(totals: np.ndarray, sizes: np.ndarray, axis: int) -> np.ndarray:
+        return totals.sum(axis) / sizes.sum(axis)
+
+    found = stats.bootstrap(
+        (sums, counts), ratio, paired=True, n_resamples=RESAMPLES, batch=100, method="percentile", rng=0
+    )
+    return _estimate(value, *found.confidence_interval)
+
+
 def jackknife(items: Sequence[Item], measure: Callable[[Sequence[Item]], float], most: float = math.inf) -> Estimate:
     """For a measure of diversity, which a bootstrap's repeats would drag down."""
     value, groups = measure(items), min(len(items), JACKKNIFE_GROUPS)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from tiltlm_engine.models.loading import load_model, load_tokenizer, model_positions
+from tiltlm_engine.models.loading import load_model, load_tokenizer, model_positions, pinned
 from tiltlm_engine.models.packing import pack_products
 from tiltlm_engine.text.vocabulary import Vocabulary
 
@@ -18,8 +18,9 @@ Window = tuple[int, list[int], int]  # the sample's place, tokens, and the first
 
 class Perplexity:
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
-        self._model = pack_products(load_model(name, dtype).to(device))
-        self._vocabulary = Vocabulary(load_tokenizer(name))
+        name, revision = pinned(name)
+        self._model = pack_products(load_model(name, dtype, revision=revision).to(device))
+        self._vocabulary = Vocabulary(load_tokenizer(name, revision))
         self._span = min(model_positions(self._model), LONGEST_WINDOW)
 
     @torch.inference_mode()

@@ -1,4 +1,4 @@
-"""Sums samples' scores up into a report, and compares two sets."""
+"""Sums samples' scores up into a report, and compares two sets. A prompt's samples count as one observation."""
 
 import math
 import statistics
@@ -8,38 +8,71 @@ from typing import Any
 
 from tiltlm.evaluation import inference
 from tiltlm.evaluation.diversity import distinct, entropy
-from tiltlm.evaluation.samples import SampleSet, pair_up
+from tiltlm.evaluation.samples import Sample
 
 Scores = Mapping[str, Sequence[float]]  # for each measure, a value for each sample; NaN where it has none
+FLAGS = "accuracy", "looping"
 
 
-def summary(own: SampleSet, scores: Scores) -> dict[str, Any]:
-    report: dict[str, Any] = {"name": own.name, "samples": len(own.samples), "failed": own.failed}
+def summary(samples: Sequence[Sample], scores: Scores) -> dict[str, Any]:
+    report: dict[str, Any] = {"samples": len(samples), "prompts": len({sample.prompt for sample in samples})}
+    groups = _by_prompt(samples)
     for name, values in scores.items():
-        if known := _known(values):
-            report[name] = (inference.mean if name == "perplexity" else inference.share)(known) | {"count": len(known)}
+        if known := _known(groups, values):
+            report[name] = inference.by_group(known, name in FLAGS) | {"count": sum(map(len, known))}
             if name == "perplexity":
-                report[name]["median"] = statistics.median(known)
-    ordered = sorted(own.samples, key=lambda sample: (sample.key, sample.text))  # a batch ends in any order
+                report[name]["median"] = statistics.median(value for own in known for value in own)
+    texts = [[samples[place] for place in group] for group in groups]
     for n in (1, 2, 3):
-        report[f"dist_{n}"] = inference.jackknife(ordered, partial(distinct, n=n), most=1)
-    return report | {"ent_2": inference.jackknife(ordered, partial(entropy, n=2))}
+        report[f"dist_{n}"] = inference.jackknife(texts, partial(_of_all, distinct, n), most=1)
+    return report | {"ent_2": inference.jackknife(texts, partial(_of_all, entropy, 2))}
 
 
-def comparison(one: SampleSet, other: SampleSet, first: Scores, second: Scores) -> dict[str, Any]:
-    pairs = pair_up(one, other)
-    report: dict[str, Any] = {"pairs": len(pairs)}
-    for name in (name for name in first if name in second):
-        if pairs:
-            both = [(first[name][a], second[name][b]) for a, b in pairs]
-            sides = [[pair[side] for pair in both if not math.isnan(sum(pair))] for side in (0, 1)]
-        else:
-            sides = [_known(first[name]), _known(second[name])]
-        if all(sides):
-            difference = statistics.fmean(sides[1]) - statistics.fmean(sides[0])
-            report[name] = {"difference": difference, **inference.rank_test(sides[0], sides[1], paired=bool(pairs))}
+def by_label(samples: Sequence[Sample], scores: Scores) -> dict[str, Any]:
+    report = {}
+    for label in sorted({sample.label for sample in samples if sample.label}):
+        places = [place for place, sample in enumerate(samples) if sample.label == label]
+        report[label] = summary([samples[place] for place in places], picked(scores, places))
     return report
 
 
-def _known(values: Sequence[float]) -> list[float]:
-    return [float(value) for value in values if not math.isnan(value)]
+def picked(scores: Scores, places: Sequence[int]) -> dict[str, list[float]]:
+    return {name: [values[place] for place in places] for name, values in scores.items()}
+
+
+def comparison(
+    one: Sequence[Sample], other: Sequence[Sample], first: Scores, second: Scores, paired: bool
+) -> dict[str, Any]:
+    """If `paired`, the two lists and their scores are in the order of the pairs."""
+    report: dict[str, Any] = {"pairs": len(one) * paired}
+    for name in (name for name in first if name in second):
+        values = first[name], second[name]
+        if paired:  # a pair counts only if both have a value
+            values = tuple([x + 0 * y for x, y in zip(*own, strict=True)] for own in (values, values[::-1]))  # type: ignore[assignment]
+        sides = [_known(_by_prompt(own), x) for own, x in zip((one, one if paired else other), values, strict=True)]
+        if all(sides):
+            before, after = (statistics.fmean(value for own in side for value in own) for side in sides)
+            means = [list(map(statistics.fmean, side)) for side in sides]
+            report[name] = {
+                "baseline": before,
+                "difference": after - before,
+                **inference.rank_test(means[0], means[1], paired),
+            }
+    return report
+
+
+def _by_prompt(samples: Sequence[Sample]) -> list[list[int]]:
+    """Places, in an order that does not depend on the file's. The samples of a lone prompt are independent."""
+    order = sorted(range(len(samples)), key=lambda at: (samples[at].prompt, samples[at].key, samples[at].text))
+    groups: dict[str, list[int]] = {}
+    for place in order:
+        groups.setdefault(samples[place].prompt, []).append(place)
+    return list(groups.values()) if len(groups) > 1 else [[place] for place in order]
+
+
+def _known(groups: list[list[int]], values: Sequence[float]) -> list[list[float]]:
+    return [own for group in groups if (own := [float(values[at]) for at in group if not math.isnan(values[at])])]
+
+
+def _of_all(measure: Any, n: int, groups: Sequence[Sequence[Sample]]) -> float:
+    return measure([sample for group in groups for sample in group], n)

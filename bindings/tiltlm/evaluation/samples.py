@@ -12,7 +12,6 @@ from tiltlm_engine.base.records import json_records
 from tiltlm_engine.requests.results import Completion
 
 Source = str | os.PathLike[str] | Iterable[Completion | Mapping[str, Any]]
-PAIRED_SHARE = 0.9  # of each set; the rest may have failed on one side
 
 
 @dataclass(frozen=True)
@@ -45,11 +44,19 @@ def read_sets(sources: Iterable[Source]) -> list[SampleSet]:
 
 
 def pair_up(one: SampleSet, other: SampleSet) -> list[tuple[int, int]]:
-    """The places of samples with the same id, index and prompt, and no other label; none if too few have a partner."""
+    """The places of samples with the same id, index and prompt, and no other label.
+
+    A batch toward several labels ends each id in one, so a row of a plain batch may have several partners.
+    """
     places = [{(x.key, x.prompt): place for place, x in enumerate(own.samples)} for own in (one, other)]
-    pairs = [(place, places[1][key]) for key, place in places[0].items() if key in places[1]]
-    pairs = [(a, b) for a, b in pairs if len({one.samples[a].label, other.samples[b].label} - {None}) < 2]
-    return pairs if len(pairs) >= PAIRED_SHARE * max(len(one.samples), len(other.samples)) else []
+    pairs = {(a, b) for a, x in enumerate(one.samples) for key in _keys(x) if (b := places[1].get(key)) is not None}
+    pairs |= {(a, b) for b, x in enumerate(other.samples) for key in _keys(x) if (a := places[0].get(key)) is not None}
+    return sorted((a, b) for a, b in pairs if len({one.samples[a].label, other.samples[b].label} - {None}) < 2)
+
+
+def _keys(sample: Sample) -> list[tuple[tuple[str, str], str]]:
+    (own_id, index), shorter = sample.key, sample.key[0].rpartition(":")[0]
+    return [((name, index), sample.prompt) for name in (own_id, *[shorter] * bool(shorter and sample.label))]
 
 
 def _collect(name: str, records: Iterable[tuple[int, Any]]) -> SampleSet:

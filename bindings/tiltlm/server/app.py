@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from tiltlm.async_engine import AsyncEngine, thread_of
 from tiltlm.engine import Engine, core_of
 from tiltlm.openai_api.bodies import check_model
+from tiltlm.server.access_log import AccessLog, facts_of
 from tiltlm.server.errors import error_response, json_response
 from tiltlm.server.exchange import Exchange
 from tiltlm.server.metrics import Metrics
@@ -59,6 +60,7 @@ def create_app(
     page = files("tiltlm.server").joinpath("page.html").read_bytes()
 
     app = FastAPI(title="tiltlm", openapi_url=None)
+    app.add_middleware(AccessLog)
     app.include_router(_guarded_routes(service))
 
     @app.get("/")
@@ -66,17 +68,20 @@ def create_app(
         return Response(page, media_type="text/html", headers={"content-security-policy": PAGE_POLICY})
 
     @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
+    async def health(request: Request) -> Response:
         if shared.failure:
+            facts_of(request.scope)["outcome"] = shared.failure.code
             return json_response({"status": "failed", "error": shared.failure.message}, 503)
         return json_response({"status": "ok"})
 
     @app.exception_handler(RequestError)
-    async def refused(_: Request, error: RequestError) -> Response:
+    async def refused(request: Request, error: RequestError) -> Response:
+        facts_of(request.scope)["outcome"] = error.code
         return error_response(error)
 
     @app.exception_handler(HTTPException)
-    async def no_route(_: Request, error: HTTPException) -> Response:
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        facts_of(request.scope)["outcome"] = "unknown_route"
         response = error_response(RequestError(None, error.detail, "unknown_route"), error.status_code)
         response.headers.update(error.headers or {})
         return response

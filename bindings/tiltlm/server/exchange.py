@@ -13,11 +13,13 @@ from tiltlm.async_engine import thread_of
 from tiltlm.decode_thread import Feed
 from tiltlm.openai_api.bodies import Call, read_call
 from tiltlm.openai_api.errors import error_body
+from tiltlm.server.access_log import facts_of, milliseconds_since
 from tiltlm.server.answer import Answer, event
 from tiltlm.server.errors import error_response, json_response
 from tiltlm.server.service import Service
 from tiltlm.server.sockets import close_when_stalled, transport_of
 from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.controls.base import Control, type_name
 from tiltlm_engine.requests.limits import Terms
 from tiltlm_engine.requests.results import Chunk
 
@@ -46,6 +48,7 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send, outcome, transport = send, "ok", transport_of(receive)
+        self._facts = facts_of(scope)
         try:
             if whole := await self._in_time(Request(scope, receive)):
                 await whole(scope, receive, send)
@@ -64,6 +67,7 @@ class Exchange(Response):
                 transport.abort()
                 await asyncio.sleep(0)  # so that uvicorn sees the client gone, and not a reply left unfinished
         close_when_stalled(transport, self._limits.stall_timeout)
+        self._facts["outcome"] = outcome
         self._service.metrics.requests.labels(outcome).inc()
 
     async def _in_time(self, request: Request) -> Response | None:
@@ -99,8 +103,18 @@ class Exchange(Response):
         service = self._service
         given = body, self._chat, service.model, service.ignore_tools
         call = await asyncio.to_thread(read_call, *given) if len(body) > LARGE_BODY else read_call(*given)
+        asked = call.requests[0]
+        self._facts["controls"] = [
+            type_name(own) for own in (*asked.controls, asked.response_format) if isinstance(own, Control)
+        ]
         with service.admitting(call.samples):
             async with self._running(call) as feed:
+                self._facts["prompt_tokens"] = sum(len(prepared.given_ids) for prepared in feed.requests)
+                self._facts |= {
+                    "completion_tokens": 0,
+                    "cached_tokens": 0,
+                    "prepare_ms": milliseconds_since(self._arrived),
+                }
                 reply = Answer(call, feed.requests, service.model)
                 if call.stream:
                     await self._stream(reply, feed)
@@ -141,6 +155,9 @@ class Exchange(Response):
             if not first:
                 first = min(filter(None, (own.first_token_at for own in feed.requests)), default=time.monotonic())
                 metrics.first_token.observe(first - self._arrived)
+                self._facts["first_token_ms"] = milliseconds_since(self._arrived, first)
+            self._facts["cached_tokens"] = sum(prepared.cached_tokens for prepared in feed.requests)
+            self._facts["completion_tokens"] += sum(len(chunk.token_ids) for chunk in chunks)
             longest = max([longest, *(len(chunk.completion.token_ids) for chunk in chunks if chunk.completion)])
             yield chunks
         metrics.duration.observe(time.monotonic() - self._arrived)

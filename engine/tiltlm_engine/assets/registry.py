@@ -4,7 +4,7 @@ import copy
 import hashlib
 import os
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -74,6 +74,17 @@ class Assets:
             raise TiltError("; ".join(dict.fromkeys(faults)))
         for tried, loaded in opened.items():
             self._named[tried][name] = loaded
+
+    def register_all(self, paths: Mapping[str, Mapping[str, Location]]) -> None:
+        """By kind and name: all in one step, or none if one fails. A request under way keeps what it found."""
+        staged = copy.copy(self)
+        staged._named = self.registered()
+        for kind, named in paths.items():
+            for name, path in named.items():
+                staged.register(name, path, kind)
+                if kind == "lexicon":
+                    staged.valences(name)  # which finds one that would steer nothing
+        self._named = staged._named
 
     def names_only(self) -> "Assets":
         """The same assets, for requests that may name no path."""

@@ -226,6 +226,10 @@ def as_control(value: Any) -> Control:
             raise RequestError("controls", f"{name}: {error}") from error
 
 
+def type_name(control: Control) -> str:
+    return next((name for name, kind in _TYPES.items() if kind is type(control)), type(control).__name__)
+
+
 def reads_prompt(control: Control) -> bool:
     with blaming(type(control)):
         return isinstance(control, BiasControl) and bool(control.reads_prompt)

@@ -65,31 +65,33 @@ def parse_memory(size: int | float | str) -> int:
     return int(float(parts[1]) * (1024 if parts[3] else 1000) ** " kmgt".index(parts[2] or " "))
 
 
-def load_tokenizer(name: str | os.PathLike[str]) -> Any:
+def load_tokenizer(name: str | os.PathLike[str], revision: str | None = None) -> Any:
     from transformers import AutoTokenizer
 
-    if (base := _base_of(name)) and not adapters.has_tokenizer(name):
-        name = base
-    tokenizer = from_pretrained(AutoTokenizer, name)
+    if (base := _base_of(name, revision)) and not adapters.has_tokenizer(name, revision):
+        name, revision = base
+    tokenizer = from_pretrained(AutoTokenizer, name, revision)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder with no tokenizer
         raise TiltError(f"cannot load {name}: it has no tokenizer files")
     return tokenizer
 
 
-def load_model(name: str | os.PathLike[str], dtype: torch.dtype, causal_only: bool = True) -> Any:
+def load_model(
+    name: str | os.PathLike[str], dtype: torch.dtype, causal_only: bool = True, revision: str | None = None
+) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-    base = _base_of(name)
-    config = from_pretrained(AutoConfig, base or name)
+    whole = (base := _base_of(name, revision)) or (name, revision)
+    config = from_pretrained(AutoConfig, *whole)
     if causal_only:
         check_causal(config)
     kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    model, report = from_pretrained(kind, base or name, dtype=dtype, output_loading_info=True)
+    model, report = from_pretrained(kind, *whole, dtype=dtype, output_loading_info=True)
     if missing := sorted(filter(partial(_is_learned, model), report["missing_keys"])):  # transformers made them up
-        raise TiltError(f"cannot load {base or name}: its files lack the weights {few(missing)}")
+        raise TiltError(f"cannot load {whole[0]}: its files lack the weights {few(missing)}")
     if base:
         with _naming(name):
-            model = adapters.merged(model, name)
+            model = adapters.merged(model, name, revision)
     # The fast path packs the matrices anew. These it keeps, and they would hold the whole file mapped in memory.
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
@@ -98,13 +100,13 @@ def load_model(name: str | os.PathLike[str], dtype: torch.dtype, causal_only: bo
     return model
 
 
-def load_unread(name: str | os.PathLike[str], dtype: torch.dtype) -> Any:
+def load_unread(name: str | os.PathLike[str], dtype: torch.dtype, revision: str | None = None) -> Any:
     """For quantising, tensor by tensor. An adapter's model must be read whole, in `dtype`."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    if _base_of(name):
-        return load_model(name, dtype, causal_only=False)
-    config = from_pretrained(AutoConfig, name)
+    if _base_of(name, revision):
+        return load_model(name, dtype, False, revision)
+    config = from_pretrained(AutoConfig, name, revision)
     if config.is_encoder_decoder or getattr(config, "quantization_config", None):
         refuse_to_quantise(name)
     with _naming(name), torch.device("meta"):
@@ -112,7 +114,7 @@ def load_unread(name: str | os.PathLike[str], dtype: torch.dtype) -> Any:
     if not fits_fast_path(model):
         refuse_to_quantise(name)
     with _naming(name):
-        attach_files(model, name)
+        attach_files(model, name, revision)
     return model
 
 
@@ -133,9 +135,9 @@ def model_positions(model: Any) -> int:
     return ENCODER_POSITIONS if model.config.is_encoder_decoder else UNLIMITED_POSITIONS
 
 
-def from_pretrained(auto: Any, name: str | os.PathLike[str], **options: Any) -> Any:
+def from_pretrained(auto: Any, name: str | os.PathLike[str], revision: str | None = None, **options: Any) -> Any:
     with _naming(name):
-        return auto.from_pretrained(os.fspath(name), trust_remote_code=False, **options)
+        return auto.from_pretrained(os.fspath(name), trust_remote_code=False, revision=revision, **options)
 
 
 def _is_learned(model: Any, name: str) -> bool:
@@ -144,9 +146,15 @@ def _is_learned(model: Any, name: str) -> bool:
     return isinstance(getattr(module, own), torch.nn.Parameter) and "Sinusoidal" not in type(module).__name__
 
 
-def _base_of(name: str | os.PathLike[str]) -> str | None:
+def pinned(name: str | os.PathLike[str]) -> tuple[str, str | None]:
+    """The name and the revision in `NAME@REVISION`, unless a folder has that whole name."""
+    model, _, revision = os.fspath(name).partition("@")
+    return (model, revision) if revision and not os.path.exists(name) else (os.fspath(name), None)
+
+
+def _base_of(name: str | os.PathLike[str], revision: str | None) -> tuple[str, str | None] | None:
     with _naming(name):
-        return adapters.base_of(name)
+        return adapters.base_of(name, revision)
 
 
 @contextlib.contextmanager

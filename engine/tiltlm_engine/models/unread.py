@@ -21,13 +21,13 @@ def read(parameter: Tensor) -> Tensor:
     return getattr(parameter, "read_from_file", parameter.detach)()
 
 
-def attach_files(model: Any, name: str | os.PathLike[str]) -> None:
+def attach_files(model: Any, name: str | os.PathLike[str], revision: str | None) -> None:
     """`model` is on the meta device. Its parameters get the dtypes of their files, and `read` gives their values."""
     from transformers import GenerationConfig
 
     with contextlib.suppress(OSError):  # with no file of them, the settings in the config stand
-        model.generation_config = GenerationConfig.from_pretrained(name)
-    stored, head = _stored(os.fspath(name)), model.get_output_embeddings()
+        model.generation_config = GenerationConfig.from_pretrained(name, revision=revision)
+    stored, head = _stored(os.fspath(name), revision), model.get_output_embeddings()
     keys = {_plain(key, model): key for key in stored}
     if "lm_head.weight" in keys:  # they may differ, whatever the config says
         head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
@@ -50,15 +50,18 @@ def _plain(name: str, model: Any) -> str:
     return re.sub(wrappers, "", name).replace("embed_out.", "lm_head.")
 
 
-def _stored(name: str) -> dict[str, str]:
+def _stored(name: str, revision: str | None) -> dict[str, str]:
     """The file of each tensor."""
     from transformers.utils import cached_file
 
-    find = partial(cached_file, name, _raise_exceptions_for_missing_entries=False)
+    find = partial(cached_file, name, revision=revision, _raise_exceptions_for_missing_entries=False)
     if single := find(SINGLE):
         files = [single]
     elif index := find(INDEX):
-        files = [cached_file(name, part) for part in set(json.loads(Path(index).read_bytes())["weight_map"].values())]
+        files = [
+            cached_file(name, part, revision=revision)
+            for part in set(json.loads(Path(index).read_bytes())["weight_map"].values())
+        ]
     else:
         raise TiltError("quantising while loading needs its weights as safetensors; Engine.from_model takes any")
     return {key: file for file in files for key in safe_open(file, "pt").keys()}  # noqa: SIM118 (it is no dict)

@@ -1,0 +1,59 @@
+"""The server's log, as text or JSON on standard error."""
+
+import contextlib
+import datetime
+import json
+import logging
+import os
+import queue
+import threading
+from collections.abc import Iterator
+
+from tiltlm.cli.terminal import printable
+
+LEVELS, FORMATS = ("debug", "info", "warning", "error"), ("text", "json")
+HELD_LINES = 10_000
+
+
+class _Lines(logging.Handler):
+    """A thread writes them, so that a reader who stalls holds up no request. Past its limit, lines are dropped."""
+
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json, self.lines = as_json, queue.Queue[str | None](HELD_LINES)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        when = datetime.datetime.fromtimestamp(record.created, datetime.UTC).isoformat(timespec="milliseconds")
+        level, text = record.levelname.lower(), self.format(record)
+        said = getattr(record, "facts", {"message": text})
+        line = (
+            json.dumps({"time": when, "level": level, **said}) if self._as_json else printable(f"{when} {level} {text}")
+        )
+        with contextlib.suppress(queue.Full):
+            self.lines.put_nowait(line)
+
+    def write(self) -> None:
+        for line in iter(self.lines.get, None):
+            data = f"{line}\n".encode()
+            with contextlib.suppress(OSError):
+                while data:
+                    data = data[os.write(2, data) :]
+
+
+@contextlib.contextmanager
+def logging_lines(level: str, form: str) -> Iterator[None]:
+    handler, loggers = _Lines(form == "json"), list(map(logging.getLogger, ("tiltlm", "uvicorn")))
+    before = [(logger.handlers, logger.level) for logger in loggers]
+    for logger, least in zip(loggers, (level, max(level, "warning", key=LEVELS.index)), strict=True):
+        logger.handlers = [handler]
+        logger.setLevel(least.upper())
+    (writer := threading.Thread(target=handler.write, name="tiltlm-log", daemon=True)).start()
+    try:
+        yield
+    finally:
+        for logger, (handlers, least_before) in zip(loggers, before, strict=True):
+            logger.handlers = handlers
+            logger.setLevel(least_before)
+        with contextlib.suppress(queue.Full):
+            handler.lines.put(None, timeout=1)
+        writer.join(1)
