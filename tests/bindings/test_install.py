@@ -41,7 +41,7 @@ def test_install(way, tmp_path, model_folder, monkeypatch):
     assert {path.relative_to(site) for path in site.rglob("*.py")} == modules
     if sys.platform == "linux" and shutil.which("gcc"):  # a fault in the C would not fail the install
         assert len(list(site.glob("tiltlm_kernels/_native*.so"))) == (way == "wheel")
-    assert (site / "tiltlm/server/page.html").exists()
+    assert sorted(os.listdir(site / "tiltlm/server/page")) == sorted(os.listdir(source / "bindings/tiltlm/server/page"))
     for folder in (f"tiltlm_engine/assets/{kind}/packaged" for kind in ("heads", "vectors")):
         assert sorted(os.listdir(site / folder)) == sorted(os.listdir(source / "engine" / folder))
     command = [site / "bin" / "tiltlm", "generate", "The lake", "--niwf", "--json", "--model", model_folder]

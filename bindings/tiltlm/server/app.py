@@ -3,7 +3,6 @@
 import contextlib
 import os
 import time
-from importlib.resources import files
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -17,6 +16,7 @@ from tiltlm.server.access_log import AccessLog, facts_of
 from tiltlm.server.errors import error_response, json_response
 from tiltlm.server.exchange import Exchange
 from tiltlm.server.metrics import Metrics
+from tiltlm.server.page_routes import page_routes
 from tiltlm.server.service import Limits, Service
 from tiltlm_engine.assets.heads.sentiment import packaged_head
 from tiltlm_engine.assets.vectors.sentiment import packaged_vector
@@ -25,10 +25,6 @@ from tiltlm_engine.base.files import MAX_LINE
 from tiltlm_engine.controls import Constraint
 from tiltlm_engine.requests.chat import has_chat
 from tiltlm_engine.requests.request import Request as EngineRequest
-
-PAGE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
-)
 
 
 def create_app(
@@ -57,15 +53,11 @@ def create_app(
         core.prepare(EngineRequest([0], max_tokens=1, controls=[Constraint(regex="a")]))
     capacity = core.settings.max_batch + max_queue
     service = Service(shared, model_name or core.name, limits, Metrics(shared.stats), capacity, key, ignore_tools)
-    page = files("tiltlm.server").joinpath("page.html").read_bytes()
 
     app = FastAPI(title="tiltlm", openapi_url=None)
     app.add_middleware(AccessLog)
     app.include_router(_guarded_routes(service))
-
-    @app.get("/")
-    async def index() -> Response:
-        return Response(page, media_type="text/html", headers={"content-security-policy": PAGE_POLICY})
+    app.include_router(page_routes())
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health(request: Request) -> Response:
@@ -133,6 +125,8 @@ def _offers(engine: Engine) -> dict[str, Any]:
         "heads": [{"name": name, "labels": list(head.labels)} for name, head in named["head"].items()],
         "lexicons": [{"name": name} for name in named["lexicon"]],
         "vectors": [{"name": name, "layers": vector.layers} for name, vector in named["vector"].items()],
+        "dtype": str(engine.dtype).removeprefix("torch."),
+        "weights": core_of(engine).settings.weights,
         "chat": has_chat(engine.tokenizer),
         "fast_path": engine.fast_path,
         "packaged_head": bool(assets.model and packaged_head(assets.model)),

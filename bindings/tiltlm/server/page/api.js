@@ -1,0 +1,43 @@
+// Calls to the server, whose failures become messages that say what to do.
+import {$} from "./dom.js";
+
+const WRONG_KEY = "The server did not accept that API key. Enter the value of its TILTLM_API_KEY.";
+const NO_ANSWER = "The server does not answer. Check that `tiltlm serve` is running, and try again.";
+
+export const routeOf = request => request.messages ? "v1/chat/completions" : "v1/completions";
+
+export const loadAssets = async () => (await call("v1/assets")).json();
+
+export async function* choices(request, signal) {
+  const response = await call(routeOf(request), {method: "POST", body: JSON.stringify({...request, stream: true}), signal});
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let part; !(part = await reader.read().catch(unanswered)).done;) {
+    const events = (rest + part.value).split("\n\n");
+    rest = events.pop();
+    for (const data of events.map(event => event.slice("data: ".length))) {
+      if (data === "[DONE]") return;
+      const content = JSON.parse(data);
+      if (content.error) throw new Error(content.error.message);
+      yield* content.choices;
+    }
+  }
+  throw new Error(NO_ANSWER);
+}
+
+async function call(path, options = {}) {
+  const key = $("key").value.trim(), headers = {"content-type": "application/json"};
+  if (key) headers.authorization = "Bearer " + String.fromCharCode(...new TextEncoder().encode(key));
+  const response = await fetch(path, {...options, headers}).catch(unanswered);
+  if (response.ok) return response;
+  if (response.status === 401) {
+    $("key-form").hidden = false;
+    throw new Error(key ? WRONG_KEY : "This server needs an API key. Enter it at the top of the page.");
+  }
+  const body = await response.json().catch(() => null);  // a proxy's answer is not ours
+  throw new Error(body?.error?.message ?? `${NO_ANSWER} (Status ${response.status}.)`);
+}
+
+function unanswered(error) {
+  throw error.name === "AbortError" ? error : new Error(NO_ANSWER);
+}

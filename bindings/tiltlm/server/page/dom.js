@@ -1,0 +1,21 @@
+export const $ = id => document.getElementById(id);
+
+// Strings become text nodes, so nothing that a user or a model wrote is ever read as markup.
+export function make(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children.filter(Boolean));
+  return made;
+}
+
+export const numberIn = input => input.value === "" ? undefined : Number(input.value);
+
+export async function copy(box) {
+  try {
+    await navigator.clipboard.writeText(box.value);
+    return "Copied.";
+  } catch {  // over plain HTTP to another machine, a browser offers no clipboard
+    box.focus();
+    box.select();
+    return "The text is selected, so that you can copy it.";
+  }
+}
