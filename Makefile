@@ -3,10 +3,11 @@ BIN := .venv/bin
 # Python compiles only the modules that it imports, which takes far less time than pip compiling them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
-demo: .venv/installed
-	$(BIN)/tiltlm generate "Cryptography is used by" --niwf --compare -n 3 --seed 0 --stop .
+demo: .venv/core
+	@echo "Loading GPT-2. The first time, that downloads 550 MB."
+	$(BIN)/tiltlm generate "Cryptography is used by" --niwf --compare -n 3 --seed 0 --stop . --dtype float32
 
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
@@ -17,10 +18,22 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
+docs: .venv/installed
+	$(BIN)/mkdocs build --strict
+
 bench: .venv/installed
 	$(BIN)/pytest benchmarks --benchmark-columns=min,median,max,rounds $(ARGS)
 
-.venv/installed: pyproject.toml setup.py constraints.txt $(wildcard kernels/tiltlm_kernels/*.h kernels/tiltlm_kernels/*/*.[ch])
+INSTALL_FROM := pyproject.toml setup.py constraints.txt $(wildcard kernels/tiltlm_kernels/*.h kernels/tiltlm_kernels/*/*.[ch])
+
+.venv/core: $(INSTALL_FROM)
+	@echo "Installing tiltlm and torch into .venv, with none of the extras."
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --no-compile -c constraints.txt -e .
+	touch $@
+
+.venv/installed: $(INSTALL_FROM)
+	@echo "Installing tiltlm into .venv, with the extras and the tools for development."
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
-	touch $@
+	touch .venv/core $@

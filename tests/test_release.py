@@ -7,6 +7,7 @@ import pytest
 import released
 
 CORRECTED = {"niwf in chat"}  # the release let the bias choose a reply's first token
+GATHERING = {"tiltlm.evaluate(more)"}
 
 
 def recorded(model):
@@ -32,5 +33,5 @@ def test_every_name_flag_and_route_stays_with_its_default():
 
 
 def _is_required(name, now, then):
-    """A new argument of a released function must have a default."""
-    return name.partition("(")[0] in then and str(now[name]).startswith("required")
+    """A new argument of a released function must have a default, or gather any number of values."""
+    return name.partition("(")[0] in then and str(now[name]).startswith("required") and name not in GATHERING

@@ -45,7 +45,7 @@ def test_the_report_names_quantised_weights(run, model):
 
 
 def test_a_plugin_on_the_general_path_without_the_peer(run, tmp_path):
-    tiny.model("gpt_neox", intermediate_size=48).config.save_pretrained(tmp_path / "neox")
+    tiny.model("opt").config.save_pretrained(tmp_path / "opt")
     Path("halved.py").write_text(
         "import dataclasses, tiltlm\n"
         "@tiltlm.register_control('halved')\n"
@@ -55,7 +55,7 @@ def test_a_plugin_on_the_general_path_without_the_peer(run, tmp_path):
         "        return logits / 2\n"
     )
     flags = "--plugin", "halved.py", "--control", '{"type": "halved"}', "--no-peer", "--json"
-    report = json.loads(run("bench", *SMALL, "--model", "neox", "--random-weights", *flags))
+    report = json.loads(run("bench", *SMALL, "--model", "opt", "--random-weights", *flags))
     assert (report["fast_path"], report["controls"]) == (False, [{"type": "halved"}])
     assert [result["transformers"] for result in report["results"]] == [None, None]
 

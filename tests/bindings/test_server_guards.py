@@ -201,7 +201,7 @@ def test_the_command_outlasts_2000_mixed_requests_and_drains_on_sigterm(model_fo
             process.send_signal(signal.SIGTERM)
             assert stream.read().count(b"data: ") == 1001
         assert process.wait(60) == 0  # though nobody read its log
-        assert all(" info request_id=" in line for line in process.stderr.readlines()[:-1])
+        assert all(" info request_id=" in line or " warning PPMI" in line for line in process.stderr.readlines()[:-1])
 
 
 def test_mistakes_at_start_up(run):

@@ -144,7 +144,7 @@ def test_a_failed_save_keeps_the_old_index(tmp_path, monkeypatch):
         raise OSError("no space")
 
     CLEAN.save(tmp_path / "index")
-    monkeypatch.setattr("tiltlm_engine.assets.corpus.index.save_file", disk_full)
+    monkeypatch.setattr("tiltlm_engine.base.stored.save_file", disk_full)
     with pytest.raises(TiltError, match="no space"):
         CLEAN.save(tmp_path / "index")
     assert_same(Corpus.load(tmp_path / "index"), CLEAN)

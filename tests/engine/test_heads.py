@@ -75,10 +75,9 @@ def test_a_trained_head_is_right_on_new_text(trained):
     means = torch.cat([model.base_model(row).last_hidden_state.mean(1) for row in rows])
     guesses = [trained.labels[index] for index in (means @ trained.weight.T + trained.bias).argmax(1)]
     assert sum(map(str.__eq__, guesses, labels)) >= 72
-    assert trained.training["accuracy"] >= 0.9 and (trained.training["examples"], trained.training["held_out"]) == (
-        96,
-        24,
-    )
+    low, high = trained.training["interval"]  # by cross-validation, since 24 held-out examples are too few
+    assert 0.8 < low < trained.training["accuracy"] < high
+    assert (trained.training["examples"], trained.training["held_out"]) == (96, 120)
 
 
 def test_held_out_examples_never_reach_the_fit():

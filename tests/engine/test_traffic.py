@@ -30,7 +30,7 @@ KINDS = [
     {"controls": [Lookahead(**AIM, candidates=3)], "n": 2},
     {"controls": [PPLM(**AIM, iterations=1, threshold="dynamic", lexicon=tiny.lexicon()[0])], "n": 2},
 ]
-MEMORY = {"gpt2": 16 * tiny.PAGE_BYTES, "gemma": 12 * tiny.PAGE_BYTES}
+MEMORY = {"gpt2": 16 * tiny.PAGE_BYTES, "opt": 12 * tiny.PAGE_BYTES}
 
 
 @functools.cache
@@ -106,7 +106,7 @@ def check_result(chunks, alone, doomed, cancelled):
 
 @pytest.mark.parametrize(
     ("family", "seeds", "runs_ahead"),
-    [("gpt2", range(8), False), ("gpt2", range(8, 16), True), ("gemma", [4, 5], False)],
+    [("gpt2", range(8), False), ("gpt2", range(8, 16), True), ("opt", [4, 5], False)],
 )
 def test_every_page_and_every_result_is_right(family, seeds, runs_ahead):
     seen = sum((run_traffic(family, seed, runs_ahead) for seed in seeds), Counter())

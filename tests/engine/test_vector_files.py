@@ -84,7 +84,7 @@ def test_a_file_cut_at_any_byte_is_refused(tmp_path, name):
 def test_nan_in_a_file_is_refused(tmp_path, name):
     Vector({1: torch.full((32,), 7.0)}).save(path := tmp_path / name)
     path.write_bytes(path.read_bytes().replace(struct.pack("f", 7), struct.pack("f", torch.nan), 1))
-    with pytest.raises(RequestError, match="block 1 holds NaN"):
+    with pytest.raises(RequestError, match="block 1 holds NaN" if name.endswith("GGUF") else "damaged"):
         tiny.engine().generate("The", controls=[Steer(path)])
 
 

@@ -8,6 +8,7 @@ from tiltlm_engine.controls.lookahead.attention import CandidateAttention
 from tiltlm_engine.controls.pplm.update import Update
 from tiltlm_engine.kv_cache.pages import PagedCache, Pages
 from tiltlm_engine.models.attention import Attention, Spans, ragged
+from tiltlm_engine.models.decoder import Scoring
 from tiltlm_engine.models.fused_attention import FusedAttention
 from tiltlm_engine.models.working_attention import WorkingAttention, WorkingCache
 from tiltlm_kernels.attention import PAGE
@@ -46,11 +47,11 @@ class Case:
         )
         self.rows, self.steps = ragged(self.spans.counts)
 
-    def twin_inputs(self):
-        return 0, *self.qkv.float().split(self.heads, 1), SCALE
+    def twin_inputs(self, window=None):
+        return 0, *self.qkv.float().split(self.heads, 1), Scoring(SCALE, window)
 
-    def inputs(self):
-        return 0, *self.move(self.qkv).split(self.heads, 1), SCALE
+    def inputs(self, window=None):
+        return 0, *self.move(self.qkv).split(self.heads, 1), Scoring(SCALE, window)
 
     def pages(self, lengths, dtype, size=PAGE):
         """The cache in pages of this size, with NaN past each row's length. Also their table."""
@@ -90,16 +91,16 @@ def test_decoding_and_prefill(fused, group, kv_heads, dim, window, dtype, starts
         pytest.skip("so many programs are slow in the interpreter")
     case = Case(fused, group, kv_heads, dim, dtype, starts, counts)
     twin = Attention(case.cache, case.spans, group * kv_heads, {window})
-    right = twin(*case.twin_inputs(), window)  # which also stores the tokens
+    right = twin(*case.twin_inputs(window))  # which also stores the tokens
     pages, table = case.pages(case.spans.starts + case.spans.counts, dtype)
     tokens = case.tokens(table, twin.positions.numpy(), counts.count(1))
-    case.assert_close(FusedAttention(pages, tokens)(*case.inputs(), window), right)
+    case.assert_close(FusedAttention(pages, tokens)(*case.inputs(window)), right)
 
 
 def test_a_token_that_pads_a_batch_reads_no_page(fused):
     case = Case(fused, 2, 1, 8, torch.float32, [5, 5], [1, 1])
     pages, table = case.pages([6, 0], torch.float32)
-    out = FusedAttention(pages, case.tokens(table, np.array([5, -1]), 2))(*case.inputs(), None)
+    out = FusedAttention(pages, case.tokens(table, np.array([5, -1]), 2))(*case.inputs())
     assert out[0].all() and out[0].isfinite().all() and not out[1].any()
 
 
@@ -109,7 +110,7 @@ def test_candidates(fused, group, kv_heads, dim, window, dtype):
     twin = CandidateAttention(case.cache, case.spans, {window})
     pages, table = case.pages(case.spans.starts, dtype)
     tokens = case.tokens(table, twin.positions.numpy(), 0, tried=1)
-    case.assert_close(FusedAttention(pages, tokens)(*case.inputs(), window), twin(*case.twin_inputs(), window))
+    case.assert_close(FusedAttention(pages, tokens)(*case.inputs(window)), twin(*case.twin_inputs(window)))
 
 
 def working(case, tried, window, updates=()):
@@ -122,8 +123,8 @@ def working(case, tried, window, updates=()):
 
 def assert_same_both_ways(case, attention, twin, window):
     (out, back), (right, right_back) = (
-        attention.traced(*case.inputs(), window),
-        twin.traced(*case.twin_inputs(), window),
+        attention.traced(*case.inputs(window)),
+        twin.traced(*case.twin_inputs(window)),
     )
     grad = torch.randn(right.shape).to(case.dtype)
     case.assert_close(out, right)

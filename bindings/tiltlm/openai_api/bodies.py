@@ -1,5 +1,6 @@
 """An OpenAI request body as our requests. docs/server.md has the mapping."""
 
+import itertools
 import json
 import re
 import reprlib
@@ -190,7 +191,11 @@ def _check_size(body: bytearray) -> None:
     """Parsed, a body of tiny values would take twenty times its size."""
     if len(body) <= MOST_BRACKETS:
         return
-    bare, strings = STRING.subn(b"", body, MOST_STRINGS + 1)
+    bare, strings, end = bytearray(), 0, 0
+    for found in itertools.islice(STRING.finditer(body), MOST_STRINGS + 1):  # `subn` would hold every piece at once
+        bare += body[end : found.start()]
+        strings, end = strings + 1, found.end()
+    bare += memoryview(body)[end:]
     if strings > MOST_STRINGS or bare.count(b"[") + bare.count(b"{") > MOST_BRACKETS or bare.count(b",") > MOST_VALUES:
         limits = f"{MOST_VALUES:,} values, {MOST_STRINGS:,} strings and {MOST_BRACKETS:,} lists and objects"
         raise RequestError(None, f"the body is past the limits of {limits}", "body_too_large")

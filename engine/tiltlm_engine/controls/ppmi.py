@@ -82,7 +82,8 @@ def ppmi_scores(control: PPMI, corpus: Corpus, match: Match, vocabulary: Vocabul
 
     together = corpus.sentences_holding_tokens(match.sentences)[: vocabulary.size]
     tokens = np.flatnonzero(together >= max(min_count, 1))
-    tokens = tokens[np.array([_is_wordlike(vocabulary.texts[token]) for token in tokens.tolist()], bool)]
+    if not on_prompt:  # there the bias helps to copy the prompt's sentences, with their punctuation
+        tokens = tokens[np.array([_is_wordlike(vocabulary.texts[token]) for token in tokens.tolist()], bool)]
     lift = together[tokens] / len(match.sentences) * corpus.sentences / corpus.token_sentences[tokens]
     scores = np.zeros(vocabulary.size)
     scores[tokens] = np.log(lift).clip(min=0)
@@ -96,5 +97,5 @@ def ppmi_scores(control: PPMI, corpus: Corpus, match: Match, vocabulary: Vocabul
 
 
 def _is_wordlike(text: str) -> bool:
-    """Punctuation and markup belong to no topic."""
-    return HALF_CHARACTER in text or any(map(str.isalnum, text))
+    """Punctuation and markup belong to no topic. A lone space is the first piece of some words."""
+    return text == " " or HALF_CHARACTER in text or any(map(str.isalnum, text))

@@ -37,7 +37,7 @@ def read_labelled(path: Path, text_column: str | None = None, label_column: str 
         lines, filled = itertools.chain(head, stream), [line.strip() for line in head if line.strip()]
         guesses, suffix = dict[str, None](), format_suffix(path)
         numbers = [own for own in (text_column, label_column) if own]
-        if suffix in JSON_SUFFIXES:
+        if suffix in JSON_SUFFIXES or not filled:
             rows = _from_json(lines, texts, labels, guesses)
         elif any(MARK.search(line) for line in filled[:2]):
             rows = _from_marks(lines)
