@@ -125,6 +125,7 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
+        """Whether `step` still has anything to run or to deliver."""
         return ((core := self._core) is not None and core.has_work) or bool(self._for_host)
 
     def step(self) -> list[Chunk]:
@@ -140,6 +141,7 @@ class Engine:
             core.cancel(handle)
 
     def stats(self) -> Stats:
+        """The queue, the cache and the token counts, as they are now."""
         return core_of(self).stats()
 
     def close(self) -> None:

@@ -1,6 +1,5 @@
 """A wheel, and a git URL, install and run away from the checkout."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -8,6 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+import manual
 
 ROOT = Path(__file__).parents[2]
 SOURCES = ["kernels", "engine", "bindings", "setup.py", "pyproject.toml", "README.md", "LICENSE"]
@@ -44,6 +45,9 @@ def test_install(way, tmp_path, model_folder, monkeypatch):
     assert sorted(os.listdir(site / "tiltlm/server/page")) == sorted(os.listdir(source / "bindings/tiltlm/server/page"))
     for folder in (f"tiltlm_engine/assets/{kind}/packaged" for kind in ("heads", "vectors")):
         assert sorted(os.listdir(site / folder)) == sorted(os.listdir(source / "engine" / folder))
-    command = [site / "bin" / "tiltlm", "generate", "The lake", "--niwf", "--json", "--model", model_folder]
-    printed = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
-    assert json.loads(printed)["token_ids"]
+    [[program, *arguments]] = manual.commands(next(text for kind, text in manual.blocks("README.md") if kind == "sh"))
+    settings = manual.hub_cache(tmp_path / "hub", dict.fromkeys(manual.CAUSAL, model_folder)) | {
+        "PYTHONPATH": str(site)
+    }
+    printed = subprocess.check_output([site / "bin" / program, *arguments], cwd=tmp_path, env=os.environ | settings)
+    assert printed.count(b"steered    Cryptography is used by") == 3

@@ -64,6 +64,8 @@ class Chunk:
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
+    """What an engine holds now, and what it has done since it was made."""
+
     waiting: int  # samples
     running: int  # samples
     cache_bytes_used: int

@@ -69,6 +69,7 @@ class Corpus:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Corpus":
+        """Open an index that `save` or `tiltlm corpus build` wrote."""
         damaged = TiltError(f"{path} is not a readable corpus index: it is damaged; build it again")
         try:
             with safe_open(path, "numpy") as file:

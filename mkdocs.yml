@@ -1,0 +1,70 @@
+site_name: tiltlm
+site_description: A fast decoding engine that steers a frozen language model
+theme:
+  name: readthedocs
+extra_css: [tables.css]
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+markdown_extensions:
+  - toc: {permalink: true}
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [bindings, engine, kernels]
+          options:
+            preload_modules: [tiltlm_engine]
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            show_signature_annotations: true
+            separate_signature: true
+            merge_init_into_class: true
+            members_order: source
+            heading_level: 3
+nav:
+  - index.md
+  - tutorial.md
+  - Guides:
+      - which-control.md
+      - page.md
+      - tuning.md
+      - own-attribute.md
+      - own-controls.md
+      - summaries.md
+      - embedding.md
+      - adapters.md
+      - deployment.md
+  - Reference:
+      - commands.md
+      - python.md
+      - api.md
+      - requests.md
+      - batch.md
+      - server.md
+      - evaluation.md
+      - bench.md
+      - weights.md
+      - Controls:
+          - controls.md
+          - vectors.md
+          - sentiment.md
+          - guidance.md
+          - pplm.md
+          - constraints.md
+      - Files:
+          - corpora.md
+          - heads.md
+          - lexicons.md
+      - glossary.md
+  - Design:
+      - engine.md
+      - kernels.md
+      - gpu.md
+      - measurements.md
+      - contributing.md

@@ -1,0 +1,76 @@
+"""The README's and the tutorial's examples run as they are written, with no file but the clone's examples."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import manual
+import tiltlm
+from http_load import serving
+from tiltlm.cli import main
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("logging.Logger.addHandler", lambda *_: None)
+    shutil.copytree(manual.ROOT / "examples", "examples")
+
+    def run(words):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main(words[1:])
+        out, err = capsys.readouterr()
+        assert (words[0], ended.value.code) == ("tiltlm", 0), (words, err)
+        return out
+
+    return run
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+def test_every_example_runs_on_tiny_models(page, command, model_folder, classifier_folder, monkeypatch, capsys):
+    models = dict.fromkeys(manual.CAUSAL, model_folder) | {manual.CLASSIFIER: classifier_folder}
+    settings = manual.hub_cache(Path("hub").resolve(), models)
+    for name, value in settings.items():
+        monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+    with contextlib.ExitStack() as stack:
+        for language, text in manual.blocks(page):
+            if language == "python":
+                exec(text, {})
+                assert capsys.readouterr().out.strip()
+            for words in manual.commands(text) if language == "sh" else ():
+                if words[1] == "serve":
+                    _, port = stack.enter_context(serving(*words[2:], env=os.environ | settings))
+                elif words[0] != "curl":
+                    assert command(words) or Path(words[words.index("-o") + 1 if "-o" in words else -1]).stat().st_size
+                elif shutil.which("curl"):
+                    reply = subprocess.check_output([word.replace(":8000", f":{port}") for word in words])
+                    assert json.loads(reply)["choices"][0]["token_ids"]
+
+
+@pytest.mark.checkpoint
+def test_the_readmes_first_two_outputs_are_real(command):
+    shown = [block for block in manual.blocks("README.md") if block[0] in ("sh", "text")][:4]
+    for (_, given), (_, output) in zip(shown[::2], shown[1::2], strict=True):
+        assert output in command(*manual.commands(given))
+
+
+def test_the_reference_lists_every_public_name_and_the_guide_has_its_examples_code():
+    listed = (manual.ROOT / "docs/api.md").read_text().splitlines()
+    assert [name for name in tiltlm.__all__ if f"::: tiltlm.{name}" not in listed] == []
+    assert manual.blocks("docs/own-controls.md")[0][1] == (manual.ROOT / "examples/my_controls.py").read_text()
+
+
+def test_the_readmes_links_lead_somewhere():
+    """MkDocs checks those of the other pages."""
+    links = re.findall(r"\]\(([^)#]+)#?([^)]*)\)", (manual.ROOT / "README.md").read_text())
+    assert links
+    for path, anchor in links:
+        content = (manual.ROOT / path).read_bytes().lower()
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n".encode() in content
