@@ -1,7 +1,10 @@
+import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 
 from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
 
 # One distribution, three source roots. The roots hold no __init__.py: a package
 # named `kernels` would shadow the one that transformers imports.
@@ -12,7 +15,7 @@ OPTIONS = {"depends": glob("kernels/tiltlm_kernels/**/*.h", recursive=True), "li
 NATIVE = Extension(
     "tiltlm_kernels._native",
     sorted(glob("kernels/tiltlm_kernels/*/*.c")),
-    extra_compile_args=["-O3", "-fopenmp", "-fno-trapping-math"],
+    extra_compile_args=["-O3", "-g0", "-fopenmp", "-fno-trapping-math"],
     extra_link_args=["-fopenmp"],
     **OPTIONS,
 )
@@ -24,7 +27,23 @@ QUANTISED_ALONE = Extension(
 )
 EXTENSIONS = {"linux": [NATIVE], "darwin": [QUANTISED_ALONE]}
 
+
+class ParallelBuild(build_ext):
+    """setuptools compiles an extension's files one after another, which would be a third of an install's time."""
+
+    def build_extensions(self) -> None:
+        compile_files = self.compiler.compile
+
+        def compile_at_once(sources: list[str], **options: object) -> list[str]:
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                return list(pool.map(lambda source: compile_files([source], **options)[0], sources))
+
+        self.compiler.compile = compile_at_once
+        super().build_extensions()
+
+
 setup(
+    cmdclass={"build_ext": ParallelBuild},
     ext_modules=EXTENSIONS.get(sys.platform, []) if sys.maxsize > 2**32 else [],
     packages=[package for root in ROOTS.values() for package in find_packages(root)],
     package_dir={name: f"{root}/{name}" for name, root in ROOTS.items()},
