@@ -125,7 +125,7 @@ class Output:
 class Allowed:
     mask: np.ndarray  # int32 words over the logits' width: token t is bit t % 32 of word t // 32
     must_end: bool = False  # even before `min_tokens`
-    costly: Sequence[int] = ()  # tokens whose logits fall by `cost`
+    costly: np.ndarray | None = None  # tokens whose logits fall by `cost`
     cost: float = 0.0
 
 

@@ -72,9 +72,11 @@ class Masks:
         for place, row in self._masked(owners):
             if row.failure:
                 failures.setdefault(row.prepared, row.failure)
-            costly += [(place, token, -found.cost) for found in row.found for token in found.costly]
+            for found in row.found:
+                if found.costly is not None and len(found.costly):
+                    costly.append(np.array(np.broadcast_arrays(place, found.costly, -found.cost), np.float32))
         if costly:
-            places, tokens, changes = upload(costly, self._device, torch.float32).T
+            places, tokens, changes = upload(np.concatenate(costly, 1), self._device)
             logits.index_put_((places.long(), tokens.long()), changes.to(logits.dtype), accumulate=True)
 
     def allowed(self, rows: np.ndarray) -> Tensor:

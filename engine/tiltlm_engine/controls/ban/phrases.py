@@ -67,7 +67,7 @@ class Phrases:
         if is_last:
             banned |= costly
         mask = np.packbits(~banned, bitorder="little").view(np.int32)
-        return Allowed(mask, costly=np.flatnonzero(costly & ~banned).tolist(), cost=COST)
+        return Allowed(mask, costly=np.flatnonzero(costly & ~banned), cost=COST)
 
     def _rests(self, state: State) -> Iterator[tuple[str, str]]:
         for begun in state.begun:
@@ -102,10 +102,10 @@ def _begins(begun: str, phrase: str) -> bool:
     return phrase.startswith(begun)
 
 
-def _completing(pieces: Pieces, rests: Iterable[tuple[str, str]]) -> tuple[list[int], list[int]]:
+def _completing(pieces: Pieces, rests: Iterable[tuple[str, str]]) -> tuple[np.ndarray, np.ndarray]:
     """For what is left of some phrases: the tokens that make one appear, and those after which its word must go on."""
     closing, completing = [], list[int]()
     for rest, phrase in rests:
         closing += pieces.closed.get(rest, [])
         (completing if is_letter(phrase[-1]) else closing).extend(pieces.open.get(rest, []))
-    return closing, completing
+    return np.array(closing, np.int64), np.array(completing, np.int64)
