@@ -16,7 +16,10 @@ def column(parts, measure):
 def measured(parts):
     own = read_samples([record for part in parts for record in part["records"]], "")
     scores = {measure: column(parts, measure) for measure in ("accuracy", "second accuracy", "perplexity")}
-    report = summary(own, scores | {"looping": [loops(sample.tokens) for sample in own.samples]})
+    report = summary(own.samples, {"looping": [loops(sample.tokens) for sample in own.samples]})
+    for measure, values in scores.items():  # these intervals count each sample as independent
+        if known := [value for value in values if not math.isnan(value)]:
+            report[measure] = inference.mean(known) if measure == "perplexity" else inference.share(known)
     return report | {
         "paper perplexity": inference.mean(column(parts, "paper perplexity")),
         "seconds": {"value": sum(part["seconds"] for part in parts)},
