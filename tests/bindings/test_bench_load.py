@@ -166,6 +166,20 @@ def test_a_change_has_students_interval_and_noise_is_no_regression():
         assert sum(compare(batches(old), batches(new * factor), 0.05)["regressed"] for old, new in pairs) == count
 
 
+@pytest.mark.parametrize("bound_by", ["memory", "arithmetic"])
+@pytest.mark.parametrize(
+    ("machine", "build", "cpu", "regressed"),
+    [(1.3, 1, "one", False), (1.3, 1.2, "one", True), (1, 1.2, "one", True), (1.3, 1, "other", True)],
+)
+def test_a_machine_that_slows_down_between_runs_is_no_regression(bound_by, machine, build, cpu, regressed):
+    noise = np.random.default_rng(0).lognormal(2, 0.01, (2, 5))
+    old, new = batches(noise[0]), batches(noise[1] * machine * build, cpu)
+    for report, pace in ((old, 1), (new, machine)):
+        for own in report["results"][0]["tiltlm"]["rounds"]:
+            own["pace_seconds"] = {"memory": 1, "arithmetic": 1} | {bound_by: pace}
+    assert [own["regressed"] for own in compare(old, new, 0.05)["changes"]] == [regressed] * 2
+
+
 def test_a_released_report_can_be_compared(run):
     old = json.loads((STORED / "bench-v1.json").read_text())["results"][0]
     size = [word for name in ("rows", "prompt_tokens", "new_tokens") for word in (f"--{name}", old[name])]
@@ -173,4 +187,5 @@ def test_a_released_report_can_be_compared(run):
     new = json.loads(run(*command))
     change = compare(read_report(STORED / "bench-v1.json", False), new, 0.05)["changes"][0]
     assert change["old"] == pytest.approx(old["tiltlm"]["tokens_per_second"]) and change["low"] < change["high"]
+    assert not change["paced"] and all(own["paced"] for own in compare(new, new, 0.05)["changes"])
     assert "not a report" in run("bench", "--compare", "notes.txt", status=2)

@@ -63,12 +63,18 @@ def batch_case(rows: int, prompt_tokens: int, new_tokens: int) -> str:
 
 
 def compare(old: Report, new: Report, tolerance: float) -> dict[str, Any]:
+    pairs = [(name, old["hardware"].get(name), new["hardware"].get(name)) for name in HARDWARE]
+    warnings = [f"the hardware differs: {name} was {was}, and is {now}" for name, was, now in pairs if was != now]
+    # Other hardware or another torch would change the pace for good, and the user wants to see that change.
+    alike = not warnings and old.get("versions", {}).get("torch") == new.get("versions", {}).get("torch")
     before, changes = cases(old), []
     for case, rounds in cases(new).items():
         for name, confidence in (OF_LOAD if new.get("format") == LOAD_FORMAT else OF_BATCHES).items():
-            sides = [[own[name] for own in side if own.get(name)] for side in (before.get(case, []), rounds)]
+            sides = [[own for own in side if own.get(name)] for side in (before.get(case, []), rounds)]
             if sides[0] and sides[1][1:]:
-                change = _change(sides[0], sides[1], confidence)
+                change = _change([[own[name] for own in side] for side in sides], confidence)
+                if alike and all("pace_seconds" in own for side in sides for own in side):
+                    change |= _at_one_pace(sides, name, confidence)
                 worse_by = change["low"] if name.endswith("_ms") else 1 / change["high"]
                 changes.append({"case": case, "figure": name, **change, "regressed": worse_by > 1 + tolerance})
     failing = [
@@ -76,22 +82,30 @@ def compare(old: Report, new: Report, tolerance: float) -> dict[str, Any]:
         for case, rounds in cases(new).items()
         if case in before and _failed(rounds) > _failed(before[case]) + tolerance
     ]
-    pairs = [(name, old["hardware"].get(name), new["hardware"].get(name)) for name in HARDWARE]
-    warnings = [f"the hardware differs: {name} was {was}, and is {now}" for name, was, now in pairs if was != now]
     warnings += [f"the setting {name} differs" for name in SETTINGS if old.get(name) != new.get(name)]
     warnings += [f"more requests fail at {case}" for case in failing]
     regressed = bool(failing) or any(change["regressed"] for change in changes)
     return {"tolerance": tolerance, "regressed": regressed, "changes": changes, "warnings": warnings}
 
 
-def _change(old: list[float], new: list[float], confidence: float) -> dict[str, float]:
+def _at_one_pace(sides: Sequence[Sequence[Report]], name: str, confidence: float) -> dict[str, Any]:
+    """The interval without the machine's own change. It holds whether memory or arithmetic bounds the step."""
+    power = -1 if name.endswith("_ms") else 1
+    changes = [
+        _change([[own[name] * own["pace_seconds"][kind] ** power for own in side] for side in sides], confidence)
+        for kind in ("memory", "arithmetic")
+    ]
+    return {"low": min(own["low"] for own in changes), "high": max(own["high"] for own in changes), "paced": True}
+
+
+def _change(sides: Sequence[Sequence[float]], confidence: float) -> dict[str, Any]:
     """The ratio of the geometric means, with Student's interval. Both runs are taken to be as noisy."""
-    logs = np.log(old), np.log(new)
+    logs = old, new = [np.log(side) for side in sides]
     freedom = len(old) + len(new) - 2
     spread = math.sqrt(sum(len(own) * own.var() for own in logs) / freedom * (1 / len(old) + 1 / len(new)))
     margin, (was, now) = _scipy().t.ppf((1 + confidence) / 2, freedom) * spread, (own.mean() for own in logs)
     found = {"old": was, "new": now, "ratio": now - was, "low": now - was - margin, "high": now - was + margin}
-    return {name: math.exp(value) for name, value in found.items()} | {"confidence": confidence}
+    return {name: math.exp(value) for name, value in found.items()} | {"confidence": confidence, "paced": False}
 
 
 def _failed(rounds: Sequence[Report]) -> float:
