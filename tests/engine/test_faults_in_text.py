@@ -32,6 +32,7 @@ from tiltlm import (
 )
 from tiltlm.hosts.bias import HostedBias
 from tiltlm.transformers import SteeringProcessor
+from tiltlm_engine.controls.base import warned
 from tiltlm_engine.text.stream import TextStream, whole_text
 from tiltlm_engine.text.vocabulary import Vocabulary
 
@@ -111,6 +112,13 @@ def test_a_reply_opens_as_the_models_own_would(engine, control):
 def test_a_control_that_does_nothing_says_so(engine, control, warning):
     [[said]] = (sample.warnings for sample in engine.generate("A", controls=[control], max_tokens=1))
     assert re.search(warning, said)
+
+
+def test_guidance_warns_only_of_the_same_tokens(engine, caplog):
+    warned.cache_clear()  # it logs each message once
+    ids = tiny.tokenizer().encode("The lake")
+    assert not engine.generate(ids, controls=[Guidance("")], max_tokens=1)[0].warnings and not caplog.records
+    assert engine.generate(ids, controls=[Guidance("The lake")], max_tokens=1)[0].warnings
 
 
 def test_punctuation_and_markup_are_not_topical():

@@ -152,7 +152,7 @@ class MaskControl(Control):
 class Asked(Scope):
     """A model control may know more of its request."""
 
-    prompt_tokens: int
+    prompt_ids: list[int]
     number_bytes: int  # in the cache
     encode: Callable[[Any], list[int]]  # text or chat turns, as it would the prompt
     others: Sequence[Any]  # the request's further controls of this class

@@ -194,7 +194,7 @@ class Preparer:
 
         own_text = "\n".join(turn["content"] for turn in request.messages) if request.messages else prompt
         scope = Scope(self._vocabulary, self._assets.names_only() if terms.names_only else self._assets, own_text)
-        plan = self._plan(own, request, scope, len(ids)) if (own := model_controls(request)) else None
+        plan = self._plan(own, request, scope, ids) if (own := model_controls(request)) else None
         bias_controls = [control for control in request.controls if isinstance(control, BiasControl)]
         is_document = source or request.messages or any(map(reads_prompt, bias_controls))
         is_reply = bool(request.messages) and not continues_a_turn(request)
@@ -237,7 +237,7 @@ class Preparer:
         known = f"the prompt is too long, since this model's maximum context length is {self._positions} tokens"
         return RequestError(field, f"{known}: {cause} the model's {self._positions:,} positions", "too_long")
 
-    def _plan(self, controls: list[ModelControl], request: Request, scope: Scope, prompt_tokens: int) -> Plan:
+    def _plan(self, controls: list[ModelControl], request: Request, scope: Scope, ids: list[int]) -> Plan:
         first, *others = controls
         if not self._assets.model:
             raise RequestError("controls", f"{type(first).__name__} cannot run on this model, only on {FAST_MODELS}")
@@ -246,11 +246,9 @@ class Preparer:
             prompt, messages = (given, None) if isinstance(given, str) else (None, given)
             return self._encode(replace(request, prompt=prompt, messages=messages))[1]
 
-        asked = Asked(
-            **vars(scope), prompt_tokens=prompt_tokens, number_bytes=self._number_bytes, encode=encode, others=others
-        )
+        asked = Asked(**vars(scope), prompt_ids=ids, number_bytes=self._number_bytes, encode=encode, others=others)
         plan = first.plan(asked, request.trace).on(self._backend)
-        if prompt_tokens + request.max_tokens + plan.reach > self._positions:
+        if len(ids) + request.max_tokens + plan.reach > self._positions:
             raise self._overflow(plan.reach_field, f"the prompt, max_tokens and {plan.reach_field} exceed")
         return plan
 

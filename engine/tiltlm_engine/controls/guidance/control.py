@@ -39,13 +39,14 @@ class Guidance(ModelControl):
             ids = (self.against == "" and scope.vocabulary.after_bos([])) or scope.encode(self.against)
         except RequestError as error:
             raise RequestError("against", f"against cannot stand as a prompt: {error.message}", error.code) from None
-        longer = max(len(ids) - scope.prompt_tokens, 0)
+        is_prompt = ids == scope.prompt_ids
+        longer = max(len(ids) - len(scope.prompt_ids), 0)
         return GuidancePlan(
             executor=GuidanceExecutor,
             passes=2,
             lent_bytes=scope.number_bytes,
             lent_ahead=pages_for(longer),
-            warnings=(warned("Guidance has no effect: against is the prompt itself"),) * (self.against == scope.prompt),
+            warnings=(warned("Guidance has no effect: against is the prompt itself"),) if is_prompt else (),
             reach=longer,
             reach_field="against",
             control=self,
