@@ -22,6 +22,7 @@ from tiltlm_engine.runners.fast import FastRunner
 
 JOB = ("batch", "in.jsonl", "-o", "out.jsonl", "--seed", 1, "--max-batch", 8)
 OUT = Path("out.jsonl")
+WHOLE = (*JOB[:3], "whole.jsonl", *JOB[4:])
 STORED = Path(__file__).parents[1] / "stored"
 
 
@@ -29,7 +30,7 @@ STORED = Path(__file__).parents[1] / "stored"
 def undisturbed(run):
     def results(rows, *flags):
         write_rows(rows)
-        run(*JOB, "-o", "whole.jsonl", *flags, status=1)
+        run(*WHOLE, *flags, status=1)
         return in_any_order("whole.jsonl")
 
     return results
@@ -145,7 +146,7 @@ def test_failed_rows_run_again_only_on_request(run):
     assert [(x["id"], "error" in x) for x in records()] == [(0, False), (1, False), ("c", False), (3, True)]
     write_rows(good)
     run(*JOB, "--retry-failed")
-    run(*JOB, "-o", "whole.jsonl")
+    run(*WHOLE)
     assert in_any_order() == in_any_order("whole.jsonl")
 
 
@@ -183,9 +184,11 @@ def test_a_changed_job_is_refused_and_nothing_is_touched(run, model_folder, chan
     run(*job)  # neither the model's new place nor a new row is a change
     if change:
         change()
+    if "--seed" in flags:
+        del job[4:6]
     before = OUT.read_bytes()
     assert cause in run(*job, *flags, "--retry-failed", status=2) and OUT.read_bytes() == before
-    assert "absent" in run(*job, "--overwrite", "--model", "absent", status=2) and OUT.read_bytes() == before
+    assert "absent" in run(*job[:-1], "absent", "--overwrite", status=2) and OUT.read_bytes() == before
     run(*job, *flags, "--overwrite")
     assert len(records()) == len(records("in.jsonl"))
 
@@ -247,7 +250,7 @@ def test_progress_has_rows_speed_and_time_left(run, monkeypatch):
 def test_a_table_survives_a_kill(run, start):
     Path("in.jsonl").write_text("name,size\n" + "".join(f"mug {k},{k}\n" for k in range(300)))
     flags = "--format", "csv", "--template", "Describe {name}", "--niwf-corpus", "notes.txt", "--table"
-    run(*JOB, *flags, "whole.csv", "-o", "whole.jsonl")
+    run(*WHOLE, *flags, "whole.csv")
     process = start(*flags, "out.csv")
     while process.is_alive() and not (OUT.exists() and OUT.stat().st_size > 5000):
         time.sleep(0.001)

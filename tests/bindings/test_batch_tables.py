@@ -68,7 +68,8 @@ def test_samples_and_failures_stand_in_the_inputs_order(run):
 def test_refusals_write_nothing(run, flags, message):
     for name in ("in.csv", "notes.csv"):
         Path(name).write_text(PRODUCTS, newline="")
-    assert message in " ".join(run(*JOB, *flags, status=2).split())
+    job = JOB[:2] if "--template" in flags else JOB
+    assert message in " ".join(run(*job, *flags, status=2).split())
     assert {path.read_bytes() for path in Path().glob("*.csv")} == {PRODUCTS.encode()} and not list(
         Path().glob("*.jsonl")
     )

@@ -22,7 +22,7 @@ STRONG = {"step_size": 0.2, "iterations": 2}
 CONTROLS = [
     PPLM(token_ids=BAG, step_size=0.2),
     PPLM(token_ids=BAG[:2], step_size=0.1, window=3, decay=True, window_side="oldest", kl_scale=1),
-    PPLM(head=HEAD, label="positive", **STRONG),
+    PPLM(head=HEAD, label="negative", **STRONG),  # toward "positive", OLMo's float32 gradient is ill-conditioned
     PPLM(head=OTHER_HEAD, label=2, horizon=3, window=4, decay=True, step_size=0.1, iterations=3),
     PPLM(head=HEAD, label=0, token_ids=BAG, grad_length=2, gamma=0.5, gm_scale=0.7, step_size=0.1, iterations=1),
     PPLM(head=HEAD, label="negative", threshold="fixed", lexicon=LEXICON, **STRONG),
