@@ -1,13 +1,16 @@
 """What an operator sees and does: the log, ids, the environment and reloads."""
 
+import concurrent.futures.thread
 import json
 import logging
 import os
 import re
 import signal
+import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import openai
 import pytest
@@ -16,6 +19,7 @@ import tiny
 from http_load import serving, until
 from served import served
 from tiltlm import Engine, TiltError, Valence
+from tiltlm.cli.reloading import Reloader
 
 SECRET = "The lake was a secret " * 5
 
@@ -82,6 +86,19 @@ def test_a_reload_under_load_loses_no_request_and_a_bad_file_changes_nothing(mod
         assert reload("lake,good\n", "the old files stay") == (expected[0], {expected[0]})
         after, meanwhile = reload(lexicons[1], "reloaded 1 files")
         assert after == expected[1] and expected[0] in meanwhile <= set(expected)
+
+
+def test_a_sighup_that_interrupts_a_thread_pools_submit_does_not_deadlock():
+    """The server's main thread holds this lock for a moment in each request."""
+    lock, before, registry = concurrent.futures.thread._global_shutdown_lock, signal.getsignal(signal.SIGHUP), Mock()
+    Reloader({}).start(registry)
+    rescue = threading.Timer(30, lock.release)
+    lock.acquire(), rescue.start()
+    signal.raise_signal(signal.SIGHUP)
+    rescue.cancel(), signal.signal(signal.SIGHUP, before)
+    assert lock.locked()
+    lock.release()
+    until(lambda: registry.register_all.call_count == 2)
 
 
 @pytest.mark.parametrize("weights", [None, "int8"])

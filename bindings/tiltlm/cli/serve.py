@@ -5,10 +5,9 @@ import logging
 import os
 import signal
 import socket
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -59,10 +58,9 @@ def serve(
     except ModuleNotFoundError as error:
         raise TiltError(f"the server needs {error.name}; install tiltlm with its `serve` extra") from None
     from tiltlm.async_engine import AsyncEngine
+    from tiltlm.cli.reloading import Reloader
     from tiltlm.engine import core_of
     from tiltlm.server.service import Limits
-    from tiltlm_engine.assets.registry import Assets
-    from tiltlm_kernels.threads import work_alone
 
     Limits(**vars(limits))
     log = (
@@ -73,14 +71,9 @@ def serve(
     for module in plugin or ():
         import_plugin(module)
     with _bound(host, port) as listener, logging_lines(*log):  # a port that is taken should not wait for the model
-        reloads, registry = ThreadPoolExecutor(1, "tiltlm-reload", work_alone), Future[Assets]()
-        if hasattr(signal, "SIGHUP"):
-            signal.signal(
-                signal.SIGHUP, lambda *_: registry.done() and reloads.submit(_reload, registry.result(), assets)
-            )
+        reloader = Reloader(assets)  # before the model loads, or an early SIGHUP would end the process
         loaded = engine.load()
-        core_of(loaded).assets.register_all(assets)
-        registry.set_result(core_of(loaded).assets)
+        reloader.start(core_of(loaded).assets)
         shared = AsyncEngine(loaded, pplm_share=pplm_share)
         app = create_app(shared, model_name=model_name or engine.model, ignore_tools=ignore_tools, **vars(limits))
         config = uvicorn.Config(
@@ -93,15 +86,6 @@ def serve(
         listener.listen()
         _announce(*listener.getsockname()[:2])
         server.run([listener])
-
-
-def _reload(registry: Any, paths: dict[str, dict[str, str]]) -> None:
-    try:
-        registry.register_all(paths)
-    except Exception as error:  # whatever a file does to its reader, the server goes on
-        logging.getLogger("tiltlm").error("the reload failed, and the old files stay in use: %s", error)
-    else:
-        logging.getLogger("tiltlm").info("reloaded %d files", sum(map(len, paths.values())))
 
 
 def _named(entries: list[str] | None) -> dict[str, str]:
