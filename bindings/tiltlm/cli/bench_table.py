@@ -76,5 +76,7 @@ def comparison_lines(found: dict[str, Any]) -> list[str]:
     verdict = (
         f"There is {'a' if found['regressed'] else 'no'} regression beyond the noise and {found['tolerance']:.0%}."
     )
-    paced = ["The intervals leave out how much the machine's own speed changed, so a change can lie outside its own."]
-    return ["", *aligned(rows), "", *paced * any(own["paced"] for own in found["changes"]), verdict]
+    lines = ["", *aligned(rows), ""]
+    if any(own["paced"] for own in found["changes"]):
+        lines.append("The intervals leave out how much the machine's own speed changed. The changes include it.")
+    return [*lines, verdict]
