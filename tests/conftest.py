@@ -21,14 +21,12 @@ if importlib.util.find_spec("hypothesis"):  # the GPU check runs without it
     settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
-    """The longest file starts first, or one worker would end with it alone."""
+def pytest_collection_modifyitems(config, items):
+    if not torch.cuda.is_available():  # deselected, so that a skip means a missing tool or file
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("cuda")])
+        items[:] = [item for item in items if not item.get_closest_marker("cuda")]
+    # The longest file starts first, or one worker would end with it alone.
     items.sort(key=lambda item: item.path.name != "test_compile.py")
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA GPU")
 
 
 @pytest.fixture(autouse=True)

@@ -66,10 +66,10 @@ def test_a_steady_step_is_one_graph_with_one_small_upload(steady_steps, kind):
         assert 0 < counts["uploaded"] <= 64 * ROWS
 
 
-@pytest.mark.parametrize(("kind", "released"), [("bag", 80 + 9763), ("head", 178 + 56_672)])
-def test_a_pplm_step_has_a_third_of_the_first_releases_operations(steady_steps, kind, released):
+@pytest.mark.parametrize(("kind", "most"), [("bag", 3281), ("head", 18_950)])
+def test_a_pplm_steps_operations_are_bounded_and_nearly_all_in_graphs(steady_steps, kind, most):
     [counts] = steady_steps[kind]
-    assert counts["eager"] + counts["in_graphs"] <= released / 3 and counts["eager"] < 100
+    assert counts["eager"] + counts["in_graphs"] <= most and counts["eager"] < 100
 
 
 def test_look_aheads_pass_is_a_graph(steady_steps):

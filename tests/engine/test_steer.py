@@ -9,7 +9,6 @@ import torch
 import tiny
 from tiltlm import PPLM, Engine, Lookahead, Request, RequestError, Steer, Vector, register_control
 from tiltlm.engine import core_of
-from tiltlm_engine.controls import base
 from vector_hooks import blocks, hooked
 
 FIELDS = {"max_tokens": 5, "ignore_eos": True, "seed": 0, "logprobs": 3}
@@ -168,9 +167,7 @@ def test_a_block_that_the_vector_lacks_is_refused():
         engine.generate("The", controls=[Steer(tiny.vector(0), layers=[1, 2])])
 
 
-def test_a_plug_in_of_the_first_release_keeps_a_name_that_is_now_ours(monkeypatch):
-    monkeypatch.setattr(base, "_TYPES", dict(base._TYPES))
-    register_control("steer")(tiny.Script)
-    assert base.as_control({"type": "steer", "tokens": (1,)}) == tiny.Script((1,))
-    with pytest.raises(ValueError, match="taken"):
-        register_control("niwf")(tiny.Script)
+@pytest.mark.parametrize("name", ["steer", "guidance", "ban", "constraint", "niwf"])
+def test_a_plug_in_cannot_take_a_built_in_types_name(name):
+    with pytest.raises(ValueError, match="is taken"):
+        register_control(name)(tiny.Script)

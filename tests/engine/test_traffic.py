@@ -1,16 +1,33 @@
 """Random traffic in a small cache, with cancellations, faults and interrupts, against each request run alone."""
 
 import functools
+import math
 import random
 from collections import Counter, defaultdict
+from dataclasses import dataclass
 
 import pytest
 
 import tiny
 from faults import check_pages, failing, interrupted_after, run_out_of_memory
-from released import NoTokenTwice
-from tiltlm import PPLM, Guidance, LogitBias, Lookahead, Request, Steer, Valence
+from tiltlm import PPLM, Guidance, LogitBias, Lookahead, Request, Steer, StepControl, Valence
 from tiltlm.engine import core_of
+
+
+@dataclass(frozen=True)
+class NoTokenTwice(StepControl):
+    def start(self, scope):
+        return []
+
+    def adjust(self, logits, rows):
+        for own, row in zip(logits, rows, strict=True):
+            own[row.state] = -math.inf
+        return logits
+
+    def advance(self, state, token):
+        state.append(token)
+        return state
+
 
 AIM = {"head": tiny.head(), "label": "positive"}
 VALENCE = Valence("positive", lexicon=tiny.lexicon()[0])

@@ -186,8 +186,6 @@ def _frozen(value: Any) -> Hashable:
 
 
 _TYPES: dict[str, type[Control]] = {}
-# A plug-in written for the first release may use these names, and keeps them.
-_LATER_TYPES = "steer", "guidance", "ban", "constraint"
 ControlClass = TypeVar("ControlClass", bound=type[Control])
 
 
@@ -198,8 +196,7 @@ def register_control(name: str) -> Callable[[ControlClass], ControlClass]:
         if not issubclass(kind, KINDS):
             raise TypeError(f"{kind.__name__} must subclass BiasControl or StepControl")
         taken = _TYPES.get(name, kind)
-        gives_way = name in _LATER_TYPES and taken.__module__.startswith("tiltlm_engine.")
-        if not gives_way and (taken.__module__, taken.__qualname__) != (kind.__module__, kind.__qualname__):
+        if (taken.__module__, taken.__qualname__) != (kind.__module__, kind.__qualname__):
             raise ValueError(f"the control type {name!r} is taken by {taken.__module__}.{taken.__qualname__}")
         _TYPES[name] = kind
         return kind
