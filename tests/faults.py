@@ -1,6 +1,7 @@
 """Faults to inject into an engine, and a check of its books."""
 
 import contextlib
+import signal
 import sys
 from collections import Counter
 from unittest import mock
@@ -13,21 +14,23 @@ from tiltlm_engine.scheduler.paged import PagedScheduler
 
 @contextlib.contextmanager
 def interrupted_after(events):
-    """Raises KeyboardInterrupt where Python would deliver it: as a function starts, or a built-in one returns."""
+    """Sends SIGINT at a point where Python looks for signals: as a function starts, or a built-in one returns."""
     left = [events]
 
     def count(frame, event, _):
         if event in ("call", "c_return") and "tiltlm" in frame.f_code.co_filename and not frame.f_code.co_flags & 0x20:
             left[0] -= 1  # not in a generator expression: an exception is lost while one is being closed
-            if left[0] < 0:
-                raise KeyboardInterrupt
+            if left[0] == -1:
+                signal.raise_signal(signal.SIGINT)
 
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores SIGINT
     sys.setprofile(count)
     try:
         with contextlib.suppress(KeyboardInterrupt):
             yield left
     finally:
         sys.setprofile(None)
+        assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
 
 
 def failing(engine, fault):

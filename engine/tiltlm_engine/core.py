@@ -11,7 +11,7 @@ import torch
 
 from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base.errors import RequestError, TiltError
-from tiltlm_engine.base.turns import Turns
+from tiltlm_engine.base.turns import Turns, deferring_sigint
 from tiltlm_engine.models.loading import Settings, model_positions
 from tiltlm_engine.requests.batch import Drawing, Failures, Sampled
 from tiltlm_engine.requests.checkpoint import Checkpoint
@@ -123,14 +123,17 @@ class Core:
             self.share.end_step()
 
     def cancel(self, handle: int) -> None:
-        """Free all that the request holds, and deliver its unfinished samples' last chunks."""
+        """Free all that the request holds, and deliver its unfinished samples' last chunks.
+
+        A running step does so as it ends. Waiting for it would deadlock a finaliser on a thread that the step awaits.
+        """
         self._turns.commands.append(partial(self._cancel, handle))
-        self._take_turn(lambda: None)
+        self._take_turn(lambda: None, wait=False)
 
     def cancel_all(self, inbox: list[Chunk] | None = None) -> None:
         """The requests that deliver to this inbox, or every request."""
         self._turns.commands.append(partial(self._cancel_all, inbox))
-        self._take_turn(lambda: None)
+        self._take_turn(lambda: None, wait=inbox is None)
 
     def clear_cache(self) -> None:
         """Forget the cached prefixes that no sample holds."""
@@ -162,14 +165,13 @@ class Core:
             **vars(self._counts),
         )
 
-    def _take_turn(self, work: Callable[[], object]) -> bool:
-        with torch.inference_mode():
-            return self._turns.take(work, self._mend)
+    def _take_turn(self, work: Callable[[], object], wait: bool = True) -> bool:
+        with deferring_sigint(), torch.inference_mode():
+            return self._turns.take(work, self._save_and_restart, wait)
 
     def _add(self, prepared: PreparedRequest) -> None:
-        if prepared.handle not in self._requests:
-            self._requests[prepared.handle] = [Sample(prepared, index) for index in range(prepared.starts)]
-            self.scheduler.add(self._requests[prepared.handle])
+        self._requests[prepared.handle] = [Sample(prepared, index) for index in range(prepared.starts)]
+        self.scheduler.add(self._requests[prepared.handle])
 
     def _emit(self, sampled: Sampled) -> None:
         generated, ended = emit(self.slots, sampled)
@@ -197,7 +199,7 @@ class Core:
             ended.append(sample)
             if not any(other.is_open for other in self._requests[sample.prepared.handle]):
                 try:
-                    sample.prepared.deliver_last(chunks := search_results(self._requests[sample.prepared.handle]))
+                    sample.prepared.finish(chunks := search_results(self._requests[sample.prepared.handle]))
                     self._counts.generated_tokens += sum(len(chunk.token_ids) for chunk in chunks)
                 except RequestError as error:
                     sampled.failures[sample.prepared] = error
@@ -223,14 +225,14 @@ class Core:
             request = prepared.request
             failed = Completion(id=request.id, prompt=prepared.prompt, metadata=request.metadata, error=failure)
             last = partial(Chunk, handle=prepared.handle, finish_reason="error", error=failure, completion=failed)
-            prepared.deliver_last([last(index=sample.index) for sample in _outputs(samples)])
+            prepared.finish([last(index=sample.index) for sample in _outputs(samples)])
             del self._requests[prepared.handle]
 
     def _cancel(self, handle: int) -> None:
         if samples := self._requests.get(handle):
             for sample in samples:
                 self.scheduler.remove(sample)
-            samples[0].prepared.deliver_last([sample.last_chunk(cancelled=True) for sample in _outputs(samples)])
+            samples[0].prepared.finish([sample.last_chunk(cancelled=True) for sample in _outputs(samples)])
             del self._requests[handle]
 
     def _cancel_all(self, inbox: list[Chunk] | None) -> None:
@@ -238,18 +240,10 @@ class Core:
             if inbox is None or samples[0].prepared.inbox is inbox:
                 self._cancel(handle)
 
-    def _mend(self) -> None:
-        """After an interrupt, each sample goes on from what has been delivered. Its seed gives it the same tokens."""
-        self._requests = {handle: own for handle, own in self._requests.items() if own[0].prepared.unfinished}
-        for sample in itertools.chain.from_iterable(self._requests.values()):
-            if not sample.ended:
-                sample.resumed |= bool(sample.slots)
-                sample.rewind()
-        self._restart()
-
     def _save_and_restart(self) -> None:
         for sample in self.scheduler.running:
             self.scheduler.save(sample)
+        self._requests = {handle: own for handle, own in self._requests.items() if own[0].prepared.unfinished}
         self._restart()
 
     def _restart(self) -> None:

@@ -1,15 +1,17 @@
 """Ctrl-C at any point, several threads, and calls from within a step."""
 
 import random
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
+import torch
 
 import tiny
 from faults import check_pages, interrupted_after
-from tiltlm import PPLM, LogitBias, Lookahead, Request, StepControl
+from tiltlm import PPLM, Engine, LogitBias, Lookahead, Request, StepControl
 
 SHARED = {"max_tokens": 4, "ignore_eos": True, "seed": 1}
 REQUESTS = [
@@ -32,6 +34,7 @@ def test_an_engine_is_whole_after_an_interrupt_inside_generate(family, tries):
         with interrupted_after(point):
             engine.generate(requests)
             pytest.fail("it was not interrupted")
+        assert not torch.is_inference_mode_enabled()
         check_pages(engine)
         assert not engine.has_work and engine.stats().cache_bytes_used == 0 and threading.active_count() == threads
         with ThreadPoolExecutor(1) as other:  # which would hang on a lock that was left held
@@ -75,3 +78,124 @@ def test_a_control_that_generates_with_its_own_engine_fails_alone():
     bad, good = engine.generate([Request("A", controls=[Calls(lambda: engine.generate("B"))]), Request("C")])
     assert "engine that is running it" in bad.error.message and not good.error
     assert not engine.has_work
+
+
+@pytest.fixture
+def on_sigint():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda handler: signal.signal(signal.SIGINT, handler)
+    signal.signal(signal.SIGINT, before)
+
+
+def send_sigint():
+    signal.raise_signal(signal.SIGINT)
+
+
+def test_ctrl_c_ends_generate_after_the_running_step_and_keeps_the_prefix_cache(on_sigint):
+    engine, prompt = tiny.engine(), tiny.random_prompt(40)
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate(prompt, max_tokens=500, ignore_eos=True, controls=[Calls(send_sigint)])
+    assert engine.stats().generated_tokens == 1 and not engine.has_work
+    assert engine.generate(prompt)[0].cached_tokens == 32
+
+
+def test_a_users_handler_runs_once_for_each_signal_and_between_steps(on_sigint):
+    engine, seen = tiny.engine(), []
+
+    def handler(number, frame):
+        seen.append((number, engine.stats().generated_tokens))
+
+    on_sigint(handler)
+    [completion] = engine.generate("The lake", controls=[Calls(send_sigint)], **SHARED)
+    assert seen == [(signal.SIGINT, count) for count in (1, 2, 3, 4)] and len(completion.token_ids) == 4
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
+def test_an_ignored_sigint_stays_ignored(on_sigint):
+    on_sigint(signal.SIG_IGN)
+    assert len(tiny.engine().generate("The lake", controls=[Calls(send_sigint)], **SHARED)[0].token_ids) == 4
+    assert signal.getsignal(signal.SIGINT) is signal.SIG_IGN
+
+
+def test_a_second_ctrl_c_leaves_a_control_that_hangs(on_sigint):
+    engine, sent = tiny.engine(), []
+
+    def hang():
+        for _ in range(100):
+            sent.append(1)
+            send_sigint()
+
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate("The lake", controls=[Calls(hang)])
+    assert len(sent) == 2 and not engine.has_work and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert engine.generate(REQUESTS) == tiny.engine().generate(REQUESTS)
+
+
+def test_a_step_sets_the_handler_twice_on_the_main_thread_and_never_on_another(on_sigint, monkeypatch):
+    engine, calls, install = tiny.engine(), [], signal.signal
+    engine.submit(Request("The lake", **SHARED))
+    monkeypatch.setattr(signal, "signal", lambda *arguments: calls.append(1) or install(*arguments))
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(engine.step).result() and not calls
+    assert engine.step() and len(calls) == 2
+
+
+@dataclass(frozen=True)
+class RaisesOnce(StepControl):
+    method: str
+    errors: list
+
+    def adjust(self, logits, rows):
+        self._raise("adjust", len(rows[0].output_ids))
+        return logits
+
+    def start(self, scope):
+        return 0
+
+    def advance(self, count, token):
+        self._raise("advance", count)
+        return count + 1
+
+    def _raise(self, method, count):
+        if (method, count) == (self.method, 2) and self.errors:
+            raise self.errors.pop()
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma"])
+@pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.parametrize("method", ["adjust", "advance"])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit])
+def test_other_requests_outlive_a_control_that_raises_an_exit(error, method, beams, family):
+    engine, chunks, interrupts = tiny.engine(family), [], 0
+    others = [Request("The road", **SHARED | {"max_tokens": count}, logprobs=0) for count in (3, 9)]
+    raising = engine.submit(Request("A", num_beams=beams, controls=[RaisesOnce(method, [error()])], **SHARED))
+    handles = list(map(engine.submit, others))
+    while engine.has_work:
+        try:
+            chunks += engine.step()
+        except KeyboardInterrupt:
+            interrupts += 1
+    last = {chunk.handle: chunk for chunk in chunks}
+    assert (interrupts, last[raising].finish_reason) == ((1, "length") if error is KeyboardInterrupt else (0, "error"))
+    for handle, right in zip(handles, engine.generate(others), strict=True):
+        assert [token for chunk in chunks if chunk.handle == handle for token in chunk.token_ids] == right.token_ids
+        assert last[handle].completion.text == right.text
+        assert last[handle].completion.token_logprobs == pytest.approx(right.token_logprobs, abs=1e-4)
+    check_pages(engine)
+
+
+def test_a_stream_may_be_collected_on_a_thread_that_the_step_waits_for():
+    """On the general path the model runs on a thread of its own, where the collector may run too."""
+    model, streams, finished = tiny.model("gemma"), [], threading.Event()
+
+    def collect(*_):
+        if len(streams) == 2:
+            streams.clear()
+
+    model.lm_head.register_forward_hook(collect)
+    engine = Engine.from_model(model, tiny.tokenizer())
+    streams.append(engine.stream("The road", max_tokens=500, ignore_eos=True))
+    next(streams[0])
+    streams.append(None)
+    threading.Thread(target=lambda: (engine.step(), finished.set()), daemon=True).start()
+    assert finished.wait(20) and not engine.has_work

@@ -68,7 +68,7 @@ def run_traffic(family, seed, runs_ahead):
     draw, engine = random.Random(seed), tiny.engine(family, cache_memory=MEMORY[family], max_batch=8)
     core_of(engine).runs_ahead = runs_ahead
     requests, chunks, cancelled, seen = {}, defaultdict(list), set(), Counter()
-    trouble = [1, 0.1][seed % 2]  # each fault or interrupt empties the cache, which then never runs short
+    trouble = [1, 0.1][seed % 2]  # each fault empties the cache, which then never runs short
 
     def fault(rows):
         """Doomed requests always fail. Other faults come only while several requests run together."""

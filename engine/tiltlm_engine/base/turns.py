@@ -1,49 +1,74 @@
-"""Lets threads take turns at some state, and mends the state if a turn was cut short."""
+"""The engine lock: threads take turns at the core's state, and SIGINT waits for the end of a turn."""
 
-import inspect
+import contextlib
+import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 HANDOVER_SECONDS = 1e-4  # a lock has no queue, so a thread that takes turn after turn must pause for the others
 
 
 class Turns:
-    """Ctrl-C can end a turn at any point. The next turn then begins with `mend`."""
+    """The turn after one that raised begins with `recover`."""
 
     def __init__(self) -> None:
-        self.commands: deque[Callable[[], object]] = deque()  # for the next turn; one that is cut short runs again
-        self._lock = threading.RLock()
-        self._callers: set[int] = set()
-        self._unfinished = False
+        self.commands: deque[Callable[[], object]] = deque()  # thread-safe; run as a turn begins and as it ends
+        self._lock = threading.RLock()  # a finaliser or a control may call from within its own thread's turn
+        self._callers: set[int] = set()  # the threads that wait for the lock
+        self._busy = self._raised = False
 
-    def take(self, work: Callable[[], object], mend: Callable[[], object]) -> bool:
-        """Do the commands and the work. A call from within a turn, such as a finaliser's, does nothing: False."""
-        caller = threading.get_ident()
+    def take(self, work: Callable[[], object], recover: Callable[[], object], wait: bool) -> bool:
+        """False, with nothing done, from within a turn, or during another thread's unless it is to `wait`."""
+        self._callers.add(caller := threading.get_ident())
         try:
-            self._callers.add(caller)
-            with self._lock:
-                if self._unfinished and self._is_within_a_turn():
-                    return False
-                if self._unfinished:
-                    mend()
-                self._unfinished = True
-                while self.commands:
-                    self.commands[0]()
-                    self.commands.popleft()
-                work()
-                self._unfinished = False
+            if not self._lock.acquire(wait):
+                return False
         finally:
             self._callers.discard(caller)
+        if self._busy:
+            self._lock.release()
+            return False
+        try:
+            self._busy = True
+            if self._raised:
+                recover()
+            self._raised = True
+            self._run_commands()
+            work()
+            self._run_commands()
+            self._raised = False
+        finally:
+            self._busy = False
+            self._lock.release()
         if self._callers:
             time.sleep(HANDOVER_SECONDS)
         return True
 
-    def _is_within_a_turn(self) -> bool:
-        """The stack knows this for sure, where a flag could outlive an interrupt."""
-        frame, turns = inspect.currentframe(), 0
-        while frame:
-            turns += frame.f_code is Turns.take.__code__ and frame.f_locals["self"] is self
-            frame = frame.f_back
-        return turns > 1
+    def _run_commands(self) -> None:
+        while self.commands:
+            self.commands.popleft()()
+
+
+@contextlib.contextmanager
+def deferring_sigint() -> Iterator[None]:
+    """The handler runs after the block. A second SIGINT is not deferred, so that it can end a block that hangs."""
+    handler = threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGINT)
+    if not callable(handler):  # no Python handler would run on this thread
+        yield
+        return
+    caught = []
+
+    def defer(*arguments: Any) -> None:
+        caught.append(arguments)
+        signal.signal(signal.SIGINT, handler)
+
+    signal.signal(signal.SIGINT, defer)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])

@@ -3,7 +3,6 @@
 import hashlib
 import secrets
 import struct
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -38,7 +37,6 @@ from tiltlm_engine.text.stream import TextStream
 from tiltlm_kernels.backends import backend_name
 
 NEVER = 1 << 40  # a position
-END = slice(sys.maxsize, None)  # assigning to this slice of a list appends to it
 
 
 @dataclass(eq=False)
@@ -143,9 +141,9 @@ class PreparedRequest:
     def text_stream(self) -> TextStream:
         return TextStream(self.scope.vocabulary, self.continued_ids, self.request.stop)
 
-    def deliver_last(self, chunks: list[Chunk]) -> None:
-        """In one statement with no call, which Ctrl-C cannot split."""
-        self.unfinished, self.inbox[END] = 0, chunks
+    def finish(self, last_chunks: list[Chunk]) -> None:
+        self.inbox += last_chunks  # first, as a reader on another thread stops once nothing is unfinished
+        self.unfinished -= len(last_chunks)
 
 
 class Preparer:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tiltlm_engine.base.drawn import Drawn
-from tiltlm_engine.requests.prepared import END, PreparedRequest
+from tiltlm_engine.requests.prepared import PreparedRequest
 from tiltlm_engine.requests.request import MAX_SAMPLES
 from tiltlm_engine.requests.results import Chunk, Completion
 from tiltlm_engine.text.stream import TextStream, whole_text
@@ -40,19 +40,19 @@ class Sample:
             self._pieces.append("")
             return True
         self._pieces.append(text := stream.push(token))
-        if stream.stopped or (count := len(output)) == request.max_tokens:
+        if stream.stopped or len(output) == request.max_tokens:
             return True
-        if prepared.has_reader and count > self.sent:
+        if prepared.has_reader:
             fields = self._token_fields(self.sent)
-            chunk = Chunk(handle=prepared.handle, index=self.index, text=text, **fields)
-            self.sent, prepared.inbox[END] = count, [chunk]  # in one statement with no call, which Ctrl-C cannot split
+            prepared.inbox.append(Chunk(handle=prepared.handle, index=self.index, text=text, **fields))
+            self.sent = len(output)
         return False
 
     def finish(self) -> None:
         if not self.prepared.writes:
             self.output, self.reports, self._stream = [], [], None
-        prepared, chunk = self.prepared, self.last_chunk()
-        self.ended, prepared.unfinished, prepared.inbox[END] = True, prepared.unfinished - 1, [chunk]
+        self.prepared.finish([self.last_chunk()])
+        self.ended = True
 
     def last_chunk(self, cancelled: bool = False, score: float | None = None) -> Chunk:
         prepared, request, output = self.prepared, self.prepared.request, self.output
@@ -88,15 +88,6 @@ class Sample:
         return Chunk(
             handle=prepared.handle, index=self.index, text=unsent, finish_reason=reason, completion=completion, **fields
         )
-
-    def rewind(self) -> None:
-        """Back to what its reader has been sent, which is all that can be trusted after an interrupt."""
-        del self.output[self.sent :], self.reports[self.sent :]
-        twin = Sample(self.prepared, self.index)
-        twin.sent = self.sent
-        for token in self.output:
-            twin.push(token)
-        self._stream, self._pieces, self.found = twin._stream, twin._pieces, None
 
     def _start_stream(self) -> TextStream:
         self._stream = self.prepared.text_stream()
