@@ -24,7 +24,7 @@ PREPARING_THREADS = 4
 class Feed:
     """The chunks of some requests, for one task. Each turn of `async for` gives all that have come since the last."""
 
-    def __init__(self, requests: Sequence[PreparedRequest]) -> None:
+    def __init__(self, requests: list[PreparedRequest]) -> None:
         self.requests, self.loop = requests, asyncio.get_running_loop()
         self._unfinished = sum(prepared.request.n for prepared in requests)
         self._chunks: list[Chunk] = []
@@ -85,11 +85,18 @@ class DecodeThread:
             raise RequestError(None, failure.message, failure.code)
 
     @contextlib.asynccontextmanager
-    async def running(self, requests: Sequence[Request], terms: Terms) -> AsyncIterator[Feed]:
-        """Starts all of them, or none if one is refused. Leaving the block cancels what is left."""
+    async def running(
+        self, requests: Sequence[Request], terms: Terms, admit: Callable[[list[PreparedRequest]], None] | None = None
+    ) -> AsyncIterator[Feed]:
+        """Starts all of them, or none if one is refused. Leaving the block cancels what is left.
+
+        `admit` sees them prepared, before any runs. It may refuse them, or lower their `max_tokens`.
+        """
         pool = self._controlled if any(request.controls for request in requests) else self._plain
         pool = self._masked if any(map(mask_controls, requests)) else pool
         feed = Feed(await asyncio.wrap_future(pool.submit(self._prepare, requests, terms)))
+        if admit:
+            admit(feed.requests)
         with self._lock:
             self.check()
             for prepared in feed.requests:
