@@ -6,6 +6,7 @@ import pytest
 
 import tiny
 from tiltlm import Engine, LogitBias, Request, RequestError
+from tiltlm.engine import core_of
 
 ASKED = [{"role": "user", "content": "Hi"}]
 BEGUN = [*ASKED, {"role": "assistant", "content": "The lake"}]
@@ -73,4 +74,4 @@ def test_min_p_keeps_the_tokens_near_the_likeliest(engine):
     assert 1 < len(likely) < 20
     for more in ({"n": 300}, {"n": len(likely), "unique_first_token": True}):
         assert {x.token_ids[0] for x in engine.generate("The", min_p=0.3, **fields, **more)} == likely
-    assert Request("A", top_k=-1).top_k == 0
+    assert core_of(engine).prepare(Request("A", top_k=-1)).top_k == 0

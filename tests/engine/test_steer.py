@@ -148,7 +148,7 @@ def test_a_steered_request_shares_the_pages_that_its_vector_does_not_touch():
         ({"vector": Vector({0: torch.ones(31)})}, "vector", "width 31"),
         ({"vector": Vector({2: torch.ones(32)})}, "vector", "end at 1"),
         ({"layers": [2]}, "layers", "end at 1"),
-        ({"layers": []}, "layers", "at least one"),
+        ({"layers": []}, "layers", "not empty"),
         ({"layers": range(10**12)}, "layers", "the limit"),
         ({"strength": float("nan")}, "strength", "finite"),
         ({"positions": "prompt"}, "positions", "'output' or 'all'"),

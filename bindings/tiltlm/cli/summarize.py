@@ -44,13 +44,13 @@ def summarize(
 ) -> None:
     """Summarise an article with an encoder-decoder model, with a focus on a topic."""
     from tiltlm.summaries import Summariser, readable
-    from tiltlm_engine.controls import NIWF, PPMI, Control, Grounded
+    from tiltlm_engine.controls import PPMI, Control, Grounded, as_control
 
     if (niwf_form and not niwf_corpus) or (not (about or niwf_corpus) and (compare or strength is not None)):
         raise TiltError("--niwf-form needs --niwf-corpus, and --compare and --strength need that or --about")
     controls: list[Control] = [Grounded()] if (bool(about) if grounded is None else grounded) else []
     if niwf_corpus:
-        controls.append(NIWF(niwf_corpus, form=niwf_form or "log", strength=1 if strength is None else strength))
+        controls.append(as_control({"type": "niwf", "corpus": niwf_corpus, "form": niwf_form, "strength": strength}))
     if about and strength is not None:
         controls.append(PPMI("prompt", about, strength=strength))
     fields = given_flags(vars(search))

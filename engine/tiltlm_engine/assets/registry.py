@@ -7,8 +7,9 @@ import weakref
 from collections.abc import Hashable, Mapping
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from pydantic import PlainValidator
 from torch import Tensor
 
 from tiltlm_engine.assets.corpus.counting import count_texts
@@ -23,24 +24,27 @@ from tiltlm_engine.assets.lexicons.valences import token_valences
 from tiltlm_engine.assets.vectors import sentiment
 from tiltlm_engine.assets.vectors.gguf_file import is_gguf
 from tiltlm_engine.assets.vectors.vector import Vector, check_fit
-from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError, TiltError, shortened
+from tiltlm_engine.base.fields import check, refuse
 from tiltlm_engine.base.files import is_safetensors, split_column
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 Location = str | os.PathLike[str]  # a path, or a registered name
-CorpusSource = Location | Corpus
-HeadSource = Location | Head
-LexiconSource = Location | Lexicon
-VectorSource = Location | Vector
 Stamps = tuple[tuple[Path, int, int], ...]  # each file with its size and time of change
 KINDS: dict[str, type] = {"corpus": Corpus, "head": Head, "lexicon": Lexicon, "vector": Vector}
 OPEN_FILES = 8  # of each kind
 
 
-def check_source(kind: str, source: object) -> None:
+def _source(kind: str, source: Any) -> Any:
     if not isinstance(source, (str, os.PathLike, KINDS[kind])) or source == "":
-        checks.refuse(kind, f"a path, a registered name or a {KINDS[kind].__name__}", source)
+        refuse(kind, f"a path, a registered name or a {KINDS[kind].__name__}", source)
+    return source
+
+
+CorpusSource = Annotated[Location | Corpus, PlainValidator(partial(_source, "corpus"))]
+HeadSource = Annotated[Location | Head, PlainValidator(partial(_source, "head"))]
+LexiconSource = Annotated[Location | Lexicon, PlainValidator(partial(_source, "lexicon"))]
+VectorSource = Annotated[Location | Vector, PlainValidator(partial(_source, "vector"))]
 
 
 class Assets:
@@ -64,8 +68,8 @@ class Assets:
         if not isinstance(name, str) or name in ("", "prompt"):
             raise TiltError(f"{name!r} cannot be an asset's name")
         opened, faults = {}, []
-        for tried in _possible_kinds(asset) if kind is None else [checks.choice("kind", kind, tuple(KINDS))]:
-            check_source(tried, asset)
+        for tried in _possible_kinds(asset) if kind is None else [check("kind", kind, Literal[*KINDS])]:
+            _source(tried, asset)
             try:
                 opened[tried] = self._open(tried, asset)
             except TiltError as error:

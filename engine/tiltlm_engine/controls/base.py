@@ -8,14 +8,15 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Protocol, Self, TypeVar
 
 import numpy as np
+from pydantic import PlainValidator
 from torch import Tensor
 
-from tiltlm_engine.assets.registry import Assets
-from tiltlm_engine.base import checks
+from tiltlm_engine.assets.registry import Assets, HeadSource
 from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.base.fields import Flag, Index, Number, Params, Text, check, defaults, from_mapping, param, refuse
 from tiltlm_engine.controls.executor import Plan
 from tiltlm_engine.controls.fading import Fading
 from tiltlm_engine.models.steering import VectorTerm
@@ -41,7 +42,7 @@ class RowView:
 
 
 @dataclass(frozen=True)
-class Control(ABC):  # noqa: B024 (the kinds below have the abstract methods)
+class Control(Params, ABC):
     """Subclass `BiasControl` or `StepControl`, as a frozen dataclass."""
 
 
@@ -49,12 +50,9 @@ class Control(ABC):  # noqa: B024 (the kinds below have the abstract methods)
 class BiasControl(Control):
     """Adds `strength` times a fixed vector to the logits, inside the fused draw."""
 
-    strength: float = 1.0
-    once: bool = False
+    strength: Annotated[Number, param("Multiplies the bias")] = 1.0
+    once: Annotated[Flag, param("No bonus for a word that is already in the text")] = False
     _favours_words: ClassVar[bool] = False  # as they stand in a sentence, so it leaves a reply's first token alone
-
-    def __post_init__(self) -> None:
-        checks.settle(self, strength=checks.number("strength", self.strength), once=checks.flag("once", self.once))
 
     @property
     def reads_prompt(self) -> bool:
@@ -174,6 +172,18 @@ class ModelControl(Control):
     def plan(self, scope: Asked, traced: bool) -> Plan: ...
 
 
+def _label(value: Any) -> str | int:
+    return check("label", value, Text if isinstance(value, str) else Index)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadControl(ModelControl):
+    """Steers toward a label of a classifier head."""
+
+    head: Annotated[HeadSource | None, param("A path, a name or a `Head`. Left out: the packaged one")] = None
+    label: Annotated[str | int | None, PlainValidator(_label), param("The head's class, by name or index")] = None
+
+
 KINDS = (BiasControl, VectorControl, StepControl, MaskControl, ModelControl)
 
 
@@ -209,18 +219,32 @@ def as_control(value: Any) -> Control:
     if isinstance(value, KINDS):
         return value
     if not isinstance(value, Mapping):
-        checks.refuse("controls", "a list of controls, or of objects with a type", value)
+        refuse("controls", "a list of controls, or of objects with a type", value)
     fields = dict(value)
     name = fields.pop("type", None)
     if not isinstance(name, str) or name not in _TYPES:
-        checks.refuse("type", f"a control's type ({', '.join(sorted(_TYPES))})", name)
+        refuse("type", f"a control's type ({', '.join(sorted(_TYPES))})", name)
     with blaming(_TYPES[name]):
         try:
-            return _TYPES[name](**checks.given_fields(_TYPES[name], fields))
+            return from_mapping(_TYPES[name], fields)
         except RequestError:
             raise
         except (TypeError, ValueError) as error:
             raise RequestError("controls", f"{name}: {error}") from error
+
+
+def defaults_key(control: Mapping[str, Any]) -> str | None:
+    """Where `control_defaults` has the defaults of this JSON object, such as "niwf" or "pplm:bag"."""
+    kind = _TYPES.get(name) if isinstance(name := control.get("type"), str) else None
+    return f"{name}:{kind._case(control)}".removesuffix(":") if kind else None
+
+
+def control_defaults() -> dict[str, dict[str, Any]]:
+    return {
+        f"{name}:{case}".removesuffix(":"): values
+        for name, kind in _TYPES.items()
+        for case, values in defaults(kind).items()
+    }
 
 
 def type_name(control: Control) -> str:

@@ -5,11 +5,11 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 from torch import Tensor
 
-from tiltlm_engine.base import checks
+from tiltlm_engine.base.fields import Number, param
 from tiltlm_engine.controls.base import RowView, Scope, StepControl, register_control
 from tiltlm_engine.text.vocabulary import Vocabulary
 
@@ -23,10 +23,7 @@ Context = tuple[int, ...]
 class Grounded(StepControl):
     """Leaves the tokens that the model likes by itself, and those that go on copying a sentence of the prompt."""
 
-    share: float = 0.2  # of the likeliest token's probability
-
-    def __post_init__(self) -> None:
-        checks.settle(self, share=checks.number("share", self.share, 0, 1, above=True))
+    share: Annotated[Number, param("Tokens with this share of the likeliest's probability stay", gt=0, le=1)] = 0.2
 
     def start(self, scope: Scope) -> Vocabulary:
         return scope.vocabulary

@@ -1,16 +1,24 @@
 """A bias for chosen token ids."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import BeforeValidator, WrapValidator
 from torch import Tensor
 
-from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.base.fields import Index, Number, param
 from tiltlm_engine.controls.base import BiasControl, Scope, register_control
+
+
+def _from_json_key(key: Any) -> Any:
+    return int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+
+
+TokenId = Annotated[Index, BeforeValidator(_from_json_key)]
+Bias = Annotated[Number, WrapValidator(lambda value, validate: value if value == -math.inf else validate(value))]
 
 
 @register_control("logit_bias")
@@ -18,14 +26,7 @@ from tiltlm_engine.controls.base import BiasControl, Scope, register_control
 class LogitBias(BiasControl):
     """Adds `bias[id]` to each named token's logit. -inf bans the token."""
 
-    bias: Mapping[int, float]
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not isinstance(self.bias, Mapping):
-            checks.refuse("bias", "a mapping from token ids to numbers", self.bias)
-        bias = {_token(key): x if x == -math.inf else checks.number("bias", x) for key, x in self.bias.items()}
-        checks.settle(self, bias=bias)
+    bias: Annotated[dict[TokenId, Bias], param("A number for each token id", fail_fast=True)]
 
     def bias_row(self, scope: Scope) -> Tensor:
         size = scope.vocabulary.size
@@ -34,8 +35,3 @@ class LogitBias(BiasControl):
         row = torch.zeros(size)
         row[list(self.bias)] = torch.tensor(list(self.bias.values()))
         return row
-
-
-def _token(key: Any) -> int:
-    # JSON's keys are strings.
-    return checks.integer("bias", int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key, 0)

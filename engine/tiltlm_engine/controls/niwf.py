@@ -3,14 +3,15 @@
 import math
 from collections.abc import Hashable
 from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tiltlm_engine.assets.registry import CorpusSource, check_source
+from tiltlm_engine.assets.registry import CorpusSource
 from tiltlm_engine.assets.word_frequencies import whole_word_frequencies
-from tiltlm_engine.base import checks
+from tiltlm_engine.base.fields import Number, param, refuse
 from tiltlm_engine.controls.base import BiasControl, Scope, register_control
 
 DEFAULT_K = {"log": 15_000.0, "additive": 100.0}
@@ -21,23 +22,21 @@ DEFAULT_K = {"log": 15_000.0, "additive": 100.0}
 class NIWF(BiasControl):
     """With w = clip(largest count / (k * count), w0, w1), the bias is log(w / w0), or w in the additive form."""
 
-    corpus: CorpusSource | None = None
+    corpus: Annotated[CorpusSource | None, param('A corpus or `"prompt"`, in place of English frequencies')] = None
     _: KW_ONLY
-    form: str = "log"
-    k: float | None = None
-    w0: float = math.exp(-5)
-    w1: float = 1.0
+    form: Annotated[Literal["log", "additive"], param("b = log(w / w0), from 0 to 5; or b = w")] = "log"
+    k: Annotated[Number | None, param("Words k times rarer than the commonest get the whole bonus", gt=0)] = None
+    w0: Annotated[Number, param("The least weight", ge=0)] = math.exp(-5)
+    w1: Annotated[Number, param("The greatest weight")] = 1.0
     once: bool = True
     _favours_words = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.corpus is not None:
-            check_source("corpus", self.corpus)
-        checks.choice("form", self.form, tuple(DEFAULT_K))
-        w0 = checks.number("w0", self.w0, 0, above=self.form == "log")
-        k = None if self.k is None else checks.number("k", self.k, 0, above=True)
-        checks.settle(self, k=k, w0=w0, w1=checks.number("w1", self.w1, w0))
+        if self.form == "log" and not self.w0:
+            refuse("w0", "greater than 0 in the log form", self.w0)
+        if self.w1 < self.w0:
+            refuse("w1", f"at least w0, {self.w0:g}", self.w1)
 
     @property
     def reads_prompt(self) -> bool:

@@ -1,23 +1,26 @@
 """Positive pointwise mutual information: a bonus for words that share sentences with a context."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from tiltlm_engine.assets.corpus.context import Match, match_context
 from tiltlm_engine.assets.corpus.index import Corpus
-from tiltlm_engine.assets.registry import CorpusSource, check_source
-from tiltlm_engine.base import checks
+from tiltlm_engine.assets.registry import CorpusSource
 from tiltlm_engine.base.errors import few
+from tiltlm_engine.base.fields import UNSET, Flag, Index, OneOrMore, Phrase, param
 from tiltlm_engine.controls.base import BiasControl, Scope, register_control
 from tiltlm_engine.text.stream import HALF_CHARACTER
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 MAX_CONTEXTS, MAX_LENGTH = 256, 256
 THIN = 20  # sentences; with fewer, chance decides which words share them
+Context = OneOrMore[Annotated[Phrase, Field(max_length=MAX_LENGTH)]]
 
 
 @register_control("ppmi")
@@ -25,26 +28,19 @@ THIN = 20  # sentences; with fewer, chance decides which words share them
 class PPMI(BiasControl):
     """The bias is max(0, log(n_ct * N / (n_c * n_t))), counted over the corpus's N sentences."""
 
-    corpus: CorpusSource
-    context: str | Sequence[str]
+    corpus: Annotated[CorpusSource, param('A corpus, or `"prompt"` to count on the request\'s own text')]
+    context: Annotated[Context, param("Words and phrases. A sentence needs one", min_length=1, max_length=MAX_CONTEXTS)]
     _: KW_ONLY
-    variants: bool = True
-    min_count: int | None = None  # 3, or 1 on the prompt
-    include_context: bool | None = None  # false, or true on the prompt
+    variants: Annotated[Flag, param("Also match related forms that the corpus has")] = True
+    min_count: Annotated[Index, param("b is 0 where n_ct is smaller", le=2**62)] = UNSET
+    include_context: Annotated[Flag, param("The context's words, their variants and pieces get a bonus")] = UNSET
     once: bool = True
     _favours_words = True
+    _cases = {"corpus": {"min_count": 3, "include_context": False}, "prompt": {"min_count": 1, "include_context": True}}
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_source("corpus", self.corpus)
-        checks.settle(self, context=checks.texts("context", self.context, MAX_CONTEXTS, MAX_LENGTH))
-        if not self.context:
-            checks.refuse("context", "at least one word or phrase", [])
-        checks.flag("variants", self.variants)
-        if self.min_count is not None:
-            checks.settle(self, min_count=checks.integer("min_count", self.min_count, 0, 2**62))
-        if self.include_context is not None:
-            checks.flag("include_context", self.include_context)
+    @classmethod
+    def _case(cls, given: Mapping[str, Any]) -> str:
+        return "prompt" if given.get("corpus") == "prompt" else "corpus"
 
     @property
     def reads_prompt(self) -> bool:
@@ -76,18 +72,14 @@ def cautions(control: PPMI, match: Match, moves: bool) -> list[str]:
 
 
 def ppmi_scores(control: PPMI, corpus: Corpus, match: Match, vocabulary: Vocabulary) -> np.ndarray:
-    on_prompt = control.reads_prompt
-    min_count = (1 if on_prompt else 3) if control.min_count is None else control.min_count
-    include_context = on_prompt if control.include_context is None else control.include_context
-
     together = corpus.sentences_holding_tokens(match.sentences)[: vocabulary.size]
-    tokens = np.flatnonzero(together >= max(min_count, 1))
-    if not on_prompt:  # there the bias helps to copy the prompt's sentences, with their punctuation
+    tokens = np.flatnonzero(together >= max(control.min_count, 1))
+    if not control.reads_prompt:  # there the bias helps to copy the prompt's sentences, with their punctuation
         tokens = tokens[np.array([_is_wordlike(vocabulary.texts[token]) for token in tokens.tolist()], bool)]
     lift = together[tokens] / len(match.sentences) * corpus.sentences / corpus.token_sentences[tokens]
     scores = np.zeros(vocabulary.size)
     scores[tokens] = np.log(lift).clip(min=0)
-    if not include_context:
+    if not control.include_context:
         # A word of several tokens would get its bonus through its pieces.
         words = sorted({word for form in match.forms for word in form.split()})
         own = {token for ids in vocabulary.encode(words + [word.capitalize() for word in words]) for token in ids}

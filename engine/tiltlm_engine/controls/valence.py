@@ -2,14 +2,15 @@
 
 from collections.abc import Hashable
 from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tiltlm_engine.assets.lexicons.valences import DIRECTIONS, NEUTRAL
-from tiltlm_engine.assets.registry import LexiconSource, check_source
-from tiltlm_engine.base import checks
+from tiltlm_engine.assets.registry import LexiconSource
+from tiltlm_engine.base.fields import Flag, param
 from tiltlm_engine.controls.base import FadingBias, Scope, register_control
 from tiltlm_engine.controls.fading import Fading
 from tiltlm_kernels.bias_state import ENDS_A_TURN, KEEPS_A_TURN, TURNS
@@ -26,20 +27,13 @@ CONTRASTS, CONTRAST_BIAS = ("but", "however", "though", "although", "yet", "desp
 class Valence(FadingBias):
     """The bias grows with the square of a word's distance from neutral, so that mild words hardly move."""
 
-    target: str
+    target: Annotated[Literal["positive", "negative"], param("The sentiment to steer toward")]
     _: KW_ONLY
-    lexicon: LexiconSource | None = None
-    negation: bool = True
+    lexicon: Annotated[LexiconSource | None, param("A path, a name or a `Lexicon`. Left out: the embedded one")] = None
+    negation: Annotated[Flag, param("Apply the rules for English negations and contrasts")] = True
     strength: float = 11.5
     once: bool = True
     _favours_words = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.choice("target", self.target, tuple(DIRECTIONS))
-        checks.flag("negation", self.negation)
-        if self.lexicon is not None:
-            check_source("lexicon", self.lexicon)
 
     def bias_key(self, scope: Scope) -> Hashable:
         return scope.assets.valences(self.lexicon), self.target, self.negation

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tiltlm_engine.requests.request import Request, is_given
+from tiltlm_engine.requests.request import Request, with_fallbacks
 
 FIELDS = ("temperature", "top_k", "top_p", "repetition_penalty", "num_beams")
 
@@ -41,13 +41,14 @@ class Checkpoint:
     def filled(self, request: Request) -> Request:
         """An encoder-decoder's request, with what it leaves out as the checkpoint's own `generate` would have it."""
         if self.decoder_start is None:
-            return request
-        fields = {name: value for name, value in self.defaults.items() if not is_given(request, name)}
-        sampled = any(is_given(request, name) for name in ("temperature", "top_k", "top_p")) or request.min_p
+            return with_fallbacks(request)
+        fields = {name: value for name, value in self.defaults.items() if getattr(request, name) is None}
+        sampled = any(getattr(request, name) is not None for name in ("temperature", "top_k", "top_p")) or request.min_p
         if sampled or (request.n > fields.get("num_beams", 1) and not request.unique_first_token):
             fields.pop("num_beams", None)
         elif not self.samples:
             fields["temperature"] = 0
+        request = with_fallbacks(request)
         if "min_tokens" in fields:
             fields["min_tokens"] = min(fields["min_tokens"], fields.get("max_tokens", request.max_tokens))
         return replace(request, **fields)

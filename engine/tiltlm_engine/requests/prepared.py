@@ -31,6 +31,7 @@ from tiltlm_engine.requests.request import (
     model_controls,
     searches_or_samples,
     wants_bos,
+    with_fallbacks,
 )
 from tiltlm_engine.requests.results import Chunk
 from tiltlm_engine.text.stream import TextStream
@@ -176,7 +177,7 @@ class Preparer:
 
     def _only_scored(self, prepared: PreparedRequest) -> PreparedRequest:
         kept = {name: getattr(prepared.request, name) for name in ("prompt", "messages", "id", "metadata", "n")}
-        request = Request(**kept, max_tokens=1, temperature=0, logprobs=prepared.request.logprobs)
+        request = with_fallbacks(Request(**kept, max_tokens=1, temperature=0, logprobs=prepared.request.logprobs))
         bare: dict[str, Any] = {"step_controls": [], "matchers": [], "vectors": [], "plan": None}
         return replace(prepared, request=request, writes=False, bias=BiasState([], self._vocabulary, ()), **bare)
 

@@ -1,21 +1,20 @@
 """Look-ahead's settings."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 from tiltlm_engine.assets.heads.head import Aim
-from tiltlm_engine.assets.registry import HeadSource, check_source
-from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls.base import Asked, ModelControl, Scope, register_control
+from tiltlm_engine.base.fields import Number, param
+from tiltlm_engine.controls.base import Asked, HeadControl, Scope, register_control
 from tiltlm_engine.controls.executor import Plan
 from tiltlm_engine.controls.lookahead.executor import LookaheadExecutor
-
-MAX_CANDIDATES = 64
+from tiltlm_engine.controls.lookahead.params import LookaheadParams
 
 
 @register_control("lookahead")
 @dataclass(frozen=True, kw_only=True)
-class Lookahead(ModelControl):
+class Lookahead(LookaheadParams, HeadControl):
     """Adds strength * tokens * softness * log head(label | the text with that candidate) to each candidate's logit.
 
     Several in one request add up, over the candidates that the first one's settings choose.
@@ -23,28 +22,12 @@ class Lookahead(ModelControl):
 
     combines = True
 
-    head: HeadSource | None = None
-    label: str | int | None = None
-    strength: float = 5.0
-    candidates: int = 10
-    cutoff: float = 0.06  # a candidate less likely than this share of the likeliest is dropped
-    softness: float = 1.8  # divides the head's logits, so that it is not satisfied too soon
-    pair_penalty: float = 3.0  # for each time that a token has followed the newest one before
+    strength: Annotated[Number, param("Lower it if the text is all praise. A negative one steers away")] = 5.0
 
     def __post_init__(self) -> None:
-        if self.head is not None:
-            check_source("head", self.head)
-        elif self.label is None:
+        super().__post_init__()
+        if self.head is None and self.label is None:
             raise RequestError("label", "Lookahead needs a label, such as 'positive'")
-        checks.settle(
-            self,
-            label=checks.label(self.label),
-            strength=checks.number("strength", self.strength),
-            candidates=checks.integer("candidates", self.candidates, 1, MAX_CANDIDATES),
-            cutoff=checks.number("cutoff", self.cutoff, 0, 1),
-            softness=checks.number("softness", self.softness, 0.01, 100),
-            pair_penalty=checks.number("pair_penalty", self.pair_penalty, 0, 100),
-        )
 
     @property
     def top_k(self) -> int:

@@ -3,82 +3,42 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Literal
 
 from torch import Tensor
 
 from tiltlm_engine.assets.lexicons.valences import DIRECTIONS
-from tiltlm_engine.assets.registry import HeadSource, LexiconSource, check_source
-from tiltlm_engine.base import checks
+from tiltlm_engine.assets.registry import LexiconSource
 from tiltlm_engine.base.errors import RequestError, few
-from tiltlm_engine.controls.base import ModelControl, Scope, register_control, warned
+from tiltlm_engine.base.fields import Index, Items, OneOrMore, Phrase, param
+from tiltlm_engine.controls.base import HeadControl, Scope, register_control, warned
 from tiltlm_engine.controls.executor import Plan
 from tiltlm_engine.controls.pplm.caches import COPY_BYTES, SPARE_COLUMNS
 from tiltlm_engine.controls.pplm.paged import LENT_BYTES, PagedExecutor
+from tiltlm_engine.controls.pplm.params import MAX_HORIZON as MAX_HORIZON
+from tiltlm_engine.controls.pplm.params import WITH_HEAD, PPLMParams
 from tiltlm_engine.controls.pplm.side_by_side import SideBySideExecutor
 from tiltlm_engine.text.vocabulary import LONGEST_TOKEN, Vocabulary
 
-MAX_ITERATIONS, MAX_HORIZON, MAX_BAG = 100, 8, 16_384
-WITH_HEAD = {"iterations": 10, "step_size": 0.04, "gamma": 1.0, "gm_scale": 0.95, "window": 0}
-BAG_ALONE = {"iterations": 3, "step_size": 0.03, "gamma": 1.5, "gm_scale": 0.99, "window": 5}
-BY_LOSS: Any = None  # a default that the two tables above give
+MAX_BAG = 16_384
 
 
 @register_control("pplm")
 @dataclass(frozen=True, kw_only=True)
-class PPLM(ModelControl):
+class PPLM(PPLMParams, HeadControl):
     """Before each token, moves the row's cache down the gradient of a head's loss, a bag of words', or both."""
 
-    head: HeadSource | None = None
-    label: str | int | None = None
-    words: str | Sequence[str] = ()
-    token_ids: Sequence[int] = ()
-    threshold: str | None = None
-    target: str | None = None
-    lexicon: LexiconSource | None = None
-    iterations: int = BY_LOSS
-    step_size: float = BY_LOSS
-    gamma: float = BY_LOSS
-    gm_scale: float = BY_LOSS
-    kl_scale: float = 0.01
-    window: int = BY_LOSS
-    window_side: str = "recent"
-    decay: bool = False
-    horizon: int = 1
-    grad_length: int | None = None
-    min_valence_change: float = 0.01
-    valence_weight: float = 2.0
+    words: Annotated[OneOrMore[Phrase], param("A bag of words. A repeat counts once", max_length=MAX_BAG)] = ()
+    token_ids: Annotated[Items[Index], param("More of the bag. A repeat counts again", max_length=MAX_BAG)] = ()
+    threshold: Annotated[Literal["fixed", "dynamic"] | None, param("PPLM-FT or PPLM-DT")] = None
+    target: Annotated[Literal["positive", "negative"] | None, param("A threshold's, if the label has none")] = None
+    lexicon: Annotated[LexiconSource | None, param("A threshold's, in place of the embedded one")] = None
 
     def __post_init__(self) -> None:
-        defaults = WITH_HEAD if self.has_head else BAG_ALONE
-        checks.settle(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
-        ids = checks.sequence("token_ids", () if self.token_ids is None else self.token_ids, MAX_BAG)
-        checks.settle(
-            self,
-            label=checks.label(self.label),
-            words=checks.texts("words", () if self.words is None else self.words, MAX_BAG),
-            token_ids=tuple(checks.integer("token_ids", token, 0) for token in ids),
-            iterations=checks.integer("iterations", self.iterations, 0, MAX_ITERATIONS),
-            step_size=checks.number("step_size", self.step_size, 0),
-            gamma=checks.number("gamma", self.gamma, 0),
-            gm_scale=checks.number("gm_scale", self.gm_scale, 0, 1),
-            kl_scale=checks.number("kl_scale", self.kl_scale, 0),
-            window=checks.integer("window", self.window, 0),
-            window_side=checks.choice("window_side", self.window_side, ("recent", "oldest")),
-            decay=checks.flag("decay", self.decay),
-            horizon=checks.integer("horizon", self.horizon, 1, MAX_HORIZON),
-            grad_length=None if self.grad_length is None else checks.integer("grad_length", self.grad_length, 0),
-            min_valence_change=checks.number("min_valence_change", self.min_valence_change),
-            valence_weight=checks.number("valence_weight", self.valence_weight, 0),
-            threshold=checks.choice("threshold", self.threshold, ("fixed", "dynamic", None)),
-            target=checks.choice("target", self.target, (*DIRECTIONS, None)),
-        )
-        for kind, source in (("head", self.head), ("lexicon", self.lexicon)):
-            if source is not None:
-                check_source(kind, source)
+        super().__post_init__()
         if not (self.has_head or self.words or self.token_ids):
             raise RequestError("label", "PPLM needs something to steer toward: a label, words or token_ids")
 

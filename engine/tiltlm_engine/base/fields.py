@@ -1,0 +1,163 @@
+"""Fields that are declared once. pydantic validates them, and flags, the page and the reference read them."""
+
+import dataclasses
+import difflib
+import functools
+import numbers
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NoReturn, TypeAlias, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, TypeAdapter, ValidationError, with_config
+from pydantic.fields import FieldInfo
+from typing_extensions import TypedDict
+
+from tiltlm_engine.base.errors import RequestError
+
+LARGEST = 1e30  # of any setting, so that float32 arithmetic on it stays finite
+UNSET: Any = None  # the default of a field whose value is filled in later
+T = TypeVar("T")
+
+
+def _whole(value: Any) -> Any:
+    """Data frames write an integer column with gaps as floats, and numpy has integer types of its own."""
+    is_whole = value.is_integer() if isinstance(value, float) else isinstance(value, numbers.Integral)
+    return int(value) if is_whole and not isinstance(value, bool) else value
+
+
+def _bounded(value: float) -> float:
+    if not abs(value) <= LARGEST:
+        raise ValueError(f"a finite number within ±{LARGEST:g}")
+    return value
+
+
+Flag = StrictBool
+Integer = Annotated[int, Field(strict=True), BeforeValidator(_whole)]
+Index = Annotated[Integer, Field(ge=0)]
+Number = Annotated[float, Field(strict=True), AfterValidator(_bounded)]
+Text = Annotated[str, Field(strict=True, min_length=0)]  # with a length constraint, pydantic rejects lone surrogates
+Phrase = Annotated[Text, Field(min_length=1)]
+if TYPE_CHECKING:  # what a caller may pass; the validated value is a tuple
+    Items: TypeAlias = Sequence[T]
+    OneOrMore: TypeAlias = Sequence[T]
+else:
+    Items = Annotated[tuple[T, ...], Field(fail_fast=True)]  # so that a long list of bad entries makes one error
+    OneOrMore = Annotated[Items[T], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Turn = with_config({"extra": "allow"})(TypedDict("Turn", {"role": Text, "content": Text}))  # type: ignore[operator]
+
+# What a value must be, by pydantic's error type. The other types keep pydantic's wording.
+_WANTED = {"bool_type": "true or false", "float_type": "a number", "int_type": "a whole number", "tuple_type": "a list"}
+_WANTED |= {"dict_type": "an object", "string_type": "text", "string_unicode": "text with no lone surrogate"}
+_WANTED |= {"string_too_short": "text that is not empty", "too_short": "a list that is not empty"}
+
+
+def param(description: str, **constraints: Any) -> Any:
+    """For a field's annotation. `constraints` are those of `pydantic.Field`, such as `ge`."""
+    return Field(description=description, **constraints)
+
+
+@dataclasses.dataclass(frozen=True)
+class Params:
+    """Validates the fields annotated with a `pydantic.Field`, and takes None for the default.
+
+    It is no pydantic dataclass, since a user's plain dataclass that subclasses one would skip validation.
+    """
+
+    _cases: ClassVar[Mapping[str, Mapping[str, Any]]] = {"": {}}  # by case, the defaults that depend on other fields
+
+    def __post_init__(self) -> None:
+        kind: type = type(self)
+        by_case, given = self._cases[self._case(vars(self))], {}
+        for name, field in declared(kind).items():
+            if (value := getattr(self, name)) is None and field.default is not dataclasses.MISSING:
+                if (default := by_case.get(name, field.default)) is not None:
+                    given[name] = default
+            elif value is not field.default:
+                given[name] = value
+        for name, value in _validated(_class_adapter(kind), given).items():
+            object.__setattr__(self, name, value)
+
+    @classmethod
+    def _case(cls, given: Mapping[str, Any]) -> str:
+        """The key in `_cases` for these fields, which are not yet validated."""
+        return ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Declared:
+    annotation: Any
+    default: Any
+
+
+@functools.cache
+def declared(kind: type) -> dict[str, Declared]:
+    """By name. A subclass that only gives a field another default keeps its annotation."""
+    final = {field.name: field.default for field in dataclasses.fields(kind)}
+    return {
+        name: Declared(field.type, final[name])
+        for base in reversed(kind.__mro__)
+        for name, field in getattr(base, "__dataclass_fields__", {}).items()
+        if name in final and any(isinstance(x, FieldInfo) for x in getattr(field.type, "__metadata__", ()))
+    }
+
+
+def defaults(kind: Any) -> dict[str, dict[str, Any]]:
+    """Of each of its cases. A required field has none."""
+    own = {name: field.default for name, field in declared(kind).items() if field.default is not dataclasses.MISSING}
+    return {case: own | values for case, values in kind._cases.items()}
+
+
+def check(name: str, value: Any, kind: Any, **constraints: Any) -> Any:
+    """Validates one argument, as in `check("seed", seed, Integer, ge=0)`, and returns it converted."""
+    return _validated(_argument_adapter(name, kind, **constraints), {name: value})[name]
+
+
+def from_mapping(kind: type[T], data: Mapping[str, Any]) -> T:
+    """A dataclass from parsed JSON. An unknown field is an error, and a null is a field left out."""
+    fields = {field.name: field for field in dataclasses.fields(kind) if field.init}  # type: ignore[arg-type]
+    for name in data:
+        if name not in fields:
+            close = difflib.get_close_matches(str(name)[:100].lower(), fields, n=1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise RequestError(str(name), f"{kind.__name__} has no field {reprlib.repr(name)}{hint}")
+    given = {name: value for name, value in data.items() if value is not None}
+    for name, field in fields.items():
+        if name not in given and field.default is field.default_factory is dataclasses.MISSING:
+            raise RequestError(name, f"{kind.__name__} needs the field {name!r}")
+    return kind(**given)
+
+
+def refuse(field: str, wanted: str, value: object) -> NoReturn:
+    raise RequestError(field, f"{field} must be {wanted}, not {reprlib.repr(value)}") from None
+
+
+@functools.cache
+def _class_adapter(kind: type) -> TypeAdapter[Any]:
+    return _adapter({name: field.annotation for name, field in declared(kind).items()})
+
+
+@functools.lru_cache(256)
+def _argument_adapter(name: str, kind: Any, **constraints: Any) -> TypeAdapter[Any]:
+    return _adapter({name: Annotated[kind, Field(**constraints)]})
+
+
+def _adapter(types: dict[str, Any]) -> TypeAdapter[Any]:
+    fields = TypedDict("fields", types, total=False)  # type: ignore[misc]
+    return TypeAdapter(with_config({"arbitrary_types_allowed": True})(fields))
+
+
+def _validated(adapter: TypeAdapter[Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A validator raises `RequestError`, or a `ValueError` that says what the value must be."""
+    try:
+        return adapter.validate_python(given)
+    except ValidationError as errors:
+        error = errors.errors(include_url=False)[0]
+    name, value, context = str(error["loc"][0]), error["input"], error.get("ctx", {})
+    if isinstance(cause := context.get("error"), RequestError):
+        raise cause
+    if error["type"] == "missing":
+        raise RequestError(name, f"{name} has an entry with no {error['loc'][-1]}: {reprlib.repr(value)}")
+    if error["type"] in ("too_long", "string_too_long"):
+        size = "too many entries" if error["type"] == "too_long" else f"a text of {len(value):,} characters"
+        raise RequestError(name, f"{name} has {size}; the limit is {context['max_length']:,}")
+    refuse(name, str(cause or _WANTED.get(error["type"], error["msg"].removeprefix("Input should be "))), value)
