@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import tiny
 from tiltlm import PPLM, Ban, Engine, Guidance, LogitBias, Lookahead, Request, RequestError, Scope
+from tiltlm_engine.controls.ban.phrases import Phrases
 from tiltlm_engine.controls.base import Output
 from tiltlm_engine.text.vocabulary import Vocabulary
 
@@ -21,7 +22,7 @@ def engine():
 
 
 def appears(phrase, text):
-    pattern = r"\s+".join(map(re.escape, phrase.split()))
+    pattern = r"\s+".join(map(re.escape, phrase.removesuffix("*").split()))
     before, after = (rule * edge.isalnum() for rule, edge in ((r"(?<![^\W_])", phrase[0]), (r"(?![^\W_])", phrase[-1])))
     return bool(re.search(before + pattern + after, text, re.IGNORECASE))
 
@@ -54,6 +55,7 @@ def split_anyhow(text, draw):
 
 WORDS = st.sampled_from(["the", "The", "key", "data", "DATA", "base", "é", "É", "кот", "КОТ", "a", "—", ".", " ", "\n"])
 PHRASES = st.lists(WORDS, min_size=1, max_size=3).map(lambda own: "".join(own).strip()).filter(bool)
+PHRASES |= PHRASES.map("{}*".format)
 
 
 @settings(max_examples=600)
@@ -79,18 +81,40 @@ def test_a_text_can_be_written_if_and_only_if_it_has_no_phrase(phrases, words, s
         (Ban("café"), "cafe\u0301", {}, False),
         (Ban("straße"), "STRASSE", {}, False),
         (Ban("猫"), "我的猫很", {}, False),
+        (Ban("apolog*"), "We Apologise", {}, False),
+        (Ban("apolog*"), "unapologetic Apollo", {}, True),
+        (Ban("the crypt*"), " cryptographer", {"before": "Ask the"}, False),
+        (Ban(r"key\*"), "keys, key", {}, True),
+        (Ban(r"key\*"), "a key*", {}, False),
+        (Ban(r"\*sighs\* a"), "*sighs* a", {}, False),
+        (Ban("*"), "a*b", {}, False),
+        (Ban("**"), "a * b", {}, True),
+        (Ban("k*y"), "k*y", {}, False),
     ],
 )
 def test_what_counts_as_the_phrase(ban, text, options, expected):
     assert passes(ban, tiny.tokenizer().encode(text), **options) == expected
 
 
-@pytest.mark.parametrize("phrase", ["key", "a k", "é"])
+@pytest.mark.parametrize("phrase", ["key", "a k", "é", "ke*"])
 def test_a_strong_bias_never_brings_it(engine, phrase):
     bias = LogitBias(dict.fromkeys([*spellings(tiny.tokenizer(), phrase), 0], 30.0))
     fields = {"n": 500, "max_tokens": 12, "seed": 0, "top_k": 0, "temperature": 3}
     free, held = (engine.generate("The", controls=[bias, *own], **fields) for own in ([], [Ban(phrase)]))
     assert sum(appears(phrase, x.text) for x in free) >= 5 and not any(appears(phrase, x.text) for x in held)
+
+
+def test_10000_phrases_hold_and_a_shared_beginning_is_searched_once(monkeypatch):
+    draw = random.Random(0)
+    words = sorted({"".join(draw.choices("abcdefgh", k=6)) for _ in range(12_000)})
+    ban = Ban([f"the {word}{'*' * (place % 2)}" for place, word in enumerate(words[:10_000])])
+    searched, rests = [], Phrases._rests
+    monkeypatch.setattr(Phrases, "_rests", lambda self, begun: searched.append(begun) or rests(self, begun))
+    for place in draw.sample(range(len(words)), 60):
+        whole, longer = (tiny.tokenizer().encode(f"the {words[place]}{end}") for end in ("", "s"))
+        assert passes(ban, whole) == (place >= 10_000)
+        assert passes(ban, longer) == (place >= 10_000 or place % 2 == 0)
+    assert len(searched) == len(set(searched)) > 60
 
 
 @pytest.mark.checkpoint
@@ -134,7 +158,7 @@ def test_a_token_that_would_force_a_longer_word_is_made_unlikely(engine):
     assert gaps[0] - gaps[1] == pytest.approx(8, abs=1e-3)
 
 
-@pytest.mark.parametrize("phrases", [[""], [" "], ["a"] * 1025, ["a" * 257], [3], 3])
+@pytest.mark.parametrize("phrases", [[""], [" "], ["a"] * 10_001, ["delv* into"], ["a" * 257], [3], 3])
 def test_bad_phrases_are_refused(phrases):
     with pytest.raises(RequestError, match="phrases"):
         Ban(phrases)

@@ -1,6 +1,7 @@
 """A ban's settings."""
 
 import functools
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
@@ -12,13 +13,15 @@ from tiltlm_engine.controls.ban.spelling import Spelling, TokenIndex, is_letter
 from tiltlm_engine.controls.base import Allowed, MaskControl, Output, Scope, register_control
 from tiltlm_engine.text.vocabulary import Vocabulary
 
-MAX_PHRASES, MAX_LENGTH = 1024, 256
+MAX_PHRASES, MAX_LENGTH = 10_000, 256
+STEM = re.compile(r"(?<=[^\s*\\])\*(?!\S)")  # an asterisk at the end of a word
+EARLY_STEM = re.compile(STEM.pattern + r"\s+\S")
 
 
 @register_control("ban")
 @dataclass(frozen=True)
 class Ban(MaskControl):
-    """The phrases never appear in the output as whole words, however they would be tokenised."""
+    """The phrases never appear in the output as whole words, however they would be tokenised. `*` ends a stem."""
 
     phrases: str | Sequence[str]
     _: KW_ONLY
@@ -28,6 +31,10 @@ class Ban(MaskControl):
         phrases = checks.texts("phrases", self.phrases, MAX_PHRASES, MAX_LENGTH)
         if any(map(str.isspace, phrases)):
             raise RequestError("phrases", "phrases has one that is only white space")
+        if early := next(filter(EARLY_STEM.search, phrases), None):
+            raise RequestError(
+                "phrases", f"phrases has {early!r}, but only a last word can be a stem; \\* is an asterisk"
+            )
         checks.settle(self, phrases=phrases, ignore_case=checks.flag("ignore_case", self.ignore_case))
 
     def matcher(self, scope: Scope, output: Output) -> "BanMatcher":
@@ -57,5 +64,9 @@ _index = functools.lru_cache(4)(TokenIndex)
 
 @functools.lru_cache(16)
 def _phrases(vocabulary: Vocabulary, spelling: Spelling, phrases: tuple[str, ...], ends: frozenset[int]) -> Phrases:
-    forms = {spelling.plain(unicodedata.normalize(form, own.strip())) for own in phrases for form in ("NFC", "NFD")}
-    return Phrases(_index(vocabulary, spelling), forms | {spelling.plain(own.strip()) for own in phrases}, ends)
+    forms = {*phrases, *(unicodedata.normalize(form, phrase) for phrase in phrases for form in ("NFC", "NFD"))}
+    whole, stems = set[str](), set[str]()
+    for form in forms:
+        text, is_stem = STEM.subn("", spelling.plain(form.strip()))
+        (stems if is_stem else whole).add(text.replace("\\*", "*"))
+    return Phrases(_index(vocabulary, spelling), whole | stems, stems, ends)

@@ -2,19 +2,25 @@
 
 import bisect
 import functools
-import itertools
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from tiltlm_engine.controls.ban.spelling import Pieces, TokenIndex, is_letter, may_end_as_letter, whole_characters
+from tiltlm_engine.controls.ban.spelling import (
+    Pieces,
+    TokenIndex,
+    is_letter,
+    may_end_as_letter,
+    whole_characters,
+    with_prefix,
+)
 from tiltlm_engine.controls.base import Allowed
 from tiltlm_engine.text.vocabulary import logit_width
 
 # Of a token that leaves a phrase complete. The word must then go on, which the model seldom meant it to.
 COST = 8.0
-KEPT_STATES = 512
+KEPT_STATES, KEPT_BEGINNINGS = 512, 4096
 
 
 class State(NamedTuple):
@@ -24,16 +30,20 @@ class State(NamedTuple):
 
 
 class Phrases:
-    def __init__(self, index: TokenIndex, phrases: Collection[str], ends: frozenset[int]) -> None:
-        """`phrases` are in the index's spelling, and `ends` are the tokens that end a text."""
-        self._index, self._phrases, self._sorted = index, frozenset(phrases), sorted(phrases)
+    def __init__(self, index: TokenIndex, phrases: Collection[str], stems: set[str], ends: frozenset[int]) -> None:
+        """`phrases` are in the index's spelling. Those in `stems` appear whatever follows. `ends` end a text."""
+        self._index, self._phrases, self._stems, self._sorted = index, frozenset(phrases), stems, sorted(phrases)
         self._width, self.longest = logit_width(len(index.spelled)), max(map(len, phrases), default=0)
         self._breaking = np.array([*index.breaking, *ends], np.int64)
         whole = [(phrase, phrase) for phrase in phrases]
-        self._inner, marks = _completing(index.inner, whole), [pair for pair in whole if not is_letter(pair[0][0])]
+        self._inner, marks = self._completing(index.inner, whole), [x for x in whole if not is_letter(x[0][0])]
         # By whether the text is in a word, where only a phrase that begins with no letter can begin.
-        self._leading = {False: _completing(index.leading, whole), True: _completing(index.leading, marks)}
-        self._kept: dict[tuple[State, bool], Allowed] = {}
+        self._leading = {False: self._completing(index.leading, whole), True: self._completing(index.leading, marks)}
+        # Thousands of phrases may share a beginning such as "the ", which many states then have.
+        self._continuing = functools.lru_cache(KEPT_BEGINNINGS)(
+            lambda x: self._completing(index.leading, self._rests(x))
+        )
+        self.allowed = functools.lru_cache(KEPT_STATES)(self._allowed)
 
     def start(self, before: str) -> State:
         """A phrase that the prompt has begun may not be finished. The output's own first word counts as whole."""
@@ -43,19 +53,11 @@ class Phrases:
     def after(self, state: State, token: int) -> State:
         return self._read(state, self._index.spelled[token])[0]
 
-    def allowed(self, state: State, is_last: bool) -> Allowed:
-        if (found := self._kept.get((state, is_last))) is None:
-            if len(self._kept) >= KEPT_STATES:
-                self._kept.clear()
-            found = self._kept[state, is_last] = self._allowed(state, is_last)
-        return found
-
     def _allowed(self, state: State, is_last: bool) -> Allowed:
         banned, costly = np.zeros((2, self._width), bool)
         is_complete = not self._phrases.isdisjoint(state.begun)
         plain = State() if state.unfinished else state  # to a token that leaves the character broken
-        begun = _completing(self._index.leading, self._rests(plain))
-        for closing, completing in (self._inner, self._leading[plain.in_word], begun):
+        for closing, completing in (self._inner, self._leading[plain.in_word], *map(self._continuing, plain.begun)):
             banned[closing] = costly[completing] = True
         if is_complete:
             banned[slice(None) if state.unfinished else self._breaking] = True
@@ -69,10 +71,9 @@ class Phrases:
         mask = np.packbits(~banned, bitorder="little").view(np.int32)
         return Allowed(mask, costly=np.flatnonzero(costly & ~banned), cost=COST)
 
-    def _rests(self, state: State) -> Iterator[tuple[str, str]]:
-        for begun in state.begun:
-            later = self._sorted[bisect.bisect(self._sorted, begun) :]
-            for phrase in itertools.takewhile(functools.partial(_begins, begun), later):
+    def _rests(self, begun: str) -> Iterator[tuple[str, str]]:
+        for phrase in with_prefix(self._sorted, begun):
+            if phrase != begun:
                 yield phrase[len(begun) :], phrase
                 if begun.endswith(" "):  # a run of spaces counts as one
                     yield phrase[len(begun) - 1 :], phrase
@@ -89,6 +90,7 @@ class Phrases:
                 frozenset(filter(self._is_begun, longer if goes_on else {*longer, character})),
                 is_letter(character),
             )
+            appeared |= not self._stems.isdisjoint(begun)
         if not self._phrases.isdisjoint(begun):
             appeared |= not in_word or bool(unfinished and not may_end_as_letter(unfinished))
         return State(begun, in_word, unfinished), appeared
@@ -97,15 +99,13 @@ class Phrases:
         place = bisect.bisect_left(self._sorted, text)
         return place < len(self._sorted) and self._sorted[place].startswith(text)
 
-
-def _begins(begun: str, phrase: str) -> bool:
-    return phrase.startswith(begun)
-
-
-def _completing(pieces: Pieces, rests: Iterable[tuple[str, str]]) -> tuple[np.ndarray, np.ndarray]:
-    """For what is left of some phrases: the tokens that make one appear, and those after which its word must go on."""
-    closing, completing = [], list[int]()
-    for rest, phrase in rests:
-        closing += pieces.closed.get(rest, [])
-        (completing if is_letter(phrase[-1]) else closing).extend(pieces.open.get(rest, []))
-    return np.array(closing, np.int64), np.array(completing, np.int64)
+    def _completing(self, pieces: Pieces, rests: Iterable[tuple[str, str]]) -> tuple[np.ndarray, np.ndarray]:
+        """For the rests of some phrases: the tokens that make one appear, and those after which its word must go on."""
+        closing, completing = set[int](), set[int]()
+        for rest, phrase in rests:
+            if phrase in self._stems:
+                closing.update(*map(pieces.open.__getitem__, with_prefix(pieces.ordered, rest)))
+            else:
+                closing.update(pieces.closed.get(rest, ()))
+                (completing if is_letter(phrase[-1]) else closing).update(pieces.open.get(rest, ()))
+        return np.fromiter(closing, np.int64), np.fromiter(completing, np.int64)

@@ -1,8 +1,10 @@
 """How a ban reads text, and the vocabulary's tokens indexed by the stretches of words that they hold."""
 
+import bisect
 import codecs
 import functools
 import re
+import sys
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -50,6 +52,10 @@ def may_end_as_letter(unfinished: bytes) -> bool:
     return any(is_letter((unfinished + bytes([last])).decode(errors="replace")[:1]) for last in range(0x80, 0xC0))
 
 
+def with_prefix(ordered: list[str], prefix: str) -> list[str]:
+    return ordered[bisect.bisect_left(ordered, prefix) : bisect.bisect(ordered, prefix + chr(sys.maxunicode))]
+
+
 class Pieces:
     """Tokens by a stretch of their text: `closed` if the word's end follows in the token, `open` if nothing does."""
 
@@ -62,6 +68,10 @@ class Pieces:
         for end in ends:
             if end > start:
                 self.closed[text[start:end]].append(token)
+
+    @functools.cached_property
+    def ordered(self) -> list[str]:
+        return sorted(self.open)
 
 
 class TokenIndex:
