@@ -12,6 +12,9 @@ from tiltlm_engine.controls.base import MaskControl, Matcher, Output, Scope, reg
 from tiltlm_engine.controls.constraint.matcher import grammar_matcher
 
 MAX_BYTES = 256 << 10
+WRAPPERS = ("json_schema", "schema", "function", "parameters", "input_schema")  # of response formats and of tools
+ASSERTIONS = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
+ANNOTATIONS = {"$schema", "$id", "$comment", "title", "description", "default", "examples"}
 _compact = functools.partial(json.dumps, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
 
 
@@ -79,6 +82,12 @@ def _schema(given: Any) -> Any:
         raise RequestError("json_schema", f"json_schema is not JSON: {error}") from None
     if not isinstance(schema, dict):
         checks.refuse("json_schema", "an object", schema)
+    while schema.keys() - ANNOTATIONS and (ASSERTIONS.isdisjoint(schema) or schema.get("type") in WRAPPERS):
+        if not (inner := [schema[key] for key in WRAPPERS if isinstance(schema.get(key), dict)]):
+            raise RequestError(
+                "json_schema", 'json_schema would allow almost any JSON; give it a "type", such as "object"'
+            )
+        schema = inner[0]
     return schema
 
 

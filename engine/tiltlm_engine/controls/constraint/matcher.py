@@ -1,6 +1,7 @@
 """A constraint compiled by llguidance, which then gives each step's mask."""
 
 import functools
+import json
 import subprocess
 import sys
 import threading
@@ -14,11 +15,20 @@ import numpy as np
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.base import Allowed
 from tiltlm_engine.controls.constraint import trial
+from tiltlm_engine.controls.constraint.grammars import rewritten_grammar
+from tiltlm_engine.controls.constraint.regexes import shortest_match, with_ascii_classes
+from tiltlm_engine.controls.constraint.schemas import rewrite_schema
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 from tiltlm_kernels.sampling.bias import mask_words
 
 KEPT_GRAMMARS, REASON_LENGTH = 32, 400
 TRIED_FROM, TRIAL_SECONDS = 2048, 10  # characters. A shorter source cannot nest deeply enough to do harm
+REASONS = {  # in place of llguidance's own, which are obscure or advise options that it alone has
+    "NoExtension": "no text can meet it",
+    "coerce_one_of": "a text might fit two branches of a oneOf; give each a required constant tag, or use anyOf",
+    "limits.initial_lexer_fuel": "its regular expressions are too complex",
+    "Current row": "over 2,000 alternatives are open; use an enum, an UPPERCASE terminal or left recursion for them",
+}
 Compiler = Callable[[str, str], Any]
 
 _compilers: weakref.WeakKeyDictionary[Vocabulary, Compiler] = weakref.WeakKeyDictionary()
@@ -69,7 +79,12 @@ def _tokens(vocabulary: Vocabulary, eos: frozenset[int]) -> Any:
 
 def _compiled(tokens: Any, field: str, source: str) -> Any:
     """Or why it cannot be. llguidance works without Python's lock, so the steps go on meanwhile."""
-    if len(source) >= TRIED_FROM:
+    is_long = len(source) >= TRIED_FROM
+    try:
+        source = _rewritten(field, source)
+    except (ValueError, RecursionError) as error:
+        return str(error) if isinstance(error, ValueError) else "it is nested too deeply"
+    if is_long:
         command = [sys.executable, "-P", trial.__file__, field]
         try:
             if subprocess.run(command, input=source.encode(), capture_output=True, timeout=TRIAL_SECONDS).returncode:
@@ -79,7 +94,19 @@ def _compiled(tokens: Any, field: str, source: str) -> Any:
     return trial.compiled(tokens, field, source)
 
 
+def _rewritten(field: str, source: str) -> str:
+    if field == "choices":  # as one terminal, since a rule may have only 2,000 alternatives
+        return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, json.loads(source)))
+    if field == "regex":
+        shortest_match(source)
+        return with_ascii_classes(source)
+    if field == "grammar":
+        return rewritten_grammar(source)
+    rewrite_schema(schema := json.loads(source))
+    return json.dumps(schema)
+
+
 def _refusal(field: str, reason: str, code: str = "invalid_request") -> RequestError:
-    reason = "no text can meet it" if "NoExtension" in reason else reason.partition("<backtrace>")[0]
+    reason = next((ours for theirs, ours in REASONS.items() if theirs in reason), reason.partition("<backtrace>")[0])
     reason = reason.replace("<non-verbose/>", "").strip()[:REASON_LENGTH]
     return RequestError(field, f"{field} cannot be honoured: {reason}", code)

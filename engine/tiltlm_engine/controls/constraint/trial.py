@@ -4,7 +4,6 @@ import sys
 import threading
 from typing import Any
 
-FORMATS: dict[str, Any] = {"regex": "regex", "choices": "choice", "grammar": "gbnf"}  # the last also takes Lark
 # Where any white space may stand, a small model often writes nothing else.
 ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 STACK_BYTES = 1 << 20  # less than the engine's threads have
@@ -15,10 +14,10 @@ def compiled(tokens: Any, field: str, source: str) -> Any:
     from llguidance import LLMatcher, LLParserLimits, grammar_from
 
     try:
-        is_schema = field == "json_schema"
-        rule = (
-            LLMatcher.grammar_from_json_schema(source, ONE_LINE) if is_schema else grammar_from(FORMATS[field], source)
-        )
+        if field == "json_schema":
+            rule = LLMatcher.grammar_from_json_schema(source, ONE_LINE)
+        else:
+            rule = grammar_from("regex" if field == "regex" else "grammar", source)
     except ValueError as error:
         return str(error)
     matcher = LLMatcher(tokens, rule, log_level=0, limits=LLParserLimits(verbose_errors=False))

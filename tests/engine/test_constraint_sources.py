@@ -1,0 +1,221 @@
+"""What a constraint's source means, against Python's regular expressions, jsonschema and pydantic."""
+
+import json
+import random
+import re
+import string
+from typing import Annotated, Literal
+
+import jsonschema
+import pydantic
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tiny
+from tiltlm import Constraint, RequestError, Scope
+from tiltlm_engine.controls.base import Output
+from tiltlm_engine.controls.constraint import trial
+from tiltlm_engine.controls.constraint.regexes import shortest_match
+from tiltlm_engine.text.vocabulary import Vocabulary
+
+SCOPE, OUTPUT = Scope(Vocabulary(tiny.tokenizer()), None), Output("", frozenset([0]), frozenset([0]), ())
+CLASSES = [r"\d", r"\D", r"\w", r"\W", r"\s", r"\S", r"[\d_]", r"[^\d]", r"[^\W\d]", r"[a\s]", r"[^\s/]", r"[\s\S]"]
+CHARACTERS = "7٧୦aéя_ \t\n\u00a0\u2003-/\\d"
+
+
+@pytest.fixture(scope="module")
+def engine():
+    return tiny.engine()
+
+
+def accepts(constraint, text):
+    matcher = constraint.matcher(SCOPE, OUTPUT).copy().inner
+    return matcher.consume_tokens(tiny.tokenizer().encode(text)) and matcher.is_accepting()
+
+
+def finished(engine, constraint, n=30):
+    samples = engine.generate("A", n=n, seed=0, top_k=0, temperature=3, max_tokens=100, controls=[constraint])
+    return [sample.text for sample in samples if sample.finish_reason == "stop"]
+
+
+def test_digits_are_ascii(engine):
+    texts = finished(engine, Constraint(regex=r"\d{3}"))
+    assert len(texts) == 30 and all(re.fullmatch("[0-9]{3}", text) for text in texts)
+
+
+@pytest.mark.parametrize("regex", [*CLASSES, r"\\d?", r"[\\d]", r"(?x) \s"])
+def test_classes_in_regexes_and_grammars_are_pythons_ascii_ones(regex):
+    literal = "/" + regex.replace("/", r"\/") + "/"
+    grammars = [f"start: {literal}", f'// a "/ comment\nstart: "/"~0..1 "!" | T # another /\nT: {literal}']
+    expected = {x for x in CHARACTERS if re.fullmatch(regex, x, re.ASCII)}
+    for constraint in [Constraint(regex=regex), *(Constraint(grammar=grammar) for grammar in grammars)]:
+        assert {x for x in CHARACTERS if accepts(constraint, x)} == expected
+
+
+@pytest.mark.parametrize("regex", CLASSES)
+def test_classes_in_a_pattern_keep_to_json_schema(regex):
+    """Whose digits and letters are ASCII, but whose white space is Unicode's. An output must fit both readings."""
+    schema = {"type": "array", "items": {"type": "string", "pattern": f"^{regex}$"}}
+    expected = {x for x in CHARACTERS if re.fullmatch(regex, x, re.ASCII)}
+    if "s" in regex.lower():
+        expected = {x for x in expected if jsonschema.Draft202012Validator(schema).is_valid([x])}
+        expected -= set("\u00a0\u2003")
+    for constraint in Constraint(json_schema=schema), Constraint(grammar=f"start: %json {json.dumps(schema)}"):
+        assert {x for x in CHARACTERS if accepts(constraint, json.dumps([x], ensure_ascii=False))} == expected
+
+
+def test_text_that_only_looks_like_a_class_is_left():
+    assert accepts(Constraint(grammar=r'start: "/\\d/"'), r"/\d/")
+    assert accepts(Constraint(json_schema={"const": {"a": {"pattern": r"\s"}}}), r'{"a": {"pattern": "\\s"}}')
+
+
+BOOLEAN = {"type": "boolean"}
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        {"name": "x", "schema": BOOLEAN},
+        json.dumps({"name": "x", "description": "y", "strict": True, "schema": BOOLEAN}),
+        {"type": "json_schema", "json_schema": {"name": "x", "schema": BOOLEAN}},
+        {"type": "json_schema", "name": "x", "schema": BOOLEAN},
+        {"type": "function", "function": {"name": "x", "parameters": BOOLEAN}},
+        {"name": "x", "input_schema": BOOLEAN},
+    ],
+)
+def test_a_wrapper_gives_the_schema_inside(engine, wrapper):
+    assert set(finished(engine, Constraint(json_schema=wrapper))) == {"true", "false"}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{"name": "string", "age": "integer"}, {"Type": "boolean"}, {"$defs": {"a": BOOLEAN}}, {"schema": {"a": BOOLEAN}}],
+)
+def test_an_object_that_is_no_schema_is_refused(schema):
+    with pytest.raises(RequestError, match="any JSON"):
+        Constraint(json_schema=schema)
+
+
+def test_any_json_must_be_asked_for():
+    assert accepts(Constraint(json_schema={}), "3") and accepts(Constraint(json_schema={"title": "Any"}), "3")
+    for schema, text in ({"properties": {"schema": BOOLEAN}}, '{"schema": true}'), ({"items": BOOLEAN}, "[true]"):
+        assert accepts(Constraint(json_schema=schema), text) and not accepts(Constraint(json_schema=schema), "3")
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        '?start: "a" | "b"',
+        '!start: "a" | "b"',
+        'start[capture]: "a" | "b"',
+        '// not ::= GBNF\r\n?letter: "a" -> first\r\n  | "b"\r\n?start: letter\r\n',
+        '# start: here\n\nroot ::= [a/"(] | "b"',
+    ],
+)
+def test_lark_is_told_from_gbnf(grammar):
+    assert [accepts(Constraint(grammar=grammar), text) for text in "abc"] == [True, True, False]
+
+
+class Black(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["cat"] = "cat"
+    colour: Literal["black"] = "black"
+
+
+class White(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["cat"] = "cat"
+    colour: Literal["white"] = "white"
+
+
+class Dog(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["dog", "pup"] = "dog"
+    friend: "Pet | None" = None
+
+
+Cat = Annotated[Black | White, pydantic.Field(discriminator="colour")]
+Pet = Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
+
+
+class Home(pydantic.BaseModel, extra="forbid"):
+    pet: Pet
+
+
+def test_a_discriminated_union_whose_tags_have_defaults(engine):
+    pets = [Home.model_validate_json(text).pet for text in finished(engine, Constraint(json_schema=Home), 60)]
+    assert len(pets) > 50 and set(map(type, pets)) == {Black, White, Dog}
+    for pet in pets:
+        jsonschema.validate({"pet": pet.model_dump(exclude_unset=True)}, Home.model_json_schema())
+    assert not accepts(Constraint(json_schema=Home), '{"pet": {"kind": "cat"}}')
+
+
+@pytest.mark.parametrize(("count", "length"), [(2001, 5), (1 << 15, 8)])
+def test_choices_up_to_the_limit(engine, count, length):
+    draw = random.Random(0)
+    choices = ["".join(draw.choices(string.ascii_letters + '"\\/ ', k=length)) for _ in range(count)]
+    texts = finished(engine, Constraint(choices=choices), 8)
+    assert len(set(texts)) == 8 and set(texts) <= set(choices)
+
+
+@pytest.mark.parametrize(
+    ("fields", "advice"),
+    [
+        ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "use anyOf"),
+        ({"json_schema": {"oneOf": [{"type": "object"}] * 2, "discriminator": {"propertyName": "a"}}}, "use anyOf"),
+        ({"grammar": "start: " + " | ".join(f'"{number}"' for number in range(2001))}, "UPPERCASE terminal"),
+    ],
+)
+def test_a_refusal_advises_what_a_user_can_do(engine, fields, advice):
+    with pytest.raises(RequestError, match=advice):
+        finished(engine, Constraint(**fields))
+
+
+HUGE = "((a{1000}){1000}){999}"
+DOUBLING = {str(n): {"prefixItems": [{"$ref": f"#/$defs/{n + 1}"}] * 2, "minItems": 2} for n in range(30)}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"regex": HUGE},
+        {"regex": f"[xy](?:{HUGE})?"},
+        {"regex": r"(?P<a>]\({1000,}?){ 1000 }"},
+        {"json_schema": {"type": "object", "properties": {"a": {"type": "string", "pattern": HUGE}}}},
+        {"json_schema": {"type": "array", "minItems": 999, "items": {"const": "a" * 999}}},
+        {"json_schema": {"type": "string", "pattern": "^a*$", "minLength": 10**9}},
+        {"json_schema": {"$ref": "#/$defs/0", "$defs": DOUBLING | {"30": {"const": 1}}}},
+        {"grammar": f"start: /{HUGE}/"},
+        {"grammar": 'start: ("x" | "y") b~999\nb: A{1000}\nA: "a"{1000}'},
+        {"grammar": "start: R0\n" + "".join(f"R{n}: R{n + 1} R{n + 1}\n" for n in range(30)) + 'R30: "a"'},
+        {"grammar": 'start: a{999}\na: %json {"type": "string", "pattern": "a{1000}"}'},
+        {"grammar": "root ::= (([a]{1000}){1000}){999}"},
+    ],
+)
+def test_nested_counts_are_refused_before_anything_is_compiled(monkeypatch, fields):
+    compiled = []
+    monkeypatch.setattr(trial, "compiled", lambda *given: compiled.append(given))
+    with pytest.raises(RequestError, match="limit of 65,536 characters"):
+        Constraint(**fields).matcher(SCOPE, OUTPUT)
+    assert not compiled
+
+
+def test_large_counts_that_force_little_are_accepted():
+    levels = "".join(f'e{n}: e{n + 1} | e{n + 1} "+" e{n + 1} [e{n + 1}~9]\n' for n in range(30))
+    assert accepts(Constraint(grammar=f'start: e0\n{levels}e30: "a" | "(" e0 ")"'), "(a+a)")
+    assert accepts(Constraint(regex=r"([a{]{1,1000}\{1000}){0,1000}"), "a{1000}")
+    assert accepts(Constraint(json_schema={"type": "array", "maxItems": 999, "items": {"maxLength": 10**6}}), '["a"]')
+
+
+ATOMS = st.sampled_from(["a", ".", r"\(", r"\d", "[(|]", "[^a{2}]", "]"])
+COUNTS = st.sampled_from(["", "?", "*", "+", "+?", "{2}", "{3,}", "{2,5}?"])
+REGEXES = st.recursive(
+    ATOMS,
+    lambda parts: st.builds(
+        "({}{}{}{}){}".format, st.sampled_from(["", "?:"]), parts, st.sampled_from(["", "|"]), parts, COUNTS
+    ),
+    max_leaves=8,
+)
+
+
+@given(REGEXES)
+def test_the_shortest_match_is_pythons(regex):
+    assert shortest_match(regex) == re._parser.parse(regex).getwidth()[0]
