@@ -57,7 +57,6 @@ class Core:
         self.share = Share(settings.max_batch)
         self.after: Callable[[str], None] = lambda part: None  # told as each part of a step ends, to time it
         self.runs_ahead = self.runner.replayed is not None  # it launches a step before it reads the last one's tokens
-        self._eos = np.array(sorted(self.checkpoint.eos), np.int64)
         self._requests: dict[int, list[Sample]] = {}  # by handle
         self._handles, self._counts, self._turns = itertools.count(), Counts(), Turns()
         self._recovery = Recovery(
@@ -249,7 +248,9 @@ class Core:
     def _restart(self) -> None:
         """With an empty cache, and every open sample in the queue."""
         self.slots, self._unread = Slots(self._slot_count), None
-        self.sampler = Sampler(self.slots, self.vocabulary, self._eos, self.settings.device, self.settings.backend)
+        self.sampler = Sampler(
+            self.slots, self.vocabulary, self.checkpoint, self.settings.device, self.settings.backend
+        )
         on_release = partial(_release, self.runner, self.sampler)
         self.scheduler = self.runner.restart(Context(self.slots, self._counts, self._recovery, self.share, on_release))
         self.scheduler.add(x for samples in self._requests.values() for x in samples if x.is_open)

@@ -84,7 +84,9 @@ class _Assembly:
         if hasattr(config, "scale_attn_weights"):
             scale = self._dim**-0.5 if config.scale_attn_weights else 1.0
             return Scoring(scale / (number + 1) if config.scale_attn_by_inverse_layer_idx else scale)
-        window = getattr(config if family.one_window else attention, "sliding_window", None)
+        # As transformers builds its masks. The attention module's own `sliding_window` serves only FlashAttention.
+        by_type = family.sliding == "layer_types" and config.layer_types[number] == "sliding_attention"
+        window = config.sliding_window if by_type or family.sliding == "all" else None
         return Scoring(attention.scaling, window, self._cap(family.attention_cap))
 
     def _qkv(self, attention: Any) -> Block:

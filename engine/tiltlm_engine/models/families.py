@@ -1,7 +1,7 @@
 """The families that the fast path runs, each as a description of where it differs from Llama."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 FAST_MODELS = (
     "GPT-2, GPT-NeoX, Gemma 2 and 3, Granite, OLMo 2, Phi-3 and the Llama family (Llama, SmolLM, Mistral, Qwen), "
@@ -10,8 +10,6 @@ FAST_MODELS = (
 FIXED_ROTARY = ("default", "linear", "llama3", "yarn")  # the other kinds change with the length of the batch
 PLAIN_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.activations", "transformers.pytorch_utils")
 TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
-# Generation settings that only transformers applies.
-RULES = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "no_repeat_ngram_size")
 
 
 @dataclass(frozen=True)
@@ -37,15 +35,13 @@ class Family:
     qkv_by_head: bool = False  # each head's q, k and v lie together
     whole_qk_norms: bool = False  # over all heads at once
     norm_offset: float = 0.0  # added to each norm's weight
-    one_window: bool = False  # the configuration's holds for every layer
+    sliding: Literal["none", "all", "layer_types"] = "none"  # the layers whose mask has the sliding window
     attention_cap: str | None = None
     logit_cap: str | None = None
     scales_embedding: bool = False  # by the root of its width
     multipliers: bool = False  # of the embedding, each branch and the logits
-    ignores_rules: bool = False  # it has always run without the checkpoint's RULES, so it must go on doing so
 
 
-LLAMA = Family(ignores_rules=True)
 GEMMA = Family(
     norms_before=("input_layernorm", "pre_feedforward_layernorm"),
     norms_after=("post_attention_layernorm", "post_feedforward_layernorm"),
@@ -53,11 +49,13 @@ GEMMA = Family(
     norm_offset=1.0,
     logit_cap="final_logit_softcapping",
     scales_embedding=True,
+    sliding="layer_types",
 )
 FAMILIES = {
-    **{f"{name}ForCausalLM": LLAMA for name in ("Llama", "Qwen2", "Qwen3", "SmolLM3")},
-    "MistralForCausalLM": replace(LLAMA, one_window=True),
-    "Phi3ForCausalLM": Family(qkv=("qkv_proj",), up=("gate_up_proj",), one_window=True),
+    "LlamaForCausalLM": Family(),
+    **{f"{name}ForCausalLM": Family(sliding="layer_types") for name in ("Qwen2", "Qwen3", "SmolLM3")},
+    "MistralForCausalLM": Family(sliding="all"),
+    "Phi3ForCausalLM": Family(qkv=("qkv_proj",), up=("gate_up_proj",), sliding="all"),
     "GraniteForCausalLM": Family(multipliers=True),
     "Olmo2ForCausalLM": Family(norms_before=None, norms_after=GEMMA.norms_after, whole_qk_norms=True),
     "Gemma2ForCausalLM": replace(GEMMA, attention_cap="attn_logit_softcapping"),
@@ -91,7 +89,6 @@ FAMILIES = {
         gated=False,
         grouped=False,
         transposed=True,
-        ignores_rules=True,
     ),
 }
 
@@ -113,7 +110,7 @@ def fits_fast_path(model: Any) -> bool:
         or model.get_output_embeddings().bias is not None
     ):
         return False
-    if not family.ignores_rules and any(getattr(model.generation_config, name, None) for name in RULES):
+    if getattr(model.generation_config, "guidance_scale", None) not in (None, 1):
         return False
     if getattr(config, family.activation) not in (*TANH_GELUS, "silu" if family.gated else "gelu"):
         return False

@@ -13,6 +13,7 @@ from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.draw import Draw
 from tiltlm_engine.models.output_head import Logits
 from tiltlm_engine.requests.batch import Batch, Drawing, Ending, Failures, Sampled, Steered, runs
+from tiltlm_engine.requests.checkpoint import Checkpoint
 from tiltlm_engine.requests.request import MAX_CONTROLS
 from tiltlm_engine.requests.sample import Sample
 from tiltlm_engine.requests.slots import PLAIN, SEARCHES, Slots
@@ -24,6 +25,7 @@ from tiltlm_engine.sampler.masks import Masks
 from tiltlm_engine.sampler.options import beam_options, unique_token
 from tiltlm_engine.sampler.penalties import Penalties
 from tiltlm_engine.sampler.reading import Unread, start_reading
+from tiltlm_engine.sampler.rules import Rules
 from tiltlm_engine.sampler.step_controls import StepControls
 from tiltlm_engine.sampler.uniforms import Uniforms
 from tiltlm_engine.scheduler.base import Schedule
@@ -48,12 +50,15 @@ class _Part:
 
 class Sampler:
     def __init__(
-        self, slots: Slots, vocabulary: Vocabulary, eos: np.ndarray, device: torch.device, backend: str | None
+        self, slots: Slots, vocabulary: Vocabulary, checkpoint: Checkpoint, device: torch.device, backend: str | None
     ) -> None:
         """Each tensor by slot has one more entry, for the rows that pad a graph's batch."""
         backend, size = backend_name(backend, device), slots.size + 1
         dtypes = torch.float32, torch.int32, torch.float32, torch.float32
-        self._slots, self._eos, self._device, self._backend = slots, eos, device, backend
+        self._slots, self._device, self._backend = slots, device, backend
+        self._eos = np.array(sorted(checkpoint.eos), np.int64)
+        self.rules = Rules(checkpoint, vocabulary.size, device) if checkpoint.rules else None
+        self._reads_tokens = bool(self.rules and self.rules.reads_tokens)
         self.newest = torch.zeros(size, dtype=torch.int64, device=device)  # each slot's last token
         self._settings = Sampling(*(torch.zeros(size, dtype=dtype, device=device) for dtype in dtypes))
         self.biases, self._uniforms = Biases(slots, vocabulary, device, backend), Uniforms(slots)
@@ -106,7 +111,7 @@ class Sampler:
             self.controls.advance(expected, tokens, failures)
             return Sampled(expected, tokens, reports | unique, options, failures)
 
-        return Drawing(rows, read, urgent)
+        return Drawing(rows, read, urgent or self._reads_tokens)
 
     def ending(self, schedule: Schedule) -> Ending | None:
         """If the step's rows all decode, and ask for no more than biases and penalties."""
@@ -114,13 +119,15 @@ class Sampler:
         if schedule.joined or schedule.decoding < len(rows) or (slots.group[rows] != PLAIN).any():
             return None
         needs = Needs(rows, slots)
-        rules = needs.has_end_rules or needs.has_given_tokens or needs.has_unique_tokens
+        rules = self._reads_tokens or needs.has_end_rules or needs.has_given_tokens or needs.has_unique_tokens
         if rules or needs.controlled or needs.masked or slots.reports[rows].any():
             return None
         penalised, terms = bool(needs.penalised), MAX_CONTROLS if needs.bias_terms or needs.penalised else 0
 
         def draw(logits: Logits, at: Tensor, uniforms: Tensor) -> Tensor:
-            values = logits.restored() if penalised else logits.values
+            values = logits.restored() if penalised or self.rules else logits.values
+            if self.rules:
+                values += self.rules.bias
             if penalised:
                 self._penalties.apply_to_all_(values, at)
             sampling = Sampling(*(setting.index_select(0, at) for setting in self._settings))
@@ -166,7 +173,9 @@ class Sampler:
                 seconds[group] = slice(len(owners), len(owners) + len(more.values))
                 logits, owners = logits.followed_by(more), np.concatenate([owners, group.slots])
         penalised, controlled = any(group.penalised for group in groups), any(group.controlled for group in groups)
-        values = logits.restored() if penalised or controlled else logits.values
+        values = logits.restored() if penalised or controlled or self.rules else logits.values
+        if self.rules:
+            self.rules.apply_(values, owners, self._slots)
         if penalised:
             self._penalties.apply_(values, owners)
         if controlled:
