@@ -6,6 +6,7 @@ import torch
 import tiny
 from tiltlm import PPLM, Engine, LogitBias, Lookahead, Request, RequestError, Steer
 from tiltlm_engine.models.output_head import OutputHead
+from vector_hooks import blocks, hooked
 
 
 @torch.no_grad()
@@ -40,10 +41,10 @@ def test_on_the_triton_kernels(device):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "opt"])
-def test_no_control_changes_them(family):
+def test_no_control_on_the_output_changes_them(family):
     model, prompt, aim = tiny.model(family), tiny.random_prompt(40), {"head": tiny.head(), "label": 1}
     engine = Engine.from_model(model, tiny.tokenizer())
-    controls = [LogitBias({5: 9.0}), Steer(tiny.vector()), Steer(tiny.vector(), positions="all")]
+    controls = [LogitBias({5: 9.0}), Steer(tiny.vector())]
     controls += [PPLM(**aim, iterations=1), Lookahead(**aim)] * engine.fast_path
     for fields in [*({"controls": [own]} for own in controls), {"num_beams": 2, "repetition_penalty": 2}]:
         [sample], [unscored] = (
@@ -51,6 +52,21 @@ def test_no_control_changes_them(family):
         )
         assert_scored(model, prompt, sample)
         assert sample.token_ids == unscored.token_ids
+
+
+@pytest.mark.parametrize("family", ["gpt2"])
+@pytest.mark.parametrize("max_tokens", [0, 2])
+def test_a_vector_at_all_positions_steers_them(family, max_tokens):
+    model, prompt = tiny.model(family), tiny.random_prompt(600)
+    engine = Engine.from_model(model, tiny.tokenizer())
+    ablated = Steer(tiny.vector(1), positions="all", mode="ablate")
+    steers = [[], [Steer(tiny.vector(), positions="all")], [ablated, Steer(tiny.vector())]]
+    requests = [Request(prompt, max_tokens=max_tokens, prompt_logprobs=2, n=2, controls=own) for own in steers]
+    for sample in engine.generate(requests):
+        with hooked(blocks(model), steers[sample.id], len(prompt)):
+            assert_scored(model, prompt, sample)
+    plain = {"max_tokens": 3, "seed": 0}  # which must not be given the steered pages
+    assert engine.generate(prompt, **plain) == tiny.engine(family).generate(prompt, **plain)
 
 
 def test_a_whole_context_is_scored_once_and_a_block_at_a_time(monkeypatch):

@@ -13,6 +13,7 @@ from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls import BiasControl, Scope, Steer, StepControl, Valence
 from tiltlm_engine.controls.base import Asked, Matcher, ModelControl, Output, VectorControl, reads_prompt, warned
 from tiltlm_engine.controls.bias_rows import BiasMaker
+from tiltlm_engine.controls.constraint.control import Constraint
 from tiltlm_engine.controls.executor import Plan
 from tiltlm_engine.kv_cache.pages import PAGE
 from tiltlm_engine.models.families import FAST_MODELS
@@ -97,6 +98,11 @@ class PreparedRequest:
         return None if any(token in term.row.banned for term in self.bias.terms) else token
 
     @property
+    def deferred_ends(self) -> frozenset[int]:
+        """Under `ignore_eos`, a constrained text takes end-of-text only once its mask allows nothing else."""
+        return self.ends.difference(self.request.stop_token_ids) if self.request.ignore_eos else frozenset()
+
+    @property
     def most_cached(self) -> int:
         """The last token drawn is never run."""
         return len(self.prompt_ids) + self.request.max_tokens - 1
@@ -127,6 +133,8 @@ class PreparedRequest:
         said = [warning for term in self.bias.terms for warning in term.row.warnings]
         if any(not any(own.any() for own in term.directions.values()) for term in self.vectors):
             said.append(warned("Steer has no effect: its vector is all zeros"))
+        if self.vectors and self.request.lift:
+            said.append(warned("lift leaves out Steer: it is measured from the steered model"))
         return [*said, *(self.plan.warnings if self.plan else ())]
 
     @property
@@ -178,7 +186,7 @@ class Preparer:
     def _only_scored(self, prepared: PreparedRequest) -> PreparedRequest:
         kept = {name: getattr(prepared.request, name) for name in ("prompt", "messages", "id", "metadata", "n")}
         request = with_fallbacks(Request(**kept, max_tokens=1, temperature=0, logprobs=prepared.request.logprobs))
-        bare: dict[str, Any] = {"step_controls": [], "matchers": [], "vectors": [], "plan": None}
+        bare: dict[str, Any] = {"step_controls": [], "matchers": [], "plan": None}
         return replace(prepared, request=request, writes=False, bias=BiasState([], self._vocabulary, ()), **bare)
 
     def _prepared(self, request: Request, handle: int, terms: Terms) -> PreparedRequest:
@@ -201,7 +209,10 @@ class Preparer:
             self._biases.terms(bias_controls, scope, is_reply), self._vocabulary, () if is_document else ids
         )
         vectors = [control.term(scope, len(ids)) for control in request.controls if isinstance(control, VectorControl)]
-        ends = frozenset(() if request.ignore_eos else self._checkpoint.eos).union(request.stop_token_ids)
+        if request.lift and len(vectors) == len(request.controls) and any(term.strength for term in vectors):
+            raise RequestError("lift", "lift cannot measure Steer, since the unsteered logits are never computed")
+        endless = request.ignore_eos and not any(isinstance(own, Constraint) for own in mask_controls(request))
+        ends = frozenset(() if endless else self._checkpoint.eos).union(request.stop_token_ids)
         before = "" if source or is_reply else prompt
         output = Output(before, self._checkpoint.eos, ends, request.stop)
         return PreparedRequest(

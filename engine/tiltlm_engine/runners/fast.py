@@ -8,9 +8,8 @@ from tiltlm_engine.assets.heads.identity import ModelIdentity
 from tiltlm_engine.controls.executor import Executor, ModelAccess, Rows, RowSpec
 from tiltlm_engine.models.attention import Spans, ragged
 from tiltlm_engine.models.fused_attention import span_attention
-from tiltlm_engine.models.text_attention import TextAttention
 from tiltlm_engine.requests.batch import Batch, Steered, runs
-from tiltlm_engine.requests.prepared import NEVER, PreparedRequest
+from tiltlm_engine.requests.prepared import NEVER
 from tiltlm_engine.requests.sample import Sample
 from tiltlm_engine.requests.slots import Slots
 from tiltlm_engine.runners.pooling import Pooling
@@ -125,17 +124,10 @@ class FastRunner:
         for row in pooling[(pooling < singles).argsort(kind="stable")]:  # in the order that they fill shared pages
             self._pooling.add_prefill(slots, rows[row], int(ends[row]), states[lasts[row] - judged[row] : lasts[row]])
         for row in np.flatnonzero(scored):
-            self._score(slots.samples[rows[row]].prepared, states[lasts[row] - scored[row] : lasts[row]])
+            scores, own = slots.samples[rows[row]].prepared.scores, states[lasts[row] - scored[row] : lasts[row]]
+            assert scores
+            scores.add(scores.next, own, lambda block: self.model.head(block).values)
         return rows[due], states[upload(lasts[due] - 1, self._device)]
-
-    def _score(self, prepared: PreparedRequest, states: Tensor) -> None:
-        """`states` begin at the first position that has no score yet."""
-        assert prepared.scores
-        start, scored = prepared.scores.next, prepared.prompt_ids[:-1]
-        if any(term.first < len(scored) for term in prepared.vectors):  # then they are not the model's own
-            attention = TextAttention([len(scored)], self._device)
-            start, states = 0, self.model.decoder.hidden_states(upload(scored, self._device), attention, slice(None))
-        prepared.scores.add(start, states, lambda own: self.model.head(own).values)
 
     def _states(self, rows: np.ndarray, tokens: Tensor, spans: Spans, wanted: Tensor | slice) -> Tensor:
         decoder, steering = self.model.decoder, self.model.vectors.steering(rows.repeat(spans.counts))

@@ -84,6 +84,8 @@ class Masks:
         for place, row in self._masked(rows):
             for found in row.found:
                 words[place] &= found.mask
+            if deferred := row.prepared.deferred_ends:
+                _ban_unless_alone(words[place], deferred)
         return upload(words, self._device)
 
     def must_end(self, rows: np.ndarray) -> np.ndarray:
@@ -98,6 +100,14 @@ class Masks:
     @cached_property
     def _thread(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(1, "tiltlm-masks")
+
+
+def _ban_unless_alone(words: np.ndarray, tokens: frozenset[int]) -> None:
+    others = words.view(np.uint32).copy()
+    for token in tokens:
+        others[token // 32] &= ~np.uint32(1 << token % 32)
+    if others.any():
+        words[:] = others.view(np.int32)
 
 
 def _update(due: list[tuple[_Row, list[int]]]) -> None:
