@@ -1,8 +1,10 @@
 """Keeps weights in Linux's huge pages, from which a CPU streams them about a tenth faster."""
 
 import contextlib
+import ctypes
 import dataclasses
 import mmap
+import sys
 
 import torch
 from torch import Tensor
@@ -37,3 +39,11 @@ class HugePages:
             self._free = torch.frombuffer(memory, dtype=torch.uint8)
         own, self._free = self._free[: tensor.nbytes], self._free[size:]
         return own.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def release_memory(tensor: Tensor) -> None:
+    """Give Linux back the whole memory pages inside a contiguous tensor. They then read as zeros."""
+    start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
+    size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if tensor.is_cpu and size > 0 and sys.platform == "linux":
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)

@@ -111,6 +111,17 @@ def test_every_back_end(target, bits, dtype, rows, inputs, outputs, gelu):
     torch.testing.assert_close(out.double(), exact(x, weight, bias, gelu), rtol=slack, atol=slack)
 
 
+@any_bits
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 5, 3), (16, 70, 150), (70, 96, 37)])
+def test_a_transposed_view_multiplies_from_the_other_side(target, bits, dtype, rows, inputs, outputs):
+    _, weight, _ = case(rows, inputs, outputs, bits, dtype, target.backend)
+    grad = torch.randn(rows, outputs).to(dtype)
+    moved = dataclasses.replace(weight, **{name: target.move(value) for name, value in vars(weight).items()})
+    out, slack = product(target.move(grad), moved.T, wide=True).cpu(), 1e-4 + 6 * torch.finfo(dtype).eps
+    torch.testing.assert_close(out.double(), grad.double() @ restored(weight).double(), rtol=slack, atol=slack)
+
+
 @tiny.NEEDS_NATIVE
 def test_what_does_not_fit_never_reaches_the_c():
     x, weight, _ = case(2, 32, 16, 8)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tiltlm_kernels.attention import PAGE
+from tiltlm_kernels.huge_pages import release_memory
 from tiltlm_kernels.transfer import upload
 
 
@@ -67,6 +68,14 @@ class PagedCache(Pages):
             index = upload(np.array(pages), self.keys.device)
             self.keys.index_fill_(1, index, 0)
             self.values.index_fill_(1, index, 0)
+
+    def release(self, pages: Sequence[int]) -> None:
+        """Give these pages' memory back to the system, on a CPU. Their contents are lost."""
+        if pages:
+            ordered = np.sort(pages)
+            for run in np.split(ordered, np.flatnonzero(np.diff(ordered) > 1) + 1):
+                for layer in (*self.keys, *self.values):
+                    release_memory(layer[run[0] : run[-1] + 1])
 
     def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
         """From the first page of each pair to the second."""

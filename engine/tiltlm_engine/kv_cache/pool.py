@@ -31,6 +31,7 @@ class PagePool:
         self.pooled = np.zeros(size, bool)  # the runner also has the sum of the final states up to its end
         self._empty = list(range(size))  # a heap: taking the lowest leaves the rest of a CPU's allocation untouched
         self._idle: OrderedDict[int, None] = OrderedDict()  # indexed and not held; the first is evicted first
+        self._resident: set[int] = set()  # written to, and so taking a CPU's memory, whether held or free
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
@@ -38,10 +39,24 @@ class PagePool:
     def free(self) -> int:
         return len(self._empty) + len(self._idle)
 
+    @property
+    def free_resident(self) -> int:
+        return len(self._resident) - (self.size - self.free)
+
+    def evict(self, keep: int) -> list[int]:
+        """Free pages whose memory is to be released, so that at most `keep` stay resident. Indexed ones go last."""
+        if (excess := self.free_resident - keep) <= 0:
+            return []
+        pages = [*sorted(self._resident.intersection(self._empty), reverse=True), *self._idle][:excess]
+        self.forget(pages)
+        self._resident.difference_update(pages)
+        return pages
+
     def take(self, count: int) -> list[int]:
         while len(self._empty) < count:
             self.forget([next(iter(self._idle))])
         pages = [heapq.heappop(self._empty) for _ in range(count)]
+        self._resident.update(pages)
         for page in pages:
             self.holders[page], self.filled[page], self.pooled[page] = 1, False, False
         return pages

@@ -48,6 +48,7 @@ class OutputHead:
         self._mean, self._cap = None, cap
         if not (exact or cap):
             self._mean = torch.stack([rows.float().sum(0) for rows in weight.split(ROWS)]).sum(0) / vocab
+        self.probe: Tensor | None = None  # [vocab]: if set, it gets each call's first row, from inside a graph too
         bias = F.pad(weight.new_zeros(vocab), (0, padding), value=-math.inf)
         if place.bits:  # always in 8 bits, since its errors go straight into the logits
             rounded = quantise(weight, 8, place.backend, seen, self._mean, padding)
@@ -61,6 +62,8 @@ class OutputHead:
         values = self._linear(hidden)
         if self._cap:
             values[:, : self.vocab] = capped(values[:, : self.vocab].float(), self._cap)
+        if self.probe is not None:
+            self.probe.copy_(values[0, : self.vocab])
         return Logits(values, None if self._mean is None else hidden, self._mean)
 
     def back(self, grad: Tensor, logits: Tensor) -> Tensor:

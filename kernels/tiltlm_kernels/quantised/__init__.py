@@ -4,7 +4,7 @@ Each output has a scale for each block of 32 inputs. In 8 bits a weight is `scal
 `scale * (value - offset / 16)`. Outputs lie in panels of 16, and both dimensions are padded with zeros.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -22,7 +22,16 @@ class Quantised:
     outputs: int
     inputs: int
     backend: str  # of its products
+    transposed: bool = False  # a view: `outputs` and `inputs` are swapped, and the tensors are as they were stored
 
     @property
     def bits(self) -> int:
         return 8 if self.offsets is None else 4
+
+    @property
+    def T(self) -> "Quantised":
+        return replace(self, outputs=self.inputs, inputs=self.outputs, transposed=not self.transposed)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in (self.values, self.scales, self.offsets) if x is not None)

@@ -66,7 +66,9 @@ def restored(weight: Quantised, panels: slice = slice(None)) -> Tensor:
 
 
 def transposed(weight: Quantised) -> Quantised:
-    """Blocks run along the inputs, so it is rounded anew; in 8 bits, which adds little error."""
+    """A view, except for the C loops. Their blocks must run along the inputs, so they get a copy in 8 bits."""
+    if weight.backend == "triton" or not weight.values.is_cpu:
+        return weight.T
     parts = stretches(len(weight.values), weight.inputs, weight.values.is_cpu)
     return quantise(torch.cat([restored(weight, part) for part in parts]).T, 8, weight.backend)
 

@@ -15,10 +15,31 @@ from tiltlm_engine.controls.head_batch import HeadBatch
 from tiltlm_engine.controls.pplm.rows import PplmRows
 from tiltlm_engine.models.gradients import TracedAttend, traced_states
 from tiltlm_engine.models.graph_input import GraphInput, coarse_bucket
+from tiltlm_engine.models.output_head import ROWS, Logits
+from tiltlm_engine.text.vocabulary import logit_width
 from tiltlm_kernels.transfer import upload
 
 VALENCE_CANDIDATES = 10
 VALENCE_TARGETS = {"positive": 0.6, "negative": 0.4}
+
+
+class _InputEmbedding:
+    """The output head's two products, on an input embedding that is not tied to it. It is read in place."""
+
+    def __init__(self, model: ModelAccess) -> None:
+        weight = model.decoder.embedding[: model.head.vocab]
+        self._padding = logit_width(len(weight)) - len(weight)
+        # Most CPUs have no 16-bit product, so there it is widened a part at a time.
+        self._dtype, self._rows = (torch.float32, ROWS) if weight.is_cpu else (weight.dtype, len(weight))
+        self._parts = weight.split(self._rows)
+
+    def mix(self, shares: Tensor) -> Tensor:
+        pairs = zip(shares.to(self._dtype).split(self._rows, 1), self._parts, strict=False)
+        return torch.stack([own[:, : len(part)] @ part.to(self._dtype) for own, part in pairs]).sum(0)
+
+    def __call__(self, x: Tensor) -> Logits:
+        products = [F.linear(x.to(self._dtype), part.to(self._dtype)) for part in self._parts]
+        return Logits(torch.cat([*products, products[0].new_zeros(len(x), self._padding)], 1))
 
 
 class HeadLoss(GraphInput):
@@ -40,9 +61,10 @@ class HeadLoss(GraphInput):
         self, model: ModelAccess, at: Tensor, attention: TracedAttend, shares: Tensor, states: Tensor
     ) -> tuple[Tensor, Tensor]:
         """With respect to the probabilities `shares` [rows, width], up to a constant a row; as a product of two."""
-        dtype, embedding = model.decoder.dtype, model.embedding
+        decoder, dtype = model.decoder, model.decoder.dtype
+        embedding = model.head if decoder.tied and not decoder.logit_cap else _InputEmbedding(model)
         steering = model.vectors.steering(at[self._owners]) if model.vectors.kind else None
-        ahead, back = traced_states(model.decoder, embedding.mix(shares).to(dtype)[self._owners], attention, steering)
+        ahead, back = traced_states(decoder, embedding.mix(shares).to(dtype)[self._owners], attention, steering)
         means = (self._earlier + self._newest * states + self._by_row(self._kept(ahead.float()))) / self._counts
         soft_grad = self._by_row(back(self._kept((self._heads.loss_gradient(means) / self._counts)[self._owners])))
         size = soft_grad.abs().amax(1, keepdim=True).clamp_(min=1e-30)  # float16 would flush it to zero
