@@ -3,11 +3,12 @@
 import functools
 import re
 import unicodedata
-from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from typing import Annotated
 
-from tiltlm_engine.base import checks
-from tiltlm_engine.base.errors import RequestError
+from pydantic import AfterValidator, Field
+
+from tiltlm_engine.base.fields import Flag, OneOrMore, Phrase, param
 from tiltlm_engine.controls.ban.phrases import Phrases, State
 from tiltlm_engine.controls.ban.spelling import Spelling, TokenIndex, is_letter
 from tiltlm_engine.controls.base import Allowed, MaskControl, Output, Scope, register_control
@@ -15,7 +16,14 @@ from tiltlm_engine.text.vocabulary import Vocabulary
 
 MAX_PHRASES, MAX_LENGTH = 10_000, 256
 STEM = re.compile(r"(?<=[^\s*\\])\*(?!\S)")  # an asterisk at the end of a word
-EARLY_STEM = re.compile(STEM.pattern + r"\s+\S")
+
+
+def _checked(phrase: str) -> str:
+    if phrase.isspace():
+        raise ValueError("more than white space")
+    if (stem := STEM.search(phrase)) and phrase[stem.end() :].strip():
+        raise ValueError(r"a stem only in its last word (write \* for an asterisk)")
+    return phrase
 
 
 @register_control("ban")
@@ -23,19 +31,12 @@ EARLY_STEM = re.compile(STEM.pattern + r"\s+\S")
 class Ban(MaskControl):
     """The phrases never appear in the output as whole words, however they would be tokenised. `*` ends a stem."""
 
-    phrases: str | Sequence[str]
+    phrases: Annotated[
+        OneOrMore[Annotated[Phrase, Field(max_length=MAX_LENGTH), AfterValidator(_checked)]],
+        param("A word or phrase, or a list of them", max_length=MAX_PHRASES),
+    ]
     _: KW_ONLY
-    ignore_case: bool = True
-
-    def __post_init__(self) -> None:
-        phrases = checks.texts("phrases", self.phrases, MAX_PHRASES, MAX_LENGTH)
-        if any(map(str.isspace, phrases)):
-            raise RequestError("phrases", "phrases has one that is only white space")
-        if early := next(filter(EARLY_STEM.search, phrases), None):
-            raise RequestError(
-                "phrases", f"phrases has {early!r}, but only a last word can be a stem; \\* is an asterisk"
-            )
-        checks.settle(self, phrases=phrases, ignore_case=checks.flag("ignore_case", self.ignore_case))
+    ignore_case: Annotated[Flag, param("Whether other letter cases are banned too")] = True
 
     def matcher(self, scope: Scope, output: Output) -> "BanMatcher":
         firsts = (Spelling(self.ignore_case).plain(stop)[0] for stop in output.stop)

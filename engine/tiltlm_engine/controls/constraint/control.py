@@ -2,12 +2,14 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Annotated, Any
 
-from tiltlm_engine.base import checks
+from pydantic import AfterValidator
+
 from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.base.fields import Items, Phrase, Text, param, refuse
 from tiltlm_engine.controls.base import MaskControl, Matcher, Output, Scope, register_control
 from tiltlm_engine.controls.constraint.matcher import grammar_matcher
 
@@ -18,28 +20,46 @@ ANNOTATIONS = {"$schema", "$id", "$comment", "title", "description", "default", 
 _compact = functools.partial(json.dumps, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
 
 
+def _schema(given: Any) -> Any:
+    """A copy, as plain data."""
+    given = given.model_json_schema() if hasattr(given, "model_json_schema") else given
+    try:
+        text = given if isinstance(given, str) else _compact(given)
+        schema = json.loads(_within_limit("json_schema", text))
+    except RequestError:
+        raise
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError("json_schema", f"json_schema is not JSON: {error}") from None
+    if not isinstance(schema, dict):
+        refuse("json_schema", "an object", schema)
+    while schema.keys() - ANNOTATIONS and (ASSERTIONS.isdisjoint(schema) or schema.get("type") in WRAPPERS):
+        if not (inner := [schema[key] for key in WRAPPERS if isinstance(schema.get(key), dict)]):
+            raise RequestError("json_schema", 'json_schema would allow almost any JSON; give it a "type"')
+        schema = inner[0]
+    return schema
+
+
+def _within_limit(field: str, text: str) -> str:
+    if len(text) > MAX_BYTES or len(text.encode()) > MAX_BYTES:
+        raise RequestError(field, f"{field} is larger than the limit of {MAX_BYTES >> 10} KiB")
+    return text
+
+
 @register_control("constraint")
 @dataclass(frozen=True, kw_only=True)
 class Constraint(MaskControl):
     """Give one of the four. An output that ends by itself then matches it as a whole."""
 
-    json_schema: Any = None  # an object, its JSON text, or a pydantic model's class
-    regex: str | None = None
-    choices: Sequence[str] | None = None
-    grammar: str | None = None  # in Lark's syntax or llama.cpp's GBNF
+    json_schema: Annotated[Any, AfterValidator(_schema), param("A JSON Schema, its text, or a pydantic model")] = None
+    regex: Annotated[Text | None, param("A regular expression, in Rust's syntax")] = None
+    choices: Annotated[Items[Phrase] | None, param("The possible texts", min_length=1, max_length=MAX_BYTES)] = None
+    grammar: Annotated[Text | None, param("A grammar, in Lark's syntax or llama.cpp's GBNF")] = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if len(self._given) != 1:
             raise RequestError("controls", "Constraint takes exactly one of json_schema, regex, choices and grammar")
-        if self.json_schema is not None:
-            checks.settle(self, json_schema=_schema(self.json_schema))
-        elif self.choices is not None:
-            if not checks.sequence("choices", self.choices, MAX_BYTES):
-                raise RequestError("choices", "choices is empty")
-            checks.settle(self, choices=checks.texts("choices", self.choices))
-            _within_limit("choices", "".join(self.choices))
-        else:
-            _within_limit(self._given[0], getattr(self, self._given[0]))
+        _within_limit(self._given[0], self.regex or self.grammar or "".join(self.choices or ()))
 
     @property
     def _given(self) -> list[str]:
@@ -63,35 +83,8 @@ def from_response_format(given: Any) -> Constraint | None:
     holder = given if kind == "json_object" else given.get("json_schema") if kind == "json_schema" else None
     if not isinstance(holder, Mapping) or (kind == "json_schema" and holder.get("schema") is None):
         wanted = 'of the type "text", "json_object", or "json_schema" with a json_schema that has a schema'
-        checks.refuse("response_format", wanted, given)
+        refuse("response_format", wanted, given)
     try:
         return Constraint(json_schema={"type": "object"} if holder.get("schema") is None else holder["schema"])
     except RequestError as error:
         raise RequestError("response_format", f"response_format's {error}") from None
-
-
-def _schema(given: Any) -> Any:
-    """A copy, as plain data."""
-    given = given.model_json_schema() if hasattr(given, "model_json_schema") else given
-    try:
-        text = given if isinstance(given, str) else _compact(given)
-        schema = json.loads(_within_limit("json_schema", text))
-    except RequestError:
-        raise
-    except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError("json_schema", f"json_schema is not JSON: {error}") from None
-    if not isinstance(schema, dict):
-        checks.refuse("json_schema", "an object", schema)
-    while schema.keys() - ANNOTATIONS and (ASSERTIONS.isdisjoint(schema) or schema.get("type") in WRAPPERS):
-        if not (inner := [schema[key] for key in WRAPPERS if isinstance(schema.get(key), dict)]):
-            raise RequestError(
-                "json_schema", 'json_schema would allow almost any JSON; give it a "type", such as "object"'
-            )
-        schema = inner[0]
-    return schema
-
-
-def _within_limit(field: str, text: Any) -> str:
-    if (isinstance(text, str) and len(text) > MAX_BYTES) or len(checks.text(field, text).encode()) > MAX_BYTES:
-        raise RequestError(field, f"{field} is larger than the limit of {MAX_BYTES >> 10} KiB")
-    return text
