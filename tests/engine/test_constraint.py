@@ -72,11 +72,13 @@ def test_the_triton_kernels_draw_the_same(device):
 
 
 def test_the_general_path_and_a_checkpoints_forced_tokens():
-    bart = Engine.from_model(tiny.seq2seq("bart", forced_bos_token_id=0, forced_eos_token_id=0), tiny.tokenizer())
+    [bos] = tiny.tokenizer().encode("#")
+    bart = Engine.from_model(tiny.seq2seq("bart", forced_bos_token_id=bos, forced_eos_token_id=0), tiny.tokenizer())
     [sample] = tiny.engine("opt").generate("A", controls=[CODE], seed=0)
     assert re.fullmatch(CODE.regex, sample.text)
     [cut] = bart.generate("A", controls=[Constraint(regex="[0-9]{9}")], max_tokens=4, ignore_eos=True)
-    assert cut.token_ids[0] == 0 and re.fullmatch("[0-9]{3}", cut.text)
+    [ended] = bart.generate("A", controls=[Constraint(regex="[0-9]{9}")], max_tokens=4)
+    assert re.fullmatch("#[0-9]{3}", cut.text) and re.fullmatch("#[0-9]{2}", ended.text)
 
 
 def test_a_preempted_row_keeps_its_text(engine):

@@ -39,7 +39,6 @@ _reading_tokens = threading.Lock()
 class GrammarMatcher:
     inner: Any
     field: str
-    eos: frozenset[int]
     words: int
 
     def allowed(self, is_last: bool) -> Allowed:
@@ -49,8 +48,7 @@ class GrammarMatcher:
         return Allowed(mask, must_end=self.inner.is_stopped())
 
     def advance(self, token: int) -> None:
-        if token not in self.eos:  # which `ignore_eos` may let the text go past
-            self.inner.consume_token(token)
+        self.inner.consume_token(token)
 
     def copy(self) -> "GrammarMatcher":
         return replace(self, inner=self.inner.deep_copy())
@@ -63,7 +61,7 @@ def grammar_matcher(vocabulary: Vocabulary, eos: frozenset[int], field: str, sou
             _compilers[vocabulary] = functools.lru_cache(KEPT_GRAMMARS)(compiler)
     if isinstance(compiled := _compilers[vocabulary](field, source), str):
         raise _refusal(field, compiled)
-    return GrammarMatcher(compiled, field, eos, mask_words(logit_width(vocabulary.size)))
+    return GrammarMatcher(compiled, field, mask_words(logit_width(vocabulary.size)))
 
 
 def _tokens(vocabulary: Vocabulary, eos: frozenset[int]) -> Any:
