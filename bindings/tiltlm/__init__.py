@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from tiltlm_engine.assets.lexicons.lexicon import Lexicon
     from tiltlm_engine.base.drawn import Choice
     from tiltlm_engine.base.errors import RequestError, TiltError
-    from tiltlm_engine.controls import (
+    from tiltlm_engine.controls.builtin import (
         NIWF,
         PPLM,
         PPMI,
@@ -77,7 +77,7 @@ __all__ = [
 _HOMES = (
     "tiltlm_engine.base.errors",
     "tiltlm_engine.requests.results",
-    "tiltlm_engine.controls",
+    "tiltlm_engine.controls.builtin",
     "tiltlm_engine.requests.request",
     "tiltlm_engine.assets.lexicons.lexicon",
     "tiltlm.corpus",

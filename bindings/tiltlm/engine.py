@@ -5,88 +5,47 @@ import logging
 import numbers
 import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
-import torch
-
+from tiltlm.engine_args import DEFAULT_MAX_BATCH, EngineArgs
 from tiltlm.warming import warm_up as warm
 from tiltlm_engine.assets.registry import CorpusSource, HeadSource, LexiconSource, VectorSource
-from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError, TiltError
+from tiltlm_engine.base.fields import Text, check, from_mapping, refuse
 from tiltlm_engine.core import Core
 from tiltlm_engine.models import loading
-from tiltlm_engine.models.placing import BITS
 from tiltlm_engine.requests.limits import Terms
 from tiltlm_engine.requests.request import Request, variant
 from tiltlm_engine.requests.results import Chunk, Completion, Stats
 from tiltlm_kernels.backends import backend_name, load_backend
 
 Prompt = str | Sequence[int] | Request
-DEFAULT_MAX_BATCH = {"cpu": 64, "cuda": 256}
 
 
 class Engine:
     """A model with its cache and its queue. Calls from several threads take turns at its steps."""
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        *,
-        device: str | torch.device | None = None,
-        dtype: str | torch.dtype | None = None,
-        backend: str | None = None,
-        max_batch: int | None = None,
-        cache_memory: int | str | None = None,
-        allow_paths: bool = True,
-        cuda_graphs: bool = True,
-        prefix_cache: bool = True,
-        warm_up: bool = True,
-        weights: str | None = None,
-        revision: str | None = None,
-    ) -> None:
-        """Load `model`, a name on Hugging Face or a folder. `revision` is a commit, a tag or a branch there."""
-        settings = _settings(
-            device, dtype, backend, max_batch, cache_memory, allow_paths, cuda_graphs, prefix_cache, weights
-        )
-        warms = checks.flag("warm_up", warm_up)
-        revision = None if revision is None else checks.text("revision", revision)
-        if weights:
+    def __init__(self, model: str | os.PathLike[str], *, revision: str | None = None, **options: Any) -> None:
+        """Load `model`, a name on Hugging Face or a folder. `revision` is a commit, a tag or a branch there.
+
+        `options` are those of `EngineArgs`, such as `device`, `dtype` and `weights`.
+        """
+        args, revision = from_mapping(EngineArgs, options), check("revision", revision, Text | None)
+        settings = _settings(args)
+        if args.weights:
             loaded = loading.load_unread(model, settings.dtype, revision)
         else:
             loaded = loading.load_model(model, settings.dtype, False, revision)
-        self._start(loaded, loading.load_tokenizer(model, revision), settings, warms)
+        self._start(loaded, loading.load_tokenizer(model, revision), settings, args.warm_up)
 
     @classmethod
-    def from_model(
-        cls,
-        model: Any,
-        tokenizer: Any,
-        *,
-        device: str | torch.device | None = None,
-        dtype: str | torch.dtype | None = None,
-        backend: str | None = None,
-        max_batch: int | None = None,
-        cache_memory: int | str | None = None,
-        allow_paths: bool = True,
-        cuda_graphs: bool = True,
-        prefix_cache: bool = True,
-        warm_up: bool = True,
-        weights: str | None = None,
-    ) -> Self:
+    def from_model(cls, model: Any, tokenizer: Any, **options: Any) -> Self:
         """Run a loaded transformers model, by default on its own device and in its own dtype. It is never altered."""
-        settings = _settings(
-            device or model.device,
-            dtype or model.dtype,
-            backend,
-            max_batch,
-            cache_memory,
-            allow_paths,
-            cuda_graphs,
-            prefix_cache,
-            weights,
-        )
+        args = from_mapping(EngineArgs, options)
+        settings = _settings(replace(args, device=args.device or model.device, dtype=args.dtype or model.dtype))
         engine = cls.__new__(cls)
-        engine._start(model, tokenizer, settings, checks.flag("warm_up", warm_up))  # noqa: SLF001
+        engine._start(model, tokenizer, settings, args.warm_up)  # noqa: SLF001
         return engine
 
     def _start(self, model: Any, tokenizer: Any, settings: loading.Settings, warms: bool) -> None:
@@ -136,7 +95,7 @@ class Engine:
         return chunks
 
     def cancel(self, handle: int) -> None:
-        """Free the request's cache now; the next step gives its last chunks. One that has ended is left alone."""
+        """Free the request's cache, at once or as a running step ends. The next step gives its last chunks."""
         if core := self._core:
             core.cancel(handle)
 
@@ -220,34 +179,22 @@ def completed(
             core.cancel_all(inbox)
 
 
-def _settings(
-    device: Any,
-    dtype: Any,
-    backend: Any,
-    max_batch: Any,
-    memory: Any,
-    allow_paths: bool,
-    graphs: bool,
-    prefix_cache: bool,
-    weights: Any,
-) -> loading.Settings:
-    device = loading.choose_device(device)
+def _settings(args: EngineArgs) -> loading.Settings:
+    device = loading.choose_device(args.device)
     try:
-        load_backend(backend, device)
+        load_backend(args.backend, device)
     except ValueError as error:
         raise TiltError(str(error)) from None
-    rows = DEFAULT_MAX_BATCH[device.type] if max_batch is None else checks.integer("max_batch", max_batch, 1)
-    memory = None if memory is None else loading.parse_memory(memory)
     return loading.Settings(
         device,
-        loading.choose_dtype(dtype, device),
-        backend,
-        rows,
-        memory,
-        allow_paths,
-        graphs,
-        checks.flag("prefix_cache", prefix_cache),
-        checks.choice("weights", weights, (*BITS, None)),
+        loading.choose_dtype(args.dtype, device),
+        args.backend,
+        args.max_batch or DEFAULT_MAX_BATCH[device.type],
+        None if args.cache_memory is None else loading.parse_memory(args.cache_memory),
+        args.allow_paths,
+        args.cuda_graphs,
+        args.prefix_cache,
+        args.weights,
     )
 
 
@@ -271,7 +218,7 @@ def settled(completions: list[Completion], requests: int, lone: bool) -> list[Co
 def lone_request(prompt: Any, fields: dict[str, Any]) -> Request:
     requests, lone = as_requests(prompt, fields)
     if not lone:
-        checks.refuse("prompt", "one prompt", prompt)
+        refuse("prompt", "one prompt", prompt)
     return requests[0]
 
 

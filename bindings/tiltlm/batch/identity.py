@@ -12,8 +12,11 @@ from tiltlm_engine.assets.registry import KINDS
 from tiltlm_engine.assets.vectors import sentiment
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import is_safetensors, replacing, split_column
+from tiltlm_engine.requests.request import all_defaults
 
-FORMAT, FORMAT_VERSION = "tiltlm-batch", 1
+FORMAT, FORMAT_VERSION = "tiltlm-batch", 2
+# Version 1 recorded no `field_defaults`. These are the ones that have changed since.
+VERSION_1_DEFAULTS = {"niwf:log": {"strength": 1.0}, "pplm:bag": {"window_side": "recent"}}
 MODEL_FILES = (
     "config.json",
     "generation_config.json",
@@ -48,13 +51,15 @@ class Digests:
         return [self._of_path(control[kind]) for control, kind in named_assets(controls)]
 
     def of_row(self, fields: Mapping[str, Any]) -> str:
-        given = {name: value for name, value in fields.items() if value is not None and name != "id"}
+        unread = "id", "user", "safety_identifier", "prompt_cache_key"  # none of them changes a result
+        given = {name: value for name, value in fields.items() if value is not None and name not in unread}
         return short_digest([given, self.of_assets(fields.get("controls"))])
 
     def job(self, model: str, dtype: str, defaults: Mapping[str, Any], weights: str | None) -> dict[str, Any]:
         files = {"model_files": _model_digest(Path(model)), "asset_files": self.of_assets(defaults.get("controls"))}
         precision = {"dtype": dtype, **({"weights": weights} if weights else {})}
-        return json.loads(json.dumps({"model": model, **precision, "defaults": defaults, **files}))
+        settings = {"defaults": defaults, "field_defaults": all_defaults()}
+        return json.loads(json.dumps({"model": model, **precision, **settings, **files}))
 
 
 def short_digest(value: Any) -> str:
@@ -76,9 +81,11 @@ def read_job(output: Path) -> dict[str, Any]:
     try:
         record = json.loads(job_file(output).read_bytes())
         version, job = record["format_version"], record["job"]
-        if version == FORMAT_VERSION:
-            return {"model": job["model"], "dtype": job["dtype"], **job, "defaults": dict(job["defaults"])}
-    except (OSError, ValueError, TypeError, KeyError):
+        if version in (1, FORMAT_VERSION):
+            recorded = VERSION_1_DEFAULTS if version == 1 else job["field_defaults"]
+            settings = {"defaults": dict(job["defaults"]), "field_defaults": {x: dict(y) for x, y in recorded.items()}}
+            return {"model": job["model"], "dtype": job["dtype"], **job, **settings}
+    except (OSError, ValueError, TypeError, LookupError, AttributeError):
         message = f"{output} is not empty, and no readable {job_file(output).name} says what made it; {START_ANEW}"
         raise TiltError(message) from None
     raise TiltError(f"{job_file(output)} has format version {version}; upgrade tiltlm to resume it")

@@ -8,17 +8,22 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from tiltlm.cli.bags import bag_words
+from tiltlm.cli.derived_flags import flags_of
 from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.fields import declared
+from tiltlm_engine.controls.lookahead.params import LookaheadParams
+from tiltlm_engine.controls.pplm.params import PPLMParams
 
 if TYPE_CHECKING:
     from tiltlm.engine import Engine
 
 THRESHOLDS = {"pplm": None, "pplm-ft": "fixed", "pplm-dt": "dynamic"}
 SENTIMENTS = ("positive", "negative")
+_Methods: Any = flags_of(LookaheadParams, PPLMParams)
 
 
 @dataclass
-class AttributeFlags:
+class AttributeFlags(_Methods):
     sentiment: Annotated[str | None, Option(help="Steer toward positive or negative text.")] = None
     method: Annotated[str | None, Option(help="lookahead, steer, valence, pplm, pplm-ft or pplm-dt.")] = None
     head: Annotated[str | None, Option(help="A head's file. Default: the packaged sentiment head.")] = None
@@ -28,22 +33,6 @@ class AttributeFlags:
     target: Annotated[str | None, Option(help="A threshold's direction, where the label does not give it.")] = None
     lexicon: Annotated[str | None, Option(help="A table of words and valences. Default: the embedded one.")] = None
     lexicon_column: Annotated[str | None, Option(help="Its column of valences, by name or number.")] = None
-    candidates: Annotated[int | None, Option(help="Tokens that look-ahead tries at each step. Default: 10.")] = None
-    cutoff: Annotated[float | None, Option(help="It drops those less likely than this share of the best.")] = None
-    softness: Annotated[float | None, Option(help="It divides the head's logits by this. Default: 1.8.")] = None
-    pair_penalty: Annotated[float | None, Option(help="Its price for a repeated pair of tokens. Default: 3.")] = None
-    iterations: Annotated[int | None, Option(help="PPLM's gradient steps a token. Default: 10; a bag: 3.")] = None
-    step_size: Annotated[float | None, Option(help="PPLM's strength. Default: 0.04; a bag: 0.03.")] = None
-    gamma: Annotated[float | None, Option(help="The power of the gradient's norm. Default: 1; a bag: 1.5.")] = None
-    gm_scale: Annotated[float | None, Option(help="The steered logits' share. Default: 0.95; a bag: 0.99.")] = None
-    kl_scale: Annotated[float | None, Option(help="The pull toward unsteered text. Default: 0.01.")] = None
-    window: Annotated[int | None, Option(help="Positions that PPLM moves; 0 is all. Default: 0; a bag: 5.")] = None
-    window_side: Annotated[str | None, Option(help="recent or oldest. Default: recent.")] = None
-    decay: Annotated[bool | None, Option("--decay", help="Weight the window toward its newest position.")] = None
-    horizon: Annotated[int | None, Option(help="Soft tokens that the head sees ahead. Default: 1.")] = None
-    grad_length: Annotated[int | None, Option(help="Take no gradient steps after this many tokens.")] = None
-    min_valence_change: Annotated[float | None, Option(help="The threshold. Default: 0.01.")] = None
-    valence_weight: Annotated[float | None, Option(help="The dynamic threshold's weight. Default: 2.")] = None
 
     def controls(self) -> list[dict[str, Any]]:
         """None or one, as JSON objects."""
@@ -109,8 +98,8 @@ class SeveralAttributeFlags(AttributeFlags):
         return {own: replace(plain, **{name: own}) for name in repeated for own in given[name]} or {"": plain}
 
 
-LOOKAHEAD_FIELDS = {"head", "label", "candidates", "cutoff", "softness", "pair_penalty"}
-PPLM_FIELDS = vars(AttributeFlags()).keys() - (LOOKAHEAD_FIELDS - {"head", "label"})
+LOOKAHEAD_FIELDS = {"head", "label", *declared(LookaheadParams)}
+PPLM_FIELDS = vars(AttributeFlags()).keys() - declared(LookaheadParams)
 # With no --method, the first that has all the given flags is used.
 METHOD_FIELDS = {"lookahead": LOOKAHEAD_FIELDS, "valence": {"target", "lexicon"}, "steer": set[str]()}
 METHOD_FIELDS |= dict.fromkeys(THRESHOLDS, PPLM_FIELDS)

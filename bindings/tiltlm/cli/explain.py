@@ -10,6 +10,7 @@ from tiltlm.cli.attribute_flags import AttributeFlags
 from tiltlm.cli.flags import AsJson, ControlFlags, EngineFlags, check_plot, with_flag_groups
 from tiltlm.cli.reports import aligned
 from tiltlm.cli.terminal import printable
+from tiltlm_engine.base.fields import Number, check
 
 
 @with_flag_groups
@@ -26,13 +27,12 @@ def explain(
 ) -> None:
     """Show how each control moves the next token's log-probabilities. With no control, NIWF is shown."""
     from tiltlm import explanation
-    from tiltlm_engine.base import checks
     from tiltlm_engine.requests.request import Request
 
     given = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
     controls = steering.controls(attribute) or [{"type": "niwf"}]
     Request.from_dict({**given, "controls": controls})  # a bad flag should not wait for the model
-    checks.number("temperature", temperature, 0, above=True)
+    check("temperature", temperature, Number, gt=0)
     check_plot(plot)
     with engine.load() as loaded:
         request = Request.from_dict({**given, "controls": attribute.fitted(controls, loaded)})

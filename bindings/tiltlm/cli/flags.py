@@ -15,10 +15,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from tiltlm.cli.attribute_flags import AttributeFlags
+from tiltlm.cli.derived_flags import flags_of
+from tiltlm.engine_args import EngineArgs
 from tiltlm.figures import is_figure
 from tiltlm.plugins import import_plugin
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import check_output, text_lines
+from tiltlm_engine.requests.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from tiltlm.engine import Engine
@@ -51,19 +54,14 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+_Engine: Any = flags_of(EngineArgs, skip=["allow_paths"])
+_Sampling: Any = flags_of(SamplingParams)
+
+
 @dataclass
-class EngineFlags:
+class EngineFlags(_Engine):
     model: Model = DEFAULT_MODEL
     revision: Revision = None
-    device: Device = None
-    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: the fastest native.")] = None
-    weights: Annotated[str | None, Option(help="int8 or int4: quantise the weights while loading.")] = None
-    backend: Annotated[str | None, Option(help="triton or torch. Default: Triton on CUDA.")] = None
-    max_batch: Annotated[int | None, Option(help="Rows decoded together. Default: 64, or 256 on CUDA.")] = None
-    cache_memory: Annotated[str | None, Option(help="The KV cache's budget, such as 2GiB.")] = None
-    cuda_graphs: Annotated[bool, Option(help="Replay steps as CUDA graphs.")] = True
-    prefix_cache: Annotated[bool, Option(help="Keep finished prompts' pages for later requests.")] = True
-    warm_up: Annotated[bool, Option(help="On a GPU, compile and capture before the first request.")] = True
 
     def load(self) -> "Engine":
         from tiltlm.engine import Engine
@@ -73,41 +71,8 @@ class EngineFlags:
 
 
 @dataclass
-class SamplingFlags:
-    max_tokens: Annotated[int | None, Option(help="New tokens at most. Default: 32.")] = None
-    n: Annotated[int | None, Option("-n", "--n", help="Samples of each prompt. Default: 1.")] = None
-    seed: Annotated[int | None, Option(help="Default: random.")] = None
-    temperature: Annotated[float | None, Option(help="0 is greedy. Default: 1.")] = None
-    top_k: Annotated[int | None, Option(help="0 is off. Default: 50, or 10 with PPLM.")] = None
-    top_p: Annotated[float | None, Option(help="Default: 1, which is off.")] = None
-    min_p: Annotated[float | None, Option(help="Drop tokens below this share of the likeliest. Default: 0.")] = None
-    stop_token_ids: Annotated[
-        list[int] | None, Option("--stop-token-id", "--stop-token-ids", help="End at this token. Repeatable.")
-    ] = None
-    stop: Annotated[list[str] | None, Option(help="End at this text, and leave it out. Repeatable.")] = None
-    ignore_eos: Annotated[bool | None, Option("--ignore-eos", help="Go on past the end-of-text token.")] = None
-    min_tokens: Annotated[int | None, Option(help="Tokens before the end-of-text token may come.")] = None
-    add_bos: Annotated[bool | None, Option(help="Put BOS before the text. Default: if empty, or for PPLM.")] = None
-    repetition_penalty: Annotated[float | None, Option(help="As in transformers; 1 is off.")] = None
-    presence_penalty: Annotated[float | None, Option(help="As in OpenAI's API; 0 is off.")] = None
-    frequency_penalty: Annotated[float | None, Option(help="As in OpenAI's API; 0 is off.")] = None
-    logprobs: Annotated[int | None, Option(help="Report this many best tokens a step, in JSON output.")] = None
-    prompt_logprobs: Annotated[int | None, Option(help="Score the prompt too, with this many best tokens.")] = None
-    chat_template_kwargs: Annotated[
-        str | None, Option(metavar="JSON", help='For the chat template, such as {"enable_thinking": false}.')
-    ] = None
-    continue_final_message: Annotated[
-        bool | None, Option(help="Go on with a chat's last turn. Default: if it is the assistant's.")
-    ] = None
+class SamplingFlags(_Sampling):
     response_format: Annotated[str | None, Option(metavar="JSON", help='As OpenAI\'s: {"type": "json_object"}.')] = None
-    num_beams: Annotated[int | None, Option(help="Search with so many beams, and do not sample.")] = None
-    length_penalty: Annotated[float | None, Option(help="Above 0 favours long beams. Default: 1.")] = None
-    unique_first_token: Annotated[bool | None, Option("--unique-first-token", help="No two outputs begin alike.")] = (
-        None
-    )
-    lift: Annotated[bool | None, Option("--lift", help="Report how far the controls raised each token.")] = None
-    trace: Annotated[bool | None, Option("--trace", help="Report which of PPLM's candidates won.")] = None
-    cache_salt: Annotated[str | None, Option(help="Only requests with equal salts share cached pages.")] = None
 
     def fields(self) -> dict[str, Any]:
         given = given_flags(vars(self))

@@ -35,7 +35,7 @@ def summarize(
     niwf_corpus: Annotated[str | None, Option(metavar="PAGE", help="A text about the topic, for NIWF.")] = None,
     niwf_form: Annotated[str | None, Option(help="log, or the paper's additive. Default: log.")] = None,
     strength: Annotated[
-        float | None, Option(help="Default: 1 for NIWF; for --about, the lowest that names it.")
+        float | None, Option(help="Default: NIWF's own; for --about, the lowest that names it.")
     ] = None,
     grounded: Annotated[bool | None, Option(help="Let the bias act only by copying. Default: with --about.")] = None,
     compare: Annotated[bool, Option("--compare", help="Also print the plain summary.")] = False,
@@ -44,7 +44,7 @@ def summarize(
 ) -> None:
     """Summarise an article with an encoder-decoder model, with a focus on a topic."""
     from tiltlm.summaries import Summariser, readable
-    from tiltlm_engine.controls import PPMI, Control, Grounded, as_control
+    from tiltlm_engine.controls.builtin import PPMI, Control, Grounded, as_control
 
     if (niwf_form and not niwf_corpus) or (not (about or niwf_corpus) and (compare or strength is not None)):
         raise TiltError("--niwf-form needs --niwf-corpus, and --compare and --strength need that or --about")

@@ -44,7 +44,7 @@ def tune(
     """Try several strengths of the given controls, and recommend one."""
     from tiltlm.batch.tasks import row_seed
     from tiltlm.tuning import report, trials
-    from tiltlm_engine.controls import as_control
+    from tiltlm_engine.controls.builtin import as_control
     from tiltlm_engine.requests.request import Request
 
     check_plot(plot)

@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NoReturn, TypeAlias, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, TypeAdapter, ValidationError, with_config
+from pydantic import BeforeValidator, Field, StrictBool, TypeAdapter, ValidationError, with_config
 from pydantic.fields import FieldInfo
 from typing_extensions import TypedDict
 
@@ -25,16 +25,10 @@ def _whole(value: Any) -> Any:
     return int(value) if is_whole and not isinstance(value, bool) else value
 
 
-def _bounded(value: float) -> float:
-    if not abs(value) <= LARGEST:
-        raise ValueError(f"a finite number within ±{LARGEST:g}")
-    return value
-
-
 Flag = StrictBool
 Integer = Annotated[int, Field(strict=True), BeforeValidator(_whole)]
 Index = Annotated[Integer, Field(ge=0)]
-Number = Annotated[float, Field(strict=True), AfterValidator(_bounded)]
+Number = Annotated[float, Field(strict=True, allow_inf_nan=False, ge=-LARGEST, le=LARGEST)]
 Text = Annotated[str, Field(strict=True, min_length=0)]  # with a length constraint, pydantic rejects lone surrogates
 Phrase = Annotated[Text, Field(min_length=1)]
 if TYPE_CHECKING:  # what a caller may pass; the validated value is a tuple
@@ -46,9 +40,19 @@ else:
 Turn = with_config({"extra": "allow"})(TypedDict("Turn", {"role": Text, "content": Text}))  # type: ignore[operator]
 
 # What a value must be, by pydantic's error type. The other types keep pydantic's wording.
-_WANTED = {"bool_type": "true or false", "float_type": "a number", "int_type": "a whole number", "tuple_type": "a list"}
-_WANTED |= {"dict_type": "an object", "string_type": "text", "string_unicode": "text with no lone surrogate"}
-_WANTED |= {"string_too_short": "text that is not empty", "too_short": "a list that is not empty"}
+_WANTED = {
+    "bool_type": "true or false",
+    "dict_type": "an object",
+    "float_type": "a number",
+    "greater_than_equal": "at least {ge:g}",
+    "int_type": "a whole number",
+    "less_than_equal": "at most {le:g}",
+    "string_too_short": "text that is not empty",
+    "string_type": "text",
+    "string_unicode": "text with no lone surrogate",
+    "too_short": "a list that is not empty",
+    "tuple_type": "a list",
+}
 
 
 def param(description: str, **constraints: Any) -> Any:
@@ -64,6 +68,7 @@ class Params:
     """
 
     _cases: ClassVar[Mapping[str, Mapping[str, Any]]] = {"": {}}  # by case, the defaults that depend on other fields
+    _fallbacks: ClassVar[Mapping[str, Any]] = {}  # the defaults that the engine fills in
 
     def __post_init__(self) -> None:
         kind: type = type(self)
@@ -102,9 +107,15 @@ def declared(kind: type) -> dict[str, Declared]:
 
 
 def defaults(kind: Any) -> dict[str, dict[str, Any]]:
-    """Of each of its cases. A required field has none."""
-    own = {name: field.default for name, field in declared(kind).items() if field.default is not dataclasses.MISSING}
-    return {case: own | values for case, values in kind._cases.items()}
+    """For each of its cases, the defaults that are JSON scalars."""
+    own = {x.name: x.default for x in dataclasses.fields(kind) if isinstance(x.default, str | int | float | None)}
+    return {case: {**own, **kind._fallbacks, **values} for case, values in kind._cases.items()}
+
+
+def json_schemas(kind: type) -> dict[str, dict[str, Any]]:
+    """Of each declared field, when it is not null."""
+    properties = _class_adapter(kind).json_schema()["properties"]
+    return {name: schema | schema.get("anyOf", [{}])[0] for name, schema in properties.items()}
 
 
 def check(name: str, value: Any, kind: Any, **constraints: Any) -> Any:
@@ -160,4 +171,5 @@ def _validated(adapter: TypeAdapter[Any], given: dict[str, Any]) -> dict[str, An
     if error["type"] in ("too_long", "string_too_long"):
         size = "too many entries" if error["type"] == "too_long" else f"a text of {len(value):,} characters"
         raise RequestError(name, f"{name} has {size}; the limit is {context['max_length']:,}")
-    refuse(name, str(cause or _WANTED.get(error["type"], error["msg"].removeprefix("Input should be "))), value)
+    wanted = cause or _WANTED.get(error["type"], "").format(**context) or error["msg"].removeprefix("Input should be ")
+    refuse(name, str(wanted), value)

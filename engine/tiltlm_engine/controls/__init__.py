@@ -1,35 +1,10 @@
-"""Controls. Importing a control's module registers its type."""
+"""A file or a folder for each method. This file imports nothing, so that a method's `params` load without torch."""
 
-from tiltlm_engine.controls.ban.control import Ban
-from tiltlm_engine.controls.base import BiasControl, Control, RowView, Scope, StepControl, as_control, register_control
-from tiltlm_engine.controls.constraint.control import Constraint
-from tiltlm_engine.controls.grounded import Grounded
-from tiltlm_engine.controls.guidance.control import Guidance
-from tiltlm_engine.controls.logit_bias import LogitBias
-from tiltlm_engine.controls.lookahead.control import Lookahead
-from tiltlm_engine.controls.niwf import NIWF
-from tiltlm_engine.controls.pplm.control import PPLM
-from tiltlm_engine.controls.ppmi import PPMI
-from tiltlm_engine.controls.steer import Steer
-from tiltlm_engine.controls.valence import Valence
+import importlib
+from typing import Any
 
-__all__ = [
-    "NIWF",
-    "PPLM",
-    "PPMI",
-    "Ban",
-    "BiasControl",
-    "Constraint",
-    "Control",
-    "Grounded",
-    "Guidance",
-    "LogitBias",
-    "Lookahead",
-    "RowView",
-    "Scope",
-    "Steer",
-    "StepControl",
-    "Valence",
-    "as_control",
-    "register_control",
-]
+
+def __getattr__(name: str) -> Any:
+    if not name[0].isupper() and name not in ("as_control", "register_control"):
+        raise AttributeError(name)
+    return getattr(importlib.import_module("tiltlm_engine.controls.builtin"), name)

@@ -1,9 +1,9 @@
 """Normalised inverse word frequency: a bonus for rare words."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tiltlm_engine.assets.registry import CorpusSource
 from tiltlm_engine.assets.word_frequencies import whole_word_frequencies
-from tiltlm_engine.base.fields import Number, param, refuse
+from tiltlm_engine.base.fields import UNSET, Number, param, refuse
 from tiltlm_engine.controls.base import BiasControl, Scope, register_control
 
 DEFAULT_K = {"log": 15_000.0, "additive": 100.0}
@@ -28,8 +28,14 @@ class NIWF(BiasControl):
     k: Annotated[Number | None, param("Words k times rarer than the commonest get the whole bonus", gt=0)] = None
     w0: Annotated[Number, param("The least weight", ge=0)] = math.exp(-5)
     w1: Annotated[Number, param("The greatest weight")] = 1.0
+    strength: float = UNSET
     once: bool = True
     _favours_words = True
+    _cases = {"log": {"strength": 0.5}, "additive": {"strength": 1.0}}
+
+    @classmethod
+    def _case(cls, given: Mapping[str, Any]) -> str:
+        return "additive" if given.get("form") == "additive" else "log"
 
     def __post_init__(self) -> None:
         super().__post_init__()

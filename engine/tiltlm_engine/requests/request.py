@@ -8,11 +8,11 @@ from typing import Annotated, Any
 from pydantic import PlainValidator
 
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.base.fields import Index, Items, Text, Turn, check, from_mapping, param, refuse
-from tiltlm_engine.controls import Control, as_control
+from tiltlm_engine.base.fields import Index, Items, Text, Turn, check, defaults, from_mapping, param, refuse
 from tiltlm_engine.controls.base import MaskControl, ModelControl, control_defaults
+from tiltlm_engine.controls.builtin import Control, as_control
 from tiltlm_engine.controls.constraint.control import Constraint, from_response_format
-from tiltlm_engine.requests.sampling_params import DEFAULT_TOP_K, FALLBACKS, SamplingParams, sampling_defaults
+from tiltlm_engine.requests.sampling_params import DEFAULT_TOP_K, FALLBACKS, SamplingParams
 from tiltlm_engine.requests.sampling_params import MAX_BEAMS as MAX_BEAMS
 from tiltlm_engine.requests.sampling_params import MAX_LOGPROBS as MAX_LOGPROBS
 from tiltlm_engine.requests.sampling_params import MAX_SAMPLES as MAX_SAMPLES
@@ -77,7 +77,7 @@ class Request(SamplingParams):
 
 def all_defaults() -> dict[str, dict[str, Any]]:
     """Of a request, under "request", and of each type of control."""
-    return {"request": sampling_defaults(), **control_defaults()}
+    return {"request": defaults(SamplingParams)[""], **control_defaults()}
 
 
 def with_fallbacks(request: Request) -> Request:

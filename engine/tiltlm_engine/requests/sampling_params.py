@@ -14,7 +14,6 @@ from tiltlm_engine.base.fields import (
     Params,
     Phrase,
     Text,
-    defaults,
     param,
 )
 
@@ -58,7 +57,4 @@ class SamplingParams(Params):
         Flag | None, param("Go on with a chat's last turn. Left out: if it is the assistant's")
     ] = None
     cache_salt: Annotated[Text | None, param("Only requests with equal salts share cached pages")] = None
-
-
-def sampling_defaults() -> dict[str, Any]:
-    return defaults(SamplingParams)[""] | FALLBACKS | {"top_k": DEFAULT_TOP_K}
+    _fallbacks = FALLBACKS | {"top_k": DEFAULT_TOP_K}

@@ -1,0 +1,35 @@
+"""The built-in controls. Importing a control's module registers its type."""
+
+from tiltlm_engine.controls.ban.control import Ban
+from tiltlm_engine.controls.base import BiasControl, Control, RowView, Scope, StepControl, as_control, register_control
+from tiltlm_engine.controls.constraint.control import Constraint
+from tiltlm_engine.controls.grounded import Grounded
+from tiltlm_engine.controls.guidance.control import Guidance
+from tiltlm_engine.controls.logit_bias import LogitBias
+from tiltlm_engine.controls.lookahead.control import Lookahead
+from tiltlm_engine.controls.niwf import NIWF
+from tiltlm_engine.controls.pplm.control import PPLM
+from tiltlm_engine.controls.ppmi import PPMI
+from tiltlm_engine.controls.steer import Steer
+from tiltlm_engine.controls.valence import Valence
+
+__all__ = [
+    "NIWF",
+    "PPLM",
+    "PPMI",
+    "Ban",
+    "BiasControl",
+    "Constraint",
+    "Control",
+    "Grounded",
+    "Guidance",
+    "LogitBias",
+    "Lookahead",
+    "RowView",
+    "Scope",
+    "Steer",
+    "StepControl",
+    "Valence",
+    "as_control",
+    "register_control",
+]

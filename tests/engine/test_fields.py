@@ -1,0 +1,90 @@
+"""Fields that are declared once: their validation, their defaults, and users' own controls."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+import pydantic
+import pytest
+import torch
+import transformers
+
+import tiny
+from tiltlm import NIWF, PPMI, BiasControl, Engine, Request, RequestError, Steer
+
+
+@dataclass(frozen=True, slots=True)
+class Own(BiasControl):
+    """Its names are those that a helper of the base class might take."""
+
+    case: str = "upper"
+    defaults: tuple = ()
+    share: Annotated[float, pydantic.Field(le=1)] = 0.5
+    strength: float = 2.0
+
+    def bias_row(self, scope):
+        return torch.zeros(scope.vocabulary.size)
+
+
+def test_a_users_control_has_its_inherited_and_annotated_fields_validated_and_no_others():
+    assert Own(case=3, defaults=[1]).defaults == [1] and Own().strength == 2
+    for name, value in [("strength", math.nan), ("once", "yes"), ("share", 2)]:
+        with pytest.raises(RequestError, match=f"^{name} must be") as refusal:
+            Own(**{name: value})
+        assert (refusal.value.field, refusal.value.code) == (name, "invalid_request")
+
+
+def test_numbers_from_numpy_and_data_frames_become_plain_ones():
+    request = Request([np.int64(4), 5.0], n=2.0, seed=np.uint64(2**64 - 1), top_p=np.float32(0.5), stop=np.str_("a"))
+    found = [*request.prompt, request.n, request.seed, request.top_p, *request.stop]
+    assert found == [4, 5, 2, 2**64 - 1, 0.5, "a"] and list(map(type, found)) == [int, int, int, int, float, str]
+
+
+@pytest.mark.parametrize("value", [True, "1", [1], b"1"])
+@pytest.mark.parametrize("name", ["n", "temperature"])
+def test_nothing_else_is_taken_for_a_number(name, value):
+    with pytest.raises(RequestError, match=f"{name} must be a (whole )?number"):
+        Request("A", **{name: value})
+
+
+def test_none_is_the_default():
+    names = [field.name for field in dataclasses.fields(Request) if field.name != "prompt"]
+    assert Request("A", **dict.fromkeys(names)) == Request("A")
+    assert PPMI("prompt", "a", once=None, min_count=None) == PPMI("prompt", "a", min_count=1, include_context=True)
+
+
+def test_an_unknown_option_of_the_engine_gets_a_suggestion_before_the_model_loads():
+    with pytest.raises(RequestError, match="did you mean 'max_batch'"):
+        Engine("no/such-model", max_bacth=2)
+
+
+def test_niwfs_default_is_half_the_papers_figure_and_the_whole_of_its_equation():
+    assert (NIWF().strength, NIWF(form="additive").strength, NIWF(strength=1).strength) == (0.5, 1, 1)
+
+
+def test_negative_layers_count_from_the_end():
+    engine, vector = tiny.engine(), tiny.vector(0)
+    runs = [
+        engine.generate("The", controls=[Steer(vector, layers=layers)], seed=0, logprobs=0)[0].token_logprobs
+        for layers in ([-1, -2], [0, 1], [-1], [1], [1, -1])
+    ]
+    assert runs[0] == runs[1] != runs[2] == runs[3] == runs[4]
+    with pytest.raises(RequestError, match="layers has -3"):
+        engine.generate("The", controls=[Steer(vector, layers=[-3])])
+
+
+@pytest.mark.checkpoint
+def test_niwfs_default_keeps_gpt2_fluent():
+    name = "openai-community/gpt2"
+    engine, judge = Engine(name, dtype="float32"), transformers.AutoModelForCausalLM.from_pretrained(name)
+
+    def perplexity(*controls):
+        fields = {"n": 16, "seed": 0, "max_tokens": 16, "min_tokens": 16}
+        samples = engine.generate("Databases are used in", controls=controls, **fields)
+        ids = torch.tensor([engine.tokenizer.encode(x.prompt) + x.token_ids for x in samples])
+        with torch.no_grad():
+            return judge(ids, labels=ids.index_fill(1, torch.arange(samples[0].prompt_tokens), -100)).loss.exp()
+
+    assert 1 < perplexity(NIWF()) / (plain := perplexity()) < 3 < perplexity(NIWF(strength=1)) / plain
