@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 
 from tiltlm.engine import core_of
+from tiltlm_engine.kv_cache.pages import PAGE
 from tiltlm_engine.scheduler.paged import PagedScheduler
 
 
@@ -57,9 +58,10 @@ def check_pages(engine):
         return
     pool, slots = core.scheduler.pool, core.slots
     held = Counter(page for slot in slots.samples for page in slots.own_pages(slot))
-    lent = [page for slot in slots.samples for page in slots.lent[slot, : slots.lent_count[slot]].tolist()]
-    assert len(set(lent)) == len(lent) and not held.keys() & lent
-    held.update(lent)
+    held.update(page for slot in slots.samples for page in slots.lent_pages(slot))
+    for slot, sample in slots.samples.items():  # of lent pages, only the full ones of a second context are shared
+        private = slots.lent_pages(slot)[len(sample.second_context) // PAGE :]
+        assert all(held[page] == 1 for page in private)
     assert pool.holders == [held[page] for page in range(pool.size)]
     assert sorted([*held, *pool._empty, *pool._idle]) == list(range(pool.size))
     assert {page: key for key, page in pool._page_of.items()} == pool._key_of

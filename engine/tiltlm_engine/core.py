@@ -87,7 +87,7 @@ class Core:
             drawing = self._launch(schedule) if schedule else None
         except Exception as error:
             logging.getLogger("tiltlm").debug("a step failed", exc_info=True)
-            failures = self._recovery.blame(error, self.slots, int(schedule.counts.max()) if schedule else 0)
+            failures = self._recovery.blame(error, self.slots, schedule.longest if schedule else 0)
         else:
             return self._finish(schedule, drawing)
         self._save_and_restart()  # outside the handler, whose traceback holds the pass's memory

@@ -2,14 +2,15 @@
 
 import copy
 import math
+import random
 
 import pytest
 import torch
 
 import tiny
+from faults import check_pages
 from tiltlm import PPLM, Guidance, LogitBias, Request, RequestError, Steer
 from tiltlm.engine import core_of
-from tiltlm_engine.controls.guidance import passes
 from vector_hooks import blocks, hooked
 
 TURNS = [{"role": "user", "content": "Write about a key."}]
@@ -48,7 +49,7 @@ def assert_follows(model, asked, completion, slack=2e-3):
 @pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize(("family", "config"), [("gpt2", {}), ("mistral", {"sliding_window": 6})])
 def test_a_mixed_batch_follows_the_formula(family, config, native, monkeypatch):
-    monkeypatch.setattr(passes, "PREFILL_TOKENS", 16)
+    monkeypatch.setattr("tiltlm_engine.core.CPU_PREFILL_TOKENS", 23)
     model, others = tiny.model(family, **config), [request([], 9), request([PPLM(token_ids=[5], iterations=1)], 4)]
     requests = [*mixed(n=2), request([CONTROLS[1], Steer(tiny.vector())], 7, n=2)]
     with tiny.native_loops(native):
@@ -72,6 +73,28 @@ def test_the_formula_holds_in_graphs(device):
     for own, completion in zip(requests, engine.generate(requests), strict=True):
         assert_follows(model, own, completion)
     assert [x.failure for x in core_of(engine).runner.model.graphs.events if "guidance" in x.name] == [None]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_prompts_and_second_prompts_may_share_pages(seed, monkeypatch):
+    """Both are cut from one text, so that each kind borrows pages that the other has yet to fill."""
+    draw, model, text = random.Random(seed), tiny.model("llama"), tiny.tokenizer().encode(tiny.TEXT)
+    monkeypatch.setattr("tiltlm_engine.core.CPU_PREFILL_TOKENS", draw.choice([2, 16, 17, 40]))
+    engine = tiny.on("cpu", model, cache_memory=draw.choice([12, 40]) * tiny.PAGE_BYTES, prefix_cache=seed != 0)
+    for part in (cache := core_of(engine).runner.model.cache).keys, cache.values:
+        part.numpy()[:] = math.nan
+    requests, done = {}, []
+    while len(requests) < 6 or engine.has_work:
+        if len(requests) < 6 and draw.random() < 0.6:
+            prompt, against = (text[: draw.choice([1, 2, 15, 16, 17, 32, 33, 34, 65])] for _ in range(2))
+            controls = [Guidance(tiny.tokenizer().decode(against)), *[Steer(tiny.vector())] * draw.randrange(2)]
+            own = Request(prompt, controls=controls, n=3, max_tokens=draw.choice([1, 18]), seed=0, logprobs=20)
+            requests[engine.submit(own)] = own
+        done += [chunk for chunk in engine.step() if chunk.completion]
+        check_pages(engine)
+    assert len(done) == 18 and engine.stats().cache_bytes_used == 0
+    for chunk in done:
+        assert_follows(model, requests[chunk.handle], chunk.completion)
 
 
 def test_a_preempted_row_keeps_its_tokens():

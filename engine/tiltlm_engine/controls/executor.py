@@ -35,7 +35,7 @@ class Plan:
     copy_bytes: int = 0  # that it keeps beside the cache, for each number in a row's pages
     copy_ahead: int = 0  # tokens for which those copies have room to spare
     lent_bytes: int = 0  # that it keeps in pages lent to it by the scheduler, for each number in a row's own
-    lent_ahead: int = 0  # pages lent to it besides those
+    second_prompt: Sequence[int] = ()  # which the scheduler prefills, unsteered and with the output, into lent pages
     replays: bool = False  # its state comes from every earlier step, so a preempted row takes them all again
     reach: int = 0  # positions that it runs past the row's last
     reach_field: str = "horizon"  # the setting that causes those

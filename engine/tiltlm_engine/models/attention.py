@@ -28,6 +28,12 @@ class Spans:
     def __getitem__(self, rows: np.ndarray | slice) -> "Spans":
         return Spans(self.pages[rows], self.starts[rows], self.counts[rows])
 
+    def followed_by(self, more: "Spans") -> "Spans":
+        count, width, more_width = len(self.pages), self.pages.shape[1], more.pages.shape[1]
+        pages = np.zeros((count + len(more.pages), max(width, more_width)), np.int64)
+        pages[:count, :width], pages[count:, :more_width] = self.pages, more.pages
+        return Spans(pages, np.concatenate([self.starts, more.starts]), np.concatenate([self.counts, more.counts]))
+
 
 def ragged(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For rows of so many items laid end to end: each item's row, and its place in that row."""

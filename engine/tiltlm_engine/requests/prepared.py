@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -113,8 +113,20 @@ class PreparedRequest:
         return self.starts * self.request.num_beams * (self.plan.passes if self.plan else 1)
 
     @property
+    def second_prompt(self) -> Sequence[int]:
+        return self.plan.second_prompt if self.plan else ()
+
+    @property
+    def prefill_work(self) -> int:
+        """Samples share a second prompt up to its last page. On the general path they share only an encoder's pass."""
+        if not (self.scope.assets.model or self.source_ids):
+            return len(self.prompt_ids) * (self.starts * self.request.num_beams + bool(self.scores))
+        second = len(self.second_prompt)
+        return len(self.given_ids) + second + (self.starts - 1) * min(second, PAGE)
+
+    @property
     def work(self) -> int:
-        return len(self.given_ids) + self.request.max_tokens * self.work_a_token
+        return self.prefill_work + self.request.max_tokens * self.work_a_token
 
     @property
     def pools_from(self) -> int:
@@ -178,8 +190,9 @@ class Preparer:
         prepared = self._prepared(request, handle, terms)
         if open_ended:
             length, reach = len(prepared.prompt_ids), prepared.plan.reach if prepared.plan else 0
-            affordable = (terms.max_work - length) // prepared.work_a_token if terms.max_work else self._positions
-            most = min(self._positions - length - reach, cache_room(prepared), affordable)
+            most = min(self._positions - length - reach, cache_room(prepared))
+            if terms.max_work:
+                most = min(most, (terms.max_work - prepared.prefill_work) // prepared.work_a_token)
             prepared.request = replace(request, max_tokens=max(most, request.max_tokens))
         return prepared if prepared.request.max_tokens else self._only_scored(prepared)
 

@@ -31,6 +31,11 @@ class Sample:
     def is_open(self) -> bool:
         return self.prepared.unfinished > 0 and not self.ended and self.found is None
 
+    @property
+    def second_context(self) -> list[int]:
+        """As of its admission. Empty unless its plan has a second prompt."""
+        return [*second, *self.output] if (second := self.prepared.second_prompt) else []
+
     def push(self, token: int) -> bool:
         """Take a token into the text, and send it if there is a reader. True if it is the last."""
         prepared, output = self.prepared, self.output

@@ -18,7 +18,7 @@ class Slots:
         self.pages = np.zeros((size, 1), np.int64)
         self.lent = np.zeros((size, 0), np.int64)  # pages that its executor uses as it likes
         self.ends = np.full((size, 1), -1)  # the tokens that end it, and then -1
-        self._table = np.zeros((size, 29), np.int64, order="F")
+        self._table = np.zeros((size, 30), np.int64, order="F")
         (
             self.age,
             self.group,
@@ -48,6 +48,7 @@ class Slots:
             self.reserved,  # pages' worth of memory that its executor keeps outside the cache
             self.borrowed,  # its first so many pages came from the prefix index
             self.lent_count,
+            self.second_cached,  # tokens of its second context that are in its lent pages
             self.unread,  # its newest token is still on the device, and not in `tokens`
         ) = self._table.T
         self._free, self._taken = list(range(size))[::-1], np.zeros(size, bool)
@@ -99,7 +100,7 @@ class Slots:
             len(prepared.bias.terms),
             sum([term.waits << place for place, term in enumerate(prepared.bias.terms)]),
             *((plan.weight > 0, plan.copy_bytes, plan.copy_ahead, plan.lent_bytes) if plan else (0, 0, 0, 0)),
-            *(1, -1, 0, 0, 0, 0, 0, 0),
+            *(1, -1, 0, 0, 0, 0, 0, 0, 0),
         )
         return slot
 
@@ -145,9 +146,12 @@ class Slots:
     def own_pages(self, slot: int) -> list[int]:
         return self.pages[slot, : self.page_count[slot]].tolist()
 
+    def lent_pages(self, slot: int) -> list[int]:
+        return self.lent[slot, : self.lent_count[slot]].tolist()
+
     def page_table(self, slots: np.ndarray) -> np.ndarray:
         """Past its own count, a row's entries mean nothing."""
-        return self.pages[slots, : self.page_count[slots].max()]
+        return self.pages[slots, : self.page_count[slots].max(initial=0)]
 
     def lent_table(self, slots: np.ndarray) -> np.ndarray:
         return self.lent[slots, : self.lent_count[slots].max()]

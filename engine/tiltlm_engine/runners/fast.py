@@ -43,14 +43,14 @@ class FastRunner:
         if done := self._before(slots, rows[: schedule.decoding], newest):
             left = ~np.isin(rows, np.concatenate([own for own, _ in done]))
             rows, spans = rows[left], spans[left]
-        if schedule.decoding < len(schedule.slots):
-            done.append(self._prefill(slots, rows, spans, newest))
+        if schedule.has_prefill:
+            done.append(self._prefill(slots, rows, spans, newest, schedule.second))
         elif len(rows):
             done.append((rows, self._decode(slots, rows, spans, newest)))
         due, states = done[0]
         if done[1:]:
             due, states = np.concatenate([own for own, _ in done]), torch.cat([own for _, own in done])
-        if done[1:] or schedule.decoding < len(schedule.slots):
+        if done[1:] or schedule.has_prefill:
             order = slots.group[due].argsort(kind="stable")
             due, states = due[order], states.index_select(0, upload(order, self._device))
         if not len(due):
@@ -103,7 +103,9 @@ class FastRunner:
             return taped_states(self.model, rows, tokens, spans)
         return self._states(rows, tokens, spans, slice(None))
 
-    def _prefill(self, slots: Slots, rows: np.ndarray, spans: Spans, newest: Tensor) -> tuple[np.ndarray, Tensor]:
+    def _prefill(
+        self, slots: Slots, rows: np.ndarray, spans: Spans, newest: Tensor, second: list[tuple[int, int, int]]
+    ) -> tuple[np.ndarray, Tensor]:
         """A pass with prompts in it. Gives the rows that it brings up to their newest token, and their final states."""
         singles, ends = int(np.count_nonzero(spans.counts == 1)), spans.starts + spans.counts
         due, judged = ends == slots.length[rows], (ends - slots.pools_from[rows]).clip(0, spans.counts)
@@ -111,15 +113,20 @@ class FastRunner:
         scores_from[singles:] = [slots.samples[slot].prepared.scores_from for slot in rows[singles:].tolist()]
         scored = (ends - scores_from).clip(0, spans.counts)
         kept = np.maximum(np.maximum(judged, scored), due)  # the last layer is spared the other tokens
-        if singles == len(rows):
+        if singles == len(rows) and not second:
             states = self._decode(slots, rows, spans, newest)
         else:
             owners, steps = ragged(spans.counts[singles:])
             prompts = slots.tokens[rows[singles:][owners], spans.starts[singles:][owners] + steps]
-            tokens = torch.cat([newest[self._at(rows[:singles])], upload(prompts, self._device)])
             owners, steps = ragged(kept)
             wanted = upload((spans.counts.cumsum() - kept)[owners] + steps, self._device)
-            states = self._states(rows, tokens, spans, wanted)
+            if second:
+                at, starts, counts = np.array(second).T
+                spans = spans.followed_by(Spans(slots.lent_table(at), starts, counts))
+                prompts = np.concatenate([prompts, *(slots.samples[x].second_context[y : y + z] for x, y, z in second)])
+            tokens = torch.cat([newest[self._at(rows[:singles])], upload(prompts, self._device)])
+            owners = np.concatenate([rows, np.full(len(second), slots.size)])  # no vector steers the spare slot
+            states = self._states(owners, tokens, spans, wanted)
         lasts, pooling = kept.cumsum(), np.flatnonzero(judged * slots.prefilling[rows])
         for row in pooling[(pooling < singles).argsort(kind="stable")]:  # in the order that they fill shared pages
             self._pooling.add_prefill(slots, rows[row], int(ends[row]), states[lasts[row] - judged[row] : lasts[row]])

@@ -116,7 +116,7 @@ class Sampler:
     def ending(self, schedule: Schedule) -> Ending | None:
         """If the step's rows all decode, and ask for no more than biases and penalties."""
         rows, slots = schedule.slots, self._slots
-        if schedule.joined or schedule.decoding < len(rows) or (slots.group[rows] != PLAIN).any():
+        if schedule.joined or schedule.has_prefill or (slots.group[rows] != PLAIN).any():
             return None
         needs = Needs(rows, slots)
         rules = self._reads_tokens or needs.has_end_rules or needs.has_given_tokens or needs.has_unique_tokens

@@ -57,6 +57,15 @@ class Schedule:
     decoding: int
     joined: list[int]  # slots that have a new sample, whether it runs in this step or not
     changes: PageChanges = field(default_factory=PageChanges)
+    second: list[tuple[int, int, int]] = field(default_factory=list)  # prefills of second contexts: slot, start, count
+
+    @property
+    def has_prefill(self) -> bool:
+        return self.decoding < len(self.slots) or bool(self.second)
+
+    @property
+    def longest(self) -> int:
+        return max([*self.counts.tolist(), *(count for *_, count in self.second)])
 
 
 class Scheduler(ABC):

@@ -28,7 +28,7 @@ class PagedScheduler(Scheduler):
         return self._most_pages(prepared) * self._page_bytes
 
     def most_tokens(self, prepared: PreparedRequest) -> int:
-        pages = self.pool.size - (prepared.plan.lent_ahead if prepared.plan else 0)
+        pages = self.pool.size - _lent_ahead(prepared)
         return pages // self._copies_of(prepared) * PAGE - len(prepared.prompt_ids) + 1
 
     def schedule(self) -> Schedule | None:
@@ -41,18 +41,21 @@ class PagedScheduler(Scheduler):
             return None
         counts, prefilling = np.ones(len(rows), np.int64), slots.prefilling[rows].nonzero()[0]
         decoding, ranks = len(rows) - len(prefilling), slots.group[rows]
+        second = list[tuple[int, int, int]]()
         if len(prefilling):
-            counts[prefilling] = self._prefill(rows[prefilling].tolist())
+            counts[prefilling], second = self._prefill(rows[prefilling].tolist())
             ranks[prefilling] = NEVER + (counts[prefilling] > 1)
             rows, ranks, counts = rows[counts > 0], ranks[counts > 0], counts[counts > 0]
         rows, counts = rows[order := ranks.argsort(kind="stable")], counts[order]
-        return Schedule(rows, slots.cached[rows], counts, decoding, joined, self._changes)
+        return Schedule(rows, slots.cached[rows], counts, decoding, joined, self._changes, second)
 
     def ran(self, schedule: Schedule) -> None:
         super().ran(schedule)
-        if schedule.decoding < len(schedule.slots):
+        if schedule.has_prefill:
             prompt = self.slots.prompt_length[schedule.slots] - schedule.starts
-            self.counts.prompt_tokens += int(prompt.clip(0, schedule.counts).sum())
+            self.counts.prompt_tokens += int(prompt.clip(0, schedule.counts).sum()) + sum(
+                x for *_, x in schedule.second
+            )
 
     def clear_cache(self) -> None:
         self.pool.forget_idle()
@@ -115,24 +118,26 @@ class PagedScheduler(Scheduler):
                 break
             replay = bool(plan and plan.replays)
             tokens = prepared.prompt_ids if replay else prepared.prompt_ids + sample.output
-            keys = prefix_keys(self._root(prepared), np.array(tokens), prepared.marks) if len(tokens) >= PAGE else []
-            borrowed = self.pool.find(keys[: (len(tokens) - 1) // PAGE])  # the last token must run, for its logits
+            keys, borrowed = self._find(prepared, tokens, prepared.marks)
+            second_keys, second_borrowed = self._find(prepared, second := sample.second_context, {})
             count, most = pages_for(len(tokens)), prepared.most_cached
             reserved = int(self._reservation(len(tokens), most + 1, plan.copy_bytes, plan.copy_ahead)) if plan else 0
-            lent = count * plan.lent_bytes // self._number_bytes + plan.lent_ahead if plan else 0
-            needed = count + reserved + lent - sum([self.pool.holders[page] > 0 for page in borrowed])
+            lent = count * plan.lent_bytes // self._number_bytes + _lent_ahead(prepared) if plan else 0
+            needed = count + reserved + lent - sum([self.pool.holders[page] > 0 for page in borrowed + second_borrowed])
             spare += prepared.request.num_beams - 1 + (most > count * PAGE)
             if self.running and max(needed, sample.room) + spare > self._available:
                 break
-            self.pool.share(borrowed)
+            self.pool.share(borrowed + second_borrowed)
             own = self.pool.take(count - len(borrowed))
             self.pool.index(keys[len(borrowed) :], own)
             slot = self._start(sample, replay)
             slots.pages[slot, :count], slots.page_count[slot] = borrowed + own, count
             slots.borrowed[slot], slots.reserved[slot] = len(borrowed), reserved
             if lent:
-                slots.lend(slot, self.pool.take(lent))
-            sample.borrowed |= bool(borrowed)
+                slots.lend(slot, pages := second_borrowed + self.pool.take(lent - len(second_borrowed)))
+                self.pool.index(second_keys, pages)
+                self._changes.new += pages[len(second_borrowed) : pages_for(len(second))]
+            sample.borrowed |= bool(borrowed or second_borrowed)
             self._siblings.setdefault(prepared, {})[sample] = None
             self._reserved += reserved
             self._changes.new += own
@@ -141,10 +146,35 @@ class PagedScheduler(Scheduler):
         self._changes.slots += joined
         return joined
 
-    def _prefill(self, rows: list[int]) -> list[int]:
-        """The tokens that each runs, within the step's budget. A page that one fills serves those after it at once."""
-        slots, budget, counts = self.slots, self._context.recovery.prefill_tokens, []
+    def _find(
+        self, prepared: PreparedRequest, tokens: list[int], marks: dict[int, bytes]
+    ) -> tuple[list[bytes], list[int]]:
+        """The keys of the tokens' full pages, and the pages to borrow. The last token must run, for its logits."""
+        if len(tokens) < PAGE:
+            return [], []
+        # A request that shares with no other has its handle as the root, which is shorter than any salt's.
+        keys = prefix_keys(prepared.cache_root or prepared.handle.to_bytes(8), np.array(tokens), marks)
+        return keys, self.pool.find(keys[: (len(tokens) - 1) // PAGE])
+
+    def _prefill(self, rows: list[int]) -> tuple[list[int], list[tuple[int, int, int]]]:
+        """The tokens that each runs, within the step's budget. A page that one fills serves those after it at once.
+
+        A row's second context comes before its own. The executor runs that context's last token, if it is left over.
+        """
+        slots, budget, counts, second = self.slots, self._context.recovery.prefill_tokens, [], []
         for slot in rows:
+            if prompt := slots.samples[slot].prepared.second_prompt:
+                length, pages = len(prompt) + len(slots.samples[slot].output), slots.lent[slot]
+                ready = int(self.pool.filled[pages[: (length - 1) // PAGE]].cumprod().sum())
+                start = end = max(int(slots.second_cached[slot]), ready * PAGE)
+                if (count := min(length - start, budget)) > 1:
+                    second.append((slot, start, count))
+                    budget, end = budget - count, start + count
+                    self.pool.filled[pages[: end // PAGE]] = True
+                slots.second_cached[slot] = end
+                if length - end > 1:
+                    counts.append(0)
+                    continue
             if slots.borrowed[slot]:
                 self._skip_filled(slot)
             if slots.samples[slot].index and not self._follow_sibling(slot):
@@ -160,7 +190,7 @@ class PagedScheduler(Scheduler):
                 self.pool.filled[pages] = True
                 self.pool.pooled[pages] |= slots.pools_from[slot] == 0
             counts.append(count)
-        return counts
+        return counts, second
 
     def _skip_filled(self, slot: int) -> None:
         """A borrowed page that nobody has filled yet is filled by whichever holder comes to it first."""
@@ -199,22 +229,19 @@ class PagedScheduler(Scheduler):
         return super()._fork(parent)
 
     def _release(self, slot: int, spoiled: bool) -> None:
-        slots, prepared = self.slots, self.slots.samples[slot].prepared
+        slots, sample, prepared = self.slots, self.slots.samples[slot], self.slots.samples[slot].prepared
         pages, full = slots.own_pages(slot), slots.cached[slot] // PAGE
         if spoiled:
-            self.pool.forget(pages)
+            self.pool.forget(pages + slots.lent_pages(slot))
         elif full and prepared.cache_root and not prepared.is_search:  # the output too, for a chat's next turn
             self.pool.filled[slots.pages[slot, :full]] = True
             self.pool.index(prefix_keys(prepared.cache_root, slots.tokens[slot, : full * PAGE], prepared.marks), pages)
-        self.pool.give_back(pages, keep=prepared.cache_root is not None)
+        keep = prepared.cache_root is not None or (sample.ended and prepared.unfinished > 0)  # for its queued siblings
+        self.pool.give_back(pages, keep)
         if slots.lent_count[slot]:
-            self.pool.give_back(slots.lent[slot, : slots.lent_count[slot]].tolist(), keep=False)
+            self.pool.give_back(slots.lent_pages(slot), keep)
         self._reserved -= int(slots.reserved[slot])
         super()._release(slot, spoiled)
-
-    def _root(self, prepared: PreparedRequest) -> bytes:
-        """A request that shares with no other has its handle, which is shorter than any salt's root."""
-        return prepared.cache_root or prepared.handle.to_bytes(8)
 
     def _reservation(self, length: Any, limit: Any, copy_bytes: Any, copy_ahead: Any) -> Any:
         extra_copies = np.maximum(copy_bytes // self._number_bytes - 1, 0)
@@ -228,10 +255,14 @@ class PagedScheduler(Scheduler):
 
     def _most_pages(self, prepared: PreparedRequest) -> int:
         common = len(prepared.prompt_ids) // PAGE if prepared.is_search else 0
-        ahead = prepared.plan.lent_ahead if prepared.plan else 0
-        return ahead + common + (pages_for(prepared.most_cached) - common) * self._copies_of(prepared)
+        return _lent_ahead(prepared) + common + (pages_for(prepared.most_cached) - common) * self._copies_of(prepared)
 
     def _copies_of(self, prepared: PreparedRequest) -> int:
         if plan := prepared.plan:
             return max(plan.copy_bytes // self._number_bytes, 1) + plan.lent_bytes // self._number_bytes
         return prepared.request.num_beams
+
+
+def _lent_ahead(prepared: PreparedRequest) -> int:
+    """Pages that a second prompt needs beyond the one that is lent for each of the row's own."""
+    return pages_for(max(len(prepared.second_prompt) - len(prepared.prompt_ids), 0))

@@ -9,7 +9,6 @@ from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.base import Asked, ModelControl, register_control, warned
 from tiltlm_engine.controls.executor import Plan
 from tiltlm_engine.controls.guidance.executor import GuidanceExecutor
-from tiltlm_engine.kv_cache.pages import pages_for
 
 STRONGEST = 1e6
 
@@ -40,21 +39,18 @@ class Guidance(ModelControl):
         except RequestError as error:
             raise RequestError("against", f"against cannot stand as a prompt: {error.message}", error.code) from None
         is_prompt = ids == scope.prompt_ids
-        longer = max(len(ids) - len(scope.prompt_ids), 0)
         return GuidancePlan(
             executor=GuidanceExecutor,
             passes=2,
             lent_bytes=scope.number_bytes,
-            lent_ahead=pages_for(longer),
+            second_prompt=ids,
             warnings=(warned("Guidance has no effect: against is the prompt itself"),) if is_prompt else (),
-            reach=longer,
+            reach=max(len(ids) - len(scope.prompt_ids), 0),
             reach_field="against",
             control=self,
-            against=ids,
         )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GuidancePlan(Plan):
     control: Guidance
-    against: list[int]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.controls.executor import Executor, ModelAccess, Rows, RowSpec
-from tiltlm_engine.controls.guidance.passes import ReplayedPass, eager_pass, prefill
-from tiltlm_engine.kv_cache.pages import PAGE, pages_for
+from tiltlm_engine.controls.guidance.passes import ReplayedPass, eager_pass
+from tiltlm_engine.kv_cache.pages import PAGE
 from tiltlm_engine.models.attention import Spans
 from tiltlm_kernels import BiasRows
 from tiltlm_kernels.sampling.torch_scores import biased_scores, drop_nan_
@@ -21,7 +21,7 @@ class _Settings:
     """By row."""
 
     def __init__(self, specs: list[RowSpec], device: torch.device) -> None:
-        self.longer = np.array([len(x.plan.against) - x.prompt_length for x in specs])  # the second context, by so much
+        self.longer = np.array([len(x.plan.second_prompt) - x.prompt_length for x in specs])  # than the prompt
         numbers = [(x.plan.control.strength, x.plan.control.plausibility) for x in specs]
         self.strengths, plausibilities = upload(numbers, device, torch.float32).T[:, :, None]
         self.margins = plausibilities.log()
@@ -30,23 +30,22 @@ class _Settings:
 class GuidanceExecutor(Executor):
     def __init__(self, model: ModelAccess) -> None:
         super().__init__(model)
-        self._unrun: dict[int, list[int]] = {}  # by slot: a second context that is not in its pages yet
+        self._unrun: dict[int, int] = {}  # by slot: the last token of a second context that has no final state yet
         self._states = model.cache.keys.new_empty(model.pooled.shape)  # by slot: that context's final one
         self._pass = ReplayedPass(model, model.table) if model.table else partial(eager_pass, model)
         self._contrast = torch.empty(0)  # from `after` to `rescore`
 
     def join(self, slot: int, spec: RowSpec, output: Sequence[int]) -> None:
         super().join(slot, spec, output)
-        self._unrun[slot] = [*spec.plan.against, *output]
+        self._unrun[slot] = (output or spec.plan.second_prompt)[-1]
 
     def before(self, rows: Rows) -> tuple[np.ndarray, Tensor]:
         """Both contexts take the newest token in one pass."""
         count, first = len(rows.slots), rows.lengths - 1
         second = first + self.constant(_Settings, rows.slots).longer
         self.model.cache.clear(rows.lent[np.arange(count), second // PAGE][second % PAGE == 0].tolist())
-        pages = np.zeros((2 * count, max(rows.pages.shape[1], rows.lent.shape[1])), np.int64)
-        pages[:count, : rows.pages.shape[1]], pages[count:, : rows.lent.shape[1]] = rows.pages, rows.lent
-        spans = Spans(pages, np.concatenate([first, second]), np.ones(2 * count, np.int64))
+        ones = np.ones(count, np.int64)
+        spans = Spans(rows.pages, first, ones).followed_by(Spans(rows.lent, second, ones))
         owners = np.concatenate([rows.slots, np.full(count, len(self._states))])  # no vector steers the spare slot
         states = self._pass(rows.tokens.repeat(2), spans, owners)
         self._states[rows.at] = states[count:]
@@ -54,10 +53,11 @@ class GuidanceExecutor(Executor):
 
     def after(self, rows: Rows, states: Tensor, logits: Tensor) -> None:
         if fresh := [place for place, slot in enumerate(rows.slots.tolist()) if slot in self._unrun]:
-            contexts = [self._unrun.pop(slot) for slot in rows.slots[fresh].tolist()]
-            used = (rows.lent[place, : pages_for(len(own))] for place, own in zip(fresh, contexts, strict=True))
-            self.model.cache.clear(np.concatenate(list(used)).tolist())
-            self._states[upload(rows.slots[fresh], self.device)] = prefill(self.model, contexts, rows.lent[fresh])
+            tokens = upload([self._unrun.pop(slot) for slot in rows.slots[fresh].tolist()], self.device)
+            lasts = rows.lengths - 1 + self.constant(_Settings, rows.slots).longer
+            spans, spare = Spans(rows.lent, lasts, np.ones_like(lasts)), np.full(len(fresh), len(self._states))
+            states = eager_pass(self.model, tokens, spans[np.array(fresh)], spare)
+            self._states[upload(rows.slots[fresh], self.device)] = states
         # log p - log q, but for a constant in each row. The padding's -inf less itself would be NaN.
         self._contrast = logits.float() - self.model.head(self._states[rows.at]).values
         self._contrast[:, self.model.head.vocab :].zero_()

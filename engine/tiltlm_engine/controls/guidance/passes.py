@@ -1,7 +1,5 @@
 """The passes that guidance runs. Each gives final states."""
 
-import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,25 +13,6 @@ from tiltlm_engine.models.attention import Spans
 from tiltlm_engine.models.fused_attention import FusedAttention, span_attention
 from tiltlm_engine.models.graph_input import row_bucket
 from tiltlm_kernels.attention.tokens import Tokens
-from tiltlm_kernels.transfer import upload
-
-PREFILL_TOKENS = 1024  # a pass
-
-
-def prefill(model: ModelAccess, contexts: Sequence[list[int]], pages: np.ndarray) -> Tensor:
-    """Run each context into its pages, unsteered. Gives its last token's state."""
-    decoder, device = model.decoder, model.pooled.device
-    lengths, done = np.array([len(own) for own in contexts]), np.zeros(len(contexts), np.int64)
-    states = model.cache.keys.new_empty(len(contexts), model.pooled.shape[1])
-    while len(rows := np.flatnonzero(done < lengths)):
-        counts = np.minimum(lengths - done, max(PREFILL_TOKENS // len(rows), PAGE))
-        rows = rows[counts[rows].argsort(kind="stable")]  # spans of one token come first
-        spans = Spans(pages[rows], done[rows], counts[rows])
-        tokens = [*itertools.chain.from_iterable(contexts[row][done[row] : done[row] + counts[row]] for row in rows)]
-        attention, lasts = span_attention(decoder, model.cache, spans), upload(spans.counts.cumsum() - 1, device)
-        states[upload(rows, device)] = decoder.hidden_states(upload(tokens, device), attention, lasts)
-        done += counts
-    return states
 
 
 def eager_pass(model: ModelAccess, tokens: Tensor, spans: Spans, owners: np.ndarray) -> Tensor:
