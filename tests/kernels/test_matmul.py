@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +11,7 @@ from tiltlm_kernels.matmul import packed, product, strips_in_c, transposed
 
 
 @pytest.mark.parametrize("shape", [(16, 1), (96, 33), (420, 32), (256, 256), (272, 256), (275, 256)], ids=str)
-@pytest.mark.parametrize("rows", [1, 4, 7, 70])
+@pytest.mark.parametrize("rows", [1, 4, 7, 9, 70])
 def test_every_form_of_a_float32_weight_against_float64(shape, rows):
     torch.manual_seed(0)
     weight, bias, x = (
@@ -27,6 +31,36 @@ def test_every_form_of_a_float32_weight_against_float64(shape, rows):
 
 def test_a_small_weight_makes_onednn_keep_no_kernel():
     assert not packed(torch.ones(256, 256)).is_mkldnn and not packed(torch.ones(420, 32)).is_mkldnn
+
+
+ONEDNN_RUN = """
+import psutil, torch
+from tiltlm_kernels.matmul import packed, product
+
+def sweep(weights, sizes, run):
+    for rows in sizes:
+        for weight in weights:
+            run(torch.ones(rows, 256), weight)
+    print("end of sweep", psutil.Process().memory_info().rss, flush=True)
+
+weights = [packed(torch.ones(257, 256))]
+sweep(weights, range(1, 577), product)
+sweep(weights, range(1, 577), product)
+for sizes in (range(1, 451), range(451, 601)):
+    sweep([torch.ones(8, 256)], sizes, lambda x, w: torch.ops.mkldnn._linear_pointwise(x, w, None, "none", [], ""))
+"""
+
+
+@pytest.mark.skipif(not packed(torch.ones(257, 256)).is_mkldnn, reason="needs oneDNN")
+def test_onednn_keeps_few_kernels_and_builds_none_of_a_models_twice():
+    """In a new process, since oneDNN reads its limit once. Its log tells of each kernel that it builds."""
+    env = {name: x for name, x in os.environ.items() if "CACHE_CAPACITY" not in name}
+    env["ONEDNN_VERBOSE"] = "profile_create"
+    log = subprocess.run([sys.executable, "-c", ONEDNN_RUN], env=env, capture_output=True, text=True, check=True).stdout
+    parts = log.split("end of sweep")
+    built, resident = [part.count("cache_miss") for part in parts], [int(part.split()[0]) for part in parts[1:]]
+    assert 0 < built[0] < 64 and built[1] == 0  # for every size of a step
+    assert built[3] >= 150 and resident[3] - resident[2] < 30 << 20  # other code's kernels replace older ones
 
 
 @tiny.NEEDS_NATIVE

@@ -1,5 +1,6 @@
 """Matrix products: in our C, in oneDNN or in torch. Only this module uses `torch.ops.mkldnn`, which is not public."""
 
+import os
 import platform
 
 import torch
@@ -16,6 +17,11 @@ from tiltlm_kernels.quantised import in_torch as quantised_in_torch
 Weight = Tensor | Quantised
 PACKED_ROWS = 32  # the batch that a weight's layout is chosen for; it serves any other too
 
+# oneDNN builds a kernel of about 0.6 MB for each shape, in torch's own operations too. It and torch each cache 1,024,
+# and have no API for the limit: they read these variables at the process's first oneDNN operation.
+for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_variable, "256")
+
 
 def product(x: Tensor, weight: Weight, bias: Tensor | None = None, gelu: bool = False, wide: bool = False) -> Tensor:
     """`weight` is plain, packed or quantised. `wide` gives float32."""
@@ -31,7 +37,13 @@ def product(x: Tensor, weight: Weight, bias: Tensor | None = None, gelu: bool = 
     if _in_panels(weight):
         return in_c.product(x, weight, bias, gelu, wide)
     if weight.is_mkldnn:
-        out = torch.ops.mkldnn._linear_pointwise(x, weight, bias, *(("gelu", [], "tanh") if gelu else ("none", [], "")))
+        # Rows are padded to four sizes an octave, at most 16 apart, so that few kernels serve every batch.
+        padding = -len(x) % min(1 << max(len(x).bit_length() - 3, 0), 16)
+        padded, after = (
+            F.pad(x, (0, 0, 0, padding)) if padding else x,
+            ("gelu", [], "tanh") if gelu else ("none", [], ""),
+        )
+        out = torch.ops.mkldnn._linear_pointwise(padded, weight, bias, *after)[: len(x)]
     else:
         out = F.gelu(F.linear(x, weight, bias), approximate="tanh") if gelu else F.linear(x, weight, bias)
     return out.float() if wide else out
@@ -43,8 +55,7 @@ def packed(weight: Tensor, pages: HugePages | None = None) -> Tensor:
         return keep(in_c.to_panels(weight))
     if strips_in_c.takes(weight):
         return keep(strips_in_c.to_strips(weight))
-    # oneDNN builds a kernel for each shape of product, and keeps 1,024 of about 0.6 MB. A small weight gains nothing.
-    if weight.numel() > strips_in_c.SMALL_WEIGHT and _can_pack(weight):
+    if weight.numel() > strips_in_c.SMALL_WEIGHT and _can_pack(weight):  # a small weight is not worth a kernel
         return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), PACKED_ROWS)
     return weight.contiguous()
 
