@@ -88,6 +88,23 @@ def test_nan_in_a_file_is_refused(tmp_path, name):
         tiny.engine().generate("The", controls=[Steer(path)])
 
 
+@pytest.mark.parametrize("kind", ["F64", "F16", "BF16", "Q8_0"])
+def test_a_gguf_vector_in_any_precision(tmp_path, kind):
+    values, kind = np.arange(-127, 129, 8.0), gguf.GGMLQuantizationType[kind]  # exact in each
+    writer = gguf.GGUFWriter(path := tmp_path / "in.gguf", "controlvector")
+    data = values if kind.name == "F64" else gguf.quantize(values.astype(np.float32), kind)
+    writer.add_tensor("direction.1", data, raw_dtype=kind)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    assert Vector.load(path).directions[1].tolist() == values.tolist()
+
+
+def test_our_gguf_has_the_model_hint_that_repeng_requires(tmp_path):
+    named = Vector.load(STORED / "vector-v1.safetensors")
+    for vector, hint in ((named, named.model), (tiny.vector(blocks=[1]), "unknown")):
+        vector.save(tmp_path / "out.gguf")
+        assert gguf.GGUFReader(tmp_path / "out.gguf").get_field("controlvector.model_hint").contents() == hint
+
+
 @pytest.mark.parametrize(
     ("write", "said"),
     [

@@ -1,4 +1,4 @@
-"""llama.cpp's control vectors. Such a file names no model, and its `direction.N` is added to block N's output."""
+"""llama.cpp's control vectors. The tensor `direction.N` is added to block N's output."""
 
 import logging
 from collections.abc import Mapping
@@ -27,10 +27,14 @@ def read_gguf(path: Path) -> dict[str, np.ndarray]:
     field = reader.get_field("general.architecture")
     if (architecture := field and field.contents()) != ARCHITECTURE:
         raise TiltError(f"its architecture is {architecture}, and not {ARCHITECTURE}")
-    return {own.name: np.array(gguf.dequantize(own.data, own.tensor_type)) for own in reader.tensors}
+    # The reader gives quantised types and bfloat16 as bytes, and the others as they are.
+    return {
+        own.name: np.array(gguf.dequantize(own.data, own.tensor_type) if own.data.dtype == np.uint8 else own.data, "f4")
+        for own in reader.tensors
+    }
 
 
-def write_gguf(path: Path, directions: Mapping[int, Tensor]) -> None:
+def write_gguf(path: Path, directions: Mapping[int, Tensor], model: str | None) -> None:
     import gguf
 
     kept = {block: own for block, own in directions.items() if block}
@@ -39,6 +43,7 @@ def write_gguf(path: Path, directions: Mapping[int, Tensor]) -> None:
     if 0 in directions:
         logging.getLogger("tiltlm").warning("llama.cpp cannot steer block 0, so the GGUF file leaves it out")
     writer = gguf.GGUFWriter(path, ARCHITECTURE)
+    writer.add_string(f"{ARCHITECTURE}.model_hint", model or "unknown")  # repeng requires one
     writer.add_uint32(f"{ARCHITECTURE}.layer_count", len(kept))
     for block, own in kept.items():
         writer.add_tensor(f"direction.{block}", own.numpy())

@@ -67,7 +67,7 @@ class Vector:
         if Path(path).suffix.lower() != ".gguf":
             return _write_safetensors(path, self)
         with replacing(Path(path)) as draft:
-            write_gguf(draft, self._directions)
+            write_gguf(draft, self._directions, self.model)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Vector":
@@ -82,7 +82,7 @@ class Vector:
             raise TiltError("it is neither safetensors nor GGUF" if os.path.getsize(path) else "it is empty")
         except SafetensorError as error:
             raise TiltError(f"{path} is not a readable vector: it is cut off or damaged ({error})") from None
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, NotImplementedError) as error:
             raise TiltError(f"{path} is not a readable vector: {error}") from None
 
 
