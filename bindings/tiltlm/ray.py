@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pyarrow
 
 from tiltlm.batch.columns import FIELDS, JSON_FIELDS, without_gaps
 from tiltlm.batch.tasks import as_request, with_defaults
@@ -38,10 +39,14 @@ class Worker:
         for name, asset in (assets or {}).items():
             self.engine.register(name, asset)
 
-    def __call__(self, batch: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """Columns that name a request's field give it. Each sample, or failure, is a row with all of its columns."""
-        columns = {name: np.asarray(column) for name, column in batch.items()}
-        given = {name: column for name, column in columns.items() if name in FIELDS}
+    def __call__(self, batch: Any) -> Any:
+        """Columns that name a request's field give it. Each sample, or failure, is a row with all of its columns.
+
+        The batch may be in any of Ray's formats, and the result is in the same one.
+        """
+        is_arrow = isinstance(batch, pyarrow.Table)
+        columns = {name: batch[name] for name in (batch.column_names if is_arrow else batch)}
+        given = {name: _cells(column) for name, column in columns.items() if name in FIELDS}
         if not given.keys() & {"prompt", "messages"}:
             raise RequestError("prompt", f"the dataset needs a prompt or messages column; it has {list(columns)}")
         rows = (dict(zip(given, values, strict=True)) for values in zip(*given.values(), strict=True))
@@ -54,10 +59,14 @@ class Worker:
             "error": np.array([str(sample.error or "") for sample in samples], object),
             "record": np.array([json.dumps(sample.to_dict()) for sample in samples], object),
         }
-        return {_kept_name(name, made, columns): column[places] for name, column in columns.items()} | made
+        kept = {_kept_name(name, made, columns): column for name, column in columns.items()}
+        if isinstance(batch, Mapping):
+            return {name: np.asarray(column)[places] for name, column in kept.items()} | made
+        taken = {name: column.take(np.array(places, int)) for name, column in kept.items()} | made
+        return pyarrow.table(taken) if is_arrow else type(batch)(taken).reset_index(drop=True)
 
     def _request(self, row: dict[str, Any]) -> Request | Completion:
-        fields = without_gaps(row)
+        fields = _whole_numbers(without_gaps(row))
         for name in (name for name in JSON_FIELDS if isinstance(fields.get(name), str)):
             try:
                 fields[name] = json.loads(fields[name])
@@ -65,6 +74,21 @@ class Worker:
                 return as_request(fields, RequestError(name, f"{name} is not JSON: {error}"))
         key = next((fields[name] for name in ("id", "prompt", "messages") if name in fields), None)
         return as_request(with_defaults(fields, self._defaults, key))
+
+
+def _cells(column: Any) -> Any:
+    if isinstance(column, pyarrow.ChunkedArray):
+        return column.to_pylist()
+    return column.to_numpy(object, na_value=None) if hasattr(column, "to_numpy") else column
+
+
+def _whole_numbers(value: Any) -> Any:
+    """NumPy and pandas turn integers into floats in a column, or a struct's field, that has a null."""
+    if isinstance(value, dict):
+        return {name: _whole_numbers(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_whole_numbers(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def _kept_name(name: str, made: Mapping[str, Any], given: Mapping[str, Any]) -> str:
