@@ -29,9 +29,7 @@ def mean(values: Sequence[float]) -> Estimate:
     """With a bootstrap's percentiles, which follow a skew such as perplexity's."""
     if len(values) < 2:
         return _estimate(values[0] if values else math.nan)
-    ordered, generator = np.sort(values), np.random.default_rng(0)
-    means = [generator.choice(ordered, len(ordered)).mean() for _ in range(RESAMPLES)]
-    return _estimate(ordered.mean(), *np.percentile(means, [2.5, 97.5]))
+    return _estimate(np.mean(values), *_bootstrap(np.mean, np.sort(values)))
 
 
 def by_group(groups: Sequence[Sequence[float]], are_flags: bool) -> Estimate:
@@ -48,10 +46,7 @@ def by_group(groups: Sequence[Sequence[float]], are_flags: bool) -> Estimate:
     def ratio(totals: np.ndarray, sizes: np.ndarray, axis: int) -> np.ndarray:
         return totals.sum(axis) / sizes.sum(axis)
 
-    found = stats.bootstrap(
-        (sums, counts), ratio, paired=True, n_resamples=RESAMPLES, batch=100, method="percentile", rng=0
-    )
-    return _estimate(value, *found.confidence_interval)
+    return _estimate(value, *_bootstrap(ratio, sums, counts))
 
 
 def jackknife(items: Sequence[Item], measure: Callable[[Sequence[Item]], float], most: float = math.inf) -> Estimate:
@@ -96,6 +91,13 @@ def weighted_kappa(one: Sequence[float], other: Sequence[float], power: int) -> 
 def finite(value: float) -> float | None:
     """JSON has no NaN."""
     return float(value) if math.isfinite(value) else None
+
+
+def _bootstrap(statistic: Callable[..., Any], *paired: np.ndarray) -> tuple[float, float]:
+    found = stats.bootstrap(
+        paired, statistic, paired=True, n_resamples=RESAMPLES, batch=100, method="percentile", rng=0
+    )
+    return found.confidence_interval
 
 
 def _estimate(value: float, low: float = math.nan, high: float = math.nan) -> Estimate:
