@@ -89,6 +89,41 @@ def model(family="gpt2", **settings):
     return jittered(built)
 
 
+def multimodal(family):
+    """With a vision tower that is larger than its language model."""
+    ids = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
+    text = SIZES | GROUPED | ids | {"vocab_size": len(tokenizer()), "head_dim": 8}
+    if family == "mistral3":
+        vision = SIZES | {"intermediate_size": 256, "head_dim": 8, "image_size": 8, "patch_size": 4}
+    else:
+        vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 512, "num_heads": 4, "out_hidden_size": 32}
+        vision |= {"patch_size": 2, "num_position_embeddings": 4, "deepstack_visual_indexes": []}
+        text["rope_parameters"] = _ROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
+    if family == "qwen3_5":
+        text |= {f"linear_{x}_head_dim": 8 for x in ("key", "value")}
+        text |= {f"linear_num_{x}_heads": 2 for x in ("key", "value")}
+        text["layer_types"] = ["linear_attention", "full_attention"]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision)
+    return jittered(transformers.AutoModelForImageTextToText.from_config(config))
+
+
+def saved(folder, built):
+    built.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+@torch.no_grad()
+def assert_matches(running, oracle, prompt, tolerance=3e-4, **fields):
+    """The engine's likeliest tokens have the log-probabilities that a transformers model gives them."""
+    [sample] = running.generate(prompt, max_tokens=4, logprobs=20, ignore_eos=True, seed=0, **fields)
+    logits = oracle(input_ids=torch.tensor([prompt + sample.token_ids])).logits[0, len(prompt) - 1 : -1]
+    for expected, best in zip(logits[:, : len(running.tokenizer)].log_softmax(1), sample.logprobs, strict=True):
+        tokens, values = zip(*best, strict=True)
+        assert values == pytest.approx(expected[list(tokens)].tolist(), abs=tolerance)
+
+
 def jittered(built):
     for parameter in built.parameters():  # large enough that positions, biases and norms all show in the logits
         parameter.data += torch.randn_like(parameter) * 0.2

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.models.loading import from_pretrained, load_tokenizer, model_positions, pinned
+from tiltlm_engine.models.loading import load_tokenizer, load_weights, model_positions, pinned
 from tiltlm_engine.models.packing import pack_products
 
 BATCH = 16
@@ -16,10 +16,8 @@ class Classifier:
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         from transformers import AutoModelForSequenceClassification
 
-        model, loading = from_pretrained(
-            AutoModelForSequenceClassification, *pinned(name), dtype=dtype, output_loading_info=True
-        )
-        if loading["missing_keys"] or model.config.num_labels < 2:  # transformers would make up the missing layer
+        model = load_weights(AutoModelForSequenceClassification, *pinned(name), dtype)
+        if model.config.num_labels < 2:
             raise TiltError(f"{name} is not a text classifier with two labels or more")
         self._model, self._tokenizer = pack_products(model.to(device).eval()), load_tokenizer(*pinned(name))
         self.labels = [model.config.id2label[index].lower() for index in range(model.config.num_labels)]

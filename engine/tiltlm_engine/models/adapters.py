@@ -3,12 +3,13 @@
 import json
 import os
 import warnings
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from tiltlm_engine.base.errors import TiltError
+import torch
 
-TOKENIZER_FILE = "tokenizer_config.json"
+from tiltlm_engine.base.errors import TiltError
 
 
 def base_of(name: str | os.PathLike[str], revision: str | None) -> tuple[str, str | None] | None:
@@ -24,18 +25,41 @@ def base_of(name: str | os.PathLike[str], revision: str | None) -> tuple[str, st
 
 
 def has_tokenizer(name: str | os.PathLike[str], revision: str | None) -> bool:
-    return bool(_file(name, revision, TOKENIZER_FILE))
+    return bool(_file(name, revision, "tokenizer_config.json"))
 
 
-def merged(model: Any, name: str | os.PathLike[str], revision: str | None) -> Any:
+def tensor_shapes(name: str | os.PathLike[str], revision: str | None) -> dict[str, torch.Size]:
     try:
-        from peft import PeftModel
+        from peft import load_peft_weights
     except ModuleNotFoundError:
         raise TiltError("an adapter needs peft; install tiltlm with its `adapters` extra") from None
+    return {key: tensor.shape for key, tensor in load_peft_weights(os.fspath(name), "cpu", revision=revision).items()}
+
+
+def merged(
+    model: Any, name: str | os.PathLike[str], revision: str | None, shapes: dict[str, torch.Size], tokens: int
+) -> Any:
+    """`shapes` are those of the adapter's tensors, and `tokens` is the size of its own tokenizer, or 0."""
+    from peft import PeftModel
+
+    # Training may have resized the embeddings. Their saved size counts, since it may be padded past the tokenizer's.
+    embeddings = model.get_input_embeddings(), model.get_output_embeddings()
+    paths = tuple(f"base_model.model.{path}." for path, module in model.named_modules() if module in embeddings)
+    saved = [
+        x[0] for key, x in shapes.items() if key.startswith(paths) and key.endswith("weight") and "lora_" not in key
+    ]
+    if (rows := max(saved or [tokens, len(embeddings[0].weight)])) != len(embeddings[0].weight):
+        model.resize_token_embeddings(rows, mean_resizing=not saved)
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*missing adapter keys")  # peft would run without them
+        warnings.filterwarnings("ignore", "(?s).*(tie_word_embeddings|unexpected adapter keys)")  # it saves duplicates
+        warnings.filterwarnings("error", ".*(missing adapter keys|unexpected adapter keys.*lora_)")  # peft would go on
         adapted = PeftModel.from_pretrained(model, os.fspath(name), torch_device="cpu", revision=revision)
-    whole = adapted.merge_and_unload(safe_merge=True)
+        # A merge into a tied matrix would also change the other layers that share it.
+        uses = Counter(id(parameter) for _, parameter in adapted.named_parameters(remove_duplicate=False))
+        for layer in [module.base_layer for module in adapted.modules() if hasattr(module, "base_layer")]:
+            if uses[id(getattr(layer, "weight", None))] > 1:
+                layer.weight = torch.nn.Parameter(layer.weight.detach().clone())
+        whole = adapted.merge_and_unload(safe_merge=True)
     whole.name_or_path = whole.config.name_or_path = os.fspath(name)
     return whole
 

@@ -14,6 +14,7 @@ from tiltlm_engine.base.errors import TiltError, few
 from tiltlm_engine.models import adapters
 from tiltlm_engine.models.families import FAST_MODELS, fits_fast_path
 from tiltlm_engine.models.unread import attach_files
+from tiltlm_engine.models.unused_weights import check_unused
 from tiltlm_kernels.matmul import cpu_has_bfloat16
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -79,19 +80,19 @@ def load_tokenizer(name: str | os.PathLike[str], revision: str | None = None) ->
 def load_model(
     name: str | os.PathLike[str], dtype: torch.dtype, causal_only: bool = True, revision: str | None = None
 ) -> Any:
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+    from transformers import AutoConfig
 
     whole = (base := _base_of(name, revision)) or (name, revision)
     config = from_pretrained(AutoConfig, *whole)
     if causal_only:
         check_causal(config)
-    kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    model, report = from_pretrained(kind, *whole, dtype=dtype, output_loading_info=True)
-    if missing := sorted(filter(partial(_is_learned, model), report["missing_keys"])):  # transformers made them up
-        raise TiltError(f"cannot load {whole[0]}: its files lack the weights {few(missing)}")
+    with _naming(name):
+        shapes = adapters.tensor_shapes(name, revision) if base else {}
+    model = load_weights(_auto_class(config, any(".language_model." in key for key in shapes)), *whole, dtype)
     if base:
+        tokens = len(load_tokenizer(name, revision)) if adapters.has_tokenizer(name, revision) else 0
         with _naming(name):
-            model = adapters.merged(model, name, revision)
+            model = adapters.merged(model, name, revision, shapes, tokens)
     # The fast path packs the matrices anew. These it keeps, and they would hold the whole file mapped in memory.
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
@@ -100,9 +101,31 @@ def load_model(
     return model
 
 
+def load_weights(auto: Any, name: str | os.PathLike[str], revision: str | None, dtype: torch.dtype) -> Any:
+    """transformers makes up the weights that the files lack, and drops those that it has no place for."""
+    model, report = from_pretrained(auto, name, revision, dtype=dtype, output_loading_info=True)
+    with _naming(name):
+        if missing := sorted(filter(partial(_is_learned, model), report["missing_keys"])):
+            raise TiltError(f"its files lack the weights {few(missing)}")
+        check_unused(model, report["unexpected_keys"])
+    return model
+
+
+def _auto_class(config: Any, multimodal: bool = False) -> Any:
+    """A multimodal model runs whole if it has no text-only class, or if an adapter's keys name the whole."""
+    import transformers
+
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    whole = multimodal or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if whole and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 def load_unread(name: str | os.PathLike[str], dtype: torch.dtype, revision: str | None = None) -> Any:
     """For quantising, tensor by tensor. An adapter's model must be read whole, in `dtype`."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
     if _base_of(name, revision):
         return load_model(name, dtype, False, revision)
@@ -110,7 +133,7 @@ def load_unread(name: str | os.PathLike[str], dtype: torch.dtype, revision: str 
     if config.is_encoder_decoder or getattr(config, "quantization_config", None):
         refuse_to_quantise(name)
     with _naming(name), torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, trust_remote_code=False).eval()
+        model = _auto_class(config).from_config(config, trust_remote_code=False).eval()
     if not fits_fast_path(model):
         refuse_to_quantise(name)
     with _naming(name):
@@ -162,4 +185,5 @@ def _naming(name: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub, the file system and each format raise their own kinds
-        raise TiltError(f"cannot load {name}: {str(error).strip().partition(chr(10))[0]}") from error
+        cause = re.sub(r":\s*\n\s*", ": ", str(error).strip()).partition("\n")[0]  # a heading keeps its first item
+        raise TiltError(f"cannot load {name}: {cause}") from error

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.models.unused_weights import check_unused, plain_name
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -28,13 +28,13 @@ def attach_files(model: Any, name: str | os.PathLike[str], revision: str | None)
     with contextlib.suppress(OSError):  # with no file of them, the settings in the config stand
         model.generation_config = GenerationConfig.from_pretrained(name, revision=revision)
     stored, head = _stored(os.fspath(name), revision), model.get_output_embeddings()
-    keys = {_plain(key, model): key for key in stored}
+    keys = {plain_name(key, model): key for key in stored}
     if "lm_head.weight" in keys:  # they may differ, whatever the config says
         head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
     for own, parameter in model.named_parameters():
         if ".vision_tower." in own:  # no text reaches it
             continue
-        if not (key := keys.get(_plain(own, model))):
+        if not (key := keys.pop(plain_name(own, model), None)):
             raise TiltError(f"its files lack the weight {own}")
         with safe_open(stored[key], "pt") as file:
             part = file.get_slice(key)
@@ -42,12 +42,7 @@ def attach_files(model: Any, name: str | os.PathLike[str], revision: str | None)
                 raise TiltError(f"its weight {own} has shape {part.get_shape()}, and not {list(parameter.shape)}")
             parameter.data = parameter.data.to(part[:1].dtype)
         parameter.read_from_file = partial(_tensor, stored[key], key)
-
-
-def _plain(name: str, model: Any) -> str:
-    """A weight's name, without the parts that differ between files, and between versions of transformers."""
-    wrappers = rf"^(({model.base_model_prefix}|model|language_model)\.)+"
-    return re.sub(wrappers, "", name).replace("embed_out.", "lm_head.")
+    check_unused(model, keys.values())
 
 
 def _stored(name: str, revision: str | None) -> dict[str, str]:

@@ -1,10 +1,10 @@
 """Chooses the way to run a model, and sizes its cache."""
 
 import copy
-import itertools
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from tiltlm_engine.controls.executor import ModelAccess
 from tiltlm_engine.kv_cache.pages import PagedCache, page_bytes, pages_for
@@ -17,6 +17,7 @@ from tiltlm_engine.models.output_head import OutputHead
 from tiltlm_engine.models.packing import pack_products
 from tiltlm_engine.models.placing import BITS, Placing
 from tiltlm_engine.models.steering import SlotVectors
+from tiltlm_engine.models.unused_weights import check_quantisation
 from tiltlm_engine.runners.base import Runner
 from tiltlm_engine.runners.capture import CudaRecorder, Recorder, TapeRecorder
 from tiltlm_engine.runners.fast import FastRunner
@@ -31,6 +32,8 @@ MOST_BYTES_A_NUMBER = 16  # that a row may count for, with what a model control 
 
 def build_runner(model: Any, vocab: int, eos: frozenset[int], slots: int, settings: Settings) -> Runner:
     """The model itself is only read."""
+    model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+    check_quantisation(model)
     positions, device, dtype, memory = model_positions(model), settings.device, settings.dtype, settings.cache_memory
     if not fits_fast_path(model):
         if settings.weights:
@@ -80,7 +83,8 @@ def _speed_decoder(own: Any) -> None:
 
 def _own_copy(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """New modules, in eval mode, around the same weights wherever those need no move."""
-    weights = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
+    held = tree_leaves([vars(module) for module in model.modules()])  # also tensors in autograd, which cannot be copied
+    weights: dict[int, Any] = {id(tensor): tensor for tensor in held if isinstance(tensor, torch.Tensor)}
     if model.dtype != dtype or model.device != torch.empty(0, device=device).device:
         for key, tensor in weights.items():
             if isinstance(tensor, torch.nn.Parameter):
@@ -88,4 +92,9 @@ def _own_copy(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
                 weights[key] = torch.nn.Parameter(tensor.detach().to(device, cast), requires_grad=False)
             else:  # buffers, such as rotary frequencies, keep their precision
                 weights[key] = tensor.to(device)
-    return copy.deepcopy(model, weights).eval()
+    own = copy.deepcopy(model, weights).eval()  # `weights` now maps each module to its copy too
+    for module in model.modules():  # a compiled `forward` is not copied, and would run the caller's modules
+        method = getattr(module.forward, "_torchdynamo_orig_callable", None)
+        if getattr(method, "__self__", None) is module:
+            weights[id(module)].forward = copy.deepcopy(method, weights)
+    return own

@@ -77,7 +77,7 @@ class GeneralRunner:
         if self._generate:
             self._generate.close()
         if self._hooks:
-            self._hooks.remove()
+            self._hooks.close()
         self._generate = self._hooks = None
 
     def _place_beams(self, slots: Slots, branched: list[int]) -> list[int]:
@@ -96,7 +96,8 @@ class GeneralRunner:
         prompts, device = list[list[int]](), self._model.device
         for sample in samples:
             if (scores := sample.prepared.scores) and scores.missing:
-                score_prompt(self._model, upload(sample.prepared.prompt_ids, device), scores, self._vocab)
+                ids = upload(sample.prepared.prompt_ids, device)
+                score_prompt(self._model, ids, sample.prepared.vectors, scores, self._vocab)
             self._places[sample] = range(len(prompts), len(prompts) + sample.prepared.request.num_beams)
             self._place_of[sample.slots[0]] = len(prompts)
             prompts += [sample.prepared.given_ids] * sample.prepared.request.num_beams

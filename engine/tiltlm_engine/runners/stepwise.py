@@ -63,6 +63,8 @@ def _stop(thread: threading.Thread, tokens: SimpleQueue[Move | None]) -> None:
 
 
 def _generate(model: Any, inputs: dict[str, Any], steps: int, logits: SimpleQueue, tokens: SimpleQueue) -> None:
+    from transformers import GenerationMixin
+
     caches: list[Any] = []
 
     def note_cache(_module: Any, _inputs: Any, output: Any) -> None:
@@ -79,7 +81,7 @@ def _generate(model: Any, inputs: dict[str, Any], steps: int, logits: SimpleQueu
         return torch.full_like(scores, -math.inf).scatter_(1, drawn[:, None], 0)
 
     try:
-        inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # a PeftModel's is what runs
+        inner = next(x for x in model.modules() if isinstance(x, GenerationMixin))  # inside any wrapper, as peft's
         with torch.inference_mode(), inner.register_forward_hook(note_cache):
             model.generate(**inputs, max_new_tokens=steps, logits_processor=[hand_over])
         logits.put(RuntimeError("generate ended before its rows did"))

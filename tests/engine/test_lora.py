@@ -1,0 +1,109 @@
+"""LoRA adapters against peft's unmerged model."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import tiny
+from tiltlm import Engine, TiltError
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+PROMPT = [5, 6, 7]
+
+
+def adapter(folder, base, rows=None, tokenizer=None, **settings):
+    """A PeftModel with random updates, which is saved in `folder`/lora."""
+    model = type(base).from_pretrained(tiny.saved(folder / "base", base))
+    if rows:
+        model.resize_token_embeddings(rows, mean_resizing=False)
+        model.get_input_embeddings().weight.data[len(tiny.tokenizer()) :].normal_(std=0.2)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=2, **settings)).eval()
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data += torch.randn_like(parameter) * 0.2
+    adapted.save_pretrained(folder / "lora")
+    if tokenizer:
+        tokenizer.save_pretrained(folder / "lora")
+    return adapted
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["q_proj", "lm_head"]},
+        {"target_modules": ["q_proj", "embed_tokens"]},
+        {"target_modules": ["embed_tokens", "lm_head"]},
+        {"target_modules": ["embed_tokens", "lm_head"], "ensure_weight_tying": True},
+        {"target_modules": ["lm_head"], "use_dora": True},
+        {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]},
+        {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+        {"target_modules": ["q_proj"], "trainable_token_indices": [5, 9]},
+    ],
+    ids=str,
+)
+def test_an_adapter_on_a_tied_matrix_changes_only_its_own_layer(tmp_path, settings):
+    adapted = adapter(tmp_path, tiny.model("llama", tie_word_embeddings=True), **settings)
+    tiny.assert_matches(Engine(tmp_path / "lora", dtype="float32"), adapted, PROMPT)
+    tiny.assert_matches(Engine(tmp_path / "lora", dtype="float32", weights="int8"), adapted, PROMPT, 0.15)
+    tiny.assert_matches(Engine.from_model(adapted, tiny.tokenizer()), adapted, PROMPT)
+
+
+@pytest.mark.parametrize(("family", "head"), [("gemma3_text", "embed_tokens"), ("gpt2", "wte"), ("opt", "lm_head")])
+def test_the_same_in_other_families(tmp_path, family, head):
+    base = tiny.model(family, tie_word_embeddings=True, **(tiny.GEMMA3 if family == "gemma3_text" else {}))
+    adapted = adapter(tmp_path, base, target_modules=[head])
+    tiny.assert_matches(Engine(tmp_path / "lora", dtype="float32"), adapted, PROMPT)
+
+
+def test_an_adapter_elsewhere_leaves_the_matrix_tied(tmp_path):
+    from tiltlm_engine.models.loading import load_model
+
+    adapter(tmp_path, tiny.model("llama", tie_word_embeddings=True), target_modules=["q_proj"])
+    model = load_model(tmp_path / "lora", torch.float32)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    ("stored", "rows", "settings"),
+    [
+        (420, 422, {"target_modules": ["q_proj"]}),
+        (420, 422, {"target_modules": ["q_proj", "embed_tokens", "lm_head"]}),
+        (420, 448, {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}),
+        (448, 422, {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}),
+        (420, 422, {"target_modules": ["q_proj"], "trainable_token_indices": [420, 421]}),
+    ],
+    ids=str,
+)
+def test_an_adapter_with_added_tokens(tmp_path, tied, stored, rows, settings):
+    tokenizer = copy.deepcopy(tiny.tokenizer())
+    tokenizer.add_tokens(["<think>", "</think>"])
+    base = tiny.model("llama", tie_word_embeddings=tied, vocab_size=stored)
+    adapted = adapter(tmp_path, base, rows, tokenizer, task_type="CAUSAL_LM", **settings)
+    tiny.assert_matches(Engine(tmp_path / "lora", dtype="float32"), adapted, [5, 420, 421])
+
+
+@pytest.mark.parametrize("task_type", [None, "CAUSAL_LM"])
+def test_an_adapter_trained_on_qwen3_5s_wrapper_class(tmp_path, task_type):
+    base = tiny.multimodal("qwen3_5")
+    adapted = adapter(tmp_path, base, target_modules="all-linear", task_type=task_type)
+    assert isinstance(base, transformers.Qwen3_5ForConditionalGeneration)
+    tiny.assert_matches(Engine(tmp_path / "lora", dtype="float32"), adapted, PROMPT)
+
+
+@pytest.mark.parametrize(
+    ("key", "said"),
+    [("q_proj", "size mismatch for .*q_proj"), ("k_proj", "unexpected adapter keys.*k_proj")],
+)
+def test_an_adapter_that_does_not_fit_is_refused_with_the_cause(tmp_path, key, said):
+    adapter(tmp_path, tiny.model("llama"), target_modules=["q_proj"])
+    file = tmp_path / "lora" / "adapter_model.safetensors"
+    save_file(
+        load_file(file) | {f"base_model.model.model.layers.0.self_attn.{key}.lora_A.weight": torch.ones(2, 9)}, file
+    )
+    with pytest.raises(TiltError, match=said):
+        Engine(tmp_path / "lora")
