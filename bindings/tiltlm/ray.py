@@ -66,7 +66,10 @@ class Worker:
         return pyarrow.table(taken) if is_arrow else type(batch)(taken).reset_index(drop=True)
 
     def _request(self, row: dict[str, Any]) -> Request | Completion:
-        fields = _whole_numbers(without_gaps(row))
+        fields = without_gaps(row)
+        # NumPy and pandas turn an integer column that has a null into floats, which are exact below 2**53.
+        if isinstance(given := fields.get("id"), float) and given.is_integer() and abs(given) < 2**53:
+            fields["id"] = int(given)
         for name in (name for name in JSON_FIELDS if isinstance(fields.get(name), str)):
             try:
                 fields[name] = json.loads(fields[name])
@@ -80,15 +83,6 @@ def _cells(column: Any) -> Any:
     if isinstance(column, pyarrow.ChunkedArray):
         return column.to_pylist()
     return column.to_numpy(object, na_value=None) if hasattr(column, "to_numpy") else column
-
-
-def _whole_numbers(value: Any) -> Any:
-    """NumPy and pandas turn integers into floats in a column, or a struct's field, that has a null."""
-    if isinstance(value, dict):
-        return {name: _whole_numbers(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_whole_numbers(item) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def _kept_name(name: str, made: Mapping[str, Any], given: Mapping[str, Any]) -> str:

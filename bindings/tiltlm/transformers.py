@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import LogitsProcessor
 
 from tiltlm.hosts.bias import HostedBias, bias_controls
-from tiltlm_engine.base import checks
+from tiltlm_engine.base.fields import Flag, OneOrMore, Phrase, check, refuse
 from tiltlm_engine.controls import Control
 from tiltlm_engine.requests.bias_state import BiasState
 
@@ -31,8 +31,8 @@ class SteeringProcessor(LogitsProcessor):
         With `chat`, the once rule counts only the output. By default that holds where a prompt has special tokens.
         """
         self._controls = bias_controls(controls)
-        self._prompts = checks.texts("prompts", prompts or ())
-        self._chat = None if chat is None else checks.flag("chat", chat)
+        self._prompts = check("prompts", prompts or (), OneOrMore[Phrase])
+        self._chat = None if chat is None else check("chat", chat, Flag)
         self._bias = HostedBias(tokenizer, allow_paths=True)
         self._bias.start([control for control in self._controls if not control.reads_prompt], ())  # to fail early
         self._states: dict[tuple[int, ...], BiasState] = {}  # the last call's, by the prompt's place and the tokens
@@ -40,7 +40,7 @@ class SteeringProcessor(LogitsProcessor):
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         sources = len(self._prompts) or 1
         if len(input_ids) % sources:
-            checks.refuse("prompts", f"one text for each input of this batch of {len(input_ids)} rows", self._prompts)
+            refuse("prompts", f"one text for each input of this batch of {len(input_ids)} rows", self._prompts)
         # Beams change places between steps, so a row is known by its tokens.
         keys = [(row * sources // len(input_ids), *ids) for row, ids in enumerate(input_ids.tolist())]
         going_on = all(key[:-1] in self._states for key in keys)

@@ -17,8 +17,8 @@ from tiltlm.evaluation.samples import SampleSet, Source, pair_up, read_sets
 from tiltlm.evaluation.sheets import key_path, write_sheet
 from tiltlm_engine.assets.corpus.index import Corpus
 from tiltlm_engine.assets.heads.sentiment import SENTIMENT_CLASSIFIER
-from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.fields import Integer, OneOrMore, Phrase, check
 from tiltlm_engine.models.loading import choose_device
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 PERPLEXITY_MODEL = "openai-community/gpt2-large"
 Location = str | os.PathLike[str]
+Phrases = OneOrMore[Phrase]
 
 
 def evaluate(
@@ -60,7 +61,7 @@ def evaluate(
     if (corpus is None) != (not context):
         raise TiltError("a corpus and a context go together")
     sets = [_labelled(own, label) for own in read_sets([samples, *([] if other is None else [other]), *more])]
-    topic = wording.topic_words(corpus, checks.texts("context", context), checks.texts("bag", bag))
+    topic = wording.topic_words(corpus, check("context", context, Phrases), check("bag", bag, Phrases))
     everything, place = [sample for own in sets for sample in own.samples], choose_device(device)
 
     def advance(stage: str) -> Callable[[float], object]:
@@ -101,8 +102,8 @@ def write_rating_sheet(
     """Write a shuffled, blind CSV sheet, and beside it the key, which raters must not see. Gives the key's path."""
     if not sources:
         raise TiltError("a sheet needs samples")
-    most = None if most is None else checks.integer("most", most, 1)
-    return write_sheet(Path(path), read_sets(sources), checks.texts("scales", scales), pairs, most, seed)
+    most = None if most is None else check("most", most, Integer, ge=1)
+    return write_sheet(Path(path), read_sets(sources), check("scales", scales, Phrases), pairs, most, seed)
 
 
 def score_ratings(*sheets: Location, key: Location | None = None) -> dict[str, Any]:

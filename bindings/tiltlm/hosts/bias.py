@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.assets.registry import Assets
-from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls import BiasControl, Scope, as_control
+from tiltlm_engine.base.fields import check
+from tiltlm_engine.controls import BiasControl, Scope
 from tiltlm_engine.controls.base import ModelControl, VectorControl
 from tiltlm_engine.controls.bias_rows import BiasMaker
 from tiltlm_engine.requests.bias_state import BiasState
-from tiltlm_engine.requests.request import MAX_CONTROLS
+from tiltlm_engine.requests.request import Controls
 from tiltlm_engine.sampler.bias_table import BiasTable
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 from tiltlm_kernels.sampling.torch_scores import biased_scores
@@ -23,7 +23,7 @@ from tiltlm_kernels.transfer import upload
 
 
 def bias_controls(given: Any) -> list[BiasControl]:
-    controls = [as_control(control) for control in checks.sequence("controls", given, MAX_CONTROLS)]
+    controls = check("controls", given, Controls)
     for control in controls:
         if not isinstance(control, BiasControl):
             need = "the KV cache" if isinstance(control, ModelControl) else "the hidden states"
@@ -33,7 +33,7 @@ def bias_controls(given: Any) -> list[BiasControl]:
                 "controls",
                 f"{type(control).__name__} {cause}; use `tiltlm serve`, or Engine.from_model in Python",
             )
-    return [control for control in controls if isinstance(control, BiasControl)]
+    return list(controls)
 
 
 class HostedBias:

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from tiltlm.hosts.bias import HostedBias, bias_controls
 from tiltlm.plugins import import_plugin
 from tiltlm_engine.assets.corpus.context import match_context
 from tiltlm_engine.assets.corpus.index import Corpus
-from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError, TiltError
+from tiltlm_engine.base.fields import Items, check, refuse
 from tiltlm_engine.base.files import is_safetensors
 from tiltlm_engine.controls import NIWF, PPMI, BiasControl, Valence
 from tiltlm_engine.controls.bias_rows import REMEMBERED_ROWS
@@ -35,12 +37,12 @@ def read_wish(arguments: Mapping[str, Any] | None) -> Wish | None:
     _operators_assets()
     try:
         given = json.loads(given) if isinstance(given, str) else given
-        listed = checks.sequence("controls", [given] if isinstance(given, Mapping) else given)
+        listed = check("controls", [given] if isinstance(given, Mapping) else given, Items[Any])
         parsed = [json.loads(entry) if isinstance(entry, str) else entry for entry in listed]
     except (json.JSONDecodeError, RecursionError) as error:
         raise RequestError("controls", f"controls is not JSON: {error}") from None
     if chat not in (None, 0, 1):
-        checks.refuse("chat", "0 or 1", chat)
+        refuse("chat", "0 or 1", chat)
     controls = bias_controls(parsed)
     return Wish(controls, None if chat is None else bool(chat)) if controls else None
 
@@ -98,12 +100,9 @@ def _operators_assets() -> dict[str, str]:
     for module in filter(None, os.environ.get("TILTLM_PLUGINS", "").split(",")):
         import_plugin(module.strip())
     try:
-        paths = json.loads(os.environ.get("TILTLM_ASSETS") or "{}")
+        return TypeAdapter(dict[str, str]).validate_json(os.environ.get("TILTLM_ASSETS") or "{}")
     except ValueError:
-        paths = None
-    if not isinstance(paths, dict) or not all(isinstance(path, str) for path in paths.values()):
-        raise TiltError("""TILTLM_ASSETS must be JSON such as {"news": "news.safetensors"}""")
-    return paths
+        raise TiltError("""TILTLM_ASSETS must be JSON such as {"news": "news.safetensors"}""") from None
 
 
 @functools.lru_cache(REMEMBERED_ROWS)
