@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.models.linear import Linear, UnreadLinear
+from tiltlm_engine.models.transposes import TransposeCache
 from tiltlm_engine.models.unread import read
 from tiltlm_kernels.huge_pages import HugePages
 from tiltlm_kernels.quantised.rounding import quantise
@@ -20,6 +21,7 @@ class Placing:
     dtype: torch.dtype
     backend: str
     bits: int | None  # of the layers' matrices, if they are quantised
+    transposes: TransposeCache = field(default_factory=TransposeCache)
     pages: HugePages = field(default_factory=HugePages)
 
     def __call__(self, parameter: Tensor) -> Tensor:
@@ -47,7 +49,10 @@ class Placing:
             return change(torch.cat(parts) if parts[1:] else parts[0].T if transposed else parts[0])
 
         if not bits:
-            return Linear(joined(), bias, pages=self.pages)
+            return Linear(joined(), bias, pages=self.pages, transposes=self.transposes)
         return UnreadLinear(
-            lambda seen: self.pages.keep(quantise(joined(), bits, self.backend, seen)), bias, self.dtype
+            lambda seen: self.pages.keep(quantise(joined(), bits, self.backend, seen)),
+            bias,
+            self.dtype,
+            self.transposes,
         )

@@ -17,6 +17,7 @@ from tiltlm_engine.models.output_head import OutputHead
 from tiltlm_engine.models.packing import pack_products
 from tiltlm_engine.models.placing import BITS, Placing
 from tiltlm_engine.models.steering import SlotVectors
+from tiltlm_engine.models.transposes import TransposeCache
 from tiltlm_engine.models.unused_weights import check_quantisation
 from tiltlm_engine.runners.base import Runner
 from tiltlm_engine.runners.capture import CudaRecorder, Recorder, TapeRecorder
@@ -44,7 +45,7 @@ def build_runner(model: Any, vocab: int, eos: frozenset[int], slots: int, settin
         return GeneralRunner(own, vocab, positions, memory or _default_memory(device))
 
     backend = backend_name(settings.backend, device)
-    place = Placing(device, dtype, backend, BITS.get(settings.weights or ""))
+    place = Placing(device, dtype, backend, BITS.get(settings.weights or ""), TransposeCache(memory))
     decoder = build_decoder(model, place)
     seen = calibrate(decoder, vocab, positions) if place.bits else None
     weight = decoder.embedding if decoder.tied else place.embedding(model.get_output_embeddings().weight)

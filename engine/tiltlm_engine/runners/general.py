@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tiltlm_engine.assets.heads.identity import ModelIdentity
 from tiltlm_engine.models.output_head import Logits
 from tiltlm_engine.requests.batch import Batch
+from tiltlm_engine.requests.checkpoint import RULES
 from tiltlm_engine.requests.prepared import NEVER
 from tiltlm_engine.requests.sample import Sample
 from tiltlm_engine.requests.slots import Slots
@@ -31,7 +32,8 @@ class GeneralRunner:
 
     def __init__(self, model: Any, vocab: int, positions: int, memory: int) -> None:
         """`model` is the engine's own copy, and its generation settings are replaced."""
-        for name, value in NEUTRAL_SETTINGS.items():
+        rules = {} if model.config.is_encoder_decoder else dict.fromkeys(RULES)  # the sampler applies a causal model's
+        for name, value in (NEUTRAL_SETTINGS | rules).items():
             setattr(model.generation_config, name, value)
         self._model, self._vocab, self._positions, self._memory = model, vocab, positions, memory
         self._generate: StepwiseGenerate | None = None
@@ -107,7 +109,7 @@ class GeneralRunner:
             self._hooks = VectorHooks(self._model, [x.vectors for x in owners], [len(x.prompt_ids) for x in owners])
         side = "right" if self._model.config.is_encoder_decoder else "left"
         rows, pad = list(map(torch.tensor, prompts)), self._model.generation_config.pad_token_id
-        pad = pad if pad in range(self._vocab) else 0  # the checkpoint's rules see it as a token of the prompt
+        pad = pad if pad in range(self._vocab) else 0
         ids = pad_sequence(rows, True, pad, side).to(device)
         mask = pad_sequence(list(map(torch.ones_like, rows)), True, 0, side).to(device)
         inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": mask}

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tiltlm_kernels.threads import release_team
 
-# The request decides these. The checkpoint's other settings, such as its suppressed tokens, still hold.
+# The request decides these. An encoder-decoder's other settings, such as its forced tokens, still hold.
 # fmt: off
 NEUTRAL_SETTINGS = {
     "do_sample": False, "num_beams": 1, "num_return_sequences": 1, "temperature": 1.0, "top_k": 50, "top_p": 1.0,
