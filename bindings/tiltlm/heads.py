@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from tiltlm.engine import Engine, core_of
 from tiltlm_engine.assets.heads.head import Head
 from tiltlm_engine.assets.heads.identity import ModelIdentity
+from tiltlm_engine.assets.heads.labelled import checked_labels
 from tiltlm_engine.assets.heads.training import Progress, tokenise, train
 from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import TiltError
@@ -27,7 +28,9 @@ def train_head(
     `held_out` is their share, or a flag for each example. `progress` is told the tokens run, and of how many.
     """
     decoder, model = trainable(engine)
-    texts, names = [checks.text("texts", text) for text in texts], [str(label) for label in labels]
+    texts, labels = [checks.text("texts", text) for text in texts], list(labels)
+    strings = {label for label in labels if isinstance(label, str)}  # which the caller means as they are
+    names = checked_labels([(f"the text at index {at}", label) for at, label in enumerate(labels)], strings)
     if isinstance(held_out, Sequence):
         held_out = [checks.flag("held_out", flag) for flag in held_out]
     else:

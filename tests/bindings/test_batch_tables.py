@@ -14,9 +14,9 @@ from openai.types.chat import ChatCompletion
 
 import tiny
 from batches import records, write_rows
-from tiltlm.batch import arrays
 from tiltlm.batch.reading import Source
 from tiltlm.batch.tasks import row_seed
+from tiltlm_engine.base import parsers
 
 PRODUCTS = 'Spring list\r\n\r\nName;Unit price;text\r\nCafé mug;-4,50;"two\nlines"\r\n=1+1;007;{name}\r\n'
 JOB = "batch", "in.csv", "--template", "Describe {name} at {Unit price} {{ok}}", "--seed", 1, "--max-tokens", 5
@@ -33,12 +33,12 @@ def test_a_table_comes_back_with_its_columns_and_the_text(run):
     asked = ["Describe Café mug at -4,50 {ok}", "Describe =1+1 at 007 {ok}"]
     chats = [[{"role": "system", "content": "Be brief"}, {"role": "user", "content": text}] for text in asked]
     fields = {"max_tokens": 5, "controls": [{"type": "constraint", "regex": "=[a-z]+"}]}
-    texts = [tiny.engine().generate(messages=x, seed=row_seed(1, k), **fields)[0].text for k, x in enumerate(chats)]
+    made = [tiny.engine().generate(messages=x, seed=row_seed(1, k), **fields)[0] for k, x in enumerate(chats)]
     assert Path("out.csv").read_bytes().startswith(b"\xef\xbb\xbf") and len(records("out.csv.jsonl")) == 2
     assert table("out.csv", ";") == [
-        ["Name", "Unit price", "text", "text_2"],
-        ["Café mug", "-4,50", "two\nlines", "'" + texts[0]],
-        ["'=1+1", "007", "{name}", "'" + texts[1]],
+        ["Name", "Unit price", "text", "text_2", "finish_reason"],
+        ["Café mug", "-4,50", "two\nlines", "'" + made[0].text, made[0].finish_reason],
+        ["'=1+1", "007", "{name}", "'" + made[1].text, made[1].finish_reason],
     ]
     assert "made with system" in run(*JOB, "--chat", "--regex", "=[a-z]+", "--table", "out.csv", status=2)
 
@@ -49,9 +49,9 @@ def test_samples_and_failures_stand_in_the_inputs_order(run):
     run(*job, "--limit", 3, status=1)
     run(*job, status=1)
     header, *rows = table("out.tsv", "\t")
-    assert header == ["prompt", "n", "max_tokens", "index", "text", "error"]
+    assert header == ["prompt", "n", "max_tokens", "index", "text", "finish_reason", "error"]
     assert [(row[0], row[3]) for row in rows] == [("A", "0"), ("A", "1"), ("", ""), ("B", "0"), ("C", "0")]
-    assert [row[4] for row in rows] == [x.get("text", "") for x in records()] and "line 2: not JSON" in rows[2][5]
+    assert [row[4] for row in rows] == [x.get("text", "") for x in records()] and "line 2: not JSON" in rows[2][6]
 
 
 @pytest.mark.parametrize(
@@ -79,16 +79,16 @@ def test_parquet_keeps_its_types(run):
     columns = {"Name": ["mug", "key"], "day": [datetime.date(2026, 1, 2), None], "max_tokens": [2.0, float("nan")]}
     columns |= {"price": [decimal.Decimal("4.50"), None], "controls": [[{"type": "ban", "phrases": ["a"]}], None]}
     pyarrow.parquet.write_table(given := pyarrow.table(columns), "in.parquet")
-    run("batch", "in.parquet", "--template", "{name} {day}", "--ignore-eos", "--ordered", "--table", "out.parquet")
+    run("batch", "in.parquet", "--template", "{name} {day:-}", "--ignore-eos", "--ordered", "--table", "out.parquet")
     written, made = pyarrow.parquet.read_table("out.parquet"), records("out.parquet.jsonl")
     assert [(x["prompt"], len(x["token_ids"])) for x in made] == [("mug 2026-01-02", 2), ("key ", 32)]
-    assert written.drop(["text", "max_tokens"]).to_pylist() == given.drop(["max_tokens"]).to_pylist()
+    assert written.drop(["text", "finish_reason", "max_tokens"]).to_pylist() == given.drop(["max_tokens"]).to_pylist()
     assert written["text"].to_pylist() == [x["text"] for x in made]
 
 
 @pytest.mark.parametrize("indent", [None, 2])
 def test_an_array_is_read_across_any_block_boundary(tmp_path, monkeypatch, indent):
-    monkeypatch.setattr(arrays, "BLOCK", 7)
+    monkeypatch.setattr(parsers, "JSON_BLOCK", 7)
     given = [{"prompt": 'é "]}, ' * k, "seed": 1000 + k} for k in range(30)]
     (tmp_path / "in").write_text("\ufeff\n" + json.dumps([*given, "text"], indent=indent, ensure_ascii=False) + "\r\n")
     *rows, last = Source(tmp_path / "in").rows()
@@ -99,8 +99,8 @@ def test_objects_fill_a_template_and_keep_their_types(run):
     Path("in.json").write_text(json.dumps([{"name": "mug", "size": 1, "tags": ["a"]}, {"name": "key", "size": 2.5}]))
     run("batch", "in.json", "--template", "{name}", "--choice", "yes", "--table", "out.parquet")
     assert pyarrow.parquet.read_table("out.parquet").to_pylist() == [
-        {"name": "mug", "size": 1, "tags": '["a"]', "text": "yes"},
-        {"name": "key", "size": 2.5, "tags": None, "text": "yes"},
+        {"name": "mug", "size": 1, "tags": '["a"]', "text": "yes", "finish_reason": "stop"},
+        {"name": "key", "size": 2.5, "tags": None, "text": "yes", "finish_reason": "stop"},
     ]
 
 

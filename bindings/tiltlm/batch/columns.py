@@ -11,7 +11,7 @@ import numpy as np
 from tiltlm.batch.rows import InputRow
 from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError, TiltError, few
-from tiltlm_engine.base.records import places_named, value_at
+from tiltlm_engine.base.tables import places_named, value_at
 from tiltlm_engine.requests.request import Request
 
 FIELDS = {field.name for field in dataclasses.fields(Request)} - {"metadata"}
@@ -24,32 +24,27 @@ class Columns:
     """Those that name a field give it, and the others become `metadata`."""
 
     def __init__(self, header: list[str], prompt_column: str | None, place: str) -> None:
-        self.header = header
-        self._names = [name.strip() or f"column {number + 1}" for number, name in enumerate(header)]
-        self._unnamed = {name for name, cell in zip(self._names, header, strict=True) if not cell.strip()}
         prompt = _plain(prompt_column or "prompt")
         known = {name: name for name in FIELDS if name != "prompt"} | {prompt: "prompt"}
-        self._fields = [known.get(_plain(name)) for name in self._names]
-        keys = [field or (name,) for field, name in zip(self._fields, self._names, strict=True)]
-        if twice := next((name for key, name in zip(keys, self._names, strict=True) if keys.count(key) > 1), None):
+        self._fields = {name: known.get(_plain(name)) for name in header}
+        keys = [self._fields[name] or (name,) for name in header]
+        if twice := next((name for key, name in zip(keys, header, strict=True) if keys.count(key) > 1), None):
             raise TiltError(f"{place} has more than one column named {twice!r}")
 
-    def row(self, line: int, cells: list[Any]) -> InputRow:
+    def fields(self, cells: Mapping[str, Any]) -> tuple[dict[str, Any], RequestError | None]:
         """With the first cell's fault, if one cannot be read. An empty cell is a field left out."""
         fields: dict[str, Any] = {}
-        fault, kept = None, {}
-        for name, field, cell in zip(self._names, self._fields, cells, strict=True):
-            if cell == "" and name in self._unnamed:
-                continue
-            kept[name], value = cell, cell if isinstance(cell, str) else _as_json(cell)
-            if not field:
+        fault = None
+        for name, cell in cells.items():
+            value = cell if isinstance(cell, str) else _as_json(cell)
+            if not (field := self._fields.get(name)):
                 fields.setdefault("metadata", {})[name] = value
             elif value is not None and (not isinstance(value, str) or value.strip()):
                 try:
                     fields[field] = _value(field, value) if isinstance(value, str) else value
                 except RequestError as error:
                     fault = fault or error
-        return InputRow(line, fields, fault, kept)
+        return fields, fault
 
 
 def object_row(row: InputRow, prompt_column: str | None) -> InputRow:

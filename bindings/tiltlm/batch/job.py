@@ -22,7 +22,7 @@ from tiltlm.batch.reading import Source
 from tiltlm.batch.rows import InputRow
 from tiltlm.batch.tasks import Record, Task
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.records import tell_guess
+from tiltlm_engine.base.tables import tell_guess
 from tiltlm_engine.models.loading import load_tokenizer
 from tiltlm_engine.text.vocabulary import Vocabulary
 
@@ -45,7 +45,7 @@ def rereadable(source: Source) -> Iterator[Source]:
         yield source
         return
     with tempfile.TemporaryDirectory() as folder:
-        with source.open() as raw, (copy := Path(folder) / "input").open("wb") as written:
+        with (copy := Path(folder) / "input").open("wb") as written, source.open() as raw:
             shutil.copyfileobj(raw, written)
         yield replace(source, copy=copy)
 

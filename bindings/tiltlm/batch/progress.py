@@ -14,14 +14,16 @@ class Tally:
     read: int = 0  # rows
     line: int = 0  # of the last row read
     earlier: int = 0  # rows that an earlier run had dealt with
-    rows: int = 0  # of this run, as are the next two
+    rows: int = 0  # of this run, as are the next three
     failed: int = 0
+    cut_off: int = 0  # samples that ended at max_tokens
     tokens: int = 0
     started: float = field(default_factory=time.monotonic)
 
     def add(self, records: list[Record]) -> None:
         self.rows += 1
         self.failed += any("error" in record for record in records)
+        self.cut_off += sum(record.get("finish_reason") == "length" for record in records)
         self.tokens += sum(len(record.get("token_ids", ())) for record in records)
 
     @property
@@ -33,7 +35,8 @@ class Tally:
     def summary(self) -> str:
         rate = self.tokens / self._seconds
         before = f" ({self.earlier:,} more were done before)" if self.earlier else ""
-        return f"{self.rows:,} rows{before}, {self.failed:,} failed, {self.tokens:,} tokens, {rate:,.0f} tokens/s"
+        cut = f"{self.cut_off:,} texts cut off at max_tokens, " if self.cut_off else ""
+        return f"{self.rows:,} rows{before}, {self.failed:,} failed, {cut}{self.tokens:,} tokens, {rate:,.0f} tokens/s"
 
     def outlook(self) -> str:
         if not (self.total and self.rows):

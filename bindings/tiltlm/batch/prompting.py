@@ -1,6 +1,5 @@
 """Makes a row's prompt from its columns, and a chat from its prompt."""
 
-import json
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,9 +7,9 @@ from typing import Any
 
 from tiltlm.batch.rows import InputRow
 from tiltlm_engine.base.errors import RequestError, TiltError
-from tiltlm_engine.base.records import value_at
+from tiltlm_engine.base.tables import cell_text, value_at
 
-PLACE = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
+PLACE = re.compile(r"\{\{|\}\}|\{([^{}]*?)(?::-([^{}]*))?\}")  # {column}, or {column:-text for an empty cell}
 
 
 @dataclass(frozen=True)
@@ -51,20 +50,27 @@ class Prompting:
             fields["messages"] = [{"role": "system", "content": self.system}, *(turns or ())]
         return replace(row, fields=fields)
 
-
-def cell_text(cell: Any) -> str:
-    if cell is None or cell != cell:
-        return ""
-    return json.dumps(cell, ensure_ascii=False, default=str) if isinstance(cell, list | dict | bool) else str(cell)
+    def checked(self, row: InputRow) -> InputRow:
+        """With a fault if the template met an empty cell. The row keeps its fields, by which a stored job knows it."""
+        for found in PLACE.finditer(self.template) if self.template and not row.fault else ():
+            if found[1] and found[2] is None and not _filling(found, row.cells).strip():
+                message = f"the template's column {found[1].strip()!r} is empty; {{{found[1]}:-}} would allow that"
+                return replace(row, fault=RequestError("prompt", message))
+        return row
 
 
 def _filling(found: re.Match[str], cells: dict[str, Any]) -> str:
     if found[1] is None:
         return found[0][0]
     try:
-        return cell_text(value_at(cells, found[1].strip()))
+        text = cell_text(value_at(cells, found[1].strip()))
     except KeyError:
-        raise RequestError("prompt", f"the template names {found[1]!r}, and the row has no one such column") from None
+        if found[2] is None:
+            raise RequestError(
+                "prompt", f"the template names {found[1]!r}, and the row has no one such column"
+            ) from None
+        text = ""
+    return text if text.strip() or found[2] is None else found[2]
 
 
 def _lacks_system(turns: Any) -> bool:

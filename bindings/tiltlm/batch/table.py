@@ -6,19 +6,19 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tiltlm.batch import parquet
-from tiltlm.batch.prompting import cell_text
 from tiltlm.batch.reading import Source
 from tiltlm.batch.rows import InputRow
 from tiltlm.batch.tasks import Record
 from tiltlm.spreadsheets import as_text, write_rows
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import check_writable, replacing
+from tiltlm_engine.base.parsers import PARQUET_BLOCK, import_pyarrow
+from tiltlm_engine.base.tables import cell_text
 
 SUFFIXES = ".csv", ".tsv", ".parquet"
 NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?%?|-")  # which no spreadsheet takes for a formula
 ARROW_TYPES = {(bool,): "bool", (int,): "int64", (float,): "float64", (float, int): "float64"}
-ADDED = {"label": "string", "index": "int64", "text": "string", "error": "string"}
+ADDED = {"label": "string", "index": "int64", "text": "string", "finish_reason": "string", "error": "string"}
 
 
 def check_table(path: Path, source: Source, output: Path) -> None:
@@ -28,7 +28,7 @@ def check_table(path: Path, source: Source, output: Path) -> None:
         raise TiltError(f"{path} is the job's input or output, which resuming needs as it is; choose another table")
     check_writable(path)
     if path.suffix.lower() == ".parquet":
-        parquet.arrow()
+        import_pyarrow()
 
 
 def write_table(
@@ -36,7 +36,7 @@ def write_table(
 ) -> None:
     """`records` gives them with their rows' numbers, in order. A first reading finds the columns."""
     kinds: dict[str, set[type]] = {}
-    used, separator = {"text"}, ","
+    used, separator = {"text", "finish_reason"}, ","
     for row, record in _paired(source, limit, records()):
         separator = row.separator
         used.update(name for name in ADDED if record.get(name))
@@ -52,10 +52,17 @@ def write_table(
         if path.suffix.lower() == ".parquet":
             types = [*_arrow_types(source, kinds), *map(ADDED.get, added)]
             typed = ([_typed(*pair) for pair in zip(cells, types, strict=True)] for cells in rows)
-            parquet.write(draft, dict(zip(header, types, strict=True)), typed)
+            _write_parquet(draft, dict(zip(header, types, strict=True)), typed)
         else:
             separator = "\t" if path.suffix.lower() == ".tsv" else separator if separator in ",;" else ","
             write_rows(draft, (map(_guarded, cells) for cells in itertools.chain[list[Any]]([header], rows)), separator)
+
+
+def _write_parquet(path: Path, types: dict[str, Any], rows: Iterator[list[Any]]) -> None:
+    pyarrow = import_pyarrow()
+    with pyarrow.parquet.ParquetWriter(path, schema := pyarrow.schema(types.items())) as writer:
+        while block := list(itertools.islice(rows, PARQUET_BLOCK)):
+            writer.write_table(pyarrow.table(list(map(list, zip(*block, strict=True))), schema=schema))
 
 
 def _paired(
@@ -86,9 +93,9 @@ def _kind(cell: Any) -> type:
 
 
 def _arrow_types(source: Source, kinds: dict[str, set[type]]) -> list[Any]:
-    if source.kind == "parquet":
-        with source.open() as raw:
-            return parquet.opened(raw).schema_arrow.types
+    with source.open() as raw:
+        if (table := source.table(raw)).format == "parquet":
+            return table.parquet.schema_arrow.types
     return [ARROW_TYPES.get(tuple(sorted(own, key=str)), "string") for own in kinds.values()]
 
 

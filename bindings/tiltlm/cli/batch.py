@@ -111,8 +111,9 @@ def batch(
 
 def _source(path: Path, job: JobFlags) -> "Source":
     from tiltlm.batch.prompting import Prompting
-    from tiltlm.batch.reading import FORMATS, Source
+    from tiltlm.batch.reading import Source
     from tiltlm_engine.base import checks
+    from tiltlm_engine.base.tables import FORMATS
 
     if path != STDIN and not path.exists():
         raise TiltError(f"{path} does not exist")
@@ -120,7 +121,8 @@ def _source(path: Path, job: JobFlags) -> "Source":
         raise TiltError("--workers needs --ray")
     kind = checks.choice("--format", job.format and job.format.lower(), (*FORMATS, None))
     prompting = Prompting(job.template, job.chat, job.system)
-    return Source(path, kind, job.prompt_column, prompting=prompting, ignore_tools=job.ignore_tools)
+    since = None if path == STDIN else path.stat()
+    return Source(path, kind, job.prompt_column, prompting=prompting, ignore_tools=job.ignore_tools, since=since)
 
 
 def _defaults(sampling: SamplingFlags, steering: ControlFlags, attribute: AttributeFlags, chat: bool) -> dict[str, Any]:

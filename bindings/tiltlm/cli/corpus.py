@@ -17,15 +17,11 @@ app = typer.Typer(help="Count a corpus, and look into it.", rich_markup_mode=Non
 
 @app.command()
 def build(
-    paths: Annotated[
-        list[Path], Argument(metavar="FILE...", help="Text, JSON Lines, CSV or folders; .gz and .xz too.")
-    ],
+    paths: Annotated[list[Path], Argument(metavar="FILE...", help="Text, tables or folders; .gz and .xz too.")],
     output: Annotated[Path, Option("--output", "-o", help="The index to write.")],
     model: Model = DEFAULT_MODEL,
     revision: Revision = None,
-    field: Annotated[
-        str, Option("--field", "--column", help="The text's key in JSON Lines, or column in CSV.")
-    ] = "text",
+    field: Annotated[str, Option("--field", "--column", help="A table's column or key of texts.")] = "text",
 ) -> None:
     """Count a corpus once, with a model's tokenizer."""
     from tiltlm_engine.assets.corpus.counting import count_files

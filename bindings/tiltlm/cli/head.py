@@ -13,8 +13,9 @@ from typer import Argument, Option
 from tiltlm.cli.flags import AsJson, EngineFlags, with_flag_groups
 from tiltlm.cli.terminal import printable, progress_bar
 from tiltlm.cli.training_flags import Credit, DataFlags, Sources
+from tiltlm_engine.assets.heads.labelled import TEXT_COLUMNS, read_texts
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import check_output, filled_lines
+from tiltlm_engine.base.files import check_output
 
 if TYPE_CHECKING:
     from tiltlm_engine.assets.heads.head import Head
@@ -56,7 +57,7 @@ def train(
         raise TiltError("give either labelled DATA or --classifier NAME")
     check_output(output, "a head", lambda old: stored_format(old) == FORMAT)
     examples, tests = data.read(sources or []), data.read(test or [])
-    prompts = filled_lines(own.prompts) if own.prompts else OPENINGS
+    prompts = read_texts(own.prompts, data.text_column, ("prompt", *TEXT_COLUMNS)) if own.prompts else OPENINGS
     if sources:  # before the model is loaded
         check_labels(one_spelling(data.renamed([label for _, label in examples])))
 

@@ -12,6 +12,7 @@ from tiltlm.cli import samples
 from tiltlm.cli.flags import AsJson, EngineFlags, with_flag_groups
 from tiltlm.cli.terminal import Stages, printable, watching
 from tiltlm.cli.training_flags import Credit, DataFlags, Sources
+from tiltlm_engine.assets.heads.labelled import plain_label
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import check_output
 
@@ -27,14 +28,16 @@ SAMPLE_PROMPTS, SAMPLE_QUESTIONS = ("The lake", "Last year we"), ("Tell me about
 
 @dataclasses.dataclass
 class SideFlags:
-    toward: Annotated[str, Option(metavar="LABEL", help="The label in DATA to steer toward.")] = "toward"
+    toward: Annotated[str, Option(metavar="LABEL", help="The label, or the column of pairs, to steer toward.")] = (
+        "toward"
+    )
     away: Annotated[str | None, Option(metavar="LABEL", help="The one to steer from. Default: all others.")] = None
     toward_prompt: Annotated[str | None, Option(help="In place of DATA: an instruction to a chat model.")] = None
     away_prompt: Annotated[str | None, Option(help="The opposite instruction.")] = None
 
     def sets(self, texts: list[str], labels: list[str]) -> tuple[list[str], list[str]]:
-        given, toward = [label.casefold() for label in labels], self.toward.casefold()
-        away = set(given) - {toward} if self.away is None else {self.away.casefold()}
+        given, toward = [plain_label(label).casefold() for label in labels], plain_label(self.toward).casefold()
+        away = set(given) - {toward} if self.away is None else {plain_label(self.away).casefold()}
         if absent := {toward, *away} - set(given):
             found = sorted(set(labels))[:20]
             raise TiltError(f"no text has the label {min(absent)!r}; choose with --toward and --away among {found}")
@@ -57,7 +60,7 @@ def train(
     credit: Credit = None,
     as_json: AsJson = False,
 ) -> None:
-    """Fit a vector to toward=FILE away=FILE, to a labelled file or to two instructions, and show what it does."""
+    """Fit a vector to toward=FILE away=FILE, to labelled texts, to pairs or to two instructions, and show it."""
     from tiltlm.vectors import train_vector
     from tiltlm_engine.assets.vectors.vector import is_vector
 
@@ -65,7 +68,7 @@ def train(
     if list(instructions.values()).count(None) != (2 if sources else 0):
         raise TiltError("give either DATA, such as toward=A.txt away=B.txt, or --toward-prompt and --away-prompt")
     check_output(output, "a vector", is_vector)
-    examples, stages = data.read(sources or []), Stages()
+    examples, stages = data.read(sources or [], (sides.toward, sides.away or "away")), Stages()
     sets = sides.sets([x for x, _ in examples], data.renamed([x for _, x in examples])) if sources else (None, None)
     with engine.load() as loaded:
         with watching(stages.state):

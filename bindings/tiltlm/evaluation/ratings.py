@@ -11,8 +11,8 @@ from typing import Any
 from tiltlm.evaluation import inference
 from tiltlm.evaluation.sheets import FORMAT, FORMAT_VERSION
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import format_suffix, text_lines
-from tiltlm_engine.base.records import HEADER_LINES, find_header, places_named, table_rows
+from tiltlm_engine.base.files import refuse_lfs_pointer
+from tiltlm_engine.base.tables import cell_text, open_table
 
 CHOICES = {"a": -1.0, "b": 1.0, "tie": 0.0, "both": 0.0, "neither": 0.0}
 Ratings = dict[str, float]  # by item; one left blank is absent
@@ -70,6 +70,7 @@ def _agreement(ratings: list[Ratings]) -> dict[str, float | None]:
 
 
 def _read_key(path: Path) -> dict[str, Any]:
+    refuse_lfs_pointer(path)
     try:
         key = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -83,23 +84,18 @@ def _read_key(path: Path) -> dict[str, Any]:
 
 def _read_sheet(path: Path, key: dict[str, Any]) -> dict[str, Ratings]:
     ratings: dict[str, Ratings] = {column: {} for column in key["columns"]}
-    with text_lines(path) as lines:
-        head = list(itertools.islice(lines, HEADER_LINES))
-        found = find_header(head, [[name] for name in ("item", *ratings)], format_suffix(path))
-        if not found:
-            raise TiltError(f"no line names the columns item, {', '.join(ratings)}")
-        start, separator, header = found
-        places, seen = {name: places_named(header, [name])[0] for name in ("item", *ratings)}, set()
-        for number, cells in table_rows(itertools.chain(head[start:], lines), start, separator, len(header)):
-            item = cells[places["item"]].strip().lower()
+    with open_table(path) as table:
+        if not table.find_header(*([name] for name in ("item", *ratings))):
+            raise TiltError(f"no header names the columns item, {', '.join(ratings)}")
+        seen = set()
+        for place, cells in table.select("item", *ratings):
+            item, *given = (cell_text(cell).strip().lower() for cell in cells)
             if item not in key["items"] or item in seen:
-                raise TiltError(
-                    f"line {number}: the item {item!r} is {'repeated' if item in seen else 'not in the key'}"
-                )
+                raise TiltError(f"{place}: the item {item!r} is {'repeated' if item in seen else 'not in the key'}")
             seen.add(item)
-            for column, own in ratings.items():
-                if cell := cells[places[column]].strip().lower():
-                    own[item] = _rating(cell, key["pairs"], f"line {number}: {column}")
+            for column, cell in zip(ratings, given, strict=True):
+                if cell:
+                    ratings[column][item] = _rating(cell, key["pairs"], f"{place}: {column}")
     return ratings
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import text_lines
-from tiltlm_engine.base.records import json_records
+from tiltlm_engine.base.tables import open_table
 from tiltlm_engine.requests.results import Completion
 
+INPUT = "the input is the output of `tiltlm batch`, or any table of texts"
 Source = str | os.PathLike[str] | Iterable[Completion | Mapping[str, Any]]
 
 
@@ -34,9 +34,21 @@ def read_samples(source: Source, name: str) -> SampleSet:
     """`name` is for a source that is no file."""
     if not isinstance(source, str | os.PathLike):
         records = (record.to_dict() if isinstance(record, Completion) else record for record in source)
-        return _collect(name, enumerate(records, 1))
-    with text_lines(Path(source)) as lines:
-        return _collect(os.fspath(source), json_records(lines))
+        return _collect(name, ((f"record {number}", record) for number, record in enumerate(records, 1)))
+    with open_table(Path(source)) as table:
+        if not table.find_header(["text"]) and not table.has_names:
+            raise TiltError(f'no column is named "text" (it {table.beginning()}); {INPUT}')
+        return _collect(os.fspath(source), ((place, _record(cells)) for place, cells in table.records()))
+
+
+def _record(cells: dict[str, Any]) -> dict[str, Any]:
+    """An empty cell is a field left out. `batch --table` names its own column `text_2` if the input had a `text`."""
+    record = {name.casefold(): cell for name, cell in cells.items() if cell != "" or name.casefold().startswith("text")}
+    return record | {
+        name: record[f"{name}_2"]
+        for name in ("text", "label", "index")
+        if f"{name}_2" in record and "finish_reason" in record
+    }
 
 
 def read_sets(sources: Iterable[Source]) -> list[SampleSet]:
@@ -59,27 +71,27 @@ def _keys(sample: Sample) -> list[tuple[tuple[str, str], str]]:
     return [((name, index), sample.prompt) for name in (own_id, *[shorter] * bool(shorter and sample.label))]
 
 
-def _collect(name: str, records: Iterable[tuple[int, Any]]) -> SampleSet:
+def _collect(name: str, records: Iterable[tuple[str, Any]]) -> SampleSet:
     samples, failed = [], 0
-    for number, record in records:
+    for place, record in records:
         if isinstance(record, Mapping) and record.get("error"):
             failed += 1
         else:
-            samples.append(_sample(number, record))
+            samples.append(_sample(place, record))
     if not samples:
         raise TiltError(f"there is no sample to measure{f', only {failed} failures' if failed else ''}")
     return SampleSet(name, samples, failed)
 
 
-def _sample(number: int, record: Any) -> Sample:
+def _sample(place: str, record: Any) -> Sample:
     if not isinstance(record, Mapping) or not isinstance(record.get("text"), str):
-        raise TiltError(f'line {number} has no "text"; the input is the output of `tiltlm batch`')
+        raise TiltError(f'{place} has no "text"; {INPUT}')
     prompt, ids, metadata = record.get("prompt") or "", record.get("token_ids") or [], record.get("metadata")
     if not (isinstance(prompt, str) and isinstance(ids, list) and all(isinstance(token, int) for token in ids)):
-        raise TiltError(f'line {number}: "prompt" must be text, and "token_ids" a list of numbers')
+        raise TiltError(f'{place}: "prompt" must be text, and "token_ids" a list of numbers')
     holders = [record, metadata] if isinstance(metadata, Mapping) else [record]
     labels = (holder.get(key) for holder in holders for key in ("target", "label"))
     label = next((str(label).lower() for label in labels if label is not None), None)
     prompt, text = (part.encode(errors="replace").decode() for part in (prompt, record["text"]))
-    key = str(record.get("id", number)), str(record.get("index", 0))
+    key = str(record.get("id", place.split()[-1])), str(record.get("index", 0))
     return Sample(key, prompt, text, tuple(ids or text.split()), label)

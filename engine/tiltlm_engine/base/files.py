@@ -6,22 +6,65 @@ import io
 import lzma
 import os
 import secrets
+import shutil
+import stat
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import filelock
+
 from tiltlm_engine.base.errors import TiltError
 
 MAX_LINE, STDIN = 8 << 20, Path("-")
-READ_ERRORS = (OSError, EOFError, lzma.LZMAError, zlib.error)
+LFS_POINTER, DRAFTS = b"version https://git-lfs.github.com/spec/v1", ".tiltlm-draft-"
 _DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".xz": lzma.open}
 
 
-def open_bytes(path: Path) -> IO[bytes]:
-    # Not sys.stdin itself, whose lock a waiting thread would hold as the interpreter exits.
-    return open(os.dup(0) if path == STDIN else path, "rb")
+class _InputFile(io.FileIO):
+    """It raises in place of any bytes that were read after a regular file changed."""
+
+    def __init__(self, path: Path, advance: Callable[[int], object] | None, since: os.stat_result | None) -> None:
+        # Not sys.stdin itself, whose lock a waiting thread would hold as the interpreter exits.
+        super().__init__(os.dup(0) if path == STDIN else path)
+        self._advance, self._since = advance, since or os.fstat(self.fileno())
+
+    def readinto(self, buffer: Any) -> int | None:
+        count, then, now = super().readinto(buffer), self._since, os.fstat(self.fileno())
+        if stat.S_ISREG(now.st_mode) and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+            raise TiltError("it was changed or cut short while it was read")
+        if self._advance and count:
+            self._advance(count)
+        return count
+
+
+@contextlib.contextmanager
+def reading(
+    path: Path, advance: Callable[[int], object] | None = None, since: os.stat_result | None = None, name: object = None
+) -> Iterator[IO[bytes]]:
+    """A user's file, which must stay as it is now, or as it was at `since`. A fault in the block names the file.
+
+    `advance` is told how many more bytes were read.
+    """
+    name = name or ("standard input" if path == STDIN else path)
+    try:
+        with io.BufferedReader(_InputFile(path, advance, since), 1 << 16) as raw:
+            if raw.peek().startswith(LFS_POINTER):
+                raise TiltError("this is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`")
+            yield raw
+    except UnicodeDecodeError:
+        raise TiltError(f"{name} is not UTF-8 text; save it as UTF-8") from None
+    except (TiltError, OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        raise TiltError(f"{name}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def refuse_lfs_pointer(path: str | os.PathLike[str]) -> None:
+    """For a file that a library opens. Anything but a regular file passes."""
+    if os.path.isfile(path):
+        with reading(Path(path)):
+            pass
 
 
 def split_column(path: Path) -> tuple[Path, str | None]:
@@ -50,14 +93,9 @@ def is_safetensors(path: Path) -> bool:
 
 @contextlib.contextmanager
 def text_lines(path: Path, advance: Callable[[int], object] | None = None) -> Iterator[Iterator[str]]:
-    """A text file's lines. A fault in the block names the file. `advance` is told how many more bytes were read."""
-    try:
-        with open_bytes(path) as raw, io.TextIOWrapper(decompressed(raw, path), encoding="utf-8-sig") as stream:
-            yield _lines(stream, raw, advance)
-    except UnicodeDecodeError:
-        raise TiltError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except (TiltError, *READ_ERRORS) as error:
-        raise TiltError(f"{path}: {error}") from None
+    """As `reading`, for a text file's lines."""
+    with reading(path, advance) as raw:
+        yield _lines(io.TextIOWrapper(decompressed(raw, path), encoding="utf-8-sig"))
 
 
 def filled_lines(path: Path) -> list[str]:
@@ -68,24 +106,27 @@ def filled_lines(path: Path) -> list[str]:
     return filled
 
 
-def _lines(stream: IO[str], raw: IO[bytes], advance: Callable[[int], object] | None) -> Iterator[str]:
-    reported = 0
+def _lines(stream: IO[str]) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE + 1), ""), 1):
         if len(line) > MAX_LINE:
             raise TiltError(f"line {number} is longer than {MAX_LINE:,} characters")
         if "\0" in line:
             raise TiltError(f"line {number} holds a NUL byte, so this is not UTF-8 text")
         yield line
-        if advance and raw.seekable() and (position := raw.tell()) > reported:
-            advance(position - reported)
-            reported = position
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A path to write to, which becomes `path` in one step if all goes well."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    remove_stale_drafts(path.parent)
+    # In a folder, because safetensors writes a temporary file of its own beside the draft.
+    folder = path.with_name(DRAFTS + secrets.token_hex(4))
+    draft, lock = folder / path.name, filelock.FileLock(f"{folder}.lock")
     try:
+        with contextlib.suppress(OSError, NotImplementedError):  # a file system with no locks keeps its stale drafts
+            path.parent.stat()  # or filelock would create it
+            lock.acquire()
+        folder.mkdir()
         draft.touch()
         usual = draft.stat().st_mode
         yield draft
@@ -96,8 +137,22 @@ def replacing(path: Path) -> Iterator[Path]:
     except OSError as error:
         raise TiltError(f"cannot write {path}: {error.strerror or error}") from None
     finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+        _remove_draft(folder, lock)
+
+
+def remove_stale_drafts(parent: Path) -> None:
+    """Those of killed saves. A save takes its lock before it makes its folder, and a lock ends with its process."""
+    for folder in parent.glob(DRAFTS + "[0-9a-f]" * 8):
+        with contextlib.suppress(OSError, NotImplementedError):
+            (lock := filelock.FileLock(f"{folder}.lock")).acquire(timeout=0)
+            _remove_draft(folder, lock)
+
+
+def _remove_draft(folder: Path, lock: filelock.BaseFileLock) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    lock.release()
+    with contextlib.suppress(OSError):
+        os.unlink(lock.lock_file)
 
 
 def check_writable(path: Path) -> None:

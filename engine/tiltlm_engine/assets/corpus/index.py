@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from tiltlm_engine.assets.corpus.ragged import gather
 from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.files import refuse_lfs_pointer
 from tiltlm_engine.base.stored import check_whole, save_stored
 from tiltlm_engine.text.vocabulary import Vocabulary
 
@@ -70,6 +71,7 @@ class Corpus:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Corpus":
         """Open an index that `save` or `tiltlm corpus build` wrote."""
+        refuse_lfs_pointer(path)
         damaged = TiltError(f"{path} is not a readable corpus index: it is damaged; build it again")
         try:
             with safe_open(path, "numpy") as file:

@@ -12,7 +12,7 @@ from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import format_suffix, is_safetensors
 from tiltlm_engine.text.vocabulary import Vocabulary
 
-COUNTING = 2  # raised whenever the same text would give other counts
+COUNTING = 3  # raised whenever the same text would give other counts
 
 
 def is_index(path: Path) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tiltlm_engine.assets.heads.identity import ModelIdentity
 from tiltlm_engine.base.errors import RequestError, TiltError
-from tiltlm_engine.base.files import is_safetensors
+from tiltlm_engine.base.files import is_safetensors, refuse_lfs_pointer
 from tiltlm_engine.base.stored import check_whole, save_stored
 
 FORMAT, FORMAT_VERSION = "tiltlm-head", 1
@@ -65,6 +65,7 @@ class Head:
         """Our own file, a bare `weight` and `bias`, or a `.pt` head of the original PPLM program."""
         if not os.path.isfile(path):
             raise TiltError(f"there is no head file {path}")
+        refuse_lfs_pointer(path)
         try:
             return _read_safetensors(path) if is_safetensors(Path(path)) else _read_state(path)
         except (OSError, SafetensorError, ValueError, KeyError, IndexError, TypeError) as error:

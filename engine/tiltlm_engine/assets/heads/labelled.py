@@ -1,142 +1,132 @@
-"""Reads labelled text: CSV and TSV, JSON Lines, and fastText's `__label__` lines."""
+"""Reads training data from any table: texts, labelled texts and pairs."""
 
-import contextlib
-import itertools
+import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from tiltlm_engine.base.errors import TiltError, few
-from tiltlm_engine.base.files import format_suffix, text_lines
-from tiltlm_engine.base.records import (
-    HEADER_LINES,
-    JSON_SUFFIXES,
-    find_header,
-    json_records,
-    numbered_header,
-    places_named,
-    tab_cells,
-    table_rows,
-    tell_guess,
-    value_at,
-)
+from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.tables import NUMBER, Table, as_string, open_table, places_named, tell_guess
 
 TEXT_COLUMNS = ("text", "sentence", "review", "content", "comment", "phrase")
 LABEL_COLUMNS = ("label", "class", "sentiment", "category", "target", "topic")
-MARK = re.compile(r"(?:^|\s)__label__(\S+)")
+FASTTEXT_LABEL = re.compile(r"(?:^|\s)__label__(\S+)")
+# How data frames, spreadsheets and databases write a missing value; and what means that only among numbers.
+MISSING = re.compile(r"|nan|n/?a|<na>|null|\\n|#(n/?[av]|name\?|\S+!)", re.IGNORECASE)
+MISSING_NUMBER = re.compile(r"none|nil|[-–—?.]+", re.IGNORECASE)
 
-Guesses = dict[str, None]  # in order, each once
 Example = tuple[str, str]  # text and label
+Rows = list[tuple[str, list[Any]]]  # each with its place
 
 
-def read_labelled(path: Path, text_column: str | None = None, label_column: str | None = None) -> list[Example]:
-    texts, labels = (text_column,) if text_column else TEXT_COLUMNS, (label_column,) if label_column else LABEL_COLUMNS
-    with text_lines(path) as stream:
-        head = list(itertools.islice(stream, HEADER_LINES))
-        lines, filled = itertools.chain(head, stream), [line.strip() for line in head if line.strip()]
-        guesses, suffix = dict[str, None](), format_suffix(path)
-        numbers = [own for own in (text_column, label_column) if own]
-        if suffix in JSON_SUFFIXES or not filled:
-            rows = _from_json(lines, texts, labels, guesses)
-        elif any(MARK.search(line) for line in filled[:2]):
-            rows = _from_marks(lines)
-        elif (found := find_header(head, [texts, labels], suffix)) and found[0]:
-            start, separator, header = found
-            text, label = _columns(start, header, texts, labels, guesses)
-            cells = _rows(list(lines)[start:], start, separator, len(header))
-            rows = ((number, own[text], own[label]) for number, own in cells)
-        elif not all(map(str.isdecimal, numbers)):
-            raise TiltError(f"no line names both columns, {text_column or 'text'!r} and {label_column or 'label'!r}")
+def read_texts(path: Path, column: str | None = None, usual: Sequence[str] = TEXT_COLUMNS) -> list[str]:
+    """A table's `column`, or the one with a `usual` name, or its only one; or the lines of plain text."""
+    names = [column] if column else usual
+    with open_table(path) as table:
+        # With nothing to say that it is a table, only a first line such as `id,text` is a header.
+        head = "".join(table.head()[: table.first_line])
+        last_line = None if table.format or column else 0 if " " in head.strip() else table.first_line
+        if table.find_header(names, last_line=last_line) and not table.format:
+            tell_guess(
+                path, f"line {table.header_line} as a header" if table.has_names else "its lines as a table's rows"
+            )
+        elif table.format and not table.has_names:
+            table.find_separator()
+            tell_guess(path, "its first row as a text, and not as a header")
+        name = (
+            table.column(names, "--text-column")
+            if table.header[1:] or (column and table.format)
+            else "".join(table.header)
+        )
+        if texts := [text for place, [cell] in table.select(name) if (text := as_string(place, cell))]:
+            return texts
+        raise TiltError("it is empty")
+
+
+def read_labelled(
+    path: Path,
+    text_column: str | None = None,
+    label_column: str | None = None,
+    pair: Sequence[str] = (),
+    known_labels: Collection[str] = (),
+) -> list[Example]:
+    """If the table has the two columns of `pair`, each of their texts is labelled with its column's name."""
+    texts, labels = [text_column] if text_column else TEXT_COLUMNS, [label_column] if label_column else LABEL_COLUMNS
+    sides = [] if text_column or label_column or any(map(str.isdecimal, pair)) else [[name] for name in pair]
+    with open_table(path) as table:
+        is_fasttext = any(map(FASTTEXT_LABEL.search, list(filter(str.strip, table.head()))[:2]))
+        if not is_fasttext:
+            table.find_header(texts, labels)  # first, since a row below this header may hold both labels of `pair`
+        if is_fasttext:
+            marked = ((place, line, FASTTEXT_LABEL.findall(line)) for place, [line] in table.select("1"))
+            rows = [(place, [FASTTEXT_LABEL.sub("", x), None if own[1:] else "".join(own)]) for place, x, own in marked]
+        elif sides and table.find_header(*sides):
+            rows = _pair_rows(table, pair)
+        elif table.has_names:
+            flag = "--text-column" + ", or a pair's two with --toward and --away" * bool(pair)
+            rows = list(table.select(table.column(texts, flag), table.column(labels, "--label-column")))
         else:
-            rows = _without_header(list(lines), suffix, text_column, label_column, guesses)
-        examples = [_example(*row) for row in rows]
-        if not examples:
+            rows = _headerless_rows(table, text_column, label_column, bool(pair))
+        if not rows:
             raise TiltError("it holds no examples")
-    if guesses:
-        tell_guess(path, "; ".join(guesses))
-    return examples
+        if empty := next((place for place, (text, _) in rows if not as_string(place, text)), None):
+            raise TiltError(f"{empty} has no text")
+        names = checked_labels([(place, label) for place, (_, label) in rows], [*known_labels, *pair])
+        return [(as_string(place, text), name) for (place, (text, _)), name in zip(rows, names, strict=True)]
 
 
-def _example(number: int, text: Any, label: Any) -> Example:
-    if not isinstance(text, str) or not text.strip():
-        raise TiltError(f"line {number} has no text")
-    if not isinstance(label, str | int | float) or not str(label).strip() or label != label:
-        raise TiltError(f"line {number} has no label, or several")
-    # A data frame writes 1.0 for 1, and JSON can spell half a surrogate pair.
-    label = re.sub(r"^(-?\d+)\.0+$", r"\1", str(label).strip())
-    return text.strip().encode(errors="replace").decode(), label
+def plain_label(label: object) -> str:
+    """A whole number has one spelling, however it was saved: 1.0, `1.` and `1,0` are 1."""
+    return re.sub(r"^([-+]?\d+)(\.0*(e\+?0+)?|,00?)$", r"\1", str(label).strip().replace("−", "-"), flags=re.I)
 
 
-def _column(number: int, names: Sequence[str], wanted: Sequence[str], role: str, guesses: Guesses) -> int:
-    """The role's own name settles it. Of its other names, the line may have only one."""
-    places = places_named(names, wanted[:1]) or [place for name in wanted for place in places_named(names, [name])]
-    if len(places) != 1:
-        found = few([names[place] for place in places] or names)
-        raise TiltError(
-            f"line {number} needs one field named {wanted[0]!r}, and has {found}; choose with --{role}-column"
-        )
-    if not places_named(names, wanted[:1]):
-        guesses[f"{names[places[0]]!r} as the {role}"] = None
-    return places[0]
+def checked_labels(labels: Sequence[tuple[str, Any]], known: Collection[str] = ()) -> list[str]:
+    """Each comes with its place. One that stands for a missing value is refused, unless it is `known`."""
+    names = ["" if label is None or isinstance(label, list | dict) else plain_label(label) for _, label in labels]
+    distinct = set(names)
+    doubtful = {name for name in distinct if MISSING_NUMBER.fullmatch(name)}
+    missing = {name for name in distinct if MISSING.fullmatch(name)}
+    missing |= doubtful if all(map(NUMBER.fullmatch, distinct - doubtful - missing)) else set()
+    missing -= {name for name in missing if places_named(known, [name])}
+    for (place, _), name in zip(labels, names, strict=True):
+        if name in missing:
+            raise TiltError(f"{place} has no label, " + (f"only {name!r}, a missing value" if name else "or several"))
+    return [bare if (bare := re.sub(r"^\+?0*(?=\d+$)", "", name)) in distinct else name for name in names]
 
 
-def _columns(
-    number: int, names: Sequence[str], texts: Sequence[str], labels: Sequence[str], guesses: Guesses
-) -> tuple[int, int]:
-    return _column(number, names, texts, "text", guesses), _column(number, names, labels, "label", guesses)
+def _pair_rows(table: Table, pair: Sequence[str]) -> Rows:
+    """A pair that lacks a side is left out whole, so that the two sets stay alike."""
+    given = list(table.select(table.column(pair[:1], "--toward"), table.column(pair[1:], "--away")))
+    if halves := {place: None for place, texts in given if not all(as_string(place, text) for text in texts)}:
+        message = "%s: left out %d of %d pairs, which lack a side, the first on %s"
+        logging.getLogger("tiltlm").warning(message, table.path, len(halves), len(given), next(iter(halves)))
+    return [(place, [texts[at], pair[at]]) for place, texts in given if place not in halves for at in (0, 1)]
 
 
-def _from_json(
-    lines: Iterator[str], texts: Sequence[str], labels: Sequence[str], guesses: Guesses
-) -> Iterator[tuple[int, Any, Any]]:
-    for number, record in json_records(lines):
-        for name in (name for name in (texts[0], labels[0]) if "." in name):
-            with contextlib.suppress(KeyError):
-                record[name] = value_at(record, name)
-        values, (text, label) = list(record.values()), _columns(number, list(record), texts, labels, guesses)
-        yield number, values[text], values[label]
-
-
-def _from_marks(lines: Iterator[str]) -> Iterator[tuple[int, Any, Any]]:
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            marks = MARK.findall(line)
-            yield number, MARK.sub("", line), marks[0] if len(marks) == 1 else None
-
-
-def _rows(lines: list[str], start: int, separator: str, width: int) -> list[tuple[int, list[str]]]:
-    """Many TSV files quote nothing, and a stray quote would swallow the lines after it. Whole lines show that kind."""
-    filled = [(number, line) for number, line in enumerate(lines, start + 1) if line.strip()]
-    if separator == "\t" and all(line.count("\t") == width - 1 for _, line in filled):
-        return [(number, tab_cells(line)) for number, line in filled]
-    return list(table_rows(lines, start, separator, width))
-
-
-def _without_header(
-    lines: list[str], suffix: str, text_column: str | None, label_column: str | None, guesses: Guesses
-) -> Iterator[tuple[int, Any, Any]]:
+def _headerless_rows(table: Table, text: str | None, label: str | None, may_be_pairs: bool) -> Rows:
     """Columns are given by number. Otherwise the labels are the column with the fewest distinct values."""
-    lines = [line.rstrip() + "\n" for line in lines]
-    _, separator, names = numbered_header(list(filter(str.strip, lines))[:HEADER_LINES], suffix) or (0, "", [])
-    given = [int(own) - 1 if own else None for own in (text_column, label_column)]
-    if not names or (len(names) > 2 and given[0] is None) or not {text_column, label_column} <= {*names, None}:
+    rows = list(table.records()) if table.find_separator() else []
+    columns = [name for name in table.header if any(row.get(name) != "" for _, row in rows)]
+    if not columns[1:] or (columns[2:] and not text) or not {text, label} <= {*columns, None}:
         raise TiltError(
-            "its lines are not a text and a label each, and no header names a text and a label column; give their "
-            "names or numbers with --text-column and --label-column, or give one label to all its lines as LABEL=FILE"
+            f"no header names a text and a label column (it {table.beginning()}); "
+            "give their names or numbers with --text-column and --label-column, "
+            + "a pair's two columns with --toward and --away, " * may_be_pairs
+            + "or one label to all its texts as LABEL=FILE"
         )
-    rows, (text, label) = _rows(lines, 0, separator, len(names)), given
-    if given != [None, None] and places_named(rows[0][1], TEXT_COLUMNS + LABEL_COLUMNS):
-        guesses[f"line {rows.pop(0)[0]} as a header"] = None
-    if label is None:
-        kinds = sorted(
-            (len({own[at].strip().lower() for _, own in rows}), at) for at in range(len(names)) if at != text
-        )
-        few_kinds = [at for count, at in kinds if 1 < count <= len(rows) / 2]
-        if kinds[1:] and (kinds[0][0] == kinds[1][0] or (len(names) > 2 and len(few_kinds) != 1)):
-            raise TiltError("more than one column could hold the labels; give its number with --label-column")
-        label = few_kinds[0] if len(names) > 2 else kinds[0][1]
-    text = 1 - label if text is None else text
-    if None in given:
-        guesses[f"column {text + 1} as the text and column {label + 1} as the label, with no header"] = None
-    return ((number, cells[text], cells[label]) for number, cells in rows)
+    if (text or label) and places_named(map(str, rows[0][1].values()), TEXT_COLUMNS + LABEL_COLUMNS):
+        tell_guess(table.path, f"{rows.pop(0)[0]} as a header")
+    guessed = not (text and label)
+    if not label:
+        kinds = {x: len({str(row.get(x)).strip().lower() for _, row in rows}) for x in columns if x != text}
+        fitting = [
+            x for x in kinds if (1 < kinds[x] <= len(rows) / 2 if columns[2:] else kinds[x] == min(kinds.values()))
+        ]
+        if len(fitting) != 1:
+            raise TiltError("it is not plain which column holds the labels; give its number with --label-column")
+        label = fitting[0]
+    text = text or next(name for name in columns if name != label)
+    if guessed:
+        tell_guess(table.path, f"column {text} as the text and column {label} as the label, with no header")
+    return [(place, [row.get(text), row.get(label)]) for place, row in rows]

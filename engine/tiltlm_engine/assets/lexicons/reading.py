@@ -1,43 +1,47 @@
-"""Reads a table of words and numbers: NRC VAD in both versions, and whatever a spreadsheet saves."""
+"""Reads words and numbers from any table: NRC VAD in both versions, and whatever a spreadsheet saves."""
 
-import csv
+import contextlib
 import itertools
 import json
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from tiltlm_engine.base.errors import TiltError, few
 from tiltlm_engine.base.files import format_suffix, text_lines
-from tiltlm_engine.base.records import HEADER_LINES, places_named, tab_cells, tell_guess
+from tiltlm_engine.base.tables import HEADER_LINES, NUMBER, Table, cell_text, open_table, places_named, tell_guess
 
 WORD_COLUMNS = ("word", "term", "token", "lemma")
 VALENCE_COLUMNS = ("valence", "v.mean.sum", "sentiment", "polarity", "score", "value")
 NRC_VERSION_2 = ["term", "valence", "arousal", "dominance"]
 NO_VALENCES = re.compile(r"(^|[\W_])(rank|id|index|count|n|no|freq|frequency|sd|std|stdev)($|[\W_\d])", re.IGNORECASE)
-SEPARATORS = "\t;,| "
-NUMBER = re.compile(r"[-+−]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,2})?")
+TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|summe|gesamt|count)\W*", re.IGNORECASE)
+
+Entries = dict[str, tuple[float, str]]  # each word's number, and its place
 
 
 def read_valences(path: Path, scale: tuple[float, float] | None, column: str | None) -> dict[str, float]:
-    with text_lines(path) as lines:
-        is_json = format_suffix(path) == ".json"
-        scores, header, guesses = (_from_json("".join(lines)), [], []) if is_json else _from_table(lines, column)
-        low, high = scale or _scale(list(scores.values()), header)
-        valences = {word: (score - low) / (high - low) for word, score in scores.items()}
-        if outside := [word for word, valence in valences.items() if not 0 <= valence <= 1]:
-            raise TiltError(f"{outside[0]!r} has {scores[outside[0]]:g}, outside the scale from {low:g} to {high:g}")
-    guesses += [] if scale else [f"{low:g} as the most negative and {high:g} as the most positive"]
-    if guesses:
+    entries, guesses = _object_entries(path) if format_suffix(path) == ".json" else None, list[str]()
+    with open_table(path, comment="# ") as table:
+        entries = entries or _table_entries(table, column, guesses)
+        low, high = scale or _scale({word: score for word, (score, _) in entries.items()}, table.header)
+        for word, (score, place) in entries.items():
+            if not min(low, high) <= score <= max(low, high):
+                raise TiltError(f"{place}: {word!r} has {score:g}, outside the scale from {low:g} to {high:g}")
+    if guesses := guesses + [f"{low:g} as the most negative and {high:g} as the most positive"] * (not scale):
         tell_guess(path, "; ".join(guesses))
-    return valences
+    return {word: (score - low) / (high - low) for word, (score, _) in entries.items()}
 
 
-def _scale(scores: list[float], header: list[str]) -> tuple[float, float]:
-    inside = [score for score in scores if abs(score) <= 1]
-    # A total, or a slip, among fractions is a fault to report and no reason to rescale the rest.
-    strays = len(scores) - len(inside) <= max(1, len(scores) // 100) and sum(score % 1 > 0 for score in inside) > 1
-    low, high = (min(inside), max(inside)) if strays else (min(scores), max(scores))
+def _scale(scores: dict[str, float], header: list[str]) -> tuple[float, float]:
+    """A total or a slip is left outside it, to be reported, and does not rescale the other words."""
+    values = sorted([score for word, score in scores.items() if not TOTAL.fullmatch(word)] or scores.values())
+    strays, inside = max(1, len(values) // 100), [value for value in values if abs(value) <= 1]
+    if len(values) - len(inside) <= strays and sum(value % 1 > 0 for value in inside) > 1:
+        values = inside
+    low, high = values[0], values[-1]
+    for cut in range(1, strays + 1) if len(values) >= 8 else ():  # a stray is beyond a gap wider than all the rest
+        high = values[-cut - 1] if values[-cut] - values[-cut - 1] > values[-cut - 1] - values[0] > 0 else high
+        low = values[cut] if values[cut] - values[cut - 1] > values[-1] - values[cut] > 0 else low
     if [name.casefold() for name in header] == NRC_VERSION_2 or -1 <= low < 0 and high <= 1:
         return -1, 1
     if low >= 0 and high <= 1:
@@ -49,64 +53,53 @@ def _scale(scores: list[float], header: list[str]) -> tuple[float, float]:
     return low, high
 
 
-def _from_json(text: str) -> dict[str, float]:
-    try:
-        scores = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise TiltError(f"it is not JSON ({error})") from None
-    if not (isinstance(scores, dict) and scores and all(NUMBER.fullmatch(str(x)) for x in scores.values())):
-        raise TiltError('it is not an object of words and numbers, such as {"good": 0.9}')
-    return {word: _number(str(score)) for word, score in scores.items()}
+def _object_entries(path: Path) -> Entries | None:
+    """If the file is one JSON object, such as {"good": 0.9}."""
+    with text_lines(path) as lines:
+        text, scores = "".join(lines), None
+        with contextlib.suppress(ValueError, RecursionError):
+            scores = json.loads(text)
+        if not isinstance(scores, dict):
+            return None
+        return dict(_entry(f"entry {at}", [word, str(x)], 0, 1) for at, (word, x) in enumerate(scores.items(), 1))
 
 
-def _from_table(lines: Iterator[str], column: str | None) -> tuple[dict[str, float], list[str], list[str]]:
-    """The scores, the header, and what was guessed."""
-    head = list(itertools.islice(lines, HEADER_LINES))
-    start, separator = _first_entry(head)
-    first = _cells(head[start], separator)
-    start, header, guesses = _header(head[:start], separator, first)
-    [word, *_] = places_named(header, WORD_COLUMNS) or [next(at for at, x in enumerate(first) if _is_word(x))]
-    if not places_named(header, WORD_COLUMNS) and sum(map(_is_word, first)) > 1:
-        guesses.append(f"column {word + 1} as the words")
-    # From all the first lines, so that a fault in the very first does not pass the choice to the next column.
-    entries = [_cells(line, separator) for line in head[start:] if not _is_comment(line)]
-    score = _score_column(header, entries, word, column)
+def _table_entries(table: Table, column: str | None, guesses: list[str]) -> Entries:
+    if not table.find_header(WORD_COLUMNS, [column] if column and not column.isdecimal() else VALENCE_COLUMNS):
+        table.find_separator("\t;,| ", re.compile(r"\d").search)  # a comma may be a decimal one
+    rows = ((row, [cell_text(row.cells.get(name)).strip() for name in table.header]) for row in table.rows())
+    head = list(itertools.islice(rows, HEADER_LINES))
+    cells = [own for _, own in head]
+    if (first := next((at for at, own in enumerate(cells) if _is_entry(own)), None)) is None:
+        fault = next((f" ({table.unit} {row.line}: {row.fault})" for row, _ in head if row.fault), "")
+        raise TiltError(f"none of its first {HEADER_LINES} rows is a word and a number{fault}")
+    start, header = (0, table.header) if table.has_names else _header(cells[:first], cells[first])
+    if start:
+        guesses.append(f"line {head[start - 1][0].line} as {'the header' if header else 'a title'}")
+    word, *others = places_named(header, WORD_COLUMNS) or [at for at, x in enumerate(cells[first]) if _is_word(x)]
+    guesses += [f"column {word + 1} as the words"] * bool(others)
+    # From all the first rows, so that a fault in the very first does not pass the choice to the next column.
+    score = _score_column(header, cells[start:], word, column)
     if not column and places_named(header, VALENCE_COLUMNS[:1]) != [score]:
-        guesses.append(f"column {repr(header[score]) if header[score:] else score + 1} as the valences")
-
-    scores = {}
-    for number, line in enumerate(itertools.chain(head[start:], lines), start + 1):
-        cells = _cells(line, separator)
-        if not any(cells) or _is_comment(line):
-            continue
-        if any(cells[len(header or first) :]):
-            raise TiltError(f"line {number} has more cells than there are columns; is a quote missing?")
-        if len(cells) <= max(word, score) or not cells[word] or not NUMBER.fullmatch(cells[score]):
-            raise TiltError(f"line {number} is not a word and a number: {line.strip()[:80]!r}")
-        scores[cells[word]] = _number(cells[score])
-    return scores, header, guesses
+        guesses.append(f"column {repr(header[score]) if header else score + 1} as the valences")
+    return dict(_entry(table.checked_place(row), own, word, score) for row, own in itertools.chain(head[start:], rows))
 
 
-def _header(above: list[str], separator: str, first: list[str]) -> tuple[int, list[str], list[str]]:
-    """From the lines above the first whole entry: the line where entries begin, the header, and what was guessed."""
-    rows = [
-        (at, cells) for at, line in enumerate(above) if not _is_comment(line) and any(cells := _cells(line, separator))
-    ]
-    for at, cells in reversed(rows):
-        if (
-            len(cells) > 1
-            and places_named(cells, WORD_COLUMNS + VALENCE_COLUMNS)
-            and (separator != " " or len(cells) == len(first))
-        ):
-            return at + 1, cells, []  # a bad line right below it is then no title
-    for at, cells in rows:
-        if len(cells) == len(first) and any(
-            NUMBER.match(x) and NUMBER.fullmatch(y) for x, y in zip(cells, first, strict=True)
-        ):
-            return at, [], []  # an entry with a slip in its number
-    if rows and len(cells := rows[-1][1]) == len(first) and all(cells[1:]):
-        return len(above), cells, [f"line {rows[-1][0] + 1} as the header"]
-    return len(above), [], [f"line {len(above) + 1} as the first entry"] * bool(rows)
+def _entry(place: str, cells: list[str], word: int, score: int) -> tuple[str, tuple[float, str]]:
+    if not cells[word] or not NUMBER.fullmatch(cells[score]):
+        raise TiltError(f"{place} is not a word and a number: {few(cells)}")
+    return cells[word], (_number(cells[score]), place)
+
+
+def _header(above: list[list[str]], first: list[str]) -> tuple[int, list[str]]:
+    """Among the rows above the first whole entry: where the entries begin, and a header that lacks the usual names."""
+    whole = [at for at, cells in enumerate(above) if all(x or not y for x, y in zip(cells[1:], first[1:], strict=True))]
+    if known := [at for at in whole if places_named(above[at], WORD_COLUMNS + VALENCE_COLUMNS)]:
+        return known[-1] + 1, above[known[-1]]  # a bad row right below it is then no title
+    for at in whole:
+        if any(NUMBER.match(x) and NUMBER.fullmatch(y) for x, y in zip(above[at], first, strict=True)):
+            return at, []  # an entry with a slip in its number
+    return len(above), above[-1] if len(above) - 1 in whole else []
 
 
 def _score_column(header: list[str], entries: list[list[str]], word: int, asked: str | None) -> int:
@@ -117,7 +110,7 @@ def _score_column(header: list[str], entries: list[list[str]], word: int, asked:
     else:
         known = [at for name in VALENCE_COLUMNS for at in places_named(header, [name])]
         # A data frame's own index has no name.
-        unnamed = [at for at in numbers if header[:1] != [""] or at]
+        unnamed = [at for at in numbers if header[:1] not in ([""], ["column 1"]) or at]
         fitting = places_named(header, VALENCE_COLUMNS[:1]) or [at for at in known if at in numbers] or known or unnamed
         fitting = fitting[:1] if not header and _is_known_layout(entries, word, numbers) else fitting
     if len(fitting) == 1 and (
@@ -138,35 +131,8 @@ def _is_known_layout(entries: list[list[str]], word: int, numbers: list[int]) ->
 
 def _counts_up(entries: list[list[str]], column: int) -> bool:
     """As a rank or an id does."""
-    cells = [cells[column] for cells in entries if cells[column:]]
+    cells = [cells[column] for cells in entries]
     return len(cells) > 10 and all(x.isdecimal() and int(x) == int(cells[0]) + at for at, x in enumerate(cells))
-
-
-def _first_entry(head: list[str]) -> tuple[int, str]:
-    """The first line with a word and a number, and its separator. A title may hold both, but not between tabs."""
-    shown = {
-        separator: [at for at, line in enumerate(head) if not _is_comment(line) and _is_entry(_cells(line, separator))]
-        for separator in SEPARATORS
-    }
-    for separator in SEPARATORS:
-        if shown[separator] and 2 * len(shown[separator]) > max(map(len, shown.values())):
-            return shown[separator][0], separator
-    raise TiltError(f"none of its first {HEADER_LINES} lines is a word and a number")
-
-
-def _cells(line: str, separator: str) -> list[str]:
-    if separator == " ":
-        return line.split()
-    if separator == "\t":
-        return tab_cells(line.rstrip())
-    try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
-    except csv.Error as error:
-        raise TiltError(f"it is not a table ({error})") from None
-
-
-def _is_comment(line: str) -> bool:
-    return line.startswith("# ")
 
 
 def _is_entry(cells: list[str]) -> bool:
