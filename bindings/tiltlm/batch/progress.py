@@ -35,8 +35,8 @@ class Tally:
     def summary(self) -> str:
         rate = self.tokens / self._seconds
         before = f" ({self.earlier:,} more were done before)" if self.earlier else ""
-        cut = f"{self.cut_off:,} texts cut off at max_tokens, " if self.cut_off else ""
-        return f"{self.rows:,} rows{before}, {self.failed:,} failed, {cut}{self.tokens:,} tokens, {rate:,.0f} tokens/s"
+        cut = f" (max_tokens cut off {self.cut_off:,} of the texts)" if self.cut_off else ""
+        return f"{self.rows:,} rows{before}, {self.failed:,} failed, {self.tokens:,} tokens{cut}, {rate:,.0f} tokens/s"
 
     def outlook(self) -> str:
         if not (self.total and self.rows):
