@@ -9,8 +9,8 @@ from typing import Any, Self
 from tiltlm.decode_thread import DecodeThread
 from tiltlm.engine import Engine, Prompt, as_requests, core_of, lone_request, samples_or_failure, settled
 from tiltlm_engine.assets.registry import CorpusSource, HeadSource, LexiconSource, VectorSource
-from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.base.fields import Number, check
 from tiltlm_engine.requests.limits import Terms
 from tiltlm_engine.requests.request import Request
 from tiltlm_engine.requests.results import Chunk, Completion, Stats
@@ -22,7 +22,7 @@ class AsyncEngine:
 
     def __init__(self, engine: Engine | str | os.PathLike[str], *, pplm_share: float = 0.5, **options: Any) -> None:
         """Takes over an `Engine`, which is then its alone; or loads a model with `Engine`'s options."""
-        share = checks.number("pplm_share", pplm_share, 0, 1, above=True)
+        share = check("pplm_share", pplm_share, Number, gt=0, le=1)
         if not isinstance(engine, Engine):
             engine = Engine(engine, **options)
         elif options:

@@ -18,9 +18,10 @@ from tiltlm_engine.requests.checkpoint import Checkpoint
 from tiltlm_engine.requests.emitting import emit
 from tiltlm_engine.requests.limits import Terms
 from tiltlm_engine.requests.prepared import PreparedRequest, Preparer
-from tiltlm_engine.requests.request import MAX_BEAMS, Request
+from tiltlm_engine.requests.request import Request
 from tiltlm_engine.requests.results import Chunk, Completion, Stats
 from tiltlm_engine.requests.sample import Sample
+from tiltlm_engine.requests.sampling_params import MAX_BEAMS
 from tiltlm_engine.requests.slots import Slots
 from tiltlm_engine.runners.base import Runner
 from tiltlm_engine.runners.building import build_runner

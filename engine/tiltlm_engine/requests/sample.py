@@ -4,8 +4,8 @@ from typing import Any
 
 from tiltlm_engine.base.drawn import Drawn
 from tiltlm_engine.requests.prepared import PreparedRequest
-from tiltlm_engine.requests.request import MAX_SAMPLES
 from tiltlm_engine.requests.results import Chunk, Completion
+from tiltlm_engine.requests.sampling_params import MAX_SAMPLES
 from tiltlm_engine.text.stream import TextStream, whole_text
 
 

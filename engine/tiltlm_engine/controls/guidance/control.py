@@ -1,16 +1,21 @@
 """Guidance's settings."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Annotated
 
-from tiltlm_engine.base import checks
+from pydantic import Discriminator, Field, Tag
+
 from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.base.fields import Items, Number, Text, Turn, param
 from tiltlm_engine.controls.base import Asked, ModelControl, register_control, warned
 from tiltlm_engine.controls.executor import Plan
 from tiltlm_engine.controls.guidance.executor import GuidanceExecutor
 
 STRONGEST = 1e6
+TextOrTurns = Annotated[  # discriminated, so that a bad turn is not told to be text
+    Annotated[Text, Tag("text")] | Annotated[Items[Turn], Field(min_length=1), Tag("turns")],
+    Discriminator(lambda value: "turns" if isinstance(value, list | tuple) else "text"),
+]
 
 
 @register_control("guidance")
@@ -20,18 +25,10 @@ class Guidance(ModelControl):
 
     adds_bos = False
 
-    against: str | Sequence[Mapping[str, Any]] = ""  # text, or chat turns. Empty text is BOS alone
-    strength: float = 0.5
+    against: Annotated[TextOrTurns, param("The second prompt, as text or chat turns. Empty text is BOS alone")] = ""
+    strength: Annotated[Number, param("A negative one steers toward `against`", ge=-STRONGEST, le=STRONGEST)] = 0.5
     _: KW_ONLY
-    plausibility: float = 0.1  # a token less likely than this share of the likeliest is dropped
-
-    def __post_init__(self) -> None:
-        checks.settle(
-            self,
-            against=(checks.turns if isinstance(self.against, list | tuple) else checks.text)("against", self.against),
-            strength=checks.number("strength", self.strength, -STRONGEST, STRONGEST),
-            plausibility=checks.number("plausibility", self.plausibility, 0, 1),
-        )
+    plausibility: Annotated[Number, param("Drops tokens below this share of the likeliest", ge=0, le=1)] = 0.1
 
     def plan(self, scope: Asked, traced: bool) -> "GuidancePlan":
         try:
