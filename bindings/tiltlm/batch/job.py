@@ -77,7 +77,7 @@ def run_job(
     if source.is_file:
         threading.Thread(target=lambda: setattr(tally, "lines", source.count_lines()), daemon=True).start()
     ready = rows if source.is_file else _as_they_come(rows, runner.is_busy)
-    for task, made in runner.run(plan(ready, defaults, output.index, bool(output.earlier), tally)):
+    for task, made in runner.run(plan(ready, defaults, output.index, output.earlier, tally)):
         records = task.records(made)
         output.append(task, [answer(task.row, records, model, vocabulary)] if task.row.route else records)
         tally.add(records)
@@ -88,7 +88,7 @@ def run_job(
 def check_rows(rows: Iterator[InputRow], runner: Local, defaults: Defaults, tally: Tally) -> Iterator[Record]:
     """The error records that a run would give before it generates."""
     with contextlib.closing(Index()) as index:
-        for task in filter(None, plan(rows, defaults, index, False, tally)):
+        for task in filter(None, plan(rows, defaults, index, None, tally)):
             records = task.records([{"error": fault.to_dict()}]) if (fault := runner.fault(task)) else []
             tally.add(records)
             yield from records
