@@ -139,6 +139,10 @@ class Core:
         """Forget the cached prefixes that no sample holds."""
         self._take_turn(lambda: self.scheduler.clear_cache())
 
+    def restart(self) -> None:
+        """Drop the cache, the graphs and the controls' executors. Open requests resume."""
+        self._take_turn(self._save_and_restart)
+
     def clear_counts(self) -> None:
         self._take_turn(lambda: vars(self._counts).update(vars(Counts())))
 

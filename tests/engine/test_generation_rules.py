@@ -45,7 +45,7 @@ def greedy(engine, prompts, **fields):
     return [own.token_ids for own in engine.generate(prompts, temperature=0, max_tokens=STEPS, **fields)]
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "olmo2"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "olmo2", "opt"])
 @pytest.mark.parametrize("name", RULES)
 def test_each_rule_gives_transformers_tokens(name, family):
     model, prompts = with_rules(family, **{name: RULES[name]}), [*PROMPTS, [5, 5, 6, 6, 7, 7, 5]]
@@ -57,7 +57,7 @@ def test_each_rule_gives_transformers_tokens(name, family):
     assert engine.fast_path == (family != "opt")
 
 
-@pytest.mark.parametrize("family", ["llama"])
+@pytest.mark.parametrize("family", ["llama", "opt"])
 def test_a_lone_end_of_text_is_no_bad_word(family):
     model = with_rules(family, bad_words_ids=[[0], [5]])
     ours = greedy(Engine.from_model(model, tiny.tokenizer()), PROMPTS[:1], controls=[LogitBias({0: 50})])

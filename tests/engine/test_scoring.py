@@ -54,7 +54,7 @@ def test_no_control_on_the_output_changes_them(family):
         assert sample.token_ids == unscored.token_ids
 
 
-@pytest.mark.parametrize("family", ["gpt2"])
+@pytest.mark.parametrize("family", ["gpt2", "opt"])
 @pytest.mark.parametrize("max_tokens", [0, 2])
 def test_a_vector_at_all_positions_steers_them(family, max_tokens):
     model, prompt = tiny.model(family), tiny.random_prompt(600)

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -60,13 +59,6 @@ class ModelAccess:
     eos: frozenset[int]
     pooled: Tensor  # [slots, H] float32: the sum of the final states that each row's head judges
     vectors: SlotVectors  # which steer every pass over a row's tokens, its executor's too
-
-    @cached_property
-    def embedding(self) -> OutputHead:
-        """The input embedding as a product in both directions, for soft tokens."""
-        if self.decoder.tied and not self.decoder.logit_cap:
-            return self.head
-        return OutputHead(self.decoder.embedding, self.head.vocab, kept=True, place=self.head.place)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,7 @@
 """The fast runner: our own forward pass over a paged cache, with every row's tokens laid end to end."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -34,8 +36,10 @@ class FastRunner:
     def restart(self, context: Context) -> Scheduler:
         self.model.graphs.clear()
         self.model.vectors.clear()
-        self._executors, keys = {}, self.model.cache.keys
-        return PagedScheduler(context, self.model.cache.pages, self.model.cache.page_bytes, keys.element_size())
+        self._executors, cache = {}, self.model.cache
+        cache.release(range(cache.pages))
+        fit = partial(self.model.head.place.transposes.fit, cache)
+        return PagedScheduler(context, cache.pages, cache.page_bytes, cache.keys.element_size(), fit)
 
     def run(self, schedule: Schedule, slots: Slots, newest: Tensor) -> Batch | None:
         self._set_up(schedule, slots)

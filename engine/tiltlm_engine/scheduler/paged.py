@@ -1,5 +1,6 @@
 """Scheduling over a paged cache: a sample is admitted on what it holds now, and takes pages as it grows."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,14 @@ from tiltlm_engine.scheduler.base import Context, PageChanges, Schedule, Schedul
 
 
 class PagedScheduler(Scheduler):
-    def __init__(self, context: Context, pages: int, page_bytes: int, number_bytes: int) -> None:
+    def __init__(
+        self, context: Context, pages: int, page_bytes: int, number_bytes: int, fit: Callable[[PagePool, int], None]
+    ) -> None:
+        """`fit` is given the pool and the bytes in use before each step, to keep other caches within the budget."""
         super().__init__(context)
         self.pool, self._page_bytes, self._number_bytes = PagePool(pages), page_bytes, number_bytes
         self.bytes_total = pages * page_bytes
-        self._reserved = 0
+        self._reserved, self._fit = 0, fit
         self._siblings: dict[PreparedRequest, dict[Sample, None]] = {}  # running, in the order that they came
         self._changes = PageChanges()
 
@@ -36,6 +40,7 @@ class PagedScheduler(Scheduler):
         self._changes = PageChanges()
         self._grow()
         joined = self._admit() if self.waiting else []
+        self._fit(self.pool, self.bytes_used)
         rows = self._context.share.begin_step(slots)
         if not len(rows):
             return None
