@@ -13,6 +13,7 @@ import tiny
 from faults import check_pages, interrupted_after
 from tiltlm import PPLM, Engine, LogitBias, Lookahead, Request, StepControl
 
+SLOW = pytest.mark.slow
 SHARED = {"max_tokens": 4, "ignore_eos": True, "seed": 1}
 REQUESTS = [
     Request(tiny.random_prompt(31), n=2, controls=[LogitBias({5: 3}, once=True)], **SHARED),
@@ -23,7 +24,10 @@ REQUESTS = [
 ]
 
 
-@pytest.mark.parametrize(("family", "tries"), [("gpt2", 80), ("gemma", 20)])
+@pytest.mark.parametrize(
+    ("family", "tries"),
+    [("gpt2", 8), ("gemma", 3), pytest.param("gpt2", 80, marks=SLOW), pytest.param("gemma", 20, marks=SLOW)],
+)
 def test_an_engine_is_whole_after_an_interrupt_inside_generate(family, tries):
     engine, threads = tiny.engine(family, cache_memory="1MB"), threading.active_count()
     requests = REQUESTS if engine.fast_path else REQUESTS[:3]

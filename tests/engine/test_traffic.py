@@ -123,7 +123,12 @@ def check_result(chunks, alone, doomed, cancelled):
 
 @pytest.mark.parametrize(
     ("family", "seeds", "runs_ahead"),
-    [("gpt2", range(8), False), ("gpt2", range(8, 16), True), ("opt", [4, 5], False)],
+    [
+        ("gpt2", [8, 9], True),
+        pytest.param("gpt2", range(8), False, marks=pytest.mark.slow),
+        pytest.param("gpt2", range(10, 16), True, marks=pytest.mark.slow),
+        pytest.param("opt", [4, 5], False, marks=pytest.mark.slow),
+    ],
 )
 def test_every_page_and_every_result_is_right(family, seeds, runs_ahead):
     seen = sum((run_traffic(family, seed, runs_ahead) for seed in seeds), Counter())
