@@ -42,7 +42,10 @@ LONG = {"prompt": "The", "max_tokens": 1000, "ignore_eos": True, "controls": [{"
 
 
 def stocked_engine(**options):
-    engine = tiny.engine(**options)
+    return stock(tiny.engine(**options))
+
+
+def stock(engine):
     engine.register("notes", corpus_from_texts([tiny.TEXT], tiny.tokenizer()))
     engine.register("mood", tiny.head())
     engine.register("calm", tiny.vector())

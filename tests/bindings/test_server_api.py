@@ -75,7 +75,7 @@ def test_completions_have_openais_defaults_and_order(server, offline):
         "prompt_tokens": prompt,
         "completion_tokens": written,
         "total_tokens": prompt + written,
-        "prompt_tokens_details": {"cached_tokens": 0},
+        "prompt_tokens_details": {"cached_tokens": None},
     }
     openai.types.Completion.model_validate(reply.to_dict())
     assert complete(server, prompt=tiny.tokenizer().encode("The lake"), echo=True).choices[0].text == (
@@ -122,12 +122,12 @@ def test_a_chat_reply_runs_to_its_end(server, offline):
 
 def test_chat_streams_and_spells_out_bytes(server):
     options = {"max_completion_tokens": 30, "logprobs": True, "top_logprobs": 2, "extra_body": {"ignore_eos": True}}
-    whole = chat(server, **options).choices[0]
+    whole = chat(server, user="a", **options).choices[0]  # two tenants, since a cache hit rounds differently
     spelled = bytes(byte for entry in whole.logprobs.content for byte in entry.bytes)
     assert spelled.decode(errors="replace") == whole.message.content and "\ufffd" in whole.message.content
     assert {len(entry.top_logprobs) for entry in whole.logprobs.content} == {2}
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
-    with server.client.chat.completions.stream(model="tiny", messages=parts, seed=1, **options) as stream:
+    with server.client.chat.completions.stream(model="tiny", messages=parts, seed=1, user="b", **options) as stream:
         joined = [event for event in stream if event.type == "chunk"][-1].snapshot.choices[0]
     assert (joined.message.role, joined.message.content) == ("assistant", whole.message.content)
     assert joined.logprobs.content == whole.logprobs.content

@@ -208,5 +208,6 @@ def test_mistakes_at_start_up(run):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "cannot listen" in run("serve", "--port", taken.getsockname()[1], status=2)
     assert "absent" in run("serve", "--port", 0, "--corpus", "a=absent", status=2)
+    assert "max_reply must be" in run("serve", "--max-reply", 0, status=2)
     assert "pplm_share" in run("serve", "--port", 0, "--pplm-share", 0, status=2)
     assert "named 'notes'" in run("serve", "--corpus", "notes.txt", "--corpus", Path("a/notes.csv"), status=2)

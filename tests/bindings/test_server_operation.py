@@ -28,7 +28,7 @@ def test_each_request_has_one_line_and_an_id_and_no_prompt_or_key(caplog):
     caplog.set_level(logging.INFO, "tiltlm.requests")
     with served(api_key="none") as server:
         create = server.client.completions.with_raw_response.create
-        given = {"model": "tiny", "prompt": SECRET, "max_tokens": 5}
+        given = {"model": "tiny", "prompt": SECRET, "max_tokens": 5, "user": "a secret name"}
         body = {"ignore_eos": True, "controls": [{"type": "niwf", "corpus": "notes"}]}
         replies = [create(**given, extra_body=body, extra_headers={"x-request-id": x}) for x in ("job-7", "a b")]
         with pytest.raises(openai.BadRequestError) as refused:

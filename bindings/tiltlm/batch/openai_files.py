@@ -3,20 +3,20 @@
 import secrets
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from tiltlm.batch.rows import InputRow, Route
-from tiltlm.openai_api.bodies import prompts_in, translated
+from tiltlm.openai_api.bodies import prompts_in, tenant, translated
 from tiltlm.openai_api.errors import error_body, status_of
 from tiltlm.openai_api.replies import Reply
-from tiltlm_engine.base import checks
 from tiltlm_engine.base.drawn import Choice
 from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.base.fields import check, refuse
 from tiltlm_engine.requests.results import Completion
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 Record = dict[str, Any]
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+Url = Literal["/v1/chat/completions", "/v1/completions"]
 
 
 def is_request(fields: dict[str, Any]) -> bool:
@@ -29,10 +29,10 @@ def request_row(row: InputRow, ignore_tools: bool) -> InputRow:
     if row.fault:
         return replace(row, route=Route())
     try:
-        chat = checks.choice("url", row.fields.get("url"), (CHAT, TEXT)) == CHAT
-        checks.choice("method", row.fields.get("method", "POST"), ("POST",))
+        chat = "chat" in check("url", row.fields.get("url"), Url)
+        check("method", row.fields.get("method", "POST"), Literal["POST"])
         if not isinstance(body := row.fields.get("body"), dict) or body.get("stream"):
-            checks.refuse("body", "an object that asks for no stream", body)
+            refuse("body", "an object that asks for no stream", body)
         unread = "model", "stream", "stream_options", "id"
         fields, echo = translated({name: x for name, x in body.items() if name not in unread}, chat, ignore_tools)
         if not chat:
@@ -53,8 +53,8 @@ def answer(row: InputRow, records: list[Record], model: str, vocabulary: Callabl
         failure = RequestError(**error)
         status, body = status_of(failure), error_body(failure)
     else:
-        completions = [_completion(record) for record in records]
-        status, body = 200, Reply(model, row.route.chat, row.route.echo, vocabulary).whole(completions)
+        reply = Reply(model, row.route.chat, row.route.echo, bool(tenant(row.fields)), vocabulary)
+        status, body = 200, reply.whole([_completion(record) for record in records])
     response = {"status_code": status, "request_id": f"req_{tag}", "body": body}
     return {"id": f"batch_req_{tag}", **named, "response": response, "error": body.get("error")}
 
@@ -67,10 +67,8 @@ def own_records(entry: Record) -> list[Record]:
     if error := entry["error"]:
         return [{"id": own_id, "error": {"code": error["code"], "field": error["param"], "message": error["message"]}}]
     choices = entry["response"]["body"]["choices"]
-    return [
-        {"id": own_id, "index": x["index"], "text": x["text"] if "text" in x else x["message"]["content"]}
-        for x in choices
-    ]
+    texts = ({**x, "id": own_id, "text": x["text"] if "text" in x else x["message"]["content"]} for x in choices)
+    return [{name: x[name] for name in ("id", "index", "text", "finish_reason")} for x in texts]
 
 
 def _completion(record: Record) -> Completion:

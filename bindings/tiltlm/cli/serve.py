@@ -5,29 +5,21 @@ import logging
 import os
 import signal
 import socket
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
+from tiltlm.cli.derived_flags import flags_of
 from tiltlm.cli.flags import EngineFlags, IgnoreTools, Plugins, with_flag_groups
-from tiltlm.cli.server_log import FORMATS, LEVELS, logging_lines
+from tiltlm.cli.server_log import Format, Level, logging_lines
 from tiltlm.plugins import import_plugin
-from tiltlm_engine.base import checks
+from tiltlm.server_limits import Limits
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import MAX_LINE
+from tiltlm_engine.base.fields import check
 
 NAMED = "NAME=PATH"
-
-
-@dataclass
-class LimitFlags:
-    max_queue: Annotated[int, Option(help="Samples that may wait beyond a full batch. More get 429.")] = 1024
-    max_body: Annotated[int, Option(help="Bytes in a body. More get 413.")] = MAX_LINE
-    max_work: Annotated[int | None, Option(help="Token passes that one request may need. Default: any.")] = None
-    timeout: Annotated[float, Option(help="Seconds for a request, its wait included.")] = 600
-    stall_timeout: Annotated[float, Option(help="Seconds for which a stream's reader may take nothing.")] = 30
+LimitFlags: Any = flags_of(Limits)
 
 
 @with_flag_groups
@@ -60,13 +52,9 @@ def serve(
     from tiltlm.async_engine import AsyncEngine
     from tiltlm.cli.reloading import Reloader
     from tiltlm.engine import core_of
-    from tiltlm.server.service import Limits
 
-    Limits(**vars(limits))
-    log = (
-        checks.choice("--log-level", log_level.lower(), LEVELS),
-        checks.choice("--log-format", log_format.lower(), FORMATS),
-    )
+    limits = Limits(**vars(limits))
+    log = check("--log-level", log_level.lower(), Level), check("--log-format", log_format.lower(), Format)
     assets = {"corpus": _named(corpus), "head": _named(head), "lexicon": _named(lexicon), "vector": _named(vector)}
     for module in plugin or ():
         import_plugin(module)
@@ -75,7 +63,8 @@ def serve(
         loaded = engine.load()
         reloader.start(core_of(loaded).assets)
         shared = AsyncEngine(loaded, pplm_share=pplm_share)
-        app = create_app(shared, model_name=model_name or engine.model, ignore_tools=ignore_tools, **vars(limits))
+        name = model_name or engine.model
+        app = create_app(shared, model_name=name, revision=engine.revision, ignore_tools=ignore_tools, **vars(limits))
         config = uvicorn.Config(
             app, log_config=None, access_log=False, timeout_graceful_shutdown=int(limits.timeout) + 1
         )

@@ -8,10 +8,12 @@ import os
 import queue
 import threading
 from collections.abc import Iterator
+from typing import Literal
 
 from tiltlm.cli.terminal import printable
 
-LEVELS, FORMATS = ("debug", "info", "warning", "error"), ("text", "json")
+Level = Literal["debug", "info", "warning", "error"]
+Format = Literal["text", "json"]
 HELD_LINES = 10_000
 
 
@@ -41,10 +43,10 @@ class _Lines(logging.Handler):
 
 
 @contextlib.contextmanager
-def logging_lines(level: str, form: str) -> Iterator[None]:
+def logging_lines(level: Level, form: Format) -> Iterator[None]:
     handler, loggers = _Lines(form == "json"), list(map(logging.getLogger, ("tiltlm", "uvicorn")))
     before = [(logger.handlers, logger.level) for logger in loggers]
-    for logger, least in zip(loggers, (level, max(level, "warning", key=LEVELS.index)), strict=True):
+    for logger, least in zip(loggers, (level, "error" if level == "error" else "warning"), strict=True):
         logger.handlers = [handler]
         logger.setLevel(least.upper())
     (writer := threading.Thread(target=handler.write, name="tiltlm-log", daemon=True)).start()

@@ -7,18 +7,19 @@ import reprlib
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls import LogitBias, as_control
+from tiltlm_engine.base.fields import Flag, Index, Integer, Items, Text, check, refuse
+from tiltlm_engine.controls import LogitBias
 from tiltlm_engine.controls.base import ModelControl
 from tiltlm_engine.requests.limits import OPEN_ENDED
-from tiltlm_engine.requests.request import MAX_CONTROLS, MAX_LOGPROBS, MAX_SAMPLES, Request
+from tiltlm_engine.requests.request import Controls, Request
+from tiltlm_engine.requests.sampling_params import MAX_LOGPROBS, MAX_SAMPLES
 
 COMPLETION_TOKENS = 16
 METADATA_BRACKETS = 256  # it is written back, which deep nesting would not survive
 MOST_VALUES, MOST_STRINGS, MOST_BRACKETS = 1_100_000, 280_000, 50_000
 STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-NO_EFFECT = ("user", "safety_identifier", "prompt_cache_key", "parallel_tool_calls")
+TENANT_FIELDS = ("cache_salt", "user", "safety_identifier", "prompt_cache_key")
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {  # each with the values that ask for nothing
     "audio": (),
     "function_call": ("none", "auto"),
@@ -53,6 +54,10 @@ class Call:
     def samples(self) -> int:
         return len(self.requests) * self.requests[0].n
 
+    @property
+    def has_tenant(self) -> bool:
+        return self.requests[0].cache_salt is not None
+
 
 def read_call(body: bytearray, chat: bool, model: str, ignore_tools: bool) -> Call:
     fields = _json_object(body)
@@ -69,7 +74,7 @@ def read_call(body: bytearray, chat: bool, model: str, ignore_tools: bool) -> Ca
 
 def translated(body: dict[str, Any], chat: bool, ignore_tools: bool) -> tuple[dict[str, Any], bool]:
     """The fields that the body gives, for `with_route_defaults`, and whether it asks for an echo."""
-    fields = {name: value for name, value in body.items() if value is not None and name not in NO_EFFECT}
+    fields = {name: value for name, value in body.items() if value is not None and name != "parallel_tool_calls"}
     for offer, choice in (("tools", "tool_choice"), ("functions", "function_call")):
         if fields.pop(offer, []) != [] and fields.get(choice) != "none" and not ignore_tools:
             advice = f'set {choice} to "none", or run tiltlm with --ignore-tools'
@@ -81,9 +86,9 @@ def translated(body: dict[str, Any], chat: bool, ignore_tools: bool) -> tuple[di
         raise _unsupported("best_of", "best_of other than n")
     _check_metadata(fields.get("metadata"))
 
-    echo = not chat and checks.flag("echo", fields.pop("echo", False))
+    echo = not chat and check("echo", fields.pop("echo", False), Flag)
     if echo and "logprobs" in fields:
-        asked = checks.integer("logprobs", fields["logprobs"], 0, MAX_LOGPROBS)
+        asked = check("logprobs", fields["logprobs"], Index, le=MAX_LOGPROBS)
         if fields.setdefault("prompt_logprobs", asked) != asked:
             raise RequestError("prompt_logprobs", "with echo, prompt_logprobs must equal logprobs; leave it out")
     elif echo and fields.get("max_tokens") == 0:  # which only a request for scores may have
@@ -97,18 +102,27 @@ def translated(body: dict[str, Any], chat: bool, ignore_tools: bool) -> tuple[di
 def with_route_defaults(given: dict[str, Any]) -> dict[str, Any]:
     """A request's fields."""
     fields = {"max_tokens": OPEN_ENDED if "messages" in given else COMPLETION_TOKENS, **given}
-    controls = checks.sequence("controls", fields.get("controls") or [], MAX_CONTROLS)
+    fields = {name: x for name, x in fields.items() if name not in TENANT_FIELDS} | {"cache_salt": tenant(given)}
+    controls = check("controls", fields.get("controls") or [], Controls)
     if (bias := fields.pop("logit_bias", {})) != {}:
-        fields["controls"] = [*controls, {"type": "logit_bias", "bias": _logit_bias(bias).bias}]
+        fields["controls"] = [*(fields.get("controls") or ()), {"type": "logit_bias", "bias": _logit_bias(bias).bias}]
     if fields.get("top_p") == 0:
         fields |= {"top_p": 1, "top_k": 1}
     # PPLM's and look-ahead's top-k is part of the method.
-    has_own = "top_k" in fields or any(isinstance(x, ModelControl) and x.top_k for x in map(as_control, controls))
+    has_own = "top_k" in fields or any(isinstance(x, ModelControl) and x.top_k for x in controls)
     return fields if has_own else fields | {"top_k": 0}
 
 
+def tenant(fields: dict[str, Any]) -> str | None:
+    """The cache salt of a body, which differs if any of `TENANT_FIELDS` does. An empty one names nobody."""
+    named = {name: fields[name] for name in TENANT_FIELDS if fields.get(name) not in (None, "")}
+    for name in (name for name, value in named.items() if type(value) not in (str, int)):
+        refuse(name, "text or a whole number", named[name])
+    return json.dumps(named) if named else None
+
+
 def check_model(asked: Any, served: str) -> None:
-    if checks.text("model", asked) != served:
+    if check("model", asked, Text) != served:
         raise RequestError("model", f"this server runs {served!r}, not {reprlib.repr(asked)}", "model_not_found")
 
 
@@ -121,32 +135,30 @@ def _logit_bias(bias: Any) -> LogitBias:
 
 def _chat_fields(fields: dict[str, Any]) -> dict[str, Any]:
     if "max_completion_tokens" in fields:
-        most = checks.integer("max_completion_tokens", fields.pop("max_completion_tokens"), 1)
+        most = check("max_completion_tokens", fields.pop("max_completion_tokens"), Integer, ge=1)
         if fields.setdefault("max_tokens", most) != most:
             raise RequestError("max_tokens", "max_tokens and max_completion_tokens differ; give one of them")
-    if checks.flag("logprobs", fields.pop("logprobs", False)):
-        fields["logprobs"] = checks.integer("top_logprobs", fields.pop("top_logprobs", 0), 0, MAX_LOGPROBS)
+    if check("logprobs", fields.pop("logprobs", False), Flag):
+        fields["logprobs"] = check("top_logprobs", fields.pop("top_logprobs", 0), Index, le=MAX_LOGPROBS)
     elif fields.pop("top_logprobs", 0):
         raise RequestError("top_logprobs", "top_logprobs needs logprobs to be true")
-    turns = [_turn(turn) for turn in checks.sequence("messages", fields["messages"])]
+    turns = [_turn(turn) for turn in check("messages", fields["messages"], Items[dict[str, Any]])]
     if "add_generation_prompt" in fields:  # vLLM's, whose clients turn it off to continue a turn
-        continues = not checks.flag("add_generation_prompt", fields.pop("add_generation_prompt"))
+        continues = not check("add_generation_prompt", fields.pop("add_generation_prompt"), Flag)
         if fields.setdefault("continue_final_message", continues) != continues:
             raise _unsupported("add_generation_prompt", "add_generation_prompt equal to continue_final_message")
     return fields | {"messages": turns}
 
 
-def _turn(turn: Any) -> dict[str, Any]:
-    if not isinstance(turn, dict):
-        checks.refuse("messages", "a list of objects with a role and a content", turn)
+def _turn(turn: dict[str, Any]) -> dict[str, Any]:
     role, content = turn.get("role"), turn.get("content")
     if role in ("tool", "function") or any(turn.get(key) for key in ("tool_calls", "function_call", "audio")):
         raise _unsupported("messages", "a tool call, its result or audio in messages")
     if isinstance(content, list):
         if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
             raise _unsupported("messages", "content other than text in messages")
-        content = "\n".join(checks.text("messages", part.get("text")) for part in content)
-    named = {"name": checks.text("messages", turn["name"])} if turn.get("name") else {}
+        content = "\n".join(check("messages", part.get("text"), Text) for part in content)
+    named = {"name": check("messages", turn["name"], Text)} if turn.get("name") else {}
     return {"role": "system" if role == "developer" else role, "content": content, **named}
 
 
@@ -156,12 +168,11 @@ def prompts_in(prompt: Any) -> list[Any]:
 
 
 def _streaming(fields: dict[str, Any]) -> tuple[bool, bool]:
-    stream, options = checks.flag("stream", fields.pop("stream", False)), fields.pop("stream_options", {})
-    if not isinstance(options, dict):
-        checks.refuse("stream_options", "an object", options)
+    stream = check("stream", fields.pop("stream", False), Flag)
+    options = check("stream_options", fields.pop("stream_options", {}), dict[str, Any])
     for name in (name for name, value in options.items() if value and name != "include_usage"):
         raise _unsupported("stream_options", f"stream_options' {reprlib.repr(name)}")
-    return stream, checks.flag("stream_options", options.get("include_usage") or False)
+    return stream, check("stream_options", options.get("include_usage") or False, Flag)
 
 
 def _check_metadata(metadata: Any) -> None:

@@ -20,6 +20,7 @@ class Reply:
     model: str
     chat: bool
     echo: bool
+    has_tenant: bool  # without one, a count of cache hits would tell of other clients' prompts
     vocabulary: Callable[[], Vocabulary]  # called only for log-probabilities
 
     def head(self, own_id: str | int | None, streamed: bool = False) -> dict[str, Any]:
@@ -40,7 +41,7 @@ class Reply:
             if self.echo and choice["logprobs"]:
                 before = self.shapes.of_prompt(ended.prompt, **{name: getattr(ended, name) for name in OF_THE_PROMPT})
                 choice["logprobs"] = {name: own + choice["logprobs"][name] for name, own in before.items()}
-        return {**self.head(completions[0].id), "choices": choices, **closing_fields(completions)}
+        return {**self.head(completions[0].id), "choices": choices, **self.closing_fields(completions)}
 
     def choice(
         self, index: int, said: dict[str, Any], part: Chunk | Completion, ended: Completion | None, offset: int
@@ -63,10 +64,10 @@ class Reply:
     def shapes(self) -> LogprobShapes:
         return LogprobShapes(self.vocabulary())
 
-
-def closing_fields(completions: Sequence[Completion]) -> dict[str, Any]:
-    firsts, metadata = [own for own in completions if not own.index], completions[0].metadata
-    prompt, written = sum(own.prompt_tokens for own in firsts), sum(len(own.token_ids) for own in completions)
-    counts = {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": prompt + written}
-    usage = counts | {"prompt_tokens_details": {"cached_tokens": sum(own.cached_tokens for own in firsts)}}
-    return {"usage": usage} | ({} if metadata is None else {"metadata": metadata})
+    def closing_fields(self, completions: Sequence[Completion]) -> dict[str, Any]:
+        firsts, metadata = [own for own in completions if not own.index], completions[0].metadata
+        prompt, written = sum(own.prompt_tokens for own in firsts), sum(len(own.token_ids) for own in completions)
+        counts = {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": prompt + written}
+        hits = sum(own.cached_tokens for own in firsts) if self.has_tenant else None
+        usage = counts | {"prompt_tokens_details": {"cached_tokens": hits}}
+        return {"usage": usage} | ({} if metadata is None else {"metadata": metadata})

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tiltlm.openai_api.bodies import Call
-from tiltlm.openai_api.replies import Reply, closing_fields
+from tiltlm.openai_api.replies import Reply
 from tiltlm_engine.requests.prepared import PreparedRequest
 from tiltlm_engine.requests.results import Chunk, Completion
 
@@ -20,7 +20,7 @@ def event(content: dict[str, Any]) -> bytes:
 class Answer:
     def __init__(self, call: Call, requests: Sequence[PreparedRequest], model: str) -> None:
         self._call, self._asked = call, call.requests[0]
-        self._reply = Reply(model, call.chat, call.echo, lambda: requests[0].scope.vocabulary)
+        self._reply = Reply(model, call.chat, call.echo, call.has_tenant, lambda: requests[0].scope.vocabulary)
         self._head = self._reply.head(self._asked.id, streamed=True)
         self._firsts = {own.handle: place * self._asked.n for place, own in enumerate(requests)}  # of their choices
         self._prepared = [own for own in requests for _ in range(self._asked.n)]  # by choice, as are the next three
@@ -55,7 +55,7 @@ class Answer:
         return self._events([*map(self._echo, due), *map(self._choice, chunks)])
 
     def closing(self) -> bytes:
-        usage = {**self._head, "choices": [], **closing_fields(list(self._finished.values()))}
+        usage = {**self._head, "choices": [], **self._reply.closing_fields(list(self._finished.values()))}
         return (event(usage) if self._call.include_usage else b"") + DONE
 
     def _index(self, chunk: Chunk) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic_core import to_jsonable_python
 from starlette.exceptions import HTTPException
 
 from tiltlm.async_engine import AsyncEngine, thread_of
@@ -17,14 +18,15 @@ from tiltlm.server.errors import error_response, json_response
 from tiltlm.server.exchange import Exchange
 from tiltlm.server.metrics import Metrics
 from tiltlm.server.page_routes import page_routes
-from tiltlm.server.service import Limits, Service
+from tiltlm.server.service import Service
+from tiltlm.server_limits import Limits
 from tiltlm_engine.assets.heads.sentiment import packaged_head
 from tiltlm_engine.assets.vectors.sentiment import packaged_vector
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.base.files import MAX_LINE
-from tiltlm_engine.controls import Constraint
+from tiltlm_engine.controls import PPLM, Constraint
 from tiltlm_engine.requests.chat import has_chat
 from tiltlm_engine.requests.request import Request as EngineRequest
+from tiltlm_engine.requests.request import all_defaults
 
 
 def create_app(
@@ -32,31 +34,28 @@ def create_app(
     *,
     model_name: str | None = None,
     api_key: str | None = None,
-    max_queue: int = 1024,
-    max_body: int = MAX_LINE,
-    max_work: int | None = None,
-    timeout: float = 600.0,
-    stall_timeout: float = 30.0,
+    revision: str | None = None,
     ignore_tools: bool = False,
+    **limits: Any,
 ) -> FastAPI:
     """An application to run or to mount. An `Engine` becomes its alone; an `AsyncEngine` can be shared.
 
     Clients can name only registered corpora, heads and lexicons. The key is by default `TILTLM_API_KEY`'s.
+    `revision` is the model's, for the code that the page writes. `limits` are `max_queue`, `max_body`, `max_reply`,
+    `max_work`, `timeout` and `stall_timeout`, as the flags of `tiltlm serve`.
     """
-    limits = Limits(
-        max_queue=max_queue, max_body=max_body, max_work=max_work, timeout=timeout, stall_timeout=stall_timeout
-    )
+    bounds = Limits(**limits)
     shared = engine if isinstance(engine, AsyncEngine) else AsyncEngine(engine)
     core = core_of(thread_of(shared).engine)
     key = os.environ.get("TILTLM_API_KEY", "").strip() if api_key is None else api_key
     with contextlib.suppress(RequestError):  # the first reads the vocabulary, and would hold up the steps meanwhile
         core.prepare(EngineRequest([0], max_tokens=1, controls=[Constraint(regex="a")]))
-    capacity = core.settings.max_batch + max_queue
-    service = Service(shared, model_name or core.name, limits, Metrics(shared.stats), capacity, key, ignore_tools)
+    capacity = core.settings.max_batch + bounds.max_queue
+    service = Service(shared, model_name or core.name, bounds, Metrics(shared.stats), capacity, key, ignore_tools)
 
     app = FastAPI(title="tiltlm", openapi_url=None)
     app.add_middleware(AccessLog)
-    app.include_router(_guarded_routes(service))
+    app.include_router(_guarded_routes(service, revision))
     app.include_router(page_routes())
 
     @app.api_route("/health", methods=["GET", "HEAD"])
@@ -81,7 +80,7 @@ def create_app(
     return app
 
 
-def _guarded_routes(service: Service) -> APIRouter:
+def _guarded_routes(service: Service, revision: str | None) -> APIRouter:
     async def authorise(request: Request) -> None:
         service.authorise(request.headers)
 
@@ -107,8 +106,8 @@ def _guarded_routes(service: Service) -> APIRouter:
 
     @routes.get("/v1/assets")
     async def assets() -> Response:
-        thread_of(service.engine).check()
-        return json_response({"model": service.model, **_offers(thread_of(service.engine).engine)})
+        (thread := thread_of(service.engine)).check()
+        return json_response({"model": service.model, "revision": revision, **_offers(thread.engine)})
 
     @routes.get("/metrics")
     async def metrics() -> Response:
@@ -125,6 +124,9 @@ def _offers(engine: Engine) -> dict[str, Any]:
         "heads": [{"name": name, "labels": list(head.labels)} for name, head in named["head"].items()],
         "lexicons": [{"name": name} for name in named["lexicon"]],
         "vectors": [{"name": name, "layers": vector.layers} for name, vector in named["vector"].items()],
+        "defaults": to_jsonable_python(all_defaults(), inf_nan_mode="null", fallback=repr),  # for plug-ins' types
+        "pplm_top_k": PPLM(label=0).top_k,
+        "source": core_of(engine).name,
         "dtype": str(engine.dtype).removeprefix("torch."),
         "weights": core_of(engine).settings.weights,
         "chat": has_chat(engine.tokenizer),

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator
+from functools import partial
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -16,6 +17,7 @@ from tiltlm.openai_api.errors import error_body
 from tiltlm.server.access_log import facts_of, milliseconds_since
 from tiltlm.server.answer import Answer, event
 from tiltlm.server.errors import error_response, json_response
+from tiltlm.server.reply_size import fit_reply
 from tiltlm.server.service import Service
 from tiltlm.server.sockets import close_when_stalled, transport_of
 from tiltlm_engine.base.errors import RequestError
@@ -44,7 +46,7 @@ class Exchange(Response):
         super().__init__()
         self._service, self._limits, self._chat = service, service.limits, chat
         self._arrived = time.monotonic()
-        self._streaming = False
+        self._streaming = self._has_tenant = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send, outcome, transport = send, "ok", transport_of(receive)
@@ -101,20 +103,18 @@ class Exchange(Response):
     async def _answer(self, body: bytearray) -> Response | None:
         """The whole reply, unless it was streamed."""
         service = self._service
-        given = body, self._chat, service.model, service.ignore_tools
-        call = await asyncio.to_thread(read_call, *given) if len(body) > LARGE_BODY else read_call(*given)
+        read = partial(read_call, body, self._chat, service.model, service.ignore_tools)
+        call = await asyncio.to_thread(read) if len(body) > LARGE_BODY else read()
         asked = call.requests[0]
+        self._has_tenant = call.has_tenant
         self._facts["controls"] = [
             type_name(own) for own in (*asked.controls, asked.response_format) if isinstance(own, Control)
         ]
         with service.admitting(call.samples):
             async with self._running(call) as feed:
-                self._facts["prompt_tokens"] = sum(len(prepared.given_ids) for prepared in feed.requests)
-                self._facts |= {
-                    "completion_tokens": 0,
-                    "cached_tokens": 0,
-                    "prepare_ms": milliseconds_since(self._arrived),
-                }
+                service.metrics.prompt_tokens.inc(given := sum(len(own.given_ids) for own in feed.requests))
+                self._facts |= {"prompt_tokens": given, "completion_tokens": 0, "cached_tokens": 0}
+                self._facts["prepare_ms"] = milliseconds_since(self._arrived)
                 reply = Answer(call, feed.requests, service.model)
                 if call.stream:
                     await self._stream(reply, feed)
@@ -122,13 +122,14 @@ class Exchange(Response):
                 async for chunks in self._timed(feed):
                     reply.take(chunks)
                     feed.rest(self._limits.timeout)
-            if call.requests[0].logprobs is None and call.requests[0].prompt_logprobs is None:
+            if asked.logprobs is None and asked.prompt_logprobs is None:
                 return json_response(reply.whole())
             return await asyncio.to_thread(lambda: json_response(reply.whole()))
 
     def _running(self, call: Call) -> contextlib.AbstractAsyncContextManager[Feed]:
         terms = Terms(names_only=True, max_work=self._limits.max_work, streamed=call.stream)
-        return thread_of(self._service.engine).running(call.requests, terms)
+        admit = partial(fit_reply, call, self._limits.max_reply)
+        return thread_of(self._service.engine).running(call.requests, terms, admit)
 
     async def _stream(self, reply: Answer, feed: Feed) -> None:
         self._streaming = True
@@ -160,6 +161,8 @@ class Exchange(Response):
             self._facts["completion_tokens"] += sum(len(chunk.token_ids) for chunk in chunks)
             longest = max([longest, *(len(chunk.completion.token_ids) for chunk in chunks if chunk.completion)])
             yield chunks
+        if self._has_tenant:
+            metrics.cached_tokens.inc(self._facts["cached_tokens"])
         metrics.duration.observe(time.monotonic() - self._arrived)
         if longest > 1:
             metrics.between_tokens.observe((time.monotonic() - first) / (longest - 1))

@@ -16,12 +16,7 @@ GAUGES = {
     "cache_bytes_total": ("cache_capacity_bytes", "The KV cache's budget."),
     "bias_rows": ("bias_rows", "Rows of the bias table that running requests use."),
 }
-COUNTERS = {
-    "prompt_tokens": "Prompt tokens run through the model.",
-    "cached_tokens": "Prompt tokens that the prefix cache already had.",
-    "generated_tokens": "Tokens drawn.",
-    "preemptions": "Times that a sample gave up its cache to an older one.",
-}
+COUNTERS = {"generated_tokens": "Tokens drawn.", "preemptions": "Times that a sample gave up its cache to another."}
 
 
 class Metrics(Collector):
@@ -31,6 +26,9 @@ class Metrics(Collector):
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
         self.requests = Counter("tiltlm_requests", "Requests, by how they ended.", ["outcome"], registry=self.registry)
+        # Any client may read these, so they tell no more than replies do. The engine's counts would show every hit.
+        self.prompt_tokens = Counter("tiltlm_prompt_tokens", "Prompt tokens, cached or not.", registry=self.registry)
+        self.cached_tokens = Counter("tiltlm_cached_tokens", "Cache hits of named tenants.", registry=self.registry)
         self.first_token = self._histogram("first_token", "From a request's arrival to its first token.")
         self.between_tokens = self._histogram("between_tokens", "The mean time between a finished request's tokens.")
         self.duration = self._histogram("request", "From a finished request's arrival to its last token.")

@@ -9,26 +9,8 @@ from starlette.datastructures import Headers
 
 from tiltlm.async_engine import AsyncEngine
 from tiltlm.server.metrics import Metrics
-from tiltlm_engine.base import checks
+from tiltlm.server_limits import Limits
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.base.files import MAX_LINE
-
-
-@dataclass(frozen=True, kw_only=True)
-class Limits:
-    max_queue: int
-    max_body: int
-    max_work: int | None
-    timeout: float
-    stall_timeout: float
-
-    def __post_init__(self) -> None:
-        checks.integer("max_queue", self.max_queue, 0)
-        checks.integer("max_body", self.max_body, 1, MAX_LINE)
-        if self.max_work is not None:
-            checks.integer("max_work", self.max_work, 1)
-        checks.number("timeout", self.timeout, 0, 1e9, above=True)
-        checks.number("stall_timeout", self.stall_timeout, 0, 1e9, above=True)
 
 
 @dataclass
