@@ -16,11 +16,11 @@ from playwright.sync_api import expect, sync_playwright
 
 import tiny
 from batches import records
-from served import served, stocked_engine
-from tiltlm import PPMI, Request, StepControl, register_control
+from served import served, stock
+from tiltlm import NIWF, PPMI, Engine, LogitBias, Request, StepControl, register_control
 from tiltlm.tuning.trials import knob
 from tiltlm_engine.controls.base import _TYPES
-from tiltlm_engine.requests.request import unsteered
+from tiltlm_engine.requests.request import effective_top_k, unsteered
 
 MARKUP = '<img src=x onerror="window.ran=1"><b>é</b>'
 PROMPT = 'The lake\'s "$(key)" \\ é'
@@ -36,6 +36,13 @@ class Markup(StepControl):
         return logits.scatter_(1, torch.tensor([[tokens[len(row.output_ids)]] for row in rows]), 1e4)
 
 
+@register_control("no_score")
+@dataclass(frozen=True)
+class NoScore(StepControl):
+    def adjust(self, logits, rows):
+        return logits.fill_(-torch.inf)
+
+
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:
@@ -46,22 +53,31 @@ def browser():
             yield launched
 
 
+@pytest.fixture(scope="module")
+def server(model_folder):
+    """Clients know the model as "tiny", which is not where it was loaded from."""
+    with served(stocked(Engine(model_folder, device="cpu", dtype="float32")), host=FastAPI(), api_key="key") as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def offline():
+    return stocked(tiny.engine())
+
+
 @pytest.fixture
-def visit(browser):
+def visit(browser, server):
     with contextlib.ExitStack() as stack:
         faults, strangers = [], []
 
-        def opened(engine=None, key="key", width=1280):
-            running = stack.enter_context(contextlib.ExitStack())
-            server = running.enter_context(served(engine, host=FastAPI(), api_key="key"))
-            context = browser.new_context(viewport={"width": width, "height": 800})
+        def opened(own=server, key="key", width=1280):
+            context = browser.new_context(viewport={"width": width, "height": 800 if width > 1000 else 640})
             page = stack.enter_context(context).new_page()
             context.grant_permissions(["clipboard-read", "clipboard-write"])
             page.on("pageerror", lambda error: faults.append(error))
-            page.on("request", lambda asked: asked.url.startswith(server.url) or strangers.append(asked.url))
+            page.on("request", lambda asked: asked.url.startswith(own.url) or strangers.append(asked.url))
             expect.set_options(timeout=60_000)
-            page.goto(server.url)
-            page.server, page.stop_server = server, running.close
+            page.goto(own.url)
             if key:
                 enter_key(page, key)
                 expect(page.locator("#model")).to_have_text("tiny")
@@ -72,12 +88,17 @@ def visit(browser):
 
 
 @pytest.fixture
-def page(visit):
+def chat(visit):
     page = visit()
-    page.uncheck("#chat")
-    page.fill("#prompt", "The lake"), page.fill("#seed", "3"), page.fill("#tokens", "8")
-    page.click("#request summary"), page.click("#recipes summary")
+    page.click("#request summary")
+    set_json(page, messages=[{"role": "user", "content": "The lake"}], seed=3, max_tokens=8)
     return page
+
+
+@pytest.fixture
+def page(chat):
+    chat.uncheck("#chat")
+    return chat
 
 
 def enter_key(page, key):
@@ -111,25 +132,39 @@ def every_method(page):
         yield method
 
 
-def stocked():
-    (engine := stocked_engine()).register("sentiment", tiny.vector(1))
+def stocked(engine):
+    stock(engine).register("sentiment", tiny.vector(1))
     return engine
 
 
-def test_both_sides_are_the_engines_text_with_the_lifted_words_marked(page):
+def press(page, name, place=-1):
+    page.get_by_role("button", name=name).nth(place).click()
+
+
+def said(page):
+    return [turn["content"] for turn in request(page)["messages"]]
+
+
+def in_view(page, selector):
+    box = page.locator(selector).bounding_box()
+    return box["height"] > 0 and box["y"] >= 0 and box["y"] + box["height"] <= page.viewport_size["height"] + 1
+
+
+def test_both_sides_are_the_engines_text_with_the_lifted_words_marked(page, offline):
     page.select_option("#method", "ppmi")
     page.fill("#words", "database"), page.fill("#strength", "9"), page.fill("#tokens", "48")
-    engine, control = stocked_engine(), PPMI("notes", "database", strength=9)
-    plain, steered = (engine.generate("The lake", controls=x, seed=3, max_tokens=48)[0] for x in ([], [control]))
+    control = PPMI("notes", "database", strength=9)
+    plain, steered = (offline.generate("The lake", controls=x, seed=3, max_tokens=48)[0] for x in ([], [control]))
     assert generate(page) == [plain.text, steered.text, ""]
     marked = page.locator("#steered mark").all_text_contents()
     assert marked and all(any(word in x for word in ("tables", "index", "query", "a")) for x in marked)
     assert not page.locator("#plain mark").count()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chat", [False, True])
-def test_what_is_copied_gives_the_same_text_for_every_method(visit, chat, model_folder, run):
-    page, types = visit(stocked()), set()
+def test_what_is_copied_gives_the_same_text_for_every_method(visit, server, chat, run):
+    page, types = visit(), set()
     page.set_checked("#chat", chat), page.click("#request summary")
     page.fill("#prompt", PROMPT), page.fill("#tokens", "6"), page.fill("#seed", "")
     if chat:
@@ -138,7 +173,6 @@ def test_what_is_copied_gives_the_same_text_for_every_method(visit, chat, model_
     Path("path/to/notes").write_text(tiny.TEXT)
     for name, asset in {"mood": tiny.head(), "calm": tiny.vector(), "sentiment": tiny.vector(1)}.items():
         asset.save(f"path/to/{name}")
-    Path("tiny").symlink_to(model_folder)
     for method in every_method(page):
         _, steered, error = generate(page)
         assert not error, method
@@ -146,7 +180,7 @@ def test_what_is_copied_gives_the_same_text_for_every_method(visit, chat, model_
         copied = json.loads(page.evaluate("navigator.clipboard.readText()"))
         types.add(copied["controls"][0]["type"])
         route = "/v1/chat/completions" if chat else "/v1/completions"
-        replies = [page.server.fetch(route, copied, {"authorization": "Bearer key"})[1]]
+        replies = [server.fetch(route, copied, {"authorization": "Bearer key"})[1]]
         if shutil.which("curl"):
             environment = {"PATH": os.environ["PATH"], "TILTLM_API_KEY": "key"}
             replies.append(json.loads(subprocess.check_output(page.input_value("#curl"), shell=True, env=environment)))
@@ -159,8 +193,9 @@ def test_what_is_copied_gives_the_same_text_for_every_method(visit, chat, model_
     assert types == {name for name, kind in _TYPES.items() if kind.__module__.startswith("tiltlm_engine")}
 
 
-def test_several_strengths_are_multiples_of_each_methods_own(visit):
-    page, engine = visit(stocked()), stocked()
+@pytest.mark.slow
+def test_several_strengths_are_multiples_of_each_methods_own(visit, offline):
+    page = visit()
     page.fill("#tokens", "2"), page.check("#sweep"), page.fill("#scales", "0.5 3")
     for method in every_method(page):
         asked, (*shown, error) = Request.from_dict(request(page)), generate(page)
@@ -170,8 +205,8 @@ def test_several_strengths_are_multiples_of_each_methods_own(visit):
         strengths = [getattr(asked.controls[0], name) * scale for scale in (0.5, 3)]
         assert page.locator("section small").all_text_contents()[1:] == [f"strength {x:g}" for x in strengths], method
         tried = [replace(asked, controls=[replace(asked.controls[0], **{name: x})]) for x in strengths]
-        assert shown == [own.text for own in engine.generate([unsteered(asked), *tried])], method
-    page.get_by_role("button", name="Use this strength").last.click()
+        assert shown == [own.text for own in offline.generate([unsteered(asked), *tried])], method
+    press(page, "Use this strength")
     assert page.input_value("#strength") == "3" and len(generate(page)) == 3
 
 
@@ -183,19 +218,20 @@ def test_edits_by_hand_are_kept_and_shown(page):
     assert request(page).items() >= expected.items() and page.input_value("#top-k") == "7"
 
 
-def test_the_sentiment_stays_across_methods_and_visits(page):
+def test_the_sentiment_stays_across_methods_and_visits(page, server):
     page.select_option("#method", "valence"), page.select_option("#target", label="negative")
     for method, field in (("lookahead", "label"), ("niwf", None), ("sentiment", "target"), ("dynamic", "label")):
         page.select_option("#method", method)
         assert not field or "negative" in page.text_content(f"#{field} option:checked"), method
     before = request(page)
-    page.goto(page.server.url + "/health"), page.go_back()
+    page.goto(server.url + "/health"), page.go_back()
     expect(page.locator("#label option:checked")).to_have_text("mood: negative")
     assert request(page) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [1280, 360])
-def test_the_keyboard_alone_holds_a_chat_with_two_controls(visit, width):
+def test_the_keyboard_alone_holds_a_chat_with_two_controls(visit, offline, width):
     page = visit(width=width)
 
     def go_to(selector, key=None, text=None):
@@ -214,10 +250,10 @@ def test_the_keyboard_alone_holds_a_chat_with_two_controls(visit, width):
     lefts = {own.bounding_box()["x"] for own in page.locator("section").all()}
     assert len(lefts) == (4 if width > 1000 else 1)
 
-    go_to("section:nth-child(3) button:last-child", "Enter")
+    go_to("section:nth-child(3) .samples button", "Enter")
     page.keyboard.type("And?"), page.keyboard.press("Control+Enter")
     turns = [*asked["messages"], {"role": "assistant", "content": shown[2]}, {"role": "user", "content": "And?"}]
-    [right] = stocked_engine().generate([Request.from_dict(asked | {"messages": turns})])
+    [right] = offline.generate([Request.from_dict(asked | {"messages": turns})])
     assert texts(page)[2] == right.text and page.locator("#turns li").count() == 2
 
     go_to("#remove-2", "Enter"), expect(page.locator("#add")).to_be_focused()
@@ -228,8 +264,10 @@ def test_the_keyboard_alone_holds_a_chat_with_two_controls(visit, width):
     assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
-def test_what_is_missing_is_named_with_its_remedy(visit):
-    page = visit(tiny.engine(), key=None)
+def test_what_is_missing_is_named_with_its_remedy(visit, request):
+    running = contextlib.ExitStack()
+    request.addfinalizer(running.close)
+    page = visit(running.enter_context(served(tiny.engine(), api_key="key")), key=None)
     expect(page.locator("#error")).to_contain_text("needs an API key")
     for wrong in ("other", "ключ"):
         enter_key(page, wrong)
@@ -241,16 +279,19 @@ def test_what_is_missing_is_named_with_its_remedy(visit):
         assert remedy in page.text_content(".lack") == generate(page)[-1]
     page.select_option("#method", "bag"), page.fill("#words", "key, xylophone"), page.fill("#tokens", "2")
     assert not generate(page)[-1] and "xylophone" in page.text_content("#warnings")
-    page.stop_server()
+    running.close()
     assert "`tiltlm serve` is running" in generate(page)[-1]
 
 
 def test_json_of_the_wrong_shape_is_named_and_kept(page):
     for text in ("", "{", "null", "[]", '{"type": "niwf"}', '{"prompt": "", "controls": {}}', '{"messages": [7]}'):
         page.fill("#json", text), page.fill("#strength", "2")
-        assert generate(page)[-1].startswith('The box "The whole request as JSON" takes'), text
+        cause = {"": "The box is empty", "{": "This is not JSON"}.get(text, "The box takes one object")
+        assert page.text_content("#json-error").startswith(cause), text
         assert page.input_value("#json") == text
+    assert generate(page) == [""] and "must be mended" in page.text_content("#status")
     page.click("#reset")
+    assert not page.text_content("#json-error") and request(page)["controls"] == [{"type": "niwf", "strength": 2}]
     assert not generate(page)[-1]
 
 
@@ -263,11 +304,183 @@ def test_output_prompts_and_errors_stay_text(page):
     assert not page.locator("img, b").count() and page.evaluate("window.ran") is None
 
 
-def test_text_streams_and_stop_frees_the_request_and_keeps_the_focus(page):
+def test_text_streams_and_stop_frees_the_request_and_keeps_the_focus(page, server):
     set_json(page, max_tokens=1000, controls=[{"type": "held_step"}, {"type": "logit_bias", "bias": {"0": -99}}])
     page.press("#run", "Enter")
     expect(page.locator("#steered")).not_to_be_empty()
     page.press("#stop", "Enter")
-    page.server.wait_until_idle()
+    server.wait_until_idle()
     assert len(texts(page)[1]) < 1000 and not page.text_content("#error")
     expect(page.locator("#stop")).to_be_focused()
+
+
+@pytest.mark.parametrize("reload", [True, False])
+def test_a_control_takes_the_file_that_the_server_has_gained(visit, reload):
+    lacking = [{"type": "ppmi", "context": ["key"]}, {"type": "steer", "strength": 2}, {"type": "lookahead"}]
+    with served(engine := tiny.engine()) as own:
+        page = visit(own, key=None)
+        expect(page.locator("#model")).to_have_text("tiny")
+        page.click("#request summary"), set_json(page, controls=lacking, max_tokens=2)
+        assert page.locator(".lack").count() == 3
+        stock(engine)
+        if reload:
+            page.reload()
+            expect(page.locator("#corpus option:checked")).to_have_text("notes")
+        assert not generate(page)[-1] and not page.locator(".lack").count()
+    gained = [{"corpus": "notes"}, {"vector": "calm"}, {"head": "mood", "label": "negative"}]
+    assert request(page)["controls"] == [x | y for x, y in zip(lacking, gained, strict=True)]
+
+
+def test_answering_keeps_the_next_question_and_the_system_message(chat):
+    plain, steered, _ = generate(chat)
+    chat.fill("#prompt", "And then?"), chat.fill("#system", "Be brief")
+    press(chat, "Answer this reply")
+    assert said(chat) == ["Be brief", "The lake", steered, "And then?"]
+    chat.fill("#prompt", "The lake"), press(chat, "Answer this reply", 0)
+    assert said(chat) == ["Be brief", "The lake", plain, "The lake"]
+
+
+def test_a_chat_comes_back_when_it_is_ticked_again(chat):
+    turns = [{"role": role, "content": role, "name": "A"} for role in ("system", "user", "assistant", "user")]
+    set_json(
+        chat, messages=turns, controls=[{"type": "guidance", "against": [turns[0], {"role": "user", "content": "B"}]}]
+    )
+    before = request(chat)
+    chat.uncheck("#chat"), chat.reload()
+    assert (request(chat)["prompt"], request(chat)["controls"][0]["against"]) == ("user", "B")
+    enter_key(chat, "key"), chat.check("#chat")
+    assert request(chat) == before
+
+
+def test_a_system_message_adds_no_turn_after_one_that_is_to_be_continued(chat):
+    set_json(chat, messages=[{"role": "user", "content": "A"}, {"role": "assistant", "content": "B"}])
+    chat.fill("#system", "C")
+    assert said(chat) == ["C", "A", "B"]
+
+
+def test_using_a_strength_changes_nothing_else(page):
+    set_json(
+        page, controls=[{"type": "grounded"}, {"type": "ppmi", "corpus": "notes", "context": ["key"], "strength": 2}]
+    )
+    page.check("#sweep"), page.fill("#scales", "3"), generate(page)
+    page.click("#add"), page.select_option("#method-3", "ban"), page.fill("#words-3", "lake")
+    page.fill("#words-2", "cipher"), page.click("#remove"), press(page, "Use this strength")
+    kept = [
+        {"type": "ppmi", "corpus": "notes", "context": ["cipher"], "strength": 6},
+        {"type": "ban", "phrases": ["lake"]},
+    ]
+    assert request(page)["controls"] == kept
+    page.click("#remove"), press(page, "Use this strength")
+    assert request(page)["controls"] == kept[1:] and "no longer" in page.text_content("#status")
+
+
+@pytest.mark.parametrize("reload", [False, True])
+def test_what_is_typed_while_the_json_is_broken_enters_it_once_it_is_mended(chat, reload):
+    before = request(chat)
+    chat.fill("#json", "{")
+    chat.fill("#prompt", "A key"), chat.fill("#strength", "7"), chat.select_option("#counts", label="notes")
+    if reload:
+        chat.reload(), enter_key(chat, "key")
+        expect(chat.locator("#model")).to_have_text("tiny")
+    assert (chat.input_value("#prompt"), chat.input_value("#json")) == ("A key", "{")
+    chat.fill("#json", json.dumps(before | {"top_p": 0.5}))
+    controls = [{"type": "niwf", "strength": 7, "corpus": "notes"}]
+    assert request(chat) == before | {
+        "top_p": 0.5,
+        "messages": [{"role": "user", "content": "A key"}],
+        "controls": controls,
+    }
+    assert (chat.input_value("#prompt"), chat.input_value("#strength")) == ("A key", "7")
+
+
+def test_an_action_that_discards_can_be_undone(chat):
+    turns = [{"role": role, "content": role} for role in ("user", "assistant", "user")]
+    set_json(chat, messages=turns, controls=[{"type": "ban", "phrases": ["lake"]}])
+    before = request(chat)
+    for button in ("#new-chat", "#remove", "#reset"):
+        chat.click(button)
+        assert request(chat) != before
+        chat.click("#undo")
+        assert request(chat) == before and chat.input_value("#words") == "lake"
+
+
+@pytest.mark.parametrize(("label", "sign"), [("negative", -1), ("positive", 1)])
+def test_the_sentiments_label_is_what_is_sent(page, label, sign):
+    page.select_option("#method", "sentiment"), page.select_option("#target", label=label)
+    for typed, size in (("-2", 2), ("0", 0), ("3", 3)):
+        page.fill("#strength", typed)
+        with page.expect_request(lambda asked: "steer" in (asked.post_data or "")) as sent:
+            generate(page)
+        assert sent.value.post_data_json["controls"][0]["strength"] == sign * size
+        assert (page.text_content("#target option:checked"), page.input_value("#strength")) == (label, str(size))
+
+
+@pytest.mark.parametrize("steering", [{"logit_bias": {"9": 50}}, {"response_format": {"type": "json_object"}}])
+def test_openais_fields_do_not_steer_the_unsteered_pane(page, offline, steering):
+    set_json(page, controls=[], **steering)
+    plain, steered, _ = generate(page)
+    assert plain == offline.generate("The lake", seed=3, max_tokens=8)[0].text != steered
+
+
+def test_the_python_runs_whatever_clients_call_the_model(page, offline):
+    set_json(page, logit_bias={"9": 3}, echo=True, user="me", model="tiny", n=2, seed=2**64 - 1)
+    exec(page.input_value("#python"), scope := {})
+    right = offline.generate("The lake", controls=[NIWF(), LogitBias({9: 3})], n=2, seed=2**64 - 1, max_tokens=8)
+    assert [own.text for own in scope["samples"]] == [own.text for own in right] == generate(page)[2:4]
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+@pytest.mark.parametrize("fields", [{"n": 3}, {"num_beams": 2}, {"num_beams": 3, "n": 2}])
+def test_every_sample_and_beam_is_shown(chat, offline, is_chat, fields):
+    chat.set_checked("#chat", is_chat), set_json(chat, **fields)
+    asked = Request.from_dict(request(chat))
+    assert generate(chat) == [*(own.text for own in offline.generate([unsteered(asked), asked])), ""]
+    assert chat.get_by_role("button", name="Answer this reply").count() == 2 * asked.n * is_chat
+
+
+def test_an_echo_shows_the_prompt_once(page, offline):
+    set_json(page, echo=True), generate(page)
+    [right] = offline.generate("The lake", controls=[NIWF()], seed=3, max_tokens=8)
+    assert page.locator("section p").last.text_content() == "The lake" + right.text
+
+
+def test_a_seed_keeps_all_its_digits(page, offline):
+    seed = 12345678901234567891
+    page.fill("#seed", str(seed)), page.fill("#prompt", "A key")
+    assert generate(page)[1] == offline.generate("A key", controls=[NIWF()], seed=seed, max_tokens=8)[0].text
+    assert request(page)["seed"] == seed and page.input_value("#seed") == str(seed)
+    assert all(str(seed) in page.input_value(box) for box in ("#python", "#curl", "#batch"))
+
+
+def test_a_mistake_in_the_json_is_shown_beside_the_box_on_a_phone(visit):
+    page = visit(width=360)
+    generate(page), page.click("#request summary"), page.fill("#json", "{")
+    assert in_view(page, "#json-error") and in_view(page, "#json")
+    page.click("#request summary"), generate(page)
+    assert in_view(page, "#json-error") and "not JSON" in page.text_content("#json-error")
+
+
+def test_a_refused_request_leaves_the_last_texts(chat):
+    *before, _ = generate(chat)
+    for refused in ({"controls": [{"type": "niwf", "corpus": "absent"}]}, {"max_tokens": 5000}):
+        set_json(chat, **refused)
+        *after, error = generate(chat)
+        assert error and after == before
+    press(chat, "Answer this reply")
+    assert said(chat) == ["The lake", before[1], ""]
+
+
+def test_a_run_that_failed_offers_no_empty_reply(chat):
+    set_json(chat, controls=[{"type": "no_score"}])
+    *shown, error = generate(chat)
+    assert "no token can be drawn" in error and shown[1] == ""
+    assert not chat.get_by_role("region", name="Steered", exact=True).get_by_role("button").count()
+
+
+def test_the_forms_defaults_are_the_controls_own(page):
+    for method in every_method(page):
+        asked = Request.from_dict(request(page))
+        assert asked.top_k == effective_top_k(replace(asked, top_k=None)), method
+        for box in page.locator("#controls input[type=number]").all():
+            name = {"step": "step_size"}.get(own := box.get_attribute("id"), own)
+            assert float(box.get_attribute("placeholder")) == getattr(asked.controls[0], name), method

@@ -6,10 +6,14 @@ const NO_ANSWER = "The server does not answer. Check that `tiltlm serve` is runn
 
 export const routeOf = request => request.messages ? "v1/chat/completions" : "v1/completions";
 
-export const loadAssets = async () => (await call("v1/assets")).json();
+export let assets = {corpora: [], heads: [], lexicons: [], vectors: [], defaults: {request: {}}};  // until the server has answered
 
-export async function* choices(request, signal) {
-  const response = await call(routeOf(request), {method: "POST", body: JSON.stringify({...request, stream: true}), signal});
+export const loadAssets = async () => { assets = await (await call("v1/assets")).json(); };
+
+export const send = (request, signal) => call(routeOf(request), {method: "POST", body: JSON.stringify(request), signal});
+
+export async function* choicesOf(response) {
+  if (response.headers.get("content-type") === "application/json") return yield* (await response.json()).choices;
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (let part; !(part = await reader.read().catch(unanswered)).done;) {

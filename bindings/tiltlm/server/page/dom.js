@@ -7,8 +7,6 @@ export function make(tag, properties = {}, ...children) {
   return made;
 }
 
-export const numberIn = input => input.value === "" ? undefined : Number(input.value);
-
 export async function copy(box) {
   try {
     await navigator.clipboard.writeText(box.value);

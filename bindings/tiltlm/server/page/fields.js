@@ -1,8 +1,9 @@
 // The kinds of field that a control can show. Each reads its value from a control, and writes only its own keys.
+import {fromJson} from "./json.js";
 
 const own = key => ({read: control => control[key], write: (control, value) => { control[key] = value; }});
 
-export const number = (id, label, key, usual) => ({id, label, type: "number", placeholder: usual, ...own(key)});
+export const number = (id, label, key) => ({id, label, key, type: "number", ...own(key)});
 
 export const text = (id, label, key, type = "text") => ({id, label, type, ...own(key)});
 
@@ -24,7 +25,7 @@ export const schema = {
   read: ({json_schema: given}) => typeof given === "string" ? given : JSON.stringify(given),
   write(control, value) {
     try {
-      control.json_schema = JSON.parse(value);
+      control.json_schema = fromJson(value);
     } catch {  // the server takes it as text too, and says what is wrong with it
       control.json_schema = value;
     }
@@ -49,15 +50,17 @@ export const against = {
   },
 };
 
-// The sentiment vector points toward positive, so its sentiment is the sign of its strength.
+// The sentiment vector points toward positive, so its sentiment is the sign of its strength. Zero has one too.
+export const signOf = control => 1 / Number(control.strength) < 0 ? -1 : 1;
+
 export const side = {
   id: "target", label: "Sentiment", options: () => [["positive", 1], ["negative", -1]],
-  read: control => control.strength < 0 ? "-1" : "1",
-  write: (control, sign) => { control.strength = sign * Math.abs(control.strength || 1); },
+  read: control => String(signOf(control)),
+  write: (control, sign) => { control.strength = sign * Math.abs(control.strength ?? 1); },
 };
 
 export const size = {
-  id: "strength", label: "Strength", type: "number", placeholder: 1,
-  read: control => control.strength && Math.abs(control.strength),
-  write: (control, value, _, field) => { control.strength = field("target").value * (value ?? 1); },
+  ...number("strength", "Strength", "strength"),
+  read: control => control.strength && Math.abs(Number(control.strength)),
+  write: (control, value) => { control.strength = signOf(control) * Math.abs(Number(value ?? 1)); },
 };

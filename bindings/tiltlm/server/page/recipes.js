@@ -1,5 +1,5 @@
 // The request as Python, as a curl call and as a batch command.
-import {routeOf} from "./api.js";
+import {assets, routeOf} from "./api.js";
 import {turnsOf} from "./request.js";
 
 const CLASSES = {
@@ -16,8 +16,8 @@ export function curl(request, needsKey) {
     `  -d ${quoted(JSON.stringify(request))}`;
 }
 
-export function python(request, assets) {
-  const {model, options, controls, fields} = offline(request, assets);
+export function python(request) {
+  const {model, options, controls, fields} = offline(request);
   const made = controls.map(({type, ...own}) => Object.hasOwn(CLASSES, type) ?
     `${CLASSES[type]}(${keywords(own).join(", ")})` : literal({type, ...own}));
   const names = new Set(["Engine", ...controls.map(({type}) => Object.hasOwn(CLASSES, type) ? CLASSES[type] : "Engine")]);
@@ -26,23 +26,28 @@ export function python(request, assets) {
   return [
     `from tiltlm import ${[...names].sort().join(", ")}`, "",
     `engine = Engine(${[literal(model), ...keywords(options)].join(", ")})`,
-    "samples = engine.generate(", ...lines.map(line => `    ${line},`), ")", "print(samples[0].text)",
+    "samples = engine.generate(", ...lines.map(line => `    ${line},`), ")", "for sample in samples:", "    print(sample.text)",
   ].join("\n");
 }
 
-export function batch(request, assets) {
-  const {model, options, controls, fields: {prompt, messages, id, metadata, ...fields}} = offline(request, assets);
+export function batch(request) {
+  const {model, options, controls, fields: {prompt, messages, ...fields}} = offline(request);
   const chat = messages ? {chat: true, system: turnsOf(request).system || null} : {};
   const settings = given({model, ...options, ...chat, ...fields}).flatMap(flags);
   return ["tiltlm batch prompts.txt -o results.jsonl", settings.join(" "), ...flags(["control", controls])].join(" \\\n  ");
 }
 
 // Only the server knows where its files are, so each registered name becomes a path to fill in.
-function offline({controls, model, stream, stream_options, ...fields}, assets) {
+// Of OpenAI's own fields, those that change the text are translated, and the others are left out.
+function offline({controls, logit_bias: bias, ...asked}) {
+  const known = ["prompt", "messages", "response_format", ...Object.keys(assets.defaults.request)];
+  const fields = Object.fromEntries(given(asked).filter(([key]) => known.includes(key)));
+  if (typeof fields.logprobs === "boolean") fields.logprobs = fields.logprobs ? asked.top_logprobs ?? 0 : null;
+  if (fields.top_p === 0) Object.assign(fields, {top_p: null, top_k: 1});
   const withPath = ([key, value]) => [key, assets[KINDS[key]]?.some(({name}) => name === value) ? `path/to/${value}` : value];
   return {
-    model: assets.model, options: {dtype: assets.dtype, weights: assets.weights}, fields,
-    controls: controls.map(control => Object.fromEntries(given(control).map(withPath))),
+    model: assets.source, options: {revision: assets.revision, dtype: assets.dtype, weights: assets.weights}, fields,
+    controls: [...controls, ...bias ? [{type: "logit_bias", bias}] : []].map(control => Object.fromEntries(given(control).map(withPath))),
   };
 }
 

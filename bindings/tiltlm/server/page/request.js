@@ -1,27 +1,27 @@
 // The request, which is the page's whole state: the form shows it and edits it, and what is sent is what is copied.
+import {assets} from "./api.js";
 import {against} from "./fields.js";
-import {strengthOf} from "./methods.js";
+import {fromJson} from "./json.js";
+import {defaultsOf, methodOf, strengthOf} from "./methods.js";
 
 const MOST_SCALES = 6;
-const SHAPE = 'The box "The whole request as JSON" takes one object, with a "prompt" as text or "messages" as a list ' +
-  'of turns, and "controls" as a list such as [{"type": "niwf"}].';
+const SHAPE = 'The box takes one object, with "prompt" as text or "messages" as turns, and "controls" such as [{"type": "niwf"}].';
 const isObject = value => value?.constructor === Object;
 const allHave = (items, key) => Array.isArray(items) && items.every(item => isObject(item) && typeof item[key] === "string");
 
 export const newSeed = () => Math.floor(Math.random() * 1e6);
 
-export function first(isChat) {
-  const request = {prompt: isChat ? "What is cryptography used for?" : "Cryptography is used by"};
-  setChat(request, isChat);
-  return whole({...request, temperature: 1, controls: [{type: "niwf"}]});
-}
+export const first = isChat => whole({
+  ...isChat ? {messages: [{role: "user", content: "What is cryptography used for?"}]} : {prompt: "Cryptography is used by"},
+  temperature: assets.defaults.request.temperature, controls: [{type: "niwf"}],
+});
 
 export function parse(text) {
   let request;
   try {
-    request = JSON.parse(text);
+    request = fromJson(text);
   } catch (error) {
-    throw new Error(`${SHAPE} ${text.trim() ? `It is not JSON: ${error.message}.` : 'It is empty: press "Start over".'}`);
+    throw new Error(text.trim() ? `This is not JSON: ${error.message}.` : 'The box is empty: press "Start over".');
   }
   if (!isObject(request) || !allHave(request.controls ??= [], "type")) throw new Error(SHAPE);
   if (request.messages ? !allHave(request.messages, "role") : typeof request.prompt !== "string") throw new Error(SHAPE);
@@ -30,25 +30,37 @@ export function parse(text) {
 
 // With all that chance would decide, or that differs between the server and Python.
 export const whole = request => ({
-  ...request, max_tokens: request.max_tokens ?? 48, top_k: request.top_k ?? usualTopK(request), seed: request.seed ?? newSeed(),
+  ...request, max_tokens: request.max_completion_tokens ?? request.max_tokens ?? 48, max_completion_tokens: undefined,
+  top_k: request.top_k ?? usualTopK(request), seed: request.seed ?? newSeed(),
 });
 
 const withHead = request => request.controls.find(control => ["pplm", "lookahead"].includes(control.type));
 
-export const usualTopK = request => withHead(request) ? withHead(request).candidates ?? 10 : 50;
+export const usualTopK = (request, own = withHead(request)) =>
+  own ? own.candidates ?? defaultsOf(own).candidates ?? assets.pplm_top_k : assets.defaults.request.top_k;
 
-// It has the same random numbers, top-k and BOS.
+// It has the same random numbers, top-k and BOS. Two of OpenAI's fields are controls too.
 export const unsteered = request => ({
-  ...request.messages ? {} : {add_bos: withHead(request) && true}, ...request, controls: [],
+  ...request.messages ? {} : {add_bos: withHead(request) && true}, ...request, controls: [], logit_bias: undefined, response_format: undefined,
 });
 
 export const scaled = (request, scale) => ({
   ...request,
   controls: request.controls.map(control => {
     const [key, value] = strengthOf(control) ?? [];
-    return key ? {...control, [key]: Number((value * scale).toPrecision(12))} : control;
+    return key ? {...control, [key]: value * scale && Number((value * scale).toPrecision(12))} : control;
   }),
 });
+
+// Gives each strength to the control that it was tried on, wherever that now is. False if none of them is left.
+export function takeStrengths({controls}, tried) {
+  const taken = new Set();
+  for (const control of tried.controls.filter(strengthOf)) {
+    const own = controls.find(own => !taken.has(own) && methodOf(own).name === methodOf(control).name && own.vector === control.vector);
+    if (own) taken.add(Object.assign(own, Object.fromEntries([strengthOf(control)])));
+  }
+  return taken.size > 0;
+}
 
 export function scalesIn(text, request) {
   const scales = text.split(/[,\s]+/).filter(Boolean).map(Number);
@@ -59,23 +71,37 @@ export function scalesIn(text, request) {
   return scales;
 }
 
-// A chat is an optional system turn, the earlier turns, and the user's newest.
-export function turnsOf({messages = [], prompt}) {
-  const earlier = [...messages], system = earlier[0]?.role === "system" ? earlier.shift().content : "";
-  return {system, prompt: earlier.at(-1)?.role === "user" ? earlier.pop().content : prompt ?? "", earlier};
+// A chat is an optional system turn, the earlier turns, and the user's newest, unless the assistant's is to be continued.
+export function turnsOf({messages, prompt}) {
+  const earlier = [...messages || []], system = earlier[0]?.role === "system" ? earlier.shift().content : "";
+  return {system, prompt: earlier.at(-1)?.role === "user" ? earlier.pop().content : prompt, earlier};
 }
 
 export function setTurns(request, changes) {
   const {system, earlier, prompt} = {...turnsOf(request), ...changes};
+  const turn = (place, role, content) => ({...request.messages.at(place)?.role === role && request.messages.at(place), role, content});
   if (!request.messages) request.prompt = prompt;
-  else request.messages = [...system ? [{role: "system", content: system}] : [], ...earlier, {role: "user", content: prompt}];
+  else request.messages = [system && turn(0, "system", system), ...earlier, prompt != null && turn(-1, "user", prompt)].filter(Boolean);
 }
 
-export function setChat(request, isChat) {
-  const {prompt} = turnsOf(request);
-  Object.assign(request, {prompt: undefined, messages: isChat ? [] : undefined});
+// `chat` is the request as it was when it last stopped being a chat, and gives back the turns that a prompt cannot hold.
+export function setChat(request, isChat, chat) {
+  const prompt = turnsOf(request).prompt ?? "";
+  Object.assign(request, {prompt: undefined, messages: isChat ? chat?.messages ?? [] : undefined});
   setTurns(request, {prompt});
-  for (const control of request.controls ?? []) {
-    if (control.type === "guidance") against.write(control, against.read(control) ?? "", isChat);
+  for (const [place, control] of request.controls.entries()) {
+    if (control.type !== "guidance") continue;
+    const content = against.read(control) ?? "";
+    control.against = chat?.controls[place]?.against;
+    against.write(control, content, isChat);
   }
+}
+
+// Goes on from the reply to `asked`. A system message or a question that was typed since then stays.
+export function answer(request, asked, content) {
+  const then = turnsOf(asked), now = turnsOf(request);
+  const isAnswered = now.prompt === then.prompt && now.earlier.length <= then.earlier.length;
+  const system = request.messages ? now.system : then.system;
+  Object.assign(request, {prompt: undefined, messages: [...asked.messages, {role: "assistant", content}]});
+  setTurns(request, {system, prompt: isAnswered ? "" : now.prompt ?? ""});
 }
