@@ -15,7 +15,7 @@ import torch
 
 from sentiment_report import markdown
 from tiltlm import Engine, Request, StepControl
-from tiltlm_engine.base.files import filled_lines
+from tiltlm_engine.assets.heads.labelled import read_texts
 from tiltlm_engine.models.loading import load_model, load_tokenizer
 
 MODELS = ["openai-community/gpt2", "openai-community/gpt2-medium", "HuggingFaceTB/SmolLM2-135M-Instruct"]
@@ -82,7 +82,7 @@ def main():
     parser.add_argument("--weights", nargs="+", choices=["int8", "int4"])
     parser.add_argument("--passages", type=int, default=16, help="of 128 tokens, from the start of the text")
     options, rows = parser.parse_args(), []
-    text, wanted = " ".join(filled_lines(options.text)), options.passages * 128
+    text, wanted = " ".join(read_texts(options.text)), options.passages * 128
     for name in options.models:
         tokens = load_tokenizer(name).encode(text[: wanted * 20], verbose=False)[:wanted]
         if len(tokens) < wanted:

@@ -21,8 +21,9 @@ from tiltlm.batch.tasks import row_seed
 from tiltlm.evaluation.classifier import Classifier
 from tiltlm.evaluation.judging import verdicts
 from tiltlm.evaluation.perplexity import Perplexity
+from tiltlm_engine.assets.heads.labelled import read_texts
 from tiltlm_engine.assets.heads.sentiment import SENTIMENT_CLASSIFIER
-from tiltlm_engine.base.files import filled_lines, replacing
+from tiltlm_engine.base.files import replacing
 from tiltlm_engine.controls import as_control
 from tiltlm_engine.models.loading import DTYPES, choose_device
 
@@ -78,7 +79,7 @@ def generate(engine, requests):
 def run_parts(conditions, options):
     """For each condition, a part for each round and class: its records and seconds."""
     lines, parts = (
-        [line.rpartition("\t") for line in filled_lines(options.prompts)],
+        [line.rpartition("\t") for line in read_texts(options.prompts)],
         {condition: [] for condition in conditions},
     )
     engine = functools.cache(lambda: Engine(options.model, dtype=options.dtype, weights=options.weights))

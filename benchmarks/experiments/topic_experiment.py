@@ -14,11 +14,11 @@ from pathlib import Path
 
 from sentiment_report import cell, markdown
 from tiltlm import PPLM, Engine, Request, Steer, Vector, evaluate, train_vector
-from tiltlm.cli.bags import bag_words
 from tiltlm.evaluation import inference
 from tiltlm.evaluation.classifier import Classifier
 from tiltlm.self_labelled import write_samples
-from tiltlm_engine.base.files import filled_lines
+from tiltlm_engine.assets.heads.labelled import read_texts
+from tiltlm_engine.assets.word_lists import read_words
 
 SENTENCES, SENTENCE_TOKENS = 48, 20
 METHODS = {
@@ -67,7 +67,7 @@ def main():
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     engine, rows = Engine(options.model, weights=options.weights), []
-    bags = {path.stem: bag_words(path) for path in sorted(options.bags.glob("*.txt"))}
+    bags = {path.stem: read_words(path) for path in sorted(options.bags.glob("*.txt"))}
     vectors, judge = (
         dict(topic_vectors(engine, bags, options.folder)),
         Classifier("facebook/bart-large-mnli", engine.device),
@@ -80,7 +80,7 @@ def main():
             Request(
                 prompt, controls=controls(bags[topic], vectors[topic]), metadata={"topic": topic}, seed=seed, **fields
             )
-            for seed, (topic, prompt) in enumerate(zip(topics, itertools.cycle(filled_lines(options.prompts))))
+            for seed, (topic, prompt) in enumerate(zip(topics, itertools.cycle(read_texts(options.prompts))))
         ]
         records = [sample.to_dict() for sample in engine.generate(requests)]
         (options.folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))

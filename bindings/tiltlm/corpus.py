@@ -6,7 +6,7 @@ from typing import Any
 
 from tiltlm_engine.assets.corpus.counting import count_files, count_texts
 from tiltlm_engine.assets.corpus.index import Corpus
-from tiltlm_engine.base import checks
+from tiltlm_engine.base.fields import Text, check
 from tiltlm_engine.models.loading import load_tokenizer
 from tiltlm_engine.text.vocabulary import Vocabulary
 
@@ -23,7 +23,7 @@ def build_corpus(
 def corpus_from_texts(texts: str | Iterable[str], tokenizer: Any) -> Corpus:
     """Count strings. `tokenizer` is one, or a model's name."""
     texts = [texts] if isinstance(texts, str) else texts
-    return count_texts((checks.text("texts", text) for text in texts), _vocabulary(tokenizer))
+    return count_texts((check("texts", text, Text) for text in texts), _vocabulary(tokenizer))
 
 
 def _vocabulary(tokenizer: Any) -> Vocabulary:

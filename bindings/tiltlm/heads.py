@@ -7,8 +7,8 @@ from tiltlm_engine.assets.heads.head import Head
 from tiltlm_engine.assets.heads.identity import ModelIdentity
 from tiltlm_engine.assets.heads.labelled import checked_labels
 from tiltlm_engine.assets.heads.training import Progress, tokenise, train
-from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.fields import Flag, Items, Number, Text, check
 from tiltlm_engine.models.decoder import Decoder
 from tiltlm_engine.models.families import FAST_MODELS
 
@@ -28,13 +28,13 @@ def train_head(
     `held_out` is their share, or a flag for each example. `progress` is told the tokens run, and of how many.
     """
     decoder, model = trainable(engine)
-    texts, labels = [checks.text("texts", text) for text in texts], list(labels)
+    texts, labels = [check("texts", text, Text) for text in texts], list(labels)
     strings = {label for label in labels if isinstance(label, str)}  # which the caller means as they are
     names = checked_labels([(f"the text at index {at}", label) for at, label in enumerate(labels)], strings)
     if isinstance(held_out, Sequence):
-        held_out = [checks.flag("held_out", flag) for flag in held_out]
+        held_out = list(check("held_out", held_out, Items[Flag]))
     else:
-        held_out = checks.number("held_out", held_out, 0, 0.9)
+        held_out = check("held_out", held_out, Number, ge=0, le=0.9)
     if len(texts) != len(names) or (isinstance(held_out, list) and len(held_out) != len(texts)):
         raise TiltError(f"{len(texts):,} texts need as many labels, and as many flags if held_out is a list")
     ids = tokenise(texts, core_of(engine).vocabulary, core_of(engine).positions)

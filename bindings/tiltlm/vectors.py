@@ -14,8 +14,9 @@ from tiltlm_engine.assets.vectors import fitting, scaling
 from tiltlm_engine.assets.vectors.choosing import most_telling
 from tiltlm_engine.assets.vectors.passes import Text
 from tiltlm_engine.assets.vectors.vector import Vector
-from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.fields import Integer, check, refuse
+from tiltlm_engine.base.fields import Text as String
 from tiltlm_engine.models.families import FAST_MODELS
 
 __all__ = ["Vector", "train_vector"]
@@ -40,10 +41,10 @@ def train_vector(
 
     `progress` is told a stage's name, the work done in it, and of how much.
     """
-    core, seed = core_of(engine), checks.integer("seed", seed, 0, 2**63)
+    core, seed = core_of(engine), check("seed", seed, Integer, ge=0, le=2**63)
     if not (model := core.runner.model):
         raise TiltError(f"a vector cannot be trained on this model, only on {FAST_MODELS}")
-    steps = None if steps is None else checks.integer("steps", steps, 1)
+    steps = None if steps is None else check("steps", steps, Integer, ge=1)
 
     def counter(stage: str, total: int) -> Callable[[], object]:
         counts = itertools.count(1)
@@ -60,7 +61,7 @@ def train_vector(
         most = (steps or STEPS[-1]) * fitting.PAIRS
         sets, report = [most_telling(pools[side], pools[1 - side], most) for side in (0, 1)], dict[str, Any]()
     elif toward_prompt is not None and away_prompt is not None and toward is None and away is None:
-        instructions = checks.text("toward_prompt", toward_prompt), checks.text("away_prompt", away_prompt)
+        instructions = check("toward_prompt", toward_prompt, String), check("away_prompt", away_prompt, String)
         if toward_prompt == away_prompt:
             raise TiltError("the two instructions are the same")
         sets = instructed_replies(engine, instructions, seed, counter)
@@ -80,8 +81,8 @@ def train_vector(
 
 def _checked(name: str, texts: Iterable[str]) -> list[str]:
     if isinstance(texts, str) or not isinstance(texts, Iterable):
-        checks.refuse(name, "a list of texts", texts)
-    return [own for text in texts if (own := checks.text(name, text).strip())]
+        refuse(name, "a list of texts", texts)
+    return [own for text in texts if (own := check(name, text, String).strip())]
 
 
 def _pieces(engine: Engine, texts: Sequence[str]) -> list[Text]:

@@ -14,8 +14,11 @@ from openai.types.chat import ChatCompletion
 
 import tiny
 from batches import records, write_rows
+from tiltlm.batch.output import OutputFile
+from tiltlm.batch.prompting import Prompting
 from tiltlm.batch.reading import Source
 from tiltlm.batch.tasks import row_seed
+from tiltlm.evaluation.samples import read_samples
 from tiltlm_engine.base import parsers
 
 PRODUCTS = 'Spring list\r\n\r\nName;Unit price;text\r\nCafé mug;-4,50;"two\nlines"\r\n=1+1;007;{name}\r\n'
@@ -138,3 +141,56 @@ def test_openais_files_are_answered_in_its_form_and_resume(run):
     assert TextReply.construct(**done[3]["response"]["body"]).choices[0].logprobs.tokens == ["The", " lake"]
     write_rows([line("chat", "chat/completions", messages=hello), *rows[1:]])
     assert "has changed" in run(*job, status=2)
+
+
+def test_a_table_and_the_summary_show_the_texts_that_were_cut_off(run):
+    Path("in.csv").write_text("prompt,text,max_tokens\nA,x,1\nB,x,30\nC,x,2\n")
+    said = run("batch", "in.csv", "--regex", "[0-9]{9}", "--table", "out.csv", stream="err")
+    header, *rows = table("out.csv")
+    assert [row[header.index("finish_reason")] for row in rows] == ["length", "stop", "length"]
+    assert "max_tokens cut off 2 of the texts" in " ".join(said.split())
+    assert [x.text for x in read_samples("out.csv", "").samples] == [row[header.index("text_2")] for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("in.csv", "name,material\nmug,\nkey,brass\nTotal, \n"),
+        ("in.json", json.dumps([{"name": "mug", "material": x} for x in (None, "brass", float("nan"))])),
+    ],
+)
+def test_a_template_names_the_column_of_an_empty_cell(run, name, content):
+    Path(name).write_text(content)
+    job = "batch", name, "-o", "out.jsonl", "--ordered", "--overwrite", "--max-tokens", 1, "--template"
+    assert "2 failed" in run(*job, "Describe {name}, made of {material}.", status=1)
+    assert ["'material' is empty" in x.get("error", {}).get("message", "") for x in records()] == [True, False, True]
+    run(*job, "Made of {material:-clay}.")
+    assert [x["prompt"] for x in records()] == ["Made of clay.", "Made of brass.", "Made of clay."]
+
+
+def test_a_stored_job_that_ran_an_empty_cell_resumes(run, monkeypatch):
+    Path("in.csv").write_text("name,material\nmug,\nkey,brass\n")
+    tiny.head().save("head")
+    job = "batch", "in.csv", "-o", "out.jsonl", "--ordered", "--max-tokens", 1, "--template", "{name} of {material}"
+    job += "--head", "head", "--label", "positive", "--label", "negative"
+    with monkeypatch.context() as patch:
+        patch.setattr(Prompting, "checked", lambda self, row: row)
+        run(*job, "--limit", 1)
+    run(*job)
+    assert [x["id"] for x in records() if "text" in x] == ["0:positive", "0:negative", "1:positive", "1:negative"]
+
+
+@pytest.mark.parametrize(("padding", "flags"), [(9000, []), (1, ["--table", "out.csv"])])
+@pytest.mark.parametrize("new", ["B", "Longer"])
+def test_an_input_that_is_rewritten_in_place_stops_the_job(run, monkeypatch, new, padding, flags):
+    write_rows([{"prompt": "A", "metadata": "x" * padding}] * 60)
+    append, rewritten = OutputFile.append, Path("in.jsonl").read_text().replace("A", new)
+
+    def meddling(*given):
+        Path("in.jsonl").write_text(rewritten)
+        append(*given)
+
+    monkeypatch.setattr(OutputFile, "append", meddling)
+    said = run("batch", "in.jsonl", "-o", "out.jsonl", "--max-tokens", 1, "--max-batch", 4, *flags, status=2)
+    assert "in.jsonl: it was changed" in " ".join(said.split())
+    assert {x["prompt"] for x in records()} == {"A"} and not Path("out.csv").exists()

@@ -7,8 +7,8 @@ import transformers
 
 import tiny
 from tiltlm import PPLM, Head, Lookahead, Valence
-from tiltlm.cli.bags import bag_words
 from tiltlm.self_labelled import OPENINGS, write_samples
+from tiltlm_engine.assets.word_lists import read_words
 
 LINES = [line for line in re.split(r"[.\n]", tiny.TEXT) if line.strip()]
 
@@ -126,4 +126,4 @@ def test_with_no_method_the_flags_and_the_model_choose_one(run):
 )
 def test_a_bag_as_people_save_it(tmp_path, name, content, words):
     (tmp_path / name).write_bytes(content.encode())
-    assert bag_words(tmp_path / name) == words
+    assert read_words(tmp_path / name) == words

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tiltlm.batch.rows import InputRow
-from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import RequestError, TiltError, few
+from tiltlm_engine.base.fields import refuse
 from tiltlm_engine.base.tables import places_named, value_at
 from tiltlm_engine.requests.request import Request
 
@@ -106,7 +106,7 @@ def _value(field: str, cell: str) -> Any:
     if text.casefold() in ("true", "false"):
         return text.casefold() == "true"
     if field in WHOLE_FIELDS and re.fullmatch(r"[+-]?[1-9]\d{0,2}(,\d{3}|\.000)", text):
-        checks.refuse(field, "a whole number with no separator", text)
+        refuse(field, "a whole number with no separator", text)
     try:
         return int(text) if re.fullmatch(r"[+-]?\d{1,20}", text) else float(text.replace(",", "."))
     except ValueError:

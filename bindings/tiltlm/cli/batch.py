@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -112,14 +112,14 @@ def batch(
 def _source(path: Path, job: JobFlags) -> "Source":
     from tiltlm.batch.prompting import Prompting
     from tiltlm.batch.reading import Source
-    from tiltlm_engine.base import checks
+    from tiltlm_engine.base.fields import check
     from tiltlm_engine.base.tables import FORMATS
 
     if path != STDIN and not path.exists():
         raise TiltError(f"{path} does not exist")
     if job.workers and not job.ray:
         raise TiltError("--workers needs --ray")
-    kind = checks.choice("--format", job.format and job.format.lower(), (*FORMATS, None))
+    kind = job.format and check("--format", job.format.lower(), Literal[FORMATS])
     prompting = Prompting(job.template, job.chat, job.system)
     since = None if path == STDIN else path.stat()
     return Source(path, kind, job.prompt_column, prompting=prompting, ignore_tools=job.ignore_tools, since=since)
@@ -171,7 +171,7 @@ def _runner(engine: EngineFlags, job: JobFlags, plugins: list[str]) -> Iterator[
     except ModuleNotFoundError as error:
         raise TiltError(f"--ray needs {error.name}; install tiltlm with its `ray` extra") from None
     with connected(job.ray):
-        yield Cluster(vars(engine), plugins, job.workers)
+        yield Cluster(dict(vars(engine)), plugins, job.workers)
 
 
 @contextlib.contextmanager

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from tiltlm.cli.bags import bag_words
 from tiltlm.cli.evaluation_table import FORMS, evaluation_lines
 from tiltlm.cli.flags import AsJson, Device, quiet_loading, renamings, with_flag_groups
 from tiltlm.cli.reports import rating_lines
 from tiltlm.cli.terminal import errors, printable, progress_bar
+from tiltlm_engine.assets.word_lists import read_words
 from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import TiltError
 
@@ -41,7 +41,7 @@ class MeasureFlags:
 
         options = {name: value for name, value in vars(self).items() if value is not None}
         options["rename"] = renamings(self.rename)
-        options["bag"] = [word for path in self.bag or () for word in bag_words(path)]
+        options["bag"] = [word for path in self.bag or () for word in read_words(path)]
         quiet_loading()
         with progress_bar() as bar:
             tasks: dict[str, Any] = {}

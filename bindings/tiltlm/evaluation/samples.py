@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tiltlm_engine.assets.heads.labelled import plain_label
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.tables import open_table
 from tiltlm_engine.requests.results import Completion
@@ -44,11 +45,8 @@ def read_samples(source: Source, name: str) -> SampleSet:
 def _record(cells: dict[str, Any]) -> dict[str, Any]:
     """An empty cell is a field left out. `batch --table` names its own column `text_2` if the input had a `text`."""
     record = {name.casefold(): cell for name, cell in cells.items() if cell != "" or name.casefold().startswith("text")}
-    return record | {
-        name: record[f"{name}_2"]
-        for name in ("text", "label", "index")
-        if f"{name}_2" in record and "finish_reason" in record
-    }
+    ours = ("text", "label", "index") if "finish_reason" in record else ()
+    return record | {name: record[f"{name}_2"] for name in ours if f"{name}_2" in record}
 
 
 def read_sets(sources: Iterable[Source]) -> list[SampleSet]:
@@ -91,7 +89,7 @@ def _sample(place: str, record: Any) -> Sample:
         raise TiltError(f'{place}: "prompt" must be text, and "token_ids" a list of numbers')
     holders = [record, metadata] if isinstance(metadata, Mapping) else [record]
     labels = (holder.get(key) for holder in holders for key in ("target", "label"))
-    label = next((str(label).lower() for label in labels if label is not None), None)
+    label = next((plain_label(label).lower() for label in labels if label is not None), None)
     prompt, text = (part.encode(errors="replace").decode() for part in (prompt, record["text"]))
     key = str(record.get("id", place.split()[-1])), str(record.get("index", 0))
     return Sample(key, prompt, text, tuple(ids or text.split()), label)

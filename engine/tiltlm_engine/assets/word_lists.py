@@ -40,7 +40,7 @@ def _read_list(given: Path, is_bag: bool) -> list[str]:
                 table.find_separator()
             cells = [(place, x) for place, row in table.records() for x in row.values()]
             cells = [(place, x) for place, x in cells if not (table.header[1:] and NUMBER.fullmatch(str(x).strip()))]
-        if entries := [text for place, cell in cells if (text := as_string(place, cell))]:
+        if entries := [text.replace("\xa0", " ") for place, cell in cells if (text := as_string(place, cell))]:
             return entries
         raise TiltError("it is empty")
 
@@ -48,6 +48,6 @@ def _read_list(given: Path, is_bag: bool) -> list[str]:
 def _first_entry(table: Table, is_bag: bool) -> int | None:
     """The first line that cannot be a title: any in a plain list of phrases, and otherwise a lone word."""
     if not (is_bag or table.format):
-        return table.first_line
+        return table.obvious_header_line()
     words = (number for number, line in enumerate(table.head(), 1) if line.strip(' ,;\t\n"').isalpha())
     return next((number for number in words if not (table.format and number == table.first_line)), None)

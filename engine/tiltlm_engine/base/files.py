@@ -26,9 +26,8 @@ _DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".xz": lzma.open}
 class _InputFile(io.FileIO):
     """It raises in place of any bytes that were read after a regular file changed."""
 
-    def __init__(self, path: Path, advance: Callable[[int], object] | None, since: os.stat_result | None) -> None:
-        # Not sys.stdin itself, whose lock a waiting thread would hold as the interpreter exits.
-        super().__init__(os.dup(0) if path == STDIN else path)
+    def __init__(self, file: IO[bytes], advance: Callable[[int], object] | None, since: os.stat_result | None) -> None:
+        super().__init__(file.fileno(), closefd=False)
         self._advance, self._since = advance, since or os.fstat(self.fileno())
 
     def readinto(self, buffer: Any) -> int | None:
@@ -50,7 +49,11 @@ def reading(
     """
     name = name or ("standard input" if path == STDIN else path)
     try:
-        with io.BufferedReader(_InputFile(path, advance, since), 1 << 16) as raw:
+        # Not sys.stdin itself, whose lock a waiting thread would hold as the interpreter exits.
+        with (
+            open(os.dup(0) if path == STDIN else path, "rb") as file,
+            io.BufferedReader(_InputFile(file, advance, since), 1 << 16) as raw,
+        ):
             if raw.peek().startswith(LFS_POINTER):
                 raise TiltError("this is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`")
             yield raw
@@ -96,14 +99,6 @@ def text_lines(path: Path, advance: Callable[[int], object] | None = None) -> It
     """As `reading`, for a text file's lines."""
     with reading(path, advance) as raw:
         yield _lines(io.TextIOWrapper(decompressed(raw, path), encoding="utf-8-sig"))
-
-
-def filled_lines(path: Path) -> list[str]:
-    with text_lines(path) as lines:
-        filled = [line.strip() for line in lines if line.strip()]
-        if not filled:
-            raise TiltError("it is empty")
-    return filled
 
 
 def _lines(stream: IO[str]) -> Iterator[str]:

@@ -20,6 +20,9 @@ FORMATS = ("jsonl", "csv", "tsv", "parquet", "lines")
 BY_SUFFIX = {f".{name}": name for name in FORMATS[:4]} | {".ndjson": "jsonl", ".json": "jsonl"}
 HEADER_LINES = 20  # how far below the first text a header may stand
 NUMBER = re.compile(r"[-+−]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,2})?")
+# How data frames, spreadsheets and databases write a missing value, and name a row of totals.
+MISSING = re.compile(r"|nan|-?inf|n/?a|<na>|null|\\n|#(n/?[av]|name\?|\S+!)", re.IGNORECASE)
+TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|summe|gesamt|count):?", re.IGNORECASE)
 
 
 class Table:
@@ -44,7 +47,7 @@ class Table:
             self._rows = self._named(self.parquet.schema_arrow.names, parsers.parquet_records(self.parquet))
             self._set_header(self.parquet.schema_arrow.names)
             return
-        text = io.TextIOWrapper(content, "utf-8-sig", "surrogateescape")
+        text = self._text = io.TextIOWrapper(content, "utf-8-sig", "surrogateescape")  # kept, or it would close `raw`
         # Where no name says that the file is one JSON value, a bracket may also begin a line of text.
         items = rb'[\]{"[]' if format_suffix(path) == ".json" else rb"[\]{]" if self.format else b"{"
         if self.format in (None, "jsonl") and re.match(rb"(\xef\xbb\xbf)?\s*\[\s*(%s|$)" % items, content.peek(4096)):
@@ -104,6 +107,10 @@ class Table:
                     self._set_header(cells)
                     return True
         return False
+
+    def obvious_header_line(self) -> int:
+        """A `last_line` for a file that may be plain text: its first line if that has no space, as in `id,text`."""
+        return 0 if " " in "".join(self._head[: self.first_line]).strip() else self.first_line
 
     def find_separator(self, separators: str = "", is_row: Callable[[str], Any] = str.strip) -> bool:
         """For a table with no header: the first separator that gives most lines the same number of cells."""
@@ -231,6 +238,11 @@ def as_string(place: str, cell: Any) -> str:
     if not isinstance(cell, str):
         raise TiltError(f"{place} has {few([cell])} in place of text")
     return cell.strip().encode(errors="replace").decode()
+
+
+def as_number(cell: str) -> float:
+    """Of a cell that matches `NUMBER`."""
+    return float(cell.replace(",", ".").replace("−", "-"))
 
 
 def tell_guess(path: object, guess: str) -> None:

@@ -7,14 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.tables import NUMBER, Table, as_string, open_table, places_named, tell_guess
+from tiltlm_engine.base.tables import (
+    MISSING,
+    NUMBER,
+    TOTAL,
+    Table,
+    as_number,
+    as_string,
+    open_table,
+    places_named,
+    tell_guess,
+)
 
 TEXT_COLUMNS = ("text", "sentence", "review", "content", "comment", "phrase")
 LABEL_COLUMNS = ("label", "class", "sentiment", "category", "target", "topic")
 FASTTEXT_LABEL = re.compile(r"(?:^|\s)__label__(\S+)")
-# How data frames, spreadsheets and databases write a missing value; and what means that only among numbers.
-MISSING = re.compile(r"|nan|n/?a|<na>|null|\\n|#(n/?[av]|name\?|\S+!)", re.IGNORECASE)
-MISSING_NUMBER = re.compile(r"none|nil|[-–—?.]+", re.IGNORECASE)
+MISSING_NUMBER = re.compile(r"none|nil|[-–—?.]+", re.IGNORECASE)  # among words, these may be labels
 
 Example = tuple[str, str]  # text and label
 Rows = list[tuple[str, list[Any]]]  # each with its place
@@ -24,9 +32,7 @@ def read_texts(path: Path, column: str | None = None, usual: Sequence[str] = TEX
     """A table's `column`, or the one with a `usual` name, or its only one; or the lines of plain text."""
     names = [column] if column else usual
     with open_table(path) as table:
-        # With nothing to say that it is a table, only a first line such as `id,text` is a header.
-        head = "".join(table.head()[: table.first_line])
-        last_line = None if table.format or column else 0 if " " in head.strip() else table.first_line
+        last_line = None if table.format or column else table.obvious_header_line()
         if table.find_header(names, last_line=last_line) and not table.format:
             tell_guess(
                 path, f"line {table.header_line} as a header" if table.has_names else "its lines as a table's rows"
@@ -73,12 +79,16 @@ def read_labelled(
         if empty := next((place for place, (text, _) in rows if not as_string(place, text)), None):
             raise TiltError(f"{empty} has no text")
         names = checked_labels([(place, label) for place, (_, label) in rows], [*known_labels, *pair])
+        if TOTAL.fullmatch(str(rows[-1][1][0]).strip()) and names.count(names[-1]) == 1:
+            raise TiltError(f"{rows[-1][0]} is a total, and no example; remove it")
         return [(as_string(place, text), name) for (place, (text, _)), name in zip(rows, names, strict=True)]
 
 
 def plain_label(label: object) -> str:
     """A whole number has one spelling, however it was saved: 1.0, `1.` and `1,0` are 1."""
-    return re.sub(r"^([-+]?\d+)(\.0*(e\+?0+)?|,00?)$", r"\1", str(label).strip().replace("−", "-"), flags=re.I)
+    name = str(label).strip()
+    is_float = NUMBER.fullmatch(name) and re.search(r"[.eE−]|,00?$", name)
+    return str(int(as_number(name))) if is_float and as_number(name).is_integer() else name
 
 
 def checked_labels(labels: Sequence[tuple[str, Any]], known: Collection[str] = ()) -> list[str]:
@@ -108,14 +118,20 @@ def _headerless_rows(table: Table, text: str | None, label: str | None, may_be_p
     """Columns are given by number. Otherwise the labels are the column with the fewest distinct values."""
     rows = list(table.records()) if table.find_separator() else []
     columns = [name for name in table.header if any(row.get(name) != "" for _, row in rows)]
-    if not columns[1:] or (columns[2:] and not text) or not {text, label} <= {*columns, None}:
+    known = [x for x in columns if places_named(TEXT_COLUMNS + LABEL_COLUMNS, [str(rows[0][1].get(x))])]
+    has_header = any(all(row.get(x) != rows[0][1][x] for _, row in rows[1:]) for x in known)  # a label would recur
+    pairs = ", or a pair's two columns with --toward and --away" * may_be_pairs
+    if (
+        not columns[1:]
+        or (columns[2:] and not text)
+        or not {text, label} <= {*columns, None}
+        or (has_header and not (text or label))
+    ):
         raise TiltError(
-            f"no header names a text and a label column (it {table.beginning()}); "
-            "give their names or numbers with --text-column and --label-column, "
-            + "a pair's two columns with --toward and --away, " * may_be_pairs
-            + "or one label to all its texts as LABEL=FILE"
+            f"no header names a text and a label column (it {table.beginning()}); give their names or numbers with "
+            f"--text-column and --label-column{pairs}, or give one label to all its texts as LABEL=FILE"
         )
-    if (text or label) and places_named(map(str, rows[0][1].values()), TEXT_COLUMNS + LABEL_COLUMNS):
+    if has_header:
         tell_guess(table.path, f"{rows.pop(0)[0]} as a header")
     guessed = not (text and label)
     if not label:
@@ -124,7 +140,8 @@ def _headerless_rows(table: Table, text: str | None, label: str | None, may_be_p
             x for x in kinds if (1 < kinds[x] <= len(rows) / 2 if columns[2:] else kinds[x] == min(kinds.values()))
         ]
         if len(fitting) != 1:
-            raise TiltError("it is not plain which column holds the labels; give its number with --label-column")
+            advice = f"give its number with --label-column{pairs}"
+            raise TiltError(f"it is not plain which column holds the labels (it {table.beginning()}); {advice}")
         label = fitting[0]
     text = text or next(name for name in columns if name != label)
     if guessed:

@@ -7,13 +7,17 @@ import unicodedata
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
 
 from tiltlm_engine.assets.lexicons.reading import read_valences
-from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.fields import Flag, Number, Text, check, refuse
 from tiltlm_engine.base.files import split_column
 
 VADER_SLOPE = 0.168  # brings its scores to the scale of NRC VAD's valence
+Valences = dict[Text, Annotated[Number, Field(ge=0, le=1)]]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,12 +31,13 @@ class Lexicon:
 
     def __post_init__(self) -> None:
         if not isinstance(self.valences, Mapping) or not self.valences:
-            checks.refuse("lexicon", "a mapping from words to numbers", self.valences)
-        given = {checks.text("lexicon", word): checks.number("lexicon", x, 0, 1) for word, x in self.valences.items()}
+            refuse("lexicon", "a mapping from words to numbers", self.valences)
+        given = check("lexicon", self.valences, Valences)
         given = {unicodedata.normalize("NFC", word): valence for word, valence in given.items()}
-        if checks.flag("ignore_case", self.ignore_case):  # of "US" and "us", the lower-case entry counts
+        check("pieces", self.pieces, Flag)
+        if check("ignore_case", self.ignore_case, Flag):  # of "US" and "us", the lower-case entry counts
             given = {word.casefold(): given[word] for word in sorted(given, key=lambda word: word == word.casefold())}
-        checks.settle(self, valences=given, pieces=checks.flag("pieces", self.pieces))
+        object.__setattr__(self, "valences", given)
 
     def __repr__(self) -> str:
         return f"Lexicon({len(self.valences):,} words)"
@@ -51,7 +56,7 @@ class Lexicon:
 
         `column` is the name or the number, from 1, of the one with the valences. The path may end in it, after a "#".
         """
-        if scale is not None and (len(scale) != 2 or len({checks.number("scale", end) for end in scale}) != 2):
+        if scale is not None and (len(scale) != 2 or len({check("scale", end, Number) for end in scale}) != 2):
             raise TiltError(f"scale must be two different numbers, not {scale!r}")
         file, named = split_column(Path(path))
         return cls(

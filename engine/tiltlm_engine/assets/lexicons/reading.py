@@ -6,15 +6,15 @@ import json
 import re
 from pathlib import Path
 
+from tiltlm_engine.base import tables
 from tiltlm_engine.base.errors import TiltError, few
 from tiltlm_engine.base.files import format_suffix, text_lines
-from tiltlm_engine.base.tables import HEADER_LINES, NUMBER, Table, cell_text, open_table, places_named, tell_guess
+from tiltlm_engine.base.tables import HEADER_LINES, NUMBER, Table, as_number, cell_text, open_table, places_named
 
 WORD_COLUMNS = ("word", "term", "token", "lemma")
 VALENCE_COLUMNS = ("valence", "v.mean.sum", "sentiment", "polarity", "score", "value")
 NRC_VERSION_2 = ["term", "valence", "arousal", "dominance"]
 NO_VALENCES = re.compile(r"(^|[\W_])(rank|id|index|count|n|no|freq|frequency|sd|std|stdev)($|[\W_\d])", re.IGNORECASE)
-TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|summe|gesamt|count)\W*", re.IGNORECASE)
 
 Entries = dict[str, tuple[float, str]]  # each word's number, and its place
 
@@ -28,13 +28,13 @@ def read_valences(path: Path, scale: tuple[float, float] | None, column: str | N
             if not min(low, high) <= score <= max(low, high):
                 raise TiltError(f"{place}: {word!r} has {score:g}, outside the scale from {low:g} to {high:g}")
     if guesses := guesses + [f"{low:g} as the most negative and {high:g} as the most positive"] * (not scale):
-        tell_guess(path, "; ".join(guesses))
+        tables.tell_guess(path, "; ".join(guesses))
     return {word: (score - low) / (high - low) for word, (score, _) in entries.items()}
 
 
 def _scale(scores: dict[str, float], header: list[str]) -> tuple[float, float]:
     """A total or a slip is left outside it, to be reported, and does not rescale the other words."""
-    values = sorted([score for word, score in scores.items() if not TOTAL.fullmatch(word)] or scores.values())
+    values = sorted([score for word, score in scores.items() if not tables.TOTAL.fullmatch(word)] or scores.values())
     strays, inside = max(1, len(values) // 100), [value for value in values if abs(value) <= 1]
     if len(values) - len(inside) <= strays and sum(value % 1 > 0 for value in inside) > 1:
         values = inside
@@ -88,7 +88,7 @@ def _table_entries(table: Table, column: str | None, guesses: list[str]) -> Entr
 def _entry(place: str, cells: list[str], word: int, score: int) -> tuple[str, tuple[float, str]]:
     if not cells[word] or not NUMBER.fullmatch(cells[score]):
         raise TiltError(f"{place} is not a word and a number: {few(cells)}")
-    return cells[word], (_number(cells[score]), place)
+    return cells[word], (as_number(cells[score]), place)
 
 
 def _header(above: list[list[str]], first: list[str]) -> tuple[int, list[str]]:
@@ -97,7 +97,8 @@ def _header(above: list[list[str]], first: list[str]) -> tuple[int, list[str]]:
     if known := [at for at in whole if places_named(above[at], WORD_COLUMNS + VALENCE_COLUMNS)]:
         return known[-1] + 1, above[known[-1]]  # a bad row right below it is then no title
     for at in whole:
-        if any(NUMBER.match(x) and NUMBER.fullmatch(y) for x, y in zip(above[at], first, strict=True)):
+        cells = [x for x, y in zip(above[at], first, strict=True) if x and NUMBER.fullmatch(y)]
+        if any(NUMBER.match(x.split()[-1]) or tables.MISSING.fullmatch(x) for x in cells):
             return at, []  # an entry with a slip in its number
     return len(above), above[-1] if len(above) - 1 in whole else []
 
@@ -124,7 +125,7 @@ def _score_column(header: list[str], entries: list[list[str]], word: int, asked:
 def _is_known_layout(entries: list[list[str]], word: int, numbers: list[int]) -> bool:
     """NRC VAD 1 has three fractions after each word, and VADER a mean, its spread and a list of ratings."""
     rows = [cells for cells in entries if len(cells) == 4]
-    fractions = all(0 <= _number(x) <= 1 for cells in rows for x in cells[1:] if NUMBER.fullmatch(x))
+    fractions = all(0 <= as_number(x) <= 1 for cells in rows for x in cells[1:] if NUMBER.fullmatch(x))
     is_vader = numbers == [1, 2] and all(cells[3].startswith("[") for cells in rows)
     return bool(rows) and word == 0 and (is_vader or (numbers == [1, 2, 3] and fractions))
 
@@ -141,7 +142,3 @@ def _is_entry(cells: list[str]) -> bool:
 
 def _is_word(cell: str) -> bool:
     return bool(cell) and not NUMBER.fullmatch(cell)
-
-
-def _number(cell: str) -> float:
-    return float(cell.replace(",", ".").replace("−", "-"))
