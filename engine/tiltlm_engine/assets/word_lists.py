@@ -29,7 +29,7 @@ def _read_list(given: Path, is_bag: bool) -> list[str]:
         separators = "\t" if is_bag and not (table.format or column) else ""  # "word, key" is two of a bag's words
         table.find_header(names, last_line=None if column else _first_entry(table, is_bag), separators=separators)
         if table.has_names or column:
-            name = table.column(names, "FILE#COLUMN") if column or table.header[1:] else "".join(table.header)
+            name = table.column(names, "FILE#COLUMN", or_only=not column)
             if not (table.format or column):
                 logging.getLogger("tiltlm").warning("%s: took %r as a header, and not as an entry", path, name)
             cells = [(place, cell) for place, [cell] in table.select(name)]

@@ -40,12 +40,13 @@ class Table:
         self.separator, self.header_line, self._trust_quotes = "", 0, trust_quotes
         self._head: list[str] = []  # the lines read so far
         self.first_line = 0  # that is not blank
+        self._names: list[str] = []  # the header's cells, as the file has them
         self._rows: Iterator[Row] | None = None  # of JSON and Parquet
         content: Any = decompressed(raw, path)
         if self.format == "parquet":
             self.parquet, self.unit = parsers.parquet_file(content), "row"
-            self._rows = self._named(self.parquet.schema_arrow.names, parsers.parquet_records(self.parquet))
             self._set_header(self.parquet.schema_arrow.names)
+            self._rows = self._named(parsers.parquet_records(self.parquet))
             return
         text = self._text = io.TextIOWrapper(content, "utf-8-sig", "surrogateescape")  # kept, or it would close `raw`
         # Where no name says that the file is one JSON value, a bracket may also begin a line of text.
@@ -103,7 +104,7 @@ class Table:
         for number, line in enumerate(self.head()[:last_line], 1):
             for separator in separators or self._separators():
                 if all(places_named(cells := split_line(line, separator), names) for names in columns):
-                    self.separator, self.header_line, self._names = separator, number, cells
+                    self.separator, self.header_line = separator, number
                     self._set_header(cells)
                     return True
         return False
@@ -127,8 +128,10 @@ class Table:
                 return True
         return False
 
-    def column(self, names: Sequence[str], flag: str) -> str:
-        """The column with the first of `names`, or else the only one with any of the others."""
+    def column(self, names: Sequence[str], flag: str, or_only: bool = False) -> str:
+        """The column with the first of `names`, or else the one with any of the others; `or_only` a lone column."""
+        if or_only and len(self.header) == 1:
+            return self.header[0]
         exact = places_named(self.header, names[:1])
         found = [self.header[at] for at in exact or [at for x in names for at in places_named(self.header, [x])]]
         if not found and (self._has(names[:1]) or not self.header):  # a dotted name, or no first row to tell by
@@ -154,7 +157,7 @@ class Table:
             return (Row(n, {"1": x.removesuffix("\n")}, parsers.text_fault(x)) for n, x in self._filled_lines())
         lines, width = itertools.chain(self._head[self.header_line :], self._lines), len(self.header)
         records = parsers.csv_records(lines, self.header_line + 1, self.separator, width, self._trust_quotes)
-        return self._named(self._names, (x for x in records if x[2] or x[1] != self._names))  # joined files repeat it
+        return self._named(x for x in records if x[2] or x[1] != self._names)  # files that were joined repeat it
 
     def records(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Each row's place, such as "line 7", and its cells. A faulty row raises."""
@@ -190,12 +193,13 @@ class Table:
         return "\t,;|" if tabs_first or self.format == "tsv" else ",;\t|"
 
     def _set_header(self, names: list[str]) -> None:
-        self.header, self.has_names = [x.strip() or f"column {at}" for at, x in enumerate(names, 1)], True
+        self.header = [name.strip() or f"column {at}" for at, name in enumerate(names, 1)]
+        self._names, self.has_names = names, True
 
-    def _named(self, names: list[str], records: Iterable[tuple[int, list[Any], Any]]) -> Iterator[Row]:
+    def _named(self, records: Iterable[tuple[int, list[Any], Any]]) -> Iterator[Row]:
         """An empty cell of a column with no name is left out."""
         for line, cells, fault in records:
-            triples = zip(self.header, cells, names, strict=True)
+            triples = zip(self.header, cells, self._names, strict=True)
             yield Row(line, {name: cell for name, cell, given in triples if cell != "" or given.strip()}, fault)
 
 

@@ -39,6 +39,6 @@ def read_texts(path: Path, field: str, advance: Callable[[int], object]) -> Iter
     with open_table(path, advance) as table:
         if table.find_header([field]) and not table.has_names:
             tell_guess(path, "its first row as text, and not as a header")
-        is_list = table.format == "jsonl" and table.header == ["1"]
-        for place, [cell] in table.select("1" if is_list else table.column([field], "--field")):
+        is_array_of_texts = table.unit == "row" and not table.has_names
+        for place, [cell] in table.select(table.column([field], "--field", or_only=is_array_of_texts)):
             yield as_string(place, cell)

@@ -6,18 +6,9 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from tiltlm_engine.base import tables
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.tables import (
-    MISSING,
-    NUMBER,
-    TOTAL,
-    Table,
-    as_number,
-    as_string,
-    open_table,
-    places_named,
-    tell_guess,
-)
+from tiltlm_engine.base.tables import NUMBER, Table, as_number, as_string, open_table, places_named, tell_guess
 
 TEXT_COLUMNS = ("text", "sentence", "review", "content", "comment", "phrase")
 LABEL_COLUMNS = ("label", "class", "sentiment", "category", "target", "topic")
@@ -33,18 +24,11 @@ def read_texts(path: Path, column: str | None = None, usual: Sequence[str] = TEX
     names = [column] if column else usual
     with open_table(path) as table:
         last_line = None if table.format or column else table.obvious_header_line()
-        if table.find_header(names, last_line=last_line) and not table.format:
-            tell_guess(
-                path, f"line {table.header_line} as a header" if table.has_names else "its lines as a table's rows"
-            )
-        elif table.format and not table.has_names:
+        if not table.find_header(names, last_line=last_line) and table.format:
             table.find_separator()
-            tell_guess(path, "its first row as a text, and not as a header")
-        name = (
-            table.column(names, "--text-column")
-            if table.header[1:] or (column and table.format)
-            else "".join(table.header)
-        )
+        name = table.column(names, "--text-column", or_only=not (column and table.format))
+        if table.separator and not (table.format and table.has_names):
+            tell_guess(path, f"line {table.header_line} as a header" if table.has_names else "its first row as data")
         if texts := [text for place, [cell] in table.select(name) if (text := as_string(place, cell))]:
             return texts
         raise TiltError("it is empty")
@@ -62,8 +46,8 @@ def read_labelled(
     sides = [] if text_column or label_column or any(map(str.isdecimal, pair)) else [[name] for name in pair]
     with open_table(path) as table:
         is_fasttext = any(map(FASTTEXT_LABEL.search, list(filter(str.strip, table.head()))[:2]))
-        if not is_fasttext:
-            table.find_header(texts, labels)  # first, since a row below this header may hold both labels of `pair`
+        if not is_fasttext:  # before the header of pairs, since a labelled row may hold both labels of `pair`
+            table.find_header(texts, labels)
         if is_fasttext:
             marked = ((place, line, FASTTEXT_LABEL.findall(line)) for place, [line] in table.select("1"))
             rows = [(place, [FASTTEXT_LABEL.sub("", x), None if own[1:] else "".join(own)]) for place, x, own in marked]
@@ -79,7 +63,7 @@ def read_labelled(
         if empty := next((place for place, (text, _) in rows if not as_string(place, text)), None):
             raise TiltError(f"{empty} has no text")
         names = checked_labels([(place, label) for place, (_, label) in rows], [*known_labels, *pair])
-        if TOTAL.fullmatch(str(rows[-1][1][0]).strip()) and names.count(names[-1]) == 1:
+        if tables.TOTAL.fullmatch(str(rows[-1][1][0]).strip()) and names.count(names[-1]) == 1:
             raise TiltError(f"{rows[-1][0]} is a total, and no example; remove it")
         return [(as_string(place, text), name) for (place, (text, _)), name in zip(rows, names, strict=True)]
 
@@ -96,7 +80,7 @@ def checked_labels(labels: Sequence[tuple[str, Any]], known: Collection[str] = (
     names = ["" if label is None or isinstance(label, list | dict) else plain_label(label) for _, label in labels]
     distinct = set(names)
     doubtful = {name for name in distinct if MISSING_NUMBER.fullmatch(name)}
-    missing = {name for name in distinct if MISSING.fullmatch(name)}
+    missing = {name for name in distinct if tables.MISSING.fullmatch(name)}
     missing |= doubtful if all(map(NUMBER.fullmatch, distinct - doubtful - missing)) else set()
     missing -= {name for name in missing if places_named(known, [name])}
     for (place, _), name in zip(labels, names, strict=True):
@@ -121,12 +105,8 @@ def _headerless_rows(table: Table, text: str | None, label: str | None, may_be_p
     known = [x for x in columns if places_named(TEXT_COLUMNS + LABEL_COLUMNS, [str(rows[0][1].get(x))])]
     has_header = any(all(row.get(x) != rows[0][1][x] for _, row in rows[1:]) for x in known)  # a label would recur
     pairs = ", or a pair's two columns with --toward and --away" * may_be_pairs
-    if (
-        not columns[1:]
-        or (columns[2:] and not text)
-        or not {text, label} <= {*columns, None}
-        or (has_header and not (text or label))
-    ):
+    is_clear = (len(columns) == 2 or (columns[2:] and text)) and {text, label} <= {*columns, None}
+    if not is_clear or (has_header and not (text or label)):
         raise TiltError(
             f"no header names a text and a label column (it {table.beginning()}); give their names or numbers with "
             f"--text-column and --label-column{pairs}, or give one label to all its texts as LABEL=FILE"
@@ -136,9 +116,8 @@ def _headerless_rows(table: Table, text: str | None, label: str | None, may_be_p
     guessed = not (text and label)
     if not label:
         kinds = {x: len({str(row.get(x)).strip().lower() for _, row in rows}) for x in columns if x != text}
-        fitting = [
-            x for x in kinds if (1 < kinds[x] <= len(rows) / 2 if columns[2:] else kinds[x] == min(kinds.values()))
-        ]
+        fewest = [x for x in kinds if kinds[x] == min(kinds.values())]
+        fitting = [x for x in kinds if 1 < kinds[x] <= len(rows) / 2] if columns[2:] else fewest
         if len(fitting) != 1:
             advice = f"give its number with --label-column{pairs}"
             raise TiltError(f"it is not plain which column holds the labels (it {table.beginning()}); {advice}")
