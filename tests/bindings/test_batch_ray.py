@@ -13,13 +13,16 @@ import pytest
 import tiny
 from batches import in_any_order, mixed_rows, write_rows
 from http_load import until
-from tiltlm import NIWF, corpus_from_texts
-from tiltlm.batch.tasks import row_seed
+from tiltlm import NIWF, RequestError, TiltError, corpus_from_texts
+from tiltlm.batch.tasks import Task, row_seed
 from tiltlm.cli.batch import with_ray_address
 from tiltlm.ray import Worker
 
 os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}  # loopback alone
 ray = pytest.importorskip("ray")
+
+from tiltlm.batch.cluster import Cluster, connected  # noqa: E402 (Ray reads those variables as it is imported)
+
 PLUGIN = Path(__file__).parents[2] / "examples" / "my_controls.py"
 JOB = ["batch", "in.jsonl", "--seed", "1", "--max-batch", "4", "--plugin", "my_controls.py"]
 
@@ -43,6 +46,7 @@ def workers_of(driver):
     return [x for x in psutil.process_iter(["cmdline"]) if x in own and "BlockWorker" in str(x.info["cmdline"])]
 
 
+@pytest.mark.slow
 def test_two_workers_one_killed_give_the_results_of_one_machine(run, model_folder):
     """The assets' files are gone before the worker is, so its successor has only what the driver sent."""
     Path("my_controls.py").write_bytes(PLUGIN.read_bytes())
@@ -55,7 +59,8 @@ def test_two_workers_one_killed_give_the_results_of_one_machine(run, model_folde
         {"type": "steer", "vector": "vector.safetensors"},
         {"type": "initial", "letter": "l"},
     ]
-    write_rows(mixed_rows(400) + [{"prompt": "A", "controls": own}] * 20)
+    rows, steered = mixed_rows(400), [{"prompt": "A", "controls": own}] * 10
+    write_rows(rows[:28] + steered + rows[28:] + steered)  # the driver loads the assets for its first block
     flags = ["--ppmi", "notes.txt", "--context", "cipher"]
     run(*JOB, *flags, "-o", "whole.jsonl", status=1)
     run(*JOB, *flags, "-o", "out.jsonl", "--limit", 30, status=1)
@@ -81,7 +86,35 @@ def test_two_workers_one_killed_give_the_results_of_one_machine(run, model_folde
     assert in_any_order() == in_any_order("whole.jsonl")
 
 
-def test_the_worker_in_a_users_pipeline(model_folder):
+@pytest.fixture(scope="module")
+def local_ray():
+    with ray.init("local", include_dashboard=False, log_to_driver=False, num_cpus=2):
+        yield
+
+
+@pytest.mark.slow
+def test_a_job_with_more_workers_than_ray_can_place_finishes(local_ray, model_folder):
+    options = {"model": str(model_folder), "device": "cpu", "dtype": "float32", "max_batch": 2, "revision": None}
+    fields = [{"id": number, "prompt": "The lake", "seed": number, "max_tokens": 3} for number in range(30)]
+    fields[7]["controls"] = [{"type": "niwf", "corpus": "absent.txt"}]
+    tasks = [Task(None, own["id"], own, RequestError("n", "bad") if own["id"] == 9 else None) for own in fields]
+    made = {task.id: records for task, records in Cluster(options, [], 3).run(tasks)}
+    assert "absent.txt" in made.pop(7)[0]["error"]["message"] and made.pop(9)[0]["error"]["message"] == "bad"
+    engine = tiny.engine()
+    assert made == {x["id"]: [engine.generate(**x)[0].to_dict()] for x in fields if x["id"] not in (7, 9)}
+
+
+@pytest.mark.slow
+def test_a_mistake_on_a_worker_keeps_its_message(local_ray, tmp_path, monkeypatch):
+    monkeypatch.setattr(ray, "init", lambda *_, **__: None)  # the fixture's Ray serves
+    monkeypatch.setattr(ray, "shutdown", lambda: None)
+    cluster = Cluster({"model": str(tmp_path), "device": "cpu", "max_batch": 2}, [], 1)
+    with pytest.raises(TiltError, match="^cannot load"), connected("local"):
+        cluster.settle([], lambda controls, engine: controls)
+
+
+@pytest.mark.slow
+def test_the_worker_in_a_users_pipeline(local_ray, model_folder):
     corpus = corpus_from_texts([tiny.TEXT], tiny.tokenizer())
     rows = [
         {"id": 1, "prompt": "The lake", "n": 2, "controls": None, "topic": "a"},
@@ -89,15 +122,15 @@ def test_the_worker_in_a_users_pipeline(model_folder):
         {"id": 3, "prompt": "A key", "n": 0, "controls": None, "topic": "c"},
     ]
     options = {"defaults": {"seed": 5}, "assets": {"notes": corpus}, "dtype": "float32", "device": "cpu"}
-    with ray.init("local", include_dashboard=False, log_to_driver=False, num_cpus=2):
-        dataset = ray.data.from_items(rows).map_batches(
-            Worker,
-            batch_size=3,
-            fn_constructor_args=[model_folder],
-            fn_constructor_kwargs=options,
-            compute=ray.data.ActorPoolStrategy(size=1),
-        )
-        *good, bad = sorted(dataset.take_all(), key=lambda row: (row["id"], row["index"]))
+    dataset = ray.data.from_items(rows).map_batches(
+        Worker,
+        batch_size=3,
+        batch_format="pyarrow",
+        fn_constructor_args=[model_folder],
+        fn_constructor_kwargs=options,
+        compute=ray.data.ActorPoolStrategy(size=1),
+    )
+    *good, bad = sorted(dataset.take_all(), key=lambda row: (row["id"], row["index"]))
     engine = tiny.engine()
     right = engine.generate("The lake", id=1, n=2, seed=row_seed(5, 1))
     right += engine.generate("A key", id=2, seed=row_seed(5, 2), controls=[NIWF(corpus)])

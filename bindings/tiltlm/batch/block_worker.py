@@ -1,13 +1,11 @@
 """A cluster job's side on a worker, which may share no file system with the driver."""
 
+import functools
 import json
 import tempfile
-from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import pyarrow
 import ray
 
 from tiltlm.batch.identity import named_assets
@@ -15,73 +13,52 @@ from tiltlm.batch.local import Controls, Fit, check_controls
 from tiltlm.batch.tasks import as_request
 from tiltlm.engine import Engine, completed
 from tiltlm.plugins import import_plugin
-from tiltlm_engine.base.errors import RequestError, TiltError
+from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.requests.request import Request
 from tiltlm_engine.requests.results import Completion
 
-RETRIES = 8  # of a block whose worker died
-
-
-@dataclass(frozen=True)
-class Shipment:
-    options: dict[str, Any]  # the engine's
-    plugins: dict[str, bytes | None]  # a file's source; a module must be installed on the worker
-    assets: dict[tuple[str, str], Any]  # by kind and path: a reference to the loaded asset, or why there is none
-
-
-class Attempts:
-    """Ray Data runs a dead worker's block again without end, even one that kills every worker."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[int] = Counter()
-
-    def count(self, block: int) -> int:
-        self._counts[block] += 1
-        return self._counts[block]
+KEPT_ASSETS = 64
+References = dict[tuple[str, str], Any]  # by kind and path: to the loaded asset, or to why there is none
 
 
 class BlockWorker:
-    def __init__(self, shipment: Shipment, attempts: Any = None) -> None:
-        for name, source in shipment.plugins.items():
+    def __init__(self, options: dict[str, Any], plugins: dict[str, bytes | None]) -> None:
+        """`plugins` has each file's source; a module must be installed on the worker."""
+        self._options, self._plugins, self._fetch = options, plugins, functools.lru_cache(KEPT_ASSETS)(ray.get)
+
+    @functools.cached_property
+    def _engine(self) -> Engine:
+        """Loaded in the first call, since Ray reports an error in `__init__` only as the actor's death."""
+        for name, source in self._plugins.items():
             with tempfile.TemporaryDirectory() as folder:
                 (copy := Path(folder) / Path(name).name).write_bytes(source or b"")
                 import_plugin(name if source is None else str(copy))
-        self.engine = Engine(**shipment.options, allow_paths=False)
-        self._assets, self._attempts = dict(shipment.assets), attempts
+        return Engine(**self._options, allow_paths=False)
 
-    def __call__(self, block: Any) -> Any:
-        if ray.get(self._attempts.count.remote(block["place"][0].as_py())) > 1 + RETRIES:
-            raise TiltError(f"{1 + RETRIES} workers have died on the same rows")
-        done = dict(completed(self.engine, map(self._request, block["fields"].to_pylist())))
-        records = [json.dumps([completion.to_dict() for completion in done[row]]) for row in range(len(block))]
-        return pyarrow.table({"place": block["place"], "records": pyarrow.array(records, pyarrow.large_string())})
+    def settle(self, controls: Controls, fit: Fit, assets: References) -> tuple[str, Controls]:
+        """As `Local.settle`."""
+        controls = fit(controls, self._engine)
+        self._load_assets(loaded := [dict(control) for control in controls], assets)
+        check_controls(self._engine, loaded)
+        return str(self._engine.dtype).removeprefix("torch."), controls
 
-    def load_assets(self, controls: Any) -> None:
+    def run(self, block: str, assets: References) -> str:
+        """From a JSON array of requests to one of their records."""
+        done = sorted(completed(self._engine, (self._request(fields, assets) for fields in json.loads(block))))
+        return json.dumps([[completion.to_dict() for completion in own] for _, own in done])
+
+    def _load_assets(self, controls: Any, assets: References) -> None:
         """Puts each in place of its path."""
         for control, kind in named_assets(controls):
-            asset = self._assets[key := (kind, control[kind])]
-            if isinstance(asset, str):
-                raise RequestError(kind, asset)
-            control[kind] = self._assets[key] = ray.get(asset) if isinstance(asset, ray.ObjectRef) else asset
+            control[kind] = self._fetch(assets[kind, control[kind]])
+            if isinstance(control[kind], str):
+                raise RequestError(kind, control[kind])
 
-    def _request(self, text: str) -> Request | Completion:
-        fields = json.loads(text)
+    def _request(self, fields: dict[str, Any], assets: References) -> Request | Completion:
         if isinstance(request := as_request(fields), Completion) or not any(named_assets(fields.get("controls"))):
             return request
         try:
-            self.load_assets(fields["controls"])
+            self._load_assets(fields["controls"], assets)
         except RequestError as error:
             return as_request(fields, error)
         return as_request(fields)
-
-
-def settle_on_worker(shipment: Shipment, controls: Controls, fit: Fit) -> tuple[str, Controls] | str:
-    """As `Local.settle`; or the mistake, which would otherwise have Ray start failing workers again and again."""
-    try:
-        worker = BlockWorker(shipment)
-        controls = fit(controls, worker.engine)
-        worker.load_assets(loaded := [dict(control) for control in controls])
-        check_controls(worker.engine, loaded)
-    except TiltError as error:
-        return str(error)
-    return str(worker.engine.dtype).removeprefix("torch."), controls

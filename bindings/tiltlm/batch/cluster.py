@@ -1,18 +1,18 @@
-"""Runs a job's tasks on Ray Data. The driver alone reads the input and the assets, and writes the output."""
+"""Runs a job's tasks on Ray actors. The driver alone reads the input and the assets, and writes the output."""
 
 import contextlib
 import functools
+import itertools
 import json
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import pyarrow
 import ray
 
-from tiltlm.batch.block_worker import Attempts, BlockWorker, Shipment, settle_on_worker
+from tiltlm.batch.block_worker import KEPT_ASSETS, BlockWorker
 from tiltlm.batch.identity import named_assets
 from tiltlm.batch.local import Controls, Fit
 from tiltlm.batch.tasks import Record, Task
@@ -22,9 +22,7 @@ from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.models.loading import load_tokenizer
 from tiltlm_engine.text.vocabulary import Vocabulary
 
-WINDOW_BYTES = 64 << 20  # of requests a worker, in one dataset. Each window starts its workers anew
-MOST_WINDOW_BYTES = 1 << 30
-ROW_BYTES = 1024  # what the driver holds for a row, besides its text
+RETRIES = 8  # of a block whose worker died
 BATCHES_A_BLOCK = 4  # a block's records come back together
 CORES_A_WORKER = 4
 
@@ -37,86 +35,75 @@ def connected(address: str) -> Iterator[None]:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise TiltError(f"cannot use Ray at {address}: {error}") from None
-    context = ray.data.DataContext.get_current()
-    context.enable_progress_bars = context.print_on_execution_start = False
-    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     try:
         yield
     except ray.exceptions.RayError as error:
+        if isinstance(cause := getattr(error, "cause", None), TiltError):  # raised on a worker
+            raise cause from None
         raise TiltError(f"Ray failed: {str(error).strip().splitlines()[-1]}") from error
     finally:
         ray.shutdown()
 
 
 class Cluster:
-    def __init__(self, options: dict[str, Any], plugins: list[str], workers: int | None) -> None:
+    def __init__(self, options: Mapping[str, Any], plugins: list[str], workers: int | None) -> None:
         """`options` are `Engine`'s."""
         model = options["model"]
-        self._options = options | {"model": os.path.abspath(model) if os.path.isdir(model) else model}
+        self._options = {**options, "model": os.path.abspath(model) if os.path.isdir(model) else model}
         self._plugins = {name: Path(name).read_bytes() if name.endswith(".py") else None for name in plugins}
         self._workers, self._resources = _sizes(workers, options["device"])
         rows = options["max_batch"] or DEFAULT_MAX_BATCH["cuda" if self._resources["num_gpus"] else "cpu"]
         self._block_rows = BATCHES_A_BLOCK * rows
-        self._shipped: dict[tuple[str, str], Any] = {}
+        self._shipped = functools.lru_cache(KEPT_ASSETS)(self._put)
 
     def settle(self, controls: Controls, fit: Fit) -> tuple[str, Controls]:
-        remote = ray.remote(max_calls=1, **self._resources)(settle_on_worker)
-        outcome = ray.get(remote.remote(self._shipment([controls]), controls, fit))
-        if isinstance(outcome, str):
-            raise TiltError(outcome)
-        self._options["dtype"] = outcome[0]  # so that unlike workers all use one
-        return outcome
+        worker = self._start_worker()
+        dtype, controls = ray.get(worker.settle.remote(controls, fit, self._references([controls])))
+        ray.kill(worker)
+        self._options["dtype"] = dtype  # so that unlike workers, and restarted ones, all use one
+        return dtype, controls
 
     def is_busy(self) -> bool:
         return False
 
     def run(self, tasks: Iterable[Task | None]) -> Iterator[tuple[Task, list[Record]]]:
-        window: list[tuple[Task, str]] = []
-        size = 0
-        for task in filter(None, tasks):
-            if task.fault:
-                yield task, [{"error": task.fault.to_dict()}]
-                continue
-            window.append((task, json.dumps(task.fields)))
-            size += len(window[-1][1]) + ROW_BYTES
-            if size >= min(WINDOW_BYTES * self._workers, MOST_WINDOW_BYTES):
-                yield from self._run_window(window)
-                window, size = [], 0
-        if window:
-            yield from self._run_window(window)
+        blocks = self._blocks(filter(None, tasks))
+        first = list(itertools.islice(blocks, self._workers))
+        blocks, workers = itertools.chain(first, blocks), [self._start_worker() for _ in first]
+        # A worker gets its first block once it has started, so none waits on a worker that Ray cannot place.
+        calls: dict[Any, tuple[Any, list[Task]]] = {own.run.remote("[]", {}): (own, []) for own in workers}
+        upcoming = next(blocks, None)
+        while upcoming or any(block for _, block in calls.values()):
+            [call], _ = ray.wait(list(calls))
+            (worker, block), records = calls.pop(call), json.loads(ray.get(call))
+            if upcoming:
+                fields = [{} if task.fault else task.fields for task in upcoming]  # a faulty row is not run
+                assets = self._references(own.get("controls") for own in fields)
+                calls[worker.run.remote(json.dumps(fields), assets)] = worker, upcoming
+            for task, made in zip(block, records, strict=True):
+                yield task, [{"error": task.fault.to_dict()}] if task.fault else made
+            upcoming = next(blocks, None)
 
-    def _run_window(self, window: list[tuple[Task, str]]) -> Iterator[tuple[Task, list[Record]]]:
-        table = pyarrow.table({"place": range(len(window)), "fields": [text for _, text in window]})
-        rows = min(self._block_rows, -(-len(window) // self._workers))
-        blocks = [table.take(list(range(x, min(x + rows, len(window))))) for x in range(0, len(window), rows)]
-        attempts = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(Attempts).remote()
-        results = ray.data.from_arrow(blocks).map_batches(
-            BlockWorker,
-            batch_size=None,
-            batch_format="pyarrow",
-            fn_constructor_args=[self._shipment(task.fields.get("controls") for task, _ in window), attempts],
-            compute=ray.data.ActorPoolStrategy(size=min(self._workers, len(blocks))),
-            **self._resources,
-        )
-        pending = {place: task for place, (task, _) in enumerate(window)}
-        for block in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-            for result in block.to_pylist():
-                if task := pending.pop(result["place"], None):
-                    yield task, json.loads(result["records"])
-        if pending:
-            raise TiltError(f"Ray gave no results for {len(pending):,} rows")
+    def _blocks(self, tasks: Iterator[Task]) -> Iterator[list[Task]]:
+        """The last rows are spread evenly over the workers."""
+        while window := list(itertools.islice(tasks, self._block_rows * self._workers)):
+            size = -(-len(window) // self._workers)
+            yield from (window[start : start + size] for start in range(0, len(window), size))
 
-    def _shipment(self, controls_of_rows: Iterable[Any]) -> Shipment:
+    def _start_worker(self) -> Any:
+        actor = ray.remote(max_restarts=-1, max_task_retries=RETRIES, **self._resources)(BlockWorker)
+        return actor.remote(self._options, self._plugins)
+
+    def _references(self, controls_of_rows: Iterable[Any]) -> dict[tuple[str, str], Any]:
         named = {(kind, control[kind]) for controls in controls_of_rows for control, kind in named_assets(controls)}
-        self._shipped = {key: self._shipped.get(key) or self._put(*key) for key in named}
-        return Shipment(self._options, self._plugins, self._shipped)
+        return {key: self._shipped(*key) for key in named}
 
     def _put(self, kind: str, path: str) -> Any:
-        """A reference to the loaded asset, or why there is none."""
+        """A reference to the loaded asset, or to why there is none."""
         try:
             return ray.put(self._assets.find(kind, path))
         except RequestError as error:
-            return error.message
+            return ray.put(error.message)
 
     @functools.cached_property
     def _assets(self) -> Assets:
