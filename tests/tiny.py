@@ -37,6 +37,7 @@ UNLIKE_LLAMA = [  # families, with settings that are not their defaults
     ("gpt_neox", {"intermediate_size": 40, "rope_parameters": _ROPE | {"partial_rotary_factor": 0.5}}),
     ("gpt_neox", {"intermediate_size": 40, "use_parallel_residual": False, "hidden_act": "gelu_fast"}),
 ]
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1234\n"
 NEEDS_NATIVE = pytest.mark.skipif(not native.LIBRARY, reason="the C loops are not built")
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 INTERPRETS = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton") is not None

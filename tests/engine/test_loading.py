@@ -1,5 +1,6 @@
 """Checkpoints with tensors to spare, multimodal ones, and models inside wrappers, against transformers."""
 
+import peft
 import pytest
 import torch
 import transformers
@@ -93,6 +94,22 @@ def test_harmless_extras_still_load(tmp_path, family, settings, keys):
     tiny.assert_matches(Engine(tmp_path, dtype="float32", weights="int8"), model, PROMPT, 0.15)
 
 
+@WEIGHTS
+@pytest.mark.parametrize("name", ["model.safetensors", "model-00002-of-*", "tokenizer.json"])
+def test_a_git_lfs_pointer_among_a_models_files_is_named(tmp_path, weights, name):
+    tiny.model().save_pretrained(tmp_path, max_shard_size="100KB" if "*" in name else "1GB")
+    tiny.tokenizer().save_pretrained(tmp_path)
+    [file] = tmp_path.glob(name)
+    file.write_text(tiny.LFS_POINTER)
+    with pytest.raises(TiltError, match=f"{file.name}: this is a Git LFS pointer.*git lfs pull"):
+        Engine(tmp_path, weights=weights)
+
+
+def test_a_pointer_in_place_of_a_file_that_is_not_needed_does_no_harm(tmp_path):
+    (tiny.saved(tmp_path, tiny.model()) / "pytorch_model.bin").write_text(tiny.LFS_POINTER)
+    tiny.assert_matches(Engine(tmp_path, dtype="float32"), tiny.model(), PROMPT)
+
+
 def compiled_whole(model):
     return torch.compile(model, backend="eager")
 
@@ -102,13 +119,17 @@ def compiled_forward(model):
     return model
 
 
+def compiled_under_peft(model):
+    return peft.get_peft_model(compiled_whole(model), peft.LoraConfig(target_modules=["q_proj"]))  # a zero update
+
+
 def compiled_in_place(model):
     model.compile(backend="eager")
     return model
 
 
 @pytest.mark.parametrize("family", ["llama", "opt"])
-@pytest.mark.parametrize("compiled", [compiled_whole, compiled_forward, compiled_in_place])
+@pytest.mark.parametrize("compiled", [compiled_whole, compiled_forward, compiled_under_peft, compiled_in_place])
 def test_a_compiled_model_gives_the_plain_models_beams_and_steering(family, compiled):
     engine, plain = Engine.from_model(compiled(tiny.model(family)), tiny.tokenizer()), tiny.engine(family)
     for fields in ({"num_beams": 3, "n": 3}, {"temperature": 0, "controls": [Steer(tiny.vector())]}):

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 from tiltlm import Engine, TiltError
+from tiltlm_engine.models.loading import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 PROMPT = [5, 6, 7]
@@ -60,8 +61,6 @@ def test_the_same_in_other_families(tmp_path, family, head):
 
 
 def test_an_adapter_elsewhere_leaves_the_matrix_tied(tmp_path):
-    from tiltlm_engine.models.loading import load_model
-
     adapter(tmp_path, tiny.model("llama", tie_word_embeddings=True), target_modules=["q_proj"])
     model = load_model(tmp_path / "lora", torch.float32)
     assert model.lm_head.weight is model.model.embed_tokens.weight
@@ -106,4 +105,11 @@ def test_an_adapter_that_does_not_fit_is_refused_with_the_cause(tmp_path, key, s
         load_file(file) | {f"base_model.model.model.layers.0.self_attn.{key}.lora_A.weight": torch.ones(2, 9)}, file
     )
     with pytest.raises(TiltError, match=said):
+        Engine(tmp_path / "lora")
+
+
+def test_a_git_lfs_pointer_in_place_of_an_adapter_is_named(tmp_path):
+    adapter(tmp_path, tiny.model("llama"), target_modules=["q_proj"])
+    (tmp_path / "lora" / "adapter_model.safetensors").write_text(tiny.LFS_POINTER)
+    with pytest.raises(TiltError, match="adapter_model.safetensors: this is a Git LFS pointer"):
         Engine(tmp_path / "lora")

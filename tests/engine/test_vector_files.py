@@ -110,6 +110,7 @@ def test_our_gguf_has_the_model_hint_that_repeng_requires(tmp_path):
     [
         (lambda path: None, "no vector file"),
         (lambda path: path.write_text("0.5 0.25"), "neither safetensors nor GGUF"),
+        (lambda path: path.write_text(tiny.LFS_POINTER), "Git LFS pointer.*git lfs pull"),
         (lambda path: tiny.head().save(path), "it is a head"),
         (lambda path: save_file({"a": torch.ones(2)}, path), "did not write it"),
         (lambda path: save_file({}, path, {"format": "tiltlm-vector", "format_version": "2"}), "upgrade"),
@@ -129,7 +130,7 @@ def test_other_files_are_refused_with_the_cause(tmp_path, write, said):
     ("directions", "said"),
     [
         (torch.ones(2, 32), "block number: tensor"),
-        ({-1: torch.ones(32)}, "from 0"),
+        ({-1: torch.ones(32)}, "at least 0"),
         ({0: torch.ones(32), 1: torch.ones(3)}, "one width"),
         ({0: torch.tensor([1e300], dtype=torch.float64)}, "infinity"),
     ],

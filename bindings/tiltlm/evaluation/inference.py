@@ -29,7 +29,7 @@ def mean(values: Sequence[float]) -> Estimate:
     """With a bootstrap's percentiles, which follow a skew such as perplexity's."""
     if len(values) < 2:
         return _estimate(values[0] if values else math.nan)
-    return _estimate(np.mean(values), *_bootstrap(np.mean, np.sort(values)))
+    return _estimate(float(np.mean(values)), *_bootstrap(np.mean, np.sort(values)))
 
 
 def by_group(groups: Sequence[Sequence[float]], are_flags: bool) -> Estimate:

@@ -6,11 +6,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
 from tiltlm_engine.base.errors import TiltError, few
+from tiltlm_engine.base.files import refuse_lfs_pointer
 from tiltlm_engine.models import adapters
 from tiltlm_engine.models.families import FAST_MODELS, fits_fast_path
 from tiltlm_engine.models.unread import attach_files
@@ -186,4 +188,9 @@ def _naming(name: str | os.PathLike[str]) -> Iterator[None]:
         yield
     except Exception as error:  # the hub, the file system and each format raise their own kinds
         cause = re.sub(r":\s*\n\s*", ": ", str(error).strip()).partition("\n")[0]  # a heading keeps its first item
+        try:  # only now, since a clone may well leave the files that are not needed unfetched
+            for file in sorted(Path(name).glob("*")):
+                refuse_lfs_pointer(file)
+        except TiltError as pointer:
+            cause = f"{pointer} (the loader said: {cause})"
         raise TiltError(f"cannot load {name}: {cause}") from error

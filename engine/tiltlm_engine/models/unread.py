@@ -1,10 +1,8 @@
 """A model whose parameters stay in their files until each is asked for, so that it is never in memory as a whole."""
 
 import contextlib
-import json
 import os
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,8 +11,6 @@ from torch import Tensor
 
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.models.unused_weights import check_unused, plain_name
-
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def read(parameter: Tensor) -> Tensor:
@@ -47,16 +43,13 @@ def attach_files(model: Any, name: str | os.PathLike[str], revision: str | None)
 
 def _stored(name: str, revision: str | None) -> dict[str, str]:
     """The file of each tensor."""
-    from transformers.utils import cached_file
+    from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
     find = partial(cached_file, name, revision=revision, _raise_exceptions_for_missing_entries=False)
-    if single := find(SINGLE):
+    if single := find("model.safetensors"):
         files = [single]
-    elif index := find(INDEX):
-        files = [
-            cached_file(name, part, revision=revision)
-            for part in set(json.loads(Path(index).read_bytes())["weight_map"].values())
-        ]
+    elif index := find("model.safetensors.index.json"):
+        files, _ = get_checkpoint_shard_files(name, index, revision=revision)
     else:
         raise TiltError("quantising while loading needs its weights as safetensors; Engine.from_model takes any")
     return {key: file for file in files for key in safe_open(file, "pt").keys()}  # noqa: SIM118 (it is no dict)

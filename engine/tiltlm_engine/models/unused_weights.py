@@ -31,12 +31,14 @@ def check_unused(model: Any, keys: Iterable[str]) -> None:
 
 
 def check_quantisation(model: Any) -> None:
-    """transformers skips a scheme that it does not know: it drops the scales, and leaves the scheme as a dict."""
+    """A loaded model no longer tells which tensors were dropped, but it keeps an unknown scheme as a dict."""
+    from transformers.quantizers import AutoHfQuantizer
+
     scheme = getattr(model.config, "quantization_config", None)
-    if isinstance(scheme, dict) and not any(name.endswith(("_scale", "scales")) for name in model.state_dict()):
+    if isinstance(scheme, dict) and not AutoHfQuantizer.supports_quant_method(scheme):
         raise TiltError(
-            f"transformers does not know the quantisation {scheme.get('quant_method')!r}, and dropped its scales; "
-            "if the weights are dequantised already, remove quantization_config from the model's config"
+            f"transformers does not know the quantisation {scheme['quant_method']!r}, and drops its scales; "
+            "if the weights need none, remove quantization_config from the model's config"
         )
 
 

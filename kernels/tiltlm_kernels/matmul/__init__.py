@@ -39,11 +39,8 @@ def product(x: Tensor, weight: Weight, bias: Tensor | None = None, gelu: bool = 
     if weight.is_mkldnn:
         # Rows are padded to four sizes an octave, at most 16 apart, so that few kernels serve every batch.
         padding = -len(x) % min(1 << max(len(x).bit_length() - 3, 0), 16)
-        padded, after = (
-            F.pad(x, (0, 0, 0, padding)) if padding else x,
-            ("gelu", [], "tanh") if gelu else ("none", [], ""),
-        )
-        out = torch.ops.mkldnn._linear_pointwise(padded, weight, bias, *after)[: len(x)]
+        padded, op = F.pad(x, (0, 0, 0, padding)) if padding else x, torch.ops.mkldnn._linear_pointwise
+        out = op(padded, weight, bias, *(("gelu", [], "tanh") if gelu else ("none", [], "")))[: len(x)]
     else:
         out = F.gelu(F.linear(x, weight, bias), approximate="tanh") if gelu else F.linear(x, weight, bias)
     return out.float() if wide else out

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import numbers
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +16,8 @@ from torch import Tensor
 from tiltlm_engine.assets.heads.identity import ModelIdentity
 from tiltlm_engine.assets.vectors.gguf_file import is_gguf, read_gguf, write_gguf
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import is_safetensors, replacing
+from tiltlm_engine.base.fields import Index, check
+from tiltlm_engine.base.files import is_safetensors, refuse_lfs_pointer, replacing
 from tiltlm_engine.base.stored import check_whole, save_stored, stored_format
 
 FORMAT, FORMAT_VERSION = "tiltlm-vector", 1
@@ -35,7 +35,8 @@ class Vector:
     ) -> None:
         if not (isinstance(directions, Mapping) and directions):
             raise TiltError("a vector needs at least one direction, as {block number: tensor}")
-        self._directions = dict(sorted((_block(block), _direction(block, own)) for block, own in directions.items()))
+        blocks = [check("a block's number", block, Index, lt=MAX_BLOCKS) for block in directions]
+        self._directions = dict(sorted(zip(blocks, map(_direction, blocks, directions.values()), strict=True)))
         if len(widths := {len(own) for own in self._directions.values()}) > 1:
             raise TiltError(f"a vector's directions must have one width, not {sorted(widths)}")
         self.training, self._identity = dict(training or {}), _identity  # how it was made, and for which model
@@ -74,6 +75,7 @@ class Vector:
         """Our own file, or a GGUF control vector."""
         if not os.path.isfile(path):
             raise TiltError(f"there is no vector file {path}")
+        refuse_lfs_pointer(path)
         try:
             if is_gguf(Path(path)):
                 return cls(_by_block(read_gguf(Path(path))))
@@ -103,12 +105,6 @@ def check_fit(vector: Vector, model: ModelIdentity) -> None:
         raise TiltError(f"the vector has width {vector.width}, and this model, {model.name}, has {model.width}")
     if (last := vector.layers[-1]) >= model.layers:
         raise TiltError(f"the vector steers block {last}, but the blocks of {model.name} end at {model.layers - 1}")
-
-
-def _block(block: Any) -> int:
-    if isinstance(block, bool) or not isinstance(block, numbers.Integral) or not 0 <= int(block) < MAX_BLOCKS:
-        raise TiltError(f"a block's number must be a whole number from 0 to {MAX_BLOCKS - 1}, not {block!r}")
-    return int(block)
 
 
 def _direction(block: Any, given: Any) -> Tensor:
