@@ -1,8 +1,10 @@
 """Warm an engine up on the meta device and then give it traffic, compiling each launch for a GPU that is not there.
 
 Usage: python compile_kernels.py CAPABILITY MODEL. Prints one JSON object.
+In place of a model, DTYPE,HEAD_DIM,GROUP,USE compiles attention alone, for prefill, decode or pplm.
 """
 
+import functools
 import json
 import random
 import re
@@ -13,11 +15,17 @@ import tempfile
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime.errors import OutOfResources
 
 import meta_gpu
 from tiltlm import PPLM, Ban, Guidance, Head, LogitBias, Lookahead, Request, Steer, StepControl, Valence, Vector
 from tiltlm.warming import warm_up
+from tiltlm_kernels.attention.in_triton import attend
+from tiltlm_kernels.attention.tokens import Tokens
+from tiltlm_kernels.pplm import PagedStep
+from tiltlm_kernels.pplm.in_triton import traced_attention
 
+SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}  # the most that a program may have
 QWEN = {"model_type": "qwen3", "vocab_size": 151_936, "num_attention_heads": 28, "num_key_value_heads": 4}
 GEMMA = {"hidden_size": 2304, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 MODELS = {  # the tests run the first two
@@ -90,14 +98,36 @@ def traffic(width):
         yield Request(prompt, max_tokens=draw.randrange(2, 24), ignore_eos=True, **fields)
 
 
+def attention_alone(dtype, dim, group, use):
+    dtype, dim, group = getattr(torch, dtype), int(dim), int(group)
+    empty = functools.partial(torch.empty, device="meta")
+    cached, page = (torch.float32, 4 * dtype.itemsize) if use == "pplm" else (dtype, 16)
+    q = empty(64, (group + 2) * 2, dim, dtype=dtype)[:, : 2 * group]
+    pages = empty(8, 2, dim, page, dtype=cached), empty(8, 2, page, dim, dtype=cached)
+    table, rows, tiles = (empty(shape, dtype=torch.int64) for shape in [(4, 8), (64,), (4, 2)])
+    if use == "pplm":
+        step = PagedStep(empty(64, 6), empty(9))
+        out, back = traced_attention(q, *pages, Tokens(table, rows, rows, 64, tried=1), 1, None, step)
+        back(out)
+    else:
+        attend(q, *pages, Tokens(table, rows, rows, *((0, tiles) if use == "prefill" else (64,))), 1, None)
+
+
 def main():
-    compiled, (shape, dtype, changes) = {}, MODELS[sys.argv[2]]
+    compiled, limit = {}, SHARED_MEMORY[int(sys.argv[1])]
     triton.runtime.driver.set_active(AbsentGpu())
 
     def compile_only(kernel, grid, *arguments, **options):
         own = kernel.warmup(*arguments, grid=grid, **options)
+        if own.metadata.shared > limit:  # as Triton does when it loads a kernel
+            raise OutOfResources(own.metadata.shared, limit, "shared memory")
         compiled[own.hash] = own
 
+    if sys.argv[2] not in MODELS:
+        with meta_gpu.MetaGpu(compile_only).watching():
+            attention_alone(*sys.argv[2].split(","))
+        return print(json.dumps({"kernels": [describe(kernel) for kernel in compiled.values()]}))
+    shape, dtype, changes = MODELS[sys.argv[2]]
     with meta_gpu.MetaGpu(compile_only).running(shape, dtype, max_batch=48, num_hidden_layers=2, **changes) as core:
         events = core.runner.model.graphs.events
         warm_up(core)

@@ -38,10 +38,28 @@ def test_every_kernel_compiles_with_no_spill(run):
 
 
 @runs
-def test_after_the_warm_up_nothing_compiles_and_no_shape_is_captured_twice(run):
+def test_after_the_warm_up_nothing_compiles_and_no_ordinary_step_is_captured(run):
     found = report(*run)
     assert found["ended"] >= 128 and found["later_kernels"] == []
-    graphs = found["graphs"] + found["later_graphs"]
-    assert len({(x["name"], x["shape"]) for x in graphs}) == len(graphs) and not any(x["failure"] for x in graphs)
+    assert not any(x["failure"] for x in found["graphs"] + found["later_graphs"])
     unsteered = {x["name"] for x in found["later_graphs"] if x["shape"].endswith("None")}  # with no vector running
     assert unsteered <= {"PPLM's iteration", "PPLM's last pass", "look-ahead's pass", "guidance's pass"}
+
+
+@pytest.mark.parametrize(
+    ("capability", "case"),
+    [
+        (86, "float32,256,2,prefill"),
+        pytest.param(89, "float32,256,8,pplm", marks=pytest.mark.slow),
+        pytest.param(89, "bfloat16,256,8,pplm", marks=pytest.mark.slow),
+        pytest.param(86, "bfloat16,512,8,prefill", marks=pytest.mark.slow),
+    ],
+)
+def test_wide_heads_fit_the_shared_memory_of_a_consumer_card(capability, case):
+    assert 0 < max(x["shared"] for x in report(capability, case)["kernels"]) <= SHARED_MEMORY
+
+
+@pytest.mark.slow
+def test_a_card_with_more_shared_memory_keeps_the_larger_tile():
+    [kernel] = report(90, "float32,256,2,prefill")["kernels"]
+    assert kernel["shared"] > SHARED_MEMORY

@@ -97,6 +97,24 @@ def test_decoding_and_prefill(fused, group, kv_heads, dim, window, dtype, starts
     case.assert_close(FusedAttention(pages, tokens)(*case.inputs(window)), right)
 
 
+def test_the_smaller_tile_of_a_card_with_less_shared_memory(fused, monkeypatch):
+    from triton.runtime.errors import OutOfResources
+
+    from tiltlm_kernels.attention import in_triton
+
+    tried, launch = [], in_triton.launch
+
+    def refusing(*arguments, **options):
+        tried.append(options.get("COLUMNS"))
+        if tried[-1] == 32:
+            raise OutOfResources(2, 1, "shared memory")
+        launch(*arguments, **options)
+
+    monkeypatch.setattr(in_triton, "launch", refusing)
+    test_decoding_and_prefill(fused, 3, 2, 24, 20, torch.float32, [64, 0, 13], [1, 37, 20])
+    assert tried == [32, 16, 32, 16, None]  # prefill, decoding, and the join of its splits
+
+
 def test_a_token_that_pads_a_batch_reads_no_page(fused):
     case = Case(fused, 2, 1, 8, torch.float32, [5, 5], [1, 1])
     pages, table = case.pages([6, 0], torch.float32)

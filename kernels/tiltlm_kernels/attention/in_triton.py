@@ -1,7 +1,10 @@
 """Attention over pages in Triton, for decoding, prefill and tried tokens alike. No launch depends on a row's length."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
+from triton.runtime.errors import OutOfResources
 
 from tiltlm_kernels.attention.tokens import SMALLEST_DOT, Tokens, queries_a_program
 from tiltlm_kernels.attention.triton_attend import MOST_SPLITS, attention_kernel, join_kernel
@@ -27,7 +30,8 @@ def attend(
         queries = queries_a_program(heads // kv_heads, q.dtype, tiled=tiles is not None)
         # The sizes are the largest that spill no register on sm_80.
         heavy = keys.dtype == torch.float32 or dim > 128
-        launch(
+        kernel = partial(
+            launch,
             attention_kernel,
             (count, kv_heads, splits),
             q,
@@ -36,11 +40,14 @@ def attend(
             **shape,
             CAP=cap,
             QUERIES=queries,
-            COLUMNS=32 if heavy or (tiles is not None and dim > 64) else 64,
             num_warps=8 if heavy else 4,
             num_stages=2 if heavy else 5 if tiles is None else 3,  # reading the page table takes up half of them
             maxnreg=255,
         )
+        try:
+            kernel(COLUMNS=32 if heavy or (tiles is not None and dim > 64) else 64)
+        except OutOfResources:  # raised before the launch, if the tile needs more shared memory than the card has
+            kernel(COLUMNS=SMALLEST_DOT)
 
     if tokens.tiles is not None:
         run(len(tokens.tiles), 1, tokens.tiles, out, masses)
