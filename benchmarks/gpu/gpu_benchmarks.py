@@ -81,8 +81,8 @@ def started(name, sizes, device, log):
     with log.stage("loading and warming up"):
         model = build(name, sizes, device)
         tokenizer = made_up_tokenizer(model.config.vocab_size)
-        engine = Engine.from_model(model, tokenizer, max_batch=max(sizes.rows), prefix_cache=False)
-        log.watch(core_of(engine).runner.model.graphs)
+        engine = Engine.from_model(model, tokenizer)
+        log.watch(core_of(engine))
     lookups = {id(x.weight) for x in model.modules() if isinstance(x, torch.nn.Embedding)}
     read = [x for x in model.parameters() if id(x) not in lookups or x is model.get_output_embeddings().weight]
     valences = torch.rand(len(tokenizer), generator=torch.Generator().manual_seed(0)).tolist()
@@ -94,6 +94,7 @@ def steady_step(engine, rows, sizes, controls=lambda row: []):
     """The median seconds from step to step once all rows decode, and the bytes of cache that they read on average."""
     core, inbox = core_of(engine), []
     prompts = gpu_traffic.prompts(rows, sizes.prompt_tokens, core.vocabulary.size)
+    core.clear_cache()  # earlier stages had the same prompts
     prefilled = engine.stats().prompt_tokens + sum(map(len, prompts))
     for row, prompt in enumerate(prompts):
         request = Request(prompt, controls=controls(row), max_tokens=4 * sizes.steps, ignore_eos=True, seed=row)
@@ -124,6 +125,7 @@ def decoding(name, sizes, device, log):
     controls, vocab = [Valence("positive", lexicon=lexicon)], len(engine.tokenizer)
     with log.stage("mixed traffic"):
         engine.generate([1], controls=controls, max_tokens=1)  # computes the bias, which the peer has none of
+        core_of(engine).clear_cache()
         log.tell(traffic=gpu_traffic.through_the_engine(engine, gpu_traffic.arrivals(sizes, vocab, 0), controls))
     with log.stage("look-ahead"):
         ahead = Lookahead(head=random_head(core_of(engine).runner.model.pooled.shape[1]), label="positive")

@@ -2,8 +2,8 @@
 
     python benchmarks/gpu/gpu_check.py gpu.json [PART ...] [--minutes M] [--toy]
 
-It needs the core dependencies and pytest, and neither a network nor an installed tiltlm. Each part has a process of
-its own and a time limit. The file is rewritten as results come, so a run that is cut short keeps what it had.
+It needs torch, triton, transformers, pydantic and pytest, and no network or installed tiltlm. Each part has a process
+of its own and a time limit. The file is rewritten as results come, so a run that is cut short keeps what it had.
 """
 
 import argparse
@@ -63,6 +63,8 @@ def troubles(report):
     for name, part in report["parts"].items():
         if part["status"] != "done":
             yield f"{name}: {part['status']}"
+        if name == "tests" and len(passed := part.get("passed", [])) <= len(part.get("collected", [])) / 2:
+            yield f"tests: only {len(passed)} of {len(part.get('collected', []))} passed"
         for kind in ("failed", "fallbacks", "warnings"):
             if part.get(kind):
                 yield f'{name}: {len(part[kind])} under "{kind}"'
@@ -102,8 +104,8 @@ def main():
         part["status"] = "running"
         part.update(status=run_part(name, options.toy, seconds, on_news), seconds=time.monotonic() - began)
         write()
-        if part.get("no_gpu"):
-            parser.error("torch sees no CUDA GPU; --toy runs without one")
+        if "cannot_run" in part:
+            parser.error(part["cannot_run"])
     for target in report["targets"]:
         goal = f", where an H100's target is {target['at_least']}" if target["at_least"] else ""
         print(f"{target['name']}: {target['measured']:.3g}{goal}")

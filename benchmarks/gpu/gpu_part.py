@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
+import importlib.util
 import json
 import logging
+import os
 import sys
 import time
 import traceback
 
-import torch
+NEEDED = "torch", "triton", "transformers", "pydantic", "pytest"
 
 
 def tell(path, **news):
@@ -24,13 +26,15 @@ class Log(logging.Handler):
         self.path, self.tell, self._stage, self._events = path, functools.partial(tell, path), "start", []
         self.tell(compilations=[], captures=[], fallbacks=[], warnings=[])
         logging.getLogger("tiltlm").addHandler(self)
-        with contextlib.suppress(ImportError):
-            import triton
+        importlib.import_module("triton").knobs.runtime.jit_post_compile_hook = self._compiled
 
-            triton.knobs.runtime.jit_post_compile_hook = self._compiled
-
-    def watch(self, graphs):
-        self._events = graphs.events
+    def watch(self, core):
+        """On a GPU, an engine that does not replay Triton's kernels as graphs has fallen back."""
+        model = core.runner.model
+        self._events = model.graphs.events if model else []
+        backend, graphs = model and model.decoder.backend, bool(model and model.graphs.enabled and self._events)
+        if not model or (core.settings.device.type == "cuda" and not (backend == "triton" and graphs)):
+            self.tell(fallbacks=[{"stage": self._stage, "failure": f"{backend=}, {graphs=}"}])
 
     @contextlib.contextmanager
     def stage(self, name):
@@ -51,8 +55,14 @@ class Log(logging.Handler):
 
 
 def main(name, path, toy=None):
+    if missing := [name for name in NEEDED if not (sys.modules.get(name) or importlib.util.find_spec(name))]:
+        return tell(path, cannot_run=f"install {', '.join(missing)}, or put a folder with them on PYTHONPATH")
+    import torch
+
     if not (torch.cuda.is_available() or toy):
-        return tell(path, no_gpu=True)
+        return tell(path, cannot_run="torch sees no CUDA GPU; --toy runs without one")
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
     from tiltlm.bench.machine import describe_machine
 
     log, device = Log(path), torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -6,11 +6,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from gpu_part import tell
 
 TESTS = Path(__file__).resolve().parents[2] / "tests"
 MOST_PROCESSES = 12
+ON_A_GPU = ["-m", "cuda and not checkpoint"]
+ON_A_CPU = ["-k", "test_penalties or test_graphs_share or test_a_token_that_pads"]  # a few of their twins
 
 
 class Share:
@@ -20,15 +23,17 @@ class Share:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items):
         items[:] = items[self.number :: self.count]
+        tell(self.path, collected=[item.nodeid for item in items])
 
     def pytest_runtest_logreport(self, report):
-        if report.failed:
+        """A test may skip only for want of a package."""
+        if report.failed or (report.skipped and "could not import" not in report.longreprtext):
             tell(self.path, failed=[{"test": report.nodeid, "error": report.longreprtext[-2000:]}])
         elif report.skipped or report.when == "call":
             tell(self.path, **{report.outcome: [report.nodeid]})
 
     def pytest_collectreport(self, report):
-        if report.failed and not self.number:
+        if not (report.passed or self.number):
             self.pytest_runtest_logreport(report)
 
 
@@ -39,7 +44,7 @@ def files():
 
 
 def run_all(path, device):
-    tell(path, passed=[], skipped=[], failed=[])
+    tell(path, collected=[], passed=[], skipped=[], failed=[])
     if device.type != "cuda":
         return run_share(path, 0, 1)
     count = min(len(os.sched_getaffinity(0)), MOST_PROCESSES)
@@ -50,7 +55,8 @@ def run_all(path, device):
 
 def run_share(path, number, count):
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    arguments = ["-q", "-rf", "--tb=short", "-p", "no:cacheprovider", "-m", "cuda and not checkpoint"]
+    arguments = ["-q", "-rf", "--tb=short", "-p", "no:cacheprovider"]
+    arguments += ON_A_GPU if torch.cuda.is_available() else ON_A_CPU
     return int(pytest.main([*arguments, *map(str, files())], [Share(path, number, count)]))
 
 

@@ -1,17 +1,24 @@
 """The GPU check, at toy size on a CPU."""
 
+import importlib
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 
+from tiltlm import Engine
+from tiltlm.engine import core_of
+
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "gpu" / "gpu_check.py"
 ABSENT = ["hypothesis", "scipy", "matplotlib", "wordfreq", "vaderSentiment", "sentencex", "pytest_benchmark"]
+ABSENT += ["gguf", "llguidance", "ijson"]
 # Each part's process takes these in place of the real benchmarks.
 TROUBLE = """
 import os, subprocess, sys, time, types
@@ -25,15 +32,24 @@ def crashes(sizes, device, log):
     os.abort()
 
 def falls_back(sizes, device, log):
-    import collections, triton
+    import collections, triton, unittest.mock
     event = lambda failure: types.SimpleNamespace(name="a step", shape="8", failure=failure)
-    log.watch(types.SimpleNamespace(events=collections.deque([event(None), event("out of memory")])))
+    core = unittest.mock.Mock()
+    core.runner.model.graphs.events = collections.deque([event(None), event("out of memory")])
+    log.watch(core)
     with log.stage("traffic"):
         triton.knobs.runtime.jit_post_compile_hook(fn=types.SimpleNamespace(name="scan_kernel"), key="")
 
 parts = {"draw": crashes, "gpt2": falls_back, "llama": hangs}
 sys.modules["gpu_benchmarks"] = types.SimpleNamespace(BENCHMARKS=parts, TOY=None)
 """
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The check's modules."""
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    return SimpleNamespace(**{x: importlib.import_module(f"gpu_{x}") for x in ("check", "part", "tests", "benchmarks")})
 
 
 def check(folder, at_start, *arguments):
@@ -43,16 +59,70 @@ def check(folder, at_start, *arguments):
     return done, json.loads((folder / "gpu.json").read_text()) if (folder / "gpu.json").exists() else None
 
 
-def test_it_runs_on_the_core_dependencies(tmp_path):
+@pytest.mark.slow
+def test_it_runs_with_only_the_packages_that_it_names(tmp_path):
     """At this size Llama's parts are GPT-2's over again, so one of them is left out."""
     parts = ["tests", "llama", "draw", "gpt2", "pplm", "gpt2-peer"]
     done, report = check(tmp_path, f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))", "--toy", *parts)
     assert done.returncode == 0, done.stdout + done.stderr
     assert [(name, part["status"]) for name, part in report["parts"].items()] == [(name, "done") for name in parts]
     tests = report["parts"]["tests"]
-    assert tests["failed"] == [] and len(tests["passed"] + tests["skipped"]) > 200
-    assert any("test_graphs" in name for name in tests["passed"] + tests["skipped"]) and report["hardware"]["cpu"]
+    assert (
+        tests["failed"] == []
+        and tests["collected"]
+        and set(tests["passed"] + tests["skipped"]) >= {*tests["collected"]}
+    )
+    assert any("test_graphs" in name for name in tests["passed"]) and report["hardware"]["cpu"]
     assert len(report["targets"]) == 8 and all(x["measured"] > 0 and x["met"] is None for x in report["targets"])
+
+
+@pytest.mark.parametrize(
+    ("body", "trouble"),
+    [
+        ("def test_a(): assert True", None),
+        ("def test_a(): assert False", '1 under "failed"'),
+        ("def test_a(): pytest.skip('no reason')\ndef test_b(): pass\ndef test_c(): pass", '1 under "failed"'),
+        ("def test_a(): pytest.importorskip('absent_package')", "only 0 of 1 passed"),
+        ("pytest.importorskip('absent_package')", "only 0 of 0 passed"),
+        ("", "only 0 of 0 passed"),
+    ],
+    ids=["passes", "fails", "skips", "lacks a package", "skips the file", "has no test"],
+)
+def test_the_tests_part_passes_only_if_tests_ran(tmp_path, gpu, body, trouble):
+    (tmp_path / "test_it.py").write_text(f"import pytest\n{body}\n")
+    news, part = tmp_path / "news", {"status": "done"}
+    arguments = ["-p", "no:cacheprovider", "--import-mode=importlib", "--rootdir", str(tmp_path), str(tmp_path)]
+    with mock.patch.dict(os.environ, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"), mock.patch.dict(sys.modules):
+        pytest.main(arguments, [gpu.tests.Share(news, 0, 1)])
+    for line in news.read_text().splitlines():
+        gpu.check.take_in(part, json.loads(line))
+    found = list(gpu.check.troubles({"parts": {"tests": part}}))
+    assert f"tests: {trouble}" in found if trouble else found == []
+
+
+def test_its_engines_have_default_settings(gpu):
+    log = mock.MagicMock()
+    engine, *_ = gpu.benchmarks.started("llama", gpu.benchmarks.TOY, torch.device("cpu"), log)
+    model = gpu.benchmarks.build("llama", gpu.benchmarks.TOY, torch.device("cpu"))
+    assert core_of(engine).settings == core_of(Engine.from_model(model, engine.tokenizer)).settings
+    log.watch.assert_called_once_with(core_of(engine))
+
+
+@pytest.mark.parametrize("lost", [None, "the fast path", "Triton", "graphs", "the warm-up"])
+def test_an_engine_off_the_tuned_path_is_a_fallback(gpu, lost):
+    core, log = mock.Mock(), gpu.part.Log.__new__(gpu.part.Log)
+    log.tell, log._stage, core.settings.device.type = mock.Mock(), "start", "cuda"
+    model = core.runner.model
+    model.decoder.backend, model.graphs.enabled = "torch" if lost == "Triton" else "triton", lost != "graphs"
+    model.graphs.events = [] if lost == "the warm-up" else ["a capture"]
+    core.runner.model = None if lost == "the fast path" else model
+    log.watch(core)
+    assert [list(call.kwargs) for call in log.tell.call_args_list] == [["fallbacks"]] * bool(lost)
+
+
+def test_it_names_the_packages_that_it_lacks(tmp_path):
+    done, _ = check(tmp_path, "import sys; sys.modules['pydantic'] = None", "--toy")
+    assert done.returncode == 2 and "install pydantic, or" in done.stderr and "Traceback" not in done.stderr
 
 
 def test_a_part_that_crashes_or_falls_back_is_reported_and_the_others_run(tmp_path):
