@@ -52,11 +52,12 @@ class OutputHead:
         bias = F.pad(weight.new_zeros(vocab), (0, padding), value=-math.inf)
         if place.bits:  # always in 8 bits, since its errors go straight into the logits
             rounded = quantise(weight, 8, place.backend, seen, self._mean, padding)
-            self._linear = Linear(place.pages.keep(rounded), bias, place.dtype)
+            self._linear = Linear(place.pages.keep(rounded), bias, place.dtype, transposes=place.transposes)
             return
         if self._mean is not None:
             weight = torch.cat([(rows - self._mean).to(weight.dtype) for rows in weight.split(ROWS)])
-        self._linear = Linear(F.pad(weight, (0, 0, 0, padding)) if padding else weight, bias, pages=place.pages)
+        weight = F.pad(weight, (0, 0, 0, padding)) if padding else weight
+        self._linear = Linear(weight, bias, pages=place.pages, transposes=place.transposes)
 
     def __call__(self, hidden: Tensor) -> Logits:
         values = self._linear(hidden)
