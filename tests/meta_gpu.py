@@ -57,7 +57,7 @@ class MetaGpu(Intercepting):
         if self.on_launch:
             self.on_launch(kernel, grid, *args, **options)
 
-    def record(self, work):
+    def record(self, work, pool):
         self._counts = counts = Counter()
         try:
             results = work()
@@ -70,7 +70,7 @@ class MetaGpu(Intercepting):
 
         return replay, results
 
-    def reset(self):
+    def release(self, pool):
         pass
 
     @contextlib.contextmanager

@@ -61,20 +61,21 @@ class ReplayRecorder:
     """It needs the C loops off, since it cannot see their calls."""
 
     def __init__(self):
-        self.memory = []
+        self.pools = {}
 
-    def record(self, work):
+    def record(self, work, pool):
         with Recording().watching() as recording:
             results = work()
-        self.memory += recording.memory
+        memory = self.pools.setdefault(pool, [])
+        memory += recording.memory
 
         def replay():
-            for tensor in self.memory:  # graphs share it, so nothing in it outlasts the next replay
+            for tensor in memory:  # graphs share it, so nothing in it outlasts the next replay
                 tensor.fill_(torch.nan if tensor.is_floating_point() else 1)
             for step in recording.steps:
                 step()
 
         return replay, results
 
-    def reset(self):
-        self.memory = []
+    def release(self, pool):
+        self.pools.pop(pool, None)

@@ -4,11 +4,12 @@ import contextlib
 import logging
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from tiltlm_engine.assets.heads.head import Head
@@ -16,14 +17,16 @@ from tiltlm_engine.assets.vectors.vector import Vector
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls import PPLM, Guidance, LogitBias, Lookahead, Steer
 from tiltlm_engine.controls.executor import ModelAccess
-from tiltlm_engine.controls.pplm.control import MAX_HORIZON
+from tiltlm_engine.controls.pplm.params import MAX_HORIZON
 from tiltlm_engine.core import Core
 from tiltlm_engine.models.graph_input import row_bucket
 from tiltlm_engine.requests.request import Request
 from tiltlm_engine.requests.results import Chunk
+from tiltlm_kernels.transfer import download
 
 PROMPT = [1, 2, 3] * 6  # long enough for the form of a quantised product that takes many rows
 CHECKED_TOKENS = 4  # one from the prefill, one while capturing, and two replayed
+Step = tuple[np.ndarray, int]  # the last logits that it computed, and its token
 DRAWS: dict[str, dict[str, Any]] = {
     "plain steps": {},
     "biased steps": {"controls": [LogitBias({0: 1.0}, once=True)]},
@@ -32,10 +35,10 @@ DRAWS: dict[str, dict[str, Any]] = {
 
 
 def warm_up(core: Core) -> None:
-    """It leaves no trace in the counts or the prefix cache. What the cache cannot hold waits for its first use."""
+    """It keeps only the graphs of ordinary steps. What the cache cannot hold waits for its first use."""
     model, started, logger = core.runner.model, time.perf_counter(), logging.getLogger("tiltlm")
     logger.info("warming up: compiling kernels, which are then kept on disk, and capturing graphs")
-    controls = _model_controls(model) if model else {}  # these come first, since a fault drops all graphs
+    controls = _model_controls(model) if model else {}
     stages = [(name, partial(_check, core, name, fields)) for name, fields in (controls | DRAWS).items()]
     if model and model.head.place.bits:
         stages.append(("PPLM", partial(_many_rows_back, core, model, controls["PPLM"]["controls"][0])))
@@ -72,18 +75,60 @@ def _model_controls(model: ModelAccess) -> dict[str, dict[str, Any]]:
 
 
 def _check(core: Core, name: str, fields: dict[str, Any]) -> None:
-    """Run a request eagerly, and then with graphs. If their tokens differ, no graph is to be trusted."""
+    """Run a request eagerly, and then with graphs. If their logits differ, no graph is to be trusted."""
     request, model = Request(PROMPT, max_tokens=CHECKED_TOKENS, ignore_eos=True, seed=0, **fields), core.runner.model
-    with model.graphs.paused() if model else contextlib.nullcontext():
-        eager = _tokens(core, [request])
-    if model and model.graphs.enabled and (replayed := _tokens(core, [request])) != eager:
-        model.graphs.turn_off(name, f"it drew {replayed}, and the eager steps {eager}")
+    if not (model and model.graphs.enabled):
+        with _then_restarted(core):
+            _tokens(core, [request])
+        return
+    with model.graphs.paused():
+        eager = _steps(core, model, request)
+    try:
+        fault = _difference(eager, _steps(core, model, request), torch.finfo(model.decoder.dtype).eps ** 0.5)
+    except RequestError as error:
+        if error.code == "out_of_memory":
+            raise
+        fault = error.message
+    if fault:
+        model.graphs.turn_off(name, fault)
+
+
+def _difference(eager: list[Step], replayed: list[Step], tolerance: float) -> str | None:
+    exact = True
+    for (logits, token), (other, drawn) in zip(eager, replayed, strict=True):
+        error, spread = np.linalg.norm(other - logits), np.linalg.norm(logits - logits.mean())
+        exact &= bool(error == 0)
+        if not error <= tolerance * spread:
+            return f"its logits are {error:.3g} from the eager ones, whose norm is {spread:.3g}"
+        if drawn != token:  # if rounding broke a tie, the later steps have different inputs
+            return f"it drew {drawn} from the logits that gave the eager step {token}" if exact else None
+    return None
+
+
+def _steps(core: Core, model: ModelAccess, request: Request) -> list[Step]:
+    probe, logits = model.pooled.new_zeros(model.head.vocab), list[np.ndarray]()
+    model.head.probe = probe
+    try:
+        with _then_restarted(core):
+            tokens = _tokens(core, [request], lambda: logits.extend(download([probe])))
+    finally:
+        model.head.probe = None
+    return list(zip(logits, tokens, strict=False))
 
 
 def _many_rows_back(core: Core, model: ModelAccess, control: PPLM) -> None:
     """The backward pass has quantised products of its own, in one form for few rows and one for many."""
-    with model.graphs.paused():
+    with model.graphs.paused(), _then_restarted(core):
         _tokens(core, [Request([1, 2], n=len(PROMPT), max_tokens=1, controls=[replace(control, horizon=MAX_HORIZON)])])
+
+
+@contextlib.contextmanager
+def _then_restarted(core: Core) -> Iterator[None]:
+    """Drops a control's executor and graphs, and the cached prompt, with which the next run would round otherwise."""
+    try:
+        yield
+    finally:
+        core.restart()
 
 
 def _sweep(core: Core, fields: dict[str, Any]) -> None:
@@ -94,16 +139,17 @@ def _sweep(core: Core, fields: dict[str, Any]) -> None:
     _tokens(core, [Request([1], max_tokens=length, ignore_eos=True, temperature=0, **fields) for length in lengths])
 
 
-def _tokens(core: Core, requests: Sequence[Request]) -> list[list[int]]:
+def _tokens(core: Core, requests: Sequence[Request], after_step: Callable[[], object] = lambda: None) -> list[int]:
     inbox: list[Chunk] = []
     for request in requests:
         with contextlib.suppress(RequestError):  # too long for the cache
             core.enqueue(core.prepare(request), inbox, has_reader=False)
     while core.has_work:
         core.step()
+        after_step()
     if error := next((chunk.error for chunk in inbox if chunk.error), None):
         raise error
-    return [chunk.token_ids for chunk in inbox]
+    return [token for chunk in inbox for token in chunk.token_ids]
 
 
 def _show(line: str) -> None:

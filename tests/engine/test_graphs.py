@@ -1,49 +1,21 @@
 """Replayed steps against eager ones. Without a GPU, `replay.py` records the operations and replays them."""
 
 import gc
-from collections import Counter
 
 import numpy as np
 import pytest
 import torch
 
 import tiny
-from faults import check_pages, failing, run_out_of_memory
-from tiltlm import PPLM, LogitBias, Lookahead, Request, Valence
+from faults import failing
+from graph_helpers import assert_as_eager, devices, graphs_of, new_graphs, request, small_engine
+from tiltlm import PPLM, LogitBias, Lookahead, Valence
 from tiltlm.engine import core_of
-from tiltlm.warming import warm_up
 from tiltlm_engine.models.graph_input import row_bucket
-from tiltlm_engine.runners import building
-from tiltlm_engine.runners.graphs import Graphs
 
-devices = pytest.mark.parametrize("device", [tiny.REPLAYED, tiny.CUDA], indirect=True)
 AIM = {"head": tiny.head(), "label": "positive"}
 DYNAMIC = PPLM(**AIM, threshold="dynamic", lexicon=tiny.lexicon()[0], step_size=0.2, iterations=2)
 BAG, VALENCE = PPLM(token_ids=[5, 40, 300], step_size=0.2, iterations=1), Valence("positive", lexicon=tiny.lexicon()[0])
-
-
-def small_engine(device, **options):
-    model = tiny.model("llama", num_attention_heads=2, num_key_value_heads=1, num_hidden_layers=1)
-    return tiny.on(device, model, **options)
-
-
-def request(length, tokens, *controls, **fields):
-    fields = {"ignore_eos": True, "seed": length, "top_k": 20} | fields
-    return Request(tiny.random_prompt(length), controls=controls, max_tokens=tokens, **fields)
-
-
-def graphs_of(engine):
-    return core_of(engine).runner.model.graphs
-
-
-def assert_as_eager(engine, requests):
-    """The eager steps are those of the CPU's own back end. Gives the number of graphs of each name."""
-    for one, other in zip(engine.generate(requests), small_engine("cpu").generate(requests), strict=True):
-        assert (one.token_ids, one.text) == (other.token_ids, other.text) and one.token_ids
-        assert one.token_logprobs == pytest.approx(other.token_logprobs, abs=1e-3)
-    check_pages(engine)
-    assert engine.stats().cache_bytes_used == 0
-    return Counter(event.name for event in graphs_of(engine).events if not event.failure)
 
 
 @devices
@@ -122,11 +94,6 @@ class Faulty:
         return [2 * x + (self.number if self.fault == "a frozen value" else self.tensor)]
 
 
-def new_graphs(device):
-    place = torch.device("cuda" if device == "cuda" else "cpu")
-    return Graphs(building._recorder(place), place), place
-
-
 @pytest.mark.parametrize("device", [tiny.REPLAYED], indirect=True)
 @pytest.mark.parametrize(
     ("fault", "shows_as"),
@@ -162,12 +129,20 @@ def test_memory_that_runs_out_in_a_capture_costs_one_shape_for_a_while(device, c
     def run(size, value):
         assert graphs.run("it", work, np.full(size, value))[0].tolist() == [value + 1] * size
 
-    run(1, 0), run(2, 1), run(2, 2), run(2, 3), run(3, 4)
+    run(2, 1), run(2, 2), run(2, 3), run(3, 4), run(1, 0)
     short.clear()
     run(2, 5), runs.clear()
     run(1, 6), run(2, 7), run(3, 8)
-    assert [bool(event.failure) for event in graphs.events] == [False, True, True, False, False]
+    assert [bool(event.failure) for event in graphs.events] == [True, True, False, False, False]
     assert runs == [] and gc.isenabled() and "out of memory" in caplog.text
+
+
+@devices
+def test_a_shape_larger_than_all_before_it_replaces_only_the_graphs_of_its_name(device):
+    graphs, _ = new_graphs(device)
+    for name, size in [("a", 2), ("b", 1), ("a", 1), ("a", 2), ("a", 3), ("b", 1), ("a", 1), ("a", 3), ("a", 1)]:
+        assert graphs.run(name, lambda x: [x + 1], np.full(size, size))[0].tolist() == [size + 1] * size
+    assert [x.name + x.shape[-2] for x in graphs.events] == ["a2", "b1", "a1", "a3", "a1"]
 
 
 @devices
@@ -176,40 +151,6 @@ def test_graphs_share_the_room_for_their_inputs(device):
     for rows in range(33, 65):
         graphs.run("it", lambda x: [x.sum()], np.ones((rows, 1024), np.float32))
     assert sum(buffer.nbytes for buffer in graphs._buffers.values()) == 64 * 1024 * 4
-
-
-@devices
-def test_the_warm_up_leaves_no_trace_and_no_step_to_capture(device, caplog, capsys, monkeypatch):
-    engine = small_engine(device, max_batch=2)
-    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
-    warm_up(core_of(engine))
-    assert engine.stats() == small_engine(device, max_batch=2).stats() and not caplog.text
-    assert "warming up, 1 of 11: PPLM" in capsys.readouterr().err
-    captures = len(graphs_of(engine).events)
-    assert_as_eager(engine, [request(3, 3, VALENCE), request(2, 4, presence_penalty=1.0), request(5, 3)])
-    assert len(graphs_of(engine).events) == captures and graphs_of(engine).enabled
-
-
-@devices
-def test_the_warm_up_turns_off_graphs_that_draw_other_tokens(device, caplog, monkeypatch):
-    engine = small_engine(device, max_batch=1)
-    recorder, record = graphs_of(engine)._recorder, graphs_of(engine)._recorder.record
-    monkeypatch.setattr(recorder, "record", lambda work: record(lambda: [x * 0 for x in work()]))
-    monkeypatch.setattr("tiltlm.warming._model_controls", lambda model: {})
-    warm_up(core_of(engine))
-    assert caplog.text.count("running without CUDA graphs, since that of plain steps failed") == 1
-    assert not graphs_of(engine).enabled and graphs_of(engine).events[-1].failure
-    assert_as_eager(engine, [request(3, 4)])
-
-
-@devices
-def test_the_warm_up_goes_on_without_a_control_that_does_not_fit(device, caplog, monkeypatch):
-    monkeypatch.setattr("tiltlm_engine.controls.pplm.paged.PagedExecutor.after", lambda *given: run_out_of_memory())
-    monkeypatch.setattr("tiltlm.warming.DRAWS", {"plain steps": {}})
-    engine = small_engine(device, max_batch=1)
-    warm_up(core_of(engine))
-    assert "the warm-up of PPLM failed" in caplog.text
-    assert assert_as_eager(engine, [request(3, 3)])["a whole step"] == 2  # with vectors and without
 
 
 @pytest.mark.cuda

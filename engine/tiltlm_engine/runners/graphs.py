@@ -1,4 +1,8 @@
-"""Replays work as CUDA graphs: one for each shape of its inputs, captured once and kept."""
+"""Replays work as CUDA graphs: one for each shape of its inputs.
+
+The graphs of one name share a memory pool. A capture can reuse the blocks of a larger one but not of smaller ones, so
+a shape that is larger than all before it starts a new pool, and the others are captured again as they are needed.
+"""
 
 import contextlib
 import copy
@@ -14,13 +18,13 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.models.graph_input import GraphEvent, GraphInput, Work
-from tiltlm_engine.runners.capture import Recorder, record_alone
+from tiltlm_engine.runners.capture import CaptureInvalidated, Recorder, record_alone
 from tiltlm_engine.scheduler.recovery import is_out_of_memory
 from tiltlm_kernels.backends import power_of_two
 from tiltlm_kernels.transfer import upload, upload_into
 
 KEPT_EVENTS = 4096
-Key = tuple[str, tuple[Hashable, ...]]
+Signature = tuple[Hashable, ...]
 
 
 @dataclass(frozen=True)
@@ -35,10 +39,10 @@ class Graphs:
         """With no recorder, everything runs eagerly."""
         self._recorder, self._device, self._paused = recorder, device, False
         self.events: deque[GraphEvent] = deque(maxlen=KEPT_EVENTS)
-        self._graphs: dict[Key, _Graph] = {}
+        self._graphs: dict[str, dict[Signature, _Graph]] = {}  # by name
         self._buffers: dict[Hashable, Tensor] = {}  # for inputs. Graphs share them, so one more holds no memory
-        self._misses: Counter[Key] = Counter()  # the uses of a shape that had no graph
-        self._broken: set[Key] = set()
+        self._misses: Counter[tuple[str, Signature]] = Counter()  # the uses of a shape that had no graph
+        self._broken: set[tuple[str, Signature]] = set()
 
     @property
     def enabled(self) -> bool:
@@ -61,9 +65,9 @@ class Graphs:
 
     def clear(self) -> None:
         """For when the tensors that the graphs read are about to be replaced."""
-        used, self._graphs, self._buffers, self._misses = bool(self._misses), {}, {}, Counter()
-        if used and self._recorder:
-            self._recorder.reset()
+        self._buffers, self._misses = {}, Counter()
+        for name in list(self._graphs):
+            self._drop(name)
 
     def run(self, name: str, work: Work, inputs: Any, times: int = 1) -> list[Tensor]:
         """The last results of `work(inputs)`, done so many times. They last until the next call.
@@ -74,7 +78,7 @@ class Graphs:
             inputs = _mapped(inputs, lambda x: upload(x, self._device) if isinstance(x, np.ndarray) else x)
             return [work(inputs) for _ in range(times)][-1]
         signature, given = _parts(inputs)
-        graph = self._graphs.get(key := (name, signature))
+        graph = self._graphs.get(name, {}).get(signature)
         own = graph.inputs if graph else [self._buffer(place, x) for place, x in enumerate(given)]
         for target, source in zip(own, given, strict=True):
             upload_into(target, source)
@@ -82,36 +86,58 @@ class Graphs:
             places = iter(own)
             inputs = _mapped(inputs, lambda x: next(places) if isinstance(x, Tensor | np.ndarray) else x)
             results, times = work(inputs), times - 1  # which also compiles its kernels, as a capture must not
-            graph = self._captured(self._recorder, key, own, lambda: work(inputs))
+            graph = self._captured(self._recorder, name, signature, own, lambda: work(inputs))
         for _ in range(times):
             results = _replayed(graph) if graph else work(inputs)
         return results
 
     def _captured(
-        self, recorder: Recorder, key: Key, inputs: list[Tensor], work: Callable[[], list[Tensor]]
+        self,
+        recorder: Recorder,
+        name: str,
+        signature: Signature,
+        inputs: list[Tensor],
+        work: Callable[[], list[Tensor]],
     ) -> _Graph | None:
-        """A failure concerns only this shape. If memory ran out, it is tried again at ever longer intervals."""
-        self._misses[key] += 1
+        """If memory ran out, the shape is tried again at ever longer intervals."""
+        self._misses[key := (name, signature)] += 1
         if key in self._broken or self._misses[key].bit_count() > 1:
             return None
-        name, shape = key[0], " ".join(str(part) for part in key[1] if not isinstance(part, type))
+        if name in self._graphs and all(_size(inputs) > _size(x.inputs) for x in self._graphs[name].values()):
+            self._drop(name)
+        shape = " ".join(str(part) for part in signature if not isinstance(part, type))
+        self._graphs.setdefault(name, {})
         try:
-            self._graphs[key] = _Graph(inputs, *record_alone(recorder, work))
+            graph = self._graphs[name][signature] = _Graph(inputs, *record_alone(recorder, work, name))
         except RuntimeError as error:
-            self.events.append(GraphEvent(name, shape, reason := str(error).partition("\n")[0]))
-            logging.getLogger("tiltlm").warning("one shape of %s runs eagerly, as its capture failed: %s", name, reason)
+            reason, invalidated = str(error).partition("\n")[0], isinstance(error, CaptureInvalidated)
             self._broken |= set() if is_out_of_memory(error) else {key}
         else:
+            del self._misses[key]
             self.events.append(GraphEvent(name, shape, None))
-            return self._graphs[key]
-        recorder.reset()  # outside the handler, whose traceback holds the capture's memory
+            return graph
+        if invalidated:  # outside the handler, whose traceback holds the capture's memory
+            self.turn_off(name, reason)
+        else:
+            self.events.append(GraphEvent(name, shape, reason))
+            logging.getLogger("tiltlm").warning("one shape of %s runs eagerly, as its capture failed: %s", name, reason)
+            self._drop(name)
         return None
+
+    def _drop(self, name: str) -> None:
+        del self._graphs[name]
+        if self._recorder:
+            self._recorder.release(name)
 
     def _buffer(self, place: int, like: Tensor | np.ndarray) -> Tensor:
         count, dtype = math.prod(like.shape), torch.as_tensor(like).dtype
         if (key := (place, dtype, power_of_two(count))) not in self._buffers:
             self._buffers[key] = torch.empty(key[2], dtype=dtype, device=self._device)
         return self._buffers[key][:count].view(like.shape)
+
+
+def _size(inputs: list[Tensor]) -> int:
+    return sum(x.numel() for x in inputs)
 
 
 def _replayed(graph: _Graph) -> list[Tensor]:
@@ -131,7 +157,7 @@ def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     return twin
 
 
-def _parts(inputs: Any) -> tuple[tuple[Hashable, ...], list[Tensor | np.ndarray]]:
+def _parts(inputs: Any) -> tuple[Signature, list[Tensor | np.ndarray]]:
     """All that a graph fixes, and what is copied to it."""
     leaves: list[Any] = []
     _mapped(inputs, leaves.append)
