@@ -423,9 +423,11 @@ def test_openais_fields_do_not_steer_the_unsteered_pane(page, offline, steering)
 
 
 def test_the_python_runs_whatever_clients_call_the_model(page, offline):
-    set_json(page, logit_bias={"9": 3}, echo=True, user="me", model="tiny", n=2, seed=2**64 - 1)
+    set_json(page, logit_bias={"9": 3}, echo=True, user="me", model="tiny", n=2, seed=2**64 - 1, stop=["e"])
     exec(page.input_value("#python"), scope := {})
-    right = offline.generate("The lake", controls=[NIWF(), LogitBias({9: 3})], n=2, seed=2**64 - 1, max_tokens=8)
+    controls = [NIWF(), LogitBias({9: 3})]
+    right = offline.generate("The lake", controls=controls, n=2, seed=2**64 - 1, max_tokens=8, stop="e")
+    assert "stop" in {own.finish_reason for own in right}
     assert [own.text for own in scope["samples"]] == [own.text for own in right] == generate(page)[2:4]
 
 

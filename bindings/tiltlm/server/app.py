@@ -124,7 +124,8 @@ def _offers(engine: Engine) -> dict[str, Any]:
         "heads": [{"name": name, "labels": list(head.labels)} for name, head in named["head"].items()],
         "lexicons": [{"name": name} for name in named["lexicon"]],
         "vectors": [{"name": name, "layers": vector.layers} for name, vector in named["vector"].items()],
-        "defaults": to_jsonable_python(all_defaults(), inf_nan_mode="null", fallback=repr),  # for plug-ins' types
+        "defaults": to_jsonable_python(all_defaults(), inf_nan_mode="null"),  # a plug-in's may be infinite
+        "request_fields": list(EngineRequest.__dataclass_fields__),
         "pplm_top_k": PPLM(label=0).top_k,
         "source": core_of(engine).name,
         "dtype": str(engine.dtype).removeprefix("torch."),

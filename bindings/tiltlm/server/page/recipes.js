@@ -31,7 +31,7 @@ export function python(request) {
 }
 
 export function batch(request) {
-  const {model, options, controls, fields: {prompt, messages, ...fields}} = offline(request);
+  const {model, options, controls, fields: {prompt, messages, id, metadata, ...fields}} = offline(request);
   const chat = messages ? {chat: true, system: turnsOf(request).system || null} : {};
   const settings = given({model, ...options, ...chat, ...fields}).flatMap(flags);
   return ["tiltlm batch prompts.txt -o results.jsonl", settings.join(" "), ...flags(["control", controls])].join(" \\\n  ");
@@ -40,8 +40,7 @@ export function batch(request) {
 // Only the server knows where its files are, so each registered name becomes a path to fill in.
 // Of OpenAI's own fields, those that change the text are translated, and the others are left out.
 function offline({controls, logit_bias: bias, ...asked}) {
-  const known = ["prompt", "messages", "response_format", ...Object.keys(assets.defaults.request)];
-  const fields = Object.fromEntries(given(asked).filter(([key]) => known.includes(key)));
+  const fields = Object.fromEntries(given(asked).filter(([key]) => assets.request_fields.includes(key)));
   if (typeof fields.logprobs === "boolean") fields.logprobs = fields.logprobs ? asked.top_logprobs ?? 0 : null;
   if (fields.top_p === 0) Object.assign(fields, {top_p: null, top_k: 1});
   const withPath = ([key, value]) => [key, assets[KINDS[key]]?.some(({name}) => name === value) ? `path/to/${value}` : value];
