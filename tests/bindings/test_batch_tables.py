@@ -194,3 +194,14 @@ def test_an_input_that_is_rewritten_in_place_stops_the_job(run, monkeypatch, new
     said = run("batch", "in.jsonl", "-o", "out.jsonl", "--max-tokens", 1, "--max-batch", 4, *flags, status=2)
     assert "in.jsonl: it was changed" in " ".join(said.split())
     assert {x["prompt"] for x in records()} == {"A"} and not Path("out.csv").exists()
+
+
+def test_a_later_run_keeps_the_edits_to_a_table(run):
+    write_rows([{"prompt": "A"}, {"prompt": "B"}])
+    job = "batch", "in.jsonl", "--max-tokens", 1, "--table", "out.csv"
+    run(*job, "--limit", 1)
+    Path("out.csv").write_bytes(edited := Path("out.csv").read_bytes() + b"My note\r\n")
+    assert "edited" in run(*job, status=2) and Path("out.csv").read_bytes() == edited
+    Path("out.csv").rename("mine.csv")
+    run(*job)
+    assert len(table("out.csv")) == 3

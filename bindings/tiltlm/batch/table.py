@@ -1,5 +1,6 @@
 """A finished job as a table: the input's columns, and the text."""
 
+import hashlib
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -31,8 +32,13 @@ def check_table(path: Path, source: Source, output: Path) -> None:
         import_pyarrow()
 
 
+def is_jobs_own(path: Path, output: Path) -> bool:
+    """Whether the table is as the job left it. A job that has recorded no table cannot tell."""
+    return not _digests_file(output).exists() or _digest(path) in _digests_file(output).read_bytes()
+
+
 def write_table(
-    path: Path, source: Source, limit: int | None, records: Callable[[], Iterable[tuple[int, Record]]]
+    path: Path, output: Path, source: Source, limit: int | None, records: Callable[[], Iterable[tuple[int, Record]]]
 ) -> None:
     """`records` gives them with their rows' numbers, in order. A first reading finds the columns."""
     kinds: dict[str, set[type]] = {}
@@ -56,6 +62,17 @@ def write_table(
         else:
             separator = "\t" if path.suffix.lower() == ".tsv" else separator if separator in ",;" else ","
             write_rows(draft, (map(_guarded, cells) for cells in itertools.chain[list[Any]]([header], rows)), separator)
+        with _digests_file(output).open("ab") as digests:  # first, so that no crash leaves a table that it lacks
+            digests.write(_digest(draft))
+
+
+def _digests_file(output: Path) -> Path:
+    return output.with_name(output.name + ".job.tables")
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest().encode() + b"\n"
 
 
 def _write_parquet(path: Path, types: dict[str, Any], rows: Iterator[list[Any]]) -> None:

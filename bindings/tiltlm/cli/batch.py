@@ -66,7 +66,7 @@ def batch(
     from tiltlm.batch.job import rereadable, run_job, started
     from tiltlm.batch.output import OutputFile, opened
     from tiltlm.batch.progress import Tally
-    from tiltlm.batch.table import check_table, write_table
+    from tiltlm.batch.table import check_table, is_jobs_own, write_table
 
     aims = attribute.each()
     source = replace(_source(path, job), labels=tuple(aims))
@@ -84,8 +84,10 @@ def batch(
         if job.table:
             if not isinstance(records, OutputFile):
                 raise TiltError("--table is made from the output, so that must be a file")
-            if job.table.exists() and not (records.earlier or job.overwrite):
-                raise TiltError(f"{job.table} exists, and is not this job's; {identity.START_ANEW}")
+            if job.table.exists() and not (job.overwrite or records.earlier and is_jobs_own(job.table, output)):
+                raise TiltError(
+                    f"{job.table} exists, and is not this job's, or was edited; move it, or name another table"
+                )
             records.tracks_rows = True
         source = stack.enter_context(rereadable(source)) if records.earlier or job.table else source
         rows = started(source, job.limit)
@@ -99,7 +101,7 @@ def batch(
         with _stopping(tally, output), watching(lambda: (tally.outlook(), tally.earlier + tally.rows, tally.total)):
             run_job(source, rows, records, runner, defaults, tally, engine.model, engine.revision)
             if job.table and isinstance(records, OutputFile):
-                write_table(job.table, source, job.limit, records.by_row)
+                write_table(job.table, output, source, job.limit, records.by_row)
             records.finish()
 
     failed = tally.failed + records.earlier_errors
