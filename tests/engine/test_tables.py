@@ -253,3 +253,9 @@ def test_total_may_be_a_word_of_a_lexicon(file):
 def test_a_missing_number_in_the_first_row_is_no_header(file, slip):
     with pytest.raises(TiltError, match="line 1 is not a word and a number"):
         Lexicon.load(file(f"calm,{slip}\ngrief,2\njoy,8\n"))
+
+
+def test_an_empty_cell_is_a_sample_only_if_a_batch_made_it(file):
+    assert [x.text for x in read_samples(file("text,finish_reason\n,stop\n"), "").samples] == [""]
+    with pytest.raises(TiltError, match='line 3 has no "text"'):
+        read_samples(file("id,text\n1,One\nTotal,\n"), "")

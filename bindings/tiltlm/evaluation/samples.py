@@ -8,7 +8,7 @@ from typing import Any
 
 from tiltlm_engine.assets.heads.labelled import plain_label
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.tables import open_table
+from tiltlm_engine.base.tables import Table, open_table
 from tiltlm_engine.requests.results import Completion
 
 INPUT = "the input is the output of `tiltlm batch`, or any table of texts"
@@ -39,12 +39,13 @@ def read_samples(source: Source, name: str) -> SampleSet:
     with open_table(Path(source)) as table:
         if not table.find_header(["text"]) and not table.has_names:
             raise TiltError(f'no column is named "text" (it {table.beginning()}); {INPUT}')
-        return _collect(os.fspath(source), ((place, _record(cells)) for place, cells in table.records()))
+        return _collect(os.fspath(source), ((place, _record(cells, table)) for place, cells in table.records()))
 
 
-def _record(cells: dict[str, Any]) -> dict[str, Any]:
+def _record(cells: dict[str, Any], table: Table) -> dict[str, Any]:
     """An empty cell is a field left out. `batch --table` names its own column `text_2` if the input had a `text`."""
-    record = {name.casefold(): cell for name, cell in cells.items() if cell != "" or name.casefold().startswith("text")}
+    may_be_empty = ("text", "text_2") if not table.separator or cells.get("finish_reason") else ()
+    record = {name.casefold(): cell for name, cell in cells.items() if cell != "" or name in may_be_empty}
     ours = ("text", "label", "index") if "finish_reason" in record else ()
     return record | {name: record[f"{name}_2"] for name in ours if f"{name}_2" in record}
 
