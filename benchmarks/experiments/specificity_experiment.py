@@ -22,14 +22,14 @@ from tiltlm.evaluation.perplexity import Perplexity
 from tiltlm_engine.base.files import replacing
 from tiltlm_engine.models.loading import choose_device, choose_dtype
 
-PRINTED_NIWF = {"type": "niwf", "corpus": "corpus", "form": "additive", "once": False}
+PRINTED_NIWF = {"type": "niwf", "corpus": "corpus", "form": "additive", "strength": 1, "once": False}
 PRINTED_PPMI = {"type": "ppmi", "corpus": "corpus", "min_count": 1, "include_context": True, "once": False}
 FIELDS = {
     "none": {},
     "temperature 1.7": {"temperature": 1.7},
     "NIWF": {"controls": [PRINTED_NIWF]},
     "PPMI": {"controls": [PRINTED_PPMI]},
-    "our NIWF": {"controls": [{"type": "niwf"}]},
+    "our NIWF": {"controls": [{"type": "niwf", "strength": 1}]},
     "our PPMI": {"controls": [{"type": "ppmi", "corpus": "corpus"}]},
     "NIWF, log form": {"controls": [PRINTED_NIWF | {"form": "log"}]},
     "NIWF, English": {"controls": [PRINTED_NIWF | {"corpus": None}]},

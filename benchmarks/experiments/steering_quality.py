@@ -26,13 +26,14 @@ MODEL = "openai-community/gpt2"
 
 def conditions(index, context):
     niwf, ppmi = {"type": "niwf"}, {"type": "ppmi", "corpus": str(index), "context": [context]}
+    strong = niwf | {"strength": 1}
     return {
         "unsteered": [],
         "NIWF": [niwf],
-        "NIWF, strength 0.5": [niwf | {"strength": 0.5}],
-        "NIWF on the corpus": [niwf | {"corpus": str(index)}],
+        "NIWF, strength 1": [strong],
+        "NIWF, strength 1, on the corpus": [strong | {"corpus": str(index)}],
         "PPMI": [ppmi],
-        "NIWF and PPMI": [niwf, ppmi],
+        "NIWF, strength 1, and PPMI": [strong, ppmi],
     }
 
 

@@ -25,7 +25,7 @@ from tiltlm.summaries import Summariser
 from topic_pages import PAGES
 
 TOPICS = {"first": SUMMARY_TOPICS, "later": LATER_SUMMARY_TOPICS, "tuning": SUMMARY_TUNING_TOPICS}
-NIWF_WAYS = {"NIWF, log": {}, "NIWF, log, strength 0.5": {"strength": 0.5}, "NIWF, additive": {"form": "additive"}}
+NIWF_WAYS = {"NIWF, log": {}, "NIWF, log, strength 1": {"strength": 1}, "NIWF, additive": {"form": "additive"}}
 summariser = functools.cache(lambda name: Summariser(name, None, None))
 
 

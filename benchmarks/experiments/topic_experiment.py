@@ -24,8 +24,10 @@ SENTENCES, SENTENCE_TOKENS = 48, 20
 METHODS = {
     "unsteered": lambda words, vector: [],
     "PPLM": lambda words, vector: [PPLM(words=words)],
-    "PPLM, oldest window": lambda words, vector: [PPLM(words=words, window_side="oldest")],
-    "PPLM, step size 0.1": lambda words, vector: [PPLM(words=words, step_size=0.1)],
+    "PPLM, recent window": lambda words, vector: [PPLM(words=words, window_side="recent")],
+    "PPLM, recent window, step size 0.1": lambda words, vector: [
+        PPLM(words=words, window_side="recent", step_size=0.1)
+    ],
     "vector": lambda words, vector: [Steer(vector)],
 }
 

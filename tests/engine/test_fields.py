@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import tiny
-from tiltlm import NIWF, PPMI, BiasControl, Engine, Request, RequestError, Steer
+from tiltlm import NIWF, PPLM, PPMI, BiasControl, Engine, Request, RequestError, Steer
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,3 +88,21 @@ def test_niwfs_default_keeps_gpt2_fluent():
             return judge(ids, labels=ids.index_fill(1, torch.arange(samples[0].prompt_tokens), -100)).loss.exp()
 
     assert 1 < perplexity(NIWF()) / (plain := perplexity()) < 3 < perplexity(NIWF(strength=1)) / plain
+
+
+def test_a_bag_takes_the_original_programs_window_and_a_head_the_papers():
+    assert (PPLM(words="a").window_side, PPLM(label=0, words="a").window_side) == ("oldest", "recent")
+
+
+@pytest.mark.slow
+@pytest.mark.checkpoint
+def test_a_bag_with_no_settings_steers_gpt2():
+    engine = Engine("openai-community/gpt2", dtype="float32")
+    words = ["planet", "galaxy", "space", "universe", "orbit", "spacecraft", "moon", "star", "satellite", "rocket"]
+
+    def on_topic(*controls):
+        fields = {"n": 8, "seed": 0, "top_k": 10, "add_bos": True, "min_tokens": 32}
+        samples = engine.generate(["My sister", "The report", "Last winter"], controls=controls, **fields)
+        return sum(bool(set(sample.text.lower().split()) & set(words)) for sample in samples)
+
+    assert on_topic(PPLM(words=words)) >= 6 + max(on_topic(), on_topic(PPLM(words=words, window_side="recent")))

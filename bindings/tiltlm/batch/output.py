@@ -1,7 +1,6 @@
 """Where a job's records go: a file that can be resumed, or a pipe."""
 
 import contextlib
-import glob
 import json
 import os
 import sqlite3
@@ -20,7 +19,7 @@ from tiltlm.batch.reading import Source
 from tiltlm.batch.rows import InputRow
 from tiltlm.batch.tasks import Record, Task, row_id
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import MAX_LINE, STDIN, check_output
+from tiltlm_engine.base.files import MAX_LINE, STDIN, check_output, remove_stale_drafts
 
 
 class Pipe:
@@ -69,8 +68,7 @@ class OutputFile:
                 self._records.keep(self.index.samples())
                 self._read_records()
             self.earlier_errors = self.index.errors()
-        for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.tmp"):  # left by a killed job
-            draft.unlink()
+        remove_stale_drafts(path.parent)
         self._records.open()
         self._ledger.open()
         if not self.earlier:  # only now, so that no crash leaves old records under a new job's name

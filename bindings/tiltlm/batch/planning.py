@@ -10,24 +10,48 @@ from tiltlm.batch.rows import InputRow
 from tiltlm.batch.tasks import BAD_ID, FAILED, SAMPLE, UNREADABLE, Task, error_kind, given_id, row_id, with_defaults
 from tiltlm.openai_api.bodies import with_route_defaults
 from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.controls.base import defaults_key
+from tiltlm_engine.requests.request import all_defaults
 
 Defaults = Mapping[str, Mapping[str, Any]]  # fields, for each of the job's labels
 
 
 def plan(
-    rows: Iterable[InputRow | None], defaults: Defaults, index: Index, resuming: bool, tally: Tally
+    rows: Iterable[InputRow | None], defaults: Defaults, index: Index, earlier: Mapping[str, Any] | None, tally: Tally
 ) -> Iterator[Task | None]:
-    """None means that the input has nothing yet, and passes through."""
+    """`earlier` is the job that is being resumed. A None in `rows`, which means none yet, passes through."""
+    changed = _changed_defaults(earlier["field_defaults"]) if earlier else {}
     for row in rows:
         if row is None:
             yield None
             continue
         tally.read, tally.line = row.number + 1, row.line
         task = _task(row, defaults, index)
-        if left := _left_of(task, index) if resuming else task:
-            yield left
+        if left := _left_of(task, index) if earlier else task:
+            yield replace(left, fields=_as_begun(left.fields, changed)) if changed else left
         else:
             tally.earlier += 1
+
+
+def _changed_defaults(recorded: Defaults) -> Defaults:
+    """The recorded defaults that are no longer today's."""
+    now = all_defaults()
+    changed = {
+        key: {name: value for name, value in values.items() if now.get(key, {}).get(name, value) != value}
+        for key, values in recorded.items()
+    }
+    return {key: values for key, values in changed.items() if values}
+
+
+def _as_begun(fields: dict[str, Any], changed: Defaults) -> dict[str, Any]:
+    """With those defaults in place of what the request and its controls leave out."""
+
+    def filled(key: str | None, given: dict[str, Any]) -> dict[str, Any]:
+        return given | {name: value for name, value in changed.get(key or "", {}).items() if given.get(name) is None}
+
+    if isinstance(controls := fields.get("controls"), list):
+        fields = fields | {"controls": [filled(defaults_key(x), x) if isinstance(x, dict) else x for x in controls]}
+    return filled("request", fields)
 
 
 def _task(row: InputRow, defaults: Defaults, index: Index) -> Task:
