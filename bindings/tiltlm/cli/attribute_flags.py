@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from tiltlm.cli.bags import bag_words
 from tiltlm.cli.derived_flags import flags_of
+from tiltlm_engine.assets.word_lists import read_words
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import declared
 from tiltlm_engine.controls.lookahead.params import LookaheadParams
@@ -61,7 +61,7 @@ class AttributeFlags(_Methods):
         } | fields
         if method not in THRESHOLDS:
             return [{"type": method, **fields}]
-        if words := fields.pop("word", []) + [word for path in fields.pop("bag", []) for word in bag_words(path)]:
+        if words := fields.pop("word", []) + [word for path in fields.pop("bag", []) for word in read_words(path)]:
             fields["words"] = words
         return [{"type": "pplm", **fields} | ({"threshold": THRESHOLDS[method]} if THRESHOLDS[method] else {})]
 

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import inspect
 import json
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -19,14 +20,17 @@ from tiltlm.cli.derived_flags import flags_of
 from tiltlm.engine_args import EngineArgs
 from tiltlm.figures import is_figure
 from tiltlm.plugins import import_plugin
+from tiltlm_engine.assets.word_lists import read_phrases
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import check_output, text_lines
+from tiltlm_engine.base.files import check_output, format_suffix, text_lines
+from tiltlm_engine.base.tables import tell_guess
 from tiltlm_engine.requests.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from tiltlm.engine import Engine
 
 DEFAULT_MODEL = "openai-community/gpt2"
+LIST_SUFFIXES = ".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet"
 PLOT_TYPES = ".png", ".svg", ".pdf"
 Model = Annotated[str, Option("--model", "-m", help="A name on Hugging Face, or a folder.")]
 Revision = Annotated[str | None, Option(help="The model's commit, tag or branch on Hugging Face.")]
@@ -97,7 +101,7 @@ class ControlFlags:
     ] = None
     once: Annotated[bool | None, Option(help="No bonus for a word already in the text. Default: on.")] = None
     logit_bias: Annotated[list[str] | None, Option(metavar="ID=BIAS", help="Bias one token. Repeatable.")] = None
-    ban: Annotated[list[str] | None, Option(metavar="PHRASE", help="Keep this out of the text. Repeatable.")] = None
+    ban: Annotated[list[str] | None, Option(metavar="PHRASE|FILE", help="Keep it out of the text. Repeatable.")] = None
     json_schema: Annotated[Path | None, Option(metavar="FILE", help="Write JSON that fits this schema.")] = None
     regex: Annotated[str | None, Option(help="Write text that matches this regular expression.")] = None
     choice: Annotated[list[str] | None, Option(help="Write one of these texts. Repeatable.")] = None
@@ -146,7 +150,8 @@ class ControlFlags:
         rule = given_flags({"regex": self.regex, "choices": self.choice or None, **files})
         if len(rule) > 1:
             raise TiltError("give one of --json-schema, --regex, --choice and --grammar")
-        return [{"type": "ban", "phrases": self.ban}] * bool(self.ban) + [{"type": "constraint", **rule}] * bool(rule)
+        phrases = [phrase for given in self.ban or () for phrase in _banned(given)]
+        return [{"type": "ban", "phrases": phrases}] * bool(phrases) + [{"type": "constraint", **rule}] * bool(rule)
 
 
 def quiet_loading() -> None:
@@ -183,6 +188,18 @@ def _vector_control(text: str) -> dict[str, Any]:
     if found and not Path(text).exists():
         return {"type": "steer", "vector": found[1], "strength": float(found[2])}
     return {"type": "steer", "vector": text}
+
+
+def _banned(given: str) -> list[str]:
+    """A phrase, or a file that lists some."""
+    path = Path(given.rpartition("#")[0] or given)
+    if os.path.exists(path) and not path.is_dir():
+        phrases = read_phrases(Path(given))
+        tell_guess(given, f"its {len(phrases):,} entries as banned phrases")
+        return phrases
+    if path.name and format_suffix(path) in LIST_SUFFIXES:
+        raise TiltError(f"--ban {given}: there is no such file; to ban that text itself, use --control")
+    return [given]
 
 
 def _bias_entry(text: str) -> tuple[int, float]:
