@@ -58,6 +58,7 @@ nav:
           - pplm.md
           - constraints.md
       - Files:
+          - tables.md
           - corpora.md
           - heads.md
           - lexicons.md

@@ -4,8 +4,10 @@ import contextlib
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,9 @@ import manual
 import tiltlm
 from http_load import serving
 from tiltlm.cli import main
+from tiltlm_engine.base.fields import declared
+from tiltlm_engine.controls import builtin
+from tiltlm_engine.controls.base import _TYPES
 
 
 @pytest.fixture
@@ -74,3 +79,15 @@ def test_the_readmes_links_lead_somewhere():
     for path, anchor in links:
         content = (manual.ROOT / path).read_bytes().lower()
         assert not anchor or f"# {anchor.replace('-', ' ')}\n".encode() in content
+
+
+def test_the_tables_of_fields_are_current_and_leave_none_out():
+    """If it fails, run scripts/make_reference.py."""
+    reference, listed = runpy.run_path(manual.ROOT / "scripts/make_reference.py"), defaultdict(set)
+    for page in (manual.ROOT / "docs").glob("*.md"):
+        assert reference["with_tables"](text := page.read_text()) == text, page.name
+        for found in reference["MARKED"].finditer(text):
+            listed[found[2].split()[0]].update(re.findall(r"^\| `(\w+)`", found[0], re.MULTILINE))
+    controls = [name for name in builtin.__all__ if getattr(builtin, name) in _TYPES.values()]
+    for name in {"Request", "EngineArgs", *controls} - {"Constraint"}:  # whose table is of the flags
+        assert listed[name] == set(declared(reference["class_named"](name))), name
