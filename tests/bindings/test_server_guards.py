@@ -168,6 +168,7 @@ def test_running_out_of_memory_fails_no_request():
     assert status == 200 and reply["usage"]["completion_tokens"] == 14
 
 
+@pytest.mark.slow
 def test_it_keeps_nothing_of_the_requests_that_it_has_served():
     def alive(numbers):
         soak(server.port, numbers, WORDS, LABEL)
@@ -184,6 +185,7 @@ def test_it_keeps_nothing_of_the_requests_that_it_has_served():
     assert grown.total() < 20, grown
 
 
+@pytest.mark.slow
 def test_the_command_outlasts_2000_mixed_requests_and_drains_on_sigterm(model_folder, tmp_path):
     (tmp_path / "notes.txt").write_text(tiny.TEXT)
     tiny.head().save(tmp_path / "head.safetensors")

@@ -52,6 +52,7 @@ def test_each_request_has_one_line_and_an_id_and_no_prompt_or_key(caplog):
     assert "secret" not in caplog.text + json.dumps(lines) and "request_id=job-7 method=POST" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_reload_under_load_loses_no_request_and_a_bad_file_changes_nothing(model_folder, tmp_path):
     words, body = (
         tmp_path / "words.csv",
