@@ -8,8 +8,7 @@ from typing import Any
 
 from tiltlm.engine import Engine, core_of
 from tiltlm.figures import legible, save_figure
-from tiltlm_engine.base import checks
-from tiltlm_engine.controls import PPLM, Control
+from tiltlm_engine.controls.builtin import PPLM, Control
 from tiltlm_engine.requests.request import Request, wants_bos
 from tiltlm_engine.requests.results import Chunk
 
@@ -73,7 +72,7 @@ def _distributions(engine: Engine, requests: list[Request]) -> list[dict[int, fl
     length = step + 1 + (core.checkpoint.forced_last is not None)
     prepared = [core.prepare(replace(request, max_tokens=length)) for request in requests]
     for own in prepared:
-        checks.settle(own.request, logprobs=core.vocabulary.size)  # past what a request may ask for
+        vars(own.request).update(logprobs=core.vocabulary.size)  # past what a request may ask for
         core.enqueue(own, inbox, has_reader=False)
     while any(own.unfinished for own in prepared):
         core.step()

@@ -10,7 +10,7 @@ from tiltlm.engine import Engine, core_of
 from tiltlm_engine.assets.corpus.context import match_context
 from tiltlm_engine.assets.corpus.counting import count_texts
 from tiltlm_engine.base.errors import RequestError, TiltError
-from tiltlm_engine.controls import PPMI, Control
+from tiltlm_engine.controls.builtin import PPMI, Control
 from tiltlm_engine.models import loading
 from tiltlm_engine.requests.results import Completion
 

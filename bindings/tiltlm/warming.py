@@ -15,7 +15,7 @@ import torch
 from tiltlm_engine.assets.heads.head import Head
 from tiltlm_engine.assets.vectors.vector import Vector
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls import PPLM, Guidance, LogitBias, Lookahead, Steer
+from tiltlm_engine.controls.builtin import PPLM, Guidance, LogitBias, Lookahead, Steer
 from tiltlm_engine.controls.executor import ModelAccess
 from tiltlm_engine.controls.pplm.params import MAX_HORIZON
 from tiltlm_engine.core import Core

@@ -82,7 +82,7 @@ def read_job(output: Path) -> dict[str, Any]:
         record = json.loads(job_file(output).read_bytes())
         version, job = record["format_version"], record["job"]
         if version in (1, FORMAT_VERSION):
-            recorded = VERSION_1_DEFAULTS if version == 1 else job["field_defaults"]
+            recorded: Any = VERSION_1_DEFAULTS if version == 1 else job["field_defaults"]
             settings = {"defaults": dict(job["defaults"]), "field_defaults": {x: dict(y) for x, y in recorded.items()}}
             return {"model": job["model"], "dtype": job["dtype"], **job, **settings}
     except (OSError, ValueError, TypeError, LookupError, AttributeError):

@@ -10,7 +10,7 @@ from tiltlm.bench.peer import transformers_run
 from tiltlm.bench.timing import Run, latencies, run_engine, seconds_each
 from tiltlm.bench.workload import Workload
 from tiltlm.engine import Engine
-from tiltlm_engine.controls import BiasControl
+from tiltlm_engine.controls.builtin import BiasControl
 from tiltlm_engine.requests.request import Request
 
 

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -12,8 +12,8 @@ from tiltlm.cli.flags import AsJson, Device, quiet_loading, renamings, with_flag
 from tiltlm.cli.reports import rating_lines
 from tiltlm.cli.terminal import errors, printable, progress_bar
 from tiltlm_engine.assets.word_lists import read_words
-from tiltlm_engine.base import checks
 from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.fields import check
 
 
 @dataclass
@@ -76,7 +76,7 @@ def evaluate(
     """Measure files in one table, and compare each with the first. Or write and score rating sheets."""
     from tiltlm.evaluation import score_ratings, write_rating_sheet
 
-    form = checks.choice("--format", form.lower(), (*FORMS, "csv"))
+    form = check("--format", form.lower(), Literal[*FORMS, "csv"])
     if form != "text" and (as_json or blind.sheet or ratings or key):
         raise TiltError("--format is for the table of measures, and does not go with --json or with sheets")
     if blind.sheet:

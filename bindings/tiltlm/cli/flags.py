@@ -8,7 +8,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -178,7 +178,7 @@ def renamings(entries: list[str] | None) -> dict[str, str]:
     return {old.lower(): new for old, _, new in parts}
 
 
-def given_flags(values: dict[str, Any]) -> dict[str, Any]:
+def given_flags(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 

@@ -108,7 +108,7 @@ def _describe(vector: "Vector", as_json: bool) -> None:
 
 
 def _show_samples(engine: "Engine", vector: "Vector", seed: int) -> None:
-    from tiltlm_engine.controls import Steer
+    from tiltlm_engine.controls.builtin import Steer
     from tiltlm_engine.requests.chat import has_chat
     from tiltlm_engine.requests.request import Request
 

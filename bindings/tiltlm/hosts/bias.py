@@ -11,9 +11,9 @@ from torch import Tensor
 from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import check
-from tiltlm_engine.controls import BiasControl, Scope
 from tiltlm_engine.controls.base import ModelControl, VectorControl
 from tiltlm_engine.controls.bias_rows import BiasMaker
+from tiltlm_engine.controls.builtin import BiasControl, Scope
 from tiltlm_engine.requests.bias_state import BiasState
 from tiltlm_engine.requests.request import Controls
 from tiltlm_engine.sampler.bias_table import BiasTable

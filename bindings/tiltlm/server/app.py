@@ -23,7 +23,7 @@ from tiltlm.server_limits import Limits
 from tiltlm_engine.assets.heads.sentiment import packaged_head
 from tiltlm_engine.assets.vectors.sentiment import packaged_vector
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls import PPLM, Constraint
+from tiltlm_engine.controls.builtin import PPLM, Constraint
 from tiltlm_engine.requests.chat import has_chat
 from tiltlm_engine.requests.request import Request as EngineRequest
 from tiltlm_engine.requests.request import all_defaults

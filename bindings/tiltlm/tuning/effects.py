@@ -15,7 +15,7 @@ from tiltlm.tuning.forced import mean_logprobs
 from tiltlm.tuning.trials import Trial
 from tiltlm_engine.assets.heads.features import mean_states
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.controls import PPLM, BiasControl, Guidance, Lookahead, Steer, Valence
+from tiltlm_engine.controls.builtin import PPLM, BiasControl, Guidance, Lookahead, Steer, Valence
 from tiltlm_engine.requests.request import unsteered
 
 LOWEST_BIAS = -20.0  # stands for a ban, which unsteered text may break

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tiltlm.engine import Engine, completed
-from tiltlm_engine.controls import RowView, StepControl
+from tiltlm_engine.controls.builtin import RowView, StepControl
 from tiltlm_engine.requests.request import Request
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tiltlm.engine import Engine, completed
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.controls import PPLM, Control
+from tiltlm_engine.controls.builtin import PPLM, Control
 from tiltlm_engine.requests.request import Request, unsteered
 from tiltlm_engine.requests.results import Completion
 

@@ -10,9 +10,9 @@ from typing import Any
 from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base.drawn import Drawn
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls import BiasControl, Scope, Steer, StepControl, Valence
 from tiltlm_engine.controls.base import Asked, Matcher, ModelControl, Output, VectorControl, reads_prompt, warned
 from tiltlm_engine.controls.bias_rows import BiasMaker
+from tiltlm_engine.controls.builtin import BiasControl, Scope, Steer, StepControl, Valence
 from tiltlm_engine.controls.constraint.control import Constraint
 from tiltlm_engine.controls.executor import Plan
 from tiltlm_engine.kv_cache.pages import PAGE

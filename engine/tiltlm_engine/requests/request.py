@@ -13,9 +13,6 @@ from tiltlm_engine.controls.base import MaskControl, ModelControl, control_defau
 from tiltlm_engine.controls.builtin import Control, as_control
 from tiltlm_engine.controls.constraint.control import Constraint, from_response_format
 from tiltlm_engine.requests.sampling_params import DEFAULT_TOP_K, FALLBACKS, SamplingParams
-from tiltlm_engine.requests.sampling_params import MAX_BEAMS as MAX_BEAMS
-from tiltlm_engine.requests.sampling_params import MAX_LOGPROBS as MAX_LOGPROBS
-from tiltlm_engine.requests.sampling_params import MAX_SAMPLES as MAX_SAMPLES
 
 MAX_CONTROLS = 8
 

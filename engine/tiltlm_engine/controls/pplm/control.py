@@ -18,12 +18,12 @@ from tiltlm_engine.controls.base import HeadControl, Scope, register_control, wa
 from tiltlm_engine.controls.executor import Plan
 from tiltlm_engine.controls.pplm.caches import COPY_BYTES, SPARE_COLUMNS
 from tiltlm_engine.controls.pplm.paged import LENT_BYTES, PagedExecutor
-from tiltlm_engine.controls.pplm.params import MAX_HORIZON as MAX_HORIZON
-from tiltlm_engine.controls.pplm.params import WITH_HEAD, PPLMParams
+from tiltlm_engine.controls.pplm.params import PPLMParams
 from tiltlm_engine.controls.pplm.side_by_side import SideBySideExecutor
 from tiltlm_engine.text.vocabulary import LONGEST_TOKEN, Vocabulary
 
 MAX_BAG = 16_384
+USUAL_ITERATIONS = 10  # a row with more counts as several in PPLM's share of a batch
 
 
 @register_control("pplm")
@@ -64,7 +64,7 @@ class PPLM(PPLMParams, HeadControl):
         return PplmPlan(
             executor=SideBySideExecutor,
             passes=2 + 2 * self.iterations * (1 + (self.horizon if aim else 0)),
-            weight=max(1, self.iterations / WITH_HEAD["iterations"]),
+            weight=max(1, self.iterations / USUAL_ITERATIONS),
             copy_bytes=COPY_BYTES,
             copy_ahead=SPARE_COLUMNS,
             replays=True,
