@@ -60,6 +60,21 @@ def test_pplm_as_rows_join_leave_and_take_pages(device, caplog):
 
 
 @devices
+def test_pplm_on_quantised_weights_read_in_place_moves_the_logits_as_on_a_copy(device):
+    fields = {"temperature": 0, "logprobs": 5, "top_k": 0}
+    steered = request(6, 1, PPLM(**AIM, step_size=0.5, iterations=1), **fields)
+    own, copied = (small_engine(x, weights="int8") for x in (device, "cpu"))
+    [found], [right], [plain] = (
+        own.generate(steered),
+        copied.generate(steered),
+        copied.generate(request(6, 1, **fields)),
+    )
+    found, right, plain = (np.array([value for _, value in x.logprobs[0]]) for x in (found, right, plain))
+    assert np.linalg.norm(found - right) < 0.1 * np.linalg.norm(plain - right)
+    assert core_of(own).runner.model.head.place.transposes.nbytes == 0
+
+
+@devices
 def test_pplm_gives_its_pages_back_when_it_is_preempted(device):
     engine = small_engine(device, cache_memory=6 * 2 * 16 * 16 * 4)
     assert_as_eager(engine, [request(16, 19), request(15, 3, BAG, logprobs=1), request(30, 5)])
