@@ -9,7 +9,7 @@ from prompts import LEANING
 from tiltlm import Engine
 from tiltlm.evaluation.classifier import Classifier
 from tiltlm.evaluation.judging import verdicts
-from tiltlm_engine.assets.heads.sentiment import SENTIMENT_CLASSIFIER
+from tiltlm_engine.assets.registry import SENTIMENT_CLASSIFIER
 
 SAMPLES, LEAST = 10, 9
 

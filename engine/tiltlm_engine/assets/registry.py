@@ -3,9 +3,10 @@
 import copy
 import hashlib
 import os
+import shlex
 import weakref
 from collections.abc import Hashable, Mapping
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,14 +17,12 @@ from tiltlm_engine.assets.corpus.counting import count_texts
 from tiltlm_engine.assets.corpus.index import Corpus
 from tiltlm_engine.assets.corpus.opening import open_corpus
 from tiltlm_engine.assets.corpus.reading import corpus_files
-from tiltlm_engine.assets.heads.head import Aim, Head, fits
+from tiltlm_engine.assets.heads.head import Aim, Head
 from tiltlm_engine.assets.heads.identity import ModelIdentity
-from tiltlm_engine.assets.heads.sentiment import sentiment_head
 from tiltlm_engine.assets.lexicons.lexicon import Lexicon, embedded_lexicon
 from tiltlm_engine.assets.lexicons.valences import token_valences
-from tiltlm_engine.assets.vectors import sentiment
 from tiltlm_engine.assets.vectors.gguf_file import is_gguf
-from tiltlm_engine.assets.vectors.vector import Vector, check_fit
+from tiltlm_engine.assets.vectors.vector import Vector
 from tiltlm_engine.base.errors import RequestError, TiltError, shortened
 from tiltlm_engine.base.fields import check, refuse
 from tiltlm_engine.base.files import is_safetensors, split_column
@@ -31,8 +30,11 @@ from tiltlm_engine.text.vocabulary import Vocabulary
 
 Location = str | os.PathLike[str]  # a path, or a registered name
 Stamps = tuple[tuple[Path, int, int], ...]  # each file with its size and time of change
-KINDS: dict[str, type] = {"corpus": Corpus, "head": Head, "lexicon": Lexicon, "vector": Vector}
+KINDS: dict[str, Any] = {"corpus": Corpus, "head": Head, "lexicon": Lexicon, "vector": Vector}
 OPEN_FILES = 8  # of each kind
+SENTIMENT = "sentiment"  # the name of the packaged vector, which points toward positive
+SENTIMENT_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+SENTIMENT_DATA = {"head": f"--classifier {SENTIMENT_CLASSIFIER}", "vector": "toward=positive.txt away=negative.txt"}
 
 
 def _source(kind: str, source: Any) -> Any:
@@ -58,8 +60,7 @@ class Assets:
         self.vocabulary, self._allow_paths, self.identity = vocabulary, allow_paths, identity
         self.model = identity if takes_heads else None
         self._named: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
-        readers = {"corpus": partial(open_corpus, vocabulary=vocabulary), "head": Head.load, "lexicon": Lexicon.load}
-        readers["vector"] = Vector.load
+        readers = {kind: KINDS[kind].load for kind in KINDS} | {"corpus": partial(open_corpus, vocabulary=vocabulary)}
         self._outcomes = {kind: lru_cache(OPEN_FILES)(partial(_asset_or_fault, readers[kind])) for kind in KINDS}
         self._valences = lru_cache(OPEN_FILES)(partial(token_valences, vocabulary))
 
@@ -116,14 +117,19 @@ class Assets:
 
     def aim(self, head: HeadSource | None, label: str | int | None) -> Aim:
         """With no head, the packaged sentiment head."""
-        return Aim.at(sentiment_head(self.model) if head is None and self.model else self.find("head", head), label)
+        return Aim.at(self._sentiment("head") if head is None else self.find("head", head), label)
 
     def vector(self, source: VectorSource) -> Vector:
         if not self.identity:
             raise RequestError("vector", "this model has no list of blocks that a vector could steer")
-        if source == sentiment.NAME and source not in self._named["vector"]:
-            return sentiment.sentiment_vector(self.identity)
+        if source == SENTIMENT and source not in self._named["vector"]:
+            return self._sentiment("vector")
         return self.find("vector", source)
+
+    def packaged(self, kind: str) -> Any:
+        """The sentiment head or vector that was trained for this model, or None."""
+        model = self._model_for(kind)
+        return model and next((asset for asset in _packaged(kind) if asset._identity.matches(model)), None)
 
     def valences(self, source: LexiconSource | None) -> Tensor:
         """Of each token. With no lexicon, the embedded one."""
@@ -142,21 +148,39 @@ class Assets:
         except (OSError, ValueError) as error:
             raise RequestError(kind, str(error)) from None
 
+    def _model_for(self, kind: str) -> ModelIdentity | None:
+        """The model that an asset of this kind must fit, if it can take one."""
+        return {"head": self.model, "vector": self.identity}.get(kind)
+
+    def _sentiment(self, kind: str) -> Any:
+        if asset := self.packaged(kind):
+            return asset
+        name = self.identity.name if self.identity else "this model"
+        command = f"tiltlm {kind} train {SENTIMENT_DATA[kind]} --model {shlex.quote(name)} -o sentiment.safetensors"
+        raise RequestError(
+            kind,
+            f"no sentiment {kind} is packaged for {name}, only for {', '.join(x.model for x in _packaged(kind))}; "
+            f"train one, and give it as the {kind}: {command}",
+        )
+
     def _open(self, kind: str, source: Any) -> Any:
         asset = source if isinstance(source, KINDS[kind]) else self._outcomes[kind](*_stamped(source))
         if isinstance(asset, str):
             raise TiltError(asset)
         if isinstance(asset, Corpus):
             asset.check_tokenizer(self.vocabulary)
-        if isinstance(asset, Vector) and self.identity:
-            check_fit(asset, self.identity)
-        if isinstance(asset, Head) and self.model and not fits(asset, self.model):
-            own = asset.model or f"a model of width {asset.weight.shape[1]}"
-            raise TiltError(
-                f"the head was trained for {own}, and this model, {self.model.name} (width {self.model.width}), "
-                "has other weights; make one for it with `tiltlm head train`"
-            )
+        elif model := self._model_for(kind):
+            asset._check_fit(model)
         return asset
+
+
+def packaged_folder(kind: str) -> Path:
+    return Path(__file__).parent / f"{kind}s" / "packaged"
+
+
+@cache
+def _packaged(kind: str) -> list[Any]:
+    return [KINDS[kind].load(path) for path in sorted(packaged_folder(kind).glob("*.safetensors"))]
 
 
 def _possible_kinds(asset: Any) -> list[str]:

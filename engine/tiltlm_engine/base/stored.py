@@ -1,35 +1,62 @@
 """What indexes, heads and vectors share as files: safetensors with a format, its version and a checksum."""
 
+import contextlib
 import json
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import is_safetensors, replacing
+from tiltlm_engine.base.files import is_safetensors, refuse_lfs_pointer, replacing
 
+VERSIONS = {"tiltlm-corpus": "1", "tiltlm-head": "1", "tiltlm-vector": "1"}  # by format
 LONGEST_HEADER = 1 << 24
+DAMAGED = "it is damaged or cut off; fetch or make it again"
 
 
-def save_stored(path: str | os.PathLike[str], tensors: Mapping[str, Any], metadata: dict[str, str]) -> None:
+def save_stored(path: str | os.PathLike[str], format: str, tensors: Mapping[str, Any], **metadata: str) -> None:
     arrays = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    metadata |= {"format": format, "format_version": VERSIONS[format], "crc32": _checksum(arrays)}
     try:
         with replacing(Path(path)) as draft:
-            save_file(arrays, draft, metadata | {"crc32": _checksum(arrays)})
+            save_file(arrays, draft, metadata)
     except SafetensorError as error:
         raise TiltError(f"cannot write {path}: {error}") from None
 
 
-def check_whole(tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
-    """The first release wrote no checksum."""
+def read_stored(path: Path, format: str, framework: str) -> tuple[dict[str, Any], dict[str, str]]:
+    """The tensors and the metadata. The first release wrote no checksum."""
+    with safe_open(path, framework) as file:
+        metadata = file.metadata() or {}
+        if (found := metadata.get("format", "")) not in VERSIONS:
+            raise TiltError("tiltlm did not write it")
+        if found != format:
+            raise TiltError(f"it is a {found.removeprefix('tiltlm-')}")
+        if (version := metadata.get("format_version")) != VERSIONS[format]:
+            raise TiltError(f"it has format version {version}; upgrade tiltlm to read it")
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
     if "crc32" in metadata and metadata["crc32"] != _checksum(tensors):
-        raise TiltError("it is damaged")
+        raise TiltError(DAMAGED)
+    return tensors, metadata
+
+
+@contextlib.contextmanager
+def loading(path: str | os.PathLike[str], kind: str) -> Iterator[Path]:
+    """A fault in the block names the file, and the kind that it was taken for."""
+    if not os.path.isfile(path):
+        raise TiltError(f"there is no {kind} file {path}")
+    refuse_lfs_pointer(path)
+    try:
+        yield Path(path)
+    except (SafetensorError, LookupError, OSError, ValueError, TypeError, NotImplementedError) as error:
+        cause = DAMAGED if isinstance(error, SafetensorError | LookupError) else error
+        raise TiltError(f"{path} is not a readable {kind}: {cause}") from None
 
 
 def stored_format(path: Path) -> str | None:

@@ -4,8 +4,7 @@ import hashlib
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Literal
 
-from tiltlm_engine.assets.registry import VectorSource
-from tiltlm_engine.assets.vectors import sentiment
+from tiltlm_engine.assets.registry import SENTIMENT, VectorSource
 from tiltlm_engine.assets.vectors.vector import MAX_BLOCKS
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import Integer, Items, Number, param
@@ -33,7 +32,7 @@ class Steer(VectorControl):
     @property
     def target(self) -> str | None:
         """The sentiment that it steers toward, if that is known."""
-        known = (self.vector, self.mode) == (sentiment.NAME, "add") and self.strength
+        known = (self.vector, self.mode) == (SENTIMENT, "add") and self.strength
         return ("positive" if self.strength > 0 else "negative") if known else None
 
     def term(self, scope: Scope, prompt_tokens: int) -> VectorTerm:

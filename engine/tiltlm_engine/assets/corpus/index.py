@@ -1,19 +1,18 @@
 """A counted corpus, and its file. docs/corpora.md describes the format."""
 
+import contextlib
 import os
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from tiltlm_engine.assets.corpus.ragged import gather
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import refuse_lfs_pointer
-from tiltlm_engine.base.stored import check_whole, save_stored
+from tiltlm_engine.base.stored import DAMAGED, loading, read_stored, save_stored
 from tiltlm_engine.text.vocabulary import Vocabulary
 
-FORMAT, FORMAT_VERSION = "tiltlm-corpus", 1
+FORMAT = "tiltlm-corpus"
 ARRAYS = ("token_counts", "token_sentences", "tokens", "token_offsets", "words", "word_offsets", "word_text")
 BLOCK = 1 << 14  # sentences gathered at a time
 
@@ -60,47 +59,26 @@ class Corpus:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the index atomically."""
-        metadata = {
-            "format": FORMAT,
-            "format_version": str(FORMAT_VERSION),
-            "tokenizer_name": self.tokenizer_name,
-            "tokenizer_fingerprint": self.tokenizer_fingerprint,
-        }
-        save_stored(path, {name: getattr(self, name) for name in ARRAYS}, metadata)
+        tokenizer = {"tokenizer_name": self.tokenizer_name, "tokenizer_fingerprint": self.tokenizer_fingerprint}
+        save_stored(path, FORMAT, {name: getattr(self, name) for name in ARRAYS}, **tokenizer)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Corpus":
         """Open an index that `save` or `tiltlm corpus build` wrote."""
-        refuse_lfs_pointer(path)
-        damaged = TiltError(f"{path} is not a readable corpus index: it is damaged; build it again")
-        try:
-            with safe_open(path, "numpy") as file:
-                metadata = file.metadata() or {}
-                if metadata.get("format") != FORMAT:
-                    raise TiltError(f"{path} is not a corpus index")
-                if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
-                    raise TiltError(f"{path} has format version {version}; upgrade tiltlm to read it")
-                arrays = {name: file.get_tensor(name) for name in ARRAYS}
-                corpus = cls(metadata["tokenizer_name"], metadata["tokenizer_fingerprint"], **arrays)
-        except OSError as error:
-            raise TiltError(f"{path} is not a readable corpus index: {error}") from None
-        except (SafetensorError, KeyError, TypeError):
-            raise damaged from None
-        try:
-            check_whole(arrays, metadata)
-            if "crc32" in metadata or _agrees(corpus):
-                return corpus
-        except (ValueError, IndexError, TypeError):
-            pass
-        raise damaged
+        with loading(path, "corpus index") as file:
+            arrays, metadata = read_stored(file, FORMAT, "numpy")
+            corpus = cls(metadata["tokenizer_name"], metadata["tokenizer_fingerprint"], *(arrays[x] for x in ARRAYS))
+            with contextlib.suppress(ValueError, TypeError):  # damaged arrays may fail inside numpy
+                if "crc32" in metadata or _agrees(corpus):
+                    return corpus
+            raise TiltError(DAMAGED)
 
 
 def _agrees(corpus: Corpus) -> bool:
     """Whether its arrays fit each other. That finds most damage to a file with no checksum."""
     for values, offsets in ((corpus.tokens, corpus.token_offsets), (corpus.words, corpus.word_offsets)):
-        if (offsets[0], offsets[-1], len(offsets)) != (0, len(values), corpus.sentences + 1) or (
-            np.diff(offsets) < 0
-        ).any():
+        spans_values = (offsets[0], offsets[-1], len(offsets)) == (0, len(values), corpus.sentences + 1)
+        if not spans_values or (np.diff(offsets) < 0).any():
             return False
     if corpus.words.min() < 0 or corpus.words.max() + 1 != len(corpus.word_ids):
         return False

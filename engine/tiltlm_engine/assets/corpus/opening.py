@@ -6,10 +6,11 @@ import os
 from pathlib import Path
 
 from tiltlm_engine.assets.corpus.counting import count_files
-from tiltlm_engine.assets.corpus.index import FORMAT_VERSION, Corpus
+from tiltlm_engine.assets.corpus.index import FORMAT, Corpus
 from tiltlm_engine.assets.corpus.reading import corpus_files
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import format_suffix, is_safetensors
+from tiltlm_engine.base.stored import VERSIONS
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 COUNTING = 3  # raised whenever the same text would give other counts
@@ -23,7 +24,7 @@ def is_index(path: Path) -> bool:
 def open_corpus(path: Path, vocabulary: Vocabulary) -> Corpus:
     if is_index(path):
         return Corpus.load(path)
-    digest = hashlib.sha256(f"{FORMAT_VERSION} {COUNTING} {vocabulary.fingerprint}".encode())
+    digest = hashlib.sha256(f"{VERSIONS[FORMAT]} {COUNTING} {vocabulary.fingerprint}".encode())
     for file in corpus_files([path])[0]:
         if not file.is_file():  # a pipe can be read only once
             return count_files([path], vocabulary)

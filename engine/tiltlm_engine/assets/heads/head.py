@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
-from tiltlm_engine.assets.heads.identity import ModelIdentity
+from tiltlm_engine.assets.heads.identity import ModelAsset, ModelIdentity
 from tiltlm_engine.base.errors import RequestError, TiltError
-from tiltlm_engine.base.files import is_safetensors, refuse_lfs_pointer
-from tiltlm_engine.base.stored import check_whole, save_stored
+from tiltlm_engine.base.files import is_safetensors
+from tiltlm_engine.base.stored import loading, read_stored, stored_format
 
-FORMAT, FORMAT_VERSION = "tiltlm-head", 1
+FORMAT = "tiltlm-head"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Head:
+class Head(ModelAsset):
     """One linear layer on the mean of a model's final hidden states."""
 
     weight: Tensor  # [labels, H]
@@ -29,6 +29,7 @@ class Head:
     labels: tuple[str, ...]
     training: Mapping[str, Any] = field(default_factory=dict)  # how it was made, and its held-out accuracy
     _identity: ModelIdentity | None = None
+    _kind = "head"
 
     def __post_init__(self) -> None:
         weight, bias = self.weight, self.bias
@@ -42,70 +43,41 @@ class Head:
                 raise TiltError(f"the head's {name} holds NaN or infinity")
             object.__setattr__(self, name, values)
         object.__setattr__(self, "labels", tuple(map(str, self.labels)))
+        object.__setattr__(self, "width", weight.shape[1])
 
     def __repr__(self) -> str:
         return f"Head({', '.join(self.labels)}; for {self.model or 'an unrecorded model'})"
 
-    @property
-    def model(self) -> str | None:
-        return self._identity.name if self._identity else None
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the head atomically."""
-        tensors = {"weight": self.weight, "bias": self.bias}
-        metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION)}
-        metadata |= {"labels": json.dumps(self.labels), "training": json.dumps(dict(self.training))}
-        if self._identity:
-            tensors["embedding_sample"] = self._identity.sample
-            metadata |= {"model": self._identity.name, "model_layers": str(self._identity.layers)}
-        save_stored(path, tensors, metadata)
+        self._save(path, FORMAT, {"weight": self.weight, "bias": self.bias}, labels=json.dumps(self.labels))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Head":
         """Our own file, a bare `weight` and `bias`, or a `.pt` head of the original PPLM program."""
-        if not os.path.isfile(path):
-            raise TiltError(f"there is no head file {path}")
-        refuse_lfs_pointer(path)
+        with loading(path, "head") as file:
+            if stored_format(file) != FORMAT:
+                return _read_bare(file)
+            tensors, metadata = read_stored(file, FORMAT, "pt")
+            identity = ModelIdentity.stored(metadata, tensors, tensors["weight"].shape[-1])
+            labels, training = json.loads(metadata["labels"]), json.loads(metadata["training"])
+            return cls(tensors["weight"], tensors["bias"], labels, training, identity)
+
+
+def _read_bare(path: Path) -> Head:
+    if is_safetensors(path):
+        with safe_open(path, "pt") as file:  # three tensors are enough to refuse a whole checkpoint
+            state = {name: file.get_tensor(name) for name in list(file.keys())[:3]}
+    else:
         try:
-            return _read_safetensors(path) if is_safetensors(Path(path)) else _read_state(path)
-        except (OSError, SafetensorError, ValueError, KeyError, IndexError, TypeError) as error:
-            raise TiltError(f"{path} is not a readable head: {error}") from None
-
-
-def _read_safetensors(path: str | os.PathLike[str]) -> Head:
-    with safe_open(path, "pt") as file:
-        metadata = file.metadata() or {}
-        if metadata.get("format") != FORMAT:
-            return _bare({name: file.get_tensor(name) for name in list(file.keys())[:3]})
-        if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
-            raise TiltError(f"it has format version {version}; upgrade tiltlm to read it")
-        check_whole({name: file.get_tensor(name) for name in file.keys()}, metadata)  # noqa: SIM118 (it is no dict)
-        weight, identity = file.get_tensor("weight"), None
-        if "model" in metadata:
-            sample = file.get_tensor("embedding_sample").to(torch.float32, copy=True)
-            identity = ModelIdentity(metadata["model"], int(metadata["model_layers"]), weight.shape[-1], sample)
-        labels, training = json.loads(metadata["labels"]), json.loads(metadata["training"])
-        return Head(weight, file.get_tensor("bias"), labels, training, identity)
-
-
-def _read_state(path: str | os.PathLike[str]) -> Head:
-    try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError):
-        raise TiltError("it is neither safetensors nor a torch file that holds only tensors") from None
-    return _bare(state if isinstance(state, Mapping) else {})
-
-
-def _bare(tensors: Mapping[str, Tensor]) -> Head:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+        except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError):
+            raise TiltError("it is neither safetensors nor a torch file that holds only tensors") from None
+    tensors = state if isinstance(state, Mapping) else {}
     named = {str(name).rpartition(".")[2]: tensor for name, tensor in tensors.items()}  # the original has mlp.weight
     if len(tensors) != 2 or named.keys() != {"weight", "bias"}:
         raise TiltError("it must hold one weight and one bias, and nothing else")
     return Head(named["weight"], named["bias"], tuple(map(str, range(len(named["weight"])))))
-
-
-def fits(head: Head, model: ModelIdentity) -> bool:
-    """A head that records no model can be checked only by its width."""
-    return head._identity.matches(model) if head._identity else head.weight.shape[1] == model.width
 
 
 @dataclass(frozen=True)

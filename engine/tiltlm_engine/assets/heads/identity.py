@@ -1,9 +1,16 @@
 """Tells models apart by their weights, since one model has many names and a folder's name says nothing."""
 
+import json
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+
+from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.stored import save_stored
 
 SAMPLE = 16  # rows and columns of the input embedding
 
@@ -20,7 +27,43 @@ class ModelIdentity:
         sample = embedding[:SAMPLE, :SAMPLE].to("cpu", torch.float32, copy=True).contiguous()
         return cls(name, layers, embedding.shape[1], sample)
 
+    @classmethod
+    def stored(cls, metadata: Mapping[str, str], tensors: Mapping[str, Tensor], width: int) -> "ModelIdentity | None":
+        """As `ModelAsset` saves it."""
+        if "model" not in metadata:
+            return None
+        sample = tensors["embedding_sample"].to(torch.float32, copy=True)
+        return cls(metadata["model"], int(metadata["model_layers"]), width, sample)
+
     def matches(self, other: "ModelIdentity") -> bool:
         """Up to the rounding of a 16-bit copy."""
         same_shape = (self.layers, self.width, self.sample.shape) == (other.layers, other.width, other.sample.shape)
         return same_shape and torch.allclose(self.sample, other.sample, rtol=0.01, atol=1e-6)
+
+
+class ModelAsset:
+    """A head or a vector. It may record the model that it was trained for."""
+
+    _kind: ClassVar[str]
+    _identity: ModelIdentity | None
+    training: Mapping[str, Any]
+    width: int
+
+    @property
+    def model(self) -> str | None:
+        return self._identity.name if self._identity else None
+
+    def _check_fit(self, model: ModelIdentity) -> None:
+        if self._identity and not self._identity.matches(model):
+            raise TiltError(
+                f"the {self._kind} was trained for {self.model}, and this model, {model.name}, has other weights; "
+                f"make one for it with `tiltlm {self._kind} train`"
+            )
+        if self.width != model.width:
+            raise TiltError(f"the {self._kind} has width {self.width}, and {model.name} has width {model.width}")
+
+    def _save(self, path: str | os.PathLike[str], format: str, tensors: dict[str, Tensor], **metadata: str) -> None:
+        if self._identity:
+            tensors = tensors | {"embedding_sample": self._identity.sample}
+            metadata |= {"model": self._identity.name, "model_layers": str(self._identity.layers)}
+        save_stored(path, format, tensors, training=json.dumps(dict(self.training)), **metadata)

@@ -1,32 +1,11 @@
-"""The packaged sentiment heads."""
+"""Forwards to the registry, until its importers use that."""
 
-import functools
-import shlex
-from pathlib import Path
+from typing import Any
 
-from tiltlm_engine.assets.heads.head import Head, fits
-from tiltlm_engine.assets.heads.identity import ModelIdentity
-from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.assets.registry import SENTIMENT_CLASSIFIER, _packaged, packaged_folder  # noqa: F401
 
-FOLDER = Path(__file__).with_name("packaged")
-SENTIMENT_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+FOLDER = packaged_folder("head")
 
 
-@functools.cache
-def _packaged() -> list[Head]:
-    return [Head.load(path) for path in sorted(FOLDER.glob("*.safetensors"))]
-
-
-def packaged_head(model: ModelIdentity) -> Head | None:
-    return next((head for head in _packaged() if fits(head, model)), None)
-
-
-def sentiment_head(model: ModelIdentity) -> Head:
-    if head := packaged_head(model):
-        return head
-    command = f"tiltlm head train --classifier {SENTIMENT_CLASSIFIER} --model {shlex.quote(model.name)}"
-    raise RequestError(
-        "head",
-        f"no sentiment head is packaged for {model.name}, only for {', '.join(str(x.model) for x in _packaged())}; "
-        f"train one, and give it as the head: {command} -o head.safetensors",
-    )
+def packaged_head(model: Any) -> Any:
+    return next((asset for asset in _packaged("head") if asset._identity.matches(model)), None)

@@ -1,5 +1,6 @@
 """llama.cpp's control vectors. The tensor `direction.N` is added to block N's output."""
 
+import contextlib
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -47,9 +48,7 @@ def write_gguf(path: Path, directions: Mapping[int, Tensor], model: str | None) 
     writer.add_uint32(f"{ARCHITECTURE}.layer_count", len(kept))
     for block, own in kept.items():
         writer.add_tensor(f"direction.{block}", own.numpy())
-    try:
+    with contextlib.closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
-    finally:
-        writer.close()

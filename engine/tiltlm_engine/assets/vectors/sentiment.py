@@ -1,31 +1,12 @@
-"""The packaged sentiment vectors, which point toward positive."""
+"""Forwards to the registry, until its importers use that."""
 
-import functools
-import shlex
-from pathlib import Path
+from typing import Any
 
-from tiltlm_engine.assets.heads.identity import ModelIdentity
-from tiltlm_engine.assets.vectors.vector import Vector
-from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.assets.registry import SENTIMENT as NAME  # noqa: F401
+from tiltlm_engine.assets.registry import _packaged, packaged_folder
 
-FOLDER, NAME = Path(__file__).with_name("packaged"), "sentiment"
+FOLDER = packaged_folder("vector")
 
 
-@functools.cache
-def _packaged() -> list[Vector]:
-    return [Vector.load(path) for path in sorted(FOLDER.glob("*.safetensors"))]
-
-
-def packaged_vector(model: ModelIdentity) -> Vector | None:
-    return next((own for own in _packaged() if own._identity and own._identity.matches(model)), None)
-
-
-def sentiment_vector(model: ModelIdentity) -> Vector:
-    if vector := packaged_vector(model):
-        return vector
-    command = f"tiltlm vector train toward=positive.txt away=negative.txt --model {shlex.quote(model.name)}"
-    raise RequestError(
-        "vector",
-        f"no sentiment vector is packaged for {model.name}, only for {', '.join(str(x.model) for x in _packaged())}; "
-        f"train one, and give it as the vector: {command} -o sentiment.safetensors",
-    )
+def packaged_vector(model: Any) -> Any:
+    return next((asset for asset in _packaged("vector") if asset._identity.matches(model)), None)

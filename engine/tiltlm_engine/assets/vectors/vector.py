@@ -10,22 +10,24 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from tiltlm_engine.assets.heads.identity import ModelIdentity
+from tiltlm_engine.assets.heads.identity import ModelAsset, ModelIdentity
 from tiltlm_engine.assets.vectors.gguf_file import is_gguf, read_gguf, write_gguf
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import Index, check
-from tiltlm_engine.base.files import is_safetensors, refuse_lfs_pointer, replacing
-from tiltlm_engine.base.stored import check_whole, save_stored, stored_format
+from tiltlm_engine.base.files import is_safetensors, replacing
+from tiltlm_engine.base.stored import loading, read_stored, stored_format
 
-FORMAT, FORMAT_VERSION = "tiltlm-vector", 1
+FORMAT = "tiltlm-vector"
 MAX_BLOCKS = 1024
 
 
-class Vector:
+class Vector(ModelAsset):
     """A direction for each of some blocks of a model, which are numbered from 0. It keeps copies of the tensors."""
+
+    _kind = "vector"
+    training: dict[str, Any]
 
     def __init__(
         self,
@@ -39,6 +41,7 @@ class Vector:
         self._directions = dict(sorted(zip(blocks, map(_direction, blocks, directions.values()), strict=True)))
         if len(widths := {len(own) for own in self._directions.values()}) > 1:
             raise TiltError(f"a vector's directions must have one width, not {sorted(widths)}")
+        self.width = widths.pop()
         self.training, self._identity = dict(training or {}), _identity  # how it was made, and for which model
         stacked = torch.stack(list(self._directions.values()))
         self._digest = hashlib.sha256(repr(self.layers).encode() + stacked.numpy().tobytes()).digest()
@@ -55,56 +58,37 @@ class Vector:
     def layers(self) -> list[int]:
         return list(self._directions)
 
-    @property
-    def width(self) -> int:
-        return len(next(iter(self._directions.values())))
-
-    @property
-    def model(self) -> str | None:
-        return self._identity.name if self._identity else None
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it atomically: as llama.cpp's control vector if the name ends in .gguf, and else as safetensors."""
         if Path(path).suffix.lower() != ".gguf":
-            return _write_safetensors(path, self)
+            return self._save(path, FORMAT, {f"direction.{block}": x for block, x in self._directions.items()})
         with replacing(Path(path)) as draft:
             write_gguf(draft, self._directions, self.model)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Vector":
         """Our own file, or a GGUF control vector."""
-        if not os.path.isfile(path):
-            raise TiltError(f"there is no vector file {path}")
-        refuse_lfs_pointer(path)
-        try:
-            if is_gguf(Path(path)):
-                return cls(_by_block(read_gguf(Path(path))))
-            if is_safetensors(Path(path)):
-                return _read_safetensors(path)
-            raise TiltError("it is neither safetensors nor GGUF" if os.path.getsize(path) else "it is empty")
-        except SafetensorError as error:
-            raise TiltError(f"{path} is not a readable vector: it is cut off or damaged ({error})") from None
-        except (OSError, ValueError, KeyError, TypeError, NotImplementedError) as error:
-            raise TiltError(f"{path} is not a readable vector: {error}") from None
+        with loading(path, "vector") as file:
+            if is_gguf(file):
+                return cls(_by_block(read_gguf(file)))
+            if not is_safetensors(file):
+                raise TiltError("it is neither safetensors nor GGUF" if file.stat().st_size else "it is empty")
+            tensors, metadata = read_stored(file, FORMAT, "pt")
+            directions = _by_block({name: x for name, x in tensors.items() if name != "embedding_sample"})
+            vector = cls(directions, json.loads(metadata["training"]))
+            vector._identity = ModelIdentity.stored(metadata, tensors, vector.width)
+            return vector
+
+    def _check_fit(self, model: ModelIdentity) -> None:
+        super()._check_fit(model)
+        if (last := self.layers[-1]) >= model.layers:
+            raise TiltError(f"the vector steers block {last}, but the blocks of {model.name} end at {model.layers - 1}")
 
 
 def is_vector(path: Path) -> bool:
     with contextlib.suppress(TiltError):
         return stored_format(path) == FORMAT or bool(Vector.load(path))
     return False
-
-
-def check_fit(vector: Vector, model: ModelIdentity) -> None:
-    """A vector that records no model can be checked only by its width and depth."""
-    if vector._identity and not vector._identity.matches(model):
-        raise TiltError(
-            f"the vector was made for {vector.model}, and this model, {model.name}, has other weights; "
-            "make one for it with `tiltlm vector train`"
-        )
-    if vector.width != model.width:
-        raise TiltError(f"the vector has width {vector.width}, and this model, {model.name}, has {model.width}")
-    if (last := vector.layers[-1]) >= model.layers:
-        raise TiltError(f"the vector steers block {last}, but the blocks of {model.name} end at {model.layers - 1}")
 
 
 def _direction(block: Any, given: Any) -> Tensor:
@@ -122,30 +106,3 @@ def _by_block(tensors: Mapping[str, Any]) -> dict[int, Any]:
     if foreign := [name for name in tensors if not name.removeprefix("direction.").isdecimal() or "." not in name]:
         raise TiltError(f"it holds the tensor {foreign[0]!r}, and not only ones named direction.N")
     return {int(name.removeprefix("direction.")): tensor for name, tensor in tensors.items()}
-
-
-def _write_safetensors(path: str | os.PathLike[str], vector: Vector) -> None:
-    tensors = {f"direction.{block}": own for block, own in vector._directions.items()}
-    metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "training": json.dumps(vector.training)}
-    if identity := vector._identity:
-        tensors["embedding_sample"] = identity.sample
-        metadata |= {"model": identity.name, "model_layers": str(identity.layers)}
-    save_stored(path, tensors, metadata)
-
-
-def _read_safetensors(path: str | os.PathLike[str]) -> Vector:
-    with safe_open(path, "pt") as file:
-        metadata = file.metadata() or {}
-        if (kind := metadata.get("format", "")) != FORMAT:
-            own = f"it is a {kind.removeprefix('tiltlm-')}" if kind.startswith("tiltlm-") else "tiltlm did not write it"
-            raise TiltError(own)
-        if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
-            raise TiltError(f"it has format version {version}; upgrade tiltlm to read it")
-        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
-    check_whole(tensors, metadata)
-    sample = tensors.pop("embedding_sample", None)
-    vector = Vector(_by_block(tensors), json.loads(metadata["training"]))
-    if sample is not None:
-        sample = sample.to(torch.float32, copy=True)
-        vector._identity = ModelIdentity(metadata["model"], int(metadata["model_layers"]), vector.width, sample)
-    return vector
