@@ -1,99 +1,59 @@
 """A decoding engine that steers a frozen language model."""
 
+import ast
 import importlib
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from tiltlm.async_engine import AsyncEngine
-    from tiltlm.corpus import Corpus, build_corpus, corpus_from_texts
-    from tiltlm.engine import Engine
-    from tiltlm.evaluation import evaluate, score_ratings, write_rating_sheet
-    from tiltlm.heads import Head, train_head
-    from tiltlm.vectors import Vector, train_vector
-    from tiltlm_engine.assets.lexicons.lexicon import Lexicon
-    from tiltlm_engine.base.drawn import Choice
-    from tiltlm_engine.base.errors import RequestError, TiltError
-    from tiltlm_engine.controls.builtin import (
-        NIWF,
-        PPLM,
-        PPMI,
-        Ban,
-        BiasControl,
-        Constraint,
-        Grounded,
-        Guidance,
-        LogitBias,
-        Lookahead,
-        RowView,
-        Scope,
-        Steer,
-        StepControl,
-        Valence,
-        register_control,
-    )
-    from tiltlm_engine.requests.request import Request
-    from tiltlm_engine.requests.results import Chunk, Completion, Stats
+if TYPE_CHECKING:  # the public names; `as` tells a type checker that they are exported
+    from tiltlm.async_engine import AsyncEngine as AsyncEngine
+    from tiltlm.corpus import Corpus as Corpus
+    from tiltlm.corpus import build_corpus as build_corpus
+    from tiltlm.corpus import corpus_from_texts as corpus_from_texts
+    from tiltlm.engine import Engine as Engine
+    from tiltlm.evaluation import evaluate as evaluate
+    from tiltlm.evaluation import score_ratings as score_ratings
+    from tiltlm.evaluation import write_rating_sheet as write_rating_sheet
+    from tiltlm.heads import Head as Head
+    from tiltlm.heads import train_head as train_head
+    from tiltlm.vectors import Vector as Vector
+    from tiltlm.vectors import train_vector as train_vector
+    from tiltlm_engine.assets.lexicons.lexicon import Lexicon as Lexicon
+    from tiltlm_engine.base.drawn import Choice as Choice
+    from tiltlm_engine.base.errors import RequestError as RequestError
+    from tiltlm_engine.base.errors import TiltError as TiltError
+    from tiltlm_engine.controls.builtin import NIWF as NIWF
+    from tiltlm_engine.controls.builtin import PPLM as PPLM
+    from tiltlm_engine.controls.builtin import PPMI as PPMI
+    from tiltlm_engine.controls.builtin import Ban as Ban
+    from tiltlm_engine.controls.builtin import BiasControl as BiasControl
+    from tiltlm_engine.controls.builtin import Constraint as Constraint
+    from tiltlm_engine.controls.builtin import Grounded as Grounded
+    from tiltlm_engine.controls.builtin import Guidance as Guidance
+    from tiltlm_engine.controls.builtin import LogitBias as LogitBias
+    from tiltlm_engine.controls.builtin import Lookahead as Lookahead
+    from tiltlm_engine.controls.builtin import RowView as RowView
+    from tiltlm_engine.controls.builtin import Scope as Scope
+    from tiltlm_engine.controls.builtin import Steer as Steer
+    from tiltlm_engine.controls.builtin import StepControl as StepControl
+    from tiltlm_engine.controls.builtin import Valence as Valence
+    from tiltlm_engine.controls.builtin import register_control as register_control
+    from tiltlm_engine.requests.request import Request as Request
+    from tiltlm_engine.requests.results import Chunk as Chunk
+    from tiltlm_engine.requests.results import Completion as Completion
+    from tiltlm_engine.requests.results import Stats as Stats
+else:
+    # Each is imported on first use, so that `tiltlm --help` need not import torch.
+    _HOMES = {
+        node.names[0].asname: node.module
+        for node in ast.walk(ast.parse(__spec__.loader.get_source(__name__)))
+        if isinstance(node, ast.ImportFrom) and node.names[0].asname
+    }
+    __all__ = sorted(_HOMES)
 
-__all__ = [
-    "NIWF",
-    "PPLM",
-    "PPMI",
-    "AsyncEngine",
-    "Ban",
-    "BiasControl",
-    "Choice",
-    "Chunk",
-    "Completion",
-    "Constraint",
-    "Corpus",
-    "Engine",
-    "Grounded",
-    "Guidance",
-    "Head",
-    "Lexicon",
-    "LogitBias",
-    "Lookahead",
-    "Request",
-    "RequestError",
-    "RowView",
-    "Scope",
-    "Stats",
-    "Steer",
-    "StepControl",
-    "TiltError",
-    "Valence",
-    "Vector",
-    "build_corpus",
-    "corpus_from_texts",
-    "evaluate",
-    "register_control",
-    "score_ratings",
-    "train_head",
-    "train_vector",
-    "write_rating_sheet",
-]
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'tiltlm' has no attribute {name!r}")
+        return getattr(importlib.import_module(_HOMES[name]), name)
 
-# Searched on first use, so that `tiltlm --help` need not import torch.
-_HOMES = (
-    "tiltlm_engine.base.errors",
-    "tiltlm_engine.requests.results",
-    "tiltlm_engine.controls.builtin",
-    "tiltlm_engine.requests.request",
-    "tiltlm_engine.assets.lexicons.lexicon",
-    "tiltlm.corpus",
-    "tiltlm.engine",
-    "tiltlm.async_engine",
-    "tiltlm.heads",
-    "tiltlm.vectors",
-    "tiltlm.evaluation",
-)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'tiltlm' has no attribute {name!r}")
-    return next(getattr(home, name) for home in map(importlib.import_module, _HOMES) if hasattr(home, name))
-
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__
