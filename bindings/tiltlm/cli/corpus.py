@@ -8,8 +8,9 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+import tiltlm
 from tiltlm.cli.flags import DEFAULT_MODEL, AsJson, Model, Revision
-from tiltlm.cli.terminal import errors, printable, progress_bar
+from tiltlm.cli.terminal import errors, printable, staged
 from tiltlm_engine.base.files import check_output
 
 app = typer.Typer(help="Count a corpus, and look into it.", rich_markup_mode=None)
@@ -34,9 +35,8 @@ def build(
     size = sum(file.stat().st_size for file in corpus_files(paths)[0])
     check_output(output, "an index", lambda old: stored_format(old) == FORMAT)
     vocabulary = Vocabulary(load_tokenizer(model, revision))
-    with progress_bar() as bar:
-        task = bar.add_task("counting", total=size or None)
-        corpus = count_files(paths, vocabulary, field, lambda read: bar.advance(task, read))
+    with staged() as stages:
+        corpus = count_files(paths, vocabulary, field, stages.counter("counting", size))
     corpus.save(output)
     errors.print(printable(f"{corpus.sentences:,} sentences and {corpus.token_counts.sum():,} tokens are in {output}"))
 
@@ -56,7 +56,6 @@ def top(
 ) -> None:
     """List the tokens that PPMI favours most for a context, and the forms of it that were matched."""
     from tiltlm_engine.assets.corpus.context import match_context
-    from tiltlm_engine.assets.corpus.index import Corpus
     from tiltlm_engine.assets.corpus.opening import is_index
     from tiltlm_engine.assets.registry import Assets
     from tiltlm_engine.controls.ppmi import PPMI, cautions, ppmi_scores
@@ -65,7 +64,7 @@ def top(
 
     phrases = (words or []) + (context or [])
     control = PPMI(source, phrases, variants=variants, min_count=min_count, include_context=include_context)
-    index = Corpus.load(source) if is_index(source) else None
+    index = tiltlm.Corpus.load(source) if is_index(source) else None
     vocabulary = Vocabulary(load_tokenizer(model or (index and index.tokenizer_name) or DEFAULT_MODEL, revision))
     corpus = Assets(vocabulary).corpus(index or source)
     match = match_context(corpus, phrases, variants)

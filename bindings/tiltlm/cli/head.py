@@ -1,17 +1,17 @@
 """`tiltlm head`"""
 
 import dataclasses
+import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.progress import Progress
 from typer import Argument, Option
 
 from tiltlm.cli.flags import AsJson, EngineFlags, with_flag_groups
-from tiltlm.cli.terminal import printable, progress_bar
+from tiltlm.cli.terminal import printable, staged
 from tiltlm.cli.training_flags import Credit, DataFlags, Sources
 from tiltlm_engine.assets.heads.labelled import TEXT_COLUMNS, read_texts
 from tiltlm_engine.base.errors import TiltError
@@ -61,20 +61,19 @@ def train(
     if sources:  # before the model is loaded
         check_labels(one_spelling(data.renamed([label for _, label in examples])))
 
-    with engine.load() as loaded, progress_bar() as bar:
+    with engine.load() as loaded, staged() as stages:
         trainable(loaded)
         if own.classifier:
             classifier = Classifier(own.classifier, loaded.device)
-            writing, labelling = (_counter(bar, name, own.samples) for name in ("writing", "labelling"))
+            writing, labelling = (stages.counter(name, own.samples) for name in ("writing", "labelling"))
             written = write_samples(loaded, prompts, own.samples, own.max_tokens, own.seed, writing)
             examples = label_samples(classifier, written, labelling)
-        task = bar.add_task("reading", total=None)
         head = train_head(
             loaded,
             [text for text, _ in examples + tests],
             data.renamed([label for _, label in examples + tests]),
             held_out=[False] * len(examples) + [True] * len(tests) if tests else held_out,
-            progress=lambda done, total: bar.update(task, completed=done, total=total),
+            progress=functools.partial(stages.tell, "reading"),
         )
     origin = {name: text for name, text in (("labelled_by", own.classifier), ("credit", credit)) if text}
     head = dataclasses.replace(head, training={**head.training, **origin})
@@ -88,11 +87,6 @@ def show(path: Annotated[Path, Argument(metavar="HEAD")], as_json: AsJson = Fals
     from tiltlm_engine.assets.heads.head import Head
 
     _describe(Head.load(path), as_json)
-
-
-def _counter(bar: Progress, name: str, total: int) -> Callable[[int], None]:
-    task = bar.add_task(name, total=total)
-    return lambda count: bar.advance(task, count)
 
 
 def _describe(head: "Head", as_json: bool) -> None:

@@ -1,13 +1,13 @@
 """Progress, warnings and text for a person. All but results go to standard error."""
 
 import contextlib
-import itertools
+import functools
 import logging
 import threading
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, ProgressColumn, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from tiltlm.figures import legible
 
@@ -26,22 +26,20 @@ def progress_bar() -> Progress:
 
 
 @contextlib.contextmanager
-def watching(state: Callable[[], tuple[str, int, int | None]]) -> Iterator[None]:
+def watching(state: Callable[[], tuple[str, float, float | None]], *more: ProgressColumn) -> Iterator[None]:
     """Shows a text, and so much done of a total: as a bar on a terminal, and in a log as a line now and then."""
-    columns, ended = (
-        (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()),
-        threading.Event(),
-    )
-    options = {"transient": True, "redirect_stdout": False, "auto_refresh": False, "disable": not errors.is_terminal}
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), *more
+    is_log, ended = not errors.is_terminal, threading.Event()
+    bar = Progress(*columns, console=errors, auto_refresh=False, transient=True, redirect_stdout=False, disable=is_log)
 
     def watch() -> None:
-        while not ended.wait(0.5 if errors.is_terminal else LOG_SECONDS):
+        while not ended.wait(LOG_SECONDS if is_log else 0.5):
             text, done, total = state()
             bar.update(task, description=text, completed=done, total=total, refresh=True)
-            if not errors.is_terminal:
-                errors.print(text)
+            if is_log:
+                errors.print(f"{bar.tasks[0].percentage:.0f}%: {text}" if total else text)
 
-    with Progress(*columns, console=errors, **options) as bar:  # type: ignore[arg-type]
+    with bar:
         task, thread = bar.add_task("", total=None), threading.Thread(target=watch, daemon=True)
         thread.start()
         try:
@@ -52,21 +50,28 @@ def watching(state: Callable[[], tuple[str, int, int | None]]) -> Iterator[None]
 
 
 class Stages:
-    """Work in stages, for `watching`."""
+    """Work in named stages, each with a total of its own."""
 
     def __init__(self) -> None:
-        self._now = "starting", 0, 1
+        self._now: tuple[str, float, float] = "starting", 0, 1
 
-    def state(self) -> tuple[str, int, int]:
-        stage, done, total = self._now
-        return f"{stage}: {done:,} of {total:,}", done, total
+    def state(self) -> tuple[str, float, float]:
+        return self._now
 
-    def tell(self, stage: str, done: int, total: int) -> None:
+    def tell(self, stage: str, done: float, total: float) -> None:
         self._now = stage, done, total
 
-    def counter(self, stage: str, total: int) -> Callable[[], None]:
-        counts = itertools.count(1)
-        return lambda: self.tell(stage, next(counts), total)
+    def advance(self, stage: str, amount: float = 1, total: float = 1) -> None:
+        self.tell(stage, amount + (self._now[1] if stage == self._now[0] else 0), total)
+
+    def counter(self, stage: str, total: float) -> Callable[..., None]:
+        return functools.partial(self.advance, stage, total=total)
+
+
+@contextlib.contextmanager
+def staged() -> Iterator[Stages]:
+    with watching((stages := Stages()).state, TimeRemainingColumn()):
+        yield stages
 
 
 class _Handler(logging.Handler):

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from tiltlm.cli import samples
 from tiltlm.cli.flags import AsJson, EngineFlags, with_flag_groups
-from tiltlm.cli.terminal import Stages, printable, watching
+from tiltlm.cli.terminal import printable, staged
 from tiltlm.cli.training_flags import Credit, DataFlags, Sources
 from tiltlm_engine.assets.heads.labelled import plain_label
 from tiltlm_engine.base.errors import TiltError
@@ -68,10 +68,10 @@ def train(
     if list(instructions.values()).count(None) != (2 if sources else 0):
         raise TiltError("give either DATA, such as toward=A.txt away=B.txt, or --toward-prompt and --away-prompt")
     check_output(output, "a vector", is_vector)
-    examples, stages = data.read(sources or [], (sides.toward, sides.away or "away")), Stages()
+    examples = data.read(sources or [], (sides.toward, sides.away or "away"))
     sets = sides.sets([x for x, _ in examples], data.renamed([x for _, x in examples])) if sources else (None, None)
     with engine.load() as loaded:
-        with watching(stages.state):
+        with staged() as stages:
             vector = train_vector(loaded, *sets, **instructions, steps=steps, seed=seed, progress=stages.tell)
         vector.training |= {"credit": credit} if credit else {}
         vector.save(output)
