@@ -26,7 +26,6 @@ class Feed:
 
     def __init__(self, requests: list[PreparedRequest]) -> None:
         self.requests, self.loop = requests, asyncio.get_running_loop()
-        self._unfinished = sum(prepared.request.n for prepared in requests)
         self._chunks: list[Chunk] = []
         self._failure: RequestError | None = None
         self._ready = asyncio.Event()
@@ -48,20 +47,17 @@ class Feed:
         if self._chunks and not seconds:
             self._ready.set()
 
-    def __aiter__(self) -> "Feed":
-        return self
-
-    async def __anext__(self) -> list[Chunk]:
-        if not self._unfinished:
-            raise StopAsyncIteration
-        if not self._failure:
-            await self._ready.wait()
-        self._ready.clear()
-        if self._failure and not self._chunks:
-            raise self._failure
-        chunks, self._chunks = self._chunks, []
-        self._unfinished -= sum(chunk.finish_reason is not None for chunk in chunks)
-        return chunks
+    async def __aiter__(self) -> AsyncIterator[list[Chunk]]:
+        unfinished = sum(prepared.request.n for prepared in self.requests)
+        while unfinished:
+            if not self._failure:
+                await self._ready.wait()
+            self._ready.clear()
+            if self._failure and not self._chunks:
+                raise self._failure
+            chunks, self._chunks = self._chunks, []
+            unfinished -= sum(chunk.finish_reason is not None for chunk in chunks)
+            yield chunks
 
 
 class DecodeThread:

@@ -19,7 +19,7 @@ import tiny
 from http_load import serving, until
 from served import served
 from tiltlm import Engine, TiltError, Valence
-from tiltlm.cli.reloading import Reloader
+from tiltlm.cli.serve import _catch_sighup, _reload
 
 SECRET = "The lake was a secret " * 5
 
@@ -92,14 +92,14 @@ def test_a_reload_under_load_loses_no_request_and_a_bad_file_changes_nothing(mod
 def test_a_sighup_that_interrupts_a_thread_pools_submit_does_not_deadlock():
     """The server's main thread holds this lock for a moment in each request."""
     lock, before, registry = concurrent.futures.thread._global_shutdown_lock, signal.getsignal(signal.SIGHUP), Mock()
-    Reloader({}).start(registry)
+    threading.Thread(target=_reload, args=[registry, {}, _catch_sighup()], daemon=True).start()
     rescue = threading.Timer(30, lock.release)
     lock.acquire(), rescue.start()
     signal.raise_signal(signal.SIGHUP)
     rescue.cancel(), signal.signal(signal.SIGHUP, before)
     assert lock.locked()
     lock.release()
-    until(lambda: registry.register_all.call_count == 2)
+    until(lambda: registry.register_all.call_count == 1)
 
 
 @pytest.mark.parametrize("weights", [None, "int8"])

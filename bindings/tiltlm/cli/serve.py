@@ -3,10 +3,12 @@
 import ipaddress
 import logging
 import os
+import queue
 import signal
 import socket
+import threading
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -18,8 +20,12 @@ from tiltlm.server_limits import Limits
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import check
 
+if TYPE_CHECKING:
+    from tiltlm_engine.assets.registry import Assets
+
 NAMED = "NAME=PATH"
 LimitFlags: Any = flags_of(Limits)
+_logger = logging.getLogger("tiltlm")
 
 
 @with_flag_groups
@@ -50,7 +56,6 @@ def serve(
     except ModuleNotFoundError as error:
         raise TiltError(f"the server needs {error.name}; install tiltlm with its `serve` extra") from None
     from tiltlm.async_engine import AsyncEngine
-    from tiltlm.cli.reloading import Reloader
     from tiltlm.engine import core_of
 
     limits = Limits(**vars(limits))
@@ -59,9 +64,10 @@ def serve(
     for module in plugin or ():
         import_plugin(module)
     with _bound(host, port) as listener, logging_lines(*log):  # a port that is taken should not wait for the model
-        reloader = Reloader(assets)  # before the model loads, or an early SIGHUP would end the process
+        hangups = _catch_sighup()  # before the model loads, or an early SIGHUP would end the process
         loaded = engine.load()
-        reloader.start(core_of(loaded).assets)
+        (registry := core_of(loaded).assets).register_all(assets)
+        threading.Thread(target=_reload, args=[registry, assets, hangups], name="tiltlm-reload", daemon=True).start()
         shared = AsyncEngine(loaded, pplm_share=pplm_share)
         name = model_name or engine.model
         app = create_app(shared, model_name=name, revision=engine.revision, ignore_tools=ignore_tools, **vars(limits))
@@ -75,6 +81,27 @@ def serve(
         listener.listen()
         _announce(*listener.getsockname()[:2])
         server.run([listener])
+
+
+def _catch_sighup() -> queue.SimpleQueue[int]:
+    """A handler may interrupt code that holds any lock, so it must take none. SimpleQueue is made for that."""
+    hangups = queue.SimpleQueue[int]()
+    if hasattr(signal, "SIGHUP"):
+        signal.signal(signal.SIGHUP, lambda number, _: hangups.put(number))
+    return hangups
+
+
+def _reload(registry: "Assets", paths: dict[str, dict[str, str]], hangups: queue.SimpleQueue[int]) -> None:
+    from tiltlm_kernels.threads import work_alone
+
+    work_alone()
+    while hangups.get():
+        try:
+            registry.register_all(paths)
+        except Exception as error:  # whatever a file does to its reader, the server goes on
+            _logger.error("the reload failed, and the old files stay in use: %s", error)
+        else:
+            _logger.info("reloaded %d files", sum(map(len, paths.values())))
 
 
 def _named(entries: list[str] | None) -> dict[str, str]:
@@ -100,7 +127,6 @@ def _bound(host: str, port: int) -> socket.socket:
 
 
 def _announce(address: str, port: int) -> None:
-    log = logging.getLogger("tiltlm")
     if not (ipaddress.ip_address(address).is_loopback or os.environ.get("TILTLM_API_KEY")):
-        log.warning("anyone who can reach this port can use the server; set TILTLM_API_KEY")
-    log.info("serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
+        _logger.warning("anyone who can reach this port can use the server; set TILTLM_API_KEY")
+    _logger.info("serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)

@@ -67,13 +67,13 @@ class Answer:
     def _echo(self, index: int) -> dict[str, Any]:
         own, logprobs = self._prepared[index], None
         if own.scores and self._asked.logprobs is not None:
-            logprobs = self._reply.shapes.of_prompt(own.prompt, **own.scores.fields())
+            logprobs = self._reply.prompt_logprobs(own.prompt, **own.scores.fields())
         return {"index": index, "text": own.prompt, "logprobs": logprobs, "finish_reason": None}
 
     def _choice(self, chunk: Chunk) -> dict[str, Any]:
         offset = self._offsets[index := self._index(chunk)]
         if chunk.logprobs is not None:
-            self._offsets[index] = self._reply.shapes.offsets(chunk.token_ids, offset)[-1]
+            self._offsets[index] = self._reply.offsets(chunk.token_ids, offset)[-1]
         said = {"delta": {"content": chunk.text}} if self._call.chat else {"text": chunk.text}
         return self._reply.choice(index, said, chunk, chunk.completion, offset)
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import secrets
 import time
+from importlib.resources import files
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -14,11 +16,8 @@ from tiltlm.async_engine import AsyncEngine, thread_of
 from tiltlm.engine import Engine, core_of
 from tiltlm.openai_api.bodies import check_model
 from tiltlm.server.access_log import AccessLog, facts_of
-from tiltlm.server.errors import error_response, json_response
-from tiltlm.server.exchange import Exchange
+from tiltlm.server.exchange import Exchange, Service, error_response, json_response
 from tiltlm.server.metrics import Metrics
-from tiltlm.server.page_routes import page_routes
-from tiltlm.server.service import Service
 from tiltlm.server_limits import Limits
 from tiltlm_engine.assets.heads.sentiment import packaged_head
 from tiltlm_engine.assets.vectors.sentiment import packaged_vector
@@ -27,6 +26,13 @@ from tiltlm_engine.controls.builtin import PPLM, Constraint
 from tiltlm_engine.requests.chat import has_chat
 from tiltlm_engine.requests.request import Request as EngineRequest
 from tiltlm_engine.requests.request import all_defaults
+
+PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+POLICY = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:"
+PAGE_HEADERS = {
+    "content-security-policy": POLICY,
+    "cache-control": "no-cache",  # or after an upgrade, old and new modules might meet
+}
 
 
 def create_app(
@@ -51,12 +57,23 @@ def create_app(
     with contextlib.suppress(RequestError):  # the first reads the vocabulary, and would hold up the steps meanwhile
         core.prepare(EngineRequest([0], max_tokens=1, controls=[Constraint(regex="a")]))
     capacity = core.settings.max_batch + bounds.max_queue
-    service = Service(shared, model_name or core.name, bounds, Metrics(shared.stats), capacity, key, ignore_tools)
+    service = Service(shared, model_name or core.name, bounds, Metrics(shared.stats), capacity, ignore_tools)
+    page = {file.name: file.read_bytes() for file in (files("tiltlm.server") / "page").iterdir()}
 
     app = FastAPI(title="tiltlm", openapi_url=None)
     app.add_middleware(AccessLog)
-    app.include_router(_guarded_routes(service, revision))
-    app.include_router(page_routes())
+    app.include_router(_guarded_routes(service, key, revision))
+
+    @app.get("/page/{name}")
+    async def page_file(name: str) -> Response:
+        """The page needs no key, since its files hold nothing of the server's."""
+        if name not in page or not (kind := PAGE_TYPES.get(name.rpartition(".")[2])):
+            raise HTTPException(404)
+        return Response(page[name], media_type=kind, headers=PAGE_HEADERS)
+
+    @app.get("/")
+    async def index() -> Response:
+        return await page_file("index.html")
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health(request: Request) -> Response:
@@ -80,9 +97,14 @@ def create_app(
     return app
 
 
-def _guarded_routes(service: Service, revision: str | None) -> APIRouter:
+def _guarded_routes(service: Service, api_key: str, revision: str | None) -> APIRouter:
     async def authorise(request: Request) -> None:
-        service.authorise(request.headers)
+        if request.headers.get("sec-fetch-site") == "cross-site":  # or any page that a user visits could post here
+            raise RequestError(None, "a page on another site may not use this server", "cross_site")
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        key = given.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+        if api_key and not secrets.compare_digest(key, api_key.encode()):
+            raise RequestError(None, "send the API key as 'Authorization: Bearer KEY'", "invalid_api_key")
 
     routes = APIRouter(dependencies=[Depends(authorise)])
     card = {"id": service.model, "object": "model", "created": int(time.time()), "owned_by": "tiltlm"}

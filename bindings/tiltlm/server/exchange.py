@@ -2,24 +2,26 @@
 
 import asyncio
 import contextlib
+import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tiltlm.async_engine import thread_of
+from tiltlm.async_engine import AsyncEngine, thread_of
 from tiltlm.decode_thread import Feed
-from tiltlm.openai_api.bodies import Call, read_call
-from tiltlm.openai_api.errors import error_body
+from tiltlm.openai_api.bodies import read_call
+from tiltlm.openai_api.errors import error_body, status_of
 from tiltlm.server.access_log import facts_of, milliseconds_since
 from tiltlm.server.answer import Answer, event
-from tiltlm.server.errors import error_response, json_response
+from tiltlm.server.metrics import Metrics
 from tiltlm.server.reply_size import fit_reply
-from tiltlm.server.service import Service
-from tiltlm.server.sockets import close_when_stalled, transport_of
+from tiltlm.server_limits import Limits
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.base import Control, type_name
 from tiltlm_engine.requests.limits import Terms
@@ -33,6 +35,45 @@ STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+ERROR_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    408: {"x-should-retry": "false"},  # OpenAI's clients would otherwise spend the time twice more
+    429: {"retry-after": "1"},
+}
+
+
+def error_response(error: RequestError, status: int | None = None) -> Response:
+    status = status or status_of(error)
+    return json_response(error_body(error), status, ERROR_HEADERS.get(status))
+
+
+def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    """In ASCII, since a message may quote half a surrogate pair."""
+    return Response(json.dumps(content, separators=(",", ":")), status, headers, "application/json")
+
+
+@dataclass
+class Service:
+    """What all of a server's requests share."""
+
+    engine: AsyncEngine
+    model: str
+    limits: Limits
+    metrics: Metrics
+    capacity: int  # in samples: the batch's, and the queue's
+    ignore_tools: bool
+    _taken: int = 0
+
+    @contextlib.contextmanager
+    def admitting(self, samples: int) -> Iterator[None]:
+        """An idle server takes a request of any size, which could otherwise never run."""
+        if self._taken and self._taken + samples > self.capacity:
+            raise RequestError(None, "the queue is full; try again shortly", "queue_full")
+        self._taken += samples
+        try:
+            yield
+        finally:
+            self._taken -= samples
 
 
 class _Stalled(Exception):
@@ -49,8 +90,10 @@ class Exchange(Response):
         self._streaming = self._has_tenant = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send, outcome, transport = send, "ok", transport_of(receive)
-        self._facts = facts_of(scope)
+        self._send, self._facts, outcome = send, facts_of(scope), "ok"
+        # ASGI cannot close the socket of a client that has stopped reading, and uvicorn would wait for ever.
+        # This is None under another server, or behind middleware that wraps `receive`.
+        transport = getattr(getattr(receive, "__self__", None), "transport", None)
         try:
             if whole := await self._in_time(Request(scope, receive)):
                 await whole(scope, receive, send)
@@ -68,7 +111,7 @@ class Exchange(Response):
             if transport:
                 transport.abort()
                 await asyncio.sleep(0)  # so that uvicorn sees the client gone, and not a reply left unfinished
-        close_when_stalled(transport, self._limits.stall_timeout)
+        _close_when_stalled(transport, self._limits.stall_timeout)
         self._facts["outcome"] = outcome
         self._service.metrics.requests.labels(outcome).inc()
 
@@ -110,8 +153,10 @@ class Exchange(Response):
         self._facts["controls"] = [
             type_name(own) for own in (*asked.controls, asked.response_format) if isinstance(own, Control)
         ]
+        terms = Terms(names_only=True, max_work=self._limits.max_work, streamed=call.stream)
+        admit = partial(fit_reply, call, self._limits.max_reply)
         with service.admitting(call.samples):
-            async with self._running(call) as feed:
+            async with thread_of(service.engine).running(call.requests, terms, admit) as feed:
                 service.metrics.prompt_tokens.inc(given := sum(len(own.given_ids) for own in feed.requests))
                 self._facts |= {"prompt_tokens": given, "completion_tokens": 0, "cached_tokens": 0}
                 self._facts["prepare_ms"] = milliseconds_since(self._arrived)
@@ -125,11 +170,6 @@ class Exchange(Response):
             if asked.logprobs is None and asked.prompt_logprobs is None:
                 return json_response(reply.whole())
             return await asyncio.to_thread(lambda: json_response(reply.whole()))
-
-    def _running(self, call: Call) -> contextlib.AbstractAsyncContextManager[Feed]:
-        terms = Terms(names_only=True, max_work=self._limits.max_work, streamed=call.stream)
-        admit = partial(fit_reply, call, self._limits.max_reply)
-        return thread_of(self._service.engine).running(call.requests, terms, admit)
 
     async def _stream(self, reply: Answer, feed: Feed) -> None:
         self._streaming = True
@@ -171,3 +211,12 @@ class Exchange(Response):
 async def _disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
+
+
+def _close_when_stalled(transport: Any, seconds: float, unsent_before: int | None = None) -> None:
+    """For a reply that has been handed over whole. A slow reader is left alone for as long as it takes anything."""
+    if transport and (unsent := transport.get_write_buffer_size()):
+        if unsent == unsent_before:
+            transport.abort()
+        else:
+            asyncio.get_running_loop().call_later(seconds, _close_when_stalled, transport, seconds, unsent)
