@@ -117,6 +117,24 @@ def test_lark_is_told_from_gbnf(grammar):
     assert [accepts(Constraint(grammar=grammar), text) for text in "abc"] == [True, True, False]
 
 
+@pytest.mark.parametrize(
+    ("rule", "text", "other"),
+    [
+        (r'"\u00e9ab"', "éab", "\ue9ab"),
+        (r'"\u0416\u4e2d\U0001F600"', "Ж中😀", "Ж"),
+        (r"[\u00e0-\u00ff] [\U0001F600-\U0001F602]", "é😁", "e😁"),
+        (r'"\u0022\u005c" [\u005d\u005e]', '"\\^', '"\\a'),
+        (r'"\\u00e9"', r"\u00e9", "é"),
+        ('"\\[\t\\]" [\\[\\]]', "[\t]]", "[ ]]"),
+        ("[a&&b] [~~] [+--]", "&~,", "&~a"),
+        ('"." . .', ".\na", "a\na"),
+    ],
+)
+def test_gbnf_means_what_it_does_to_llama_cpp(rule, text, other):
+    constraint = Constraint(grammar=f"root ::= {rule}")
+    assert accepts(constraint, text) and not accepts(constraint, other)
+
+
 class Black(pydantic.BaseModel, extra="forbid"):
     kind: Literal["cat"] = "cat"
     colour: Literal["black"] = "black"

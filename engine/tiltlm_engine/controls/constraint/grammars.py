@@ -11,11 +11,16 @@ TOKEN = (
     r"(?P<skipped>(?:#|//).*|-> *\w+|<[^<>\s]+>)|^[ \t]*+[?!]*+(?P<rule>[\w-]++)(?=[ \t]*:|\[)|(?P<json>%json\s*)(?=\{)"
     r'|"(?:\\.|[^"])*+"?|/(?:\\.|[^/])*+/?|[\w-]+|[()|\[\]]|' + COUNT.pattern
 )
+# What llguidance's GBNF converter gets wrong inside a string or a class.
+MISCONVERTED = re.compile(
+    r"\\(u0[0-9a-fA-F]{3}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4})"  # it strips their leading zeros
+    r"|(\\[][]|[\0-\x1f\x7f&~]|(?<=-)-)|\\."  # Lark's strings refuse these, or a regex takes them for set operators
+)
 
 
 def rewritten_grammar(grammar: str) -> str:
     is_gbnf = GBNF.match(grammar)
-    tokens = re.compile(r"\[(?:\\.|[^\]])*+\]?|" + TOKEN if is_gbnf else TOKEN, re.MULTILINE)
+    tokens = re.compile(r"\.|\[(?:\\.|[^\]])*+\]?|" + TOKEN if is_gbnf else TOKEN, re.MULTILINE)
     rules, lengths, body, pieces, end = dict[str, list[str]](), dict[str, float](), list[str](), [], 0
     while token := tokens.search(grammar, end):
         pieces.append(grammar[end : token.start()])
@@ -28,11 +33,11 @@ def rewritten_grammar(grammar: str) -> str:
             body = rules.setdefault(token["rule"], [])
         elif not token["skipped"]:
             body.append(text)
-        pieces.append(with_ascii_classes(text) if text[0] == "/" else text)
+        pieces.append(_respelled(text) if is_gbnf else with_ascii_classes(text) if text[0] == "/" else text)
 
     def length(atom: str) -> float:
-        if atom[0] in '"/[':
-            return 1 if atom[0] == "[" else len(atom[1:-1]) if atom[0] == '"' else shortest_match(atom[1:-1])
+        if atom[0] in '"/[.':
+            return 1 if atom[0] in "[." else len(atom[1:-1]) if atom[0] == '"' else shortest_match(atom[1:-1])
         if atom not in lengths:
             lengths[atom] = 0  # what a recursive reference counts as
             lengths[atom] = shortest(rules.get(atom, []), length)
@@ -42,3 +47,17 @@ def rewritten_grammar(grammar: str) -> str:
         length(rule)
     # llguidance takes a grammar for GBNF unless a line begins `start:` or `%llguidance`.
     return "".join(pieces) + grammar[end:] + ("" if is_gbnf else "\n%llguidance {}")
+
+
+def _respelled(token: str) -> str:
+    """A GBNF token, in a spelling that llguidance converts to what llama.cpp means by it."""
+
+    def character(found: re.Match[str]) -> str:
+        if not found.lastindex:
+            return found[0]
+        code = int(found[1][1:], 16) if found[1] else ord(found[2][-1])
+        return f"\\x{code:02x}" if code < 0x100 else chr(code)
+
+    if token == ".":  # which matches a line break too
+        return r"(. | [\n])"
+    return MISCONVERTED.sub(character, token) if token[0] in '"[' else token
