@@ -4,26 +4,35 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from tiltlm.engine import Engine, core_of
-from tiltlm.own_texts import instructed_replies, plain_texts
-from tiltlm_engine.assets.vectors import fitting, scaling
-from tiltlm_engine.assets.vectors.choosing import most_telling
+from tiltlm.self_labelled import OPENINGS, sampled
+from tiltlm_engine.assets.vectors import training
 from tiltlm_engine.assets.vectors.passes import Text
 from tiltlm_engine.assets.vectors.vector import Vector
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import Integer, check, refuse
 from tiltlm_engine.base.fields import Text as String
 from tiltlm_engine.models.families import FAST_MODELS
+from tiltlm_engine.requests.chat import has_chat
+from tiltlm_engine.requests.request import Request
 
 __all__ = ["Vector", "train_vector"]
 
 PIECE = 64  # tokens. A longer text is cut into pieces
 MOST_TEXTS = 20_000  # of a set are read, chosen at random
 STEPS, EPOCHS = range(20, 101), 2
+ASKS = "Tell me about {}.", "What do you think of {}?", "Describe {}.", "Write a few words on {}."
+SUBJECTS = (
+    *("the sea", "cooking", "your week", "big cities", "learning to swim", "the moon", "old maps", "rainy days"),
+    *("chess", "long walks", "breakfast", "neighbours", "trees", "the news", "music lessons", "moving house"),
+    *("libraries", "birthdays", "computers", "farming", "holidays", "painting", "cats", "saving money"),
+)
+TOKENS, PLAIN_TEXTS = 32, 16  # of a text that the model writes; and the texts on which a vector is scaled
 
 
 def train_vector(
@@ -58,8 +67,8 @@ def train_vector(
         for name, pool in zip(("toward", "away"), pools, strict=True):
             if not pool:
                 raise TiltError(f"{name} has no text of two tokens or more; give whole sentences")
-        most = (steps or STEPS[-1]) * fitting.PAIRS
-        sets, report = [most_telling(pools[side], pools[1 - side], most) for side in (0, 1)], dict[str, Any]()
+        most = (steps or STEPS[-1]) * training.PAIRS
+        sets, report = [training.most_telling(pools[side], pools[1 - side], most) for side in (0, 1)], dict[str, Any]()
     elif toward_prompt is not None and away_prompt is not None and toward is None and away is None:
         instructions = check("toward_prompt", toward_prompt, String), check("away_prompt", away_prompt, String)
         if toward_prompt == away_prompt:
@@ -69,11 +78,12 @@ def train_vector(
     else:
         raise TiltError("give either two sets of texts, toward and away, or two instructions")
 
-    steps = steps or min(max(math.ceil(EPOCHS * max(map(len, sets)) / fitting.PAIRS), STEPS[0]), STEPS[-1])
+    steps = steps or min(max(math.ceil(EPOCHS * max(map(len, sets)) / training.PAIRS), STEPS[0]), STEPS[-1])
     with torch.inference_mode(False), torch.no_grad():
-        found = fitting.fit(model.decoder, model.head, (sets[0], sets[1]), steps, seed, counter("fitting", steps))
-        own, wanted = plain_texts(engine, seed), scaling.divergence_for(min(map(len, sets)))
-        found *= scaling.scale_for(model.decoder, model.head, found, own, wanted, counter("scaling", scaling.ROUNDS))
+        found = training.fit(model.decoder, model.head, (sets[0], sets[1]), steps, seed, counter("fitting", steps))
+        own, wanted = plain_texts(engine, seed), training.divergence_for(min(map(len, sets)))
+        scaling = counter("scaling", training.ROUNDS)
+        found *= training.scale_for(model.decoder, model.head, found, own, wanted, scaling)
     directions = {block: direction for block, direction in enumerate(found) if direction.any()}
     report |= {"examples": list(map(len, sets)), "steps": steps, "divergence": round(wanted, 3)}
     return Vector(directions, report, core.assets.identity)
@@ -95,3 +105,35 @@ def _pieces(engine: Engine, texts: Sequence[str]) -> list[Text]:
             whole = core.vocabulary.after_bos(own)
             pieces.append(Text(tuple(whole), len(whole) - len(own) + 1))
     return pieces
+
+
+def plain_texts(engine: Engine, seed: int) -> list[Text]:
+    """The model's own texts. A chat model writes half of them as replies."""
+    starts = [Request(opening, add_bos=True) for opening in OPENINGS[:PLAIN_TEXTS]]
+    if has_chat(engine.tokenizer):
+        starts[PLAIN_TEXTS // 2 :] = [_turn(ASKS[0].format(subject)) for subject in SUBJECTS[: PLAIN_TEXTS // 2]]
+    return _written(engine, starts, starts, seed, lambda: None)
+
+
+def instructed_replies(
+    engine: Engine, instructions: Sequence[str], seed: int, counter: Callable[[str, int], Callable[[], object]]
+) -> list[list[Text]]:
+    """For each instruction, the replies that it brings. They are then set after the bare questions."""
+    if not has_chat(engine.tokenizer):
+        raise TiltError("instructions need a chat model, and this one has no chat template; give two sets of texts")
+    questions = list(itertools.starmap(str.format, itertools.product(ASKS, SUBJECTS)))
+    advance, bare = counter("writing", len(instructions) * len(questions)), list(map(_turn, questions))
+    return [_written(engine, [_turn(f"{x} {own}") for x in questions], bare, seed, advance) for own in instructions]
+
+
+def _turn(text: str) -> Request:
+    return Request(messages=[{"role": "user", "content": text}])
+
+
+def _written(
+    engine: Engine, asked: Sequence[Request], shown: Sequence[Request], seed: int, advance: Callable[[], object]
+) -> list[Text]:
+    """What follows each request of `asked`, after the prompt of its partner in `shown`."""
+    requests = (replace(request, max_tokens=TOKENS, min_tokens=TOKENS // 4) for request in asked)
+    samples, prompts = sampled(engine, requests, seed, advance), (core_of(engine).prepare(x).prompt_ids for x in shown)
+    return [Text((*ids, *sample.token_ids), len(ids)) for ids, sample in zip(prompts, samples, strict=True)]

@@ -1,3 +1,4 @@
+import functools
 import json
 import math
 from pathlib import Path
@@ -7,7 +8,7 @@ import torch
 
 import tiny
 from batches import records, write_rows
-from tiltlm import NIWF, PPMI, Completion, Engine, Grounded, RowView
+from tiltlm import NIWF, PPMI, Completion, Engine, Grounded, RowView, Scope
 from tiltlm.summaries import Summariser
 from tiltlm_engine.text.vocabulary import Vocabulary
 
@@ -77,9 +78,10 @@ def test_about_takes_the_lowest_strength_that_names_the_topic(run, monkeypatch, 
 def test_grounding_leaves_the_models_own_choices_and_the_articles_wording(output, copied):
     encode, logits = tiny.tokenizer().encode, torch.zeros(1, len(tiny.tokenizer()))
     logits[0, 5:8] = torch.tensor([9, 9 + math.log(0.21), 9 + math.log(0.19)])
-    row = RowView(
-        encode("A key. The road runs past the lake. Data. a cipher"), encode(output), Vocabulary(tiny.tokenizer())
+    state = functools.reduce(
+        Grounded().advance, encode(output), Grounded().start(Scope(Vocabulary(tiny.tokenizer()), None))
     )
+    row = RowView(encode("A key. The road runs past the lake. Data. a cipher"), encode(output), state)
     left = Grounded().adjust(logits, [row])[0].isfinite().nonzero()[:, 0]
     assert set(left.tolist()) == {5, 6, *(encode(text)[0] for text in copied)}
 

@@ -12,8 +12,8 @@ import tiny
 from tiltlm import PPLM, Engine, Head, RequestError, TiltError, train_head
 from tiltlm.engine import core_of
 from tiltlm_engine.assets.heads.features import mean_states
-from tiltlm_engine.assets.heads.fitting import fit, set_aside
 from tiltlm_engine.assets.heads.labelled import read_labelled
+from tiltlm_engine.assets.heads.training import fit, set_aside
 
 EXAMPLES = [('It is "calm", and blue', "good"), ("A secret", "bad"), ("The lake", "good")]
 

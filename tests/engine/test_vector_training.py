@@ -9,9 +9,9 @@ import torch.nn.functional as F
 import tiny
 from tiltlm import Engine, LogitBias, Steer, TiltError, Vector, train_vector
 from tiltlm.engine import core_of
-from tiltlm.own_texts import instructed_replies, plain_texts
-from tiltlm_engine.assets.vectors.choosing import most_telling
+from tiltlm.vectors import instructed_replies, plain_texts
 from tiltlm_engine.assets.vectors.passes import Text, TextPass
+from tiltlm_engine.assets.vectors.training import most_telling
 from vector_hooks import blocks, hooked
 
 WATER, CODES = ("lake", "water", "calm"), ("cipher", "key", "database")

@@ -70,18 +70,13 @@ class BiasControl(Control):
             names += vars(self).keys() - names
         return frozenset((x, _frozen(getattr(self, x))) for x in names if x not in ("strength", "once")), scope.prompt
 
+    def _fading(self, scope: Scope) -> Fading | None:
+        """If its strength follows the text that it has helped to write. Equal for controls with equal keys."""
+        return None
+
     def _cautions(self, scope: Scope, moves: bool) -> list[str]:
         """What the user should know of its vector, which `moves` some token against the others or not."""
         return [] if moves else [f"{type(self).__name__} has no effect: it gives every token the same bias"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class FadingBias(BiasControl):
-    """A bias whose strength follows the text that it has helped to write."""
-
-    @abstractmethod
-    def fading(self, scope: Scope) -> Fading:
-        """Equal for controls with equal keys."""
 
 
 @dataclass(frozen=True)

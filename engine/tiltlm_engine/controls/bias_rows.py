@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls.base import BiasControl, FadingBias, Scope, blaming, warned
+from tiltlm_engine.controls.base import BiasControl, Scope, blaming, warned
 from tiltlm_engine.controls.fading import Fading
 
 REMEMBERED_ROWS = 256
@@ -70,22 +70,19 @@ class BiasMaker:
             entry = self._entry(key)
         with entry.computing:
             if not entry.row:
-                row = _compact(control.bias_row(scope), scope.vocabulary.size)
-                fading = control.fading(scope) if isinstance(control, FadingBias) else None
-                moves = len(row.values) > 0 and (
-                    len(row.values) < scope.vocabulary.size or row.values.max() > row.values.min()
-                )
-                warnings = tuple(map(warned, control._cautions(scope, bool(moves))))
-                entry.row = dataclasses.replace(row, fading=fading, warnings=warnings)
+                entry.row = _computed(control, scope)
             return entry.row
 
 
-def _compact(vector: Tensor, size: int) -> BiasRow:
-    values = torch.as_tensor(vector).detach().to("cpu", torch.float32, copy=True)
+def _computed(control: BiasControl, scope: Scope) -> BiasRow:
+    size = scope.vocabulary.size
+    values = torch.as_tensor(control.bias_row(scope)).detach().to("cpu", torch.float32, copy=True)
     if values.shape != (size,):
         raise ValueError(f"bias_row must give {size} values, not shape {list(values.shape)}")
     if not (values < math.inf).all():
         raise ValueError("bias_row gave NaN or +inf")
-    held = values.nonzero()[:, 0]
+    held, banned = values.nonzero()[:, 0], (values == -math.inf).nonzero()[:, 0]
     tokens = held if len(held) < size // 4 else slice(size)
-    return BiasRow(tokens, values[tokens], (values == -math.inf).nonzero()[:, 0])
+    moves = len(held) > 0 and (len(held) < size or bool(values.max() > values.min()))
+    warnings = tuple(map(warned, control._cautions(scope, moves)))
+    return BiasRow(tokens, values[tokens], banned, control._fading(scope), warnings)

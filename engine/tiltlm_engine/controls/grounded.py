@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 from torch import Tensor
 
@@ -16,6 +16,7 @@ from tiltlm_engine.text.vocabulary import Vocabulary
 CONTEXT = 3  # tokens
 START = -1  # stands before each sentence
 Context = tuple[int, ...]
+State = tuple[Vocabulary, Context]
 
 
 @register_control("grounded")
@@ -25,22 +26,16 @@ class Grounded(StepControl):
 
     share: Annotated[Number, param("Tokens with this share of the likeliest's probability stay", gt=0, le=1)] = 0.2
 
-    def start(self, scope: Scope) -> Vocabulary:
-        return scope.vocabulary
+    def start(self, scope: Scope) -> State:
+        return scope.vocabulary, (START,)
 
-    def advance(self, state: Any, token: int) -> tuple[Vocabulary, Context]:
-        vocabulary, context = state if isinstance(state, tuple) else (state, (START,))
-        return vocabulary, _after(vocabulary, context, token)
+    def advance(self, state: State, token: int) -> State:
+        return state[0], _after(*state, token)
 
     def adjust(self, logits: Tensor, rows: Sequence[RowView]) -> Tensor:
         allowed = logits >= logits.amax(1, keepdim=True) + math.log(self.share)
         for own, row in zip(allowed, rows, strict=True):
-            if isinstance(row.state, tuple):
-                vocabulary, context = row.state
-            else:  # as `start` left it
-                vocabulary, context = row.state, (START,)
-                for token in row.output_ids:
-                    context = _after(vocabulary, context, token)
+            vocabulary, context = row.state
             own[_followers(vocabulary, tuple(row.prompt_ids)).get(context, [])] = True
         return logits.masked_fill(~allowed, -math.inf)
 

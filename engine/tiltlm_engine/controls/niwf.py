@@ -1,5 +1,7 @@
 """Normalised inverse word frequency: a bonus for rare words."""
 
+import functools
+import itertools
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -10,11 +12,12 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.assets.registry import CorpusSource
-from tiltlm_engine.assets.word_frequencies import whole_word_frequencies
 from tiltlm_engine.base.fields import UNSET, Number, param, refuse
 from tiltlm_engine.controls.base import BiasControl, Scope, register_control
+from tiltlm_engine.text.vocabulary import Vocabulary
 
 DEFAULT_K = {"log": 15_000.0, "additive": 100.0}
+LONGER_WORDS = 60_000  # the commonest words, whose first tokens show what is mostly a piece
 
 
 @register_control("niwf")
@@ -58,7 +61,7 @@ class NIWF(BiasControl):
     def bias_row(self, scope: Scope) -> Tensor:
         vocabulary, k = scope.vocabulary, self.k or DEFAULT_K[self.form]
         if self.corpus is None:
-            counts, largest = whole_word_frequencies(vocabulary)
+            counts, largest = _english_frequencies(vocabulary)
             eligible = counts > 0
         else:
             counts = scope.assets.corpus(self.corpus, scope.prompt).token_counts
@@ -72,3 +75,24 @@ class NIWF(BiasControl):
         with np.errstate(divide="ignore"):
             weights = np.where(eligible, np.clip(largest / (k * counts), self.w0, self.w1), self.w0)
         return torch.from_numpy(np.log(weights / self.w0) if self.form == "log" else weights).float()
+
+
+@functools.lru_cache(4)  # over a second's work, which every k and form shares
+def _english_frequencies(vocabulary: Vocabulary) -> tuple[np.ndarray, float]:
+    """Each token's frequency as a whole word, 0 for a token that is none; and the commonest word's frequency."""
+    import wordfreq
+
+    frequencies = wordfreq.get_frequency_dict("en")  # commonest first
+    as_word = np.zeros(vocabulary.tokenizer_size)
+    for token in vocabulary.word_starts:
+        as_word[token] = frequencies.get(vocabulary.words[token], 0)
+
+    # The list's long tail holds typos and abbreviations such as "unf" and "th", which would rank as rare words.
+    # Such a token is a piece: it opens longer words more often than it stands alone.
+    words = [word for word in itertools.islice(frequencies, LONGER_WORDS) if word.isalpha()]
+    as_piece = np.zeros_like(as_word)
+    for spellings in (words, [word.capitalize() for word in words]):
+        for word, tokens in zip(words, vocabulary.encode(spellings), strict=True):
+            if len(tokens) > 1:
+                as_piece[tokens[0]] += frequencies[word]
+    return np.where(as_word >= as_piece, as_word, 0)[: vocabulary.size], next(iter(frequencies.values()))

@@ -11,7 +11,7 @@ from torch import Tensor
 from tiltlm_engine.assets.lexicons.valences import DIRECTIONS, NEUTRAL
 from tiltlm_engine.assets.registry import LexiconSource
 from tiltlm_engine.base.fields import Flag, param
-from tiltlm_engine.controls.base import FadingBias, Scope, register_control
+from tiltlm_engine.controls.base import BiasControl, Scope, register_control
 from tiltlm_engine.controls.fading import Fading
 from tiltlm_kernels.bias_state import ENDS_A_TURN, KEEPS_A_TURN, TURNS
 
@@ -24,7 +24,7 @@ CONTRASTS, CONTRAST_BIAS = ("but", "however", "though", "although", "yet", "desp
 
 @register_control("valence")
 @dataclass(frozen=True)
-class Valence(FadingBias):
+class Valence(BiasControl):
     """The bias grows with the square of a word's distance from neutral, so that mild words hardly move."""
 
     target: Annotated[Literal["positive", "negative"], param("The sentiment to steer toward")]
@@ -43,9 +43,8 @@ class Valence(FadingBias):
         valences = scope.assets.valences(self.lexicon)[: vocabulary.size].clone()
         if self.negation and self.lexicon is None:
             tokens = (token for word in NEGATIONS for token in vocabulary.tokens_of_word.get(word, ()))
-            valences[[x for x in tokens if vocabulary.texts[x][0] == " " or "'" in vocabulary.texts[x]]] = (
-                NEGATION_VALENCE
-            )
+            negations = [x for x in tokens if vocabulary.texts[x][0] == " " or "'" in vocabulary.texts[x]]
+            valences[negations] = NEGATION_VALENCE
         lean = (DIRECTIONS[self.target] * (valences - NEUTRAL)).clamp(-FULL_LEAN, FULL_LEAN)
         bias = lean.square() / FULL_LEAN * torch.where(lean < 0, -OPPOSED, 1)
         if self.negation:
@@ -56,7 +55,7 @@ class Valence(FadingBias):
         leans = (scope.assets.valences(self.lexicon) != NEUTRAL).any()
         return [] if leans else ["Valence has little effect: every word of its lexicon that is a token is neutral"]
 
-    def fading(self, scope: Scope) -> Fading:
+    def _fading(self, scope: Scope) -> Fading:
         """Just after a negation the bias turns round, since "not good" is bad."""
         words = scope.vocabulary.words
         gains = DIRECTIONS[self.target] * (scope.assets.valences(self.lexicon)[: len(words)] - NEUTRAL)

@@ -6,13 +6,12 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from tiltlm_engine.assets.corpus.index import Corpus
-from tiltlm_engine.assets.corpus.ragged import Ragged, gather
+from tiltlm_engine.assets.corpus.index import Corpus, gather
 from tiltlm_engine.assets.corpus.reading import corpus_files, read_texts
 from tiltlm_engine.assets.corpus.sentences import sentences_of, unwrapped
 from tiltlm_engine.base.errors import TiltError
@@ -45,7 +44,7 @@ def count_files(
 def count_texts(texts: Iterable[str], vocabulary: Vocabulary) -> Corpus:
     size = vocabulary.tokenizer_size
     token_counts, token_sentences = np.zeros(size, np.int64), np.zeros(size, np.int64)
-    tokens, words = Ragged(np.uint16 if size <= 1 << 16 else np.int32), Ragged(np.int32)
+    tokens, words = _Ragged(np.uint16 if size <= 1 << 16 else np.int32), _Ragged(np.int32)
     word_ids: defaultdict[str, int] = defaultdict(itertools.count().__next__)
     pieces = _Pieces(vocabulary, word_ids)
 
@@ -71,13 +70,31 @@ def count_texts(texts: Iterable[str], vocabulary: Vocabulary) -> Corpus:
     return Corpus(vocabulary.name, vocabulary.fingerprint, *counts)
 
 
+class _Ragged:
+    """Lists of numbers laid end to end. A bytearray grows in place, so the values are never held twice."""
+
+    def __init__(self, dtype: type) -> None:
+        self._dtype, self._values, self._lengths = dtype, bytearray(), [np.zeros(1, np.int64)]
+
+    def extend(self, values: np.ndarray, lengths: np.ndarray) -> None:
+        self._values += values.astype(self._dtype).tobytes()
+        self._lengths.append(lengths)
+
+    def extend_lists(self, lists: Sequence[Sequence[int]]) -> None:
+        self.extend(np.fromiter(itertools.chain.from_iterable(lists), np.int64), np.fromiter(map(len, lists), np.int64))
+
+    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        """Values and offsets. Nothing can be added while the values are in use."""
+        return np.frombuffer(self._values, self._dtype), np.concatenate(self._lengths).cumsum()
+
+
 class _Pieces:
     """The stretches between spaces. Most recur, so each is tokenised and split into words only once."""
 
     def __init__(self, vocabulary: Vocabulary, word_ids: defaultdict[str, int]) -> None:
         self._vocabulary, self._word_ids = vocabulary, word_ids
         self._numbers: defaultdict[str, int] = defaultdict(itertools.count().__next__)
-        self.tokens, self.words = Ragged(np.int32), Ragged(np.int32)
+        self.tokens, self.words = _Ragged(np.int32), _Ragged(np.int32)
         self.characters = 0
 
     def cut(self, sentences: list[str]) -> tuple[np.ndarray, np.ndarray]:

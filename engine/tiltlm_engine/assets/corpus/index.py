@@ -7,7 +7,6 @@ from functools import cached_property
 
 import numpy as np
 
-from tiltlm_engine.assets.corpus.ragged import gather
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.stored import DAMAGED, loading, read_stored, save_stored
 from tiltlm_engine.text.vocabulary import Vocabulary
@@ -72,6 +71,13 @@ class Corpus:
                 if "crc32" in metadata or _agrees(corpus):
                     return corpus
             raise TiltError(DAMAGED)
+
+
+def gather(values: np.ndarray, offsets: np.ndarray, lists: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of lists that start at `offsets` in `values`: the chosen ones end to end, and their lengths."""
+    starts = offsets[lists]
+    lengths = offsets[lists + 1] - starts
+    return values[np.arange(lengths.sum()) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)], lengths
 
 
 def _agrees(corpus: Corpus) -> bool:
