@@ -147,6 +147,7 @@ class Asked(Scope):
 
     prompt_ids: list[int]
     number_bytes: int  # in the cache
+    backend: str = "torch"  # or "triton"
     encode: Callable[[Any], list[int]]  # text or chat turns, as it would the prompt
     others: Sequence[Any]  # the request's further controls of this class
 
