@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from tiltlm_engine.assets.corpus.counting import count_files, count_texts
+from tiltlm_engine.assets.corpus.counting import count_texts
 from tiltlm_engine.assets.corpus.index import Corpus
+from tiltlm_engine.assets.corpus.opening import count_files
 from tiltlm_engine.base.fields import Text, check
 from tiltlm_engine.models.loading import load_tokenizer
 from tiltlm_engine.text.vocabulary import Vocabulary

@@ -16,7 +16,7 @@ import tiny
 from tiltlm import Constraint, RequestError, Scope
 from tiltlm_engine.controls.base import Output
 from tiltlm_engine.controls.constraint import trial
-from tiltlm_engine.controls.constraint.regexes import shortest_match
+from tiltlm_engine.controls.constraint.sources import shortest_match
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 SCOPE, OUTPUT = Scope(Vocabulary(tiny.tokenizer()), None), Output("", frozenset([0]), frozenset([0]), ())

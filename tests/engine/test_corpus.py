@@ -159,7 +159,8 @@ def test_another_tokenizers_index_is_refused():
 @pytest.fixture
 def counted(monkeypatch):
     calls = []
-    monkeypatch.setattr(opening, "count_files", lambda *asked: calls.append(asked) or counting.count_files(*asked))
+    count_files = opening.count_files
+    monkeypatch.setattr(opening, "count_files", lambda *asked: calls.append(asked) or count_files(*asked))
     return calls
 
 

@@ -19,7 +19,7 @@ from tiltlm import Corpus, Head, Lexicon, TiltError, build_corpus, train_head
 from tiltlm.batch.reading import Source
 from tiltlm.evaluation.ratings import score_sheets
 from tiltlm.evaluation.samples import read_samples
-from tiltlm_engine.assets.corpus import reading as corpus
+from tiltlm_engine.assets.corpus import opening as corpus
 from tiltlm_engine.assets.heads.labelled import read_labelled, read_texts
 from tiltlm_engine.assets.word_lists import read_phrases, read_words
 from tiltlm_engine.base import parsers

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tiltlm_engine.assets.corpus.reading import corpus_files
+from tiltlm_engine.assets.corpus.opening import corpus_files
 from tiltlm_engine.assets.registry import KINDS
 from tiltlm_engine.assets.vectors import sentiment
 from tiltlm_engine.base.errors import TiltError

@@ -25,9 +25,8 @@ def build(
     field: Annotated[str, Option("--field", "--column", help="A table's column or key of texts.")] = "text",
 ) -> None:
     """Count a corpus once, with a model's tokenizer."""
-    from tiltlm_engine.assets.corpus.counting import count_files
     from tiltlm_engine.assets.corpus.index import FORMAT
-    from tiltlm_engine.assets.corpus.reading import corpus_files
+    from tiltlm_engine.assets.corpus.opening import corpus_files, count_files
     from tiltlm_engine.base.stored import stored_format
     from tiltlm_engine.models.loading import load_tokenizer
     from tiltlm_engine.text.vocabulary import Vocabulary

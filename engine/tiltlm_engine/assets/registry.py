@@ -15,8 +15,7 @@ from torch import Tensor
 
 from tiltlm_engine.assets.corpus.counting import count_texts
 from tiltlm_engine.assets.corpus.index import Corpus
-from tiltlm_engine.assets.corpus.opening import open_corpus
-from tiltlm_engine.assets.corpus.reading import corpus_files
+from tiltlm_engine.assets.corpus.opening import corpus_files, open_corpus
 from tiltlm_engine.assets.heads.head import Aim, Head
 from tiltlm_engine.assets.heads.identity import ModelIdentity
 from tiltlm_engine.assets.lexicons.lexicon import Lexicon, embedded_lexicon

@@ -1,5 +1,6 @@
 """Finds the sentences that hold a context's words and phrases, and their variants."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,12 +8,22 @@ import numpy as np
 
 from tiltlm_engine.assets.corpus.counting import split_words
 from tiltlm_engine.assets.corpus.index import Corpus
-from tiltlm_engine.assets.corpus.variants import is_surely_related, spelling_variants
 from tiltlm_engine.base.errors import RequestError, few
 
 NEARBY = 5  # sentences
 MIN_LIFT = 3
 APOSTROPHES = {"'", "’", "‘"}
+# A word's variants are the English words that differ from it only in their ending.
+# fmt: off
+ENDINGS = (
+    "", "s", "es", "e", "y", "ies", "ed", "ied", "ing", "ings", "er", "ers", "or", "ors", "ly", "ily", "ness",
+    "ic", "ics", "ical", "ically", "al", "ally", "ial", "ian", "ians", "ist", "ists", "ism", "ity", "ities",
+    "ion", "ions", "ional", "ation", "ations", "ational", "ive", "ively", "ment", "ments", "able", "ability",
+    "ize", "izes", "ized", "izing", "ization", "ise", "ised", "ising", "isation", "ous", "ful",
+)
+# fmt: on
+MIN_STEM = 4
+SURE_STEM = 8  # words that agree this far are rarely strangers
 
 
 @dataclass(frozen=True)
@@ -40,7 +51,7 @@ def match_context(corpus: Corpus, context: Sequence[str], variants: bool) -> Mat
 
 
 def _spellings(word: str, variants: bool) -> set[str]:
-    return APOSTROPHES if word in APOSTROPHES else spelling_variants(word) if variants else {word}
+    return APOSTROPHES if word in APOSTROPHES else _variants(word) if variants else {word}
 
 
 def _occurrences(corpus: Corpus, choices: list[set[str]]) -> dict[str, np.ndarray]:
@@ -74,7 +85,7 @@ def _occurrences(corpus: Corpus, choices: list[set[str]]) -> dict[str, np.ndarra
 
 def _related(corpus: Corpus, word: str, forms: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Spelling alone would join "policy" and "police", so a doubtful form must also stand near the word."""
-    sure = [form for form in forms if is_surely_related(word, form)]
+    sure = [form for form in forms if _is_surely_related(word, form)]
     if not sure:
         return forms
     near = np.zeros(corpus.sentences, bool)
@@ -83,3 +94,27 @@ def _related(corpus: Corpus, word: str, forms: dict[str, np.ndarray]) -> dict[st
         near[(anchors + distance).clip(0, corpus.sentences - 1)] = True
     needed = min(MIN_LIFT * near.mean(), 0.5)
     return {form: held for form, held in forms.items() if form in sure or near[held].mean() >= needed}
+
+
+def _variants(word: str) -> set[str]:
+    """The word, and every spelling that might be a form of it. Most are no words: the corpus decides."""
+    if not word.isalpha() or len(word) < 3:
+        return {word}
+    stems = {word.removesuffix(ending) for ending in ENDINGS}
+    stems |= {stem[:-1] for stem in stems if stem[-2:-1] == stem[-1:]}  # "planning"
+    stems = {stem for stem in stems if len(stem) >= MIN_STEM}
+    derived = {stem + ending for stem in stems for ending in ENDINGS}
+    doubled = {stem + stem[-1] + ending for stem in stems for ending in ("ed", "ing", "er", "ers")}
+    singular = {word[:-1]} if len(word) > 3 and _plural(word[:-1]) == word else set()
+    return {word, _plural(word)} | singular | derived | doubled
+
+
+def _is_surely_related(word: str, form: str) -> bool:
+    same = form in (word, _plural(word)) or word == _plural(form)
+    return same or len(os.path.commonprefix([word, form])) >= SURE_STEM
+
+
+def _plural(word: str) -> str:
+    if word.endswith("y") and word[-2:-1] not in "aeiou":
+        return word[:-1] + "ies"
+    return word + ("es" if word.endswith(("s", "x", "z", "ch", "sh")) else "s")

@@ -1,18 +1,14 @@
 """Counts a stream of text into a `Corpus`."""
 
 import itertools
-import logging
-import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from tiltlm_engine.assets.corpus.index import Corpus, gather
-from tiltlm_engine.assets.corpus.reading import corpus_files, read_texts
 from tiltlm_engine.assets.corpus.sentences import sentences_of, unwrapped
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.text.vocabulary import Vocabulary
@@ -27,18 +23,6 @@ _WORD = re.compile(r"[^\W\u3040-\u9fff]+|[^\s\-\u2010]")
 
 def split_words(text: str) -> list[str]:
     return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
-
-
-def count_files(
-    paths: Iterable[str | os.PathLike[str]],
-    vocabulary: Vocabulary,
-    field: str = "text",
-    advance: Callable[[int], object] = lambda read: None,
-) -> Corpus:
-    files, skipped = corpus_files(map(Path, paths))
-    if skipped:
-        logging.getLogger("tiltlm").warning("left out %d files of unknown format, such as %s", len(skipped), skipped[0])
-    return count_texts((text for file in files for text in read_texts(file, field, advance)), vocabulary)
 
 
 def count_texts(texts: Iterable[str], vocabulary: Vocabulary) -> Corpus:

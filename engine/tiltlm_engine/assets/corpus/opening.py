@@ -1,19 +1,22 @@
-"""Opens an index, or counts text and caches the counts by content."""
+"""A corpus from files: an index, or plain text and tables, whose counts are cached by content."""
 
 import hashlib
 import logging
 import os
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from tiltlm_engine.assets.corpus.counting import count_files
+from tiltlm_engine.assets.corpus.counting import count_texts
 from tiltlm_engine.assets.corpus.index import FORMAT, Corpus
-from tiltlm_engine.assets.corpus.reading import corpus_files
+from tiltlm_engine.assets.corpus.sentences import unwrapped
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import format_suffix, is_safetensors
+from tiltlm_engine.base.files import format_suffix, is_safetensors, text_lines
 from tiltlm_engine.base.stored import VERSIONS
+from tiltlm_engine.base.tables import BY_SUFFIX, as_string, open_table, tell_guess
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 COUNTING = 3  # raised whenever the same text would give other counts
+FOLDER_SUFFIXES = (".txt", ".text", ".md", ".rst", "", ".jsonl", ".ndjson", ".csv", ".tsv")
 
 
 def is_index(path: Path) -> bool:
@@ -45,6 +48,51 @@ def open_corpus(path: Path, vocabulary: Vocabulary) -> Corpus:
     except (OSError, TiltError) as error:
         log.warning("the counts of %s were not cached: %s", path, error)
     return corpus
+
+
+def count_files(
+    paths: Iterable[str | os.PathLike[str]],
+    vocabulary: Vocabulary,
+    field: str = "text",
+    advance: Callable[[int], object] = lambda read: None,
+) -> Corpus:
+    files, skipped = corpus_files(map(Path, paths))
+    if skipped:
+        logging.getLogger("tiltlm").warning("left out %d files of unknown format, such as %s", len(skipped), skipped[0])
+    return count_texts((text for file in files for text in read_texts(file, field, advance)), vocabulary)
+
+
+def corpus_files(paths: Iterable[Path]) -> tuple[list[Path], list[Path]]:
+    """The files to read, with folders opened in name order; and the folders' files that are of no known format."""
+    files, skipped = [], []
+    for path in paths:
+        if path.is_dir():
+            inside = (file for file in sorted(path.rglob("*")) if file.is_file())
+            visible = [file for file in inside if not any(part[0] == "." for part in file.relative_to(path).parts)]
+            known = [file for file in visible if format_suffix(file) in FOLDER_SUFFIXES]
+            if not known:
+                raise TiltError(f"{path} holds no text, JSON Lines or CSV file")
+            files += known
+            skipped += [file for file in visible if format_suffix(file) not in FOLDER_SUFFIXES]
+        elif path.exists():
+            files.append(path)
+        else:
+            raise TiltError(f"{path} does not exist")
+    return files, skipped
+
+
+def read_texts(path: Path, field: str, advance: Callable[[int], object]) -> Iterator[str]:
+    """The file's lines, or its records' `field`. `advance` is told how many more of its bytes have been read."""
+    if format_suffix(path) not in BY_SUFFIX:
+        with text_lines(path, advance) as lines:
+            yield from unwrapped(lines)
+        return
+    with open_table(path, advance) as table:
+        if table.find_header([field]) and not table.has_names:
+            tell_guess(path, "its first row as text, and not as a header")
+        is_array_of_texts = table.unit == "row" and not table.has_names
+        for place, [cell] in table.select(table.column([field], "--field", or_only=is_array_of_texts)):
+            yield as_string(place, cell)
 
 
 def _cache_folder() -> Path:

@@ -1,7 +1,6 @@
 """A constraint compiled by llguidance, which then gives each step's mask."""
 
 import functools
-import json
 import subprocess
 import sys
 import threading
@@ -15,9 +14,7 @@ import numpy as np
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.base import Allowed
 from tiltlm_engine.controls.constraint import trial
-from tiltlm_engine.controls.constraint.grammars import rewritten_grammar
-from tiltlm_engine.controls.constraint.regexes import shortest_match, with_ascii_classes
-from tiltlm_engine.controls.constraint.schemas import rewrite_schema
+from tiltlm_engine.controls.constraint.sources import rewritten
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 from tiltlm_kernels.sampling.bias import mask_words
 
@@ -79,7 +76,7 @@ def _compiled(tokens: Any, field: str, source: str) -> Any:
     """Or why it cannot be. llguidance works without Python's lock, so the steps go on meanwhile."""
     is_long = len(source) >= TRIED_FROM
     try:
-        source = _rewritten(field, source)
+        source = rewritten(field, source)
     except (ValueError, RecursionError) as error:
         return str(error) if isinstance(error, ValueError) else "it is nested too deeply"
     if is_long:
@@ -90,18 +87,6 @@ def _compiled(tokens: Any, field: str, source: str) -> Any:
         except subprocess.TimeoutExpired:
             return f"it takes more than {TRIAL_SECONDS} seconds to compile"
     return trial.compiled(tokens, field, source)
-
-
-def _rewritten(field: str, source: str) -> str:
-    if field == "choices":  # as one terminal, since a rule may have only 2,000 alternatives
-        return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, json.loads(source)))
-    if field == "regex":
-        shortest_match(source)
-        return with_ascii_classes(source)
-    if field == "grammar":
-        return rewritten_grammar(source)
-    rewrite_schema(schema := json.loads(source))
-    return json.dumps(schema)
 
 
 def _refusal(field: str, reason: str, code: str = "invalid_request") -> RequestError:
