@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import tiny
-from tiltlm_kernels.matmul import packed, product, strips_in_c, transposed
+from tiltlm_kernels.matmul import in_c, packed, product, transposed
 
 
 @pytest.mark.parametrize("shape", [(16, 1), (96, 33), (420, 32), (256, 256), (272, 256), (275, 256)], ids=str)
@@ -64,13 +64,13 @@ def test_onednn_keeps_few_kernels_and_builds_none_of_a_models_twice():
 
 
 @tiny.NEEDS_NATIVE
-@pytest.mark.parametrize("instructions", range(strips_in_c.BEST + 1), ids=strips_in_c.INSTRUCTIONS.__getitem__)
+@pytest.mark.parametrize("instructions", range(in_c.BEST + 1), ids=in_c.INSTRUCTIONS.__getitem__)
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 16), (70, 48), (2050, 112)])
 def test_each_instruction_set_gives_a_row_the_same_sums_among_any_others(instructions, inputs, outputs):
     torch.manual_seed(0)
     weight, bias, x = torch.randn(outputs, inputs) / inputs**0.5, torch.randn(outputs), torch.randn(131, inputs)
-    strips = strips_in_c.to_strips(weight).contiguous()
-    whole = strips_in_c.product(x, strips, bias, False, instructions)
+    strips = in_c.pack(weight).contiguous()
+    whole = in_c.product(x, strips, bias, False, False, instructions)
     torch.testing.assert_close(whole.double(), F.linear(x.double(), weight.double(), bias.double()), rtol=0, atol=2e-5)
     for rows in range(18):
-        assert torch.equal(strips_in_c.product(x[:rows], strips, bias, False, instructions), whole[:rows])
+        assert torch.equal(in_c.product(x[:rows], strips, bias, False, False, instructions), whole[:rows])

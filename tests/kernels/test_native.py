@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import tiny
-from tiltlm_kernels.layers import in_c as native_blocks
+from tiltlm_kernels.layers import Heads, Norm, Rotation, in_torch
 from tiltlm_kernels.matmul import in_c as native_product
 from tiltlm_kernels.pplm import in_c as native_pplm
 
@@ -27,19 +27,19 @@ def assert_rounded(got, exact, slack=2e-6):
 def test_a_product_follows_the_formula(rows, inputs, panels, biased, gelu, wide):
     torch.manual_seed(rows)
     x, weight = torch.randn(inputs, rows).bfloat16().T, (torch.randn(32 * panels, inputs) / inputs**0.5).bfloat16()
-    bias, packed = torch.randn(len(weight)).bfloat16() if biased else None, native_product.to_panels(weight)
+    bias, packed = torch.randn(len(weight)).bfloat16() if biased else None, native_product.pack(weight).contiguous()
     exact = F.linear(x.double(), weight.double(), bias.double() if biased else None)
     out = native_product.product(x, packed, bias, gelu, wide)
     assert out.dtype == (torch.float32 if wide else torch.bfloat16)
     assert_rounded(out, F.gelu(exact, approximate="tanh") if gelu else exact, slack=5e-5)
     assert torch.equal(native_product.product(x[-1:], packed, bias, gelu, wide), out[-1:])
-    assert torch.equal(native_product.from_panels(packed), weight)
+    assert torch.equal(native_product.unpack(packed), weight)
 
 
 @needs_products
 def test_shapes_that_do_not_fit_never_reach_the_c():
     assert not any(native_product.takes(torch.ones(shape).bfloat16()) for shape in [(48, 32), (32, 33)])
-    panels = native_product.to_panels(torch.ones(32, 4).bfloat16())
+    panels = native_product.pack(torch.ones(32, 4).bfloat16()).contiguous()
     for x in (torch.ones(1, 2).bfloat16(), torch.ones(1, 4)):
         with pytest.raises(ValueError, match="bfloat16 of width 4"):
             native_product.product(x, panels, None, False, False)
@@ -58,8 +58,11 @@ def test_norms_and_their_gradients(dtype, shape, centred):
     else:
         exact, bias = F.rms_norm(wide, shape[-1:], weight.double(), 0.01), None
     exact.backward(grad.double())
-    assert_rounded(native_blocks.norm(x, weight, bias, 0.01), exact.detach(), slack=1e-5)
-    assert_rounded(native_blocks.norm_back(x, weight, bias, 0.01, grad), wide.grad, slack=1e-5)
+    norm = Norm(weight, bias, 0.01)
+    _, normed, back = in_torch.traced_add_norm(x, None, norm)
+    assert_rounded(normed, exact.detach(), slack=1e-5)
+    assert_rounded(back(grad, None)[0], wide.grad, slack=1e-5)
+    assert torch.equal(in_torch.add_norm(x, None, norm)[1], normed)
 
 
 @any_dtype
@@ -69,20 +72,22 @@ def test_activations_from_tiny_inputs_to_huge_ones(dtype):
     grad, wide = torch.rand(x.shape), x.double().requires_grad_()
     exact = F.gelu(wide, approximate="tanh")
     exact.backward(grad.double())
-    assert_rounded(native_blocks.gelu(x), exact.detach())
-    assert_rounded(native_blocks.gelu_back(x, grad), wide.grad)
+    out, back = in_torch.traced_gelu(x)
+    assert_rounded(out, exact.detach())
+    assert_rounded(back(grad), wide.grad)
     gate, up = x.double().chunk(2, 1)
-    assert_rounded(native_blocks.gated(x), F.silu(gate) * up)
-    assert native_blocks.gelu(torch.full((1, 20), torch.nan, dtype=dtype)).isnan().all()
+    assert_rounded(in_torch.gated(x), F.silu(gate) * up)
+    assert in_torch.traced_gelu(torch.full((1, 20), torch.nan, dtype=dtype))[0].isnan().all()
 
 
 @any_dtype
 def test_rotation_is_a_complex_product(dtype):
     torch.manual_seed(0)
-    x, (cos, sin) = torch.randn(4, 5, 12).to(dtype)[:, 1:4], torch.randn(2, 4, 1, 6).to(dtype)
-    exact = torch.complex(*x.double().chunk(2, 2)) * torch.complex(cos.double(), sin.double())
-    out = native_blocks.rotated(x, torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2))
-    assert_rounded(out, torch.cat([exact.real, exact.imag], 2))
+    qkv, angles = torch.randn(4, 5, 12).to(dtype), torch.randn(4, 1, 6)
+    cos, sin = ((1.5 * wave).to(dtype).double() for wave in (angles.cos(), angles.sin()))
+    exact = torch.complex(*qkv[:, :4].double().chunk(2, 2)) * torch.complex(cos, sin)
+    q, k, _ = in_torch.turned(qkv, Heads([3, 1, 1], 12, None, Rotation(angles, 1.5, dtype)), None)
+    assert_rounded(torch.cat([q, k], 1), torch.cat([exact.real, exact.imag], 2))
 
 
 @pytest.mark.parametrize(

@@ -73,18 +73,8 @@ def traced_turned(qkv: Tensor, heads: Heads) -> tuple[tuple[Tensor, ...], Pullba
 def _activation(x: Tensor, gate: bool, gelu: bool, grad: Tensor | None) -> Tensor:
     width = x.shape[1] // (2 if gate else 1)
     out = x.new_empty(len(x), width) if grad is None else grad.new_empty(x.shape)
-    launch(
-        activation_kernel,
-        (cdiv(len(x) * width, BLOCK.value),),
-        x,
-        x,
-        grad,
-        out,
-        len(x),
-        WIDTH=width,
-        GATED=gate,
-        GELU=gelu,
-    )
+    grid = (cdiv(len(x) * width, BLOCK.value),)
+    launch(activation_kernel, grid, x, x, grad, out, len(x), WIDTH=width, GATED=gate, GELU=gelu)
     return out
 
 

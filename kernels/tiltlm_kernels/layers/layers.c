@@ -1,4 +1,4 @@
-// What a layer does between its products. in_c.py gives the shapes.
+// What a layer does between its products. in_torch.py gives the shapes.
 
 #include <math.h>
 

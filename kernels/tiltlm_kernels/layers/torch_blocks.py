@@ -1,18 +1,17 @@
 """A layer's norms, activations and rotation in torch operations."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tiltlm_kernels.layers import Shift
+from tiltlm_kernels.layers import Pullback, Shift
 
 GELU_A = math.sqrt(8 / math.pi)
 GELU_B = 0.044715 * GELU_A
-Traced = tuple[Tensor, Callable[[Tensor], Tensor]]
+Traced = tuple[Tensor, Pullback]
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
@@ -70,12 +69,9 @@ def _opened(gate: Tensor, gelu: bool) -> Tensor:
     return F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)
 
 
-def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return torch.addcmul(x * cos, x.roll(x.shape[2] // 2, 2), sin)
-
-
-def rotated_back(grad: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return torch.addcmul(grad * cos, grad.roll(grad.shape[2] // 2, 2), sin, value=-1)
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, *, sign: int = 1) -> Tensor:
+    """A `sign` of -1 rotates the other way, which is the backward pass."""
+    return torch.addcmul(x * cos, x.roll(x.shape[2] // 2, 2), sin, value=sign)
 
 
 def shifted(x: Tensor, shift: Shift, adds: bool = True) -> Tensor:

@@ -10,12 +10,13 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.huge_pages import HugePages
-from tiltlm_kernels.matmul import in_c, strips_in_c
+from tiltlm_kernels.matmul import in_c
 from tiltlm_kernels.quantised import Quantised, rounding
 from tiltlm_kernels.quantised import in_torch as quantised_in_torch
 
 Weight = Tensor | Quantised
 PACKED_ROWS = 32  # the batch that a weight's layout is chosen for; it serves any other too
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 
 # oneDNN builds a kernel of about 0.6 MB for each shape, in torch's own operations too. It and torch each cache 1,024,
 # and have no API for the limit: they read these variables at the process's first oneDNN operation.
@@ -32,9 +33,7 @@ def product(x: Tensor, weight: Weight, bias: Tensor | None = None, gelu: bool = 
             raise ValueError(f"x must have width {weight.inputs}, not {x.shape[1]}")
         form = quantised_in_torch if weight.backend == "torch" else load_backend(weight.backend, x.device, "quantised")
         return form.product(x, weight, bias, gelu, wide)
-    if _in_strips(weight):
-        return strips_in_c.product(x, weight, bias, gelu)
-    if _in_panels(weight):
+    if weight.ndim > 2:  # packed for the C loops
         return in_c.product(x, weight, bias, gelu, wide)
     if weight.is_mkldnn:
         # Rows are padded to four sizes an octave, at most 16 apart, so that few kernels serve every batch.
@@ -47,12 +46,11 @@ def product(x: Tensor, weight: Weight, bias: Tensor | None = None, gelu: bool = 
 
 
 def packed(weight: Tensor, pages: HugePages | None = None) -> Tensor:
-    keep = pages.copy if pages and weight.numel() > strips_in_c.SMALL_WEIGHT else Tensor.contiguous
+    large = weight.numel() > in_c.SMALL_WEIGHT  # a small weight is worth neither huge pages nor a oneDNN kernel
     if in_c.takes(weight):
-        return keep(in_c.to_panels(weight))
-    if strips_in_c.takes(weight):
-        return keep(strips_in_c.to_strips(weight))
-    if weight.numel() > strips_in_c.SMALL_WEIGHT and _can_pack(weight):  # a small weight is not worth a kernel
+        return pages.copy(in_c.pack(weight)) if pages and large else in_c.pack(weight).contiguous()
+    has_dtype = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and cpu_has_bfloat16())
+    if large and weight.is_cpu and HAS_ONEDNN and has_dtype:
         return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), PACKED_ROWS)
     return weight.contiguous()
 
@@ -61,31 +59,11 @@ def transposed(weight: Weight) -> Weight:
     """A packed weight serves one direction, so its transpose is a second copy."""
     if isinstance(weight, Quantised):
         return rounding.transposed(weight)
-    if _in_strips(weight):
-        return packed(strips_in_c.from_strips(weight).T)
-    if _in_panels(weight):
-        return packed(in_c.from_panels(weight).T)
+    if weight.ndim > 2:
+        return packed(in_c.unpack(weight).T)
     return packed(weight.to_dense().T) if weight.is_mkldnn else weight.T
-
-
-def _in_strips(weight: Tensor) -> bool:
-    return weight.ndim == 3
-
-
-def _in_panels(weight: Tensor) -> bool:
-    return weight.ndim == 4
 
 
 def cpu_has_bfloat16() -> bool:
     """Whether this CPU multiplies bfloat16 natively, rather than by emulation."""
-    return _has_onednn() and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
-
-
-def _has_onednn() -> bool:
-    return torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
-
-
-def _can_pack(weight: Tensor) -> bool:
-    if not (weight.is_cpu and _has_onednn()):
-        return False
-    return weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and cpu_has_bfloat16())
+    return HAS_ONEDNN and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())

@@ -1,4 +1,4 @@
-// Float32 products. strips_in_c.py gives the shapes. Each sum runs through the inputs in order, whatever the rows.
+// Float32 products. in_c.py gives the shapes. Each sum runs through the inputs in order, whatever the rows.
 
 #include "../numbers.h"
 
@@ -64,7 +64,7 @@ SUM_TILE(sum_avx2, __attribute__((target("avx2,fma"))), Eight, 6)
 SUM_TILE(sum_avx512, __attribute__((target("avx512f,fma"))), Sixteen, 8)
 #endif
 
-// In the order of INSTRUCTIONS in strips_in_c.py.
+// In the order of INSTRUCTIONS in in_c.py.
 static const struct {
     void (*sum_tile)(const Tile *);
     int64_t rows, strips;
