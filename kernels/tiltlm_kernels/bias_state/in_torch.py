@@ -1,14 +1,16 @@
-"""Used words and fades: in C where that takes them, and otherwise in torch operations."""
+"""Used words and fades: in C on a CPU, and otherwise in torch operations. The tables are contiguous."""
 
 import torch
 from torch import Tensor
 
-from tiltlm_kernels.bias_state import Fades, Words, advanced, factor, in_c
+from tiltlm_kernels import bias_state, native
+from tiltlm_kernels.bias_state import KEEPS_A_TURN, TURNS, Fades, Words, advanced, factor
 
 
 def use_words_(words: Words, used: Tensor, spellings: Tensor, at: Tensor, tokens: Tensor) -> None:
-    if in_c.takes(at):
-        return in_c.use_words_(words, used, spellings, at, tokens)
+    if native.LIBRARY and at.is_cpu:
+        tensors = [*words[:4], used, spellings, at.contiguous(), tokens.contiguous()]
+        return native.call("use_words", tensors, [len(at), len(words.hashes), used.shape[1]])
     own, shift, joins, letters = words.by_token.index_select(0, tokens).T
     spelled, open_word = spellings.index_select(0, at).T
     spelled = spelled * shift * (joins & open_word) + own
@@ -28,8 +30,10 @@ def use_words_(words: Words, used: Tensor, spellings: Tensor, at: Tensor, tokens
 
 
 def fade_(fades: Fades, at: Tensor, tokens: Tensor, terms: int) -> None:
-    if in_c.takes(at):
-        return in_c.fade_(fades, at, tokens)
+    if native.LIBRARY and at.is_cpu:
+        sizes = [len(at), fades.places.shape[1], fades.table.shape[1], KEEPS_A_TURN, TURNS]
+        constants = bias_state.FULL_FADE, bias_state.FLOOR, bias_state.TURNED_TOKENS, bias_state.TURNED_FACTOR
+        return native.call("fade", [*fades, at.contiguous(), tokens.contiguous()], sizes, *constants)
     places, states, strengths = (x[:, :terms].index_select(0, at) for x in fades[1:4])
     after = advanced(*states.unbind(2), *fades.table[places.clamp(min=0), tokens[:, None]].unbind(2))
     fades.states[:, :terms].index_copy_(0, at, torch.stack(after, 2))

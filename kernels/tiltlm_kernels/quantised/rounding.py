@@ -29,18 +29,15 @@ def quantise(
     """
     outputs, inputs, in_four = len(weight) + padding, weight.shape[1], bits == 4
     shape = cdiv(outputs, PANEL), cdiv(inputs, BLOCK)
-    values = weight.new_empty(
-        *shape, *((4, PANEL, 4) if in_four else (16, PANEL, 2)), dtype=torch.uint8 if in_four else torch.int8
-    )
+    tile, dtype = ((4, PANEL, 4), torch.uint8) if in_four else ((16, PANEL, 2), torch.int8)
+    values = weight.new_empty(*shape, *tile, dtype=dtype)
     scales = weight.new_empty(*shape, PANEL, dtype=torch.bfloat16)
     offsets = torch.empty_like(scales, dtype=torch.uint8) if in_four else None
     importance = _importance(weight.new_ones(1, inputs) if seen is None else seen)
     for panels in stretches(len(values), inputs, weight.is_cpu):
         rows = weight[panels.start * PANEL : panels.stop * PANEL].float()
-        rows = F.pad(
-            rows if centre is None else rows - centre,
-            (0, -inputs % BLOCK, 0, (panels.stop - panels.start) * PANEL - len(rows)),
-        )
+        rows = rows if centre is None else rows - centre
+        rows = F.pad(rows, (0, -inputs % BLOCK, 0, (panels.stop - panels.start) * PANEL - len(rows)))
         blocks = rows.reshape(-1, PANEL, shape[1], BLOCK).permute(0, 2, 3, 1).contiguous()  # [.., BLOCK, PANEL]
         if offsets is None:
             whole, scale = _in_eight(blocks, importance)

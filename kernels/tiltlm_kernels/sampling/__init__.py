@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.sampling.bias import BiasRows, as_bias_rows, dense_rows
-from tiltlm_kernels.sampling.settings import MAX_VOCAB, Sampling, Setting, Threshold, per_row
+from tiltlm_kernels.sampling.settings import MAX_VOCAB, Pair, Sampling, Setting, per_row
 
 
 def sample(
@@ -26,12 +26,9 @@ def sample(
     -inf, and a row with nothing to draw gives -1.
     """
     logits = _checked_logits("logits", logits)
-    return load_backend(backend, logits.device).sample(
-        logits.detach(),
-        _checked_uniform(uniform, (len(logits),), logits),
-        as_bias_rows(bias, logits),
-        _sampling(logits, temperature, top_k, top_p, min_p),
-    )
+    uniform = _checked_uniform(uniform, (len(logits),), logits)
+    sampling = _sampling(logits, temperature, top_k, top_p, min_p)
+    return load_backend(backend, logits.device).sample(logits, uniform, as_bias_rows(bias, logits), sampling)
 
 
 def sample_pair(
@@ -66,20 +63,16 @@ def sample_pair(
         raise ValueError(f"valence must have shape [{vocab}] or [{batch}, {vocab}], not {list(valence.shape)}")
     if candidates is not None and (candidates.shape, candidates.dtype) != ((batch, 2), torch.int64):
         raise ValueError(f"candidates must be an int64 tensor of shape [{batch}, 2]")
-    threshold = Threshold(
+    uniform = _checked_uniform(uniform, (batch, 2), clean)
+    sampling = _sampling(clean, temperature, top_k, top_p, min_p)
+    pair = Pair(
+        steered,
+        per_row("gm_scale", gm_scale, clean),
         dense_rows(valence.to(device, torch.float32)).expand(batch, vocab),
         per_row("direction", direction, clean),
         per_row("min_change", min_change, clean),
     )
-    ids, drawn = load_backend(backend, device).sample_pair(
-        clean.detach(),
-        steered.detach(),
-        _checked_uniform(uniform, (batch, 2), clean),
-        as_bias_rows(bias, clean),
-        _sampling(clean, temperature, top_k, top_p, min_p),
-        per_row("gm_scale", gm_scale, clean),
-        threshold,
-    )
+    ids, drawn = load_backend(backend, device).sample_pair(clean, uniform, as_bias_rows(bias, clean), sampling, pair)
     if candidates is not None:
         candidates.copy_(drawn)
     return ids
@@ -90,7 +83,7 @@ def _checked_logits(name: str, logits: Tensor) -> Tensor:
         raise ValueError(f"{name} must have shape [rows, 1 to {MAX_VOCAB} tokens], not {list(logits.shape)}")
     if logits.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         raise ValueError(f"{name} must be float32, float16 or bfloat16, not {logits.dtype}")
-    return dense_rows(logits)
+    return dense_rows(logits.detach())
 
 
 def _checked_uniform(uniform: Tensor, shape: tuple[int, ...], logits: Tensor) -> Tensor:

@@ -53,15 +53,9 @@ def as_bias_rows(bias: Tensor | BiasRows | None, logits: Tensor) -> BiasRows:
             used=torch.empty(batch, mask_words(vocab), dtype=torch.int32, device=device),  # unread without `once`
         )
 
-    slots = bias.rows.shape[-1]
-    shapes = {
-        "table": (len(bias.table), vocab),
-        "rows": (batch, slots),
-        "scale": (batch, slots),
-        "once": (batch, slots),
-        "used": (batch, mask_words(vocab)),
-    }
-    shapes |= {} if bias.allowed is None else {"allowed": shapes["used"]}
+    by_slot, mask = (batch, bias.rows.shape[-1]), (batch, mask_words(vocab))
+    shapes = {"table": (len(bias.table), vocab), "rows": by_slot, "scale": by_slot, "once": by_slot, "used": mask}
+    shapes |= {} if bias.allowed is None else {"allowed": mask}
     for name, expected in shapes.items():
         tensor = getattr(bias, name)
         if tensor.shape != expected:

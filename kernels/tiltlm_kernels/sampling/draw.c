@@ -1,4 +1,4 @@
-// The fused draw for a small top-k, in one pass over the logits. in_c.py gives the shapes.
+// The fused draw for a small top-k, in one pass over the logits. __init__.py and bias.py give the shapes.
 
 #include <float.h>
 #include <math.h>

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tiltlm_kernels.backends import cdiv, launch, power_of_two
 from tiltlm_kernels.sampling.bias import BiasRows
-from tiltlm_kernels.sampling.settings import Sampling, Threshold
+from tiltlm_kernels.sampling.settings import Pair, Sampling
 from tiltlm_kernels.sampling.triton_args import Choice, Inputs, Summary
 from tiltlm_kernels.sampling.triton_finish import finish_kernel
 from tiltlm_kernels.sampling.triton_narrow import histogram_kernel, list_kernel
@@ -22,18 +22,12 @@ def sample(logits: Tensor, uniform: Tensor, bias: BiasRows, sampling: Sampling) 
 
 
 def sample_pair(
-    clean: Tensor,
-    steered: Tensor,
-    uniform: Tensor,
-    bias: BiasRows,
-    sampling: Sampling,
-    gm_scale: Tensor,
-    threshold: Threshold,
+    clean: Tensor, uniform: Tensor, bias: BiasRows, sampling: Sampling, pair: Pair
 ) -> tuple[Tensor, Tensor]:
     ids = torch.empty(len(clean), dtype=torch.int64, device=clean.device)
-    stride = threshold.valence.stride(0) if len(clean) > 1 else 0  # one row's is arbitrary, and would recompile
-    choice = Choice(threshold.valence, stride, _aligned(threshold.direction), _aligned(threshold.min_change), ids)
-    return ids, _launch(_inputs(clean, steered, gm_scale, bias, sampling), uniform, choice)
+    stride = pair.valence.stride(0) if len(clean) > 1 else 0  # one row's is arbitrary, and would recompile
+    choice = Choice(pair.valence, stride, _aligned(pair.direction), _aligned(pair.min_change), ids)
+    return ids, _launch(_inputs(clean, pair.steered, pair.gm_scale, bias, sampling), uniform, choice)
 
 
 def _inputs(clean: Tensor, steered: Tensor, gm_scale: Tensor | None, bias: BiasRows, sampling: Sampling) -> Inputs:
@@ -75,12 +69,8 @@ def _launch(inputs: Inputs, uniform: Tensor, choice: Choice | None) -> Tensor:
     shared = uniform, inputs, summary, inputs.rows.shape[1]
     launch(scan_kernel, (rows, tiles), *shared, **options)
     options |= {"TILES": power_of_two(tiles), "num_stages": 1}
+    narrowing_grid = rows, min(tiles, cdiv(NARROWING_PROGRAMS, rows))
     for kernel in (histogram_kernel, list_kernel):
-        launch(
-            kernel,
-            (rows, min(tiles, cdiv(NARROWING_PROGRAMS, rows))),
-            *shared,
-            **options | {"num_warps": 8, "maxnreg": 255},
-        )
+        launch(kernel, narrowing_grid, *shared, **options | {"num_warps": 8, "maxnreg": 255})
     launch(finish_kernel, (rows,), *shared, uniform, drawn, choice, **options)
     return drawn

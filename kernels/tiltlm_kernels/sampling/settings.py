@@ -29,7 +29,11 @@ def divisor(temperature: Tensor) -> Tensor:
     return temperature.clamp(MIN_TEMPERATURE, MAX_TEMPERATURE).masked_fill_(temperature == 0, 1)
 
 
-class Threshold(NamedTuple):
+class Pair(NamedTuple):
+    """What `sample_pair` takes besides the arguments of `sample`."""
+
+    steered: Tensor  # [B, V]
+    gm_scale: Tensor  # [B] float32
     valence: Tensor  # [B, V] float32; its row stride is 0 where rows share a lexicon
     direction: Tensor  # [B] float32
     min_change: Tensor  # [B] float32
