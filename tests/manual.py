@@ -9,9 +9,13 @@ CAUSAL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
-def blocks(page):
+def fenced(text):
     """Each fenced block's language and text. One marked `console` installs, and `text` is output."""
-    return re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+    return re.findall(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+def blocks(page):
+    return fenced((ROOT / page).read_text())
 
 
 def commands(text):
