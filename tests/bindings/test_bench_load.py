@@ -11,11 +11,10 @@ from scipy import stats
 
 import tiny
 from served import served
-from tiltlm.bench import engine_target
+from tiltlm.bench import targets
 from tiltlm.bench.comparing import compare, read_report
-from tiltlm.bench.server_target import ServerTarget
-from tiltlm.bench.serving import Outcome, Round, figures, highest_good_rate
-from tiltlm.bench.traffic import Arrival, Traffic
+from tiltlm.bench.serving import Traffic, figures, highest_good_rate
+from tiltlm.bench.targets import Arrival, Outcome, Round, ServerTarget
 
 STORED = Path(__file__).parents[1] / "stored"
 FEW = "--num-prompts", 6, "--new-tokens", 4, "--rounds", 2
@@ -79,9 +78,9 @@ def test_a_request_that_comes_during_a_stall_is_timed_from_when_it_was_due(monke
         clock.now += seconds
 
     monkeypatch.setattr(engine, "step", lambda: wait(next(lengths)) or step())
-    monkeypatch.setattr(engine_target, "time", SimpleNamespace(perf_counter=lambda: clock.now, sleep=wait))
+    monkeypatch.setattr(targets, "time", SimpleNamespace(perf_counter=lambda: clock.now, sleep=wait))
     fields = {"prompt": [5, 6], "max_tokens": 3, "ignore_eos": True}
-    ran = engine_target.EngineTarget(engine).run([Arrival(due, fields) for due in (0, 1, 20)])
+    ran = targets.EngineTarget(engine).run([Arrival(due, fields) for due in (0, 1, 20)])
     chunks = [[0.01, 5.01, 5.02], [4.02, 4.03, 4.04], [0.01, 0.02, 0.03]]
     assert [own.chunks for own in ran.outcomes] == [pytest.approx(own) for own in chunks]
 
@@ -137,6 +136,10 @@ def test_the_command_loads_a_server_with_a_files_prompts(run, monkeypatch):
     [
         ["--rate", "0"],
         ["--rate", "fast"],
+        ["--rate", "nan"],
+        ["--rate", ","],
+        ["--rate", "1", "--goodput", "ttft:inf"],
+        ["--rate", "1", "--mix", "0.5:3"],
         ["--goodput", "ttft:5"],
         ["--rate", "1", "--goodput", "itl:5"],
         ["--rate", "1", "--mix", "0.7:[]", "--mix", "0.7:[]"],

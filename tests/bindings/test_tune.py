@@ -1,5 +1,6 @@
 """`tiltlm tune`'s figures against the engine's samples and transformers' scores."""
 
+import copy
 import json
 import math
 import statistics
@@ -85,6 +86,17 @@ def test_a_classifier_judges_and_the_curve_is_drawn(tune, classifier_folder, mod
         assert row["effect"]["value"] == pytest.approx(statistics.fmean(x["label"] == "POSITIVE" for x in given))
     said = tune("--logit-bias", "7=4", "--vector", "vector:0.1", "--chat", "--max-perplexity", 99, "--plot", "x.svg")
     assert "LogitBias strength, Steer strength" in said and "2, 0.2" in said and "<svg" in Path("x.svg").read_text()
+
+
+def test_a_chat_is_scored_after_the_prompt_that_it_was_written_after(tune):
+    tokenizer = copy.deepcopy(tiny.tokenizer())
+    tokenizer.chat_template = "{{ opening }}{{ messages[0].content }}"
+    tiny.model().save_pretrained("chat"), tokenizer.save_pretrained("chat")
+    flags = "--model", "chat", "--logit-bias", "7=2", "--json"
+    chat = json.loads(tune(*flags, "--chat", "--chat-template-kwargs", '{"opening": "We saw "}'))
+    Path("prompts.txt").write_text("\n".join(f"We saw {prompt}" for prompt in PROMPTS))
+    for row, plain in zip(chat["rows"], json.loads(tune(*flags))["rows"], strict=True):
+        assert row["perplexity"] == pytest.approx(plain["perplexity"])
 
 
 def test_a_sentiment_is_known_as_the_goal():

@@ -1,17 +1,17 @@
 """All the figures for some workloads."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+import torch
 
 from tiltlm.bench.breakdown import breakdown
 from tiltlm.bench.limits import logits_read, step_products
-from tiltlm.bench.pace import pace_gauge
 from tiltlm.bench.peer import transformers_run
-from tiltlm.bench.timing import Run, latencies, run_engine, seconds_each
+from tiltlm.bench.timing import latencies, run_engine, seconds_each
 from tiltlm.bench.workload import Workload
 from tiltlm.engine import Engine
 from tiltlm_engine.controls.builtin import BiasControl
-from tiltlm_engine.requests.request import Request
 
 
 def measure(
@@ -36,11 +36,20 @@ def measure(
 
     model = load_peer and load_peer()
     peers = [model and transformers_run(model, engine, requests) for requests in batches]
-    timed = _take_turns(engine, batches, peers, rounds, lambda: advance(share))
-    for result, requests, (ours, paces, theirs) in zip(results, batches, timed, strict=True):
+    for warm_up in filter(None, peers):
+        warm_up()
+    gauge, timed = _pace_gauge(engine.device), []
+    for _ in range(rounds):  # a round runs each batch once on either side, so that all of them meet the same noise
+        for requests, peer in zip(batches, peers, strict=True):
+            before, run, after = gauge(), run_engine(engine, requests), gauge()
+            timed.append((run, {name: (before[name] + after[name]) / 2 for name in before}, peer and peer()))
+            advance(share)
+
+    for place, (result, requests) in enumerate(zip(results, batches, strict=True)):
+        ours, paces, theirs = zip(*timed[place :: len(batches)], strict=True)
         each = [latencies([run]) | {"pace_seconds": pace} for run, pace in zip(ours, paces, strict=True)]
         result |= {"tiltlm": latencies(ours) | {"rounds": each}, "transformers": None, "speedup": None}
-        if theirs:
+        if model:
             steered = all(isinstance(control, BiasControl) for control in requests[0].controls)
             result["transformers"] = latencies(theirs) | {
                 "has_all_controls": steered,
@@ -54,29 +63,11 @@ def measure(
     return results
 
 
-class _Timed(NamedTuple):
-    ours: list[Run]
-    paces: list[dict[str, float]]  # the machine's, around each of our runs
-    theirs: list[Run]
-
-
-def _take_turns(
-    engine: Engine,
-    batches: Sequence[Sequence[Request]],
-    peers: Sequence[Callable[[], Run] | None],
-    rounds: int,
-    advance: Callable[[], object],
-) -> list[_Timed]:
-    """A round runs each batch once on either side, so that all of them meet the same noise."""
-    gauge, timed = pace_gauge(engine.device), [_Timed([], [], []) for _ in batches]
-    for warm_up in filter(None, peers):
-        warm_up()
-    for _ in range(rounds):
-        for requests, peer, own in zip(batches, peers, timed, strict=True):
-            before = gauge()
-            own.ours.append(run_engine(engine, requests))
-            own.paces.append({name: (before[name] + after) / 2 for name, after in gauge().items()})
-            if peer:
-                own.theirs.append(peer())
-            advance()
-    return timed
+def _pace_gauge(device: torch.device) -> Callable[[], dict[str, float]]:
+    """How fast the machine is right now, from fixed work in plain torch. A shared one varies from minute to minute."""
+    width = 4096 if device.type == "cuda" else 384
+    uncached, square = torch.ones(1 << 26, device=device), torch.ones(width, width, device=device)
+    return lambda: {
+        "memory": seconds_each(uncached.sum, device, rounds=5),
+        "arithmetic": seconds_each(lambda: square @ square, device, rounds=25),
+    }

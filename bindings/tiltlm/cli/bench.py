@@ -7,11 +7,12 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
+import tiltlm
 from tiltlm.cli.attribute_flags import AttributeFlags
 from tiltlm.cli.bench_table import bench_lines, comparison_lines, load_lines
 from tiltlm.cli.flags import (
@@ -25,11 +26,8 @@ from tiltlm.cli.flags import (
     with_flag_groups,
 )
 from tiltlm.cli.load_flags import LoadFlags
-from tiltlm.cli.terminal import printable, progress_bar
+from tiltlm.cli.terminal import printable, staged
 from tiltlm_engine.base.errors import TiltError
-
-if TYPE_CHECKING:
-    from tiltlm.engine import Engine
 
 Sizes = tuple[list[int], list[int], list[int]]
 Advance = Callable[[float], object]
@@ -61,15 +59,12 @@ def bench(
     from tiltlm.bench import comparing
 
     old = comparing.read_report(compare, bool(rates)) if compare else None
-    due = (
-        map(comparing.load_case, rates) if rates else itertools.starmap(comparing.batch_case, itertools.product(*sizes))
-    )
-    if old and (rounds < 2 or comparing.cases(old).keys().isdisjoint(due)):
-        raise TiltError(
-            f"--compare needs two --rounds or more, and one of that report's cases: {list(comparing.cases(old))}"
-        )
-    with progress_bar() as bar:
-        advance = functools.partial(bar.advance, bar.add_task("timing", total=1))
+    batches = itertools.starmap(comparing.batch_case, itertools.product(*sizes))
+    due = map(comparing.load_case, rates) if rates else batches
+    if old and ((cases := comparing.cases(old)).keys().isdisjoint(due) or rounds < 2):
+        raise TiltError(f"--compare needs two --rounds or more, and one of that report's cases: {list(cases)}")
+    with staged() as stages:
+        advance = stages.counter("timing", 1)
         report = _under_load(setup, load, sizes, advance) if rates else _of_batches(setup, sizes, peer, advance)
     lines = load_lines(report) if rates else bench_lines(report)
     if old:
@@ -79,9 +74,9 @@ def bench(
             logging.getLogger("tiltlm").warning("%s", warning)
     print(json.dumps(report) if as_json else printable("\n".join(lines)))
     if plot:
-        from tiltlm.bench import plotting
+        from tiltlm.cli import plots
 
-        (plotting.plot_load if rates else plotting.plot)(report, plot)
+        (plots.plot_load if rates else plots.plot_batches)(report, plot)
     raise typer.Exit(int(bool(old) and report["comparison"]["regressed"]))
 
 
@@ -94,20 +89,42 @@ class _Setup:
     rounds: int
     random_weights: bool
 
-    def load(self) -> tuple["Engine", Callable[[], Any]]:
+    def load(self) -> tuple["tiltlm.Engine", Callable[[], Any]]:
         """The engine, and a way to load its peer. The controls are then fitted to it."""
-        from tiltlm_engine.requests.request import Request
+        from tiltlm_engine.models.loading import load_model
 
-        Request.from_dict({"prompt": "", **self.fields()})  # a bad flag should not wait for the model
-        engine, load_peer = (_with_random_weights if self.random_weights else _with_real_weights)(self.flags)
-        self.controls = (_with_random_assets if self.random_weights else self.attribute.fitted)(self.controls, engine)
-        return engine, load_peer
+        tiltlm.Request.from_dict({"prompt": "", **self.fields()})  # a bad flag should not wait for the model
+        if self.random_weights:
+            return self._load_random()
+        flags, engine = self.flags, self.flags.load()
+        self.controls = self.attribute.fitted(self.controls, engine)
+        return engine, lambda: load_model(flags.model, engine.dtype, revision=flags.revision).to(engine.device)
+
+    def _load_random(self) -> tuple["tiltlm.Engine", Callable[[], Any]]:
+        from tiltlm.bench.random_models import made_up_tokenizer, random_head, random_model, random_vector
+        from tiltlm.engine import core_of
+        from tiltlm_engine.models.loading import choose_device, choose_dtype
+
+        quiet_loading()
+        device = choose_device(self.flags.device)
+        build = functools.partial(random_model, self.flags.model, choose_dtype(self.flags.dtype, device), device)
+        model = build()
+        tokenizer = made_up_tokenizer(model.get_output_embeddings().weight.shape[0])
+        options = {name: value for name, value in vars(self.flags).items() if name not in ("model", "revision")}
+        engine = tiltlm.Engine.from_model(model, tokenizer, **options)
+        if shape := core_of(engine).assets.model:  # no packaged head or vector fits random weights
+            engine.register("random", random_head(shape.width))
+            engine.register("sentiment", random_vector(shape.layers, shape.width))
+        for control in self.controls:
+            if control["type"] in ("pplm", "lookahead") and "label" in control:
+                control.setdefault("head", "random")
+        return engine, build
 
     def fields(self) -> dict[str, Any]:
         """Only those that were given, since a peer's server may refuse the others."""
         return given_flags({"controls": self.controls or None, "top_k": self.top_k})
 
-    def described(self, engine: "Engine | None") -> dict[str, Any]:
+    def described(self, engine: "tiltlm.Engine | None") -> dict[str, Any]:
         import torch
 
         from tiltlm.bench.comparing import FORMAT_VERSION
@@ -145,16 +162,16 @@ def _of_batches(setup: _Setup, sizes: Sizes, peer: bool, advance: Advance) -> di
 
 def _under_load(setup: _Setup, load: LoadFlags, sizes: Sizes, advance: Advance) -> dict[str, Any]:
     from tiltlm.bench.comparing import LOAD_FORMAT
-    from tiltlm.bench.engine_target import EngineTarget
-    from tiltlm.bench.server_target import ServerTarget
-    from tiltlm.bench.serving import Target, highest_good_rate, measure_load
+    from tiltlm.bench.serving import highest_good_rate, measure_load
+    from tiltlm.bench.targets import EngineTarget, ServerTarget
 
     goals, engine, traffic = load.goals(), None, load.traffic(*sizes[1:], setup.fields())
+    target: EngineTarget | ServerTarget
     if load.url:
         if setup.random_weights or setup.flags != EngineFlags(setup.flags.model):
             raise TiltError("with --url the server has the engine, so of its flags only --model applies")
-        server = ServerTarget(load.url, None if setup.flags.model == DEFAULT_MODEL else setup.flags.model)
-        setup.flags.model, target = server.model, cast(Target, server)
+        target = ServerTarget(load.url, None if setup.flags.model == DEFAULT_MODEL else setup.flags.model)
+        setup.flags.model = target.model
     else:
         engine, _ = setup.load()
         target, traffic = EngineTarget(engine), load.traffic(*sizes[1:], setup.fields())
@@ -171,38 +188,3 @@ def _sizes(flag: str, text: str, least: int) -> list[int]:
     if not parts or not all(part.isdecimal() and least <= int(part) <= 1 << 20 for part in parts):
         raise TiltError(f"--{flag} takes whole numbers from {least} to 1048576, such as 8,32, not {text!r}")
     return sorted(set(map(int, parts)))
-
-
-def _with_real_weights(flags: EngineFlags) -> tuple["Engine", Callable[[], Any]]:
-    from tiltlm_engine.models.loading import load_model
-
-    engine = flags.load()
-    return engine, lambda: load_model(flags.model, engine.dtype, revision=flags.revision).to(engine.device)
-
-
-def _with_random_weights(flags: EngineFlags) -> tuple["Engine", Callable[[], Any]]:
-    from tiltlm.bench.random_models import made_up_tokenizer, random_model
-    from tiltlm.engine import Engine
-    from tiltlm_engine.models.loading import choose_device, choose_dtype
-
-    quiet_loading()
-    device = choose_device(flags.device)
-    build = functools.partial(random_model, flags.model, choose_dtype(flags.dtype, device), device)
-    model = build()
-    tokenizer = made_up_tokenizer(model.get_output_embeddings().weight.shape[0])
-    options = {name: value for name, value in vars(flags).items() if name not in ("model", "revision")}
-    return Engine.from_model(model, tokenizer, **options), build
-
-
-def _with_random_assets(controls: list[dict[str, Any]], engine: "Engine") -> list[dict[str, Any]]:
-    """No packaged head or vector fits random weights."""
-    from tiltlm.bench.random_models import random_head, random_vector
-    from tiltlm.engine import core_of
-
-    if model := core_of(engine).assets.model:
-        engine.register("random", random_head(model.width))
-        engine.register("sentiment", random_vector(model.layers, model.width))
-    return [
-        {"head": "random"} | control if control["type"] in ("pplm", "lookahead") and "label" in control else control
-        for control in controls
-    ]

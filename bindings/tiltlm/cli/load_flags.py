@@ -1,18 +1,21 @@
 """The flags of `tiltlm bench` that put it under load."""
 
 import itertools
-import json
-import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+from pydantic import Field, FiniteFloat, Json, PositiveFloat, TypeAdapter, ValidationError
 from typer import Option
 
 from tiltlm_engine.base.errors import TiltError
 
 if TYPE_CHECKING:
-    from tiltlm.bench.traffic import Traffic
+    from tiltlm.bench.serving import Traffic
+
+Rates = Annotated[set[PositiveFloat], Field(min_length=1)]
+Goals = dict[Literal["ttft", "tpot", "e2el"], Annotated[FiniteFloat, Field(gt=0)]]
+MixEntry = tuple[Annotated[float, Field(gt=0, le=1)], Json[list[Any] | dict[str, Any]]]
 
 
 @dataclass
@@ -39,25 +42,17 @@ class LoadFlags:
                     "--url, --num-prompts, --range-ratio, --prompts, --mix, --goodput and --seed need --rate"
                 )
             return []
-        rates = sorted({_number(part) for part in self.rate.replace(",", " ").split()})
-        if not rates or not all(rate > 0 for rate in rates):
-            raise TiltError(f"--rate takes numbers above 0, such as 1,4 or inf, not {self.rate!r}")
-        return rates
+        message = f"--rate takes numbers above 0, such as 1,4 or inf, not {self.rate!r}"
+        return sorted(_parsed(self.rate.replace(",", " ").split(), Rates, message))
 
     def goals(self) -> dict[str, float]:
-        from tiltlm.bench.serving import GOALS
-
         parts = (goal.partition(":") for text in self.goodput or () for goal in text.replace(",", " ").split())
-        goals = {name.lower(): _number(most) for name, _, most in parts}
-        if not all(name in GOALS and 0 < most < math.inf for name, most in goals.items()):
-            raise TiltError(
-                f"--goodput takes {', '.join(GOALS)} with milliseconds, such as ttft:500, not {self.goodput}"
-            )
-        return goals
+        message = f"--goodput takes ttft, tpot or e2el with milliseconds, such as ttft:500, not {self.goodput}"
+        return _parsed({name.lower(): most for name, _, most in parts}, Goals, message)
 
     def traffic(self, prompt_tokens: list[int], new_tokens: list[int], fields: dict[str, Any]) -> "Traffic":
         """`fields` are those of the requests that no --mix takes."""
-        from tiltlm.bench.traffic import Traffic
+        from tiltlm.bench.serving import Traffic
 
         if prompt_tokens[1:] or new_tokens[1:]:
             raise TiltError("with --rate, --prompt-tokens and --new-tokens each take one number, the mean")
@@ -80,18 +75,13 @@ class LoadFlags:
 
 
 def _mix_entry(text: str) -> tuple[float, list[Any]]:
-    share, _, given = text.partition(":")
-    try:
-        controls = json.loads(given)
-    except ValueError:
-        controls = None
-    if not (0 < _number(share) <= 1 and isinstance(controls, list | dict)):
-        raise TiltError(f"""--mix takes a share and controls, such as 0.3:{{"type": "niwf"}}, not {text!r}""")
-    return float(share), controls if isinstance(controls, list) else [controls]
+    message = f"""--mix takes a share and controls, such as 0.3:{{"type": "niwf"}}, not {text!r}"""
+    share, controls = _parsed(text.split(":", 1), MixEntry, message)
+    return share, controls if isinstance(controls, list) else [controls]
 
 
-def _number(text: str) -> float:
+def _parsed(parts: Any, kind: Any, message: str) -> Any:
     try:
-        return float(text)
-    except ValueError:
-        return math.nan
+        return TypeAdapter(kind).validate_python(parts)
+    except ValidationError:
+        raise TiltError(message) from None

@@ -9,10 +9,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import tiltlm
 from tiltlm.cli.attribute_flags import AttributeFlags
 from tiltlm.cli.flags import AsJson, ControlFlags, EngineFlags, SamplingFlags, check_plot, renamings, with_flag_groups
 from tiltlm.cli.reports import tuning_lines
-from tiltlm.cli.terminal import Stages, printable, watching
+from tiltlm.cli.terminal import printable, staged
 from tiltlm_engine.base.errors import TiltError
 
 SAMPLES, MOST_PROMPTS, MOST_SCALES = 48, 10_000, 32
@@ -36,7 +37,7 @@ def tune(
     judge: JudgeFlags,
     sampling: SamplingFlags,
     engine: EngineFlags,
-    scales: Annotated[str | None, Option(metavar="X,X", help="Multiples of the strength. Default: 0.25 to 2.")] = None,
+    scales: Annotated[str, Option(metavar="X,X", help="Multiples of the strength.")] = "0.25,0.5,0.75,1,1.5,2",
     chat: Annotated[bool, Option("--chat", help="Make each prompt a user's turn.")] = False,
     plot: Annotated[Path | None, Option(help="Also draw the curve in this .png, .svg or .pdf file.")] = None,
     as_json: AsJson = False,
@@ -45,29 +46,27 @@ def tune(
     from tiltlm.batch.tasks import row_seed
     from tiltlm.tuning import report, trials
     from tiltlm_engine.controls.builtin import as_control
-    from tiltlm_engine.requests.request import Request
 
     check_plot(plot)
     if not math.isfinite(judge.max_perplexity):
         raise TiltError("--max-perplexity must be a finite number")
-    tried, prompts = trials.SCALES if scales is None else _scales(scales), _prompts(path, chat)
+    tried, prompts = _scales(scales), _prompts(path, chat)
     controls = steering.controls(attribute, chat)
     fields = {"n": math.ceil(SAMPLES / len(prompts)), **sampling.fields(), "controls": controls}
     requests = [
-        Request.from_dict(fields | x | {"seed": row_seed(sampling.seed or 0, y)}) for y, x in enumerate(prompts)
+        tiltlm.Request.from_dict(fields | x | {"seed": row_seed(sampling.seed or 0, y)}) for y, x in enumerate(prompts)
     ]
     trials.tunable(requests[0].controls)  # a bad flag should not wait for the model
-    judges = judge.classifier, judge.judge_label, judge.classes or (), renamings(judge.rename), judge.perplexity_model
-    stages = Stages()
-    with engine.load() as loaded, watching(stages.state):
+    judging = vars(judge) | {"rename": renamings(judge.rename)}
+    with engine.load() as loaded, staged() as stages:
         fitted = list(map(as_control, attribute.fitted(controls, loaded)))
         requests = [replace(request, controls=fitted) for request in requests]
-        found = report.tune(loaded, requests, tried, report.Judging(*judges, judge.max_perplexity), stages.counter)
+        found = report.tune(loaded, requests, tried, stages.counter, **judging)
     print(json.dumps(found) if as_json else printable("\n".join(tuning_lines(found))))
     if plot:
-        from tiltlm.tuning import plotting
+        from tiltlm.cli.plots import plot_tuning
 
-        plotting.plot(found, plot)
+        plot_tuning(found, plot)
 
 
 def _scales(text: str) -> list[float]:
@@ -88,7 +87,7 @@ def _prompts(path: Path, chat: bool) -> list[dict[str, Any]]:
     for row in itertools.islice(Source(path).rows(), MOST_PROMPTS + 1):
         given = {name: row.fields[name] for name in ("prompt", "messages") if row.fields.get(name) is not None}
         if row.fault or len(given) != 1:
-            raise TiltError(f"{path}, line {row.line}: {row.fault or 'give either prompt or messages'}")
+            raise TiltError(f"{path}, {row.place}: {row.fault or 'give either prompt or messages'}")
         prompts.append(
             {"messages": [{"role": "user", "content": given["prompt"]}]} if chat and "prompt" in given else given
         )

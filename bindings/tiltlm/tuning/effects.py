@@ -1,35 +1,24 @@
 """A control's own measure of what it did to a sample, for when no classifier can judge."""
 
 import functools
+import operator
 import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from tiltlm.engine import Engine, core_of
+from tiltlm.engine import core_of
 from tiltlm.evaluation.judging import SENTIMENTS
 from tiltlm.heads import trainable
-from tiltlm.tuning.forced import mean_logprobs
-from tiltlm.tuning.trials import Trial
+from tiltlm.tuning.trials import Trials
 from tiltlm_engine.assets.heads.features import mean_states
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.controls.builtin import PPLM, BiasControl, Guidance, Lookahead, Steer, Valence
-from tiltlm_engine.requests.request import unsteered
 
 LOWEST_BIAS = -20.0  # stands for a ban, which unsteered text may break
-
-
-@dataclass(frozen=True)
-class Evidence:
-    engine: Engine
-    trials: Sequence[Trial]
-    plain: Sequence[float]  # each one's mean log-probability, unsteered
-    advance: Callable[[], object]
-
-
-Measure = Callable[[Any, Evidence], list[float]]
+Measure = Callable[[Any, Trials], list[float]]
 
 
 def sentiment_of(control: Any) -> str | None:
@@ -55,37 +44,32 @@ def own_measure(control: Any) -> tuple[str, Measure]:
     raise TiltError(f"{type(control).__name__} has no measure of its own; give --classifier and --judge-label")
 
 
-def _mean_bias(control: BiasControl, given: Evidence) -> list[float]:
+def _mean_bias(control: BiasControl, trials: Trials) -> list[float]:
     row = functools.lru_cache(1)(lambda scope: (control.strength * control.bias_row(scope)).clamp(min=LOWEST_BIAS))
-    scopes = (core_of(given.engine).prepare(trial.request).scope for trial in given.trials)
+    scopes = (core_of(trials.engine).prepare(request).scope for request in trials.requests)
     rows = (row(scope if control.reads_prompt else replace(scope, prompt=None)) for scope in scopes)
-    return [float(own[trial.sample.token_ids].mean()) for own, trial in zip(rows, given.trials, strict=True)]
+    return [float(own[sample.token_ids].mean()) for own, sample in zip(rows, trials.samples, strict=True)]
 
 
-def _vector_gain(control: Steer, given: Evidence) -> list[float]:
-    return _gains(given, controls=[control])
+def _vector_gain(control: Steer, trials: Trials) -> list[float]:
+    return list(map(operator.sub, trials.mean_logprobs(control), trials.unsteered_logprobs))
 
 
-def _contrast(control: Guidance, given: Evidence) -> list[float]:
+def _contrast(control: Guidance, trials: Trials) -> list[float]:
     text = control.against if isinstance(control.against, str) else None
     start = {"prompt": text, "messages": control.against if text is None else None}
-    return [-gain for gain in _gains(given, **start, **({"add_bos": True} if text == "" else {}))]
+    against = trials.mean_logprobs(**start, **({"add_bos": True} if text == "" else {}))
+    return list(map(operator.sub, trials.unsteered_logprobs, against))
 
 
-def _gains(given: Evidence, **changes: Any) -> list[float]:
-    requests = [replace(unsteered(trial.request), **changes) for trial in given.trials]
-    changed = mean_logprobs(given.engine, requests, [trial.sample.token_ids for trial in given.trials], given.advance)
-    return [one - other for one, other in zip(changed, given.plain, strict=True)]
-
-
-def _head_probability(control: Lookahead | PPLM, given: Evidence) -> list[float]:
-    core, texts = core_of(given.engine), []
-    for trial in given.trials:
-        texts.append(core.vocabulary.after_bos(core.prepare(trial.request).continued_ids + trial.sample.token_ids))
-    aim, means = core.assets.aim(control.head, control.label), mean_states(trainable(given.engine)[0], texts, int)
+def _head_probability(control: Lookahead | PPLM, trials: Trials) -> list[float]:
+    core, texts = core_of(trials.engine), []
+    for request, sample in zip(trials.requests, trials.samples, strict=True):
+        texts.append(core.vocabulary.after_bos(core.prepare(request).continued_ids + sample.token_ids))
+    aim, means = core.assets.aim(control.head, control.label), mean_states(trainable(trials.engine)[0], texts, int)
     return torch.addmm(aim.head.bias, means, aim.head.weight.T).softmax(1)[:, aim.index].tolist()
 
 
-def _bag_share(control: PPLM, given: Evidence) -> list[float]:
-    plan: Any = core_of(given.engine).prepare(given.trials[0].request).plan
-    return [statistics.fmean(token in plan.bag for token in trial.sample.token_ids) for trial in given.trials]
+def _bag_share(control: PPLM, trials: Trials) -> list[float]:
+    plan: Any = core_of(trials.engine).prepare(trials.requests[0]).plan
+    return [statistics.fmean(token in plan.bag for token in sample.token_ids) for sample in trials.samples]

@@ -1,4 +1,7 @@
-"""Puts load on a running server that speaks OpenAI's API."""
+"""What load is put on: an engine in this process, or a running server that speaks OpenAI's API.
+
+Each has `prompt`, which gives a random one that no cache has seen, and `run`, which sends requests as they fall due.
+"""
 
 import contextlib
 import http.client
@@ -8,17 +11,74 @@ import random
 import threading
 import time
 import urllib.parse
+from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from tiltlm.bench.serving import Outcome, Round
-from tiltlm.bench.traffic import Arrival
-from tiltlm_engine.base.errors import TiltError, shortened
+import numpy as np
+
+from tiltlm.engine import Engine, core_of
+from tiltlm_engine.base.errors import RequestError, TiltError, shortened
+from tiltlm_engine.requests.request import Request
 
 # Each is one token in the usual vocabularies, so a prompt needs no tokenizer.
 WORDS = "the of and to in is for on with as by at from this that it was be are not one all new time year day way"
 TIMEOUT = 600  # seconds of silence
 FAULTS = OSError, http.client.HTTPException, ValueError, LookupError, TypeError, AttributeError
+
+
+@dataclass(frozen=True)
+class Arrival:
+    due: float  # seconds from the start
+    fields: dict[str, Any]
+
+
+@dataclass
+class Outcome:
+    chunks: list[float] = field(default_factory=list)  # when each came, in seconds from when its request was due
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Round:
+    outcomes: list[Outcome]
+    seconds: float
+
+
+class EngineTarget:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._draw = engine, np.random.default_rng(0)
+        self._ordinary = np.setdiff1d(np.arange(core_of(engine).vocabulary.size), engine.tokenizer.all_special_ids)
+        core_of(engine).share.fraction = 0.5  # PPLM's, as in a server
+
+    def prompt(self, tokens: int) -> list[int]:
+        return self._draw.choice(self._ordinary, tokens).tolist()
+
+    def run(self, arrivals: Sequence[Arrival]) -> Round:
+        engine, outcomes = self._engine, [Outcome() for _ in arrivals]
+        waiting, running = deque(zip(arrivals, outcomes, strict=True)), dict[int, tuple[Arrival, Outcome]]()
+        core_of(engine).clear_cache()
+        started = time.perf_counter()
+        while waiting or engine.has_work:
+            if not engine.has_work:
+                time.sleep(max(started + waiting[0][0].due - time.perf_counter(), 0))
+            while waiting and started + waiting[0][0].due <= time.perf_counter():
+                arrival, outcome = waiting.popleft()
+                try:
+                    running[engine.submit(Request.from_dict(arrival.fields))] = arrival, outcome
+                except RequestError as error:
+                    outcome.error = error.message
+            chunks, now = engine.step(), time.perf_counter() - started
+            for chunk in chunks:
+                arrival, outcome = running[chunk.handle]
+                outcome.chunks.append(now - arrival.due)
+                if ended := chunk.completion:
+                    outcome.prompt_tokens, outcome.output_tokens = ended.prompt_tokens, len(ended.token_ids)
+                    outcome.error = ended.error.message if ended.error else None
+        return Round(outcomes, time.perf_counter() - started)
 
 
 class ServerTarget:

@@ -1,4 +1,4 @@
-"""A report of `tiltlm bench` as an image."""
+"""The reports of `tiltlm bench` and `tiltlm tune` as images."""
 
 import itertools
 import math
@@ -18,9 +18,18 @@ PANELS = {
 LOAD_PANELS = {"ttft": "To the first token (ms)", "tpot": "For each later token (ms)", "e2el": "The whole request (ms)"}
 
 
-def plot(report: dict[str, Any], path: Path) -> None:
-    figure = Figure(figsize=(11, 3.8), layout="constrained")
-    panels = dict(zip(PANELS, figure.subplots(1, len(PANELS)), strict=True))
+def _figure(title: str, panels: int) -> Figure:
+    figure = Figure(figsize=(11, 3.8) if panels > 1 else (7, 4.2), layout="constrained")
+    figure.suptitle(legible(title), parse_math=False)
+    for axes in figure.subplots(1, panels, squeeze=False)[0]:
+        axes.grid(alpha=0.3)
+    return figure
+
+
+def plot_batches(report: dict[str, Any], path: Path) -> None:
+    hardware = report["hardware"]
+    figure = _figure(f"{report['model']}, {report['dtype']}, {hardware['gpu'] or hardware['cpu']}", len(PANELS))
+    panels = dict(zip(PANELS, figure.axes, strict=True))
     results = sorted(report["results"], key=lambda result: (_lengths(result), result["rows"]))
     for number, (lengths, group) in enumerate(itertools.groupby(results, _lengths)):
         own = list(group)
@@ -38,12 +47,7 @@ def plot(report: dict[str, Any], path: Path) -> None:
         axes.set_xticks(ticks, map(str, ticks))
         axes.set_xticks([], minor=True)
         axes.yaxis.set(major_formatter=LogFormatter(), minor_formatter=LogFormatter(minor_thresholds=(2, 0.5)))
-        axes.grid(alpha=0.3)
     panels["between_tokens_p50_ms"].legend(fontsize=8)
-    hardware = report["hardware"]
-    figure.suptitle(
-        legible(f"{report['model']}, {report['dtype']}, {hardware['gpu'] or hardware['cpu']}"), parse_math=False
-    )
     save_figure(figure, path)
 
 
@@ -53,9 +57,9 @@ def _lengths(result: dict[str, Any]) -> tuple[int, int]:
 
 def plot_load(report: dict[str, Any], path: Path) -> None:
     """Latency against throughput, with a point for each rate."""
-    figure, results = Figure(figsize=(11, 3.8), layout="constrained"), report["results"]
+    figure, results = _figure(str(report["model"]), len(LOAD_PANELS)), report["results"]
     speeds = [result["output_throughput"] for result in results]
-    for (name, title), axes in zip(LOAD_PANELS.items(), figure.subplots(1, len(LOAD_PANELS)), strict=True):
+    for (name, title), axes in zip(LOAD_PANELS.items(), figure.axes, strict=True):
         for rank, style in (("median", "o-"), ("p99", "s--")):
             axes.plot(speeds, [result[f"{rank}_{name}_ms"] or math.nan for result in results], style, label=rank)
         for speed, result in zip(speeds, results, strict=True):
@@ -64,7 +68,25 @@ def plot_load(report: dict[str, Any], path: Path) -> None:
         if goal := report["goodput"].get(name):
             axes.axhline(goal, color="grey", linestyle=":", label="goal")
         axes.set(yscale="log", xlabel="Output tokens a second", title=title)
-        axes.grid(alpha=0.3)
         axes.legend(fontsize=8)
-    figure.suptitle(legible(str(report["model"])), parse_math=False)
+    save_figure(figure, path)
+
+
+def plot_tuning(report: dict[str, Any], path: Path) -> None:
+    """Effect against perplexity."""
+    figure, rows = _figure(", ".join(report["tuned"]), 1), report["rows"]
+    axes, x, y = figure.gca(), [row["perplexity_ratio"] for row in rows], [row["effect"]["value"] for row in rows]
+    axes.plot(x, y, marker="o")
+    for row, place in zip(rows, zip(x, y, strict=True), strict=True):
+        if row["effect"]["low"] is not None:
+            axes.vlines(place[0], row["effect"]["low"], row["effect"]["high"], linewidth=0.7)
+        name = ", ".join(f"{strength:g}" for strength in row["strengths"])
+        axes.annotate(name, place, xytext=(5, -12), textcoords="offset points", fontsize=8)
+        if row["scale"] == report["recommended"]:
+            axes.plot(*place, "*", markersize=16, label="recommended")
+    axes.axvline(report["bound"], color="grey", linestyle="--", label="the bound on perplexity")
+    axes.set(
+        xlabel="Perplexity against unsteered text", ylabel=f"Effect ({report['effect']['kind']}), with 95% interval"
+    )
+    axes.legend(loc="lower right")
     save_figure(figure, path)
