@@ -9,7 +9,7 @@ from typing import Any
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 from torch import Tensor
 
-from tiltlm.hosts.remote import Followed, operators_bias, read_wish
+from tiltlm.hosts.remote import Followed, operators_bias, read_arguments
 from tiltlm_engine.base.errors import TiltError
 
 __all__ = ["SteeringLogitProcessor"]
@@ -26,7 +26,7 @@ class SteeringLogitProcessor(CustomLogitProcessor):
     def params(controls: Sequence[Mapping[str, Any]], *, chat: bool | None = None) -> dict[str, Any]:
         """Checks the controls, which are JSON objects, and flattens them."""
         flat = {"controls": json.dumps(controls), "chat": chat}
-        read_wish(flat)
+        read_arguments(flat)
         return flat
 
     def __call__(self, logits: Tensor, custom_param_list: list[dict[str, Any] | None] | None = None) -> Tensor:

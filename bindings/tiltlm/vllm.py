@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tiltlm.hosts.remote import Followed, check_assets, operators_bias, read_wish
+from tiltlm.hosts.remote import Followed, check_arguments, operators_bias
 from tiltlm_kernels.transfer import download
 
 __all__ = ["SteeringLogitsProcessor"]
@@ -51,8 +51,7 @@ class SteeringLogitsProcessor(*_bases()):  # type: ignore[misc]
 
     @classmethod
     def validate_params(cls, sampling_params: Any) -> None:
-        if wish := read_wish(sampling_params.extra_args):
-            check_assets(wish)
+        check_arguments(sampling_params.extra_args or {})
 
     def is_argmax_invariant(self) -> bool:
         return False

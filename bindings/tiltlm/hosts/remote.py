@@ -5,7 +5,6 @@ import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +22,11 @@ from tiltlm_engine.controls.builtin import NIWF, PPMI, BiasControl, Valence
 from tiltlm_engine.requests.bias_state import BiasState
 
 
-@dataclass(frozen=True)
-class Wish:
-    controls: list[BiasControl]
-    chat: bool | None
-
-
-def read_wish(arguments: Mapping[str, Any] | None) -> Wish | None:
-    """`controls` is a list, or JSON text where the host allows no nested objects."""
-    given, chat = (arguments or {}).get("controls"), (arguments or {}).get("chat")
+def read_arguments(arguments: Mapping[str, Any]) -> tuple[list[BiasControl], bool | None]:
+    """A request's `controls` and `chat`. The first is a list, or JSON text where the host allows no nested objects."""
+    given, chat = arguments.get("controls"), arguments.get("chat")
     if given is None:
-        return None
+        return [], None
     _operators_assets()
     try:
         given = json.loads(given) if isinstance(given, str) else given
@@ -43,19 +36,18 @@ def read_wish(arguments: Mapping[str, Any] | None) -> Wish | None:
         raise RequestError("controls", f"controls is not JSON: {error}") from None
     if chat not in (None, 0, 1):
         refuse("chat", "0 or 1", chat)
-    controls = bias_controls(parsed)
-    return Wish(controls, None if chat is None else bool(chat)) if controls else None
+    return bias_controls(parsed), None if chat is None else bool(chat)
 
 
-def check_assets(wish: Wish) -> None:
+def check_arguments(arguments: Mapping[str, Any]) -> None:
     """All that can be refused without the tokenizer, which a host's front end does not lend."""
-    paths = _operators_assets()
-    for control in wish.controls:
+    controls, _ = read_arguments(arguments)
+    for control in controls:
         kind = "lexicon" if isinstance(control, Valence) else "corpus"
         name = getattr(control, kind) if isinstance(control, NIWF | PPMI | Valence) else None
         if name is None or control.reads_prompt:
             continue
-        if name not in paths:
+        if name not in (paths := _operators_assets()):
             raise RequestError(kind, f"no {kind} is named {name!r} in TILTLM_ASSETS; there are: {sorted(paths)}")
         if isinstance(control, PPMI):
             _check_context(paths[name], tuple(control.context), control.variants)
@@ -77,8 +69,8 @@ class Followed:
         self.seen = 0  # tokens of the output
         self.error: str | None = None
         try:
-            wish = read_wish(arguments) or Wish([], None)
-            self._state = bias.start(wish.controls, prompt, wish.chat)
+            controls, chat = read_arguments(arguments)
+            self._state = bias.start(controls, prompt, chat)
         except TiltError as error:
             self.error = str(error)
             logging.getLogger("tiltlm").error("a request's controls were refused: %r", self.error)
