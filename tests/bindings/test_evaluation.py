@@ -14,6 +14,7 @@ from scipy import stats
 import tiny
 from tiltlm import TiltError, evaluate, score_ratings, write_rating_sheet
 from tiltlm.evaluation import inference
+from tiltlm.evaluation.samples import read_samples
 
 WORDS = tiny.TEXT.split()
 NO_MODELS = {"classifier": None, "perplexity_model": None}
@@ -50,6 +51,13 @@ def test_diversity_by_hand():
     values = [report[name]["value"] for name in ("dist_1", "dist_2", "dist_3", "ent_2", "looping")]
     assert values == pytest.approx([(3 / 6 + 1) / 2, (3 / 4 + 1) / 2, 1, 1.5 * math.log(2) / 2, 1 / 3])
     assert (report["samples"], report["failed"]) == (3, 1)
+
+
+@pytest.mark.parametrize("missing", ["", "NaN", "#N/A", "NULL"])
+def test_a_missing_value_is_no_label(tmp_path, missing):
+    (path := tmp_path / "a.csv").write_text(f"text,label\nOne,positive\nTwo,{missing}\n")
+    assert [x.label for x in read_samples(path, "").samples] == ["positive", None]
+    assert read_samples([{"text": "One", "target": math.nan, "label": 1.0}], "").samples[0].label == "1"
 
 
 @pytest.mark.parametrize("whole", [False, True])

@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
+import tiltlm
 from tiltlm.cli.evaluation_table import FORMS, evaluation_lines
 from tiltlm.cli.flags import AsJson, Device, quiet_loading, renamings, with_flag_groups
 from tiltlm.cli.reports import rating_lines
-from tiltlm.cli.terminal import errors, printable, progress_bar
+from tiltlm.cli.terminal import errors, printable, staged
 from tiltlm_engine.assets.word_lists import read_words
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import check
@@ -37,21 +38,12 @@ class MeasureFlags:
     device: Device = None
 
     def measure(self, files: list[Path]) -> dict[str, Any]:
-        from tiltlm.evaluation import evaluate
-
         options = {name: value for name, value in vars(self).items() if value is not None}
         options["rename"] = renamings(self.rename)
         options["bag"] = [word for path in self.bag or () for word in read_words(path)]
         quiet_loading()
-        with progress_bar() as bar:
-            tasks: dict[str, Any] = {}
-
-            def progress(stage: str, share: float) -> None:
-                if stage not in tasks:
-                    tasks[stage] = bar.add_task(stage, total=1)
-                bar.advance(tasks[stage], share)
-
-            return evaluate(*files, progress=progress, **options)
+        with staged() as stages:
+            return tiltlm.evaluate(*files, progress=stages.advance, **options)
 
 
 @dataclass
@@ -74,14 +66,12 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Measure files in one table, and compare each with the first. Or write and score rating sheets."""
-    from tiltlm.evaluation import score_ratings, write_rating_sheet
-
     form = check("--format", form.lower(), Literal[*FORMS, "csv"])
     if form != "text" and (as_json or blind.sheet or ratings or key):
         raise TiltError("--format is for the table of measures, and does not go with --json or with sheets")
     if blind.sheet:
         scales = blind.scale or ["fluency"]
-        secret = write_rating_sheet(
+        secret = tiltlm.write_rating_sheet(
             blind.sheet, *files, scales=scales, pairs=blind.pairs, most=blind.most, seed=blind.seed
         )
         errors.print(printable(f"give each rater a copy of {blind.sheet}, and keep {secret} from them"))
@@ -89,6 +79,6 @@ def evaluate(
     if blind != SheetFlags():
         raise TiltError("--scale, --pairs, --most and --seed need --sheet")
     scoring = ratings or key
-    report = score_ratings(*files, key=key) if scoring else measures.measure(files)
+    report = tiltlm.score_ratings(*files, key=key) if scoring else measures.measure(files)
     lines = [json.dumps(report)] if as_json else rating_lines(report) if scoring else evaluation_lines(report, form)
     print(printable("\n".join(lines)))

@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tiltlm.evaluation.accuracy import Judge
 from tiltlm.evaluation.diversity import loops
-from tiltlm.evaluation.judging import HYPOTHESIS
+from tiltlm.evaluation.judging import HYPOTHESIS, Judge
 from tiltlm.evaluation.perplexity import Perplexity
 from tiltlm.evaluation.samples import SampleSet, Source, pair_up, read_sets
-from tiltlm.evaluation.sheets import key_path, write_sheet
+from tiltlm.evaluation.sheets import key_path, write_rating_sheet
 from tiltlm_engine.assets.corpus.index import Corpus
-from tiltlm_engine.assets.heads.sentiment import SENTIMENT_CLASSIFIER
+from tiltlm_engine.assets.registry import SENTIMENT_CLASSIFIER
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.fields import Integer, OneOrMore, Phrase, check
+from tiltlm_engine.base.fields import OneOrMore, Phrase, check
 from tiltlm_engine.models.loading import choose_device
 
 if TYPE_CHECKING:
     from tiltlm.evaluation.report import Scores
 
+__all__ = ["evaluate", "score_ratings", "write_rating_sheet"]
 PERPLEXITY_MODEL = "openai-community/gpt2-large"
 Location = str | os.PathLike[str]
 Phrases = OneOrMore[Phrase]
@@ -89,21 +89,6 @@ def evaluate(
     tests = [_compared(sets[0], own, scores[0], found, judge) for own, found in zip(sets[1:], scores[1:], strict=True)]
     made = {"classifier": judged_by if judge.given else None, "perplexity_model": scored_by, "sets": summaries}
     return made | ({"comparisons": tests} if tests else {}) | ({"comparison": tests[0]} if len(tests) == 1 else {})
-
-
-def write_rating_sheet(
-    path: Location,
-    *sources: Source,
-    scales: Sequence[str] = ("fluency",),
-    pairs: bool = False,
-    most: int | None = None,
-    seed: int | None = None,
-) -> Path:
-    """Write a shuffled, blind CSV sheet, and beside it the key, which raters must not see. Gives the key's path."""
-    if not sources:
-        raise TiltError("a sheet needs samples")
-    most = None if most is None else check("most", most, Integer, ge=1)
-    return write_sheet(Path(path), read_sets(sources), check("scales", scales, Phrases), pairs, most, seed)
 
 
 def score_ratings(*sheets: Location, key: Location | None = None) -> dict[str, Any]:

@@ -16,7 +16,10 @@ class Classifier:
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         from transformers import AutoModelForSequenceClassification
 
-        model = load_weights(AutoModelForSequenceClassification, *pinned(name), dtype)
+        try:
+            model = load_weights(AutoModelForSequenceClassification, *pinned(name), dtype)
+        except TiltError as error:  # such as a language model's, whose files have no classification layer
+            raise TiltError(f"{name} is not a text classifier, or cannot be read: {error}") from None
         if model.config.num_labels < 2:
             raise TiltError(f"{name} is not a text classifier with two labels or more")
         self._model, self._tokenizer = pack_products(model.to(device).eval()), load_tokenizer(*pinned(name))

@@ -27,9 +27,7 @@ def share(flags: Sequence[float]) -> Estimate:
 
 def mean(values: Sequence[float]) -> Estimate:
     """With a bootstrap's percentiles, which follow a skew such as perplexity's."""
-    if len(values) < 2:
-        return _estimate(values[0] if values else math.nan)
-    return _estimate(float(np.mean(values)), *_bootstrap(np.mean, np.sort(values)))
+    return by_group([[value] for value in sorted(values)], False) if values else _estimate(math.nan)
 
 
 def by_group(groups: Sequence[Sequence[float]], are_flags: bool) -> Estimate:
@@ -46,7 +44,8 @@ def by_group(groups: Sequence[Sequence[float]], are_flags: bool) -> Estimate:
     def ratio(totals: np.ndarray, sizes: np.ndarray, axis: int) -> np.ndarray:
         return totals.sum(axis) / sizes.sum(axis)
 
-    return _estimate(value, *_bootstrap(ratio, sums, counts))
+    options = {"paired": True, "n_resamples": RESAMPLES, "batch": 100, "method": "percentile", "rng": 0}
+    return _estimate(value, *stats.bootstrap((sums, counts), ratio, **options).confidence_interval)
 
 
 def jackknife(items: Sequence[Item], measure: Callable[[Sequence[Item]], float], most: float = math.inf) -> Estimate:
@@ -91,13 +90,6 @@ def weighted_kappa(one: Sequence[float], other: Sequence[float], power: int) -> 
 def finite(value: float) -> float | None:
     """JSON has no NaN."""
     return float(value) if math.isfinite(value) else None
-
-
-def _bootstrap(statistic: Callable[..., Any], *paired: np.ndarray) -> tuple[float, float]:
-    found = stats.bootstrap(
-        paired, statistic, paired=True, n_resamples=RESAMPLES, batch=100, method="percentile", rng=0
-    )
-    return found.confidence_interval
 
 
 def _estimate(value: float, low: float = math.nan, high: float = math.nan) -> Estimate:

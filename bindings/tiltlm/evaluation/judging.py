@@ -1,12 +1,21 @@
 """Whether a classifier gives each text the label that it should have."""
 
+import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
 
 from tiltlm.evaluation.classifier import Classifier
+from tiltlm.evaluation.samples import Sample
+from tiltlm_engine.assets.registry import SENTIMENT_CLASSIFIER
 from tiltlm_engine.base.errors import TiltError
 
 SENTIMENTS = ("negative", "positive")
 HYPOTHESIS = "This text is {}."
+_logger = logging.getLogger("tiltlm")
 
 
 def verdicts(
@@ -32,8 +41,47 @@ def verdicts(
     names = sorted({*wanted, *map(str.lower, classes), *(SENTIMENTS if wanted <= set(SENTIMENTS) else ())})
     if len(names) < 2 or "{}" not in hypothesis:
         raise TiltError("a zero-shot judge needs two classes or more (--class), and a hypothesis with {} for the class")
-    column, best = classifier.labels.index("entailment"), [(-float("inf"), "")] * len(texts)
-    for name in names:
-        scores = classifier.logits(texts, lambda count: advance(count / len(names)), hypothesis.replace("{}", name))
-        best = [max(so_far, (score, name)) for so_far, score in zip(best, scores[:, column].tolist(), strict=True)]
-    return [name for _, name in best]
+    logits = [
+        classifier.logits(texts, lambda count: advance(count / len(names)), hypothesis.replace("{}", name))
+        for name in names
+    ]
+    entailment = torch.stack(logits)[:, :, classifier.labels.index("entailment")]  # [names, texts]
+    return [names[index] for index in entailment.argmax(0).tolist()]
+
+
+@dataclass
+class Judge:
+    """Judges sets of samples, so that no set's verdicts depend on another's labels."""
+
+    name: str | None
+    device: torch.device
+    rename: Mapping[str, str] | None
+    classes: Sequence[str]
+    hypothesis: str
+    sees_prompt: bool
+    labels: set[str]  # of all the sets
+    advance: Callable[[float], object]
+    given: dict[frozenset[str], dict[str, str]] = field(default_factory=dict)  # by the classes on offer, then by text
+
+    def accuracy(self, samples: Sequence[Sample]) -> dict[str, list[float]]:
+        """As a measure, or nothing if they cannot be judged."""
+        wanted = {sample.label for sample in samples if sample.label}
+        if not (self.name and wanted):
+            return {}
+        if self.name == SENTIMENT_CLASSIFIER and not self.rename and wanted - {*SENTIMENTS}:
+            _logger.info("accuracy is left out for %s: that needs a --classifier", sorted(wanted))
+            return {}
+        if len({*wanted, *self.classes}) < 2 and wanted - {*SENTIMENTS} and "entailment" in self._classifier.labels:
+            _logger.info("%r is judged against the other files' labels; fix them with --class", *wanted)
+            wanted = self.labels
+        given = self.given.setdefault(frozenset(wanted), {})
+        texts = [sample.prompt * self.sees_prompt + sample.text for sample in samples]
+        new = sorted(set(texts) - given.keys())
+        found = verdicts(self._classifier, new, wanted, self.advance, self.rename, self.classes, self.hypothesis)
+        given.update(zip(new, found, strict=True))
+        right = [x.label == given[text] if x.label else math.nan for x, text in zip(samples, texts, strict=True)]
+        return {"accuracy": right}
+
+    @cached_property
+    def _classifier(self) -> Classifier:
+        return Classifier(str(self.name), self.device)

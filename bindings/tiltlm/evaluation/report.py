@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from tiltlm.evaluation import inference
 from tiltlm.evaluation.diversity import distinct, entropy
 from tiltlm.evaluation.samples import Sample
@@ -46,18 +48,15 @@ def comparison(
     """If `paired`, the two lists and their scores are in the order of the pairs."""
     report: dict[str, Any] = {"pairs": len(one) * paired}
     for name in (name for name in first if name in second):
-        values = first[name], second[name]
+        values: Any = first[name], second[name]
         if paired:  # a pair counts only if both have a value
-            values = tuple([x + 0 * y for x, y in zip(*own, strict=True)] for own in (values, values[::-1]))  # type: ignore[assignment]
+            values = np.where(np.isnan(values).any(0), math.nan, values)
         sides = [_known(_by_prompt(own), x) for own, x in zip((one, one if paired else other), values, strict=True)]
         if all(sides):
             before, after = (statistics.fmean(value for own in side for value in own) for side in sides)
             means = [list(map(statistics.fmean, side)) for side in sides]
-            report[name] = {
-                "baseline": before,
-                "difference": after - before,
-                **inference.rank_test(means[0], means[1], paired),
-            }
+            test = inference.rank_test(means[0], means[1], paired)
+            report[name] = {"baseline": before, "difference": after - before, **test}
     return report
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tiltlm_engine.assets.heads.labelled import plain_label
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.tables import Table, open_table
+from tiltlm_engine.base.tables import MISSING, Table, open_table
 from tiltlm_engine.requests.results import Completion
 
 INPUT = "the input is the output of `tiltlm batch`, or any table of texts"
@@ -89,8 +89,9 @@ def _sample(place: str, record: Any) -> Sample:
     if not (isinstance(prompt, str) and isinstance(ids, list) and all(isinstance(token, int) for token in ids)):
         raise TiltError(f'{place}: "prompt" must be text, and "token_ids" a list of numbers')
     holders = [record, metadata] if isinstance(metadata, Mapping) else [record]
-    labels = (holder.get(key) for holder in holders for key in ("target", "label"))
-    label = next((plain_label(label).lower() for label in labels if label is not None), None)
+    given = (holder.get(key) for holder in holders for key in ("target", "label"))
+    labels = (plain_label(label).lower() for label in given if label is not None)
+    label = next((label for label in labels if not MISSING.fullmatch(label)), None)
     prompt, text = (part.encode(errors="replace").decode() for part in (prompt, record["text"]))
     key = str(record.get("id", place.split()[-1])), str(record.get("index", 0))
     return Sample(key, prompt, text, tuple(ids or text.split()), label)

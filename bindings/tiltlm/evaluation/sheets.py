@@ -1,14 +1,16 @@
 """Writes a shuffled, blind sheet for people to rate, and the key that says where each row came from."""
 
 import json
+import os
 import random
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tiltlm.evaluation.samples import SampleSet, pair_up
+from tiltlm.evaluation.samples import SampleSet, Source, pair_up, read_sets
 from tiltlm.spreadsheets import as_text, write_rows
 from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.fields import Integer, OneOrMore, Phrase, check
 from tiltlm_engine.base.files import replacing
 
 FORMAT, FORMAT_VERSION = "tiltlm-rating-key", 1
@@ -20,14 +22,23 @@ def key_path(sheet: Path) -> Path:
     return sheet.with_name(sheet.name + ".key.json")
 
 
-def write_sheet(
-    path: Path, sets: Sequence[SampleSet], scales: Sequence[str], pairs: bool, most: int | None, seed: int | None
+def write_rating_sheet(
+    path: str | os.PathLike[str],
+    *sources: Source,
+    scales: Sequence[str] = ("fluency",),
+    pairs: bool = False,
+    most: int | None = None,
+    seed: int | None = None,
 ) -> Path:
-    """`most` limits the rows from each set, or the pairs. Gives the key's path."""
+    """Write a shuffled, blind CSV sheet, and beside it the key, which raters must not see. Gives the key's path."""
+    if not sources:
+        raise TiltError("a sheet needs samples")
+    most = None if most is None else check("most", most, Integer, ge=1)
+    path, sets = Path(path), read_sets(sources)
     for taken in (path, key_path(path)):
         if taken.exists():
             raise TiltError(f"{taken} exists, and ratings may depend on it; choose another name")
-    scales = [scale.strip().lower() for scale in scales]
+    scales = [scale.strip().lower() for scale in check("scales", scales, OneOrMore[Phrase])]
     if not scales or len({*scales, *SHOWN, ""}) != len(scales) + len(SHOWN) + 1:
         raise TiltError(f"scales need distinct names, other than {', '.join(SHOWN)}")
     shuffler = random.Random(seed)

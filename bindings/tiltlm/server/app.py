@@ -19,8 +19,6 @@ from tiltlm.server.access_log import AccessLog, facts_of
 from tiltlm.server.exchange import Exchange, Service, error_response, json_response
 from tiltlm.server.metrics import Metrics
 from tiltlm.server_limits import Limits
-from tiltlm_engine.assets.heads.sentiment import packaged_head
-from tiltlm_engine.assets.vectors.sentiment import packaged_vector
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.builtin import PPLM, Constraint
 from tiltlm_engine.requests.chat import has_chat
@@ -154,6 +152,6 @@ def _offers(engine: Engine) -> dict[str, Any]:
         "weights": core_of(engine).settings.weights,
         "chat": has_chat(engine.tokenizer),
         "fast_path": engine.fast_path,
-        "packaged_head": bool(assets.model and packaged_head(assets.model)),
-        "packaged_vector": bool(assets.identity and packaged_vector(assets.identity)),
+        "packaged_head": bool(assets.packaged("head")),
+        "packaged_vector": bool(assets.packaged("vector")),
     }
