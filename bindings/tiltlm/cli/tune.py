@@ -57,7 +57,7 @@ def tune(
         tiltlm.Request.from_dict(fields | x | {"seed": row_seed(sampling.seed or 0, y)}) for y, x in enumerate(prompts)
     ]
     trials.tunable(requests[0].controls)  # a bad flag should not wait for the model
-    judging = vars(judge) | {"rename": renamings(judge.rename)}
+    judging: dict[str, Any] = vars(judge) | {"rename": renamings(judge.rename)}
     with engine.load() as loaded, staged() as stages:
         fitted = list(map(as_control, attribute.fitted(controls, loaded)))
         requests = [replace(request, controls=fitted) for request in requests]

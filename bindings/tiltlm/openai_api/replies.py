@@ -55,7 +55,7 @@ class Reply:
             logprobs = self._chat_logprobs(part)
         elif part.logprobs is not None:
             logprobs = self._text_logprobs(part.token_ids, _steps(part), self.offsets(part.token_ids, offset)[:-1])
-        trace = part.trace and list(map(dataclasses.asdict, part.trace))
+        trace = None if part.trace is None else list(map(dataclasses.asdict, part.trace))
         own = {"token_ids": part.token_ids, "token_lifts": part.token_lifts, "trace": trace}
         if ended:
             names = OF_THE_SAMPLE if self.echo and logprobs else OF_THE_SAMPLE + OF_THE_PROMPT
