@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 from tiltlm.cli import app
-from tiltlm_engine.assets.heads.sentiment import FOLDER
+from tiltlm_engine.assets.registry import packaged_folder
 
 MODELS = ("openai-community/gpt2", "openai-community/gpt2-medium", "HuggingFaceTB/SmolLM2-135M-Instruct")
 CREDIT = (
@@ -48,7 +48,7 @@ def main():
         data = Path(folder, "polarity.jsonl")
         data.write_text("".join(json.dumps(example) + "\n" for example in examples(arguments.polarity)))
         for model in arguments.model or MODELS:
-            output = FOLDER / f"{model.partition('/')[2].lower()}.safetensors"
+            output = packaged_folder("head") / f"{model.partition('/')[2].lower()}.safetensors"
             flags = ["--model", model, "--dtype", "float32", "--credit", CREDIT, "--output", str(output)]
             app(["head", "train", str(data), *flags], standalone_mode=False)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from make_heads import CREDIT, MODELS, examples
 
 from tiltlm import Engine, train_vector
-from tiltlm_engine.assets.vectors.sentiment import FOLDER
+from tiltlm_engine.assets.registry import packaged_folder
 
 
 def main():
@@ -23,7 +23,7 @@ def main():
         with Engine(model, dtype="float32", weights="int8") as engine:  # which is faster, and serves any weights
             vector = train_vector(engine, *sets)
         vector.training["credit"] = CREDIT
-        vector.save(FOLDER / f"{model.partition('/')[2].lower()}.safetensors")
+        vector.save(packaged_folder("vector") / f"{model.partition('/')[2].lower()}.safetensors")
 
 
 if __name__ == "__main__":

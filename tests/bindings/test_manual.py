@@ -88,6 +88,6 @@ def test_the_tables_of_fields_are_current_and_leave_none_out():
         assert reference["with_tables"](text := page.read_text()) == text, page.name
         for found in reference["MARKED"].finditer(text):
             listed[found[2].split()[0]].update(re.findall(r"^\| `(\w+)`", found[0], re.MULTILINE))
-    controls = [name for name in builtin.__all__ if getattr(builtin, name) in _TYPES.values()]
+    controls = [name for name in vars(builtin) if getattr(builtin, name) in _TYPES.values()]
     for name in {"Request", "EngineArgs", *controls} - {"Constraint"}:  # whose table is of the flags
         assert listed[name] == set(declared(reference["class_named"](name))), name

@@ -70,8 +70,7 @@ def names(hub, tmp_path, monkeypatch):
     engine = tiltlm.Engine(folder)
     vector = tiltlm.train_vector(engine, toward=TEXTS[::2], away=TEXTS[1::2], steps=2)
     head = tiltlm.train_head(engine, TEXTS, ["positive", "negative"] * 20)
-    monkeypatch.setattr("tiltlm_engine.assets.vectors.sentiment._packaged", lambda: [vector])
-    monkeypatch.setattr("tiltlm_engine.assets.heads.sentiment._packaged", lambda: [head])
+    monkeypatch.setattr("tiltlm_engine.assets.registry._packaged", {"vector": [vector], "head": [head]}.get)
 
     shutil.copytree(manual.ROOT / "examples", "examples")
     shutil.copy("examples/products.csv", ".")
