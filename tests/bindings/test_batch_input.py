@@ -70,7 +70,12 @@ TEXTS = st.text(st.sampled_from('a ,;"\t\n\\{é'), min_size=1, max_size=8).map(l
 def test_whatever_a_csv_writer_writes(tmp_path, rows, separator):
     text = io.StringIO()
     csv.writer(text, delimiter=separator).writerows([("note", "prompt"), *rows])
-    assert read(tmp_path, "a.csv", text.getvalue()) == [{"prompt": x, "metadata": {"note": note}} for note, x in rows]
+    right = [{"prompt": x, "metadata": {"note": note}} for note, x in rows]
+    assert read(tmp_path, "a.csv", text.getvalue(), trust_quotes=True) == right
+    # A TSV's record whose every line has a tab cannot be told from rows with stray quotes.
+    records = [f"{note}\t{x}" for note, x in rows if separator == "\t" and "\n" in note + x]
+    if not any(all("\t" in line for line in f'"{x}"'.split("\n") if line.strip()) for x in records):
+        assert read(tmp_path, "a.csv", text.getvalue()) == right
 
 
 def test_a_prompt_a_line(tmp_path):

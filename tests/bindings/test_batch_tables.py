@@ -19,6 +19,7 @@ from tiltlm.batch.prompting import Prompting
 from tiltlm.batch.reading import Source
 from tiltlm.batch.tasks import row_seed
 from tiltlm.evaluation.samples import read_samples
+from tiltlm.spreadsheets import write_rows as write_table
 from tiltlm_engine.base import parsers
 
 PRODUCTS = 'Spring list\r\n\r\nName;Unit price;text\r\nCafé mug;-4,50;"two\nlines"\r\n=1+1;007;{name}\r\n'
@@ -205,3 +206,64 @@ def test_a_later_run_keeps_the_edits_to_a_table(run):
     Path("out.csv").rename("mine.csv")
     run(*job)
     assert len(table("out.csv")) == 3
+
+
+def as_version_1(output):
+    job_file = Path(f"{output}.job.json")
+    record = json.loads(job_file.read_text())
+    del record["job"]["field_defaults"]
+    job_file.write_text(json.dumps(record | {"format_version": 1}))
+    Path(f"{output}.job.tables").unlink(missing_ok=True)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("content", ["name,text\nmug,mine\n", "My notes\n"])
+def test_a_resumed_job_keeps_a_file_that_it_never_wrote(run, version, content):
+    write_rows([{"prompt": "A"}, {"prompt": "B"}])
+    job = "batch", "in.jsonl", "-o", "out.jsonl", "--max-tokens", 1
+    run(*job, "--limit", 1)
+    if version == 1:
+        as_version_1("out.jsonl")
+    Path("mine.csv").write_text(content)
+    assert "is not this job's" in run(*job, "--table", "mine.csv", status=2) and Path("mine.csv").read_text() == content
+    run(*job, "--table", "other.csv")
+    assert len(table("other.csv")) == 3
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.tsv", "out.parquet"])
+def test_a_job_of_version_1_replaces_its_own_table(run, name):
+    """That version recorded no table, and wrote no `finish_reason`."""
+    Path("in.csv").write_text('prompt;note\nA;"two\nlines"\nB;\nC;x\n')
+    job = "batch", "in.csv", "-o", "out.jsonl", "--choice", "yes", "--table", name
+    run(*job, "--limit", 2)
+    as_version_1("out.jsonl")
+    separator = "\t" if name == "out.tsv" else ";"
+    if name == "out.parquet":
+        pyarrow.parquet.write_table(pyarrow.parquet.read_table(name).drop(["finish_reason"]), name)
+    else:
+        write_table(Path(name), [row[:-1] for row in table(name, separator)], separator)
+    run(*job)
+    assert [sample.text for sample in read_samples(name, "").samples] == ["yes"] * 3
+
+
+def test_a_table_that_is_edited_while_the_job_runs_is_kept(run, monkeypatch):
+    write_rows([{"prompt": "A"}, {"prompt": "B"}])
+    job, append = ("batch", "in.jsonl", "--max-tokens", 1, "--table", "out.csv"), OutputFile.append
+    run(*job, "--limit", 1)
+    edited = Path("out.csv").read_bytes() + b"My note\r\n"
+    monkeypatch.setattr(OutputFile, "append", lambda *given: [Path("out.csv").write_bytes(edited), append(*given)])
+    assert "edited" in run(*job, status=2) and Path("out.csv").read_bytes() == edited
+
+
+@pytest.mark.parametrize(
+    ("version", "prompts"), [(1, ["A", "Well\nB\tC\nD\t12 inch", "E"]), (2, ["A", '"Well', "C", '12 inch"', "E"])]
+)
+def test_stray_quotes_join_a_tsvs_rows_only_in_a_job_of_version_1(run, version, prompts):
+    Path("in.tsv").write_text('note\tprompt\n1\tA\n2\t"Well\nB\tC\nD\t12 inch"\n5\tE\n')
+    job = "batch", "in.tsv", "-o", "out.jsonl", "--ordered", "--max-tokens", 1
+    run(*job, "--limit", 1)
+    if version == 1:
+        as_version_1("out.jsonl")
+    for _ in range(2):
+        run(*job)
+        assert [(x["id"], x["prompt"]) for x in records()] == list(enumerate(prompts))

@@ -6,25 +6,31 @@ import itertools
 import json
 import logging
 import os
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import ray
 
-from tiltlm.batch.block_worker import KEPT_ASSETS, BlockWorker
 from tiltlm.batch.identity import named_assets
-from tiltlm.batch.local import Controls, Fit
-from tiltlm.batch.tasks import Record, Task
-from tiltlm.engine import DEFAULT_MAX_BATCH
+from tiltlm.batch.job import Controls, Fit, check_controls
+from tiltlm.batch.tasks import Record, Task, as_request
+from tiltlm.engine import Engine, completed
+from tiltlm.engine_args import DEFAULT_MAX_BATCH
+from tiltlm.plugins import import_plugin
 from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.models.loading import load_tokenizer
+from tiltlm_engine.requests.request import Request
+from tiltlm_engine.requests.results import Completion
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 RETRIES = 8  # of a block whose worker died
 BATCHES_A_BLOCK = 4  # a block's records come back together
 CORES_A_WORKER = 4
+KEPT_ASSETS = 64
+References = dict[tuple[str, str], Any]  # by kind and path: to the loaded asset, or to why there is none
 
 
 @contextlib.contextmanager
@@ -94,12 +100,11 @@ class Cluster:
         actor = ray.remote(max_restarts=-1, max_task_retries=RETRIES, **self._resources)(BlockWorker)
         return actor.remote(self._options, self._plugins)
 
-    def _references(self, controls_of_rows: Iterable[Any]) -> dict[tuple[str, str], Any]:
+    def _references(self, controls_of_rows: Iterable[Any]) -> References:
         named = {(kind, control[kind]) for controls in controls_of_rows for control, kind in named_assets(controls)}
         return {key: self._shipped(*key) for key in named}
 
     def _put(self, kind: str, path: str) -> Any:
-        """A reference to the loaded asset, or to why there is none."""
         try:
             return ray.put(self._assets.find(kind, path))
         except RequestError as error:
@@ -108,6 +113,51 @@ class Cluster:
     @functools.cached_property
     def _assets(self) -> Assets:
         return Assets(Vocabulary(load_tokenizer(self._options["model"], self._options["revision"])))
+
+
+class BlockWorker:
+    """The actor. It may share no file system with the driver."""
+
+    def __init__(self, options: dict[str, Any], plugins: dict[str, bytes | None]) -> None:
+        """`plugins` has each file's source; a module must be installed on the worker."""
+        self._options, self._plugins, self._fetch = options, plugins, functools.lru_cache(KEPT_ASSETS)(ray.get)
+
+    @functools.cached_property
+    def _engine(self) -> Engine:
+        """Loaded in the first call, since Ray reports an error in `__init__` only as the actor's death."""
+        for name, source in self._plugins.items():
+            with tempfile.TemporaryDirectory() as folder:
+                (copy := Path(folder) / Path(name).name).write_bytes(source or b"")
+                import_plugin(name if source is None else str(copy))
+        return Engine(**self._options, allow_paths=False)
+
+    def settle(self, controls: Controls, fit: Fit, assets: References) -> tuple[str, Controls]:
+        """As `Local.settle`."""
+        controls = fit(controls, self._engine)
+        self._load_assets(loaded := [dict(control) for control in controls], assets)
+        check_controls(self._engine, loaded)
+        return str(self._engine.dtype).removeprefix("torch."), controls
+
+    def run(self, block: str, assets: References) -> str:
+        """From a JSON array of requests to one of their records."""
+        done = sorted(completed(self._engine, (self._request(fields, assets) for fields in json.loads(block))))
+        return json.dumps([[completion.to_dict() for completion in own] for _, own in done])
+
+    def _load_assets(self, controls: Any, assets: References) -> None:
+        """Puts each in place of its path."""
+        for control, kind in named_assets(controls):
+            control[kind] = self._fetch(assets[kind, control[kind]])
+            if isinstance(control[kind], str):
+                raise RequestError(kind, control[kind])
+
+    def _request(self, fields: dict[str, Any], assets: References) -> Request | Completion:
+        if isinstance(request := as_request(fields), Completion) or not any(named_assets(fields.get("controls"))):
+            return request
+        try:
+            self._load_assets(fields["controls"], assets)
+        except RequestError as error:
+            return as_request(fields, error)
+        return as_request(fields)
 
 
 def _sizes(workers: int | None, device: str | None) -> tuple[int, dict[str, Any]]:

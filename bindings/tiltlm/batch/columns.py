@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tiltlm.batch.rows import InputRow
+from tiltlm.batch.tasks import InputRow
 from tiltlm_engine.base.errors import RequestError, TiltError, few
 from tiltlm_engine.base.fields import refuse
 from tiltlm_engine.base.tables import places_named, value_at

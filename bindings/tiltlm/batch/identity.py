@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tiltlm_engine.assets.corpus.opening import corpus_files
-from tiltlm_engine.assets.registry import KINDS
-from tiltlm_engine.assets.vectors import sentiment
+from tiltlm_engine.assets.registry import KINDS, SENTIMENT
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import is_safetensors, replacing, split_column
 from tiltlm_engine.requests.request import all_defaults
@@ -26,6 +25,7 @@ MODEL_FILES = (
     "*.safetensors",
     "*.bin",
 )
+SETTINGS = "dtype", "weights", "revision", "by_label", "template", "chat", "system"  # which a resumed job must share
 PROBES, PROBE_BYTES = 256, 1 << 14  # weights are too large to read whole
 START_ANEW = "choose another output, or pass --overwrite"
 
@@ -35,7 +35,7 @@ def named_assets(controls: Any) -> Iterator[tuple[dict[str, Any], str]]:
     for control in controls if isinstance(controls, list | tuple) else ():
         for kind in KINDS if isinstance(control, dict) else ():
             # A plug-in's field may be called "vector" and mean something else.
-            if kind == "vector" and (control.get("type") != "steer" or control.get(kind) == sentiment.NAME):
+            if kind == "vector" and (control.get("type") != "steer" or control.get(kind) == SENTIMENT):
                 continue
             if isinstance(control.get(kind), str) and control[kind] not in ("", "prompt"):
                 yield control, kind
@@ -55,11 +55,12 @@ class Digests:
         given = {name: value for name, value in fields.items() if value is not None and name not in unread}
         return short_digest([given, self.of_assets(fields.get("controls"))])
 
-    def job(self, model: str, dtype: str, defaults: Mapping[str, Any], weights: str | None) -> dict[str, Any]:
-        files = {"model_files": _model_digest(Path(model)), "asset_files": self.of_assets(defaults.get("controls"))}
-        precision = {"dtype": dtype, **({"weights": weights} if weights else {})}
-        settings = {"defaults": defaults, "field_defaults": all_defaults()}
-        return json.loads(json.dumps({"model": model, **precision, **settings, **files}))
+    def job(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """As the job file holds it. `settings` has `model`, `defaults` and the `SETTINGS`."""
+        given = {name: value for name, value in settings.items() if value is not None}
+        assets = self.of_assets(given["defaults"].get("controls"))
+        files = {"model_files": _model_digest(Path(given["model"])), "asset_files": assets}
+        return json.loads(json.dumps({**given, "field_defaults": all_defaults(), **files}))
 
 
 def short_digest(value: Any) -> str:
@@ -84,7 +85,7 @@ def read_job(output: Path) -> dict[str, Any]:
         if version in (1, FORMAT_VERSION):
             recorded: Any = VERSION_1_DEFAULTS if version == 1 else job["field_defaults"]
             settings = {"defaults": dict(job["defaults"]), "field_defaults": {x: dict(y) for x, y in recorded.items()}}
-            return {"model": job["model"], "dtype": job["dtype"], **job, **settings}
+            return {"model": job["model"], "dtype": job["dtype"], **job, **settings, "format_version": version}
     except (OSError, ValueError, TypeError, LookupError, AttributeError):
         message = f"{output} is not empty, and no readable {job_file(output).name} says what made it; {START_ANEW}"
         raise TiltError(message) from None
@@ -94,15 +95,11 @@ def read_job(output: Path) -> dict[str, Any]:
 def check_same_job(output: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
     """A folder's model is known by its files, wherever it now lies."""
     by_files = old.get("model_files") and new["model_files"]
-    pairs = {} if by_files and by_files == old["model_files"] else {"model": (old["model"], new["model"])}
-    pairs |= {
-        name: (old.get(name), new.get(name))
-        for name in ("dtype", "weights", "revision", "by_label", "template", "chat", "system")
-    }
-    pairs |= {
-        name: (old["defaults"].get(name), new["defaults"].get(name)) for name in old["defaults"] | new["defaults"]
-    }
-    changes = [f"{name} {json.dumps(was)}, not {json.dumps(now)}" for name, (was, now) in pairs.items() if was != now]
+    names = [*SETTINGS, *old["defaults"], *new["defaults"]]
+    if not by_files or by_files != old["model_files"]:
+        names.insert(0, "model")
+    was, now = {**old, **old["defaults"]}, {**new, **new["defaults"]}
+    changes = [f"{x} {json.dumps(was.get(x))}, not {json.dumps(now.get(x))}" for x in names if was.get(x) != now.get(x)]
     if by_files and by_files != old["model_files"]:
         changes.append("a model whose files differ")
     if old.get("asset_files", new["asset_files"]) != new["asset_files"]:

@@ -37,7 +37,7 @@ class Index:
         """`row` is None for a line of an earlier run, until a row claims it."""
         record = own_records(entry)[0]
         key, error = json.dumps(record["id"]), record.get("error")
-        kind, sample = (error_kind(error["field"], error["code"]), None) if error else (SAMPLE, int(record["index"]))
+        kind, sample = (error_kind(error), None) if error else (SAMPLE, int(record["index"]))
         values = offset, length, key, kind, sample, json.dumps(record.get("seed")), row
         self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", values)
         if row is None and not error:
@@ -72,14 +72,10 @@ class Index:
         """Offsets and lengths."""
         return self._db.execute("SELECT offset, length FROM records WHERE kind = ? ORDER BY offset", [SAMPLE])
 
-    def in_order(self) -> Iterator[tuple[int, int]]:
-        """Records that no row claimed come last."""
+    def in_order(self) -> Iterator[tuple[int, int, int | None]]:
+        """Offsets, lengths and rows. Records that no row claimed come last."""
         order = "row IS NULL, row, CASE WHEN row IS NULL THEN 0 ELSE sample END, offset"
-        return self._db.execute(f"SELECT offset, length FROM records ORDER BY {order}")
-
-    def by_row(self) -> Iterator[tuple[int, int, int]]:
-        """Rows, offsets and lengths, of the records that a row has claimed."""
-        return self._db.execute("SELECT row, offset, length FROM records WHERE row NOT NULL ORDER BY row, sample")
+        return self._db.execute(f"SELECT offset, length, row FROM records ORDER BY {order}")
 
     def forget_records(self) -> None:
         self._db.execute("DELETE FROM records")

@@ -10,32 +10,80 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Any
 
-from tiltlm.batch.index import Index
-from tiltlm.batch.local import Controls, Fit, Local
 from tiltlm.batch.openai_files import answer
 from tiltlm.batch.output import OutputFile, Pipe
-from tiltlm.batch.planning import Defaults, plan
-from tiltlm.batch.progress import Tally
+from tiltlm.batch.planning import Defaults, Tally, plan
 from tiltlm.batch.reading import Source
-from tiltlm.batch.rows import InputRow
-from tiltlm.batch.tasks import Record, Task
-from tiltlm_engine.base.errors import TiltError
+from tiltlm.batch.tasks import InputRow, Record, Task, as_request
+from tiltlm.engine import Engine, completed, core_of
+from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.base.tables import tell_guess
+from tiltlm_engine.controls.base import reads_prompt
 from tiltlm_engine.models.loading import load_tokenizer
+from tiltlm_engine.requests.request import Request
+from tiltlm_engine.requests.results import Completion
 from tiltlm_engine.text.vocabulary import Vocabulary
 
+if TYPE_CHECKING:
+    from tiltlm.batch.cluster import Cluster
+
 READ_AHEAD = 16  # rows of a pipe
+Controls = list[dict[str, Any]]
+Fit = Callable[[Controls, Engine], Controls]  # the flags' controls, as this model can run them
 
 
-class Runner(Protocol):
-    def settle(self, controls: Controls, fit: Fit) -> tuple[str, Controls]: ...
+class Local:
+    """Runs tasks on this machine."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def settle(self, controls: Controls, fit: Fit) -> tuple[str, Controls]:
+        """The dtype and the default controls. Raises what those would raise for every row."""
+        controls = fit(controls, self._engine)
+        check_controls(self._engine, controls)
+        return str(self._engine.dtype).removeprefix("torch."), controls
 
     def is_busy(self) -> bool:
         """Whether it has something better to do than wait for input."""
+        return self._engine.has_work
 
-    def run(self, tasks: Iterable[Task | None]) -> Iterator[tuple[Task, list[Record]]]: ...
+    def run(self, tasks: Iterable[Task | None]) -> Iterator[tuple[Task, list[Record]]]:
+        pending: dict[int, Task] = {}
+        places = itertools.count()
+
+        def requests() -> Iterator[Request | Completion | None]:
+            for task in tasks:
+                if task:
+                    pending[next(places)] = task
+                yield as_request(task.fields, task.fault) if task else None
+
+        for place, completions in completed(self._engine, requests()):
+            yield pending.pop(place), [completion.to_dict() for completion in completions]
+
+
+class DryRun(Local):
+    """Gives the error records that a run would give before it generates, and no others."""
+
+    def run(self, tasks: Iterable[Task | None]) -> Iterator[tuple[Task, list[Record]]]:
+        for task in filter(None, tasks):
+            try:
+                if task.fault:
+                    raise task.fault
+                core_of(self._engine).prepare(Request.from_dict(task.fields))
+            except RequestError as error:
+                yield task, [{"error": error.to_dict()}]
+            else:
+                yield task, []
+
+
+def check_controls(engine: Engine, controls: Controls) -> None:
+    made = Request("", controls=controls).controls  # type: ignore[arg-type]
+    fixed = [control for control in made if not reads_prompt(control)]
+    if fixed:
+        core_of(engine).prepare(Request([0], max_tokens=1, controls=fixed))
 
 
 @contextlib.contextmanager
@@ -64,7 +112,7 @@ def run_job(
     source: Source,
     rows: Iterator[InputRow],
     output: OutputFile | Pipe,
-    runner: Runner,
+    runner: "Local | Cluster",
     defaults: Defaults,
     tally: Tally,
     model: str,
@@ -72,56 +120,41 @@ def run_job(
 ) -> None:
     """Everything but `output.finish`."""
     vocabulary = functools.cache(lambda: Vocabulary(load_tokenizer(model, revision)))
-    faults: list[TiltError] = []
+    faults: list[Exception] = []
     rows = _until_fault(rows, faults)
     if source.is_file:
         threading.Thread(target=lambda: setattr(tally, "lines", source.count_lines()), daemon=True).start()
     ready = rows if source.is_file else _as_they_come(rows, runner.is_busy)
     for task, made in runner.run(plan(ready, defaults, output.index, output.earlier, tally)):
         records = task.records(made)
-        output.append(task, [answer(task.row, records, model, vocabulary)] if task.row.route else records)
+        in_openais_form = task.row.route and not isinstance(runner, DryRun)
+        output.append(task, [answer(task.row, records, model, vocabulary)] if in_openais_form else records)
         tally.add(records)
     if faults:
         raise faults[0]
 
 
-def check_rows(rows: Iterator[InputRow], runner: Local, defaults: Defaults, tally: Tally) -> Iterator[Record]:
-    """The error records that a run would give before it generates."""
-    with contextlib.closing(Index()) as index:
-        for task in filter(None, plan(rows, defaults, index, None, tally)):
-            records = task.records([{"error": fault.to_dict()}]) if (fault := runner.fault(task)) else []
-            tally.add(records)
-            yield from records
-
-
-def _until_fault(rows: Iterator[InputRow], faults: list[TiltError]) -> Iterator[InputRow]:
+def _until_fault(rows: Iterator[InputRow], faults: list[Exception]) -> Iterator[InputRow]:
     """Where a file breaks off, the rows before that still finish."""
     try:
         yield from rows
-    except TiltError as error:
+    except Exception as error:
         faults.append(error)
 
 
 def _as_they_come(rows: Iterator[InputRow], is_busy: Callable[[], bool]) -> Iterator[InputRow | None]:
     """None while a slow writer has nothing, so that the rows that are running need not wait for it."""
-    ready: queue.Queue[InputRow | BaseException] = queue.Queue(READ_AHEAD)
+    ready: queue.Queue[InputRow | None] = queue.Queue(READ_AHEAD)
 
     def read() -> None:
-        try:
-            while True:
-                ready.put(next(rows))
-        except BaseException as error:
-            ready.put(error)
+        for row in itertools.chain(rows, [None]):  # in the queue, None marks the end
+            ready.put(row)
 
     threading.Thread(target=read, daemon=True).start()
     while True:
         try:
-            item = ready.get(timeout=0.001 if is_busy() else None)
+            if (row := ready.get(timeout=0.001 if is_busy() else None)) is None:
+                return
+            yield row
         except queue.Empty:
             yield None
-            continue
-        if isinstance(item, StopIteration):
-            return
-        if isinstance(item, BaseException):
-            raise item
-        yield item

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal
 
-from tiltlm.batch.rows import InputRow, Route
+from tiltlm.batch.tasks import InputRow, Record, Route
 from tiltlm.openai_api.bodies import prompts_in, tenant, translated
 from tiltlm.openai_api.errors import error_body, status_of
 from tiltlm.openai_api.replies import Reply
@@ -15,7 +15,6 @@ from tiltlm_engine.base.fields import check, refuse
 from tiltlm_engine.requests.results import Completion
 from tiltlm_engine.text.vocabulary import Vocabulary
 
-Record = dict[str, Any]
 Url = Literal["/v1/chat/completions", "/v1/completions"]
 
 

@@ -16,8 +16,7 @@ from tiltlm.batch.index import Index
 from tiltlm.batch.journal import Journal, encoded
 from tiltlm.batch.openai_files import own_records
 from tiltlm.batch.reading import Source
-from tiltlm.batch.rows import InputRow
-from tiltlm.batch.tasks import Record, Task, row_id
+from tiltlm.batch.tasks import InputRow, Record, Task, row_id
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import MAX_LINE, STDIN, check_output, remove_stale_drafts
 
@@ -25,16 +24,12 @@ from tiltlm_engine.base.files import MAX_LINE, STDIN, check_output, remove_stale
 class Pipe:
     """It cannot be resumed, so in order a record waits in memory for those before it."""
 
-    earlier: Mapping[str, Any] | None = None
-    earlier_errors = 0
+    earlier, earlier_errors = None, 0
 
     def __init__(self, stream: IO[bytes], index: Index, ordered: bool) -> None:
         self.index, self._stream, self._ordered = index, stream, ordered
         self._held: dict[int, list[Record]] = {}
         self._next = 0
-
-    def begin(self, job: Mapping[str, Any], rows: Iterable[InputRow], retry_failed: bool) -> None:
-        """There is nothing to check."""
 
     def append(self, task: Task, records: list[Record]) -> None:
         self._held[task.row.number if self._ordered else self._next] = records
@@ -43,24 +38,21 @@ class Pipe:
             self._next += 1
         self._stream.flush()
 
-    def finish(self) -> None:
-        """All is written."""
-
 
 class OutputFile:
     """Its records alone say what is done. The ledger beside it only tells whether a finished row has changed."""
 
-    def __init__(self, path: Path, index: Index, digests: Digests, ordered: bool, overwrite: bool) -> None:
-        self.index, self._digests, self._ordered = index, digests, ordered
+    def __init__(self, path: Path, index: Index, ordered: bool, overwrite: bool) -> None:
+        self.path, self.index, self.overwrite, self._ordered, self._digests = path, index, overwrite, ordered, Digests()
         self._records, self._ledger = Journal(path), Journal(path.with_name(path.name + ".job.rows"))
         self.earlier = read_job(path) if not overwrite and path.exists() and path.stat().st_size else None
         self.earlier_errors, self.tracks_rows = 0, ordered
 
-    def begin(self, job: Mapping[str, Any], rows: Iterable[InputRow], retry_failed: bool) -> None:
+    def begin(self, settings: Mapping[str, Any], rows: Iterable[InputRow], retry_failed: bool) -> None:
         """Changes nothing unless the job can go on. `rows` are read only to resume."""
-        path = self._records.path
+        job = self._digests.job(settings)
         if self.earlier:
-            check_same_job(path, self.earlier, job)
+            check_same_job(self.path, self.earlier, job)
             self._read_records()
             self._read_ledger()
             self._check_rows(rows)
@@ -68,11 +60,11 @@ class OutputFile:
                 self._records.keep(self.index.samples())
                 self._read_records()
             self.earlier_errors = self.index.errors()
-        remove_stale_drafts(path.parent)
+        remove_stale_drafts(self.path.parent)
         self._records.open()
         self._ledger.open()
         if not self.earlier:  # only now, so that no crash leaves old records under a new job's name
-            write_job(path, job)
+            write_job(self.path, job)
 
     def append(self, task: Task, records: list[Record]) -> None:
         lines, offset = list(map(encoded, records)), self._records.size
@@ -86,17 +78,18 @@ class OutputFile:
     def by_row(self) -> Iterator[tuple[int, Record]]:
         """Each record with its row's number, in order. It needs `tracks_rows`, and must come before `finish`."""
         self._records.check()
-        with self._records.path.open("rb") as file:
-            for row, offset, length in self.index.by_row():
-                file.seek(offset)
-                yield from ((row, record) for record in own_records(json.loads(file.read(length))))
+        with self.path.open("rb") as file:
+            for offset, length, row in self.index.in_order():
+                if row is not None:
+                    file.seek(offset)
+                    yield from ((row, record) for record in own_records(json.loads(file.read(length))))
 
     def finish(self) -> None:
         """Sorting comes last, since a record that waited for its turn would be lost if the job were killed."""
         self._records.check()
         self.close()
         if self._ordered:
-            self._records.keep(self.index.in_order())
+            self._records.keep((offset, length) for offset, length, _ in self.index.in_order())
 
     def close(self) -> None:
         self._ledger.close()
@@ -108,9 +101,7 @@ class OutputFile:
             try:
                 self.index.add(offset, length, record, None)
             except (AttributeError, LookupError, TypeError, ValueError):
-                raise TiltError(
-                    f"line {number} of {self._records.path} is not a batch's record; {START_ANEW}"
-                ) from None
+                raise TiltError(f"line {number} of {self.path} is not a batch's record; {START_ANEW}") from None
 
     def _read_ledger(self) -> None:
         with contextlib.suppress(TypeError, ValueError):  # past any damage, rows are known by their prompts
@@ -118,7 +109,6 @@ class OutputFile:
                 self.index.note_digest(own_id, str(digest))
 
     def _check_rows(self, rows: Iterable[InputRow]) -> None:
-        path = self._records.path
         for row in rows if self.index.any_finished() else ():
             if not row.fields or not (finished := self.index.take_finished(row_id(row))):
                 continue
@@ -128,16 +118,16 @@ class OutputFile:
             if not same_prompt or digest not in (None, self._digests.of_row(row.fields)):
                 raise TiltError(
                     f"{row.place} (id {json.dumps(row_id(row))}), or a file that it names, has changed since "
-                    f"its results went to {path}; undo that, delete those results, {START_ANEW}"
+                    f"its results went to {self.path}; undo that, delete those results, {START_ANEW}"
                 )
             if not self.index.any_finished():
                 return
         if missing := self.index.any_finished():
-            raise TiltError(f"{path} has results for the id {missing}, which the input lacks; {START_ANEW}")
+            raise TiltError(f"{self.path} has results for the id {missing}, which the input lacks; {START_ANEW}")
 
 
 @contextlib.contextmanager
-def opened(path: Path, source: Source, digests: Digests, ordered: bool, overwrite: bool) -> Iterator[OutputFile | Pipe]:
+def opened(path: Path, source: Source, ordered: bool, overwrite: bool) -> Iterator[OutputFile | Pipe]:
     """Takes the lock at once, and writes nothing yet."""
     if path.is_file() and os.path.samestat(path.stat(), os.stat(0 if source.path == STDIN else source.path)):
         raise TiltError(f"{path} is the input; choose another output")
@@ -153,7 +143,7 @@ def opened(path: Path, source: Source, digests: Digests, ordered: bool, overwrit
                 real = path.resolve() if path.is_symlink() else path
                 check_output(real, "a batch's output", lambda old: not overwrite or _holds_records(old))
                 stack.enter_context(_lock(real))
-                yield stack.enter_context(contextlib.closing(OutputFile(real, index, digests, ordered, overwrite)))
+                yield stack.enter_context(contextlib.closing(OutputFile(real, index, ordered, overwrite)))
     except sqlite3.OperationalError as error:
         raise TiltError(f"the job's temporary index failed ({error}); make room in TMPDIR, and run it again") from None
 

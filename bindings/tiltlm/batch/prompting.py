@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from tiltlm.batch.rows import InputRow
+from tiltlm.batch.tasks import InputRow
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.base.tables import cell_text, value_at
 
@@ -29,11 +29,6 @@ class Prompting:
     @property
     def is_chat(self) -> bool:
         return self.chat or self.system is not None
-
-    def given(self) -> dict[str, Any]:
-        """What tells one job from another."""
-        settings = {"template": self.template, "chat": self.is_chat or None, "system": self.system}
-        return {name: value for name, value in settings.items() if value is not None}
 
     def applied(self, row: InputRow) -> InputRow:
         if row.fault or not (self.template or self.is_chat):

@@ -11,7 +11,7 @@ from typing import IO
 from tiltlm.batch import openai_files
 from tiltlm.batch.columns import Columns, object_row, with_prompt
 from tiltlm.batch.prompting import Prompting
-from tiltlm.batch.rows import InputRow
+from tiltlm.batch.tasks import InputRow
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import STDIN, decompressed, reading
 from tiltlm_engine.base.tables import Table
@@ -22,11 +22,12 @@ class Source:
     path: Path
     format: str | None = None
     prompt_column: str | None = None
-    copy: Path | None = None  # of a pipe's content, where that must be read twice
     prompting: Prompting = field(default_factory=Prompting)
     ignore_tools: bool = False
     labels: tuple[str, ...] = ("",)
     since: os.stat_result | None = None  # the file as the job found it, which every reading must see
+    copy: Path | None = None  # of a pipe's content, where that must be read twice
+    trust_quotes: bool = False  # a TSV's quotes may join whole rows, as they did in jobs of version 1
 
     @property
     def is_file(self) -> bool:
@@ -39,8 +40,7 @@ class Source:
         return reading(self.copy or self.path, since=None if self.copy else self.since, name=self)
 
     def table(self, raw: IO[bytes]) -> Table:
-        """A quoted cell may always span lines. Stored jobs resume by the row numbers that this gives."""
-        return Table(raw, self.path, self.format, trust_quotes=True)
+        return Table(raw, self.path, self.format, trust_quotes=self.trust_quotes)
 
     def rows(self, limit: int | None = None) -> Iterator[InputRow]:
         """Each of the first so many comes once for each label, unless it is faulty or has controls of its own."""

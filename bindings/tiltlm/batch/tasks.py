@@ -1,18 +1,44 @@
-"""A row as work to do: its id, and its fields with the job's defaults."""
+"""A row of a batch's input; and that row as a task, with its id and the job's defaults."""
 
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from tiltlm.batch.rows import InputRow
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.requests.request import Request
 from tiltlm_engine.requests.results import Completion
 
 Record = dict[str, Any]
 SAMPLE, FAILED, BAD_ID, UNREADABLE = "sample", "failed", "bad id", "unreadable"
+
+
+@dataclass(frozen=True)
+class Route:
+    """What a row of one of OpenAI's batch files asks of its answer."""
+
+    chat: bool = False
+    echo: bool = False
+
+
+@dataclass(frozen=True)
+class InputRow:
+    line: int  # in a file that has no lines, the row's place from 1
+    fields: dict[str, Any]
+    fault: RequestError | None = None
+    cells: dict[str, Any] = field(default_factory=dict)  # by column, as the file has them
+    number: int = 0  # from 0; blank lines are not rows
+    given_number: int = 0  # the same, before each row was repeated for each label
+    label: str = ""  # that it is run toward, in a job of several
+    unit: str = "line"
+    separator: str = ","  # of its table
+    guess: str | None = None  # what was taken for granted about its file
+    route: Route | None = None
+
+    @property
+    def place(self) -> str:
+        return f"{self.unit} {self.line}"
 
 
 @dataclass(frozen=True)
@@ -25,7 +51,7 @@ class Task:
 
     def records(self, made: list[Record]) -> list[Record]:
         """Those to append."""
-        if error := made[0].get("error"):
+        if error := made and made[0].get("error"):
             return [{"id": self.id, "error": error | {"message": f"{self.row.place}: {error['message']}"}}]
         return [record for record in made if record["index"] not in self.written]
 
@@ -39,10 +65,11 @@ def row_id(row: InputRow) -> str | int:
     return f"{given_id(row)}:{row.label}" if row.label else given_id(row)
 
 
-def error_kind(field: str | None, code: str) -> str:
+def error_kind(error: Mapping[str, Any]) -> str:
     """Only a `FAILED` row owns its id. The other errors may stand beside another row's samples."""
-    unreadable = field is None and code in ("invalid_json", "invalid_row", "too_long")
-    return UNREADABLE if unreadable else BAD_ID if field == "id" else FAILED
+    if error["field"] is None and error["code"] in ("invalid_json", "invalid_row", "too_long"):
+        return UNREADABLE
+    return BAD_ID if error["field"] == "id" else FAILED
 
 
 def row_seed(seed: int, key: Any) -> int:

@@ -68,10 +68,8 @@ class AttributeFlags(_Methods):
     def fitted(self, controls: list[dict[str, Any]], engine: "Engine") -> list[dict[str, Any]]:
         """On a model that has no head, a bare --sentiment takes valence in place of look-ahead."""
         from tiltlm.engine import core_of
-        from tiltlm_engine.assets.heads.sentiment import packaged_head
 
-        model = core_of(engine).assets.model
-        if self != AttributeFlags(self.sentiment) or not self.sentiment or (model and packaged_head(model)):
+        if self != AttributeFlags(self.sentiment) or not self.sentiment or core_of(engine).assets.packaged("head"):
             return controls
         logging.getLogger("tiltlm").info("this model has no packaged head, so --sentiment uses --method valence")
         place = next(place for place, control in enumerate(controls) if control["type"] == "lookahead")

@@ -1,29 +1,30 @@
 """`tiltlm batch`"""
 
 import contextlib
-import json
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
-from tiltlm.cli.attribute_flags import AttributeFlags, SeveralAttributeFlags
-from tiltlm.cli.flags import ControlFlags, EngineFlags, IgnoreTools, SamplingFlags, given_flags, with_flag_groups
+import tiltlm
+from tiltlm.cli.attribute_flags import SeveralAttributeFlags
+from tiltlm.cli.flags import ControlFlags, EngineFlags, IgnoreTools, SamplingFlags, with_flag_groups
 from tiltlm.cli.terminal import errors, printable, watching
 from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.fields import check
 from tiltlm_engine.base.files import STDIN
+from tiltlm_engine.base.tables import FORMATS
 
 if TYPE_CHECKING:
-    from tiltlm.batch.job import Runner
-    from tiltlm.batch.progress import Tally
+    from tiltlm.batch.cluster import Cluster
+    from tiltlm.batch.job import Local
+    from tiltlm.batch.planning import Tally
     from tiltlm.batch.reading import Source
-
-GO_ON = "the same command goes on from there"
 
 
 @dataclass
@@ -62,109 +63,77 @@ def batch(
     output: Annotated[Path | None, Option("--output", "-o", help="JSON Lines, one record a sample.")] = None,
 ) -> None:
     """Run a file of requests, or resume one. Flags set defaults that a row can override."""
-    from tiltlm.batch import identity
     from tiltlm.batch.job import rereadable, run_job, started
     from tiltlm.batch.output import OutputFile, opened
-    from tiltlm.batch.progress import Tally
-    from tiltlm.batch.table import check_table, is_jobs_own, write_table
+    from tiltlm.batch.planning import Tally
+    from tiltlm.batch.table import check_table, write_table
 
-    aims = attribute.each()
-    source = replace(_source(path, job), labels=tuple(aims))
-    defaults = {label: _defaults(sampling, steering, aim, source.prompting.is_chat) for label, aim in aims.items()}
+    if job.workers and not job.ray:
+        raise TiltError("--workers needs --ray")
     if job.dry_run:
-        raise typer.Exit(_dry_run(source, defaults, aims, engine, job.limit))
-    if job.table:
-        check_table(job.table, source, output := output or job.table.with_name(job.table.name + ".jsonl"))
-    if output is None:
+        output, job = STDIN, replace(job, table=None, ray=None)
+    if not (output := output or (job.table and Path(f"{job.table}.jsonl"))):
         raise TiltError("give the output with -o OUT.jsonl or --table OUT.csv, or only check the input with --dry-run")
+    aims = attribute.each()
+    source = _source(path, job, tuple(aims))
+    chat = source.prompting.is_chat
+    defaults = {label: sampling.fields() | {"controls": steering.controls(aim, chat)} for label, aim in aims.items()}
+    for fields in defaults.values():  # a bad flag is the user's mistake, not every row's
+        tiltlm.Request.from_dict({**fields, "prompt": ""})
 
-    digests = identity.Digests()
     with contextlib.ExitStack() as stack:
-        records = stack.enter_context(opened(output, source, digests, job.ordered, job.overwrite))
+        records = stack.enter_context(opened(output, source, job.ordered, job.overwrite))
         if job.table:
-            if not isinstance(records, OutputFile):
-                raise TiltError("--table is made from the output, so that must be a file")
-            if job.table.exists() and not (job.overwrite or records.earlier and is_jobs_own(job.table, output)):
-                raise TiltError(
-                    f"{job.table} exists, and is not this job's, or was edited; move it, or name another table"
-                )
-            records.tracks_rows = True
+            check_table(job.table, source, records)
+        if records.earlier and records.earlier["format_version"] == 1:  # its rows must keep their numbers
+            source = replace(source, trust_quotes=True)
         source = stack.enter_context(rereadable(source)) if records.earlier or job.table else source
         rows = started(source, job.limit)
         runner = stack.enter_context(_runner(engine, job, steering.plugin or []))
-        dtype = _settle(runner, defaults, aims)
-        described = digests.job(engine.model, dtype, next(iter(defaults.values())), engine.weights)
-        by_label = None if "" in aims else json.loads(json.dumps([[x, y["controls"]] for x, y in defaults.items()]))
-        described |= source.prompting.given() | given_flags({"revision": engine.revision, "by_label": by_label})
-        records.begin(described, source.rows(), job.retry_failed)
+        for label, fields in defaults.items():
+            dtype, fields["controls"] = runner.settle(fields["controls"], aims[label].fitted)
+        if isinstance(records, OutputFile):
+            model = {"model": engine.model, "revision": engine.revision, "dtype": dtype, "weights": engine.weights}
+            prompting = {"template": job.template, "chat": chat or None, "system": job.system}
+            by_label = None if "" in aims else [[label, fields["controls"]] for label, fields in defaults.items()]
+            settings = {**model, **prompting, "defaults": next(iter(defaults.values())), "by_label": by_label}
+            records.begin(settings, source.rows(), job.retry_failed)
         tally = Tally(job.limit and job.limit * len(aims))
-        with _stopping(tally, output), watching(lambda: (tally.outlook(), tally.earlier + tally.rows, tally.total)):
+        with _stopping(tally, output), watching(tally.state):
             run_job(source, rows, records, runner, defaults, tally, engine.model, engine.revision)
-            if job.table and isinstance(records, OutputFile):
-                write_table(job.table, output, source, job.limit, records.by_row)
-            records.finish()
+            if isinstance(records, OutputFile):
+                if job.table:
+                    write_table(job.table, source, records, job.limit)
+                records.finish()
 
     failed = tally.failed + records.earlier_errors
-    errors.print(printable(f"{tally.summary()}; results are in {output}" + f" and {job.table}" * bool(job.table)))
-    if failed:
-        errors.print(f"{failed:,} of its records are errors; mend their rows, and add --retry-failed")
+    if job.dry_run:
+        errors.print(f"{tally.rows:,} rows checked; {failed:,} would fail")
+    else:
+        errors.print(printable(f"{tally.summary()}; results are in {output}" + f" and {job.table}" * bool(job.table)))
+        if failed:
+            errors.print(f"{failed:,} of its records are errors; mend their rows, and add --retry-failed")
     raise typer.Exit(1 if failed else 0)
 
 
-def _source(path: Path, job: JobFlags) -> "Source":
+def _source(path: Path, job: JobFlags, labels: tuple[str, ...]) -> "Source":
     from tiltlm.batch.prompting import Prompting
     from tiltlm.batch.reading import Source
-    from tiltlm_engine.base.fields import check
-    from tiltlm_engine.base.tables import FORMATS
 
     if path != STDIN and not path.exists():
         raise TiltError(f"{path} does not exist")
-    if job.workers and not job.ray:
-        raise TiltError("--workers needs --ray")
     kind = job.format and check("--format", job.format.lower(), Literal[FORMATS])
-    prompting = Prompting(job.template, job.chat, job.system)
-    since = None if path == STDIN else path.stat()
-    return Source(path, kind, job.prompt_column, prompting=prompting, ignore_tools=job.ignore_tools, since=since)
-
-
-def _defaults(sampling: SamplingFlags, steering: ControlFlags, attribute: AttributeFlags, chat: bool) -> dict[str, Any]:
-    from tiltlm_engine.requests.request import Request
-
-    defaults = {**sampling.fields(), "controls": steering.controls(attribute, chat)}
-    Request.from_dict({**defaults, "prompt": ""})  # a bad flag is the user's mistake, not every row's
-    return defaults
-
-
-def _settle(runner: "Runner", defaults: dict[str, Any], aims: dict[str, AttributeFlags]) -> str:
-    """Fits each label's controls to the model, and gives its dtype."""
-    for label, fields in defaults.items():
-        dtype, fields["controls"] = runner.settle(fields["controls"], aims[label].fitted)
-    return dtype
-
-
-def _dry_run(
-    source: "Source", defaults: dict[str, Any], aims: dict[str, AttributeFlags], engine: EngineFlags, limit: int | None
-) -> int:
-    from tiltlm.batch.job import check_rows, started
-    from tiltlm.batch.local import Local
-    from tiltlm.batch.progress import Tally
-
-    rows, tally = started(source, limit), Tally()
-    with engine.load() as loaded, watching(lambda: (f"{tally.rows:,} rows checked", tally.rows, limit)):
-        _settle(Local(loaded), defaults, aims)
-        for record in check_rows(rows, Local(loaded), defaults, tally):
-            print(json.dumps(record))
-    errors.print(f"{tally.rows:,} rows checked; {tally.failed:,} would fail")
-    return 1 if tally.failed else 0
+    prompting, since = Prompting(job.template, job.chat, job.system), None if path == STDIN else path.stat()
+    return Source(path, kind, job.prompt_column, prompting, job.ignore_tools, labels, since)
 
 
 @contextlib.contextmanager
-def _runner(engine: EngineFlags, job: JobFlags, plugins: list[str]) -> Iterator["Runner"]:
-    from tiltlm.batch.local import Local
+def _runner(engine: EngineFlags, job: JobFlags, plugins: list[str]) -> Iterator["Local | Cluster"]:
+    from tiltlm.batch.job import DryRun, Local
 
     if not job.ray:
         with engine.load() as loaded:
-            yield Local(loaded)
+            yield DryRun(loaded) if job.dry_run else Local(loaded)
         return
     if job.ray == "local":  # keeps it on loopback, on Linux too; Ray reads this as it is imported
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
@@ -178,11 +147,11 @@ def _runner(engine: EngineFlags, job: JobFlags, plugins: list[str]) -> Iterator[
 
 @contextlib.contextmanager
 def _stopping(tally: "Tally", output: Path) -> Iterator[None]:
-    kept = f"the finished rows are in {output}" + f", and {GO_ON}" * output.is_file()
+    kept = f"; the finished rows are in {output}, and the same command goes on from there" if output.is_file() else ""
     try:
         yield
     except KeyboardInterrupt:
-        errors.print(printable(f"stopped after {tally.summary()}; {kept}"))
+        errors.print(printable(f"stopped after {tally.summary()}{kept}"))
         raise typer.Abort from None
     except (OSError, TiltError) as error:
-        raise TiltError(f"stopped early: {error}; {kept}") from None
+        raise TiltError(f"stopped early: {error}{kept}") from None
