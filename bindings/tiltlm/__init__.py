@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # the public names; `as` tells a type checker that they are exported
     from tiltlm.async_engine import AsyncEngine as AsyncEngine
-    from tiltlm.corpus import Corpus as Corpus
-    from tiltlm.corpus import build_corpus as build_corpus
-    from tiltlm.corpus import corpus_from_texts as corpus_from_texts
     from tiltlm.engine import Engine as Engine
     from tiltlm.evaluation import evaluate as evaluate
     from tiltlm.evaluation import score_ratings as score_ratings
     from tiltlm.evaluation import write_rating_sheet as write_rating_sheet
-    from tiltlm.heads import Head as Head
     from tiltlm.heads import train_head as train_head
-    from tiltlm.vectors import Vector as Vector
     from tiltlm.vectors import train_vector as train_vector
+    from tiltlm_engine.assets.corpus.index import Corpus as Corpus
+    from tiltlm_engine.assets.corpus.opening import build_corpus as build_corpus
+    from tiltlm_engine.assets.corpus.opening import corpus_from_texts as corpus_from_texts
+    from tiltlm_engine.assets.heads.head import Head as Head
     from tiltlm_engine.assets.lexicons.lexicon import Lexicon as Lexicon
+    from tiltlm_engine.assets.vectors.vector import Vector as Vector
     from tiltlm_engine.base.drawn import Choice as Choice
     from tiltlm_engine.base.errors import RequestError as RequestError
     from tiltlm_engine.base.errors import TiltError as TiltError

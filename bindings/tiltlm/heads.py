@@ -12,8 +12,6 @@ from tiltlm_engine.base.fields import Flag, Items, Number, Text, check
 from tiltlm_engine.models.decoder import Decoder
 from tiltlm_engine.models.families import FAST_MODELS
 
-__all__ = ["Head", "train_head"]
-
 
 def train_head(
     engine: Engine,

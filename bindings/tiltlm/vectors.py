@@ -21,8 +21,6 @@ from tiltlm_engine.models.families import FAST_MODELS
 from tiltlm_engine.requests.chat import has_chat
 from tiltlm_engine.requests.request import Request
 
-__all__ = ["Vector", "train_vector"]
-
 PIECE = 64  # tokens. A longer text is cut into pieces
 MOST_TEXTS = 20_000  # of a set are read, chosen at random
 STEPS, EPOCHS = range(20, 101), 2

@@ -1,22 +1,38 @@
-"""A corpus from files: an index, or plain text and tables, whose counts are cached by content."""
+"""A corpus from what a user has: an index, strings, or files of text, whose counts are cached by content."""
 
 import hashlib
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from tiltlm_engine.assets.corpus.counting import count_texts
 from tiltlm_engine.assets.corpus.index import FORMAT, Corpus
 from tiltlm_engine.assets.corpus.sentences import unwrapped
 from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.fields import Text, check
 from tiltlm_engine.base.files import format_suffix, is_safetensors, text_lines
 from tiltlm_engine.base.stored import VERSIONS
 from tiltlm_engine.base.tables import BY_SUFFIX, as_string, open_table, tell_guess
+from tiltlm_engine.models.loading import load_tokenizer
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 COUNTING = 3  # raised whenever the same text would give other counts
 FOLDER_SUFFIXES = (".txt", ".text", ".md", ".rst", "", ".jsonl", ".ndjson", ".csv", ".tsv")
+
+
+def build_corpus(
+    paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], tokenizer: Any, *, field: str = "text"
+) -> Corpus:
+    """Count files and folders. `tokenizer` is one, or a model's name; `field` is the text's key or column."""
+    return count_files([paths] if isinstance(paths, str | os.PathLike) else paths, _vocabulary(tokenizer), field)
+
+
+def corpus_from_texts(texts: str | Iterable[str], tokenizer: Any) -> Corpus:
+    """Count strings. `tokenizer` is one, or a model's name."""
+    texts = [texts] if isinstance(texts, str) else texts
+    return count_texts((check("texts", text, Text) for text in texts), _vocabulary(tokenizer))
 
 
 def is_index(path: Path) -> bool:
@@ -93,6 +109,10 @@ def read_texts(path: Path, field: str, advance: Callable[[int], object]) -> Iter
         is_array_of_texts = table.unit == "row" and not table.has_names
         for place, [cell] in table.select(table.column([field], "--field", or_only=is_array_of_texts)):
             yield as_string(place, cell)
+
+
+def _vocabulary(tokenizer: Any) -> Vocabulary:
+    return Vocabulary(load_tokenizer(tokenizer) if isinstance(tokenizer, str | os.PathLike) else tokenizer)
 
 
 def _cache_folder() -> Path:

@@ -9,8 +9,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from tiltlm_engine.base.fields import Flag, OneOrMore, Phrase, param
-from tiltlm_engine.controls.ban.phrases import Phrases, State
-from tiltlm_engine.controls.ban.spelling import Spelling, TokenIndex, is_letter
+from tiltlm_engine.controls.ban.phrases import Phrases, Spelling, State, TokenIndex, is_letter
 from tiltlm_engine.controls.base import Allowed, MaskControl, Output, Scope, register_control
 from tiltlm_engine.text.vocabulary import Vocabulary
 

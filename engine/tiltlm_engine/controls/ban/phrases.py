@@ -1,26 +1,101 @@
 """Follows a text through a set of phrases, and finds the tokens that would complete one."""
 
 import bisect
+import codecs
 import functools
+import re
+import sys
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from tiltlm_engine.controls.ban.spelling import (
-    Pieces,
-    TokenIndex,
-    is_letter,
-    may_end_as_letter,
-    whole_characters,
-    with_prefix,
-)
 from tiltlm_engine.controls.base import Allowed
-from tiltlm_engine.text.vocabulary import logit_width
+from tiltlm_engine.text.stream import HALF_CHARACTER
+from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 
+# Thai to Myanmar, Khmer, and the scripts of China and Japan put no spaces between words, so each character is one.
+UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff"
+INDIC = "\u0900-\u0963\u0966-\u0dff"  # whose vowel signs Python does not count as letters
+LETTER = re.compile(f"[^\\W_{UNSPACED}]|[{INDIC}]")
 # Of a token that leaves a phrase complete. The word must then go on, which the model seldom meant it to.
 COST = 8.0
 KEPT_STATES, KEPT_BEGINNINGS = 512, 4096
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How a ban reads text."""
+
+    ignore_case: bool
+    breaks: frozenset[str] = frozenset()  # letters before which a stop string may cut the text off
+
+    def plain(self, text: str) -> str:
+        return re.sub(r"\s+", " ", text.casefold() if self.ignore_case else text).replace("’", "'")
+
+
+@functools.lru_cache(1 << 14)
+def is_letter(character: str) -> bool:
+    return bool(LETTER.match(character))
+
+
+def whole_characters(spelled: bytes) -> tuple[str, bytes]:
+    """The text, and the bytes at its end that may yet become a letter's or another character's."""
+    text, read = codecs.utf_8_decode(spelled, "replace", False)
+    return text, spelled[read:]
+
+
+@functools.lru_cache(1 << 12)
+def may_end_as_letter(unfinished: bytes) -> bool:
+    """With one more byte."""
+    return any(is_letter((unfinished + bytes([last])).decode(errors="replace")[:1]) for last in range(0x80, 0xC0))
+
+
+def with_prefix(ordered: list[str], prefix: str) -> list[str]:
+    return ordered[bisect.bisect_left(ordered, prefix) : bisect.bisect(ordered, prefix + chr(sys.maxunicode))]
+
+
+class Pieces:
+    """Tokens by a stretch of their text: `closed` if the word's end follows in the token, `open` if nothing does."""
+
+    def __init__(self) -> None:
+        self.closed: dict[str, list[int]] = defaultdict(list)
+        self.open: dict[str, list[int]] = defaultdict(list)
+
+    def add(self, token: int, text: str, start: int, ends: list[int]) -> None:
+        self.open[text[start:]].append(token)
+        for end in ends:
+            if end > start:
+                self.closed[text[start:end]].append(token)
+
+    @functools.cached_property
+    def ordered(self) -> list[str]:
+        return sorted(self.open)
+
+
+class TokenIndex:
+    """The vocabulary's tokens, indexed by the stretches of words that they hold."""
+
+    def __init__(self, vocabulary: Vocabulary, spelling: Spelling) -> None:
+        self.spelling = spelling
+        self.spelled = [vocabulary.token_bytes(x) if text else b"" for x, text in enumerate(vocabulary.texts)]
+        self.leading, self.inner = Pieces(), Pieces()  # from a token's first character, and from a later word's
+        self.breaking: list[int] = []  # those that do not go on with the word before them
+        self.finishing = [token for token, own in enumerate(self.spelled) if own and own[0] & 0xC0 == 0x80]
+        for token, spelled in enumerate(self.spelled):
+            text, unfinished = whole_characters(spelled)
+            text = spelling.plain(text + HALF_CHARACTER * bool(unfinished and not may_end_as_letter(unfinished)))
+            if not spelled or (text and (not is_letter(text[0]) or text[0] in spelling.breaks)):
+                self.breaking.append(token)
+            # The places inside the text where a phrase may begin, and those where one may end.
+            letters, inside = list(map(is_letter, text)), range(1, len(text))
+            starts = [place for place in inside if not (letters[place - 1] and letters[place])]
+            ends = [place for place in inside if place in starts or text[place] in spelling.breaks]
+            self.leading.add(token, text, 0, ends)
+            for start in starts:
+                self.inner.add(token, text, start, ends)
 
 
 class State(NamedTuple):
@@ -86,10 +161,8 @@ class Phrases:
             goes_on = in_word and is_letter(character)
             appeared |= (not goes_on or character in spelling.breaks) and not self._phrases.isdisjoint(begun)
             longer = {own if own[-1] == character == " " else own + character for own in begun}
-            begun, in_word = (
-                frozenset(filter(self._is_begun, longer if goes_on else {*longer, character})),
-                is_letter(character),
-            )
+            begun = frozenset(filter(self._is_begun, longer if goes_on else {*longer, character}))
+            in_word = is_letter(character)
             appeared |= not self._stems.isdisjoint(begun)
         if not self._phrases.isdisjoint(begun):
             appeared |= not in_word or bool(unfinished and not may_end_as_letter(unfinished))
