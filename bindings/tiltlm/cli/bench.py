@@ -14,7 +14,6 @@ from typer import Option
 
 import tiltlm
 from tiltlm.cli.attribute_flags import AttributeFlags
-from tiltlm.cli.bench_table import bench_lines, comparison_lines, load_lines
 from tiltlm.cli.flags import (
     DEFAULT_MODEL,
     AsJson,
@@ -26,6 +25,7 @@ from tiltlm.cli.flags import (
     with_flag_groups,
 )
 from tiltlm.cli.load_flags import LoadFlags
+from tiltlm.cli.reports import bench_lines, comparison_lines, load_lines
 from tiltlm.cli.terminal import printable, staged
 from tiltlm_engine.base.errors import TiltError
 

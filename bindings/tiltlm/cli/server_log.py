@@ -44,18 +44,15 @@ class _Lines(logging.Handler):
 
 @contextlib.contextmanager
 def logging_lines(level: Level, form: Format) -> Iterator[None]:
-    handler, loggers = _Lines(form == "json"), list(map(logging.getLogger, ("tiltlm", "uvicorn")))
-    before = [(logger.handlers, logger.level) for logger in loggers]
-    for logger, least in zip(loggers, (level, "error" if level == "error" else "warning"), strict=True):
-        logger.handlers = [handler]
-        logger.setLevel(least.upper())
+    """For the rest of the process. Leaving the block writes the lines that are waiting."""
+    handler = _Lines(form == "json")
+    for name, least in (("tiltlm", level), ("uvicorn", "error" if level == "error" else "warning")):
+        logging.getLogger(name).handlers = [handler]
+        logging.getLogger(name).setLevel(least.upper())
     (writer := threading.Thread(target=handler.write, name="tiltlm-log", daemon=True)).start()
     try:
         yield
     finally:
-        for logger, (handlers, least_before) in zip(loggers, before, strict=True):
-            logger.handlers = handlers
-            logger.setLevel(least_before)
         with contextlib.suppress(queue.Full):
             handler.lines.put(None, timeout=1)
         writer.join(1)

@@ -18,9 +18,8 @@ from tiltlm.decode_thread import Feed
 from tiltlm.openai_api.bodies import read_call
 from tiltlm.openai_api.errors import error_body, status_of
 from tiltlm.server.access_log import facts_of, milliseconds_since
-from tiltlm.server.answer import Answer, event
+from tiltlm.server.answer import Answer, event, fit_reply
 from tiltlm.server.metrics import Metrics
-from tiltlm.server.reply_size import fit_reply
 from tiltlm.server_limits import Limits
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.base import Control, type_name
@@ -174,7 +173,6 @@ class Exchange(Response):
     async def _stream(self, reply: Answer, feed: Feed) -> None:
         self._streaming = True
         await self._send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        await self._write(reply.opening())
         async for chunks in self._timed(feed):
             running = self._service.engine.stats().running
             feed.rest(running / WRITES_A_SECOND)
