@@ -4,7 +4,7 @@ import itertools
 import logging
 import numbers
 import os
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -177,6 +177,19 @@ def completed(
     finally:
         if pending:
             core.cancel_all(inbox)
+
+
+def all_samples(
+    engine: Engine, requests: Iterable[Request], advance: Callable[[], object] = lambda: None
+) -> list[Completion]:
+    """In order. The first failure is raised at once, and `advance` is called as each request ends."""
+    ended = {}
+    for place, samples in completed(engine, requests):
+        if samples[0].error:
+            raise samples[0].error
+        ended[place] = samples
+        advance()
+    return [sample for place in sorted(ended) for sample in ended[place]]
 
 
 def _settings(args: EngineArgs) -> loading.Settings:

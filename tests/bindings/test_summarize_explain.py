@@ -134,3 +134,9 @@ def test_explain_shows_pplm_look_ahead_and_encoder_decoders(run):
         assert any(x["logprobs"]["unsteered"] != x["logprobs"][report["conditions"][-1]] for x in report["tokens"])
     saved(tiny.seq2seq("bart", num_beams=3, forced_bos_token_id=3, forced_eos_token_id=0, min_length=9))
     assert len(json.loads(run("explain", ARTICLE, "--model", "model", "--json"))["tokens"]) >= 10
+
+
+def test_in_a_chat_explain_guides_away_from_a_users_turn(run):
+    control = {"type": "guidance", "against": [{"role": "user", "content": "The road"}]}
+    asked = "explain", "The lake", "--chat", "--json"
+    assert run(*asked, "--against", "The road") == run(*asked, "--control", json.dumps(control))

@@ -4,12 +4,11 @@ import importlib.metadata
 import io
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from tiltlm.cli import batch, bench, corpus, evaluate, explain, generate, head, serve, summarize, tune, vector
-from tiltlm.cli.repeats import check_repeats
+from tiltlm.cli import batch, bench, corpus, evaluate, explain, generate, serve, summarize, training, tune
 from tiltlm.cli.terminal import printable, start_logging
 from tiltlm_engine.base.errors import TiltError, shortened
 
@@ -23,8 +22,8 @@ app.command("eval")(evaluate.evaluate)
 app.command()(bench.bench)
 app.command(context_settings={"auto_envvar_prefix": "TILTLM"})(serve.serve)
 app.add_typer(corpus.app, name="corpus")
-app.add_typer(head.app, name="head")
-app.add_typer(vector.app, name="vector")
+app.add_typer(training.head_app, name="head")
+app.add_typer(training.vector_app, name="vector")
 
 
 def _show_version(asked: bool) -> None:
@@ -41,6 +40,22 @@ def _common(
     start_logging()
 
 
+def _check_repeats(command: Any, arguments: list[str]) -> None:
+    """The parser keeps the last of a flag's values in silence, so differing ones are refused before it runs."""
+    words = iter(arguments)
+    while hasattr(command, "commands"):
+        if not (command := command.commands.get(next(words, ""))):
+            return
+    valued = [own for own in command.params if own.param_type_name == "option" and not own.is_flag]
+    options, given = {name: own for own in valued for name in own.opts}, dict[str, str]()
+    for word in iter(lambda: next(words, "--"), "--"):
+        name, joined, value = word.partition("=") if word.startswith("--") else (word[:2], word[2:], word[2:])
+        if option := options.get(name):
+            value = value if joined else next(words, "")
+            if not option.multiple and (first := given.setdefault(option.name, value)) != value:
+                raise TiltError(f"{name} takes one value, and is given both {first!r} and {value!r}")
+
+
 def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if os.environ.get("TILTLM_PORT", "").startswith("tcp://"):  # Kubernetes sets it for a service named tiltlm
@@ -49,7 +64,7 @@ def main(arguments: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal cannot show
     try:
         command, given = typer.main.get_command(app), batch.with_ray_address(arguments or sys.argv[1:] or ["--help"])
-        check_repeats(command, given)
+        _check_repeats(command, given)
         status = command(given, prog_name="tiltlm", standalone_mode=False)
     except typer.Abort:
         status = 130

@@ -3,19 +3,17 @@
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
+import tiltlm
 from tiltlm.cli.derived_flags import flags_of
 from tiltlm_engine.assets.word_lists import read_words
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import declared
 from tiltlm_engine.controls.lookahead.params import LookaheadParams
 from tiltlm_engine.controls.pplm.params import PPLMParams
-
-if TYPE_CHECKING:
-    from tiltlm.engine import Engine
 
 THRESHOLDS = {"pplm": None, "pplm-ft": "fixed", "pplm-dt": "dynamic"}
 SENTIMENTS = ("positive", "negative")
@@ -65,7 +63,7 @@ class AttributeFlags(_Methods):
             fields["words"] = words
         return [{"type": "pplm", **fields} | ({"threshold": THRESHOLDS[method]} if THRESHOLDS[method] else {})]
 
-    def fitted(self, controls: list[dict[str, Any]], engine: "Engine") -> list[dict[str, Any]]:
+    def fitted(self, controls: list[dict[str, Any]], engine: "tiltlm.Engine") -> list[dict[str, Any]]:
         """On a model that has no head, a bare --sentiment takes valence in place of look-ahead."""
         from tiltlm.engine import core_of
 
@@ -73,12 +71,9 @@ class AttributeFlags(_Methods):
             return controls
         logging.getLogger("tiltlm").info("this model has no packaged head, so --sentiment uses --method valence")
         place = next(place for place, control in enumerate(controls) if control["type"] == "lookahead")
-        kept = {name: value for name, value in controls[place].items() if name == "strength"}
-        return [
-            *controls[:place],
-            {"type": "valence", "target": self.sentiment.lower(), **kept},
-            *controls[place + 1 :],
-        ]
+        valence = controls[place] | {"type": "valence", "target": controls[place]["label"]}
+        del valence["label"]
+        return [*controls[:place], valence, *controls[place + 1 :]]
 
 
 @dataclass

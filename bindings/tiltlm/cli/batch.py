@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 import tiltlm
 from tiltlm.cli.attribute_flags import SeveralAttributeFlags
-from tiltlm.cli.flags import ControlFlags, EngineFlags, IgnoreTools, SamplingFlags, with_flag_groups
+from tiltlm.cli.flags import Chat, ControlFlags, EngineFlags, IgnoreTools, SamplingFlags, with_flag_groups
 from tiltlm.cli.terminal import errors, printable, watching
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import check
@@ -32,7 +32,7 @@ class JobFlags:
     format: Annotated[str | None, Option(help="jsonl, csv, tsv, parquet or lines. Default: by name.")] = None
     prompt_column: Annotated[str | None, Option(help="A table's column of prompts. Default: prompt.")] = None
     template: Annotated[str | None, Option(help='Make each prompt from columns, as in "Describe {name}".')] = None
-    chat: Annotated[bool, Option("--chat", help="Make each prompt a user's turn.")] = False
+    chat: Chat = False
     system: Annotated[str | None, Option(help="A system turn before each chat. It implies --chat.")] = None
     ignore_tools: IgnoreTools = False
     table: Annotated[Path | None, Option(help="Also write the input with its texts: .csv, .tsv or .parquet.")] = None

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tiltlm.cli.attribute_flags import AttributeFlags
-from tiltlm.cli.flags import AsJson, ControlFlags, EngineFlags, check_plot, with_flag_groups
+from tiltlm.cli.flags import AsJson, Chat, ControlFlags, EngineFlags, check_plot, prompt_field, with_flag_groups
 from tiltlm.cli.reports import aligned
 from tiltlm.cli.terminal import printable
 from tiltlm_engine.base.fields import Number, check
@@ -21,16 +21,14 @@ def explain(
     engine: EngineFlags,
     temperature: Annotated[float, Option(help="The higher temperature to show beside the controls.")] = 1.7,
     top: Annotated[int, Option(min=1, max=100, help="The likeliest tokens to take from each condition.")] = 10,
-    chat: Annotated[bool, Option("--chat", help="Make the prompt a user's turn.")] = False,
+    chat: Chat = False,
     plot: Annotated[Path | None, Option(help="Also draw them, in a .png, .svg or .pdf file.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show how each control moves the next token's log-probabilities. With no control, NIWF is shown."""
-    from tiltlm import explanation
-    from tiltlm_engine.requests.request import Request
+    from tiltlm import Request, explanation
 
-    given = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
-    controls = steering.controls(attribute) or [{"type": "niwf"}]
+    given, controls = prompt_field(prompt, chat), steering.controls(attribute, chat) or [{"type": "niwf"}]
     Request.from_dict({**given, "controls": controls})  # a bad flag should not wait for the model
     check("temperature", temperature, Number, gt=0)
     check_plot(plot)

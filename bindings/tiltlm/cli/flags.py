@@ -11,10 +11,11 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
+import tiltlm
 from tiltlm.cli.attribute_flags import AttributeFlags
 from tiltlm.cli.derived_flags import flags_of
 from tiltlm.engine_args import EngineArgs
@@ -26,9 +27,6 @@ from tiltlm_engine.base.files import check_output, format_suffix, text_lines
 from tiltlm_engine.base.tables import tell_guess
 from tiltlm_engine.requests.sampling_params import SamplingParams
 
-if TYPE_CHECKING:
-    from tiltlm.engine import Engine
-
 DEFAULT_MODEL = "openai-community/gpt2"
 LIST_SUFFIXES = ".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet"
 PLOT_TYPES = ".png", ".svg", ".pdf"
@@ -37,6 +35,7 @@ Revision = Annotated[str | None, Option(help="The model's commit, tag or branch 
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: CUDA if there is one.")]
 Plugins = Annotated[list[str] | None, Option(metavar="MODULE", help="A module or .py file with controls.")]
 IgnoreTools = Annotated[bool, Option("--ignore-tools", help="Answer a chat as if it offered no tools.")]
+Chat = Annotated[bool, Option("--chat", help="Make each prompt a user's turn.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
@@ -67,11 +66,9 @@ class EngineFlags(_Engine):
     model: Model = DEFAULT_MODEL
     revision: Revision = None
 
-    def load(self) -> "Engine":
-        from tiltlm.engine import Engine
-
+    def load(self) -> "tiltlm.Engine":
         quiet_loading()
-        return Engine(**vars(self))
+        return tiltlm.Engine(**vars(self))
 
 
 @dataclass
@@ -152,6 +149,10 @@ class ControlFlags:
             raise TiltError("give one of --json-schema, --regex, --choice and --grammar")
         phrases = [phrase for given in self.ban or () for phrase in _banned(given)]
         return [{"type": "ban", "phrases": phrases}] * bool(phrases) + [{"type": "constraint", **rule}] * bool(rule)
+
+
+def prompt_field(text: str, chat: bool) -> dict[str, Any]:
+    return {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
 
 
 def quiet_loading() -> None:

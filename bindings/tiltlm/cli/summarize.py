@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tiltlm.cli.flags import AsJson, EngineFlags, Model, given_flags, quiet_loading, with_flag_groups
-from tiltlm.cli.samples import show
+from tiltlm.cli.terminal import show_sample
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import MAX_LINE, text_lines
 
@@ -70,7 +70,7 @@ def summarize(
         )
         return
     for label, done in [("plain    ", plain), ("focused  ", focused)] if plain else [("", focused)]:
-        show(label, "", [(readable(done.text), False)])
+        show_sample(label, "", [(readable(done.text), False)])
 
 
 def read_article(path: Path) -> str:

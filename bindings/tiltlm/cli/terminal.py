@@ -8,21 +8,24 @@ from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.text import Text
 
 from tiltlm.figures import legible
 
 LOG_SECONDS = 30
 errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+printable = legible  # control characters are spelled out, so that no text can drive the terminal
+Piece = tuple[str, bool]  # text, and whether it is a word that PPLM changed
 
 
-def printable(text: str) -> str:
-    """Control characters are spelled out, so that no text can drive the terminal."""
-    return legible(text)
-
-
-def progress_bar() -> Progress:
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-    return Progress(*columns, console=errors, transient=True, redirect_stdout=False, disable=not errors.is_terminal)
+def show_sample(label: str, prompt: str, text: list[Piece]) -> None:
+    """Where there is no colour, a changed word stands in brackets."""
+    console = Console(soft_wrap=True)
+    line = Text.assemble((label, "bold"))
+    for part, style in [(prompt, "dim"), *((part, "bold underline" if changed else "") for part, changed in text)]:
+        part = printable(part).replace("\n", "\n" + " " * len(label))
+        line.append(f"[{part}]" if style.startswith("bold") and not console.color_system else part, style)
+    console.print(line)
 
 
 @contextlib.contextmanager
@@ -53,16 +56,13 @@ class Stages:
     """Work in named stages, each with a total of its own."""
 
     def __init__(self) -> None:
-        self._now: tuple[str, float, float] = "starting", 0, 1
-
-    def state(self) -> tuple[str, float, float]:
-        return self._now
+        self.now: tuple[str, float, float] = "starting", 0, 1
 
     def tell(self, stage: str, done: float, total: float) -> None:
-        self._now = stage, done, total
+        self.now = stage, done, total
 
     def advance(self, stage: str, amount: float = 1, total: float = 1) -> None:
-        self.tell(stage, amount + (self._now[1] if stage == self._now[0] else 0), total)
+        self.tell(stage, amount + (self.now[1] if stage == self.now[0] else 0), total)
 
     def counter(self, stage: str, total: float) -> Callable[..., None]:
         return functools.partial(self.advance, stage, total=total)
@@ -70,7 +70,8 @@ class Stages:
 
 @contextlib.contextmanager
 def staged() -> Iterator[Stages]:
-    with watching((stages := Stages()).state, TimeRemainingColumn()):
+    stages = Stages()
+    with watching(lambda: stages.now, TimeRemainingColumn()):
         yield stages
 
 
