@@ -15,9 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from tiltlm import Corpus, Head, Lexicon, TiltError, build_corpus, train_head
+from tiltlm import Corpus, Head, Lexicon, TiltError, build_corpus, score_ratings, train_head
 from tiltlm.batch.reading import Source
-from tiltlm.evaluation.ratings import score_sheets
 from tiltlm.evaluation.samples import read_samples
 from tiltlm_engine.assets.corpus import opening as corpus
 from tiltlm_engine.assets.heads.labelled import read_labelled, read_texts
@@ -101,7 +100,7 @@ def test_so_does_a_rating_sheet(file):
     key = {"format": "tiltlm-rating-key", "format_version": 1, "sets": ["a"], "pairs": False, "columns": ["fluency"]}
     key = file(json.dumps(key | {"items": {item: [[0, item, "0"]] for item in ("x1", "x2", "x3")}}), "key")
     sheet = file('[{"item": "x1", "Fluency": 2}, {"item": "x2", "fluency": 5.0}, {"item": "x3", "fluency": NaN}]', "a")
-    assert score_sheets([sheet], key)["scales"]["fluency"]["sets"][0]["mean"]["value"] == 3.5
+    assert score_ratings(sheet, key=key)["scales"]["fluency"]["sets"][0]["mean"]["value"] == 3.5
 
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d' * 32}\nsize 12345\n"
@@ -109,7 +108,7 @@ POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d' * 32}\n
 
 @pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl.gz", "a.parquet", "a.safetensors"])
 def test_a_git_lfs_pointer_says_to_fetch_the_file(file, name):
-    others = Head.load, Corpus.load, lambda x: build_corpus(x, tiny.tokenizer()), lambda x: score_sheets([], x)
+    others = Head.load, Corpus.load, lambda x: build_corpus(x, tiny.tokenizer()), lambda x: score_ratings(key=x)
     for read in (*(read for read, _ in READERS.values()), *others):
         with pytest.raises(TiltError, match=f"{name}: this is a Git LFS pointer.*git lfs pull"):
             read(file(POINTER, name))

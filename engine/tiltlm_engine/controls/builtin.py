@@ -1,5 +1,7 @@
 """The built-in controls. Importing a control's module registers its type."""
 
+# ruff: noqa: F401 (all are exported)
+
 from tiltlm_engine.controls.ban.control import Ban
 from tiltlm_engine.controls.base import BiasControl, Control, RowView, Scope, StepControl, as_control, register_control
 from tiltlm_engine.controls.constraint.control import Constraint
@@ -12,24 +14,3 @@ from tiltlm_engine.controls.pplm.control import PPLM
 from tiltlm_engine.controls.ppmi import PPMI
 from tiltlm_engine.controls.steer import Steer
 from tiltlm_engine.controls.valence import Valence
-
-__all__ = [
-    "NIWF",
-    "PPLM",
-    "PPMI",
-    "Ban",
-    "BiasControl",
-    "Constraint",
-    "Control",
-    "Grounded",
-    "Guidance",
-    "LogitBias",
-    "Lookahead",
-    "RowView",
-    "Scope",
-    "Steer",
-    "StepControl",
-    "Valence",
-    "as_control",
-    "register_control",
-]
