@@ -147,6 +147,7 @@ def test_an_array_is_never_held_whole(file):
         ("a.txt", 'Review, please\n"Well," she said\ntext', ["Review, please", '"Well," she said', "text"]),
         ("a.txt", "id\ttext\n1\tOne, two", ["One, two"]),
         ("a.csv", '"One, two"\nThree\nFour', ["One, two", "Three", "Four"]),
+        ("a.tsv", 'id\ttext\n1\t"def f():\n\treturn 1"\n2\tTwo', ["def f():\n\treturn 1", "Two"]),
         ("a.json", '["One, two", "Three"]', ["One, two", "Three"]),
         ("a.jsonl", '{"body": "One"}\n{"body": null}', ["One"]),
     ],

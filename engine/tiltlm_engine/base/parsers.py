@@ -88,7 +88,7 @@ def csv_records(
     """Each record that is not empty: its line, counted from `number`, its `width` cells and its fault.
 
     Most programs write TSV with no quoting, so there a quote that breaks a record is text. Without `trust_quotes`, so
-    is one that would join lines that are each a whole row.
+    is one that would join lines that are each a whole row, unless they are indented with tabs, as code is.
     """
     unread: deque[str] = deque()
 
@@ -110,7 +110,7 @@ def csv_records(
         if not taken:
             return
         joins_rows = width > 1 and taken[1:] and all(x.count("\t") >= width - 1 for x in taken if x.strip())
-        unquoted = separator == "\t" and (fault or (joins_rows and not trust_quotes))
+        unquoted = separator == "\t" and (fault or (joins_rows and not (trust_quotes or _is_indented(taken))))
         if unquoted and taken[0].count("\t") >= width - 1:
             cells, fault = [_unwrapped(cell.strip()) for cell in taken[0].split("\t")], ""
         filled = any(map(str.strip, cells))
@@ -124,6 +124,10 @@ def csv_records(
             cells = (cells + [""] * width)[:width]
             yield number, cells, RequestError(None, fault, "invalid_row") if fault else text_fault("".join(cells))
         number += len(taken)
+
+
+def _is_indented(lines: list[str]) -> bool:
+    return not lines[0].startswith("\t") and all(line.startswith("\t") for line in lines[1:] if line.strip())
 
 
 def _unwrapped(cell: str) -> str:
