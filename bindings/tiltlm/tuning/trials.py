@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tiltlm.engine import Engine, completed
+from tiltlm.engine import Engine, all_samples
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.controls.builtin import PPLM, Control, RowView, StepControl
 from tiltlm_engine.requests.request import Request, unsteered
-from tiltlm_engine.requests.results import Completion
 
 PROMPT_FIELDS = "prompt", "messages", "add_bos", "chat_template_kwargs", "continue_final_message"
 Counter = Callable[[str, int], Callable[..., object]]  # for a stage and its size: what to call as parts are done
@@ -64,7 +63,8 @@ class Trials:
     def __init__(self, engine: Engine, requests: Sequence[Request], scales: Sequence[float], counter: Counter) -> None:
         self.engine, self.counter = engine, counter
         self.requests = [request for _ in scales for request in requests for _ in range(request.n)]
-        self.samples = self._run("writing", [scaled(request, scale) for scale in scales for request in requests])
+        asked = [scaled(request, scale) for scale in scales for request in requests]
+        self.samples = all_samples(engine, asked, counter("writing", len(asked)))
 
     @cached_property
     def unsteered_logprobs(self) -> list[float]:
@@ -78,14 +78,5 @@ class Trials:
         for request, control in zip(map(unsteered, self.requests), forced, strict=True):
             prompt = {name: getattr(request, name) for name in PROMPT_FIELDS} | changes
             requests.append(replace(greedy, **prompt, max_tokens=len(control.tokens), controls=[*controls, control]))
-        self._run("scoring", requests)
+        all_samples(self.engine, requests, self.counter("scoring", len(requests)))
         return [statistics.fmean(control.logprobs.values()) for control in forced]
-
-    def _run(self, stage: str, requests: Sequence[Request]) -> list[Completion]:
-        advance, ended = self.counter(stage, len(requests)), {}
-        for place, samples in completed(self.engine, requests):
-            if samples[0].error:
-                raise samples[0].error
-            ended[place] = samples
-            advance()
-        return [sample for place in sorted(ended) for sample in ended[place]]
