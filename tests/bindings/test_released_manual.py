@@ -32,7 +32,7 @@ RELEASE = "7e43acd"
 PAGES = """README tutorial adapters batch bench commands constraints corpora deployment embedding evaluation guidance
 heads kernels lexicons own-attribute own-controls pplm python requests sentiment server summaries tuning vectors weights
 which-control"""
-# These need another program or machine, or run this repository's own tests.
+# These need another program or machine.
 ELSEWHERE = re.compile(r"vllm|sglang|docker|pip install|head-node")
 TEXTS = [f"The {thing} is {mood}." for thing in ("lake", "road", "day", "key", "sea") for mood in ("calm", "wild")] * 4
 MOODS = ["calm", "wild"] * 20
@@ -118,6 +118,9 @@ def run_python(text, names):
     if "sample_pair" in text:  # whose two calls take random numbers of different shapes
         text = text.replace("ids = sample_pair", "uniform = uniform[:, None].repeat(1, 2)\nids = sample_pair")
         names["uniform"] = torch.rand(2)
+    if "@register_control" in text:  # the page's next example loads it as a plug-in
+        Path("examples/my_controls.py").write_text(text)
+        return
     if "read_parquet" in text:
         Path("prompts").mkdir()
         pytest.importorskip("pandas").DataFrame({"prompt": TEXTS[:2]}).to_parquet("prompts/0.parquet")
