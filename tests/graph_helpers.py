@@ -9,8 +9,8 @@ import tiny
 from faults import check_pages
 from tiltlm import Request
 from tiltlm.engine import core_of
+from tiltlm_engine.models.graphs import Graphs
 from tiltlm_engine.runners import building
-from tiltlm_engine.runners.graphs import Graphs
 
 devices = pytest.mark.parametrize("device", [tiny.REPLAYED, tiny.CUDA], indirect=True)
 

@@ -16,10 +16,10 @@ from tiltlm_engine.assets.heads.head import Head
 from tiltlm_engine.assets.vectors.vector import Vector
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.builtin import PPLM, Guidance, LogitBias, Lookahead, Steer
-from tiltlm_engine.controls.executor import ModelAccess
 from tiltlm_engine.controls.pplm.params import MAX_HORIZON
 from tiltlm_engine.core import Core
-from tiltlm_engine.models.graph_input import row_bucket
+from tiltlm_engine.models.access import ModelAccess
+from tiltlm_engine.models.graphs import row_bucket
 from tiltlm_engine.requests.request import Request
 from tiltlm_engine.requests.results import Chunk
 from tiltlm_kernels.transfer import download

@@ -23,8 +23,7 @@ from tiltlm_engine.requests.results import Chunk, Completion, Stats
 from tiltlm_engine.requests.sample import Sample
 from tiltlm_engine.requests.sampling_params import MAX_BEAMS
 from tiltlm_engine.requests.slots import Slots
-from tiltlm_engine.runners.base import Runner
-from tiltlm_engine.runners.building import build_runner
+from tiltlm_engine.runners.building import Runner, build_runner
 from tiltlm_engine.sampler.beams import search_results
 from tiltlm_engine.sampler.reading import tokens_alone
 from tiltlm_engine.sampler.sampler import Sampler
@@ -57,7 +56,7 @@ class Core:
         self.inbox: list[Chunk] = []  # for the requests of a host that takes the steps itself
         self.share = Share(settings.max_batch)
         self.after: Callable[[str], None] = lambda part: None  # told as each part of a step ends, to time it
-        self.runs_ahead = self.runner.replayed is not None  # it launches a step before it reads the last one's tokens
+        self.runs_ahead = bool(self.runner.whole_step)  # it launches a step before it reads the last one's tokens
         self._requests: dict[int, list[Sample]] = {}  # by handle
         self._handles, self._counts, self._turns = itertools.count(), Counts(), Turns()
         self._recovery = Recovery(
@@ -96,8 +95,8 @@ class Core:
 
     def _launch(self, schedule: Schedule) -> Drawing | None:
         self.sampler.join(schedule.joined)
-        if self.runs_ahead and (replayed := self.runner.replayed) and (ending := self.sampler.ending(schedule)):
-            ids = replayed.whole_step(schedule, self.slots, self.sampler.newest, ending)
+        if self.runs_ahead and self.runner.whole_step and (ending := self.sampler.ending(schedule)):
+            ids = self.runner.whole_step(schedule, self.slots, self.sampler.newest, ending)
             return tokens_alone(self.slots, schedule.slots, ids)
         self.sampler.masks.start(schedule.slots)
         batch = self.runner.run(schedule, self.slots, self.sampler.newest)

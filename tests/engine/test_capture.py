@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 from graph_helpers import new_graphs
 from tiltlm import PPLM, Guidance, Lookahead, Request
 from tiltlm.bench.random_models import random_head
-from tiltlm_engine.runners import capture
-from tiltlm_engine.runners.graphs import Graphs
+from tiltlm_engine.models import capture
+from tiltlm_engine.models.graphs import Graphs
 
 pytest.importorskip("triton")
 from meta_gpu import MetaGpu, step, submit

@@ -10,7 +10,7 @@ import tiny
 from tiltlm import PPLM, Lookahead, Request
 from tiltlm_engine.controls.base import ModelControl
 from tiltlm_engine.controls.executor import Executor, Plan
-from tiltlm_engine.controls.lookahead.attention import CandidateAttention
+from tiltlm_engine.controls.lookahead.passes import CandidateAttention
 from tiltlm_engine.models.attention import Spans
 
 

@@ -11,7 +11,7 @@ from faults import failing
 from graph_helpers import assert_as_eager, devices, graphs_of, new_graphs, request, small_engine
 from tiltlm import PPLM, LogitBias, Lookahead, Valence
 from tiltlm.engine import core_of
-from tiltlm_engine.models.graph_input import row_bucket
+from tiltlm_engine.models.graphs import row_bucket
 
 AIM = {"head": tiny.head(), "label": "positive"}
 DYNAMIC = PPLM(**AIM, threshold="dynamic", lexicon=tiny.lexicon()[0], step_size=0.2, iterations=2)

@@ -39,7 +39,7 @@ def tokens_a_step(monkeypatch):
         return counts.copy()
 
     monkeypatch.setattr(Decoder, "hidden_states", counted)
-    monkeypatch.setattr("tiltlm_engine.runners.fast.can_tape", lambda *_: False)  # a replay would go uncounted
+    monkeypatch.setattr("tiltlm_engine.models.access.MOST_TAPED_ROWS", 0)  # a replay would go uncounted
     return run
 
 

@@ -20,8 +20,8 @@ from triton.runtime.errors import OutOfResources
 import meta_gpu
 from tiltlm import PPLM, Ban, Guidance, Head, LogitBias, Lookahead, Request, Steer, StepControl, Valence, Vector
 from tiltlm.warming import warm_up
+from tiltlm_kernels.attention import Scoring, Tokens
 from tiltlm_kernels.attention.in_triton import attend
-from tiltlm_kernels.attention.tokens import Tokens
 from tiltlm_kernels.pplm import PagedStep
 from tiltlm_kernels.pplm.in_triton import traced_attention
 
@@ -107,10 +107,10 @@ def attention_alone(dtype, dim, group, use):
     table, rows, tiles = (empty(shape, dtype=torch.int64) for shape in [(4, 8), (64,), (4, 2)])
     if use == "pplm":
         step = PagedStep(empty(64, 6), empty(9))
-        out, back = traced_attention(q, *pages, Tokens(table, rows, rows, 64, tried=1), 1, None, step)
+        out, back = traced_attention(q, *pages, Tokens(table, rows, rows, 64, tried=1), Scoring(1), step)
         back(out)
     else:
-        attend(q, *pages, Tokens(table, rows, rows, *((0, tiles) if use == "prefill" else (64,))), 1, None)
+        attend(q, *pages, Tokens(table, rows, rows, *((0, tiles) if use == "prefill" else (64,))), Scoring(1))
 
 
 def main():

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tiltlm_kernels.attention import PAGE, paged_attention
+from tiltlm_kernels.attention import PAGE, Scoring
+from tiltlm_kernels.attention.in_torch import paged_attention
 
 
 def paged_rows(lengths, kv_heads, head_dim, dtype):
@@ -19,7 +20,7 @@ def attended(unfused, table, lengths, newest, keys, values, window):
     """The output, and the cache afterwards."""
     table, positions, keys, values = (unfused.move(x.clone()) for x in (table, torch.tensor(lengths), keys, values))
     q, k, v = unfused.move(newest).split([newest.shape[1] - 2 * keys.shape[1], keys.shape[1], keys.shape[1]], 1)
-    out = paged_attention(table, positions, keys, q.shape[1])(q, k, v, keys, values, 0.3, window)
+    out = paged_attention(table, positions, keys, q.shape[1])(q, k, v, keys, values, Scoring(0.3, window))
     return out.cpu(), keys.cpu(), values.cpu()
 
 

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tiltlm_kernels.pplm import Descent, StepSettings, update_cache_
+from tiltlm_kernels.pplm import Descent, StepSettings
+from tiltlm_kernels.pplm.in_torch import update_cache_
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on an overflow
 

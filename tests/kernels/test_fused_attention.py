@@ -4,15 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from tiltlm_engine.controls.lookahead.attention import CandidateAttention
+from tiltlm_engine.controls.lookahead.passes import CandidateAttention
 from tiltlm_engine.controls.pplm.update import Update
 from tiltlm_engine.kv_cache.pages import PagedCache, Pages
 from tiltlm_engine.models.attention import Attention, Spans, ragged
-from tiltlm_engine.models.decoder import Scoring
 from tiltlm_engine.models.fused_attention import FusedAttention
 from tiltlm_engine.models.working_attention import WorkingAttention, WorkingCache
-from tiltlm_kernels.attention import PAGE
-from tiltlm_kernels.attention.tokens import Tokens, tiles_of
+from tiltlm_kernels.attention import PAGE, Scoring, Tokens, tiles_of
 from tiltlm_kernels.pplm import PagedStep
 
 SCALE = 0.3

@@ -12,12 +12,8 @@ from torch import Tensor
 from tiltlm_engine.assets.heads.head import Aim
 from tiltlm_engine.base.drawn import Drawn
 from tiltlm_engine.controls.draw import Draw, Outcome
-from tiltlm_engine.kv_cache.pages import PagedCache
-from tiltlm_engine.kv_cache.table import PageTable
-from tiltlm_engine.models.decoder import Decoder
-from tiltlm_engine.models.graph_input import Replayer
-from tiltlm_engine.models.output_head import Logits, OutputHead
-from tiltlm_engine.models.steering import SlotVectors
+from tiltlm_engine.models.access import ModelAccess
+from tiltlm_engine.models.output_head import Logits
 from tiltlm_kernels import BiasRows
 
 Constant = TypeVar("Constant")
@@ -47,18 +43,6 @@ class Plan:
     def on(self, backend: str) -> "Plan":
         """The plan for this back end, if it has one of its own."""
         return self
-
-
-@dataclass(frozen=True)
-class ModelAccess:
-    decoder: Decoder
-    head: OutputHead
-    cache: PagedCache
-    table: PageTable | None  # on the Triton back end
-    graphs: Replayer
-    eos: frozenset[int]
-    pooled: Tensor  # [slots, H] float32: the sum of the final states that each row's head judges
-    vectors: SlotVectors  # which steer every pass over a row's tokens, its executor's too
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tiltlm_engine.assets.heads.head import Aim
 from tiltlm_engine.controls.executor import RowSpec
-from tiltlm_engine.models.graph_input import GraphInput, coarse_bucket
+from tiltlm_engine.models.graphs import GraphInput, coarse_bucket
 from tiltlm_kernels.transfer import upload
 
 

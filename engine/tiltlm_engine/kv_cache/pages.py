@@ -94,3 +94,13 @@ class PagedCache(Pages):
         """Copies of a page table's keys and values: [rows, heads, positions, head_dim]."""
         keys = self.keys[layer][table].permute(0, 2, 1, 4, 3).contiguous().flatten(2, 3)
         return keys, self.values[layer][table].transpose(1, 2).flatten(2, 3)
+
+
+class PageTable:
+    """Each row's pages on the device, where a graph finds them. It has its full width at once, so it never moves."""
+
+    def __init__(self, rows: int, width: int, device: torch.device) -> None:
+        self.pages = torch.zeros(rows, width, dtype=torch.int64, device=device)
+
+    def set(self, rows: np.ndarray, pages: np.ndarray) -> None:
+        self.pages[upload(rows, self.pages.device), : pages.shape[1]] = upload(pages, self.pages.device)

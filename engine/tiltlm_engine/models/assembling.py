@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tiltlm_engine.models.blocks import Block, ExactGeluMlp, GatedMlp, GeluMlp, Normed, Product, SideBySide
-from tiltlm_engine.models.decoder import Decoder, Layer, Rotary, Scoring
+from tiltlm_engine.models.decoder import Decoder, Layer, Rotary
 from tiltlm_engine.models.families import FAMILIES, TANH_GELUS, head_dim, rotary_kinds
 from tiltlm_engine.models.linear import Linear
 from tiltlm_engine.models.placing import Placing
+from tiltlm_kernels.attention import Scoring
 from tiltlm_kernels.layers import Norm
 
 

@@ -1,6 +1,7 @@
-"""Attention over the paged cache in C or torch, for a step's tokens laid end to end."""
+"""Attention in C or torch, for a pass's tokens laid end to end."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,9 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tiltlm_engine.kv_cache.pages import PAGE, PagedCache, octaves, own_pages, pages_for
-from tiltlm_engine.models.decoder import Attend, Scoring
-from tiltlm_kernels.attention import in_c, paged_attention
-from tiltlm_kernels.attention.in_torch import capped
+from tiltlm_engine.models.decoder import Attend
+from tiltlm_engine.models.gradients import TracedAttend
+from tiltlm_kernels.attention import Scoring, in_c
+from tiltlm_kernels.attention.in_torch import capped, paged_attention
+from tiltlm_kernels.layers import Pullback
 from tiltlm_kernels.transfer import upload
 
 FEW_PAGES = 8  # up to this many, copying them out costs less than the extra operations of reading in place
@@ -42,7 +45,7 @@ def ragged(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Attention(Attend):
-    """Planned once a step, and called once a layer. A row may read pages that a longer span fills in the same pass."""
+    """Over the paged cache, planned once a pass. A row may read pages that a longer span fills in the same pass."""
 
     def __init__(self, cache: PagedCache, spans: Spans, heads: int, windows: set[int | None]) -> None:
         self._cache, device = cache, cache.keys.device
@@ -67,7 +70,7 @@ class Attention(Attend):
         for kind in dict.fromkeys(kinds.tolist()):
             rows = cut + np.flatnonzero(kinds == kind)
             self._gathered.append(_Gathered(spans[rows], firsts[rows], windows, device))
-        tokens = np.concatenate([np.arange(cut), *(group.tokens for group in self._gathered)])
+        tokens = np.concatenate([np.arange(cut), *(group.padding.tokens for group in self._gathered)])
         self._order = upload(tokens.argsort(), device)
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
@@ -78,8 +81,9 @@ class Attention(Attend):
             cache.write(layer, *self._places, k[cut:], v[cut:])
         if self._in_place:
             newest = (q[:cut], k[:cut], v[:cut]) if self._gathered else (q, k, v)
-            parts.append(self._in_place(*newest, cache.keys[layer], cache.values[layer], *scoring))
-        parts += [group.attend(q, cache, layer, scoring) for group in self._gathered]
+            parts.append(self._in_place(*newest, cache.keys[layer], cache.values[layer], scoring))
+        for group in self._gathered:
+            parts.append(group.padding.attend(q, *cache.read(layer, group.pages), group.masks[scoring.window], scoring))
         if len(parts) == 1:
             return parts[0].flatten(1)
         return torch.cat(parts).index_select(0, self._order).flatten(1)
@@ -90,32 +94,58 @@ def visible(key_positions: Tensor, query_positions: Tensor, window: int | None) 
     return (distance >= 0) & (distance < (window or math.inf))
 
 
-def masked_attention(q: Tensor, keys: Tensor, values: Tensor, seen: Tensor, scoring: Scoring) -> Tensor:
-    """All are [R, their heads, tokens, D]. torch's fused attention has no cap."""
-    group = q.shape[1] // keys.shape[1]
-    if not scoring.cap:
-        return F.scaled_dot_product_attention(q, keys, values, seen, scale=scoring.scale, enable_gqa=group > 1)
-    keys, values = (x.float().repeat_interleave(group, 1) for x in (keys, values))
-    scores = capped(q.float() @ keys.mT * scoring.scale, scoring.cap)
-    return (scores.masked_fill(~seen, -math.inf).softmax(3) @ values).to(q.dtype)
+class Padding:
+    """Rows of `counts` tokens, which start at `firsts` in a pass, as [R, Q]. Each is padded with its own last token."""
+
+    def __init__(self, firsts: np.ndarray, counts: np.ndarray, device: torch.device) -> None:
+        steps = np.arange(counts.max())
+        self.steps = np.minimum(steps, counts[:, None] - 1)  # [R, Q]: each token's place in its row
+        indices, real = firsts[:, None] + self.steps, np.flatnonzero(steps < counts[:, None])
+        self._indices, self._real = upload(indices, device), upload(real, device)
+        self.tokens = indices.flatten()[real]  # the places in the pass of what `attend` gives
+
+    def pad(self, x: Tensor) -> Tensor:
+        """[T, heads, D] to [R, heads, Q, D]."""
+        return x[self._indices].transpose(1, 2)
+
+    def attend(self, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+        """`q` is the whole pass's, and the keys and values are [R, kv heads, K, D]. Gives [tokens, heads, D]."""
+        queries, group = self.pad(q), q.shape[1] // keys.shape[1]
+        if scoring.cap:  # torch's fused attention has none
+            keys, values = (x.float().repeat_interleave(group, 1) for x in (keys, values))
+            scores = capped(queries.float() @ keys.mT * scoring.scale, scoring.cap)
+            out = (scores.masked_fill(~mask, -math.inf).softmax(3) @ values).to(q.dtype)
+        else:
+            out = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scoring.scale, enable_gqa=group > 1)
+        return out.transpose(1, 2).flatten(0, 1)[self._real]
 
 
 class _Gathered:
     """Spans of like lengths, padded to one shape. Their pages are copied out, which is little beside a prefill."""
 
     def __init__(self, spans: Spans, firsts: np.ndarray, windows: set[int | None], device: torch.device) -> None:
-        self._pages = upload(own_pages(spans.pages, spans.starts + spans.counts), device)
-        steps, counts = np.arange(spans.counts.max()), spans.counts[:, None]
-        real = np.flatnonzero(steps < counts)
-        steps = np.minimum(steps, counts - 1)  # [R, Q]: a row is padded with its own last query
-        queries = firsts[:, None] + steps
-        self._queries, self._real = upload(queries, device), upload(real, device)
-        self.tokens = queries.flatten()[real]  # on the host
-        key_positions = torch.arange(self._pages.shape[1] * PAGE, device=device)
-        positions = upload(spans.starts[:, None] + steps, device)
-        self._masks = {window: visible(key_positions, positions[:, None, :, None], window) for window in windows}
+        self.pages = upload(own_pages(spans.pages, spans.starts + spans.counts), device)
+        self.padding = Padding(firsts, spans.counts, device)
+        key_positions = torch.arange(self.pages.shape[1] * PAGE, device=device)
+        positions = upload(spans.starts[:, None] + self.padding.steps, device)
+        self.masks = {window: visible(key_positions, positions[:, None, :, None], window) for window in windows}
 
-    def attend(self, q: Tensor, cache: PagedCache, layer: int, scoring: Scoring) -> Tensor:
-        keys, values = cache.read(layer, self._pages)
-        out = masked_attention(q[self._queries].transpose(1, 2), keys, values, self._masks[scoring.window], scoring)
-        return out.transpose(1, 2).flatten(0, 1)[self._real]
+
+class TextAttention(TracedAttend):
+    """Within whole texts, laid end to end, which need no cache. It cannot trace in inference mode."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        counts = np.array(lengths)
+        self.positions, self._steps = upload(ragged(counts)[1], device), torch.arange(max(lengths), device=device)
+        self._padding = Padding(counts.cumsum() - counts, counts, device)
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        mask = visible(self._steps, self._steps[:, None], scoring.window)  # no real token sees the padding after it
+        return self._padding.attend(q, self._padding.pad(k), self._padding.pad(v), mask, scoring).flatten(1)
+
+    def traced(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Pullback]:
+        joined = torch.cat([q, k, v], 1).float().requires_grad_()
+        with torch.enable_grad():
+            queries, keys, values = joined.split([x.shape[1] for x in (q, k, v)], 1)
+            out = self(layer, queries, keys, values, scoring)
+        return out.detach().to(q.dtype), lambda grad: torch.autograd.grad(out, joined, grad.float())[0].to(grad.dtype)

@@ -9,16 +9,9 @@ from torch import Tensor
 
 from tiltlm_engine.models.blocks import Block
 from tiltlm_engine.models.steering import Steering
+from tiltlm_kernels.attention import Scoring
 from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.layers import Form, Heads, Norm, Rotation, Shift, Target
-
-
-class Scoring(NamedTuple):
-    """How a layer's queries score its keys."""
-
-    scale: float
-    window: int | None = None
-    cap: float = 0.0  # soft; 0 is none
 
 
 class Attend(Protocol):

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from tiltlm_engine.kv_cache.pages import PAGE, PagedCache, Pages
 from tiltlm_engine.models.attention import Attention, Spans, ragged
-from tiltlm_engine.models.decoder import Attend, Decoder, Scoring
+from tiltlm_engine.models.decoder import Attend, Decoder
 from tiltlm_engine.models.gradients import TracedAttend
-from tiltlm_kernels.attention.tokens import Tokens, tiles_of
+from tiltlm_kernels.attention import Scoring, Tokens, tiles_of
 from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.layers import Pullback, Target
 from tiltlm_kernels.pplm import PagedStep
@@ -26,14 +26,12 @@ class FusedAttention(TracedAttend):
         return self._into and Target(*self._into[0].of_layer(layer), self._into[1])
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        return self._attend(q, *self._pages.of_layer(layer), self._tokens, *scoring)[0].flatten(1)
+        return self._attend(q, *self._pages.of_layer(layer), self._tokens, scoring)[0].flatten(1)
 
     def traced(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Pullback]:
         step = self._step and self._step._replace(norms=self._step.norms[layer])
         traced = load_backend("triton", q.device, "pplm").traced_attention
-        out, back = traced(
-            q, *self._pages.of_layer(layer), self._tokens, scoring.scale, scoring.window, step, scoring.cap
-        )
+        out, back = traced(q, *self._pages.of_layer(layer), self._tokens, scoring, step)
         return out.flatten(1), back
 
 

@@ -5,8 +5,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from tiltlm_engine.models.decoder import Attend, Decoder, Scoring
+from tiltlm_engine.models.decoder import Attend, Decoder
 from tiltlm_engine.models.steering import Steering
+from tiltlm_kernels.attention import Scoring
 from tiltlm_kernels.layers import Norm, NormBack, Pullback, Rotation
 from tiltlm_kernels.layers.torch_blocks import shifted
 

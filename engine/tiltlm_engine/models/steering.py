@@ -41,9 +41,8 @@ class Steering:
 
 class SlotVectors:
     def __init__(self, slots: int, blocks: int, width: int, device: torch.device) -> None:
-        """It has one more slot, for the rows that pad a graph's batch."""
         self._shape, self._device = (FIRST_ROWS, blocks, width), device
-        self._on_host = np.zeros((slots + 1, MAX_VECTORS, 4), np.float32)
+        self._on_host = np.zeros((slots, MAX_VECTORS, 4), np.float32)
         self.clear()
 
     def clear(self) -> None:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.models.attention import visible
-from tiltlm_engine.models.decoder import Scoring
 from tiltlm_engine.models.gradients import TracedAttend
+from tiltlm_kernels.attention import Scoring
 from tiltlm_kernels.layers import Pullback
-from tiltlm_kernels.pplm import Descent, traced_attention
+from tiltlm_kernels.pplm import Descent
+from tiltlm_kernels.pplm.in_torch import traced_attention
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,18 @@
 import copy
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tiltlm_engine.controls.executor import ModelAccess
-from tiltlm_engine.kv_cache.pages import PagedCache, page_bytes, pages_for
-from tiltlm_engine.kv_cache.table import PageTable
+from tiltlm_engine.kv_cache.pages import PagedCache, PageTable, page_bytes, pages_for
+from tiltlm_engine.models.access import ModelAccess
 from tiltlm_engine.models.assembling import build_decoder
-from tiltlm_engine.models.calibration import calibrate
+from tiltlm_engine.models.attention import TextAttention
+from tiltlm_engine.models.capture import CudaRecorder, Recorder, TapeRecorder
+from tiltlm_engine.models.decoder import Decoder
 from tiltlm_engine.models.families import fits_fast_path
+from tiltlm_engine.models.graphs import Graphs
 from tiltlm_engine.models.loading import Settings, model_positions, refuse_to_quantise
 from tiltlm_engine.models.output_head import OutputHead
 from tiltlm_engine.models.packing import pack_products
@@ -19,16 +22,16 @@ from tiltlm_engine.models.placing import BITS, Placing
 from tiltlm_engine.models.steering import SlotVectors
 from tiltlm_engine.models.transposes import TransposeCache
 from tiltlm_engine.models.unused_weights import check_quantisation
-from tiltlm_engine.runners.base import Runner
-from tiltlm_engine.runners.capture import CudaRecorder, Recorder, TapeRecorder
 from tiltlm_engine.runners.fast import FastRunner
 from tiltlm_engine.runners.general import GeneralRunner
-from tiltlm_engine.runners.graphs import Graphs
 from tiltlm_kernels.backends import backend_name
+from tiltlm_kernels.transfer import upload
 
 CPU_CACHE_MEMORY = 4 << 30
 GPU_CACHE_SHARE = 0.5  # of the memory that is free once the weights are in; model controls take theirs from the rest
 MOST_BYTES_A_NUMBER = 16  # that a row may count for, with what a model control keeps beside its pages
+CALIBRATION_ROWS, CALIBRATION_TOKENS = 2, 128
+Runner = FastRunner | GeneralRunner
 
 
 def build_runner(model: Any, vocab: int, eos: frozenset[int], slots: int, settings: Settings) -> Runner:
@@ -47,7 +50,7 @@ def build_runner(model: Any, vocab: int, eos: frozenset[int], slots: int, settin
     backend = backend_name(settings.backend, device)
     place = Placing(device, dtype, backend, BITS.get(settings.weights or ""), TransposeCache(memory))
     decoder = build_decoder(model, place)
-    seen = calibrate(decoder, vocab, positions) if place.bits else None
+    seen = _calibrate(decoder, vocab, positions) if place.bits else None
     weight = decoder.embedding if decoder.tied else place.embedding(model.get_output_embeddings().weight)
     weight = weight if decoder.logit_scale == 1 else weight * decoder.logit_scale
     head = OutputHead(weight, vocab, decoder.tied, place, seen, decoder.logit_cap)
@@ -61,9 +64,22 @@ def build_runner(model: Any, vocab: int, eos: frozenset[int], slots: int, settin
     with torch.inference_mode():
         cache = PagedCache(min((memory or _default_memory(device)) // page_bytes(*shape), most_pages), *shape, device)
         pooled = torch.zeros(slots, decoder.embedding.shape[1], dtype=torch.float32, device=device)
-        table = PageTable(slots, min(pages_for(positions), cache.pages), device) if backend == "triton" else None
-        vectors = SlotVectors(slots, len(decoder.layers), decoder.embedding.shape[1], device)
+        rows = 2 * (slots + 1)  # see ModelAccess
+        table = PageTable(rows, min(pages_for(positions), cache.pages), device) if backend == "triton" else None
+        vectors = SlotVectors(rows, len(decoder.layers), decoder.embedding.shape[1], device)
         return FastRunner(ModelAccess(decoder, head, cache, table, graphs, eos, pooled, vectors))
+
+
+@torch.inference_mode()
+def _calibrate(decoder: Decoder, vocab: int, positions: int) -> torch.Tensor:
+    """A quantised model's first pass, which reads and rounds each matrix as it reaches it. Gives the final states.
+
+    The inputs that are large are much the same for any text, so it needs none. Its tokens are drawn at random, with
+    the low ids likelier, as they are in a text.
+    """
+    lengths, device = [min(CALIBRATION_TOKENS, positions)] * CALIBRATION_ROWS, decoder.embedding.device
+    tokens = (vocab ** np.random.default_rng(0).random(sum(lengths))).astype(np.int64)
+    return decoder.hidden_states(upload(tokens, device), TextAttention(lengths, device), slice(None))
 
 
 def _recorder(device: torch.device) -> Recorder | None:

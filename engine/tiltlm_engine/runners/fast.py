@@ -1,25 +1,27 @@
 """The fast runner: our own forward pass over a paged cache, with every row's tokens laid end to end."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tiltlm_engine.assets.heads.identity import ModelIdentity
-from tiltlm_engine.controls.executor import Executor, ModelAccess, Rows, RowSpec
+from tiltlm_engine.controls.executor import Executor, Rows, RowSpec
+from tiltlm_engine.kv_cache.pages import PAGE
+from tiltlm_engine.models.access import ModelAccess
 from tiltlm_engine.models.attention import Spans, ragged
-from tiltlm_engine.models.fused_attention import span_attention
-from tiltlm_engine.requests.batch import Batch, Steered, runs
+from tiltlm_engine.requests.batch import Batch, Ending, Steered, runs
 from tiltlm_engine.requests.prepared import NEVER
 from tiltlm_engine.requests.sample import Sample
 from tiltlm_engine.requests.slots import Slots
 from tiltlm_engine.runners.pooling import Pooling
-from tiltlm_engine.runners.replayed import ReplayedSteps
-from tiltlm_engine.runners.taped import can_tape, taped_states
 from tiltlm_engine.scheduler.base import Context, Schedule, Scheduler
 from tiltlm_engine.scheduler.paged import PagedScheduler
 from tiltlm_kernels.transfer import upload
+
+DECODE = "a decode pass"  # its graphs' name
 
 
 class FastRunner:
@@ -27,13 +29,14 @@ class FastRunner:
         self.model, self._device = model, model.cache.keys.device
         self._executors: dict[int, Executor] = {}  # by group, made when its first row comes
         self._pooling = Pooling(model)
-        self.replayed = ReplayedSteps(model, model.table) if model.table else None
+        self.whole_step = self._whole_step if model.table else None  # it needs no token on the host
         self._uploaded = b"", torch.empty(0)
 
     def identity(self, name: str) -> ModelIdentity:
         return ModelIdentity.of(name, len(self.model.decoder.layers), self.model.decoder.embedding)
 
     def restart(self, context: Context) -> Scheduler:
+        """Forget every row and all that is cached. Gives an empty scheduler."""
         self.model.graphs.clear()
         self.model.vectors.clear()
         self._executors, cache = {}, self.model.cache
@@ -42,6 +45,7 @@ class FastRunner:
         return PagedScheduler(context, cache.pages, cache.page_bytes, cache.keys.element_size(), fit)
 
     def run(self, schedule: Schedule, slots: Slots, newest: Tensor) -> Batch | None:
+        """The logits of the rows that are due a token, if any is. `newest` has each slot's last token."""
         self._set_up(schedule, slots)
         rows, spans = schedule.slots, Spans(slots.page_table(schedule.slots), schedule.starts, schedule.counts)
         if done := self._before(slots, rows[: schedule.decoding], newest):
@@ -50,7 +54,7 @@ class FastRunner:
         if schedule.has_prefill:
             done.append(self._prefill(slots, rows, spans, newest, schedule.second))
         elif len(rows):
-            done.append((rows, self._decode(slots, rows, spans, newest)))
+            done.append((rows, self.model.decode(DECODE, newest, rows, spans)))
         due, states = done[0]
         if done[1:]:
             due, states = np.concatenate([own for own, _ in done]), torch.cat([own for _, own in done])
@@ -67,10 +71,31 @@ class FastRunner:
         if plan := sample.prepared.plan:
             self._executors[plan.executor.number].release(sample.slots[0])
 
+    def _whole_step(self, schedule: Schedule, slots: Slots, newest: Tensor, ending: Ending) -> Tensor:
+        """The pass, the output head and the draw as one graph. Gives the tokens, which last until the next replay."""
+        model, rows, starts = self.model, schedule.slots, schedule.starts
+
+        def step(inputs: Any) -> list[Tensor]:
+            (at, positions, places, uniforms), *_ = inputs
+            assert model.table
+            model.table.pages[at, positions // PAGE] = places // PAGE  # so a new page needs no upload of its own
+            logits = model.head(model.decode_padded(newest, at, positions, places))
+            return [ending.draw(logits, at, uniforms.view(torch.float32).view(-1, 2))]
+
+        if schedule.changes.slots:
+            self._set_pages(slots, np.setdiff1d(schedule.changes.slots, rows))
+        pages, uniforms = slots.pages[rows, starts // PAGE], ending.uniforms.view(np.int64)[:, 0]
+        inputs = [model.padded(slots.size, rows, starts, pages, uniforms), ending.kind, model.vectors.kind]
+        return model.graphs.run("a whole step", step, inputs)[0][: len(rows)]
+
+    def _set_pages(self, slots: Slots, rows: np.ndarray) -> None:
+        if self.model.table and len(rows):
+            self.model.table.set(rows, slots.page_table(rows))
+
     def _set_up(self, schedule: Schedule, slots: Slots) -> None:
         changes = schedule.changes
-        if self.replayed:
-            self.replayed.set_pages(slots, np.array(changes.slots))
+        if self.model.table:
+            self._set_pages(slots, np.array(changes.slots))
         else:
             self.model.cache.clear(changes.new)
         self.model.cache.copy(changes.copies)
@@ -99,14 +124,6 @@ class FastRunner:
                 done.append((rows[stretch][ran[0]], ran[1]))
         return done
 
-    def _decode(self, slots: Slots, rows: np.ndarray, spans: Spans, newest: Tensor) -> Tensor:
-        if self.replayed:
-            return self.replayed.states(slots, rows, spans.starts, newest)
-        tokens = newest.index_select(0, self._at(rows))
-        if can_tape(self.model, len(rows)):
-            return taped_states(self.model, rows, tokens, spans)
-        return self._states(rows, tokens, spans, slice(None))
-
     def _prefill(
         self, slots: Slots, rows: np.ndarray, spans: Spans, newest: Tensor, second: list[tuple[int, int, int]]
     ) -> tuple[np.ndarray, Tensor]:
@@ -118,19 +135,20 @@ class FastRunner:
         scored = (ends - scores_from).clip(0, spans.counts)
         kept = np.maximum(np.maximum(judged, scored), due)  # the last layer is spared the other tokens
         if singles == len(rows) and not second:
-            states = self._decode(slots, rows, spans, newest)
+            states = self.model.decode(DECODE, newest, rows, spans)
         else:
             owners, steps = ragged(spans.counts[singles:])
             prompts = slots.tokens[rows[singles:][owners], spans.starts[singles:][owners] + steps]
             owners, steps = ragged(kept)
             wanted = upload((spans.counts.cumsum() - kept)[owners] + steps, self._device)
+            contexts = rows
             if second:
                 at, starts, counts = np.array(second).T
+                contexts = np.concatenate([rows, self.model.second_rows(at)])
                 spans = spans.followed_by(Spans(slots.lent_table(at), starts, counts))
                 prompts = np.concatenate([prompts, *(slots.samples[x].second_context[y : y + z] for x, y, z in second)])
             tokens = torch.cat([newest[self._at(rows[:singles])], upload(prompts, self._device)])
-            owners = np.concatenate([rows, np.full(len(second), slots.size)])  # no vector steers the spare slot
-            states = self._states(owners, tokens, spans, wanted)
+            states = self.model.extend(tokens, contexts, spans, wanted)
         lasts, pooling = kept.cumsum(), np.flatnonzero(judged * slots.prefilling[rows])
         for row in pooling[(pooling < singles).argsort(kind="stable")]:  # in the order that they fill shared pages
             self._pooling.add_prefill(slots, rows[row], int(ends[row]), states[lasts[row] - judged[row] : lasts[row]])
@@ -139,10 +157,6 @@ class FastRunner:
             assert scores
             scores.add(scores.next, own, lambda block: self.model.head(block).values)
         return rows[due], states[upload(lasts[due] - 1, self._device)]
-
-    def _states(self, rows: np.ndarray, tokens: Tensor, spans: Spans, wanted: Tensor | slice) -> Tensor:
-        decoder, steering = self.model.decoder, self.model.vectors.steering(rows.repeat(spans.counts))
-        return decoder.hidden_states(tokens, span_attention(decoder, self.model.cache, spans), wanted, steering)
 
     def _steered(self, slots: Slots, due: np.ndarray, states: Tensor, newest: Tensor) -> dict[int, Steered]:
         steered = {}

@@ -28,7 +28,7 @@ from tiltlm_kernels.transfer import upload
 
 
 class GeneralRunner:
-    model = replayed = None
+    model = whole_step = None  # it runs no model control, and no step as a graph
 
     def __init__(self, model: Any, vocab: int, positions: int, memory: int) -> None:
         """`model` is the engine's own copy, and its generation settings are replaced."""
@@ -43,6 +43,7 @@ class GeneralRunner:
         self._tokens = np.zeros(0, np.int64)  # by place; one that no row has idles along
 
     def identity(self, name: str) -> ModelIdentity | None:
+        """None if the model has no blocks that a vector could steer."""
         blocks, config = blocks_of(self._model), self._model.config.get_text_config(decoder=True)
         if not (blocks and hasattr(config, "hidden_size")):
             return None

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from tiltlm_engine.controls.executor import ModelAccess, Rows
+from tiltlm_engine.controls.executor import Rows
 from tiltlm_engine.kv_cache.pages import PAGE
+from tiltlm_engine.models.access import ModelAccess
 from tiltlm_engine.requests.slots import Slots
 from tiltlm_kernels.transfer import upload
 

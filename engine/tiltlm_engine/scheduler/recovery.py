@@ -2,9 +2,8 @@
 
 import logging
 
-import torch
-
 from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.models.graphs import is_out_of_memory
 from tiltlm_engine.requests.batch import Failures
 from tiltlm_engine.requests.sample import Sample
 from tiltlm_engine.requests.slots import Slots
@@ -13,12 +12,6 @@ CALM_BATCHES = 8  # so many batches' worth of samples must finish before the bat
 FEWEST_PREFILL_TOKENS = 16
 
 Suspects = dict[Sample, int]  # each with the length at which it was when the pass raised
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """torch's CPU allocator has no exception of its own."""
-    said = any(words in str(error) for words in ("out of memory", "allocate memory"))
-    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 class Recovery:

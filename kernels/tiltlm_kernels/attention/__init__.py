@@ -1,42 +1,52 @@
 """Attention over a paged cache that is read where it lies.
 
-The C and torch forms, below, take one new token a row. `in_triton` takes any number.
+The C and torch forms take one new token a row. `in_triton` takes any number.
 """
 
-from typing import Protocol
+from typing import NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from tiltlm_kernels.attention import in_c
-from tiltlm_kernels.backends import load_backend
+from tiltlm_kernels.backends import power_of_two
 
 PAGE = 16  # tokens
+SMALLEST_DOT = 16
 
 
-class PagedAttention(Protocol):
-    def __call__(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        scale: float,
-        window: int | None,
-        cap: float = 0,
-    ) -> Tensor:
-        """Store k and v [B, kv heads, D] at the rows' positions, and attend with q [B, heads, D]. Gives q's shape.
+class Scoring(NamedTuple):
+    """How a layer's queries score its keys."""
 
-        One layer's `keys` are [pages, kv heads, D, PAGE], and its `values` [pages, kv heads, PAGE, D].
-        With a `cap`, a scaled score s becomes `cap * tanh(s / cap)`.
-        """
+    scale: float
+    window: int | None = None
+    cap: float = 0.0  # soft: a scaled score s becomes `cap * tanh(s / cap)`. 0 is none
 
 
-def paged_attention(table: Tensor, positions: Tensor, keys: Tensor, heads: int) -> PagedAttention:
-    """Planned once a step, and called once a layer. `table` [B, width] has each row's pages, in int64.
+class Tokens(NamedTuple):
+    """A pass's tokens as `in_triton` takes them, laid end to end. All tensors are int64.
 
-    `keys` are any layer's.
+    A token sees its row's pages up to its own position, where it must be stored already. One at -1 sees nothing.
+    Tried tokens are not stored: each sees itself, and the pages before the first of its `tried`, and those between.
     """
-    if in_c.takes(keys):
-        return in_c.Attention(table, positions)
-    return load_backend("torch", keys.device, "attention").Attention(table, positions, keys, heads)
+
+    table: Tensor  # [rows, width]: each row's pages
+    rows: Tensor  # [T]
+    positions: Tensor  # [T]
+    singles: int  # so many come first that are each taken alone
+    tiles: Tensor | None = None  # for the others, from `tiles_of`
+    tried: int | None = None  # with tiles, only 1
+
+
+def tiles_of(counts: np.ndarray, first: int, group: int, dtype: torch.dtype) -> np.ndarray:
+    """[tiles, 2]: the first token and the count of each, for rows of so many tokens that follow token `first`."""
+    size = queries_a_program(group, dtype, tiled=True) // group
+    tiles = -(-counts // size)
+    owners, ends = np.arange(len(counts)).repeat(tiles), first + counts.cumsum()
+    firsts = (ends - counts)[owners] + size * (np.arange(len(owners)) - (tiles.cumsum() - tiles)[owners])
+    return np.stack([firsts, np.minimum(ends[owners] - firsts, size)], 1)[::-1].copy()  # a row's longest work first
+
+
+def queries_a_program(group: int, dtype: torch.dtype, tiled: bool) -> int:
+    """Float32 takes twice the registers."""
+    return max(power_of_two(group), (32 if dtype == torch.float32 else 64) if tiled else SMALLEST_DOT)

@@ -6,12 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tiltlm_kernels.attention import PAGE
+from tiltlm_kernels.attention import PAGE, Scoring, in_c
 from tiltlm_kernels.transfer import upload
 
 
 def capped(scores: Tensor, cap: float) -> Tensor:
     return (scores / cap).tanh() * cap if cap else scores
+
+
+def paged_attention(table: Tensor, positions: Tensor, keys: Tensor, heads: int) -> "Attention | in_c.Attention":
+    """Planned once a step, and called once a layer. `table` [B, width] has each row's pages. `keys` are any layer's."""
+    return in_c.Attention(table, positions) if in_c.takes(keys) else Attention(table, positions, keys, heads)
 
 
 class Attention:
@@ -30,20 +35,14 @@ class Attention:
         self._pages = upload(table.gather(1, last[:, None])[:, 0], device)
         self._offsets = upload(positions % PAGE, device)
 
-    def __call__(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        scale: float,
-        window: int | None,
-        cap: float = 0,
-    ) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        """Store k and v [B, kv heads, D] at the rows' positions, and attend with q [B, heads, D]. Gives q's shape.
+
+        One layer's `keys` are [pages, kv heads, D, PAGE], and its `values` [pages, kv heads, PAGE, D].
+        """
         keys[self._pages, :, :, self._offsets] = k
         values[self._pages, :, self._offsets] = v
-        _, heads, head_dim = q.shape
+        (_, heads, head_dim), (scale, window, cap) = q.shape, scoring
         queries = (q * scale).index_select(0, self._rows).view(-1, head_dim)
         scores = F.embedding_bag(self._key_bags, keys.view(-1, PAGE), mode="sum", per_sample_weights=queries)
         scores = capped(scores.view(-1, heads, PAGE).float(), cap).masked_fill_(self._hidden(window), -math.inf)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from tiltlm_kernels.attention.tokens import SMALLEST_DOT, Tokens, queries_a_program
+from tiltlm_kernels.attention import SMALLEST_DOT, Scoring, Tokens, queries_a_program
 from tiltlm_kernels.attention.triton_attend import MOST_SPLITS, attention_kernel, join_kernel
 from tiltlm_kernels.backends import launch, power_of_two
 
@@ -14,9 +14,7 @@ NO_WINDOW = 1 << 30
 ENOUGH_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
 
 
-def attend(
-    q: Tensor, keys: Tensor, values: Tensor, tokens: Tokens, scale: float, window: int | None, cap: float = 0
-) -> tuple[Tensor, Tensor | None]:
+def attend(q: Tensor, keys: Tensor, values: Tensor, tokens: Tokens, scoring: Scoring) -> tuple[Tensor, Tensor | None]:
     """`q` [T, heads, D] is as `turned` gives it, with each token's k and v behind it. Gives q's shape.
 
     For tried tokens that are each taken alone, it also gives the log2 of each softmax's denominator.
@@ -36,9 +34,9 @@ def attend(
             (count, kv_heads, splits),
             q,
             *(q, keys, values, tokens.table, tokens.table.stride(0), tokens.rows, tokens.positions, tiles),
-            *(tokens.tried, float(scale), window or NO_WINDOW, into, logs),
+            *(tokens.tried, float(scoring.scale), scoring.window or NO_WINDOW, into, logs),
             **shape,
-            CAP=cap,
+            CAP=scoring.cap,
             QUERIES=queries,
             num_warps=8 if heavy else 4,
             num_stages=2 if heavy else 5 if tiles is None else 3,  # reading the page table takes up half of them

@@ -1,15 +1,13 @@
 """PPLM's work on one layer: attention with a way back, and the step on the steered cache.
 
-The cache's gradient is given as factors, and never formed. The functions here take caches that lie row beside row,
-in C or in torch. `in_triton` does the same work on pages.
+The cache's gradient is given as factors, and never formed. `in_torch` and `in_c` take caches that lie row beside
+row. `in_triton` does the same work on pages.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
-
-from tiltlm_kernels.backends import load_backend
 
 SMALLEST_NORM = 1e-15
 
@@ -41,22 +39,3 @@ class PagedStep(NamedTuple):
 
 
 Back = Callable[[Tensor], tuple[Tensor, Descent, Descent]]
-
-
-def traced_attention(
-    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float, cap: float = 0
-) -> tuple[Tensor, Back]:
-    """Store k and v [T, kv heads, D] in the caches' last columns, and attend with q [T, heads, D].
-
-    The caches are [R, kv heads, columns, D], in float32 or q's dtype. `hidden` is [R, 1, T / R, 1, columns]. The way
-    back takes the output's float32 gradient, and gives those of q, k and v side by side, and of the two caches.
-    """
-    return load_backend("torch", q.device, "pplm").traced_attention(q, k, v, keys, values, hidden, scale, cap)
-
-
-def update_cache_(keys: Descent, values: Descent, norms: Tensor, settings: StepSettings) -> None:
-    """cache -= step_size * G / N^gamma, with G the masked gradient and N its norm over a row's keys and values.
-
-    `norms` [R] receives N. Where `keeps_largest` is set, N is at least what it held before.
-    """
-    load_backend("torch", norms.device, "pplm").update_cache_(keys, values, norms, settings)

@@ -13,6 +13,11 @@ from tiltlm_kernels.pplm import SMALLEST_NORM, Back, Descent, StepSettings, in_c
 def traced_attention(
     q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float, cap: float = 0
 ) -> tuple[Tensor, Back]:
+    """Store k and v [T, kv heads, D] in the caches' last columns, and attend with q [T, heads, D].
+
+    The caches are [R, kv heads, columns, D], in float32 or q's dtype. `hidden` is [R, 1, T / R, 1, columns]. The way
+    back takes the output's float32 gradient, and gives those of q, k and v side by side, and of the two caches.
+    """
     if native.takes(q):
         return in_c.traced_attention(q, k, v, keys, values, hidden, scale, cap)
     (rows, kv_heads, _, head_dim), tried = keys.shape, hidden.shape[2]
@@ -49,6 +54,10 @@ def _outer(weights: Tensor, vectors: Tensor) -> Tensor:
 
 
 def update_cache_(keys: Descent, values: Descent, norms: Tensor, settings: StepSettings) -> None:
+    """cache -= step_size * G / N^gamma, with G the masked gradient and N its norm over a row's keys and values.
+
+    `norms` [R] receives N. Where `keeps_largest` is set, N is at least what it held before.
+    """
     if native.takes(norms):
         return in_c.update_cache_(keys, values, norms, settings)
     masked = [part._replace(weights=part.weights * settings.mask[:, None, None]) for part in (keys, values)]

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tiltlm_engine.controls.executor import Executor, ModelAccess, Rows, RowSpec
-from tiltlm_engine.controls.guidance.passes import ReplayedPass, eager_pass
+from tiltlm_engine.controls.executor import Executor, Rows, RowSpec
 from tiltlm_engine.kv_cache.pages import PAGE
+from tiltlm_engine.models.access import ModelAccess
 from tiltlm_engine.models.attention import Spans
 from tiltlm_kernels import BiasRows
 from tiltlm_kernels.sampling.torch_scores import biased_scores, drop_nan_
@@ -32,7 +31,9 @@ class GuidanceExecutor(Executor):
         super().__init__(model)
         self._unrun: dict[int, int] = {}  # by slot: the last token of a second context that has no final state yet
         self._states = model.cache.keys.new_empty(model.pooled.shape)  # by slot: that context's final one
-        self._pass = ReplayedPass(model, model.table) if model.table else partial(eager_pass, model)
+        self._newest = torch.zeros(
+            2, len(model.pooled) + 1, dtype=torch.int64, device=self.device
+        )  # by context and slot
         self._contrast = torch.empty(0)  # from `after` to `rescore`
 
     def join(self, slot: int, spec: RowSpec, output: Sequence[int]) -> None:
@@ -41,13 +42,17 @@ class GuidanceExecutor(Executor):
 
     def before(self, rows: Rows) -> tuple[np.ndarray, Tensor]:
         """Both contexts take the newest token in one pass."""
-        count, first = len(rows.slots), rows.lengths - 1
-        second = first + self.constant(_Settings, rows.slots).longer
-        self.model.cache.clear(rows.lent[np.arange(count), second // PAGE][second % PAGE == 0].tolist())
+        model, count, first = self.model, len(rows.slots), rows.lengths - 1
+        second, second_rows = first + self.constant(_Settings, rows.slots).longer, model.second_rows(rows.slots)
+        model.cache.clear(rows.lent[np.arange(count), second // PAGE][second % PAGE == 0].tolist())
+        if model.table:
+            model.table.set(second_rows, rows.lent[:, : second.max() // PAGE + 1])
         ones = np.ones(count, np.int64)
         spans = Spans(rows.pages, first, ones).followed_by(Spans(rows.lent, second, ones))
-        owners = np.concatenate([rows.slots, np.full(count, len(self._states))])  # no vector steers the spare slot
-        states = self._pass(rows.tokens.repeat(2), spans, owners)
+        self._newest[:, rows.at] = rows.tokens
+        states = model.decode(
+            "guidance's pass", self._newest.view(-1), np.concatenate([rows.slots, second_rows]), spans
+        )
         self._states[rows.at] = states[count:]
         return np.arange(count), states[:count]
 
@@ -55,8 +60,8 @@ class GuidanceExecutor(Executor):
         if fresh := [place for place, slot in enumerate(rows.slots.tolist()) if slot in self._unrun]:
             tokens = upload([self._unrun.pop(slot) for slot in rows.slots[fresh].tolist()], self.device)
             lasts = rows.lengths - 1 + self.constant(_Settings, rows.slots).longer
-            spans, spare = Spans(rows.lent, lasts, np.ones_like(lasts)), np.full(len(fresh), len(self._states))
-            states = eager_pass(self.model, tokens, spans[np.array(fresh)], spare)
+            spans = Spans(rows.lent, lasts, np.ones_like(lasts))[np.array(fresh)]
+            states = self.model.extend(tokens, self.model.second_rows(rows.slots[fresh]), spans)
             self._states[upload(rows.slots[fresh], self.device)] = states
         # log p - log q, but for a constant in each row. The padding's -inf less itself would be NaN.
         self._contrast = logits.float() - self.model.head(self._states[rows.at]).values

@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tiltlm_engine.controls.executor import Executor, ModelAccess, Rows, RowSpec
+from tiltlm_engine.controls.executor import Executor, Rows, RowSpec
 from tiltlm_engine.controls.head_batch import HeadBatch
 from tiltlm_engine.controls.lookahead.passes import ReplayedPass, eager_pass
 from tiltlm_engine.kv_cache.pages import PAGE
+from tiltlm_engine.models.access import ModelAccess
 from tiltlm_engine.models.attention import ragged
 from tiltlm_kernels import BiasRows
 from tiltlm_kernels.sampling.torch_scores import biased_scores, drop_nan_

@@ -3,24 +3,25 @@
 from typing import Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tiltlm_engine.controls.executor import ModelAccess, Rows
-from tiltlm_engine.controls.lookahead.attention import CandidateAttention
-from tiltlm_engine.kv_cache.pages import Pages
-from tiltlm_engine.kv_cache.table import PageTable
-from tiltlm_engine.models.attention import Spans
+from tiltlm_engine.controls.executor import Rows
+from tiltlm_engine.kv_cache.pages import PagedCache, Pages, PageTable, length_classes, own_pages
+from tiltlm_engine.models.access import ModelAccess
+from tiltlm_engine.models.attention import Padding, Spans, visible
+from tiltlm_engine.models.decoder import Attend
 from tiltlm_engine.models.fused_attention import FusedAttention
-from tiltlm_engine.models.graph_input import row_bucket
-from tiltlm_kernels.attention.tokens import Tokens, tiles_of
+from tiltlm_engine.models.graphs import row_bucket
+from tiltlm_kernels.attention import Scoring, Tokens, in_c, tiles_of
 from tiltlm_kernels.backends import power_of_two
+from tiltlm_kernels.transfer import upload
 
 
 def eager_pass(model: ModelAccess, rows: Rows, tokens: Tensor, counts: np.ndarray) -> list[Tensor]:
     attention = CandidateAttention(model.cache, Spans(rows.pages, rows.lengths, counts), model.decoder.windows)
-    steering = model.vectors.steering(rows.slots.repeat(counts))
-    return [attention.keys, attention.values, model.decoder.hidden_states(tokens, attention, slice(None), steering)]
+    return [attention.keys, attention.values, model.forward(tokens, attention, rows.slots.repeat(counts))]
 
 
 class ReplayedPass:
@@ -45,7 +46,7 @@ class ReplayedPass:
             ids, (at, positions, places), tiled, *_ = inputs
             tried = Tokens(self._table.pages, at, positions, 0, tiled, tried=1)
             attention = FusedAttention(model.cache, tried, (pages, places))
-            states[:padded] = decoder.hidden_states(ids, attention, slice(None), model.vectors.steering(at))
+            states[:padded] = model.forward(ids, attention, at)
             return []
 
         inputs = [F.pad(tokens, (0, padded - count)), columns, tiles, len(states), model.vectors.kind]
@@ -59,3 +60,50 @@ class ReplayedPass:
         like, (layers, _, kv_heads, _, dim) = self._model.cache.keys, self._model.cache.values.shape
         pages = Pages(like.new_empty(layers, size, kv_heads, dim, 1), like.new_empty(layers, size, kv_heads, 1, dim))
         return pages, like.new_empty(size, self._model.pooled.shape[1])
+
+
+class CandidateAttention(Attend):
+    """In C or torch. A candidate sees its row's cache and itself. It is stored only in `keys` and `values`."""
+
+    def __init__(self, cache: PagedCache, spans: Spans, windows: set[int | None]) -> None:
+        """All of a span's tokens stand at its start."""
+        self._cache, device = cache, cache.keys.device
+        self.positions = upload(spans.starts.repeat(spans.counts), device)
+        layers, _, kv_heads, _, head_dim = cache.values.shape
+        self.keys, self.values = cache.keys.new_empty(2, len(self.positions), layers, kv_heads, head_dim)
+
+        self._in_place, self._groups = None, list[_Group]()
+        if in_c.takes(cache.keys[0]):
+            table = torch.from_numpy(spans.pages.repeat(spans.counts, 0))
+            self._in_place = in_c.Attention(table, self.positions, keep=False)
+            return
+        classes, firsts = length_classes(spans.starts), spans.counts.cumsum() - spans.counts
+        self._groups = [_Group(spans[classes == x], firsts[classes == x], windows, device) for x in np.unique(classes)]
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        self.keys[:, layer], self.values[:, layer] = k, v
+        if self._in_place:
+            return self._in_place(q, k, v, self._cache.keys[layer], self._cache.values[layer], scoring).flatten(1)
+        out = q.new_empty(q.shape)
+        for group in self._groups:
+            keys, values = (x[:, :, : group.longest] for x in self._cache.read(layer, group.pages))
+            keys, values = torch.cat([keys, group.padding.pad(k)], 2), torch.cat([values, group.padding.pad(v)], 2)
+            out[group.tokens] = group.padding.attend(q, keys, values, group.masks[scoring.window], scoring)
+        return out.flatten(1)
+
+
+class _Group:
+    """Rows of like length. Their keys are the cached ones, and then the candidates'."""
+
+    def __init__(self, spans: Spans, firsts: np.ndarray, windows: set[int | None], device: torch.device) -> None:
+        self.longest, self.padding = int(spans.starts.max()), Padding(firsts, spans.counts, device)
+        self.pages, self.tokens = (
+            upload(own_pages(spans.pages, spans.starts), device),
+            upload(self.padding.tokens, device),
+        )
+        lengths, cached = torch.from_numpy(spans.starts)[:, None, None, None], torch.arange(self.longest)
+        itself = torch.eye(spans.counts.max(), dtype=torch.bool).expand(len(firsts), 1, -1, -1)
+        self.masks = {}
+        for window in windows:
+            seen = (visible(cached, lengths, window) & (cached < lengths)).expand(-1, -1, itself.shape[2], -1)
+            self.masks[window] = upload(torch.cat([seen, itself], 3), device)

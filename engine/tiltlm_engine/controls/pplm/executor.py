@@ -8,10 +8,11 @@ from torch import Tensor
 
 from tiltlm_engine.base.drawn import Drawn
 from tiltlm_engine.controls.draw import Draw, Outcome
-from tiltlm_engine.controls.executor import Executor, ModelAccess, Rows, RowSpec
+from tiltlm_engine.controls.executor import Executor, Rows, RowSpec
 from tiltlm_engine.controls.pplm.losses import HeadLoss, Losses, LossSettings
 from tiltlm_engine.controls.pplm.pair import PairSettings, annotated, draw_pair
 from tiltlm_engine.controls.pplm.rows import PplmRows
+from tiltlm_engine.models.access import ModelAccess
 from tiltlm_engine.models.gradients import TracedAttend, traced_states
 
 

@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from tiltlm_engine.assets.lexicons.valences import stacked
-from tiltlm_engine.controls.executor import ModelAccess, RowSpec
+from tiltlm_engine.controls.executor import RowSpec
 from tiltlm_engine.controls.head_batch import HeadBatch
 from tiltlm_engine.controls.pplm.rows import PplmRows
+from tiltlm_engine.models.access import ModelAccess
 from tiltlm_engine.models.gradients import TracedAttend, traced_states
-from tiltlm_engine.models.graph_input import GraphInput, coarse_bucket
+from tiltlm_engine.models.graphs import GraphInput, coarse_bucket
 from tiltlm_engine.models.output_head import ROWS, Logits
 from tiltlm_engine.text.vocabulary import logit_width
 from tiltlm_kernels.transfer import upload

@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from tiltlm_engine.controls.executor import ModelAccess, Rows, RowSpec
+from tiltlm_engine.controls.executor import Rows, RowSpec
 from tiltlm_engine.controls.head_batch import HeadBatch
 from tiltlm_engine.controls.pplm.executor import PplmExecutor, stages
 from tiltlm_engine.controls.pplm.losses import HeadLoss, Losses, LossSettings
 from tiltlm_engine.controls.pplm.rows import PplmRows, Settings
 from tiltlm_engine.controls.pplm.update import UpdateSettings
-from tiltlm_engine.kv_cache.pages import PAGE, pages_for
-from tiltlm_engine.kv_cache.table import PageTable
+from tiltlm_engine.kv_cache.pages import PAGE, PageTable, pages_for
+from tiltlm_engine.models.access import ModelAccess
 from tiltlm_engine.models.fused_attention import FusedAttention
-from tiltlm_engine.models.graph_input import GraphInput
+from tiltlm_engine.models.graphs import GraphInput
 from tiltlm_engine.models.output_head import Logits
-from tiltlm_kernels.attention.tokens import Tokens
+from tiltlm_kernels.attention import Tokens
 from tiltlm_kernels.backends import power_of_two
 from tiltlm_kernels.pplm import PagedStep
 from tiltlm_kernels.transfer import upload
@@ -49,7 +49,7 @@ class PagedExecutor(PplmExecutor):
         assert model.table
         self._clean, self._steered = model.table, model.cache.in_float32()
         self._size = self._steered.keys.shape[4]  # tokens a page
-        self._table = PageTable(model.table.spare, model.table.pages.shape[1] * PAGE // self._size, self.device)
+        self._table = PageTable(model.padding_row + 1, model.table.pages.shape[1] * PAGE // self._size, self.device)
         # What each gradient was last divided by.
         self._norms = model.pooled.new_zeros(len(model.decoder.layers), len(self._table.pages))
         self._fresh = np.zeros(len(model.pooled), bool)  # it has no steered cache yet
@@ -89,7 +89,7 @@ class PagedExecutor(PplmExecutor):
         """The rows with the last repeated, and their `where`. A repeat stands at position 0, so it touches no page."""
         padded = own[np.arange(power_of_two(len(own))).clip(max=len(own) - 1)]
         where = np.stack([padded.slots, padded.lengths - 1])
-        where[:, len(own) :] = [[self._table.spare], [0]]
+        where[:, len(own) :] = [[self.model.padding_row], [0]]
         return padded, where
 
     def _iteration(self, own: PplmRows, rows: Rows, states: Tensor, clean: Tensor) -> _Iteration:
@@ -99,7 +99,7 @@ class PagedExecutor(PplmExecutor):
         if span := int(own.horizons.max()):  # then all rows run them, which costs little while memory bounds a pass
             heads = self.constant(_padded_heads, own.slots)
             head_loss = HeadLoss(own, heads, self.model.pooled[at], states[places], span)
-            firsts = np.where(where[0] == self._table.spare, 0, own.lengths)
+            firsts = np.where(where[0] == self.model.padding_row, 0, own.lengths)
             soft = np.stack([where[0].repeat(span), (firsts[:, None] + np.arange(span)).flatten()])
         losses = self._losses(own, self.constant(_padded_losses, own.slots), clean.index_select(0, places), at)
         steps = self.constant(UpdateSettings, own.slots).at(own.lengths)
@@ -121,4 +121,4 @@ class PagedExecutor(PplmExecutor):
         tokens, (slots, positions, places), _ = inputs
         tried = Tokens(self._table.pages, slots, positions, len(tokens), tried=1)
         attention = FusedAttention(self._steered, tried, (self._steered, places))
-        return [self.model.decoder.hidden_states(tokens, attention, slice(None), self.model.vectors.steering(slots))]
+        return [self.model.forward(tokens, attention, slots)]

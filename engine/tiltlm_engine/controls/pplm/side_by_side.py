@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from tiltlm_engine.controls.executor import ModelAccess, Rows
+from tiltlm_engine.controls.executor import Rows
 from tiltlm_engine.controls.head_batch import HeadBatch
 from tiltlm_engine.controls.pplm.caches import Group, Homes
 from tiltlm_engine.controls.pplm.executor import PplmExecutor, stages
@@ -11,6 +11,7 @@ from tiltlm_engine.controls.pplm.losses import HeadLoss, LossSettings
 from tiltlm_engine.controls.pplm.rows import PplmRows, Settings
 from tiltlm_engine.controls.pplm.update import Update, UpdateSettings
 from tiltlm_engine.kv_cache.pages import length_classes
+from tiltlm_engine.models.access import ModelAccess
 from tiltlm_engine.models.output_head import Logits
 from tiltlm_engine.models.working_attention import WorkingAttention
 from tiltlm_kernels.transfer import upload
@@ -37,8 +38,7 @@ class SideBySideExecutor(PplmExecutor):
             self._stage([x for x in counts if x[1]], own[own.iterations >= least], rows, states, logits, times)
 
         attention = WorkingAttention([group.steered for group in groups], decoder.windows)
-        tokens, steering = rows.tokens[upload(order, self.device)], self.model.vectors.steering(own.slots)
-        steered = decoder.hidden_states(tokens, attention, slice(None), steering)
+        steered = self.model.forward(rows.tokens[upload(order, self.device)], attention, own.slots)
         for group in groups:
             group.store()
         return self.model.head(steered[upload(order.argsort(), self.device)])

@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.controls.executor import RowSpec
-from tiltlm_kernels.pplm import Descent, StepSettings, update_cache_
+from tiltlm_kernels.pplm import Descent, StepSettings
+from tiltlm_kernels.pplm.in_torch import update_cache_
 from tiltlm_kernels.transfer import upload
 
 

@@ -17,14 +17,41 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tiltlm_engine.models.graph_input import GraphEvent, GraphInput, Work
-from tiltlm_engine.runners.capture import CaptureInvalidated, Recorder, record_alone
-from tiltlm_engine.scheduler.recovery import is_out_of_memory
+from tiltlm_engine.models.capture import CaptureInvalidated, Recorder, record_alone
 from tiltlm_kernels.backends import power_of_two
 from tiltlm_kernels.transfer import upload, upload_into
 
 KEPT_EVENTS = 4096
 Signature = tuple[Hashable, ...]
+# Besides its inputs, which it leaves as they are, it may use only tensors that never move, such as weights.
+Work = Callable[[Any], list[Tensor]]
+
+
+def row_bucket(rows: int) -> int:
+    """Batches are padded to a power of two, from 16 rows on to a multiple of 16, and from 256 on by up to an eighth."""
+    return min(power_of_two(rows), rows + -rows % max(16, power_of_two(rows) // 16))
+
+
+def coarse_bucket(size: int) -> int:
+    """256, 4,096 and so on, for a size that costs little."""
+    return 16 ** max(-(-(size - 1).bit_length() // 4), 2)
+
+
+class GraphInput:
+    """Its tensors and arrays are copied to the graph's before a replay. Its other fields choose the graph."""
+
+
+@dataclass(frozen=True)
+class GraphEvent:
+    name: str
+    shape: str
+    failure: str | None  # why the work runs eagerly. None means that it was captured
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """torch's CPU allocator has no exception of its own."""
+    said = any(words in str(error) for words in ("out of memory", "allocate memory"))
+    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 @dataclass(frozen=True)
@@ -32,6 +59,10 @@ class _Graph:
     inputs: list[Tensor]
     replay: Callable[[], object]
     results: list[Tensor]
+
+    def run(self) -> list[Tensor]:
+        self.replay()
+        return self.results
 
 
 class Graphs:
@@ -86,20 +117,16 @@ class Graphs:
             places = iter(own)
             inputs = _mapped(inputs, lambda x: next(places) if isinstance(x, Tensor | np.ndarray) else x)
             results, times = work(inputs), times - 1  # which also compiles its kernels, as a capture must not
-            graph = self._captured(self._recorder, name, signature, own, lambda: work(inputs))
+            graph = self._captured(name, signature, own, lambda: work(inputs))
         for _ in range(times):
-            results = _replayed(graph) if graph else work(inputs)
+            results = graph.run() if graph else work(inputs)
         return results
 
     def _captured(
-        self,
-        recorder: Recorder,
-        name: str,
-        signature: Signature,
-        inputs: list[Tensor],
-        work: Callable[[], list[Tensor]],
+        self, name: str, signature: Signature, inputs: list[Tensor], work: Callable[[], list[Tensor]]
     ) -> _Graph | None:
         """If memory ran out, the shape is tried again at ever longer intervals."""
+        assert self._recorder
         self._misses[key := (name, signature)] += 1
         if key in self._broken or self._misses[key].bit_count() > 1:
             return None
@@ -108,7 +135,7 @@ class Graphs:
         shape = " ".join(str(part) for part in signature if not isinstance(part, type))
         self._graphs.setdefault(name, {})
         try:
-            graph = self._graphs[name][signature] = _Graph(inputs, *record_alone(recorder, work, name))
+            graph = self._graphs[name][signature] = _Graph(inputs, *record_alone(self._recorder, work, name))
         except RuntimeError as error:
             reason, invalidated = str(error).partition("\n")[0], isinstance(error, CaptureInvalidated)
             self._broken |= set() if is_out_of_memory(error) else {key}
@@ -138,11 +165,6 @@ class Graphs:
 
 def _size(inputs: list[Tensor]) -> int:
     return sum(x.numel() for x in inputs)
-
-
-def _replayed(graph: _Graph) -> list[Tensor]:
-    graph.replay()
-    return graph.results
 
 
 def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
