@@ -12,7 +12,6 @@ from pplm_autograd import OneRow, Settings
 from tiltlm import PPLM, Engine, Head, Lookahead, Request, TiltError, Valence
 from tiltlm.engine import core_of
 from tiltlm_engine.models import unread
-from tiltlm_engine.models.linear import Linear
 from tiltlm_kernels.quantised.rounding import restored
 
 FAMILIES = [
@@ -34,8 +33,7 @@ def with_the_engines_matrices(model, engine):
     twin = copy.deepcopy(model).double()
     modules = [x for x in twin.base_model.modules() if isinstance(x, Conv1D | torch.nn.Linear)]
     for layer in core_of(engine).runner.model.decoder.layers:
-        blocks = layer.qkv, layer.attention_out, layer.mlp
-        for linear in (x for block in blocks for x in vars(block).values() if isinstance(x, Linear)):
+        for linear in (layer.qkv, layer.attention_out, layer.mlp.up, layer.mlp.down):
             rows = restored(linear._weight).cpu()
             while len(rows):
                 own = module.weight.T if isinstance(module := modules.pop(0), Conv1D) else module.weight

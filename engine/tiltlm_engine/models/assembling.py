@@ -6,20 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tiltlm_engine.models.blocks import Block, ExactGeluMlp, GatedMlp, GeluMlp, Normed, Product, SideBySide
+from tiltlm_engine.models.blocks import Block, Concat, Mlp, Normed
 from tiltlm_engine.models.decoder import Decoder, Layer, Rotary
 from tiltlm_engine.models.families import FAMILIES, TANH_GELUS, head_dim, rotary_kinds
-from tiltlm_engine.models.linear import Linear
-from tiltlm_engine.models.placing import Placing
+from tiltlm_engine.models.linear import Linear, Placing
 from tiltlm_kernels.attention import Scoring
 from tiltlm_kernels.layers import Norm
 
 
-def build_decoder(model: Any, place: Placing) -> Decoder:
-    return _Assembly(model, place).decoder()
-
-
-class _Assembly:
+class DecoderBuilder:
     def __init__(self, model: Any, place: Placing) -> None:
         self._model, self._place, self._family = model, place, FAMILIES[type(model).__name__]
         self._body, self._config = model.get_submodule(self._family.body), model.config.get_text_config()
@@ -28,13 +23,9 @@ class _Assembly:
         self._rotaries = rotary_kinds(self._body)
         self._head_order = _head_order(self._dim, max((len(x) for _, x, _ in self._rotaries.values()), default=0))
 
-    def decoder(self) -> Decoder:
-        family, config, place, weight = (
-            self._family,
-            self._config,
-            self._place,
-            self._body.get_input_embeddings().weight,
-        )
+    def build(self) -> Decoder:
+        family, config, place = self._family, self._config, self._place
+        weight = self._body.get_input_embeddings().weight
         scales = config.hidden_size**0.5 if family.scales_embedding else 1.0, 1.0
         scales = (config.embedding_multiplier, 1 / config.logits_scaling) if family.multipliers else scales
         embedding, learned = place.embedding(weight), family.learned_positions
@@ -51,6 +42,7 @@ class _Assembly:
             head_dim=self._dim,
             tied=self._model.get_output_embeddings().weight is weight and scales[1] == 1,
             backend=place.backend,
+            form=place.form,
             dtype=place.dtype,
             learned_positions=place(getattr(self._body, learned).weight) if learned else None,
             rotaries=tuple(rotaries),
@@ -62,9 +54,9 @@ class _Assembly:
 
     def _layer(self, number: int, block: Any) -> Layer:
         family, attention = self._family, getattr(block, self._family.attention)
-        outs = [Product(self._branch_end(getattr(attention, family.attention_out))), self._mlp(block.mlp)]
+        outs: list[Block] = [self._branch_end(getattr(attention, family.attention_out)), self._mlp(block.mlp)]
         if family.norms_after:
-            outs = [Normed(x, self._norm(getattr(block, y))) for x, y in zip(outs, family.norms_after, strict=True)]
+            outs = [self._normed(x, getattr(block, y)) for x, y in zip(outs, family.norms_after, strict=True)]
         norms = [self._norm(getattr(block, name)) if name else None for name in family.norms_before or (None, None)]
         kind = None if None in self._rotaries else getattr(attention, "layer_type", None)
         turns = self._rotaries and getattr(attention, "use_rope", True)
@@ -93,9 +85,9 @@ class _Assembly:
     def _qkv(self, attention: Any) -> Block:
         modules = [getattr(attention, name) for name in self._family.qkv]
         if self._family.whole_qk_norms:
-            q, k, v = (Product(self._linear([module])) for module in modules)
-            return SideBySide((Normed(q, self._norm(attention.q_norm)), Normed(k, self._norm(attention.k_norm)), v))
-        return Product(self._linear(modules, change=self._in_our_order))
+            q, k, v = (self._linear([module]) for module in modules)
+            return Concat((self._normed(q, attention.q_norm), self._normed(k, attention.k_norm), v))
+        return self._linear(modules, change=self._in_our_order)
 
     def _in_our_order(self, rows: Tensor) -> Tensor:
         """All queries, all keys and all values, with the pairs that turn half a head apart."""
@@ -109,7 +101,7 @@ class _Assembly:
     def _mlp(self, mlp: Any) -> Block:
         family, is_tanh = self._family, getattr(self._config, self._family.activation) in TANH_GELUS
         up, down = self._linear([getattr(mlp, name) for name in family.up]), self._branch_end(getattr(mlp, family.down))
-        return GatedMlp(up, down, is_tanh) if family.gated else GeluMlp(up, down) if is_tanh else ExactGeluMlp(up, down)
+        return Mlp(up, down, family.gated, is_tanh, self._place.form)
 
     def _branch_end(self, module: Any) -> Linear:
         if not self._family.multipliers:
@@ -120,6 +112,9 @@ class _Assembly:
     def _linear(self, modules: list[Any], **options: Any) -> Linear:
         weights, biases = [module.weight for module in modules], [module.bias for module in modules]
         return self._place.linear(weights, biases, self._family.transposed, **options)
+
+    def _normed(self, block: Block, module: Any) -> Block:
+        return Normed(block, self._norm(module), self._place.form)
 
     def _norm(self, module: Any) -> Norm:
         weight, bias, offset = self._place(module.weight), getattr(module, "bias", None), self._family.norm_offset

@@ -12,62 +12,35 @@ from tiltlm_kernels.layers import Form, Norm, Pullback
 
 
 class Block(Protocol):
-    def __call__(self, x: Tensor, form: Form) -> Tensor: ...
+    def __call__(self, x: Tensor) -> Tensor: ...
 
-    def traced(self, x: Tensor, form: Form) -> tuple[Tensor, Pullback]:
+    def traced(self, x: Tensor) -> tuple[Tensor, Pullback]:
         """Gradients are of the form's `gradient_dtype`."""
 
 
 @dataclass(frozen=True)
-class Product:
-    linear: Linear
-
-    def __call__(self, x: Tensor, form: Form) -> Tensor:
-        return self.linear(x)
-
-    def traced(self, x: Tensor, form: Form) -> tuple[Tensor, Pullback]:
-        dtype = form.gradient_dtype(x.dtype)
-        return self.linear(x), lambda grad: self.linear.back(grad, dtype)
-
-
-@dataclass(frozen=True)
-class GeluMlp:
-    """With the tanh GELU."""
-
-    up: Linear
+class Mlp:
+    up: Linear  # if it is gated, the gate's outputs and then the others
     down: Linear
+    gated: bool
+    tanh_gelu: bool  # otherwise a gate has the SiLU, and a plain MLP the exact GELU
+    form: Form
 
-    def __call__(self, x: Tensor, form: Form) -> Tensor:
-        return self.down(self.up(x, gelu=True))
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.gated:
+            return self.down(self.form.gated(self.up(x), self.tanh_gelu))
+        return self.down(self.up(x, gelu=True) if self.tanh_gelu else F.gelu(self.up(x)))
 
-    def traced(self, x: Tensor, form: Form) -> tuple[Tensor, Pullback]:
-        return _traced_mlp(self.up, self.down, *form.traced_gelu(self.up(x)), form)
-
-
-@dataclass(frozen=True)
-class ExactGeluMlp:
-    up: Linear
-    down: Linear
-
-    def __call__(self, x: Tensor, form: Form) -> Tensor:
-        return self.down(F.gelu(self.up(x)))
-
-    def traced(self, x: Tensor, form: Form) -> tuple[Tensor, Pullback]:
-        inner, back = self.up(x), torch.ops.aten.gelu_backward
-        return _traced_mlp(self.up, self.down, F.gelu(inner), lambda grad: back(grad, inner.to(grad.dtype)), form)
+    def traced(self, x: Tensor) -> tuple[Tensor, Pullback]:
+        if self.gated:
+            activated, back = self.form.traced_gated(self.up(x), self.tanh_gelu)
+        else:
+            activated, back = (self.form.traced_gelu if self.tanh_gelu else _traced_exact_gelu)(self.up(x))
+        return self.down(activated), lambda grad: self.up.back(back(self.down.back(grad)))
 
 
-@dataclass(frozen=True)
-class GatedMlp:
-    gate_and_up: Linear
-    down: Linear
-    gelu: bool = False  # the tanh GELU, in place of the SiLU
-
-    def __call__(self, x: Tensor, form: Form) -> Tensor:
-        return self.down(form.gated(self.gate_and_up(x), self.gelu))
-
-    def traced(self, x: Tensor, form: Form) -> tuple[Tensor, Pullback]:
-        return _traced_mlp(self.gate_and_up, self.down, *form.traced_gated(self.gate_and_up(x), self.gelu), form)
+def _traced_exact_gelu(x: Tensor) -> tuple[Tensor, Pullback]:
+    return F.gelu(x), lambda grad: torch.ops.aten.gelu_backward(grad, x.to(grad.dtype))
 
 
 @dataclass(frozen=True)
@@ -76,27 +49,28 @@ class Normed:
 
     inner: Block
     norm: Norm
+    form: Form
 
-    def __call__(self, x: Tensor, form: Form) -> Tensor:
-        return form.add_norm(self.inner(x, form), None, self.norm)[1]
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.form.add_norm(self.inner(x), None, self.norm)[1]
 
-    def traced(self, x: Tensor, form: Form) -> tuple[Tensor, Pullback]:
-        out, inner_back = self.inner.traced(x, form)
-        _, normed, norm_back = form.traced_add_norm(out, None, self.norm)
+    def traced(self, x: Tensor) -> tuple[Tensor, Pullback]:
+        out, inner_back = self.inner.traced(x)
+        _, normed, norm_back = self.form.traced_add_norm(out, None, self.norm)
         return normed, lambda grad: inner_back(norm_back(grad.contiguous(), None)[1])
 
 
 @dataclass(frozen=True)
-class SideBySide:
+class Concat:
     """Several blocks' outputs, joined."""
 
     parts: tuple[Block, ...]
 
-    def __call__(self, x: Tensor, form: Form) -> Tensor:
-        return torch.cat([part(x, form) for part in self.parts], 1)
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.cat([part(x) for part in self.parts], 1)
 
-    def traced(self, x: Tensor, form: Form) -> tuple[Tensor, Pullback]:
-        outs, backs = zip(*(part.traced(x, form) for part in self.parts), strict=True)
+    def traced(self, x: Tensor) -> tuple[Tensor, Pullback]:
+        outs, backs = zip(*(part.traced(x) for part in self.parts), strict=True)
         widths = [out.shape[1] for out in outs]
 
         def back(grad: Tensor) -> Tensor:
@@ -104,8 +78,3 @@ class SideBySide:
             return torch.stack([own(share.contiguous()) for own, share in shares]).sum(0)
 
         return torch.cat(outs, 1), back
-
-
-def _traced_mlp(up: Linear, down: Linear, opened: Tensor, back: Pullback, form: Form) -> tuple[Tensor, Pullback]:
-    dtype = form.gradient_dtype(opened.dtype)
-    return down(opened), lambda grad: up.back(back(down.back(grad, dtype)), dtype)

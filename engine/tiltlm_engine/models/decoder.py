@@ -10,7 +10,6 @@ from torch import Tensor
 from tiltlm_engine.models.blocks import Block
 from tiltlm_engine.models.steering import Steering
 from tiltlm_kernels.attention import Scoring
-from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.layers import Form, Heads, Norm, Rotation, Shift, Target
 
 
@@ -51,6 +50,7 @@ class Decoder:
     head_dim: int
     tied: bool  # whether the logits come from the input's embedding, unscaled
     backend: str
+    form: Form
     dtype: torch.dtype  # of the states and the cache
     learned_positions: Tensor | None = None  # [positions, H]
     rotaries: tuple[Rotary, ...] = ()
@@ -58,10 +58,6 @@ class Decoder:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float = 0.0
-
-    @cached_property
-    def form(self) -> Form:
-        return load_backend(self.backend, self.embedding.device, "layers")
 
     @cached_property
     def windows(self) -> set[int | None]:
@@ -75,15 +71,15 @@ class Decoder:
         form, turns = self.form, self.rotations(attention.positions)
         for number, layer in enumerate(self.layers):
             x, normed = self._entering(x, added, layer.attention_norm, shift)
-            q, k, v = form.turned(layer.qkv(normed, form), self.heads_of(layer, turns), attention.target(number))
+            q, k, v = form.turned(layer.qkv(normed), self.heads_of(layer, turns), attention.target(number))
             attended = attention(number, q, k, v, layer.scoring)
             if layer is self.layers[-1]:  # the cache is complete, so the other tokens have done their part
                 x, attended = x[wanted], attended[wanted]
                 if not len(x):
                     return x
-            added = layer.attention_out(attended, form)
+            added = layer.attention_out(attended)
             x, normed = self._entering(x, None if self.parallel else added, layer.mlp_norm, None)
-            added = layer.mlp(normed, form).add_(added) if self.parallel else layer.mlp(normed, form)
+            added = layer.mlp(normed).add_(added) if self.parallel else layer.mlp(normed)
             if steering:
                 shift = steering.shift(number, attention.positions, wanted if layer is self.layers[-1] else slice(None))
         return form.add_norm(x, added, self.final_norm, shift)[1]

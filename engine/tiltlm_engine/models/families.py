@@ -103,14 +103,10 @@ def fits_fast_path(model: Any) -> bool:
             return False
     config, family = model.config.get_text_config(), FAMILIES.get(type(model).__name__)
     unusual = any(getattr(config, name, False) for name in ("add_cross_attention", "use_bidirectional_attention"))
-    if (
-        not family
-        or unusual
-        or not getattr(config, "is_causal", True)
-        or model.get_output_embeddings().bias is not None
-    ):
+    if not family or unusual or not getattr(config, "is_causal", True):
         return False
-    if getattr(model.generation_config, "guidance_scale", None) not in (None, 1):
+    guided = getattr(model.generation_config, "guidance_scale", None) not in (None, 1)
+    if guided or model.get_output_embeddings().bias is not None:
         return False
     if getattr(config, family.activation) not in (*TANH_GELUS, "silu" if family.gated else "gelu"):
         return False

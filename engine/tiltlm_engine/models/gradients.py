@@ -55,7 +55,7 @@ def traced_states(
         x, normed, first_back = enter(number - 1, x, added, layer.attention_norm)
         attended, attention_back = _traced_attention(decoder, number, attention, rotations, normed)
         x, normed, second_back = enter(-1, x, None if decoder.parallel else attended, layer.mlp_norm)
-        added, mlp_back = layer.mlp.traced(normed, form)
+        added, mlp_back = layer.mlp.traced(normed)
         added = added + attended if decoder.parallel else added
         backs.append((mlp_back, second_back, attention_back, first_back))
     _, states, final_back = enter(len(decoder.layers) - 1, x, added, decoder.final_norm)
@@ -74,9 +74,9 @@ def traced_states(
 def _traced_attention(
     decoder: Decoder, number: int, attention: TracedAttend, rotations: list[Rotation], x: Tensor
 ) -> tuple[Tensor, Pullback]:
-    layer, form = decoder.layers[number], decoder.form
-    qkv, qkv_back = layer.qkv.traced(x, form)
-    (q, k, v), turn_back = form.traced_turned(qkv, decoder.heads_of(layer, rotations))
+    layer = decoder.layers[number]
+    qkv, qkv_back = layer.qkv.traced(x)
+    (q, k, v), turn_back = decoder.form.traced_turned(qkv, decoder.heads_of(layer, rotations))
     attended, attention_back = attention.traced(number, q, k, v, layer.scoring)
-    out, out_back = layer.attention_out.traced(attended, form)
+    out, out_back = layer.attention_out.traced(attended)
     return out, lambda grad: qkv_back(turn_back(attention_back(out_back(grad))))

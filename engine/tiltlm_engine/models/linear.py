@@ -1,13 +1,21 @@
-"""A layer's weight and bias, and the way back through them."""
+"""A layer's weight and bias, and how a model's parameters reach the engine's device and precision, one at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tiltlm_engine.models.transposes import TransposeCache
+from tiltlm_engine.models.unread import read
+from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.huge_pages import HugePages
+from tiltlm_kernels.layers import Form, Pullback
 from tiltlm_kernels.matmul import Weight, packed, product
+from tiltlm_kernels.quantised.rounding import quantise
+
+BITS = {"int8": 8, "int4": 4}
 
 
 class Linear:
@@ -15,46 +23,74 @@ class Linear:
 
     def __init__(
         self,
-        weight: Weight,
+        weight: Weight | Callable[[Tensor], Weight],
         bias: Tensor | None,
-        dtype: torch.dtype | None = None,
-        pages: HugePages | None = None,
-        transposes: TransposeCache | None = None,
+        place: "Placing",
+        grad_dtype: torch.dtype = torch.float32,
     ) -> None:
-        """`dtype` is that of x, which a quantised weight does not tell."""
-        self._weight = packed(weight, pages) if isinstance(weight, Tensor) else weight
-        self._dtype = weight.dtype if isinstance(weight, Tensor) else dtype
-        self._bias = bias if bias is None else bias.to(self._dtype).contiguous()
-        self._transposes = transposes or TransposeCache()
+        """A function in place of the weight quantises it for the first x, which tells where it must be exact."""
+        self._weight: Any = packed(weight, place.pages) if isinstance(weight, Tensor) else weight
+        self._bias = bias if bias is None else bias.to(place.dtype).contiguous()
+        self._is_lazy, self._place, self._grad_dtype = callable(weight), place, grad_dtype
 
     def __call__(self, x: Tensor, gelu: bool = False) -> Tensor:
         """[tokens, in] to [tokens, out], then GPT-2's tanh GELU if asked."""
+        if self._is_lazy:
+            self._weight, self._is_lazy = self._weight(x), False
         return product(x, self._weight, self._bias, gelu)
 
-    def back(self, grad: Tensor, wanted: torch.dtype = torch.float32) -> Tensor:
-        """grad @ weight, in float32 or, if that is `wanted`, in bfloat16."""
-        dtype, weight = self._dtype, self._transposes.get(self._weight)
+    def traced(self, x: Tensor) -> tuple[Tensor, Pullback]:
+        return self(x), self.back
+
+    def back(self, grad: Tensor) -> Tensor:
+        """grad @ weight, in `grad_dtype`: float32 or bfloat16."""
+        dtype, weight = self._place.dtype, self._place.transposes.get(self._weight)
         if dtype != torch.float16:
-            return product(grad.to(dtype), weight, wide=wanted == torch.float32)
+            return product(grad.to(dtype), weight, wide=self._grad_dtype == torch.float32)
         scale = grad.abs().amax(1, keepdim=True).clamp_(min=1e-30)  # gradients lie below float16's range
         return product((grad / scale).to(dtype), weight) * scale
 
 
-class UnreadLinear(Linear):
-    """Its weight is read and rounded when it gets its first inputs, which tell where the weight must be exact."""
+@dataclass(frozen=True)
+class Placing:
+    device: torch.device
+    dtype: torch.dtype
+    backend: str = "torch"
+    bits: int | None = None  # of the layers' matrices, if they are quantised
+    transposes: TransposeCache = field(default_factory=TransposeCache)
+    pages: HugePages | None = None
 
-    def __init__(
+    @property
+    def form(self) -> Form:
+        return load_backend(self.backend, self.device, "layers")
+
+    def __call__(self, parameter: Tensor) -> Tensor:
+        return read(parameter).to(self.device, self.dtype)
+
+    def embedding(self, parameter: Tensor) -> Tensor:
+        """Only single rows of it are read, so beside quantised matrices it is kept in 16 bits."""
+        if not self.bits:
+            return self(parameter)
+        return read(parameter).to(self.device, torch.bfloat16 if parameter.dtype == torch.bfloat16 else torch.float16)
+
+    def linear(
         self,
-        rounded_for: Callable[[Tensor], Weight],
-        bias: Tensor | None,
-        dtype: torch.dtype,
-        transposes: TransposeCache | None = None,
-    ) -> None:
-        self._rounded_for: Callable[[Tensor], Weight] | None = rounded_for
-        self._bias, self._dtype = bias if bias is None else bias.to(dtype).contiguous(), dtype
-        self._transposes = transposes or TransposeCache()
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor | None],
+        transposed: bool = False,
+        change: Callable[[Tensor], Tensor] = lambda joined: joined,
+    ) -> Linear:
+        """One product for the outputs of all these layers. `change` may reorder or scale those, as rows."""
+        given = [self(bias) for bias in biases if bias is not None]
+        bias, bits = change(torch.cat(given)) if given else None, self.bits
 
-    def __call__(self, x: Tensor, gelu: bool = False) -> Tensor:
-        if self._rounded_for:
-            self._weight, self._rounded_for = self._rounded_for(x), None
-        return product(x, self._weight, self._bias, gelu)
+        def joined() -> Tensor:
+            parts = [read(weight).to(self.device) if bits else self(weight) for weight in weights]
+            return change(torch.cat(parts) if parts[1:] else parts[0].T if transposed else parts[0])
+
+        weight = (lambda seen: self.quantised(joined(), bits, seen)) if bits else joined()
+        return Linear(weight, bias, self, self.form.gradient_dtype(self.dtype))
+
+    def quantised(self, weight: Tensor, bits: int, *arguments: Any) -> Weight:
+        assert self.pages
+        return self.pages.keep(quantise(weight, bits, self.backend, *arguments))

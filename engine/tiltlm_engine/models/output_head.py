@@ -7,11 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tiltlm_engine.models.linear import Linear
-from tiltlm_engine.models.placing import Placing
+from tiltlm_engine.models.linear import Linear, Placing
 from tiltlm_engine.text.vocabulary import logit_width
 from tiltlm_kernels.attention.in_torch import capped
-from tiltlm_kernels.quantised.rounding import quantise
 
 ROWS = 4096  # widened at a time
 
@@ -51,13 +49,11 @@ class OutputHead:
         self.probe: Tensor | None = None  # [vocab]: if set, it gets each call's first row, from inside a graph too
         bias = F.pad(weight.new_zeros(vocab), (0, padding), value=-math.inf)
         if place.bits:  # always in 8 bits, since its errors go straight into the logits
-            rounded = quantise(weight, 8, place.backend, seen, self._mean, padding)
-            self._linear = Linear(place.pages.keep(rounded), bias, place.dtype, transposes=place.transposes)
+            self._linear = Linear(place.quantised(weight, 8, seen, self._mean, padding), bias, place)
             return
         if self._mean is not None:
             weight = torch.cat([(rows - self._mean).to(weight.dtype) for rows in weight.split(ROWS)])
-        weight = F.pad(weight, (0, 0, 0, padding)) if padding else weight
-        self._linear = Linear(weight, bias, pages=place.pages, transposes=place.transposes)
+        self._linear = Linear(F.pad(weight, (0, 0, 0, padding)) if padding else weight, bias, place)
 
     def __call__(self, hidden: Tensor) -> Logits:
         values = self._linear(hidden)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tiltlm_engine.models.linear import Linear
+from tiltlm_engine.models.linear import Linear, Placing
 
 
 def pack_products(model: Any) -> Any:
@@ -15,7 +15,7 @@ def pack_products(model: Any) -> Any:
     for module in model.modules():
         if type(module) in (torch.nn.Linear, Conv1D) and module.weight.is_cpu:
             weight = module.weight.T if type(module) is Conv1D else module.weight
-            linear = Linear(weight.detach(), module.bias)
+            linear = Linear(weight.detach(), module.bias, Placing(weight.device, weight.dtype))
 
             def forward(x: Tensor, linear: Linear = linear) -> Tensor:
                 return linear(x.reshape(-1, x.shape[-1])).unflatten(0, x.shape[:-1])

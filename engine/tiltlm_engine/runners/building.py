@@ -9,22 +9,23 @@ from torch.utils._pytree import tree_leaves
 
 from tiltlm_engine.kv_cache.pages import PagedCache, PageTable, page_bytes, pages_for
 from tiltlm_engine.models.access import ModelAccess
-from tiltlm_engine.models.assembling import build_decoder
+from tiltlm_engine.models.assembling import DecoderBuilder
 from tiltlm_engine.models.attention import TextAttention
 from tiltlm_engine.models.capture import CudaRecorder, Recorder, TapeRecorder
 from tiltlm_engine.models.decoder import Decoder
 from tiltlm_engine.models.families import fits_fast_path
 from tiltlm_engine.models.graphs import Graphs
+from tiltlm_engine.models.linear import BITS, Placing
 from tiltlm_engine.models.loading import Settings, model_positions, refuse_to_quantise
 from tiltlm_engine.models.output_head import OutputHead
 from tiltlm_engine.models.packing import pack_products
-from tiltlm_engine.models.placing import BITS, Placing
 from tiltlm_engine.models.steering import SlotVectors
 from tiltlm_engine.models.transposes import TransposeCache
 from tiltlm_engine.models.unused_weights import check_quantisation
 from tiltlm_engine.runners.fast import FastRunner
 from tiltlm_engine.runners.general import GeneralRunner
 from tiltlm_kernels.backends import backend_name
+from tiltlm_kernels.huge_pages import HugePages
 from tiltlm_kernels.transfer import upload
 
 CPU_CACHE_MEMORY = 4 << 30
@@ -48,8 +49,8 @@ def build_runner(model: Any, vocab: int, eos: frozenset[int], slots: int, settin
         return GeneralRunner(own, vocab, positions, memory or _default_memory(device))
 
     backend = backend_name(settings.backend, device)
-    place = Placing(device, dtype, backend, BITS.get(settings.weights or ""), TransposeCache(memory))
-    decoder = build_decoder(model, place)
+    place = Placing(device, dtype, backend, BITS.get(settings.weights or ""), TransposeCache(memory), HugePages())
+    decoder = DecoderBuilder(model, place).build()
     seen = _calibrate(decoder, vocab, positions) if place.bits else None
     weight = decoder.embedding if decoder.tied else place.embedding(model.get_output_embeddings().weight)
     weight = weight if decoder.logit_scale == 1 else weight * decoder.logit_scale

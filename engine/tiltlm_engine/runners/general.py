@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from contextlib import closing, nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tiltlm_engine.assets.heads.identity import ModelIdentity
 from tiltlm_engine.models.output_head import Logits
+from tiltlm_engine.models.steering import VectorTerm
 from tiltlm_engine.requests.batch import Batch
 from tiltlm_engine.requests.checkpoint import RULES
 from tiltlm_engine.requests.prepared import NEVER
+from tiltlm_engine.requests.prompt_scores import PromptScores
 from tiltlm_engine.requests.sample import Sample
 from tiltlm_engine.requests.slots import Slots
-from tiltlm_engine.runners.general_scores import score_prompt
 from tiltlm_engine.runners.hooks import VectorHooks, blocks_of
 from tiltlm_engine.runners.stepwise import NEUTRAL_SETTINGS, StepwiseGenerate
 from tiltlm_engine.scheduler.base import Context, Schedule, Scheduler
@@ -100,7 +102,7 @@ class GeneralRunner:
         for sample in samples:
             if (scores := sample.prepared.scores) and scores.missing:
                 ids = upload(sample.prepared.prompt_ids, device)
-                score_prompt(self._model, ids, sample.prepared.vectors, scores, self._vocab)
+                _score_prompt(self._model, ids, sample.prepared.vectors, scores, self._vocab)
             self._places[sample] = range(len(prompts), len(prompts) + sample.prepared.request.num_beams)
             self._place_of[sample.slots[0]] = len(prompts)
             prompts += [sample.prepared.given_ids] * sample.prepared.request.num_beams
@@ -153,3 +155,24 @@ def _layer_configs(config: Any) -> Sequence[Any]:
     if getattr(config, "is_heterogeneous", False):
         return config.per_layer_config
     return [config] * getattr(config, "num_hidden_layers", 1)
+
+
+def _score_prompt(model: Any, ids: Tensor, vectors: Sequence[VectorTerm], scores: PromptScores, vocab: int) -> None:
+    """A block of positions at a time, since all logits at once may not fit.
+
+    A model may scale or cap what its head gives. So each block goes through it, in place of a lone token's state.
+    """
+    head, seen = model.get_output_embeddings(), list[Tensor]()
+
+    def keep(_module: Any, inputs: tuple[Tensor]) -> Tensor:
+        seen.append(inputs[0][0])
+        return inputs[0][:, :1]
+
+    def logits(states: Tensor) -> Tensor:
+        with head.register_forward_pre_hook(lambda *_: states[None]):
+            return model(input_ids=ids[None, :1], use_cache=False).logits[0, :, :vocab]
+
+    steering = closing(VectorHooks(model, [vectors], [len(ids)])) if vectors else nullcontext()
+    with steering, head.register_forward_pre_hook(keep):
+        model(input_ids=ids[None], attention_mask=ids.new_ones(1, len(ids)), use_cache=False)
+    scores.add(0, seen[0], logits)
