@@ -5,11 +5,10 @@ import pytest
 import torch
 
 from tiltlm_engine.controls.lookahead.passes import CandidateAttention
-from tiltlm_engine.controls.pplm.update import Update
+from tiltlm_engine.controls.pplm.dense_attention import DenseAttention, DenseCache
 from tiltlm_engine.kv_cache.pages import PagedCache, Pages
 from tiltlm_engine.models.attention import Attention, Spans, ragged
 from tiltlm_engine.models.fused_attention import FusedAttention
-from tiltlm_engine.models.working_attention import WorkingAttention, WorkingCache
 from tiltlm_kernels.attention import PAGE, Scoring, Tokens, tiles_of
 from tiltlm_kernels.pplm import PagedStep
 
@@ -129,12 +128,11 @@ def test_candidates(fused, group, kv_heads, dim, window, dtype):
     case.assert_close(FusedAttention(pages, tokens)(*case.inputs(window)), twin(*case.twin_inputs(window)))
 
 
-def working(case, tried, window, updates=()):
+def working(case, tried, window, step=None):
     """The twin's attention, and its caches."""
     entries = torch.stack(case.cache.read(0, torch.from_numpy(case.spans.pages)))[None]
     entries = torch.cat([entries, entries[..., :tried, :]], 4)
-    cache = WorkingCache(entries, torch.from_numpy(case.spans.starts), tried)
-    return WorkingAttention([cache], {window}, [update(entries.shape[4]) for update in updates]), entries[0]
+    return DenseAttention([DenseCache(entries, torch.from_numpy(case.spans.starts), tried, {window}, step)]), entries[0]
 
 
 def assert_same_both_ways(case, attention, twin, window):
@@ -161,7 +159,7 @@ def test_the_step_on_steered_pages(fused, group, kv_heads, dim, window, dtype):
     settings, norms = np.array(settings, np.float32), torch.tensor([[1e3], [1e-3], [1e3], [1e3]])
     pages, table = case.pages(case.spans.starts, torch.float32, 4 * dtype.itemsize)
     step = PagedStep(case.move(torch.tensor(settings)), case.move(norms.T.clone()))
-    twin, entries = working(case, 1, window, [lambda columns: Update(settings, columns, norms)])
+    twin, entries = working(case, 1, window, (settings, norms))
     before, tokens = entries.clone(), case.tokens(table, case.spans.starts, 4, 1)
     assert_same_both_ways(case, FusedAttention(pages, tokens, step=step), twin, window)
 

@@ -78,16 +78,16 @@ class Executor:
 
     def __init__(self, model: ModelAccess) -> None:
         self.model, self.device = model, model.decoder.embedding.device
-        self._specs: dict[int, RowSpec] = {}
+        self.specs: dict[int, RowSpec] = {}
         self._constants: dict[Hashable, Any] = {}
 
     def join(self, slot: int, spec: RowSpec, output: Sequence[int]) -> None:
         """A sample has taken this slot. It has an output already if it was preempted and its plan does not replay."""
-        self._specs[slot] = spec
+        self.specs[slot] = spec
         self._constants.clear()
 
     def release(self, slot: int) -> None:
-        del self._specs[slot]
+        del self.specs[slot]
         self._constants.clear()
 
     def before(self, rows: Rows) -> tuple[np.ndarray, Tensor] | None:
@@ -116,8 +116,5 @@ class Executor:
         """`make`'s result for these slots' rows, made anew only once a sample has joined or left."""
         key = make, slots.tobytes()
         if key not in self._constants:
-            self._constants[key] = make([self._specs[slot] for slot in slots.tolist()], self.device)
+            self._constants[key] = make([self.specs[slot] for slot in slots.tolist()], self.device)
         return self._constants[key]
-
-    def spec(self, slot: int) -> RowSpec:
-        return self._specs[slot]

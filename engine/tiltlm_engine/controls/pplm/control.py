@@ -16,10 +16,9 @@ from tiltlm_engine.base.errors import RequestError, few
 from tiltlm_engine.base.fields import Index, Items, OneOrMore, Phrase, param
 from tiltlm_engine.controls.base import HeadControl, Scope, register_control, warned
 from tiltlm_engine.controls.executor import Plan
-from tiltlm_engine.controls.pplm.caches import COPY_BYTES, SPARE_COLUMNS
+from tiltlm_engine.controls.pplm.dense import COPY_BYTES, SPARE_COLUMNS, DenseExecutor
 from tiltlm_engine.controls.pplm.paged import LENT_BYTES, PagedExecutor
 from tiltlm_engine.controls.pplm.params import PPLMParams
-from tiltlm_engine.controls.pplm.side_by_side import SideBySideExecutor
 from tiltlm_engine.text.vocabulary import LONGEST_TOKEN, Vocabulary
 
 MAX_BAG = 16_384
@@ -56,13 +55,10 @@ class PPLM(PPLMParams, HeadControl):
         if self.threshold and not target:
             said = f"the label {aim.label!r} does" if aim else "words do"
             raise RequestError("target", f"a threshold needs a target, positive or negative, which {said} not give")
-        bag, left_out = (
-            _bag(scope.vocabulary, tuple(self.words), tuple(self.token_ids))
-            if self.words or self.token_ids
-            else (Counter[int](), ())
-        )
+        words, ids = tuple(self.words), tuple(self.token_ids)
+        bag, left_out = _bag(scope.vocabulary, words, ids) if words or ids else (Counter[int](), ())
         return PplmPlan(
-            executor=SideBySideExecutor,
+            executor=DenseExecutor,
             passes=2 + 2 * self.iterations * (1 + (self.horizon if aim else 0)),
             weight=max(1, self.iterations / USUAL_ITERATIONS),
             copy_bytes=COPY_BYTES,
@@ -111,6 +107,5 @@ def _bag(vocabulary: Vocabulary, given: tuple[str, ...], ids: tuple[int, ...]) -
     bag, left_out = Counter(ids) + Counter(set(single.values())), few([word for word in words if word not in single])
     if not bag:
         raise RequestError("words", f"a bag holds only words of one token, and none of these is: {left_out}")
-    return bag, (
-        warned(f"these words are not one token each, and are left out of the bag: {left_out}"),
-    ) if left_out else ()
+    warning = f"these words are not one token each, and are left out of the bag: {left_out}"
+    return bag, (warned(warning),) if left_out else ()

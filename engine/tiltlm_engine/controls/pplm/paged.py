@@ -16,7 +16,6 @@ from tiltlm_engine.controls.head_batch import HeadBatch
 from tiltlm_engine.controls.pplm.executor import PplmExecutor, stages
 from tiltlm_engine.controls.pplm.losses import HeadLoss, Losses, LossSettings
 from tiltlm_engine.controls.pplm.rows import PplmRows, Settings
-from tiltlm_engine.controls.pplm.update import UpdateSettings
 from tiltlm_engine.kv_cache.pages import PAGE, PageTable, pages_for
 from tiltlm_engine.models.access import ModelAccess
 from tiltlm_engine.models.fused_attention import FusedAttention
@@ -102,8 +101,7 @@ class PagedExecutor(PplmExecutor):
             firsts = np.where(where[0] == self.model.padding_row, 0, own.lengths)
             soft = np.stack([where[0].repeat(span), (firsts[:, None] + np.arange(span)).flatten()])
         losses = self._losses(own, self.constant(_padded_losses, own.slots), clean.index_select(0, places), at)
-        steps = self.constant(UpdateSettings, own.slots).at(own.lengths)
-        return _Iteration(rows.tokens[places], where, steps, losses, head_loss, soft, self.model.vectors.kind)
+        return _Iteration(rows.tokens[places], where, own.steps, losses, head_loss, soft, self.model.vectors.kind)
 
     def _replayed(self, own: _Iteration) -> list[Tensor]:
         rows, head = len(own.tokens), None

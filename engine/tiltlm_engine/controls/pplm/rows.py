@@ -19,6 +19,15 @@ class Settings:
         self.horizons = np.array([x.horizon if x.has_head else 0 for x in controls])
         lengths = [(x.prompt_length, x.prompt_length + x.max_tokens - 1, x.pools_from) for x in specs]
         self.prompt_lengths, self.most_cached, self.pools_from = np.array(lengths).T
+        self._steps = np.array([(x.step_size, x.gamma, not x.has_head) for x in controls])
+        windows = [(x.window, x.window_side == "oldest", x.decay) for x in controls]
+        self._windows, self._oldest, self._decays = np.array(windows).T
+
+    def steps(self, cached: np.ndarray) -> np.ndarray:
+        windowed = (self._windows > 0) & (self._windows < cached)
+        sizes = np.where(windowed, self._windows, cached)
+        firsts = np.where(self._oldest, 0, cached - sizes)
+        return np.column_stack([self._steps, firsts, sizes, windowed * self._decays]).astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,7 @@ class PplmRows:
     judged: np.ndarray  # positions in the head's mean
     iterations: np.ndarray
     horizons: np.ndarray  # the soft tokens that this step runs
+    steps: np.ndarray  # [R, 6], as a `PagedStep` has them
 
     @classmethod
     def of(cls, rows: Rows, settings: Settings) -> "PplmRows":
@@ -50,6 +60,7 @@ class PplmRows:
             judged=rows.lengths - settings.pools_from,
             iterations=iterations,
             horizons=settings.horizons * (iterations > 0),
+            steps=settings.steps(rows.lengths - 1),
         )
 
     def __len__(self) -> int:
