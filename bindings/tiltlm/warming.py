@@ -4,7 +4,7 @@ import contextlib
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -78,8 +78,7 @@ def _check(core: Core, name: str, fields: dict[str, Any]) -> None:
     """Run a request eagerly, and then with graphs. If their logits differ, no graph is to be trusted."""
     request, model = Request(PROMPT, max_tokens=CHECKED_TOKENS, ignore_eos=True, seed=0, **fields), core.runner.model
     if not (model and model.graphs.enabled):
-        with _then_restarted(core):
-            _tokens(core, [request])
+        _alone(core, request)
         return
     with model.graphs.paused():
         eager = _steps(core, model, request)
@@ -109,8 +108,7 @@ def _steps(core: Core, model: ModelAccess, request: Request) -> list[Step]:
     probe, logits = model.pooled.new_zeros(model.head.vocab), list[np.ndarray]()
     model.head.probe = probe
     try:
-        with _then_restarted(core):
-            tokens = _tokens(core, [request], lambda: logits.extend(download([probe])))
+        tokens = _alone(core, request, lambda: logits.extend(download([probe])))
     finally:
         model.head.probe = None
     return list(zip(logits, tokens, strict=False))
@@ -118,15 +116,14 @@ def _steps(core: Core, model: ModelAccess, request: Request) -> list[Step]:
 
 def _many_rows_back(core: Core, model: ModelAccess, control: PPLM) -> None:
     """The backward pass has quantised products of its own, in one form for few rows and one for many."""
-    with model.graphs.paused(), _then_restarted(core):
-        _tokens(core, [Request([1, 2], n=len(PROMPT), max_tokens=1, controls=[replace(control, horizon=MAX_HORIZON)])])
+    with model.graphs.paused():
+        _alone(core, Request([1, 2], n=len(PROMPT), max_tokens=1, controls=[replace(control, horizon=MAX_HORIZON)]))
 
 
-@contextlib.contextmanager
-def _then_restarted(core: Core) -> Iterator[None]:
-    """Drops a control's executor and graphs, and the cached prompt, with which the next run would round otherwise."""
+def _alone(core: Core, request: Request, after_step: Callable[[], object] = lambda: None) -> list[int]:
+    """Then drops its executor and graphs, and the cached prompt, with which the next run would round otherwise."""
     try:
-        yield
+        return _tokens(core, [request], after_step)
     finally:
         core.restart()
 

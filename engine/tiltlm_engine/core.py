@@ -13,9 +13,8 @@ from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.base.turns import Turns, deferring_sigint
 from tiltlm_engine.models.loading import Settings, model_positions
-from tiltlm_engine.requests.batch import Drawing, Failures, Sampled
+from tiltlm_engine.requests.batch import Drawing, Failures, Sampled, emit
 from tiltlm_engine.requests.checkpoint import Checkpoint
-from tiltlm_engine.requests.emitting import emit
 from tiltlm_engine.requests.limits import Terms
 from tiltlm_engine.requests.prepared import PreparedRequest, Preparer
 from tiltlm_engine.requests.request import Request
@@ -25,7 +24,6 @@ from tiltlm_engine.requests.sampling_params import MAX_BEAMS
 from tiltlm_engine.requests.slots import Slots
 from tiltlm_engine.runners.building import Runner, build_runner
 from tiltlm_engine.sampler.beams import search_results
-from tiltlm_engine.sampler.reading import tokens_alone
 from tiltlm_engine.sampler.sampler import Sampler
 from tiltlm_engine.scheduler.base import Context, Counts, Schedule, Scheduler
 from tiltlm_engine.scheduler.recovery import Recovery
@@ -97,7 +95,7 @@ class Core:
         self.sampler.join(schedule.joined)
         if self.runs_ahead and self.runner.whole_step and (ending := self.sampler.ending(schedule)):
             ids = self.runner.whole_step(schedule, self.slots, self.sampler.newest, ending)
-            return tokens_alone(self.slots, schedule.slots, ids)
+            return self.sampler.tokens_alone(schedule.slots, ids)
         self.sampler.masks.start(schedule.slots)
         batch = self.runner.run(schedule, self.slots, self.sampler.newest)
         self.after("model")

@@ -16,33 +16,30 @@ class Turns:
 
     def __init__(self) -> None:
         self.commands: deque[Callable[[], object]] = deque()  # thread-safe; run as a turn begins and as it ends
-        self._lock = threading.RLock()  # a finaliser or a control may call from within its own thread's turn
-        self._callers: set[int] = set()  # the threads that wait for the lock
-        self._busy = self._raised = False
+        self._lock = threading.RLock()  # so that a handler that raises just after `acquire` cannot lock its thread out
+        self._raised = False
+        self._callers: set[int] = set()  # the threads that hold the lock or wait for it
 
     def take(self, work: Callable[[], object], recover: Callable[[], object], wait: bool) -> bool:
         """False, with nothing done, from within a turn, or during another thread's unless it is to `wait`."""
-        self._callers.add(caller := threading.get_ident())
-        try:
-            if not self._lock.acquire(wait):
-                return False
-        finally:
-            self._callers.discard(caller)
-        if self._busy:
-            self._lock.release()
+        if (caller := threading.get_ident()) in self._callers:  # as from a finaliser or a control
             return False
         try:
-            self._busy = True
-            if self._raised:
-                recover()
-            self._raised = True
-            self._run_commands()
-            work()
-            self._run_commands()
-            self._raised = False
+            self._callers.add(caller)
+            if not self._lock.acquire(wait):
+                return False
+            try:
+                if self._raised:
+                    recover()
+                self._raised = True
+                self._run_commands()
+                work()
+                self._run_commands()
+                self._raised = False
+            finally:
+                self._lock.release()
         finally:
-            self._busy = False
-            self._lock.release()
+            self._callers.discard(caller)
         if self._callers:
             time.sleep(HANDOVER_SECONDS)
         return True

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from tiltlm_engine.assets.heads.head import Aim
 from tiltlm_engine.base.drawn import Drawn
-from tiltlm_engine.controls.draw import Draw, Outcome
 from tiltlm_engine.models.access import ModelAccess
 from tiltlm_engine.models.output_head import Logits
 from tiltlm_kernels import BiasRows
+from tiltlm_kernels.backends import load_backend
+from tiltlm_kernels.sampling.settings import Sampling, divisor
+from tiltlm_kernels.sampling.torch_scores import biased_scores, drop_nan_
 
 Constant = TypeVar("Constant")
 _numbers = itertools.count(1)
@@ -25,6 +27,7 @@ class Plan:
     """A model control with its assets found: who executes it, and what each of its rows costs and needs."""
 
     executor: type["Executor"]
+    control: Any = None  # its settings, for the executor
     passes: int  # through the model for each token, forward or backward
     weight: float = 0  # if its steps are slow enough to be rationed: the rows of a batch that one counts for
     copy_bytes: int = 0  # that it keeps beside the cache, for each number in a row's pages
@@ -66,6 +69,31 @@ class Rows:
     pages: np.ndarray  # [R, width]
     lent: np.ndarray  # [R, another width]: the pages that their plans asked for
     tokens: Tensor  # the newest
+
+
+@dataclass(frozen=True)
+class Outcome:
+    ids: Tensor  # [R]
+    scores: Callable[[Tensor], Tensor]  # for the rows at these places: the scores whose softmax is reported
+    notes: Tensor | None = None  # [R, any] integers, which come to the host with the tokens
+
+
+@dataclass(frozen=True)
+class Draw:
+    """What the sampler has ready for some rows' draw."""
+
+    logits: Tensor  # [R, width]
+    second: Tensor | None  # the same shape, if the executor gave second logits
+    bias: BiasRows
+    uniforms: Tensor  # [R, 2]; the second is there only if the row's plan asks for it
+    sampling: Sampling
+    backend: str | None
+
+    def plain(self) -> Outcome:
+        """The fused draw. Its arguments were checked with their requests, so it goes straight to the back end."""
+        backend = load_backend(self.backend, self.logits.device)
+        ids = backend.sample(self.logits, self.uniforms[:, 0].contiguous(), self.bias, self.sampling)
+        return Outcome(ids, lambda at: tempered(self.logits[at], self.bias.select(at), self.sampling.temperature[at]))
 
 
 class Executor:
@@ -118,3 +146,13 @@ class Executor:
         if key not in self._constants:
             self._constants[key] = make([self.specs[slot] for slot in slots.tolist()], self.device)
         return self._constants[key]
+
+
+def tempered(logits: Tensor, bias: BiasRows, temperature: Tensor | None) -> Tensor:
+    return temper_(biased_scores(logits, bias, torch.empty_like(logits, dtype=torch.float32)), temperature)
+
+
+def temper_(scores: Tensor, temperature: Tensor | None) -> Tensor:
+    drop_nan_(scores)
+    scores -= scores.amax(1, keepdim=True)
+    return scores if temperature is None else scores.div_(divisor(temperature[:, None]))

@@ -30,7 +30,6 @@ from tiltlm_engine.requests.request import (
     effective_top_k,
     mask_controls,
     model_controls,
-    searches_or_samples,
     wants_bos,
     with_fallbacks,
 )
@@ -88,7 +87,8 @@ class PreparedRequest:
 
     @property
     def starts(self) -> int:
-        return searches_or_samples(self.request)
+        """One search gives all `n` outputs, unless each must begin with a token of its own."""
+        return 1 if self.is_search and not self.request.unique_first_token else self.request.n
 
     @property
     def forced_last(self) -> int | None:
@@ -279,11 +279,8 @@ class Preparer:
         if request.messages and len(request.messages) > self._positions:
             raise self._overflow("messages", "the messages exceed")
         given = chat_prompt(self._vocabulary.tokenizer, request) if request.prompt is None else request.prompt
-        if (
-            self._vocabulary.has_more(given, self._positions)
-            if isinstance(given, str)
-            else len(given) > self._positions
-        ):
+        limit = self._positions
+        if self._vocabulary.has_more(given, limit) if isinstance(given, str) else len(given) > limit:
             raise self._overflow("prompt", "the prompt exceeds")
         if isinstance(given, str):
             ids = self._vocabulary.encode_prompt(given, special=request.messages is None)

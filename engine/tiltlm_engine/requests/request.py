@@ -129,11 +129,6 @@ def continues_a_turn(request: Request) -> bool:
     return request.messages[-1]["role"] == "assistant" if given is None else given
 
 
-def searches_or_samples(request: Request) -> int:
-    """One search gives all `n` outputs, unless each must begin with a token of its own."""
-    return 1 if request.num_beams > 1 and not request.unique_first_token else request.n
-
-
 def effective_top_k(request: Request) -> int:
     control = model_control(request)
     return ((control and control.top_k) or DEFAULT_TOP_K) if request.top_k is None else max(request.top_k, 0)

@@ -39,13 +39,13 @@ class Sample:
     def push(self, token: int) -> bool:
         """Take a token into the text, and send it if there is a reader. True if it is the last."""
         prepared, output = self.prepared, self.output
-        request, stream = prepared.request, self._stream or self._start_stream()
+        self._stream = stream = self._stream or prepared.text_stream()
         output.append(token)
         if token in prepared.ends:
             self._pieces.append("")
             return True
         self._pieces.append(text := stream.push(token))
-        if stream.stopped or len(output) == request.max_tokens:
+        if stream.stopped or len(output) == prepared.request.max_tokens:
             return True
         if prepared.has_reader:
             fields = self._token_fields(self.sent)
@@ -93,10 +93,6 @@ class Sample:
         return Chunk(
             handle=prepared.handle, index=self.index, text=unsent, finish_reason=reason, completion=completion, **fields
         )
-
-    def _start_stream(self) -> TextStream:
-        self._stream = self.prepared.text_stream()
-        return self._stream
 
     def _token_fields(self, start: int) -> dict[str, Any]:
         request, plan, reports = self.prepared.request, self.prepared.plan, self.reports[start:]

@@ -126,6 +126,11 @@ class Slots:
         self.length[slots] += 1
         self.unread[slots] = 1
 
+    def still_expected(self, slots: np.ndarray, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Of a draw that is read a step later, by when some of its rows may have left."""
+        waiting = self.unread[slots] > 0
+        return slots[waiting], tokens[waiting]
+
     def fill_in(self, slots: np.ndarray, tokens: np.ndarray) -> None:
         self.tokens[slots, self.length[slots] - 1], self.unread[slots] = tokens, 0
 

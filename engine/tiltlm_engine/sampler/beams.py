@@ -8,7 +8,7 @@ from tiltlm_engine.base.drawn import Drawn
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.requests.results import Chunk
 from tiltlm_engine.requests.sample import Sample
-from tiltlm_engine.sampler.options import considered
+from tiltlm_engine.sampler.logprobs import considered
 from tiltlm_engine.text.stream import TextStream
 
 # Each link is a token's report and the link before, so a child copies nothing of its parent's past.
@@ -35,11 +35,8 @@ class Search:
 
     def advance(self, options: Mapping[int, list[Drawn]]) -> list[tuple[int, int]]:
         """For each of the next beams, its parent's slot and its token. With none, the sample has its `found`."""
-        prepared, request, checkpoint = (
-            self.sample.prepared,
-            self.sample.prepared.request,
-            self.sample.prepared.checkpoint,
-        )
+        prepared = self.sample.prepared
+        request, checkpoint = prepared.request, prepared.checkpoint
         penalty = checkpoint.length_penalty if request.length_penalty is None else request.length_penalty
         self.length, width = self.length + 1, request.num_beams
         pairs = zip(self.sample.slots, self.beams, strict=True)

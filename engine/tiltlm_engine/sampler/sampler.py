@@ -1,5 +1,6 @@
 """Logits in, tokens out. What it needs of a row is written when the row joins, and then kept up on the device."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from tiltlm_engine.base.drawn import Drawn
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls.draw import Draw
+from tiltlm_engine.controls.executor import Draw, Executor
 from tiltlm_engine.models.output_head import Logits
 from tiltlm_engine.requests.batch import Batch, Drawing, Ending, Failures, Sampled, Steered, runs
 from tiltlm_engine.requests.checkpoint import Checkpoint
@@ -20,11 +21,9 @@ from tiltlm_engine.requests.slots import PLAIN, SEARCHES, Slots
 from tiltlm_engine.sampler.beams import Search
 from tiltlm_engine.sampler.bias import Biases
 from tiltlm_engine.sampler.groups import Group, Needs
-from tiltlm_engine.sampler.logprobs import report_tensors
+from tiltlm_engine.sampler.logprobs import beam_options, read_reports, report_tensors, unique_token
 from tiltlm_engine.sampler.masks import Masks
-from tiltlm_engine.sampler.options import beam_options, unique_token
 from tiltlm_engine.sampler.penalties import Penalties
-from tiltlm_engine.sampler.reading import Unread, start_reading
 from tiltlm_engine.sampler.rules import Rules
 from tiltlm_engine.sampler.step_controls import StepControls
 from tiltlm_engine.sampler.uniforms import Uniforms
@@ -33,7 +32,7 @@ from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 from tiltlm_kernels import BiasRows
 from tiltlm_kernels.backends import backend_name
 from tiltlm_kernels.sampling.settings import Sampling
-from tiltlm_kernels.transfer import upload
+from tiltlm_kernels.transfer import start_download, upload
 
 
 @dataclass
@@ -99,19 +98,26 @@ class Sampler:
         unique, urgent = self._unique_tokens(parts, failures), any(part.group.urgent for part in parts)
         options = self._options(parts.pop(0)) if parts[0].group.number == SEARCHES else {}
         options |= {slot: [drawn] for slot, drawn in unique.items()}
-        drawn = [
-            Unread(part.group, part.steered.executor if part.steered else None, self._draw(part, unique))
-            for part in parts
-        ]
+        drawn = [(x.group, x.steered.executor if x.steered else None, self._draw(x, unique)) for x in parts]
         rows = batch.slots[parts[0].group.stretch.start if parts else len(batch.slots) :]
-        wait = start_reading(self._slots, rows, drawn)
+        wait = start_download([tensor for *_, tensors in drawn for tensor in tensors])
 
         def read() -> Sampled:
-            expected, tokens, reports = wait()
+            arrays, ids, reports = iter(wait()), [rows[:0]], dict[int, Drawn]()
+            for group, executor, tensors in drawn:
+                own, *reported = itertools.islice(arrays, len(tensors))
+                ids.append(own)
+                reports |= self._reports(group, executor, reported) if reported else {}
+            expected, tokens = self._slots.still_expected(rows, np.concatenate(ids))
             self.controls.advance(expected, tokens, failures)
             return Sampled(expected, tokens, reports | unique, options, failures)
 
         return Drawing(rows, read, urgent or self._reads_tokens)
+
+    def tokens_alone(self, rows: np.ndarray, ids: Tensor) -> Drawing:
+        """`ids` are what an `Ending` drew."""
+        wait = start_download([ids])
+        return Drawing(rows, lambda: Sampled(*self._slots.still_expected(rows, *wait()), {}, {}, {}), urgent=False)
 
     def ending(self, schedule: Schedule) -> Ending | None:
         """If the step's rows all decode, and ask for no more than biases and penalties."""
@@ -226,7 +232,7 @@ class Sampler:
         return dict(zip(slots, beam_options(searches, beams.logits, beams.own, beams.bias), strict=True))
 
     def _draw(self, part: _Part, unique: dict[int, Drawn]) -> list[Tensor]:
-        """Draw and commit. Gives the tensors of `Unread`."""
+        """Draw and commit. Gives the tokens and, for the rows that ask, five `report_tensors` and the draw's notes."""
         group, steered = part.group, part.steered
         uniforms = upload(self._uniforms.next(group.slots), self._device)
         draw = Draw(part.logits, part.second, part.bias, uniforms, group.sampling, self._backend)
@@ -242,6 +248,14 @@ class Sampler:
             steered.executor.commit(steered.rows, tokens)
         self._advance(group.at, tokens, group.bias_terms, group.penalised)
         return tensors
+
+    def _reports(self, group: Group, executor: Executor | None, arrays: list[np.ndarray]) -> dict[int, Drawn]:
+        reports = {slot: x for slot, [x] in zip(group.asking, read_reports(group.requests, arrays[:5]), strict=True)}
+        if executor and arrays[5:]:
+            for slot, notes in zip(group.asking, arrays[5].tolist(), strict=True):
+                if self._slots.unread[slot]:
+                    reports[slot] = executor.annotate(slot, reports[slot], notes)
+        return reports
 
     def _overrule_(self, ids: Tensor, rows: np.ndarray, unique: dict[int, Drawn]) -> None:
         """A row that replays takes the token that it had, and one whose token must be unique takes that."""

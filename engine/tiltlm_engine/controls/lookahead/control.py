@@ -6,7 +6,7 @@ from typing import Annotated
 from tiltlm_engine.assets.heads.head import Aim
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import Number, param
-from tiltlm_engine.controls.base import Asked, HeadControl, Scope, register_control
+from tiltlm_engine.controls.base import Asked, HeadControl, register_control
 from tiltlm_engine.controls.executor import Plan
 from tiltlm_engine.controls.lookahead.executor import LookaheadExecutor
 from tiltlm_engine.controls.lookahead.params import LookaheadParams
@@ -33,9 +33,8 @@ class Lookahead(LookaheadParams, HeadControl):
     def top_k(self) -> int:
         return self.candidates
 
-    def plan(self, scope: Scope, traced: bool) -> "LookaheadPlan":
-        others = scope.others if isinstance(scope, Asked) else ()
-        judges = tuple((scope.assets.aim(own.head, own.label), own) for own in (self, *others))
+    def plan(self, scope: Asked, traced: bool) -> "LookaheadPlan":
+        judges = tuple((scope.assets.aim(own.head, own.label), own) for own in (self, *scope.others))
         return LookaheadPlan(
             executor=LookaheadExecutor, passes=self.candidates, aim=judges[0][0], control=self, judges=judges
         )
@@ -43,5 +42,4 @@ class Lookahead(LookaheadParams, HeadControl):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LookaheadPlan(Plan):
-    control: Lookahead
     judges: tuple[tuple[Aim, Lookahead], ...]

@@ -78,7 +78,6 @@ class PPLM(PPLMParams, HeadControl):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PplmPlan(Plan):
-    control: PPLM
     bag: Mapping[int, int]  # how often each token counts
     valence: Tensor | None  # of each token, if a threshold or a trace needs it
 

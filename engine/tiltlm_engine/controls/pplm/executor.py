@@ -10,8 +10,7 @@ from torch import Tensor
 
 from tiltlm_engine.assets.lexicons.valences import DIRECTIONS, NEUTRAL
 from tiltlm_engine.base.drawn import Choice, Drawn
-from tiltlm_engine.controls.draw import Draw, Outcome, tempered
-from tiltlm_engine.controls.executor import Executor, Rows, RowSpec
+from tiltlm_engine.controls.executor import Draw, Executor, Outcome, Rows, RowSpec, tempered
 from tiltlm_engine.controls.pplm.losses import HeadLoss, Losses, LossSettings, row_valences
 from tiltlm_engine.controls.pplm.rows import PplmRows
 from tiltlm_engine.models.access import ModelAccess
