@@ -30,9 +30,9 @@ class Plan:
     control: Any = None  # its settings, for the executor
     passes: int  # through the model for each token, forward or backward
     weight: float = 0  # if its steps are slow enough to be rationed: the rows of a batch that one counts for
-    copy_bytes: int = 0  # that it keeps beside the cache, for each number in a row's pages
-    copy_ahead: int = 0  # tokens for which those copies have room to spare
-    lent_bytes: int = 0  # that it keeps in pages lent to it by the scheduler, for each number in a row's own
+    reserved_pages: int = 0  # the memory that it keeps beside the cache, for each of a row's own pages
+    reserved_ahead: int = 0  # tokens for which that memory has room to spare
+    lent_pages: int = 0  # that the scheduler lends it, for each of a row's own
     second_prompt: Sequence[int] = ()  # which the scheduler prefills, unsteered and with the output, into lent pages
     replays: bool = False  # its state comes from every earlier step, so a preempted row takes them all again
     reach: int = 0  # positions that it runs past the row's last
@@ -42,10 +42,6 @@ class Plan:
     aim: Aim | None = None  # with a head, the runner keeps the sum of the row's final states
     target: str | None = None
     warnings: tuple[str, ...] = ()
-
-    def on(self, backend: str) -> "Plan":
-        """The plan for this back end, if it has one of its own."""
-        return self
 
 
 @dataclass(frozen=True, eq=False)

@@ -269,8 +269,8 @@ class Preparer:
             prompt, messages = (given, None) if isinstance(given, str) else (None, given)
             return self._encode(replace(request, prompt=prompt, messages=messages))[1]
 
-        asked = Asked(**vars(scope), prompt_ids=ids, number_bytes=self._number_bytes, encode=encode, others=others)
-        plan = first.plan(asked, request.trace).on(self._backend)
+        cache: dict[str, Any] = {"number_bytes": self._number_bytes, "backend": self._backend}
+        plan = first.plan(Asked(**vars(scope), **cache, prompt_ids=ids, encode=encode, others=others), request.trace)
         if len(ids) + request.max_tokens + plan.reach > self._positions:
             raise self._overflow(plan.reach_field, f"the prompt, max_tokens and {plan.reach_field} exceed")
         return plan

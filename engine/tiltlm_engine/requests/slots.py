@@ -38,9 +38,9 @@ class Slots:
             self.bias_terms,
             self.waiting_terms,  # a bit for each of those that leaves the first token alone
             self.rationed,
-            self.copy_bytes,
-            self.copy_ahead,
-            self.lent_bytes,
+            self.reserved_each,  # these three are its plan's
+            self.reserved_ahead,
+            self.lent_each,
             self.prefilling,
             self.parent,  # the slot of the beam that it has just branched from, or -1
             self.cached,
@@ -99,7 +99,7 @@ class Slots:
             bool(prepared.step_controls),
             len(prepared.bias.terms),
             sum([term.waits << place for place, term in enumerate(prepared.bias.terms)]),
-            *((plan.weight > 0, plan.copy_bytes, plan.copy_ahead, plan.lent_bytes) if plan else (0, 0, 0, 0)),
+            *((plan.weight > 0, plan.reserved_pages, plan.reserved_ahead, plan.lent_pages) if plan else (0, 0, 0, 0)),
             *(1, -1, 0, 0, 0, 0, 0, 0, 0),
         )
         return slot

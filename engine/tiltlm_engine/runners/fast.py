@@ -42,7 +42,7 @@ class FastRunner:
         self._executors, cache = {}, self.model.cache
         cache.release(range(cache.pages))
         fit = partial(self.model.head.place.transposes.fit, cache)
-        return PagedScheduler(context, cache.pages, cache.page_bytes, cache.keys.element_size(), fit)
+        return PagedScheduler(context, cache.pages, cache.page_bytes, fit)
 
     def run(self, schedule: Schedule, slots: Slots, newest: Tensor) -> Batch | None:
         """The logits of the rows that are due a token, if any is. `newest` has each slot's last token."""

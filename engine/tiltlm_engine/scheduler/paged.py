@@ -1,7 +1,6 @@
 """Scheduling over a paged cache: a sample is admitted on what it holds now, and takes pages as it grows."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -13,12 +12,10 @@ from tiltlm_engine.scheduler.base import Context, PageChanges, Schedule, Schedul
 
 
 class PagedScheduler(Scheduler):
-    def __init__(
-        self, context: Context, pages: int, page_bytes: int, number_bytes: int, fit: Callable[[PagePool, int], None]
-    ) -> None:
+    def __init__(self, context: Context, pages: int, page_bytes: int, fit: Callable[[PagePool, int], None]) -> None:
         """`fit` is given the pool and the bytes in use before each step, to keep other caches within the budget."""
         super().__init__(context)
-        self.pool, self._page_bytes, self._number_bytes = PagePool(pages), page_bytes, number_bytes
+        self.pool, self._page_bytes = PagePool(pages), page_bytes
         self.bytes_total = pages * page_bytes
         self._reserved, self._fit = 0, fit
         self._siblings: dict[PreparedRequest, dict[Sample, None]] = {}  # running, in the order that they came
@@ -33,7 +30,7 @@ class PagedScheduler(Scheduler):
 
     def most_tokens(self, prepared: PreparedRequest) -> int:
         pages = self.pool.size - _lent_ahead(prepared)
-        return pages // self._copies_of(prepared) * PAGE - len(prepared.prompt_ids) + 1
+        return pages // _copies_of(prepared) * PAGE - len(prepared.prompt_ids) + 1
 
     def schedule(self) -> Schedule | None:
         slots = self.slots
@@ -58,9 +55,8 @@ class PagedScheduler(Scheduler):
         super().ran(schedule)
         if schedule.has_prefill:
             prompt = self.slots.prompt_length[schedule.slots] - schedule.starts
-            self.counts.prompt_tokens += int(prompt.clip(0, schedule.counts).sum()) + sum(
-                x for *_, x in schedule.second
-            )
+            second = sum(count for *_, count in schedule.second)
+            self.counts.prompt_tokens += int(prompt.clip(0, schedule.counts).sum()) + second
 
     def clear_cache(self) -> None:
         self.pool.forget_idle()
@@ -83,10 +79,9 @@ class PagedScheduler(Scheduler):
             length = slots.length[live]
             short = np.minimum(length, slots.limit[live] - 1) > slots.page_count[live] * PAGE
             needy = live[short | (slots.parent[live] >= 0)]  # a new beam shares the page that it would write
-            reserved = self._reserved and self._reservation(
-                length, slots.limit[live], slots.copy_bytes[live], slots.copy_ahead[live]
-            )
-            wanted = len(needy) and len(needy) + slots.lent_bytes[needy].sum() // self._number_bytes
+            ahead = self._reserved and np.minimum(length + slots.reserved_ahead[live], slots.limit[live] - 1)
+            reserved = self._reserved and slots.reserved_each[live] * pages_for(ahead)
+            wanted = len(needy) and len(needy) + slots.lent_each[needy].sum()
             if wanted + (total := int(np.sum(reserved)) if self._reserved else 0) <= self.pool.free:
                 break
             youngest, before = slots.samples[int(live[-1])], self._available
@@ -101,8 +96,8 @@ class PagedScheduler(Scheduler):
         changes.new, changes.slots = self.pool.take(len(growing)), needy.tolist()
         slots.pages[growing, slots.page_count[growing]] = changes.new
         slots.page_count[growing] += 1
-        for slot in growing[slots.lent_bytes[growing] > 0].tolist():
-            slots.lend(slot, self.pool.take(slots.lent_bytes[slot] // self._number_bytes))
+        for slot in growing[slots.lent_each[growing] > 0].tolist():
+            slots.lend(slot, self.pool.take(slots.lent_each[slot]))
         for slot in live[~short & (slots.parent[live] >= 0)].tolist():
             last = slots.page_count[slot] - 1
             source, [target] = int(slots.pages[slot, last]), self.pool.take(1)
@@ -126,8 +121,8 @@ class PagedScheduler(Scheduler):
             keys, borrowed = self._find(prepared, tokens, prepared.marks)
             second_keys, second_borrowed = self._find(prepared, second := sample.second_context, {})
             count, most = pages_for(len(tokens)), prepared.most_cached
-            reserved = int(self._reservation(len(tokens), most + 1, plan.copy_bytes, plan.copy_ahead)) if plan else 0
-            lent = count * plan.lent_bytes // self._number_bytes + _lent_ahead(prepared) if plan else 0
+            reserved = plan.reserved_pages * pages_for(min(len(tokens) + plan.reserved_ahead, most)) if plan else 0
+            lent = count * plan.lent_pages + _lent_ahead(prepared) if plan else 0
             needed = count + reserved + lent - sum([self.pool.holders[page] > 0 for page in borrowed + second_borrowed])
             spare += prepared.request.num_beams - 1 + (most > count * PAGE)
             if self.running and max(needed, sample.room) + spare > self._available:
@@ -222,9 +217,8 @@ class PagedScheduler(Scheduler):
             return True
         if slots.prefilling[first.slots[0]]:
             return first.index > 0
-        self._changes.copies.append(
-            (int(slots.pages[first.slots[0], last // PAGE]), int(slots.pages[slot, last // PAGE]))
-        )
+        source, target = slots.pages[[first.slots[0], slot], last // PAGE].tolist()
+        self._changes.copies.append((source, target))
         self._changes.followers.append((first.slots[0], slot))
         slots.cached[slot], sample.borrowed = last, True
         return True
@@ -248,10 +242,6 @@ class PagedScheduler(Scheduler):
         self._reserved -= int(slots.reserved[slot])
         super()._release(slot, spoiled)
 
-    def _reservation(self, length: Any, limit: Any, copy_bytes: Any, copy_ahead: Any) -> Any:
-        extra_copies = np.maximum(copy_bytes // self._number_bytes - 1, 0)
-        return extra_copies * pages_for(np.minimum(length + copy_ahead, limit - 1))
-
     def _in_share(self, prepared: PreparedRequest) -> bool:
         live = self.slots.live
         rationed = [*(self.slots.samples[slot].prepared for slot in live[self.slots.rationed[live] > 0]), prepared]
@@ -260,12 +250,12 @@ class PagedScheduler(Scheduler):
 
     def _most_pages(self, prepared: PreparedRequest) -> int:
         common = len(prepared.prompt_ids) // PAGE if prepared.is_search else 0
-        return _lent_ahead(prepared) + common + (pages_for(prepared.most_cached) - common) * self._copies_of(prepared)
+        return _lent_ahead(prepared) + common + (pages_for(prepared.most_cached) - common) * _copies_of(prepared)
 
-    def _copies_of(self, prepared: PreparedRequest) -> int:
-        if plan := prepared.plan:
-            return max(plan.copy_bytes // self._number_bytes, 1) + plan.lent_bytes // self._number_bytes
-        return prepared.request.num_beams
+
+def _copies_of(prepared: PreparedRequest) -> int:
+    plan = prepared.plan
+    return 1 + plan.reserved_pages + plan.lent_pages if plan else prepared.request.num_beams
 
 
 def _lent_ahead(prepared: PreparedRequest) -> int:

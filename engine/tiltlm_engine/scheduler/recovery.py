@@ -57,10 +57,8 @@ class Recovery:
     def note_ended(self, samples: int) -> None:
         self._calm += samples
         if self._calm >= CALM_BATCHES * self._most[0]:
-            self.rows, self.prefill_tokens = (
-                min(2 * self.rows, self._most[0]),
-                min(2 * self.prefill_tokens, self._most[1]),
-            )
+            self.rows = min(2 * self.rows, self._most[0])
+            self.prefill_tokens = min(2 * self.prefill_tokens, self._most[1])
             self._calm = 0
 
     def _shrink(self, rows: int, most_prefilled: int) -> None:

@@ -39,12 +39,8 @@ class WholeBatchScheduler(Scheduler):
                 self.preempt(sample)
         joined = [] if self.running else self._admit()
         rows = slots.live[slots.group[slots.live].argsort(kind="stable")]
-        starts = slots.cached[rows]
-        return (
-            Schedule(rows, starts, slots.length[rows] - starts, 0 if joined else len(rows), joined)
-            if len(rows)
-            else None
-        )
+        starts, decoding = slots.cached[rows], 0 if joined else len(rows)
+        return Schedule(rows, starts, slots.length[rows] - starts, decoding, joined) if len(rows) else None
 
     def ran(self, schedule: Schedule) -> None:
         super().ran(schedule)

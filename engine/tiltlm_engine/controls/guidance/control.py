@@ -49,7 +49,7 @@ class Guidance(ModelControl):
         return Plan(
             executor=GuidanceExecutor,
             passes=2,
-            lent_bytes=scope.number_bytes,
+            lent_pages=1,
             second_prompt=ids,
             warnings=(warned("Guidance has no effect: against is the prompt itself"),) if is_prompt else (),
             reach=max(len(ids) - len(scope.prompt_ids), 0),

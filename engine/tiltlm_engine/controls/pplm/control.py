@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated, Literal
 
@@ -14,7 +14,7 @@ from tiltlm_engine.assets.lexicons.valences import DIRECTIONS
 from tiltlm_engine.assets.registry import LexiconSource
 from tiltlm_engine.base.errors import RequestError, few
 from tiltlm_engine.base.fields import Index, Items, OneOrMore, Phrase, param
-from tiltlm_engine.controls.base import HeadControl, Scope, register_control, warned
+from tiltlm_engine.controls.base import Asked, HeadControl, register_control, warned
 from tiltlm_engine.controls.executor import Plan
 from tiltlm_engine.controls.pplm.dense import COPY_BYTES, SPARE_COLUMNS, DenseExecutor
 from tiltlm_engine.controls.pplm.paged import LENT_BYTES, PagedExecutor
@@ -49,7 +49,7 @@ class PPLM(PPLMParams, HeadControl):
     def has_head(self) -> bool:
         return self.head is not None or self.label is not None
 
-    def plan(self, scope: Scope, traced: bool) -> "PplmPlan":
+    def plan(self, scope: Asked, traced: bool) -> "PplmPlan":
         aim = scope.assets.aim(self.head, self.label) if self.has_head else None
         target = self.target or (_sentiment_of(aim.label) if aim and self.threshold else None)
         if self.threshold and not target:
@@ -57,12 +57,14 @@ class PPLM(PPLMParams, HeadControl):
             raise RequestError("target", f"a threshold needs a target, positive or negative, which {said} not give")
         words, ids = tuple(self.words), tuple(self.token_ids)
         bag, left_out = _bag(scope.vocabulary, words, ids) if words or ids else (Counter[int](), ())
+        paged = scope.backend == "triton"
         return PplmPlan(
-            executor=DenseExecutor,
+            executor=PagedExecutor if paged else DenseExecutor,
             passes=2 + 2 * self.iterations * (1 + (self.horizon if aim else 0)),
             weight=max(1, self.iterations / USUAL_ITERATIONS),
-            copy_bytes=COPY_BYTES,
-            copy_ahead=SPARE_COLUMNS,
+            reserved_pages=0 if paged else COPY_BYTES // scope.number_bytes - 1,
+            reserved_ahead=SPARE_COLUMNS,
+            lent_pages=LENT_BYTES // scope.number_bytes if paged else 0,
             replays=True,
             uniforms=2 if self.threshold else 1,
             traces=traced,
@@ -80,10 +82,6 @@ class PPLM(PPLMParams, HeadControl):
 class PplmPlan(Plan):
     bag: Mapping[int, int]  # how often each token counts
     valence: Tensor | None  # of each token, if a threshold or a trace needs it
-
-    def on(self, backend: str) -> Plan:
-        paged = replace(self, executor=PagedExecutor, copy_bytes=0, copy_ahead=0, lent_bytes=LENT_BYTES)
-        return paged if backend == "triton" else self
 
 
 def _sentiment_of(label: str) -> str | None:
