@@ -29,7 +29,7 @@ class FastRunner:
         self.model, self._device = model, model.cache.keys.device
         self._executors: dict[int, Executor] = {}  # by group, made when its first row comes
         self._pooling = Pooling(model)
-        self.whole_step = self._whole_step if model.table else None  # it needs no token on the host
+        self.whole_step = partial(_whole_step, model) if model.table else None  # it needs no token on the host
         self._uploaded = b"", torch.empty(0)
 
     def identity(self, name: str) -> ModelIdentity:
@@ -71,31 +71,10 @@ class FastRunner:
         if plan := sample.prepared.plan:
             self._executors[plan.executor.number].release(sample.slots[0])
 
-    def _whole_step(self, schedule: Schedule, slots: Slots, newest: Tensor, ending: Ending) -> Tensor:
-        """The pass, the output head and the draw as one graph. Gives the tokens, which last until the next replay."""
-        model, rows, starts = self.model, schedule.slots, schedule.starts
-
-        def step(inputs: Any) -> list[Tensor]:
-            (at, positions, places, uniforms), *_ = inputs
-            assert model.table
-            model.table.pages[at, positions // PAGE] = places // PAGE  # so a new page needs no upload of its own
-            logits = model.head(model.decode_padded(newest, at, positions, places))
-            return [ending.draw(logits, at, uniforms.view(torch.float32).view(-1, 2))]
-
-        if schedule.changes.slots:
-            self._set_pages(slots, np.setdiff1d(schedule.changes.slots, rows))
-        pages, uniforms = slots.pages[rows, starts // PAGE], ending.uniforms.view(np.int64)[:, 0]
-        inputs = [model.padded(slots.size, rows, starts, pages, uniforms), ending.kind, model.vectors.kind]
-        return model.graphs.run("a whole step", step, inputs)[0][: len(rows)]
-
-    def _set_pages(self, slots: Slots, rows: np.ndarray) -> None:
-        if self.model.table and len(rows):
-            self.model.table.set(rows, slots.page_table(rows))
-
     def _set_up(self, schedule: Schedule, slots: Slots) -> None:
         changes = schedule.changes
         if self.model.table:
-            self._set_pages(slots, np.array(changes.slots))
+            _set_pages(self.model, slots, np.array(changes.slots))
         else:
             self.model.cache.clear(changes.new)
         self.model.cache.copy(changes.copies)
@@ -103,14 +82,12 @@ class FastRunner:
         self.model.vectors.fork(slots.parent[branched], branched)
         self.model.vectors.join(schedule.joined, [slots.samples[slot].prepared.vectors for slot in schedule.joined])
         for slot in schedule.joined:
-            prepared, request = slots.samples[slot].prepared, slots.samples[slot].prepared.request
-            if plan := prepared.plan:
-                if plan.executor.number not in self._executors:
-                    self._executors[plan.executor.number] = plan.executor(self.model)
-                lengths = len(prepared.prompt_ids), request.max_tokens, prepared.pools_from
-                self._executors[plan.executor.number].join(
-                    slot, RowSpec(plan, *lengths, request.temperature), slots.output(slot)
-                )
+            if plan := (prepared := slots.samples[slot].prepared).plan:
+                if (group := plan.executor.number) not in self._executors:
+                    self._executors[group] = plan.executor(self.model)
+                lengths = len(prepared.prompt_ids), prepared.request.max_tokens, prepared.pools_from
+                spec = RowSpec(plan, *lengths, prepared.request.temperature)
+                self._executors[group].join(slot, spec, slots.output(slot))
                 self.model.pooled[slot].zero_()
         for first, slot in changes.followers:
             if slots.pools_from[slot] == 0:
@@ -177,3 +154,26 @@ class FastRunner:
         if (key := rows.tobytes()) != self._uploaded[0] or not key:
             self._uploaded = key, upload(rows.copy(), self._device)
         return self._uploaded[1]
+
+
+def _whole_step(model: ModelAccess, schedule: Schedule, slots: Slots, newest: Tensor, ending: Ending) -> Tensor:
+    """The pass, the output head and the draw as one graph. Gives the tokens, which last until the next replay."""
+    rows, starts = schedule.slots, schedule.starts
+
+    def step(inputs: Any) -> list[Tensor]:
+        (at, positions, places, uniforms), *_ = inputs
+        assert model.table
+        model.table.pages[at, positions // PAGE] = places // PAGE  # so a new page needs no upload of its own
+        logits = model.head(model.decode_padded(newest, at, positions, places))
+        return [ending.draw(logits, at, uniforms.view(torch.float32).view(-1, 2))]
+
+    if schedule.changes.slots:
+        _set_pages(model, slots, np.setdiff1d(schedule.changes.slots, rows))
+    pages, uniforms = slots.pages[rows, starts // PAGE], ending.uniforms.view(np.int64)[:, 0]
+    inputs = [model.padded(slots.size, rows, starts, pages, uniforms), ending.kind, model.vectors.kind]
+    return model.graphs.run("a whole step", step, inputs)[0][: len(rows)]
+
+
+def _set_pages(model: ModelAccess, slots: Slots, rows: np.ndarray) -> None:
+    if model.table and len(rows):
+        model.table.set(rows, slots.page_table(rows))

@@ -51,9 +51,8 @@ class ReplayedPass:
 
         inputs = [F.pad(tokens, (0, padded - count)), columns, tiles, len(states), model.vectors.kind]
         model.graphs.run("look-ahead's pass", run, inputs)
-        return [
-            x[:count] for x in (pages.keys[..., 0].transpose(0, 1), pages.values[..., 0, :].transpose(0, 1), states)
-        ]
+        keys, values = pages.keys[:, :count, :, :, 0], pages.values[:, :count, :, 0]
+        return [keys.transpose(0, 1), values.transpose(0, 1), states[:count]]
 
     def _buffers(self, size: int) -> tuple[Pages, Tensor]:
         """Each candidate has a page of one token. `size` is part of a graph's key, so none writes to an old one."""
@@ -97,10 +96,8 @@ class _Group:
 
     def __init__(self, spans: Spans, firsts: np.ndarray, windows: set[int | None], device: torch.device) -> None:
         self.longest, self.padding = int(spans.starts.max()), Padding(firsts, spans.counts, device)
-        self.pages, self.tokens = (
-            upload(own_pages(spans.pages, spans.starts), device),
-            upload(self.padding.tokens, device),
-        )
+        self.pages = upload(own_pages(spans.pages, spans.starts), device)
+        self.tokens = upload(self.padding.tokens, device)
         lengths, cached = torch.from_numpy(spans.starts)[:, None, None, None], torch.arange(self.longest)
         itself = torch.eye(spans.counts.max(), dtype=torch.bool).expand(len(firsts), 1, -1, -1)
         self.masks = {}
