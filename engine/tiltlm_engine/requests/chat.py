@@ -6,11 +6,7 @@ from typing import Any
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.requests.request import Request, continues_a_turn
 
-READ_BY_TEMPLATES = {
-    "tools",
-    "documents",
-    "reasoning_effort",
-}  # transformers' other arguments steer transformers itself
+READ_BY_TEMPLATES = {"tools", "documents", "reasoning_effort"}  # the other arguments steer transformers itself
 
 
 def has_chat(tokenizer: Any) -> bool:

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,18 +15,18 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tiltlm_engine.assets.heads.identity import ModelIdentity
 from tiltlm_engine.models.output_head import Logits
-from tiltlm_engine.models.steering import VectorTerm
+from tiltlm_engine.models.steering import SlotVectors, VectorTerm
 from tiltlm_engine.requests.batch import Batch
 from tiltlm_engine.requests.checkpoint import RULES
 from tiltlm_engine.requests.prepared import NEVER
 from tiltlm_engine.requests.prompt_scores import PromptScores
 from tiltlm_engine.requests.sample import Sample
 from tiltlm_engine.requests.slots import Slots
-from tiltlm_engine.runners.hooks import VectorHooks, blocks_of
 from tiltlm_engine.runners.stepwise import NEUTRAL_SETTINGS, StepwiseGenerate
 from tiltlm_engine.scheduler.base import Context, Schedule, Scheduler
 from tiltlm_engine.scheduler.whole_batch import WholeBatchScheduler
 from tiltlm_engine.text.vocabulary import logit_width
+from tiltlm_kernels.layers.torch_blocks import shifted
 from tiltlm_kernels.transfer import upload
 
 
@@ -176,3 +177,39 @@ def _score_prompt(model: Any, ids: Tensor, vectors: Sequence[VectorTerm], scores
     with steering, head.register_forward_pre_hook(keep):
         model(input_ids=ids[None], attention_mask=ids.new_ones(1, len(ids)), use_cache=False)
     scores.add(0, seen[0], logits)
+
+
+def blocks_of(model: Any) -> Sequence[torch.nn.Module]:
+    """The decoder's. transformers gives them no one name, but they are its largest list of modules."""
+    has_encoder = model.config.is_encoder_decoder or model.config.get_text_config() is not model.config
+    decoder = model.get_decoder() if has_encoder else model
+    lists = [module for module in decoder.modules() if isinstance(module, torch.nn.ModuleList)]
+    return list(max(lists, key=lambda own: sum(x.numel() for x in own.parameters()), default=[]))
+
+
+class VectorHooks:
+    """A forward hook on each steered block, for as long as one batch runs."""
+
+    def __init__(self, model: Any, terms: Sequence[Sequence[VectorTerm]], lengths: Sequence[int]) -> None:
+        """Each row of the batch has its terms, and the length of the prompt that its output continues."""
+        blocks, config = blocks_of(model), model.config.get_text_config(decoder=True)
+        # Gemma 3n stacks its AltUp streams in front, and attention and the MLP read only the active one.
+        self._stream = getattr(config, "altup_active_idx", ...)
+        self._vectors = SlotVectors(len(terms), len(blocks), config.hidden_size, model.device)
+        self._vectors.join(range(len(terms)), terms)
+        self.lengths = np.array(lengths)  # of the rows, once the pass that runs next is done
+        steered = {block for own in terms for term in own for block in term.directions}
+        self._handles = [blocks[number].register_forward_hook(partial(self._hook, number)) for number in steered]
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def _hook(self, block: int, module: Any, inputs: Any, output: Any) -> None:
+        # [rows, tokens, H], padded on the left; or [rows, tokens, streams, H] with hyper-connections
+        states = (output[0] if isinstance(output, tuple) else output)[self._stream]
+        (rows, tokens), streams = states.shape[:2], states.shape[2:-1].numel()
+        positions = upload((self.lengths[:, None] + np.arange(-tokens, 0)).repeat(streams), states.device)
+        steering = self._vectors.steering(np.arange(rows).repeat(tokens * streams))
+        assert steering
+        states.copy_(shifted(states.flatten(0, -2), steering.shift(block, positions)).view(states.shape))
