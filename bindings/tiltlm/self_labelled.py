@@ -3,16 +3,14 @@
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 
 from tiltlm.batch.tasks import row_seed
-from tiltlm.engine import Engine, completed
+from tiltlm.engine import Engine, all_samples
 from tiltlm.evaluation.classifier import Classifier
 from tiltlm_engine.assets.heads.labelled import Example
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.requests.request import Request
-from tiltlm_engine.requests.results import Completion
 
 OPENINGS = (
     *("The", "A", "I", "We", "You", "He", "She", "They", "It", "This", "That", "There", "My", "Our", "Her", "His"),
@@ -23,19 +21,11 @@ OPENINGS = (
 def write_samples(
     engine: Engine, prompts: Sequence[str], count: int, tokens: int, seed: int, advance: Callable[[int], object]
 ) -> list[str]:
-    requests = (Request(x, add_bos=True, max_tokens=tokens) for x in itertools.islice(itertools.cycle(prompts), count))
-    return [sample.prompt + sample.text for sample in sampled(engine, requests, seed, lambda: advance(1))]
-
-
-def sampled(engine: Engine, requests: Iterable[Request], seed: int, advance: Callable[[], object]) -> list[Completion]:
-    """In order, each under a seed of its own. A failure raises."""
-    seeded, samples = (replace(request, seed=row_seed(seed, place)) for place, request in enumerate(requests)), {}
-    for place, [sample] in completed(engine, seeded):
-        if sample.error:
-            raise sample.error
-        samples[place] = sample
-        advance()
-    return [samples[place] for place in sorted(samples)]
+    requests = (
+        Request(prompt, add_bos=True, max_tokens=tokens, seed=row_seed(seed, place))
+        for place, prompt in zip(range(count), itertools.cycle(prompts))
+    )
+    return [sample.prompt + sample.text for sample in all_samples(engine, requests, lambda: advance(1))]
 
 
 def label_samples(classifier: Classifier, texts: Sequence[str], advance: Callable[[int], object]) -> list[Example]:

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from tiltlm.engine import Engine, core_of
-from tiltlm.self_labelled import OPENINGS, sampled
+from tiltlm.batch.tasks import row_seed
+from tiltlm.engine import Engine, all_samples, core_of
+from tiltlm.self_labelled import OPENINGS
 from tiltlm_engine.assets.vectors import training
 from tiltlm_engine.assets.vectors.passes import Text
 from tiltlm_engine.assets.vectors.vector import Vector
@@ -132,6 +133,7 @@ def _written(
     engine: Engine, asked: Sequence[Request], shown: Sequence[Request], seed: int, advance: Callable[[], object]
 ) -> list[Text]:
     """What follows each request of `asked`, after the prompt of its partner in `shown`."""
-    requests = (replace(request, max_tokens=TOKENS, min_tokens=TOKENS // 4) for request in asked)
-    samples, prompts = sampled(engine, requests, seed, advance), (core_of(engine).prepare(x).prompt_ids for x in shown)
+    lengths: dict[str, Any] = {"max_tokens": TOKENS, "min_tokens": TOKENS // 4}
+    requests = (replace(request, seed=row_seed(seed, place), **lengths) for place, request in enumerate(asked))
+    samples, prompts = all_samples(engine, requests, advance), (core_of(engine).prepare(x).prompt_ids for x in shown)
     return [Text((*ids, *sample.token_ids), len(ids)) for ids, sample in zip(prompts, samples, strict=True)]
