@@ -14,8 +14,8 @@ from openai.types.chat import ChatCompletion
 
 import tiny
 from batches import records, write_rows
+from tiltlm.batch.columns import Prompting
 from tiltlm.batch.output import OutputFile
-from tiltlm.batch.prompting import Prompting
 from tiltlm.batch.reading import Source
 from tiltlm.batch.tasks import row_seed
 from tiltlm.evaluation.samples import read_samples

@@ -69,9 +69,6 @@ class Cluster:
         self._options["dtype"] = dtype  # so that unlike workers, and restarted ones, all use one
         return dtype, controls
 
-    def is_busy(self) -> bool:
-        return False
-
     def run(self, tasks: Iterable[Task | None]) -> Iterator[tuple[Task, list[Record]]]:
         blocks = self._blocks(filter(None, tasks))
         first = list(itertools.islice(blocks, self._workers))

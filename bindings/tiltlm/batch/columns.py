@@ -1,9 +1,11 @@
-"""A table's cells as a request's fields."""
+"""A table's cells as a request's fields: by their columns' names, or through a template."""
 
 import dataclasses
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,13 +13,14 @@ import numpy as np
 from tiltlm.batch.tasks import InputRow
 from tiltlm_engine.base.errors import RequestError, TiltError, few
 from tiltlm_engine.base.fields import refuse
-from tiltlm_engine.base.tables import places_named, value_at
+from tiltlm_engine.base.tables import cell_text, places_named, value_at
 from tiltlm_engine.requests.request import Request
 
 FIELDS = {field.name for field in dataclasses.fields(Request)} - {"metadata"}
 WHOLE_FIELDS = ("max_tokens", "min_tokens", "n", "seed", "top_k")
 LIST_FIELDS = ("controls", "messages", "stop_token_ids")
 JSON_FIELDS = (*LIST_FIELDS, "chat_template_kwargs", "response_format")
+PLACE = re.compile(r"\{\{|\}\}|\{([^{}]*?)(?::-([^{}]*))?\}")  # {column}, or {column:-text for an empty cell}
 
 
 class Columns:
@@ -55,19 +58,79 @@ def object_row(row: InputRow, prompt_column: str | None) -> InputRow:
     others = {name: value for name, value in row.cells.items() if name not in known and name not in taken}
     own = others.pop("metadata") if others.keys() == {"metadata"} or isinstance(others.get("metadata"), dict) else {}
     fields |= {"metadata": others | own} if others else {"metadata": own} if "metadata" in row.cells else {}
-    row = dataclasses.replace(row, fields=fields)
+    row = replace(row, fields=fields)
     return with_prompt(row, prompt_column) if prompt_column else row
 
 
 def with_prompt(row: InputRow, column: str) -> InputRow:
     try:
-        return dataclasses.replace(row, fields=row.fields | {"prompt": value_at(row.cells, column)})
+        return replace(row, fields=row.fields | {"prompt": value_at(row.cells, column)})
     except KeyError:
         if isinstance(row.cells.get("prompt"), str | list) or "messages" in row.cells:  # a whole request
-            return dataclasses.replace(row, fields=row.cells)
-        return dataclasses.replace(
-            row, fault=RequestError("prompt", f"it has no {column!r}, only {few(list(row.cells))}")
-        )
+            return replace(row, fields=row.cells)
+        return replace(row, fault=RequestError("prompt", f"it has no {column!r}, only {few(list(row.cells))}"))
+
+
+@dataclass(frozen=True)
+class Prompting:
+    """Makes a row's prompt from its columns, and a chat from its prompt."""
+
+    template: str | None = None
+    chat: bool = False
+    system: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.template is not None and not (self.columns and all(self.columns)):
+            raise TiltError('--template must name columns, as in "Describe {name}"; write {{ and }} for plain braces')
+
+    @cached_property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(x[1].strip() for x in PLACE.finditer(self.template or "") if x[1] is not None))
+
+    @property
+    def is_chat(self) -> bool:
+        return self.chat or self.system is not None
+
+    def applied(self, row: InputRow) -> InputRow:
+        if row.fault or not (self.template or self.is_chat):
+            return row
+        fields = dict(row.fields)
+        if self.template:
+            try:
+                fields["prompt"] = PLACE.sub(lambda found: _filling(found, row.cells), self.template)
+            except RequestError as error:
+                return replace(row, fault=error)
+        if self.is_chat and not row.route and fields.get("messages") is None and fields.get("prompt") is not None:
+            fields["messages"] = [{"role": "user", "content": fields.pop("prompt")}]
+        if self.system is not None and _lacks_system(turns := fields.get("messages")):
+            fields["messages"] = [{"role": "system", "content": self.system}, *(turns or ())]
+        return replace(row, fields=fields)
+
+    def checked(self, row: InputRow) -> InputRow:
+        """With a fault if the template met an empty cell. The row keeps its fields, by which a stored job knows it."""
+        for found in PLACE.finditer(self.template) if self.template and not row.fault else ():
+            if found[1] and found[2] is None and not _filling(found, row.cells).strip():
+                message = f"the template's column {found[1].strip()!r} is empty; {{{found[1]}:-}} would allow that"
+                return replace(row, fault=RequestError("prompt", message))
+        return row
+
+
+def _filling(found: re.Match[str], cells: dict[str, Any]) -> str:
+    if found[1] is None:
+        return found[0][0]
+    try:
+        text = cell_text(value_at(cells, found[1].strip()))
+    except KeyError:
+        if found[2] is None:
+            raise RequestError(
+                "prompt", f"the template names {found[1]!r}, and the row has no one such column"
+            ) from None
+        text = ""
+    return text if text.strip() or found[2] is None else found[2]
+
+
+def _lacks_system(turns: Any) -> bool:
+    return isinstance(turns, list) and bool(turns) and isinstance(turns[0], dict) and turns[0].get("role") != "system"
 
 
 def without_gaps(value: Any) -> Any:

@@ -38,17 +38,13 @@ class Local:
     """Runs tasks on this machine."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self.engine = engine
 
     def settle(self, controls: Controls, fit: Fit) -> tuple[str, Controls]:
         """The dtype and the default controls. Raises what those would raise for every row."""
-        controls = fit(controls, self._engine)
-        check_controls(self._engine, controls)
-        return str(self._engine.dtype).removeprefix("torch."), controls
-
-    def is_busy(self) -> bool:
-        """Whether it has something better to do than wait for input."""
-        return self._engine.has_work
+        controls = fit(controls, self.engine)
+        check_controls(self.engine, controls)
+        return str(self.engine.dtype).removeprefix("torch."), controls
 
     def run(self, tasks: Iterable[Task | None]) -> Iterator[tuple[Task, list[Record]]]:
         pending: dict[int, Task] = {}
@@ -60,7 +56,7 @@ class Local:
                     pending[next(places)] = task
                 yield as_request(task.fields, task.fault) if task else None
 
-        for place, completions in completed(self._engine, requests()):
+        for place, completions in completed(self.engine, requests()):
             yield pending.pop(place), [completion.to_dict() for completion in completions]
 
 
@@ -72,7 +68,7 @@ class DryRun(Local):
             try:
                 if task.fault:
                     raise task.fault
-                core_of(self._engine).prepare(Request.from_dict(task.fields))
+                core_of(self.engine).prepare(Request.from_dict(task.fields))
             except RequestError as error:
                 yield task, [{"error": error.to_dict()}]
             else:
@@ -124,7 +120,7 @@ def run_job(
     rows = _until_fault(rows, faults)
     if source.is_file:
         threading.Thread(target=lambda: setattr(tally, "lines", source.count_lines()), daemon=True).start()
-    ready = rows if source.is_file else _as_they_come(rows, runner.is_busy)
+    ready = _as_they_come(rows, runner.engine) if isinstance(runner, Local) and not source.is_file else rows
     for task, made in runner.run(plan(ready, defaults, output.index, output.earlier, tally)):
         records = task.records(made)
         in_openais_form = task.row.route and not isinstance(runner, DryRun)
@@ -142,7 +138,7 @@ def _until_fault(rows: Iterator[InputRow], faults: list[Exception]) -> Iterator[
         faults.append(error)
 
 
-def _as_they_come(rows: Iterator[InputRow], is_busy: Callable[[], bool]) -> Iterator[InputRow | None]:
+def _as_they_come(rows: Iterator[InputRow], engine: Engine) -> Iterator[InputRow | None]:
     """None while a slow writer has nothing, so that the rows that are running need not wait for it."""
     ready: queue.Queue[InputRow | None] = queue.Queue(READ_AHEAD)
 
@@ -153,7 +149,7 @@ def _as_they_come(rows: Iterator[InputRow], is_busy: Callable[[], bool]) -> Iter
     threading.Thread(target=read, daemon=True).start()
     while True:
         try:
-            if (row := ready.get(timeout=0.001 if is_busy() else None)) is None:
+            if (row := ready.get(timeout=0.001 if engine.has_work else None)) is None:
                 return
             yield row
         except queue.Empty:

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from tiltlm.batch import openai_files
-from tiltlm.batch.columns import Columns, object_row, with_prompt
-from tiltlm.batch.prompting import Prompting
+from tiltlm.batch.columns import Columns, Prompting, object_row, with_prompt
 from tiltlm.batch.tasks import InputRow
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import STDIN, decompressed, reading

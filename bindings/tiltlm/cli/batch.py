@@ -117,7 +117,7 @@ def batch(
 
 
 def _source(path: Path, job: JobFlags, labels: tuple[str, ...]) -> "Source":
-    from tiltlm.batch.prompting import Prompting
+    from tiltlm.batch.columns import Prompting
     from tiltlm.batch.reading import Source
 
     if path != STDIN and not path.exists():

@@ -110,31 +110,23 @@ class ControlFlags:
         """The controls as JSON objects. This also imports the plug-ins. In a chat, --against is a user's turn."""
         if bool(self.ppmi_corpus) != bool(self.context):
             raise TiltError("--ppmi CORPUS and --context WORD go together")
+        aimed, vectors = attribute.controls(), list(map(_vector_control, self.vector or ()))
+        against = [{"role": "user", "content": self.against}] if chat and self.against else self.against
+        guided: list[dict[str, Any]] = [] if against is None else [{"type": "guidance", "against": against}]
         controls = []
-        aimed = attribute.controls()
-        shared = {"strength": self.strength, "once": self.once}
-        vectors = list(map(_vector_control, self.vector or ()))
-        if aimed and aimed[0]["type"] == "steer":  # its sign is the sentiment
-            aimed[0]["strength"] *= 1 if (given := shared.pop("strength")) is None else given
-        elif aimed and aimed[0]["type"] != "pplm":
-            aimed[0] |= given_flags({"strength": shared.pop("strength")})
-        elif any("strength" not in own for own in vectors):
-            strength = given_flags({"strength": shared.pop("strength")})
-            vectors = [strength | own for own in vectors]
-        guided = []
-        if self.against is not None:
-            against = [{"role": "user", "content": self.against}] if chat and self.against else self.against
-            guided = [given_flags({"type": "guidance", "against": against, "strength": shared.pop("strength", None)})]
-        if aimed and aimed[0]["type"] == "valence":
-            aimed[0] |= given_flags(shared)
         if self.niwf or self.niwf_corpus or self.niwf_form:
-            controls.append(given_flags({"type": "niwf", "corpus": self.niwf_corpus, "form": self.niwf_form, **shared}))
+            controls.append(given_flags({"type": "niwf", "corpus": self.niwf_corpus, "form": self.niwf_form}))
         if self.ppmi_corpus:
-            controls.append(
-                given_flags({"type": "ppmi", "corpus": self.ppmi_corpus, "context": self.context, **shared})
-            )
-        if given_flags(shared) and not controls and not any(control["type"] == "valence" for control in aimed):
+            controls.append({"type": "ppmi", "corpus": self.ppmi_corpus, "context": self.context})
+        unscaled = [x for x in vectors if "strength" not in x]
+        with_strength = [x for x in aimed if x["type"] != "pplm"] or unscaled or guided or controls
+        with_once = controls + [x for x in aimed if x["type"] == "valence"]
+        if (self.strength is not None and not with_strength) or (self.once is not None and not with_once):
             raise TiltError("--strength and --once need --niwf or --ppmi, or a --method that has them")
+        for control in with_strength if self.strength is not None else ():
+            control["strength"] = control.get("strength", 1) * self.strength  # --method steer has the sentiment's sign
+        for control in with_once:
+            control |= given_flags({"once": self.once})
         if self.logit_bias:
             controls.append({"type": "logit_bias", "bias": dict(map(_bias_entry, self.logit_bias))})
         for module in self.plugin or ():
