@@ -186,3 +186,11 @@ def test_a_slow_pipe_gets_each_result_at_once(model_folder):
         assert [json.loads(process.stdout.readline())["prompt"] for _ in range(2)] == ["A", "B"]
         process.stdin.close()
         assert process.wait(60) == 0
+
+
+def test_a_dry_run_prints_plain_records_for_openais_files_and_ignores_the_outputs(run):
+    line = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "A"}}
+    write_rows([line, line | {"custom_id": "b", "body": {"prompt": "A", "max_tokens": 5000}}])
+    before = set(Path().iterdir())
+    printed = json.loads(run("batch", "in.jsonl", "--dry-run", "--table", "out.csv", "--ray", status=1, stream="out"))
+    assert (printed["id"], printed["error"]["field"]) == ("b", "max_tokens") and set(Path().iterdir()) == before
