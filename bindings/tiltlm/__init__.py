@@ -1,6 +1,5 @@
 """A decoding engine that steers a frozen language model."""
 
-import ast
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -43,11 +42,22 @@ if TYPE_CHECKING:  # the public names; `as` tells a type checker that they are e
     from tiltlm_engine.requests.results import Stats as Stats
 else:
     # Each is imported on first use, so that `tiltlm --help` need not import torch.
-    _HOMES = {
-        node.names[0].asname: node.module
-        for node in ast.walk(ast.parse(__spec__.loader.get_source(__name__)))
-        if isinstance(node, ast.ImportFrom) and node.names[0].asname
+    _NAMES = {
+        "tiltlm.async_engine": "AsyncEngine",
+        "tiltlm.engine": "Engine",
+        "tiltlm.evaluation": "evaluate score_ratings write_rating_sheet",
+        "tiltlm.heads": "train_head",
+        "tiltlm.vectors": "train_vector",
+        "tiltlm_engine.assets.corpus.opening": "Corpus build_corpus corpus_from_texts",
+        "tiltlm_engine.assets.registry": "Head Lexicon Vector",
+        "tiltlm_engine.base.errors": "RequestError TiltError",
+        "tiltlm_engine.controls.base": "RowView Scope",
+        "tiltlm_engine.controls.builtin": "NIWF PPLM PPMI Ban BiasControl Constraint Grounded Guidance LogitBias "
+        "Lookahead Steer StepControl Valence register_control",
+        "tiltlm_engine.requests.request": "Request",
+        "tiltlm_engine.requests.results": "Choice Chunk Completion Stats",
     }
+    _HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
     __all__ = sorted(_HOMES)
 
     def __getattr__(name: str) -> Any:

@@ -1,3 +1,6 @@
+import ast
+import importlib
+import inspect
 import subprocess
 import sys
 
@@ -89,3 +92,10 @@ def test_every_exported_name_exists():
 def test_imports_stay_light(program, absent):
     loaded = subprocess.check_output([sys.executable, "-c", program + "; import sys; print(*sys.modules)"], text=True)
     assert not set(loaded.splitlines()[-1].split()) & set(absent.split())
+
+
+def test_type_checkers_see_the_names_that_programs_get():
+    imports = [node for node in ast.walk(ast.parse(inspect.getsource(tiltlm))) if isinstance(node, ast.ImportFrom)]
+    declared = {node.names[0].asname: node.module for node in imports if node.names[0].asname}
+    assert sorted(declared) == tiltlm.__all__
+    assert all(getattr(tiltlm, name) is getattr(importlib.import_module(home), name) for name, home in declared.items())
