@@ -1,6 +1,7 @@
 """Replayed steps against eager ones. Without a GPU, `replay.py` records the operations and replays them."""
 
 import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -89,6 +90,19 @@ def test_no_graph_outlasts_the_tensors_that_a_fault_replaces(device):
     engine.generate(request(3, 4))
     with failing(engine, lambda rows: faults and faults.pop() / 0):
         assert assert_as_eager(engine, [request(4, 4)]) == {"a whole step": 2}
+
+
+@devices
+def test_an_engine_frees_its_cache_without_the_garbage_collector(device):
+    engine = small_engine(device, cuda_graphs=False)
+    engine.generate(request(3, 2))
+    cache = weakref.ref(core_of(engine).runner.model.cache)
+    gc.disable()
+    try:
+        del engine
+        assert cache() is None
+    finally:
+        gc.enable()
 
 
 class Faulty:

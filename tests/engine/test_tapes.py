@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tiny
-from tiltlm import Request
+from tiltlm import Guidance, Request, Steer
 from tiltlm.engine import core_of
 from tiltlm_kernels.tape import Tape
 
@@ -24,6 +24,16 @@ def test_they_give_the_very_numbers_of_eager_passes(family, sizes, options):
         eager = engine.generate(requests)
     assert engine.generate(requests) == eager
     assert [event.failure for event in graphs.events] == [None] * 3
+
+
+def test_guidance_has_tapes_of_its_own():
+    engine, fields = tiny.on("cpu", tiny.model("llama"), prefix_cache=False), {"ignore_eos": True, "logprobs": 3}
+    kinds = [[Guidance("a b"), Steer(tiny.vector())], [Guidance()], []]
+    requests = [Request([5, 6], controls=x, max_tokens=20 + row, seed=0, **fields) for row, x in enumerate(kinds)]
+    with (graphs := core_of(engine).runner.model.graphs).paused():
+        eager = engine.generate(requests)
+    assert engine.generate(requests) == eager
+    assert {(x.name, x.failure) for x in graphs.events} == {("guidance's pass", None), ("a decode pass", None)}
 
 
 def test_one_more_quantised_layer_costs_a_step_no_call():

@@ -6,7 +6,7 @@ import torch
 
 import tiny
 from tiltlm_engine.controls.fading import Fading
-from tiltlm_engine.sampler.word_table import word_table
+from tiltlm_engine.sampler.bias import word_table
 from tiltlm_engine.text.used_words import UsedWords
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 from tiltlm_kernels.backends import load_backend

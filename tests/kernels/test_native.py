@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import tiny
 from tiltlm_kernels.layers import Heads, Norm, Rotation, in_torch
 from tiltlm_kernels.matmul import in_c as native_product
-from tiltlm_kernels.pplm import in_c as native_pplm
+from tiltlm_kernels.pplm.in_torch import traced_attention
 
 hypothesis, st = pytest.importorskip("hypothesis"), pytest.importorskip("hypothesis.strategies")
 pytestmark = tiny.NEEDS_NATIVE
@@ -109,7 +109,7 @@ def test_traced_attention_follows_autograd(dtype, cached, group, tried, dim):
     exact = exact.transpose(1, 2).flatten(0, 1)
     exact.backward(grad.double())
 
-    out, back = native_pplm.traced_attention(*qkv.split([heads, 2, 2], 1), *caches, hidden, 0.2)
+    out, back = traced_attention(*qkv.split([heads, 2, 2], 1), *caches, hidden, 0.2)
     grads, *descents = back(grad)
     assert_rounded(out, exact.detach(), slack=1e-5)
     assert_rounded(grads, wide.grad, slack=1e-5)

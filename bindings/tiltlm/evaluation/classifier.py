@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.models.linear import pack_products
 from tiltlm_engine.models.loading import load_tokenizer, load_weights, model_positions, pinned
-from tiltlm_engine.models.packing import pack_products
 
 BATCH = 16
 

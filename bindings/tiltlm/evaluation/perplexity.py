@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 
+from tiltlm_engine.models.linear import pack_products
 from tiltlm_engine.models.loading import load_model, load_tokenizer, model_positions, pinned
-from tiltlm_engine.models.packing import pack_products
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 BATCH_TOKENS, LONGEST_WINDOW = 1024, 2048

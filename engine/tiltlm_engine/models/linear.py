@@ -94,3 +94,22 @@ class Placing:
     def quantised(self, weight: Tensor, bits: int, *arguments: Any) -> Weight:
         assert self.pages
         return self.pages.keep(quantise(weight, bits, self.backend, *arguments))
+
+
+def pack_products(model: Any) -> Any:
+    """Gives a transformers model the engine's matrix products, which some CPUs run several times as fast.
+
+    It alters the model, so it is only for our own. Layers keep their weights, which some models read.
+    """
+    from transformers.pytorch_utils import Conv1D
+
+    for module in model.modules():
+        if type(module) in (torch.nn.Linear, Conv1D) and module.weight.is_cpu:
+            weight = module.weight.T if type(module) is Conv1D else module.weight
+            linear = Linear(weight.detach(), module.bias, Placing(weight.device, weight.dtype))
+
+            def forward(x: Tensor, linear: Linear = linear) -> Tensor:
+                return linear(x.reshape(-1, x.shape[-1])).unflatten(0, x.shape[:-1])
+
+            module.forward = forward
+    return model

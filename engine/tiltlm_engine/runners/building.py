@@ -15,10 +15,9 @@ from tiltlm_engine.models.capture import CudaRecorder, Recorder, TapeRecorder
 from tiltlm_engine.models.decoder import Decoder
 from tiltlm_engine.models.families import fits_fast_path
 from tiltlm_engine.models.graphs import Graphs
-from tiltlm_engine.models.linear import BITS, Placing
+from tiltlm_engine.models.linear import BITS, Placing, pack_products
 from tiltlm_engine.models.loading import Settings, model_positions, refuse_to_quantise
 from tiltlm_engine.models.output_head import OutputHead
-from tiltlm_engine.models.packing import pack_products
 from tiltlm_engine.models.steering import SlotVectors
 from tiltlm_engine.models.transposes import TransposeCache
 from tiltlm_engine.models.unused_weights import check_quantisation

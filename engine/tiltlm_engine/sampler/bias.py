@@ -1,5 +1,6 @@
 """Each slot's bias on the device: its rows of the table, the words that it has used, and how far it has faded."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 
@@ -13,7 +14,6 @@ from tiltlm_engine.requests.request import MAX_CONTROLS
 from tiltlm_engine.requests.sample import Sample
 from tiltlm_engine.requests.slots import Slots
 from tiltlm_engine.sampler.bias_table import BiasTable
-from tiltlm_engine.sampler.word_table import hashed, word_table
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 from tiltlm_kernels import BiasRows
 from tiltlm_kernels.backends import load_backend
@@ -22,6 +22,7 @@ from tiltlm_kernels.sampling.bias import mask_words
 from tiltlm_kernels.transfer import upload
 
 FADINGS = 4  # that the table has room for at first, where graphs read it
+BASE = 0x5851F42D4C957F2D  # of the words' hash. It is odd, so that its powers never wrap round to 0
 
 
 class Biases:
@@ -121,3 +122,23 @@ class Biases:
 
 def _write(fading: Fading, entry: Tensor) -> None:
     entry[: len(fading.gains)] = upload(np.stack([fading.gains, fading.kinds], 1), entry.device)
+
+
+def hashed(words: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Each word's 64-bit hash, and the factor by which it shifts the hash of any text that it is appended to."""
+    lengths = np.fromiter(map(len, words), np.int64, len(words))
+    codes, ends = np.frombuffer("".join(words).encode("utf-32-le"), "<u4").astype(np.int64) + 1, lengths.cumsum()
+    powers = np.concatenate([[1], np.full(lengths.max(), BASE).cumprod()])
+    sums = np.concatenate([[0], (codes * powers[ends.repeat(lengths) - 1 - np.arange(len(codes))]).cumsum()])
+    return sums[ends] - sums[ends - lengths], powers[lengths]
+
+
+def word_table(vocabulary: Vocabulary, device: torch.device) -> Words:
+    """What the once rule needs on the device. `text/used_words.py` applies the rule on the host."""
+    hashes, shifts = hashed(vocabulary.words)
+    letters = [np.fromiter(map(str.isalpha, own), np.int64) for own in (vocabulary.texts, vocabulary.words)]
+    padding = (0, logit_width(vocabulary.size) - vocabulary.size), (0, 0)
+    by_token = np.pad(np.stack([hashes, shifts, *letters], 1), padding)
+    order, counts = hashes.argsort(), np.unique(hashes, return_counts=True)[1]
+    tables = by_token, hashes[order], counts.repeat(counts), np.pad(order, (0, counts.max())), np.arange(counts.max())
+    return Words(*(upload(table, device) for table in tables))

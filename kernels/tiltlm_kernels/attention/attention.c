@@ -1,4 +1,4 @@
-// Decode attention over the paged cache. in_c.py gives the shapes.
+// Decode attention over the paged cache. in_torch.py gives the shapes.
 
 #include "../numbers.h"
 

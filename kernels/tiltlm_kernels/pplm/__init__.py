@@ -1,7 +1,7 @@
 """PPLM's work on one layer: attention with a way back, and the step on the steered cache.
 
-The cache's gradient is given as factors, and never formed. `in_torch` and `in_c` take caches that lie row beside
-row. `in_triton` does the same work on pages.
+The cache's gradient is given as factors, and never formed. `in_torch` takes caches that lie row beside row, and
+`in_triton` does the same work on pages.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""PPLM's attention and cache update in torch operations."""
+"""PPLM's attention and cache update on dense caches, in C where it takes the tensors, and otherwise in torch."""
 
 import math
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tiltlm_kernels import native
 from tiltlm_kernels.attention.in_torch import capped
-from tiltlm_kernels.pplm import SMALLEST_NORM, Back, Descent, StepSettings, in_c
+from tiltlm_kernels.pplm import SMALLEST_NORM, Back, Descent, StepSettings
 
 
 def traced_attention(
@@ -19,7 +19,7 @@ def traced_attention(
     back takes the output's float32 gradient, and gives those of q, k and v side by side, and of the two caches.
     """
     if native.takes(q):
-        return in_c.traced_attention(q, k, v, keys, values, hidden, scale, cap)
+        return _traced_attention_in_c(q, k, v, keys, values, hidden, scale, cap)
     (rows, kv_heads, _, head_dim), tried = keys.shape, hidden.shape[2]
 
     def by_key_head(x: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ def update_cache_(keys: Descent, values: Descent, norms: Tensor, settings: StepS
     `norms` [R] receives N. Where `keeps_largest` is set, N is at least what it held before.
     """
     if native.takes(norms):
-        return in_c.update_cache_(keys, values, norms, settings)
+        return _update_in_c(keys, values, norms, settings)
     masked = [part._replace(weights=part.weights * settings.mask[:, None, None]) for part in (keys, values)]
     norm = (_squared_norm(masked[0]) + _squared_norm(masked[1])).sqrt_().add_(SMALLEST_NORM)
     torch.maximum(norm, norms * settings.keeps_largest, out=norms)
@@ -79,3 +79,32 @@ def _squared_norm(part: Descent) -> Tensor:
     if weights.shape[2] == 1:
         return (weights.square().sum(3) * vectors.square().sum(3)).sum((1, 2))
     return ((weights @ weights.mT) * (vectors @ vectors.mT)).sum((1, 2, 3)).clamp_(min=0)
+
+
+def _traced_attention_in_c(
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float, cap: float = 0
+) -> tuple[Tensor, Back]:
+    (rows, kv_heads, columns, dim), (tokens, heads, _) = keys.shape, q.shape
+    group, tried = heads // kv_heads, tokens // rows
+    newest = [x if x.stride()[1:] == (dim, 1) else x.contiguous() for x in (q, k, v)]
+    queries, weights = (q.new_empty(rows, kv_heads, tried * group, x, dtype=torch.float32) for x in (dim, columns))
+    tensors, out = [*newest, keys, values, hidden.contiguous(), queries, weights], q.new_empty(q.shape)
+    sizes = [*keys.shape, group, tried, *keys.stride()[:2], *(x.stride(0) for x in newest), keys.dtype != torch.float32]
+    native.call("traced_attention", [*tensors, out, None, None, None], sizes, scale, cap)
+    tensors[:3] = [queries] * 3  # the way back reads no q, k or v, so they need not stay alive
+
+    def back(grad: Tensor) -> tuple[Tensor, Descent, Descent]:
+        grads = grad.new_zeros(tokens, heads + 2 * kv_heads, dim)
+        out_grad, score_grad = torch.empty_like(queries), torch.empty_like(weights)
+        native.call("traced_attention", [*tensors, grads, grad.contiguous(), out_grad, score_grad], sizes, scale, cap)
+        return grads, Descent(keys, score_grad, queries), Descent(values, weights, out_grad)
+
+    return out, back
+
+
+def _update_in_c(keys: Descent, values: Descent, norms: Tensor, settings: StepSettings) -> None:
+    parts = [x for part in (keys, values) for x in (part.cache, part.weights.contiguous(), part.vectors.contiguous())]
+    own_norms = norms.contiguous()
+    sizes = [*keys.weights.shape, keys.cache.shape[3], *keys.cache.stride()[:2], *values.cache.stride()[:2]]
+    native.call("update", [*parts, *(x.contiguous() for x in settings), own_norms], sizes, SMALLEST_NORM)
+    norms.copy_(own_norms)

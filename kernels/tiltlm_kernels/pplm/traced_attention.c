@@ -1,4 +1,4 @@
-// Attention, forward and backward, over PPLM's working caches. in_c.py gives the shapes.
+// Attention, forward and backward, over PPLM's working caches. in_torch.py gives the shapes.
 
 #include <math.h>
 

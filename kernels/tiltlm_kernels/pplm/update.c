@@ -1,4 +1,4 @@
-// PPLM's masked, normalised step on its float32 steered cache. in_c.py gives the shapes.
+// PPLM's masked, normalised step on its float32 steered cache. in_torch.py gives the shapes.
 
 #include <float.h>
 #include <math.h>
