@@ -5,10 +5,9 @@ import pytest
 import torch
 
 from tiltlm_engine.controls.lookahead.passes import CandidateAttention
-from tiltlm_engine.controls.pplm.dense_attention import DenseAttention, DenseCache
+from tiltlm_engine.controls.pplm.dense import DenseAttention, DenseCache
 from tiltlm_engine.kv_cache.pages import PagedCache, Pages
-from tiltlm_engine.models.attention import Attention, Spans, ragged
-from tiltlm_engine.models.fused_attention import FusedAttention
+from tiltlm_engine.models.attention import Attention, FusedAttention, Spans, ragged
 from tiltlm_kernels.attention import PAGE, Scoring, Tokens, tiles_of
 from tiltlm_kernels.pplm import PagedStep
 

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.kv_cache.pages import PAGE, PagedCache, PageTable
-from tiltlm_engine.models.attention import Attention, Spans
+from tiltlm_engine.models.attention import Attention, FusedAttention, Spans, span_attention
 from tiltlm_engine.models.decoder import Attend, Decoder
-from tiltlm_engine.models.fused_attention import FusedAttention, span_attention
 from tiltlm_engine.models.graphs import Graphs, coarse_bucket, row_bucket
 from tiltlm_engine.models.output_head import OutputHead
 from tiltlm_engine.models.steering import SlotVectors

@@ -94,8 +94,8 @@ class Scheduler(ABC):
     @abstractmethod
     def schedule(self) -> Schedule | None: ...
 
-    @abstractmethod
-    def clear_cache(self) -> None: ...
+    def clear_cache(self) -> None:  # noqa: B027
+        """Forget the cached prefixes, if it keeps any."""
 
     def check(self, prepared: PreparedRequest) -> None:
         if (needed := self.bytes_needed(prepared)) > self.bytes_total:

@@ -46,9 +46,6 @@ class WholeBatchScheduler(Scheduler):
         super().ran(schedule)
         self.counts.prompt_tokens += sum(len(self.slots.samples[slot].prepared.given_ids) for slot in schedule.joined)
 
-    def clear_cache(self) -> None:
-        """Nothing outlasts a batch."""
-
     def _admit(self) -> list[int]:
         shortest, longest, steps, first_steps, joined = self._positions, 0, 0, 0, list[int]()
         for sample in self._candidates()[: 4 * self._context.recovery.rows]:

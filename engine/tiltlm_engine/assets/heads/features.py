@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.kv_cache.pages import PagedCache, pages_for
-from tiltlm_engine.models.attention import Spans
+from tiltlm_engine.models.attention import Spans, span_attention
 from tiltlm_engine.models.decoder import Decoder
-from tiltlm_engine.models.fused_attention import span_attention
 
 BATCH_PAGES = {"cpu": 64, "cuda": 1024}
 

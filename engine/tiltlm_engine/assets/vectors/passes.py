@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.models.attention import TextAttention
-from tiltlm_engine.models.decoder import Decoder
-from tiltlm_engine.models.gradients import traced_states
+from tiltlm_engine.models.decoder import Decoder, traced_states
 from tiltlm_engine.models.output_head import OutputHead
 from tiltlm_engine.models.steering import Steering
 from tiltlm_kernels.transfer import upload

@@ -10,9 +10,8 @@ from torch import Tensor
 from tiltlm_engine.controls.executor import Rows
 from tiltlm_engine.kv_cache.pages import PagedCache, Pages, PageTable, length_classes, own_pages
 from tiltlm_engine.models.access import ModelAccess
-from tiltlm_engine.models.attention import Padding, Spans, visible
+from tiltlm_engine.models.attention import FusedAttention, Padding, Spans, visible
 from tiltlm_engine.models.decoder import Attend
-from tiltlm_engine.models.fused_attention import FusedAttention
 from tiltlm_engine.models.graphs import row_bucket
 from tiltlm_kernels.attention import Scoring, Tokens, in_c, tiles_of
 from tiltlm_kernels.backends import power_of_two

@@ -1,23 +1,31 @@
 """PPLM in C or torch, on dense copies of the caches, in which rows of like length lie side by side."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from tiltlm_engine.controls.executor import Rows
 from tiltlm_engine.controls.head_batch import HeadBatch
-from tiltlm_engine.controls.pplm.dense_attention import DenseAttention, DenseCache
 from tiltlm_engine.controls.pplm.executor import PplmExecutor, stages
 from tiltlm_engine.controls.pplm.losses import HeadLoss, LossSettings
 from tiltlm_engine.controls.pplm.rows import PplmRows, Settings
 from tiltlm_engine.kv_cache.pages import PAGE, length_classes, own_pages, pages_for
 from tiltlm_engine.models.access import ModelAccess
+from tiltlm_engine.models.attention import visible
+from tiltlm_engine.models.decoder import TracedAttend
 from tiltlm_engine.models.output_head import Logits
 from tiltlm_kernels import native
+from tiltlm_kernels.attention import Scoring
+from tiltlm_kernels.layers import Pullback
+from tiltlm_kernels.pplm import StepSettings
+from tiltlm_kernels.pplm.in_torch import traced_attention, update_cache_
 from tiltlm_kernels.transfer import upload
 
 SPARE_COLUMNS = 3 * PAGE  # laying out anew takes time, and memory for the old caches beside the new
 COPY_BYTES = 16  # a row's pages, two float32 copies, and their padding
+Step = tuple[np.ndarray, Tensor]  # settings [R, 6] as a `PagedStep` has them, and norms [R, layers]
 Homes = dict[int, tuple["Group", int]]  # by slot: a group, and the row in it
 
 
@@ -32,7 +40,7 @@ class DenseExecutor(PplmExecutor):
             self._homes.pop(slot)[0].is_whole = False
 
     def after(self, rows: Rows, states: Tensor, logits: Tensor) -> Logits:
-        own = PplmRows.of(rows, self.constant(Settings, rows.slots))
+        own = self.constant(Settings, rows.slots).this_step(rows)
         kinds = length_classes(own.lengths) - 64 * own.horizons  # rows that look ahead for a head sort first
         order = np.lexsort((own.slots, -own.iterations, kinds))
         groups = [self._group(own[order[kinds[order] == kind]]) for kind in np.unique(kinds)]
@@ -106,14 +114,14 @@ class Group:
             newest = self._cache.keys[:, pages, :, :, offsets], self._cache.values[:, pages, :, offsets]
             self.clean[:, :, self._numbers, :, self._positions] = torch.stack(newest, 2).to(self.clean.dtype)
 
-    def steered_cache(self, count: int, moves: bool) -> DenseCache:
+    def steered_cache(self, count: int, moves: bool) -> "DenseCache":
         """Of the first so many rows, and so is the next."""
         step = (self.rows.steps[:count], self.norms[:count]) if moves else None
         return DenseCache(
             self.steered[:, :, :count, :, : self._longest], self._positions[:count], 1, self._windows, step
         )
 
-    def clean_cache(self, count: int) -> DenseCache:
+    def clean_cache(self, count: int) -> "DenseCache":
         assert self.clean is not None
         entries = self.clean[:, :, :count, :, : self._longest + self.horizon]
         return DenseCache(entries, self._positions[:count] + 1, self.horizon, self._windows)
@@ -150,3 +158,71 @@ class Group:
         for layer, parts in enumerate(into):
             for part, read in zip(parts, self._cache.read(layer, table), strict=True):
                 part.copy_(read[:, :, : into.shape[4]])
+
+
+class DenseCache:
+    """`entries` are [layers, keys and values, R, kv heads, columns, D]; float32, unless the C reads them.
+
+    A row's `lengths` cached positions come first. The last `tried` columns are scratch, for tokens that each see those
+    before it. With a `step`, a layer's entries move down their gradient as the backward pass leaves that layer.
+    """
+
+    def __init__(
+        self, entries: Tensor, lengths: Tensor, tried: int, windows: set[int | None], step: Step | None = None
+    ) -> None:
+        lengths, width, device = lengths[:, None], entries.shape[4], lengths.device
+        self._entries, self.positions = entries, lengths + torch.arange(tried, device=device)  # [R, Q]
+        cached = torch.arange(width - tried, device=device)
+        columns = torch.cat([cached.where(cached < lengths, lengths + tried), self.positions], 1)
+        self._hidden = {  # [R, 1, Q, 1, columns]; padding stands at a position that no token has reached
+            window: ~visible(columns[:, None, None, None], self.positions[:, None, :, None, None], window)
+            for window in windows
+        }
+        self._step = step and (_step_settings(step[0], width, device), step[1])
+
+    def traced(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Pullback]:
+        (keys, values), hidden = self._entries[layer], self._hidden[scoring.window]
+        out, attention_back = traced_attention(q, k, v, keys, values, hidden, scoring.scale, scoring.cap)
+
+        def back(grad: Tensor) -> Tensor:
+            grads, key_descent, value_descent = attention_back(grad)
+            if self._step:
+                settings, norms = self._step
+                update_cache_(key_descent, value_descent, norms[:, layer], settings)
+            return grads
+
+        return out, back
+
+
+def _step_settings(settings: np.ndarray, columns: int, device: torch.device) -> StepSettings:
+    firsts, sizes, rising = settings.T[3:, :, None]
+    ranks = np.arange(1, columns + 1) - firsts  # from 1, within the window
+    mask = np.where((ranks > 0) & (ranks <= sizes), np.where(rising, ranks / sizes.clip(min=1), 1), 0)
+    return StepSettings(upload(mask, device, torch.float32), *upload(settings.T[:3].copy(), device))
+
+
+class DenseAttention(TracedAttend):
+    """Tokens lie end to end, cache by cache and row by row."""
+
+    def __init__(self, parts: Sequence[DenseCache]) -> None:
+        self._parts, self._sizes = parts, [part.positions.numel() for part in parts]
+        self.positions = torch.cat([part.positions.flatten() for part in self._parts])
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        return self.traced(layer, q, k, v, scoring)[0]
+
+    def traced(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Pullback]:
+        shares = zip(self._parts, *map(self._shares, (q, k, v)), strict=True)
+        outs, backs = zip(*(part.traced(layer, q, k, v, scoring) for part, q, k, v in shares), strict=True)
+
+        def back(grad: Tensor) -> Tensor:
+            return _joined([own(share) for own, share in zip(backs, self._shares(grad), strict=True)])
+
+        return _joined(outs).flatten(1), back
+
+    def _shares(self, x: Tensor) -> Sequence[Tensor]:
+        return [x] if len(self._parts) == 1 else x.split(self._sizes)
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))

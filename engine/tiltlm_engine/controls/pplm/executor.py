@@ -14,7 +14,7 @@ from tiltlm_engine.controls.executor import Draw, Executor, Outcome, Rows, RowSp
 from tiltlm_engine.controls.pplm.losses import HeadLoss, Losses, LossSettings, row_valences
 from tiltlm_engine.controls.pplm.rows import PplmRows
 from tiltlm_engine.models.access import ModelAccess
-from tiltlm_engine.models.gradients import TracedAttend, traced_states
+from tiltlm_engine.models.decoder import TracedAttend, traced_states
 from tiltlm_kernels import sample_pair
 from tiltlm_kernels.transfer import upload
 

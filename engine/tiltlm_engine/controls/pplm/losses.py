@@ -14,7 +14,7 @@ from tiltlm_engine.controls.executor import RowSpec
 from tiltlm_engine.controls.head_batch import HeadBatch
 from tiltlm_engine.controls.pplm.rows import PplmRows
 from tiltlm_engine.models.access import ModelAccess
-from tiltlm_engine.models.gradients import TracedAttend, traced_states
+from tiltlm_engine.models.decoder import TracedAttend, traced_states
 from tiltlm_engine.models.graphs import GraphInput, coarse_bucket
 from tiltlm_engine.models.output_head import ROWS, Logits
 from tiltlm_engine.text.vocabulary import logit_width

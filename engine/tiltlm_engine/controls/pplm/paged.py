@@ -18,7 +18,7 @@ from tiltlm_engine.controls.pplm.losses import HeadLoss, Losses, LossSettings
 from tiltlm_engine.controls.pplm.rows import PplmRows, Settings
 from tiltlm_engine.kv_cache.pages import PAGE, PageTable, pages_for
 from tiltlm_engine.models.access import ModelAccess
-from tiltlm_engine.models.fused_attention import FusedAttention
+from tiltlm_engine.models.attention import FusedAttention
 from tiltlm_engine.models.graphs import GraphInput
 from tiltlm_engine.models.output_head import Logits
 from tiltlm_kernels.attention import Tokens
@@ -59,7 +59,7 @@ class PagedExecutor(PplmExecutor):
         self._fresh[slot] = True
 
     def after(self, rows: Rows, states: Tensor, logits: Tensor) -> Logits:
-        model, own = self.model, PplmRows.of(rows, self.constant(Settings, rows.slots))
+        model, own = self.model, self.constant(Settings, rows.slots).this_step(rows)
         self._table.set(rows.slots, rows.lent)
         for row in np.flatnonzero(self._fresh[rows.slots]):  # the two caches are equal after the prompt
             self._copy(rows.pages[row, : pages_for(rows.lengths[row])], rows.lent[row])

@@ -14,20 +14,34 @@ class Settings:
 
     def __init__(self, specs: list[RowSpec], device: torch.device) -> None:
         controls = [spec.plan.control for spec in specs]
-        self.iterations = np.array([x.iterations if x.step_size else 0 for x in controls])
-        self.grad_lengths = np.array([math.inf if x.grad_length is None else x.grad_length for x in controls])
-        self.horizons = np.array([x.horizon if x.has_head else 0 for x in controls])
+        self._iterations = np.array([x.iterations if x.step_size else 0 for x in controls])
+        self._grad_lengths = np.array([math.inf if x.grad_length is None else x.grad_length for x in controls])
+        self._horizons = np.array([x.horizon if x.has_head else 0 for x in controls])
         lengths = [(x.prompt_length, x.prompt_length + x.max_tokens - 1, x.pools_from) for x in specs]
-        self.prompt_lengths, self.most_cached, self.pools_from = np.array(lengths).T
+        self._prompt_lengths, self._most_cached, self._pools_from = np.array(lengths).T
         self._steps = np.array([(x.step_size, x.gamma, not x.has_head) for x in controls])
         windows = [(x.window, x.window_side == "oldest", x.decay) for x in controls]
         self._windows, self._oldest, self._decays = np.array(windows).T
 
-    def steps(self, cached: np.ndarray) -> np.ndarray:
+    def this_step(self, rows: Rows) -> "PplmRows":
+        generated, cached = rows.lengths - self._prompt_lengths, rows.lengths - 1
+        # A lone first token has no cache to move.
+        iterations = self._iterations * ((generated < self._grad_lengths) & (cached > 0))
         windowed = (self._windows > 0) & (self._windows < cached)
         sizes = np.where(windowed, self._windows, cached)
         firsts = np.where(self._oldest, 0, cached - sizes)
-        return np.column_stack([self._steps, firsts, sizes, windowed * self._decays]).astype(np.float32)
+        return PplmRows(
+            places=np.arange(len(rows.slots)),
+            slots=rows.slots,
+            pages=rows.pages,
+            lengths=rows.lengths,
+            most_cached=self._most_cached,
+            generated=generated,
+            judged=rows.lengths - self._pools_from,
+            iterations=iterations,
+            horizons=self._horizons * (iterations > 0),
+            steps=np.column_stack([self._steps, firsts, sizes, windowed * self._decays]).astype(np.float32),
+        )
 
 
 @dataclass(frozen=True)
@@ -44,24 +58,6 @@ class PplmRows:
     iterations: np.ndarray
     horizons: np.ndarray  # the soft tokens that this step runs
     steps: np.ndarray  # [R, 6], as a `PagedStep` has them
-
-    @classmethod
-    def of(cls, rows: Rows, settings: Settings) -> "PplmRows":
-        generated = rows.lengths - settings.prompt_lengths
-        # A lone first token has no cache to move.
-        iterations = settings.iterations * ((generated < settings.grad_lengths) & (rows.lengths > 1))
-        return cls(
-            places=np.arange(len(rows.slots)),
-            slots=rows.slots,
-            pages=rows.pages,
-            lengths=rows.lengths,
-            most_cached=settings.most_cached,
-            generated=generated,
-            judged=rows.lengths - settings.pools_from,
-            iterations=iterations,
-            horizons=settings.horizons * (iterations > 0),
-            steps=settings.steps(rows.lengths - 1),
-        )
 
     def __len__(self) -> int:
         return len(self.slots)
