@@ -11,8 +11,7 @@ from tiltlm.engine import Engine, Prompt, as_requests, core_of, lone_request, sa
 from tiltlm_engine.assets.registry import CorpusSource, HeadSource, LexiconSource, VectorSource
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import Number, check
-from tiltlm_engine.requests.limits import Terms
-from tiltlm_engine.requests.request import Request
+from tiltlm_engine.requests.request import Request, Terms
 from tiltlm_engine.requests.results import Chunk, Completion, Stats
 from tiltlm_kernels.threads import release_team
 

@@ -12,9 +12,8 @@ from queue import SimpleQueue
 
 from tiltlm.engine import Engine, core_of
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.requests.limits import Terms, check_work
 from tiltlm_engine.requests.prepared import PreparedRequest
-from tiltlm_engine.requests.request import Request, mask_controls
+from tiltlm_engine.requests.request import Request, Terms, mask_controls
 from tiltlm_engine.requests.results import Chunk
 from tiltlm_kernels.threads import release_team, work_alone
 
@@ -115,7 +114,9 @@ class DecodeThread:
     def _prepare(self, requests: Sequence[Request], terms: Terms) -> list[PreparedRequest]:
         self.check()
         prepared = [core_of(self.engine).prepare(request, terms) for request in requests]
-        check_work(sum(own.work for own in prepared), terms)
+        if terms.max_work and (work := sum(own.work for own in prepared)) > terms.max_work:
+            need = f"the prompt, max_tokens, n and controls need {work:,} token passes"
+            raise RequestError("max_tokens", f"{need}; the limit is {terms.max_work:,}", "too_long")
         return prepared
 
     def _enqueue(self, prepared: PreparedRequest, has_reader: bool) -> None:

@@ -15,8 +15,7 @@ from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.base.fields import Text, check, from_mapping, refuse
 from tiltlm_engine.core import Core
 from tiltlm_engine.models import loading
-from tiltlm_engine.requests.limits import Terms
-from tiltlm_engine.requests.request import Request, variant
+from tiltlm_engine.requests.request import Request, Terms, variant
 from tiltlm_engine.requests.results import Chunk, Completion, Stats
 from tiltlm_kernels.backends import backend_name, load_backend
 

@@ -8,8 +8,8 @@ from transformers import LogitsProcessor
 
 from tiltlm.hosts.bias import HostedBias, bias_controls
 from tiltlm_engine.base.fields import Flag, OneOrMore, Phrase, check, refuse
+from tiltlm_engine.controls.bias_rows import BiasState
 from tiltlm_engine.controls.builtin import Control
-from tiltlm_engine.requests.bias_state import BiasState
 
 __all__ = ["SteeringProcessor"]
 ROUNDING = 1e-3

@@ -15,9 +15,8 @@ from tiltlm_engine.base.turns import Turns, deferring_sigint
 from tiltlm_engine.models.loading import Settings, model_positions
 from tiltlm_engine.requests.batch import Drawing, Failures, Sampled, emit
 from tiltlm_engine.requests.checkpoint import Checkpoint
-from tiltlm_engine.requests.limits import Terms
 from tiltlm_engine.requests.prepared import PreparedRequest, Preparer
-from tiltlm_engine.requests.request import Request
+from tiltlm_engine.requests.request import Request, Terms
 from tiltlm_engine.requests.results import Chunk, Completion, Stats
 from tiltlm_engine.requests.sample import Sample
 from tiltlm_engine.requests.sampling_params import MAX_BEAMS

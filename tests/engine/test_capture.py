@@ -13,8 +13,7 @@ from torch.utils._pytree import tree_leaves
 from graph_helpers import new_graphs
 from tiltlm import PPLM, Guidance, Lookahead, Request
 from tiltlm.bench.random_models import random_head
-from tiltlm_engine.models import capture
-from tiltlm_engine.models.graphs import Graphs
+from tiltlm_engine.models.graphs import CudaRecorder, Graphs
 
 pytest.importorskip("triton")
 from meta_gpu import MetaGpu, step, submit
@@ -89,7 +88,7 @@ class FakeGraph:
 @pytest.mark.parametrize("raises", [True, False], ids=["by the work", "by another thread"])
 def test_after_cuda_invalidates_a_capture_work_goes_on_without_graphs(version, raises, monkeypatch, caplog):
     cuda, cpu = FakeCuda(version, monkeypatch), torch.device("cpu")
-    graphs = Graphs(capture.CudaRecorder(cpu), cpu)
+    graphs = Graphs(CudaRecorder(cpu), cpu)
 
     def work(x):
         cuda.invalidated = bool(cuda.device_captures) and len(x) == 1

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import tiny
 from tiltlm import PPLM, LogitBias, Request
 from tiltlm.engine import core_of
-from tiltlm_engine.requests.limits import OPEN_ENDED, Terms
+from tiltlm_engine.requests.request import OPEN_ENDED, Terms
 
 SLOW = Request("The lake", controls=[PPLM(token_ids=[5], iterations=1)], seed=1, ignore_eos=True, max_tokens=6)
 PLAIN = Request("The road", seed=2, ignore_eos=True, max_tokens=40)

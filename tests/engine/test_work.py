@@ -10,7 +10,7 @@ from tiltlm.async_engine import thread_of
 from tiltlm.engine import core_of
 from tiltlm_engine.core import CPU_PREFILL_TOKENS
 from tiltlm_engine.models.decoder import Decoder
-from tiltlm_engine.requests.limits import OPEN_ENDED, Terms
+from tiltlm_engine.requests.request import OPEN_ENDED, Terms
 
 AGAINST = "a " * 2000
 LENGTH = len(tiny.tokenizer().encode(AGAINST))

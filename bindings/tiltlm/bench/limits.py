@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from tiltlm.bench.timing import steps
 from tiltlm.engine import Engine, core_of
-from tiltlm_engine.models.capture import CudaRecorder, record_alone
+from tiltlm_engine.models.graphs import CudaRecorder, record_alone
 from tiltlm_engine.requests.request import Request
 from tiltlm_engine.text.vocabulary import logit_width
 from tiltlm_kernels.matmul import Weight, product

@@ -12,11 +12,9 @@ from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import check
 from tiltlm_engine.controls.base import ModelControl, VectorControl
-from tiltlm_engine.controls.bias_rows import BiasMaker
+from tiltlm_engine.controls.bias_rows import BiasMaker, BiasState, BiasTable
 from tiltlm_engine.controls.builtin import BiasControl, Scope
-from tiltlm_engine.requests.bias_state import BiasState
 from tiltlm_engine.requests.request import Controls
-from tiltlm_engine.sampler.bias_table import BiasTable
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 from tiltlm_kernels.sampling.torch_scores import biased_scores
 from tiltlm_kernels.transfer import upload

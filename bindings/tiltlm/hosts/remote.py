@@ -17,9 +17,8 @@ from tiltlm_engine.assets.corpus.index import Corpus
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.base.fields import Items, check, refuse
 from tiltlm_engine.base.files import is_safetensors
-from tiltlm_engine.controls.bias_rows import REMEMBERED_ROWS
+from tiltlm_engine.controls.bias_rows import REMEMBERED_ROWS, BiasState
 from tiltlm_engine.controls.builtin import NIWF, PPMI, BiasControl, Valence
-from tiltlm_engine.requests.bias_state import BiasState
 
 
 def read_arguments(arguments: Mapping[str, Any]) -> tuple[list[BiasControl], bool | None]:

@@ -11,8 +11,7 @@ from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import Flag, Index, Integer, Items, Text, check, refuse
 from tiltlm_engine.controls.base import ModelControl
 from tiltlm_engine.controls.builtin import LogitBias
-from tiltlm_engine.requests.limits import OPEN_ENDED
-from tiltlm_engine.requests.request import Controls, Request
+from tiltlm_engine.requests.request import OPEN_ENDED, Controls, Request
 from tiltlm_engine.requests.sampling_params import MAX_LOGPROBS, MAX_SAMPLES
 
 COMPLETION_TOKENS = 16

@@ -8,8 +8,8 @@ from typing import Any
 from tiltlm.openai_api.bodies import Call
 from tiltlm.openai_api.replies import Reply
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.requests.limits import OPEN_ENDED
 from tiltlm_engine.requests.prepared import PreparedRequest
+from tiltlm_engine.requests.request import OPEN_ENDED
 from tiltlm_engine.requests.results import Chunk, Completion
 
 DONE = b"data: [DONE]\n\n"

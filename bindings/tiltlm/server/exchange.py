@@ -23,7 +23,7 @@ from tiltlm.server.metrics import Metrics
 from tiltlm.server_limits import Limits
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.base import Control, type_name
-from tiltlm_engine.requests.limits import Terms
+from tiltlm_engine.requests.request import Terms
 from tiltlm_engine.requests.results import Chunk
 
 LARGE_BODY = 1 << 16  # bytes; checking a larger one would hold up the other streams

@@ -1,4 +1,4 @@
-"""Replays work as CUDA graphs: one for each shape of its inputs.
+"""Replays work as CUDA graphs, or on a CPU as tapes: one for each shape of its inputs.
 
 The graphs of one name share a memory pool. A capture can reuse the blocks of a larger one but not of smaller ones, so
 a shape that is larger than all before it starts a new pool, and the others are captured again as they are needed.
@@ -6,9 +6,11 @@ a shape that is larger than all before it starts a new pool, and the others are 
 
 import contextlib
 import copy
+import gc
 import logging
 import math
-from collections import Counter, deque
+import threading
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,14 +19,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tiltlm_engine.models.capture import CaptureInvalidated, Recorder, record_alone
 from tiltlm_kernels.backends import power_of_two
+from tiltlm_kernels.tape import Tape
 from tiltlm_kernels.transfer import upload, upload_into
 
 KEPT_EVENTS = 4096
 Signature = tuple[Hashable, ...]
 # Besides its inputs, which it leaves as they are, it may use only tensors that never move, such as weights.
 Work = Callable[[Any], list[Tensor]]
+Captured = tuple[Callable[[], object], list[Tensor]]  # the replay, and the tensors that it leaves its results in
+_capturing = threading.Lock()
+_abandoned: list[torch.cuda.CUDAGraph] = []
 
 
 def row_bucket(rows: int) -> int:
@@ -66,7 +71,7 @@ class _Graph:
 
 
 class Graphs:
-    def __init__(self, recorder: Recorder | None, device: torch.device) -> None:
+    def __init__(self, recorder: "Recorder | None", device: torch.device) -> None:
         """With no recorder, everything runs eagerly."""
         self._recorder, self._device, self._paused = recorder, device, False
         self.events: deque[GraphEvent] = deque(maxlen=KEPT_EVENTS)
@@ -185,3 +190,73 @@ def _parts(inputs: Any) -> tuple[Signature, list[Tensor | np.ndarray]]:
     _mapped(inputs, leaves.append)
     signature = [f"{x.dtype}{list(x.shape)}" if isinstance(x, Tensor | np.ndarray) else x for x in leaves]
     return tuple(signature), [x for x in leaves if isinstance(x, Tensor | np.ndarray)]
+
+
+class CaptureInvalidated(RuntimeError):
+    """CUDA did not complete a capture."""
+
+
+def record_alone(recorder: "Recorder", work: Callable[[], list[Tensor]], pool: str = "") -> Captured:
+    """With no garbage collection, which could free another engine's graph. That would break the capture."""
+    with _capturing:
+        collecting = gc.isenabled()
+        try:
+            gc.disable()
+            return recorder.record(work, pool)
+        finally:
+            if collecting:
+                gc.enable()
+
+
+class CudaRecorder:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._handles = device, defaultdict[str, Any](torch.cuda.graph_pool_handle)
+        # cuBLAS keeps a stream's workspace in the pool of its first capture, so pools must not share a stream.
+        self._streams = defaultdict[str, torch.cuda.Stream](lambda: torch.cuda.Stream(device))
+
+    def record(self, work: Callable[[], list[Tensor]], pool: str) -> Captured:
+        """No work is done until the replay. A pool's graphs share memory, so one spoils another's results."""
+        # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.
+        graph, handle = torch.cuda.CUDAGraph(), self._handles[pool]
+        with torch.cuda.device(self._device), torch.cuda.stream(self._streams[pool]):
+            graph.capture_begin(handle, capture_error_mode="thread_local")
+            try:
+                return graph.replay, work()
+            finally:
+                try:
+                    graph.capture_end()
+                except RuntimeError as error:
+                    self._leave_capture_mode(graph, handle)
+                    raise CaptureInvalidated(error.__context__ or error) from error
+
+    def release(self, pool: str) -> None:
+        """Once the pool's graphs are gone. A capture cannot take the allocator's idle blocks, so they are freed."""
+        self._handles.pop(pool, None)  # it has ended with its last graph
+        with _capturing:
+            torch.cuda.empty_cache()
+
+    def _leave_capture_mode(self, graph: torch.cuda.CUDAGraph, handle: Any) -> None:
+        """In torch 2.11, `capture_end` throws before it tells the allocators and the random generator."""
+        device = torch.cuda.current_device()
+        with contextlib.suppress(RuntimeError):  # raised where torch has done it
+            torch._C._cuda_endAllocateToPool(device, handle)
+            torch._C._cuda_releasePool(device, handle)
+            _abandoned.append(graph)  # the pinned-memory allocator keeps a pointer to it, which no API removes
+            completed = torch.cuda.CUDAGraph()  # only a completed capture takes the generator out of capture mode
+            completed.capture_begin(capture_error_mode="thread_local")
+            torch.zeros(1, device=self._device)  # torch warns of an empty graph
+            completed.capture_end()
+
+
+class TapeRecorder:
+    """It does the work as it records it, and each tape has memory of its own."""
+
+    def record(self, work: Callable[[], list[Tensor]], pool: str) -> Captured:
+        tape = Tape()
+        return tape.replay, tape.record(work)
+
+    def release(self, pool: str) -> None:
+        pass
+
+
+Recorder = CudaRecorder | TapeRecorder

@@ -1,5 +1,7 @@
 """A layer's weight and bias, and how a model's parameters reach the engine's device and precision, one at a time."""
 
+import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tiltlm_engine.models.transposes import TransposeCache
+from tiltlm_engine.kv_cache.pages import PagedCache
+from tiltlm_engine.kv_cache.pool import PagePool
 from tiltlm_engine.models.unread import read
 from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.huge_pages import HugePages
 from tiltlm_kernels.layers import Form, Pullback
-from tiltlm_kernels.matmul import Weight, packed, product
+from tiltlm_kernels.matmul import Weight, packed, product, transposed
 from tiltlm_kernels.quantised.rounding import quantise
 
 BITS = {"int8": 8, "int4": 4}
@@ -49,6 +52,51 @@ class Linear:
             return product(grad.to(dtype), weight, wide=self._grad_dtype == torch.float32)
         scale = grad.abs().amax(1, keepdim=True).clamp_(min=1e-30)  # gradients lie below float16's range
         return product((grad / scale).to(dtype), weight) * scale
+
+
+class TransposeCache:
+    """The transposed weights that a backward pass reads, kept within the memory budget.
+
+    On a CPU a packed weight's transpose is a copy. One that the budget has no room for is made at each use.
+    """
+
+    def __init__(self, budget: int | None = None) -> None:
+        """`budget` is the bytes that the copies and the KV cache may take together."""
+        self._budget, self._room, self._warned = budget, budget or math.inf, False
+        self._kept: dict[int, Weight] = {}  # by the weight's id
+        self._sizes: dict[int, int] = {}  # of every copy that was asked for, kept or not
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self._sizes[key] for key in list(self._kept))  # a list, since training may run beside a step
+
+    def get(self, weight: Weight) -> Weight:
+        if (copy := self._kept.get(id(weight))) is None:
+            copy = transposed(weight)
+            self._sizes[id(weight)] = size = 0 if _is_view(copy, weight) else copy.nbytes
+            if self.nbytes + size <= self._room:
+                self._kept[id(weight)] = copy
+        return copy
+
+    def fit(self, cache: PagedCache, pool: PagePool, used: int) -> None:
+        """Running sequences, which take `used` bytes, have the first claim, then the copies, then cached prefixes."""
+        if not (self._budget and cache.keys.is_cpu):
+            return
+        free, wanted = self._budget - used, sum(list(self._sizes.values()))
+        cache.release(pool.evict(keep=max(free - wanted, 0) // cache.page_bytes))
+        self._room = free - pool.free_resident * cache.page_bytes
+        if wanted > free:
+            while self.nbytes > free:
+                self._kept.popitem()
+            if not self._warned:
+                self._warned, message = True, "PPLM runs slowly, as its transposed weights need %s more cache_memory"
+                logging.getLogger("tiltlm").warning(message, f"{wanted - free:,} bytes")
+
+
+def _is_view(copy: Weight, weight: Weight) -> bool:
+    if isinstance(copy, Tensor) and isinstance(weight, Tensor):
+        return weight.ndim == 2 and not weight.is_mkldnn
+    return not isinstance(copy, Tensor) and copy.transposed
 
 
 @dataclass(frozen=True)

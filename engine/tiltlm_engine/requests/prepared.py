@@ -11,7 +11,7 @@ from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base.drawn import Drawn
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.base import Asked, Matcher, ModelControl, Output, VectorControl, reads_prompt, warned
-from tiltlm_engine.controls.bias_rows import BiasMaker
+from tiltlm_engine.controls.bias_rows import BiasMaker, BiasState
 from tiltlm_engine.controls.builtin import BiasControl, Scope, Steer, StepControl, Valence
 from tiltlm_engine.controls.constraint.control import Constraint
 from tiltlm_engine.controls.executor import Plan
@@ -19,13 +19,13 @@ from tiltlm_engine.kv_cache.pages import PAGE
 from tiltlm_engine.models.families import FAST_MODELS
 from tiltlm_engine.models.loading import Settings
 from tiltlm_engine.models.steering import VectorTerm
-from tiltlm_engine.requests.bias_state import BiasState
 from tiltlm_engine.requests.chat import chat_prompt
 from tiltlm_engine.requests.checkpoint import Checkpoint
-from tiltlm_engine.requests.limits import OPEN_ENDED, Terms
 from tiltlm_engine.requests.prompt_scores import PromptScores
 from tiltlm_engine.requests.request import (
+    OPEN_ENDED,
     Request,
+    Terms,
     continues_a_turn,
     effective_top_k,
     mask_controls,

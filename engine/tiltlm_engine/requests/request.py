@@ -14,6 +14,7 @@ from tiltlm_engine.controls.builtin import Control, as_control
 from tiltlm_engine.controls.constraint.control import Constraint, from_response_format
 from tiltlm_engine.requests.sampling_params import DEFAULT_TOP_K, FALLBACKS, SamplingParams
 
+OPEN_ENDED = 2**62 + 1  # as `max_tokens`: as many as the model, the cache and `max_work` allow
 MAX_CONTROLS = 8
 
 
@@ -70,6 +71,15 @@ class Request(SamplingParams):
         if not isinstance(data, Mapping):
             raise RequestError(None, f"a request must be an object, not {type(data).__name__}")
         return from_mapping(cls, data)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Terms:
+    """What a host may ask of the requests that it forwards."""
+
+    names_only: bool = False  # whatever the engine's `allow_paths` says
+    max_work: int | None = None  # token passes
+    streamed: bool = False
 
 
 def all_defaults() -> dict[str, dict[str, Any]]:

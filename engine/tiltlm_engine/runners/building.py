@@ -11,15 +11,13 @@ from tiltlm_engine.kv_cache.pages import PagedCache, PageTable, page_bytes, page
 from tiltlm_engine.models.access import ModelAccess
 from tiltlm_engine.models.assembling import DecoderBuilder
 from tiltlm_engine.models.attention import TextAttention
-from tiltlm_engine.models.capture import CudaRecorder, Recorder, TapeRecorder
 from tiltlm_engine.models.decoder import Decoder
 from tiltlm_engine.models.families import fits_fast_path
-from tiltlm_engine.models.graphs import Graphs
-from tiltlm_engine.models.linear import BITS, Placing, pack_products
+from tiltlm_engine.models.graphs import CudaRecorder, Graphs, Recorder, TapeRecorder
+from tiltlm_engine.models.linear import BITS, Placing, TransposeCache, pack_products
 from tiltlm_engine.models.loading import Settings, model_positions, refuse_to_quantise
 from tiltlm_engine.models.output_head import OutputHead
 from tiltlm_engine.models.steering import SlotVectors
-from tiltlm_engine.models.transposes import TransposeCache
 from tiltlm_engine.models.unused_weights import check_quantisation
 from tiltlm_engine.runners.fast import FastRunner
 from tiltlm_engine.runners.general import GeneralRunner

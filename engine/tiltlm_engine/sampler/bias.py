@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.base.shared_table import SharedTable
+from tiltlm_engine.controls.bias_rows import BiasTable
 from tiltlm_engine.controls.fading import Fading
 from tiltlm_engine.requests.request import MAX_CONTROLS
 from tiltlm_engine.requests.sample import Sample
 from tiltlm_engine.requests.slots import Slots
-from tiltlm_engine.sampler.bias_table import BiasTable
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 from tiltlm_kernels import BiasRows
 from tiltlm_kernels.backends import load_backend
