@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import importlib.util
 import logging
 import os
@@ -7,6 +8,8 @@ from unittest import mock
 
 import pytest
 import torch
+
+LONGEST = "test_compile.py", "test_released_manual.py", "test_server_page.py"
 
 # Triton reads this when it is imported. With a GPU the kernels run there instead.
 if not torch.cuda.is_available():
@@ -21,12 +24,17 @@ if importlib.util.find_spec("hypothesis"):  # the GPU check runs without it
     settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("checkpoint"):
+            item.add_marker("slow")
     if not torch.cuda.is_available():  # deselected, so that a skip means a missing tool or file
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("cuda")])
         items[:] = [item for item in items if not item.get_closest_marker("cuda")]
-    # The longest file starts first, or one worker would end with it alone.
-    items.sort(key=lambda item: item.path.name != "test_compile.py")
+    # The longest files start first, or one worker would end with one of them alone.
+    items.sort(key=lambda item: item.path.name not in LONGEST)
+    gc.freeze()  # every full collection would otherwise walk all of torch and transformers
 
 
 @pytest.fixture(autouse=True)

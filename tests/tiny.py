@@ -49,6 +49,11 @@ REPLAYED = pytest.param("replayed", marks=NEEDS_INTERPRETER)
 BUILT = native.LIBRARY
 
 
+def slow_but(quick, cases):
+    """Cases to parametrize with, of which `make test` runs only those at these indices."""
+    return [case if at in quick else pytest.param(*case, marks=pytest.mark.slow) for at, case in enumerate(cases)]
+
+
 def native_loops(wanted):
     """Without them, as an install that had no compiler."""
     return mock.patch.object(native, "LIBRARY", BUILT if wanted else None)

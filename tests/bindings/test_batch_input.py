@@ -118,6 +118,7 @@ def test_an_ambiguous_file_gets_its_cause(tmp_path, name, content, cause):
         read(tmp_path, name, content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "head", "tail"), [("a.jsonl", "", '{"prompt": "A"}'), ("a.csv", "prompt\n", "A"), ("a.txt", "", "A")]
 )
@@ -177,6 +178,7 @@ def test_a_file_that_breaks_off_keeps_the_rows_before(run):
     assert 200 < len(records()) < 300
 
 
+@pytest.mark.slow
 def test_a_slow_pipe_gets_each_result_at_once(model_folder):
     command = [sys.executable, "-m", "tiltlm", "batch", "-", "-o", "-", "--ordered", "--model", model_folder]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:

@@ -58,6 +58,7 @@ def whole_lines():
     return set(OUT.read_bytes().split(b"\n")[:-1]) if OUT.exists() else set()
 
 
+@pytest.mark.slow
 def test_killed_at_20_random_moments(undisturbed, start):
     right, draw, kept = undisturbed(mixed_rows(600), "--ordered"), random.Random(0), set()
     for attempt in range(20):
@@ -73,6 +74,7 @@ def test_killed_at_20_random_moments(undisturbed, start):
     assert process.exitcode == 1 and 0 < len(kept) < len(right) and records() == records("whole.jsonl")
 
 
+@pytest.mark.slow
 def test_ctrl_c_and_a_second_job(undisturbed, start, run):
     right, process = undisturbed(mixed_rows(200)), start()
     while not size() and process.is_alive():
@@ -193,6 +195,7 @@ def test_a_changed_job_is_refused_and_nothing_is_touched(run, model_folder, chan
     assert len(records()) == len(records("in.jsonl"))
 
 
+@pytest.mark.slow
 def test_standard_input_resumes(run, model_folder):
     Path("in.csv").write_text("prompt\nA\nB\nC\n")
     run("batch", "in.csv", "-o", OUT, "--limit", 2)
@@ -247,6 +250,7 @@ def test_progress_has_rows_speed_and_time_left(run, monkeypatch):
     assert "tokens/s, 0:00:0" in last and last.endswith(" left") and summary.startswith("4 rows, 0 failed, 8 tokens")
 
 
+@pytest.mark.slow
 def test_a_table_survives_a_kill(run, start):
     Path("in.jsonl").write_text("name,size\n" + "".join(f"mug {k},{k}\n" for k in range(300)))
     flags = "--format", "csv", "--template", "Describe {name}", "--niwf-corpus", "notes.txt", "--table"

@@ -38,6 +38,7 @@ def test_random_weights_take_any_method_with_no_download(run, method):
     assert table.count("8+4") == 4 and ("bias controls only" in table) == (method != "valence")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [[], ["--model", "tiny", "--random-weights"]])
 def test_the_report_names_quantised_weights(run, model):
     report = json.loads(run("bench", *SMALL, *model, "--weights", "int4", "--niwf", "--json"))

@@ -200,6 +200,7 @@ LARGEST = [
 ]
 
 
+@pytest.mark.slow
 def test_a_refusal_for_size_takes_little_memory_and_is_short():
     with served(Engine.from_model(tiny.model("llama", max_position_embeddings=1 << 17), tiny.tokenizer())) as server:
         for body in (filled(*parts) for parts in LARGEST):

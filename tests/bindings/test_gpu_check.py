@@ -135,6 +135,7 @@ def test_a_part_that_crashes_or_falls_back_is_reported_and_the_others_run(tmp_pa
     assert [x["failure"] for x in gpt2["captures"] + gpt2["fallbacks"]] == [None, "out of memory"]
 
 
+@pytest.mark.slow
 def test_a_part_that_hangs_is_stopped_with_all_that_it_started(tmp_path):
     without_torch = "import sys, unittest.mock\nfor name in 'torch', 'triton', 'tiltlm.bench.machine':\n"
     without_torch += "    sys.modules[name] = unittest.mock.Mock(describe_machine=lambda device: {})\n"  # a quick start

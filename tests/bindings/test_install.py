@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[2]
 SOURCES = ["kernels", "engine", "bindings", "setup.py", "pyproject.toml", "README.md", "LICENSE"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_install(way, tmp_path, model_folder, monkeypatch):
     source, site = tmp_path / "source", tmp_path / "site"

@@ -38,7 +38,7 @@ def command(tmp_path, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+@pytest.mark.parametrize("page", ["README.md", pytest.param("docs/tutorial.md", marks=pytest.mark.slow)])
 def test_every_example_runs_on_tiny_models(page, command, model_folder, classifier_folder, monkeypatch, capsys):
     models = dict.fromkeys(manual.CAUSAL, model_folder) | {manual.CLASSIFIER: classifier_folder}
     settings = manual.hub_cache(Path("hub").resolve(), models)

@@ -26,7 +26,7 @@ from tiltlm.bench.random_models import SHAPES
 from tiltlm.cli import main
 from tiltlm_engine.controls import base
 
-pytestmark = [pytest.mark.slow, pytest.mark.checkpoint]
+pytestmark = pytest.mark.checkpoint
 
 RELEASE = "7e43acd"
 PAGES = """README tutorial adapters batch bench commands constraints corpora deployment embedding evaluation guidance

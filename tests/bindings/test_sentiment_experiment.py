@@ -7,6 +7,7 @@ import tiny
 from tiltlm import evaluate
 
 
+@pytest.mark.slow
 def test_it_resumes_and_agrees_with_eval(model_folder, classifier_folder, tmp_path, monkeypatch, capsys):
     tiny.head().save(tmp_path / "head")
     tiny.vector().save(tmp_path / "vector")

@@ -210,6 +210,7 @@ def test_several_strengths_are_multiples_of_each_methods_own(visit, offline):
     assert page.input_value("#strength") == "3" and len(generate(page)) == 3
 
 
+@pytest.mark.slow
 def test_edits_by_hand_are_kept_and_shown(page):
     set_json(page, top_p=0.5, top_k=7, controls=[{"type": "niwf", "once": False}, {"type": "markup"}])
     page.fill("#strength", "2"), page.fill("#prompt", "A key")
@@ -218,6 +219,7 @@ def test_edits_by_hand_are_kept_and_shown(page):
     assert request(page).items() >= expected.items() and page.input_value("#top-k") == "7"
 
 
+@pytest.mark.slow
 def test_the_sentiment_stays_across_methods_and_visits(page, server):
     page.select_option("#method", "valence"), page.select_option("#target", label="negative")
     for method, field in (("lookahead", "label"), ("niwf", None), ("sentiment", "target"), ("dynamic", "label")):
@@ -264,6 +266,7 @@ def test_the_keyboard_alone_holds_a_chat_with_two_controls(visit, offline, width
     assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
+@pytest.mark.slow
 def test_what_is_missing_is_named_with_its_remedy(visit, request):
     running = contextlib.ExitStack()
     request.addfinalizer(running.close)
@@ -283,6 +286,7 @@ def test_what_is_missing_is_named_with_its_remedy(visit, request):
     assert "`tiltlm serve` is running" in generate(page)[-1]
 
 
+@pytest.mark.slow
 def test_json_of_the_wrong_shape_is_named_and_kept(page):
     for text in ("", "{", "null", "[]", '{"type": "niwf"}', '{"prompt": "", "controls": {}}', '{"messages": [7]}'):
         page.fill("#json", text), page.fill("#strength", "2")
@@ -431,7 +435,7 @@ def test_the_python_runs_whatever_clients_call_the_model(page, offline):
     assert [own.text for own in scope["samples"]] == [own.text for own in right] == generate(page)[2:4]
 
 
-@pytest.mark.parametrize("is_chat", [False, True])
+@pytest.mark.parametrize("is_chat", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("fields", [{"n": 3}, {"num_beams": 2}, {"num_beams": 3, "n": 2}])
 def test_every_sample_and_beam_is_shown(chat, offline, is_chat, fields):
     chat.set_checked("#chat", is_chat), set_json(chat, **fields)

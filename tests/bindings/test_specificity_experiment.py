@@ -33,6 +33,7 @@ def test_diversity_is_taken_for_each_topic():
     assert found == pytest.approx(((4 / 6 + 1) / 2, (3 / 4 + 1) / 2, 1.5 * math.log(2) / 2))
 
 
+@pytest.mark.slow
 def test_it_runs_and_is_reused(model_folder, classifier_folder, tmp_path, capsys):
     def all_nouns(text):
         count = len(words := text.split())

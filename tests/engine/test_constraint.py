@@ -64,6 +64,7 @@ def test_it_holds_beside_every_other_setting(engine, fields):
     assert len(done) == 3 and all(re.fullmatch(CODE.regex, sample.text) for sample in done)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", [tiny.REPLAYED, tiny.CUDA], indirect=True)
 def test_the_triton_kernels_draw_the_same(device):
     pytest.importorskip("llguidance")

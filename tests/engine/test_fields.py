@@ -94,7 +94,6 @@ def test_a_bag_takes_the_original_programs_window_and_a_head_the_papers():
     assert (PPLM(words="a").window_side, PPLM(label=0, words="a").window_side) == ("oldest", "recent")
 
 
-@pytest.mark.slow
 @pytest.mark.checkpoint
 def test_a_bag_with_no_settings_steers_gpt2():
     engine = Engine("openai-community/gpt2", dtype="float32")

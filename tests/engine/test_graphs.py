@@ -51,6 +51,7 @@ def test_look_ahead(device, caplog):
     assert not caplog.text
 
 
+@pytest.mark.slow
 @devices
 def test_pplm_as_rows_join_leave_and_take_pages(device, caplog):
     rows = [
@@ -75,6 +76,7 @@ def test_pplm_on_quantised_weights_read_in_place_moves_the_logits_as_on_a_copy(d
     assert core_of(own).runner.model.head.place.transposes.nbytes == 0
 
 
+@pytest.mark.slow
 @devices
 def test_pplm_gives_its_pages_back_when_it_is_preempted(device):
     engine = small_engine(device, cache_memory=6 * 2 * 16 * 16 * 4)

@@ -63,6 +63,7 @@ def test_a_mixed_batch_follows_the_formula(family, config, native, monkeypatch):
     assert engine.stats().cache_bytes_used == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", [tiny.REPLAYED, tiny.CUDA], indirect=True)
 def test_the_formula_holds_in_graphs(device):
     model, requests = (

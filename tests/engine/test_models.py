@@ -60,7 +60,7 @@ def test_logits_match_at_every_step(family, settings, device):
 
 
 @pytest.mark.parametrize("device", [tiny.REPLAYED], indirect=True)
-@pytest.mark.parametrize(("family", "settings"), FAST)
+@pytest.mark.parametrize(("family", "settings"), tiny.slow_but([0, 3, 9], FAST))
 def test_the_triton_kernels_match_too(family, settings, device):
     model, prompts = tiny.model(family, **settings), [tiny.random_prompt(length) for length in (1, 15, 40)]
     for completion in tiny.on(device, model).generate(prompts, max_tokens=3, logprobs=20, ignore_eos=True, seed=0):

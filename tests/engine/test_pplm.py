@@ -92,7 +92,9 @@ def test_a_mixed_batch_follows_autograd(family, config, device):
 @pytest.mark.parametrize("device", [tiny.REPLAYED], indirect=True)
 @pytest.mark.parametrize(
     ("model", "kinds"),
-    [(0, [0, 4, 8]), (3, [1, 3, 5]), (4, [2, 6, 7]), (6, [3, 0, 8]), (9, [2, 8, 8]), (11, [2, 8, 8])],
+    tiny.slow_but(
+        [4], [(0, [0, 4, 8]), (3, [1, 3, 5]), (4, [2, 6, 7]), (6, [3, 0, 8]), (9, [2, 8, 8]), (11, [2, 8, 8])]
+    ),
 )
 def test_replayed_triton_kernels_follow_autograd(model, kinds, device):
     model = tiny.model(MODELS[model][0], **MODELS[model][1])
@@ -194,6 +196,7 @@ def test_a_window_of_five_moves_five_positions(side, moved):
     assert (differences[0, :, :19].abs().amax((0, 2)) > 0).nonzero()[:, 0].tolist() == list(moved)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", [*DEVICES, tiny.REPLAYED], indirect=True)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("family", ["gpt2", "llama"])

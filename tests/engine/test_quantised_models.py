@@ -58,6 +58,7 @@ def test_logits_follow_the_rounded_weights(family, settings, weights, device):
             assert values == pytest.approx(right[ids].tolist(), abs=0.04 if weights == "int8" else 0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", [tiny.REPLAYED, tiny.CUDA], indirect=True)
 def test_triton_draws_what_torch_does(device):
     model, request = tiny.model("llama"), Request(tiny.random_prompt(20), max_tokens=4, ignore_eos=True, seed=0)

@@ -86,6 +86,7 @@ def test_open_ended_rows_run_together_and_make_way_when_they_grow():
     assert first.token_ids == second.token_ids and len(first.token_ids) == 40 * 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "opt"])
 def test_a_large_max_tokens_holds_no_memory(family):
     """The cache holds two whole contexts."""

@@ -58,6 +58,7 @@ def test_rows_follow_forward_hooks_together_and_alone(family, native):
         assert not any(block._forward_hooks for block in blocks(core_of(engine).runner._model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", [tiny.REPLAYED, tiny.CUDA], indirect=True)
 def test_graphs_follow_them_as_rows_with_vectors_come_and_go(device):
     model, quiet = tiny.model("llama"), mixed(logprobs=None)
@@ -97,6 +98,7 @@ def test_beams_are_transformers(family):
     assert [x.token_ids for x in found] == right[:, len(prompt) :].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", tiny.REPLAYED, tiny.CUDA], indirect=True)
 def test_model_controls_see_the_steered_model(device):
     """A vector at every position of a GPT-2 is the same as a change to its blocks' last biases."""

@@ -110,6 +110,7 @@ def test_int4_keeps_no_copy_of_the_weights():
         assert 0 <= device_bytes() - before < 4 << 20  # the smallest matrix has 10 MB
 
 
+@pytest.mark.slow
 @devices
 def test_the_warm_up_leaves_no_trace_and_no_step_to_capture(device, caplog, capsys, monkeypatch):
     engine = small_engine(device, max_batch=2)
@@ -122,6 +123,7 @@ def test_the_warm_up_leaves_no_trace_and_no_step_to_capture(device, caplog, caps
     assert len(graphs_of(engine).events) == captures and graphs_of(engine).enabled
 
 
+@pytest.mark.slow
 @devices
 def test_the_warm_up_goes_on_without_a_control_that_does_not_fit(device, caplog, monkeypatch):
     monkeypatch.setattr("tiltlm_engine.controls.pplm.paged.PagedExecutor.after", lambda *given: run_out_of_memory())

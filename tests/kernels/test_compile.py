@@ -26,6 +26,7 @@ def report(capability, model):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 @runs
 def test_every_kernel_compiles_with_no_spill(run):
     kernels = report(*run)["kernels"]
@@ -37,6 +38,7 @@ def test_every_kernel_compiles_with_no_spill(run):
     assert all(x["tensor_cores"] == ("llama-8b" in run) for x in kernels if x["name"] == "attention_kernel")
 
 
+@pytest.mark.slow
 @runs
 def test_after_the_warm_up_nothing_compiles_and_no_ordinary_step_is_captured(run):
     found = report(*run)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import tiny
 from tiltlm_engine.controls.lookahead.passes import CandidateAttention
 from tiltlm_engine.controls.pplm.dense import DenseAttention, DenseCache
 from tiltlm_engine.kv_cache.pages import PagedCache, Pages
@@ -79,12 +80,12 @@ class Case:
 @shapes
 @pytest.mark.parametrize(
     ("starts", "counts"),
-    [([0, 15, 16, 150], [1] * 4), ([64, 0, 0, 13, 70], [1, 2, 67, 20, 9]), ([3] * 129, [1] * 129)],
+    tiny.slow_but(
+        [0, 1], [([0, 15, 16, 150], [1] * 4), ([64, 0, 0, 13, 70], [1, 2, 67, 20, 9]), ([3] * 129, [1] * 129)]
+    ),
     ids=["split", "prefill", "unsplit"],
 )
 def test_decoding_and_prefill(fused, group, kv_heads, dim, window, dtype, starts, counts):
-    if fused.interpreted and len(starts) > 100 and dim != 64:
-        pytest.skip("so many programs are slow in the interpreter")
     case = Case(fused, group, kv_heads, dim, dtype, starts, counts)
     twin = Attention(case.cache, case.spans, group * kv_heads, {window})
     right = twin(*case.twin_inputs(window))  # which also stores the tokens

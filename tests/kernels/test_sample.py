@@ -40,6 +40,7 @@ def test_awkward_shapes_on_every_path(target, vocab):
     check(target, normal(len(PATHS), vocab, seed=vocab), PATHS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("vocab", [50_257, 151_936, 262_144])
 def test_real_vocabularies(target, vocab):
     paths = [PATHS[0], PATHS[3], PATHS[4], PATHS[5]] if target.interpreted else PATHS * 4
@@ -70,6 +71,7 @@ def test_every_survivor_is_reached_and_nothing_else(target, path):
     assert check(target, row.expand(len(uniform), -1), [path] * len(uniform), uniform).tolist() == survivors.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", [(1.5, 8, 1.0), (1.5, 12, 0.8), (2.0, 0, 0.8), (4.0, 0, 1.0), (4.0, 65, 0.3)])
 def test_chi_square(target, path):
     draws = 64 if target.interpreted else 40_000
