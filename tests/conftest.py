@@ -37,6 +37,10 @@ def pytest_collection_modifyitems(config, items):
     gc.freeze()  # every full collection would otherwise walk all of torch and transformers
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its objects as leaked
+
+
 @pytest.fixture(autouse=True)
 def default_log_level():
     """A command that an earlier test ran has lowered it."""
