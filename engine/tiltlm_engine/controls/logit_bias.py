@@ -1,24 +1,26 @@
 """A bias for chosen token ids."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import torch
-from pydantic import BeforeValidator, WrapValidator
+from pydantic import PlainValidator, WrapValidator
 from torch import Tensor
 
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.base.fields import Index, Number, param
+from tiltlm_engine.base.fields import Index, Items, Number, check, param
 from tiltlm_engine.controls.base import BiasControl, Scope, register_control
 
-
-def _from_json_key(key: Any) -> Any:
-    return int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
-
-
-TokenId = Annotated[Index, BeforeValidator(_from_json_key)]
 Bias = Annotated[Number, WrapValidator(lambda value, validate: value if value == -math.inf else validate(value))]
+
+
+def _biases(given: Any) -> dict[int, float]:
+    """Validated as two lists, which stop at the first bad entry. JSON's keys are strings."""
+    given = check("bias", given, dict)
+    keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in given]
+    return dict(zip(check("bias", keys, Items[Index]), check("bias", given.values(), Items[Bias]), strict=True))
 
 
 @register_control("logit_bias")
@@ -26,7 +28,7 @@ Bias = Annotated[Number, WrapValidator(lambda value, validate: value if value ==
 class LogitBias(BiasControl):
     """Adds `bias[id]` to each named token's logit. -inf bans the token."""
 
-    bias: Annotated[dict[TokenId, Bias], param("A number for each token id", fail_fast=True)]
+    bias: Annotated[Mapping[int, float], PlainValidator(_biases), param("A number for each token id")]
 
     def bias_row(self, scope: Scope) -> Tensor:
         size = scope.vocabulary.size
