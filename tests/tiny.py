@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import math
 import os
 from dataclasses import dataclass
 from unittest import mock
@@ -211,3 +212,18 @@ class Script(StepControl):
     def adjust(self, logits, rows):
         wanted = torch.tensor([[self.tokens[len(row.output_ids)]] for row in rows], device=logits.device)
         return torch.full_like(logits, -torch.inf).scatter_(1, wanted, 0)
+
+
+@dataclass(frozen=True)
+class NoTokenTwice(StepControl):
+    def start(self, scope):
+        return []
+
+    def adjust(self, logits, rows):
+        for own, row in zip(logits, rows, strict=True):
+            own[row.state] = -math.inf
+        return logits
+
+    def advance(self, state, token):
+        state.append(token)
+        return state

@@ -27,6 +27,7 @@ from tiltlm.cli import main
 from tiltlm_engine.controls import base
 
 pytestmark = pytest.mark.checkpoint
+os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}  # loopback alone
 
 RELEASE = "7e43acd"
 PAGES = """README tutorial adapters batch bench commands constraints corpora deployment embedding evaluation guidance
@@ -114,7 +115,7 @@ def unrolled(text):
     return [shlex.split(line, comments=True) for line in text.splitlines() if not ELSEWHERE.search(line)]
 
 
-def run_python(text, names):
+def run_python(text, names, stack):
     if "sample_pair" in text:  # whose two calls take random numbers of different shapes
         text = text.replace("ids = sample_pair", "uniform = uniform[:, None].repeat(1, 2)\nids = sample_pair")
         names["uniform"] = torch.rand(2)
@@ -124,6 +125,9 @@ def run_python(text, names):
     if "read_parquet" in text:
         Path("prompts").mkdir()
         pytest.importorskip("pandas").DataFrame({"prompt": TEXTS[:2]}).to_parquet("prompts/0.parquet")
+        ray = pytest.importorskip("ray")
+        ray.init("local", num_cpus=4, include_dashboard=False)  # two for its actors, and room to read and write
+        stack.callback(ray.shutdown)
     own = dict(names) if "async with" in text else names  # that example closes its `engine`
     if inspect.iscoroutine(result := eval(compile(text, "example", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), own)):
         asyncio.run(result)
@@ -152,7 +156,7 @@ def test_every_example_runs(page, names, capsys, monkeypatch):
 
         for language, text in released_blocks(page):
             if language == "python" and not ELSEWHERE.search(text):
-                run_python(text.replace(":8000", address), names)
+                run_python(text.replace(":8000", address), names, stack)
                 ran += 1
             for words in unrolled(text) if language == "sh" else ():
                 address = serve() if "--url" in words else address

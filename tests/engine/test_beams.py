@@ -1,7 +1,6 @@
 """Beam search against transformers', and different first tokens."""
 
 from collections import Counter
-from dataclasses import dataclass
 
 import pytest
 import scipy.stats
@@ -11,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tiny
-from tiltlm import NIWF, PPLM, Engine, LogitBias, Lookahead, Request, RequestError, StepControl, Valence
+from tiltlm import NIWF, PPLM, Engine, LogitBias, Lookahead, Request, RequestError, Valence
 from tiltlm.transformers import SteeringProcessor
 
 V, tiny.PAGE_BYTES = len(tiny.tokenizer()), 2 * 16 * 2 * 32 * 4
@@ -81,23 +80,8 @@ def test_each_beam_has_its_own_used_words_and_fading():
     assert [x.text for x in ours] == [tiny.tokenizer().decode(x.token_ids, skip_special_tokens=True) for x in ours]
 
 
-@dataclass(frozen=True)
-class NoTokenTwice(StepControl):
-    def start(self, scope):
-        return []
-
-    def adjust(self, logits, rows):
-        for own, row in zip(logits, rows, strict=True):
-            own[row.state] = -torch.inf
-        return logits
-
-    def advance(self, state, token):
-        state.append(token)
-        return state
-
-
 def test_each_beam_has_its_own_step_state():
-    ours = tiny.engine().generate([9], num_beams=4, n=4, max_tokens=12, controls=[NoTokenTwice()])
+    ours = tiny.engine().generate([9], num_beams=4, n=4, max_tokens=12, controls=[tiny.NoTokenTwice()])
     assert_same(ours, theirs(tiny.model(), [9], lambda ids, x: x.scatter(1, ids[:, 1:], -torch.inf), 4, 4, 12))
 
 

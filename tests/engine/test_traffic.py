@@ -1,33 +1,15 @@
 """Random traffic in a small cache, with cancellations, faults and interrupts, against each request run alone."""
 
 import functools
-import math
 import random
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 
 import pytest
 
 import tiny
 from faults import check_pages, failing, interrupted_after, run_out_of_memory
-from tiltlm import PPLM, Guidance, LogitBias, Lookahead, Request, Steer, StepControl, Valence
+from tiltlm import PPLM, Guidance, LogitBias, Lookahead, Request, Steer, Valence
 from tiltlm.engine import core_of
-
-
-@dataclass(frozen=True)
-class NoTokenTwice(StepControl):
-    def start(self, scope):
-        return []
-
-    def adjust(self, logits, rows):
-        for own, row in zip(logits, rows, strict=True):
-            own[row.state] = -math.inf
-        return logits
-
-    def advance(self, state, token):
-        state.append(token)
-        return state
-
 
 AIM = {"head": tiny.head(), "label": "positive"}
 VALENCE = Valence("positive", lexicon=tiny.lexicon()[0])
@@ -38,7 +20,7 @@ KINDS = [
     {"n": 2, "stop": "e", "logprobs": 1},
     {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "top_k": 5},
     {"controls": [VALENCE, LogitBias({0: 2})], "n": 2},
-    {"controls": [NoTokenTwice()], "top_k": 3},
+    {"controls": [tiny.NoTokenTwice()], "top_k": 3},
     {"controls": [Steer(tiny.vector(0))], "n": 2},
     {"controls": [Steer(tiny.vector(1), positions="all"), Steer(tiny.vector(0), mode="ablate")]},
     {"num_beams": 3, "n": 2, "controls": [VALENCE, Steer(tiny.vector(2))]},
