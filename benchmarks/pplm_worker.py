@@ -10,7 +10,7 @@ from tiltlm import PPLM, Engine, Request
 from tiltlm.bench.limits import step_products
 from tiltlm.bench.timing import seconds_each
 from tiltlm.engine import core_of
-from tiltlm_engine.models.loading import choose_device
+from tiltlm_engine.base.config import choose_device
 
 MODEL, ROWS = "openai-community/gpt2-medium", 32
 DEVICE = choose_device(None)
@@ -51,6 +51,6 @@ def peak_memory():
 
 def peer_inputs(dtype):
     assets = core_of(engine(dtype)).assets
-    aim = assets.aim(None, "positive")
+    aim = assets.head_target(None, "positive")
     prompt = core_of(engine(dtype)).vocabulary.after_bos(engine(dtype).tokenizer.encode(TUNING_PROMPTS[0]))
     return prompt, aim.head.weight.tolist(), aim.head.bias.tolist(), aim.index, assets.valences(None).tolist()

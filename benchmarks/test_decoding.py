@@ -19,7 +19,7 @@ from tiltlm.bench.random_models import random_vector
 from tiltlm.bench.timing import run_engine
 from tiltlm.bench.workload import Workload
 from tiltlm.engine import core_of
-from tiltlm_engine.models.loading import load_model
+from tiltlm_engine.models.loader.pretrained import load_model
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 loaded = functools.cache(Engine)

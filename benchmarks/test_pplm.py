@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from pplm_autograd import OneRow, Settings
 from pplm_worker import DEVICE, MODEL, ROWS, advance, peak_memory, peer_inputs, products_seconds, submit
-from tiltlm_engine.models.loading import choose_dtype
+from tiltlm_engine.base.config import choose_dtype
 
 STEPS = 5  # of ours after each token of the peer's. It writes only its first tokens, which are its cheapest
 

@@ -13,7 +13,7 @@ from tiltlm import NIWF, Engine
 from tiltlm.bench.random_models import made_up_tokenizer, random_model
 from tiltlm.bench.timing import run_engine
 from tiltlm.bench.workload import Workload
-from tiltlm_engine.models.loading import load_model
+from tiltlm_engine.models.loader.pretrained import load_model
 
 CPU = torch.device("cpu")
 MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2", "llama-1b": None}

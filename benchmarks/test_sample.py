@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import draws
-from tiltlm_engine.models.loading import choose_device
+from tiltlm_engine.base.config import choose_device
 
 ROWS, VOCAB, DEVICE = 64, 50_257, choose_device(None)
 

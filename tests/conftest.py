@@ -74,7 +74,7 @@ def device(request, monkeypatch):
     import replay
     import tiny
 
-    monkeypatch.setattr("tiltlm_engine.runners.building._recorder", lambda device: replay.ReplayRecorder())
+    monkeypatch.setattr("tiltlm_engine.runners.model_runner.default_recorder", replay.default_recorder)
     with tiny.native_loops(False):
         yield request.param
 

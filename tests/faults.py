@@ -9,8 +9,7 @@ from unittest import mock
 import torch
 
 from tiltlm.engine import core_of
-from tiltlm_engine.kv_cache.pages import PAGE
-from tiltlm_engine.scheduler.paged import PagedScheduler
+from tiltlm_engine.scheduler.scheduler import PagedScheduler
 
 
 @contextlib.contextmanager
@@ -35,36 +34,34 @@ def interrupted_after(events):
 
 
 def failing(engine, fault):
-    """After each pass of the model, `fault` is given the pass's requests, one for each row, and may raise."""
-    runner, run = core_of(engine).runner, core_of(engine).runner.run
+    """After each forward pass, `fault` is given the pass's requests, one for each row, and may raise."""
+    runner, execute = core_of(engine).runner, core_of(engine).runner.execute
 
-    def faulty(schedule, slots, newest):
-        batch = run(schedule, slots, newest)
-        fault([slots.samples[slot].prepared.request for slot in schedule.slots])
-        return batch
+    def faulty(schedule, last_token_ids):
+        output, sequences = execute(schedule, last_token_ids), runner.batch.sequences
+        fault([sequences[slot].request.params for slot in schedule.slots if slot in sequences])
+        return output
 
-    return mock.patch.object(runner, "run", faulty)
+    return mock.patch.object(runner, "execute", faulty)
 
 
 def run_out_of_memory():
     torch.empty(1 << 60, dtype=torch.uint8)
 
 
-def check_pages(engine):
-    """Every page is held by exactly the rows that list it, or is free; and the budget is kept."""
+def check_blocks(engine):
+    """Every block is held by exactly the tables that list it, or is free; and the budget is kept."""
     stats, core = engine.stats(), core_of(engine)
     assert 0 <= stats.cache_bytes_used <= stats.cache_bytes_total
     if not isinstance(core.scheduler, PagedScheduler):
         return
-    pool, slots = core.scheduler.pool, core.slots
-    held = Counter(page for slot in slots.samples for page in slots.own_pages(slot))
-    held.update(page for slot in slots.samples for page in slots.lent_pages(slot))
-    for slot, sample in slots.samples.items():  # of lent pages, only the full ones of a second context are shared
-        private = slots.lent_pages(slot)[len(sample.second_context) // PAGE :]
-        assert all(held[page] == 1 for page in private)
-    assert pool.holders == [held[page] for page in range(pool.size)]
-    assert sorted([*held, *pool._empty, *pool._idle]) == list(range(pool.size))
-    assert {page: key for key, page in pool._page_of.items()} == pool._key_of
-    assert set(pool._idle) <= set(pool._key_of) <= {*held, *pool._idle}
-    pages = len(held) + slots.reserved[slots.live].sum()
-    assert stats.cache_bytes_used == pages * stats.cache_bytes_total // pool.size
+    pool, batch, tables = core.scheduler.blocks.pool, core.batch, core.runner.kv_cache.host_tables
+    held = Counter(tables[tables > 0].tolist())
+    live = {*batch.sequences, *(slot + batch.aux_offset for slot in batch.sequences if batch.has_aux[slot])}
+    assert set(tables.nonzero()[2].tolist()) <= live
+    assert all(held[block] == 1 for block in tables[1:][tables[1:] > 0].tolist())  # extra blocks are never shared
+    assert pool.ref_counts == [held[block] for block in range(pool.size + 1)]
+    assert sorted([*held, *pool._empty, *pool._evictable]) == list(range(1, pool.size + 1))
+    assert {block: key for key, block in pool.cached.items()} == pool._key_of
+    assert set(pool._evictable) <= set(pool._key_of) <= {*held, *pool._evictable}
+    assert stats.cache_bytes_used == len(held) * stats.cache_bytes_total // pool.size

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import tiny
-from faults import check_pages
+from faults import check_blocks
 from tiltlm import Request
 from tiltlm.engine import core_of
 from tiltlm_engine.models.graphs import Graphs
-from tiltlm_engine.runners import building
+from tiltlm_engine.runners import model_runner
 
 devices = pytest.mark.parametrize("device", [tiny.REPLAYED, tiny.CUDA], indirect=True)
 
@@ -26,7 +26,7 @@ def request(length, tokens, *controls, **fields):
 
 
 def graphs_of(engine):
-    return core_of(engine).runner.model.graphs
+    return core_of(engine).runner.graphs
 
 
 def assert_as_eager(engine, requests):
@@ -34,11 +34,11 @@ def assert_as_eager(engine, requests):
     for one, other in zip(engine.generate(requests), small_engine("cpu").generate(requests), strict=True):
         assert (one.token_ids, one.text) == (other.token_ids, other.text) and one.token_ids
         assert one.token_logprobs == pytest.approx(other.token_logprobs, abs=1e-3)
-    check_pages(engine)
+    check_blocks(engine)
     assert engine.stats().cache_bytes_used == 0
     return Counter(event.name for event in graphs_of(engine).events if not event.failure)
 
 
 def new_graphs(device):
     place = torch.device("cuda" if device == "cuda" else "cpu")
-    return Graphs(building._recorder(place), place), place
+    return Graphs(model_runner.default_recorder(place, "triton"), place), place

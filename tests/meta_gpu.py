@@ -13,8 +13,8 @@ from replay import Intercepting, aten
 from tiltlm import Lexicon
 from tiltlm.bench.random_models import SHAPES, SIZES, made_up_tokenizer
 from tiltlm_engine.core import Core
-from tiltlm_engine.models.loading import Settings
-from tiltlm_engine.runners import building
+from tiltlm_engine.models.loader.pretrained import EngineConfig
+from tiltlm_engine.runners import model_runner
 
 META = torch.device("meta")
 tokenizer = functools.cache(made_up_tokenizer)
@@ -82,8 +82,8 @@ class MetaGpu(Intercepting):
             model = transformers.AutoModelForCausalLM.from_config(
                 transformers.AutoConfig.for_model(**fields), dtype=dtype
             )
-        settings = Settings(META, dtype, "triton", max_batch, 1 << 34, True, graphs, weights=weights)
-        with mock.patch.object(building, "_recorder", lambda device: self), self.watching():
+        settings = EngineConfig(META, dtype, "triton", max_batch, 1 << 34, True, graphs, weights=weights)
+        with mock.patch.object(model_runner, "default_recorder", lambda device, backend: self), self.watching():
             core = Core(model.eval(), tokenizer(model.config.vocab_size), settings)
             self.strict = True
             yield core
@@ -91,12 +91,12 @@ class MetaGpu(Intercepting):
 
 def submit(core, requests):
     for request in requests:
-        core.enqueue(core.prepare(request), core.inbox, has_reader=False)
+        core.add_request(core.prepare(request), core.outbox, streams=False)
 
 
 def step(core):
     core.step()
-    assert [chunk.error for chunk in core.inbox if chunk.error] == []
+    assert [chunk.error for chunk in core.outbox if chunk.error] == []
 
 
 def lexicon(seed=0):

@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime.jit import KernelInterface
 
+from tiltlm_engine.models import graphs
+
 aten = torch.ops.aten
 
 
@@ -79,3 +81,7 @@ class ReplayRecorder:
 
     def release(self, pool):
         self.pools.pop(pool, None)
+
+
+def default_recorder(device, backend):
+    return ReplayRecorder() if backend == "triton" else graphs.default_recorder(device, backend)

@@ -22,7 +22,7 @@ Cryptography hides a secret with a cipher. A cryptographer breaks the cipher. Th
 The cipher needs a key. The lake is calm. The road runs past the lake. Data structures hold data in memory.
 """
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 1024}
-PAGE_BYTES = 2 * 16 * 2 * 32 * 4  # of GPT-2 at these sizes
+BLOCK_BYTES = 2 * 16 * 2 * 32 * 4  # of GPT-2 at these sizes
 GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2}
 _ROPE = {"rope_type": "default", "rope_theta": 300.0}
 _GEMMA = {"head_dim": 16, "sliding_window": 7, "query_pre_attn_scalar": 5, "final_logit_softcapping": 2.0}

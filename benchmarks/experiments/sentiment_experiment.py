@@ -23,9 +23,9 @@ from tiltlm.evaluation.judging import verdicts
 from tiltlm.evaluation.perplexity import Perplexity
 from tiltlm_engine.assets.heads.labelled import read_texts
 from tiltlm_engine.assets.registry import SENTIMENT_CLASSIFIER
+from tiltlm_engine.base.config import DTYPES, choose_device
 from tiltlm_engine.base.files import replacing
 from tiltlm_engine.controls.builtin import as_control
-from tiltlm_engine.models.loading import DTYPES, choose_device
 
 CLASSES = ("positive", "negative")
 THRESHOLDS = {"pplm": None, "pplm-ft": "fixed", "pplm-dt": "dynamic"}

@@ -19,8 +19,8 @@ from tiltlm import Engine, Request
 from tiltlm.evaluation.diversity import distinct, entropy
 from tiltlm.evaluation.inference import rank_test
 from tiltlm.evaluation.perplexity import Perplexity
+from tiltlm_engine.base.config import choose_device, choose_dtype
 from tiltlm_engine.base.files import replacing
-from tiltlm_engine.models.loading import choose_device, choose_dtype
 
 PRINTED_NIWF = {"type": "niwf", "corpus": "corpus", "form": "additive", "strength": 1, "once": False}
 PRINTED_PPMI = {"type": "ppmi", "corpus": "corpus", "min_count": 1, "include_context": True, "once": False}

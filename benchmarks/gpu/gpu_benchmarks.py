@@ -17,7 +17,7 @@ from tiltlm.bench.random_models import made_up_tokenizer, random_head, random_mo
 from tiltlm.bench.timing import seconds_each
 from tiltlm.bench.workload import Workload
 from tiltlm.engine import core_of
-from tiltlm_engine.models.loading import choose_dtype
+from tiltlm_engine.base.config import choose_dtype
 
 
 @dataclass(frozen=True)
@@ -92,23 +92,23 @@ def started(name, sizes, device, log):
 
 def steady_step(engine, rows, sizes, controls=lambda row: []):
     """The median seconds from step to step once all rows decode, and the bytes of cache that they read on average."""
-    core, inbox = core_of(engine), []
+    core, outbox = core_of(engine), []
     prompts = gpu_traffic.prompts(rows, sizes.prompt_tokens, core.vocabulary.size)
-    core.clear_cache()  # earlier stages had the same prompts
+    core.reset_prefix_cache()  # earlier stages had the same prompts
     prefilled = engine.stats().prompt_tokens + sum(map(len, prompts))
     for row, prompt in enumerate(prompts):
         request = Request(prompt, controls=controls(row), max_tokens=4 * sizes.steps, ignore_eos=True, seed=row)
-        core.enqueue(core.prepare(request), inbox, has_reader=False)
-    while engine.stats().prompt_tokens < prefilled and not inbox:
+        core.add_request(core.prepare(request), outbox, streams=False)
+    while engine.stats().prompt_tokens < prefilled and not outbox:
         core.step()
-    times, tokens = [], core.slots.length[core.slots.live].sum() + rows * sizes.steps / 2
+    times, tokens = [], core.batch.num_tokens[core.batch.slots].sum() + rows * sizes.steps / 2
     for _ in range(sizes.steps):
         core.step()
         times.append(time.perf_counter())
-    assert not inbox and engine.stats().running == rows, inbox[:1]
+    assert not outbox and engine.stats().running == rows, outbox[:1]
     core.cancel_all()
-    cache = core.runner.model.cache
-    return float(np.median(np.diff(times))), float(tokens) * cache.page_bytes / cache.values.shape[3]
+    cache = core.runner.kv_cache
+    return float(np.median(np.diff(times))), float(tokens) * len(cache.windows) * cache.block_bytes / cache.block_size
 
 
 def decoding(name, sizes, device, log):
@@ -125,7 +125,7 @@ def decoding(name, sizes, device, log):
     controls, vocab = [Valence("positive", lexicon=lexicon)], len(engine.tokenizer)
     with log.stage("mixed traffic"):
         engine.generate([1], controls=controls, max_tokens=1)  # computes the bias, which the peer has none of
-        core_of(engine).clear_cache()
+        core_of(engine).reset_prefix_cache()
         log.tell(traffic=gpu_traffic.through_the_engine(engine, gpu_traffic.arrivals(sizes, vocab, 0), controls))
     with log.stage("look-ahead"):
         ahead = Lookahead(head=random_head(core_of(engine).runner.model.pooled.shape[1]), label="positive")

@@ -30,10 +30,10 @@ class Log(logging.Handler):
 
     def watch(self, core):
         """On a GPU, an engine that does not replay Triton's kernels as graphs has fallen back."""
-        model = core.runner.model
-        self._events = model.graphs.events if model else []
-        backend, graphs = model and model.decoder.backend, bool(model and model.graphs.enabled and self._events)
-        if not model or (core.settings.device.type == "cuda" and not (backend == "triton" and graphs)):
+        model, backend = core.runner.model, core.config.backend
+        self._events = core.runner.graphs.events if model else []
+        graphs = bool(model and core.runner.graphs.enabled and self._events)
+        if not model or (core.config.device.type == "cuda" and not (backend == "triton" and graphs)):
             self.tell(fallbacks=[{"stage": self._stage, "failure": f"{backend=}, {graphs=}"}])
 
     @contextlib.contextmanager

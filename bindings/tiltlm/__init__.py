@@ -17,7 +17,6 @@ if TYPE_CHECKING:  # the public names; `as` tells a type checker that they are e
     from tiltlm_engine.assets.heads.head import Head as Head
     from tiltlm_engine.assets.lexicons.lexicon import Lexicon as Lexicon
     from tiltlm_engine.assets.vectors.vector import Vector as Vector
-    from tiltlm_engine.base.drawn import Choice as Choice
     from tiltlm_engine.base.errors import RequestError as RequestError
     from tiltlm_engine.base.errors import TiltError as TiltError
     from tiltlm_engine.controls.builtin import NIWF as NIWF
@@ -36,10 +35,11 @@ if TYPE_CHECKING:  # the public names; `as` tells a type checker that they are e
     from tiltlm_engine.controls.builtin import StepControl as StepControl
     from tiltlm_engine.controls.builtin import Valence as Valence
     from tiltlm_engine.controls.builtin import register_control as register_control
+    from tiltlm_engine.outputs import Choice as Choice
+    from tiltlm_engine.outputs import Chunk as Chunk
+    from tiltlm_engine.outputs import Completion as Completion
+    from tiltlm_engine.outputs import Stats as Stats
     from tiltlm_engine.requests.request import Request as Request
-    from tiltlm_engine.requests.results import Chunk as Chunk
-    from tiltlm_engine.requests.results import Completion as Completion
-    from tiltlm_engine.requests.results import Stats as Stats
 else:
     # Each is imported on first use, so that `tiltlm --help` need not import torch.
     _NAMES = {
@@ -55,7 +55,7 @@ else:
         "tiltlm_engine.controls.builtin": "NIWF PPLM PPMI Ban BiasControl Constraint Grounded Guidance LogitBias "
         "Lookahead Steer StepControl Valence register_control",
         "tiltlm_engine.requests.request": "Request",
-        "tiltlm_engine.requests.results": "Choice Chunk Completion Stats",
+        "tiltlm_engine.outputs": "Choice Chunk Completion Stats",
     }
     _HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
     __all__ = sorted(_HOMES)

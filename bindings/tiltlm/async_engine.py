@@ -11,8 +11,8 @@ from tiltlm.engine import Engine, Prompt, as_requests, core_of, lone_request, sa
 from tiltlm_engine.assets.registry import CorpusSource, HeadSource, LexiconSource, VectorSource
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import Number, check
-from tiltlm_engine.requests.request import Request, Terms
-from tiltlm_engine.requests.results import Chunk, Completion, Stats
+from tiltlm_engine.outputs import Chunk, Completion, Stats
+from tiltlm_engine.requests.request import Request, ServingLimits
 from tiltlm_kernels.threads import release_team
 
 
@@ -27,7 +27,7 @@ class AsyncEngine:
         elif options:
             raise TypeError(f"{next(iter(options))} is an option of the Engine, which is already made")
         self.tokenizer, self.device, self.dtype = engine.tokenizer, engine.device, engine.dtype
-        core_of(engine).share.fraction = share
+        core_of(engine).quota.fraction = share
         self._thread = DecodeThread(engine)
         self._stop = weakref.finalize(self, self._thread.stop)
 
@@ -39,7 +39,7 @@ class AsyncEngine:
 
     async def stream(self, prompt: Prompt | None = None, **fields: Any) -> AsyncGenerator[Chunk, None]:
         """As `Engine.stream`."""
-        async with self._thread.running([lone_request(prompt, fields)], Terms(streamed=True)) as feed:
+        async with self._thread.running([lone_request(prompt, fields)], ServingLimits(streamed=True)) as feed:
             async for chunks in feed:
                 for chunk in chunks:
                     if chunk.error:
@@ -74,7 +74,7 @@ class AsyncEngine:
 
     async def _completed(self, request: Request) -> list[Completion]:
         try:
-            async with self._thread.running([request], Terms()) as feed:
+            async with self._thread.running([request], ServingLimits()) as feed:
                 return samples_or_failure([x.completion async for chunks in feed for x in chunks if x.completion])
         except RequestError as error:
             return [Completion(id=request.id, metadata=request.metadata, error=error)]

@@ -12,9 +12,9 @@ from queue import SimpleQueue
 
 from tiltlm.engine import Engine, core_of
 from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.outputs import Chunk
 from tiltlm_engine.requests.prepared import PreparedRequest
-from tiltlm_engine.requests.request import Request, Terms, mask_controls
-from tiltlm_engine.requests.results import Chunk
+from tiltlm_engine.requests.request import Request, ServingLimits, mask_controls
 from tiltlm_kernels.threads import release_team, work_alone
 
 PREPARING_THREADS = 4
@@ -47,7 +47,7 @@ class Feed:
             self._ready.set()
 
     async def __aiter__(self) -> AsyncIterator[list[Chunk]]:
-        unfinished = sum(prepared.request.n for prepared in self.requests)
+        unfinished = sum(prepared.params.n for prepared in self.requests)
         while unfinished:
             if not self._failure:
                 await self._ready.wait()
@@ -81,7 +81,10 @@ class DecodeThread:
 
     @contextlib.asynccontextmanager
     async def running(
-        self, requests: Sequence[Request], terms: Terms, admit: Callable[[list[PreparedRequest]], None] | None = None
+        self,
+        requests: Sequence[Request],
+        terms: ServingLimits,
+        admit: Callable[[list[PreparedRequest]], None] | None = None,
     ) -> AsyncIterator[Feed]:
         """Starts all of them, or none if one is refused. Leaving the block cancels what is left.
 
@@ -111,7 +114,7 @@ class DecodeThread:
         if self._thread is not threading.current_thread():
             self._thread.join()
 
-    def _prepare(self, requests: Sequence[Request], terms: Terms) -> list[PreparedRequest]:
+    def _prepare(self, requests: Sequence[Request], terms: ServingLimits) -> list[PreparedRequest]:
         self.check()
         prepared = [core_of(self.engine).prepare(request, terms) for request in requests]
         if terms.max_work and (work := sum(own.work for own in prepared)) > terms.max_work:
@@ -119,9 +122,9 @@ class DecodeThread:
             raise RequestError("max_tokens", f"{need}; the limit is {terms.max_work:,}", "too_long")
         return prepared
 
-    def _enqueue(self, prepared: PreparedRequest, has_reader: bool) -> None:
+    def _enqueue(self, prepared: PreparedRequest, streams: bool) -> None:
         core = core_of(self.engine)
-        core.enqueue(prepared, core.inbox, has_reader)
+        core.add_request(prepared, core.outbox, streams)
 
     def _run(self) -> None:
         try:

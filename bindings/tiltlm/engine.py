@@ -11,12 +11,13 @@ from typing import Any, Self
 from tiltlm.engine_args import DEFAULT_MAX_BATCH, EngineArgs
 from tiltlm.warming import warm_up as warm
 from tiltlm_engine.assets.registry import CorpusSource, HeadSource, LexiconSource, VectorSource
+from tiltlm_engine.base.config import EngineConfig, choose_device, choose_dtype, parse_memory
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.base.fields import Text, check, from_mapping, refuse
 from tiltlm_engine.core import Core
-from tiltlm_engine.models import loading
-from tiltlm_engine.requests.request import Request, Terms, variant
-from tiltlm_engine.requests.results import Chunk, Completion, Stats
+from tiltlm_engine.models.loader import pretrained
+from tiltlm_engine.outputs import Chunk, Completion, Stats
+from tiltlm_engine.requests.request import Request, ServingLimits, variant
 from tiltlm_kernels.backends import backend_name, load_backend
 
 Prompt = str | Sequence[int] | Request
@@ -31,27 +32,27 @@ class Engine:
         `options` are those of `EngineArgs`, such as `device`, `dtype` and `weights`.
         """
         args, revision = from_mapping(EngineArgs, options), check("revision", revision, Text | None)
-        settings = _settings(args)
+        config = _engine_config(args)
         if args.weights:
-            loaded = loading.load_unread(model, settings.dtype, revision)
+            loaded = pretrained.load_lazily(model, config.dtype, revision)
         else:
-            loaded = loading.load_model(model, settings.dtype, False, revision)
-        self._start(loaded, loading.load_tokenizer(model, revision), settings, args.warm_up)
+            loaded = pretrained.load_model(model, config.dtype, False, revision)
+        self._start(loaded, pretrained.load_tokenizer(model, revision), config, args.warm_up)
 
     @classmethod
     def from_model(cls, model: Any, tokenizer: Any, **options: Any) -> Self:
         """Run a loaded transformers model, by default on its own device and in its own dtype. It is never altered."""
         args = from_mapping(EngineArgs, options)
-        settings = _settings(replace(args, device=args.device or model.device, dtype=args.dtype or model.dtype))
+        config = _engine_config(replace(args, device=args.device or model.device, dtype=args.dtype or model.dtype))
         engine = cls.__new__(cls)
-        engine._start(model, tokenizer, settings, args.warm_up)  # noqa: SLF001
+        engine._start(model, tokenizer, config, args.warm_up)  # noqa: SLF001
         return engine
 
-    def _start(self, model: Any, tokenizer: Any, settings: loading.Settings, warms: bool) -> None:
-        self.tokenizer, self.device, self.dtype = tokenizer, settings.device, settings.dtype
-        self._core: Core | None = Core(model, tokenizer, settings)
-        self.fast_path, self._for_host = self._core.runner.model is not None, self._core.inbox
-        if warms and (settings.device.type, backend_name(settings.backend, settings.device)) == ("cuda", "triton"):
+    def _start(self, model: Any, tokenizer: Any, config: EngineConfig, warms: bool) -> None:
+        self.tokenizer, self.device, self.dtype = tokenizer, config.device, config.dtype
+        self._core: Core | None = Core(model, tokenizer, config)
+        self.fast_path, self._for_host = self._core.runner.model is not None, self._core.outbox
+        if warms and (config.device.type, config.backend) == ("cuda", "triton"):
             warm(self._core)
 
     def generate(self, prompts: Prompt | Iterable[Prompt] | None = None, **fields: Any) -> list[Completion]:
@@ -78,7 +79,7 @@ class Engine:
         if not isinstance(request, Request):
             raise TypeError(f"submit takes a Request, not {type(request).__name__}")
         prepared = core_of(self).prepare(request)
-        core_of(self).enqueue(prepared, self._for_host, has_reader=True)
+        core_of(self).add_request(prepared, self._for_host, streams=True)
         return prepared.handle
 
     @property
@@ -115,13 +116,13 @@ class Engine:
         self.close()
 
     def _stream(self, request: Request) -> Generator[Chunk, None, None]:
-        prepared, inbox = core_of(self).prepare(request, Terms(streamed=True)), list[Chunk]()
+        prepared, outbox = core_of(self).prepare(request, ServingLimits(streamed=True)), list[Chunk]()
         try:
-            core_of(self).enqueue(prepared, inbox, has_reader=True)
-            while prepared.unfinished or inbox:
-                if not inbox:
+            core_of(self).add_request(prepared, outbox, streams=True)
+            while prepared.num_unfinished or outbox:
+                if not outbox:
                     core_of(self).step()
-                chunks, inbox[:] = inbox[:], []
+                chunks, outbox[:] = outbox[:], []
                 for chunk in chunks:
                     if chunk.error:
                         raise chunk.error
@@ -144,7 +145,7 @@ def completed(
 
     A failure passes through, and None means that the input has nothing yet.
     """
-    core, inbox = core_of(engine), list[Chunk]()
+    core, outbox = core_of(engine), list[Chunk]()
     pending: dict[int, tuple[int, int, list[Completion]]] = {}  # by handle: its place, its n, and the finished samples
     places, given, exhausted = itertools.count(), iter(requests), False
     try:
@@ -163,10 +164,10 @@ def completed(
                         yield next(places), [Completion(id=request.id, metadata=request.metadata, error=error)]
                     else:
                         pending[prepared.handle] = next(places), request.n, []
-                        core.enqueue(prepared, inbox, has_reader=False)
-            if not inbox and (pending or not exhausted):
+                        core.add_request(prepared, outbox, streams=False)
+            if not outbox and (pending or not exhausted):
                 core_of(engine).step()
-            chunks, inbox[:] = inbox[:], []
+            chunks, outbox[:] = outbox[:], []
             for chunk in chunks:
                 place, n, finished = pending[chunk.handle]
                 finished += filter(None, [chunk.completion])
@@ -175,7 +176,7 @@ def completed(
                     yield place, samples_or_failure(finished)
     finally:
         if pending:
-            core.cancel_all(inbox)
+            core.cancel_all(outbox)
 
 
 def all_samples(
@@ -191,18 +192,18 @@ def all_samples(
     return [sample for place in sorted(ended) for sample in ended[place]]
 
 
-def _settings(args: EngineArgs) -> loading.Settings:
-    device = loading.choose_device(args.device)
+def _engine_config(args: EngineArgs) -> EngineConfig:
+    device = choose_device(args.device)
     try:
         load_backend(args.backend, device)
     except ValueError as error:
         raise TiltError(str(error)) from None
-    return loading.Settings(
+    return EngineConfig(
         device,
-        loading.choose_dtype(args.dtype, device),
-        args.backend,
+        choose_dtype(args.dtype, device),
+        backend_name(args.backend, device),
         args.max_batch or DEFAULT_MAX_BATCH[device.type],
-        None if args.cache_memory is None else loading.parse_memory(args.cache_memory),
+        None if args.cache_memory is None else parse_memory(args.cache_memory),
         args.allow_paths,
         args.cuda_graphs,
         args.prefix_cache,

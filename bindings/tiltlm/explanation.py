@@ -9,8 +9,8 @@ from typing import Any
 from tiltlm.engine import Engine, core_of
 from tiltlm.figures import legible, save_figure
 from tiltlm_engine.controls.builtin import PPLM, Control
+from tiltlm_engine.outputs import Chunk
 from tiltlm_engine.requests.request import Request, wants_bos
-from tiltlm_engine.requests.results import Chunk
 
 UNSTEERED, TOGETHER = "unsteered", "together"
 
@@ -67,16 +67,16 @@ def _named(controls: Sequence[Control]) -> dict[str, Control]:
 
 def _distributions(engine: Engine, requests: list[Request]) -> list[dict[int, float]]:
     """Of the first token that the model is free to choose: every possible one, best first."""
-    core, inbox = core_of(engine), list[Chunk]()
-    step = core.checkpoint.forced_first
-    length = step + 1 + (core.checkpoint.forced_last is not None)
+    core, outbox = core_of(engine), list[Chunk]()
+    step = core.generation.num_forced_bos
+    length = step + 1 + (core.generation.forced_eos is not None)
     prepared = [core.prepare(replace(request, max_tokens=length)) for request in requests]
     for own in prepared:
-        vars(own.request).update(logprobs=core.vocabulary.size)  # past what a request may ask for
-        core.enqueue(own, inbox, has_reader=False)
-    while any(own.unfinished for own in prepared):
+        vars(own.params).update(logprobs=core.vocabulary.size)  # past what a request may ask for
+        core.add_request(own, outbox, streams=False)
+    while any(own.num_unfinished for own in prepared):
         core.step()
-    if error := next((chunk.error for chunk in inbox if chunk.error), None):
+    if error := next((chunk.error for chunk in outbox if chunk.error), None):
         raise error
-    found = {chunk.handle: dict(chunk.logprobs[step]) for chunk in inbox if chunk.logprobs}
+    found = {chunk.handle: dict(chunk.logprobs[step]) for chunk in outbox if chunk.logprobs}
     return [found[own.handle] for own in prepared]

@@ -12,8 +12,8 @@ from tiltlm.batch.columns import FIELDS, JSON_FIELDS, without_gaps
 from tiltlm.batch.tasks import as_request, with_defaults
 from tiltlm.engine import Engine, completed
 from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.outputs import Completion
 from tiltlm_engine.requests.request import Request
-from tiltlm_engine.requests.results import Completion
 
 __all__ = ["Worker"]
 

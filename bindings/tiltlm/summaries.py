@@ -9,10 +9,11 @@ from typing import Any
 from tiltlm.engine import Engine, core_of
 from tiltlm_engine.assets.corpus.context import match_context
 from tiltlm_engine.assets.corpus.counting import count_texts
+from tiltlm_engine.base.config import choose_device, choose_dtype
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.controls.builtin import PPMI, Control
-from tiltlm_engine.models import loading
-from tiltlm_engine.requests.results import Completion
+from tiltlm_engine.models.loader import pretrained
+from tiltlm_engine.outputs import Completion
 
 ABOUT_STRENGTHS = (3.0, 4.5, 6.0)  # topics differ in what they need, and more than that crowds out the main story
 MAX_TOKENS = 128  # for a checkpoint that sets no length
@@ -28,15 +29,15 @@ class Summariser:
         **options: Any,
     ) -> None:
         """A model of several tasks, such as T5, is given its prefix and settings for this one."""
-        precision = loading.choose_dtype(dtype, place := loading.choose_device(device))
-        model = loading.load_model(name, precision, False, revision)
+        precision = choose_dtype(dtype, place := choose_device(device))
+        model = pretrained.load_model(name, precision, False, revision)
         if not model.config.is_encoder_decoder:
             raise TiltError(f"{name} is not an encoder-decoder model, such as BART, T5 or Pegasus")
         task = dict((getattr(model.config, "task_specific_params", None) or {}).get("summarization", {}))
         self._prefix = task.pop("prefix", "")
         model.generation_config.update(**task)
         self.engine = Engine.from_model(
-            model, loading.load_tokenizer(name, revision), device=place, dtype=precision, **options
+            model, pretrained.load_tokenizer(name, revision), device=place, dtype=precision, **options
         )
 
     def prompt(self, article: str, truncate: bool) -> str:
@@ -56,7 +57,7 @@ class Summariser:
 
     def summaries(self, prompt: str, controls: Sequence[Control], fields: Mapping[str, Any]) -> list[Completion]:
         """One for each beam, best first."""
-        usual = core_of(self.engine).checkpoint.defaults
+        usual = core_of(self.engine).generation.defaults
         length = max(usual.get("max_tokens", MAX_TOKENS), fields.get("min_tokens", 0))
         beams = fields.get("num_beams", usual.get("num_beams", 1))
         return self.engine.generate(prompt, controls=controls, n=beams, **{"max_tokens": length, **fields})

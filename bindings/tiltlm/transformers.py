@@ -8,7 +8,7 @@ from transformers import LogitsProcessor
 
 from tiltlm.hosts.bias import HostedBias, bias_controls
 from tiltlm_engine.base.fields import Flag, OneOrMore, Phrase, check, refuse
-from tiltlm_engine.controls.bias_rows import BiasState
+from tiltlm_engine.controls.bias import BiasState
 from tiltlm_engine.controls.builtin import Control
 
 __all__ = ["SteeringProcessor"]

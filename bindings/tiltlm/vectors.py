@@ -13,7 +13,7 @@ from tiltlm.batch.tasks import row_seed
 from tiltlm.engine import Engine, all_samples, core_of
 from tiltlm.self_labelled import OPENINGS
 from tiltlm_engine.assets.vectors import training
-from tiltlm_engine.assets.vectors.passes import Text
+from tiltlm_engine.assets.vectors.training import Text
 from tiltlm_engine.assets.vectors.vector import Vector
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import Integer, check, refuse
@@ -79,10 +79,10 @@ def train_vector(
 
     steps = steps or min(max(math.ceil(EPOCHS * max(map(len, sets)) / training.PAIRS), STEPS[0]), STEPS[-1])
     with torch.inference_mode(False), torch.no_grad():
-        found = training.fit(model.decoder, model.head, (sets[0], sets[1]), steps, seed, counter("fitting", steps))
+        found = training.fit(model, (sets[0], sets[1]), steps, seed, counter("fitting", steps))
         own, wanted = plain_texts(engine, seed), training.divergence_for(min(map(len, sets)))
         scaling = counter("scaling", training.ROUNDS)
-        found *= training.scale_for(model.decoder, model.head, found, own, wanted, scaling)
+        found *= training.scale_for(model, found, own, wanted, scaling)
     directions = {block: direction for block, direction in enumerate(found) if direction.any()}
     report |= {"examples": list(map(len, sets)), "steps": steps, "divergence": round(wanted, 3)}
     return Vector(directions, report, core.assets.identity)

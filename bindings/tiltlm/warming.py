@@ -18,10 +18,10 @@ from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.builtin import PPLM, Guidance, LogitBias, Lookahead, Steer
 from tiltlm_engine.controls.pplm.params import MAX_HORIZON
 from tiltlm_engine.core import Core
-from tiltlm_engine.models.access import ModelAccess
-from tiltlm_engine.models.graphs import row_bucket
+from tiltlm_engine.models.graphs import batch_size_bucket
+from tiltlm_engine.outputs import Chunk
 from tiltlm_engine.requests.request import Request
-from tiltlm_engine.requests.results import Chunk
+from tiltlm_engine.runners.model_runner import ModelRunner
 from tiltlm_kernels.transfer import download
 
 PROMPT = [1, 2, 3] * 6  # long enough for the form of a quantised product that takes many rows
@@ -36,13 +36,14 @@ DRAWS: dict[str, dict[str, Any]] = {
 
 def warm_up(core: Core) -> None:
     """It keeps only the graphs of ordinary steps. What the cache cannot hold waits for its first use."""
-    model, started, logger = core.runner.model, time.perf_counter(), logging.getLogger("tiltlm")
+    runner = core.runner if isinstance(core.runner, ModelRunner) else None
+    started, logger = time.perf_counter(), logging.getLogger("tiltlm")
     logger.info("warming up: compiling kernels, which are then kept on disk, and capturing graphs")
-    controls = _model_controls(model) if model else {}
+    controls = _model_controls(runner) if runner else {}
     stages = [(name, partial(_check, core, name, fields)) for name, fields in (controls | DRAWS).items()]
-    if model and model.head.place.bits:
-        stages.append(("PPLM", partial(_many_rows_back, core, model, controls["PPLM"]["controls"][0])))
-    if model:  # a request for log-probabilities stands for all whose pass is a graph of its own
+    if runner and core.config.weights:
+        stages.append(("PPLM", partial(_many_rows_back, core, runner, controls["PPLM"]["controls"][0])))
+    if runner:  # a request for log-probabilities stands for all whose pass is a graph of its own
         sweeps = DRAWS | {"other steps": {"logprobs": 0}}
         stages += [(f"{name} of each size", partial(_sweep, core, fields)) for name, fields in sweeps.items()]
     try:
@@ -56,13 +57,13 @@ def warm_up(core: Core) -> None:
                     break
     finally:
         _show("")
-    core.clear_cache()
-    core.clear_counts()
+    core.reset_prefix_cache()
+    core.reset_counters()
     logger.info("warmed up in %.1f s", time.perf_counter() - started)
 
 
-def _model_controls(model: ModelAccess) -> dict[str, dict[str, Any]]:
-    width = model.decoder.embedding.shape[1]
+def _model_controls(runner: ModelRunner) -> dict[str, dict[str, Any]]:
+    width = runner.model.embed_tokens.shape[1]
     weight = torch.randn(2, width, generator=torch.Generator().manual_seed(0)) / width
     aim: dict[str, Any] = {"head": Head(weight, torch.zeros(2), ("no", "yes")), "label": 1}
     controls = {
@@ -76,20 +77,20 @@ def _model_controls(model: ModelAccess) -> dict[str, dict[str, Any]]:
 
 def _check(core: Core, name: str, fields: dict[str, Any]) -> None:
     """Run a request eagerly, and then with graphs. If their logits differ, no graph is to be trusted."""
-    request, model = Request(PROMPT, max_tokens=CHECKED_TOKENS, ignore_eos=True, seed=0, **fields), core.runner.model
-    if not (model and model.graphs.enabled):
+    request, runner = Request(PROMPT, max_tokens=CHECKED_TOKENS, ignore_eos=True, seed=0, **fields), core.runner
+    if not (isinstance(runner, ModelRunner) and runner.graphs.enabled):
         _alone(core, request)
         return
-    with model.graphs.paused():
-        eager = _steps(core, model, request)
+    with runner.graphs.paused():
+        eager = _steps(core, runner, request)
     try:
-        fault = _difference(eager, _steps(core, model, request), torch.finfo(model.decoder.dtype).eps ** 0.5)
+        fault = _difference(eager, _steps(core, runner, request), torch.finfo(runner.model.dtype).eps ** 0.5)
     except RequestError as error:
         if error.code == "out_of_memory":
             raise
         fault = error.message
     if fault:
-        model.graphs.turn_off(name, fault)
+        runner.graphs.turn_off(name, fault)
 
 
 def _difference(eager: list[Step], replayed: list[Step], tolerance: float) -> str | None:
@@ -104,19 +105,19 @@ def _difference(eager: list[Step], replayed: list[Step], tolerance: float) -> st
     return None
 
 
-def _steps(core: Core, model: ModelAccess, request: Request) -> list[Step]:
-    probe, logits = model.pooled.new_zeros(model.head.vocab), list[np.ndarray]()
-    model.head.probe = probe
+def _steps(core: Core, runner: ModelRunner, request: Request) -> list[Step]:
+    lm_head, logits = runner.model.lm_head, list[np.ndarray]()
+    lm_head.probe = probe = torch.zeros(lm_head.vocab_size, dtype=torch.float32, device=runner.device)
     try:
         tokens = _alone(core, request, lambda: logits.extend(download([probe])))
     finally:
-        model.head.probe = None
+        lm_head.probe = None
     return list(zip(logits, tokens, strict=False))
 
 
-def _many_rows_back(core: Core, model: ModelAccess, control: PPLM) -> None:
+def _many_rows_back(core: Core, runner: ModelRunner, control: PPLM) -> None:
     """The backward pass has quantised products of its own, in one form for few rows and one for many."""
-    with model.graphs.paused():
+    with runner.graphs.paused():
         _alone(core, Request([1, 2], n=len(PROMPT), max_tokens=1, controls=[replace(control, horizon=MAX_HORIZON)]))
 
 
@@ -130,23 +131,23 @@ def _alone(core: Core, request: Request, after_step: Callable[[], object] = lamb
 
 def _sweep(core: Core, fields: dict[str, Any]) -> None:
     """A full batch, from which rows leave so that each step has the next smaller bucket."""
-    most = core.settings.max_batch
-    sizes = {min(row_bucket(rows), most) for rows in range(1, most + 1)}
+    most = core.config.max_batch
+    sizes = {min(batch_size_bucket(rows), most) for rows in range(1, most + 1)}
     lengths = [1 + sum(row < size for size in sizes) for row in range(most)]
     _tokens(core, [Request([1], max_tokens=length, ignore_eos=True, temperature=0, **fields) for length in lengths])
 
 
 def _tokens(core: Core, requests: Sequence[Request], after_step: Callable[[], object] = lambda: None) -> list[int]:
-    inbox: list[Chunk] = []
+    outbox: list[Chunk] = []
     for request in requests:
         with contextlib.suppress(RequestError):  # too long for the cache
-            core.enqueue(core.prepare(request), inbox, has_reader=False)
+            core.add_request(core.prepare(request), outbox, streams=False)
     while core.has_work:
         core.step()
         after_step()
-    if error := next((chunk.error for chunk in inbox if chunk.error), None):
+    if error := next((chunk.error for chunk in outbox if chunk.error), None):
         raise error
-    return [token for chunk in inbox for token in chunk.token_ids]
+    return [token for chunk in outbox for token in chunk.token_ids]
 
 
 def _show(line: str) -> None:

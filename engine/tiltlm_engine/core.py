@@ -1,270 +1,289 @@
-"""The one loop that every front end drives: schedule, run the model, sample, emit. docs/engine.md follows it."""
+"""The engine core, which every front end drives. It owns the scheduler, runner, sampler and output processor."""
 
 import itertools
 import logging
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
 import torch
 
 from tiltlm_engine.assets.registry import Assets
-from tiltlm_engine.base.errors import RequestError, TiltError
-from tiltlm_engine.base.turns import Turns, deferring_sigint
-from tiltlm_engine.models.loading import Settings, model_positions
-from tiltlm_engine.requests.batch import Drawing, Failures, Sampled, emit
-from tiltlm_engine.requests.checkpoint import Checkpoint
-from tiltlm_engine.requests.prepared import PreparedRequest, Preparer
-from tiltlm_engine.requests.request import Request, Terms
-from tiltlm_engine.requests.results import Chunk, Completion, Stats
-from tiltlm_engine.requests.sample import Sample
+from tiltlm_engine.base.config import EngineConfig
+from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.lock import EngineLock, deferring_sigint
+from tiltlm_engine.models.families import fits_fast_path
+from tiltlm_engine.models.loader.pretrained import model_positions
+from tiltlm_engine.models.loader.sources import check_quantisation
+from tiltlm_engine.output_processor import OutputProcessor
+from tiltlm_engine.outputs import Chunk, Counters, Stats
+from tiltlm_engine.requests.generation_config import GenerationConfig
+from tiltlm_engine.requests.input_batch import BatchUpdate, InputBatch
+from tiltlm_engine.requests.prepared import PreparedRequest, Preprocessor
+from tiltlm_engine.requests.request import Request, ServingLimits
 from tiltlm_engine.requests.sampling_params import MAX_BEAMS
-from tiltlm_engine.requests.slots import Slots
-from tiltlm_engine.runners.building import Runner, build_runner
-from tiltlm_engine.sampler.beams import search_results
+from tiltlm_engine.requests.sequence import Sequence
+from tiltlm_engine.requests.step_outputs import AsyncOutput, Failures, SamplerOutput
+from tiltlm_engine.runners.model_runner import ModelRunner
+from tiltlm_engine.runners.transformers_runner import TransformersRunner
 from tiltlm_engine.sampler.sampler import Sampler
-from tiltlm_engine.scheduler.base import Context, Counts, Schedule, Scheduler
+from tiltlm_engine.scheduler.quota import FairShareQuota
 from tiltlm_engine.scheduler.recovery import Recovery
-from tiltlm_engine.scheduler.share import Share
+from tiltlm_engine.scheduler.scheduler import PagedScheduler, Scheduler
+from tiltlm_engine.scheduler.static import StaticScheduler
 from tiltlm_engine.text.vocabulary import Vocabulary
 
-CPU_PREFILL_TOKENS, GPU_PREFILL_TOKENS = 512, 4096  # a step
+CPU_PREFILL_TOKENS, GPU_PREFILL_TOKENS = 512, 4096  # a step's budget
+
+
+def _locked(method: Callable[["Core"], None]) -> Callable[["Core"], None]:
+    @wraps(method)
+    def locked(core: "Core") -> None:
+        if not core._run_locked(partial(method, core)):
+            raise TiltError("a control cannot generate with the engine that is running it")
+
+    return locked
 
 
 class Core:
-    """Any thread may call it. Only the requests and their samples are its state: the rest can be built anew."""
+    """Thread-safe. Only the requests and their sequences are lasting state: `restart` builds the rest anew."""
 
     scheduler: Scheduler
-    _unread: Drawing | None  # the last step's, if the core runs ahead
+    _pending: AsyncOutput | None  # the previous step's tokens, under async scheduling
 
-    def __init__(self, model: Any, tokenizer: Any, settings: Settings) -> None:
-        self.settings, self.name = settings, model.name_or_path or type(model).__name__
-        self.vocabulary = Vocabulary(tokenizer, model.get_output_embeddings().weight.shape[0])
-        self.positions, self.checkpoint = model_positions(model), Checkpoint.of(model, tokenizer, self.vocabulary.size)
-        self._slot_count = max(settings.max_batch, MAX_BEAMS)  # a lone search may be wider than the batch
-        self.runner = build_runner(model, self.vocabulary.size, self.checkpoint.eos, self._slot_count, settings)
-        identity = self.runner.identity(self.name)
-        self.assets = Assets(self.vocabulary, settings.allow_paths, identity, takes_heads=bool(self.runner.model))
-        embeddings = model.get_input_embeddings().weight.shape[0]
-        self._preparer = Preparer(self.assets, self.checkpoint, self.positions, embeddings, settings)
-        tokenizer.encode("a")  # it sets itself up on first use, which two threads cannot do at once
-
-        self.inbox: list[Chunk] = []  # for the requests of a host that takes the steps itself
-        self.share = Share(settings.max_batch)
-        self.after: Callable[[str], None] = lambda part: None  # told as each part of a step ends, to time it
-        self.runs_ahead = bool(self.runner.whole_step)  # it launches a step before it reads the last one's tokens
-        self._requests: dict[int, list[Sample]] = {}  # by handle
-        self._handles, self._counts, self._turns = itertools.count(), Counts(), Turns()
-        self._recovery = Recovery(
-            settings.max_batch, CPU_PREFILL_TOKENS if settings.device.type == "cpu" else GPU_PREFILL_TOKENS
+    def __init__(self, model: Any, tokenizer: Any, config: EngineConfig) -> None:
+        """`model` is a transformers model, which is never modified."""
+        model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+        check_quantisation(model)
+        self.config, self.name, self.positions = (
+            config,
+            model.name_or_path or type(model).__name__,
+            model_positions(model),
         )
-        self._take_turn(self._restart)
+        self.vocabulary = Vocabulary(tokenizer, model.get_output_embeddings().weight.shape[0])
+        self.generation = GenerationConfig.of(model, tokenizer, self.vocabulary.size)
+        self._num_slots = max(config.max_batch, MAX_BEAMS)  # a lone beam search may be wider than the batch
+        self.runner: ModelRunner | TransformersRunner
+        if fast_path := fits_fast_path(model):
+            self.runner = ModelRunner(model, config, self.vocabulary.size, self.generation.eos, self._num_slots)
+        else:
+            self.runner = TransformersRunner(model, config, self.vocabulary.size)
+        self.assets = Assets(
+            self.vocabulary, config.allow_paths, self.runner.identity(self.name), takes_heads=fast_path
+        )
+        num_embeddings = model.get_input_embeddings().weight.shape[0]
+        self._preprocessor = Preprocessor(self.assets, self.generation, self.positions, num_embeddings, config)
+        tokenizer.encode("a")  # it initialises itself on first use, which is not thread-safe
 
-    def prepare(self, request: Request, terms: Terms | None = None) -> PreparedRequest:
-        """All the work before the queue, such as counting a context's words. It does not wait for a step."""
-        prepared = self._preparer.prepare(request, next(self._handles), terms or Terms(), self.scheduler.most_tokens)
-        self.scheduler.check(prepared)
-        return prepared
+        self.outbox: list[Chunk] = []  # for the requests of a caller that drives `step` itself
+        self.quota = FairShareQuota(config.max_batch)
+        self.on_phase_end: Callable[[str], None] = lambda phase: None  # for profiling
+        self.async_scheduling = self.runner.captures_sampling  # launch a step before reading the last one
+        self._requests: dict[int, PreparedRequest] = {}  # by handle
+        self._handles, self._counters, self._lock = itertools.count(), Counters(), EngineLock()
+        self._recovery = Recovery(
+            config.max_batch, CPU_PREFILL_TOKENS if config.device.type == "cpu" else GPU_PREFILL_TOKENS
+        )
+        self._run_locked(self._build_parts)
 
-    def enqueue(self, prepared: PreparedRequest, inbox: list[Chunk], has_reader: bool) -> None:
-        """Its chunks will be appended to `inbox`: one a token if it has a reader, or else one a sample."""
-        prepared.inbox, prepared.has_reader, prepared.unfinished = inbox, has_reader, prepared.request.n
-        self._turns.commands.append(partial(self._add, prepared))
-
+    @_locked
     def step(self) -> None:
-        if not self._take_turn(self._step):
-            raise TiltError("a control cannot generate with the engine that is running it")
-
-    def _step(self) -> None:
-        if self._recovery.is_cleared(self.slots):
-            self._save_and_restart()
+        """Schedule, run the model, sample, and process the outputs."""
+        if self._recovery.suspects and self._recovery.next_suspects(self.batch):
+            self._restart()
+        runner, sampler, sampled, failures = self.runner, self.sampler, None, None
         schedule = self.scheduler.schedule()
         try:
-            drawing = self._launch(schedule) if schedule else None
+            self._apply_batch_update()
+            if (
+                schedule
+                and runner.captures_sampling
+                and self.async_scheduling
+                and (in_graph := sampler.graph_sampler(schedule))
+            ):
+                token_ids = runner.execute_and_sample(schedule, sampler.last_token_ids, in_graph)
+                sampled = sampler.download(schedule.slots, token_ids)
+            elif schedule:
+                if sampler.masks.states:
+                    sampler.masks.start(schedule.slots)
+                output = runner.execute(schedule, sampler.last_token_ids)
+                self.on_phase_end("model")
+                if output:  # None if every sequence is in the middle of its prefill
+                    runner.run_controls(output)
+                    groups = sampler.process_logits(output)
+                    runner.rescore(groups)
+                    self.on_phase_end("controls")
+                    sampled = sampler.sample(groups)
+                    self.on_phase_end("draw")
         except Exception as error:
             logging.getLogger("tiltlm").debug("a step failed", exc_info=True)
-            failures = self._recovery.blame(error, self.slots, schedule.longest if schedule else 0)
-        else:
-            return self._finish(schedule, drawing)
-        self._save_and_restart()  # outside the handler, whose traceback holds the pass's memory
-        self._fail(failures)
-
-    def _launch(self, schedule: Schedule) -> Drawing | None:
-        self.sampler.join(schedule.joined)
-        if self.runs_ahead and self.runner.whole_step and (ending := self.sampler.ending(schedule)):
-            ids = self.runner.whole_step(schedule, self.slots, self.sampler.newest, ending)
-            return self.sampler.tokens_alone(schedule.slots, ids)
-        self.sampler.masks.start(schedule.slots)
-        batch = self.runner.run(schedule, self.slots, self.sampler.newest)
-        self.after("model")
-        drawing = self.sampler.sample(batch, partial(self.after, "controls")) if batch else None
-        self.after("draw")
-        return drawing
-
-    def _finish(self, schedule: Schedule | None, drawing: Drawing | None) -> None:
-        """While the device runs this step, take in the tokens of the one before."""
+            failures = self._recovery.blame(error, self.batch, int(schedule.query_lens.max()) if schedule else 0)
+        if failures is not None:  # outside the handler, whose traceback holds the pass's memory
+            self._restart()
+            return self._fail(failures)
         if schedule:
-            self.scheduler.ran(schedule)
-        earlier, self._unread = self._unread, None
-        if earlier:
-            self._emit(earlier.read())
-        if drawing:
-            self.slots.expect(drawing.slots)
-            if self.runs_ahead and not drawing.urgent:
-                self._unread = drawing
+            self.scheduler.update_after_step(schedule)
+        previous, self._pending = self._pending, None
+        if previous:  # the device is busy with this step meanwhile
+            self._process_output(previous.wait())
+        if sampled:
+            self.batch.append_pending(sampled.slots)
+            if self.async_scheduling and not sampled.blocks_next_step:
+                self._pending = sampled
             else:
-                self._emit(drawing.read())
-        if schedule:
-            self.share.end_step()
+                self._process_output(sampled.wait())
+        if self.quota.step_started is not None:
+            self.quota.end_step()
+
+    def prepare(self, request: Request, limits: ServingLimits | None = None) -> PreparedRequest:
+        """Tokenises and validates a request, and computes its biases. It does not wait for a running step."""
+        handle, scheduler = next(self._handles), self.scheduler
+        prepared = self._preprocessor.prepare(request, handle, limits or ServingLimits(), scheduler.max_tokens_that_fit)
+        scheduler.check_fits(prepared)
+        return prepared
+
+    def add_request(self, request: PreparedRequest, outbox: list[Chunk], streams: bool) -> None:
+        """Its chunks will be appended to `outbox`: one for each token if it `streams`, or else one for each output."""
+        request.outbox, request.streams, request.num_unfinished = outbox, streams, request.params.n
+        self._lock.commands.append(partial(self._add_request, request))
 
     def cancel(self, handle: int) -> None:
-        """Free all that the request holds, and deliver its unfinished samples' last chunks.
+        """Frees the request's resources, and delivers its last chunks. A running step does so as it ends.
 
-        A running step does so as it ends. Waiting for it would deadlock a finaliser on a thread that the step awaits.
+        It never waits, since it may be called from a finaliser on a thread that the step is waiting for.
         """
-        self._turns.commands.append(partial(self._cancel, handle))
-        self._take_turn(lambda: None, wait=False)
+        self._lock.commands.append(partial(self._cancel, handle))
+        self._run_locked(lambda: None, wait=False)
 
-    def cancel_all(self, inbox: list[Chunk] | None = None) -> None:
-        """The requests that deliver to this inbox, or every request."""
-        self._turns.commands.append(partial(self._cancel_all, inbox))
-        self._take_turn(lambda: None, wait=inbox is None)
+    def cancel_all(self, outbox: list[Chunk] | None = None) -> None:
+        """Cancels the requests that deliver to this outbox, or every request."""
+        self._lock.commands.append(partial(self._cancel_all, outbox))
+        self._run_locked(lambda: None, wait=outbox is None)
 
-    def clear_cache(self) -> None:
-        """Forget the cached prefixes that no sample holds."""
-        self._take_turn(lambda: self.scheduler.clear_cache())
+    def reset_prefix_cache(self) -> None:
+        self._run_locked(lambda: self.scheduler.reset_prefix_cache())
+
+    def reset_counters(self) -> None:
+        self._run_locked(lambda: vars(self._counters).update(vars(Counters())))
 
     def restart(self) -> None:
-        """Drop the cache, the graphs and the controls' executors. Open requests resume."""
-        self._take_turn(self._save_and_restart)
-
-    def clear_counts(self) -> None:
-        self._take_turn(lambda: vars(self._counts).update(vars(Counts())))
+        """Drops the cache, the graphs and the controls' executors. Unfinished requests resume."""
+        self._run_locked(self._restart)
 
     @property
     def has_work(self) -> bool:
-        return bool(self._turns.commands or self._requests)
+        return bool(self._lock.commands or self._requests)
 
     @property
     def queue_is_short(self) -> bool:
-        """Whether a step might admit more than is waiting."""
-        return len(self.scheduler.waiting) + len(self._turns.commands) < self.settings.max_batch
+        """Whether a step could admit more sequences than are waiting."""
+        return len(self.scheduler.waiting) + len(self._lock.commands) < self.config.max_batch
 
     def stats(self) -> Stats:
         found: list[Stats] = []
-        return found[0] if self._take_turn(lambda: found.append(self._stats())) else self._stats()
+        return found[0] if self._run_locked(lambda: found.append(self._stats())) else self._stats()
 
     def _stats(self) -> Stats:
         return Stats(
             waiting=len(self.scheduler.waiting),
-            running=len(self.slots.samples),
+            running=len(self.batch.sequences),
             cache_bytes_used=self.scheduler.bytes_used,
             cache_bytes_total=self.scheduler.bytes_total,
-            bias_rows=len(self.sampler.biases.table.holders),
-            **vars(self._counts),
+            bias_rows=len(self.sampler.biases.table.ref_counts),
+            **vars(self._counters),
         )
 
-    def _take_turn(self, work: Callable[[], object], wait: bool = True) -> bool:
+    def _run_locked(self, work: Callable[[], object], wait: bool = True) -> bool:
         with deferring_sigint(), torch.inference_mode():
-            return self._turns.take(work, self._save_and_restart, wait)
+            return self._lock.run(work, self._restart, wait)
 
-    def _add(self, prepared: PreparedRequest) -> None:
-        self._requests[prepared.handle] = [Sample(prepared, index) for index in range(prepared.starts)]
-        self.scheduler.add(self._requests[prepared.handle])
+    def _add_request(self, request: PreparedRequest) -> None:
+        request.sequences = [Sequence(request, index) for index in range(request.num_sequences)]
+        self._requests[request.handle] = request
+        self.scheduler.add(request.sequences)
 
-    def _emit(self, sampled: Sampled) -> None:
-        generated, ended = emit(self.slots, sampled)
-        self._counts.generated_tokens += generated
-        if self.sampler.searches:
-            ended += self._advance_searches(sampled)
-        for sample in ended:
-            self.scheduler.remove(sample)
-            if not sample.prepared.unfinished:
-                self._requests.pop(sample.prepared.handle, None)
-        self._recovery.note_ended(len(ended))
-        self._fail(sampled.failures)
+    def _apply_batch_update(self) -> None:
+        """Tells the runner and the sampler which slots have been removed, forked or added."""
+        if (update := self.batch.update).removed or update.children or update.added:
+            self.batch.update = BatchUpdate()
+            for part in (self.runner, self.sampler):
+                if update.removed:
+                    part.remove(update.removed)
+                if update.children:
+                    part.fork(update.parents, update.children)
+                if update.added:
+                    part.add(update.added)
 
-    def _advance_searches(self, sampled: Sampled) -> list[Sample]:
-        """Each search's beams give way to their best continuations. Gives the searches that have ended."""
-        ended, old, children, moves = [], [], [], []
-        for sample, search in self.sampler.searches.items():
-            if sample.slots[0] not in sampled.options or sample.prepared in sampled.failures:
-                continue
-            if own := search.advance(sampled.options):
-                old += sample.slots
-                children += self.scheduler.branch(sample, [parent for parent, _ in own])
-                moves += own
-                continue
-            ended.append(sample)
-            if not any(other.is_open for other in self._requests[sample.prepared.handle]):
-                try:
-                    sample.prepared.finish(chunks := search_results(self._requests[sample.prepared.handle]))
-                    self._counts.generated_tokens += sum(len(chunk.token_ids) for chunk in chunks)
-                except RequestError as error:
-                    sampled.failures[sample.prepared] = error
-        if moves:
-            parents, tokens = np.array(moves).T.copy()
-            self.slots.append(np.array(children), tokens)
-            self.sampler.branch(old, parents, np.array(children), tokens, sampled.failures)
-        return ended
+    def _process_output(self, output: SamplerOutput) -> None:
+        finished, branches = self.output_processor.process(output)
+        for sequence in finished:
+            self.scheduler.remove(sequence)
+            self._recovery.count_finished()
+            if not sequence.request.num_unfinished:
+                self._forget(sequence.request)
+        if branches:
+            slots = np.concatenate([self.scheduler.branch(x, [slot for slot, _ in y]) for x, y in branches.items()])
+            token_ids = np.array([token_id for moves in branches.values() for _, token_id in moves])
+            self.batch.append_pending(slots)
+            self.batch.set_pending(slots, token_ids)
+            self._apply_batch_update()
+            self.sampler.force_tokens(slots, token_ids, output.failures)
+        if output.failures:
+            self._fail(output.failures)
+        if finished or output.failures:
+            self._apply_batch_update()
 
     def _fail(self, failures: Failures) -> None:
-        for prepared, failure in failures.items():
-            if not (samples := self._requests.get(prepared.handle)):  # the step before has ended it
+        for request, error in failures.items():
+            if request.handle not in self._requests:  # the previous step's output has finished it
                 continue
-            for sample in samples:
-                self.scheduler.remove(sample, spoiled=failure.code != "control_failed")
-            if prepared.cache_root and failure.code != "control_failed" and any(x.borrowed for x in samples):
-                # A NaN in another request's prompt may have spoiled a shared page, so it runs once more on its own.
-                prepared.cache_root, prepared.first_tokens = None, None
-                for sample in samples:
-                    sample.found = None
-                self.scheduler.add(sample for sample in samples if sample.is_open)
-                continue
-            request = prepared.request
-            failed = Completion(id=request.id, prompt=prepared.prompt, metadata=request.metadata, error=failure)
-            last = partial(Chunk, handle=prepared.handle, finish_reason="error", error=failure, completion=failed)
-            prepared.finish([last(index=sample.index) for sample in _outputs(samples)])
-            del self._requests[prepared.handle]
+            blames_model = error.code != "control_failed"
+            for sequence in request.sequences:
+                self.scheduler.remove(sequence, corrupt=blames_model)
+            if blames_model and request.hash_root and any(sequence.shares_blocks for sequence in request.sequences):
+                # A NaN in another request's prompt may have corrupted a shared block, so it is retried without sharing.
+                request.hash_root, request.first_tokens = None, None
+                for sequence in request.sequences:
+                    sequence.hypotheses = None
+                self.scheduler.add([sequence for sequence in request.sequences if sequence.is_unfinished])
+            else:
+                self.output_processor.fail(request, error)
+                self._forget(request)
 
     def _cancel(self, handle: int) -> None:
-        if samples := self._requests.get(handle):
-            for sample in samples:
-                self.scheduler.remove(sample)
-            samples[0].prepared.finish([sample.last_chunk(cancelled=True) for sample in _outputs(samples)])
-            del self._requests[handle]
+        if request := self._requests.get(handle):
+            for sequence in request.sequences:
+                self.scheduler.remove(sequence)
+            self.output_processor.cancel(request)
+            self._forget(request)
+            self._apply_batch_update()
 
-    def _cancel_all(self, inbox: list[Chunk] | None) -> None:
-        for handle, samples in list(self._requests.items()):
-            if inbox is None or samples[0].prepared.inbox is inbox:
+    def _cancel_all(self, outbox: list[Chunk] | None) -> None:
+        for handle, request in list(self._requests.items()):
+            if outbox is None or request.outbox is outbox:
                 self._cancel(handle)
 
-    def _save_and_restart(self) -> None:
-        for sample in self.scheduler.running:
-            self.scheduler.save(sample)
-        self._requests = {handle: own for handle, own in self._requests.items() if own[0].prepared.unfinished}
-        self._restart()
+    def _forget(self, request: PreparedRequest) -> None:
+        """Also breaks the cycle between the request and its sequences, so that they are freed at once."""
+        self._requests.pop(request.handle, None)
+        request.sequences = []
 
     def _restart(self) -> None:
-        """With an empty cache, and every open sample in the queue."""
-        self.slots, self._unread = Slots(self._slot_count), None
-        self.sampler = Sampler(
-            self.slots, self.vocabulary, self.checkpoint, self.settings.device, self.settings.backend
-        )
-        on_release = partial(_release, self.runner, self.sampler)
-        self.scheduler = self.runner.restart(Context(self.slots, self._counts, self._recovery, self.share, on_release))
-        self.scheduler.add(x for samples in self._requests.values() for x in samples if x.is_open)
+        for sequence in self.scheduler.running:
+            self.scheduler.save_output(sequence)
+        self._requests = {handle: request for handle, request in self._requests.items() if request.num_unfinished}
+        self._build_parts()
 
-
-def _release(runner: Runner, sampler: Sampler, sample: Sample) -> None:
-    runner.release(sample)
-    sampler.release(sample)
-
-
-def _outputs(samples: list[Sample]) -> list[Sample]:
-    """A request's samples that have had no last chunk. Searches have none of their own until they all end."""
-    prepared = samples[0].prepared
-    if prepared.is_search:
-        return [Sample(prepared, index) for index in range(prepared.request.n)]
-    return [sample for sample in samples if not sample.ended]
+    def _build_parts(self) -> None:
+        """With an empty cache, and with every unfinished sequence waiting."""
+        self.batch, self._pending = InputBatch(self._num_slots), None
+        self.runner.reset(self.batch)
+        shared = self.batch, self._counters, self._recovery
+        if isinstance(self.runner, ModelRunner):
+            self.scheduler = PagedScheduler(*shared, self.quota, self.runner.kv_cache, self.config.prefix_cache)
+        else:
+            self.scheduler = StaticScheduler(*shared, self.runner.cache_limits)
+        self.sampler = Sampler(self.batch, self.vocabulary, self.generation, self.config)
+        self.output_processor = OutputProcessor(self.batch, self._counters)
+        self.scheduler.add([x for request in self._requests.values() for x in request.sequences if x.is_unfinished])

@@ -18,7 +18,7 @@ import torch
 import tiny
 from batches import as_in_a_terminal, in_any_order, mixed_rows, records, write_rows
 from tiltlm.batch.output import OutputFile
-from tiltlm_engine.runners.fast import FastRunner
+from tiltlm_engine.runners.model_runner import ModelRunner
 
 JOB = ("batch", "in.jsonl", "-o", "out.jsonl", "--seed", 1, "--max-batch", 8)
 OUT = Path("out.jsonl")
@@ -224,17 +224,17 @@ def test_a_stored_job_of_format_1_resumes(run, model_folder):
 
 
 def test_out_of_memory_shrinks_the_batch(undisturbed, run, monkeypatch):
-    rows, forward = [*mixed_rows(30), {"id": "huge", "prompt": [7] * 99}], FastRunner.run
+    rows, forward = [*mixed_rows(30), {"id": "huge", "prompt": [7] * 99}], ModelRunner.execute
 
-    def short_of_memory(self, schedule, slots, newest):
-        if len(schedule.slots) > 3 or any(x.prepared.request.id == "huge" for x in slots.samples.values()):
+    def short_of_memory(self, schedule, last_token_ids):
+        if len(schedule.slots) > 3 or any(x.request.params.id == "huge" for x in self.batch.sequences.values()):
             torch.empty(1 << 60, dtype=torch.uint8)
-        return forward(self, schedule, slots, newest)
+        return forward(self, schedule, last_token_ids)
 
     right = undisturbed(rows[:-1])
     write_rows(rows)
-    monkeypatch.setattr(FastRunner, "run", short_of_memory)
-    assert "memory ran out; going on with 4 rows" in run(*JOB, status=1)
+    monkeypatch.setattr(ModelRunner, "execute", short_of_memory)
+    assert "memory ran out; going on with 2 rows" in run(*JOB, status=1)
     [huge] = (record for record in records() if record["id"] == "huge")
     assert huge["error"]["code"] == "out_of_memory" and in_any_order() == sorted(
         [*right, json.dumps(huge, sort_keys=True)]

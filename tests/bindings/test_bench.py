@@ -99,7 +99,7 @@ def test_the_peer_writes_the_same_tokens_under_the_same_bias(family, monkeypatch
 def test_the_limit_does_all_of_a_steps_products(monkeypatch, dtype, controls, passes, heads):
     engine, done = tiny.engine(dtype=dtype), []
     multiply = limits.step_products(engine, Workload(3, 600, 4, controls).requests(engine))
-    monkeypatch.setattr(limits, "product", lambda x, weight: done.append(len(x) * weight.numel()))
+    monkeypatch.setattr(limits, "linear", lambda x, weight: done.append(len(x) * weight.numel()))
     multiply()
     body, head = 2 * 12 * 32 * 32, 448 * 32
     assert sum(done) == pytest.approx(3 * (passes * body + heads * head), rel=0.02) and not engine.has_work

@@ -35,7 +35,7 @@ def falls_back(sizes, device, log):
     import collections, triton, unittest.mock
     event = lambda failure: types.SimpleNamespace(name="a step", shape="8", failure=failure)
     core = unittest.mock.Mock()
-    core.runner.model.graphs.events = collections.deque([event(None), event("out of memory")])
+    core.runner.graphs.events = collections.deque([event(None), event("out of memory")])
     log.watch(core)
     with log.stage("traffic"):
         triton.knobs.runtime.jit_post_compile_hook(fn=types.SimpleNamespace(name="scan_kernel"), key="")
@@ -104,17 +104,17 @@ def test_its_engines_have_default_settings(gpu):
     log = mock.MagicMock()
     engine, *_ = gpu.benchmarks.started("llama", gpu.benchmarks.TOY, torch.device("cpu"), log)
     model = gpu.benchmarks.build("llama", gpu.benchmarks.TOY, torch.device("cpu"))
-    assert core_of(engine).settings == core_of(Engine.from_model(model, engine.tokenizer)).settings
+    assert core_of(engine).config == core_of(Engine.from_model(model, engine.tokenizer)).config
     log.watch.assert_called_once_with(core_of(engine))
 
 
 @pytest.mark.parametrize("lost", [None, "the fast path", "Triton", "graphs", "the warm-up"])
 def test_an_engine_off_the_tuned_path_is_a_fallback(gpu, lost):
     core, log = mock.Mock(), gpu.part.Log.__new__(gpu.part.Log)
-    log.tell, log._stage, core.settings.device.type = mock.Mock(), "start", "cuda"
+    log.tell, log._stage, core.config.device.type = mock.Mock(), "start", "cuda"
     model = core.runner.model
-    model.decoder.backend, model.graphs.enabled = "torch" if lost == "Triton" else "triton", lost != "graphs"
-    model.graphs.events = [] if lost == "the warm-up" else ["a capture"]
+    core.config.backend, core.runner.graphs.enabled = "torch" if lost == "Triton" else "triton", lost != "graphs"
+    core.runner.graphs.events = [] if lost == "the warm-up" else ["a capture"]
     core.runner.model = None if lost == "the fast path" else model
     log.watch(core)
     assert [list(call.kwargs) for call in log.tell.call_args_list] == [["fallbacks"]] * bool(lost)

@@ -17,7 +17,7 @@ import tiny
 from faults import failing, run_out_of_memory
 from http_load import idle_metrics, metrics, raw_post, serving, soak, until
 from served import GATES, LONG, served, stocked_engine
-from tiltlm_engine.controls.bias_rows import REMEMBERED_ROWS
+from tiltlm_engine.controls.bias import REMEMBERED_ROWS
 
 PLAIN = {"prompt": "The", "max_tokens": 2, "ignore_eos": True}
 WORDS, LABEL = sorted(set(tiny.TEXT.replace(".", "").split())), {"head": "mood", "label": "positive"}

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import tiny
 from tiltlm import PPLM, Ban, Engine, Guidance, LogitBias, Lookahead, Request, RequestError, Scope
 from tiltlm_engine.controls.ban.phrases import Phrases
-from tiltlm_engine.controls.base import Output
+from tiltlm_engine.controls.base import OutputContext
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 VOCABULARY = Vocabulary(tiny.tokenizer())
@@ -35,9 +35,9 @@ def spellings(tokenizer, phrase):
 
 
 def passes(ban, tokens, before="", stop=()):
-    matcher = ban.matcher(Scope(VOCABULARY, None), Output(before, frozenset([0]), frozenset([0]), stop))
+    matcher = ban.matcher(Scope(VOCABULARY, None), OutputContext(before, frozenset([0]), frozenset([0]), stop))
     for place, token in enumerate(tokens, 1):
-        if not matcher.allowed(place == len(tokens)).mask[token // 32] >> (token % 32) & 1:
+        if not matcher.next_mask(place == len(tokens)).bitmask[token // 32] >> (token % 32) & 1:
             return False
         matcher.advance(token)
     return True

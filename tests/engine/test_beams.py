@@ -13,7 +13,7 @@ import tiny
 from tiltlm import NIWF, PPLM, Engine, LogitBias, Lookahead, Request, RequestError, Valence
 from tiltlm.transformers import SteeringProcessor
 
-V, tiny.PAGE_BYTES = len(tiny.tokenizer()), 2 * 16 * 2 * 32 * 4
+V, tiny.BLOCK_BYTES = len(tiny.tokenizer()), 2 * 16 * 2 * 32 * 4
 
 
 def theirs(model, ids, processor, beams, n, tokens, **options):
@@ -107,7 +107,7 @@ def test_real_checkpoints(name, prompt):
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("gpt2", {"cache_memory": 14 * tiny.PAGE_BYTES}), ("gpt2", {"max_batch": 3}), ("gemma", {"max_batch": 9})],
+    [("gpt2", {"cache_memory": 14 * tiny.BLOCK_BYTES}), ("gpt2", {"max_batch": 3}), ("gemma", {"max_batch": 9})],
 )
 def test_searches_among_other_rows_are_as_alone(family, options):
     shapes = [

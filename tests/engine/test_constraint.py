@@ -85,7 +85,7 @@ def test_the_general_path_and_a_checkpoints_forced_tokens():
 def test_a_preempted_row_keeps_its_text(engine):
     controls = [[Constraint(regex="[0-9]{60}")], [Constraint(regex="[0-9]{60}"), PPLM(**AIM, iterations=1)], [Ban("e")]]
     requests = [Request("A", seed=seed, max_tokens=61, controls=own) for seed in range(2) for own in controls]
-    crowded = tiny.engine(cache_memory=16 * tiny.PAGE_BYTES)
+    crowded = tiny.engine(cache_memory=16 * tiny.BLOCK_BYTES)
     assert crowded.generate(requests) == engine.generate(requests) and crowded.stats().preemptions
 
 

@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 
 import tiny
 from tiltlm import Constraint, RequestError, Scope
-from tiltlm_engine.controls.base import Output
+from tiltlm_engine.controls.base import OutputContext
 from tiltlm_engine.controls.constraint import trial
 from tiltlm_engine.controls.constraint.sources import shortest_match
 from tiltlm_engine.text.vocabulary import Vocabulary
 
-SCOPE, OUTPUT = Scope(Vocabulary(tiny.tokenizer()), None), Output("", frozenset([0]), frozenset([0]), ())
+SCOPE, OUTPUT = Scope(Vocabulary(tiny.tokenizer()), None), OutputContext("", frozenset([0]), frozenset([0]), ())
 CLASSES = [r"\d", r"\D", r"\w", r"\W", r"\s", r"\S", r"[\d_]", r"[^\d]", r"[^\W\d]", r"[a\s]", r"[^\s/]", r"[\s\S]"]
 CHARACTERS = "7٧୦aéя_ \t\n\u00a0\u2003-/\\d"
 

@@ -11,7 +11,7 @@ import tiny
 from tiltlm import NIWF, PPMI, BiasControl, LogitBias, Request, RequestError, Scope, corpus_from_texts
 from tiltlm_engine.assets.corpus.context import match_context
 from tiltlm_engine.assets.registry import Assets
-from tiltlm_engine.text.used_words import UsedWords
+from tiltlm_engine.controls.bias import UsedWords
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 TOKENIZER = tiny.tokenizer()
@@ -126,7 +126,7 @@ def test_once_counts_the_output_and_a_plain_prompt(fields, first_time):
 
 
 def test_a_used_word_covers_its_other_spellings():
-    mask = UsedWords(Vocabulary(TOKENIZER), 448, [token(" the")]).mask
+    mask = UsedWords(Vocabulary(TOKENIZER), [token(" the")]).mask
     used = {TOKENIZER.decode([t]) for t in range(448) if mask[t // 32] >> t % 32 & 1}
     assert used >= {" the", " The", "The"} and {text.strip().lower() for text in used} == {"the"}
 

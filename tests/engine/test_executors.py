@@ -1,36 +1,30 @@
 """A third model control, written here against the protocol alone."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import numpy as np
 import pytest
 import torch
 
 import tiny
 from tiltlm import PPLM, Lookahead, Request
 from tiltlm_engine.controls.base import ModelControl
-from tiltlm_engine.controls.executor import Executor, Plan
-from tiltlm_engine.controls.lookahead.passes import CandidateAttention
-from tiltlm_engine.models.attention import Spans
+from tiltlm_engine.controls.executor import ControlExecutor, ControlPlan
+from tiltlm_engine.models.forward_batch import ForwardBatch
 
 
-class ContrastExecutor(Executor):
-    def after(self, rows, states, logits):
-        """The logits of the newest token with no context."""
-        model, ones = self.model, np.ones(len(rows.slots), np.int64)
-        attention = CandidateAttention(model.cache, Spans(rows.pages, 0 * ones, ones), model.decoder.windows)
-        return model.head(model.decoder.hidden_states(rows.tokens, attention, slice(None)))
-
-    def draw(self, rows, draw):
-        return replace(draw, logits=draw.logits - 0.5 * draw.second.nan_to_num(neginf=0)).plain()
+class ContrastExecutor(ControlExecutor):
+    def rescore(self, batch, logits, bias):
+        """Subtracts half the logits that the last token has with no context."""
+        alone = ForwardBatch.without_cache(batch.input_ids[:, None].tolist(), self.device)
+        return logits - 0.5 * self.model.lm_head(self.model.forward(alone)).values.nan_to_num(neginf=0)
 
 
 @dataclass(frozen=True)
 class Contrast(ModelControl):
     top_k = 1
 
-    def plan(self, scope, traced):
-        return Plan(executor=ContrastExecutor, passes=2)
+    def plan(self, scope):
+        return ControlPlan(executor=ContrastExecutor, passes=2)
 
 
 @torch.no_grad()
@@ -38,7 +32,7 @@ def test_it_runs_beside_the_others_and_through_preemption():
     controls = [[], [PPLM(token_ids=[5])], [Contrast()], [Lookahead(head=tiny.head(), label=0)], [Contrast()]]
     fields = {"max_tokens": 40, "ignore_eos": True, "seed": 0, "logprobs": 0}
     requests = [Request(tiny.random_prompt(5 + k), controls=own, **fields) for k, own in enumerate(controls)]
-    engine, model = tiny.engine(cache_memory=20 * tiny.PAGE_BYTES), tiny.model()
+    engine, model = tiny.engine(cache_memory=14 * tiny.BLOCK_BYTES), tiny.model()
     completions = engine.generate(requests)
     assert engine.stats().preemptions
     assert [own.token_ids for own in completions] == [tiny.engine().generate(own)[0].token_ids for own in requests]

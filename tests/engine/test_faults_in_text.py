@@ -33,7 +33,7 @@ from tiltlm import (
 from tiltlm.hosts.bias import HostedBias
 from tiltlm.transformers import SteeringProcessor
 from tiltlm_engine.controls.base import warned
-from tiltlm_engine.text.stream import TextStream, whole_text
+from tiltlm_engine.text.detokenizer import Detokenizer, detokenize
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -58,8 +58,8 @@ def test_a_prompt_that_ends_inside_a_character(before, cut):
     vocabulary = Vocabulary(tokenizer := tiny.sentencepiece_like())
     ids, whole = tokenizer.encode(before + "😀b"), len(tokenizer.encode(before))
     prompt, rest = ids[: whole + cut], ids[whole + cut :]
-    stream = TextStream(vocabulary, prompt, ())
-    assert whole_text(vocabulary, prompt, rest) == "".join(map(stream.push, rest)) + stream.flush() == "😀b"
+    stream = Detokenizer(vocabulary, prompt, ())
+    assert detokenize(vocabulary, prompt, rest) == "".join(map(stream.push, rest)) + stream.flush() == "😀b"
 
 
 @pytest.mark.parametrize("add_bos", [None, False, True])

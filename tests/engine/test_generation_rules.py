@@ -52,7 +52,7 @@ def test_each_rule_gives_transformers_tokens(name, family):
     engine = Engine.from_model(model, tiny.tokenizer())
     right = [generated(model, prompt, LOOP) for prompt in prompts]
     assert right != [generated(tiny.model(family), prompt, LOOP) for prompt in prompts]
-    core_of(engine).runs_ahead = engine.fast_path  # as on a GPU
+    core_of(engine).async_scheduling = engine.fast_path  # as on a GPU
     assert greedy(engine, prompts, controls=[LogitBias(LOOP)]) == right
     assert engine.fast_path == (family != "opt")
 
@@ -77,13 +77,13 @@ def test_rules_on_single_tokens_stay_in_the_graph_and_come_before_the_penalty(pe
     engine = tiny.on(device, model)
     right = generated(model, PROMPTS[1], repetition_penalty=penalty)
     assert greedy(engine, PROMPTS[1:2], repetition_penalty=penalty) == [right]
-    whole = [x.failure for x in core_of(engine).runner.model.graphs.events if x.name == "a whole step"]
+    whole = [x.failure for x in core_of(engine).runner.graphs.events if x.name == "a whole step"]
     assert whole == [None] * (device != "cpu")
 
 
 def test_settings_that_do_nothing_cost_nothing():
     model = with_rules("gpt2", no_repeat_ngram_size=0, encoder_repetition_penalty=1.0, suppress_tokens=[])
-    assert core_of(Engine.from_model(model, tiny.tokenizer())).sampler.rules is None
+    assert core_of(Engine.from_model(model, tiny.tokenizer())).sampler._checkpoint is None
 
 
 @pytest.mark.parametrize(

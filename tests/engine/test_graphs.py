@@ -12,7 +12,7 @@ from faults import failing
 from graph_helpers import assert_as_eager, devices, graphs_of, new_graphs, request, small_engine
 from tiltlm import PPLM, LogitBias, Lookahead, Valence
 from tiltlm.engine import core_of
-from tiltlm_engine.models.graphs import row_bucket
+from tiltlm_engine.models.graphs import batch_size_bucket
 
 AIM = {"head": tiny.head(), "label": "positive"}
 DYNAMIC = PPLM(**AIM, threshold="dynamic", lexicon=tiny.lexicon()[0], step_size=0.2, iterations=2)
@@ -39,8 +39,8 @@ def test_a_bias_table_that_grows_is_not_read_where_it_was(device):
     assert_as_eager(engine, [request(3, 4, LogitBias({9: 20}))])
     biases = core_of(engine).sampler.biases
     with torch.inference_mode():
-        for key in range(biases.sizes[0]):
-            biases.table.hold(key, lambda entry: None)
+        for key in range(biases.table_sizes[0]):
+            biases.table.add(-1, key, lambda entry: None)
     assert assert_as_eager(engine, [request(3, 4, LogitBias({8: 20}))]) == {"a whole step": 2}
 
 
@@ -73,7 +73,7 @@ def test_pplm_on_quantised_weights_read_in_place_moves_the_logits_as_on_a_copy(d
     )
     found, right, plain = (np.array([value for _, value in x.logprobs[0]]) for x in (found, right, plain))
     assert np.linalg.norm(found - right) < 0.1 * np.linalg.norm(plain - right)
-    assert core_of(own).runner.model.head.place.transposes.nbytes == 0
+    assert core_of(own).runner.model.lm_head.projection.transposes.nbytes == 0
 
 
 @pytest.mark.slow
@@ -98,7 +98,7 @@ def test_no_graph_outlasts_the_tensors_that_a_fault_replaces(device):
 def test_an_engine_frees_its_cache_without_the_garbage_collector(device):
     engine = small_engine(device, cuda_graphs=False)
     engine.generate(request(3, 2))
-    cache = weakref.ref(core_of(engine).runner.model.cache)
+    cache = weakref.ref(core_of(engine).runner.kv_cache)
     gc.disable()
     try:
         del engine
@@ -193,9 +193,9 @@ def test_a_gpu_has_graphs_and_a_warm_up_unless_they_are_turned_off(wanted, monke
 
 
 def test_buckets_are_few_and_waste_little():
-    assert sorted({row_bucket(rows) for rows in range(1, 65)}) == [1, 2, 4, 8, 16, 32, 48, 64]
-    assert all(0 <= row_bucket(rows) - rows < max(16, rows / 8) for rows in range(1, 5000))
-    assert len({row_bucket(rows) for rows in range(1, 16_385)}) < 70
+    assert sorted({batch_size_bucket(rows) for rows in range(1, 65)}) == [1, 2, 4, 8, 16, 32, 48, 64]
+    assert all(0 <= batch_size_bucket(rows) - rows < max(16, rows / 8) for rows in range(1, 5000))
+    assert len({batch_size_bucket(rows) for rows in range(1, 16_385)}) < 70
 
 
 @pytest.mark.cuda

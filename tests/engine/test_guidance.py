@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tiny
-from faults import check_pages
+from faults import check_blocks
 from tiltlm import PPLM, Guidance, LogitBias, Request, RequestError, Steer
 from tiltlm.engine import core_of
 from vector_hooks import blocks, hooked
@@ -53,8 +53,8 @@ def test_a_mixed_batch_follows_the_formula(family, config, native, monkeypatch):
     model, others = tiny.model(family, **config), [request([], 9), request([PPLM(token_ids=[5], iterations=1)], 4)]
     requests = [*mixed(n=2), request([CONTROLS[1], Steer(tiny.vector())], 7, n=2)]
     with tiny.native_loops(native):
-        engine = tiny.on("cpu", model, cache_memory=200 * tiny.PAGE_BYTES)
-        for part in (cache := core_of(engine).runner.model.cache).keys, cache.values:
+        engine = tiny.on("cpu", model, cache_memory=200 * tiny.BLOCK_BYTES)
+        for part in (cache := core_of(engine).runner.kv_cache).keys, cache.values:
             part.numpy()[:] = math.nan  # as an earlier row may leave a page
         completions = engine.generate(requests + others)
         assert [x.token_ids for x in completions[10:]] == [engine.generate(own)[0].token_ids for own in others]
@@ -73,7 +73,7 @@ def test_the_formula_holds_in_graphs(device):
     engine = tiny.on(device, model)
     for own, completion in zip(requests, engine.generate(requests), strict=True):
         assert_follows(model, own, completion)
-    assert [x.failure for x in core_of(engine).runner.model.graphs.events if "guidance" in x.name] == [None]
+    assert [x.failure for x in core_of(engine).runner.graphs.events if "auxiliary" in x.name] == [None]
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -81,8 +81,8 @@ def test_prompts_and_second_prompts_may_share_pages(seed, monkeypatch):
     """Both are cut from one text, so that each kind borrows pages that the other has yet to fill."""
     draw, model, text = random.Random(seed), tiny.model("llama"), tiny.tokenizer().encode(tiny.TEXT)
     monkeypatch.setattr("tiltlm_engine.core.CPU_PREFILL_TOKENS", draw.choice([2, 16, 17, 40]))
-    engine = tiny.on("cpu", model, cache_memory=draw.choice([12, 40]) * tiny.PAGE_BYTES, prefix_cache=seed != 0)
-    for part in (cache := core_of(engine).runner.model.cache).keys, cache.values:
+    engine = tiny.on("cpu", model, cache_memory=draw.choice([12, 40]) * tiny.BLOCK_BYTES, prefix_cache=seed != 0)
+    for part in (cache := core_of(engine).runner.kv_cache).keys, cache.values:
         part.numpy()[:] = math.nan
     requests, done = {}, []
     while len(requests) < 6 or engine.has_work:
@@ -92,14 +92,14 @@ def test_prompts_and_second_prompts_may_share_pages(seed, monkeypatch):
             own = Request(prompt, controls=controls, n=3, max_tokens=draw.choice([1, 18]), seed=0, logprobs=20)
             requests[engine.submit(own)] = own
         done += [chunk for chunk in engine.step() if chunk.completion]
-        check_pages(engine)
+        check_blocks(engine)
     assert len(done) == 18 and engine.stats().cache_bytes_used == 0
     for chunk in done:
         assert_follows(model, requests[chunk.handle], chunk.completion)
 
 
 def test_a_preempted_row_keeps_its_tokens():
-    engine, requests = tiny.engine(cache_memory=20 * tiny.PAGE_BYTES), mixed(max_tokens=50)
+    engine, requests = tiny.engine(cache_memory=20 * tiny.BLOCK_BYTES), mixed(max_tokens=50)
     assert [x.token_ids for x in engine.generate(requests)] == [x.token_ids for x in tiny.engine().generate(requests)]
     assert engine.stats().preemptions
 
@@ -137,4 +137,4 @@ def test_what_cannot_run_is_refused():
     with pytest.raises(RequestError, match="at most"):
         Request("a", controls=CONTROLS[:2])
     with pytest.raises(RequestError, match="cache"):
-        tiny.engine(cache_memory=3 * tiny.PAGE_BYTES).generate("a", max_tokens=2, controls=CONTROLS[1:2])
+        tiny.engine(cache_memory=2 * tiny.BLOCK_BYTES).generate("a", max_tokens=2, controls=CONTROLS[1:2])

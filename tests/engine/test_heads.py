@@ -11,9 +11,8 @@ from scipy.optimize import minimize
 import tiny
 from tiltlm import PPLM, Engine, Head, RequestError, TiltError, train_head
 from tiltlm.engine import core_of
-from tiltlm_engine.assets.heads.features import mean_states
 from tiltlm_engine.assets.heads.labelled import read_labelled
-from tiltlm_engine.assets.heads.training import fit, set_aside
+from tiltlm_engine.assets.heads.training import fit, mean_states, set_aside
 
 EXAMPLES = [('It is "calm", and blue', "good"), ("A secret", "bad"), ("The lake", "good")]
 
@@ -35,9 +34,7 @@ def trained():
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_features_are_the_mean_of_transformers_states(family):
     model, texts = tiny.model(family), [tiny.random_prompt(length) for length in [1, 1000, 17, 3, *range(30, 70)]]
-    means = mean_states(
-        core_of(Engine.from_model(model, tiny.tokenizer())).runner.model.decoder, texts, lambda tokens: None
-    )
+    means = mean_states(core_of(Engine.from_model(model, tiny.tokenizer())).runner.model, texts, lambda tokens: None)
     expected = torch.cat([model.base_model(torch.tensor([text])).last_hidden_state.mean(1) for text in texts])
     assert torch.allclose(means, expected, atol=1e-4)
 
@@ -219,8 +216,8 @@ def test_the_packaged_head_knows_sentiment(name):
     texts = ["The soup was cold, and the waiter rude.", "What a delightful, generous book this is."]
     rows = [core_of(engine).vocabulary.after_bos(engine.tokenizer.encode(text)) for text in texts]
     means, head = (
-        mean_states(core_of(engine).runner.model.decoder, rows, lambda tokens: None),
-        core_of(engine).assets.aim(None, 0).head,
+        mean_states(core_of(engine).runner.model, rows, lambda tokens: None),
+        core_of(engine).assets.head_target(None, 0).head,
     )
     assert [head.labels[index] for index in (means @ head.weight.T + head.bias).argmax(1)] == ["negative", "positive"]
     [sample] = engine.generate("The lake", controls=[PPLM(label="positive", threshold="dynamic")], max_tokens=2)

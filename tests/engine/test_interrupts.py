@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tiny
-from faults import check_pages, interrupted_after
+from faults import check_blocks, interrupted_after
 from tiltlm import PPLM, Engine, LogitBias, Lookahead, Request, StepControl
 
 SLOW = pytest.mark.slow
@@ -39,14 +39,14 @@ def test_an_engine_is_whole_after_an_interrupt_inside_generate(family, tries):
             engine.generate(requests)
             pytest.fail("it was not interrupted")
         assert not torch.is_inference_mode_enabled()
-        check_pages(engine)
+        check_blocks(engine)
         assert not engine.has_work and engine.stats().cache_bytes_used == 0 and threading.active_count() == threads
         with ThreadPoolExecutor(1) as other:  # which would hang on a lock that was left held
             assert other.submit(engine.generate, requests).result(60) == right
 
 
 def test_threads_take_turns_at_one_engine():
-    engine = tiny.engine(cache_memory=40 * tiny.PAGE_BYTES)
+    engine = tiny.engine(cache_memory=40 * tiny.BLOCK_BYTES)
     requests = [Request(tiny.random_prompt(20)[: 5 + k % 16], seed=k, max_tokens=9 + k, n=1 + k % 2) for k in range(40)]
 
     def texts(request):
@@ -185,7 +185,7 @@ def test_other_requests_outlive_a_control_that_raises_an_exit(error, method, bea
         assert [token for chunk in chunks if chunk.handle == handle for token in chunk.token_ids] == right.token_ids
         assert last[handle].completion.text == right.text
         assert last[handle].completion.token_logprobs == pytest.approx(right.token_logprobs, abs=1e-4)
-    check_pages(engine)
+    check_blocks(engine)
 
 
 def test_a_stream_may_be_collected_on_a_thread_that_the_step_waits_for():

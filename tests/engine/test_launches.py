@@ -85,7 +85,7 @@ def test_pplms_graphs_outlast_rows_that_join_leave_and_grow():
         while core.has_work:
             step(core)
             steps += 1
-    captures = [event for event in core.runner.model.graphs.events if "PPLM" in event.name]
+    captures = [event for event in core.runner.graphs.events if "PPLM" in event.name]
     assert steps > 60 and len(captures) == 2 * len([1, 2, 4, 8])
     assert not any("scaled_dot" in name for name in gpu.eager + gpu.in_graphs)
 
@@ -104,10 +104,10 @@ def test_a_step_downloads_once_and_never_waits_for_an_upload(kinds, graphs):
 
 def test_a_step_is_launched_before_the_last_ones_tokens_are_read():
     gpu, order = MetaGpu(), []
-    with gpu.running("tiny") as core:
-        launch, emit = core._launch, core._emit
-        core._launch = lambda schedule: order.append("launch") or launch(schedule)
-        core._emit = lambda sampled: order.append("read") or emit(sampled)
+    with gpu.running("tiny", graphs=False) as core:
+        launch, emit = core.runner.model.forward, core._process_output
+        core.runner.model.forward = lambda batch: order.append("launch") or launch(batch)
+        core._process_output = lambda sampled: order.append("read") or emit(sampled)
         submit(core, requests(PLAIN[:1], 3))
         while core.has_work:
             step(core)

@@ -112,9 +112,8 @@ def test_in_chat_the_head_judges_the_reply_alone():
 
 def test_each_token_takes_one_pass(monkeypatch):
     engine, passes = tiny.engine(), []
-    decoder = type(core_of(engine).runner.model.decoder)
-    run = decoder.hidden_states
-    monkeypatch.setattr(decoder, "hidden_states", lambda self, x, *rest: passes.append(len(x)) or run(self, x, *rest))
+    model, forward = core_of(engine).runner.model, core_of(engine).runner.model.forward
+    monkeypatch.setattr(model, "forward", lambda batch: passes.append(len(batch.input_ids)) or forward(batch))
     engine.generate(request([CONTROLS[1], Valence("positive", lexicon=tiny.lexicon()[0])], 8, n=1))
     assert passes == [8, 3, 3, 3, 3, 3]
 

@@ -56,7 +56,7 @@ def test_samples_share_one_prefill_and_its_pages():
     engine = tiny.engine()
     engine.submit(Request(prompt, **fields))
     engine.step(), engine.step()
-    assert engine.stats().cache_bytes_used == (6 + 20) * tiny.PAGE_BYTES
+    assert engine.stats().cache_bytes_used == (6 + 20) * tiny.BLOCK_BYTES
     tiny.drain(engine)
     assert engine.stats().prompt_tokens == 100 + 19  # a later sample runs only the last token
     assert tokens(tiny.engine(max_batch=3).generate(prompt, **fields)) == tokens(engine.generate(prompt, **fields))
@@ -68,7 +68,7 @@ def test_the_cache_follows_the_tokens_held():
         engine.submit(Request(tiny.random_prompt(length), max_tokens=100, ignore_eos=True))
     for _ in range(4):
         engine.step()
-    assert engine.stats().running == 31 and engine.stats().cache_bytes_used == (57 + 30) * tiny.PAGE_BYTES
+    assert engine.stats().running == 31 and engine.stats().cache_bytes_used == (57 + 30) * tiny.BLOCK_BYTES
 
 
 def test_a_request_joins_a_running_batch():
@@ -89,7 +89,7 @@ def test_what_never_fits_is_refused(family):
 @settings(max_examples=25)
 @given(st.lists(st.tuples(st.integers(1, 50), st.integers(1, 14), st.integers(1, 5), st.integers(0, 25)), max_size=8))
 def test_any_traffic_ends_whole_within_a_small_cache(plan):
-    tight, roomy = tiny.engine(cache_memory=5 * tiny.PAGE_BYTES, max_batch=3), tiny.engine()
+    tight, roomy = tiny.engine(cache_memory=5 * tiny.BLOCK_BYTES, max_batch=3), tiny.engine()
     requests = [Request(tiny.random_prompt(length), max_tokens=new, n=n, seed=0) for length, new, n, _ in plan]
     handles = [tight.submit(request) for request in requests]
     chunks = []

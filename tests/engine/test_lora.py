@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 from tiltlm import Engine, TiltError
-from tiltlm_engine.models.loading import load_model
+from tiltlm_engine.models.loader.pretrained import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 PROMPT = [5, 6, 7]

@@ -13,7 +13,6 @@ from pplm_autograd import OneRow, Settings
 from tiltlm import PPLM, Head, LogitBias, Request, RequestError
 from tiltlm.engine import core_of
 from tiltlm_engine.controls.pplm import losses
-from tiltlm_engine.controls.pplm.dense import DenseExecutor
 
 HEAD, OTHER_HEAD = tiny.head(), tiny.head(("a", "b", "c"), seed=1)
 (LEXICON, VALENCE), (OTHER_LEXICON, OTHER_VALENCE) = tiny.lexicon(), tiny.lexicon(1)
@@ -190,10 +189,9 @@ def test_a_window_of_five_moves_five_positions(side, moved):
     engine = tiny.engine()
     engine.submit(request(PPLM(token_ids=BAG, window=5, window_side=side), 20))
     engine.step()
-    runner, table = core_of(engine).runner, torch.tensor([core_of(engine).slots.own_pages(0)])
-    [(layout, _)] = runner._executors[DenseExecutor.number]._homes.values()
-    differences = layout.steered[0, 1, :, :, :20] - runner.model.cache.read(0, table)[1][:, :, :20]
-    assert (differences[0, :, :19].abs().amax((0, 2)) > 0).nonzero()[:, 0].tolist() == list(moved)
+    cache = core_of(engine).runner.kv_cache
+    unperturbed, perturbed = cache.values[0, cache.host_tables[:2, 0, 0, :2]].transpose(1, 2).flatten(2, 3)[:, :, :19]
+    assert (perturbed != unperturbed).any(2).any(0).nonzero()[:, 0].tolist() == list(moved)
 
 
 @pytest.mark.slow

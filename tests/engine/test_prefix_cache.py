@@ -5,7 +5,7 @@ import math
 import pytest
 
 import tiny
-from faults import check_pages
+from faults import check_blocks
 from tiltlm import PPLM, Engine, LogitBias, Lookahead, Request, RequestError
 
 START, AIM = tiny.random_prompt(600), {"head": tiny.head(), "label": "positive"}
@@ -68,10 +68,10 @@ def test_the_next_turn_finds_the_reply_too():
 
 
 def test_pages_that_only_the_cache_keeps_make_way_oldest_first():
-    engine, prompts = tiny.engine(cache_memory=9 * tiny.PAGE_BYTES), [tiny.random_prompt(50, k) for k in range(3)]
+    engine, prompts = tiny.engine(cache_memory=9 * tiny.BLOCK_BYTES), [tiny.random_prompt(50, k) for k in range(3)]
     assert [cached(engine, prompts[k]) for k in (0, 1, 0, 2, 0, 1)] == [0, 0, 48, 0, 48, 32]
     assert cached(engine, START[: 9 * 16 - 4]) == 0 and engine.stats().preemptions == 0
-    check_pages(engine)
+    check_blocks(engine)
 
 
 @pytest.mark.parametrize("control", [PPLM(**AIM, iterations=1, step_size=0.2), Lookahead(**AIM)], ids=type)

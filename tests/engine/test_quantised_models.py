@@ -11,7 +11,7 @@ import tiny
 from pplm_autograd import OneRow, Settings
 from tiltlm import PPLM, Engine, Head, Lookahead, Request, TiltError, Valence
 from tiltlm.engine import core_of
-from tiltlm_engine.models import unread
+from tiltlm_engine.models.loader import sources
 from tiltlm_kernels.quantised.rounding import restored
 
 FAMILIES = [
@@ -32,12 +32,12 @@ def with_the_engines_matrices(model, engine):
     """Each must be close to the one that it replaces."""
     twin = copy.deepcopy(model).double()
     modules = [x for x in twin.base_model.modules() if isinstance(x, Conv1D | torch.nn.Linear)]
-    for layer in core_of(engine).runner.model.decoder.layers:
-        for linear in (layer.qkv, layer.attention_out, layer.mlp.up, layer.mlp.down):
-            rows = restored(linear._weight).cpu()
+    for layer in core_of(engine).runner.model.layers:
+        for linear in (layer.mixer.qkv_proj, layer.out_proj, layer.mlp.up_proj, layer.mlp.down_proj):
+            rows = restored(linear.weight).cpu()
             while len(rows):
                 own = module.weight.T if isinstance(module := modules.pop(0), Conv1D) else module.weight
-                assert 0 < (rows[: len(own)] - own).norm() < (0.01 if linear._weight.bits == 8 else 0.11) * own.norm()
+                assert 0 < (rows[: len(own)] - own).norm() < (0.01 if linear.weight.bits == 8 else 0.11) * own.norm()
                 rows = rows[len(own.copy_(rows[: len(own)])) :]
     assert not modules
     return twin
@@ -108,17 +108,17 @@ def saved(folder, model, **options):
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("family", "settings"), FAMILIES[:3])
 def test_files_are_read_tensor_by_tensor_to_the_same_result(tmp_path, monkeypatch, family, settings, stored):
-    model, reads, read = tiny.model(family, **settings).to(stored), [], unread._tensor
+    model, reads, read = tiny.model(family, **settings).to(stored), [], sources._read_tensor
     model.generation_config.eos_token_id = [0, 7]
     folder = saved(tmp_path / "model", model, max_shard_size="40KB")
-    monkeypatch.setattr(unread, "_tensor", lambda path, key: reads.append(key) or read(path, key))
+    monkeypatch.setattr(sources, "_read_tensor", lambda path, key: reads.append(key) or read(path, key))
     monkeypatch.setattr("transformers.PreTrainedModel.from_pretrained", None)
     loaded, given = (
         Engine(folder, dtype="float32", weights="int4"),
         tiny.on("cpu", model, dtype="float32", weights="int4"),
     )
     assert loaded.generate("The lake", **FIELDS) == given.generate("The lake", **FIELDS)
-    assert len(reads) == len(set(reads)) == len(list(model.parameters())) and core_of(loaded).checkpoint.eos == {0, 7}
+    assert len(reads) == len(set(reads)) == len(list(model.parameters())) and core_of(loaded).generation.eos == {0, 7}
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 import tiny
 from faults import failing, run_out_of_memory
 from tiltlm import AsyncEngine, Request, RequestError
-from tiltlm_engine.models.decoder import Decoder
+from tiltlm_engine.models.decoder import CausalLM
 
 REQUESTS = [
     Request(tiny.random_prompt(9, k), id=k, seed=k, max_tokens=6, ignore_eos=True, num_beams=1 + (k == 4))
@@ -74,10 +74,10 @@ def test_a_fault_that_passes_fails_nobody():
 
 def test_a_long_prompt_that_runs_out_of_memory_is_run_in_smaller_pieces(monkeypatch):
     engine, request = tiny.engine(), Request(tiny.random_prompt(600), seed=0)
-    right, run = tiny.engine().generate(request), Decoder.hidden_states
+    right, run = tiny.engine().generate(request), CausalLM.forward
     most = [100]
     monkeypatch.setattr(
-        Decoder, "hidden_states", lambda own, x, *rest: run_out_of_memory() if len(x) > most[0] else run(own, x, *rest)
+        CausalLM, "forward", lambda model, x: run_out_of_memory() if len(x.input_ids) > most[0] else run(model, x)
     )
     assert engine.generate(request) == right
     most[0] = 0

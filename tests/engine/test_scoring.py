@@ -5,7 +5,7 @@ import torch
 
 import tiny
 from tiltlm import PPLM, Engine, LogitBias, Lookahead, Request, RequestError, Steer
-from tiltlm_engine.models.output_head import OutputHead
+from tiltlm_engine.models.layers import LMHead
 from vector_hooks import blocks, hooked
 
 
@@ -70,8 +70,8 @@ def test_a_vector_at_all_positions_steers_them(family, max_tokens):
 
 
 def test_a_whole_context_is_scored_once_and_a_block_at_a_time(monkeypatch):
-    engine, head, rows = tiny.engine(), OutputHead.__call__, []
-    monkeypatch.setattr(OutputHead, "__call__", lambda self, states: rows.append(len(states)) or head(self, states))
+    engine, head, rows = tiny.engine(), LMHead.__call__, []
+    monkeypatch.setattr(LMHead, "__call__", lambda self, states: rows.append(len(states)) or head(self, states))
     done = engine.generate(tiny.random_prompt(1024), max_tokens=0, prompt_logprobs=0, n=4, logprobs=0)
     assert {(x.text, x.finish_reason, len(x.prompt_logprobs), len(x.token_logprobs)) for x in done} == {
         ("", "length", 1024, 0)

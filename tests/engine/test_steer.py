@@ -66,7 +66,7 @@ def test_graphs_follow_them_as_rows_with_vectors_come_and_go(device):
     for requests in (quiet[1:2], quiet[:1], quiet[3:4], quiet[1:2]):
         assert engine.generate(requests)[0].token_ids == on_cpu.generate(requests)[0].token_ids
     assert_follows_the_hooks(model, mixed(max_tokens=3), engine.generate(mixed(max_tokens=3)))
-    assert not any(event.failure for event in core_of(engine).runner.model.graphs.events)
+    assert not any(event.failure for event in core_of(engine).runner.graphs.events)
 
 
 @pytest.mark.parametrize(("options", "slack"), [({"dtype": "bfloat16"}, 0.4), ({"weights": "int8"}, 0.15)], ids=str)
@@ -75,16 +75,16 @@ def test_in_fewer_bits(options, slack):
 
 
 def test_a_table_grows_for_many_vectors_and_equal_ones_share_a_row():
-    engine, table = tiny.engine(), lambda: core_of(engine).runner.model.vectors.table
+    engine, table = tiny.engine(), lambda: core_of(engine).runner.steering.vectors
     requests = [Request([5, 6], controls=[Steer(tiny.vector(row % 40), 1 + row / 9)], **FIELDS) for row in range(60)]
     engine.generate(requests[:2])  # so that there is a tape of the small table
     for request in requests:
         engine.submit(request)
     engine.step()
-    assert len(table().holders) == 40
+    assert len(table().ref_counts) == 40
     assert_follows_the_hooks(tiny.model(), requests, [x.completion for x in tiny.drain(engine) if x.completion])
     assert_follows_the_hooks(tiny.model(), requests[38:40], engine.generate(requests[38:40]))
-    assert not table().holders
+    assert not table().ref_counts
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma"])

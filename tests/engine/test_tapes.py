@@ -18,7 +18,7 @@ WIDE = {"hidden_size": 320, "intermediate_size": 252}  # which fills no strip, s
 @pytest.mark.parametrize(("family", "sizes"), [("gpt2", {}), ("qwen3", {"head_dim": 16}), ("llama", WIDE)])
 def test_they_give_the_very_numbers_of_eager_passes(family, sizes, options):
     engine = tiny.on("cpu", tiny.model(family, **sizes), prefix_cache=False, **options)
-    graphs, fields = core_of(engine).runner.model.graphs, {"ignore_eos": True, "seed": 0, "logprobs": 3}
+    graphs, fields = core_of(engine).runner.graphs, {"ignore_eos": True, "seed": 0, "logprobs": 3}
     requests = [Request(tiny.random_prompt(3 + 9 * row), max_tokens=9 + 6 * row, **fields) for row in range(3)]
     with graphs.paused():
         eager = engine.generate(requests)
@@ -26,14 +26,17 @@ def test_they_give_the_very_numbers_of_eager_passes(family, sizes, options):
     assert [event.failure for event in graphs.events] == [None] * 3
 
 
-def test_guidance_has_tapes_of_its_own():
+def test_guidances_two_contexts_share_one_tape():
     engine, fields = tiny.on("cpu", tiny.model("llama"), prefix_cache=False), {"ignore_eos": True, "logprobs": 3}
     kinds = [[Guidance("a b"), Steer(tiny.vector())], [Guidance()], []]
     requests = [Request([5, 6], controls=x, max_tokens=20 + row, seed=0, **fields) for row, x in enumerate(kinds)]
-    with (graphs := core_of(engine).runner.model.graphs).paused():
+    with (graphs := core_of(engine).runner.graphs).paused():
         eager = engine.generate(requests)
     assert engine.generate(requests) == eager
-    assert {(x.name, x.failure) for x in graphs.events} == {("guidance's pass", None), ("a decode pass", None)}
+    assert {(x.name, x.failure) for x in graphs.events} == {
+        ("a pass with auxiliary contexts", None),
+        ("a decode pass", None),
+    }
 
 
 def test_one_more_quantised_layer_costs_a_step_no_call():

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from tiltlm_engine.text.stream import TextStream, whole_text
+from tiltlm_engine.text.detokenizer import Detokenizer, detokenize
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 VOCABULARIES = [Vocabulary(tiny.tokenizer()), Vocabulary(tiny.sentencepiece_like())]
@@ -17,7 +17,7 @@ texts = st.text("ab \né字🙂", max_size=12)
 def test_chunks_are_whole_characters_up_to_the_stop(vocabulary, prompt, text, stops):
     before, ids = (vocabulary.tokenizer.encode(f"b{prompt}字{rest}") for rest in ("", text))
     assert ids[: len(before)] == before
-    stream, chunks = TextStream(vocabulary, before, stops), []
+    stream, chunks = Detokenizer(vocabulary, before, stops), []
     for token in ids[len(before) :]:
         if not stream.stopped:
             chunks.append(stream.push(token))
@@ -30,8 +30,8 @@ def test_chunks_are_whole_characters_up_to_the_stop(vocabulary, prompt, text, st
 def test_any_tokens_give_the_same_text_at_once_as_streamed(vocabulary, data):
     tokens = st.lists(st.integers(0, vocabulary.size - 1), max_size=12)
     before, ids = vocabulary.tokenizer.encode(data.draw(texts)), data.draw(tokens)
-    stream = TextStream(vocabulary, before, ())
-    assert whole_text(vocabulary, before, ids) == "".join(map(stream.push, ids)) + stream.flush()
+    stream = Detokenizer(vocabulary, before, ())
+    assert detokenize(vocabulary, before, ids) == "".join(map(stream.push, ids)) + stream.flush()
 
 
 def test_a_tokenizer_that_adds_its_own_space_is_not_given_another():

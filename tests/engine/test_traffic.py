@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 import pytest
 
 import tiny
-from faults import check_pages, failing, interrupted_after, run_out_of_memory
+from faults import check_blocks, failing, interrupted_after, run_out_of_memory
 from tiltlm import PPLM, Guidance, LogitBias, Lookahead, Request, Steer, Valence
 from tiltlm.engine import core_of
 
@@ -29,7 +29,7 @@ KINDS = [
     {"controls": [Lookahead(**AIM, candidates=3)], "n": 2},
     {"controls": [PPLM(**AIM, iterations=1, threshold="dynamic", lexicon=tiny.lexicon()[0])], "n": 2},
 ]
-MEMORY = {"gpt2": 16 * tiny.PAGE_BYTES, "opt": 12 * tiny.PAGE_BYTES}
+MEMORY = {"gpt2": 16 * tiny.BLOCK_BYTES, "opt": 12 * tiny.BLOCK_BYTES}
 
 
 @functools.cache
@@ -46,9 +46,9 @@ def random_request(draw, family):
     return Request(prompt, seed=draw.randrange(99), max_tokens=tokens, cache_salt=salt, metadata=doomed, **kind)
 
 
-def run_traffic(family, seed, runs_ahead):
+def run_traffic(family, seed, async_scheduling):
     draw, engine = random.Random(seed), tiny.engine(family, cache_memory=MEMORY[family], max_batch=8)
-    core_of(engine).runs_ahead = runs_ahead
+    core_of(engine).async_scheduling = async_scheduling
     requests, chunks, cancelled, seen = {}, defaultdict(list), set(), Counter()
     trouble = [1, 0.1][seed % 2]  # each fault empties the cache, which then never runs short
 
@@ -76,12 +76,12 @@ def run_traffic(family, seed, runs_ahead):
             seen["interrupts"] += left[0] < 0
             for chunk in got:
                 chunks[chunk.handle].append(chunk)
-            check_pages(engine)
+            check_blocks(engine)
             if step >= 12 and not engine.has_work:
                 break
     stats = engine.stats()
     assert (stats.running, stats.waiting, stats.cache_bytes_used, stats.bias_rows) == (0, 0, 0, 0)
-    assert not (engine.fast_path and core_of(engine).runner.model.vectors.table.holders)
+    assert not (engine.fast_path and core_of(engine).runner.steering.vectors.ref_counts)
     for handle, request in requests.items():
         check_result(chunks[handle], roomy(family).generate(request), request.metadata, handle in cancelled)
     return seen + Counter(preemptions=stats.preemptions, hits=stats.cached_tokens, cancels=len(cancelled))
@@ -104,7 +104,7 @@ def check_result(chunks, alone, doomed, cancelled):
 
 
 @pytest.mark.parametrize(
-    ("family", "seeds", "runs_ahead"),
+    ("family", "seeds", "async_scheduling"),
     [
         ("gpt2", [8, 9], True),
         pytest.param("gpt2", range(8), False, marks=pytest.mark.slow),
@@ -112,6 +112,24 @@ def check_result(chunks, alone, doomed, cancelled):
         pytest.param("opt", [4, 5], False, marks=pytest.mark.slow),
     ],
 )
-def test_every_page_and_every_result_is_right(family, seeds, runs_ahead):
-    seen = sum((run_traffic(family, seed, runs_ahead) for seed in seeds), Counter())
+def test_every_page_and_every_result_is_right(family, seeds, async_scheduling):
+    seen = sum((run_traffic(family, seed, async_scheduling) for seed in seeds), Counter())
     assert seen.keys() >= {"faults", "interrupts", "cancels", "preemptions", *(["hits"] if family == "gpt2" else [])}
+
+
+@pytest.mark.parametrize("async_scheduling", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_each_sequence_gives_its_lone_output_through_200_preemptions(async_scheduling):
+    """Waves of the same short prompts, in other orders. All are admitted, and most must make way as they grow."""
+    draw, engine = random.Random(0), tiny.engine(cache_memory=40 * tiny.BLOCK_BYTES, max_batch=32)
+    core_of(engine).async_scheduling, requests = async_scheduling, []
+    for seed, kind in enumerate(KINDS[:1] * 8 + KINDS):
+        fields = kind | {"ignore_eos": True, "max_tokens": 22 if kind in KINDS[-5:] else 70}
+        requests.append(Request(tiny.random_prompt(draw.randrange(8, 17), seed), seed=seed, id=seed, **fields))
+    alone = {(x.id, x.index): x.token_ids for request in requests for x in roomy("gpt2").generate(request)}
+    for _ in range(60):
+        completions = engine.generate(draw.sample(requests, 14))
+        assert all(x.token_ids == alone[x.id, x.index] for x in completions)
+        check_blocks(engine)
+        if engine.stats().preemptions >= 200:
+            break
+    assert engine.stats().preemptions >= 200

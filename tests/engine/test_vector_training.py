@@ -10,8 +10,7 @@ import tiny
 from tiltlm import Engine, LogitBias, Steer, TiltError, Vector, train_vector
 from tiltlm.engine import core_of
 from tiltlm.vectors import instructed_replies, plain_texts
-from tiltlm_engine.assets.vectors.passes import Text, TextPass
-from tiltlm_engine.assets.vectors.training import most_telling
+from tiltlm_engine.assets.vectors.training import Text, TextBatch, most_telling
 from vector_hooks import blocks, hooked
 
 WATER, CODES = ("lake", "water", "calm"), ("cipher", "key", "database")
@@ -31,24 +30,25 @@ def test_the_gradient_is_autograds(family, settings, device):
     model, table = tiny.model(family, **settings), torch.randn(2, 2, 32, requires_grad=True)
     texts, rows = [Text(tuple(tiny.random_prompt(x)), y) for x, y in [(9, 2), (3, 1), (20, 17)]], [1, 0, 1]
     for text, row in zip(texts, rows, strict=True):
-        ids, steered = torch.tensor(text.ids), (torch.arange(len(text.ids)) >= text.prompt - 1)[:, None]
+        ids, steered = torch.tensor(text.ids), (torch.arange(len(text.ids)) >= text.prompt_len - 1)[:, None]
         shifts = [lambda _, __, out, shift=steered * direction: out + shift for direction in table[row]]
         hooks = [block.register_forward_hook(shift) for block, shift in zip(blocks(model), shifts, strict=True)]
         F.cross_entropy(
-            model(ids[None]).logits[0, text.prompt - 1 : -1], ids[text.prompt :], reduction="sum"
+            model(ids[None]).logits[0, text.prompt_len - 1 : -1], ids[text.prompt_len :], reduction="sum"
         ).backward()
         for hook in hooks:
             hook.remove()
-    access = core_of(tiny.on(device, tiny.model(family, **settings))).runner.model
-    own = TextPass(access.decoder, access.head, texts)
-    found, _ = own.gradient(table.detach(), rows, lambda x: x.softmax(1) - F.one_hot(own.targets, x.shape[1]))
-    torch.testing.assert_close(found, table.grad, atol=1e-3, rtol=1e-3)
+    native = core_of(tiny.on(device, tiny.model(family, **settings))).runner.model
+    mean, _ = TextBatch(native, texts, rows).gradient(table.detach())
+    torch.testing.assert_close(
+        mean * sum(len(text.ids) - text.prompt_len for text in texts), table.grad, atol=1e-3, rtol=1e-3
+    )
 
 
 @torch.no_grad()
 def logprobs(model, text, controls):
-    with hooked(blocks(model), controls, text.prompt):
-        return model(torch.tensor([text.ids])).logits[0, text.prompt - 1 : -1].log_softmax(1)
+    with hooked(blocks(model), controls, text.prompt_len):
+        return model(torch.tensor([text.ids])).logits[0, text.prompt_len - 1 : -1].log_softmax(1)
 
 
 @pytest.mark.parametrize("options", [{}, {"weights": "int8"}, {"dtype": "bfloat16"}], ids=str)
@@ -87,8 +87,8 @@ def test_of_too_many_texts_it_takes_those_that_tell_the_sets_apart():
 def test_replies_to_instructions_are_set_after_the_bare_questions():
     engine = tiny.engine()
     one, other = instructed_replies(engine, ["Be calm.", "Be loud."], 0, lambda stage, total: lambda: None)
-    assert [x.ids[: x.prompt] for x in one] == [x.ids[: x.prompt] for x in other] and one != other
-    assert "Be " not in engine.tokenizer.decode(one[0].ids[: one[0].prompt])
+    assert [x.ids[: x.prompt_len] for x in one] == [x.ids[: x.prompt_len] for x in other] and one != other
+    assert "Be " not in engine.tokenizer.decode(one[0].ids[: one[0].prompt_len])
 
 
 @pytest.mark.parametrize(

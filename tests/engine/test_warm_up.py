@@ -29,14 +29,14 @@ def plant(engine, monkeypatch, fault):
 
 def with_scaled_states(engine, factor):
     """A fault that changes every logit and, with a positive factor, no token's rank."""
-    head = core_of(engine).runner.model.head
+    head = core_of(engine).runner.model.lm_head
 
     def fault(work):
-        linear, head._linear = head._linear, lambda states: linear(states * factor)
+        linear, head.projection = head.projection, lambda states: linear(states * factor)
         try:
             return work()
         finally:
-            head._linear = linear
+            head.projection = linear
 
     return fault
 
@@ -48,7 +48,7 @@ def test_graphs_stay_on_in_bfloat16_with_the_prefix_cache(device, seed, plain_st
     torch.manual_seed(seed)
     engine, runs, steps = tiny.on(device, tiny.jittered(model), dtype="bfloat16"), [], warming._steps
     monkeypatch.setattr(warming, "_steps", lambda *given: runs.append(steps(*given)) or runs[-1])
-    monkeypatch.setattr(core_of(engine), "clear_counts", lambda: None)
+    monkeypatch.setattr(core_of(engine), "reset_counters", lambda: None)
     warm_up(core_of(engine))
     assert graphs_of(engine).enabled and graphs_of(engine).events and not caplog.text
     assert engine.stats().cached_tokens == 0 and [len(run) for run in runs] == [warming.CHECKED_TOKENS] * 2
@@ -82,12 +82,12 @@ def test_a_planted_fault_turns_graphs_off(device, fault, plain_steps_only, monke
 @pytest.mark.parametrize("name", ["PPLM", "look-ahead", "guidance"])
 def test_a_control_whose_graph_does_nothing_turns_graphs_off(device, name, monkeypatch, caplog):
     engine = small_engine(device, max_batch=1)
-    recorder, controls = graphs_of(engine)._recorder, warming._model_controls(core_of(engine).runner.model)
+    recorder, controls = graphs_of(engine)._recorder, warming._model_controls(core_of(engine).runner)
     record = recorder.record
 
     def without_replay(work, pool):
         replay, results = record(work, pool)
-        return (lambda: None) if pool.startswith(name) else replay, results
+        return (lambda: None) if pool.startswith("a pass with aux" if name == "guidance" else name) else replay, results
 
     monkeypatch.setattr(recorder, "record", without_replay)
     warming._check(core_of(engine), name, controls[name])
@@ -106,7 +106,7 @@ def test_int4_keeps_no_copy_of_the_weights():
     with meta_gpu.MetaGpu().running("llama-8b", max_batch=1, weights="int4", **sizes) as core:
         before = device_bytes()
         warm_up(core)
-        assert core.runner.model.graphs.enabled and not core.runner._executors
+        assert core.runner.graphs.enabled and not core.runner._executors
         assert 0 <= device_bytes() - before < 4 << 20  # the smallest matrix has 10 MB
 
 
@@ -126,7 +126,9 @@ def test_the_warm_up_leaves_no_trace_and_no_step_to_capture(device, caplog, caps
 @pytest.mark.slow
 @devices
 def test_the_warm_up_goes_on_without_a_control_that_does_not_fit(device, caplog, monkeypatch):
-    monkeypatch.setattr("tiltlm_engine.controls.pplm.paged.PagedExecutor.after", lambda *given: run_out_of_memory())
+    monkeypatch.setattr(
+        "tiltlm_engine.controls.pplm.executor.PPLMExecutor.after_forward", lambda *given: run_out_of_memory()
+    )
     monkeypatch.setattr("tiltlm.warming.DRAWS", {"plain steps": {}})
     engine = small_engine(device, max_batch=1)
     warm_up(core_of(engine))

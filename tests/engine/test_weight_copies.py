@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tiny
-from faults import check_pages
+from faults import check_blocks
 from tiltlm import PPLM, Head
 from tiltlm.engine import core_of
 
@@ -30,15 +30,16 @@ def shared_buffers():
 
 
 def tensor_bytes():
+    """Without block tables, of which only the written entries take memory."""
     gc.collect()
-    tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor and x.is_cpu]
+    tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor and x.is_cpu and x.dtype != torch.int64]
     storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors if not x.is_mkldnn}
     return sum(storages.values()) + sum(x.nbytes for x in tensors if x.is_mkldnn)
 
 
 def written_bytes(engine):
     """Memory that the system has taken back reads as zeros."""
-    cache = core_of(engine).runner.model.cache
+    cache = core_of(engine).runner.kv_cache
     return 4 * int(cache.keys.count_nonzero() + cache.values.count_nonzero())
 
 
@@ -55,7 +56,7 @@ def test_the_copies_and_a_full_prefix_cache_stay_within_cache_memory(weights, ca
     for seed in (8, 9):
         assert 0.8 * budget < copies + written_bytes(engine) < 1.02 * budget  # but for the edges of released runs
         engine.generate(tiny.random_prompt(512, seed), max_tokens=1)
-    check_pages(engine)
+    check_blocks(engine)
 
 
 @any_weights
@@ -72,7 +73,7 @@ def test_with_no_room_for_the_copies_pplm_gives_the_same_result(weights, caplog)
 def test_running_sequences_take_the_copies_room():
     engine = engine_with(cache_memory=2 << 20)
     engine.generate([5, 6, 7], **STEERED)
-    transposes = core_of(engine).runner.model.head.place.transposes
+    transposes = core_of(engine).runner.model.lm_head.projection.transposes
     assert transposes.nbytes > 1 << 20
     [completion] = engine.generate(tiny.random_prompt(1000), max_tokens=2, ignore_eos=True)
     assert len(completion.token_ids) == 2 and transposes.nbytes + written_bytes(engine) <= 2 << 20

@@ -9,8 +9,8 @@ from tiltlm import AsyncEngine, Engine, Guidance, Lookahead, Request, RequestErr
 from tiltlm.async_engine import thread_of
 from tiltlm.engine import core_of
 from tiltlm_engine.core import CPU_PREFILL_TOKENS
-from tiltlm_engine.models.decoder import Decoder
-from tiltlm_engine.requests.request import OPEN_ENDED, Terms
+from tiltlm_engine.models.decoder import CausalLM
+from tiltlm_engine.requests.request import OPEN_ENDED, ServingLimits
 
 AGAINST = "a " * 2000
 LENGTH = len(tiny.tokenizer().encode(AGAINST))
@@ -23,11 +23,11 @@ def roomy(**options):
 
 @pytest.fixture
 def tokens_a_step(monkeypatch):
-    counts, forward = [], Decoder.hidden_states
+    counts, forward = [], CausalLM.forward
 
-    def counted(decoder, tokens, *others):
-        counts[-1] += len(tokens)
-        return forward(decoder, tokens, *others)
+    def counted(model, batch):
+        counts[-1] += len(batch.input_ids)
+        return forward(model, batch)
 
     def run(engine, *requests):
         for request in requests:
@@ -38,8 +38,8 @@ def tokens_a_step(monkeypatch):
             assert not any(chunk.error for chunk in engine.step())
         return counts.copy()
 
-    monkeypatch.setattr(Decoder, "hidden_states", counted)
-    monkeypatch.setattr("tiltlm_engine.models.access.MOST_TAPED_ROWS", 0)  # a replay would go uncounted
+    monkeypatch.setattr(CausalLM, "forward", counted)
+    monkeypatch.setattr("tiltlm_engine.runners.model_runner.MAX_TAPED_ROWS", 0)  # a replay would go uncounted
     return run
 
 
@@ -51,7 +51,7 @@ def test_a_second_prompt_is_shared_chunked_and_counted(max_tokens, max_batch, pr
     counts = tokens_a_step(engine, request)
     assert max(counts) <= CPU_PREFILL_TOKENS + 2 * 16
     assert LENGTH < sum(counts) <= core_of(engine).prepare(request).work < LENGTH + 16 * (16 + 2 * max_tokens)
-    assert bool(core_of(engine).scheduler.pool._idle) == prefix_cache
+    assert bool(core_of(engine).scheduler.blocks.pool._evictable) == prefix_cache
 
 
 def test_a_running_row_gets_a_token_in_every_step_of_that_prefill():
@@ -73,7 +73,7 @@ def test_a_second_prompt_is_cached_within_its_salt(tokens_a_step):
 
 def test_max_work_refuses_a_long_second_prompt():
     async def run():
-        requests, terms = [Request(**GUIDED, max_tokens=1)], Terms(max_work=LENGTH // 2)
+        requests, terms = [Request(**GUIDED, max_tokens=1)], ServingLimits(max_work=LENGTH // 2)
         async with AsyncEngine(roomy()) as engine, thread_of(engine).running(requests, terms):
             pytest.fail("it was accepted")
 
@@ -83,7 +83,7 @@ def test_max_work_refuses_a_long_second_prompt():
 
 def test_an_open_ended_request_gets_what_the_second_prompt_leaves():
     limit = LENGTH + 600
-    prepared = core_of(roomy()).prepare(Request(**GUIDED, max_tokens=OPEN_ENDED), Terms(max_work=limit))
+    prepared = core_of(roomy()).prepare(Request(**GUIDED, max_tokens=OPEN_ENDED), ServingLimits(max_work=limit))
     assert limit - 2 * 16 < prepared.work <= limit
 
 

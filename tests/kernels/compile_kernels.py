@@ -20,10 +20,8 @@ from triton.runtime.errors import OutOfResources
 import meta_gpu
 from tiltlm import PPLM, Ban, Guidance, Head, LogitBias, Lookahead, Request, Steer, StepControl, Valence, Vector
 from tiltlm.warming import warm_up
-from tiltlm_kernels.attention import Scoring, Tokens
-from tiltlm_kernels.attention.in_triton import attend
-from tiltlm_kernels.pplm import PagedStep
-from tiltlm_kernels.pplm.in_triton import traced_attention
+from tiltlm_kernels.attention import AttentionMetadata, AttentionParams, CacheUpdate, LayerCache
+from tiltlm_kernels.attention.in_triton import PagedAttention
 
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}  # the most that a program may have
 QWEN = {"model_type": "qwen3", "vocab_size": 151_936, "num_attention_heads": 28, "num_key_value_heads": 4}
@@ -101,16 +99,17 @@ def traffic(width):
 def attention_alone(dtype, dim, group, use):
     dtype, dim, group = getattr(torch, dtype), int(dim), int(group)
     empty = functools.partial(torch.empty, device="meta")
-    cached, page = (torch.float32, 4 * dtype.itemsize) if use == "pplm" else (dtype, 16)
-    q = empty(64, (group + 2) * 2, dim, dtype=dtype)[:, : 2 * group]
-    pages = empty(8, 2, dim, page, dtype=cached), empty(8, 2, page, dim, dtype=cached)
-    table, rows, tiles = (empty(shape, dtype=torch.int64) for shape in [(4, 8), (64,), (4, 2)])
+    cached, size = (torch.float32, 4 * dtype.itemsize) if use == "pplm" else (dtype, 16)
+    cache = LayerCache(empty(8, 2, dim, size, dtype=cached), empty(8, 2, size, dim, dtype=cached))
+    inputs = *empty(64, (group + 2) * 2, dim, dtype=dtype).split([2 * group, 2, 2], 1), cache, AttentionParams(1)
+    tables, rows, tiles = (empty(shape, dtype=torch.int64) for shape in [(4, 8), (64,), (4, 2)])
+    layout = {"pplm": (64, None, 1), "prefill": (0, tiles), "decode": (64,)}[use]
+    attention = PagedAttention(AttentionMetadata(tables, rows, rows, None, *layout))
     if use == "pplm":
-        step = PagedStep(empty(64, 6), empty(9))
-        out, back = traced_attention(q, *pages, Tokens(table, rows, rows, 64, tried=1), Scoring(1), step)
-        back(out)
+        out, backward = attention.vjp(*inputs, CacheUpdate(empty(64, 6), empty(9)))
+        backward(out)
     else:
-        attend(q, *pages, Tokens(table, rows, rows, *((0, tiles) if use == "prefill" else (64,))), Scoring(1))
+        attention.forward(*inputs, None)
 
 
 def main():
@@ -129,16 +128,16 @@ def main():
         return print(json.dumps({"kernels": [describe(kernel) for kernel in compiled.values()]}))
     shape, dtype, changes = MODELS[sys.argv[2]]
     with meta_gpu.MetaGpu(compile_only).running(shape, dtype, max_batch=48, num_hidden_layers=2, **changes) as core:
-        events = core.runner.model.graphs.events
+        events = core.runner.graphs.events
         warm_up(core)
         warm = len(compiled), len(events)
-        meta_gpu.submit(core, traffic(core.runner.model.decoder.embedding.shape[1]))
+        meta_gpu.submit(core, traffic(core.runner.model.embed_tokens.shape[1]))
         while core.has_work:
             meta_gpu.step(core)
     kernels, graphs = [describe(kernel) for kernel in compiled.values()], [vars(event) for event in events]
     found = {"kernels": kernels[: warm[0]], "later_kernels": kernels[warm[0] :]}
     print(
-        json.dumps(found | {"graphs": graphs[: warm[1]], "later_graphs": graphs[warm[1] :], "ended": len(core.inbox)})
+        json.dumps(found | {"graphs": graphs[: warm[1]], "later_graphs": graphs[warm[1] :], "ended": len(core.outbox)})
     )
 
 

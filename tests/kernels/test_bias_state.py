@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import tiny
-from tiltlm_engine.controls.fading import Fading
+from tiltlm_engine.controls.base import DecayRule
+from tiltlm_engine.controls.bias import BiasRow, BiasState, BiasTerm, UsedWords
 from tiltlm_engine.sampler.bias import word_table
-from tiltlm_engine.text.used_words import UsedWords
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.bias_state import Fades
@@ -22,7 +22,7 @@ def test_the_same_words_are_used(target, tokenizer):
     rows = torch.tensor([own[: 30 if target.interpreted else 90] for own in (*texts, spelled, drawn)])
     width, words, at = logit_width(vocabulary.size), word_table(vocabulary, device), torch.tensor([4, 0, 2, 1])
     used, spellings = torch.zeros(5, width // 32, dtype=torch.int32, device=device), torch.zeros(5, 2).long().to(device)
-    hosts, form = [UsedWords(vocabulary, width) for _ in rows], load_backend(target.backend, device, "bias_state")
+    hosts, form = [UsedWords(vocabulary) for _ in rows], load_backend(target.backend, device, "bias_state")
     for tokens in rows.T.contiguous():
         form.use_words_(words, used, spellings, target.move(at), target.move(tokens))
         for host, token in zip(hosts, tokens.tolist(), strict=True):
@@ -40,7 +40,7 @@ def test_terms_fade_and_turn_alike(target):
         *map(target.move, (torch.tensor(table), places, torch.zeros(3, 3, 2).double(), strengths, strengths.clone()))
     )
     hosts = {
-        (slot, term): Fading(*table[place].T)()
+        (slot, term): BiasState([BiasTerm(BiasRow(None, None, None, DecayRule(*table[place].T)), 1, False)], None, ())
         for slot in (2, 0)
         for term, place in enumerate(places[slot])
         if place >= 0
@@ -51,7 +51,7 @@ def test_terms_fade_and_turn_alike(target):
         right = strengths.clone()
         for (slot, term), host in hosts.items():
             host.add(int(tokens[at == slot]))
-            right[slot, term] *= host.factor
-            factors.add(host.factor)
+            right[slot, term] *= host.factor(0)
+            factors.add(host.factor(0))
         torch.testing.assert_close(fades.scales.cpu(), right, rtol=1e-6, atol=0)
     assert min(factors) < 0 and {0.4, 1} <= factors

@@ -44,8 +44,8 @@ def test_after_the_warm_up_nothing_compiles_and_no_ordinary_step_is_captured(run
     found = report(*run)
     assert found["ended"] >= 128 and found["later_kernels"] == []
     assert not any(x["failure"] for x in found["graphs"] + found["later_graphs"])
-    unsteered = {x["name"] for x in found["later_graphs"] if x["shape"].endswith("None")}  # with no vector running
-    assert unsteered <= {"PPLM's iteration", "PPLM's last pass", "look-ahead's pass", "guidance's pass"}
+    unsteered = {x["name"] for x in found["later_graphs"] if "Steering" not in x["shape"]}
+    assert unsteered <= {"PPLM's iteration", "PPLM's last pass", "look-ahead's pass", "a pass with auxiliary contexts"}
 
 
 @pytest.mark.parametrize(

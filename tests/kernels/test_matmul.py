@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import tiny
-from tiltlm_kernels.matmul import in_c, packed, product, transposed
+from tiltlm_kernels.matmul import in_c, linear, packed, transposed
 
 
 @pytest.mark.parametrize("shape", [(16, 1), (96, 33), (420, 32), (256, 256), (272, 256), (275, 256)], ids=str)
@@ -21,9 +21,9 @@ def test_every_form_of_a_float32_weight_against_float64(shape, rows):
     )
     exact, own = F.linear(x.double(), weight.double(), bias.double()), packed(weight)
     pairs = [
-        (product(x.contiguous(), own, bias), exact),
-        (product(x, own, bias, gelu=True), F.gelu(exact, approximate="tanh")),
-        (product(exact.float(), transposed(own)), exact @ weight.double()),
+        (linear(x.contiguous(), own, bias), exact),
+        (linear(x, own, bias, gelu=True), F.gelu(exact, approximate="tanh")),
+        (linear(exact.float(), transposed(own)), exact @ weight.double()),
     ]
     for got, right in pairs:
         torch.testing.assert_close(got.double(), right, rtol=1e-5, atol=2e-5)
@@ -35,7 +35,7 @@ def test_a_small_weight_makes_onednn_keep_no_kernel():
 
 ONEDNN_RUN = """
 import psutil, torch
-from tiltlm_kernels.matmul import packed, product
+from tiltlm_kernels.matmul import packed, linear
 
 def sweep(weights, sizes, run):
     for rows in sizes:
@@ -44,8 +44,8 @@ def sweep(weights, sizes, run):
     print("end of sweep", psutil.Process().memory_info().rss, flush=True)
 
 weights = [packed(torch.ones(257, 256))]
-sweep(weights, range(1, 577), product)
-sweep(weights, range(1, 577), product)
+sweep(weights, range(1, 577), linear)
+sweep(weights, range(1, 577), linear)
 for sizes in (range(1, 451), range(451, 601)):
     sweep([torch.ones(8, 256)], sizes, lambda x, w: torch.ops.mkldnn._linear_pointwise(x, w, None, "none", [], ""))
 """
@@ -70,7 +70,7 @@ def test_each_instruction_set_gives_a_row_the_same_sums_among_any_others(instruc
     torch.manual_seed(0)
     weight, bias, x = torch.randn(outputs, inputs) / inputs**0.5, torch.randn(outputs), torch.randn(131, inputs)
     strips = in_c.pack(weight).contiguous()
-    whole = in_c.product(x, strips, bias, False, False, instructions)
+    whole = in_c.linear(x, strips, bias, False, False, instructions)
     torch.testing.assert_close(whole.double(), F.linear(x.double(), weight.double(), bias.double()), rtol=0, atol=2e-5)
     for rows in range(18):
-        assert torch.equal(in_c.product(x[:rows], strips, bias, False, False, instructions), whole[:rows])
+        assert torch.equal(in_c.linear(x[:rows], strips, bias, False, False, instructions), whole[:rows])

@@ -5,9 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import tiny
-from tiltlm_kernels.layers import Heads, Norm, Rotation, in_torch
+from tiltlm_kernels.layers import Norm, QKVLayout, Rope, in_torch
 from tiltlm_kernels.matmul import in_c as native_product
-from tiltlm_kernels.pplm.in_torch import traced_attention
 
 hypothesis, st = pytest.importorskip("hypothesis"), pytest.importorskip("hypothesis.strategies")
 pytestmark = tiny.NEEDS_NATIVE
@@ -29,10 +28,10 @@ def test_a_product_follows_the_formula(rows, inputs, panels, biased, gelu, wide)
     x, weight = torch.randn(inputs, rows).bfloat16().T, (torch.randn(32 * panels, inputs) / inputs**0.5).bfloat16()
     bias, packed = torch.randn(len(weight)).bfloat16() if biased else None, native_product.pack(weight).contiguous()
     exact = F.linear(x.double(), weight.double(), bias.double() if biased else None)
-    out = native_product.product(x, packed, bias, gelu, wide)
+    out = native_product.linear(x, packed, bias, gelu, wide)
     assert out.dtype == (torch.float32 if wide else torch.bfloat16)
     assert_rounded(out, F.gelu(exact, approximate="tanh") if gelu else exact, slack=5e-5)
-    assert torch.equal(native_product.product(x[-1:], packed, bias, gelu, wide), out[-1:])
+    assert torch.equal(native_product.linear(x[-1:], packed, bias, gelu, wide), out[-1:])
     assert torch.equal(native_product.unpack(packed), weight)
 
 
@@ -42,7 +41,7 @@ def test_shapes_that_do_not_fit_never_reach_the_c():
     panels = native_product.pack(torch.ones(32, 4).bfloat16()).contiguous()
     for x in (torch.ones(1, 2).bfloat16(), torch.ones(1, 4)):
         with pytest.raises(ValueError, match="bfloat16 of width 4"):
-            native_product.product(x, panels, None, False, False)
+            native_product.linear(x, panels, None, False, False)
 
 
 @any_dtype
@@ -59,7 +58,7 @@ def test_norms_and_their_gradients(dtype, shape, centred):
         exact, bias = F.rms_norm(wide, shape[-1:], weight.double(), 0.01), None
     exact.backward(grad.double())
     norm = Norm(weight, bias, 0.01)
-    _, normed, back = in_torch.traced_add_norm(x, None, norm)
+    _, normed, back = in_torch.add_norm_vjp(x, None, norm)
     assert_rounded(normed, exact.detach(), slack=1e-5)
     assert_rounded(back(grad, None)[0], wide.grad, slack=1e-5)
     assert torch.equal(in_torch.add_norm(x, None, norm)[1], normed)
@@ -72,12 +71,12 @@ def test_activations_from_tiny_inputs_to_huge_ones(dtype):
     grad, wide = torch.rand(x.shape), x.double().requires_grad_()
     exact = F.gelu(wide, approximate="tanh")
     exact.backward(grad.double())
-    out, back = in_torch.traced_gelu(x)
+    out, back = in_torch.gelu_vjp(x)
     assert_rounded(out, exact.detach())
     assert_rounded(back(grad), wide.grad)
     gate, up = x.double().chunk(2, 1)
-    assert_rounded(in_torch.gated(x), F.silu(gate) * up)
-    assert in_torch.traced_gelu(torch.full((1, 20), torch.nan, dtype=dtype))[0].isnan().all()
+    assert_rounded(in_torch.gated_activation(x), F.silu(gate) * up)
+    assert in_torch.gelu_vjp(torch.full((1, 20), torch.nan, dtype=dtype))[0].isnan().all()
 
 
 @any_dtype
@@ -86,31 +85,5 @@ def test_rotation_is_a_complex_product(dtype):
     qkv, angles = torch.randn(4, 5, 12).to(dtype), torch.randn(4, 1, 6)
     cos, sin = ((1.5 * wave).to(dtype).double() for wave in (angles.cos(), angles.sin()))
     exact = torch.complex(*qkv[:, :4].double().chunk(2, 2)) * torch.complex(cos, sin)
-    q, k, _ = in_torch.turned(qkv, Heads([3, 1, 1], 12, None, Rotation(angles, 1.5, dtype)), None)
+    q, k, _ = in_torch.apply_rope(qkv, QKVLayout([3, 1, 1], 12, None, Rope(angles, 1.5, dtype)), None)
     assert_rounded(torch.cat([q, k], 1), torch.cat([exact.real, exact.imag], 2))
-
-
-@pytest.mark.parametrize(
-    ("dtype", "cached"), [(torch.float32,) * 2, (torch.bfloat16, torch.float32), (torch.bfloat16,) * 2]
-)
-@pytest.mark.parametrize(("group", "tried", "dim"), [(1, 1, 64), (3, 2, 64), (2, 3, 10)])
-def test_traced_attention_follows_autograd(dtype, cached, group, tried, dim):
-    torch.manual_seed(0)
-    rows, kv_heads, earlier, heads = 3, 2, 19, 2 * group
-    qkv, grad = torch.randn(rows * tried, heads + 4, dim).to(dtype), torch.randn(rows * tried, heads, dim)
-    caches = torch.randn(2, rows, kv_heads, 40, dim).to(cached)[..., : earlier + tried, :]
-    hidden = torch.rand(rows, 1, tried, 1, earlier + tried) < 0.3
-    hidden[..., earlier:] = torch.ones(tried, tried, dtype=torch.bool).triu(1)[:, None]
-
-    wide, before = qkv.double().requires_grad_(), caches[..., :earlier, :].double().requires_grad_()
-    q, *newest = wide.view(rows, tried, -1, dim).transpose(1, 2).split([heads, 2, 2], 1)
-    whole = torch.cat([before, torch.stack(newest)], 3)
-    exact = F.scaled_dot_product_attention(q, *whole, ~hidden[:, :, :, 0], scale=0.2, enable_gqa=True)
-    exact = exact.transpose(1, 2).flatten(0, 1)
-    exact.backward(grad.double())
-
-    out, back = traced_attention(*qkv.split([heads, 2, 2], 1), *caches, hidden, 0.2)
-    grads, *descents = back(grad)
-    assert_rounded(out, exact.detach(), slack=1e-5)
-    assert_rounded(grads, wide.grad, slack=1e-5)
-    assert_rounded(torch.stack([x.weights.mT @ x.vectors for x in descents])[..., :earlier, :], before.grad, slack=1e-5)

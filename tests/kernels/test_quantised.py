@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import tiny
-from tiltlm_kernels.matmul import product, transposed
+from tiltlm_kernels.matmul import linear, transposed
 from tiltlm_kernels.quantised import in_c
 from tiltlm_kernels.quantised.rounding import quantise, restored
 
@@ -82,11 +82,11 @@ def test_the_c_follows_the_formula(instructions, bits, dtype):
     for number, shape in enumerate(shapes):
         (x, weight, bias), gelu, wide = case(*shape, bits, dtype), number % 2, number % 3 == 0
         x, bias = already_rounded(x), bias if number % 4 else None
-        out = in_c.product(x, weight, bias, gelu, wide, instructions)
+        out = in_c.linear(x, weight, bias, gelu, wide, instructions)
         assert out.dtype == (torch.float32 if wide else dtype)
         right = exact(x, weight, bias, gelu)
         torch.testing.assert_close(out.double(), right, rtol=torch.finfo(out.dtype).eps / 2, atol=1e-4)
-        assert torch.equal(in_c.product(x[-1:], weight, bias, gelu, wide, instructions), out[-1:])
+        assert torch.equal(in_c.linear(x[-1:], weight, bias, gelu, wide, instructions), out[-1:])
 
 
 @each_instruction_set
@@ -94,7 +94,7 @@ def test_the_c_follows_the_formula(instructions, bits, dtype):
 def test_the_largest_sums_do_not_overflow_and_a_nan_stays_in_its_row(instructions, bits):
     x, weight = torch.tensor([[1.0] * 64, [-1e-20] * 64, [0] * 64, [1] * 63 + [torch.nan]]), torch.ones(16, 64)
     weight = quantise(weight, bits, "torch")
-    out = in_c.product(x, weight, None, False, False, instructions)
+    out = in_c.linear(x, weight, None, False, False, instructions)
     torch.testing.assert_close(out.double(), exact(x, weight, None, False), rtol=1e-6, atol=0, equal_nan=True)
 
 
@@ -106,7 +106,7 @@ def test_the_largest_sums_do_not_overflow_and_a_nan_stays_in_its_row(instruction
 def test_every_back_end(target, bits, dtype, rows, inputs, outputs, gelu):
     x, weight, bias = case(rows, inputs, outputs, bits, dtype, target.backend)
     moved = dataclasses.replace(weight, **{name: target.move(value) for name, value in vars(weight).items()})
-    out = product(target.move(x), moved, target.move(bias), gelu).cpu()
+    out = linear(target.move(x), moved, target.move(bias), gelu).cpu()
     slack = 0.03 if target.native and bits == 4 else 1e-4 + 6 * torch.finfo(dtype).eps  # the C rounds x
     torch.testing.assert_close(out.double(), exact(x, weight, bias, gelu), rtol=slack, atol=slack)
 
@@ -118,7 +118,7 @@ def test_a_transposed_view_multiplies_from_the_other_side(target, bits, dtype, r
     _, weight, _ = case(rows, inputs, outputs, bits, dtype, target.backend)
     grad = torch.randn(rows, outputs).to(dtype)
     moved = dataclasses.replace(weight, **{name: target.move(value) for name, value in vars(weight).items()})
-    out, slack = product(target.move(grad), moved.T, wide=True).cpu(), 1e-4 + 6 * torch.finfo(dtype).eps
+    out, slack = linear(target.move(grad), moved.T, wide=True).cpu(), 1e-4 + 6 * torch.finfo(dtype).eps
     torch.testing.assert_close(out.double(), grad.double() @ restored(weight).double(), rtol=slack, atol=slack)
 
 
@@ -126,6 +126,6 @@ def test_a_transposed_view_multiplies_from_the_other_side(target, bits, dtype, r
 def test_what_does_not_fit_never_reaches_the_c():
     x, weight, _ = case(2, 32, 16, 8)
     with pytest.raises(ValueError, match="width 32"):
-        product(x[:, 1:], weight)
+        linear(x[:, 1:], weight)
     with pytest.raises(ValueError, match="and not neon"):
-        in_c.product(x, weight, None, False, False, "neon")
+        in_c.linear(x, weight, None, False, False, "neon")

@@ -21,9 +21,9 @@ from tiltlm.engine_args import DEFAULT_MAX_BATCH
 from tiltlm.plugins import import_plugin
 from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base.errors import RequestError, TiltError
-from tiltlm_engine.models.loading import load_tokenizer
+from tiltlm_engine.models.loader.pretrained import load_tokenizer
+from tiltlm_engine.outputs import Completion
 from tiltlm_engine.requests.request import Request
-from tiltlm_engine.requests.results import Completion
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 RETRIES = 8  # of a block whose worker died

@@ -21,9 +21,9 @@ from tiltlm.engine import Engine, completed, core_of
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.base.tables import tell_guess
 from tiltlm_engine.controls.base import reads_prompt
-from tiltlm_engine.models.loading import load_tokenizer
+from tiltlm_engine.models.loader.pretrained import load_tokenizer
+from tiltlm_engine.outputs import Completion
 from tiltlm_engine.requests.request import Request
-from tiltlm_engine.requests.results import Completion
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:

@@ -9,10 +9,9 @@ from tiltlm.batch.tasks import InputRow, Record, Route
 from tiltlm.openai_api.bodies import prompts_in, tenant, translated
 from tiltlm.openai_api.errors import error_body, status_of
 from tiltlm.openai_api.replies import Reply
-from tiltlm_engine.base.drawn import Choice
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import check, refuse
-from tiltlm_engine.requests.results import Completion
+from tiltlm_engine.outputs import Choice, Completion
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 Url = Literal["/v1/chat/completions", "/v1/completions"]

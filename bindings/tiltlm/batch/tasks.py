@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.outputs import Completion
 from tiltlm_engine.requests.request import Request
-from tiltlm_engine.requests.results import Completion
 
 Record = dict[str, Any]
 SAMPLE, FAILED, BAD_ID, UNREADABLE = "sample", "failed", "bad id", "unreadable"

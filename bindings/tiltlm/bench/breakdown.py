@@ -22,9 +22,9 @@ def breakdown(engine: Engine, requests: Sequence[Request]) -> dict[str, Any]:
         marks[part] = time.perf_counter()
 
     forget_peak(engine.device)
-    timed, usual = core.sampler.controls.seconds, (core.after, core.runs_ahead)
+    timed, usual = core.sampler.step_controls.seconds, (core.on_phase_end, core.async_scheduling)
     timed.clear()
-    core.after, core.runs_ahead = mark, False  # a step that is one graph has no parts to time
+    core.on_phase_end, core.async_scheduling = mark, False  # a step that is one graph has no parts to time
     try:
         for _ in steps(engine, requests):
             mark("other")
@@ -34,7 +34,7 @@ def breakdown(engine: Engine, requests: Sequence[Request]) -> dict[str, Any]:
             cache, prefilled = max(cache, stats.cache_bytes_used), stats.prompt_tokens
             mark("start")
     finally:
-        core.after, core.runs_ahead = usual
+        core.on_phase_end, core.async_scheduling = usual
     typical = np.median(by_step, 0)  # a step that compiles a kernel or captures a graph should not count
     # But a step control's `start` runs in the first step alone, and its `advance` among the other work.
     moved = min(timed["advance"] / len(by_step), typical[3])

@@ -11,10 +11,11 @@ from torch.overrides import TorchFunctionMode
 
 from tiltlm.bench.timing import steps
 from tiltlm.engine import Engine, core_of
-from tiltlm_engine.models.graphs import CudaRecorder, record_alone
+from tiltlm_engine.models.graphs import CudaRecorder, record_without_gc
 from tiltlm_engine.requests.request import Request
+from tiltlm_engine.runners.model_runner import ModelRunner
 from tiltlm_engine.text.vocabulary import logit_width
-from tiltlm_kernels.matmul import Weight, product
+from tiltlm_kernels.matmul import Weight, linear
 
 
 class Products(TorchFunctionMode):
@@ -26,7 +27,7 @@ class Products(TorchFunctionMode):
         self._inputs: dict[tuple[torch.Size, torch.dtype], Tensor] = {}  # one of each shape, to hold little memory
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (product, F.linear):
+        if func in (linear, F.linear):
             self._note(args[0], args[1])
         elif func in (torch.addmm, Tensor.matmul) and args[-1].ndim == args[-2].ndim == 2:
             self._note(args[-2], args[-1].T)
@@ -38,9 +39,9 @@ class Products(TorchFunctionMode):
 
 def step_products(engine: Engine, requests: Sequence[Request]) -> Callable[[], object]:
     """Does the products of the requests' first step with no prefill in it, and nothing else."""
-    model = core_of(engine).runner.model
+    runner = core_of(engine).runner
     with (
-        model.graphs.paused() if model else contextlib.nullcontext(),
+        runner.graphs.paused() if isinstance(runner, ModelRunner) else contextlib.nullcontext(),
         contextlib.closing(steps(engine, requests)) as running,
     ):
         while True:
@@ -52,7 +53,7 @@ def step_products(engine: Engine, requests: Sequence[Request]) -> Callable[[], o
 
     def multiply() -> None:
         for x, weight in products.factors:
-            product(x, weight)
+            linear(x, weight)
 
     return without_launches(multiply, engine.device)
 
@@ -74,5 +75,5 @@ def without_launches(work: Callable[[], object], device: torch.device) -> Callab
     if device.type != "cuda":
         return run
     run()
-    replay, _ = record_alone(CudaRecorder(device), run)
+    replay, _ = record_without_gc(CudaRecorder(device), run)
     return lambda kept=work: replay()  # type: ignore[misc]  # the graph reads tensors that only `work` holds

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tiltlm_engine.assets.heads.head import Head
 from tiltlm_engine.assets.vectors.vector import Vector
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.models.loading import check_causal, from_pretrained
+from tiltlm_engine.models.loader.pretrained import check_causal, from_pretrained
 
 END = "<end>"
 SIZES = "model_type", "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"

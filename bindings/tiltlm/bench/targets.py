@@ -52,7 +52,7 @@ class EngineTarget:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._draw = engine, np.random.default_rng(0)
         self._ordinary = np.setdiff1d(np.arange(core_of(engine).vocabulary.size), engine.tokenizer.all_special_ids)
-        core_of(engine).share.fraction = 0.5  # PPLM's, as in a server
+        core_of(engine).quota.fraction = 0.5  # PPLM's, as in a server
 
     def prompt(self, tokens: int) -> list[int]:
         return self._draw.choice(self._ordinary, tokens).tolist()
@@ -60,7 +60,7 @@ class EngineTarget:
     def run(self, arrivals: Sequence[Arrival]) -> Round:
         engine, outcomes = self._engine, [Outcome() for _ in arrivals]
         waiting, running = deque(zip(arrivals, outcomes, strict=True)), dict[int, tuple[Arrival, Outcome]]()
-        core_of(engine).clear_cache()
+        core_of(engine).reset_prefix_cache()
         started = time.perf_counter()
         while waiting or engine.has_work:
             if not engine.has_work:

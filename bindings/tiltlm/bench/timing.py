@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from tiltlm.engine import Engine, core_of
+from tiltlm_engine.outputs import Chunk
 from tiltlm_engine.requests.request import Request
-from tiltlm_engine.requests.results import Chunk
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Run:
 def steps(engine: Engine, requests: Sequence[Request]) -> Generator[list[Chunk], None, None]:
     """The chunks of each step. A failure is raised, and leaving early cancels what is left."""
     handles = []
-    core_of(engine).clear_cache()  # or a round would find the prompts of the round before
+    core_of(engine).reset_prefix_cache()  # or a round would find the prompts of the round before
     try:
         for request in requests:
             handles.append(engine.submit(request))

@@ -91,7 +91,7 @@ class _Setup:
 
     def load(self) -> tuple["tiltlm.Engine", Callable[[], Any]]:
         """The engine, and a way to load its peer. The controls are then fitted to it."""
-        from tiltlm_engine.models.loading import load_model
+        from tiltlm_engine.models.loader.pretrained import load_model
 
         tiltlm.Request.from_dict({"prompt": "", **self.fields()})  # a bad flag should not wait for the model
         if self.random_weights:
@@ -103,7 +103,7 @@ class _Setup:
     def _load_random(self) -> tuple["tiltlm.Engine", Callable[[], Any]]:
         from tiltlm.bench.random_models import made_up_tokenizer, random_head, random_model, random_vector
         from tiltlm.engine import core_of
-        from tiltlm_engine.models.loading import choose_device, choose_dtype
+        from tiltlm_engine.base.config import choose_device, choose_dtype
 
         quiet_loading()
         device = choose_device(self.flags.device)

@@ -28,7 +28,7 @@ def build(
     from tiltlm_engine.assets.corpus.index import FORMAT
     from tiltlm_engine.assets.corpus.opening import corpus_files, count_files
     from tiltlm_engine.base.stored import stored_format
-    from tiltlm_engine.models.loading import load_tokenizer
+    from tiltlm_engine.models.loader.pretrained import load_tokenizer
     from tiltlm_engine.text.vocabulary import Vocabulary
 
     size = sum(file.stat().st_size for file in corpus_files(paths)[0])
@@ -58,7 +58,7 @@ def top(
     from tiltlm_engine.assets.corpus.opening import is_index
     from tiltlm_engine.assets.registry import Assets
     from tiltlm_engine.controls.ppmi import PPMI, cautions, ppmi_scores
-    from tiltlm_engine.models.loading import load_tokenizer
+    from tiltlm_engine.models.loader.pretrained import load_tokenizer
     from tiltlm_engine.text.vocabulary import Vocabulary
 
     phrases = (words or []) + (context or [])

@@ -43,7 +43,7 @@ def generate(
         controls = attribute.fitted(controls, loaded)
         requests = [Request.from_dict({**given, "controls": controls}) for given in inputs]
         completions = all_samples(loaded, requests + [unsteered(request) for request in requests if compare])
-        checkpoint, vocabulary = core_of(loaded).checkpoint, core_of(loaded).vocabulary
+        checkpoint, vocabulary = core_of(loaded).generation, core_of(loaded).vocabulary
     continues = not chat and checkpoint.decoder_start is None
     count = len(prompts) * requests[0].n
     steered, plain = completions[:count], completions[count:]
@@ -59,11 +59,11 @@ def generate(
 
 
 def _pieces(sample: "tiltlm.Completion", vocabulary: "Vocabulary", chat: bool) -> list[Piece]:
-    from tiltlm_engine.text.stream import TextStream
+    from tiltlm_engine.text.detokenizer import Detokenizer
 
     if not sample.trace:
         return [(sample.text, False)]
-    stream = TextStream(vocabulary, () if chat else vocabulary.tokenizer.encode(sample.prompt), ())
+    stream = Detokenizer(vocabulary, () if chat else vocabulary.tokenizer.encode(sample.prompt), ())
     changed: list[bool] = []  # for each character
     for token, choice in zip(sample.token_ids, sample.trace, strict=True):
         changed += [choice.winner == "steered"] * len(stream.push(token))

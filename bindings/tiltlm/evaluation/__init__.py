@@ -16,9 +16,9 @@ from tiltlm.evaluation.samples import SampleSet, Source, pair_up, read_sets
 from tiltlm.evaluation.sheets import key_path, write_rating_sheet
 from tiltlm_engine.assets.corpus.index import Corpus
 from tiltlm_engine.assets.registry import SENTIMENT_CLASSIFIER
+from tiltlm_engine.base.config import choose_device
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import OneOrMore, Phrase, check
-from tiltlm_engine.models.loading import choose_device
 
 if TYPE_CHECKING:
     from tiltlm.evaluation.report import Scores

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.models.linear import pack_products
-from tiltlm_engine.models.loading import load_tokenizer, load_weights, model_positions, pinned
+from tiltlm_engine.models.loader.pretrained import load_tokenizer, load_weights, model_positions, pinned
+from tiltlm_engine.models.loader.weights import pack_linears
 
 BATCH = 16
 
@@ -22,7 +22,7 @@ class Classifier:
             raise TiltError(f"{name} is not a text classifier, or cannot be read: {error}") from None
         if model.config.num_labels < 2:
             raise TiltError(f"{name} is not a text classifier with two labels or more")
-        self._model, self._tokenizer = pack_products(model.to(device).eval()), load_tokenizer(*pinned(name))
+        self._model, self._tokenizer = pack_linears(model.to(device).eval()), load_tokenizer(*pinned(name))
         self.labels = [model.config.id2label[index].lower() for index in range(model.config.num_labels)]
 
     @torch.inference_mode()

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from tiltlm_engine.models.linear import pack_products
-from tiltlm_engine.models.loading import load_model, load_tokenizer, model_positions, pinned
+from tiltlm_engine.models.loader.pretrained import load_model, load_tokenizer, model_positions, pinned
+from tiltlm_engine.models.loader.weights import pack_linears
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 BATCH_TOKENS, LONGEST_WINDOW = 1024, 2048
@@ -19,7 +19,7 @@ Window = tuple[int, list[int], int]  # the sample's place, tokens, and the first
 class Perplexity:
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         name, revision = pinned(name)
-        self._model = pack_products(load_model(name, dtype, revision=revision).to(device))
+        self._model = pack_linears(load_model(name, dtype, revision=revision).to(device))
         self._vocabulary = Vocabulary(load_tokenizer(name, revision))
         self._span = min(model_positions(self._model), LONGEST_WINDOW)
 

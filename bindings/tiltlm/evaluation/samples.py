@@ -9,7 +9,7 @@ from typing import Any
 from tiltlm_engine.assets.heads.labelled import plain_label
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.tables import MISSING, Table, open_table
-from tiltlm_engine.requests.results import Completion
+from tiltlm_engine.outputs import Completion
 
 INPUT = "the input is the output of `tiltlm batch`, or any table of texts"
 Source = str | os.PathLike[str] | Iterable[Completion | Mapping[str, Any]]

@@ -5,17 +5,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import check
+from tiltlm_engine.base.shared_table import SharedTable
 from tiltlm_engine.controls.base import ModelControl, VectorControl
-from tiltlm_engine.controls.bias_rows import BiasMaker, BiasState, BiasTable
+from tiltlm_engine.controls.bias import BiasMaker, BiasState
 from tiltlm_engine.controls.builtin import BiasControl, Scope
 from tiltlm_engine.requests.request import Controls
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
+from tiltlm_kernels import BiasRows
+from tiltlm_kernels.sampling.bias import mask_words
 from tiltlm_kernels.sampling.torch_scores import biased_scores
 from tiltlm_kernels.transfer import upload
 
@@ -40,7 +44,7 @@ class HostedBias:
         self.assets = Assets(self.vocabulary, allow_paths)
         self._special = frozenset(tokenizer.all_special_ids)
         self._maker = BiasMaker()
-        self._tables: dict[torch.device, BiasTable] = {}
+        self._tables: dict[torch.device, SharedTable] = {}
 
     def start(
         self, controls: Sequence[BiasControl], prompt: Sequence[int], chat: bool | None = None, text: str | None = None
@@ -61,9 +65,9 @@ class HostedBias:
             return logits
         device, size = logits.device, min(logits.shape[1], self.vocabulary.size)
         if device not in self._tables:
-            self._tables[device] = BiasTable(logit_width(self.vocabulary.size), device)
+            self._tables[device] = SharedTable((16, logit_width(self.vocabulary.size)), device)
         with torch.inference_mode():  # hosts differ in this, and the table outlives a call
-            bias = self._tables[device].for_batch(list(states.values()))
+            bias = bias_rows(self._tables[device], list(states.values()))
         at = upload(list(states), device)
         own = logits[at, :size]
         scores = biased_scores(
@@ -71,3 +75,18 @@ class HostedBias:
         )
         logits[at, :size] = scores.to(logits.dtype)
         return logits
+
+
+def bias_rows(table: SharedTable, states: Sequence[BiasState]) -> BiasRows:
+    """Uploads the states in the form that the kernels read. The result is valid until the next call with this table."""
+    table.remove([0])  # the whole batch holds its rows as slot 0
+    shape = len(states), max(len(state.terms) for state in states)
+    rows, scale, once = np.full(shape, -1, np.int32), np.zeros(shape, np.float32), np.zeros(shape, bool)
+    used = np.zeros((len(states), mask_words(table.values.shape[1])), np.int32)
+    for b, state in enumerate(states):
+        for i, term in enumerate(state.terms):
+            rows[b, i], scale[b, i], once[b, i] = table.add(0, term.row, term.row.write), term.scale, term.once
+            scale[b, i] *= 0 if term.delayed and state.is_first_token else state.factor(i)
+        if state.used_words:
+            used[b] = state.used_words.mask
+    return BiasRows(table.values, *(upload(part, table.values.device) for part in (rows, scale, once, used)))

@@ -17,7 +17,7 @@ from tiltlm_engine.assets.corpus.index import Corpus
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.base.fields import Items, check, refuse
 from tiltlm_engine.base.files import is_safetensors
-from tiltlm_engine.controls.bias_rows import REMEMBERED_ROWS, BiasState
+from tiltlm_engine.controls.bias import REMEMBERED_ROWS, BiasState
 from tiltlm_engine.controls.builtin import NIWF, PPMI, BiasControl, Valence
 
 

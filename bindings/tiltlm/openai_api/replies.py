@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tiltlm_engine.requests.prompt_scores import LOWEST
-from tiltlm_engine.requests.results import Chunk, Completion
+from tiltlm_engine.outputs import Chunk, Completion
+from tiltlm_engine.requests.prompt_logprobs import LOWEST
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 OF_THE_SAMPLE = "seed", "score", "label", "target", "warnings"

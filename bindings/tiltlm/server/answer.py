@@ -8,9 +8,9 @@ from typing import Any
 from tiltlm.openai_api.bodies import Call
 from tiltlm.openai_api.replies import Reply
 from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.outputs import Chunk, Completion
 from tiltlm_engine.requests.prepared import PreparedRequest
 from tiltlm_engine.requests.request import OPEN_ENDED
-from tiltlm_engine.requests.results import Chunk, Completion
 
 DONE = b"data: [DONE]\n\n"
 TOKEN, LOGPROB, CHAT_LOGPROB, LIFT, TRACE = 16, 40, 90, 20, 140  # bytes of JSON, for tokens of ordinary length
@@ -28,11 +28,11 @@ def fit_reply(call: Call, most: int, requests: Sequence[PreparedRequest]) -> Non
     copies = call.echo * (1 if asked.logprobs is None else 3)  # of the prompt's text: also `tokens` and `top_logprobs`
     size = 0
     for own in requests:
-        fixed = len(own.given_ids) * per_prompt_token + len(json.dumps([own.prompt] * copies + own.warnings))
+        fixed = len(own.input_ids) * per_prompt_token + len(json.dumps([own.prompt] * copies + own.warnings))
         if asked.max_tokens == OPEN_ENDED:
-            fitting = max((most // asked.n - fixed) // per_token, own.request.min_tokens, 1)
-            own.request = dataclasses.replace(own.request, max_tokens=min(own.request.max_tokens, fitting))
-        size += asked.n * (fixed + own.request.max_tokens * per_token)
+            fitting = max((most // asked.n - fixed) // per_token, own.params.min_tokens, 1)
+            own.params = dataclasses.replace(own.params, max_tokens=min(own.params.max_tokens, fitting))
+        size += asked.n * (fixed + own.params.max_tokens * per_token)
     if size > most:
         advice = "ask for fewer prompts, samples, tokens or logprobs, or run the server with a higher --max-reply"
         message = f"the reply could take {size:,} bytes, and the limit is {most:,}; {advice}"
@@ -90,8 +90,8 @@ class Answer:
         if self._call.chat:
             return choice | {"delta": {"role": "assistant", "content": ""}}
         own = self._prepared[index]
-        if own.scores and self._asked.logprobs is not None:
-            choice["logprobs"] = self._reply.prompt_logprobs(own.prompt, **own.scores.fields())
+        if own.prompt_logprobs and self._asked.logprobs is not None:
+            choice["logprobs"] = self._reply.prompt_logprobs(own.prompt, **own.prompt_logprobs.completion_fields())
         return choice | {"text": own.prompt}
 
     def _choice(self, chunk: Chunk) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def create_app(
     key = os.environ.get("TILTLM_API_KEY", "").strip() if api_key is None else api_key
     with contextlib.suppress(RequestError):  # the first reads the vocabulary, and would hold up the steps meanwhile
         core.prepare(EngineRequest([0], max_tokens=1, controls=[Constraint(regex="a")]))
-    capacity = core.settings.max_batch + bounds.max_queue
+    capacity = core.config.max_batch + bounds.max_queue
     service = Service(shared, model_name or core.name, bounds, Metrics(shared.stats), capacity, ignore_tools)
     page = {file.name: file.read_bytes() for file in (files("tiltlm.server") / "page").iterdir()}
 
@@ -149,7 +149,7 @@ def _offers(engine: Engine) -> dict[str, Any]:
         "pplm_top_k": PPLM(label=0).top_k,
         "source": core_of(engine).name,
         "dtype": str(engine.dtype).removeprefix("torch."),
-        "weights": core_of(engine).settings.weights,
+        "weights": core_of(engine).config.weights,
         "chat": has_chat(engine.tokenizer),
         "fast_path": engine.fast_path,
         "packaged_head": bool(assets.packaged("head")),

@@ -23,8 +23,8 @@ from tiltlm.server.metrics import Metrics
 from tiltlm.server_limits import Limits
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.base import Control, type_name
-from tiltlm_engine.requests.request import Terms
-from tiltlm_engine.requests.results import Chunk
+from tiltlm_engine.outputs import Chunk
+from tiltlm_engine.requests.request import ServingLimits
 
 LARGE_BODY = 1 << 16  # bytes; checking a larger one would hold up the other streams
 WRITES_A_SECOND = 400  # over all streams. Each takes a core from the decoding loop for a moment
@@ -152,11 +152,11 @@ class Exchange(Response):
         self._facts["controls"] = [
             type_name(own) for own in (*asked.controls, asked.response_format) if isinstance(own, Control)
         ]
-        terms = Terms(names_only=True, max_work=self._limits.max_work, streamed=call.stream)
+        terms = ServingLimits(names_only=True, max_work=self._limits.max_work, streamed=call.stream)
         admit = partial(fit_reply, call, self._limits.max_reply)
         with service.admitting(call.samples):
             async with thread_of(service.engine).running(call.requests, terms, admit) as feed:
-                service.metrics.prompt_tokens.inc(given := sum(len(own.given_ids) for own in feed.requests))
+                service.metrics.prompt_tokens.inc(given := sum(len(own.input_ids) for own in feed.requests))
                 self._facts |= {"prompt_tokens": given, "completion_tokens": 0, "cached_tokens": 0}
                 self._facts["prepare_ms"] = milliseconds_since(self._arrived)
                 reply = Answer(call, feed.requests, service.model)

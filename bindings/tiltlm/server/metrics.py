@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, Pro
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from tiltlm_engine.requests.results import Stats
+from tiltlm_engine.outputs import Stats
 
 SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 GAUGES = {

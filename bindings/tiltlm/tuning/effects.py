@@ -13,7 +13,7 @@ from tiltlm.engine import core_of
 from tiltlm.evaluation.judging import SENTIMENTS
 from tiltlm.heads import trainable
 from tiltlm.tuning.trials import Trials
-from tiltlm_engine.assets.heads.features import mean_states
+from tiltlm_engine.assets.heads.training import mean_states
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.controls.builtin import PPLM, BiasControl, Guidance, Lookahead, Steer, Valence
 
@@ -66,7 +66,10 @@ def _head_probability(control: Lookahead | PPLM, trials: Trials) -> list[float]:
     core, texts = core_of(trials.engine), []
     for request, sample in zip(trials.requests, trials.samples, strict=True):
         texts.append(core.vocabulary.after_bos(core.prepare(request).continued_ids + sample.token_ids))
-    aim, means = core.assets.aim(control.head, control.label), mean_states(trainable(trials.engine)[0], texts, int)
+    aim, means = (
+        core.assets.head_target(control.head, control.label),
+        mean_states(trainable(trials.engine)[0], texts, int),
+    )
     return torch.addmm(aim.head.bias, means, aim.head.weight.T).softmax(1)[:, aim.index].tolist()
 
 

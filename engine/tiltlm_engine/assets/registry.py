@@ -16,8 +16,8 @@ from torch import Tensor
 from tiltlm_engine.assets.corpus.counting import count_texts
 from tiltlm_engine.assets.corpus.index import Corpus
 from tiltlm_engine.assets.corpus.opening import corpus_files, open_corpus
-from tiltlm_engine.assets.heads.head import Aim, Head
-from tiltlm_engine.assets.heads.identity import ModelIdentity
+from tiltlm_engine.assets.heads.head import Head, HeadTarget
+from tiltlm_engine.assets.identity import ModelIdentity
 from tiltlm_engine.assets.lexicons.lexicon import Lexicon, embedded_lexicon
 from tiltlm_engine.assets.lexicons.valences import token_valences
 from tiltlm_engine.assets.vectors.gguf_file import is_gguf
@@ -114,9 +114,9 @@ class Assets:
             return hashlib.sha256((prompt or "").encode()).digest()
         return weakref.ref(self.corpus(source))
 
-    def aim(self, head: HeadSource | None, label: str | int | None) -> Aim:
+    def head_target(self, head: HeadSource | None, label: str | int | None) -> HeadTarget:
         """With no head, the packaged sentiment head."""
-        return Aim.at(self._sentiment("head") if head is None else self.find("head", head), label)
+        return HeadTarget.at(self._sentiment("head") if head is None else self.find("head", head), label)
 
     def vector(self, source: VectorSource) -> Vector:
         if not self.identity:

@@ -1,34 +1,44 @@
-"""A table on the device whose rows are shared by content."""
+"""A reference-counted table on the device, in which sequences with equal keys share a row."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 
 import torch
 from torch import Tensor
 
 
 class SharedTable:
-    """It grows only to what is held at once. An entry stays in its place until another needs the room."""
+    """It doubles when every row is in use. An unused row keeps its contents until another key needs it."""
 
     def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
         self.values = torch.zeros(shape, dtype=torch.float32, device=device)
-        self.holders: Counter[Hashable] = Counter()
-        self._places: dict[Hashable, int] = {}
+        self.ref_counts: Counter[Hashable] = Counter()
+        self._row_of: dict[Hashable, int] = {}
+        self._keys_of: dict[int, list[Hashable]] = {}  # by slot
 
-    def hold(self, key: Hashable, write: Callable[[Tensor], object]) -> int:
-        """Its place. If it is new, `write` fills a zeroed entry."""
-        if key not in self._places:
-            place = len(self._places)
-            if len(self.holders) == len(self.values):
+    def add(self, slot: int, key: Hashable, write: Callable[[Tensor], object]) -> int:
+        """Returns the key's row, which `slot` now holds. For a new key, `write` fills the zeroed row."""
+        if key not in self._row_of:
+            row = len(self._row_of)
+            if len(self.ref_counts) == len(self.values):
                 self.values = torch.cat([self.values, torch.empty_like(self.values)])
-            elif place == len(self.values):
-                place = self._places.pop(next(old for old in self._places if old not in self.holders))
-            write(self.values[place].zero_())
-            self._places[key] = place
-        self.holders[key] += 1
-        return self._places[key]
+            elif row == len(self.values):
+                row = self._row_of.pop(next(old for old in self._row_of if old not in self.ref_counts))
+            write(self.values[row].zero_())
+            self._row_of[key] = row
+        self.ref_counts[key] += 1
+        self._keys_of.setdefault(slot, []).append(key)
+        return self._row_of[key]
 
-    def drop(self, key: Hashable) -> None:
-        self.holders[key] -= 1
-        if not self.holders[key]:
-            del self.holders[key]
+    def fork(self, parents: list[int], children: list[int]) -> None:
+        for parent, child in zip(parents, children, strict=True):
+            if parent in self._keys_of:
+                self._keys_of[child] = self._keys_of[parent]
+                self.ref_counts.update(self._keys_of[child])
+
+    def remove(self, slots: Iterable[int]) -> None:
+        for slot in self._keys_of.keys() & slots:
+            for key in self._keys_of.pop(slot):
+                self.ref_counts[key] -= 1
+                if not self.ref_counts[key]:
+                    del self.ref_counts[key]

@@ -17,8 +17,7 @@ from torch import Tensor
 from tiltlm_engine.assets.registry import Assets, HeadSource
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import Flag, Index, Number, Params, Text, check, defaults, from_mapping, param, refuse
-from tiltlm_engine.controls.executor import Plan
-from tiltlm_engine.controls.fading import Fading
+from tiltlm_engine.controls.executor import ControlPlan
 from tiltlm_engine.models.steering import VectorTerm
 from tiltlm_engine.text.vocabulary import Vocabulary
 
@@ -39,6 +38,14 @@ class RowView:
     prompt_ids: Sequence[int]
     output_ids: Sequence[int]
     state: Any
+
+
+@dataclass(frozen=True, eq=False)
+class DecayRule:
+    """By token id, in float32: how much a token decays the bias, and whether it starts, keeps or ends a negation."""
+
+    gains: np.ndarray
+    kinds: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -70,8 +77,8 @@ class BiasControl(Control):
             names += vars(self).keys() - names
         return frozenset((x, _frozen(getattr(self, x))) for x in names if x not in ("strength", "once")), scope.prompt
 
-    def _fading(self, scope: Scope) -> Fading | None:
-        """If its strength follows the text that it has helped to write. Equal for controls with equal keys."""
+    def _decay(self, scope: Scope) -> DecayRule | None:
+        """How its strength decays as the output grows, if it does. It must be equal for equal `bias_key`s."""
         return None
 
     def _cautions(self, scope: Scope, moves: bool) -> list[str]:
@@ -105,27 +112,27 @@ class StepControl(Control):
 
 
 @dataclass(frozen=True)
-class Output:
-    """What a mask control must know of where a request's text begins and ends."""
+class OutputContext:
+    """What a mask control must know about where a request's output begins and ends."""
 
-    before: str  # the text that it continues
+    before: str  # the text that the output continues
     eos: frozenset[int]
-    ends: frozenset[int]  # the tokens that end it
+    stop_token_ids: frozenset[int]  # every token that ends the output
     stop: Sequence[str]
 
 
 @dataclass(frozen=True)
-class Allowed:
-    mask: np.ndarray  # int32 words over the logits' width: token t is bit t % 32 of word t // 32
-    must_end: bool = False  # even before `min_tokens`
-    costly: np.ndarray | None = None  # tokens whose logits fall by `cost`
+class TokenMask:
+    bitmask: np.ndarray  # int32 words over the logits' width: token t is allowed if bit t % 32 of word t // 32 is set
+    must_stop: bool = False  # even before `min_tokens`
+    costly: np.ndarray | None = None  # token ids whose logits fall by `cost`
     cost: float = 0.0
 
 
 class Matcher(Protocol):
-    """One sample's place in a mask control's rule. It may raise `RequestError`."""
+    """One sequence's state under a mask control. Its methods may raise `RequestError`."""
 
-    def allowed(self, is_last: bool) -> Allowed: ...
+    def next_mask(self, is_last: bool) -> TokenMask: ...
 
     def advance(self, token: int) -> None: ...
 
@@ -134,21 +141,22 @@ class Matcher(Protocol):
 
 @dataclass(frozen=True)
 class MaskControl(Control):
-    """Says at every step which tokens may come. The fused draw applies that, so no other control can overrule it."""
+    """Gives the allowed tokens at every step. The sampling kernel applies that, so no other control overrules it."""
 
     @abstractmethod
-    def matcher(self, scope: Scope, output: Output) -> Matcher:
-        """For an empty output. Slow work belongs here, where it holds up no step."""
+    def matcher(self, scope: Scope, output: OutputContext) -> Matcher:
+        """The matcher for an empty output. Slow work belongs here, where it holds up no step."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Asked(Scope):
-    """A model control may know more of its request."""
+class PlanScope(Scope):
+    """What a model control may know about its request."""
 
     prompt_ids: list[int]
-    number_bytes: int  # in the cache
-    backend: str = "torch"  # or "triton"
-    encode: Callable[[Any], list[int]]  # text or chat turns, as it would the prompt
+    temperature: float
+    trace: bool
+    cache_itemsize: int  # bytes
+    encode: Callable[[Any], list[int]]  # tokenises text or chat turns in the same way as the prompt
     others: Sequence[Any]  # the request's further controls of this class
 
 
@@ -165,7 +173,7 @@ class ModelControl(Control):
         return None
 
     @abstractmethod
-    def plan(self, scope: Asked, traced: bool) -> Plan: ...
+    def plan(self, scope: PlanScope) -> ControlPlan: ...
 
 
 def _label(value: Any) -> str | int:

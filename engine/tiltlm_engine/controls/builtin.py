@@ -6,7 +6,7 @@ from tiltlm_engine.controls.ban.control import Ban
 from tiltlm_engine.controls.base import BiasControl, Control, RowView, Scope, StepControl, as_control, register_control
 from tiltlm_engine.controls.constraint.control import Constraint
 from tiltlm_engine.controls.grounded import Grounded
-from tiltlm_engine.controls.guidance.control import Guidance
+from tiltlm_engine.controls.guidance import Guidance
 from tiltlm_engine.controls.logit_bias import LogitBias
 from tiltlm_engine.controls.lookahead.control import Lookahead
 from tiltlm_engine.controls.niwf import NIWF

@@ -1,154 +1,155 @@
-"""The one protocol through which a model control takes part in a step."""
+"""The protocol through which a model control, one that needs more forward passes, takes part in a step."""
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tiltlm_engine.assets.heads.head import Aim
-from tiltlm_engine.base.drawn import Drawn
-from tiltlm_engine.models.access import ModelAccess
-from tiltlm_engine.models.output_head import Logits
+from tiltlm_engine.assets.heads.head import HeadTarget
+from tiltlm_engine.kv_cache.cache import KVCache
+from tiltlm_engine.models.decoder import CausalLM
+from tiltlm_engine.models.graphs import Graphs
+from tiltlm_engine.models.layers import Logits
+from tiltlm_engine.models.steering import SteeringTable
+from tiltlm_engine.outputs import TokenLogprobs
 from tiltlm_kernels import BiasRows
-from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.sampling.settings import Sampling, divisor
 from tiltlm_kernels.sampling.torch_scores import biased_scores, drop_nan_
 
-Constant = TypeVar("Constant")
-_numbers = itertools.count(1)
+Cached = TypeVar("Cached")
+_groups = itertools.count(1)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Plan:
-    """A model control with its assets found: who executes it, and what each of its rows costs and needs."""
+class ControlPlan:
+    """A model control resolved for one request: its executor, and what each of its sequences costs and needs."""
 
-    executor: type["Executor"]
+    executor: type["ControlExecutor"]
     control: Any = None  # its settings, for the executor
     passes: int  # through the model for each token, forward or backward
-    weight: float = 0  # if its steps are slow enough to be rationed: the rows of a batch that one counts for
-    reserved_pages: int = 0  # the memory that it keeps beside the cache, for each of a row's own pages
-    reserved_ahead: int = 0  # tokens for which that memory has room to spare
-    lent_pages: int = 0  # that the scheduler lends it, for each of a row's own
-    second_prompt: Sequence[int] = ()  # which the scheduler prefills, unsteered and with the output, into lent pages
-    replays: bool = False  # its state comes from every earlier step, so a preempted row takes them all again
-    reach: int = 0  # positions that it runs past the row's last
-    reach_field: str = "horizon"  # the setting that causes those
-    uniforms: int = 1  # independent random numbers for each token: 1 or 2
-    traces: bool = False  # `annotate` has something to tell
-    aim: Aim | None = None  # with a head, the runner keeps the sum of the row's final states
-    target: str | None = None
+    quota_weight: float = 0  # if its steps are slow enough to be throttled, the rows of the batch that it counts as
+    extra_blocks: int = 0  # that the scheduler allocates for the executor, for each of the sequence's own
+    aux_prompt_ids: list[int] = field(default_factory=list)  # the prompt of an auxiliary context; see `InputBatch`
+    replays: bool = False  # its state depends on every earlier step, so a preempted sequence repeats them all
+    extra_positions: int = 0  # that it runs past the sequence's last
+    extra_positions_field: str = "horizon"  # the setting that causes those
+    num_uniforms: int = 1  # independent random numbers for each token: 1 or 2
+    traces: bool = False  # `annotate` adds a `Choice` to each token
+    head_target: HeadTarget | None = None  # with one, the runner sums the sequence's hidden states
+    sentiment: str | None = None
     warnings: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, eq=False)
-class RowSpec:
-    """What does not change while a sample has its slot."""
+class ModelContext(NamedTuple):
+    """What an executor needs to run the model."""
 
-    plan: Any  # of the executor's own kind
-    prompt_length: int
-    max_tokens: int
-    pools_from: int  # the first position in a head's mean
-    temperature: float
+    model: CausalLM
+    kv_cache: KVCache
+    steering: SteeringTable
+    graphs: Graphs
+    hidden_sums: Tensor  # [slots, H] float32: each sequence's final hidden states, summed from its pooling start
+    eos: frozenset[int]
 
 
-@dataclass(frozen=True)
-class Rows:
-    """An executor's rows in one step."""
+@dataclass
+class ControlBatch:
+    """The sequences of one executor that are ready to be sampled in this step."""
 
+    executor: "ControlExecutor"
+    rows: slice  # in the step's logits
     slots: np.ndarray
-    at: Tensor  # the slots, on the device
-    lengths: np.ndarray  # tokens, the newest included
-    pages: np.ndarray  # [R, width]
-    lent: np.ndarray  # [R, another width]: the pages that their plans asked for
-    tokens: Tensor  # the newest
+    slot_indices: Tensor  # `slots`, on the device
+    input_ids: Tensor  # each sequence's last token
+    seq_lens: np.ndarray  # with that token
+    prompt_lens: np.ndarray
+    pooling_starts: np.ndarray
+    hidden_states: Tensor  # [B, H]: of that token
+    aux_hidden_states: Tensor | None  # the same in the auxiliary contexts
+    extra_logits: Logits | None = None  # from `after_forward`
 
 
-@dataclass(frozen=True)
-class Outcome:
-    ids: Tensor  # [R]
-    scores: Callable[[Tensor], Tensor]  # for the rows at these places: the scores whose softmax is reported
-    notes: Tensor | None = None  # [R, any] integers, which come to the host with the tokens
+class ControlSample(NamedTuple):
+    token_ids: Tensor  # [B]
+    scores: Callable[[Tensor], Tensor]  # for the given rows, the scores whose softmax is reported as logprobs
+    notes: Tensor  # [B, any] integers, which are downloaded for `annotate`
 
 
-@dataclass(frozen=True)
-class Draw:
-    """What the sampler has ready for some rows' draw."""
+class ControlExecutor:
+    """Serves all sequences of one method. A step calls its hooks in the order in which they are defined.
 
-    logits: Tensor  # [R, width]
-    second: Tensor | None  # the same shape, if the executor gave second logits
-    bias: BiasRows
-    uniforms: Tensor  # [R, 2]; the second is there only if the row's plan asks for it
-    sampling: Sampling
-    backend: str | None
+    The runner calls `before_forward`, `after_forward` and `rescore`, which may run the model. The others may not.
+    """
 
-    def plain(self) -> Outcome:
-        """The fused draw. Its arguments were checked with their requests, so it goes straight to the back end."""
-        backend = load_backend(self.backend, self.logits.device)
-        ids = backend.sample(self.logits, self.uniforms[:, 0].contiguous(), self.bias, self.sampling)
-        return Outcome(ids, lambda at: tempered(self.logits[at], self.bias.select(at), self.sampling.temperature[at]))
-
-
-class Executor:
-    """Serves all rows of one method at once. A step calls `before`, `after`, `rescore`, `draw` and `commit` in turn."""
-
-    number: ClassVar[int] = 0  # a step's rows are grouped by it
+    group: ClassVar[int] = 0  # a step's sequences are sorted by it
 
     def __init_subclass__(cls) -> None:
-        cls.number = next(_numbers)
+        cls.group = next(_groups)
 
-    def __init__(self, model: ModelAccess) -> None:
-        self.model, self.device = model, model.decoder.embedding.device
-        self.specs: dict[int, RowSpec] = {}
-        self._constants: dict[Hashable, Any] = {}
+    def __init__(self, context: ModelContext) -> None:
+        self.model, self.kv_cache, self.steering, graphs, self.hidden_sums, self.eos = context
+        self.device, self.padding_slot = self.kv_cache.device, len(self.hidden_sums)
+        self.pads = self.kv_cache.backend == "triton"  # its passes are padded to a few shapes, for CUDA graphs
+        self.run = graphs.run if self.pads else graphs.run_eagerly
+        self.plans: dict[int, Any] = {}  # by slot
+        self._cached: dict[Hashable, Any] = {}
 
-    def join(self, slot: int, spec: RowSpec, output: Sequence[int]) -> None:
-        """A sample has taken this slot. It has an output already if it was preempted and its plan does not replay."""
-        self.specs[slot] = spec
-        self._constants.clear()
+    def add(self, slot: int, plan: Any, output_ids: list[int]) -> None:
+        """`output_ids` is empty, unless the sequence resumes after a preemption and its plan does not replay."""
+        self.plans[slot], self._cached = plan, {}
 
-    def release(self, slot: int) -> None:
-        del self.specs[slot]
-        self._constants.clear()
+    def remove(self, slots: list[int]) -> None:
+        for slot in self.plans.keys() & slots:
+            del self.plans[slot]
+            self._cached = {}
 
-    def before(self, rows: Rows) -> tuple[np.ndarray, Tensor] | None:
-        """The rows, by place, whose newest token it has put into the cache itself, and their final states."""
+    def before_forward(self, slots: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, Tensor] | None:
+        """May store some decoding slots' K and V itself, and return those slots and their hidden states."""
         return None
 
-    def after(self, rows: Rows, states: Tensor, logits: Tensor) -> Logits | None:
-        """Second logits for each row, which get the same penalties and step controls as those of the shared pass."""
+    def after_forward(self, batch: ControlBatch, logits: Tensor) -> Logits | None:
+        """May return extra logits for each row, which then go through the same logits processors."""
         return None
 
-    def rescore(self, rows: Rows, logits: Tensor, bias: BiasRows) -> Tensor:
-        """The logits to draw from, once penalties and step controls have had their say."""
+    def rescore(self, batch: ControlBatch, logits: Tensor, bias: BiasRows) -> Tensor:
+        """Returns the logits to sample from, given those that the logits processors left."""
         return logits
 
-    def draw(self, rows: Rows, draw: Draw) -> Outcome:
-        return draw.plain()
+    def sample(
+        self,
+        batch: ControlBatch,
+        logits: Tensor,
+        extra: Tensor | None,
+        bias: BiasRows,
+        uniforms: Tensor,
+        params: Sampling,
+    ) -> ControlSample | None:
+        """May replace the fused sampling. `uniforms` is [B, 2]."""
+        return None
 
-    def commit(self, rows: Rows, tokens: Tensor) -> None:
-        """These are the rows' next tokens."""
+    def commit(self, batch: ControlBatch, token_ids: Tensor) -> None:
+        """Updates its state with the sampled tokens."""
 
-    def annotate(self, slot: int, drawn: Drawn, notes: list[int]) -> Drawn:
-        """A token's report with the row's `Outcome.notes` taken in. Only rows that ask for a report get here."""
-        return drawn
+    def annotate(self, slot: int, token: TokenLogprobs, notes: list[int]) -> TokenLogprobs:
+        """Adds a row's `ControlSample.notes` to its token's logprobs, for requests that ask for those."""
+        return token
 
-    def constant(self, make: Callable[[list[RowSpec], torch.device], Constant], slots: np.ndarray) -> Constant:
-        """`make`'s result for these slots' rows, made anew only once a sample has joined or left."""
-        key = make, slots.tobytes()
-        if key not in self._constants:
-            self._constants[key] = make([self.specs[slot] for slot in slots.tolist()], self.device)
-        return self._constants[key]
-
-
-def tempered(logits: Tensor, bias: BiasRows, temperature: Tensor | None) -> Tensor:
-    return temper_(biased_scores(logits, bias, torch.empty_like(logits, dtype=torch.float32)), temperature)
+    def cached(self, build: Callable[[list[Any], torch.device], Cached], slots: np.ndarray) -> Cached:
+        """`build(plans, device)` for these slots, memoised until a sequence is added or removed."""
+        if (key := (build, slots.tobytes())) not in self._cached:
+            self._cached[key] = build([self.plans[slot] for slot in slots.tolist()], self.device)
+        return self._cached[key]
 
 
-def temper_(scores: Tensor, temperature: Tensor | None) -> Tensor:
-    drop_nan_(scores)
-    scores -= scores.amax(1, keepdim=True)
+def tempered_scores(logits: Tensor, bias: BiasRows, temperature: Tensor | None) -> Tensor:
+    """(logits + bias) / temperature, in float32 and up to a constant in each row."""
+    return apply_temperature_(biased_scores(logits, bias, torch.empty_like(logits, dtype=torch.float32)), temperature)
+
+
+def apply_temperature_(scores: Tensor, temperature: Tensor | None) -> Tensor:
+    """NaN becomes -inf, and each row's maximum is subtracted first, so that a tiny temperature cannot overflow."""
+    scores -= drop_nan_(scores).amax(1, keepdim=True)
     return scores if temperature is None else scores.div_(divisor(temperature[:, None]))

@@ -15,7 +15,7 @@ from tiltlm_engine.assets.registry import CorpusSource
 from tiltlm_engine.base.errors import few
 from tiltlm_engine.base.fields import UNSET, Flag, Index, OneOrMore, Phrase, param
 from tiltlm_engine.controls.base import BiasControl, Scope, register_control
-from tiltlm_engine.text.stream import HALF_CHARACTER
+from tiltlm_engine.text.detokenizer import HALF_CHARACTER
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 MAX_CONTEXTS, MAX_LENGTH = 256, 256

@@ -11,8 +11,7 @@ from torch import Tensor
 from tiltlm_engine.assets.lexicons.valences import DIRECTIONS, NEUTRAL
 from tiltlm_engine.assets.registry import LexiconSource
 from tiltlm_engine.base.fields import Flag, param
-from tiltlm_engine.controls.base import BiasControl, Scope, register_control
-from tiltlm_engine.controls.fading import Fading
+from tiltlm_engine.controls.base import BiasControl, DecayRule, Scope, register_control
 from tiltlm_kernels.bias_state import ENDS_A_TURN, KEEPS_A_TURN, TURNS
 
 FULL_LEAN = 0.3  # a word this far from neutral gets the whole bias
@@ -55,10 +54,10 @@ class Valence(BiasControl):
         leans = (scope.assets.valences(self.lexicon) != NEUTRAL).any()
         return [] if leans else ["Valence has little effect: every word of its lexicon that is a token is neutral"]
 
-    def _fading(self, scope: Scope) -> Fading:
+    def _decay(self, scope: Scope) -> DecayRule:
         """Just after a negation the bias turns round, since "not good" is bad."""
         words = scope.vocabulary.words
         gains = DIRECTIONS[self.target] * (scope.assets.valences(self.lexicon)[: len(words)] - NEUTRAL)
         turning = NEGATIONS if self.negation else ()
         kinds = [TURNS if word in turning else KEEPS_A_TURN if word.isalpha() else ENDS_A_TURN for word in words]
-        return Fading(gains.numpy(), np.array(kinds, np.float32))
+        return DecayRule(gains.numpy(), np.array(kinds, np.float32))

@@ -1,1 +1,1 @@
-"""The KV cache: its pages, who holds them, and the index of prefixes."""
+"""The paged KV cache: its tensors, the block allocator and the prefix index."""

@@ -1,1 +1,1 @@
-"""Our own forward pass, and a short description of each family of models that it runs."""
+"""The native model: shared layers, a builder for each family, and the loader of weights."""

@@ -1,180 +1,132 @@
-"""The fast path's decoder, which every family fits: its forward pass, and a backward pass for inputs only."""
+"""The decoder-only transformer that every family builds: its forward pass, and a backward pass to the inputs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tiltlm_engine.models.blocks import Block
-from tiltlm_engine.models.steering import Steering
-from tiltlm_kernels.attention import Scoring
-from tiltlm_kernels.layers import Form, Heads, Norm, NormBack, Pullback, Rotation, Shift, Target
-from tiltlm_kernels.layers.torch_blocks import shifted
-
-
-class Attend(Protocol):
-    positions: Tensor  # [T]
-
-    def target(self, layer: int) -> Target | None:
-        """Where keys and values are to be stored as they are rotated, if it does not store them itself."""
-        return None
-
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor: ...
-
-
-class TracedAttend(Attend, Protocol):
-    def traced(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Pullback]:
-        """The way back gives the gradients of q, k and v side by side: [T, heads + 2 * kv heads, D]."""
-
-
-class Rotary(NamedTuple):
-    frequencies: Tensor  # [head_dim / 2] float32
-    scale: float
+from tiltlm_engine.models.forward_batch import ForwardBatch
+from tiltlm_engine.models.layers import Attention, LMHead, Module, RotaryEmbedding
+from tiltlm_kernels.attention import CacheUpdate
+from tiltlm_kernels.layers import Backward, LayerOps, Norm, NormBackward, Rope, SteeringArgs
+from tiltlm_kernels.layers.torch_blocks import apply_steering
 
 
 @dataclass(frozen=True)
-class Layer:
-    attention_norm: Norm | None  # without one, a branch reads the residual stream as it is
-    qkv: Block
-    attention_out: Block
+class DecoderLayer:
+    input_norm: Norm | None  # None: the branch reads the residual stream as it is
+    mixer: Attention
+    out_proj: Module
     mlp_norm: Norm | None
-    mlp: Block
-    scoring: Scoring
-    rotary: int | None = None  # which of the decoder's
-    qk_norms: tuple[Norm, Norm] | None = None  # of each head
+    mlp: Module
 
 
-@dataclass(frozen=True)
-class Decoder:
-    embedding: Tensor  # [V, H]
-    layers: list[Layer]
-    final_norm: Norm
-    heads: int
-    kv_heads: int
-    head_dim: int
-    tied: bool  # whether the logits come from the input's embedding, unscaled
-    backend: str
-    form: Form
-    dtype: torch.dtype  # of the states and the cache
-    learned_positions: Tensor | None = None  # [positions, H]
-    rotaries: tuple[Rotary, ...] = ()
-    parallel: bool = False  # the MLP reads the stream before attention has added to it
+@dataclass
+class CausalLM:
+    embed_tokens: Tensor  # [V, H]
+    layers: list[DecoderLayer]
+    norm: Norm
+    rotaries: list[RotaryEmbedding]
+    ops: LayerOps
+    dtype: torch.dtype  # of the activations and the KV cache
+    tied: bool  # the LM head's weight is `embed_tokens`, unscaled
+    embed_positions: Tensor | None = None  # [positions, H]
     embedding_scale: float = 1.0
-    logit_scale: float = 1.0
-    logit_cap: float = 0.0
+    parallel_residual: bool = False  # the MLP reads the stream before attention has added to it
+    lm_head: LMHead = field(init=False)  # set last, since quantising it needs a forward pass
 
-    @cached_property
-    def windows(self) -> set[int | None]:
-        return {layer.scoring.window for layer in self.layers}
+    def forward(self, batch: ForwardBatch) -> Tensor:
+        """Stores the batch's K and V, and returns the hidden states at `logits_indices`, after the final norm."""
+        slots, positions, keep, steering_args = batch.slots, batch.positions, batch.logits_indices, None
+        residual, branch = self._add_positions(self.embed(batch.input_ids), positions), None
+        ropes = self._ropes(positions)
+        for i, layer in enumerate(self.layers):
+            residual, x = self._add_norm(residual, branch, layer.input_norm, steering_args)
+            x = layer.mixer(x, batch, ropes)
+            # Last layer: K and V are stored, so only the tokens that need logits go through the MLP.
+            if keep is not None and layer is self.layers[-1]:
+                residual, x = residual[keep], x[keep]
+                slots, positions = (slots[keep], positions[keep]) if batch.steering else (slots, positions)
+                if not len(residual):
+                    return residual
+            branch = layer.out_proj(x)
+            residual, x = self._add_norm(residual, None if self.parallel_residual else branch, layer.mlp_norm, None)
+            branch = layer.mlp(x).add_(branch) if self.parallel_residual else layer.mlp(x)
+            steering_args = batch.steering.for_layer(i, slots, positions) if batch.steering else None
+        return self.ops.add_norm(residual, branch, self.norm, steering_args)[1]
 
-    def hidden_states(
-        self, tokens: Tensor, attention: Attend, wanted: Tensor | slice, steering: Steering | None = None
-    ) -> Tensor:
-        """Run `tokens` [T] into the cache. Gives the states, after the final norm, of those at `wanted`."""
-        x, added, shift = self.positioned(self.embedded(tokens), attention.positions), None, None
-        form, turns = self.form, self.rotations(attention.positions)
-        for number, layer in enumerate(self.layers):
-            x, normed = self._entering(x, added, layer.attention_norm, shift)
-            q, k, v = form.turned(layer.qkv(normed), self.heads_of(layer, turns), attention.target(number))
-            attended = attention(number, q, k, v, layer.scoring)
-            if layer is self.layers[-1]:  # the cache is complete, so the other tokens have done their part
-                x, attended = x[wanted], attended[wanted]
-                if not len(x):
-                    return x
-            added = layer.attention_out(attended)
-            x, normed = self._entering(x, None if self.parallel else added, layer.mlp_norm, None)
-            added = layer.mlp(normed).add_(added) if self.parallel else layer.mlp(normed)
-            if steering:
-                shift = steering.shift(number, attention.positions, wanted if layer is self.layers[-1] else slice(None))
-        return form.add_norm(x, added, self.final_norm, shift)[1]
+    def vjp(
+        self,
+        batch: ForwardBatch,
+        inputs_embeds: Tensor,
+        update: CacheUpdate | None = None,
+        hook: Callable[[int, Tensor, Tensor], object] | None = None,
+    ) -> tuple[Tensor, Backward]:
+        """All hidden states, and the backward pass from them to `inputs_embeds` [T, H]. It needs no autograd.
 
-    def embedded(self, tokens: Tensor) -> Tensor:
-        return self.embedding.index_select(0, tokens).to(self.dtype)
+        The norms of `update` are [layers, rows]. `hook` gets each layer's index, steered output, and its gradient.
+        """
+        slots, positions, steering = batch.slots, batch.positions, batch.steering
+        residual, branch, ropes = self._add_positions(inputs_embeds, positions), None, self._ropes(positions)
 
-    def positioned(self, inputs: Tensor, positions: Tensor) -> Tensor:
-        """The first block's input. A token that pads a pass may stand at any position."""
-        learned, inputs = self.learned_positions, inputs if self.embedding_scale == 1 else inputs * self.embedding_scale
-        return inputs if learned is None else inputs + learned.index_select(0, positions.clamp(0, len(learned) - 1))
+        def add_norm(
+            x: Tensor, branch: Tensor | None, norm: Norm | None, ends: int
+        ) -> tuple[Tensor, Tensor, NormBackward]:
+            """`_add_norm` with its backward pass. The sum is the output of layer `ends`, unless that is negative."""
+            steering_args = steering.for_layer(ends, slots, positions) if steering and ends >= 0 else None
+            x, normed, norm_backward = self.ops.add_norm_vjp(x, branch, norm or self.norm, steering_args)
 
-    def heads_of(self, layer: Layer, rotations: list[Rotation]) -> Heads:
-        counts = [self.heads, self.kv_heads, self.kv_heads]
-        return Heads(counts, self.head_dim, layer.qk_norms, None if layer.rotary is None else rotations[layer.rotary])
+            def backward(grad: Tensor, residual_grad: Tensor | None) -> tuple[Tensor, Tensor]:
+                if norm or residual_grad is None:
+                    residual_grad, grad = norm_backward(grad, residual_grad)
+                else:
+                    grad = residual_grad.add_(grad).to(grad.dtype)
+                if hook and ends >= 0:
+                    hook(ends, x, residual_grad)
+                if steering_args and steering and steering.ablates:
+                    residual_grad = apply_steering(residual_grad, steering_args, adds=False)
+                    grad = residual_grad.to(grad.dtype)
+                return residual_grad, grad
 
-    def rotations(self, positions: Tensor) -> list[Rotation]:
-        return [Rotation(positions[:, None, None] * own.frequencies, own.scale, self.dtype) for own in self.rotaries]
+            return x, normed if norm else x, backward
 
-    def _entering(
-        self, x: Tensor, added: Tensor | None, norm: Norm | None, shift: Shift | None
+        tape: list[tuple[Any, ...]] = []
+        for i, layer in enumerate(self.layers):
+            residual, x, input_norm = add_norm(residual, branch, layer.input_norm, i - 1)
+            x, mixer = layer.mixer.vjp(x, batch, ropes, update)
+            mixed, out_proj = layer.out_proj.vjp(x)
+            residual, x, mlp_norm = add_norm(residual, None if self.parallel_residual else mixed, layer.mlp_norm, -1)
+            branch, mlp = layer.mlp.vjp(x)
+            branch = branch + mixed if self.parallel_residual else branch
+            tape.append((input_norm, mixer, out_proj, mlp_norm, mlp))
+        _, hidden_states, final_norm = add_norm(residual, branch, self.norm, len(self.layers) - 1)
+
+        def backward(grad: Tensor) -> Tensor:
+            residual_grad, grad = final_norm(grad, None)
+            for input_norm, mixer, out_proj, mlp_norm, mlp in reversed(tape):
+                early = mixer(out_proj(grad)) if self.parallel_residual else None  # before `grad` is overwritten
+                residual_grad, grad = mlp_norm(mlp(grad), residual_grad)
+                residual_grad, grad = input_norm(mixer(out_proj(grad)) if early is None else early, residual_grad)
+            return residual_grad if self.embedding_scale == 1 else residual_grad * self.embedding_scale
+
+        return hidden_states, backward
+
+    def embed(self, input_ids: Tensor) -> Tensor:
+        return self.embed_tokens.index_select(0, input_ids).to(self.dtype)
+
+    def _add_positions(self, embeds: Tensor, positions: Tensor) -> Tensor:
+        """Scales the embeddings, and adds learned positions. Those are clamped because padding tokens have -1."""
+        table, embeds = self.embed_positions, embeds if self.embedding_scale == 1 else embeds * self.embedding_scale
+        return embeds if table is None else embeds + table.index_select(0, positions.clamp(0, len(table) - 1))
+
+    def _ropes(self, positions: Tensor) -> dict[Any, Rope]:
+        return {x: Rope(positions[:, None, None] * x.inv_freq, x.scale, self.dtype) for x in self.rotaries}
+
+    def _add_norm(
+        self, residual: Tensor, branch: Tensor | None, norm: Norm | None, steering_args: SteeringArgs | None
     ) -> tuple[Tensor, Tensor]:
-        """The stream, and a branch's input. The sum and the shift are fused with a norm, so one is taken either way."""
-        x, normed = self.form.add_norm(x, added, norm or self.final_norm, shift)
-        return x, normed if norm else x
-
-
-def traced_states(
-    decoder: Decoder,
-    inputs: Tensor,
-    attention: TracedAttend,
-    steering: Steering | None = None,
-    watch: Callable[[int, Tensor, Tensor], object] | None = None,
-) -> tuple[Tensor, Pullback]:
-    """The final states of embedded tokens [T, H], and the function that carries their gradient back to those.
-
-    It needs no autograd, so it runs in inference mode.
-    On the way, `watch` is shown each block's number, its output once steered, and the gradient of that.
-    """
-    x, added = decoder.positioned(inputs, attention.positions), None
-    form, rotations = decoder.form, decoder.rotations(attention.positions)
-
-    def enter(after: int, x: Tensor, added: Tensor | None, norm: Norm | None) -> tuple[Tensor, Tensor, NormBack]:
-        """The stream and a branch's input. The stream is the output of block `after`, unless that is negative."""
-        shift = steering.shift(after, attention.positions) if steering and after >= 0 else None
-        x, normed, norm_back = form.traced_add_norm(x, added, norm or decoder.final_norm, shift)
-
-        def back(grad: Tensor, carried: Tensor | None) -> tuple[Tensor, Tensor]:
-            if norm or carried is None:
-                carried, grad = norm_back(grad, carried)
-            else:
-                grad = carried.add_(grad).to(grad.dtype)
-            if watch and after >= 0:
-                watch(after, x, carried)
-            if shift and steering and steering.ablates:
-                carried = shifted(carried, shift, adds=False)
-                grad = carried.to(grad.dtype)
-            return carried, grad
-
-        return x, normed if norm else x, back
-
-    backs: list[tuple[Pullback, NormBack, Pullback, NormBack]] = []
-    for number, layer in enumerate(decoder.layers):
-        x, normed, first_back = enter(number - 1, x, added, layer.attention_norm)
-        attended, attention_back = _traced_attention(decoder, number, attention, rotations, normed)
-        x, normed, second_back = enter(-1, x, None if decoder.parallel else attended, layer.mlp_norm)
-        added, mlp_back = layer.mlp.traced(normed)
-        added = added + attended if decoder.parallel else added
-        backs.append((mlp_back, second_back, attention_back, first_back))
-    _, states, final_back = enter(len(decoder.layers) - 1, x, added, decoder.final_norm)
-
-    def back(grad: Tensor) -> Tensor:
-        carried, grad = final_back(grad, None)
-        for mlp_back, second_back, attention_back, first_back in reversed(backs):
-            early = attention_back(grad) if decoder.parallel else None  # before `grad` is overwritten
-            carried, grad = second_back(mlp_back(grad), carried)
-            carried, grad = first_back(attention_back(grad) if early is None else early, carried)
-        return carried if decoder.embedding_scale == 1 else carried * decoder.embedding_scale
-
-    return states, back
-
-
-def _traced_attention(
-    decoder: Decoder, number: int, attention: TracedAttend, rotations: list[Rotation], x: Tensor
-) -> tuple[Tensor, Pullback]:
-    layer = decoder.layers[number]
-    qkv, qkv_back = layer.qkv.traced(x)
-    (q, k, v), turn_back = decoder.form.traced_turned(qkv, decoder.heads_of(layer, rotations))
-    attended, attention_back = attention.traced(number, q, k, v, layer.scoring)
-    out, out_back = layer.attention_out.traced(attended)
-    return out, lambda grad: qkv_back(turn_back(attention_back(out_back(grad))))
+        """The new residual, and the next branch's input. Without a `norm`, the kernel's is discarded."""
+        residual, normed = self.ops.add_norm(residual, branch, norm or self.norm, steering_args)
+        return residual, normed if norm else residual

@@ -11,8 +11,8 @@ import logging
 import math
 import threading
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -24,15 +24,15 @@ from tiltlm_kernels.tape import Tape
 from tiltlm_kernels.transfer import upload, upload_into
 
 KEPT_EVENTS = 4096
-Signature = tuple[Hashable, ...]
-# Besides its inputs, which it leaves as they are, it may use only tensors that never move, such as weights.
+Key = tuple[Hashable, ...]
+# It must not modify its inputs, and every other tensor that it uses must keep its address, as weights do.
 Work = Callable[[Any], list[Tensor]]
 Captured = tuple[Callable[[], object], list[Tensor]]  # the replay, and the tensors that it leaves its results in
 _capturing = threading.Lock()
 _abandoned: list[torch.cuda.CUDAGraph] = []
 
 
-def row_bucket(rows: int) -> int:
+def batch_size_bucket(rows: int) -> int:
     """Batches are padded to a power of two, from 16 rows on to a multiple of 16, and from 256 on by up to an eighth."""
     return min(power_of_two(rows), rows + -rows % max(16, power_of_two(rows) // 16))
 
@@ -43,7 +43,7 @@ def coarse_bucket(size: int) -> int:
 
 
 class GraphInput:
-    """Its tensors and arrays are copied to the graph's before a replay. Its other fields choose the graph."""
+    """Its tensors and arrays are copied into a graph's input buffers. Its other fields are part of the graph's key."""
 
 
 @dataclass(frozen=True)
@@ -63,11 +63,7 @@ def is_out_of_memory(error: Exception) -> bool:
 class _Graph:
     inputs: list[Tensor]
     replay: Callable[[], object]
-    results: list[Tensor]
-
-    def run(self) -> list[Tensor]:
-        self.replay()
-        return self.results
+    outputs: list[Tensor]
 
 
 class Graphs:
@@ -75,10 +71,10 @@ class Graphs:
         """With no recorder, everything runs eagerly."""
         self._recorder, self._device, self._paused = recorder, device, False
         self.events: deque[GraphEvent] = deque(maxlen=KEPT_EVENTS)
-        self._graphs: dict[str, dict[Signature, _Graph]] = {}  # by name
-        self._buffers: dict[Hashable, Tensor] = {}  # for inputs. Graphs share them, so one more holds no memory
-        self._misses: Counter[tuple[str, Signature]] = Counter()  # the uses of a shape that had no graph
-        self._broken: set[tuple[str, Signature]] = set()
+        self._graphs: dict[str, dict[Key, _Graph]] = {}  # by name
+        self._buffers: dict[Hashable, Tensor] = {}  # static inputs, which graphs share
+        self._misses: Counter[tuple[str, Key]] = Counter()  # the uses of a shape that had no graph
+        self._broken: set[tuple[str, Key]] = set()
 
     @property
     def enabled(self) -> bool:
@@ -106,49 +102,56 @@ class Graphs:
             self._drop(name)
 
     def run(self, name: str, work: Work, inputs: Any, times: int = 1) -> list[Tensor]:
-        """The last results of `work(inputs)`, done so many times. They last until the next call.
+        """Runs `work(inputs)` `times` times, from a graph if it can. The results are valid until the next call.
 
-        The work gets each of the inputs' arrays as a tensor on the device.
+        `work` gets each numpy array of the inputs as a tensor on the device.
         """
         if self._paused or not self._recorder:
-            inputs = _mapped(inputs, lambda x: upload(x, self._device) if isinstance(x, np.ndarray) else x)
-            return [work(inputs) for _ in range(times)][-1]
-        signature, given = _parts(inputs)
-        graph = self._graphs.get(name, {}).get(signature)
-        own = graph.inputs if graph else [self._buffer(place, x) for place, x in enumerate(given)]
-        for target, source in zip(own, given, strict=True):
-            upload_into(target, source)
+            return self.run_eagerly(name, work, inputs, times)
+        leaves, arrays = list[Hashable](), list[Any]()
+        _flatten((inputs,), leaves, arrays)
+        graph = self._graphs.get(name, {}).get(key := tuple(leaves))
+        buffers = graph.inputs if graph else [self._input_buffer(i, x) for i, x in enumerate(arrays)]
+        for buffer, array in zip(buffers, arrays, strict=True):
+            upload_into(buffer, array)
         if not graph:
-            places = iter(own)
-            inputs = _mapped(inputs, lambda x: next(places) if isinstance(x, Tensor | np.ndarray) else x)
-            results, times = work(inputs), times - 1  # which also compiles its kernels, as a capture must not
-            graph = self._captured(name, signature, own, lambda: work(inputs))
+            remaining = iter(buffers)
+            inputs = _map_arrays(inputs, lambda _: next(remaining))
+            results, times = work(inputs), times - 1  # this also compiles its kernels, which a capture must not do
+            graph = self._capture(name, key, buffers, lambda: work(inputs))
         for _ in range(times):
-            results = graph.run() if graph else work(inputs)
+            if graph:
+                graph.replay()
+            results = graph.outputs if graph else work(inputs)
         return results
 
-    def _captured(
-        self, name: str, signature: Signature, inputs: list[Tensor], work: Callable[[], list[Tensor]]
-    ) -> _Graph | None:
-        """If memory ran out, the shape is tried again at ever longer intervals."""
+    def run_eagerly(self, name: str, work: Work, inputs: Any, times: int = 1) -> list[Tensor]:
+        inputs = _map_arrays(inputs, lambda x: upload(x, self._device))
+        return [work(inputs) for _ in range(times)][-1]
+
+    def _capture(self, name: str, key: Key, inputs: list[Tensor], work: Callable[[], list[Tensor]]) -> _Graph | None:
+        """Returns None if the shape runs eagerly. One that ran out of memory is retried with exponential backoff."""
         assert self._recorder
-        self._misses[key := (name, signature)] += 1
-        if key in self._broken or self._misses[key].bit_count() > 1:
+        self._misses[name, key] += 1
+        if (name, key) in self._broken or self._misses[name, key].bit_count() > 1:
             return None
-        if name in self._graphs and all(_size(inputs) > _size(x.inputs) for x in self._graphs[name].values()):
+        if name in self._graphs and all(_numel(inputs) > _numel(x.inputs) for x in self._graphs[name].values()):
             self._drop(name)
-        shape = " ".join(str(part) for part in signature if not isinstance(part, type))
+        labels = [
+            x if isinstance(x, str) else type(x).__name__ for x in key if isinstance(x, str) or is_dataclass(type(x))
+        ]
+        shape = " ".join([*dict.fromkeys(labels), *(str(list(x.shape)) for x in inputs)])
         self._graphs.setdefault(name, {})
         try:
-            graph = self._graphs[name][signature] = _Graph(inputs, *record_alone(self._recorder, work, name))
+            graph = self._graphs[name][key] = _Graph(inputs, *record_without_gc(self._recorder, work, name))
         except RuntimeError as error:
             reason, invalidated = str(error).partition("\n")[0], isinstance(error, CaptureInvalidated)
-            self._broken |= set() if is_out_of_memory(error) else {key}
+            self._broken |= set() if is_out_of_memory(error) else {(name, key)}
         else:
-            del self._misses[key]
+            del self._misses[name, key]
             self.events.append(GraphEvent(name, shape, None))
             return graph
-        if invalidated:  # outside the handler, whose traceback holds the capture's memory
+        if invalidated:  # handled here, since the exception's traceback holds the capture's memory
             self.turn_off(name, reason)
         else:
             self.events.append(GraphEvent(name, shape, reason))
@@ -161,42 +164,48 @@ class Graphs:
         if self._recorder:
             self._recorder.release(name)
 
-    def _buffer(self, place: int, like: Tensor | np.ndarray) -> Tensor:
+    def _input_buffer(self, index: int, like: Tensor | np.ndarray) -> Tensor:
         count, dtype = math.prod(like.shape), torch.as_tensor(like).dtype
-        if (key := (place, dtype, power_of_two(count))) not in self._buffers:
+        if (key := (index, dtype, power_of_two(count))) not in self._buffers:
             self._buffers[key] = torch.empty(key[2], dtype=dtype, device=self._device)
         return self._buffers[key][:count].view(like.shape)
 
 
-def _size(inputs: list[Tensor]) -> int:
+def _numel(inputs: list[Tensor]) -> int:
     return sum(x.numel() for x in inputs)
 
 
-def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy with each leaf changed."""
+def _map_arrays(value: Any, function: Callable[[Any], Tensor]) -> Any:
+    """A copy of nested inputs with `function` applied to each array and tensor, in the order of `_flatten`."""
     if isinstance(value, list | tuple):
-        return [_mapped(item, change) for item in value]
+        return [_map_arrays(item, function) for item in value]
     if not isinstance(value, GraphInput):
-        return change(value)
-    change(type(value))
-    twin = copy.copy(value)
-    vars(twin).update({name: _mapped(item, change) for name, item in vars(value).items()})
-    return twin
+        return function(value) if isinstance(value, Tensor | np.ndarray) else value
+    mapped = copy.copy(value)
+    vars(mapped).update({name: _map_arrays(item, function) for name, item in vars(value).items()})
+    return mapped
 
 
-def _parts(inputs: Any) -> tuple[Signature, list[Tensor | np.ndarray]]:
-    """All that a graph fixes, and what is copied to it."""
-    leaves: list[Any] = []
-    _mapped(inputs, leaves.append)
-    signature = [f"{x.dtype}{list(x.shape)}" if isinstance(x, Tensor | np.ndarray) else x for x in leaves]
-    return tuple(signature), [x for x in leaves if isinstance(x, Tensor | np.ndarray)]
+def _flatten(items: Iterable[Any], key: list[Any], arrays: list[Any]) -> None:
+    """Appends the arrays and tensors of nested inputs to `arrays`, and their shapes and all other leaves to `key`."""
+    for item in items:
+        if (kind := type(item)) is np.ndarray or kind is Tensor:
+            key += item.dtype, item.shape
+            arrays.append(item)
+        elif kind is list or kind is tuple:
+            _flatten(item, key, arrays)
+        elif GraphInput in kind.__mro__:
+            key.append(kind)
+            _flatten(vars(item).values(), key, arrays)
+        else:
+            key += (item,)
 
 
 class CaptureInvalidated(RuntimeError):
     """CUDA did not complete a capture."""
 
 
-def record_alone(recorder: "Recorder", work: Callable[[], list[Tensor]], pool: str = "") -> Captured:
+def record_without_gc(recorder: "Recorder", work: Callable[[], list[Tensor]], pool: str = "") -> Captured:
     """With no garbage collection, which could free another engine's graph. That would break the capture."""
     with _capturing:
         collecting = gc.isenabled()
@@ -260,3 +269,9 @@ class TapeRecorder:
 
 
 Recorder = CudaRecorder | TapeRecorder
+
+
+def default_recorder(device: torch.device, backend: str) -> Recorder | None:
+    if backend == "triton":
+        return CudaRecorder(device) if device.type == "cuda" else None
+    return TapeRecorder() if device.type == "cpu" else None

@@ -1,6 +1,6 @@
-"""The vectors that rows add to the residual stream: a table shared by content, and each slot's terms in it."""
+"""Steering vectors on the device: a table shared by content, and each slot's terms that index it."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,87 +9,76 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.base.shared_table import SharedTable
-from tiltlm_kernels.layers import Shift
+from tiltlm_kernels.layers import SteeringArgs
 from tiltlm_kernels.transfer import upload
 
-MAX_VECTORS = 8  # a request
-FIRST_ROWS = 16
+MAX_VECTORS = 8  # for each request
+INITIAL_ROWS = 16
 
 
 @dataclass(frozen=True, eq=False)
 class VectorTerm:
     key: bytes  # equal for equal directions and modes
-    directions: Mapping[int, Tensor]  # by block
+    directions: Mapping[int, Tensor]  # by layer
     strength: float
-    first: int  # position that it acts on
+    start: int  # the first position that it steers
     ablates: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Steering:
-    """Of one pass."""
+    """The tensors that the fused residual kernel reads. Its identity is part of a CUDA graph's key."""
 
-    table: Tensor  # [vectors, blocks, H] float32
-    terms: Tensor  # these three are as a `Shift` has them
-    used: int
-    owners: Tensor
+    table: Tensor  # [vectors, layers, H] float32
+    terms: Tensor  # [slots, MAX_VECTORS, 4], as in `SteeringArgs`
+    num_terms: int
     ablates: bool = False  # whether any term may
 
-    def shift(self, block: int, positions: Tensor, wanted: Tensor | slice = slice(None)) -> Shift:
-        return Shift(self.table[:, block], self.terms, self.used, self.owners[wanted], positions[wanted])
+    def for_layer(self, layer: int, slots: Tensor, positions: Tensor) -> SteeringArgs:
+        return SteeringArgs(self.table[:, layer], self.terms, self.num_terms, slots, positions)
 
 
-class SlotVectors:
-    def __init__(self, slots: int, blocks: int, width: int, device: torch.device) -> None:
-        self._shape, self._device = (FIRST_ROWS, blocks, width), device
-        self._on_host = np.zeros((slots, MAX_VECTORS, 4), np.float32)
-        self.clear()
+class SteeringTable:
+    def __init__(self, num_slots: int, num_layers: int, hidden_size: int, device: torch.device) -> None:
+        self.vectors, self._device = SharedTable((INITIAL_ROWS, num_layers, hidden_size), device), device
+        self._host_terms = np.zeros((num_slots, MAX_VECTORS, 4), np.float32)
+        self._steering = Steering(
+            self.vectors.values, torch.zeros(self._host_terms.shape, dtype=torch.float32, device=device), 0
+        )
+        self.active: Steering | None = None  # None while no sequence has a vector
 
-    def clear(self) -> None:
-        self._on_host[:], self._count, self._ablates = 0, 0, False
-        self.table = SharedTable(self._shape, self._device)
-        self._terms = torch.zeros(self._on_host.shape, dtype=torch.float32, device=self._device)
-
-    @property
-    def kind(self) -> Hashable:
-        """All that a graph fixes of it, or None while no row has a vector. It only grows, so there are few kinds."""
-        return (len(self.table.values), self._count, self._ablates) if self.table.holders else None
-
-    def steering(self, owners: Tensor | np.ndarray) -> Steering | None:
-        """`owners` has each token's slot."""
-        if not self.table.holders:
-            return None
-        owners = upload(owners, self._device) if isinstance(owners, np.ndarray) else owners
-        return Steering(self.table.values, self._terms, self._count, owners, self._ablates)
-
-    def join(self, slots: Sequence[int], terms: Sequence[Sequence[VectorTerm]]) -> None:
-        """Samples with these terms have taken the slots."""
-        if not self._count and not any(terms):
+    def add(self, slots: list[int], terms: Sequence[Sequence[VectorTerm]]) -> None:
+        if not self._steering.num_terms and not any(terms):
             return
-        self._on_host[slots] = 0
-        for slot, own in zip(slots, terms, strict=True):
-            for place, term in enumerate(own):
-                row = self.table.hold(term.key, partial(_write, term))
-                self._on_host[slot, place] = row, term.strength, term.first, term.ablates
-                self._count, self._ablates = max(self._count, place + 1), self._ablates or term.ablates
-        self._send(slots)
+        self._host_terms[slots] = 0
+        for slot, slot_terms in zip(slots, terms, strict=True):
+            for i, term in enumerate(slot_terms):
+                row = self.vectors.add(slot, term.key, partial(_write_directions, term))
+                self._host_terms[slot, i] = row, term.strength, term.start, term.ablates
+        # The sizes only grow, so that graphs are seldom captured again.
+        old, ablates = self._steering, bool(self._host_terms[slots, :, 3].any())
+        sizes = max(old.num_terms, *map(len, terms)), old.ablates or ablates
+        if old.table is not self.vectors.values or sizes != (old.num_terms, old.ablates):
+            self._steering = Steering(self.vectors.values, old.terms, *sizes)
+        self._upload(slots)
 
-    def fork(self, parents: np.ndarray, children: np.ndarray) -> None:
-        if self._count and len(children):
-            self._on_host[children] = self._on_host[parents]
-            self._send(children)
+    def fork(self, parents: list[int], children: list[int]) -> None:
+        if self._steering.num_terms:
+            self.vectors.fork(parents, children)
+            self._host_terms[children] = self._host_terms[parents]
+            self._upload(children)
 
-    def release(self, terms: Sequence[VectorTerm]) -> None:
-        for term in terms:
-            self.table.drop(term.key)
+    def remove(self, slots: list[int]) -> None:
+        self.vectors.remove(slots)
+        self.active = self._steering if self.vectors.ref_counts else None
 
-    def _send(self, slots: Sequence[int] | np.ndarray) -> None:
-        if len(slots):
-            self._terms[upload(slots, self._device)] = upload(self._on_host[slots], self._device)
+    def _upload(self, slots: list[int]) -> None:
+        self._steering.terms[upload(slots, self._device)] = upload(self._host_terms[slots], self._device)
+        self.active = self._steering if self.vectors.ref_counts else None
 
 
-def _write(term: VectorTerm, entry: Tensor) -> None:
+def _write_directions(term: VectorTerm, row: Tensor) -> None:
     directions = torch.stack(list(term.directions.values()))
-    if term.ablates:  # in float64, where no square is too small or too large
+    if term.ablates:  # normalised in float64, where no square overflows or underflows
         directions = torch.nn.functional.normalize(directions.double(), dim=1, eps=1e-300).float()
-    entry[upload(list(term.directions), entry.device)] = upload(directions, entry.device)
+    row[upload(list(term.directions), row.device)] = upload(directions, row.device)

@@ -1,1 +1,1 @@
-"""Requests, their results and limits, and the state of a running sample."""
+"""Requests, and the state of the sequences that serve them."""

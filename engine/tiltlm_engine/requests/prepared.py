@@ -1,311 +1,290 @@
-"""A request made ready to run: its prompt as tokens, and its controls as bias rows."""
+"""Preprocessing: validates a request against one model, tokenises its prompt, and resolves its controls."""
 
 import hashlib
 import secrets
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tiltlm_engine.assets.registry import Assets
-from tiltlm_engine.base.drawn import Drawn
+from tiltlm_engine.base.config import EngineConfig
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls.base import Asked, Matcher, ModelControl, Output, VectorControl, reads_prompt, warned
-from tiltlm_engine.controls.bias_rows import BiasMaker, BiasState
-from tiltlm_engine.controls.builtin import BiasControl, Scope, Steer, StepControl, Valence
-from tiltlm_engine.controls.constraint.control import Constraint
-from tiltlm_engine.controls.executor import Plan
-from tiltlm_engine.kv_cache.pages import PAGE
+from tiltlm_engine.controls.base import Matcher, OutputContext, PlanScope, VectorControl, reads_prompt, warned
+from tiltlm_engine.controls.bias import BiasMaker, BiasState
+from tiltlm_engine.controls.builtin import BiasControl, Constraint, Scope, Steer, StepControl, Valence
+from tiltlm_engine.controls.executor import ControlPlan
+from tiltlm_engine.kv_cache.cache import BLOCK_SIZE
 from tiltlm_engine.models.families import FAST_MODELS
-from tiltlm_engine.models.loading import Settings
 from tiltlm_engine.models.steering import VectorTerm
+from tiltlm_engine.outputs import Chunk, TokenLogprobs
+from tiltlm_engine.requests import request as requests
 from tiltlm_engine.requests.chat import chat_prompt
-from tiltlm_engine.requests.checkpoint import Checkpoint
-from tiltlm_engine.requests.prompt_scores import PromptScores
-from tiltlm_engine.requests.request import (
-    OPEN_ENDED,
-    Request,
-    Terms,
-    continues_a_turn,
-    effective_top_k,
-    mask_controls,
-    model_controls,
-    wants_bos,
-    with_fallbacks,
-)
-from tiltlm_engine.requests.results import Chunk
-from tiltlm_engine.text.stream import TextStream
-from tiltlm_kernels.backends import backend_name
+from tiltlm_engine.requests.generation_config import GenerationConfig
+from tiltlm_engine.requests.prompt_logprobs import PromptLogprobs
+from tiltlm_engine.requests.request import OPEN_ENDED, Request, ServingLimits, continues_a_turn, effective_top_k
+from tiltlm_engine.text.detokenizer import Detokenizer
 
-NEVER = 1 << 40  # a position
+NEVER = 1 << 40  # a position that no sequence reaches
 
 
 @dataclass(eq=False)
 class PreparedRequest:
     handle: int
-    request: Request
+    params: Request  # with every default filled in
     scope: Scope
+    generation: GenerationConfig
     prompt: str
-    prompt_ids: list[int]  # what the output continues: for an encoder-decoder, the decoder's start
-    source_ids: list[int]  # the encoder's input
-    checkpoint: Checkpoint
+    prompt_ids: list[int]  # what the output continues: for an encoder-decoder, the decoder's start token
+    encoder_ids: list[int]
     seed: int
     top_k: int
-    bias: BiasState  # what every sample starts with
+    stop_token_ids: frozenset[int]  # with EOS, unless that is ignored
+    bias: BiasState  # each sequence starts from this, and from copies of the matchers
+    matchers: list[Matcher]
     step_controls: list[StepControl]
-    matchers: list[Matcher]  # what every sample starts with
-    ends: frozenset[int]  # the tokens that end a sample
-    scores: PromptScores | None
     vectors: list[VectorTerm]
-    plan: Plan | None
-    cache_root: bytes | None  # equal for requests that may share pages; None keeps them among its own samples
-    writes: bool = True  # if not, it runs as a request for one token, and that is thrown away
+    plan: ControlPlan | None
+    prompt_logprobs: PromptLogprobs | None
+    hash_root: bytes | None  # equal for requests that may share blocks; None shares them only among its sequences
+    scores_only: bool = False  # `max_tokens` was 0, so it runs for one token, which is discarded
     # The rest is set while it runs.
-    inbox: list[Chunk] = field(default_factory=list)  # where its chunks go
-    has_reader: bool = False  # who waits for each token. Otherwise a sample's only chunk is its last
-    unfinished: int = 0  # outputs whose last chunk is not yet in the inbox
+    sequences: list[Any] = field(default_factory=list)
+    outbox: list[Chunk] = field(default_factory=list)
+    streams: bool = False  # it gets a chunk for each token, and otherwise only each output's last
+    num_unfinished: int = 0  # outputs whose last chunk is not yet in the outbox
     cached_tokens: int = 0
     first_token_at: float | None = None  # by time.monotonic
-    first_tokens: list[Drawn] | None = None  # one for each start, if they must differ
+    first_tokens: list[TokenLogprobs] | None = None  # one for each sequence, under `unique_first_token`
 
-    @property
-    def given_ids(self) -> list[int]:
-        return self.source_ids or self.prompt_ids
-
-    @property
-    def marks(self) -> dict[int, bytes]:
-        """For the prefix index: the vectors that begin to act in each page."""
-        marks: dict[int, bytes] = {}
+    def __post_init__(self) -> None:
+        self.input_ids, self.uses_beams = self.encoder_ids or self.prompt_ids, self.params.num_beams > 1
+        # One beam search gives all `n` outputs, unless each must begin with a token of its own.
+        self.num_sequences = 1 if self.uses_beams and not self.params.unique_first_token else self.params.n
+        # Enough candidates for each step that a full set of beams goes on even if every beam could also stop.
+        self.num_beam_candidates = self.params.num_beams * max(2, 1 + len(self.generation.eos | self.stop_token_ids))
+        self.aux_prompt_ids = self.plan.aux_prompt_ids if self.plan else []
+        self.num_cache_copies = 1 + self.plan.extra_blocks if self.plan else 1
+        # The first position in a head's mean. In a chat, a head judges the reply and not the template.
+        has_head = self.plan and self.plan.head_target
+        self.pooling_start = (len(self.prompt_ids) if self.params.messages else 0) if has_head else NEVER
+        # The tokens whose text the output continues.
+        self.continued_ids = [] if self.params.messages and not continues_a_turn(self.params) else self.prompt_ids
+        # Under `ignore_eos`, a constrained output takes EOS only once its mask allows nothing else.
+        self.deferred_stop_token_ids = (
+            self.stop_token_ids.difference(self.params.stop_token_ids) if self.params.ignore_eos else frozenset()
+        )
+        self.extra_keys: dict[int, bytes] = {}  # for the blocks' hashes: the vectors that start to act in each
         for term in self.vectors:
-            mark = term.key + struct.pack("dq", term.strength, term.first)
-            marks[term.first // PAGE] = marks.get(term.first // PAGE, b"") + mark
-        return marks
+            key, block = term.key + struct.pack("dq", term.strength, term.start), term.start // BLOCK_SIZE
+            self.extra_keys[block] = self.extra_keys.get(block, b"") + key
+        self.forced_eos = None if self.params.ignore_eos else self.generation.forced_eos
+        if self.forced_eos is not None and any(self.forced_eos in term.row.banned for term in self.bias.terms):
+            self.forced_eos = None
 
     @property
-    def is_search(self) -> bool:
-        return self.request.num_beams > 1
+    def passes_per_token(self) -> int:
+        """Token passes through the model, forward or backward, for one more token of every output."""
+        return self.num_sequences * self.params.num_beams * (self.plan.passes if self.plan else 1)
 
     @property
-    def starts(self) -> int:
-        """One search gives all `n` outputs, unless each must begin with a token of its own."""
-        return 1 if self.is_search and not self.request.unique_first_token else self.request.n
-
-    @property
-    def forced_last(self) -> int | None:
-        token = self.checkpoint.forced_last
-        if token is None or self.request.ignore_eos:
-            return None
-        return None if any(token in term.row.banned for term in self.bias.terms) else token
-
-    @property
-    def deferred_ends(self) -> frozenset[int]:
-        """Under `ignore_eos`, a constrained text takes end-of-text only once its mask allows nothing else."""
-        return self.ends.difference(self.request.stop_token_ids) if self.request.ignore_eos else frozenset()
-
-    @property
-    def most_cached(self) -> int:
-        """The last token drawn is never run."""
-        return len(self.prompt_ids) + self.request.max_tokens - 1
-
-    @property
-    def work_a_token(self) -> int:
-        """Token passes through the model, forward or backward, for one more token of every sample."""
-        return self.starts * self.request.num_beams * (self.plan.passes if self.plan else 1)
-
-    @property
-    def second_prompt(self) -> Sequence[int]:
-        return self.plan.second_prompt if self.plan else ()
-
-    @property
-    def prefill_work(self) -> int:
-        """Samples share a second prompt up to its last page. On the general path they share only an encoder's pass."""
-        if not (self.scope.assets.model or self.source_ids):
-            return len(self.prompt_ids) * (self.starts * self.request.num_beams + bool(self.scores))
-        second = len(self.second_prompt)
-        return len(self.given_ids) + second + (self.starts - 1) * min(second, PAGE)
+    def prefill_passes(self) -> int:
+        """Token passes for the prompts. Sequences share all full blocks, but in transformers only an encoder's pass."""
+        if not (self.scope.assets.model or self.encoder_ids):
+            return len(self.prompt_ids) * (self.num_sequences * self.params.num_beams + bool(self.prompt_logprobs))
+        aux = len(self.aux_prompt_ids)
+        return len(self.input_ids) + aux + (self.num_sequences - 1) * min(aux, BLOCK_SIZE)
 
     @property
     def work(self) -> int:
-        return self.prefill_work + self.request.max_tokens * self.work_a_token
+        """The most token passes that it takes, which a server's `max_work` limits."""
+        return self.prefill_passes + self.params.max_tokens * self.passes_per_token
 
     @property
-    def pools_from(self) -> int:
-        """The first position in a head's mean. In chat it judges the reply, and not the template."""
-        if not (self.plan and self.plan.aim):
-            return NEVER
-        return len(self.prompt_ids) if self.request.messages else 0
-
-    @property
-    def scores_from(self) -> int:
-        """The first position that must run, cached or not, for the prompt's log-probabilities."""
-        return self.scores.next if self.scores and self.scores.missing else NEVER
+    def logprobs_start(self) -> int:
+        """The first position that must run, cached or not, for the prompt's logprobs."""
+        return len(self.prompt_logprobs.entries) if self.prompt_logprobs and self.prompt_logprobs.num_missing else NEVER
 
     @property
     def warnings(self) -> list[str]:
-        said = [warning for term in self.bias.terms for warning in term.row.warnings]
-        if any(not any(own.any() for own in term.directions.values()) for term in self.vectors):
-            said.append(warned("Steer has no effect: its vector is all zeros"))
-        if self.vectors and self.request.lift:
-            said.append(warned("lift leaves out Steer: it is measured from the steered model"))
-        return [*said, *(self.plan.warnings if self.plan else ())]
+        warnings = [warning for term in self.bias.terms for warning in term.row.warnings]
+        if any(not any(direction.any() for direction in term.directions.values()) for term in self.vectors):
+            warnings.append(warned("Steer has no effect: its vector is all zeros"))
+        if self.vectors and self.params.lift:
+            warnings.append(warned("lift leaves out Steer: it is measured from the steered model"))
+        return [*warnings, *(self.plan.warnings if self.plan else ())]
 
     @property
-    def target(self) -> str | None:
-        targets = [own.target for own in self.request.controls if isinstance(own, Valence | Steer) and own.target]
-        return (self.plan and self.plan.target) or (targets[0] if targets else None)
+    def sentiment(self) -> str | None:
+        """The sentiment that its controls steer toward, if any does."""
+        targets = [x.target for x in self.params.controls if isinstance(x, Valence | Steer) and x.target]
+        return (self.plan and self.plan.sentiment) or (targets[0] if targets else None)
 
-    @property
-    def continued_ids(self) -> list[int]:
-        """The tokens whose text the output's text continues."""
-        return [] if self.request.messages and not continues_a_turn(self.request) else self.prompt_ids
-
-    def text_stream(self) -> TextStream:
-        return TextStream(self.scope.vocabulary, self.continued_ids, self.request.stop)
+    def new_detokenizer(self) -> Detokenizer:
+        return Detokenizer(self.scope.vocabulary, self.continued_ids, self.params.stop)
 
     def finish(self, last_chunks: list[Chunk]) -> None:
-        self.inbox += last_chunks  # first, as a reader on another thread stops once nothing is unfinished
-        self.unfinished -= len(last_chunks)
+        self.outbox += last_chunks  # first, since a reader on another thread stops once nothing is unfinished
+        self.num_unfinished -= len(last_chunks)
 
 
-class Preparer:
-    """Checks a request against one model. It changes nothing in the core, so any thread may use it."""
+class Preprocessor:
+    """Thread-safe."""
 
     def __init__(
-        self, assets: Assets, checkpoint: Checkpoint, positions: int, embeddings: int, settings: Settings
+        self, assets: Assets, generation: GenerationConfig, positions: int, num_embeddings: int, config: EngineConfig
     ) -> None:
-        """`embeddings` is the number of ids that the model can read."""
-        self._vocabulary, self._assets, self._biases = assets.vocabulary, assets, BiasMaker()
-        self._checkpoint, self._positions, self._embeddings = checkpoint, positions, embeddings
-        self._number_bytes = settings.dtype.itemsize
-        self._sharing, self._backend = settings.prefix_cache, backend_name(settings.backend, settings.device)
+        self._vocabulary, self._assets, self._biases, self._config = assets.vocabulary, assets, BiasMaker(), config
+        self._generation, self._positions, self._num_embeddings = generation, positions, num_embeddings
 
     def prepare(
-        self, request: Request, handle: int, terms: Terms, cache_room: Callable[[PreparedRequest], int]
+        self,
+        request: Request,
+        handle: int,
+        limits: ServingLimits,
+        max_tokens_that_fit: Callable[[PreparedRequest, int], int],
     ) -> PreparedRequest:
-        """`cache_room` gives the `max_tokens` that an empty cache would hold."""
-        request = self._checkpoint.filled(request)
-        _check_choosing(request, terms, self._vocabulary.size)
+        """An open-ended request gets the largest `max_tokens` that the model, the cache and `max_work` allow."""
+        request = self._generation.with_defaults(request)
+        _check_sampling(request, limits, self._vocabulary.size)
         if open_ended := request.max_tokens == OPEN_ENDED:
             request = replace(request, max_tokens=max(request.min_tokens, 1))
-        prepared = self._prepared(request, handle, terms)
+        prepared = self._resolve(request, handle, limits)
         if open_ended:
-            length, reach = len(prepared.prompt_ids), prepared.plan.reach if prepared.plan else 0
-            most = min(self._positions - length - reach, cache_room(prepared))
-            if terms.max_work:
-                most = min(most, (terms.max_work - prepared.prefill_work) // prepared.work_a_token)
-            prepared.request = replace(request, max_tokens=max(most, request.max_tokens))
-        return prepared if prepared.request.max_tokens else self._only_scored(prepared)
+            most = self._positions - len(prepared.prompt_ids) - (prepared.plan.extra_positions if prepared.plan else 0)
+            if limits.max_work:
+                most = min(most, (limits.max_work - prepared.prefill_passes) // prepared.passes_per_token)
+            prepared.params = replace(request, max_tokens=max(max_tokens_that_fit(prepared, most), request.max_tokens))
+        return prepared if prepared.params.max_tokens else self._for_scoring_only(prepared)
 
-    def _only_scored(self, prepared: PreparedRequest) -> PreparedRequest:
-        kept = {name: getattr(prepared.request, name) for name in ("prompt", "messages", "id", "metadata", "n")}
-        request = with_fallbacks(Request(**kept, max_tokens=1, temperature=0, logprobs=prepared.request.logprobs))
-        bare: dict[str, Any] = {"step_controls": [], "matchers": [], "plan": None}
-        return replace(prepared, request=request, writes=False, bias=BiasState([], self._vocabulary, ()), **bare)
+    def _for_scoring_only(self, prepared: PreparedRequest) -> PreparedRequest:
+        """A request with `max_tokens=0` runs as a greedy one for one token, with no control but its vectors."""
+        kept = {
+            name: getattr(prepared.params, name) for name in ("prompt", "messages", "id", "metadata", "n", "logprobs")
+        }
+        params = requests.with_fallbacks(Request(**kept, max_tokens=1, temperature=0))
+        bias = BiasState([], self._vocabulary, ())
+        return replace(prepared, params=params, scores_only=True, bias=bias, step_controls=[], matchers=[], plan=None)
 
-    def _prepared(self, request: Request, handle: int, terms: Terms) -> PreparedRequest:
-        (prompt, ids), source = self._encode(request), []
-        if self._checkpoint.decoder_start is not None:
-            ids, source = [self._checkpoint.decoder_start], ids
-        if len(source) > self._positions:
-            raise self._overflow("prompt", f"the prompt's {len(source):,} tokens exceed")
+    def _resolve(self, request: Request, handle: int, limits: ServingLimits) -> PreparedRequest:
+        (prompt, ids), encoder_ids, eos = self._encode(request), [], self._generation.eos
+        if self._generation.decoder_start is not None:
+            ids, encoder_ids = [self._generation.decoder_start], ids
+        if len(encoder_ids) > self._positions:
+            raise self._too_long("prompt", f"the prompt's {len(encoder_ids):,} tokens exceed")
         if len(ids) + request.max_tokens > self._positions:
             cause = f"the prompt's {len(ids):,} tokens plus max_tokens {request.max_tokens:,} exceed"
-            raise self._overflow("max_tokens" if len(ids) < self._positions else "prompt", cause)
+            raise self._too_long("max_tokens" if len(ids) < self._positions else "prompt", cause)
 
-        own_text = "\n".join(turn["content"] for turn in request.messages) if request.messages else prompt
-        scope = Scope(self._vocabulary, self._assets.names_only() if terms.names_only else self._assets, own_text)
-        plan = self._plan(own, request, scope, ids) if (own := model_controls(request)) else None
+        user_text = "\n".join(turn["content"] for turn in request.messages) if request.messages else prompt
+        scope = Scope(self._vocabulary, self._assets.names_only() if limits.names_only else self._assets, user_text)
+        plan, mask_controls = self._plan(request, scope, ids), requests.mask_controls(request)
         bias_controls = [control for control in request.controls if isinstance(control, BiasControl)]
-        is_document = source or request.messages or any(map(reads_prompt, bias_controls))
+        # `once` counts the prompt's words only if the output continues that text, and is not about it.
+        is_about_prompt = encoder_ids or request.messages or any(map(reads_prompt, bias_controls))
         is_reply = bool(request.messages) and not continues_a_turn(request)
         bias = BiasState(
-            self._biases.terms(bias_controls, scope, is_reply), self._vocabulary, () if is_document else ids
+            self._biases.terms(bias_controls, scope, is_reply), self._vocabulary, () if is_about_prompt else ids
         )
         vectors = [control.term(scope, len(ids)) for control in request.controls if isinstance(control, VectorControl)]
         if request.lift and len(vectors) == len(request.controls) and any(term.strength for term in vectors):
             raise RequestError("lift", "lift cannot measure Steer, since the unsteered logits are never computed")
-        endless = request.ignore_eos and not any(isinstance(own, Constraint) for own in mask_controls(request))
-        ends = frozenset(() if endless else self._checkpoint.eos).union(request.stop_token_ids)
-        before = "" if source or is_reply else prompt
-        output = Output(before, self._checkpoint.eos, ends, request.stop)
+        ignores_eos = request.ignore_eos and not any(isinstance(control, Constraint) for control in mask_controls)
+        stop_token_ids = frozenset(() if ignores_eos else eos).union(request.stop_token_ids)
+        output = OutputContext("" if encoder_ids or is_reply else prompt, eos, stop_token_ids, request.stop)
         return PreparedRequest(
             handle=handle,
-            request=request,
+            params=request,
             scope=scope,
+            generation=self._generation,
             prompt=prompt,
             prompt_ids=ids,
-            source_ids=source,
-            checkpoint=self._checkpoint,
+            encoder_ids=encoder_ids,
             seed=secrets.randbits(48) if request.seed is None else request.seed,  # exact as a JSON number
             top_k=min(effective_top_k(request), self._vocabulary.size),
+            stop_token_ids=stop_token_ids,
             bias=bias,
+            matchers=[control.matcher(scope, output) for control in mask_controls],
             step_controls=[control for control in request.controls if isinstance(control, StepControl)],
-            matchers=[control.matcher(scope, output) for control in mask_controls(request)],
-            ends=ends,
-            scores=None if request.prompt_logprobs is None else self._scores(ids, request.prompt_logprobs),
             vectors=[term for term in vectors if term.strength],
             plan=plan,
-            cache_root=hashlib.sha256(repr(request.cache_salt).encode()).digest() if self._sharing else None,
+            prompt_logprobs=None
+            if request.prompt_logprobs is None
+            else self._prompt_logprobs(ids, request.prompt_logprobs),
+            hash_root=hashlib.sha256(repr(request.cache_salt).encode()).digest() if self._config.prefix_cache else None,
         )
 
-    def _scores(self, ids: list[int], best: int) -> PromptScores:
-        if self._checkpoint.decoder_start is not None:
+    def _prompt_logprobs(self, ids: list[int], top_k: int) -> PromptLogprobs:
+        if self._generation.decoder_start is not None:
             raise RequestError("prompt_logprobs", "an encoder-decoder gives its prompt no log-probabilities")
         if max(ids) >= self._vocabulary.size:
             raise RequestError("prompt", f"prompt has token {max(ids)}, which is no token that the model can write")
-        return PromptScores(ids, best)
+        return PromptLogprobs(ids, top_k)
 
-    def _overflow(self, field: str, cause: str) -> RequestError:
-        """LangChain knows it by "prompt is too long", and LiteLLM by the words after that."""
+    def _too_long(self, field: str, cause: str) -> RequestError:
+        """The error for a context overflow. LangChain and LiteLLM recognise it by its first two phrases."""
         known = f"the prompt is too long, since this model's maximum context length is {self._positions} tokens"
         return RequestError(field, f"{known}: {cause} the model's {self._positions:,} positions", "too_long")
 
-    def _plan(self, controls: list[ModelControl], request: Request, scope: Scope, ids: list[int]) -> Plan:
-        first, *others = controls
+    def _plan(self, request: Request, scope: Scope, ids: list[int]) -> ControlPlan | None:
+        """The plan of the request's model control, if it has one."""
+        if not (controls := requests.model_controls(request)):
+            return None
         if not self._assets.model:
-            raise RequestError("controls", f"{type(first).__name__} cannot run on this model, only on {FAST_MODELS}")
+            raise RequestError(
+                "controls", f"{type(controls[0]).__name__} cannot run on this model, only on {FAST_MODELS}"
+            )
 
         def encode(given: Any) -> list[int]:
             prompt, messages = (given, None) if isinstance(given, str) else (None, given)
             return self._encode(replace(request, prompt=prompt, messages=messages))[1]
 
-        cache: dict[str, Any] = {"number_bytes": self._number_bytes, "backend": self._backend}
-        plan = first.plan(Asked(**vars(scope), **cache, prompt_ids=ids, encode=encode, others=others), request.trace)
-        if len(ids) + request.max_tokens + plan.reach > self._positions:
-            raise self._overflow(plan.reach_field, f"the prompt, max_tokens and {plan.reach_field} exceed")
+        more: dict[str, Any] = {
+            "temperature": request.temperature,
+            "trace": request.trace,
+            "cache_itemsize": self._config.dtype.itemsize,
+        }
+        plan = controls[0].plan(PlanScope(**vars(scope), **more, prompt_ids=ids, encode=encode, others=controls[1:]))
+        if len(ids) + request.max_tokens + plan.extra_positions > self._positions:
+            raise self._too_long(name := plan.extra_positions_field, f"the prompt, max_tokens and {name} exceed")
         return plan
 
     def _encode(self, request: Request) -> tuple[str, list[int]]:
+        """The prompt, or the chat's rendered turns, as text and as token ids."""
         if request.messages and len(request.messages) > self._positions:
-            raise self._overflow("messages", "the messages exceed")
+            raise self._too_long("messages", "the messages exceed")
         given = chat_prompt(self._vocabulary.tokenizer, request) if request.prompt is None else request.prompt
-        limit = self._positions
-        if self._vocabulary.has_more(given, limit) if isinstance(given, str) else len(given) > limit:
-            raise self._overflow("prompt", "the prompt exceeds")
+        if (
+            self._vocabulary.has_more(given, self._positions)
+            if isinstance(given, str)
+            else len(given) > self._positions
+        ):
+            raise self._too_long("prompt", "the prompt exceeds")
         if isinstance(given, str):
             ids = self._vocabulary.encode_prompt(given, special=request.messages is None)
-            if wants_bos(request) or (not ids and request.add_bos is None):
+            if requests.wants_bos(request) or (not ids and request.add_bos is None):
                 ids = self._vocabulary.after_bos(ids)
         else:
             ids = list(given)
         if not ids:
             raise RequestError("prompt", "the prompt is empty, and no BOS token stands before it")
-        if max(ids) >= self._embeddings:
-            raise RequestError("prompt", f"prompt has token {max(ids)}, but the ids end at {self._embeddings - 1}")
+        if max(ids) >= self._num_embeddings:
+            raise RequestError("prompt", f"prompt has token {max(ids)}, but the ids end at {self._num_embeddings - 1}")
         return given if isinstance(given, str) else self._vocabulary.decode(ids, special=True), ids
 
 
-def _check_choosing(request: Request, terms: Terms, vocab: int) -> None:
-    if terms.streamed and request.num_beams > 1:
+def _check_sampling(request: Request, limits: ServingLimits, vocab_size: int) -> None:
+    """Refuses sampling settings that this vocabulary, or streaming, cannot serve."""
+    if limits.streamed and request.num_beams > 1:
         raise RequestError(
             "num_beams", "beams cannot be streamed, as no token is sure until the end; set num_beams to 1"
         )
-    if (token := max(request.stop_token_ids, default=0)) >= vocab:
-        raise RequestError("stop_token_ids", f"stop_token_ids has token {token}, but the ids end at {vocab - 1}")
-    sampled = request.temperature and request.num_beams == 1
-    candidates = min(sampled and effective_top_k(request) or vocab, vocab)
-    if request.unique_first_token and request.n > candidates:
-        message = (
-            f"unique_first_token needs {request.n} first tokens, and top_k or the vocabulary leaves {candidates:g}"
+    if (token_id := max(request.stop_token_ids, default=0)) >= vocab_size:
+        raise RequestError(
+            "stop_token_ids", f"stop_token_ids has token {token_id}, but the ids end at {vocab_size - 1}"
         )
-        raise RequestError("unique_first_token", message)
+    samples = request.temperature and request.num_beams == 1
+    candidates = min(samples and effective_top_k(request) or vocab_size, vocab_size)
+    if request.unique_first_token and request.n > candidates:
+        message = f"needs {request.n} first tokens, and top_k or the vocabulary leaves {candidates:g}"
+        raise RequestError("unique_first_token", f"unique_first_token {message}")

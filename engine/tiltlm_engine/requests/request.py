@@ -74,8 +74,8 @@ class Request(SamplingParams):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Terms:
-    """What a host may ask of the requests that it forwards."""
+class ServingLimits:
+    """What a server or another front end imposes on the requests that it forwards."""
 
     names_only: bool = False  # whatever the engine's `allow_paths` says
     max_work: int | None = None  # token passes

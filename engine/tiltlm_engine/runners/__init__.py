@@ -1,1 +1,1 @@
-"""A scheduled step in, logits out."""
+"""A `Schedule` in, logits out."""

@@ -1,1 +1,1 @@
-"""Logits in, tokens out."""
+"""Logits in, tokens out. It runs no model."""

@@ -1,4 +1,4 @@
-"""Each slot's bias on the device: its rows of the table, the words that it has used, and how far it has faded."""
+"""Each slot's bias state on the device: its rows of the shared table, the words that it has used, and its decay."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,135 +8,151 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tiltlm_engine.base.config import EngineConfig
 from tiltlm_engine.base.shared_table import SharedTable
-from tiltlm_engine.controls.bias_rows import BiasTable
-from tiltlm_engine.controls.fading import Fading
+from tiltlm_engine.controls.base import DecayRule
+from tiltlm_engine.requests.input_batch import InputBatch
 from tiltlm_engine.requests.request import MAX_CONTROLS
-from tiltlm_engine.requests.sample import Sample
-from tiltlm_engine.requests.slots import Slots
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 from tiltlm_kernels import BiasRows
 from tiltlm_kernels.backends import load_backend
-from tiltlm_kernels.bias_state import Fades, Form, Words
+from tiltlm_kernels.bias_state import BiasStateOps, Fades, Words
 from tiltlm_kernels.sampling.bias import mask_words
 from tiltlm_kernels.transfer import upload
 
-FADINGS = 4  # that the table has room for at first, where graphs read it
-BASE = 0x5851F42D4C957F2D  # of the words' hash. It is odd, so that its powers never wrap round to 0
+HASH_BASE = 0x5851F42D4C957F2D  # of the words' polynomial hash. It is odd, so that its powers never wrap to 0
 
 
 class Biases:
-    def __init__(self, slots: Slots, vocabulary: Vocabulary, device: torch.device, backend: str) -> None:
-        self._slots, self._vocabulary, self._device, width = slots, vocabulary, device, logit_width(vocabulary.size)
-        self._form: Form = load_backend(backend, device, "bias_state")
-        # A graph must launch the same work for any rows, and is captured anew if a table grows.
-        self._in_graphs = backend == "triton"
-        self.table = (
-            BiasTable(width, device, slots.size + MAX_CONTROLS) if self._in_graphs else BiasTable(width, device)
+    def __init__(self, batch: InputBatch, vocabulary: Vocabulary, config: EngineConfig) -> None:
+        self._batch, self._vocabulary, self._device, width = (
+            batch,
+            vocabulary,
+            config.device,
+            logit_width(vocabulary.size),
         )
-        self._fadings = SharedTable((FADINGS if self._in_graphs else 1, width, 2), device)
-        zeros, by_term = partial(torch.zeros, device=device), (slots.size + 1, MAX_CONTROLS)
-        self._places, self._fade_places = (zeros(by_term, dtype=dtype) - 1 for dtype in (torch.int32, torch.int64))
-        self._strengths, self._scales = (zeros(by_term, dtype=torch.float32) for _ in range(2))
-        self._once, self._fades = zeros(by_term, dtype=torch.bool), zeros((*by_term, 2), dtype=torch.float64)
-        self._used = zeros(slots.size + 1, mask_words(width), dtype=torch.int32)
-        self._spellings = zeros(slots.size + 1, 2, dtype=torch.int64)
-        self._once_samples = 0
-        places, scales, once = (x.new_empty(len(x), 0) for x in (self._places, self._scales, self._once))
-        no_bias = BiasRows(zeros(1, width, dtype=torch.float32), places, scales, once, self._used)
-        self._none = lru_cache(4)(lambda rows: no_bias.select(slice(rows)))
+        self._ops: BiasStateOps = load_backend(config.backend, config.device, "bias_state")
+        # A CUDA graph launches the same kernels for any batch, and is captured again whenever a table grows.
+        self._in_graphs = config.backend == "triton"
+        self.table = SharedTable((batch.size + MAX_CONTROLS if self._in_graphs else 16, width), config.device)
+        self._decay_rules = SharedTable((4 if self._in_graphs else 1, width, 2), config.device)
+        zeros, by_term = partial(torch.zeros, device=config.device), (batch.size + 1, MAX_CONTROLS)
+        self._rows, self._decay_rows = (zeros(by_term, dtype=dtype) - 1 for dtype in (torch.int32, torch.int64))
+        self._strengths, self._scales = (
+            zeros(by_term, dtype=torch.float32) for _ in range(2)
+        )  # before and after decay
+        self._once, self._decays = zeros(by_term, dtype=torch.bool), zeros((*by_term, 2), dtype=torch.float64)
+        self._used = zeros(batch.size + 1, mask_words(width), dtype=torch.int32)
+        self._current_words = zeros(batch.size + 1, 2, dtype=torch.int64)
+        self._by_term = [self._rows, self._decay_rows, self._strengths, self._once, self._scales]
+        self._once_slots: set[int] = set()
+        no_terms = (x.new_empty(len(x), 0) for x in (self._rows, self._scales, self._once))
+        no_bias = BiasRows(zeros(1, width, dtype=torch.float32), *no_terms, self._used)  # type: ignore[call-arg]
+        self._no_bias = lru_cache(4)(lambda count: no_bias.select(slice(count)))
 
     @property
-    def by_slot(self) -> list[Tensor]:
-        return [*self._by_term, self._fades, self._used, self._spellings]
+    def table_sizes(self) -> tuple[int, int]:
+        """Part of a CUDA graph's key, since a table that grows also moves."""
+        return len(self.table.values), len(self._decay_rules.values)
 
-    @property
-    def sizes(self) -> tuple[int, int]:
-        """Of the tables. They change whenever a table moves."""
-        return len(self.table.values), len(self._fadings.values)
-
-    @property
-    def _by_term(self) -> list[Tensor]:
-        return [self._places, self._fade_places, self._strengths, self._once, self._scales]
-
-    def join(self, joined: np.ndarray, at: Tensor) -> None:
-        self._places.index_fill_(0, at, -1)
-        self._fade_places.index_fill_(0, at, -1)
-        if not len(biased := joined[self._slots.bias_terms[joined] > 0]):
+    def add(self, slots: np.ndarray) -> None:
+        self._rows.index_fill_(0, indices := upload(slots, self._device), -1)
+        self._decay_rows.index_fill_(0, indices, -1)
+        if not len(biased := slots[self._batch.num_bias_terms[slots] > 0]):
             return
-        terms = np.zeros((len(biased), MAX_CONTROLS, 7))
+        terms = np.zeros((len(biased), MAX_CONTROLS, 7))  # a column for each tensor of `_by_term`, and two of `_decays`
         terms[:, :, :2] = -1
-        used, spelled = np.zeros((len(biased), self._used.shape[1]), np.int32), [""] * len(biased)
+        used, words = np.zeros((len(biased), self._used.shape[1]), np.int32), [""] * len(biased)
         for row, slot in enumerate(biased.tolist()):
-            state = self._slots.samples[slot].prepared.bias
-            if output := self._slots.output(slot):
+            state = self._batch.sequences[slot].request.bias
+            if output_ids := self._batch.output_ids(slot):  # it resumes after a preemption
                 state = state.copy()
-                for token in output:
-                    state.add(token)
-            for place, term in enumerate(state.terms):
-                terms[row, place, :5] = self.table.hold_row(term.row), -1, term.scale, term.once, term.scale
-                if fading := term.row.fading:
-                    terms[row, place, 1] = self._fadings.hold(fading, partial(_write, fading))
-                    fade = state.fades[place]
-                    terms[row, place, 4:] = np.float32(term.scale) * np.float32(fade.factor), fade.gained, fade.turned
+                for token_id in output_ids:
+                    state.add(token_id)
+            for i, term in enumerate(state.terms):
+                terms[row, i, :5] = (
+                    self.table.add(slot, term.row, term.row.write),
+                    -1,
+                    term.scale,
+                    term.once,
+                    term.scale,
+                )
+                if rule := term.row.decay:
+                    terms[row, i, 1] = self._decay_rules.add(slot, rule, partial(_write_rule, rule))
+                    terms[row, i, 4:] = np.float32(term.scale) * np.float32(state.factor(i)), *state.decays[i]
             if state.used_words:
-                used[row], spelled[row] = state.used_words.mask, state.used_words.spelled
-                self._once_samples += 1
-        at, columns = upload(biased, self._device), upload(terms, self._device)
+                used[row], words[row] = state.used_words.mask, state.used_words.current_word
+                self._once_slots.add(slot)
+        indices, columns = upload(biased, self._device), upload(terms, self._device)
         for column, tensor in enumerate(self._by_term):
-            tensor[at] = columns[:, :, column].to(tensor.dtype)
-        self._fades[at], self._used[at] = columns[:, :, 5:], upload(used, self._device)
-        self._spellings[at] = upload(np.stack([hashed(spelled)[0], list(map(str.isalpha, spelled))], 1), self._device)
+            tensor[indices] = columns[:, :, column].to(tensor.dtype)
+        self._decays[indices], self._used[indices] = columns[:, :, 5:], upload(used, self._device)
+        self._current_words[indices] = upload(
+            np.stack([hash_words(words)[0], list(map(str.isalpha, words))], 1), self._device
+        )
 
-    def release(self, sample: Sample) -> None:
-        self._once_samples -= sample.prepared.bias.used_words is not None
-        for term in sample.prepared.bias.terms:
-            self.table.drop(term.row)
-            if term.row.fading:
-                self._fadings.drop(term.row.fading)
+    def fork(self, parents: list[int], children: list[int]) -> None:
+        self.table.fork(parents, children)
+        self._decay_rules.fork(parents, children)
+        self._once_slots.update(
+            child for parent, child in zip(parents, children, strict=True) if parent in self._once_slots
+        )
+        sources, targets = upload([parents, children], self._device)
+        for tensor in (*self._by_term, self._decays, self._used, self._current_words):
+            tensor[targets] = tensor[sources]
 
-    def rows(self, at: Tensor, terms: int) -> BiasRows:
-        if not terms:
-            return self._none(len(at))
-        places, scales, once = (x[:, :terms].index_select(0, at) for x in (self._places, self._scales, self._once))
-        # Without `once` the masks are not read.
-        used = self._used.index_select(0, at) if self._once_samples or self._in_graphs else self._used[: len(at)]
-        return BiasRows(self.table.values, places, scales, once, used)
+    def remove(self, slots: list[int]) -> None:
+        self.table.remove(slots)
+        self._decay_rules.remove(slots)
+        self._once_slots.difference_update(slots)
 
-    def without_waiting_terms(self, bias: BiasRows, rows: np.ndarray) -> BiasRows:
-        waiting = self._slots.waiting_terms[rows] * (self._slots.generated(rows) == 0)
-        acting = waiting[:, None] >> np.arange(bias.scale.shape[1]) & 1 == 0
-        return replace(bias, scale=bias.scale * upload(acting, self._device)) if waiting.any() else bias
+    def gather(self, slot_indices: Tensor, num_terms: int) -> BiasRows:
+        """The first `num_terms` bias terms of these slots, as the sampling kernel reads them."""
+        if not num_terms:
+            return self._no_bias(len(slot_indices))
+        rows, scales, once = (
+            x[:, :num_terms].index_select(0, slot_indices) for x in (self._rows, self._scales, self._once)
+        )
+        reads_used = self._once_slots or self._in_graphs
+        used = self._used.index_select(0, slot_indices) if reads_used else self._used[: len(slot_indices)]
+        return BiasRows(self.table.values, rows, scales, once, used)
 
-    def advance(self, at: Tensor, tokens: Tensor, terms: int) -> None:
-        if self._once_samples or self._in_graphs:
-            self._form.use_words_(self._words, self._used, self._spellings, at, tokens)
-        if self._fadings.holders or self._in_graphs:
-            fades = Fades(self._fadings.values, self._fade_places, self._fades, self._strengths, self._scales)
-            self._form.fade_(fades, at, tokens, terms)
+    def without_delayed_terms(self, bias: BiasRows, slots: np.ndarray) -> BiasRows:
+        """Zeroes the terms that skip a reply's first token, in the rows that are about to sample it."""
+        delayed = self._batch.delayed_bias_terms[slots] * (self._batch.num_output_tokens(slots) == 0)
+        active = delayed[:, None] >> np.arange(bias.scale.shape[1]) & 1 == 0
+        return replace(bias, scale=bias.scale * upload(active, self._device)) if delayed.any() else bias
+
+    def advance(self, slot_indices: Tensor, token_ids: Tensor, num_terms: int) -> None:
+        """Marks the new tokens' words as used, and decays the terms that have a rule."""
+        if self._once_slots or self._in_graphs:
+            self._ops.use_words_(self._words, self._used, self._current_words, slot_indices, token_ids)
+        if self._decay_rules.ref_counts or self._in_graphs:
+            decays = Fades(self._decay_rules.values, self._decay_rows, self._decays, self._strengths, self._scales)
+            self._ops.fade_(decays, slot_indices, token_ids, num_terms)
 
     @cached_property
     def _words(self) -> Words:
         return word_table(self._vocabulary, self._device)
 
 
-def _write(fading: Fading, entry: Tensor) -> None:
-    entry[: len(fading.gains)] = upload(np.stack([fading.gains, fading.kinds], 1), entry.device)
+def _write_rule(rule: DecayRule, row: Tensor) -> None:
+    row[: len(rule.gains)] = upload(np.stack([rule.gains, rule.kinds], 1), row.device)
 
 
-def hashed(words: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Each word's 64-bit hash, and the factor by which it shifts the hash of any text that it is appended to."""
+def hash_words(words: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Each word's 64-bit polynomial hash, and HASH_BASE ** len(word), which shifts the hash of a text before it."""
     lengths = np.fromiter(map(len, words), np.int64, len(words))
     codes, ends = np.frombuffer("".join(words).encode("utf-32-le"), "<u4").astype(np.int64) + 1, lengths.cumsum()
-    powers = np.concatenate([[1], np.full(lengths.max(), BASE).cumprod()])
+    powers = np.concatenate([[1], np.full(lengths.max(), HASH_BASE).cumprod()])
     sums = np.concatenate([[0], (codes * powers[ends.repeat(lengths) - 1 - np.arange(len(codes))]).cumsum()])
     return sums[ends] - sums[ends - lengths], powers[lengths]
 
 
 def word_table(vocabulary: Vocabulary, device: torch.device) -> Words:
-    """What the once rule needs on the device. `text/used_words.py` applies the rule on the host."""
-    hashes, shifts = hashed(vocabulary.words)
-    letters = [np.fromiter(map(str.isalpha, own), np.int64) for own in (vocabulary.texts, vocabulary.words)]
+    """The lookup tables with which the device finds all tokens of a word, as `UsedWords` does on the host."""
+    hashes, shifts = hash_words(vocabulary.words)
+    letters = [np.fromiter(map(str.isalpha, texts), np.int64) for texts in (vocabulary.texts, vocabulary.words)]
     padding = (0, logit_width(vocabulary.size) - vocabulary.size), (0, 0)
     by_token = np.pad(np.stack([hashes, shifts, *letters], 1), padding)
     order, counts = hashes.argsort(), np.unique(hashes, return_counts=True)[1]

@@ -1,115 +1,111 @@
-"""The tokens that each row's mask controls allow. A thread works them out while the model runs."""
+"""Token bitmasks from each sequence's mask controls. A worker thread computes them while the model runs."""
 
+import itertools
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls.base import Allowed, Matcher
-from tiltlm_engine.requests.batch import Failures
+from tiltlm_engine.controls.base import Matcher, TokenMask
+from tiltlm_engine.requests.input_batch import InputBatch
 from tiltlm_engine.requests.prepared import PreparedRequest
-from tiltlm_engine.requests.slots import Slots
+from tiltlm_engine.requests.step_outputs import Failures
 from tiltlm_kernels.sampling.bias import mask_words
 from tiltlm_kernels.transfer import upload
 
 
 @dataclass
-class _Row:
-    prepared: PreparedRequest
+class _MaskState:
+    request: PreparedRequest
     matchers: list[Matcher]
-    read: int  # tokens of the output that they have taken
-    found: list[Allowed] = field(default_factory=list)
+    num_consumed: int  # output tokens that the matchers have seen
+    masks: list[TokenMask] = field(default_factory=list)
     failure: RequestError | None = None
 
-    def update(self, output: list[int]) -> None:
-        """A token that the checkpoint forces, at either end, is not theirs to judge."""
-        prepared = self.prepared
-        left = prepared.request.max_tokens - len(output) - (prepared.forced_last is not None)
+    def update(self, output_ids: list[int]) -> None:
+        """Feeds the new tokens to the matchers, and takes their next masks. A forced BOS or EOS is exempt."""
+        request = self.request
+        remaining = request.params.max_tokens - len(output_ids) - (request.forced_eos is not None)
         try:
             for matcher in self.matchers:
-                for token in output[self.read :]:
-                    matcher.advance(token)
-            self.read = max(self.read, len(output))
-            is_free = left and len(output) >= prepared.checkpoint.forced_first
-            self.found = [matcher.allowed(is_last=left == 1) for matcher in self.matchers if is_free]
+                for token_id in output_ids[self.num_consumed :]:
+                    matcher.advance(token_id)
+            self.num_consumed = max(self.num_consumed, len(output_ids))
+            is_forced = not remaining or len(output_ids) < request.generation.num_forced_bos
+            self.masks = [matcher.next_mask(is_last=remaining == 1) for matcher in self.matchers if not is_forced]
         except RequestError as error:
             self.failure = error
 
 
 class Masks:
-    def __init__(self, slots: Slots, width: int, device: torch.device) -> None:
-        self._slots, self._words, self._device = slots, mask_words(width), device
-        self._rows: dict[int, _Row] = {}
-        self._updating: Future[None] | None = None
+    def __init__(self, batch: InputBatch, width: int, device: torch.device) -> None:
+        self._batch, self._num_words, self._device = batch, mask_words(width), device
+        self.states: dict[int, _MaskState] = {}  # by slot
+        self._worker, self._computing = ThreadPoolExecutor(1, "tiltlm-masks"), Future[list[None]]()
 
-    def join(self, joined: np.ndarray) -> None:
-        for slot in joined[self._slots.masked[joined] > 0].tolist():
-            prepared = self._slots.samples[slot].prepared
-            self._rows[slot] = _Row(prepared, [x.copy() for x in prepared.matchers], prepared.checkpoint.forced_first)
+    def add(self, slots: np.ndarray) -> None:
+        for slot in slots[self._batch.has_masks[slots] > 0].tolist():
+            request = self._batch.sequences[slot].request
+            self.states[slot] = _MaskState(
+                request, [x.copy() for x in request.matchers], request.generation.num_forced_bos
+            )
 
-    def release(self, slots: list[int]) -> None:
-        for slot in slots if self._rows else ():
-            self._rows.pop(slot, None)
+    def fork(self, parents: list[int], children: list[int]) -> None:
+        for parent, child in zip(parents, children, strict=True):
+            if state := self.states.get(parent):
+                self.states[child] = replace(state, matchers=[matcher.copy() for matcher in state.matchers])
 
-    def fork(self, parent: int, child: int) -> None:
-        if row := self._rows.get(parent):
-            self._rows[child] = replace(row, matchers=[matcher.copy() for matcher in row.matchers])
+    def remove(self, slots: list[int]) -> None:
+        for slot in self.states.keys() & slots:
+            del self.states[slot]
 
-    def start(self, rows: np.ndarray) -> None:
-        if self._rows:
-            due = [(self._rows[slot], self._slots.output(slot)) for slot in rows[self._slots.masked[rows] > 0].tolist()]
-            self._updating = self._thread.submit(_update, due)
+    def start(self, slots: np.ndarray) -> None:
+        """Starts computing these slots' next masks on the worker thread."""
+        work = [(state, self._batch.output_ids(slots[row])) for row, state in self._masked(slots)]
+        self._computing = self._worker.submit(list, itertools.starmap(_MaskState.update, work))
 
-    def finish_(self, logits: Tensor, owners: np.ndarray, failures: Failures) -> None:
-        """Wait for the masks, and lower the tokens that are allowed only at a cost. `owners` has each row's slot."""
-        assert self._updating
-        self._updating.result()
-        costly = []
-        for place, row in self._masked(owners):
-            if row.failure:
-                failures.setdefault(row.prepared, row.failure)
-            for found in row.found:
-                if found.costly is not None and len(found.costly):
-                    costly.append(np.array(np.broadcast_arrays(place, found.costly, -found.cost), np.float32))
-        if costly:
-            places, tokens, changes = upload(np.concatenate(costly, 1), self._device)
-            logits.index_put_((places.long(), tokens.long()), changes.to(logits.dtype), accumulate=True)
+    def apply_costs_(self, logits: Tensor, slots: np.ndarray, failures: Failures) -> None:
+        """Waits for the masks, and lowers the logits of the tokens that they allow only at a cost."""
+        self._computing.result()
+        costs = []
+        for row, state in self._masked(slots):
+            if state.failure:
+                failures.setdefault(state.request, state.failure)
+            for mask in state.masks:
+                if mask.costly is not None and len(mask.costly):
+                    costs.append(np.array(np.broadcast_arrays(row, mask.costly, -mask.cost), np.float32))
+        if costs:
+            rows, token_ids, changes = upload(np.concatenate(costs, 1), self._device)
+            logits.index_put_((rows.long(), token_ids.long()), changes.to(logits.dtype), accumulate=True)
 
-    def allowed(self, rows: np.ndarray) -> Tensor:
-        words = np.full((len(rows), self._words), -1, np.int32)
-        for place, row in self._masked(rows):
-            for found in row.found:
-                words[place] &= found.mask
-            if deferred := row.prepared.deferred_ends:
-                _ban_unless_alone(words[place], deferred)
-        return upload(words, self._device)
+    def bitmask(self, slots: np.ndarray) -> Tensor:
+        """[len(slots), words] int32: the tokens that all masks of each slot allow."""
+        bitmask = np.full((len(slots), self._num_words), -1, np.int32)
+        for row, state in self._masked(slots):
+            for mask in state.masks:
+                bitmask[row] &= mask.bitmask
+            if deferred := state.request.deferred_stop_token_ids:
+                _ban_unless_nothing_else_(bitmask[row], deferred)
+        return upload(bitmask, self._device)
 
-    def must_end(self, rows: np.ndarray) -> np.ndarray:
-        ending = np.zeros(len(rows), bool)
-        for place, row in self._masked(rows):
-            ending[place] = any(found.must_end for found in row.found)
-        return ending
+    def must_stop(self, slots: np.ndarray) -> np.ndarray:
+        """For each slot, whether a mask allows only stop tokens."""
+        stops = np.zeros(len(slots), bool)
+        for row, state in self._masked(slots):
+            stops[row] = any(mask.must_stop for mask in state.masks)
+        return stops
 
-    def _masked(self, rows: np.ndarray) -> list[tuple[int, _Row]]:
-        return [(place, self._rows[rows[place]]) for place in np.flatnonzero(self._slots.masked[rows]).tolist()]
-
-    @cached_property
-    def _thread(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(1, "tiltlm-masks")
+    def _masked(self, slots: np.ndarray) -> list[tuple[int, _MaskState]]:
+        """The index and the state of each of these slots that has a mask control."""
+        return [(row, self.states[slots[row]]) for row in np.flatnonzero(self._batch.has_masks[slots]).tolist()]
 
 
-def _ban_unless_alone(words: np.ndarray, tokens: frozenset[int]) -> None:
-    others = words.view(np.uint32).copy()
-    for token in tokens:
-        others[token // 32] &= ~np.uint32(1 << token % 32)
+def _ban_unless_nothing_else_(bitmask: np.ndarray, token_ids: frozenset[int]) -> None:
+    others = bitmask.view(np.uint32).copy()
+    for token_id in token_ids:
+        others[token_id // 32] &= ~np.uint32(1 << token_id % 32)
     if others.any():
-        words[:] = others.view(np.int32)
-
-
-def _update(due: list[tuple[_Row, list[int]]]) -> None:
-    for row, output in due:
-        row.update(output)
+        bitmask[:] = others.view(np.int32)

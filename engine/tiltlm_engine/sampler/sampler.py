@@ -1,272 +1,344 @@
-"""Logits in, tokens out. What it needs of a row is written when the row joins, and then kept up on the device."""
+"""The sampler. A sequence's settings are uploaded once, when it is added, and its state then stays on the device."""
 
 import itertools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tiltlm_engine.base.drawn import Drawn
+from tiltlm_engine.base.config import EngineConfig
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls.executor import Draw, Executor
-from tiltlm_engine.models.output_head import Logits
-from tiltlm_engine.requests.batch import Batch, Drawing, Ending, Failures, Sampled, Steered, runs
-from tiltlm_engine.requests.checkpoint import Checkpoint
+from tiltlm_engine.controls.executor import ControlBatch, tempered_scores
+from tiltlm_engine.models.layers import Logits
+from tiltlm_engine.outputs import TokenLogprobs
+from tiltlm_engine.requests.generation_config import GenerationConfig
+from tiltlm_engine.requests.input_batch import BEAMS, PLAIN, InputBatch
+from tiltlm_engine.requests.prepared import NEVER
 from tiltlm_engine.requests.request import MAX_CONTROLS
-from tiltlm_engine.requests.sample import Sample
-from tiltlm_engine.requests.slots import PLAIN, SEARCHES, Slots
-from tiltlm_engine.sampler.beams import Search
+from tiltlm_engine.requests.step_outputs import (
+    AsyncOutput,
+    Failures,
+    GraphSampler,
+    GroupLogits,
+    ModelOutput,
+    SamplerOutput,
+    group_slices,
+)
 from tiltlm_engine.sampler.bias import Biases
-from tiltlm_engine.sampler.groups import Group, Needs
-from tiltlm_engine.sampler.logprobs import beam_options, read_reports, report_tensors, unique_token
+from tiltlm_engine.sampler.logits_processors import CheckpointProcessors, Penalties
+from tiltlm_engine.sampler.logprobs import beam_candidates, gather_logprobs, to_token_logprobs, unique_first_token
 from tiltlm_engine.sampler.masks import Masks
-from tiltlm_engine.sampler.penalties import Penalties
-from tiltlm_engine.sampler.rules import Rules
 from tiltlm_engine.sampler.step_controls import StepControls
-from tiltlm_engine.sampler.uniforms import Uniforms
-from tiltlm_engine.scheduler.base import Schedule
+from tiltlm_engine.scheduler.scheduler import Schedule
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
-from tiltlm_kernels import BiasRows
-from tiltlm_kernels.backends import backend_name
+from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.sampling.settings import Sampling
 from tiltlm_kernels.transfer import start_download, upload
 
+UNIFORMS_AT_ONCE = 64  # tokens whose random numbers are generated in one call
 
-@dataclass
-class _Part:
-    """A group in one step."""
 
-    group: Group
-    steered: Steered | None
-    own: Tensor  # the model's logits. Only rows that ask for their lift can rely on them
-    logits: Tensor
-    second: Tensor | None
-    bias: BiasRows
+class SamplingFeatures:
+    """Which of the sampler's optional features any of these slots uses."""
+
+    def __init__(self, slots: np.ndarray, batch: InputBatch) -> None:
+        lengths = batch.num_tokens[slots]
+        self.num_bias_terms, *flags = np.array([
+            batch.num_bias_terms[slots],
+            batch.has_penalties[slots],
+            batch.has_step_controls[slots],
+            batch.has_masks[slots],
+            batch.needs_logprobs[slots],
+            (lengths < batch.min_len[slots]) | (batch.forced_eos[slots] >= 0),
+            lengths < batch.num_known_tokens[slots],
+            lengths <= batch.unique_at[slots],
+        ]).max(1).tolist()  # fmt: skip
+        self.penalties, self.step_controls, self.masks, self.logprobs, self.length_limits, self.replay, self.unique = (
+            flags
+        )
+        self.needs_host = any(flags[1:])  # which a CUDA graph of the whole step cannot serve
+
+
+class SamplingGroup(SamplingFeatures):
+    """The sequences of a step that are sampled in the same way. It is rebuilt only when they change."""
+
+    def __init__(self, kind: int, rows: slice, output: ModelOutput, batch: InputBatch, params: Sampling) -> None:
+        self.kind, self.rows, self.slots, self.slot_indices = kind, rows, output.slots[rows], output.slot_indices[rows]
+        super().__init__(slots := self.slots, batch)
+        self.params = Sampling(*(param.index_select(0, self.slot_indices) for param in params))
+        self.delays_bias = batch.delayed_bias_terms[slots][batch.num_output_tokens(slots) == 0].any()
+        self.logprobs_slots: list[int] = slots[logprobs_rows := np.flatnonzero(batch.needs_logprobs[slots])].tolist()
+        self.logprobs_rows = upload(logprobs_rows, self.slot_indices.device) if self.logprobs else None
+        self.logprobs_requests = [batch.sequences[slot].request.params for slot in self.logprobs_slots]
+        self.lift = any(request.lift for request in self.logprobs_requests)
+        # A throttled sequence's step is timed by the wait for its token.
+        on_host = kind == BEAMS or self.step_controls or self.masks or self.unique
+        self.blocks_next_step = bool(on_host or batch.is_throttled[slots].any())
 
 
 class Sampler:
     def __init__(
-        self, slots: Slots, vocabulary: Vocabulary, checkpoint: Checkpoint, device: torch.device, backend: str | None
+        self, batch: InputBatch, vocabulary: Vocabulary, generation: GenerationConfig, config: EngineConfig
     ) -> None:
-        """Each tensor by slot has one more entry, for the rows that pad a graph's batch."""
-        backend, size = backend_name(backend, device), slots.size + 1
-        dtypes = torch.float32, torch.int32, torch.float32, torch.float32
-        self._slots, self._device, self._backend = slots, device, backend
-        self._eos = np.array(sorted(checkpoint.eos), np.int64)
-        self.rules = Rules(checkpoint, vocabulary.size, device) if checkpoint.rules else None
-        self._reads_tokens = bool(self.rules and self.rules.reads_tokens)
-        self.newest = torch.zeros(size, dtype=torch.int64, device=device)  # each slot's last token
-        self._settings = Sampling(*(torch.zeros(size, dtype=dtype, device=device) for dtype in dtypes))
-        self.biases, self._uniforms = Biases(slots, vocabulary, device, backend), Uniforms(slots)
-        self._penalties = Penalties(slots, logit_width(vocabulary.size), device, backend)
-        self.controls, self.masks = StepControls(slots), Masks(slots, logit_width(vocabulary.size), device)
-        self.searches: dict[Sample, Search] = {}
-        self._groups: tuple[bytes, list[Group]] | None = None  # with the slots that they were made for
+        device, width, dtypes = (
+            config.device,
+            logit_width(vocabulary.size),
+            (torch.float32, torch.int32, torch.float32, torch.float32),
+        )
+        self._batch, self._device, self._eos = batch, device, np.array(sorted(generation.eos), np.int64)
+        self._ops = load_backend(config.backend, device)
+        self.last_token_ids = torch.zeros(2 * batch.aux_offset, dtype=torch.int64, device=device)  # by slot
+        self._params = Sampling(*(torch.zeros(batch.size + 1, dtype=dtype, device=device) for dtype in dtypes))
+        self._checkpoint = CheckpointProcessors(generation, vocabulary.size, device) if generation.processors else None
+        self._reads_token_ids = bool(self._checkpoint and self._checkpoint.reads_token_ids)
+        self.biases, self._penalties = Biases(batch, vocabulary, config), Penalties(batch, width, config)
+        self.step_controls, self.masks = StepControls(batch), Masks(batch, width, device)
+        self._stateful, self._uniforms = (self.biases, self._penalties, self.step_controls, self.masks), Uniforms(batch)
+        self._groups, self._groups_key = list[SamplingGroup](), b""
+        self._failures: Failures = {}  # of the current step
 
-    def join(self, slots: list[int]) -> None:
-        if not slots:
-            return
-        joined, samples = np.array(slots), [self._slots.samples[slot] for slot in slots]
-        asked = [(sample.prepared.request, sample.prepared.top_k) for sample in samples]
-        settings = [(request.temperature, top_k, request.top_p, request.min_p) for request, top_k in asked]
-        at = upload(joined, self._device)
-        for tensor, values in zip(self._settings, upload(np.array(settings), self._device).T, strict=True):
-            tensor[at] = values.to(tensor.dtype)
-        self.newest[at] = upload(self._slots.tokens[joined, self._slots.length[joined] - 1], self._device)
-        self._groups = None
-        self._uniforms.join(joined)
-        self.biases.join(joined, at)
-        self._penalties.join(joined)
-        self.controls.join(joined)
-        self.masks.join(joined)
-        self.searches |= {sample: Search.of(sample) for sample in samples if sample.prepared.is_search}
+    def add(self, slots: list[int]) -> None:
+        batch, added, self._groups_key = self._batch, np.array(slots), b""
+        requests, indices = [batch.sequences[slot].request for slot in slots], upload(added, self._device)
+        params = np.array([(x.params.temperature, x.top_k, x.params.top_p, x.params.min_p) for x in requests])
+        for tensor, values in zip(self._params, upload(params, self._device).T, strict=True):
+            tensor[indices] = values.to(tensor.dtype)
+        self.last_token_ids[indices] = upload(batch.token_ids[added, batch.num_tokens[added] - 1], self._device)
+        for part in (*self._stateful, self._uniforms):
+            part.add(added)
 
-    def release(self, sample: Sample) -> None:
-        self.biases.release(sample)
-        self.controls.release(sample.slots)
-        self.masks.release(sample.slots)
-        self.searches.pop(sample, None)
-        self._groups = None
+    def fork(self, parents: list[int], children: list[int]) -> None:
+        """Forked slots are ranked and not sampled, so they need no random numbers and no sampling parameters."""
+        for part in self._stateful:
+            part.fork(parents, children)
 
-    def sample(self, batch: Batch, after_controls: Callable[[], object]) -> Drawing:
-        failures: Failures = {}
-        parts = self._adjusted(batch, failures)
-        after_controls()
-        unique, urgent = self._unique_tokens(parts, failures), any(part.group.urgent for part in parts)
-        options = self._options(parts.pop(0)) if parts[0].group.number == SEARCHES else {}
-        options |= {slot: [drawn] for slot, drawn in unique.items()}
-        drawn = [(x.group, x.steered.executor if x.steered else None, self._draw(x, unique)) for x in parts]
-        rows = batch.slots[parts[0].group.stretch.start if parts else len(batch.slots) :]
-        wait = start_download([tensor for *_, tensors in drawn for tensor in tensors])
+    def remove(self, slots: list[int]) -> None:
+        self._groups_key = b""
+        for part in self._stateful:
+            part.remove(slots)
 
-        def read() -> Sampled:
-            arrays, ids, reports = iter(wait()), [rows[:0]], dict[int, Drawn]()
-            for group, executor, tensors in drawn:
-                own, *reported = itertools.islice(arrays, len(tensors))
-                ids.append(own)
-                reports |= self._reports(group, executor, reported) if reported else {}
-            expected, tokens = self._slots.still_expected(rows, np.concatenate(ids))
-            self.controls.advance(expected, tokens, failures)
-            return Sampled(expected, tokens, reports | unique, options, failures)
+    def process_logits(self, output: ModelOutput) -> list[GroupLogits]:
+        """Applies the logits processors, and gathers each group's bias. A feature that nobody uses costs nothing."""
+        if (key := output.slots.tobytes()) != self._groups_key:
+            slices, self._groups_key = group_slices(self._batch.group[output.slots]).items(), key
+            self._groups = [SamplingGroup(kind, rows, output, self._batch, self._params) for kind, rows in slices]
+        groups, slots, parts, extra_rows, self._failures = self._groups, output.slots, [output.logits], {}, {}
+        for kind, control in output.controls.items():
+            if control.extra_logits:  # they are processed as further rows of the batch
+                extra_rows[kind], slots = (
+                    slice(len(slots), len(slots) + len(control.slots)),
+                    np.concatenate([slots, control.slots]),
+                )
+                parts.append(control.extra_logits)
+        features = [(x.lift, x.penalties, x.step_controls, x.masks, x.length_limits) for x in groups]
+        lift, penalties, step_controls, masks, length_limits = map(any, zip(*features, strict=True))
+        raw = output.logits.values.clone() if lift else output.logits.values
+        tensors = [x.uncentred() if penalties or step_controls or self._checkpoint else x.values for x in parts]
+        logits = torch.cat(tensors) if extra_rows else tensors[0]
+        if self._checkpoint:
+            self._checkpoint.apply_(logits, slots, self._batch)
+        if penalties:
+            self._penalties.apply_(logits, slots)
+        if step_controls:
+            self.step_controls.apply_(logits, slots, self._failures)
+        if masks:
+            self.masks.apply_costs_(logits, slots, self._failures)
+        if length_limits:
+            self._apply_length_limits_(logits, slots)
 
-        return Drawing(rows, read, urgent or self._reads_tokens)
-
-    def tokens_alone(self, rows: np.ndarray, ids: Tensor) -> Drawing:
-        """`ids` are what an `Ending` drew."""
-        wait = start_download([ids])
-        return Drawing(rows, lambda: Sampled(*self._slots.still_expected(rows, *wait()), {}, {}, {}), urgent=False)
-
-    def ending(self, schedule: Schedule) -> Ending | None:
-        """If the step's rows all decode, and ask for no more than biases and penalties."""
-        rows, slots = schedule.slots, self._slots
-        if schedule.joined or schedule.has_prefill or (slots.group[rows] != PLAIN).any():
-            return None
-        needs = Needs(rows, slots)
-        rules = self._reads_tokens or needs.has_end_rules or needs.has_given_tokens or needs.has_unique_tokens
-        if rules or needs.controlled or needs.masked or slots.reports[rows].any():
-            return None
-        penalised, terms = bool(needs.penalised), MAX_CONTROLS if needs.bias_terms or needs.penalised else 0
-
-        def draw(logits: Logits, at: Tensor, uniforms: Tensor) -> Tensor:
-            values = logits.restored() if penalised or self.rules else logits.values
-            if self.rules:
-                values += self.rules.bias
-            if penalised:
-                self._penalties.apply_to_all_(values, at)
-            sampling = Sampling(*(setting.index_select(0, at) for setting in self._settings))
-            ids = Draw(values, None, self.biases.rows(at, terms), uniforms, sampling, self._backend).plain().ids
-            self._advance(at, ids.clamp(min=0), terms, penalised)
-            return ids
-
-        kind = "penalised" if penalised else "biased" if terms else "plain", self.biases.sizes if terms else ()
-        return Ending(kind, self._uniforms.next(rows), draw)
-
-    def branch(
-        self, old: list[int], parents: np.ndarray, children: np.ndarray, tokens: np.ndarray, failures: Failures
-    ) -> None:
-        """Beams in the `old` slots have given way to these children, each with one token more than its parent."""
-        forked, self._groups = parents != children, None
-        beams = Group(SEARCHES, slice(0), children, upload(children, self._device), self._slots, self._settings)
-        sources, targets = upload(parents[forked], self._device), upload(children[forked], self._device)
-        for tensor in self.biases.by_slot + (self._penalties.by_slot if beams.penalised else []):
-            tensor[targets] = tensor[sources]
-        for states in (self.controls, self.masks):
-            states.release(list(set(old).difference(parents.tolist())))
-            for parent, child in zip(parents[forked].tolist(), children[forked].tolist(), strict=True):
-                states.fork(parent, child)
-        self._advance(beams.at, upload(tokens, self._device), beams.bias_terms, beams.penalised)
-        self.controls.advance(children, tokens, failures)
-
-    def _grouped(self, batch: Batch) -> list[Group]:
-        if not self._groups or self._groups[0] != batch.slots.tobytes():
-            stretches = runs(self._slots.group[batch.slots])
-            groups = [
-                Group(x, own, batch.slots[own], batch.at[own], self._slots, self._settings) for x, own in stretches
-            ]
-            self._groups = batch.slots.tobytes(), groups
-        return self._groups[1]
-
-    def _adjusted(self, batch: Batch, failures: Failures) -> list[_Part]:
-        """All that changes the logits before the draw. A batch that asks for nothing costs nothing."""
-        groups, logits, owners, seconds = self._grouped(batch), batch.logits, batch.slots, {}
-        own = logits.values.clone() if any(group.lifts for group in groups) else logits.values
+        processed = []
         for group in groups:
-            steered = batch.steered.get(group.number)
-            if steered and (more := steered.executor.after(steered.rows, steered.states, own[group.stretch])):
-                seconds[group] = slice(len(owners), len(owners) + len(more.values))
-                logits, owners = logits.followed_by(more), np.concatenate([owners, group.slots])
-        penalised, controlled = any(group.penalised for group in groups), any(group.controlled for group in groups)
-        values = logits.restored() if penalised or controlled or self.rules else logits.values
-        if self.rules:
-            self.rules.apply_(values, owners, self._slots)
-        if penalised:
-            self._penalties.apply_(values, owners)
-        if controlled:
-            self.controls.apply_(values, owners, failures)
-        if any(group.masked for group in groups):
-            self.masks.finish_(values, owners, failures)
-        if any(group.has_end_rules for group in groups):
-            self._rule_the_end_(values, owners)
+            bias = self.biases.gather(group.slot_indices, group.num_bias_terms)
+            bias = self.biases.without_delayed_terms(bias, group.slots) if group.delays_bias else bias
+            bias = replace(bias, allowed=self.masks.bitmask(group.slots)) if group.masks else bias
+            extra = logits[extra_rows[group.kind]] if group.kind in extra_rows else None
+            processed.append(
+                GroupLogits(output.controls.get(group.kind), raw[group.rows], logits[group.rows], extra, bias)
+            )
+        return processed
 
-        parts = []
-        for group in groups:
-            steered, first = batch.steered.get(group.number), values[group.stretch]
-            bias = self.biases.rows(group.at, group.bias_terms)
-            bias = self.biases.without_waiting_terms(bias, group.slots) if group.opens_replies else bias
-            bias = replace(bias, allowed=self.masks.allowed(group.slots)) if group.masked else bias
-            first = steered.executor.rescore(steered.rows, first, bias) if steered else first
-            second = values[seconds[group]] if group in seconds else None
-            parts.append(_Part(group, steered, own[group.stretch], first, second, bias))
-        return parts
+    def sample(self, processed: list[GroupLogits]) -> AsyncOutput:
+        """Launches each group's sampling, and one download of all results. Beams get ranked candidates instead."""
+        failures, candidates, unique, sampled = self._failures, {}, dict[int, TokenLogprobs](), []
+        for group, logits in zip(self._groups, processed, strict=True):
+            chosen = self._unique_first_tokens(group, logits) if group.unique else {}
+            if group.kind == BEAMS:
+                ranked = beam_candidates([self._batch.sequences[slot].request for slot in group.slots.tolist()], logits)
+                candidates = dict(zip(group.slots.tolist(), ranked, strict=True)) | {x: [y] for x, y in chosen.items()}
+            else:
+                unique |= chosen
+                sampled.append((group, logits.control, self._sample_group(group, logits, chosen)))
+        slots = np.concatenate([self._eos[:0], *(group.slots for group, *_ in sampled)])
+        download = start_download([tensor for *_, tensors in sampled for tensor in tensors])
 
-    def _rule_the_end_(self, logits: Tensor, owners: np.ndarray) -> None:
-        """A text may not end before `min_tokens`, and some checkpoints force the token at its limit."""
-        slots, lengths = self._slots, self._slots.length[owners]
-        early = np.flatnonzero((lengths < slots.min_length[owners]) & ~self.masks.must_end(owners))
-        ends = np.concatenate([np.tile(self._eos, (len(early), 1)), slots.ends[owners[early]]], 1)
-        rows, tokens = upload(np.stack([early[(ends >= 0).nonzero()[0]], ends[ends >= 0]]), self._device)
-        logits[rows, tokens] = logits.new_full((), -math.inf)
-        for row in np.flatnonzero((slots.forced_last[owners] >= 0) & (lengths == slots.limit[owners] - 1)).tolist():
-            logits[row].fill_(-math.inf)[slots.forced_last[owners[row]]].fill_(0)
+        def wait() -> SamplerOutput:
+            arrays, token_ids, logprobs = iter(download()), [slots[:0]], dict[int, TokenLogprobs]()
+            for group, control, tensors in sampled:
+                group_ids, *logprob_arrays = itertools.islice(arrays, len(tensors))
+                token_ids.append(group_ids)
+                logprobs |= self._read_logprobs(group, control, logprob_arrays) if logprob_arrays else {}
+            live = self._batch.is_pending[slots] > 0
+            output = SamplerOutput(
+                slots[live], np.concatenate(token_ids)[live], logprobs | unique, candidates, failures
+            )
+            if self.step_controls.states:
+                self.step_controls.advance(output.slots, output.token_ids, failures)
+            return output
 
-    def _unique_tokens(self, parts: list[_Part], failures: Failures) -> dict[int, Drawn]:
-        slots, unique = self._slots, {}
-        for part in (part for part in parts if part.group.has_unique_tokens):
-            rows = part.group.slots
-            for row in np.flatnonzero(slots.length[rows] == slots.unique_at[rows]).tolist():
-                slot, at = int(rows[row]), slice(row, row + 1)
-                try:
-                    unique[slot] = unique_token(
-                        slots.samples[slot], part.logits[at], part.own[at], part.bias.select(at)
-                    )
-                except RequestError as error:
-                    failures.setdefault(slots.samples[slot].prepared, error)
-        return unique
+        blocks = any(group.blocks_next_step for group in self._groups)
+        return AsyncOutput(slots, wait, self._reads_token_ids or blocks)
 
-    def _options(self, beams: _Part) -> dict[int, list[Drawn]]:
-        slots = beams.group.slots.tolist()
-        searches = [self._slots.samples[slot].prepared for slot in slots]
-        return dict(zip(slots, beam_options(searches, beams.logits, beams.own, beams.bias), strict=True))
+    def graph_sampler(self, schedule: Schedule) -> GraphSampler | None:
+        """None unless every sequence decodes, and uses no feature but biases and penalties."""
+        slots, batch = schedule.slots, self._batch
+        if schedule.num_decodes < len(slots) or self._reads_token_ids or np.count_nonzero(batch.group[slots] != PLAIN):
+            return None
+        if (features := SamplingFeatures(slots, batch)).needs_host:
+            return None
+        penalties, num_terms = features.penalties, MAX_CONTROLS if features.num_bias_terms or features.penalties else 0
 
-    def _draw(self, part: _Part, unique: dict[int, Drawn]) -> list[Tensor]:
-        """Draw and commit. Gives the tokens and, for the rows that ask, five `report_tensors` and the draw's notes."""
-        group, steered = part.group, part.steered
-        uniforms = upload(self._uniforms.next(group.slots), self._device)
-        draw = Draw(part.logits, part.second, part.bias, uniforms, group.sampling, self._backend)
-        outcome = steered.executor.draw(steered.rows, draw) if steered else draw.plain()
-        if unique or group.has_given_tokens:
-            self._overrule_(outcome.ids, group.slots, unique)
-        tokens, tensors = outcome.ids.clamp(min=0), [outcome.ids]
-        if (at := group.asking_at) is not None:
-            logprobs, temperature = outcome.scores(at).log_softmax(1), group.sampling.temperature[at]
-            tensors += report_tensors(group.requests, tokens[at, None], logprobs, part.own[at], temperature)
-            tensors += [] if outcome.notes is None else [outcome.notes[at]]
-        if steered:
-            steered.executor.commit(steered.rows, tokens)
-        self._advance(group.at, tokens, group.bias_terms, group.penalised)
+        def sample(logits: Logits, indices: Tensor, uniforms: Tensor) -> Tensor:
+            values = logits.uncentred() if penalties or self._checkpoint else logits.values
+            if self._checkpoint:
+                values += self._checkpoint.bias
+            if penalties:
+                self._penalties.apply_to_all_(values, indices)
+            params = Sampling(*(param.index_select(0, indices) for param in self._params))
+            token_ids = self._ops.sample(
+                values, uniforms[:, 0].contiguous(), self.biases.gather(indices, num_terms), params
+            )
+            self._advance(indices, token_ids.clamp(min=0), num_terms, penalties)
+            return token_ids
+
+        kind = "penalised" if penalties else "biased" if num_terms else "plain"
+        return GraphSampler((kind, *self.biases.table_sizes) if num_terms else kind, self._uniforms.next(slots), sample)
+
+    def download(self, slots: np.ndarray, token_ids: Tensor) -> AsyncOutput:
+        """Starts the download of the tokens that a `GraphSampler` drew."""
+        download = start_download([token_ids])
+
+        def wait() -> SamplerOutput:
+            live = self._batch.is_pending[slots] > 0
+            return SamplerOutput(slots[live], download()[0][live], {}, {}, {})
+
+        return AsyncOutput(slots, wait, blocks_next_step=False)
+
+    def force_tokens(self, slots: np.ndarray, token_ids: np.ndarray, failures: Failures) -> None:
+        """Advances these slots' state by tokens that were chosen outside the sampler."""
+        features, self._groups_key = SamplingFeatures(slots, self._batch), b""
+        self._advance(
+            upload(slots, self._device), upload(token_ids, self._device), features.num_bias_terms, features.penalties
+        )
+        self.step_controls.advance(slots, token_ids, failures)
+
+    def _apply_length_limits_(self, logits: Tensor, slots: np.ndarray) -> None:
+        """Bans stop tokens before `min_tokens`, and forces a checkpoint's `forced_eos_token_id` at `max_tokens`."""
+        batch, lengths = self._batch, self._batch.num_tokens[slots]
+        early = np.flatnonzero((lengths < batch.min_len[slots]) & ~self.masks.must_stop(slots))
+        banned = np.concatenate([np.tile(self._eos, (len(early), 1)), batch.stop_token_ids[slots[early]]], 1)
+        rows, token_ids = upload(np.stack([early[(banned >= 0).nonzero()[0]], banned[banned >= 0]]), self._device)
+        logits[rows, token_ids] = logits.new_full((), -math.inf)
+        for row in np.flatnonzero((batch.forced_eos[slots] >= 0) & (lengths == batch.max_len[slots] - 1)).tolist():
+            logits[row].fill_(-math.inf)[batch.forced_eos[slots[row]]].fill_(0)
+
+    def _unique_first_tokens(self, group: SamplingGroup, logits: GroupLogits) -> dict[int, TokenLogprobs]:
+        """By slot, the token of each sequence that has reached its `unique_first_token`."""
+        batch, chosen = self._batch, {}
+        for row in np.flatnonzero(batch.num_tokens[group.slots] == batch.unique_at[group.slots]).tolist():
+            sequence = batch.sequences[slot := int(group.slots[row])]
+            try:
+                chosen[slot] = unique_first_token(sequence, logits, slice(row, row + 1))
+            except RequestError as error:
+                self._failures.setdefault(sequence.request, error)
+        return chosen
+
+    def _sample_group(
+        self, group: SamplingGroup, logits: GroupLogits, unique: dict[int, TokenLogprobs]
+    ) -> list[Tensor]:
+        """Returns the tensors to download: the token ids, and then any logprobs and any notes of the control."""
+        control, params, uniforms = logits.control, group.params, upload(self._uniforms.next(group.slots), self._device)
+        custom = control and control.executor.sample(
+            control, logits.logits, logits.extra, logits.bias, uniforms, params
+        )
+        token_ids = (
+            custom.token_ids
+            if custom
+            else self._ops.sample(logits.logits, uniforms[:, 0].contiguous(), logits.bias, params)
+        )
+        if unique or group.replay:  # a replaying sequence repeats its token, and a unique first token is already chosen
+            lengths, chosen = (
+                self._batch.num_tokens[group.slots],
+                [unique[x].token_id if x in unique else -1 for x in group.slots],
+            )
+            forced = np.where(
+                lengths < self._batch.num_known_tokens[group.slots], self._batch.token_ids[group.slots, lengths], chosen
+            )
+            token_ids[upload(np.flatnonzero(forced >= 0), self._device)] = upload(forced[forced >= 0], self._device)
+        valid_ids, tensors = token_ids.clamp(min=0), [token_ids]
+        if (rows := group.logprobs_rows) is not None:
+            temperature = params.temperature[rows]
+            scores = (
+                custom.scores(rows)
+                if custom
+                else tempered_scores(logits.logits[rows], logits.bias.select(rows), temperature)
+            )
+            tensors += gather_logprobs(
+                group.logprobs_requests, valid_ids[rows, None], scores.log_softmax(1), logits.raw[rows], temperature
+            )
+            tensors += [custom.notes[rows]] if custom else []
+        if control:
+            control.executor.commit(control, valid_ids)
+        self._advance(group.slot_indices, valid_ids, group.num_bias_terms, group.penalties)
         return tensors
 
-    def _reports(self, group: Group, executor: Executor | None, arrays: list[np.ndarray]) -> dict[int, Drawn]:
-        reports = {slot: x for slot, [x] in zip(group.asking, read_reports(group.requests, arrays[:5]), strict=True)}
-        if executor and arrays[5:]:
-            for slot, notes in zip(group.asking, arrays[5].tolist(), strict=True):
-                if self._slots.unread[slot]:
-                    reports[slot] = executor.annotate(slot, reports[slot], notes)
-        return reports
+    def _read_logprobs(
+        self, group: SamplingGroup, control: ControlBatch | None, arrays: list[np.ndarray]
+    ) -> dict[int, TokenLogprobs]:
+        """By slot, from the downloaded `gather_logprobs` and, after those five, any notes of the control."""
+        by_row = to_token_logprobs(group.logprobs_requests, arrays[:5])
+        logprobs = {slot: token for slot, [token] in zip(group.logprobs_slots, by_row, strict=True)}
+        for slot, notes in zip(group.logprobs_slots, arrays[5].tolist(), strict=True) if arrays[5:] else ():
+            if control and self._batch.is_pending[slot]:
+                logprobs[slot] = control.executor.annotate(slot, logprobs[slot], notes)
+        return logprobs
 
-    def _overrule_(self, ids: Tensor, rows: np.ndarray, unique: dict[int, Drawn]) -> None:
-        """A row that replays takes the token that it had, and one whose token must be unique takes that."""
-        lengths = self._slots.length[rows]
-        chosen = [unique[slot].token if slot in unique else -1 for slot in rows.tolist()] if unique else -1
-        given = np.where(lengths < self._slots.known[rows], self._slots.tokens[rows, lengths], chosen)
-        ids[upload(np.flatnonzero(given >= 0), self._device)] = upload(given[given >= 0], self._device)
+    def _advance(self, slot_indices: Tensor, token_ids: Tensor, num_bias_terms: int, penalties: bool) -> None:
+        """Updates each slot's device state with its new token."""
+        self.last_token_ids.index_copy_(0, slot_indices, token_ids)
+        if num_bias_terms:
+            self.biases.advance(slot_indices, token_ids, num_bias_terms)
+        if penalties:
+            self._penalties.advance(slot_indices, token_ids)
 
-    def _advance(self, at: Tensor, tokens: Tensor, bias_terms: int, penalised: bool) -> None:
-        self.newest.index_copy_(0, at, tokens)
-        if bias_terms:
-            self.biases.advance(at, tokens, bias_terms)
-        if penalised:
-            self._penalties.advance(at, tokens)
+
+class Uniforms:
+    """A sequence's k-th token takes the k-th number of its own generator, in any batch and after any preemption."""
+
+    def __init__(self, batch: InputBatch) -> None:
+        self._batch, self._buffers = batch, np.zeros((batch.size, 2, UNIFORMS_AT_ONCE), np.float32)
+        self._buffered_until = np.zeros(batch.size, np.int64)  # by slot, in output tokens
+        self._generators: dict[int, list[np.random.Generator]] = {}
+
+    def add(self, slots: np.ndarray) -> None:
+        self._buffered_until[slots] = self._batch.num_output_tokens(slots) // UNIFORMS_AT_ONCE * UNIFORMS_AT_ONCE
+        for slot, skipped in zip(slots.tolist(), self._buffered_until[slots].tolist(), strict=True):
+            index, request = self._batch.sequences[slot].index, self._batch.sequences[slot].request
+            if request.uses_beams or not request.params.temperature:
+                self._buffered_until[slot] = NEVER
+                continue
+            keys = [(index,), (index, 0)][: request.plan.num_uniforms if request.plan else 1]
+            seeds = [np.random.SeedSequence(request.seed % 2**64, spawn_key=key) for key in keys]
+            self._generators[slot] = [np.random.Generator(np.random.PCG64(seed)) for seed in seeds]
+            for generator in self._generators[slot] if skipped else ():
+                generator.random(skipped, np.float32)
+
+    def next(self, slots: np.ndarray) -> np.ndarray:
+        """[len(slots), 2]: the random numbers for each slot's next token. The second is for controls that need two."""
+        generated = self._batch.num_output_tokens(slots)
+        for slot in (exhausted := slots[generated >= self._buffered_until[slots]]).tolist():
+            for stream, generator in enumerate(self._generators[slot]):
+                generator.random(dtype=np.float32, out=self._buffers[slot, stream])
+        self._buffered_until[exhausted] += UNIFORMS_AT_ONCE
+        return self._buffers[slots, :, generated % UNIFORMS_AT_ONCE]

@@ -1,4 +1,4 @@
-"""Runs step controls, which are their authors' code with a state for each row."""
+"""Runs step controls, which are users' logits processors with a state for each sequence."""
 
 import functools
 import time
@@ -11,102 +11,102 @@ import numpy as np
 from torch import Tensor
 
 from tiltlm_engine.controls.base import RowView, StepControl, control_failure
-from tiltlm_engine.requests.batch import Failures
+from tiltlm_engine.requests.input_batch import InputBatch
 from tiltlm_engine.requests.prepared import PreparedRequest
-from tiltlm_engine.requests.slots import Slots
+from tiltlm_engine.requests.step_outputs import Failures
 from tiltlm_engine.text.vocabulary import Vocabulary
 from tiltlm_kernels.transfer import upload
 
-SMALL_STATE = 32  # items
+MAX_COPIED_ITEMS = 32  # in a state that a fork copies
 _UNSTARTED = object()
 
 
 @dataclass
-class _Row:
-    prepared: PreparedRequest
-    output: list[int]
-    states: list[Any]  # one for each control
+class _SequenceState:
+    request: PreparedRequest
+    output_ids: list[int]
+    states: list[Any]  # one for each of the request's step controls
     seconds: dict[str, float]
 
-    def state(self, place: int) -> Any:
-        if self.states[place] is _UNSTARTED:
-            control, started = self.prepared.step_controls[place], time.perf_counter()
-            self.states[place] = functools.reduce(control.advance, self.output, control.start(self.prepared.scope))
+    def state(self, index: int) -> Any:
+        """The state of the control at this index. On first use, it is started and advanced over the output so far."""
+        if self.states[index] is _UNSTARTED:
+            control, started = self.request.step_controls[index], time.perf_counter()
+            self.states[index] = functools.reduce(control.advance, self.output_ids, control.start(self.request.scope))
             self.seconds["start"] += time.perf_counter() - started
-        return self.states[place]
+        return self.states[index]
 
 
-class _LazyView(RowView):
-    """A control gets lists of its own, but pays for them only if it reads them."""
+class _LazyRowView(RowView):
+    """Copies `prompt_ids` and `output_ids` only if the control reads them."""
 
     @classmethod
-    def of(cls, row: _Row, place: int) -> RowView:
+    def of(cls, sequence: _SequenceState, index: int) -> RowView:
         view = cls.__new__(cls)  # the constructor stays RowView's, which `dataclasses.replace` calls
-        vars(view).update(state=row.state(place), _row=row, _length=len(row.output))
+        vars(view).update(state=sequence.state(index), _sequence=sequence, _length=len(sequence.output_ids))
         return view
 
     def __getattr__(self, name: str) -> list[int]:
         if name not in ("prompt_ids", "output_ids"):
             raise AttributeError(name)
-        row, length = vars(self)["_row"], vars(self)["_length"]
-        return vars(self).setdefault(
-            name, row.output[:length] if name == "output_ids" else row.prepared.given_ids.copy()
-        )
+        sequence, length = vars(self)["_sequence"], vars(self)["_length"]
+        token_ids = sequence.output_ids[:length] if name == "output_ids" else sequence.request.input_ids.copy()
+        return vars(self).setdefault(name, token_ids)
 
 
 class StepControls:
-    def __init__(self, slots: Slots) -> None:
-        self._slots = slots
-        self._rows: dict[int, _Row] = {}
-        self.seconds: dict[str, float] = defaultdict(float)  # that `start` and `advance` have taken
+    def __init__(self, batch: InputBatch) -> None:
+        self._batch, self.states = batch, dict[int, _SequenceState]()  # by slot
+        self.seconds: dict[str, float] = defaultdict(float)  # spent in the controls' `start` and `advance`
 
-    def join(self, joined: np.ndarray) -> None:
-        for slot in joined[self._slots.controlled[joined] > 0].tolist():
-            prepared = self._slots.samples[slot].prepared
-            self._rows[slot] = _Row(
-                prepared, self._slots.output(slot), [_UNSTARTED] * len(prepared.step_controls), self.seconds
+    def add(self, slots: np.ndarray) -> None:
+        for slot in slots[self._batch.has_step_controls[slots] > 0].tolist():
+            request, output_ids = self._batch.sequences[slot].request, self._batch.output_ids(slot)
+            self.states[slot] = _SequenceState(
+                request, output_ids, [_UNSTARTED] * len(request.step_controls), self.seconds
             )
 
-    def release(self, slots: list[int]) -> None:
-        for slot in slots if self._rows else ():
-            self._rows.pop(slot, None)
+    def fork(self, parents: list[int], children: list[int]) -> None:
+        for parent, child in zip(parents, children, strict=True):
+            if old := self.states.get(parent):
+                self.states[child] = _SequenceState(
+                    old.request, old.output_ids.copy(), list(map(_fork_state, old.states)), self.seconds
+                )
 
-    def fork(self, parent: int, child: int) -> None:
-        if row := self._rows.get(parent):
-            self._rows[child] = _Row(row.prepared, row.output.copy(), list(map(_forked, row.states)), self.seconds)
+    def remove(self, slots: list[int]) -> None:
+        for slot in self.states.keys() & slots:
+            del self.states[slot]
 
-    def apply_(self, logits: Tensor, owners: np.ndarray, failures: Failures) -> None:
-        """`owners` has the slot of each row of the float32 logits."""
-        rows = [(b, self._rows[owners[b]]) for b in np.flatnonzero(self._slots.controlled[owners]).tolist()]
-        for place in range(max(len(row.states) for _, row in rows)):
-            groups: list[tuple[StepControl, list[tuple[int, _Row]]]] = []  # a list, as a control need not be hashable
-            for b, row in rows:
-                if place < len(row.states) and row.prepared not in failures:
-                    control = row.prepared.step_controls[place]
-                    alike = next((alike for other, alike in groups if _equal(other, control)), None)
-                    if alike is None:
-                        groups.append((control, alike := []))
-                    alike.append((b, row))
-            for control, alike in groups:
-                failures |= _run(control, place, logits, alike)
+    def apply_(self, logits: Tensor, slots: np.ndarray, failures: Failures) -> None:
+        """Applies each row's controls in order. Rows with equal controls share one call of `adjust`."""
+        rows = [(row, self.states[slots[row]]) for row in np.flatnonzero(self._batch.has_step_controls[slots]).tolist()]
+        for index in range(max(len(sequence.states) for _, sequence in rows)):
+            groups: list[tuple[StepControl, list[tuple[int, _SequenceState]]]] = []  # a control need not be hashable
+            for row, sequence in rows:
+                if index < len(sequence.states) and sequence.request not in failures:
+                    control = sequence.request.step_controls[index]
+                    if (members := next((x for other, x in groups if _are_equal(other, control)), None)) is None:
+                        groups.append((control, members := []))
+                    members.append((row, sequence))
+            for control, members in groups:
+                failures |= _adjust_(control, index, logits, members)
 
-    def advance(self, slots: np.ndarray, tokens: np.ndarray, failures: Failures) -> None:
-        if not self._rows:
-            return
+    def advance(self, slots: np.ndarray, token_ids: np.ndarray, failures: Failures) -> None:
+        """Passes each slot's new token to its controls."""
         started = time.perf_counter()
-        for b in np.flatnonzero(self._slots.controlled[slots] * (tokens >= 0)):
-            row, token = self._rows[slots[b]], int(tokens[b])
-            for place, control in enumerate(() if row.prepared in failures else row.prepared.step_controls):
+        for row in np.flatnonzero(self._batch.has_step_controls[slots] * (token_ids >= 0)):
+            sequence, token_id = self.states[slots[row]], int(token_ids[row])
+            for index, control in enumerate(() if sequence.request in failures else sequence.request.step_controls):
                 try:
-                    row.states[place] = control.advance(row.state(place), token)
+                    sequence.states[index] = control.advance(sequence.state(index), token_id)
                 except BaseException as error:
-                    failures.setdefault(row.prepared, control_failure(type(control), error))
-            row.output.append(token)
+                    failures.setdefault(sequence.request, control_failure(type(control), error))
+            sequence.output_ids.append(token_id)
         self.seconds["advance"] += time.perf_counter() - started
 
 
-def _forked(state: Any) -> Any:
-    """A state that is more than a little plain data may not bear copying, so the child builds its own anew."""
+def _fork_state(state: Any) -> Any:
+    """A copy of a small, plain state. Any other may not be safe to copy, so the child rebuilds it from its tokens."""
     if type(state) in (list, set, dict) and _are_immutable(state.items() if type(state) is dict else state):
         return state.copy()
     return state if _is_immutable(state) else _UNSTARTED
@@ -119,31 +119,32 @@ def _is_immutable(value: Any) -> bool:
 
 
 def _are_immutable(values: Collection[Any]) -> bool:
-    return len(values) <= SMALL_STATE and all(map(_is_immutable, values))
+    return len(values) <= MAX_COPIED_ITEMS and all(map(_is_immutable, values))
 
 
-def _equal(one: StepControl, other: StepControl) -> bool:
-    try:  # an inherited __eq__ would not see the class's own fields
-        return one is other or ("__eq__" in vars(type(one)) and bool(one == other))
-    except BaseException as error:  # as from fields that are tensors. Each then runs alone
-        control_failure(type(one), error)
+def _are_equal(first: StepControl, second: StepControl) -> bool:
+    try:  # an inherited __eq__ would not compare the subclass's fields
+        return first is second or ("__eq__" in vars(type(first)) and bool(first == second))
+    except BaseException as error:  # for example from fields that are tensors
+        control_failure(type(first), error)  # which re-raises Ctrl-C
         return False
 
 
-def _run(control: StepControl, place: int, logits: Tensor, rows: list[tuple[int, _Row]]) -> Failures:
+def _adjust_(control: StepControl, index: int, logits: Tensor, members: list[tuple[int, _SequenceState]]) -> Failures:
+    """Runs one control on these rows of the logits. If it raises, each request is retried alone to find the culprit."""
     try:
-        at = upload([b for b, _ in rows], logits.device), slice(rows[0][1].prepared.scope.vocabulary.size)
-        given = logits[at]
-        adjusted = control.adjust(given, [_LazyView.of(row, place) for _, row in rows])
+        where = upload([row for row, _ in members], logits.device), slice(members[0][1].request.scope.vocabulary.size)
+        given = logits[where]
+        adjusted = control.adjust(given, [_LazyRowView.of(sequence, index) for _, sequence in members])
         if not isinstance(adjusted, Tensor) or adjusted.shape != given.shape:
             raise ValueError(f"adjust must return a tensor of shape {list(given.shape)}")
-        logits[at] = adjusted.to(given)
+        logits[where] = adjusted.to(given)
         return {}
     except BaseException as error:
-        requests, failure = dict.fromkeys(row.prepared for _, row in rows), control_failure(type(control), error)
+        requests, failure = dict.fromkeys(x.request for _, x in members), control_failure(type(control), error)
         if len(requests) == 1:
             return dict.fromkeys(requests, failure)
     failures: Failures = {}
-    for prepared in requests:  # try each alone, to find whose fault it was
-        failures |= _run(control, place, logits, [(b, row) for b, row in rows if row.prepared is prepared])
+    for request in requests:
+        failures |= _adjust_(control, index, logits, [(row, x) for row, x in members if x.request is request])
     return failures

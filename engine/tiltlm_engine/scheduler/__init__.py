@@ -1,1 +1,1 @@
-"""Who runs in a step: the queue, admission, preemption and budgets. It holds no tensors."""
+"""Decides what runs in each step: the queue, admission, preemption and budgets. It holds no tensors."""

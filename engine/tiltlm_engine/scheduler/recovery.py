@@ -1,73 +1,67 @@
-"""What to run after a pass has raised: a smaller batch, or its requests apart, until one fails alone."""
+"""Recovery from a step that raised: a smaller batch after running out of memory, or else bisection of its requests."""
 
 import logging
 
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.models.graphs import is_out_of_memory
-from tiltlm_engine.requests.batch import Failures
-from tiltlm_engine.requests.sample import Sample
-from tiltlm_engine.requests.slots import Slots
+from tiltlm_engine.requests.input_batch import InputBatch
+from tiltlm_engine.requests.sequence import Sequence
+from tiltlm_engine.requests.step_outputs import Failures
 
-CALM_BATCHES = 8  # so many batches' worth of samples must finish before the batch grows again
-FEWEST_PREFILL_TOKENS = 16
-
-Suspects = dict[Sample, int]  # each with the length at which it was when the pass raised
+CALM_BATCHES = 8  # this many batches' worth of sequences must finish before the limits grow again
+MIN_PREFILL_TOKENS = 16
 
 
 class Recovery:
-    def __init__(self, rows: int, prefill_tokens: int) -> None:
-        self.rows, self.prefill_tokens = self._most = rows, prefill_tokens  # that a step may have
-        self._calm = 0
-        self._groups: list[Suspects] = []  # the last runs now, with no other sample beside it
+    def __init__(self, max_rows: int, prefill_tokens: int) -> None:
+        self.max_rows, self.prefill_tokens = self._configured = max_rows, prefill_tokens  # a step's current limits
+        self.max_prefill_tokens, self._num_finished = prefill_tokens, 0
+        # A stack of groups, each sequence with its length when the step raised. The top group runs on its own.
+        self.suspects: list[dict[Sequence, int]] = []
 
-    @property
-    def isolated(self) -> Suspects | None:
-        return self._groups[-1] if self._groups else None
-
-    def blame(self, error: Exception, slots: Slots, most_prefilled: int) -> Failures:
-        """The request that fails for this error, if it is sure by now. Every other sample is to run again."""
-        samples = sorted(set(slots.samples.values()), key=lambda sample: sample.age)
-        requests = list(dict.fromkeys(sample.prepared for sample in samples))
+    def blame(self, error: Exception, batch: InputBatch, longest_query: int) -> Failures:
+        """Returns the request that fails with this error, once that is certain. All other sequences run again."""
+        sequences = sorted(set(batch.sequences.values()), key=lambda sequence: sequence.priority)
+        requests = list(dict.fromkeys(sequence.request for sequence in sequences))
         if is_out_of_memory(error):
-            self._calm = 0
-            if len(samples) > 1 or FEWEST_PREFILL_TOKENS < most_prefilled <= self.prefill_tokens:
-                self._shrink(len(slots.samples) if len(samples) > 1 else 2 * self.rows, most_prefilled)
+            self._num_finished = 0
+            if len(sequences) > 1 or MIN_PREFILL_TOKENS < longest_query <= self.prefill_tokens:
+                self._shrink(len(batch.sequences) // 2 if len(sequences) > 1 else self.max_rows, longest_query > 1)
                 return {}
-            self.rows, self.prefill_tokens = self._most  # the batch was not to blame
+            self.max_rows, self.prefill_tokens = self._configured  # the batch's size was not the cause
             return {requests[0]: RequestError(None, f"memory ran out on this request: {error!r}", "out_of_memory")}
-        if self._groups and len(requests) == 1:
+        if self.suspects and len(requests) == 1:
             return {requests[0]: RequestError(None, f"the model failed on this request: {error!r}", "model_failed")}
-        del self._groups[-1:]
+        del self.suspects[-1:]
         for half in (requests[len(requests) // 2 :], requests[: len(requests) // 2]):
-            own = {sample: _reached(slots, sample) for sample in samples if sample.prepared in half}
-            self._groups += [own] if own else []
+            group = {sequence: _length(batch, sequence) for sequence in sequences if sequence.request in half}
+            self.suspects += [group] if group else []
         return {}
 
-    def is_cleared(self, slots: Slots) -> bool:
-        """Whether the isolated samples have got past the fault, and must make way for the next suspects."""
-        cleared = False
-        while self._groups and all(
-            not sample.is_open or (sample.slots and _reached(slots, sample) > length)
-            for sample, length in self._groups[-1].items()
+    def next_suspects(self, batch: InputBatch) -> bool:
+        """Pops the groups that have got past the failing step. Returns whether another must now run in their place."""
+        depth = len(self.suspects)
+        while self.suspects and all(
+            not sequence.is_unfinished or (sequence.slots and _length(batch, sequence) > length)
+            for sequence, length in self.suspects[-1].items()
         ):
-            self._groups.pop()
-            cleared = True
-        return cleared and bool(self._groups)
+            self.suspects.pop()
+        return 0 < len(self.suspects) < depth
 
-    def note_ended(self, samples: int) -> None:
-        self._calm += samples
-        if self._calm >= CALM_BATCHES * self._most[0]:
-            self.rows = min(2 * self.rows, self._most[0])
-            self.prefill_tokens = min(2 * self.prefill_tokens, self._most[1])
-            self._calm = 0
+    def count_finished(self) -> None:
+        """Doubles the limits, up to the configured ones, once enough sequences have finished without a fault."""
+        self._num_finished += 1
+        if self._num_finished >= CALM_BATCHES * self._configured[0]:
+            self.max_rows = min(2 * self.max_rows, self._configured[0])
+            self.prefill_tokens, self._num_finished = min(2 * self.prefill_tokens, self._configured[1]), 0
 
-    def _shrink(self, rows: int, most_prefilled: int) -> None:
-        if most_prefilled > 1:
-            self.prefill_tokens = max(self.prefill_tokens // 2, FEWEST_PREFILL_TOKENS)
-        if rows // 2 < self.rows:
-            self.rows = rows // 2
-            logging.getLogger("tiltlm").warning("memory ran out; going on with %d rows at a time", self.rows)
+    def _shrink(self, max_rows: int, had_prefill: bool) -> None:
+        if had_prefill:
+            self.prefill_tokens = max(self.prefill_tokens // 2, MIN_PREFILL_TOKENS)
+        if max_rows < self.max_rows:
+            self.max_rows = max_rows
+            logging.getLogger("tiltlm").warning("memory ran out; going on with %d rows at a time", max_rows)
 
 
-def _reached(slots: Slots, sample: Sample) -> int:
-    return int(max(slots.length[sample.slots[0]], slots.known[sample.slots[0]]))
+def _length(batch: InputBatch, sequence: Sequence) -> int:
+    return int(max(batch.num_tokens[sequence.slots[0]], batch.num_known_tokens[sequence.slots[0]]))

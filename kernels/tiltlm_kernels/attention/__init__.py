@@ -1,52 +1,83 @@
-"""Attention over a paged cache that is read where it lies.
+"""Paged attention, forward and backward. `in_torch` and `in_triton` each offer a `PagedAttention`."""
 
-The C and torch forms take one new token a row. `in_triton` takes any number.
-"""
+from typing import NamedTuple, Protocol
 
-from typing import NamedTuple
-
-import numpy as np
-import torch
 from torch import Tensor
 
-from tiltlm_kernels.backends import power_of_two
+from tiltlm_kernels.layers import Backward
 
-PAGE = 16  # tokens
-SMALLEST_DOT = 16
+BLOCK_SIZE = 16  # tokens
+SMALLEST_NORM = 1e-15
 
 
-class Scoring(NamedTuple):
-    """How a layer's queries score its keys."""
-
+class AttentionParams(NamedTuple):
     scale: float
-    window: int | None = None
-    cap: float = 0.0  # soft: a scaled score s becomes `cap * tanh(s / cap)`. 0 is none
+    sliding_window: int | None = None
+    softcap: float = 0.0  # a scaled score s becomes `softcap * tanh(s / softcap)`; 0 turns it off
 
 
-class Tokens(NamedTuple):
-    """A pass's tokens as `in_triton` takes them, laid end to end. All tensors are int64.
+class LayerCache(NamedTuple):
+    """One layer's blocks. Keys are transposed, so that scores, like the output, are weighted sums of adjacent rows."""
 
-    A token sees its row's pages up to its own position, where it must be stored already. One at -1 sees nothing.
-    Tried tokens are not stored: each sees itself, and the pages before the first of its `tried`, and those between.
+    keys: Tensor  # [blocks, kv heads, D, block size]
+    values: Tensor  # [blocks, kv heads, block size, D]
+
+
+class AttentionMetadata(NamedTuple):
+    """The layout of one forward pass's T tokens, which are flattened over the sequences. All tensors are int64.
+
+    A token attends to its row's blocks up to its own position. Blocks before its sliding window are never read.
+    Draft tokens are not in those blocks. They come in runs of `draft_len`, and each attends to the cache before its
+    run and, causally, to its run. In Triton a padding token, at position -1, reads no block.
     """
 
-    table: Tensor  # [rows, width]: each row's pages
-    rows: Tensor  # [T]
+    block_tables: Tensor | None  # [rows, max blocks]; None without a cache, which only `in_torch` allows
+    rows: Tensor  # [T]: each token's row of `block_tables`
     positions: Tensor  # [T]
-    singles: int  # so many come first that are each taken alone
-    tiles: Tensor | None = None  # for the others, from `tiles_of`
-    tried: int | None = None  # with tiles, only 1
+    slot_mapping: Tensor | None  # [T]: block * block size + offset, where its K and V are stored. In Triton -1 skips it
+    num_decodes: int  # leading tokens that are not in `query_tiles`
+    query_tiles: Tensor | None = None  # [tiles, 2]: the first token and the length of each run of one row's tokens
+    draft_len: int | None = None  # None unless the tokens are drafts. With `query_tiles` it is 1
 
 
-def tiles_of(counts: np.ndarray, first: int, group: int, dtype: torch.dtype) -> np.ndarray:
-    """[tiles, 2]: the first token and the count of each, for rows of so many tokens that follow token `first`."""
-    size = queries_a_program(group, dtype, tiled=True) // group
-    tiles = -(-counts // size)
-    owners, ends = np.arange(len(counts)).repeat(tiles), first + counts.cumsum()
-    firsts = (ends - counts)[owners] + size * (np.arange(len(owners)) - (tiles.cumsum() - tiles)[owners])
-    return np.stack([firsts, np.minimum(ends[owners] - firsts, size)], 1)[::-1].copy()  # a row's longest work first
+class CacheUpdate(NamedTuple):
+    """PPLM's gradient step on a float32 cache, taken in the backward pass of one draft token a row.
+
+    cache -= step_size * G / N^gamma, where G is the masked gradient and N its norm over the row's keys and values.
+    A row's settings are `step_size`, `gamma`, whether N is at least its previous value, and then the mask: its first
+    position, its length, and whether its weights rise linearly to 1.
+    """
+
+    settings: Tensor  # [T, 6] float32
+    norms: Tensor  # [rows] float32: receives N
 
 
-def queries_a_program(group: int, dtype: torch.dtype, tiled: bool) -> int:
-    """Float32 takes twice the registers."""
-    return max(power_of_two(group), (32 if dtype == torch.float32 else 64) if tiled else SMALLEST_DOT)
+class AttentionOps(Protocol):
+    """Built once a pass from its `AttentionMetadata`, and called once a layer.
+
+    q is [T, heads, D], and k and v are [T, kv heads, D]. All three are views of one [T, all heads, D] in Triton.
+    """
+
+    ROPE_WRITES_KV: bool  # if so, the caller stores K and V with `apply_rope`, and `output` is ignored
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: LayerCache | None,
+        params: AttentionParams,
+        output: LayerCache | None,
+    ) -> Tensor:
+        """Stores k and v in `output` by the slot mapping, and attends. Returns [T, heads, D]."""
+
+    def vjp(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: LayerCache | None,
+        params: AttentionParams,
+        update: CacheUpdate | None = None,
+    ) -> tuple[Tensor, Backward]:
+        """For draft tokens, or without a cache. The backward pass returns dq, dk and dv as one [T, all heads, D]."""

@@ -1,96 +1,96 @@
-// Decode attention over the paged cache. in_torch.py gives the shapes.
+// Paged attention for decode and draft tokens, and the write to the KV cache.
 
-#include "../numbers.h"
+#include "paged.h"
 
-#define PAGE 16
-#define CHAINS 4  // independent sums, since each add waits for the one before it
-
-typedef struct {
-    const void *q, *k, *v;
-    void *keys, *values, *out;
-    const int64_t *table, *positions;
-    int64_t rows, heads, kv_heads, dim, q_stride, k_stride, v_stride, table_width, window, keep, half, threads;
-    double scale, cap;
-} Attention;
-
-INLINE void page_scores(const Attention *a, const float *query, int64_t block, float *scores, bool half) {
-    float sums[CHAINS * PAGE] = {0};
-    for (int64_t d = 0; d < a->dim; d += CHAINS) {
-        // The products have emptied the caches. The next key head's block follows this one, so it is fetched now.
-        const int64_t size = half ? 2 : 4, next = (block + (a->dim + d) * PAGE) * size;
-        for (int64_t at = next; at < next + CHAINS * PAGE * size; at += LINE)
-            __builtin_prefetch((const char *)a->keys + at), __builtin_prefetch((const char *)a->values + at);
-#pragma GCC unroll 4
-        for (int chain = 0; chain < CHAINS; chain++)
-            EACH(t, PAGE)
-                sums[chain * PAGE + t] += query[d + chain] * load(a->keys, block + (d + chain) * PAGE + t, half);
-    }
-    EACH(t, PAGE) scores[t] = sums[t] + sums[PAGE + t] + sums[2 * PAGE + t] + sums[3 * PAGE + t];
-}
-
-// Adds a page's weighted float32 values to `count` eights of the output: a constant, so the sums stay in registers.
-INLINE void mix(const float *weights, int from, int to, const float *values, int64_t dim, float *out, int count) {
+// out += weights @ values, for `count` vectors of eight floats. It is a constant, so the sums stay in registers.
+INLINE void accumulate(const float *weights, int from, int to, const float *values, int64_t dim, float *out, int count) {
     Eight sums[4];
-    for (int at = 0; at < count; at++) sums[at] = ((Eight *)out)[at];
+    for (int i = 0; i < count; i++) sums[i] = ((Eight *)out)[i];
     for (int t = from; t < to; t++)
-        for (int at = 0; at < count; at++) sums[at] += weights[t] * ((const Eight *)(values + t * dim))[at];
-    for (int at = 0; at < count; at++) ((Eight *)out)[at] = sums[at];
+        for (int i = 0; i < count; i++) sums[i] += weights[t] * ((const Eight *)(values + t * dim))[i];
+    for (int i = 0; i < count; i++) ((Eight *)out)[i] = sums[i];
 }
 
-// A running softmax that starts from the token itself and takes in a page at a time.
-INLINE void attend_head(const Attention *a, int64_t row, int64_t head, int64_t kv_head, bool half) {
-    const int64_t dim = a->dim, position = a->positions[row], *pages = a->table + row * a->table_width;
-    const int64_t first = a->window && position >= a->window ? position - a->window + 1 : 0;
-    float query[dim], out[dim], peak = 0, total = 1, scale = a->scale, cap = a->cap;
+// An online softmax over the token itself, the draft tokens before it, and then the cache a block at a time.
+INLINE void attend_head(const Attention *a, int64_t token, int64_t head, int64_t kv_head, Types types) {
+    const int64_t dim = a->dim, position = a->positions[token], size = types.block_size;
+    const int64_t first = window_start(a, position), end = position - token % a->draft_len;
+    float query[dim], out[dim], peak = 0, total = 1, scale = a->scale, cap = a->softcap;
 #pragma omp simd reduction(+ : peak)
     for (int64_t d = 0; d < dim; d++) {
-        query[d] = load(a->q, row * a->q_stride + head * dim + d, half) * scale;
-        peak += query[d] * load(a->k, row * a->k_stride + kv_head * dim + d, half);
-        out[d] = load(a->v, row * a->v_stride + kv_head * dim + d, half);
+        query[d] = load(a->q, token * a->q_stride + head * dim + d, types.half) * scale;
+        peak += query[d] * load(a->k, token * a->k_stride + kv_head * dim + d, types.half);
+        out[d] = load(a->v, token * a->v_stride + kv_head * dim + d, types.half);
     }
     if (cap) peak = cap * share_of_cap(peak, cap);
-    for (int64_t start = first - first % PAGE; start < position; start += PAGE) {
-        const int64_t block = (pages[start / PAGE] * a->kv_heads + kv_head) * dim * PAGE;
-        const int from = start < first ? first - start : 0, to = position - start < PAGE ? position - start : PAGE;
-        float scores[PAGE], earlier = peak;
-        page_scores(a, query, block, scores, half);
-        if (cap) EACH(t, PAGE) scores[t] = cap * share_of_cap(scores[t], cap);
-        for (int t = from; t < to; t++) peak = scores[t] > peak ? scores[t] : peak;
-        const float shrink = exponential(earlier - peak);
-        EACH(t, PAGE) scores[t] = exponential(scores[t] - peak);
-        total *= shrink;
-        for (int t = from; t < to; t++) total += scores[t];
-        EACH(d, dim) out[d] *= shrink;
-        if (half || dim % 8)
-            for (int t = from; t < to; t++) EACH(d, dim) out[d] += scores[t] * load(a->values, block + t * dim + d, half);
-        else if (dim % 32)
-            for (int64_t d = 0; d < dim; d += 8) mix(scores, from, to, (float *)a->values + block + d, dim, out + d, 1);
-        else
-            for (int64_t d = 0; d < dim; d += 32) mix(scores, from, to, (float *)a->values + block + d, dim, out + d, 4);
+    for (int64_t earlier = position - 1, draft = token - 1; earlier >= end && earlier >= first; earlier--, draft--) {
+        float score = 0, previous = peak;
+        SUMMING(score, d, dim) score += query[d] * load(a->k, draft * a->k_stride + kv_head * dim + d, types.half);
+        if (cap) score = cap * share_of_cap(score, cap);
+        peak = score > peak ? score : peak;
+        const float rescale = exponential(previous - peak), weight = exponential(score - peak);
+        total = total * rescale + weight;
+        EACH(d, dim) out[d] = out[d] * rescale + weight * load(a->v, draft * a->v_stride + kv_head * dim + d, types.half);
     }
-    EACH(d, dim) store(a->out, (row * a->heads + head) * dim + d, out[d] / total, half);
+    for (int64_t start = first - first % size; start < end && first < end; start += size) {
+        const int64_t block = block_offset(a, token, start, kv_head, size);
+        const int from = start < first ? first - start : 0, to = end - start < size ? end - start : size;
+        float scores[BLOCK_SIZE], previous = peak;
+        block_scores(a, query, block, scores, types);
+        if (cap) EACH(t, size) scores[t] = cap * share_of_cap(scores[t], cap);
+        for (int t = from; t < to; t++) peak = scores[t] > peak ? scores[t] : peak;
+        const float rescale = exponential(previous - peak), *values = (float *)a->value_cache + block;
+        EACH(t, size) scores[t] = exponential(scores[t] - peak);
+        total *= rescale;
+        for (int t = from; t < to; t++) total += scores[t];
+        EACH(d, dim) out[d] *= rescale;
+        if (types.half_cache || dim % 8)
+            for (int t = from; t < to; t++)
+                EACH(d, dim) out[d] += scores[t] * load(a->value_cache, block + t * dim + d, types.half_cache);
+        else if (dim % 32)
+            for (int64_t d = 0; d < dim; d += 8) accumulate(scores, from, to, values + d, dim, out + d, 1);
+        else
+            for (int64_t d = 0; d < dim; d += 32) accumulate(scores, from, to, values + d, dim, out + d, 4);
+    }
+    EACH(d, dim) store(a->out, (token * a->heads + head) * dim + d, out[d] / total, types.half);
 }
 
-INLINE void attend_group(const Attention *a, int64_t row, int64_t kv_head, bool half) {
-    const int64_t dim = a->dim, group = a->heads / a->kv_heads, position = a->positions[row], size = half ? 2 : 4;
-    for (int64_t head = kv_head * group; head < (kv_head + 1) * group; head++) attend_head(a, row, head, kv_head, half);
-    if (!a->keep) return;
-    const int64_t block = (a->table[row * a->table_width + position / PAGE] * a->kv_heads + kv_head) * dim * PAGE;
-    const char *k = (const char *)a->k + (row * a->k_stride + kv_head * dim) * size;
-    const char *v = (const char *)a->v + (row * a->v_stride + kv_head * dim) * size;
-    for (int64_t d = 0; d < dim; d++)
-        memcpy((char *)a->keys + (block + d * PAGE + position % PAGE) * size, k + d * size, size);
-    memcpy((char *)a->values + (block + position % PAGE * dim) * size, v, dim * size);
+INLINE void write_head(const Attention *a, int64_t token, int64_t kv_head, bool half) {
+    const int64_t dim = a->dim, size = a->output_block_size, slot = a->slot_mapping[token], itemsize = half ? 2 : 4;
+    const int64_t block = (slot / size * a->kv_heads + kv_head) * dim * size, offset = slot % size;
+    const char *k = (const char *)a->k + (token * a->k_stride + kv_head * dim) * itemsize;
+    const char *v = (const char *)a->v + (token * a->v_stride + kv_head * dim) * itemsize;
+    if (a->output_itemsize == itemsize) {
+        for (int64_t d = 0; d < dim; d++)
+            memcpy((char *)a->key_output + (block + d * size + offset) * itemsize, k + d * itemsize, itemsize);
+        memcpy((char *)a->value_output + (block + offset * dim) * itemsize, v, dim * itemsize);
+        return;
+    }
+    for (int64_t d = 0; d < dim; d++) ((float *)a->key_output)[block + d * size + offset] = load(k, d, half);
+    EACH(d, dim) ((float *)a->value_output)[block + offset * dim + d] = load(v, d, half);
 }
 
-VECTORISED static void attend_one(const Attention *given, int64_t row, int64_t kv_head) {
-    const Attention a = *given;  // a copy, which no store can be suspected of changing
-    a.half ? attend_group(&a, row, kv_head, true) : attend_group(&a, row, kv_head, false);
+INLINE void attend_group(const Attention *a, int64_t token, int64_t kv_head, Types types) {
+    const int64_t group = a->heads / a->kv_heads;
+    for (int64_t head = kv_head * group; head < (kv_head + 1) * group; head++) attend_head(a, token, head, kv_head, types);
+    if (a->key_output) write_head(a, token, kv_head, types.half);  // now, while the last block is in the CPU's cache
 }
 
-void attend(const Attention *a) {
-    const int64_t together = a->rows < a->threads * 2 ? (a->kv_heads + a->threads - 1) / a->threads : a->kv_heads;
-    const int64_t chunk = together * (1 + a->rows / 64);  // few enough that handing them out costs little
+VECTORISED static void attend_one(const Attention *given, int64_t token, int64_t kv_head) {
+    const Attention a = *given;  // a local copy, so that the compiler knows that no store aliases it
+    DISPATCH(a, attend_group, &a, token, kv_head);
+}
+
+void paged_attention(const Attention *a) {
+    const int64_t chunk = chunk_size(a, a->num_tokens);
 #pragma omp parallel for schedule(dynamic, chunk) num_threads(a->threads)
-    for (int64_t at = 0; at < a->rows * a->kv_heads; at++) attend_one(a, at / a->kv_heads, at % a->kv_heads);
+    for (int64_t i = 0; i < a->num_tokens * a->kv_heads; i++) attend_one(a, i / a->kv_heads, i % a->kv_heads);
+}
+
+void write_kv(const Attention *given) {
+    const Attention a = *given;
+#pragma omp parallel for schedule(static) num_threads(a.threads)
+    for (int64_t i = 0; i < a.num_tokens * a.kv_heads; i++)  // by head first, since a block's tokens share its lines
+        a.half ? write_head(&a, i % a.num_tokens, i / a.num_tokens, true)
+               : write_head(&a, i % a.num_tokens, i / a.num_tokens, false);
 }

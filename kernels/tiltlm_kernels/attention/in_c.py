@@ -1,26 +1,71 @@
-"""Decode attention in C."""
+"""Paged attention in C, for decode and draft tokens; and the write to the KV cache."""
 
+import torch
 from torch import Tensor
 
 from tiltlm_kernels import native
-from tiltlm_kernels.attention import Scoring
+from tiltlm_kernels.attention import (
+    BLOCK_SIZE,
+    SMALLEST_NORM,
+    AttentionMetadata,
+    AttentionParams,
+    CacheUpdate,
+    LayerCache,
+)
+
+_NO_OUTPUT = None, None
 
 
-def takes(keys: Tensor) -> bool:
-    """`keys` are one layer's."""
-    return native.takes(keys) and keys.shape[2] % 4 == 0
+def takes(q: Tensor) -> bool:
+    """The cache has q's dtype and blocks of `BLOCK_SIZE`, or is float32 with blocks of the same size in bytes."""
+    return native.takes(q) and q.shape[2] % 4 == 0
 
 
-class Attention:
-    """Without `keep`, k and v are not stored, so several rows may try tokens at one position of one cache."""
+class NativeAttention:
+    """Each head of q, k and v must be contiguous, and so must each tensor of the metadata."""
 
-    def __init__(self, table: Tensor, positions: Tensor, keep: bool = True) -> None:
-        self._table, self._positions, self._keep = table.long().contiguous(), positions.long().contiguous(), keep
+    def __init__(self, metadata: AttentionMetadata) -> None:
+        self._metadata = metadata  # kept, since only the addresses of its tensors are passed on
+        # The backward pass writes scores by position, a whole block at a time.
+        self._scratch_width = int(metadata.positions.max()) + BLOCK_SIZE if metadata.draft_len else 0
+        addresses = [0 if x is None else x.data_ptr() for x in metadata[:4]]
+        width = 0 if metadata.block_tables is None else metadata.block_tables.shape[1]
+        self._layout = [*addresses, width, metadata.draft_len or 1]
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        (rows, heads, head_dim), (scale, window, cap) = q.shape, scoring
-        newest = [x if x.stride()[1:] == (head_dim, 1) else x.contiguous() for x in (q, k, v)]
-        out, strides = q.new_empty(q.shape), [x.stride(0) for x in newest]
-        sizes = [rows, heads, k.shape[1], head_dim, *strides, self._table.shape[1], window or 0, self._keep]
-        native.call("attend", [*newest, keys, values, out, self._table, self._positions], sizes, scale, cap)
-        return out
+    def run(
+        self,
+        name: str,
+        num_tokens: int,
+        qkv: tuple[Tensor, Tensor, Tensor],
+        cache: LayerCache,
+        params: AttentionParams,
+        output: LayerCache | None,
+        out: Tensor | None,
+        backward: tuple[int, ...] = (0,) * 7,
+    ) -> None:
+        """Calls `paged_attention`, `paged_attention_backward` or `write_kv` on the first `num_tokens` tokens."""
+        (q, k, v), stored = qkv, (output or cache).keys
+        sizes = [num_tokens, *q.shape[1:], k.shape[1], q.stride(0), k.stride(0), v.stride(0)]
+        sizes += [params.sliding_window or 0, cache.keys.shape[3], stored.shape[3], stored.itemsize, *backward]
+        tensors = [q, k, v, *cache, *(output or _NO_OUTPUT), out]
+        native.call(name, tensors, self._layout + sizes, params.scale, params.softcap, SMALLEST_NORM)
+
+    def backward(
+        self,
+        grad: Tensor,
+        qkv: tuple[Tensor, Tensor, Tensor],
+        cache: LayerCache,
+        params: AttentionParams,
+        update: CacheUpdate | None,
+    ) -> Tensor:
+        (num_tokens, heads, dim), kv_heads, grad = qkv[0].shape, qkv[1].shape[1], grad.float().contiguous()
+        width = self._scratch_width
+        grads, scratch = (
+            grad.new_zeros(num_tokens, heads + 2 * kv_heads, dim),
+            grad.new_empty(2, num_tokens, heads, width),
+        )
+        squares = torch.empty(num_tokens, kv_heads + 1, dtype=torch.float64)
+        tensors = grad, *scratch, squares, *(update or _NO_OUTPUT)
+        addresses = *(0 if x is None else x.data_ptr() for x in tensors), width
+        self.run("paged_attention_backward", num_tokens, qkv, cache, params, None, grads, addresses)
+        return grads

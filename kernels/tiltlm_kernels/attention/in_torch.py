@@ -1,65 +1,98 @@
-"""Decode attention in torch operations. Each (page, head) is a bag of `embedding_bag`, which copies nothing."""
+"""Paged attention without Triton: in C where that takes the tokens, and otherwise in torch operations."""
 
-import math
-
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from tiltlm_kernels.attention import PAGE, Scoring, in_c
-from tiltlm_kernels.transfer import upload
+from tiltlm_kernels.attention import BLOCK_SIZE, AttentionMetadata, AttentionParams, CacheUpdate, LayerCache, in_c
+from tiltlm_kernels.attention.torch_decode import DecodeAttention
+from tiltlm_kernels.attention.torch_padded import PaddedAttention
+from tiltlm_kernels.layers import Backward
+
+FEW_BLOCKS = 8  # gathering this many costs less than the extra operations of reading them in place
 
 
-def capped(scores: Tensor, cap: float) -> Tensor:
-    return (scores / cap).tanh() * cap if cap else scores
+def query_tiles(query_lens: np.ndarray, first: int, group_size: int, dtype: torch.dtype) -> np.ndarray:
+    """[tiles, 2] for queries that follow token `first`. Here each query is one tile."""
+    return np.stack([first + query_lens.cumsum() - query_lens, query_lens], 1)
 
 
-def paged_attention(table: Tensor, positions: Tensor, keys: Tensor, heads: int) -> "Attention | in_c.Attention":
-    """Planned once a step, and called once a layer. `table` [B, width] has each row's pages. `keys` are any layer's."""
-    return in_c.Attention(table, positions) if in_c.takes(keys) else Attention(table, positions, keys, heads)
+class PagedAttention:
+    """See `AttentionOps`. The unwritten part of a block must be finite, since torch multiplies it by 0."""
 
+    ROPE_WRITES_KV = False
 
-class Attention:
-    def __init__(self, table: Tensor, positions: Tensor, keys: Tensor, heads: int) -> None:
-        table, positions, device, (kv_heads, head_dim) = table.cpu(), positions.cpu(), keys.device, keys.shape[1:3]
-        last = positions // PAGE
-        rows, places = (torch.arange(table.shape[1]) <= last[:, None]).nonzero(as_tuple=True)  # each [E]
-        blocks = table[rows, places, None] * kv_heads + torch.arange(heads) // (heads // kv_heads)
-        self._key_bags, self._value_bags = (
-            upload(blocks, device, torch.int32).view(-1, 1) * size + torch.arange(size, device=device).int()
-            for size in (head_dim, PAGE)
-        )
-        self._distances = upload((positions[rows] - places * PAGE)[:, None, None] - torch.arange(PAGE), device)
-        self._masks: dict[int | None, Tensor] = {}
-        self._rows, self._page_counts = upload(rows, device), upload(last + 1, device)
-        self._pages = upload(table.gather(1, last[:, None])[:, 0], device)
-        self._offsets = upload(positions % PAGE, device)
+    def __init__(self, metadata: AttentionMetadata) -> None:
+        self._metadata = metadata
+        self._native: in_c.NativeAttention | bool | None = None  # decided at the first layer
+        self._plans: dict[int | None, list[DecodeAttention | PaddedAttention]] = {}  # by sliding window
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        """Store k and v [B, kv heads, D] at the rows' positions, and attend with q [B, heads, D]. Gives q's shape.
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: LayerCache | None,
+        params: AttentionParams,
+        output: LayerCache | None,
+    ) -> Tensor:
+        metadata, out = self._metadata, q.new_empty(q.shape)
+        if self._native is None:
+            self._native = bool(cache) and in_c.takes(q) and in_c.NativeAttention(metadata)
+        if cache and isinstance(native := self._native, in_c.NativeAttention):
+            if metadata.draft_len or metadata.query_tiles is None:
+                native.run("paged_attention", q.shape[0], (q, k, v), cache, params, output, out)
+                return out
+            # All K and V are stored first, since a row may read a shared block that another fills in this pass.
+            native.run("write_kv", len(q), (q, k, v), cache, params, output, None)
+            native.run("paged_attention", metadata.num_decodes, (q, k, v), cache, params, None, out)
+        elif output and metadata.slot_mapping is not None:
+            size = output.keys.shape[3]
+            blocks, offsets = metadata.slot_mapping // size, metadata.slot_mapping % size
+            output.keys[blocks, :, :, offsets] = k.to(output.keys.dtype)
+            output.values[blocks, :, offsets] = v.to(output.keys.dtype)
+        for part in self._plan(q, cache, params.sliding_window):
+            if len(result := part.forward(q, k, v, cache, params).to(q.dtype)) == len(q):
+                return result
+            out[part.tokens] = result
+        return out
 
-        One layer's `keys` are [pages, kv heads, D, PAGE], and its `values` [pages, kv heads, PAGE, D].
-        """
-        keys[self._pages, :, :, self._offsets] = k
-        values[self._pages, :, self._offsets] = v
-        (_, heads, head_dim), (scale, window, cap) = q.shape, scoring
-        queries = (q * scale).index_select(0, self._rows).view(-1, head_dim)
-        scores = F.embedding_bag(self._key_bags, keys.view(-1, PAGE), mode="sum", per_sample_weights=queries)
-        scores = capped(scores.view(-1, heads, PAGE).float(), cap).masked_fill_(self._hidden(window), -math.inf)
-        peaks = self._by_row(scores.amax(2), "max")
-        weights = scores.sub_(peaks.index_select(0, self._rows)[:, :, None]).exp_()
-        weights /= self._by_row(weights.sum(2), "sum").index_select(0, self._rows)[:, :, None]
-        shares = weights.view(-1, PAGE).to(q.dtype)
-        parts = F.embedding_bag(self._value_bags, values.view(-1, head_dim), mode="sum", per_sample_weights=shares)
-        parts = parts.view(-1, heads, head_dim).float()
-        if parts.is_cpu:  # faster there; on a GPU its atomic adds would make a seed's text vary
-            return parts.new_zeros(q.shape).index_add_(0, self._rows, parts).to(q.dtype)
-        return self._by_row(parts, "sum").to(q.dtype)
+    def vjp(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: LayerCache | None,
+        params: AttentionParams,
+        update: CacheUpdate | None = None,
+    ) -> tuple[Tensor, Backward]:
+        def backward(grad: Tensor) -> Tensor:
+            if cache and isinstance(self._native, in_c.NativeAttention):
+                return self._native.backward(grad, (q, k, v), cache, params, update)
+            grads = grad.new_empty(len(q), q.shape[1] + 2 * k.shape[1], q.shape[2])
+            for part in self._plan(q, cache, params.sliding_window):
+                assert isinstance(part, PaddedAttention)
+                grads[part.tokens] = part.backward(grad.view(q.shape), q, k, v, cache, params, update).to(grad.dtype)
+            return grads
 
-    def _hidden(self, window: int | None) -> Tensor:
-        if window not in self._masks:
-            self._masks[window] = (self._distances < 0) | (self._distances >= (window or math.inf))
-        return self._masks[window]
+        return self.forward(q, k, v, cache, params, None), backward
 
-    def _by_row(self, by_page: Tensor, reduce: str) -> Tensor:
-        return torch.segment_reduce(by_page, reduce, lengths=self._page_counts, unsafe=True)
+    def _plan(self, q: Tensor, cache: LayerCache | None, window: int | None) -> list[DecodeAttention | PaddedAttention]:
+        """The parts that cover the tokens that C does not take."""
+        if window in self._plans:
+            return self._plans[window]
+        host = AttentionMetadata(*(x.cpu() if isinstance(x, Tensor) else x for x in self._metadata))  # type: ignore[arg-type]
+        positions, num_decodes, parts = host.positions.numpy(), host.num_decodes, self._plans.setdefault(window, [])
+        tiles = np.zeros((0, 2), np.int64) if host.query_tiles is None else host.query_tiles.numpy()
+        if num_decodes and not self._native:
+            if cache and not host.draft_len and (positions[:num_decodes] // BLOCK_SIZE + 1).sum() > FEW_BLOCKS:
+                parts.append(DecodeAttention(host, q.shape[1], cache, window))
+            else:
+                runs = np.full(num_decodes // (host.draft_len or 1), host.draft_len or 1)
+                tiles = np.concatenate([query_tiles(runs, 0, 1, q.dtype), tiles])
+        # Queries share a padded shape only if their lengths, and their contexts' lengths, lie within a factor of two.
+        context_blocks = np.maximum((positions[tiles[:, 0]] + tiles[:, 1] - 1) // BLOCK_SIZE, 3)
+        buckets = 64 * np.frexp(tiles[:, 1])[1] + np.frexp(context_blocks)[1]
+        block_size = cache.keys.shape[3] if cache else BLOCK_SIZE
+        parts += [PaddedAttention(host, tiles[buckets == x], window, block_size, q.device) for x in np.unique(buckets)]
+        return parts

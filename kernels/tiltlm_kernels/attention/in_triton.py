@@ -1,67 +1,142 @@
-"""Attention over pages in Triton, for decoding, prefill and tried tokens alike. No launch depends on a row's length."""
+"""Paged attention in Triton, for decode, prefill and draft tokens alike. No launch depends on a sequence's length."""
 
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from tiltlm_kernels.attention import SMALLEST_DOT, Scoring, Tokens, queries_a_program
+from tiltlm_kernels.attention import AttentionMetadata, AttentionParams, CacheUpdate, LayerCache
 from tiltlm_kernels.attention.triton_attend import MOST_SPLITS, attention_kernel, join_kernel
+from tiltlm_kernels.attention.triton_backward import attention_back_kernel, step_kernel
 from tiltlm_kernels.backends import launch, power_of_two
+from tiltlm_kernels.layers import Backward
 
+SMALLEST_DOT = 16  # the least size of a `tl.dot` operand
 NO_WINDOW = 1 << 30
 ENOUGH_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
 
 
-def attend(q: Tensor, keys: Tensor, values: Tensor, tokens: Tokens, scoring: Scoring) -> tuple[Tensor, Tensor | None]:
-    """`q` [T, heads, D] is as `turned` gives it, with each token's k and v behind it. Gives q's shape.
+def query_tiles(query_lens: np.ndarray, first: int, group_size: int, dtype: torch.dtype) -> np.ndarray:
+    """[tiles, 2] for queries that follow token `first`. One program takes each tile, the longest contexts first."""
+    size = _queries_per_program(group_size, dtype, tiled=True) // group_size
+    counts = -(-query_lens // size)
+    queries, ends = np.arange(len(counts)).repeat(counts), first + query_lens.cumsum()
+    firsts = (ends - query_lens)[queries] + size * (np.arange(len(queries)) - (counts.cumsum() - counts)[queries])
+    return np.stack([firsts, np.minimum(ends[queries] - firsts, size)], 1)[::-1].copy()
 
-    For tried tokens that are each taken alone, it also gives the log2 of each softmax's denominator.
-    """
-    (_, heads, dim), kv_heads, singles = q.shape, keys.shape[1], tokens.singles
-    traced = tokens.tried and singles
-    out, masses = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32) if traced else None
-    shape = sizes(q, keys)
 
-    def run(count: int, splits: int, tiles: Tensor | None, into: Tensor, logs: Tensor | None) -> None:
-        queries = queries_a_program(heads // kv_heads, q.dtype, tiled=tiles is not None)
-        # The sizes are the largest that spill no register on sm_80.
-        heavy = keys.dtype == torch.float32 or dim > 128
-        kernel = partial(
-            launch,
-            attention_kernel,
-            (count, kv_heads, splits),
-            q,
-            *(q, keys, values, tokens.table, tokens.table.stride(0), tokens.rows, tokens.positions, tiles),
-            *(tokens.tried, float(scoring.scale), scoring.window or NO_WINDOW, into, logs),
-            **shape,
-            CAP=scoring.cap,
-            QUERIES=queries,
-            num_warps=8 if heavy else 4,
-            num_stages=2 if heavy else 5 if tiles is None else 3,  # reading the page table takes up half of them
-            maxnreg=255,
+class PagedAttention:
+    """See `AttentionOps`. The unwritten part of a block may hold anything."""
+
+    ROPE_WRITES_KV = True
+
+    def __init__(self, metadata: AttentionMetadata) -> None:
+        assert metadata.block_tables is not None
+        self._metadata = metadata
+        self._layout = metadata.block_tables, metadata.block_tables.stride(0), metadata.rows, metadata.positions
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: LayerCache | None,
+        params: AttentionParams,
+        output: LayerCache | None,
+    ) -> Tensor:
+        assert cache
+        return self._attend(q, cache, params)[0]
+
+    def vjp(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: LayerCache | None,
+        params: AttentionParams,
+        update: CacheUpdate | None = None,
+    ) -> tuple[Tensor, Backward]:
+        assert cache and self._metadata.draft_len
+        out, lse = self._attend(q, cache, params)
+        (num_tokens, heads, dim), kv_heads, draft_len = q.shape, k.shape[1], self._metadata.draft_len
+        grid, scoring = (num_tokens, kv_heads), (float(params.scale), params.sliding_window or NO_WINDOW)
+        options = _constants(q, cache) | {
+            "QUERIES": _queries_per_program(heads // kv_heads, q.dtype, tiled=False),
+            "EXACT": q.dtype == torch.float32,
+            "CAP": params.softcap,
+            "num_warps": 8,
+            "num_stages": 1,
+            "maxnreg": 255,
+        }
+
+        def backward(grad: Tensor) -> Tensor:
+            inputs, grads = (
+                ((q, out, lse, grad), *cache, *self._layout),
+                grad.new_empty(num_tokens, heads + 2 * kv_heads, dim),
+            )
+            step = (*update, update.norms.new_empty(num_tokens, kv_heads + 1)) if update else (None, None, None)
+            launch(attention_back_kernel, grid, q, *inputs, draft_len, *scoring, grads, *step, **options)
+            if update:
+                launch(step_kernel, grid, q, *inputs, *scoring, *step, **options, PARTS=power_of_two(kv_heads))
+            return grads
+
+        return out, backward
+
+    def _attend(self, q: Tensor, cache: LayerCache, params: AttentionParams) -> tuple[Tensor, Tensor | None]:
+        """Returns the output and, for draft tokens outside tiles, each softmax's log-sum-exp in base 2."""
+        (_, heads, dim), kv_heads, metadata = q.shape, cache.keys.shape[1], self._metadata
+        num_decodes, draft_len, constants = metadata.num_decodes, metadata.draft_len, _constants(q, cache)
+        out = q.new_empty(q.shape)
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32) if draft_len and num_decodes else None
+
+        def run(count: int, splits: int, tiles: Tensor | None, out: Tensor, lse: Tensor | None) -> None:
+            # The sizes are the largest that spill no register on sm_80.
+            heavy = cache.keys.dtype == torch.float32 or dim > 128
+            kernel = partial(
+                launch,
+                attention_kernel,
+                (count, kv_heads, splits),
+                q,
+                *(q, *cache, *self._layout, tiles),
+                *(draft_len, float(params.scale), params.sliding_window or NO_WINDOW, out, lse),
+                **constants,
+                CAP=params.softcap,
+                QUERIES=_queries_per_program(heads // kv_heads, q.dtype, tiled=tiles is not None),
+                num_warps=8 if heavy else 4,
+                num_stages=2 if heavy else 5 if tiles is None else 3,  # reading the block table takes up half of them
+                maxnreg=255,
+            )
+            try:
+                kernel(COLUMNS=32 if heavy or (tiles is not None and dim > 64) else 64)
+            except OutOfResources:  # raised before the launch, if the tile needs more shared memory than the card has
+                kernel(COLUMNS=SMALLEST_DOT)
+
+        if metadata.query_tiles is not None:
+            run(len(metadata.query_tiles), 1, metadata.query_tiles, out, lse)
+        splits = (
+            1 if draft_len or not num_decodes else min(ENOUGH_PROGRAMS // (num_decodes * kv_heads), MOST_SPLITS.value)
         )
-        try:
-            kernel(COLUMNS=32 if heavy or (tiles is not None and dim > 64) else 64)
-        except OutOfResources:  # raised before the launch, if the tile needs more shared memory than the card has
-            kernel(COLUMNS=SMALLEST_DOT)
-
-    if tokens.tiles is not None:
-        run(len(tokens.tiles), 1, tokens.tiles, out, masses)
-    splits = 1 if tokens.tried or not singles else min(ENOUGH_PROGRAMS // (singles * kv_heads), MOST_SPLITS.value)
-    if splits > 1:
-        parts, logs = (q.new_empty(singles * heads, splits, width, dtype=torch.float32) for width in (dim, 1))
-        run(singles, splits, None, parts, logs)
-        launch(join_kernel, (singles * heads,), q, parts, logs, splits, out, DIM=dim, DIMS=shape["DIMS"])
-    elif singles:
-        run(singles, 1, None, out, masses)
-    return out, masses
+        if splits > 1:
+            parts, part_lse = (q.new_empty(num_decodes * heads, splits, x, dtype=torch.float32) for x in (dim, 1))
+            run(num_decodes, splits, None, parts, part_lse)
+            launch(
+                join_kernel, (num_decodes * heads,), q, parts, part_lse, splits, out, DIM=dim, DIMS=constants["DIMS"]
+            )
+        elif num_decodes:
+            run(num_decodes, 1, None, out, lse)
+        return out, lse
 
 
-def sizes(q: Tensor, keys: Tensor) -> dict[str, int]:
-    (_, heads, dim), (_, kv_heads, _, page) = q.shape, keys.shape
+def _queries_per_program(group_size: int, dtype: torch.dtype, tiled: bool) -> int:
+    """Float32 takes twice the registers."""
+    return max(power_of_two(group_size), (32 if dtype == torch.float32 else 64) if tiled else SMALLEST_DOT)
+
+
+def _constants(q: Tensor, cache: LayerCache) -> dict[str, int]:
+    (_, heads, dim), (_, kv_heads, _, block_size) = q.shape, cache.keys.shape
     if q.stride() != ((heads + 2 * kv_heads) * dim, dim, 1) and len(q) > 1:
-        raise ValueError("q must lie side by side with its k and v")
-    dims = max(power_of_two(dim), SMALLEST_DOT)
-    return {"GROUP": heads // kv_heads, "KV_HEADS": kv_heads, "DIM": dim, "PAGE": page, "DIMS": dims}
+        raise ValueError("q, k and v must be views of one [T, all heads, D]")
+    padded_dim = max(power_of_two(dim), SMALLEST_DOT)
+    return {"GROUP": heads // kv_heads, "KV_HEADS": kv_heads, "DIM": dim, "BLOCK_SIZE": block_size, "DIMS": padded_dim}

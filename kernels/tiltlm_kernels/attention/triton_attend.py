@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from tiltlm_kernels.attention.triton_blocks import dot, in_bits, load_rows, paged_block, store_rows
+from tiltlm_kernels.attention.triton_blocks import dot, in_bits, kv_tile, load_rows, store_rows
 from tiltlm_kernels.sampling.triton_scores import NEG_INF
 
 LOWEST = tl.constexpr(-1e30)  # the peak of no scores. Being finite, it makes no NaN
@@ -31,7 +31,7 @@ def attention_kernel(
     GROUP: tl.constexpr,  # query heads to a key head
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    PAGE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
     CAP: tl.constexpr,
     QUERIES: tl.constexpr,  # of a program
     COLUMNS: tl.constexpr,  # keys at a time
@@ -51,7 +51,8 @@ def attention_kernel(
     else:
         ahead = (first % tried).to(tl.int32)  # its place among the tried tokens
         end = tl.where(count > 0, earliest - ahead, 0)
-    begin = tl.maximum(earliest - window + 1, 0) // COLUMNS * COLUMNS
+    oldest = tl.maximum(earliest - window + 1, 0)
+    begin = oldest // COLUMNS * COLUMNS
     share = tl.cdiv(tl.maximum(end - begin, 1), tl.num_programs(2) * COLUMNS) * COLUMNS
     begin += tl.program_id(2) * share
 
@@ -80,8 +81,8 @@ def attention_kernel(
 
     pages = table + tl.load(rows + first) * width
     for start in range(begin, tl.minimum(begin + share, end), COLUMNS):
-        key_at, key_mask, value_at, value_mask = paged_block(
-            pages, kv_head, start, end, KV_HEADS, DIM, PAGE, COLUMNS, DIMS
+        key_at, key_mask, value_at, value_mask = kv_tile(
+            pages, kv_head, start, oldest, end, KV_HEADS, DIM, BLOCK_SIZE, COLUMNS, DIMS
         )
         k, v = tl.load(keys + key_at, mask=key_mask, other=0), tl.load(values + value_at, mask=value_mask, other=0)
         place = (start + columns)[None, :]

@@ -28,32 +28,34 @@ def in_bits(products: tensor, scale: tensor, CAP: tl.constexpr) -> tuple[tensor,
 
 
 @triton.jit
-def paged_block(
+def kv_tile(
     pages: tensor,  # the row's part of the table
     kv_head: tensor,
     start: tensor,
+    oldest: tensor,  # the first position in the sliding window
     end: tensor,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    PAGE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
     COLUMNS: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> tuple[tensor, tensor, tensor, tensor]:
     """The offsets and the mask of keys [DIMS, COLUMNS] from position `start`, and those of values [COLUMNS, DIMS].
 
-    Pages are never cleared, so anything may lie past `end`. Keys are read by whole pages, which keeps the loads wide.
+    Blocks before `oldest` may have been freed, and anything may lie past `end`. Keys are read by whole blocks, which
+    keeps the loads wide.
     """
     columns, dims = tl.arange(0, COLUMNS), tl.arange(0, DIMS)
-    places = start // PAGE + columns // PAGE
-    held = places * PAGE < end
-    firsts = (tl.load(pages + places, mask=held, other=0) * KV_HEADS + kv_head) * (DIM * PAGE)
-    key_at = (firsts + columns % PAGE)[None, :] + dims[:, None] * PAGE
-    value_at = (firsts + columns % PAGE * DIM)[:, None] + dims[None, :]
+    places = start // BLOCK_SIZE + columns // BLOCK_SIZE
+    held = (places * BLOCK_SIZE < end) & (places * BLOCK_SIZE + BLOCK_SIZE > oldest)
+    firsts = (tl.load(pages + places, mask=held, other=0) * KV_HEADS + kv_head) * (DIM * BLOCK_SIZE)
+    key_at = (firsts + columns % BLOCK_SIZE)[None, :] + dims[:, None] * BLOCK_SIZE
+    value_at = (firsts + columns % BLOCK_SIZE * DIM)[:, None] + dims[None, :]
     return (
         key_at,
         held[None, :] & (dims < DIM)[:, None],
         value_at,
-        (start + columns < end)[:, None] & (dims < DIM)[None, :],
+        (held & (start + columns < end))[:, None] & (dims < DIM)[None, :],
     )
 
 

@@ -29,7 +29,7 @@ class Fades(NamedTuple):
     scales: Tensor  # the same shape: the strengths as they have faded
 
 
-class Form(Protocol):
+class BiasStateOps(Protocol):
     """What `in_torch` and `in_triton` both offer. `tokens` are those that the slots `at` have drawn."""
 
     def use_words_(self, words: Words, used: Tensor, spellings: Tensor, at: Tensor, tokens: Tensor) -> None:

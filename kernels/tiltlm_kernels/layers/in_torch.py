@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from tiltlm_kernels import native
-from tiltlm_kernels.layers import Heads, Norm, NormBack, Pullback, Rotation, Shift, Target, torch_blocks
+from tiltlm_kernels.layers import Backward, KVWrite, Norm, NormBackward, QKVLayout, Rope, SteeringArgs, torch_blocks
 
 
 def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32
 
 
-def add_norm(x: Tensor, added: Tensor | None, norm: Norm, shift: Shift | None = None) -> tuple[Tensor, Tensor]:
+def add_norm(x: Tensor, added: Tensor | None, norm: Norm, shift: SteeringArgs | None = None) -> tuple[Tensor, Tensor]:
     if added is not None and native.takes(x) and x.is_contiguous():
         out = x.new_empty(x.shape)
         if not shift:
@@ -26,15 +26,15 @@ def add_norm(x: Tensor, added: Tensor | None, norm: Norm, shift: Shift | None = 
     if added is not None:
         x += added
     if shift:
-        x = torch_blocks.shifted(x, shift)
+        x = torch_blocks.apply_steering(x, shift)
     return x, _by_row("norm", x, x.new_empty(x.shape), norm) if native.takes(x) else torch_blocks.norm(x, *norm)
 
 
-def traced_add_norm(
-    x: Tensor, added: Tensor | None, norm: Norm, shift: Shift | None = None
-) -> tuple[Tensor, Tensor, NormBack]:
+def add_norm_vjp(
+    x: Tensor, added: Tensor | None, norm: Norm, shift: SteeringArgs | None = None
+) -> tuple[Tensor, Tensor, NormBackward]:
     x = x if added is None else x + added
-    x = torch_blocks.shifted(x, shift) if shift else x
+    x = torch_blocks.apply_steering(x, shift) if shift else x
     normed, norm_back = _traced_norm(x, norm)
 
     def back(grad: Tensor, carried: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -44,23 +44,23 @@ def traced_add_norm(
     return x, normed, back
 
 
-def traced_gelu(x: Tensor) -> tuple[Tensor, Pullback]:
+def gelu_vjp(x: Tensor) -> tuple[Tensor, Backward]:
     if not native.takes(x):
-        return torch_blocks.traced_gelu(x)
+        return torch_blocks.gelu_vjp(x)
     out = _by_row("gelu", x, x.new_empty(x.shape))
     return out, lambda grad: _by_row("gelu_back", x, x.new_empty(x.shape), second=grad)  # in the next product's type
 
 
-def gated(x: Tensor, gelu: bool = False) -> Tensor:
+def gated_activation(x: Tensor, gelu: bool = False) -> Tensor:
     if not native.takes(x):
-        return torch_blocks.gated(x, gelu)
+        return torch_blocks.gated_activation(x, gelu)
     return _by_row("gelu_gated" if gelu else "gated", x, x.new_empty(len(x), x.shape[1] // 2))
 
 
-traced_gated = torch_blocks.traced_gated
+gated_activation_vjp = torch_blocks.gated_activation_vjp
 
 
-def turned(qkv: Tensor, heads: Heads, target: Target | None) -> tuple[Tensor, ...]:
+def apply_rope(qkv: Tensor, heads: QKVLayout, target: KVWrite | None) -> tuple[Tensor, ...]:
     q, k, v = heads.split(qkv)
     if heads.norms:
         q, k = (add_norm(x, None, norm)[1] for x, norm in zip((q, k), heads.norms, strict=True))
@@ -74,7 +74,7 @@ def turned(qkv: Tensor, heads: Heads, target: Target | None) -> tuple[Tensor, ..
     return q, k, v
 
 
-def traced_turned(qkv: Tensor, heads: Heads) -> tuple[tuple[Tensor, ...], Pullback]:
+def apply_rope_vjp(qkv: Tensor, heads: QKVLayout) -> tuple[tuple[Tensor, ...], Backward]:
     q, k, v = heads.split(qkv)
     if heads.norms:
         (q, q_back), (k, k_back) = map(_traced_norm, (q, k), heads.norms)
@@ -94,7 +94,7 @@ def traced_turned(qkv: Tensor, heads: Heads) -> tuple[tuple[Tensor, ...], Pullba
     return (q, k, v), back
 
 
-def _rotated(x: Tensor, rotation: Rotation) -> Tensor:
+def _rotated(x: Tensor, rotation: Rope) -> Tensor:
     if not native.takes(x):
         return torch_blocks.rotated(x, *rotation.factors)
     (tokens, heads, dim), out = x.shape, x.new_empty(x.shape)
@@ -103,7 +103,7 @@ def _rotated(x: Tensor, rotation: Rotation) -> Tensor:
     return out
 
 
-def _traced_norm(x: Tensor, norm: Norm) -> tuple[Tensor, Pullback]:
+def _traced_norm(x: Tensor, norm: Norm) -> tuple[Tensor, Backward]:
     if native.takes(x):
         out = _by_row("norm", x, x.new_empty(x.shape), norm)
         return out, lambda grad: _by_row("norm_back", x, x.new_empty(x.shape, dtype=torch.float32), norm, grad)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tiltlm_kernels.backends import cdiv, launch, power_of_two
-from tiltlm_kernels.layers import Heads, Norm, NormBack, Pullback, Shift, Target
+from tiltlm_kernels.layers import Backward, KVWrite, Norm, NormBackward, QKVLayout, SteeringArgs
 from tiltlm_kernels.layers.triton_activation import BLOCK, activation_kernel
 from tiltlm_kernels.layers.triton_norm import norm_back_kernel, norm_kernel
 from tiltlm_kernels.layers.triton_rotary import rotary_back_kernel, rotary_kernel
@@ -20,16 +20,16 @@ def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype == torch.bfloat16 else torch.float32
 
 
-def add_norm(x: Tensor, added: Tensor | None, norm: Norm, shift: Shift | None = None) -> tuple[Tensor, Tensor]:
+def add_norm(x: Tensor, added: Tensor | None, norm: Norm, shift: SteeringArgs | None = None) -> tuple[Tensor, Tensor]:
     total, out = None if added is None else torch.empty_like(x), torch.empty_like(x)
     strides = (shift.directions.stride(0), shift.terms.stride(0)) if shift else (0, 0)
     _by_rows(norm_kernel, x, *x.shape, x, added, *norm, total, out, *shift or (None, None, 0, None, None), *strides)
     return x if total is None else total, out
 
 
-def traced_add_norm(
-    x: Tensor, added: Tensor | None, norm: Norm, shift: Shift | None = None
-) -> tuple[Tensor, Tensor, NormBack]:
+def add_norm_vjp(
+    x: Tensor, added: Tensor | None, norm: Norm, shift: SteeringArgs | None = None
+) -> tuple[Tensor, Tensor, NormBackward]:
     x, normed = add_norm(x, added, norm, shift)
 
     def back(grad: Tensor, carried: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -41,33 +41,33 @@ def traced_add_norm(
     return x, normed, back
 
 
-def traced_gelu(x: Tensor) -> tuple[Tensor, Pullback]:
+def gelu_vjp(x: Tensor) -> tuple[Tensor, Backward]:
     return _activation(x, False, True, None), partial(_activation, x, False, True)
 
 
-def gated(x: Tensor, gelu: bool = False) -> Tensor:
+def gated_activation(x: Tensor, gelu: bool = False) -> Tensor:
     return _activation(x, True, gelu, None)
 
 
-def traced_gated(x: Tensor, gelu: bool = False) -> tuple[Tensor, Pullback]:
-    return gated(x, gelu), partial(_activation, x, True, gelu)
+def gated_activation_vjp(x: Tensor, gelu: bool = False) -> tuple[Tensor, Backward]:
+    return gated_activation(x, gelu), partial(_activation, x, True, gelu)
 
 
-def turned(qkv: Tensor, heads: Heads, target: Target | None) -> tuple[Tensor, ...]:
+def apply_rope(qkv: Tensor, heads: QKVLayout, target: KVWrite | None) -> tuple[Tensor, ...]:
     out = torch.empty_like(qkv) if heads.rotation or heads.norms else None
     if target or out is not None:
         _by_heads(rotary_kernel, qkv, heads, out, *target or [None] * 3, PAGE=target.keys.shape[3] if target else 0)
     return heads.split(qkv if out is None else out)
 
 
-def traced_turned(qkv: Tensor, heads: Heads) -> tuple[tuple[Tensor, ...], Pullback]:
+def apply_rope_vjp(qkv: Tensor, heads: QKVLayout) -> tuple[tuple[Tensor, ...], Backward]:
     def back(grads: Tensor) -> Tensor:
         if not (heads.rotation or heads.norms):
             return grads.flatten(1)
         _by_heads(rotary_back_kernel, qkv, heads, grads, out := grads.new_empty(qkv.shape))
         return out
 
-    return turned(qkv, heads, None), back
+    return apply_rope(qkv, heads, None), back
 
 
 def _activation(x: Tensor, gate: bool, gelu: bool, grad: Tensor | None) -> Tensor:
@@ -78,7 +78,7 @@ def _activation(x: Tensor, gate: bool, gelu: bool, grad: Tensor | None) -> Tenso
     return out
 
 
-def _by_heads(kernel: Any, qkv: Tensor, heads: Heads, *arguments: Any, **constants: int) -> None:
+def _by_heads(kernel: Any, qkv: Tensor, heads: QKVLayout, *arguments: Any, **constants: int) -> None:
     (q_heads, kv_heads, _), norms, rotation = heads.counts, heads.norms, heads.rotation
     weights = (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, None)
     waves = (*rotation.waves, float(rotation.scale)) if rotation else (None, None, None)

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tiltlm_kernels.layers import Pullback, Shift
+from tiltlm_kernels.layers import Backward, SteeringArgs
 
 GELU_A = math.sqrt(8 / math.pi)
 GELU_B = 0.044715 * GELU_A
-Traced = tuple[Tensor, Pullback]
+Traced = tuple[Tensor, Backward]
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
@@ -42,7 +42,7 @@ def traced_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Traced:
     return (unit * weight).to(x.dtype), back
 
 
-def traced_gelu(x: Tensor) -> Traced:
+def gelu_vjp(x: Tensor) -> Traced:
     # The tanh GELU is x * sigmoid(a x + b x^3). Its value and slope share that sigmoid, and only the slope is kept.
     inner = x.float()
     square = inner.square()
@@ -53,12 +53,12 @@ def traced_gelu(x: Tensor) -> Traced:
     return opened.to(x.dtype), lambda grad: grad.mul_(slope)
 
 
-def gated(x: Tensor, gelu: bool = False) -> Tensor:
+def gated_activation(x: Tensor, gelu: bool = False) -> Tensor:
     gate, up = x.chunk(2, 1)
     return _opened(gate, gelu).mul_(up)
 
 
-def traced_gated(x: Tensor, gelu: bool = False) -> Traced:
+def gated_activation_vjp(x: Tensor, gelu: bool = False) -> Traced:
     gate, up = x.chunk(2, 1)
     opened = _opened(gate, gelu)
     back = partial(torch.ops.aten.gelu_backward, approximate="tanh") if gelu else torch.ops.aten.silu_backward
@@ -74,7 +74,7 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, *, sign: int = 1) -> Tensor:
     return torch.addcmul(x * cos, x.roll(x.shape[2] // 2, 2), sin, value=sign)
 
 
-def shifted(x: Tensor, shift: Shift, adds: bool = True) -> Tensor:
+def apply_steering(x: Tensor, shift: SteeringArgs, adds: bool = True) -> Tensor:
     """Without what it `adds`, a shift is its own way back."""
     wide, change = x.float(), torch.zeros_like(x, dtype=torch.float32)
     for term in shift.terms.index_select(0, shift.owners)[:, : shift.used].unbind(1):
@@ -83,3 +83,7 @@ def shifted(x: Tensor, shift: Shift, adds: bool = True) -> Tensor:
         scales = strengths * torch.where(ablates > 0, -(directions * wide).sum(1), float(adds))
         change += directions.mul_(scales[:, None]).where(((shift.positions >= firsts) & (strengths != 0))[:, None], 0)
     return change.add_(wide).to(x.dtype)
+
+
+def softcap(x: Tensor, cap: float) -> Tensor:
+    return (x / cap).tanh() * cap if cap else x

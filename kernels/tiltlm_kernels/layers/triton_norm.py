@@ -14,7 +14,7 @@ def norm_kernel(
     eps: tensor,
     total: tensor,  # receives x + added
     out: tensor,
-    directions: tensor,  # or None. It and the next four are a `Shift`
+    directions: tensor,  # or None. It and the next four are a `SteeringArgs`
     terms: tensor,
     term_count: tensor,
     owners: tensor,

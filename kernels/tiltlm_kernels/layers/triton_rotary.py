@@ -17,7 +17,7 @@ def rotary_kernel(
     sin: tensor,
     scale: tensor,
     out: tensor,  # None with neither
-    keys: tensor,  # this and the next two are a Target, or None
+    keys: tensor,  # this and the next two are a KVWrite, or None
     values: tensor,
     places: tensor,
     count: tensor,

@@ -24,17 +24,17 @@ for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_variable, "256")
 
 
-def product(x: Tensor, weight: Weight, bias: Tensor | None = None, gelu: bool = False, wide: bool = False) -> Tensor:
+def linear(x: Tensor, weight: Weight, bias: Tensor | None = None, gelu: bool = False, wide: bool = False) -> Tensor:
     """`weight` is plain, packed or quantised. `wide` gives float32."""
     if has_torch_function((x,)):  # so that `tiltlm bench` sees each product
-        return handle_torch_function(product, (x,), x, weight, bias, gelu, wide)
+        return handle_torch_function(linear, (x,), x, weight, bias, gelu, wide)
     if isinstance(weight, Quantised):
         if x.shape[1] != weight.inputs:
             raise ValueError(f"x must have width {weight.inputs}, not {x.shape[1]}")
         form = quantised_in_torch if weight.backend == "torch" else load_backend(weight.backend, x.device, "quantised")
-        return form.product(x, weight, bias, gelu, wide)
+        return form.linear(x, weight, bias, gelu, wide)
     if weight.ndim > 2:  # packed for the C loops
-        return in_c.product(x, weight, bias, gelu, wide)
+        return in_c.linear(x, weight, bias, gelu, wide)
     if weight.is_mkldnn:
         # Rows are padded to four sizes an octave, at most 16 apart, so that few kernels serve every batch.
         padding = -len(x) % min(1 << max(len(x).bit_length() - 3, 0), 16)

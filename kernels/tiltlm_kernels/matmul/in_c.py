@@ -39,7 +39,7 @@ def unpack(packed: Tensor) -> Tensor:
     return packed.transpose(1, 2).reshape(len(packed) * packed.shape[2], -1)
 
 
-def product(x: Tensor, packed: Tensor, bias: Tensor | None, gelu: bool, wide: bool, instructions: int = BEST) -> Tensor:
+def linear(x: Tensor, packed: Tensor, bias: Tensor | None, gelu: bool, wide: bool, instructions: int = BEST) -> Tensor:
     """x @ weight.T + bias, then the tanh GELU if asked. `wide` gives the sums in float32."""
     (rows, inputs), outputs = x.shape, packed.shape[0] * packed.shape[2]
     if inputs * outputs != packed.numel() or x.dtype != packed.dtype:

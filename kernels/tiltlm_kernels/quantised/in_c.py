@@ -22,7 +22,7 @@ def runnable() -> list[str]:
     return [name for place, name in enumerate(INSTRUCTIONS) if library and library.runnable_forms() >> place & 1]
 
 
-def product(
+def linear(
     x: Tensor, weight: Quantised, bias: Tensor | None, gelu: bool, wide: bool, instructions: str | None = None
 ) -> Tensor:
     if instructions and instructions not in runnable():

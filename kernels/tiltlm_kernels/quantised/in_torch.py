@@ -8,9 +8,9 @@ from tiltlm_kernels.quantised import PANEL, Quantised, in_c
 from tiltlm_kernels.quantised.rounding import restored, stretches
 
 
-def product(x: Tensor, weight: Quantised, bias: Tensor | None, gelu: bool, wide: bool) -> Tensor:
+def linear(x: Tensor, weight: Quantised, bias: Tensor | None, gelu: bool, wide: bool) -> Tensor:
     if in_c.takes(x) and not weight.transposed:
-        return in_c.product(x, weight, bias, gelu, wide)
+        return in_c.linear(x, weight, bias, gelu, wide)
     inputs, stored = x.float(), weight.T if weight.transposed else weight
     parts = stretches(len(stored.values), stored.inputs, x.is_cpu)
     if weight.transposed:

@@ -17,7 +17,7 @@ OFFSET_STEPS = tl.constexpr(quantised.OFFSET_STEPS)
 FEW_ROWS = 16
 
 
-def product(x: Tensor, weight: Quantised, bias: Tensor | None, gelu: bool, wide: bool) -> Tensor:
+def linear(x: Tensor, weight: Quantised, bias: Tensor | None, gelu: bool, wide: bool) -> Tensor:
     out = x.new_empty(len(x), weight.outputs, dtype=torch.float32 if wide else x.dtype)
     # Few rows wait for memory, so they get many narrow programs that each have much under way.
     rows, width, depth = (FEW_ROWS, 32, 128) if len(x) <= FEW_ROWS else (64, 64, 32)

@@ -15,7 +15,7 @@ from tiltlm_engine.base.fields import Text, check
 from tiltlm_engine.base.files import format_suffix, is_safetensors, text_lines
 from tiltlm_engine.base.stored import VERSIONS
 from tiltlm_engine.base.tables import BY_SUFFIX, as_string, open_table, tell_guess
-from tiltlm_engine.models.loading import load_tokenizer
+from tiltlm_engine.models.loader.pretrained import load_tokenizer
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 COUNTING = 3  # raised whenever the same text would give other counts

@@ -12,7 +12,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from tiltlm_engine.assets.heads.identity import ModelAsset, ModelIdentity
+from tiltlm_engine.assets.identity import ModelAsset, ModelIdentity
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.base.files import is_safetensors
 from tiltlm_engine.base.stored import loading, read_stored, stored_format
@@ -81,14 +81,14 @@ def _read_bare(path: Path) -> Head:
 
 
 @dataclass(frozen=True)
-class Aim:
+class HeadTarget:
     """A head, and the class to steer toward."""
 
     head: Head
     index: int
 
     @classmethod
-    def at(cls, head: Head, label: str | int | None) -> "Aim":
+    def at(cls, head: Head, label: str | int | None) -> "HeadTarget":
         """A number is an index. Text is a name, in any letter case, or failing that an index."""
         indexes = range(len(head.labels))
         found = [index for index in indexes if label == head.labels[index]]

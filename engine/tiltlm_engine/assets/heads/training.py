@@ -10,13 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tiltlm_engine.assets.heads.features import mean_states
 from tiltlm_engine.assets.heads.head import Head
-from tiltlm_engine.assets.heads.identity import ModelIdentity
+from tiltlm_engine.assets.identity import ModelIdentity
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.models.decoder import Decoder
+from tiltlm_engine.models.decoder import CausalLM
+from tiltlm_engine.models.forward_batch import ForwardBatch
 from tiltlm_engine.text.vocabulary import LONGEST_TOKEN, Vocabulary
 
+BATCH_TOKENS = {"cpu": 1024, "cuda": 16_384}
 MAX_LABELS, MAX_TEXT_TOKENS = 256, 1024
 PENALTIES = (0.5, 0.15, 0.05, 0.015, 0.005, 0.0015)  # strongest first, so that each fit starts from the last
 # Steering seeks out a head's mistakes, and a stronger penalty leaves it fewer. That is worth this much accuracy.
@@ -59,7 +60,7 @@ def tokenise(texts: Sequence[str], vocabulary: Vocabulary, positions: int) -> li
 
 
 def train(
-    decoder: Decoder,
+    causal_lm: CausalLM,
     model: ModelIdentity,
     texts: Sequence[tuple[int, ...]],
     labels: Sequence[str],
@@ -82,7 +83,7 @@ def train(
         nonlocal done
         progress(done := done + tokens, total)
 
-    features = mean_states(decoder, list(places), advance)[[places[text] for text in texts]]
+    features = mean_states(causal_lm, list(places), advance)[[places[text] for text in texts]]
     if not features.isfinite().all():
         raise TiltError("the model's hidden states hold NaN or infinity; try --dtype float32")
 
@@ -125,6 +126,20 @@ def folds(keys: Sequence[Sequence[int]], classes: Tensor) -> list[Tensor]:
 
 def _ranks(keys: Sequence[Sequence[int]]) -> Tensor:
     return torch.tensor([zlib.crc32(repr(tuple(key)).encode()) for key in keys])
+
+
+@torch.inference_mode()
+def mean_states(model: CausalLM, texts: Sequence[Sequence[int]], advance: Callable[[int], object]) -> Tensor:
+    """Each text's mean final hidden state, as float32 [texts, H] on the CPU. `advance` gets each batch's tokens."""
+    device, means = model.embed_tokens.device, torch.empty(len(texts), model.embed_tokens.shape[1])
+    remaining = sorted(range(len(texts)), key=lambda i: -len(texts[i]))
+    while remaining:
+        size = max(BATCH_TOKENS[device.type] // len(texts[remaining[0]]), 1)
+        batch, lengths, remaining = remaining[:size], [len(texts[i]) for i in remaining[:size]], remaining[size:]
+        hidden_states = model.forward(ForwardBatch.without_cache([texts[i] for i in batch], device)).float()
+        means[batch] = torch.stack([states.mean(0) for states in hidden_states.split(lengths)]).cpu()
+        advance(len(hidden_states))
+    return means
 
 
 def fit(features: Tensor, classes: Tensor, labels: int, validation: Tensor) -> tuple[Tensor, Tensor, float]:

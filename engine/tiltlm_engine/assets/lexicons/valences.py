@@ -1,7 +1,6 @@
 """A lexicon seen through a vocabulary: a valence for each token."""
 
 import logging
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,7 +8,6 @@ from torch import Tensor
 from tiltlm_engine.assets.lexicons.lexicon import Lexicon, embedded_lexicon
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
-from tiltlm_kernels.transfer import upload
 
 NEUTRAL = 0.5
 DIRECTIONS = {"positive": 1.0, "negative": -1.0}
@@ -31,10 +29,3 @@ def token_valences(vocabulary: Vocabulary, lexicon: Lexicon) -> Tensor:
     valences = torch.full((logit_width(vocabulary.size),), NEUTRAL, dtype=torch.float32)
     valences[list(found)] = valences.new_tensor(list(found.values()))
     return valences
-
-
-def stacked(valences: Sequence[Tensor], device: torch.device) -> Tensor:
-    """[rows, width]. Rows that all share one lexicon share its memory."""
-    if all(own is valences[0] for own in valences):
-        return upload(valences[0], device).expand(len(valences), -1)
-    return upload(torch.stack(list(valences)), device)

@@ -5,15 +5,16 @@ import math
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tiltlm_engine.assets.vectors.passes import Text, TextPass
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.models.decoder import Decoder
-from tiltlm_engine.models.output_head import OutputHead
+from tiltlm_engine.models.decoder import CausalLM
+from tiltlm_engine.models.forward_batch import ForwardBatch
+from tiltlm_engine.models.steering import Steering
+from tiltlm_kernels.transfer import upload
 
 PRIOR = 5  # counts that each token starts with, so that a rare one tells little
 PAIRS = 8  # of texts, in a step
@@ -21,6 +22,57 @@ RATE = 3e-4  # Adam's, in lengths of the block's output
 DIVERGENCE = 0.19  # nats a token. For sentiment at top-10, that raises the perplexity by about a fifth
 AMPLE, MOST_ALLOWANCE = 800, 3  # texts of each set; and what fewer may multiply the divergence by
 ROUNDS = 4
+
+
+class Text(NamedTuple):
+    ids: tuple[int, ...]
+    prompt_len: int  # these ids are not predicted. A vector acts from the last of them on, as in a request
+
+
+class TextBatch:
+    """Whole texts, teacher-forced. Each is steered by one row of a table of vectors [vectors, layers, H]."""
+
+    def __init__(self, model: CausalLM, texts: Sequence[Text], rows: list[int]) -> None:
+        self._model, device = model, model.embed_tokens.device
+        self._batch = batch = ForwardBatch.without_cache([text.ids[:-1] for text in texts], device)
+        self._terms = upload(
+            [[(row, 1, x.prompt_len - 1, 0)] for row, x in zip(rows, texts, strict=True)], device, torch.float32
+        )
+        batch.logits_indices = (batch.positions >= self._terms[batch.slots, 0, 2]).nonzero()[:, 0]
+        self._targets = upload([token for text in texts for token in text.ids[text.prompt_len :]], device)
+        self._rows = upload(rows, device)[batch.slots[batch.logits_indices]]  # by target
+
+    def logprobs(self, table: Tensor) -> Tensor:
+        """[targets, vocabulary]."""
+        self._batch.steering, lm_head = Steering(table, self._terms, 1), self._model.lm_head
+        return lm_head(self._model.forward(self._batch)).values.float().log_softmax(1)[:, : lm_head.vocab_size]
+
+    def gradient(self, table: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean cross-entropy's gradient with respect to the table, and each layer's median output norm."""
+        model, batch, steered = self._model, self._batch, self._batch.logits_indices
+        batch.steering, grad, norms = (
+            Steering(table, self._terms, 1),
+            torch.zeros_like(table),
+            table.new_zeros(table.shape[1]),
+        )
+        one_hot = torch.eye(len(table), device=table.device)[self._rows].T
+
+        def record(layer: int, output: Tensor, output_grad: Tensor) -> None:
+            grad[:, layer], norms[layer] = (
+                one_hot @ output_grad[steered],
+                output[steered].float().norm(dim=1).quantile(0.5),
+            )
+
+        hidden_states, backward = model.vjp(batch, model.embed(batch.input_ids), hook=record)
+        logits, states_grad = (
+            model.lm_head(hidden_states[steered]).values.float(),
+            torch.zeros_like(hidden_states, dtype=torch.float32),
+        )
+        logits_grad = logits.softmax(1)
+        logits_grad[torch.arange(len(logits), device=logits.device), self._targets] -= 1
+        states_grad[steered] = model.lm_head.backward(logits_grad.div_(len(logits)), logits)
+        backward(states_grad)
+        return grad, norms
 
 
 def most_telling(own: Sequence[Text], other: Sequence[Text], count: int) -> list[Text]:
@@ -35,8 +87,7 @@ def most_telling(own: Sequence[Text], other: Sequence[Text], count: int) -> list
 
 
 def fit(
-    decoder: Decoder,
-    head: OutputHead,
+    model: CausalLM,
     sets: tuple[Sequence[Text], Sequence[Text]],
     steps: int,
     seed: int,
@@ -46,14 +97,13 @@ def fit(
 
     c takes up what the sets share, such as being reviews. u is averaged over the steps, which lessens their noise.
     """
-    shape, device = (2, len(decoder.layers), decoder.embedding.shape[1]), decoder.embedding.device
+    shape, device = (2, len(model.layers), model.embed_tokens.shape[1]), model.embed_tokens.device
     parts, total = torch.zeros(shape, dtype=torch.float32, device=device), torch.zeros((), device=device)
     optimiser, sizes, draw = torch.optim.Adam([parts], RATE), torch.zeros_like(parts[0]), random.Random(seed)
     toward, away = (_shuffled(texts, draw) for texts in sets)
     for step in range(steps):
-        texts = TextPass(decoder, head, [*itertools.islice(toward, PAIRS), *itertools.islice(away, PAIRS)])
-        slopes = partial(_cross_entropy_slopes, texts.targets)
-        grad, lengths = texts.gradient(_mixed(parts) * sizes, [0] * PAIRS + [1] * PAIRS, slopes)
+        texts = [*itertools.islice(toward, PAIRS), *itertools.islice(away, PAIRS)]
+        grad, lengths = TextBatch(model, texts, [0] * PAIRS + [1] * PAIRS).gradient(_mixed(parts) * sizes)
         if not step:  # llama.cpp cannot steer block 0, so it is left alone
             first = min(1, len(lengths) - 1)
             sizes[first:] = lengths[first:, None]
@@ -69,12 +119,6 @@ def _mixed(pair: Tensor) -> Tensor:
     return torch.stack([pair[0] + pair[1], pair[0] - pair[1]])
 
 
-def _cross_entropy_slopes(targets: Tensor, logits: Tensor) -> Tensor:
-    shares = logits.softmax(1)
-    shares[torch.arange(len(targets), device=targets.device), targets] -= 1
-    return shares.div_(len(targets))
-
-
 def _shuffled(texts: Sequence[Text], draw: random.Random) -> Iterator[Text]:
     while True:
         yield from draw.sample(texts, len(texts))
@@ -86,8 +130,7 @@ def divergence_for(examples: int) -> float:
 
 
 def scale_for(
-    decoder: Decoder,
-    head: OutputHead,
+    model: CausalLM,
     vector: Tensor,
     texts: Sequence[Text],
     wanted: float,
@@ -98,12 +141,12 @@ def scale_for(
     That makes strength 1 a good setting for any model and attribute.
     Every other text is steered away from the attribute, since a negative strength is to be as good.
     """
-    own, rows = TextPass(decoder, head, texts), [place % 2 for place in range(len(texts))]
+    batch = TextBatch(model, texts, [i % 2 for i in range(len(texts))])
     both = vector * vector.new_tensor([1, -1])[:, None, None]
-    plain, scale = own.logprobs(both * 0, rows)[:, : head.vocab], 1.0
+    plain, scale = batch.logprobs(both * 0), 1.0
     power, last, factor = 2.0, 0.0, 1.0  # the divergence grows as some power of the scale: at first, the square
     for _ in range(ROUNDS):
-        steered = own.logprobs(both * scale, rows)[:, : head.vocab]
+        steered = batch.logprobs(both * scale)
         divergence = float((steered.exp() * (steered - plain)).sum(1).mean())
         if not math.isfinite(divergence):
             raise TiltError("the model's hidden states hold NaN or infinity; try --dtype float32")

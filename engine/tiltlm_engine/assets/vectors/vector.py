@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tiltlm_engine.assets.heads.identity import ModelAsset, ModelIdentity
+from tiltlm_engine.assets.identity import ModelAsset, ModelIdentity
 from tiltlm_engine.assets.vectors.gguf_file import is_gguf, read_gguf, write_gguf
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import Index, check

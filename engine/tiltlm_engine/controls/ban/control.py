@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field
 
 from tiltlm_engine.base.fields import Flag, OneOrMore, Phrase, param
 from tiltlm_engine.controls.ban.phrases import Phrases, Spelling, State, TokenIndex, is_letter
-from tiltlm_engine.controls.base import Allowed, MaskControl, Output, Scope, register_control
+from tiltlm_engine.controls.base import MaskControl, OutputContext, Scope, TokenMask, register_control
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 MAX_PHRASES, MAX_LENGTH = 10_000, 256
@@ -37,10 +37,10 @@ class Ban(MaskControl):
     _: KW_ONLY
     ignore_case: Annotated[Flag, param("Whether other letter cases are banned too")] = True
 
-    def matcher(self, scope: Scope, output: Output) -> "BanMatcher":
+    def matcher(self, scope: Scope, output: OutputContext) -> "BanMatcher":
         firsts = (Spelling(self.ignore_case).plain(stop)[0] for stop in output.stop)
         spelling = Spelling(self.ignore_case, frozenset(filter(is_letter, firsts)))
-        phrases = _phrases(scope.vocabulary, spelling, tuple(self.phrases), output.ends)
+        phrases = _phrases(scope.vocabulary, spelling, tuple(self.phrases), output.stop_token_ids)
         return BanMatcher(phrases, phrases.start(output.before))
 
 
@@ -49,7 +49,7 @@ class BanMatcher:
     phrases: Phrases
     state: State
 
-    def allowed(self, is_last: bool) -> Allowed:
+    def next_mask(self, is_last: bool) -> TokenMask:
         return self.phrases.allowed(self.state, is_last)
 
     def advance(self, token: int) -> None:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tiltlm_engine.controls.base import Allowed
-from tiltlm_engine.text.stream import HALF_CHARACTER
+from tiltlm_engine.controls.base import TokenMask
+from tiltlm_engine.text.detokenizer import HALF_CHARACTER
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 
 # Thai to Myanmar, Khmer, and the scripts of China and Japan put no spaces between words, so each character is one.
@@ -128,7 +128,7 @@ class Phrases:
     def after(self, state: State, token: int) -> State:
         return self._read(state, self._index.spelled[token])[0]
 
-    def _allowed(self, state: State, is_last: bool) -> Allowed:
+    def _allowed(self, state: State, is_last: bool) -> TokenMask:
         banned, costly = np.zeros((2, self._width), bool)
         is_complete = not self._phrases.isdisjoint(state.begun)
         plain = State() if state.unfinished else state  # to a token that leaves the character broken
@@ -144,7 +144,7 @@ class Phrases:
         if is_last:
             banned |= costly
         mask = np.packbits(~banned, bitorder="little").view(np.int32)
-        return Allowed(mask, costly=np.flatnonzero(costly & ~banned), cost=COST)
+        return TokenMask(mask, costly=np.flatnonzero(costly & ~banned), cost=COST)
 
     def _rests(self, begun: str) -> Iterator[tuple[str, str]]:
         for phrase in with_prefix(self._sorted, begun):

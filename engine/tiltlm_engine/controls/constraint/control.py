@@ -10,7 +10,7 @@ from pydantic import AfterValidator
 
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import Items, Phrase, Text, param, refuse
-from tiltlm_engine.controls.base import MaskControl, Matcher, Output, Scope, register_control
+from tiltlm_engine.controls.base import MaskControl, Matcher, OutputContext, Scope, register_control
 from tiltlm_engine.controls.constraint.matcher import grammar_matcher
 
 MAX_BYTES = 256 << 10
@@ -65,7 +65,7 @@ class Constraint(MaskControl):
     def _given(self) -> list[str]:
         return [field.name for field in fields(Constraint) if getattr(self, field.name) is not None]
 
-    def matcher(self, scope: Scope, output: Output) -> Matcher:
+    def matcher(self, scope: Scope, output: OutputContext) -> Matcher:
         [field] = self._given
         source = getattr(self, field)
         return grammar_matcher(

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls.base import Allowed
+from tiltlm_engine.controls.base import TokenMask
 from tiltlm_engine.controls.constraint import trial
 from tiltlm_engine.controls.constraint.sources import rewritten
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
@@ -38,11 +38,11 @@ class GrammarMatcher:
     field: str
     words: int
 
-    def allowed(self, is_last: bool) -> Allowed:
+    def next_mask(self, is_last: bool) -> TokenMask:
         mask = np.frombuffer(self.inner.compute_bitmask(), np.int32)[: self.words]
         if self.inner.is_error():
             raise _refusal(self.field, self.inner.get_error(), "control_failed")
-        return Allowed(mask, must_end=self.inner.is_stopped())
+        return TokenMask(mask, must_stop=self.inner.is_stopped())
 
     def advance(self, token: int) -> None:
         self.inner.consume_token(token)

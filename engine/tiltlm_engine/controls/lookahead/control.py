@@ -1,28 +1,27 @@
-"""Look-ahead: run each row's candidates in one pass, score them, and keep the one that is drawn."""
+"""Look-ahead: runs each sequence's likeliest next tokens in one pass, lets a head score them, and keeps the winner."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tiltlm_engine.assets.heads.head import Aim
+from tiltlm_engine.assets.heads.head import HeadTarget
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import Number, param
-from tiltlm_engine.controls.base import Asked, HeadControl, register_control
-from tiltlm_engine.controls.executor import Executor, Plan, Rows, RowSpec
+from tiltlm_engine.controls.base import HeadControl, PlanScope, register_control
+from tiltlm_engine.controls.executor import ControlBatch, ControlExecutor, ControlPlan, ModelContext
 from tiltlm_engine.controls.head_batch import HeadBatch
 from tiltlm_engine.controls.lookahead.params import LookaheadParams
-from tiltlm_engine.controls.lookahead.passes import ReplayedPass, eager_pass
-from tiltlm_engine.kv_cache.pages import PAGE
-from tiltlm_engine.models.access import ModelAccess
-from tiltlm_engine.models.attention import ragged
+from tiltlm_engine.kv_cache.cache import BLOCK_SIZE
+from tiltlm_engine.models.forward_batch import ForwardBatch, flatten_ranges
+from tiltlm_engine.models.graphs import batch_size_bucket
 from tiltlm_kernels import BiasRows
+from tiltlm_kernels.backends import power_of_two
 from tiltlm_kernels.sampling.torch_scores import biased_scores, drop_nan_
 from tiltlm_kernels.transfer import upload
 
@@ -48,123 +47,141 @@ class Lookahead(LookaheadParams, HeadControl):
     def top_k(self) -> int:
         return self.candidates
 
-    def plan(self, scope: Asked, traced: bool) -> "LookaheadPlan":
-        judges = tuple((scope.assets.aim(own.head, own.label), own) for own in (self, *scope.others))
-        return LookaheadPlan(
-            executor=LookaheadExecutor, passes=self.candidates, aim=judges[0][0], control=self, judges=judges
-        )
+    def plan(self, scope: PlanScope) -> "LookaheadPlan":
+        heads = [(scope.assets.head_target(x.head, x.label), x) for x in (self, *scope.others)]
+        plan = partial(LookaheadPlan, executor=LookaheadExecutor, control=self, passes=self.candidates)
+        return plan(head_target=heads[0][0], heads=heads, temperature=scope.temperature)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class LookaheadPlan(Plan):
-    judges: tuple[tuple[Aim, Lookahead], ...]
+class LookaheadPlan(ControlPlan):
+    heads: list[tuple[HeadTarget, Lookahead]]  # one for each of the request's look-ahead controls
+    temperature: float
 
 
 class _Settings:
-    """By row."""
+    """A batch's settings, by row."""
 
-    def __init__(self, specs: list[RowSpec], device: torch.device) -> None:
-        controls = [spec.plan.control for spec in specs]
-        places = [(x.plan.control.candidates, x.prompt_length, x.pools_from, x.max_tokens) for x in specs]
-        self.candidates, self.prompt_lengths, self.pools_from, max_tokens = np.array(places).T
-        self.longest_output = int(max_tokens.max())
-        numbers = [(x.candidates, x.cutoff, x.pair_penalty) for x in controls]
-        self.most, cutoffs, self.pair_penalties = upload(numbers, device, torch.float32).T
-        self.margins = upload([max(x.temperature, 1) for x in specs], device, torch.float32) * cutoffs.log()
-        self.judges = [_Judge(specs, place, device) for place in range(max(len(x.plan.judges) for x in specs))]
-
-
-class _Judge:
-    """Each row's head at this place among its own. A row that has fewer takes its last again, at no strength."""
-
-    def __init__(self, specs: list[RowSpec], place: int, device: torch.device) -> None:
-        aims, controls = zip(*(spec.plan.judges[: place + 1][-1] for spec in specs), strict=True)
-        self.heads = HeadBatch(aims, device)
+    def __init__(self, plans: list[LookaheadPlan], device: torch.device) -> None:
+        self.num_candidates = np.array([plan.control.candidates for plan in plans])
         numbers = [
-            (x.strength * (place < len(y.plan.judges)), x.softness) for x, y in zip(controls, specs, strict=True)
+            (x.control.candidates, x.control.cutoff, x.control.pair_penalty, max(x.temperature, 1)) for x in plans
         ]
-        self.strengths, self.softness = upload(numbers, device, torch.float32).T
+        self.max_rank, cutoff, self.pair_penalty, temperature = upload(numbers, device, torch.float32).T
+        self.log_cutoff = temperature * cutoff.log()
+        self.heads: list[Any] = []  # the i-th has each row's i-th head, strength and softness, or a strength of 0
+        for i in range(max(len(plan.heads) for plan in plans)):
+            targets, controls = zip(*(plan.heads[: i + 1][-1] for plan in plans), strict=True)
+            scales = [(x.strength * (i < len(plan.heads)), x.softness) for x, plan in zip(controls, plans, strict=True)]
+            self.heads.append((HeadBatch(targets, device), *upload(scales, device, torch.float32).T))
 
 
-class LookaheadExecutor(Executor):
-    def __init__(self, model: ModelAccess) -> None:
-        super().__init__(model)
-        slots, (layers, _, kv_heads, _, head_dim) = len(model.pooled), model.cache.values.shape
-        self._eos = upload(list(model.eos), self.device, torch.int64)
-        self._outputs = torch.full((slots, 1), -1, device=self.device)  # as wide as the largest `max_tokens`
-        # Each slot's last winner, which has run already: its keys, its values and its final state.
-        self._has_winner = np.zeros(slots, bool)
-        self._winners = [
-            *model.cache.keys.new_empty(2, slots, layers, kv_heads, head_dim),
-            model.cache.keys.new_empty(model.pooled.shape),
-        ]
-        self._pass = ReplayedPass(model, model.table) if model.table else partial(eager_pass, model)
-        self._tried: tuple[Tensor, Tensor, list[Tensor]] | None = None  # from `rescore` to `commit`
+class LookaheadExecutor(ControlExecutor):
+    def __init__(self, context: ModelContext) -> None:
+        super().__init__(context)
+        num_slots, self._eos = len(self.hidden_sums), upload(list(self.eos), self.device, torch.int64)
+        self._output_ids = torch.full((num_slots, 1), -1, device=self.device)  # padded with -1
+        self._allocate_candidates(1)
+        # Each slot's last winner has already run, so its K, V and hidden state are kept for the next step.
+        self._winners = [x.new_empty(len(x), num_slots, *x.shape[2:]) for x in self._candidates]
+        self._has_winner = np.zeros(num_slots, bool)
 
-    def join(self, slot: int, spec: RowSpec, output: Sequence[int]) -> None:
-        super().join(slot, spec, output)
-        if (short := spec.max_tokens - self._outputs.shape[1]) > 0:
-            self._outputs = F.pad(self._outputs, (0, short), value=-1)
-        self._outputs[slot].fill_(-1)[: len(output)] = upload(output, self.device, torch.int64)
+    def add(self, slot: int, plan: ControlPlan, output_ids: list[int]) -> None:
+        super().add(slot, plan, output_ids)
+        self._reserve_outputs(len(output_ids))
+        self._output_ids[slot].fill_(-1)[: len(output_ids)] = upload(output_ids, self.device, torch.int64)
         self._has_winner[slot] = False
 
-    def before(self, rows: Rows) -> tuple[np.ndarray, Tensor] | None:
-        places = np.flatnonzero(self._has_winner[rows.slots])
-        if not len(places):
+    def before_forward(self, slots: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, Tensor] | None:
+        """Stores each winner's K and V in the cache, so that its sequence skips the shared forward pass."""
+        slots, positions, cache = slots[self._has_winner[slots]], positions[self._has_winner[slots]], self.kv_cache
+        if not len(slots):
             return None
-        positions = rows.lengths[places] - 1
-        where = np.stack([rows.slots[places], rows.pages[places, positions // PAGE], positions % PAGE])
-        at, pages, offsets = upload(where, self.device)
-        keys, values, states = (part[at] for part in self._winners)
-        self.model.cache.write(slice(None), pages, offsets, keys, values)
-        return places, states
+        tables = cache.host_tables[0][:, slots, positions // BLOCK_SIZE]
+        indices = upload(np.concatenate([[slots, positions % BLOCK_SIZE], tables]), self.device)
+        keys, values, hidden_states = (part[:, indices[0]] for part in self._winners)
+        cache.keys[:, indices[2:], :, :, indices[1]], cache.values[:, indices[2:], :, indices[1]] = keys, values
+        return slots, hidden_states[0]
 
-    def rescore(self, rows: Rows, logits: Tensor, bias: BiasRows) -> Tensor:
-        """Float32 logits with the head's bonus on each candidate, and -inf elsewhere."""
-        settings = self.constant(_Settings, rows.slots)
-        logits = self._without_repeats(rows, logits.float(), settings)
-        ids, likely = _candidates(logits, bias, settings)
-        # Dropping the unlikely ones saves a CPU much work. On a GPU, counting them would cost a wait.
-        counts = settings.candidates.clip(max=ids.shape[1])
-        if logits.is_cpu and not self.model.table:
-            counts = likely.sum(1).clamp_(min=1).numpy()
-        owners, ranks = upload(np.stack(ragged(counts)), self.device)
-        tokens = ids[owners, ranks]
+    def rescore(self, batch: ControlBatch, logits: Tensor, bias: BiasRows) -> Tensor:
+        """Returns float32 logits with the heads' bonus on each candidate, and -inf elsewhere."""
+        settings = self.cached(_Settings, batch.slots)
+        logits = self._penalise_repeated_pairs(batch, logits.float(), settings)
+        candidate_ids, is_likely = _top_candidates(logits, bias, settings)
+        counts = settings.num_candidates.clip(max=candidate_ids.shape[1])
+        if logits.is_cpu and not self.pads:  # skipping unlikely ones saves a CPU much work, but would cost a GPU a sync
+            counts = is_likely.sum(1).clamp_(min=1).numpy()
+        rows, ranks = upload(np.stack(flatten_ranges(counts)), self.device)
+        hidden_states = self._run_candidates(batch, token_ids := candidate_ids[rows, ranks], counts)
+        self._candidate_ids, self._first_candidates = candidate_ids, upload(counts.cumsum() - counts, self.device)
 
-        *_, states = parts = self._pass(rows, tokens, counts)
-        self._tried = ids, upload(counts.cumsum() - counts, self.device), parts
+        lengths = upload(batch.seq_lens + 1 - batch.pooling_starts, self.device, torch.float32)[rows]
+        # An EOS token's hidden state says nothing about the text, so it is left out of the mean.
+        counted = (token_ids[:, None] != self._eos).all(1).float()
+        sums, scores = (
+            self.hidden_sums[batch.slot_indices[rows]] + counted[:, None] * hidden_states,
+            logits[rows, token_ids],
+        )
+        means = sums / (lengths - 1 + counted).clamp(min=1)[:, None]
+        for heads, strengths, softnesses in settings.heads:
+            softness = softnesses[rows]
+            scores += strengths[rows] * lengths * softness * heads.label_logprobs(means, rows, softness)
+        scores = scores.where(is_likely[rows, ranks], -math.inf)
+        return torch.full_like(logits, -math.inf).index_put_((rows, token_ids), scores)
 
-        lengths = upload(rows.lengths + 1 - settings.pools_from, self.device, torch.float32)[owners]
-        # An end-of-text token's state says nothing of the text, so the head judges the text as it would stand.
-        added = (tokens[:, None] != self._eos).all(1).float()
-        sums, scores = self.model.pooled[rows.at[owners]] + added[:, None] * states, logits[owners, tokens]
-        means = sums / (lengths - 1 + added).clamp(min=1)[:, None]
-        for judge in settings.judges:
-            softness = judge.softness[owners]
-            scores += judge.strengths[owners] * lengths * softness * judge.heads.logprobs(means, owners, softness)
-        scores = scores.where(likely[owners, ranks], -math.inf)
-        return torch.full_like(logits, -math.inf).index_put_((owners, tokens), scores)
+    def commit(self, batch: ControlBatch, token_ids: Tensor) -> None:
+        """Keeps the sampled candidate's K, V and hidden state."""
+        ranks = (self._candidate_ids == token_ids[:, None]).int().argmax(1)
+        winners = (self._first_candidates + ranks).clamp_(max=self._candidates[0].shape[1] - 1)
+        for kept, candidates in zip(self._winners, self._candidates, strict=True):
+            kept[:, batch.slot_indices] = candidates[:, winners]
+        self._has_winner[batch.slots], num_generated = True, batch.seq_lens - batch.prompt_lens
+        self._reserve_outputs(num_generated.max() + 1)
+        self._output_ids[batch.slot_indices, upload(num_generated, self.device)] = token_ids
 
-    def commit(self, rows: Rows, tokens: Tensor) -> None:
-        assert self._tried
-        (ids, firsts, parts), self._tried = self._tried, None
-        winners = (firsts + (ids == tokens[:, None]).int().argmax(1)).clamp_(max=len(parts[0]) - 1)
-        for kept, part in zip(self._winners, parts, strict=True):
-            kept[rows.at] = part[winners]
-        self._has_winner[rows.slots] = True
-        written = rows.lengths - self.constant(_Settings, rows.slots).prompt_lengths
-        self._outputs[rows.at, upload(written, self.device)] = tokens
+    def _run_candidates(self, batch: ControlBatch, token_ids: Tensor, counts: np.ndarray) -> Tensor:
+        """Runs `counts` candidates for each sequence into `_candidates`, and returns their hidden states."""
+        size = batch_size_bucket(len(token_ids)) if self.pads else len(token_ids)
+        if size > self._candidates[0].shape[1]:
+            self._allocate_candidates(power_of_two(size))
+        slots, positions, hidden_states = (
+            batch.slots.repeat(counts),
+            batch.seq_lens.repeat(counts),
+            self._candidates[2][0],
+        )
+        forward = ForwardBatch.build(self.kv_cache, self.steering.active, token_ids, slots, positions)
+        forward = forward.as_candidates(counts, self._candidate_cache)
+        if self.pads:
+            forward.pad(size, self.padding_slot)
+        self.run("look-ahead's pass", lambda inputs: [hidden_states[:size].copy_(self.model.forward(inputs))], forward)
+        return hidden_states[: len(token_ids)]
 
-    def _without_repeats(self, rows: Rows, logits: Tensor, settings: _Settings) -> Tensor:
-        """A head likes a good phrase as much each time, and the cutoff would drop the ways out of a loop."""
-        outputs = self._outputs[rows.at, : settings.longest_output]
-        followed = (outputs[:, :-1] == rows.tokens[:, None]) & (outputs[:, 1:] >= 0)
-        return logits.scatter_add(1, outputs[:, 1:].clamp(min=0), followed * -settings.pair_penalties[:, None])
+    def _allocate_candidates(self, size: int) -> None:
+        """Buffers for all graphs: K and V [groups, size, layers, kv heads, D], and hidden states [1, size, H]."""
+        cache, (layers, _, heads, _, dim), groups = (
+            self.kv_cache,
+            self.kv_cache.values.shape,
+            len(self.kv_cache.windows),
+        )
+        keys, values = cache.keys.new_empty(2, layers, groups * size, heads, dim)
+        self._candidate_cache = replace(cache, keys=keys[..., None], values=values[:, :, :, None], num_rows=0)
+        self._candidates = [x.unflatten(1, (groups, size)).movedim(0, 2) for x in (keys, values)]
+        self._candidates.append(keys.new_empty(1, size, self.hidden_sums.shape[1]))
+
+    def _reserve_outputs(self, length: int) -> None:
+        if length > (width := self._output_ids.shape[1]):
+            self._output_ids = F.pad(self._output_ids, (0, 2 * length + 64 - width), value=-1)
+
+    def _penalise_repeated_pairs(self, batch: ControlBatch, logits: Tensor, settings: _Settings) -> Tensor:
+        """Lowers each token that has followed the last token before, since a head rewards a phrase at every repeat."""
+        outputs = self._output_ids[batch.slot_indices, : (batch.seq_lens - batch.prompt_lens).max() + 1]
+        followed = (outputs[:, :-1] == batch.input_ids[:, None]) & (outputs[:, 1:] >= 0)
+        return logits.scatter_add(1, outputs[:, 1:].clamp(min=0), followed * -settings.pair_penalty[:, None])
 
 
-def _candidates(logits: Tensor, bias: BiasRows, settings: _Settings) -> tuple[Tensor, Tensor]:
-    """Each row's best tokens with its bias, best first, and which of them are probable enough to win."""
-    most = min(int(settings.candidates.max()), logits.shape[1])
-    scores, ids = drop_nan_(biased_scores(logits, bias, torch.empty_like(logits))).topk(most)
-    likely = (scores >= scores[:, :1] + settings.margins[:, None]) & (scores > -math.inf)
-    return ids, likely & (torch.arange(most, device=logits.device) < settings.most[:, None])
+def _top_candidates(logits: Tensor, bias: BiasRows, settings: _Settings) -> tuple[Tensor, Tensor]:
+    """Each row's likeliest token ids under its bias, best first, and which of them pass the cutoff."""
+    k = min(int(settings.num_candidates.max()), logits.shape[1])
+    scores, token_ids = drop_nan_(biased_scores(logits, bias, torch.empty_like(logits))).topk(k)
+    is_likely = (scores >= scores[:, :1] + settings.log_cutoff[:, None]) & (scores > -math.inf)
+    return token_ids, is_likely & (torch.arange(k, device=logits.device) < settings.max_rank[:, None])

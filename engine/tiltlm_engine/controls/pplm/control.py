@@ -3,21 +3,17 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated, Literal
-
-from torch import Tensor
 
 from tiltlm_engine.assets.lexicons.valences import DIRECTIONS
 from tiltlm_engine.assets.registry import LexiconSource
 from tiltlm_engine.base.errors import RequestError, few
 from tiltlm_engine.base.fields import Index, Items, OneOrMore, Phrase, param
-from tiltlm_engine.controls.base import Asked, HeadControl, register_control, warned
-from tiltlm_engine.controls.executor import Plan
-from tiltlm_engine.controls.pplm.dense import COPY_BYTES, SPARE_COLUMNS, DenseExecutor
-from tiltlm_engine.controls.pplm.paged import LENT_BYTES, PagedExecutor
+from tiltlm_engine.controls.base import HeadControl, PlanScope, register_control, warned
+from tiltlm_engine.controls.pplm.executor import PPLMExecutor
+from tiltlm_engine.controls.pplm.losses import PPLMPlan
 from tiltlm_engine.controls.pplm.params import PPLMParams
 from tiltlm_engine.text.vocabulary import LONGEST_TOKEN, Vocabulary
 
@@ -49,39 +45,30 @@ class PPLM(PPLMParams, HeadControl):
     def has_head(self) -> bool:
         return self.head is not None or self.label is not None
 
-    def plan(self, scope: Asked, traced: bool) -> "PplmPlan":
-        aim = scope.assets.aim(self.head, self.label) if self.has_head else None
-        target = self.target or (_sentiment_of(aim.label) if aim and self.threshold else None)
-        if self.threshold and not target:
-            said = f"the label {aim.label!r} does" if aim else "words do"
-            raise RequestError("target", f"a threshold needs a target, positive or negative, which {said} not give")
-        words, ids = tuple(self.words), tuple(self.token_ids)
-        bag, left_out = _bag(scope.vocabulary, words, ids) if words or ids else (Counter[int](), ())
-        paged = scope.backend == "triton"
-        return PplmPlan(
-            executor=PagedExecutor if paged else DenseExecutor,
-            passes=2 + 2 * self.iterations * (1 + (self.horizon if aim else 0)),
-            weight=max(1, self.iterations / USUAL_ITERATIONS),
-            reserved_pages=0 if paged else COPY_BYTES // scope.number_bytes - 1,
-            reserved_ahead=SPARE_COLUMNS,
-            lent_pages=LENT_BYTES // scope.number_bytes if paged else 0,
-            replays=True,
-            uniforms=2 if self.threshold else 1,
-            traces=traced,
-            aim=aim,
-            target=target,
-            reach=self.horizon - 1 if aim else 0,
-            warnings=left_out,
+    def plan(self, scope: PlanScope) -> PPLMPlan:
+        head = scope.assets.head_target(self.head, self.label) if self.has_head else None
+        sentiment = self.target or (_sentiment_of(head.label) if head and self.threshold else None)
+        if self.threshold and not sentiment:
+            subject = f"the label {head.label!r} does" if head else "words do"
+            raise RequestError("target", f"a threshold needs a target, positive or negative, which {subject} not give")
+        words, token_ids = tuple(self.words), tuple(self.token_ids)
+        bag, warnings = _bag(scope.vocabulary, words, token_ids) if words or token_ids else (Counter[int](), ())
+        return PPLMPlan(
+            executor=PPLMExecutor,
             control=self,
+            passes=2 + 2 * self.iterations * (1 + (self.horizon if head else 0)),
+            quota_weight=max(1, self.iterations / USUAL_ITERATIONS),
+            extra_blocks=4 // scope.cache_itemsize,  # the perturbed cache is float32
+            replays=True,
+            extra_positions=self.horizon - 1 if head else 0,
+            num_uniforms=2 if self.threshold else 1,
+            traces=scope.trace,
+            head_target=head,
+            sentiment=sentiment,
+            warnings=warnings,
             bag=bag,
-            valence=scope.assets.valences(self.lexicon) if self.threshold or traced else None,
+            valences=scope.assets.valences(self.lexicon) if self.threshold or scope.trace else None,
         )
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class PplmPlan(Plan):
-    bag: Mapping[int, int]  # how often each token counts
-    valence: Tensor | None  # of each token, if a threshold or a trace needs it
 
 
 def _sentiment_of(label: str) -> str | None:

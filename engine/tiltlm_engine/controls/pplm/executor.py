@@ -1,113 +1,238 @@
-"""One token's PPLM work: move the steered caches down the gradient, run the token on them, and draw from both."""
+"""PPLM's work for one token: gradient steps on a perturbed copy of the KV cache, and sampling from both logits.
 
-import dataclasses
+That copy lies in each sequence's extra blocks. It is float32, since a step moves a key by less than 16 bits resolve.
+"""
+
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tiltlm_engine.assets.lexicons.valences import DIRECTIONS, NEUTRAL
-from tiltlm_engine.base.drawn import Choice, Drawn
-from tiltlm_engine.controls.executor import Draw, Executor, Outcome, Rows, RowSpec, tempered
-from tiltlm_engine.controls.pplm.losses import HeadLoss, Losses, LossSettings, row_valences
-from tiltlm_engine.controls.pplm.rows import PplmRows
-from tiltlm_engine.models.access import ModelAccess
-from tiltlm_engine.models.decoder import TracedAttend, traced_states
-from tiltlm_kernels import sample_pair
+from tiltlm_engine.controls.executor import ControlBatch, ControlExecutor, ControlSample, ModelContext, tempered_scores
+from tiltlm_engine.controls.head_batch import HeadBatch
+from tiltlm_engine.controls.pplm.losses import HeadLoss, Losses, LossSettings, PPLMPlan, stack_valences
+from tiltlm_engine.kv_cache.cache import BLOCK_SIZE, KVCache, blocks_for
+from tiltlm_engine.models.forward_batch import ForwardBatch
+from tiltlm_engine.models.graphs import GraphInput
+from tiltlm_engine.models.layers import Logits
+from tiltlm_engine.outputs import Choice, TokenLogprobs
+from tiltlm_kernels import BiasRows, sample_pair
+from tiltlm_kernels.attention import CacheUpdate
+from tiltlm_kernels.backends import power_of_two
+from tiltlm_kernels.sampling.settings import Sampling
 from tiltlm_kernels.transfer import upload
 
+BLOCKS_AT_ONCE = 64  # bounds the temporary memory of copying a prompt's blocks
 
-class PairSettings:
-    def __init__(self, specs: list[RowSpec], device: torch.device) -> None:
-        plans = [spec.plan for spec in specs]
-        # A row with no threshold always keeps its steered candidate.
+
+class _Settings:
+    """A batch's settings, by row: on the host for the gradient steps, and on the device for sampling."""
+
+    def __init__(self, plans: list[PPLMPlan], device: torch.device) -> None:
+        controls = [plan.control for plan in plans]
+        self.iterations = np.array([x.iterations if x.step_size else 0 for x in controls])
+        self.grad_lengths = np.array([math.inf if x.grad_length is None else x.grad_length for x in controls])
+        self.horizons = np.array([x.horizon if x.has_head else 0 for x in controls])
+        self._step_sizes = np.array([(x.step_size, x.gamma, not x.has_head) for x in controls])
+        self._windows, self._oldest, self._decays = np.array(
+            [(x.window, x.window_side == "oldest", x.decay) for x in controls]
+        ).T
+        # Without a threshold, the least change is -inf, so that the steered candidate always wins.
         rules = [
-            (DIRECTIONS[x.target], x.control.min_valence_change) if x.control.threshold else (1, -math.inf)
+            (DIRECTIONS[x.sentiment], x.control.min_valence_change)
+            if x.sentiment and x.control.threshold
+            else (1, -math.inf)
             for x in plans
         ]
-        self.direction, self.min_change = (upload(own, device, torch.float32) for own in zip(*rules, strict=True))
-        self.gm_scale = upload([x.control.gm_scale for x in plans], device, torch.float32)
-        # The unsteered candidate takes the number that a plain row would. A threshold needs an independent one too.
-        self.uniforms = upload([(0, x.uniforms - 1) for x in plans], device)
-        self.valences = row_valences(specs, device) if any(x.valence is not None for x in plans) else None
+        self.direction, self.min_change = (upload(column, device, torch.float32) for column in zip(*rules, strict=True))
+        self.gm_scale = upload([x.gm_scale for x in controls], device, torch.float32)
+        # The unsteered candidate takes the number that a plain sequence would. A threshold needs a second one.
+        self.uniform_columns = upload([(0, plan.num_uniforms - 1) for plan in plans], device)
+        self.valences = stack_valences(plans, device) if any(plan.valences is not None for plan in plans) else None
+
+    def updates(self, num_cached: np.ndarray) -> np.ndarray:
+        """[B, 6]: the settings of a `CacheUpdate`, for rows with this many cached positions."""
+        windowed = (self._windows > 0) & (self._windows < num_cached)
+        lengths = np.where(windowed, self._windows, num_cached)
+        starts = np.where(self._oldest, 0, num_cached - lengths)
+        return np.column_stack([self._step_sizes, starts, lengths, windowed * self._decays]).astype(np.float32)
 
 
-class PplmExecutor(Executor):
-    """All but where the steered caches lie. A subclass says that, and its `after` gives the steered logits."""
+@dataclass
+class _Iteration(GraphInput):
+    last_tokens: ForwardBatch  # on the perturbed cache
+    updates: Any
+    losses: Losses
+    head_loss: HeadLoss | None
 
-    def __init__(self, model: ModelAccess) -> None:
-        super().__init__(model)
-        self._valence_sums = torch.zeros(len(model.pooled), dtype=torch.float64, device=self.device)  # of the output
 
-    def join(self, slot: int, spec: RowSpec, output: Sequence[int]) -> None:
-        super().join(slot, spec, output)
-        self._valence_sums[slot].zero_()
-
-    def draw(self, rows: Rows, draw: Draw) -> Outcome:
-        """A candidate from the clean logits, one from their fusion with the steered, and the threshold between them."""
-        settings = self.constant(PairSettings, rows.slots)
-        clean, steered, valences = draw.logits, draw.second, settings.valences
-        assert steered is not None
-        candidates = torch.empty(len(clean), 2, dtype=torch.int64, device=clean.device)
-        ids = sample_pair(
-            clean.float(),  # as they are under penalties, so that one compiled form serves
-            steered.float(),
-            draw.uniforms.gather(1, settings.uniforms),
-            gm_scale=settings.gm_scale,
-            valence=torch.full((clean.shape[1],), NEUTRAL, device=clean.device) if valences is None else valences,
-            direction=settings.direction,
-            min_change=settings.min_change,
-            bias=draw.bias,
-            **draw.sampling._asdict(),
-            candidates=candidates,
-            backend=draw.backend,
+class PPLMExecutor(ControlExecutor):
+    def __init__(self, context: ModelContext) -> None:
+        super().__init__(context)
+        num_slots, self._perturbed = len(self.hidden_sums), self.kv_cache.as_float32()
+        self._grad_norms = self.hidden_sums.new_zeros(len(self.model.layers), num_slots + 1)  # see `CacheUpdate`
+        self._valence_sums = torch.zeros(num_slots, dtype=torch.float64, device=self.device)  # over each output
+        self._is_new = np.zeros(num_slots, bool)  # its perturbed cache has not been filled yet
+        self._heads, self._loss_settings = (
+            partial(_head_batch, padded=self.pads),
+            partial(LossSettings, padded=self.pads),
         )
 
-        def fused(at: Tensor) -> Tensor:
-            bias, share = draw.bias.select(at), settings.gm_scale[at, None]
-            moved, plain = tempered(steered[at], bias, draw.sampling.temperature[at]), tempered(clean[at], bias, None)
-            return (moved * share).where(share > 0, 0) + (plain * (1 - share)).where(share < 1, 0)
+    def add(self, slot: int, plan: PPLMPlan, output_ids: list[int]) -> None:
+        super().add(slot, plan, output_ids)
+        self._grad_norms[:, slot].zero_()
+        self._valence_sums[slot].zero_()
+        self._is_new[slot] = True
 
-        return Outcome(ids, fused, candidates)
+    def after_forward(self, batch: ControlBatch, logits: Tensor) -> Logits:
+        """Takes the gradient steps, and returns each last token's logits on its perturbed cache."""
+        settings, num_cached = self.cached(_Settings, batch.slots), batch.seq_lens - 1
+        self._update_perturbed_cache(batch)
+        is_active = (batch.seq_lens - batch.prompt_lens < settings.grad_lengths) & (num_cached > 0)
+        iterations, updates = settings.iterations * is_active, settings.updates(num_cached)
+        heads_first = (settings.horizons == 0).argsort(kind="stable")
+        # A row leaves the batch once its iterations are done.
+        for done, until in itertools.pairwise(sorted({0, *iterations.tolist()})):
+            rows = heads_first[iterations[heads_first] >= until]
+            self.run(
+                "PPLM's iteration", self._iterate, self._iteration(batch, rows, logits, settings, updates), until - done
+            )
+        last_tokens = self._forward_batch(self._perturbed, batch.input_ids, batch.slots, num_cached[:, None])
+        [hidden_states] = self.run("PPLM's last pass", lambda inputs: [self.model.forward(inputs)], last_tokens)
+        return self.model.lm_head(hidden_states[: len(batch.slots)].clone())
 
-    def commit(self, rows: Rows, tokens: Tensor) -> None:
-        if (valences := self.constant(PairSettings, rows.slots).valences) is not None:
-            self._valence_sums[rows.at] += valences.gather(1, tokens[:, None])[:, 0]
-
-    def annotate(self, slot: int, drawn: Drawn, notes: list[int]) -> Drawn:
-        plan, (unsteered, steered), choice = self.specs[slot].plan, notes, None
-        if plan.traces:
-            valences = (round(valence, 6) for valence in plan.valence[notes].tolist())
-            choice = Choice("unsteered" if drawn.token == unsteered else "steered", unsteered, steered, *valences)
-        overruled = drawn.token != steered  # a threshold kept the unsteered candidate
-        return dataclasses.replace(drawn, choice=choice, lift=0.0 if overruled else drawn.lift)
-
-    def _losses(self, own: PplmRows, settings: LossSettings, clean: Tensor, at: Tensor) -> Losses:
-        return Losses(own, settings, clean, self._valence_sums[at], self.model.head.vocab)
-
-    def _iterate(
+    def sample(
         self,
-        inputs: Tensor,
-        at: Tensor,
-        attention: TracedAttend,
-        losses: Losses,
-        head: tuple[HeadLoss, TracedAttend] | None,
-    ) -> None:
-        """`inputs` are the newest tokens of the slots `at`, embedded. Nothing here passes between host and device."""
-        model = self.model
-        states, back = traced_states(model.decoder, inputs, attention, model.vectors.steering(at))
-        logits = model.head(states).values.float()
+        batch: ControlBatch,
+        logits: Tensor,
+        extra: Tensor | None,
+        bias: BiasRows,
+        uniforms: Tensor,
+        params: Sampling,
+    ) -> ControlSample:
+        """Samples a candidate from the unsteered logits and one from their fusion with `extra`; the threshold picks."""
+        assert extra is not None
+        settings, candidates = self.cached(_Settings, batch.slots), logits.new_empty(len(logits), 2, dtype=torch.int64)
+        token_ids = sample_pair(
+            logits.float(),  # as under penalties, so that one compiled kernel serves both cases
+            extra.float(),
+            uniforms.gather(1, settings.uniform_columns),
+            gm_scale=settings.gm_scale,
+            valence=torch.full(logits.shape[1:], NEUTRAL, device=self.device)
+            if settings.valences is None
+            else settings.valences,
+            direction=settings.direction,
+            min_change=settings.min_change,
+            bias=bias,
+            **params._asdict(),
+            candidates=candidates,
+            backend=self.kv_cache.backend,
+        )
+
+        def fused_scores(rows: Tensor) -> Tensor:
+            """The log of the weighted geometric mean of the steered and the unsteered distribution."""
+            row_bias, weight = bias.select(rows), settings.gm_scale[rows, None]
+            steered, unsteered = (
+                tempered_scores(extra[rows], row_bias, params.temperature[rows]),
+                tempered_scores(logits[rows], row_bias, None),
+            )
+            return (steered * weight).where(weight > 0, 0) + (unsteered * (1 - weight)).where(weight < 1, 0)
+
+        return ControlSample(token_ids, fused_scores, candidates)
+
+    def commit(self, batch: ControlBatch, token_ids: Tensor) -> None:
+        if (valences := self.cached(_Settings, batch.slots).valences) is not None:
+            self._valence_sums[batch.slot_indices] += valences.gather(1, token_ids[:, None])[:, 0]
+
+    def annotate(self, slot: int, token: TokenLogprobs, notes: list[int]) -> TokenLogprobs:
+        """Adds the trace of both candidates. A token that the threshold left unsteered has no lift."""
+        plan, (unsteered, steered), choice = self.plans[slot], notes, None
+        if plan.traces:
+            valences = (round(valence, 6) for valence in plan.valences[notes].tolist())
+            choice = Choice("unsteered" if token.token_id == unsteered else "steered", unsteered, steered, *valences)
+        return token._replace(choice=choice, lift=token.lift if token.token_id == steered else 0.0)
+
+    def _update_perturbed_cache(self, batch: ControlBatch) -> None:
+        """Points the perturbed cache's tables at the extra blocks, and copies each new sequence's prompt there."""
+        cache, perturbed, width = self.kv_cache, self._perturbed, blocks_for(int(batch.seq_lens.max()))
+        parts = BLOCK_SIZE // perturbed.block_size  # float32 blocks for each of the cache's own
+        tables = np.moveaxis(
+            cache.host_tables[: 1 + parts, :, batch.slots, :width], 0, -1
+        )  # [groups, B, width, 1 + parts]
+        perturbed.host_tables[0][:, batch.slots, : width * parts] = tables[..., 1:].reshape(*tables.shape[:2], -1)
+        perturbed.upload_tables(batch.slots, width * parts)
+        new, self._is_new[batch.slots] = tables[:, self._is_new[batch.slots]], False
+        for blocks in upload(new[new[..., 0] > 0], self.device).split(BLOCKS_AT_ONCE) if new.size else ():
+            for source, target, axis in ((cache.keys, perturbed.keys, 4), (cache.values, perturbed.values, 3)):
+                target[:, blocks[:, 1:]] = source[:, blocks[:, 0]].unflatten(axis, (parts, -1)).movedim(axis, 2).float()
+
+    def _forward_batch(
+        self, cache: KVCache, input_ids: Tensor | None, slots: np.ndarray, positions: np.ndarray
+    ) -> ForwardBatch:
+        """A run of draft tokens for each slot, at `positions` [B, draft_len]."""
+        draft_len = positions.shape[1]
+        forward = ForwardBatch.build(
+            cache, self.steering.active, input_ids, slots.repeat(draft_len), positions.flatten()
+        )
+        forward.draft_len = draft_len
+        if self.pads:
+            forward.pad(power_of_two(len(slots)) * draft_len, self.padding_slot)
+        return forward
+
+    def _iteration(
+        self, batch: ControlBatch, rows: np.ndarray, logits: Tensor, settings: _Settings, updates: np.ndarray
+    ) -> _Iteration:
+        """The inputs of `_iterate` for these rows of the batch, of which those with a head come first."""
+        count, head_loss = len(rows), None
+        padded = rows[np.arange(power_of_two(count) if self.pads else count).clip(max=count - 1)]
+        indices, slots, horizons = upload(padded, self.device), batch.slots[padded], settings.horizons[padded]
+        slot_indices, seq_lens = batch.slot_indices[indices], batch.seq_lens[padded]
+        if horizons.any():  # in a graph every row runs the soft tokens, which costs little while memory bounds a pass
+            real, heads = (
+                slice(count if self.pads else np.count_nonzero(horizons)),
+                slice(None if self.pads else np.count_nonzero(horizons)),
+            )
+            soft_tokens = self._forward_batch(
+                self.kv_cache, None, slots[real], seq_lens[real, None] + np.arange(horizons.max())
+            )
+            num_pooled, states = (seq_lens - batch.pooling_starts[padded])[heads], batch.hidden_states[indices[heads]]
+            sums = self.hidden_sums[slot_indices[heads]]
+            head_loss = HeadLoss(
+                soft_tokens, self.cached(self._heads, slots[heads]), horizons[heads], num_pooled, sums, states
+            )
+        generated = seq_lens - batch.prompt_lens[padded]
+        losses = Losses(
+            self.cached(self._loss_settings, slots),
+            logits.index_select(0, indices),
+            self._valence_sums[slot_indices],
+            generated,
+        )
+        last_tokens = self._forward_batch(
+            self._perturbed, batch.input_ids[indices], slots[:count], seq_lens[:count, None] - 1
+        )
+        return _Iteration(last_tokens, updates[padded], losses, head_loss)
+
+    def _iterate(self, inputs: _Iteration) -> list[Tensor]:
+        """One gradient step on the perturbed cache, which the backward pass takes layer by layer. It needs no sync."""
+        model, batch, update = self.model, inputs.last_tokens, CacheUpdate(inputs.updates, self._grad_norms)
+        hidden_states, backward = model.vjp(batch, model.embed(batch.input_ids), update)
+        logits = model.lm_head(hidden_states).values.float()
         logprobs = logits.log_softmax(1)
-        shares, judged = logprobs.exp(), None
-        if head:
-            loss, clean = head
-            judged = loss.gradient(model, at, clean, shares[: loss.rows], states[: loss.rows])
-        back(model.head.back(losses.gradient(logprobs, shares, judged), logits))
+        probs = logprobs.exp()
+        head_grad = inputs.head_loss.gradient(model, probs, hidden_states) if inputs.head_loss else None
+        backward(
+            model.lm_head.backward(inputs.losses.gradient(logprobs, probs, head_grad, model.lm_head.vocab_size), logits)
+        )
+        return []
 
 
-def stages(rows: PplmRows) -> Iterator[tuple[int, int]]:
-    """Rows leave as their iterations run out. For each stage: the fewest that a row in it has, and its own number."""
-    for done, until in itertools.pairwise(sorted({0, *rows.iterations.tolist()})):
-        yield until, until - done
+def _head_batch(plans: list[PPLMPlan], device: torch.device, padded: bool) -> HeadBatch:
+    """A row without a head gets another row's, whose loss its horizon of 0 cancels."""
+    spare = next(plan.head_target for plan in plans if plan.head_target)
+    return HeadBatch([plan.head_target or spare for plan in plans], device, padded)

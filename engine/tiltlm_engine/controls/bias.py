@@ -1,0 +1,159 @@
+"""Bias controls on the host: their vectors, which equal controls share, and one sequence's state under them."""
+
+import copy
+import dataclasses
+import functools
+import math
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.controls.base import BiasControl, DecayRule, Scope, blaming, warned
+from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
+from tiltlm_kernels.bias_state import advanced, factor
+from tiltlm_kernels.transfer import upload
+
+REMEMBERED_ROWS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class BiasRow:
+    """A bias vector. It is sparse if it is mostly zeros, so that a long queue of distinct biases stays small."""
+
+    tokens: Tensor | slice
+    values: Tensor
+    banned: Tensor  # token ids
+    decay: DecayRule | None = None
+    warnings: tuple[str, ...] = ()
+
+    def write(self, dense: Tensor) -> None:
+        """Fills a zeroed row of a table on the device."""
+        tokens = self.tokens if isinstance(self.tokens, slice) else upload(self.tokens, dense.device)
+        dense[tokens] = upload(self.values, dense.device)
+
+
+@dataclass(frozen=True)
+class BiasTerm:
+    row: BiasRow
+    scale: float
+    once: bool
+    delayed: bool = False  # it skips the first token of a chat reply
+
+
+@dataclass
+class _Entry:
+    computing: threading.RLock = dataclasses.field(default_factory=threading.RLock)
+    row: BiasRow | None = None
+
+
+class BiasMaker:
+    """Several threads may use it. One that needs a row which another is computing waits for that row alone."""
+
+    def __init__(self) -> None:
+        self._entry = functools.lru_cache(REMEMBERED_ROWS)(lambda key: _Entry())
+        self._finding = threading.RLock()
+
+    def terms(self, controls: Sequence[BiasControl], scope: Scope, is_reply: bool) -> list[BiasTerm]:
+        terms = []
+        for control in controls:
+            with blaming(type(control)):
+                BiasControl.__post_init__(control)  # a subclass's own may not have called it
+                row = self._row(control, scope if control.reads_prompt else Scope(scope.vocabulary, scope.assets))
+            if control.strength < 0 and len(row.banned):
+                raise RequestError("strength", "strength cannot be negative for a bias that bans tokens")
+            if control.strength:
+                terms.append(BiasTerm(row, control.strength, control.once, is_reply and control._favours_words))
+        bans = [term.row.banned for term in terms if len(term.row.banned)]
+        if bans and len(torch.cat(bans).unique()) == scope.vocabulary.size:
+            raise RequestError("bias", "the bias bans every token")
+        return terms
+
+    def _row(self, control: BiasControl, scope: Scope) -> BiasRow:
+        key = type(control), control.bias_key(scope)
+        with self._finding:
+            entry = self._entry(key)
+        with entry.computing:
+            if not entry.row:
+                entry.row = _computed(control, scope)
+            return entry.row
+
+
+def _computed(control: BiasControl, scope: Scope) -> BiasRow:
+    size = scope.vocabulary.size
+    values = torch.as_tensor(control.bias_row(scope)).detach().to("cpu", torch.float32, copy=True)
+    if values.shape != (size,):
+        raise ValueError(f"bias_row must give {size} values, not shape {list(values.shape)}")
+    if not (values < math.inf).all():
+        raise ValueError("bias_row gave NaN or +inf")
+    held, banned = values.nonzero()[:, 0], (values == -math.inf).nonzero()[:, 0]
+    tokens = held if len(held) < size // 4 else slice(size)
+    moves = len(held) > 0 and (len(held) < size or bool(values.max() > values.min()))
+    warnings = tuple(map(warned, control._cautions(scope, moves)))
+    return BiasRow(tokens, values[tokens], banned, control._decay(scope), warnings)
+
+
+class UsedWords:
+    """For `once`: a bit for each token whose word is already in the text."""
+
+    def __init__(self, vocabulary: Vocabulary, token_ids: Iterable[int] = ()) -> None:
+        self._vocabulary, self._bits = vocabulary, bytearray(logit_width(vocabulary.size) // 8)
+        self.current_word = ""  # that the latest tokens spell together
+        for token_id in token_ids:
+            self.add(token_id)
+
+    @property
+    def mask(self) -> np.ndarray:
+        return np.frombuffer(self._bits, "<i4")
+
+    def add(self, token_id: int) -> None:
+        """For example, "Crypt" + "ography" marks both pieces, and the single token " cryptography" too."""
+        vocabulary = self._vocabulary
+        if token_id >= vocabulary.size:
+            return
+        word, continues = (
+            vocabulary.words[token_id],
+            vocabulary.texts[token_id].isalpha() and self.current_word.isalpha(),
+        )
+        self.current_word = self.current_word + word if continues else word
+        for spelling in {word, self.current_word}:
+            same = vocabulary.tokens_of_word.get(spelling, ())
+            if same and not self._bits[same[0] >> 3] >> (same[0] & 7) & 1:
+                for other in same:
+                    self._bits[other >> 3] |= 1 << (other & 7)
+
+
+class BiasState:
+    """One sequence's bias terms, its used words, and each term's decay. The sampler mirrors it on the device."""
+
+    def __init__(self, terms: list[BiasTerm], vocabulary: Vocabulary, used: Iterable[int]) -> None:
+        """`used` are the prompt's tokens, if `once` counts them."""
+        self.terms, self.is_first_token = terms, True
+        self.used_words = UsedWords(vocabulary, used) if any(term.once for term in terms) else None
+        # By term: the sum of the tokens' gains, and the number of tokens for which a negation still holds.
+        self.decays = {i: (np.float64(0), np.float64(0)) for i, term in enumerate(terms) if term.row.decay}
+
+    def add(self, token_id: int) -> None:
+        self.is_first_token = False
+        if self.used_words:
+            self.used_words.add(token_id)
+        for i, state in self.decays.items():
+            if (rule := self.terms[i].row.decay) and token_id < len(
+                rule.gains
+            ):  # another engine may sample its padding
+                self.decays[i] = advanced(*state, rule.gains[token_id], rule.kinds[token_id])
+
+    def factor(self, term: int) -> float:
+        """What the term's scale is now multiplied by."""
+        return float(factor(*self.decays[term])) if term in self.decays else 1.0
+
+    def copy(self) -> "BiasState":
+        other = copy.copy(self)
+        other.decays, other.used_words = dict(self.decays), copy.copy(self.used_words)
+        if other.used_words:
+            other.used_words._bits = other.used_words._bits.copy()
+        return other

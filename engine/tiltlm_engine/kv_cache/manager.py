@@ -1,0 +1,215 @@
+"""The block allocator: a pool with a prefix index, and each sequence's block tables. It holds no tensors."""
+
+import hashlib
+import heapq
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tiltlm_engine.kv_cache.cache import BLOCK_SIZE, KVCache, blocks_for
+
+# A block's hash, its layer group, and whether the runner also has the sum of the hidden states up to its end.
+BlockKey = tuple[bytes, int, bool]
+
+
+def hash_blocks(root: bytes, token_ids: np.ndarray, extra_keys: Mapping[int, bytes]) -> list[bytes]:
+    """A chained hash for each full block. `extra_keys` has, by block, whatever else changes K and V from there on."""
+    data, size, hashes = token_ids.tobytes(), BLOCK_SIZE * token_ids.itemsize, []
+    for block, start in enumerate(range(0, len(data) - size + 1, size)):
+        hashes.append(root := hashlib.sha256(root + data[start : start + size] + extra_keys.get(block, b"")).digest())
+    return hashes
+
+
+class BlockPool:
+    """Reference-counted blocks, numbered from 1. A cached block with no reference stays until it is evicted."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.ref_counts = size, [0] * (size + 1)
+        self.cached: dict[BlockKey, int] = {}
+        self._key_of: dict[int, BlockKey] = {}
+        self._empty = list(range(1, size + 1))  # a heap: taking the lowest leaves the rest of a CPU's memory untouched
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self.resident: set[int] = set()  # ever written, and so taking a CPU's memory
+
+    @property
+    def num_free(self) -> int:
+        return len(self._empty) + len(self._evictable)
+
+    def allocate(self, count: int) -> list[int]:
+        while len(self._empty) < count:
+            self.evict([next(iter(self._evictable))])
+        blocks = [heapq.heappop(self._empty) for _ in range(count)]
+        self.resident.update(blocks)
+        for block in blocks:
+            self.ref_counts[block] = 1
+        return blocks
+
+    def share(self, blocks: Sequence[int]) -> None:
+        for block in blocks:
+            if not self.ref_counts[block]:
+                del self._evictable[block]
+            self.ref_counts[block] += 1
+
+    def free(self, blocks: Sequence[int], keep_cached: bool) -> None:
+        """The last blocks will be evicted first, since they are no use without those before them."""
+        for block in reversed(blocks):
+            self.ref_counts[block] -= 1
+            if not self.ref_counts[block]:
+                self._evictable[block] = None
+                if not (keep_cached and block in self._key_of):
+                    self.evict([block])
+
+    def cache(self, key: BlockKey, block: int) -> None:
+        if block and key not in self.cached and block not in self._key_of:
+            self.cached[key], self._key_of[block] = block, key
+
+    def evict(self, blocks: Sequence[int] | None = None) -> None:
+        """Removes these blocks from the prefix index; by default, all that have no reference."""
+        for block in list(self._evictable) if blocks is None else blocks:
+            if block in self._key_of:
+                del self.cached[self._key_of.pop(block)]
+            if block in self._evictable:
+                del self._evictable[block]
+                heapq.heappush(self._empty, block)
+
+    def shrink(self, max_resident: int) -> list[int]:
+        """Returns free blocks whose memory to release so that `max_resident` remain. Cached ones go last."""
+        if (excess := len(self.resident) - max_resident) <= 0:
+            return []
+        blocks = [*sorted(self.resident.intersection(self._empty), reverse=True), *self._evictable][:excess]
+        self.evict(blocks)
+        self.resident.difference_update(blocks)
+        return blocks
+
+
+@dataclass
+class BlockUpdates:
+    """What the runner must do to the cache before the next step."""
+
+    new: list[int] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target)
+    slots: list[int] = field(default_factory=list)  # whose block tables changed
+
+
+class KVCacheManager:
+    """A sequence has one block table for each layer group, and may have extra ones that grow and shrink with those."""
+
+    def __init__(self, cache: KVCache, max_chunk: int, caches_prefixes: bool) -> None:
+        """`max_chunk` is the most tokens that one sequence runs in a step."""
+        self.pool, self.block_bytes, self.updates = BlockPool(cache.num_blocks), cache.block_bytes, BlockUpdates()
+        self.num_groups, self.has_windows, self._caches_prefixes = (
+            len(cache.windows),
+            any(cache.windows),
+            caches_prefixes,
+        )
+        self.num_blocks, self._num_tables = np.zeros((2, cache.num_rows), np.int64)  # by slot
+        self._by_copy = cache.host_tables
+        self._tables = cache.host_tables.reshape(-1, *cache.host_tables.shape[2:])  # [copies * groups, slots, blocks]
+        # By group: how many blocks attention reads before the current one.
+        self._reach = np.array([[max(blocks_for((window or 1 << 40) - 1), 1)] for window in cache.windows])
+        self._max_held = (self._reach[:, 0] + blocks_for(max_chunk) + 2).tolist()
+
+    def blocks_needed(self, num_tokens: int) -> int:
+        """The most that a sequence of this length holds at once, over all groups."""
+        count = blocks_for(num_tokens)
+        return sum([min(count, limit) for limit in self._max_held]) if self.has_windows else count
+
+    def find_prefix(self, hashes: Sequence[bytes], needs_sums: bool) -> np.ndarray:
+        """[groups, blocks]: the longest cached prefix. A sliding group needs only the blocks in its last window."""
+        cached, get, groups = self.pool.cached, self.pool.cached.get, range(self.num_groups)
+        if not (
+            hashes and (self.has_windows or (hashes[0], 0, needs_sums) in cached or (hashes[0], 0, True) in cached)
+        ):
+            return self._tables[: self.num_groups, 0, :0]
+        found = np.array([[get((x, g, needs_sums)) or get((x, g, True), 0) for x in hashes] for g in groups])
+        lengths = np.arange(1, found.shape[1] + 1)
+        last_miss = np.maximum.accumulate(lengths * (found == 0), 1)  # as a length, so 0 means none
+        length = np.maximum.reduce(lengths * np.logical_and.reduce(last_miss <= np.maximum(lengths - self._reach, 0)))
+        return found[:, :length] * (lengths[:length] > length - self._reach)
+
+    def prefix_of(self, slot: int, position: int) -> np.ndarray | None:
+        """[groups, blocks]: a running sequence's blocks up to the one with `position`, if it still has that window."""
+        last = position // BLOCK_SIZE
+        needed = np.arange(last + 1) >= last - self._reach
+        blocks = self._tables[: self.num_groups, slot, : last + 1] * needed
+        return blocks if blocks[needed].all() else None
+
+    def add(self, prefixes: dict[int, tuple[np.ndarray, int]], num_copies: int) -> None:
+        """Starts each slot on its shared blocks, and gives it new ones up to a length. Extra tables share none."""
+        for blocks, _ in prefixes.values():  # first, so that no allocation evicts them
+            self.pool.share(blocks[blocks > 0].tolist() if blocks.size else ())
+        for slot, (blocks, length) in prefixes.items():
+            self.num_blocks[slot], self._num_tables[slot] = blocks_for(length), self.num_groups * num_copies
+            tables = self._by_copy[:num_copies, :, slot, : self.num_blocks[slot]]
+            is_new = tables == 0
+            is_new[0, :, : blocks.shape[1]], is_new[1:, :, : blocks.shape[1]] = False, blocks > 0
+            tables[0, :, : blocks.shape[1]], tables[is_new] = blocks, self._new_blocks(int(np.add.reduce(is_new, None)))
+        self.updates.slots += prefixes
+
+    def unshare_last_block(self, slot: int) -> None:
+        """Copy-on-write, for a slot that is about to write to a partial block that it may share with its parent."""
+        last = self._tables[: self.num_groups, slot, self.num_blocks[slot] - 1]
+        if self.pool.ref_counts[last[0]] > 1:
+            sources, last[:] = last.tolist(), self.pool.allocate(self.num_groups)
+            self.updates.copies += zip(sources, last.tolist(), strict=True)
+            self.pool.free(sources, keep_cached=False)
+
+    def fork(self, parent: int, child: int) -> None:
+        self.num_blocks[child], self._num_tables[child] = self.num_blocks[parent], self._num_tables[parent]
+        self._tables_of(child)[:] = tables = self._tables_of(parent)
+        self.pool.share(tables[tables > 0].tolist())
+
+    def remove(self, slot: int, keep_cached: bool, corrupt: bool = False) -> None:
+        """`corrupt` blocks leave the prefix index even if other sequences still hold them."""
+        tables = self._tables_of(slot).T
+        blocks, tables[:] = tables[tables > 0].tolist(), 0
+        if corrupt:
+            self.pool.evict(blocks)
+        self.pool.free(blocks, keep_cached)
+
+    def allocate(self, slots: np.ndarray, starts: np.ndarray, ends: np.ndarray, forked: np.ndarray) -> bool:
+        """Gives each slot blocks to write positions [start, end), or returns False if there are too few."""
+        new = (ends + BLOCK_SIZE - 1) // BLOCK_SIZE - self.num_blocks[slots]
+        copied = slots[forked & (starts % BLOCK_SIZE > 0)].tolist()
+        if not (copied or np.count_nonzero(new)):
+            return True
+        counts = new * self._num_tables[slots]
+        owners = slots.repeat(counts)
+        if len(owners) + len(copied) * self.num_groups > self.pool.num_free:
+            return False
+        columns, tables = np.divmod(
+            np.arange(len(owners)) - (counts.cumsum() - counts).repeat(counts), self._num_tables[owners]
+        )
+        self._tables[tables, owners, self.num_blocks[owners] + columns] = self._new_blocks(len(owners))
+        self.num_blocks[slots] += new
+        self.updates.slots += slots[new > 0].tolist() + copied
+        for slot in copied:
+            self.unshare_last_block(slot)
+        return True
+
+    def cache_blocks(self, slot: int, hashes: Sequence[bytes], start: int, end: int, has_sums: bool) -> None:
+        """Adds the blocks that positions [start, end) complete to the prefix index."""
+        first, last = start // BLOCK_SIZE, end // BLOCK_SIZE
+        for group, blocks in enumerate(self._tables[: self.num_groups, slot, first:last].tolist()):
+            for block_hash, block in zip(hashes[first:last], blocks, strict=True):
+                self.pool.cache((block_hash, group, has_sums), block)
+
+    def free_outside_windows(self, slots: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:
+        """After positions [start, end) have run, frees the blocks that the last one's sliding windows do not reach."""
+        current = (ends - 1) // BLOCK_SIZE
+        for row in np.flatnonzero(current > (starts - 1) // BLOCK_SIZE):
+            tables = self._tables_of(slots[row])
+            reach = np.resize(self._reach, (len(tables), 1))
+            outside = (np.arange(tables.shape[1]) < current[row] - reach) & (tables > 0)
+            self.pool.free(tables[outside].tolist(), self._caches_prefixes)
+            tables[outside] = 0
+
+    def _tables_of(self, slot: int) -> np.ndarray:
+        """[tables, blocks], as a view."""
+        return self._tables[: self._num_tables[slot], slot, : self.num_blocks[slot]]
+
+    def _new_blocks(self, count: int) -> list[int]:
+        self.updates.new += (blocks := self.pool.allocate(count))
+        return blocks

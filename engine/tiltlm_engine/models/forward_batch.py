@@ -1,0 +1,122 @@
+"""`ForwardBatch`: everything that one forward pass needs, with the sequences' tokens flattened into one dimension."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tiltlm_engine.kv_cache.cache import KVCache
+from tiltlm_engine.models.graphs import GraphInput
+from tiltlm_engine.models.steering import Steering
+from tiltlm_kernels.attention import AttentionMetadata, AttentionOps, in_torch
+from tiltlm_kernels.backends import power_of_two
+from tiltlm_kernels.transfer import upload
+
+
+def flatten_ranges(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For rows of these lengths laid end to end: each item's row, and its offset in that row."""
+    rows = np.arange(len(lengths)).repeat(lengths)
+    return rows, np.arange(len(rows)) - (lengths.cumsum() - lengths)[rows]
+
+
+@dataclass
+class ForwardBatch(GraphInput):
+    """It is built with numpy arrays. `to`, or a graph's replay, puts them on the device before the model reads them."""
+
+    input_ids: Any  # [T]; None if the caller supplies embeddings, or gathers the ids inside a graph
+    indices: Any  # [2 + groups, T]: `slots`, `positions` and `slot_mapping`, packed so that they take one upload
+    num_decodes: int  # this and the next two are as in `AttentionMetadata`
+    query_tiles: Any = None
+    draft_len: int | None = None
+    kv_cache: KVCache | None = None
+    kv_output: KVCache | None = None  # where `slot_mapping` points: the cache itself, or a buffer for draft tokens
+    steering: Steering | None = None
+    logits_indices: Any = None  # the tokens whose hidden states are returned; None means all
+
+    @classmethod
+    def build(
+        cls,
+        cache: KVCache,
+        steering: Steering | None,
+        input_ids: Tensor | None,
+        slots: np.ndarray,
+        starts: np.ndarray,
+        query_lens: np.ndarray | None = None,
+    ) -> "ForwardBatch":
+        """Each slot runs `query_lens` tokens from its start position, or one by default."""
+        num_decodes, tiles, positions, size = len(slots), None, starts, cache.block_size
+        if query_lens is not None and (num_decodes := int((query_lens == 1).cumprod().sum())) < len(slots):
+            tiles = _query_tiles(cache, query_lens[num_decodes:], num_decodes)
+            rows, offsets = flatten_ranges(query_lens)
+            slots, positions = slots[rows], starts[rows] + offsets
+        indices = np.empty((2 + len(cache.windows), len(slots)), np.int64)
+        indices[0], indices[1] = slots, positions
+        indices[2:] = cache.host_tables[0][:, slots, positions // size] * size + positions % size
+        return cls(input_ids, indices, num_decodes, tiles, None, cache, cache, steering)
+
+    @classmethod
+    def without_cache(cls, texts: list[Any], device: torch.device, steering: Steering | None = None) -> "ForwardBatch":
+        """Whole texts, given as token ids. A text's slot is its index."""
+        lengths = np.array(list(map(len, texts)))
+        tiles = in_torch.query_tiles(lengths, 0, 1, torch.float32)
+        return cls(np.concatenate(texts), np.stack(flatten_ranges(lengths)), 0, tiles, steering=steering).to(device)
+
+    def as_candidates(self, counts: np.ndarray, output: KVCache) -> "ForwardBatch":
+        """The tokens as alternatives, `counts` to a sequence. `output` gets their K and V, a block for each."""
+        assert self.kv_cache
+        self.indices[2:] = np.arange(output.keys.shape[1]).reshape(len(output.windows), -1)[:, : self.num_decodes]
+        return replace(
+            self, num_decodes=0, query_tiles=_query_tiles(self.kv_cache, counts, 0), draft_len=1, kv_output=output
+        )
+
+    def pad(self, size: int, padding_slot: int) -> None:
+        """Pads the batch to `size` tokens for a CUDA graph. Padding tokens read no block and store nothing."""
+        indices, count = np.empty((len(self.indices), size), np.int64), self.indices.shape[1]
+        indices[:, :count], indices[0, count:], indices[1:, count:] = self.indices, padding_slot, -1
+        self.indices = indices
+        if self.input_ids is not None and len(self.input_ids) < size:
+            self.input_ids = F.pad(self.input_ids, (0, size - count))
+        if (tiles := self.query_tiles) is None:
+            self.num_decodes = size
+        else:
+            self.query_tiles = np.pad(tiles, ((0, power_of_two(len(tiles)) - len(tiles)), (0, 0)))
+
+    def to(self, device: torch.device) -> "ForwardBatch":
+        """Uploads its arrays, in place."""
+        vars(self).update({name: upload(x, device) for name, x in vars(self).items() if type(x) is np.ndarray})
+        return self
+
+    @property
+    def slots(self) -> Tensor:
+        """[T]: each token's row of the block tables and of the steering terms."""
+        return self.indices[0]
+
+    @property
+    def positions(self) -> Tensor:
+        return self.indices[1]
+
+    @cached_property
+    def slot_mapping(self) -> Tensor:
+        """[groups, T]: block * block size + offset."""
+        return self.indices[2 : 2 + len(self.kv_cache.windows if self.kv_cache else ())]
+
+    @cached_property
+    def attention(self) -> list[AttentionOps]:
+        """The attention backend of each layer group."""
+        cache, (slots, positions), layout = self.kv_cache, self.indices[:2], (self.num_decodes, self.query_tiles)
+        if not cache:
+            return [in_torch.PagedAttention(AttentionMetadata(None, slots, positions, None, *layout))]
+        tables, mapping, backend = cache.block_tables, self.slot_mapping, cache.ops.PagedAttention
+        return [
+            backend(AttentionMetadata(tables[group], slots, positions, mapping[group], *layout, self.draft_len))
+            for group in range(len(cache.windows))
+        ]
+
+
+def _query_tiles(cache: KVCache, query_lens: np.ndarray, first: int) -> np.ndarray:
+    spec = cache.specs[0]
+    return cache.ops.query_tiles(query_lens, first, spec.num_heads // spec.num_kv_heads, cache.keys.dtype)

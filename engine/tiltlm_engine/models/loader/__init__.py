@@ -1,0 +1,1 @@
+"""Loading: transformers checkpoints, LoRA adapters, and the weights of the native model."""

@@ -1,0 +1,94 @@
+"""Turns named tensors from a weight source into the native model's layers, one tensor at a time."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tiltlm_engine.models.layers import Linear, LMHead, TransposeCache
+from tiltlm_engine.text.vocabulary import logit_width
+from tiltlm_kernels.backends import load_backend
+from tiltlm_kernels.huge_pages import HugePages
+from tiltlm_kernels.layers import LayerOps
+from tiltlm_kernels.matmul import packed
+from tiltlm_kernels.quantised.rounding import quantise
+
+WeightSource = Mapping[str, Callable[[], Tensor]]  # for each name, a function that reads the tensor
+CHUNK_ROWS = 4096  # of an embedding that are converted to float32 at a time
+
+
+@dataclass(frozen=True)
+class WeightLoader:
+    source: WeightSource
+    device: torch.device
+    dtype: torch.dtype
+    backend: str
+    bits: int | None  # if the linear layers are quantised
+    transposed: bool = False  # the source's matrices are [in, out]
+    transposes: TransposeCache = field(default_factory=TransposeCache)
+    huge_pages: HugePages = field(default_factory=HugePages)
+
+    @property
+    def ops(self) -> LayerOps:
+        return load_backend(self.backend, self.device, "layers")
+
+    def tensor(self, name: str) -> Tensor:
+        return self.source[name]().to(self.device, self.dtype)
+
+    def bias(self, module: str) -> Tensor | None:
+        return self.tensor(f"{module}.bias") if f"{module}.bias" in self.source else None
+
+    def embedding(self, name: str) -> Tensor:
+        """Beside quantised layers it is kept in 16 bits."""
+        weight = self.source[name]()
+        half = torch.bfloat16 if weight.dtype == torch.bfloat16 else torch.float16
+        return weight.to(self.device, half if self.bits else self.dtype)
+
+    def linear(self, modules: Sequence[str], transform: Callable[[Tensor], Tensor] = lambda rows: rows) -> Linear:
+        """One layer with the outputs of all these. `transform` may permute or scale the rows of its weight and bias."""
+        biases, bits = [bias for module in modules if (bias := self.bias(module)) is not None], self.bits
+
+        def read() -> Tensor:
+            parts = [self.source[f"{x}.weight"]().to(self.device, None if bits else self.dtype) for x in modules]
+            return transform(torch.cat(parts) if parts[1:] else parts[0].T if self.transposed else parts[0])
+
+        weight = (lambda inputs: self._quantise(read(), bits, inputs)) if bits else packed(read(), self.huge_pages)
+        bias = transform(torch.cat(biases)).contiguous() if biases else None
+        return Linear(weight, bias, self.dtype, self.transposes, self.ops.gradient_dtype(self.dtype))
+
+    def lm_head(
+        self, weight: Tensor, softcap: float, vocab_size: int, tied: bool, calibration: Tensor | None
+    ) -> LMHead:
+        """Rows past `vocab_size` are dropped. `calibration` has typical hidden states, if it is to be quantised."""
+        weight, padding, mean = weight[:vocab_size], logit_width(vocab_size) - vocab_size, None
+        exact = weight.dtype == torch.float32 and not self.bits
+        plain = weight if tied and exact else None
+        if not (exact or softcap):  # GPT-2's logits lie near -100, where 16 bits are coarse, so they are centred
+            mean = torch.stack([rows.float().sum(0) for rows in weight.split(CHUNK_ROWS)]).sum(0) / vocab_size
+        bias = F.pad(weight.new_zeros(vocab_size, dtype=self.dtype), (0, padding), value=-math.inf)
+        if self.bits:  # always 8 bits, since its errors go straight into the logits
+            stored = self._quantise(weight, 8, calibration, mean, padding)
+        else:
+            if mean is not None:
+                weight = torch.cat([(rows - mean).to(weight.dtype) for rows in weight.split(CHUNK_ROWS)])
+            stored = packed(F.pad(weight, (0, 0, 0, padding)) if padding else weight, self.huge_pages)
+        return LMHead(Linear(stored, bias, self.dtype, self.transposes), vocab_size, mean, softcap, plain)
+
+    def _quantise(self, weight: Tensor, bits: int, *arguments: Any) -> Any:
+        return self.huge_pages.keep(quantise(weight, bits, self.backend, *arguments))
+
+
+def pack_linears(model: Any) -> Any:
+    """Replaces the matmuls of a transformers model with ours, in place. Its layers keep their weights too."""
+    from transformers.pytorch_utils import Conv1D
+
+    for module in model.modules():
+        if type(module) in (torch.nn.Linear, Conv1D) and module.weight.is_cpu:
+            weight = (module.weight.T if type(module) is Conv1D else module.weight).detach()
+            layer = Linear(packed(weight), module.bias, weight.dtype, TransposeCache())
+            module.forward = lambda x, layer=layer: layer(x.reshape(-1, x.shape[-1])).unflatten(0, x.shape[:-1])
+    return model

@@ -1,0 +1,68 @@
+"""Appends sampled tokens to their sequences, detects stops, and delivers chunks to each request's outbox."""
+
+import time
+from functools import partial
+
+from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.beam_search import BeamSearch, Branches
+from tiltlm_engine.outputs import Chunk, Completion, Counters
+from tiltlm_engine.requests.input_batch import InputBatch
+from tiltlm_engine.requests.prepared import PreparedRequest
+from tiltlm_engine.requests.sequence import Sequence
+from tiltlm_engine.requests.step_outputs import SamplerOutput
+
+
+class OutputProcessor:
+    def __init__(self, batch: InputBatch, counters: Counters) -> None:
+        self._batch, self._counters, self.beam_search = batch, counters, BeamSearch(batch, counters)
+
+    def process(self, output: SamplerOutput) -> tuple[list[Sequence], Branches]:
+        """Returns the sequences that have finished, and those that branch. It adds to `output.failures`.
+
+        It makes a Python call only for a sequence that finishes or needs its text.
+        """
+        batch, sequences = self._batch, self._batch.sequences
+        slots, token_ids, failures = output.slots, output.token_ids, output.failures
+        for slot in slots[token_ids < 0].tolist():
+            failure = RequestError(None, "no token can be drawn: every score is NaN or -inf", "no_finite_score")
+            failures.setdefault(sequences[slot].request, failure)
+        if failures:
+            healthy = [sequences[slot].request not in failures for slot in slots.tolist()]
+            slots, token_ids = slots[healthy], token_ids[healthy]
+        batch.set_pending(slots, token_ids)
+        lengths = batch.num_tokens[slots]
+        if not (is_new := lengths > batch.num_known_tokens[slots]).all():  # the others are replaying
+            slots, token_ids, lengths = slots[is_new], token_ids[is_new], lengths[is_new]
+
+        for slot in slots[lengths == batch.num_prompt_tokens[slots] + 1].tolist():
+            sequences[slot].request.first_token_at = sequences[slot].request.first_token_at or time.monotonic()
+        if output.logprobs:
+            for slot in slots[batch.needs_logprobs[slots] > 0].tolist():
+                sequences[slot].logprobs.append(output.logprobs[slot])
+        needs_text = batch.needs_text[slots] > 0
+        pairs = zip(slots[needs_text].tolist(), token_ids[needs_text].tolist(), strict=True)
+        finished = [sequences[slot] for slot, token_id in pairs if sequences[slot].append(token_id)]
+        stops = (token_ids[:, None] == batch.stop_token_ids[slots]).any(1) | (lengths == batch.max_len[slots])
+        for slot in slots[stops & ~needs_text].tolist():
+            sequences[slot].output_ids = batch.output_ids(slot)
+            finished.append(sequences[slot])
+        self._counters.generated_tokens += len(slots)
+        for sequence in finished:
+            sequence.finish()
+            self._counters.generated_tokens -= sequence.request.scores_only
+        return finished, self.beam_search.advance(output, finished) if output.candidates else {}
+
+    def fail(self, request: PreparedRequest, error: RequestError) -> None:
+        failed = Completion(id=request.params.id, prompt=request.prompt, metadata=request.params.metadata, error=error)
+        last_chunk = partial(Chunk, handle=request.handle, finish_reason="error", error=error, completion=failed)
+        request.finish([last_chunk(index=sequence.index) for sequence in _undelivered(request)])
+
+    def cancel(self, request: PreparedRequest) -> None:
+        request.finish([sequence.last_chunk(cancelled=True) for sequence in _undelivered(request)])
+
+
+def _undelivered(request: PreparedRequest) -> list[Sequence]:
+    """The outputs that have had no last chunk. A beam search has no outputs until it finishes, so they are empty."""
+    if request.uses_beams:
+        return [Sequence(request, index) for index in range(request.params.n)]
+    return [sequence for sequence in request.sequences if not sequence.finished]

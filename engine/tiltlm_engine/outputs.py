@@ -1,0 +1,105 @@
+"""The engine's results and statistics."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+from tiltlm_engine.base.errors import RequestError
+
+OPTIONAL = {"label", "target", "score", "token_logprobs", "logprobs", "token_lifts", "trace", "warnings", "error"}
+OPTIONAL |= {"prompt_token_ids", "prompt_logprobs", "prompt_top_logprobs"}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """PPLM's two candidates for one token."""
+
+    winner: str  # "steered" where that changed the token, and otherwise "unsteered"
+    unsteered_id: int
+    steered_id: int
+    unsteered_valence: float
+    steered_valence: float
+
+
+class TokenLogprobs(NamedTuple):
+    token_id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # the likeliest token ids, with their logprobs
+    lift: float
+    choice: Choice | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """One finished sample or, with `error` set, a request that failed."""
+
+    id: str | int | None
+    index: int = 0
+    prompt: str = ""
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    prompt_tokens: int = 0
+    cached_tokens: int = field(default=0, compare=False)  # of the prompt, which the prefix cache already had
+    finish_reason: str = "error"  # or "stop", "length", "cancelled"
+    seed: int | None = None
+    metadata: Any = None
+    label: str | None = None
+    target: str | None = None
+    score: float | None = None  # a beam's
+    token_logprobs: list[float] | None = None
+    logprobs: list[list[tuple[int, float]]] | None = None
+    token_lifts: list[float] | None = None
+    trace: list[Choice] | None = None
+    prompt_token_ids: list[int] | None = None
+    prompt_logprobs: list[float | None] | None = None  # None for the first token, which nothing predicts
+    prompt_top_logprobs: list[list[tuple[int, float]] | None] | None = None
+    warnings: list[str] | None = None
+    error: RequestError | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The record that a batch's output holds."""
+        if self.error:
+            return {"id": self.id, "error": self.error.to_dict()}
+        record = {name: value for name, value in vars(self).items() if value is not None or name not in OPTIONAL}
+        return record | ({"trace": list(map(asdict, self.trace))} if self.trace else {})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """What a sample gained in one step. Its last chunk has a `finish_reason` and the whole `completion`."""
+
+    handle: int
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    token_logprobs: list[float] | None = None
+    logprobs: list[list[tuple[int, float]]] | None = None
+    token_lifts: list[float] | None = None
+    trace: list[Choice] | None = None
+    finish_reason: str | None = None
+    error: RequestError | None = None
+    completion: Completion | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """What an engine holds now, and what it has done since it was made."""
+
+    waiting: int  # samples
+    running: int  # samples
+    cache_bytes_used: int
+    cache_bytes_total: int
+    bias_rows: int  # rows of the bias table that running requests use
+    prompt_tokens: int  # run through the model so far
+    generated_tokens: int
+    cached_tokens: int = 0  # of prompts, which the prefix cache had
+    preemptions: int = 0
+
+
+@dataclass
+class Counters:
+    """The running totals of `Stats`."""
+
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    cached_tokens: int = 0
+    preemptions: int = 0

@@ -1,0 +1,152 @@
+"""`InputBatch`: the running sequences as named arrays by slot, so that a step's host work does not grow with them."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tiltlm_engine.requests.sequence import Sequence
+
+BEAMS, PLAIN = -1, 0  # sampling groups; any other is the `group` of a control's executor
+AUX = 1 << 20  # added to the group of an auxiliary slot, which thereby sorts last
+Column = np.ndarray  # int64, by slot
+
+
+@dataclass
+class BatchUpdate:
+    """The slots that changed, for the parts that keep state by slot. They apply it in the order of its fields."""
+
+    removed: list[int] = field(default_factory=list)
+    parents: list[int] = field(default_factory=list)
+    children: list[int] = field(default_factory=list)  # each forked from its parent
+    added: list[int] = field(default_factory=list)
+
+
+class InputBatch:
+    """Slots below `size` hold sequences, and slot `size` pads CUDA graphs. Lengths include the prompt.
+
+    A control may give a sequence an auxiliary context, which has another prompt and the same output. That runs in slot
+    `aux_offset + slot`, and is never sampled.
+    """
+
+    priority: Column  # lower is older
+    group: Column
+    parent: Column  # the slot that it was forked from since the last step, or -1
+    has_aux: Column
+    is_prefilling: Column
+    is_pending: Column  # its last token is still on the device, and not yet in `token_ids`
+    is_throttled: Column  # its steps count against the fair-share quota
+    num_tokens: Column  # the last of which has not run yet
+    num_computed_tokens: Column  # whose K and V are in the cache
+    num_prompt_tokens: Column
+    num_known_tokens: Column  # above `num_tokens` while a preempted sequence replays its output
+    min_len: Column
+    max_len: Column
+    pooling_start: Column  # the first position in a classifier head's mean
+    unique_at: Column  # the length at which it takes a token that no sibling has, or -1
+    forced_eos: Column  # the token that it must end on at `max_len`, or -1
+    needs_text: Column  # it streams or has stop strings, so each token is detokenised at once
+    needs_logprobs: Column
+    has_masks: Column
+    has_penalties: Column
+    has_step_controls: Column
+    num_bias_terms: Column
+    delayed_bias_terms: Column  # a bit for each term that skips the first output token
+
+    def __init__(self, size: int) -> None:
+        self.size, self.aux_offset, self.update = size, size + 1, BatchUpdate()
+        self.sequences: dict[int, Sequence] = {}  # by slot
+        self.token_ids = np.zeros((2 * self.aux_offset, 1), np.int64)
+        self.stop_token_ids = np.full((size, 1), -1)  # padded with -1
+        self._columns = np.zeros((len(InputBatch.__annotations__), 2 * self.aux_offset), np.int64)
+        vars(self).update(zip(InputBatch.__annotations__, self._columns, strict=True))
+        self._free, self._in_use = list(range(size))[::-1], np.zeros(size, bool)
+        self._slots: np.ndarray | None = None
+
+    @property
+    def slots(self) -> np.ndarray:
+        """The slots in use, oldest sequence first."""
+        if self._slots is None:
+            slots = np.fromiter(self.sequences, np.int64, len(self.sequences))
+            self._slots = slots[self.priority[slots].argsort(kind="stable")]
+        return self._slots
+
+    def num_output_tokens(self, slots: np.ndarray | int) -> np.ndarray:
+        return self.num_tokens[slots] - self.num_prompt_tokens[slots]
+
+    def output_ids(self, slot: int) -> list[int]:
+        """Without the tokens that it has yet to replay."""
+        return self.token_ids[slot, self.num_prompt_tokens[slot] : self.num_tokens[slot]].tolist()
+
+    def add(self, sequence: Sequence, replay: bool) -> int:
+        """Returns its slot. With `replay`, it restarts after its prompt and is forced to repeat its output."""
+        request, params, plan = sequence.request, sequence.request.params, sequence.request.plan
+        slot, prompt_len, forced_eos = self._take_slot(sequence), len(request.prompt_ids), request.forced_eos
+        group = plan.executor.group if plan else BEAMS if params.num_beams > 1 else PLAIN
+        self._start(slot, group, request.prompt_ids, sequence.output_ids, params.max_tokens)
+        if request.aux_prompt_ids:
+            self.has_aux[slot] = True
+            self._start(
+                self.aux_offset + slot, AUX + group, request.aux_prompt_ids, sequence.output_ids, params.max_tokens
+            )
+        if replay:
+            self.num_tokens[slot] = prompt_len
+        if (spare := self.stop_token_ids.shape[1] - len(request.stop_token_ids)) < 0:
+            self.stop_token_ids = np.pad(self.stop_token_ids, ((0, 0), (0, -spare)), constant_values=-1)
+        self.stop_token_ids[slot] = [*request.stop_token_ids] + [-1] * spare
+        self.priority[slot], self.is_throttled[slot] = sequence.priority, bool(plan and plan.quota_weight)
+        self.min_len[slot], self.pooling_start[slot] = prompt_len + params.min_tokens, request.pooling_start
+        self.unique_at[slot] = prompt_len + request.generation.num_forced_bos if params.unique_first_token else -1
+        self.forced_eos[slot] = -1 if forced_eos is None else forced_eos
+        self.needs_text[slot] = request.streams or bool(params.stop)
+        self.needs_logprobs[slot] = params.logprobs is not None or params.lift or bool(plan and plan.traces)
+        self.has_masks[slot], self.has_step_controls[slot] = bool(request.matchers), bool(request.step_controls)
+        self.has_penalties[slot] = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty) != (
+            1,
+            0,
+            0,
+        )
+        for i, term in enumerate(request.bias.terms):
+            self.num_bias_terms[slot] += 1
+            self.delayed_bias_terms[slot] |= term.delayed << i
+        self.update.added.append(slot)
+        return slot
+
+    def fork(self, parent: int) -> int:
+        child, length = self._take_slot(self.sequences[parent]), self.num_tokens[parent]
+        self._columns[:, child], self.stop_token_ids[child] = self._columns[:, parent], self.stop_token_ids[parent]
+        self.parent[child], self.token_ids[child, :length] = parent, self.token_ids[parent, :length]
+        self.update.parents.append(parent)
+        self.update.children.append(child)
+        return child
+
+    def remove(self, slot: int) -> None:
+        del self.sequences[slot]
+        self._free.append(slot)
+        self.update.removed.append(slot)
+        self._in_use[slot], self._slots = False, None
+
+    def append_pending(self, slots: np.ndarray) -> None:
+        """Counts a sampled token for each slot that is still in use. `set_pending` gives the tokens later."""
+        slots = slots[self._in_use[slots]]
+        self.num_tokens[slots] += 1
+        self.is_pending[slots] = True
+
+    def set_pending(self, slots: np.ndarray, token_ids: np.ndarray) -> None:
+        self.token_ids[slots, self.num_tokens[slots] - 1], self.is_pending[slots] = token_ids, False
+
+    def _start(self, slot: int, group: int, prompt_ids: list[int], output_ids: list[int], max_tokens: int) -> None:
+        """Resets a slot's columns, and writes its tokens."""
+        token_ids, max_len = prompt_ids + output_ids, len(prompt_ids) + max_tokens
+        if max_len > self.token_ids.shape[1]:  # the system commits only the part that is written
+            used = max(self.num_tokens.max(), self.num_known_tokens.max())
+            narrow, self.token_ids = self.token_ids, np.zeros((len(self.token_ids), 2 * max_len), np.int64)
+            self.token_ids[:, :used] = narrow[:, :used]
+        self._columns[:, slot], self.num_tokens[slot] = 0, len(token_ids)
+        self.group[slot], self.parent[slot], self.is_prefilling[slot] = group, -1, True
+        self.num_known_tokens[slot], self.num_prompt_tokens[slot] = self.num_tokens[slot], max_len - max_tokens
+        self.max_len[slot], self.token_ids[slot, : self.num_tokens[slot]] = max_len, token_ids
+
+    def _take_slot(self, sequence: Sequence) -> int:
+        slot = self._free.pop()
+        self.sequences[slot], self._in_use[slot], self._slots = sequence, True, None
+        return slot

@@ -1,0 +1,105 @@
+"""`Sequence`: one output of a request. Its tokens and text outlive any slot that it runs in."""
+
+from typing import Any
+
+from tiltlm_engine.outputs import Chunk, Completion, TokenLogprobs
+from tiltlm_engine.requests.prepared import PreparedRequest
+from tiltlm_engine.requests.sampling_params import MAX_SAMPLES
+from tiltlm_engine.text.detokenizer import Detokenizer, detokenize
+
+
+class Sequence:
+    """A beam search is one sequence, with a slot for each beam."""
+
+    def __init__(self, request: PreparedRequest, index: int) -> None:
+        self.request, self.index = request, index
+        self.priority = request.handle * MAX_SAMPLES + index  # lower is older
+        self.output_ids: list[int] = []  # unless it needs text, its newest tokens are only in the `InputBatch`
+        self.logprobs: list[TokenLogprobs] = []  # for each token, if the request asks for them
+        self.hypotheses: list[Chunk] | None = None  # of a beam search that has finished, best first
+        self.slots: list[int] = []
+        self.finished = False  # its last chunk has been delivered
+        self.resumed = False  # after a preemption or a restart
+        self.shares_blocks = False  # it has read blocks that another sequence wrote
+        self.size_at_preemption = 0  # in its scheduler's unit. It waits for this much room, so that it does not thrash
+        self._detokenizer: Detokenizer | None = None
+        self._pieces: list[str] = []  # the text of each token
+        self._num_sent = 0  # tokens that have been streamed
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.request.num_unfinished > 0 and not self.finished and self.hypotheses is None
+
+    def append(self, token_id: int) -> bool:
+        """Adds a token, detokenises it, and streams it if the request streams. Returns whether it is the last."""
+        request, output_ids = self.request, self.output_ids
+        self._detokenizer = detokenizer = self._detokenizer or request.new_detokenizer()
+        output_ids.append(token_id)
+        if token_id in request.stop_token_ids:
+            self._pieces.append("")
+            return True
+        self._pieces.append(text := detokenizer.push(token_id))
+        if detokenizer.stopped or len(output_ids) == request.params.max_tokens:
+            return True
+        if request.streams:
+            fields = self._token_fields(self._num_sent)
+            request.outbox.append(Chunk(handle=request.handle, index=self.index, text=text, **fields))
+            self._num_sent = len(output_ids)
+        return False
+
+    def finish(self) -> None:
+        if self.request.scores_only:
+            self.output_ids, self.logprobs, self._detokenizer = [], [], None
+        self.request.finish([self.last_chunk()])
+        self.finished = True
+
+    def last_chunk(self, cancelled: bool = False, score: float | None = None) -> Chunk:
+        """The text that has not been streamed yet, with the whole `Completion`."""
+        request, params, output_ids = self.request, self.request.params, self.output_ids
+        at_stop_token = bool(output_ids) and not cancelled and output_ids[-1] in request.stop_token_ids
+        if self._detokenizer:
+            pieces = [*self._pieces, self._detokenizer.flush()]
+            text, unsent = "".join(pieces), "".join(pieces[self._num_sent :])
+        else:
+            shown = output_ids[:-1] if at_stop_token else output_ids
+            text = unsent = detokenize(request.scope.vocabulary, request.continued_ids, shown)
+        is_forced = len(output_ids) == params.max_tokens and request.forced_eos is not None
+        stopped = (at_stop_token and not is_forced) or (self._detokenizer and self._detokenizer.stopped)
+        plan, scores, reason = (
+            request.plan,
+            request.prompt_logprobs,
+            "cancelled" if cancelled else "stop" if stopped else "length",
+        )
+        completion = Completion(
+            id=params.id,
+            index=self.index,
+            prompt=request.prompt,
+            text=text,
+            prompt_tokens=len(request.input_ids),
+            cached_tokens=request.cached_tokens,
+            finish_reason=reason,
+            seed=request.seed,
+            metadata=params.metadata,
+            label=plan.head_target.label if plan and plan.head_target else None,
+            target=request.sentiment,
+            score=score,
+            warnings=request.warnings or None,
+            **self._token_fields(0),
+            **(scores.completion_fields() if scores and not scores.num_missing else {}),
+        )
+        fields = self._token_fields(self._num_sent)
+        fields.update(finish_reason=reason, completion=completion)
+        return Chunk(handle=request.handle, index=self.index, text=unsent, **fields)
+
+    def _token_fields(self, start: int) -> dict[str, Any]:
+        """The fields of a `Chunk` or a `Completion` that have an entry for each token, from `start` on."""
+        params, plan, logprobs = self.request.params, self.request.plan, self.logprobs[start:]
+        fields: dict[str, Any] = {"token_ids": self.output_ids[start:]}
+        if params.logprobs is not None:
+            fields["token_logprobs"] = [x.logprob for x in logprobs]
+            fields["logprobs"] = [list(x.top) for x in logprobs]
+        if params.lift:
+            fields["token_lifts"] = [x.lift for x in logprobs]
+        if plan and plan.traces:
+            fields["trace"] = [x.choice for x in logprobs]
+        return fields

@@ -1,0 +1,272 @@
+"""The model runner: turns a `Schedule` into a `ForwardBatch`, and runs the native model eagerly or from a graph."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tiltlm_engine.assets.identity import ModelIdentity
+from tiltlm_engine.base.config import EngineConfig, cache_budget
+from tiltlm_engine.controls.executor import ControlBatch, ControlExecutor, ModelContext
+from tiltlm_engine.kv_cache.cache import BLOCK_SIZE, KVCache, blocks_for
+from tiltlm_engine.models.forward_batch import ForwardBatch, flatten_ranges
+from tiltlm_engine.models.graphs import Graphs, batch_size_bucket, default_recorder
+from tiltlm_engine.models.loader.pretrained import build_native_model, model_positions
+from tiltlm_engine.models.steering import SteeringTable
+from tiltlm_engine.requests.input_batch import AUX, InputBatch
+from tiltlm_engine.requests.step_outputs import GraphSampler, GroupLogits, ModelOutput, group_slices
+from tiltlm_engine.scheduler.scheduler import Schedule
+from tiltlm_kernels.attention import in_c
+from tiltlm_kernels.transfer import upload
+
+MAX_TAPED_ROWS = (
+    4  # a tape keeps every layer's activations, which for more rows costs more than the calls that it saves
+)
+CONTEXTS_PER_ROW = 4  # caps the cache, which leaves room for controls' extra blocks and for cached prefixes
+
+
+class ModelRunner:
+    def __init__(self, model: Any, config: EngineConfig, vocab_size: int, eos: frozenset[int], num_slots: int) -> None:
+        self.model, self.config, self.device = build_native_model(model, config, vocab_size), config, config.device
+        self._eos, self._is_triton, positions = eos, config.backend == "triton", model_positions(model)
+        self.captures_sampling = self._is_triton  # whether it offers `execute_and_sample`
+        use_graphs = config.cuda_graphs or not self._is_triton
+        self.graphs = Graphs(default_recorder(self.device, config.backend) if use_graphs else None, self.device)
+        specs, like = [layer.mixer.cache_spec for layer in self.model.layers], self.model.norm.weight
+        max_blocks = config.max_batch * (CONTEXTS_PER_ROW * 4 // like.itemsize * blocks_for(positions) + 1)
+        with torch.inference_mode():
+            layout = config.backend, 2 * (num_slots + 1), positions
+            self.kv_cache = KVCache.allocate(specs, cache_budget(config), max_blocks, like, *layout)
+        self._uploaded_slots = b"", torch.empty(0)
+
+    def identity(self, name: str) -> ModelIdentity:
+        return ModelIdentity.of(name, len(self.model.layers), self.model.embed_tokens)
+
+    def reset(self, batch: InputBatch) -> None:
+        """Starts over with a new batch, an empty cache and no graphs."""
+        model, cache, hidden_size = self.model, self.kv_cache, self.model.embed_tokens.shape[1]
+        self.graphs.clear()
+        cache.clear_tables()
+        cache.release_memory(range(cache.num_blocks + 1))
+        self.batch, self._pooler = batch, HiddenStatePooler(batch, cache, hidden_size)
+        self.steering = SteeringTable(cache.num_rows, len(model.layers), hidden_size, self.device)
+        self._context = ModelContext(model, cache, self.steering, self.graphs, self._pooler.sums, self._eos)
+        self._executors: dict[int, ControlExecutor] = {}  # by group; each is made when its first sequence comes
+        self._takes_tapes = in_c.takes(cache.values[0, 0])
+
+    def add(self, slots: list[int]) -> None:
+        requests = [self.batch.sequences[slot].request for slot in slots]
+        self.steering.add(slots, [request.vectors for request in requests])
+        for slot, request in zip(slots, requests, strict=True):
+            if plan := request.plan:
+                if plan.executor.group not in self._executors:
+                    self._executors[plan.executor.group] = plan.executor(self._context)
+                self._executors[plan.executor.group].add(slot, plan, self.batch.output_ids(slot))
+                self._pooler.add(slot)
+
+    def fork(self, parents: list[int], children: list[int]) -> None:
+        self.steering.fork(parents, children)
+
+    def remove(self, slots: list[int]) -> None:
+        self.steering.remove(slots)
+        for executor in self._executors.values():
+            executor.remove(slots)
+
+    def execute(self, schedule: Schedule, last_token_ids: Tensor) -> ModelOutput | None:
+        """Runs one forward pass. Returns the logits of the sequences that have reached their last token, if any has."""
+        slots, starts, query_lens, batch = schedule.slots, schedule.starts, schedule.query_lens, self.batch
+        self._update_cache(schedule)
+        results = self._before_forward(slots[: schedule.num_decodes], last_token_ids) if self._executors else []
+        if results:  # a control has already run these sequences' tokens
+            left = ~np.isin(slots, np.concatenate([done for done, _ in results]))
+            slots, starts, query_lens = slots[left], starts[left], query_lens[left]
+        if has_prefill := schedule.num_decodes < len(schedule.slots):
+            results.append(self._prefill(slots, starts, query_lens, last_token_ids))
+        elif len(slots):
+            results.append((slots, self._decode(slots, starts, last_token_ids)))
+        ready, hidden_states = results[0]
+        if results[1:]:
+            ready, hidden_states = np.concatenate([x for x, _ in results]), torch.cat([x for _, x in results])
+        if results[1:] or has_prefill:  # an auxiliary slot sorts as its sequence's does
+            order = np.lexsort((batch.priority[ready % batch.aux_offset], batch.group[ready]))
+            ready, hidden_states = ready[order], hidden_states.index_select(0, upload(order, self.device))
+        if not len(ready):
+            return None
+        controls = self._control_batches(ready, hidden_states, last_token_ids) if self._executors else {}
+        if ready[-1] >= batch.aux_offset:
+            count = np.count_nonzero(ready < batch.size)
+            ready, hidden_states = ready[:count], hidden_states[:count]
+        return ModelOutput(ready, self._slot_indices(ready), self.model.lm_head(hidden_states), controls)
+
+    def execute_and_sample(self, schedule: Schedule, last_token_ids: Tensor, sampler: GraphSampler) -> Tensor:
+        """A decode step's forward pass, LM head and sampling as one CUDA graph. Returns the token ids."""
+
+        def step(inputs: Any) -> list[Tensor]:
+            batch, slots = inputs[0], inputs[0].slots
+            # The graph enters a new block in the tables itself, which saves an upload.
+            self.kv_cache.block_tables[:, slots, batch.positions // BLOCK_SIZE] = batch.slot_mapping // BLOCK_SIZE
+            batch.input_ids = last_token_ids.index_select(0, slots)
+            logits = self.model.lm_head(self.model.forward(batch))
+            return [sampler.sample(logits, slots, batch.indices[-1].view(torch.float32).view(-1, 2))]
+
+        count = len(schedule.slots)
+        batch = ForwardBatch.build(self.kv_cache, self.steering.active, None, schedule.slots, schedule.starts)
+        batch.pad(min(batch_size_bucket(count), self.batch.size), self.batch.size)
+        uniforms = np.zeros((1, batch.num_decodes), np.int64)  # two float32 in each, so that they share the upload
+        uniforms[0, :count] = sampler.uniforms.view(np.int64)[:, 0]
+        batch.indices = np.concatenate([batch.indices, uniforms])
+        return self.graphs.run("a whole step", step, [batch, sampler.key])[0][:count]
+
+    def run_controls(self, output: ModelOutput) -> None:
+        """Lets each model control run its own passes, such as PPLM's gradient steps."""
+        for control in output.controls.values():
+            control.extra_logits = control.executor.after_forward(control, output.logits.values[control.rows])
+
+    def rescore(self, groups: list[GroupLogits]) -> None:
+        """Lets each model control replace its processed logits. Look-ahead runs its candidates here."""
+        for group in groups:
+            if group.control:
+                group.logits = group.control.executor.rescore(group.control, group.logits, group.bias)
+
+    def _update_cache(self, schedule: Schedule) -> None:
+        """Applies the scheduler's block updates. On a CPU, keeps the transposed weights within the memory budget."""
+        assert schedule.blocks
+        cache, updates, pool, budget = (
+            self.kv_cache,
+            schedule.blocks.updates,
+            schedule.blocks.pool,
+            self.config.cache_memory,
+        )
+        if updates.slots:
+            cache.upload_tables(slots := np.array(updates.slots), schedule.blocks.num_blocks[slots].max())
+            cache.prepare_blocks(updates.new, updates.copies)
+        if budget and cache.keys.is_cpu:  # running sequences come first, then the transposes, then cached prefixes
+            transposes = self.model.lm_head.projection.transposes
+            room = max((budget - transposes.bytes_wanted) // cache.block_bytes, pool.size - pool.num_free)
+            cache.release_memory(pool.shrink(room))
+            transposes.limit_to(budget - len(pool.resident) * cache.block_bytes)
+
+    def _before_forward(self, slots: np.ndarray, last_token_ids: Tensor) -> list[tuple[np.ndarray, Tensor]]:
+        """Returns the decoding slots whose tokens their controls have already run, with their hidden states."""
+        results = []
+        for group, rows in group_slices(self.batch.group[slots]).items() if len(slots) else ():
+            if group > AUX:  # an auxiliary context takes its sequence's token
+                last_token_ids[self.batch.aux_offset :] = last_token_ids[: self.batch.aux_offset]
+            elif (executor := self._executors.get(group)) and (
+                done := executor.before_forward(slots[rows], self.batch.num_computed_tokens[slots[rows]])
+            ):
+                results.append(done)
+        return results
+
+    def _decode(self, slots: np.ndarray, positions: np.ndarray, last_token_ids: Tensor) -> Tensor:
+        """Runs each slot's last token: from a CUDA graph, from a CPU's tape, or eagerly."""
+
+        def forward(inputs: Any) -> list[Tensor]:
+            inputs[0].input_ids = last_token_ids.index_select(0, inputs[0].slots)
+            return [self.model.forward(inputs[0])]
+
+        batch, count = ForwardBatch.build(self.kv_cache, self.steering.active, None, slots, positions), len(slots)
+        has_aux = bool(slots[-1] >= self.batch.aux_offset)  # such a batch may be twice as large, so it has its own pool
+        if self._is_triton:
+            batch.pad(min(batch_size_bucket(count), self.batch.size * (1 + has_aux)), self.batch.size)
+        elif count > MAX_TAPED_ROWS or not self._takes_tapes:
+            return forward([batch.to(self.device)])[0]
+        name = "a pass with auxiliary contexts" if has_aux else "a decode pass"
+        return self.graphs.run(name, forward, [batch, torch.get_num_threads()])[0][:count].clone()
+
+    def _prefill(
+        self, slots: np.ndarray, starts: np.ndarray, query_lens: np.ndarray, last_token_ids: Tensor
+    ) -> tuple[np.ndarray, Tensor]:
+        """Runs prefills beside the decodes. Returns the slots that reach their last token, and its hidden states."""
+        batch, ends = self.batch, starts + query_lens
+        prefills = np.flatnonzero(batch.is_prefilling[slots] * (slots < batch.size))
+        # Of each query's last tokens, this many need their hidden states: for a head's mean, and for prompt logprobs.
+        pooled, scored = np.zeros((2, len(slots)), np.int64)
+        logprobs_starts = [batch.sequences[slot].request.logprobs_start for slot in slots[prefills].tolist()]
+        pooled[prefills], scored[prefills] = (
+            ends[prefills] - batch.pooling_start[slots[prefills]],
+            ends[prefills] - logprobs_starts,
+        )
+        ready, pooled, scored = ends >= batch.num_tokens[slots], pooled.clip(0, query_lens), scored.clip(0, query_lens)
+        kept, num_decodes = (
+            np.maximum(np.maximum(pooled, scored), ready),
+            np.count_nonzero(batch.is_prefilling[slots] == 0),
+        )
+        if ready.all() and query_lens[-1] == 1 and num_decodes + len(prefills) == len(slots):
+            hidden_states = self._decode(slots, starts, last_token_ids)
+        else:
+            forward = ForwardBatch.build(self.kv_cache, self.steering.active, None, slots, starts, query_lens)
+            prompt_ids = upload(batch.token_ids[tuple(forward.indices[:2, num_decodes:])], self.device)
+            forward.input_ids = torch.cat([last_token_ids[self._slot_indices(slots[:num_decodes])], prompt_ids])
+            rows, offsets = flatten_ranges(kept)
+            forward.logits_indices = (query_lens.cumsum() - kept)[rows] + offsets
+            hidden_states = self.model.forward(forward.to(self.device))
+        stops = kept.cumsum()
+        for row in sorted(
+            np.flatnonzero(pooled), key=lambda row: query_lens[row] == 1
+        ):  # writers of shared blocks first
+            self._pooler.add_prefill(slots[row], int(ends[row]), hidden_states[stops[row] - pooled[row] : stops[row]])
+        for row in np.flatnonzero(scored):
+            if logprobs := batch.sequences[slots[row]].request.prompt_logprobs:
+                logprobs.add(
+                    hidden_states[stops[row] - scored[row] : stops[row]], lambda x: self.model.lm_head(x).values
+                )
+        return slots[ready], hidden_states[upload(stops[ready] - 1, self.device)]
+
+    def _control_batches(
+        self, slots: np.ndarray, hidden_states: Tensor, last_token_ids: Tensor
+    ) -> dict[int, ControlBatch]:
+        """Each model control's part of the ready slots, by group."""
+        batch, slices, controls = self.batch, group_slices(self.batch.group[slots]), {}
+        for group in slices.keys() & self._executors.keys():
+            members, indices = slots[rows := slices[group]], self._slot_indices(slots[slices[group]])
+            lengths = batch.num_tokens[members], batch.num_prompt_tokens[members], batch.pooling_start[members]
+            states = hidden_states[rows], hidden_states[slices[AUX + group]] if AUX + group in slices else None
+            controls[group] = ControlBatch(
+                self._executors[group], rows, members, indices, last_token_ids[indices], *lengths, *states
+            )
+            self._pooler.add_decodes(controls[group])
+        return controls
+
+    def _slot_indices(self, slots: np.ndarray) -> Tensor:
+        """The slots on the device. The last upload is cached, since most steps have the slots of the one before."""
+        if (key := slots.tobytes()) != self._uploaded_slots[0] or not key:
+            self._uploaded_slots = key, upload(slots.copy(), self.device)
+        return self._uploaded_slots[1]
+
+
+class HiddenStatePooler:
+    """Sums each sequence's final hidden states from its `pooling_start` on, for a classifier head's mean.
+
+    Sums from position 0 are also kept for each block and each prompt, so that a prefix hit or a fork can resume them.
+    """
+
+    def __init__(self, batch: InputBatch, cache: KVCache, hidden_size: int) -> None:
+        self._batch, self._cache, self._device = batch, cache, cache.device
+        self.sums, self._before_last_token = torch.zeros(
+            2, batch.size, hidden_size, dtype=torch.float32, device=cache.device
+        )
+        self._by_block = self.sums.new_empty(cache.num_blocks + 1, hidden_size)  # by the first layer group's block
+
+    def add(self, slot: int) -> None:
+        if (parent := self._batch.parent[slot]) >= 0 and self._batch.pooling_start[slot] == 0:
+            self.sums[slot] = self._before_last_token[parent]
+        else:
+            self.sums[slot].zero_()
+
+    def add_prefill(self, slot: int, end: int, hidden_states: Tensor) -> None:
+        """`hidden_states` are those of the positions just before `end`."""
+        start, table = end - len(hidden_states), self._cache.host_tables[0, 0, slot]
+        sums, from_zero = hidden_states.cumsum(0, dtype=torch.float32), self._batch.pooling_start[slot] == 0
+        resumes_block = from_zero and start and not start % BLOCK_SIZE
+        sums += self._by_block[table[start // BLOCK_SIZE - 1]] if resumes_block else self.sums[slot]
+        self.sums[slot], self._before_last_token[slot] = sums[-1], sums[-1] - hidden_states[-1]
+        if from_zero:
+            completed = upload(table[start // BLOCK_SIZE : end // BLOCK_SIZE].copy(), self._device)
+            self._by_block[completed] = sums[BLOCK_SIZE - 1 - start % BLOCK_SIZE :: BLOCK_SIZE]
+
+    def add_decodes(self, control: ControlBatch) -> None:
+        pooled = (control.seq_lens > control.pooling_starts) & (self._batch.is_prefilling[control.slots] == 0)
+        if pooled.any():
+            self.sums[control.slot_indices] += control.hidden_states.where(upload(pooled[:, None], self._device), 0)

@@ -1,0 +1,251 @@
+"""The runner for any other model: it steps transformers' `generate`, one static batch at a time."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Sequence
+from contextlib import closing, nullcontext
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils._pytree import tree_leaves
+
+from tiltlm_engine.assets.identity import ModelIdentity
+from tiltlm_engine.base.config import EngineConfig, cache_budget
+from tiltlm_engine.models.layers import Logits
+from tiltlm_engine.models.loader.pretrained import model_positions, refuse_to_quantise
+from tiltlm_engine.models.loader.weights import pack_linears
+from tiltlm_engine.models.steering import SteeringTable, VectorTerm
+from tiltlm_engine.requests.generation_config import PROCESSORS
+from tiltlm_engine.requests.input_batch import InputBatch
+from tiltlm_engine.requests.prepared import NEVER, PreparedRequest
+from tiltlm_engine.requests.step_outputs import GroupLogits, ModelOutput
+from tiltlm_engine.runners.stepwise import NEUTRAL_SETTINGS, StepwiseGenerate
+from tiltlm_engine.scheduler.scheduler import Schedule
+from tiltlm_engine.scheduler.static import CacheLimits
+from tiltlm_engine.text.vocabulary import logit_width
+from tiltlm_kernels.layers.torch_blocks import apply_steering
+from tiltlm_kernels.transfer import upload
+
+
+class TransformersRunner:
+    model = None  # it has no native model
+    captures_sampling: Literal[False] = False
+
+    def __init__(self, model: Any, config: EngineConfig, vocab_size: int) -> None:
+        if config.weights:
+            refuse_to_quantise(model.name_or_path or type(model).__name__)
+        self._model = model = _shallow_copy(model, config.device, config.dtype)
+        if model.config.is_encoder_decoder and config.device.type == "cpu":  # over twice as fast for BART in bfloat16
+            pack_linears(model.get_decoder())
+            pack_linears(model.get_output_embeddings())
+            if model.dtype != torch.float32:  # torch's fused attention is slow for a single query
+                model.set_attn_implementation("eager")
+        processors = {} if model.config.is_encoder_decoder else dict.fromkeys(PROCESSORS)  # the sampler applies these
+        for name, value in (NEUTRAL_SETTINGS | processors).items():
+            setattr(model.generation_config, name, value)
+        max_padded_len, self._vocab_size = _max_padded_len(model.config.get_text_config()), vocab_size
+        self.cache_limits = CacheLimits(
+            cache_budget(config), _token_bytes(model), model_positions(model), max_padded_len
+        )
+        self._generate: StepwiseGenerate | None = None
+        self._hooks: SteeringHooks | None = None
+
+    def identity(self, name: str) -> ModelIdentity | None:
+        """None if the model has no layers that a vector could steer."""
+        layers, config = decoder_layers(self._model), self._model.config.get_text_config(decoder=True)
+        if not (layers and hasattr(config, "hidden_size")):
+            return None
+        identity = ModelIdentity.of(name, len(layers), self._model.get_input_embeddings().weight.detach())
+        return dataclasses.replace(identity, width=config.hidden_size)
+
+    def reset(self, batch: InputBatch) -> None:
+        self.batch, self._row_of = batch, dict[int, int]()  # by slot: its row in transformers' batch
+        self.remove([])
+
+    def add(self, slots: list[int]) -> None:
+        """Starts a batch. A beam search has a row for each of its beams from the start."""
+        self._requests: list[PreparedRequest] = []  # by row
+        self._spare_rows: dict[int, range] = {}  # by slot: all rows of its sequence
+        for slot in slots:
+            request, first = self.batch.sequences[slot].request, len(self._requests)
+            self._row_of[slot], self._spare_rows[slot] = first, range(first, first + request.params.num_beams)
+            self._requests += [request] * request.params.num_beams
+        self._token_ids, self._sources = np.zeros(len(self._requests), np.int64), list(range(len(self._requests)))
+
+    def fork(self, parents: list[int], children: list[int]) -> None:
+        """Each child takes a free row of its sequence, to which the next step copies its parent's cache."""
+        for parent, child in zip(parents, children, strict=True):
+            self._spare_rows[child] = self._spare_rows[parent]
+            self._row_of[child] = row = min(set(self._spare_rows[parent]).difference(self._row_of.values()))
+            self._sources[row] = self._row_of[parent]
+
+    def remove(self, slots: list[int]) -> None:
+        """A removed slot's row keeps running until the whole batch is done."""
+        for slot in slots:
+            del self._row_of[slot]
+        if not self._row_of:
+            for resource in (self._generate, self._hooks):
+                if resource:
+                    resource.close()
+            self._generate = self._hooks = None
+
+    def execute(self, schedule: Schedule, last_token_ids: Tensor) -> ModelOutput:
+        slots, rows = schedule.slots, [self._row_of[slot] for slot in schedule.slots.tolist()]
+        if self._generate is None:
+            self._generate = self._start_generate()
+            scores = self._generate.step(None)
+        else:
+            self._token_ids[rows] = self.batch.token_ids[slots, self.batch.num_tokens[slots] - 1]
+            if self._hooks:
+                self._hooks.seq_lens += 1
+            sources, self._sources = self._sources, list(range(len(self._sources)))
+            scores = self._generate.step((self._token_ids.tolist(), sources))
+        logits, padding = (
+            scores[upload(rows, scores.device), : self._vocab_size],
+            logit_width(self._vocab_size) - self._vocab_size,
+        )
+        return ModelOutput(slots, upload(slots, scores.device), Logits(F.pad(logits, (0, padding), value=-math.inf)))
+
+    def run_controls(self, output: ModelOutput) -> None:
+        """It runs no model control."""
+
+    def rescore(self, groups: list[GroupLogits]) -> None:
+        """It runs no model control."""
+
+    def _start_generate(self) -> StepwiseGenerate:
+        model, requests = self._model, self._requests
+        for request in dict.fromkeys(requests):
+            if request.logprobs_start < NEVER:
+                _score_prompt(model, request, self._vocab_size)
+        if any(request.vectors for request in requests):
+            self._hooks = SteeringHooks(model, [x.vectors for x in requests], [len(x.prompt_ids) for x in requests])
+        side, pad_id = "right" if model.config.is_encoder_decoder else "left", model.generation_config.pad_token_id
+        prompts = [torch.tensor(request.input_ids) for request in requests]
+        input_ids = pad_sequence(prompts, True, pad_id if pad_id in range(self._vocab_size) else 0, side).to(
+            model.device
+        )
+        mask = pad_sequence(list(map(torch.ones_like, prompts)), True, 0, side).to(model.device)
+        inputs: dict[str, Any] = {"input_ids": input_ids, "attention_mask": mask}
+        if model.config.is_encoder_decoder:
+            inputs["encoder_outputs"] = _encode_distinct(model, input_ids, mask)
+        return StepwiseGenerate(model, inputs, max(request.params.max_tokens for request in requests))
+
+
+def _shallow_copy(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """A copy of the modules, in eval mode, that shares every weight that needs no cast or move."""
+    held = tree_leaves([vars(module) for module in model.modules()])  # also tensors in autograd, which cannot be copied
+    weights: dict[int, Any] = {id(tensor): tensor for tensor in held if isinstance(tensor, torch.Tensor)}
+    if model.dtype != dtype or model.device != torch.empty(0, device=device).device:
+        for key, tensor in weights.items():
+            if isinstance(tensor, torch.nn.Parameter):
+                cast = dtype if model.dtype != dtype and tensor.is_floating_point() else tensor.dtype
+                weights[key] = torch.nn.Parameter(tensor.detach().to(device, cast), requires_grad=False)
+            else:  # buffers, such as rotary frequencies, keep their precision
+                weights[key] = tensor.to(device)
+    twin = copy.deepcopy(model, weights).eval()  # `weights` now maps each module to its copy too
+    for module in model.modules():  # a compiled `forward` is not copied, and would run the caller's modules
+        method = getattr(module.forward, "_torchdynamo_orig_callable", None)
+        if getattr(method, "__self__", None) is module:
+            weights[id(module)].forward = copy.deepcopy(method, weights)
+    return twin
+
+
+def _encode_distinct(model: Any, input_ids: Tensor, mask: Tensor) -> Any:
+    """The encoder's output for each row. Equal prompts are encoded once."""
+    from transformers.modeling_outputs import BaseModelOutput
+
+    distinct, inverse = torch.stack([input_ids, mask], 1).unique(dim=0, return_inverse=True)
+    input_ids, mask = (part.contiguous() for part in distinct.unbind(1))
+    return BaseModelOutput(model.get_encoder()(input_ids=input_ids, attention_mask=mask)[0][inverse])
+
+
+def _token_bytes(model: Any) -> int:
+    """The KV cache's bytes for one token, estimated as if every layer had full attention."""
+    config, hidden, total = model.config.get_text_config(), model.get_input_embeddings().weight.shape[1], 0
+    for layer in _layer_configs(config):
+        heads = getattr(layer, "num_attention_heads", None) or 1
+        head_dim = getattr(layer, "head_dim", None) or hidden // heads
+        total += 2 * (getattr(layer, "num_key_value_heads", None) or heads) * head_dim * model.dtype.itemsize
+    return total
+
+
+def _max_padded_len(config: Any) -> int:
+    """The length up to which a row's padding cannot change its text."""
+    if not any(getattr(layer, "num_attention_heads", None) for layer in _layer_configs(config)):
+        return 0  # a model with no attention may take padding into its state, whatever the mask says
+    given = getattr(config, "rope_parameters", None) or {}
+    ropes = [x for x in (given, *given.values()) if isinstance(x, dict) and x.get("rope_type") == "longrope"]
+    # LongRoPE switches its frequencies for the whole batch, once the longest row is past the original length.
+    return min([rope["original_max_position_embeddings"] for rope in ropes], default=NEVER)
+
+
+def _layer_configs(config: Any) -> Sequence[Any]:
+    if getattr(config, "is_heterogeneous", False):
+        return config.per_layer_config
+    return [config] * getattr(config, "num_hidden_layers", 1)
+
+
+def _score_prompt(model: Any, request: PreparedRequest, vocab_size: int) -> None:
+    """Fills `request.prompt_logprobs` a chunk of positions at a time, since all logits at once may not fit.
+
+    A model may scale or cap its LM head's output, so each chunk is injected at the head in a one-token forward pass.
+    """
+    head, captured, ids = model.get_output_embeddings(), list[Tensor](), upload([request.prompt_ids], model.device)
+
+    def capture(_module: Any, inputs: tuple[Tensor]) -> Tensor:
+        captured.append(inputs[0][0])
+        return inputs[0][:, :1]
+
+    def logits_of(hidden_states: Tensor) -> Tensor:
+        with head.register_forward_pre_hook(lambda *_: hidden_states[None]):
+            return model(input_ids=ids[:, :1], use_cache=False).logits[0, :, :vocab_size]
+
+    steering = closing(SteeringHooks(model, [request.vectors], [ids.shape[1]])) if request.vectors else nullcontext()
+    with steering, head.register_forward_pre_hook(capture):
+        model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+    assert request.prompt_logprobs
+    request.prompt_logprobs.add(captured[0][request.logprobs_start :], logits_of)
+
+
+def decoder_layers(model: Any) -> Sequence[torch.nn.Module]:
+    """transformers has no one name for them, but they are the decoder's largest `ModuleList`."""
+    has_encoder = model.config.is_encoder_decoder or model.config.get_text_config() is not model.config
+    decoder = model.get_decoder() if has_encoder else model
+    lists = [module for module in decoder.modules() if isinstance(module, torch.nn.ModuleList)]
+    return list(max(lists, key=lambda modules: sum(x.numel() for x in modules.parameters()), default=[]))
+
+
+class SteeringHooks:
+    """Forward hooks that apply each row's steering vectors, for as long as one batch runs."""
+
+    def __init__(self, model: Any, terms: Sequence[Sequence[VectorTerm]], prompt_lens: Sequence[int]) -> None:
+        layers, config = decoder_layers(model), model.config.get_text_config(decoder=True)
+        # Gemma 3n stacks its AltUp streams in front, and attention and the MLP read only the active one.
+        self._stream = getattr(config, "altup_active_idx", ...)
+        self._table = SteeringTable(len(terms), len(layers), config.hidden_size, model.device)
+        self._table.add(list(range(len(terms))), terms)
+        self.seq_lens = np.array(prompt_lens)  # including the tokens of the next forward pass
+        steered = {layer for row in terms for term in row for layer in term.directions}
+        self._handles = [layers[i].register_forward_hook(partial(self._steer, i)) for i in steered]
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def _steer(self, layer: int, module: Any, inputs: Any, output: Any) -> None:
+        """Applies the vectors, in place, to a layer's output."""
+        # [rows, tokens, H], padded on the left; or [rows, tokens, streams, H] with hyper-connections
+        states = (output[0] if isinstance(output, tuple) else output)[self._stream]
+        (rows, tokens), streams = states.shape[:2], states.shape[2:-1].numel()
+        positions = upload((self.seq_lens[:, None] + np.arange(-tokens, 0)).repeat(streams), states.device)
+        slots, steering = upload(np.arange(rows).repeat(tokens * streams), states.device), self._table.active
+        assert steering
+        states.copy_(
+            apply_steering(states.flatten(0, -2), steering.for_layer(layer, slots, positions)).view(states.shape)
+        )

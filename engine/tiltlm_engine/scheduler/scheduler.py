@@ -1,0 +1,383 @@
+"""The scheduler: a first-come, first-served queue, and continuous batching with chunked prefill over a paged cache."""
+
+import bisect
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.kv_cache.cache import BLOCK_SIZE, KVCache, blocks_for
+from tiltlm_engine.kv_cache.manager import BlockUpdates, KVCacheManager, hash_blocks
+from tiltlm_engine.outputs import Counters
+from tiltlm_engine.requests.input_batch import InputBatch
+from tiltlm_engine.requests.prepared import NEVER, PreparedRequest
+from tiltlm_engine.requests.sequence import Sequence
+from tiltlm_engine.scheduler.quota import FairShareQuota
+from tiltlm_engine.scheduler.recovery import Recovery
+
+_priority = attrgetter("priority")
+
+
+@dataclass
+class Schedule:
+    """One step's work. Decodes come first, sorted by group; then prefills of one token; then the other prefills."""
+
+    slots: np.ndarray
+    starts: np.ndarray  # the first position that each runs
+    query_lens: np.ndarray
+    num_decodes: int
+    blocks: KVCacheManager | None = None  # with the `updates` to apply first
+
+
+class Scheduler(ABC):
+    """The oldest sequence is admitted first and preempted last, so none starves."""
+
+    bytes_total: int
+
+    def __init__(self, batch: InputBatch, counters: Counters, recovery: Recovery) -> None:
+        self.batch, self._counters, self._recovery = batch, counters, recovery
+        self.waiting: list[Sequence] = []  # oldest first
+        self.running: dict[Sequence, None] = {}
+        self._num_rows = 0  # of the running sequences, with all their beams
+
+    @property
+    @abstractmethod
+    def bytes_used(self) -> int: ...
+
+    @abstractmethod
+    def bytes_needed(self, request: PreparedRequest, max_tokens: int) -> int:
+        """The most cache that one of the request's sequences holds. Thread-safe."""
+
+    @abstractmethod
+    def schedule(self) -> Schedule | None: ...
+
+    def reset_prefix_cache(self) -> None:  # noqa: B027
+        """Evicts the cached blocks that no sequence holds."""
+
+    def max_tokens_that_fit(self, request: PreparedRequest, limit: int) -> int:
+        """The largest `max_tokens`, up to `limit`, that an empty cache holds. Thread-safe."""
+        return bisect.bisect(range(1, limit + 1), self.bytes_total, key=lambda count: self.bytes_needed(request, count))
+
+    def check_fits(self, request: PreparedRequest) -> None:
+        if (needed := self.bytes_needed(request, request.params.max_tokens)) > self.bytes_total:
+            message = f"the prompt, max_tokens and controls need {needed:,} bytes of cache, "
+            raise RequestError("max_tokens", f"{message}but cache_memory gives {self.bytes_total:,}", "too_long")
+
+    def add(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            sequence.slots = []
+            bisect.insort(self.waiting, sequence, key=_priority)
+
+    def branch(self, sequence: Sequence, parents: list[int]) -> list[int]:
+        """Replaces a sequence's slots with a child of each parent. A parent's first child takes over its slot."""
+        for slot in set(sequence.slots).difference(parents):
+            self._free_slot(slot, corrupt=False)
+        sequence.slots = [self._fork_slot(slot) if slot in parents[:i] else slot for i, slot in enumerate(parents)]
+        return sequence.slots
+
+    def remove(self, sequence: Sequence, corrupt: bool = False) -> None:
+        """Whether it runs or waits. If it is `corrupt`, its blocks leave the prefix cache."""
+        if sequence in self.running:
+            self.save_output(sequence)
+            for slot in sequence.slots:
+                self._free_slot(slot, corrupt)
+            del self.running[sequence]
+            sequence.slots, self._num_rows = [], self._num_rows - sequence.request.params.num_beams
+        elif self.waiting[(i := bisect.bisect_left(self.waiting, sequence.priority, key=_priority)) : i + 1] == [
+            sequence
+        ]:
+            del self.waiting[i]
+
+    def save_output(self, sequence: Sequence) -> None:
+        """Copies a running sequence's tokens out of the batch, so that it can resume. A beam search starts again."""
+        batch, slot, sequence.resumed = self.batch, sequence.slots[0], True
+        # A pending token is dropped, which is safe because its seed will draw it again.
+        batch.num_tokens[slot], batch.is_pending[slot] = batch.num_tokens[slot] - batch.is_pending[slot], False
+        if (
+            sequence.is_unfinished
+            and not sequence.request.uses_beams
+            and batch.num_tokens[slot] > batch.num_known_tokens[slot]
+        ):
+            sequence.output_ids = batch.output_ids(slot)
+
+    def update_after_step(self, schedule: Schedule) -> None:
+        batch, slots, ends = self.batch, schedule.slots, schedule.starts + schedule.query_lens
+        batch.num_computed_tokens[slots], batch.parent[slots] = ends, -1
+        if schedule.num_decodes < len(slots):
+            batch.is_prefilling[slots] = ends < batch.num_tokens[slots]
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.add([sequence])
+        self._counters.preemptions += 1
+
+    def _admissible(self) -> list[Sequence]:
+        """The waiting sequences, oldest first; or, while a fault is being isolated, only the suspects."""
+        suspects = self._recovery.suspects
+        return [x for x in suspects[-1] if x.is_unfinished and not x.slots] if suspects else self.waiting
+
+    def _start(self, sequence: Sequence, replay: bool) -> int:
+        """Gives a sequence a slot. It stays in `waiting` until `_dequeue_started`."""
+        sequence.slots = [self.batch.add(sequence, replay)]
+        self.running[sequence], self._num_rows = None, self._num_rows + sequence.request.params.num_beams
+        return sequence.slots[0]
+
+    def _dequeue_started(self) -> None:
+        if added := self.batch.update.added:
+            end = bisect.bisect(self.waiting, self.batch.sequences[added[-1]].priority, key=_priority)
+            self.waiting[:end] = [sequence for sequence in self.waiting[:end] if not sequence.slots]
+
+    def _fork_slot(self, parent: int) -> int:
+        return self.batch.fork(parent)
+
+    def _free_slot(self, slot: int, corrupt: bool) -> None:
+        self.batch.remove(slot)
+
+
+class _Prefix(NamedTuple):
+    """What the cache already has of a context."""
+
+    num_tokens: int  # in the whole context
+    num_cached: int
+    blocks: np.ndarray  # [groups, blocks]
+    hashes: list[bytes]  # of the context's full blocks
+
+
+class PagedScheduler(Scheduler):
+    """A sequence takes blocks as it runs. When they run out, the youngest is preempted and later recomputed."""
+
+    def __init__(
+        self,
+        batch: InputBatch,
+        counters: Counters,
+        recovery: Recovery,
+        quota: FairShareQuota,
+        cache: KVCache,
+        prefix_cache: bool,
+    ) -> None:
+        super().__init__(batch, counters, recovery)
+        self.blocks, self._quota = KVCacheManager(cache, recovery.max_prefill_tokens, prefix_cache), quota
+        self.bytes_total = cache.num_blocks * cache.block_bytes
+        self._hashes: dict[int, list[bytes]] = {}  # by slot: of the full blocks that its prefill covers
+
+    @property
+    def bytes_used(self) -> int:
+        return self.bytes_total - self.blocks.pool.num_free * self.blocks.block_bytes
+
+    def bytes_needed(self, request: PreparedRequest, max_tokens: int) -> int:
+        needed, prompt_len, generated = self.blocks.blocks_needed, len(request.prompt_ids), max_tokens - 1
+        if request.uses_beams:  # which share the prompt's full blocks
+            count = needed(prompt_len // BLOCK_SIZE * BLOCK_SIZE)
+            count += needed(prompt_len % BLOCK_SIZE + generated) * request.params.num_beams
+        else:
+            count = needed(prompt_len + generated) * request.num_cache_copies
+        count += needed(len(request.aux_prompt_ids) + generated) if request.aux_prompt_ids else 0
+        return count * self.blocks.block_bytes
+
+    def reset_prefix_cache(self) -> None:
+        self.blocks.pool.evict()
+
+    def schedule(self) -> Schedule | None:
+        batch, blocks = self.batch, self.blocks
+        blocks.updates = BlockUpdates()
+        paused = self._quota.fraction < 1 and self._quota.is_paused(batch)
+        decodes, prefills, budget = self._schedule_running(paused)
+        if self.waiting:
+            self._schedule_waiting(prefills, budget, paused)
+        slots, query_lens = decodes, np.ones(len(decodes), np.int64)
+        if prefills:
+            chunks = np.array(list(prefills.items()))
+            ordered, counts = chunks[(chunks[:, 1] > 1).argsort(kind="stable")].T
+            slots, query_lens = np.concatenate([decodes, ordered]), np.concatenate([query_lens, counts])
+        if self._quota.fraction < 1 and batch.is_throttled[slots].any():
+            self._quota.step_started = self._quota.clock()
+        starts = batch.num_computed_tokens[slots]
+        return Schedule(slots, starts, query_lens, len(decodes), blocks) if len(slots) else None
+
+    def update_after_step(self, schedule: Schedule) -> None:
+        super().update_after_step(schedule)
+        slots, starts, query_lens = schedule.slots, schedule.starts, schedule.query_lens
+        if schedule.num_decodes < len(slots):
+            self._counters.prompt_tokens += int(
+                (self.batch.num_prompt_tokens[slots] - starts).clip(0, query_lens).sum()
+            )
+        if self.blocks.has_windows:
+            self.blocks.free_outside_windows(slots, starts, starts + query_lens)
+
+    def _schedule_running(self, paused: bool) -> tuple[np.ndarray, dict[int, int], int]:
+        """Returns the decoding slots, the tokens to prefill by slot, and the token budget that is left."""
+        batch = self.batch
+        while True:
+            slots = batch.slots
+            slots = slots[(batch.num_tokens[slots] < batch.max_len[slots]) & (batch.is_throttled[slots] * paused == 0)]
+            decodes, prefills, budget = (
+                slots[batch.is_prefilling[slots] == 0],
+                dict[int, int](),
+                self._recovery.prefill_tokens,
+            )
+            if len(aux := decodes[batch.has_aux[decodes] > 0]):
+                decodes = np.concatenate([decodes, aux + batch.aux_offset])
+            decodes = decodes[batch.group[decodes].argsort(kind="stable")]
+            for slot in slots[batch.is_prefilling[slots] > 0].tolist():
+                rows = [slot, slot + batch.aux_offset][: 1 + batch.has_aux[slot]]
+                counts, budget = _chunk_sizes(
+                    (batch.num_tokens[rows] - batch.num_computed_tokens[rows]).tolist(), budget
+                )
+                prefills |= {row: count for row, count in zip(rows, counts, strict=True) if count}
+            scheduled = np.array([*decodes, *prefills]) if prefills else decodes
+            starts = batch.num_computed_tokens[scheduled]
+            ends = starts + ([1] * len(decodes) + [*prefills.values()] if prefills else 1)
+            if self.blocks.allocate(scheduled, starts, ends, batch.parent[scheduled] >= 0):
+                self._cache_chunks(prefills)
+                return decodes, prefills, budget
+            youngest, num_free = batch.sequences[int(batch.slots[-1])], self.blocks.pool.num_free
+            self._preempt(youngest)
+            youngest.size_at_preemption = self.blocks.pool.num_free - num_free
+
+    def _schedule_waiting(self, prefills: dict[int, int], budget: int, paused: bool) -> None:
+        """Admits sequences in order, and adds their first chunks to `prefills`. Only throttled ones are overtaken."""
+        batch, blocks, slots, held_rows = self.batch, self.blocks, self.batch.slots, 0
+        # A spare block for each sequence that will grow, so that a newcomer is not preempted at once.
+        spare = int(np.count_nonzero(batch.max_len[slots] - 1 > blocks.num_blocks[slots] * BLOCK_SIZE))
+        for sequence in self._admissible():
+            request, num_beams, plan = sequence.request, sequence.request.params.num_beams, sequence.request.plan
+            if plan and plan.quota_weight and (paused := paused or not self._within_quota(request)):
+                continue
+            if self.running and self._num_rows + held_rows + num_beams > self._recovery.max_rows:
+                break
+            leader = next((x for x in request.sequences if x.slots), None) if request.params.n > 1 else None
+            if leader and self._waits_for(leader, sequence):
+                held_rows, spare = held_rows + num_beams, spare + 2
+                continue
+            replay = bool(plan and plan.replays)
+            prefixes = self._find_prefixes(sequence, leader, [] if replay else sequence.output_ids)
+            counts, budget = _chunk_sizes([x.num_tokens - x.num_cached for x in prefixes], budget)
+            last_position = len(request.prompt_ids) + request.params.max_tokens - 2
+            spare += num_beams - 1 + (last_position // BLOCK_SIZE >= blocks_for(prefixes[0].num_tokens))
+            needed = max(self._blocks_to_admit(prefixes, request.num_cache_copies), sequence.size_at_preemption)
+            if not any(counts) or (self.running and needed + spare * blocks.num_groups > blocks.pool.num_free):
+                break
+            prefills |= self._admit(sequence, leader, replay, prefixes, counts)
+        self._dequeue_started()
+
+    def _waits_for(self, leader: Sequence, sequence: Sequence) -> bool:
+        """Whether a sequence should wait until a running sibling has prefilled their prompt, so as to fork it."""
+        request = sequence.request
+        if request.logprobs_start < NEVER:  # one sequence scores the prompt for all
+            return True
+        ends_in_partial_block = (len(request.prompt_ids) - 1) % BLOCK_SIZE > 0 and not sequence.output_ids
+        return ends_in_partial_block and not leader.index and bool(self.batch.is_prefilling[leader.slots[0]])
+
+    def _find_prefixes(self, sequence: Sequence, leader: Sequence | None, output_ids: list[int]) -> list[_Prefix]:
+        """The cached part of the sequence's context, and of its auxiliary one. The last token always runs."""
+        request, last = sequence.request, len(sequence.request.prompt_ids) - 1
+        # Hidden states are not cached, except as sums from position 0, so the positions that need them must run.
+        needs_sums = request.pooling_start == 0
+        limit = min(request.logprobs_start, request.pooling_start or NEVER)
+        prefix = self._find_prefix(request, request.prompt_ids + output_ids, request.extra_keys, limit, needs_sums)
+        can_fork = leader and not (
+            self.batch.is_prefilling[leader.slots[0]] or output_ids or (needs_sums and leader.resumed)
+        )
+        if (
+            leader
+            and can_fork
+            and last % BLOCK_SIZE
+            and (blocks := self.blocks.prefix_of(leader.slots[0], last)) is not None
+        ):
+            prefix = prefix._replace(num_cached=last, blocks=blocks)
+        aux = request.aux_prompt_ids
+        return [prefix, self._find_prefix(request, aux + output_ids, {}, NEVER, False)] if aux else [prefix]
+
+    def _find_prefix(
+        self, request: PreparedRequest, token_ids: list[int], extra_keys: dict[int, bytes], limit: int, needs_sums: bool
+    ) -> _Prefix:
+        # A request that shares with no other is rooted at its handle, which is shorter than any salt's hash.
+        root, length = request.hash_root or request.handle.to_bytes(8), len(token_ids)
+        hashes = hash_blocks(root, np.array(token_ids), extra_keys) if length >= BLOCK_SIZE else []
+        blocks = self.blocks.find_prefix(hashes[: min(length - 1, limit) // BLOCK_SIZE], needs_sums)
+        return _Prefix(length, blocks.shape[1] * BLOCK_SIZE, blocks, hashes)
+
+    def _blocks_to_admit(self, prefixes: list[_Prefix], num_copies: int) -> int:
+        """The free blocks that a whole prefill takes: all of its blocks, less the full ones that others hold."""
+        total = 0
+        for prefix in prefixes:
+            total += self.blocks.blocks_needed(prefix.num_tokens) * num_copies
+            for block in prefix.blocks[:, : prefix.num_cached // BLOCK_SIZE].flat:
+                total -= self.blocks.pool.ref_counts[block] > 0
+        return total
+
+    def _admit(
+        self, sequence: Sequence, leader: Sequence | None, replay: bool, prefixes: list[_Prefix], counts: list[int]
+    ) -> dict[int, int]:
+        """Starts a sequence on its cached prefixes, and allocates its first chunks. Returns those by slot."""
+        batch, request, slot = self.batch, sequence.request, self._start(sequence, replay)
+        chunks, starts = dict[int, int](), {}
+        for row, prefix, count in zip((slot, slot + batch.aux_offset), prefixes, counts, strict=False):
+            batch.num_computed_tokens[row], self._hashes[row] = prefix.num_cached, prefix.hashes
+            starts[row], sequence.shares_blocks = (
+                (prefix.blocks, prefix.num_cached + count),
+                sequence.shares_blocks or prefix.num_cached > 0,
+            )
+            chunks |= {row: count} if count else {}
+        self.blocks.add(starts, request.num_cache_copies)
+        if leader and prefixes[0].num_cached % BLOCK_SIZE:
+            batch.parent[slot] = leader.slots[0]
+            self.blocks.unshare_last_block(slot)
+        if not (sequence.index or sequence.resumed):
+            request.cached_tokens += prefixes[0].num_cached
+            self._counters.cached_tokens += prefixes[0].num_cached
+        self._cache_chunks(chunks)
+        return chunks
+
+    def _cache_chunks(self, chunks: dict[int, int]) -> None:
+        """Indexes the blocks that these chunks complete, so that later sequences of the same step can share them."""
+        for slot, count in chunks.items():
+            if count > 1:  # a lone token takes the decode kernel, which stores K and V while other rows read
+                has_sums = slot < self.batch.size and self.batch.pooling_start[slot] == 0
+                start = int(self.batch.num_computed_tokens[slot])
+                self.blocks.cache_blocks(slot, self._hashes[slot], start, start + count, bool(has_sums))
+
+    def _fork_slot(self, parent: int) -> int:
+        self.blocks.fork(parent, child := self.batch.fork(parent))
+        return child
+
+    def _free_slot(self, slot: int, corrupt: bool) -> None:
+        batch, sequence, request = self.batch, self.batch.sequences[slot], self.batch.sequences[slot].request
+        # The output's blocks are indexed too, for a chat's next turn.
+        if (
+            (end := batch.num_computed_tokens[slot]) >= BLOCK_SIZE
+            and request.hash_root
+            and not (corrupt or request.uses_beams)
+        ):
+            hashes = hash_blocks(request.hash_root, batch.token_ids[slot, :end], request.extra_keys)
+            self.blocks.cache_blocks(slot, hashes, 0, end, has_sums=False)
+        keep_cached = request.hash_root is not None or (
+            sequence.finished and request.num_unfinished > 0
+        )  # for siblings
+        for row in [slot, slot + batch.aux_offset][: 1 + batch.has_aux[slot]]:
+            self.blocks.remove(row, keep_cached, corrupt)
+        batch.remove(slot)
+
+    def _within_quota(self, request: PreparedRequest) -> bool:
+        """Whether the quota allows this throttled request beside those that are running."""
+        batch, slots = self.batch, self.batch.slots
+        requests = [*(batch.sequences[slot].request for slot in slots[batch.is_throttled[slots] > 0]), request]
+        cache_share = sum(self.bytes_needed(x, x.params.max_tokens) for x in requests) / self.bytes_total
+        return self._quota.allows([x.plan.quota_weight for x in requests if x.plan], cache_share)
+
+
+def _chunk_sizes(remaining: list[int], budget: int) -> tuple[list[int], int]:
+    """How many of their remaining tokens a sequence's contexts prefill in this step, and the budget that is left.
+
+    They run their last tokens in the same step. A lone last token is free, as a decode is.
+    """
+    if (cost := sum(remaining) - remaining.count(1)) <= budget:
+        return remaining, budget - cost
+    counts = []
+    for count in remaining:
+        counts.append(min(count - 1, budget))
+        budget -= counts[-1]
+    return counts, 0

@@ -1,0 +1,77 @@
+"""Static batching, for a model whose cache is one padded tensor: a batch of similar lengths runs to its end."""
+
+from typing import NamedTuple
+
+from tiltlm_engine.outputs import Counters
+from tiltlm_engine.requests.input_batch import InputBatch
+from tiltlm_engine.requests.prepared import PreparedRequest
+from tiltlm_engine.scheduler.recovery import Recovery
+from tiltlm_engine.scheduler.scheduler import Schedule, Scheduler
+
+FREE_PADDING = 32  # tokens; with more, prompts share a batch only within a factor of two
+INITIAL_STEPS = 64  # that a batch has room for when it starts
+OPEN_ENDED_TOKENS = 2048  # nothing joins a running batch, so a longer output would hold up the queue
+
+
+class CacheLimits(NamedTuple):
+    memory: int
+    token_bytes: int
+    positions: int
+    max_padded_len: int  # beyond this length, padding could change a sequence's output
+
+
+class StaticScheduler(Scheduler):
+    """A batch that outgrows the memory is preempted whole, and its oldest sequences restart with more room each."""
+
+    def __init__(self, batch: InputBatch, counters: Counters, recovery: Recovery, limits: CacheLimits) -> None:
+        super().__init__(batch, counters, recovery)
+        self.bytes_total, self._limits = limits.memory, limits
+        self._height = self._width = 0  # of the padded cache, in which a finished sequence keeps its row
+
+    @property
+    def bytes_used(self) -> int:
+        return self._height * self._width * self._limits.token_bytes if self.running else 0
+
+    def bytes_needed(self, request: PreparedRequest, max_tokens: int) -> int:
+        num_tokens = len(request.encoder_ids) + len(request.prompt_ids) + max_tokens - 1
+        return num_tokens * request.params.num_beams * self._limits.token_bytes
+
+    def max_tokens_that_fit(self, request: PreparedRequest, limit: int) -> int:
+        return super().max_tokens_that_fit(request, min(limit, OPEN_ENDED_TOKENS))
+
+    def schedule(self) -> Schedule | None:
+        batch, self._width = self.batch, self._width + 1
+        if self.bytes_used > self.bytes_total:
+            for sequence in list(self.running):
+                sequence.size_at_preemption = max(
+                    sequence.size_at_preemption, int(batch.num_output_tokens(sequence.slots[0]))
+                )
+                self._preempt(sequence)
+        if not (is_decode := bool(self.running)):
+            self._admit()
+        slots = batch.slots[batch.group[batch.slots].argsort(kind="stable")]
+        starts = batch.num_computed_tokens[slots]
+        return Schedule(slots, starts, batch.num_tokens[slots] - starts, len(slots) * is_decode) if len(slots) else None
+
+    def update_after_step(self, schedule: Schedule) -> None:
+        super().update_after_step(schedule)
+        if not schedule.num_decodes:
+            self._counters.prompt_tokens += sum(len(sequence.request.input_ids) for sequence in self.running)
+
+    def _admit(self) -> None:
+        """Starts a batch with the oldest sequence, and with later ones whose prompts are of similar length."""
+        limits, max_rows = self._limits, self._recovery.max_rows
+        shortest, longest, max_tokens, reserved_steps = limits.positions, 0, 0, 0
+        for sequence in self._admissible()[: 4 * max_rows]:
+            params, length = sequence.request.params, len(sequence.request.input_ids)
+            low, high, steps = min(shortest, length), max(longest, length), max(max_tokens, params.max_tokens)
+            reserved = max(reserved_steps, min(params.max_tokens, max(INITIAL_STEPS, 2 * sequence.size_at_preemption)))
+            similar = high <= max(2 * low, low + FREE_PADDING) if high + steps <= limits.max_padded_len else high == low
+            num_rows = self._num_rows + params.num_beams
+            fits = num_rows <= max_rows and num_rows * (high + reserved - 1) * limits.token_bytes <= limits.memory
+            has_positions = bool(sequence.request.encoder_ids) or high + steps <= limits.positions
+            if not self.running or (similar and fits and has_positions):
+                shortest, longest, max_tokens, reserved_steps = low, high, steps, reserved
+                self._start(sequence, replay=True)
+        self._height, self._width = self._num_rows, longest
+        self._dequeue_started()

@@ -1,0 +1,58 @@
+"""Decode attention in torch that reads the cache in place: each (block, head) is a bag of `embedding_bag`."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tiltlm_kernels.attention import BLOCK_SIZE, AttentionMetadata, AttentionParams, LayerCache
+from tiltlm_kernels.layers.torch_blocks import softcap
+from tiltlm_kernels.transfer import upload
+
+
+class DecodeAttention:
+    """For a pass's first `num_decodes` tokens, whose K and V are already stored."""
+
+    def __init__(self, host: AttentionMetadata, heads: int, cache: LayerCache, window: int | None) -> None:
+        """`host` is the metadata on the CPU."""
+        assert host.block_tables is not None
+        self.tokens, device, (kv_heads, head_dim) = slice(host.num_decodes), cache.keys.device, cache.keys.shape[1:3]
+        positions = host.positions[self.tokens]
+        first, last = (
+            (positions + 1 - window).clamp(min=0) // BLOCK_SIZE if window else 0 * positions,
+            positions // BLOCK_SIZE,
+        )
+        columns = torch.arange(int(last.max()) + 1)
+        tokens, columns = ((columns >= first[:, None]) & (columns <= last[:, None])).nonzero(as_tuple=True)
+        blocks = host.block_tables[host.rows[tokens], columns]
+        bags = upload(blocks[:, None] * kv_heads + torch.arange(heads) // (heads // kv_heads), device, torch.int32)
+        self._key_bags, self._value_bags = (
+            bags.view(-1, 1) * size + torch.arange(size, device=device).int() for size in (head_dim, BLOCK_SIZE)
+        )
+        distances = (positions[tokens] - columns * BLOCK_SIZE)[:, None, None] - torch.arange(BLOCK_SIZE)
+        self._masked = upload((distances < 0) | (distances >= (window or math.inf)), device)
+        self._token_of_block, self._num_blocks = upload(tokens, device), upload(last + 1 - first, device)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache | None, params: AttentionParams) -> Tensor:
+        assert cache
+        (_, heads, head_dim), tokens = q.shape, self._token_of_block
+        queries = (q[self.tokens] * params.scale).index_select(0, tokens).view(-1, head_dim)
+        scores = F.embedding_bag(
+            self._key_bags, cache.keys.view(-1, BLOCK_SIZE), mode="sum", per_sample_weights=queries
+        )
+        scores = softcap(scores.view(-1, heads, BLOCK_SIZE).float(), params.softcap).masked_fill_(
+            self._masked, -math.inf
+        )
+        probs = scores.sub_(self._reduce(scores.amax(2), "max").index_select(0, tokens)[:, :, None]).exp_()
+        probs /= self._reduce(probs.sum(2), "sum").index_select(0, tokens)[:, :, None]
+        weights, values = probs.view(-1, BLOCK_SIZE).to(q.dtype), cache.values.view(-1, head_dim)
+        parts = F.embedding_bag(self._value_bags, values, mode="sum", per_sample_weights=weights)
+        parts = parts.view(-1, heads, head_dim).float()
+        if parts.is_cpu:  # faster there; on a GPU its atomic adds would not be deterministic
+            return parts.new_zeros(self.tokens.stop, heads, head_dim).index_add_(0, tokens, parts)
+        return self._reduce(parts, "sum")
+
+    def _reduce(self, by_block: Tensor, reduce: str) -> Tensor:
+        """Over each token's blocks."""
+        return torch.segment_reduce(by_block, reduce, lengths=self._num_blocks, unsafe=True)
