@@ -15,7 +15,7 @@ import torch
 
 from sentiment_report import markdown
 from tiltlm import Engine, Request, StepControl
-from tiltlm_engine.assets.heads.labelled import read_texts
+from tiltlm.training.labelled import read_texts
 from tiltlm_engine.models.loader.pretrained import load_model, load_tokenizer
 
 MODELS = ["openai-community/gpt2", "openai-community/gpt2-medium", "HuggingFaceTB/SmolLM2-135M-Instruct"]

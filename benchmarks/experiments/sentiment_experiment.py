@@ -21,7 +21,7 @@ from tiltlm.batch.tasks import row_seed
 from tiltlm.evaluation.classifier import Classifier
 from tiltlm.evaluation.judging import verdicts
 from tiltlm.evaluation.perplexity import Perplexity
-from tiltlm_engine.assets.heads.labelled import read_texts
+from tiltlm.training.labelled import read_texts
 from tiltlm_engine.assets.registry import SENTIMENT_CLASSIFIER
 from tiltlm_engine.base.config import DTYPES, choose_device
 from tiltlm_engine.base.files import replacing

@@ -13,9 +13,9 @@ import torch
 
 from tiltlm import Engine, Head
 from tiltlm.engine import core_of
-from tiltlm.heads import trainable
-from tiltlm_engine.assets.heads import training
-from tiltlm_engine.assets.heads.labelled import read_labelled
+from tiltlm.training import head_fit as training
+from tiltlm.training.heads import trainable
+from tiltlm.training.labelled import read_labelled
 
 
 def main(head_file, sentences):

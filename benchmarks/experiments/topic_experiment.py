@@ -16,9 +16,9 @@ from sentiment_report import cell, markdown
 from tiltlm import PPLM, Engine, Request, Steer, Vector, evaluate, train_vector
 from tiltlm.evaluation import inference
 from tiltlm.evaluation.classifier import Classifier
-from tiltlm.self_labelled import write_samples
-from tiltlm_engine.assets.heads.labelled import read_texts
-from tiltlm_engine.assets.word_lists import read_words
+from tiltlm.training.labelled import read_texts
+from tiltlm.training.self_labelled import write_samples
+from tiltlm.word_lists import read_words
 
 SENTENCES, SENTENCE_TOKENS = 48, 20
 METHODS = {

@@ -9,8 +9,8 @@ if TYPE_CHECKING:  # the public names; `as` tells a type checker that they are e
     from tiltlm.evaluation import evaluate as evaluate
     from tiltlm.evaluation import score_ratings as score_ratings
     from tiltlm.evaluation import write_rating_sheet as write_rating_sheet
-    from tiltlm.heads import train_head as train_head
-    from tiltlm.vectors import train_vector as train_vector
+    from tiltlm.training.heads import train_head as train_head
+    from tiltlm.training.vectors import train_vector as train_vector
     from tiltlm_engine.assets.corpus.index import Corpus as Corpus
     from tiltlm_engine.assets.corpus.opening import build_corpus as build_corpus
     from tiltlm_engine.assets.corpus.opening import corpus_from_texts as corpus_from_texts
@@ -46,8 +46,8 @@ else:
         "tiltlm.async_engine": "AsyncEngine",
         "tiltlm.engine": "Engine",
         "tiltlm.evaluation": "evaluate score_ratings write_rating_sheet",
-        "tiltlm.heads": "train_head",
-        "tiltlm.vectors": "train_vector",
+        "tiltlm.training.heads": "train_head",
+        "tiltlm.training.vectors": "train_vector",
         "tiltlm_engine.assets.corpus.opening": "Corpus build_corpus corpus_from_texts",
         "tiltlm_engine.assets.registry": "Head Lexicon Vector",
         "tiltlm_engine.base.errors": "RequestError TiltError",

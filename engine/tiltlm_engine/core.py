@@ -56,11 +56,9 @@ class Core:
         """`model` is a transformers model, which is never modified."""
         model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
         check_quantisation(model)
-        self.config, self.name, self.positions = (
-            config,
-            model.name_or_path or type(model).__name__,
-            model_positions(model),
-        )
+        self.config = config
+        self.name = model.name_or_path or type(model).__name__
+        self.positions = model_positions(model)
         self.vocabulary = Vocabulary(tokenizer, model.get_output_embeddings().weight.shape[0])
         self.generation = GenerationConfig.of(model, tokenizer, self.vocabulary.size)
         self._num_slots = max(config.max_batch, MAX_BEAMS)  # a lone beam search may be wider than the batch

@@ -7,8 +7,8 @@ import transformers
 
 import tiny
 from tiltlm import PPLM, Head, Lookahead, Valence
-from tiltlm.self_labelled import OPENINGS, write_samples
-from tiltlm_engine.assets.word_lists import read_words
+from tiltlm.training.self_labelled import OPENINGS, write_samples
+from tiltlm.word_lists import read_words
 
 LINES = [line for line in re.split(r"[.\n]", tiny.TEXT) if line.strip()]
 

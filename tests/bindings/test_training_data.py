@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tiltlm import TiltError, heads, vectors
+from tiltlm import TiltError
+from tiltlm.training import heads, vectors
 
 WARM, COLD = ["Warm, kind staff", 'A "fine" day'], ["Cold, rude staff", "A bad day"]
 QUOTED = {text: '"' + text.replace('"', '""') + '"' for text in WARM + COLD}

@@ -14,9 +14,9 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 from tiltlm import PPMI, Corpus, Engine, Head, Lexicon, TiltError, Valence, Vector, build_corpus, corpus_from_texts
+from tiltlm.training.labelled import read_labelled
 from tiltlm_engine.assets.corpus.context import match_context
 from tiltlm_engine.assets.corpus.index import ARRAYS
-from tiltlm_engine.assets.heads.labelled import read_labelled
 
 STORED = Path(__file__).parents[1] / "stored"
 

@@ -11,8 +11,8 @@ from scipy.optimize import minimize
 import tiny
 from tiltlm import PPLM, Engine, Head, RequestError, TiltError, train_head
 from tiltlm.engine import core_of
-from tiltlm_engine.assets.heads.labelled import read_labelled
-from tiltlm_engine.assets.heads.training import fit, mean_states, set_aside
+from tiltlm.training.head_fit import fit, mean_states, set_aside
+from tiltlm.training.labelled import read_labelled
 
 EXAMPLES = [('It is "calm", and blue', "good"), ("A secret", "bad"), ("The lake", "good")]
 

@@ -9,7 +9,7 @@ from typer import Option
 
 import tiltlm
 from tiltlm.cli.derived_flags import flags_of
-from tiltlm_engine.assets.word_lists import read_words
+from tiltlm.word_lists import read_words
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import declared
 from tiltlm_engine.controls.lookahead.params import LookaheadParams

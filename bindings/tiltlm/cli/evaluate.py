@@ -12,7 +12,7 @@ from tiltlm.cli.evaluation_table import FORMS, evaluation_lines
 from tiltlm.cli.flags import AsJson, Device, quiet_loading, renamings, with_flag_groups
 from tiltlm.cli.reports import rating_lines
 from tiltlm.cli.terminal import errors, printable, staged
-from tiltlm_engine.assets.word_lists import read_words
+from tiltlm.word_lists import read_words
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import check
 

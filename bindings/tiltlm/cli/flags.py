@@ -21,7 +21,7 @@ from tiltlm.cli.derived_flags import flags_of
 from tiltlm.engine_args import EngineArgs
 from tiltlm.figures import is_figure
 from tiltlm.plugins import import_plugin
-from tiltlm_engine.assets.word_lists import read_phrases
+from tiltlm.word_lists import read_phrases
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import check_output, format_suffix, text_lines
 from tiltlm_engine.base.tables import tell_guess

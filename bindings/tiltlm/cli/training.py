@@ -12,7 +12,7 @@ from typer import Argument, Option, Typer
 import tiltlm
 from tiltlm.cli.flags import AsJson, EngineFlags, prompt_field, renamings, with_flag_groups
 from tiltlm.cli.terminal import printable, show_sample, staged
-from tiltlm_engine.assets.heads.labelled import TEXT_COLUMNS, plain_label, read_labelled, read_texts
+from tiltlm.training.labelled import TEXT_COLUMNS, plain_label, read_labelled, read_texts
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import check_output
 
@@ -77,10 +77,10 @@ def head_train(
 ) -> None:
     """Fit a head for a model, and report its accuracy on held-out text."""
     from tiltlm.evaluation.classifier import Classifier
-    from tiltlm.heads import train_head, trainable
-    from tiltlm.self_labelled import OPENINGS, label_samples, write_samples
+    from tiltlm.training.head_fit import check_labels, one_spelling
+    from tiltlm.training.heads import train_head, trainable
+    from tiltlm.training.self_labelled import OPENINGS, label_samples, write_samples
     from tiltlm_engine.assets.heads.head import FORMAT
-    from tiltlm_engine.assets.heads.training import check_labels, one_spelling
     from tiltlm_engine.base.stored import stored_format
 
     if bool(sources) == bool(own.classifier):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tiltlm_engine.assets.heads.labelled import plain_label
+from tiltlm.training.labelled import plain_label
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.tables import MISSING, Table, open_table
 from tiltlm_engine.outputs import Completion

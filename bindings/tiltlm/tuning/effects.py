@@ -11,9 +11,9 @@ import torch
 
 from tiltlm.engine import core_of
 from tiltlm.evaluation.judging import SENTIMENTS
-from tiltlm.heads import trainable
+from tiltlm.training.head_fit import mean_states
+from tiltlm.training.heads import trainable
 from tiltlm.tuning.trials import Trials
-from tiltlm_engine.assets.heads.training import mean_states
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.controls.builtin import PPLM, BiasControl, Guidance, Lookahead, Steer, Valence
 

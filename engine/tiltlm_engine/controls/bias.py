@@ -115,10 +115,8 @@ class UsedWords:
         vocabulary = self._vocabulary
         if token_id >= vocabulary.size:
             return
-        word, continues = (
-            vocabulary.words[token_id],
-            vocabulary.texts[token_id].isalpha() and self.current_word.isalpha(),
-        )
+        word = vocabulary.words[token_id]
+        continues = vocabulary.texts[token_id].isalpha() and self.current_word.isalpha()
         self.current_word = self.current_word + word if continues else word
         for spelling in {word, self.current_word}:
             same = vocabulary.tokens_of_word.get(spelling, ())

@@ -99,11 +99,9 @@ class KVCacheManager:
     def __init__(self, cache: KVCache, max_chunk: int, caches_prefixes: bool) -> None:
         """`max_chunk` is the most tokens that one sequence runs in a step."""
         self.pool, self.block_bytes, self.updates = BlockPool(cache.num_blocks), cache.block_bytes, BlockUpdates()
-        self.num_groups, self.has_windows, self._caches_prefixes = (
-            len(cache.windows),
-            any(cache.windows),
-            caches_prefixes,
-        )
+        self.num_groups = len(cache.windows)
+        self.has_windows = any(cache.windows)
+        self._caches_prefixes = caches_prefixes
         self.num_blocks, self._num_tables = np.zeros((2, cache.num_rows), np.int64)  # by slot
         self._by_copy = cache.host_tables
         self._tables = cache.host_tables.reshape(-1, *cache.host_tables.shape[2:])  # [copies * groups, slots, blocks]

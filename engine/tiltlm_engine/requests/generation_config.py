@@ -36,10 +36,8 @@ class GenerationConfig:
     def of(cls, model: Any, tokenizer: Any, vocab_size: int) -> "GenerationConfig":
         given = {name: value for name, value in model.generation_config.to_dict().items() if value is not None}
         eos = [*_as_list(given.get("eos_token_id")), tokenizer.eos_token_id]
-        eos_ids, forced_eos = (
-            frozenset(x for x in eos if x is not None and x < vocab_size),
-            _as_list(given.get("forced_eos_token_id"))[0],
-        )
+        eos_ids = frozenset(x for x in eos if x is not None and x < vocab_size)
+        forced_eos = _as_list(given.get("forced_eos_token_id"))[0]
         common = eos_ids, given.get("length_penalty", 1.0), given.get("early_stopping", False), forced_eos
         if not model.config.is_encoder_decoder:
             return cls(

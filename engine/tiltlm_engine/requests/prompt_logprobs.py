@@ -25,10 +25,8 @@ class PromptLogprobs:
         """Scores the next tokens, given the hidden states from position `len(entries)` on."""
         if not len(hidden_states := hidden_states[: self.num_missing]):
             return
-        targets, parts = (
-            upload(self._token_ids[len(self.entries) + 1 :][: len(hidden_states)], hidden_states.device),
-            [],
-        )
+        targets = upload(self._token_ids[len(self.entries) + 1 :][: len(hidden_states)], hidden_states.device)
+        parts = []
         for states, token_ids in zip(hidden_states.split(CHUNK), targets.split(CHUNK), strict=True):
             logprobs = lm_head(states).log_softmax(1, dtype=torch.float32).nan_to_num_(LOWEST, neginf=LOWEST)
             parts.append((logprobs.gather(1, token_ids[:, None])[:, 0], *logprobs.topk(self._top_k)))

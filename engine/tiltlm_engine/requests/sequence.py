@@ -65,11 +65,9 @@ class Sequence:
             text = unsent = detokenize(request.scope.vocabulary, request.continued_ids, shown)
         is_forced = len(output_ids) == params.max_tokens and request.forced_eos is not None
         stopped = (at_stop_token and not is_forced) or (self._detokenizer and self._detokenizer.stopped)
-        plan, scores, reason = (
-            request.plan,
-            request.prompt_logprobs,
-            "cancelled" if cancelled else "stop" if stopped else "length",
-        )
+        plan = request.plan
+        scores = request.prompt_logprobs
+        reason = "cancelled" if cancelled else "stop" if stopped else "length"
         completion = Completion(
             id=params.id,
             index=self.index,

@@ -132,12 +132,10 @@ class ModelRunner:
     def _update_cache(self, schedule: Schedule) -> None:
         """Applies the scheduler's block updates. On a CPU, keeps the transposed weights within the memory budget."""
         assert schedule.blocks
-        cache, updates, pool, budget = (
-            self.kv_cache,
-            schedule.blocks.updates,
-            schedule.blocks.pool,
-            self.config.cache_memory,
-        )
+        cache = self.kv_cache
+        updates = schedule.blocks.updates
+        pool = schedule.blocks.pool
+        budget = self.config.cache_memory
         if updates.slots:
             cache.upload_tables(slots := np.array(updates.slots), schedule.blocks.num_blocks[slots].max())
             cache.prepare_blocks(updates.new, updates.copies)
@@ -184,15 +182,11 @@ class ModelRunner:
         # Of each query's last tokens, this many need their hidden states: for a head's mean, and for prompt logprobs.
         pooled, scored = np.zeros((2, len(slots)), np.int64)
         logprobs_starts = [batch.sequences[slot].request.logprobs_start for slot in slots[prefills].tolist()]
-        pooled[prefills], scored[prefills] = (
-            ends[prefills] - batch.pooling_start[slots[prefills]],
-            ends[prefills] - logprobs_starts,
-        )
+        pooled[prefills] = ends[prefills] - batch.pooling_start[slots[prefills]]
+        scored[prefills] = ends[prefills] - logprobs_starts
         ready, pooled, scored = ends >= batch.num_tokens[slots], pooled.clip(0, query_lens), scored.clip(0, query_lens)
-        kept, num_decodes = (
-            np.maximum(np.maximum(pooled, scored), ready),
-            np.count_nonzero(batch.is_prefilling[slots] == 0),
-        )
+        kept = np.maximum(np.maximum(pooled, scored), ready)
+        num_decodes = np.count_nonzero(batch.is_prefilling[slots] == 0)
         if ready.all() and query_lens[-1] == 1 and num_decodes + len(prefills) == len(slots):
             hidden_states = self._decode(slots, starts, last_token_ids)
         else:

@@ -106,10 +106,8 @@ class TransformersRunner:
                 self._hooks.seq_lens += 1
             sources, self._sources = self._sources, list(range(len(self._sources)))
             scores = self._generate.step((self._token_ids.tolist(), sources))
-        logits, padding = (
-            scores[upload(rows, scores.device), : self._vocab_size],
-            logit_width(self._vocab_size) - self._vocab_size,
-        )
+        logits = scores[upload(rows, scores.device), : self._vocab_size]
+        padding = logit_width(self._vocab_size) - self._vocab_size
         return ModelOutput(slots, upload(slots, scores.device), Logits(F.pad(logits, (0, padding), value=-math.inf)))
 
     def run_controls(self, output: ModelOutput) -> None:

@@ -25,12 +25,10 @@ HASH_BASE = 0x5851F42D4C957F2D  # of the words' polynomial hash. It is odd, so t
 
 class Biases:
     def __init__(self, batch: InputBatch, vocabulary: Vocabulary, config: EngineConfig) -> None:
-        self._batch, self._vocabulary, self._device, width = (
-            batch,
-            vocabulary,
-            config.device,
-            logit_width(vocabulary.size),
-        )
+        self._batch = batch
+        self._vocabulary = vocabulary
+        self._device = config.device
+        width = logit_width(vocabulary.size)
         self._ops: BiasStateOps = load_backend(config.backend, config.device, "bias_state")
         # A CUDA graph launches the same kernels for any batch, and is captured again whenever a table grows.
         self._in_graphs = config.backend == "triton"

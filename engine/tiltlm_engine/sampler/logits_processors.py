@@ -30,10 +30,8 @@ class Penalties:
     def add(self, slots: np.ndarray) -> None:
         batch, width, penalties, indices, counts = self._batch, self._counts.shape[1], [], [], []
         # A slot that had penalties before is written too, since `apply_to_all_` reads every slot.
-        changed, self._is_set[slots] = (
-            slots[(batch.has_penalties[slots] > 0) | self._is_set[slots]],
-            batch.has_penalties[slots],
-        )
+        changed = slots[(batch.has_penalties[slots] > 0) | self._is_set[slots]]
+        self._is_set[slots] = batch.has_penalties[slots]
         for slot in changed.tolist():
             request, params = batch.sequences[slot].request, batch.sequences[slot].request.params
             penalties.append((params.repetition_penalty, params.presence_penalty, params.frequency_penalty))

@@ -82,11 +82,9 @@ class Sampler:
     def __init__(
         self, batch: InputBatch, vocabulary: Vocabulary, generation: GenerationConfig, config: EngineConfig
     ) -> None:
-        device, width, dtypes = (
-            config.device,
-            logit_width(vocabulary.size),
-            (torch.float32, torch.int32, torch.float32, torch.float32),
-        )
+        device = config.device
+        width = logit_width(vocabulary.size)
+        dtypes = (torch.float32, torch.int32, torch.float32, torch.float32)
         self._batch, self._device, self._eos = batch, device, np.array(sorted(generation.eos), np.int64)
         self._ops = load_backend(config.backend, device)
         self.last_token_ids = torch.zeros(2 * batch.aux_offset, dtype=torch.int64, device=device)  # by slot
@@ -127,10 +125,8 @@ class Sampler:
         groups, slots, parts, extra_rows, self._failures = self._groups, output.slots, [output.logits], {}, {}
         for kind, control in output.controls.items():
             if control.extra_logits:  # they are processed as further rows of the batch
-                extra_rows[kind], slots = (
-                    slice(len(slots), len(slots) + len(control.slots)),
-                    np.concatenate([slots, control.slots]),
-                )
+                extra_rows[kind] = slice(len(slots), len(slots) + len(control.slots))
+                slots = np.concatenate([slots, control.slots])
                 parts.append(control.extra_logits)
         features = [(x.lift, x.penalties, x.step_controls, x.masks, x.length_limits) for x in groups]
         lift, penalties, step_controls, masks, length_limits = map(any, zip(*features, strict=True))
@@ -268,10 +264,8 @@ class Sampler:
             else self._ops.sample(logits.logits, uniforms[:, 0].contiguous(), logits.bias, params)
         )
         if unique or group.replay:  # a replaying sequence repeats its token, and a unique first token is already chosen
-            lengths, chosen = (
-                self._batch.num_tokens[group.slots],
-                [unique[x].token_id if x in unique else -1 for x in group.slots],
-            )
+            lengths = self._batch.num_tokens[group.slots]
+            chosen = [unique[x].token_id if x in unique else -1 for x in group.slots]
             forced = np.where(
                 lengths < self._batch.num_known_tokens[group.slots], self._batch.token_ids[group.slots, lengths], chosen
             )

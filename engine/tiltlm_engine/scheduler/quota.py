@@ -28,7 +28,5 @@ class FairShareQuota:
 
     def end_step(self) -> None:
         assert self.step_started is not None
-        self._paused_until, self.step_started = (
-            self.step_started + (self.clock() - self.step_started) / self.fraction,
-            None,
-        )
+        self._paused_until = self.step_started + (self.clock() - self.step_started) / self.fraction
+        self.step_started = None

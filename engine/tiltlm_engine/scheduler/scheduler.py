@@ -213,11 +213,9 @@ class PagedScheduler(Scheduler):
         while True:
             slots = batch.slots
             slots = slots[(batch.num_tokens[slots] < batch.max_len[slots]) & (batch.is_throttled[slots] * paused == 0)]
-            decodes, prefills, budget = (
-                slots[batch.is_prefilling[slots] == 0],
-                dict[int, int](),
-                self._recovery.prefill_tokens,
-            )
+            decodes = slots[batch.is_prefilling[slots] == 0]
+            prefills = dict[int, int]()
+            budget = self._recovery.prefill_tokens
             if len(aux := decodes[batch.has_aux[decodes] > 0]):
                 decodes = np.concatenate([decodes, aux + batch.aux_offset])
             decodes = decodes[batch.group[decodes].argsort(kind="stable")]
@@ -317,10 +315,8 @@ class PagedScheduler(Scheduler):
         chunks, starts = dict[int, int](), {}
         for row, prefix, count in zip((slot, slot + batch.aux_offset), prefixes, counts, strict=False):
             batch.num_computed_tokens[row], self._hashes[row] = prefix.num_cached, prefix.hashes
-            starts[row], sequence.shares_blocks = (
-                (prefix.blocks, prefix.num_cached + count),
-                sequence.shares_blocks or prefix.num_cached > 0,
-            )
+            starts[row] = (prefix.blocks, prefix.num_cached + count)
+            sequence.shares_blocks = sequence.shares_blocks or prefix.num_cached > 0
             chunks |= {row: count} if count else {}
         self.blocks.add(starts, request.num_cache_copies)
         if leader and prefixes[0].num_cached % BLOCK_SIZE:

@@ -60,10 +60,8 @@ class NativeAttention:
     ) -> Tensor:
         (num_tokens, heads, dim), kv_heads, grad = qkv[0].shape, qkv[1].shape[1], grad.float().contiguous()
         width = self._scratch_width
-        grads, scratch = (
-            grad.new_zeros(num_tokens, heads + 2 * kv_heads, dim),
-            grad.new_empty(2, num_tokens, heads, width),
-        )
+        grads = grad.new_zeros(num_tokens, heads + 2 * kv_heads, dim)
+        scratch = grad.new_empty(2, num_tokens, heads, width)
         squares = torch.empty(num_tokens, kv_heads + 1, dtype=torch.float64)
         tensors = grad, *scratch, squares, *(update or _NO_OUTPUT)
         addresses = *(0 if x is None else x.data_ptr() for x in tensors), width

@@ -72,10 +72,8 @@ class PagedAttention:
         }
 
         def backward(grad: Tensor) -> Tensor:
-            inputs, grads = (
-                ((q, out, lse, grad), *cache, *self._layout),
-                grad.new_empty(num_tokens, heads + 2 * kv_heads, dim),
-            )
+            inputs = ((q, out, lse, grad), *cache, *self._layout)
+            grads = grad.new_empty(num_tokens, heads + 2 * kv_heads, dim)
             step = (*update, update.norms.new_empty(num_tokens, kv_heads + 1)) if update else (None, None, None)
             launch(attention_back_kernel, grid, q, *inputs, draft_len, *scoring, grads, *step, **options)
             if update:

@@ -19,10 +19,8 @@ class DecodeAttention:
         assert host.block_tables is not None
         self.tokens, device, (kv_heads, head_dim) = slice(host.num_decodes), cache.keys.device, cache.keys.shape[1:3]
         positions = host.positions[self.tokens]
-        first, last = (
-            (positions + 1 - window).clamp(min=0) // BLOCK_SIZE if window else 0 * positions,
-            positions // BLOCK_SIZE,
-        )
+        first = (positions + 1 - window).clamp(min=0) // BLOCK_SIZE if window else 0 * positions
+        last = positions // BLOCK_SIZE
         columns = torch.arange(int(last.max()) + 1)
         tokens, columns = ((columns >= first[:, None]) & (columns <= last[:, None])).nonzero(as_tuple=True)
         blocks = host.block_tables[host.rows[tokens], columns]

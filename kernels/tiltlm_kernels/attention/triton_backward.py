@@ -117,12 +117,10 @@ def step_kernel(
     CAP: tl.constexpr,
     PARTS: tl.constexpr,  # KV_HEADS, rounded up to a power of two
 ) -> None:
-    row, kv_head, parts, columns = (
-        tl.program_id(0).to(tl.int64),
-        tl.program_id(1),
-        tl.arange(0, PARTS),
-        tl.arange(0, COLUMNS),
-    )
+    row = tl.program_id(0).to(tl.int64)
+    kv_head = tl.program_id(1)
+    parts = tl.arange(0, PARTS)
+    columns = tl.arange(0, COLUMNS)
     slot, end, own = tl.load(rows + row), tl.load(positions + row).to(tl.int32), settings + row * SETTINGS
     squares += row * (KV_HEADS + 1)
     norm = tl.sqrt(tl.sum(tl.load(squares + parts, mask=parts < KV_HEADS, other=0))) + SMALLEST_NORM

@@ -118,10 +118,8 @@ class LookaheadExecutor(ControlExecutor):
         lengths = upload(batch.seq_lens + 1 - batch.pooling_starts, self.device, torch.float32)[rows]
         # An EOS token's hidden state says nothing about the text, so it is left out of the mean.
         counted = (token_ids[:, None] != self._eos).all(1).float()
-        sums, scores = (
-            self.hidden_sums[batch.slot_indices[rows]] + counted[:, None] * hidden_states,
-            logits[rows, token_ids],
-        )
+        sums = self.hidden_sums[batch.slot_indices[rows]] + counted[:, None] * hidden_states
+        scores = logits[rows, token_ids]
         means = sums / (lengths - 1 + counted).clamp(min=1)[:, None]
         for heads, strengths, softnesses in settings.heads:
             softness = softnesses[rows]
@@ -144,11 +142,9 @@ class LookaheadExecutor(ControlExecutor):
         size = batch_size_bucket(len(token_ids)) if self.pads else len(token_ids)
         if size > self._candidates[0].shape[1]:
             self._allocate_candidates(power_of_two(size))
-        slots, positions, hidden_states = (
-            batch.slots.repeat(counts),
-            batch.seq_lens.repeat(counts),
-            self._candidates[2][0],
-        )
+        slots = batch.slots.repeat(counts)
+        positions = batch.seq_lens.repeat(counts)
+        hidden_states = self._candidates[2][0]
         forward = ForwardBatch.build(self.kv_cache, self.steering.active, token_ids, slots, positions)
         forward = forward.as_candidates(counts, self._candidate_cache)
         if self.pads:
@@ -158,11 +154,9 @@ class LookaheadExecutor(ControlExecutor):
 
     def _allocate_candidates(self, size: int) -> None:
         """Buffers for all graphs: K and V [groups, size, layers, kv heads, D], and hidden states [1, size, H]."""
-        cache, (layers, _, heads, _, dim), groups = (
-            self.kv_cache,
-            self.kv_cache.values.shape,
-            len(self.kv_cache.windows),
-        )
+        cache = self.kv_cache
+        (layers, _, heads, _, dim) = self.kv_cache.values.shape
+        groups = len(self.kv_cache.windows)
         keys, values = cache.keys.new_empty(2, layers, groups * size, heads, dim)
         self._candidate_cache = replace(cache, keys=keys[..., None], values=values[:, :, :, None], num_rows=0)
         self._candidates = [x.unflatten(1, (groups, size)).movedim(0, 2) for x in (keys, values)]

@@ -79,10 +79,8 @@ class PPLMExecutor(ControlExecutor):
         self._grad_norms = self.hidden_sums.new_zeros(len(self.model.layers), num_slots + 1)  # see `CacheUpdate`
         self._valence_sums = torch.zeros(num_slots, dtype=torch.float64, device=self.device)  # over each output
         self._is_new = np.zeros(num_slots, bool)  # its perturbed cache has not been filled yet
-        self._heads, self._loss_settings = (
-            partial(_head_batch, padded=self.pads),
-            partial(LossSettings, padded=self.pads),
-        )
+        self._heads = partial(_head_batch, padded=self.pads)
+        self._loss_settings = partial(LossSettings, padded=self.pads)
 
     def add(self, slot: int, plan: PPLMPlan, output_ids: list[int]) -> None:
         super().add(slot, plan, output_ids)
@@ -138,10 +136,8 @@ class PPLMExecutor(ControlExecutor):
         def fused_scores(rows: Tensor) -> Tensor:
             """The log of the weighted geometric mean of the steered and the unsteered distribution."""
             row_bias, weight = bias.select(rows), settings.gm_scale[rows, None]
-            steered, unsteered = (
-                tempered_scores(extra[rows], row_bias, params.temperature[rows]),
-                tempered_scores(logits[rows], row_bias, None),
-            )
+            steered = tempered_scores(extra[rows], row_bias, params.temperature[rows])
+            unsteered = tempered_scores(logits[rows], row_bias, None)
             return (steered * weight).where(weight > 0, 0) + (unsteered * (1 - weight)).where(weight < 1, 0)
 
         return ControlSample(token_ids, fused_scores, candidates)
@@ -194,10 +190,8 @@ class PPLMExecutor(ControlExecutor):
         indices, slots, horizons = upload(padded, self.device), batch.slots[padded], settings.horizons[padded]
         slot_indices, seq_lens = batch.slot_indices[indices], batch.seq_lens[padded]
         if horizons.any():  # in a graph every row runs the soft tokens, which costs little while memory bounds a pass
-            real, heads = (
-                slice(count if self.pads else np.count_nonzero(horizons)),
-                slice(None if self.pads else np.count_nonzero(horizons)),
-            )
+            real = slice(count if self.pads else np.count_nonzero(horizons))
+            heads = slice(None if self.pads else np.count_nonzero(horizons))
             soft_tokens = self._forward_batch(
                 self.kv_cache, None, slots[real], seq_lens[real, None] + np.arange(horizons.max())
             )

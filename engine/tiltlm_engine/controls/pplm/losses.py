@@ -45,10 +45,8 @@ class HeadLoss(GraphInput):
         self._in_horizon = upload(
             (np.arange(horizons.max()) < horizons[:, None])[:, :, None], device
         )  # [B, horizon, 1]
-        self._counts, self._pools_last = (
-            upload((num_pooled + horizons)[:, None], device),
-            upload(num_pooled[:, None] > 0, device),
-        )
+        self._counts = upload((num_pooled + horizons)[:, None], device)
+        self._pools_last = upload(num_pooled[:, None] > 0, device)
         self._earlier_sums = sums - self._pools_last * last_states
 
     def gradient(self, model: CausalLM, probs: Tensor, hidden_states: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,13 +9,11 @@ from tiltlm_engine.models.families.llama import Llama
 
 
 class GPTNeoX(Llama):
-    eps_key, gated, grouped_query, embedding, final_norm = (
-        "layer_norm_eps",
-        False,
-        False,
-        "embed_in",
-        "final_layer_norm",
-    )
+    eps_key = "layer_norm_eps"
+    gated = False
+    grouped_query = False
+    embedding = "embed_in"
+    final_norm = "final_layer_norm"
     qkv, out = ["layers.{}.attention.query_key_value"], "layers.{}.attention.dense"
     up, down = ["layers.{}.mlp.dense_h_to_4h"], "layers.{}.mlp.dense_4h_to_h"
 

@@ -50,24 +50,18 @@ class TextBatch:
     def gradient(self, table: Tensor) -> tuple[Tensor, Tensor]:
         """The mean cross-entropy's gradient with respect to the table, and each layer's median output norm."""
         model, batch, steered = self._model, self._batch, self._batch.logits_indices
-        batch.steering, grad, norms = (
-            Steering(table, self._terms, 1),
-            torch.zeros_like(table),
-            table.new_zeros(table.shape[1]),
-        )
+        batch.steering = Steering(table, self._terms, 1)
+        grad = torch.zeros_like(table)
+        norms = table.new_zeros(table.shape[1])
         one_hot = torch.eye(len(table), device=table.device)[self._rows].T
 
         def record(layer: int, output: Tensor, output_grad: Tensor) -> None:
-            grad[:, layer], norms[layer] = (
-                one_hot @ output_grad[steered],
-                output[steered].float().norm(dim=1).quantile(0.5),
-            )
+            grad[:, layer] = one_hot @ output_grad[steered]
+            norms[layer] = output[steered].float().norm(dim=1).quantile(0.5)
 
         hidden_states, backward = model.vjp(batch, model.embed(batch.input_ids), hook=record)
-        logits, states_grad = (
-            model.lm_head(hidden_states[steered]).values.float(),
-            torch.zeros_like(hidden_states, dtype=torch.float32),
-        )
+        logits = model.lm_head(hidden_states[steered]).values.float()
+        states_grad = torch.zeros_like(hidden_states, dtype=torch.float32)
         logits_grad = logits.softmax(1)
         logits_grad[torch.arange(len(logits), device=logits.device), self._targets] -= 1
         states_grad[steered] = model.lm_head.backward(logits_grad.div_(len(logits)), logits)

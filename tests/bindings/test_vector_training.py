@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import tiny
 from tiltlm import Engine, LogitBias, Steer, TiltError, Vector, train_vector
 from tiltlm.engine import core_of
-from tiltlm.vectors import instructed_replies, plain_texts
-from tiltlm_engine.assets.vectors.training import Text, TextBatch, most_telling
+from tiltlm.training.vector_fit import Text, TextBatch, most_telling
+from tiltlm.training.vectors import instructed_replies, plain_texts
 from vector_hooks import blocks, hooked
 
 WATER, CODES = ("lake", "water", "calm"), ("cipher", "key", "database")

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 
 from tiltlm.engine import Engine, core_of
+from tiltlm.training.head_fit import Progress, tokenise, train
+from tiltlm.training.labelled import checked_labels
 from tiltlm_engine.assets.heads.head import Head
-from tiltlm_engine.assets.heads.labelled import checked_labels
-from tiltlm_engine.assets.heads.training import Progress, tokenise, train
 from tiltlm_engine.assets.identity import ModelIdentity
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import Flag, Items, Number, Text, check

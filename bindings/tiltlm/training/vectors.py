@@ -11,9 +11,9 @@ import torch
 
 from tiltlm.batch.tasks import row_seed
 from tiltlm.engine import Engine, all_samples, core_of
-from tiltlm.self_labelled import OPENINGS
-from tiltlm_engine.assets.vectors import training
-from tiltlm_engine.assets.vectors.training import Text
+from tiltlm.training import vector_fit as training
+from tiltlm.training.self_labelled import OPENINGS
+from tiltlm.training.vector_fit import Text
 from tiltlm_engine.assets.vectors.vector import Vector
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import Integer, check, refuse

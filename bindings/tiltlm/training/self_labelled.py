@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from tiltlm.batch.tasks import row_seed
 from tiltlm.engine import Engine, all_samples
 from tiltlm.evaluation.classifier import Classifier
-from tiltlm_engine.assets.heads.labelled import Example
+from tiltlm.training.labelled import Example
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.requests.request import Request
 

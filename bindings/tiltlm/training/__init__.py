@@ -1,0 +1,1 @@
+"""Training heads and steering vectors for the engine's model, and reading their data."""
