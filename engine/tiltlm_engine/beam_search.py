@@ -34,11 +34,8 @@ class BeamSearch:
             request, length = sequence.request, self._batch.num_output_tokens(sequence.slots[0]) + 1
             if not request.uses_beams or request in output.failures:
                 continue
-            beams = (
-                previous[sequence]
-                if length > 1
-                else [Beam(None, 0.0, request.new_detokenizer() if request.params.stop else None)]
-            )
+            detokenizer = request.new_detokenizer() if length == 1 and request.params.stop else None
+            beams = [Beam(None, 0.0, detokenizer)] if length == 1 else previous[sequence]
             if moves := self._extend(sequence, beams, output.candidates, int(length)):
                 branches[sequence] = moves
                 continue
@@ -84,21 +81,18 @@ class BeamSearch:
         found = [(x, x.completion) for search in request.sequences for x in search.hypotheses or () if x.completion]
         found.sort(key=lambda pair: -(pair[1].score or 0))
         if not found:
-            output.failures[request] = RequestError(
-                None, "no token can be taken: every score is NaN or -inf", "no_finite_score"
-            )
+            message = "no token can be taken: every score is NaN or -inf"
+            output.failures[request] = RequestError(None, message, "no_finite_score")
         elif len(found) < (n := request.params.n):
-            output.failures[request] = RequestError(
-                "n", f"n is {n}, but the controls leave only {len(found)} different outputs"
-            )
+            message = f"n is {n}, but the controls leave only {len(found)} different outputs"
+            output.failures[request] = RequestError("n", message)
         else:
-            request.finish(
-                [replace(x, index=i, completion=replace(whole, index=i)) for i, (x, whole) in enumerate(found)]
-            )
+            request.finish([replace(x, index=i, completion=replace(y, index=i)) for i, (x, y) in enumerate(found)])
             self._counters.generated_tokens += sum(len(chunk.token_ids) for chunk, _ in found)
 
 
 def _last_chunk(request: PreparedRequest, score: float, history: History) -> Chunk:
+    """The result for one finished beam."""
     sequence = Sequence(replace(request, streams=False), 0)
     while history:
         token, history = history

@@ -1,7 +1,6 @@
 """The engine core, which every front end drives. It owns the scheduler, runner, sampler and output processor."""
 
 import itertools
-import logging
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
@@ -38,6 +37,8 @@ CPU_PREFILL_TOKENS, GPU_PREFILL_TOKENS = 512, 4096  # a step's budget
 
 
 def _locked(method: Callable[["Core"], None]) -> Callable[["Core"], None]:
+    """Makes a method run under the engine lock."""
+
     @wraps(method)
     def locked(core: "Core") -> None:
         if not core._run_locked(partial(method, core)):
@@ -63,13 +64,12 @@ class Core:
         self.generation = GenerationConfig.of(model, tokenizer, self.vocabulary.size)
         self._num_slots = max(config.max_batch, MAX_BEAMS)  # a lone beam search may be wider than the batch
         self.runner: ModelRunner | TransformersRunner
-        if fast_path := fits_fast_path(model):
+        if fits_fast_path(model):
             self.runner = ModelRunner(model, config, self.vocabulary.size, self.generation.eos, self._num_slots)
         else:
             self.runner = TransformersRunner(model, config, self.vocabulary.size)
-        self.assets = Assets(
-            self.vocabulary, config.allow_paths, self.runner.identity(self.name), takes_heads=fast_path
-        )
+        identity = self.runner.identity(self.name)
+        self.assets = Assets(self.vocabulary, config.allow_paths, identity, takes_heads=bool(self.runner.model))
         num_embeddings = model.get_input_embeddings().weight.shape[0]
         self._preprocessor = Preprocessor(self.assets, self.generation, self.positions, num_embeddings, config)
         tokenizer.encode("a")  # it initialises itself on first use, which is not thread-safe
@@ -80,34 +80,27 @@ class Core:
         self.async_scheduling = self.runner.captures_sampling  # launch a step before reading the last one
         self._requests: dict[int, PreparedRequest] = {}  # by handle
         self._handles, self._counters, self._lock = itertools.count(), Counters(), EngineLock()
-        self._recovery = Recovery(
-            config.max_batch, CPU_PREFILL_TOKENS if config.device.type == "cpu" else GPU_PREFILL_TOKENS
-        )
+        prefill_tokens = CPU_PREFILL_TOKENS if config.device.type == "cpu" else GPU_PREFILL_TOKENS
+        self._recovery = Recovery(config.max_batch, prefill_tokens)
         self._run_locked(self._build_parts)
 
     @_locked
     def step(self) -> None:
-        """Schedule, run the model, sample, and process the outputs."""
+        """Schedules, runs the model, samples, and processes the outputs."""
         if self._recovery.suspects and self._recovery.next_suspects(self.batch):
             self._restart()
         runner, sampler, sampled, failures = self.runner, self.sampler, None, None
         schedule = self.scheduler.schedule()
         try:
             self._apply_batch_update()
-            if (
-                schedule
-                and runner.captures_sampling
-                and self.async_scheduling
-                and (in_graph := sampler.graph_sampler(schedule))
-            ):
-                token_ids = runner.execute_and_sample(schedule, sampler.last_token_ids, in_graph)
+            graph_sampler = sampler.graph_sampler(schedule) if schedule and self.async_scheduling else None
+            if schedule and graph_sampler and runner.captures_sampling:
+                token_ids = runner.execute_and_sample(schedule, sampler.last_token_ids, graph_sampler)
                 sampled = sampler.download(schedule.slots, token_ids)
             elif schedule:
-                if sampler.masks.states:
-                    sampler.masks.start(schedule.slots)
-                output = runner.execute(schedule, sampler.last_token_ids)
-                self.on_phase_end("model")
-                if output:  # None if every sequence is in the middle of its prefill
+                sampler.start_masks(schedule.slots)
+                if output := runner.execute(schedule, sampler.last_token_ids):
+                    self.on_phase_end("model")
                     runner.run_controls(output)
                     groups = sampler.process_logits(output)
                     runner.rescore(groups)
@@ -115,24 +108,13 @@ class Core:
                     sampled = sampler.sample(groups)
                     self.on_phase_end("draw")
         except Exception as error:
-            logging.getLogger("tiltlm").debug("a step failed", exc_info=True)
             failures = self._recovery.blame(error, self.batch, int(schedule.query_lens.max()) if schedule else 0)
         if failures is not None:  # outside the handler, whose traceback holds the pass's memory
             self._restart()
             return self._fail(failures)
         if schedule:
             self.scheduler.update_after_step(schedule)
-        previous, self._pending = self._pending, None
-        if previous:  # the device is busy with this step meanwhile
-            self._process_output(previous.wait())
-        if sampled:
-            self.batch.append_pending(sampled.slots)
-            if self.async_scheduling and not sampled.blocks_next_step:
-                self._pending = sampled
-            else:
-                self._process_output(sampled.wait())
-        if self.quota.step_started is not None:
-            self.quota.end_step()
+        self._collect(sampled)
 
     def prepare(self, request: Request, limits: ServingLimits | None = None) -> PreparedRequest:
         """Tokenises and validates a request, and computes its biases. It does not wait for a running step."""
@@ -179,6 +161,7 @@ class Core:
         return len(self.scheduler.waiting) + len(self._lock.commands) < self.config.max_batch
 
     def stats(self) -> Stats:
+        """Takes them under the lock, unless this thread is already inside a step."""
         found: list[Stats] = []
         return found[0] if self._run_locked(lambda: found.append(self._stats())) else self._stats()
 
@@ -213,7 +196,22 @@ class Core:
                 if update.added:
                     part.add(update.added)
 
+    def _collect(self, sampled: AsyncOutput | None) -> None:
+        """Processes the previous step's tokens while the device runs this one, and this step's if they cannot wait."""
+        previous, self._pending = self._pending, None
+        if previous:
+            self._process_output(previous.wait())
+        if sampled:
+            self.batch.append_pending(sampled.slots)
+            if self.async_scheduling and not sampled.blocks_next_step:
+                self._pending = sampled
+            else:
+                self._process_output(sampled.wait())
+        if self.quota.step_started is not None:
+            self.quota.end_step()
+
     def _process_output(self, output: SamplerOutput) -> None:
+        """Delivers a step's tokens, removes the sequences that finish or fail, and forks those that branch."""
         finished, branches = self.output_processor.process(output)
         for sequence in finished:
             self.scheduler.remove(sequence)
@@ -233,6 +231,7 @@ class Core:
             self._apply_batch_update()
 
     def _fail(self, failures: Failures) -> None:
+        """Ends each request with its error, unless it deserves another try."""
         for request, error in failures.items():
             if request.handle not in self._requests:  # the previous step's output has finished it
                 continue
@@ -263,7 +262,7 @@ class Core:
                 self._cancel(handle)
 
     def _forget(self, request: PreparedRequest) -> None:
-        """Also breaks the cycle between the request and its sequences, so that they are freed at once."""
+        """Drops a finished request, and breaks its cycle with its sequences so that they are freed at once."""
         self._requests.pop(request.handle, None)
         request.sequences = []
 
@@ -274,7 +273,7 @@ class Core:
         self._build_parts()
 
     def _build_parts(self) -> None:
-        """With an empty cache, and with every unfinished sequence waiting."""
+        """Builds a new batch, scheduler, sampler and output processor, and queues every unfinished sequence."""
         self.batch, self._pending = InputBatch(self._num_slots), None
         self.runner.reset(self.batch)
         shared = self.batch, self._counters, self._recovery

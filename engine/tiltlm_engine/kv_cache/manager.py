@@ -53,7 +53,7 @@ class BlockPool:
             self.ref_counts[block] += 1
 
     def free(self, blocks: Sequence[int], keep_cached: bool) -> None:
-        """The last blocks will be evicted first, since they are no use without those before them."""
+        """Drops a reference to each. The last will be evicted first, as they are no use without those before."""
         for block in reversed(blocks):
             self.ref_counts[block] -= 1
             if not self.ref_counts[block]:
@@ -117,9 +117,8 @@ class KVCacheManager:
     def find_prefix(self, hashes: Sequence[bytes], needs_sums: bool) -> np.ndarray:
         """[groups, blocks]: the longest cached prefix. A sliding group needs only the blocks in its last window."""
         cached, get, groups = self.pool.cached, self.pool.cached.get, range(self.num_groups)
-        if not (
-            hashes and (self.has_windows or (hashes[0], 0, needs_sums) in cached or (hashes[0], 0, True) in cached)
-        ):
+        has_first = hashes and ((hashes[0], 0, needs_sums) in cached or (hashes[0], 0, True) in cached)
+        if not (has_first or (hashes and self.has_windows)):
             return self._tables[: self.num_groups, 0, :0]
         found = np.array([[get((x, g, needs_sums)) or get((x, g, True), 0) for x in hashes] for g in groups])
         lengths = np.arange(1, found.shape[1] + 1)
@@ -160,7 +159,7 @@ class KVCacheManager:
         self.pool.share(tables[tables > 0].tolist())
 
     def remove(self, slot: int, keep_cached: bool, corrupt: bool = False) -> None:
-        """`corrupt` blocks leave the prefix index even if other sequences still hold them."""
+        """Frees a slot's blocks. `corrupt` ones leave the prefix index even if other sequences hold them."""
         tables = self._tables_of(slot).T
         blocks, tables[:] = tables[tables > 0].tolist(), 0
         if corrupt:
@@ -177,9 +176,8 @@ class KVCacheManager:
         owners = slots.repeat(counts)
         if len(owners) + len(copied) * self.num_groups > self.pool.num_free:
             return False
-        columns, tables = np.divmod(
-            np.arange(len(owners)) - (counts.cumsum() - counts).repeat(counts), self._num_tables[owners]
-        )
+        offsets = np.arange(len(owners)) - (counts.cumsum() - counts).repeat(counts)
+        columns, tables = np.divmod(offsets, self._num_tables[owners])
         self._tables[tables, owners, self.num_blocks[owners] + columns] = self._new_blocks(len(owners))
         self.num_blocks[slots] += new
         self.updates.slots += slots[new > 0].tolist() + copied
@@ -205,7 +203,7 @@ class KVCacheManager:
             tables[outside] = 0
 
     def _tables_of(self, slot: int) -> np.ndarray:
-        """[tables, blocks], as a view."""
+        """A view of the slot's block tables, as [tables, blocks]."""
         return self._tables[: self._num_tables[slot], slot, : self.num_blocks[slot]]
 
     def _new_blocks(self, count: int) -> list[int]:

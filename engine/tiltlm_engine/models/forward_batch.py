@@ -69,9 +69,8 @@ class ForwardBatch(GraphInput):
         """The tokens as alternatives, `counts` to a sequence. `output` gets their K and V, a block for each."""
         assert self.kv_cache
         self.indices[2:] = np.arange(output.keys.shape[1]).reshape(len(output.windows), -1)[:, : self.num_decodes]
-        return replace(
-            self, num_decodes=0, query_tiles=_query_tiles(self.kv_cache, counts, 0), draft_len=1, kv_output=output
-        )
+        tiles = _query_tiles(self.kv_cache, counts, 0)
+        return replace(self, num_decodes=0, query_tiles=tiles, draft_len=1, kv_output=output)
 
     def pad(self, size: int, padding_slot: int) -> None:
         """Pads the batch to `size` tokens for a CUDA graph. Padding tokens read no block and store nothing."""

@@ -52,6 +52,7 @@ class TransposeCache:
         return copy
 
     def limit_to(self, nbytes: int) -> None:
+        """Sets the budget, evicts copies beyond it, and warns once if not all of them fit."""
         self._limit = nbytes
         if (shortfall := self.bytes_wanted - nbytes) > 0:
             while self.nbytes > nbytes:
@@ -75,7 +76,7 @@ class Linear:
         self._needs_calibration = callable(self.weight)
 
     def __call__(self, x: Tensor, gelu: bool = False) -> Tensor:
-        """`gelu` fuses the tanh GELU after it."""
+        """Applies the layer, followed by a fused tanh GELU if `gelu` is set."""
         if self._needs_calibration:
             self.weight, self._needs_calibration = self.weight(x), False
         return linear(x, self.weight, self.bias, gelu)
@@ -167,9 +168,8 @@ class Attention:
         self, x: Tensor, batch: ForwardBatch, ropes: dict[Any, Rope], update: CacheUpdate | None
     ) -> tuple[Tensor, Backward]:
         """It stores no K or V. With an `update`, the backward pass also takes PPLM's gradient step on the cache."""
-        group, cache = (
-            (batch.kv_cache.group_of[self.layer], batch.kv_cache.layers[self.layer]) if batch.kv_cache else (0, None)
-        )
+        group = batch.kv_cache.group_of[self.layer] if batch.kv_cache else 0
+        cache = batch.kv_cache.layers[self.layer] if batch.kv_cache else None
         update = update and CacheUpdate(update.settings, update.norms[self.layer])
         qkv, qkv_backward = self.qkv_proj.vjp(x)
         (q, k, v), rope_backward = self.ops.apply_rope_vjp(qkv, self._layout(ropes))
@@ -178,9 +178,8 @@ class Attention:
 
     def _layout(self, ropes: dict[Any, Rope]) -> QKVLayout:
         heads, kv_heads, head_dim, _ = self.cache_spec
-        return QKVLayout(
-            [heads, kv_heads, kv_heads], head_dim, self.qk_norms, ropes[self.rotary] if self.rotary else None
-        )
+        rope = ropes[self.rotary] if self.rotary else None
+        return QKVLayout([heads, kv_heads, kv_heads], head_dim, self.qk_norms, rope)
 
 
 @dataclass(frozen=True)

@@ -42,12 +42,12 @@ class SteeringTable:
     def __init__(self, num_slots: int, num_layers: int, hidden_size: int, device: torch.device) -> None:
         self.vectors, self._device = SharedTable((INITIAL_ROWS, num_layers, hidden_size), device), device
         self._host_terms = np.zeros((num_slots, MAX_VECTORS, 4), np.float32)
-        self._steering = Steering(
-            self.vectors.values, torch.zeros(self._host_terms.shape, dtype=torch.float32, device=device), 0
-        )
+        terms = torch.zeros(self._host_terms.shape, dtype=torch.float32, device=device)
+        self._steering = Steering(self.vectors.values, terms, 0)
         self.active: Steering | None = None  # None while no sequence has a vector
 
     def add(self, slots: list[int], terms: Sequence[Sequence[VectorTerm]]) -> None:
+        """Uploads the vectors of the sequences that have taken these slots."""
         if not self._steering.num_terms and not any(terms):
             return
         self._host_terms[slots] = 0

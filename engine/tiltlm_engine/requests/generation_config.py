@@ -40,9 +40,8 @@ class GenerationConfig:
         forced_eos = _as_list(given.get("forced_eos_token_id"))[0]
         common = eos_ids, given.get("length_penalty", 1.0), given.get("early_stopping", False), forced_eos
         if not model.config.is_encoder_decoder:
-            return cls(
-                *common, {name: given[name] for name, off in PROCESSORS.items() if given.get(name, off) != off}, {}
-            )
+            processors = {name: given[name] for name, off in PROCESSORS.items() if given.get(name, off) != off}
+            return cls(*common, processors, {})
         defaults = {name: given[name] for name in REQUEST_FIELDS if name in given}
         for end in ("max", "min"):  # transformers' lengths count the decoder's start token too
             if count := given.get(f"{end}_new_tokens", max(given.get(f"{end}_length", 0) - 1, 0)):

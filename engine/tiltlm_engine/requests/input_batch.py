@@ -74,20 +74,18 @@ class InputBatch:
         return self.num_tokens[slots] - self.num_prompt_tokens[slots]
 
     def output_ids(self, slot: int) -> list[int]:
-        """Without the tokens that it has yet to replay."""
+        """The slot's generated tokens, without those that it has yet to replay."""
         return self.token_ids[slot, self.num_prompt_tokens[slot] : self.num_tokens[slot]].tolist()
 
     def add(self, sequence: Sequence, replay: bool) -> int:
-        """Returns its slot. With `replay`, it restarts after its prompt and is forced to repeat its output."""
+        """Puts a sequence in a free slot, and returns that. With `replay`, it repeats its output by force."""
         request, params, plan = sequence.request, sequence.request.params, sequence.request.plan
         slot, prompt_len, forced_eos = self._take_slot(sequence), len(request.prompt_ids), request.forced_eos
         group = plan.executor.group if plan else BEAMS if params.num_beams > 1 else PLAIN
         self._start(slot, group, request.prompt_ids, sequence.output_ids, params.max_tokens)
         if request.aux_prompt_ids:
-            self.has_aux[slot] = True
-            self._start(
-                self.aux_offset + slot, AUX + group, request.aux_prompt_ids, sequence.output_ids, params.max_tokens
-            )
+            self.has_aux[slot], aux_slot = True, self.aux_offset + slot
+            self._start(aux_slot, AUX + group, request.aux_prompt_ids, sequence.output_ids, params.max_tokens)
         if replay:
             self.num_tokens[slot] = prompt_len
         if (spare := self.stop_token_ids.shape[1] - len(request.stop_token_ids)) < 0:
@@ -100,11 +98,8 @@ class InputBatch:
         self.needs_text[slot] = request.streams or bool(params.stop)
         self.needs_logprobs[slot] = params.logprobs is not None or params.lift or bool(plan and plan.traces)
         self.has_masks[slot], self.has_step_controls[slot] = bool(request.matchers), bool(request.step_controls)
-        self.has_penalties[slot] = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty) != (
-            1,
-            0,
-            0,
-        )
+        penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
+        self.has_penalties[slot] = penalties != (1, 0, 0)
         for i, term in enumerate(request.bias.terms):
             self.num_bias_terms[slot] += 1
             self.delayed_bias_terms[slot] |= term.delayed << i

@@ -71,9 +71,8 @@ class PreparedRequest:
         # The tokens whose text the output continues.
         self.continued_ids = [] if self.params.messages and not continues_a_turn(self.params) else self.prompt_ids
         # Under `ignore_eos`, a constrained output takes EOS only once its mask allows nothing else.
-        self.deferred_stop_token_ids = (
-            self.stop_token_ids.difference(self.params.stop_token_ids) if self.params.ignore_eos else frozenset()
-        )
+        eos = self.stop_token_ids.difference(self.params.stop_token_ids)
+        self.deferred_stop_token_ids = eos if self.params.ignore_eos else frozenset()
         self.extra_keys: dict[int, bytes] = {}  # for the blocks' hashes: the vectors that start to act in each
         for term in self.vectors:
             key, block = term.key + struct.pack("dq", term.strength, term.start), term.start // BLOCK_SIZE
@@ -159,14 +158,14 @@ class Preprocessor:
 
     def _for_scoring_only(self, prepared: PreparedRequest) -> PreparedRequest:
         """A request with `max_tokens=0` runs as a greedy one for one token, with no control but its vectors."""
-        kept = {
-            name: getattr(prepared.params, name) for name in ("prompt", "messages", "id", "metadata", "n", "logprobs")
-        }
+        names = "prompt", "messages", "id", "metadata", "n", "logprobs"
+        kept = {name: getattr(prepared.params, name) for name in names}
         params = requests.with_fallbacks(Request(**kept, max_tokens=1, temperature=0))
         bias = BiasState([], self._vocabulary, ())
         return replace(prepared, params=params, scores_only=True, bias=bias, step_controls=[], matchers=[], plan=None)
 
     def _resolve(self, request: Request, handle: int, limits: ServingLimits) -> PreparedRequest:
+        """Tokenises the prompt, checks its length, and turns each control into what the engine runs."""
         (prompt, ids), encoder_ids, eos = self._encode(request), [], self._generation.eos
         if self._generation.decoder_start is not None:
             ids, encoder_ids = [self._generation.decoder_start], ids
@@ -183,9 +182,8 @@ class Preprocessor:
         # `once` counts the prompt's words only if the output continues that text, and is not about it.
         is_about_prompt = encoder_ids or request.messages or any(map(reads_prompt, bias_controls))
         is_reply = bool(request.messages) and not continues_a_turn(request)
-        bias = BiasState(
-            self._biases.terms(bias_controls, scope, is_reply), self._vocabulary, () if is_about_prompt else ids
-        )
+        terms = self._biases.terms(bias_controls, scope, is_reply)
+        bias = BiasState(terms, self._vocabulary, () if is_about_prompt else ids)
         vectors = [control.term(scope, len(ids)) for control in request.controls if isinstance(control, VectorControl)]
         if request.lift and len(vectors) == len(request.controls) and any(term.strength for term in vectors):
             raise RequestError("lift", "lift cannot measure Steer, since the unsteered logits are never computed")
@@ -231,9 +229,8 @@ class Preprocessor:
         if not (controls := requests.model_controls(request)):
             return None
         if not self._assets.model:
-            raise RequestError(
-                "controls", f"{type(controls[0]).__name__} cannot run on this model, only on {FAST_MODELS}"
-            )
+            message = f"{type(controls[0]).__name__} cannot run on this model, only on {FAST_MODELS}"
+            raise RequestError("controls", message)
 
         def encode(given: Any) -> list[int]:
             prompt, messages = (given, None) if isinstance(given, str) else (None, given)
@@ -254,11 +251,8 @@ class Preprocessor:
         if request.messages and len(request.messages) > self._positions:
             raise self._too_long("messages", "the messages exceed")
         given = chat_prompt(self._vocabulary.tokenizer, request) if request.prompt is None else request.prompt
-        if (
-            self._vocabulary.has_more(given, self._positions)
-            if isinstance(given, str)
-            else len(given) > self._positions
-        ):
+        limit = self._positions
+        if self._vocabulary.has_more(given, limit) if isinstance(given, str) else len(given) > limit:
             raise self._too_long("prompt", "the prompt exceeds")
         if isinstance(given, str):
             ids = self._vocabulary.encode_prompt(given, special=request.messages is None)
@@ -276,13 +270,11 @@ class Preprocessor:
 def _check_sampling(request: Request, limits: ServingLimits, vocab_size: int) -> None:
     """Refuses sampling settings that this vocabulary, or streaming, cannot serve."""
     if limits.streamed and request.num_beams > 1:
-        raise RequestError(
-            "num_beams", "beams cannot be streamed, as no token is sure until the end; set num_beams to 1"
-        )
+        message = "beams cannot be streamed, as no token is sure until the end; set num_beams to 1"
+        raise RequestError("num_beams", message)
     if (token_id := max(request.stop_token_ids, default=0)) >= vocab_size:
-        raise RequestError(
-            "stop_token_ids", f"stop_token_ids has token {token_id}, but the ids end at {vocab_size - 1}"
-        )
+        message = f"stop_token_ids has token {token_id}, but the ids end at {vocab_size - 1}"
+        raise RequestError("stop_token_ids", message)
     samples = request.temperature and request.num_beams == 1
     candidates = min(samples and effective_top_k(request) or vocab_size, vocab_size)
     if request.unique_first_token and request.n > candidates:

@@ -20,9 +20,7 @@ from tiltlm_engine.scheduler.scheduler import Schedule
 from tiltlm_kernels.attention import in_c
 from tiltlm_kernels.transfer import upload
 
-MAX_TAPED_ROWS = (
-    4  # a tape keeps every layer's activations, which for more rows costs more than the calls that it saves
-)
+MAX_TAPED_ROWS = 4  # a tape keeps every layer's activations, which for more rows costs more than it saves
 CONTEXTS_PER_ROW = 4  # caps the cache, which leaves room for controls' extra blocks and for cached prefixes
 
 
@@ -56,6 +54,7 @@ class ModelRunner:
         self._takes_tapes = in_c.takes(cache.values[0, 0])
 
     def add(self, slots: list[int]) -> None:
+        """Sets up the steering vectors and the model controls of the sequences that have taken these slots."""
         requests = [self.batch.sequences[slot].request for slot in slots]
         self.steering.add(slots, [request.vectors for request in requests])
         for slot, request in zip(slots, requests, strict=True):
@@ -151,11 +150,9 @@ class ModelRunner:
         for group, rows in group_slices(self.batch.group[slots]).items() if len(slots) else ():
             if group > AUX:  # an auxiliary context takes its sequence's token
                 last_token_ids[self.batch.aux_offset :] = last_token_ids[: self.batch.aux_offset]
-            elif (executor := self._executors.get(group)) and (
-                done := executor.before_forward(slots[rows], self.batch.num_computed_tokens[slots[rows]])
-            ):
-                results.append(done)
-        return results
+            elif executor := self._executors.get(group):
+                results.append(executor.before_forward(slots[rows], self.batch.num_computed_tokens[slots[rows]]))
+        return list(filter(None, results))
 
     def _decode(self, slots: np.ndarray, positions: np.ndarray, last_token_ids: Tensor) -> Tensor:
         """Runs each slot's last token: from a CUDA graph, from a CPU's tape, or eagerly."""
@@ -203,9 +200,8 @@ class ModelRunner:
             self._pooler.add_prefill(slots[row], int(ends[row]), hidden_states[stops[row] - pooled[row] : stops[row]])
         for row in np.flatnonzero(scored):
             if logprobs := batch.sequences[slots[row]].request.prompt_logprobs:
-                logprobs.add(
-                    hidden_states[stops[row] - scored[row] : stops[row]], lambda x: self.model.lm_head(x).values
-                )
+                states = hidden_states[stops[row] - scored[row] : stops[row]]
+                logprobs.add(states, lambda chunk: self.model.lm_head(chunk).values)
         return slots[ready], hidden_states[upload(stops[ready] - 1, self.device)]
 
     def _control_batches(
@@ -217,9 +213,8 @@ class ModelRunner:
             members, indices = slots[rows := slices[group]], self._slot_indices(slots[slices[group]])
             lengths = batch.num_tokens[members], batch.num_prompt_tokens[members], batch.pooling_start[members]
             states = hidden_states[rows], hidden_states[slices[AUX + group]] if AUX + group in slices else None
-            controls[group] = ControlBatch(
-                self._executors[group], rows, members, indices, last_token_ids[indices], *lengths, *states
-            )
+            executor, input_ids = self._executors[group], last_token_ids[indices]
+            controls[group] = ControlBatch(executor, rows, members, indices, input_ids, *lengths, *states)
             self._pooler.add_decodes(controls[group])
         return controls
 
@@ -238,19 +233,19 @@ class HiddenStatePooler:
 
     def __init__(self, batch: InputBatch, cache: KVCache, hidden_size: int) -> None:
         self._batch, self._cache, self._device = batch, cache, cache.device
-        self.sums, self._before_last_token = torch.zeros(
-            2, batch.size, hidden_size, dtype=torch.float32, device=cache.device
-        )
+        self.sums = torch.zeros(batch.size, hidden_size, dtype=torch.float32, device=cache.device)
+        self._before_last_token = torch.zeros_like(self.sums)  # of each slot's prompt
         self._by_block = self.sums.new_empty(cache.num_blocks + 1, hidden_size)  # by the first layer group's block
 
     def add(self, slot: int) -> None:
+        """Starts a sum at zero, or where a forked sibling's stood before the prompt's last token."""
         if (parent := self._batch.parent[slot]) >= 0 and self._batch.pooling_start[slot] == 0:
             self.sums[slot] = self._before_last_token[parent]
         else:
             self.sums[slot].zero_()
 
     def add_prefill(self, slot: int, end: int, hidden_states: Tensor) -> None:
-        """`hidden_states` are those of the positions just before `end`."""
+        """Adds the hidden states of a prefill chunk, which are those of the positions just before `end`."""
         start, table = end - len(hidden_states), self._cache.host_tables[0, 0, slot]
         sums, from_zero = hidden_states.cumsum(0, dtype=torch.float32), self._batch.pooling_start[slot] == 0
         resumes_block = from_zero and start and not start % BLOCK_SIZE
@@ -261,6 +256,7 @@ class HiddenStatePooler:
             self._by_block[completed] = sums[BLOCK_SIZE - 1 - start % BLOCK_SIZE :: BLOCK_SIZE]
 
     def add_decodes(self, control: ControlBatch) -> None:
+        """Adds the last token's hidden state of each sequence that decodes."""
         pooled = (control.seq_lens > control.pooling_starts) & (self._batch.is_prefilling[control.slots] == 0)
         if pooled.any():
             self.sums[control.slot_indices] += control.hidden_states.where(upload(pooled[:, None], self._device), 0)

@@ -50,9 +50,8 @@ class TransformersRunner:
         for name, value in (NEUTRAL_SETTINGS | processors).items():
             setattr(model.generation_config, name, value)
         max_padded_len, self._vocab_size = _max_padded_len(model.config.get_text_config()), vocab_size
-        self.cache_limits = CacheLimits(
-            cache_budget(config), _token_bytes(model), model_positions(model), max_padded_len
-        )
+        budget = cache_budget(config)
+        self.cache_limits = CacheLimits(budget, _token_bytes(model), model_positions(model), max_padded_len)
         self._generate: StepwiseGenerate | None = None
         self._hooks: SteeringHooks | None = None
 
@@ -86,7 +85,7 @@ class TransformersRunner:
             self._sources[row] = self._row_of[parent]
 
     def remove(self, slots: list[int]) -> None:
-        """A removed slot's row keeps running until the whole batch is done."""
+        """Forgets these slots, whose rows keep running, and stops `generate` once none is left."""
         for slot in slots:
             del self._row_of[slot]
         if not self._row_of:
@@ -96,6 +95,7 @@ class TransformersRunner:
             self._generate = self._hooks = None
 
     def execute(self, schedule: Schedule, last_token_ids: Tensor) -> ModelOutput:
+        """Starts `generate`, or feeds it each row's last token, and returns the next logits."""
         slots, rows = schedule.slots, [self._row_of[slot] for slot in schedule.slots.tolist()]
         if self._generate is None:
             self._generate = self._start_generate()
@@ -125,9 +125,8 @@ class TransformersRunner:
             self._hooks = SteeringHooks(model, [x.vectors for x in requests], [len(x.prompt_ids) for x in requests])
         side, pad_id = "right" if model.config.is_encoder_decoder else "left", model.generation_config.pad_token_id
         prompts = [torch.tensor(request.input_ids) for request in requests]
-        input_ids = pad_sequence(prompts, True, pad_id if pad_id in range(self._vocab_size) else 0, side).to(
-            model.device
-        )
+        pad_id = pad_id if pad_id in range(self._vocab_size) else 0
+        input_ids = pad_sequence(prompts, True, pad_id, side).to(model.device)
         mask = pad_sequence(list(map(torch.ones_like, prompts)), True, 0, side).to(model.device)
         inputs: dict[str, Any] = {"input_ids": input_ids, "attention_mask": mask}
         if model.config.is_encoder_decoder:
@@ -244,6 +243,5 @@ class SteeringHooks:
         positions = upload((self.seq_lens[:, None] + np.arange(-tokens, 0)).repeat(streams), states.device)
         slots, steering = upload(np.arange(rows).repeat(tokens * streams), states.device), self._table.active
         assert steering
-        states.copy_(
-            apply_steering(states.flatten(0, -2), steering.for_layer(layer, slots, positions)).view(states.shape)
-        )
+        steered = apply_steering(states.flatten(0, -2), steering.for_layer(layer, slots, positions))
+        states.copy_(steered.view(states.shape))

@@ -1,5 +1,6 @@
 """Each slot's bias state on the device: its rows of the shared table, the words that it has used, and its decay."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -36,9 +37,7 @@ class Biases:
         self._decay_rules = SharedTable((4 if self._in_graphs else 1, width, 2), config.device)
         zeros, by_term = partial(torch.zeros, device=config.device), (batch.size + 1, MAX_CONTROLS)
         self._rows, self._decay_rows = (zeros(by_term, dtype=dtype) - 1 for dtype in (torch.int32, torch.int64))
-        self._strengths, self._scales = (
-            zeros(by_term, dtype=torch.float32) for _ in range(2)
-        )  # before and after decay
+        self._strengths, self._scales = zeros(2, *by_term, dtype=torch.float32)  # before and after decay
         self._once, self._decays = zeros(by_term, dtype=torch.bool), zeros((*by_term, 2), dtype=torch.float64)
         self._used = zeros(batch.size + 1, mask_words(width), dtype=torch.int32)
         self._current_words = zeros(batch.size + 1, 2, dtype=torch.int64)
@@ -54,6 +53,7 @@ class Biases:
         return len(self.table.values), len(self._decay_rules.values)
 
     def add(self, slots: np.ndarray) -> None:
+        """Uploads each new sequence's bias terms, with its used words and decays so far."""
         self._rows.index_fill_(0, indices := upload(slots, self._device), -1)
         self._decay_rows.index_fill_(0, indices, -1)
         if not len(biased := slots[self._batch.num_bias_terms[slots] > 0]):
@@ -68,13 +68,8 @@ class Biases:
                 for token_id in output_ids:
                     state.add(token_id)
             for i, term in enumerate(state.terms):
-                terms[row, i, :5] = (
-                    self.table.add(slot, term.row, term.row.write),
-                    -1,
-                    term.scale,
-                    term.once,
-                    term.scale,
-                )
+                table_row = self.table.add(slot, term.row, term.row.write)
+                terms[row, i, :5] = table_row, -1, term.scale, term.once, term.scale
                 if rule := term.row.decay:
                     terms[row, i, 1] = self._decay_rules.add(slot, rule, partial(_write_rule, rule))
                     terms[row, i, 4:] = np.float32(term.scale) * np.float32(state.factor(i)), *state.decays[i]
@@ -85,16 +80,13 @@ class Biases:
         for column, tensor in enumerate(self._by_term):
             tensor[indices] = columns[:, :, column].to(tensor.dtype)
         self._decays[indices], self._used[indices] = columns[:, :, 5:], upload(used, self._device)
-        self._current_words[indices] = upload(
-            np.stack([hash_words(words)[0], list(map(str.isalpha, words))], 1), self._device
-        )
+        current_words = np.stack([hash_words(words)[0], list(map(str.isalpha, words))], 1)
+        self._current_words[indices] = upload(current_words, self._device)
 
     def fork(self, parents: list[int], children: list[int]) -> None:
         self.table.fork(parents, children)
         self._decay_rules.fork(parents, children)
-        self._once_slots.update(
-            child for parent, child in zip(parents, children, strict=True) if parent in self._once_slots
-        )
+        self._once_slots.update(itertools.compress(children, map(self._once_slots.__contains__, parents)))
         sources, targets = upload([parents, children], self._device)
         for tensor in (*self._by_term, self._decays, self._used, self._current_words):
             tensor[targets] = tensor[sources]
@@ -108,9 +100,8 @@ class Biases:
         """The first `num_terms` bias terms of these slots, as the sampling kernel reads them."""
         if not num_terms:
             return self._no_bias(len(slot_indices))
-        rows, scales, once = (
-            x[:, :num_terms].index_select(0, slot_indices) for x in (self._rows, self._scales, self._once)
-        )
+        tensors = self._rows, self._scales, self._once
+        rows, scales, once = (x[:, :num_terms].index_select(0, slot_indices) for x in tensors)
         reads_used = self._once_slots or self._in_graphs
         used = self._used.index_select(0, slot_indices) if reads_used else self._used[: len(slot_indices)]
         return BiasRows(self.table.values, rows, scales, once, used)

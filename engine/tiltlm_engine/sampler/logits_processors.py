@@ -28,6 +28,7 @@ class Penalties:
         self._all_rows, self._is_set = torch.arange(size, device=config.device), np.zeros(size, bool)
 
     def add(self, slots: np.ndarray) -> None:
+        """Uploads each new sequence's penalties, and counts the tokens of its prompt and of its output so far."""
         batch, width, penalties, indices, counts = self._batch, self._counts.shape[1], [], [], []
         # A slot that had penalties before is written too, since `apply_to_all_` reads every slot.
         changed = slots[(batch.has_penalties[slots] > 0) | self._is_set[slots]]
@@ -41,9 +42,8 @@ class Penalties:
         if penalties:
             rows, flat_indices = upload(changed, self._device), upload(np.concatenate(indices), self._device)
             self._penalties[rows] = upload(penalties, self._device, torch.float32)
-            self._counts.index_fill_(0, rows, 0).view(-1).scatter_add_(
-                0, flat_indices, upload(counts, self._device, torch.int32)
-            )
+            self._counts.index_fill_(0, rows, 0)
+            self._counts.view(-1).scatter_add_(0, flat_indices, upload(counts, self._device, torch.int32))
 
     def fork(self, parents: list[int], children: list[int]) -> None:
         if self._batch.has_penalties[parents].any():
@@ -54,7 +54,7 @@ class Penalties:
         """Nothing to do, since `add` resets a slot."""
 
     def apply_(self, logits: Tensor, slots: np.ndarray) -> None:
-        """`slots` has the slot of each row of the float32 logits."""
+        """Penalises float32 logits in place. `slots` has each row's slot."""
         rows = np.flatnonzero(self._batch.has_penalties[slots])
         if len(beams := rows[self._batch.group[slots[rows]] == BEAMS]):  # transformers penalises their logprobs
             beam_rows = upload(beams, self._device)
@@ -92,7 +92,7 @@ class CheckpointProcessors:
         self._settings, self.reads_token_ids = settings, bool(settings or longer)
 
     def apply_(self, logits: Tensor, slots: np.ndarray, batch: InputBatch) -> None:
-        """`slots` has the slot of each row of the float32 logits."""
+        """Applies the processors to float32 logits in place. `slots` has each row's slot."""
         for row, slot in enumerate(slots.tolist() if self.reads_token_ids else ()):
             input_ids = upload(batch.token_ids[slot, : batch.num_tokens[slot]].copy(), logits.device)[None]
             for processor in self._processors(input_ids[:, : batch.num_prompt_tokens[slot]]):

@@ -51,9 +51,8 @@ def unique_first_token(sequence: Sequence, group: GroupLogits, row: slice) -> To
     if request.first_tokens is None:
         request.first_tokens = _choose_first_tokens(request, group, row)
     if (possible := len(request.first_tokens)) < n:
-        raise RequestError(
-            "unique_first_token", f"unique_first_token needs {n} first tokens, and {possible} are possible"
-        )
+        message = f"unique_first_token needs {n} first tokens, and {possible} are possible"
+        raise RequestError("unique_first_token", message)
     return request.first_tokens[sequence.index]
 
 
@@ -78,7 +77,5 @@ def _finite_candidates(
     requests: list[Request], token_ids: Tensor, logprobs: Tensor, raw_logits: Tensor, temperature: Tensor | None
 ) -> list[list[TokenLogprobs]]:
     """Downloads each row's candidates, without those whose probability is 0."""
-    rows = to_token_logprobs(
-        requests, download(gather_logprobs(requests, token_ids, logprobs, raw_logits, temperature))
-    )
-    return [[token for token in row if token.logprob > -math.inf] for row in rows]
+    arrays = download(gather_logprobs(requests, token_ids, logprobs, raw_logits, temperature))
+    return [[token for token in row if token.logprob > -math.inf] for row in to_token_logprobs(requests, arrays)]

@@ -49,9 +49,8 @@ class Masks:
     def add(self, slots: np.ndarray) -> None:
         for slot in slots[self._batch.has_masks[slots] > 0].tolist():
             request = self._batch.sequences[slot].request
-            self.states[slot] = _MaskState(
-                request, [x.copy() for x in request.matchers], request.generation.num_forced_bos
-            )
+            matchers = [matcher.copy() for matcher in request.matchers]
+            self.states[slot] = _MaskState(request, matchers, request.generation.num_forced_bos)
 
     def fork(self, parents: list[int], children: list[int]) -> None:
         for parent, child in zip(parents, children, strict=True):

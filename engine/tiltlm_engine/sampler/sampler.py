@@ -44,21 +44,14 @@ class SamplingFeatures:
     """Which of the sampler's optional features any of these slots uses."""
 
     def __init__(self, slots: np.ndarray, batch: InputBatch) -> None:
-        lengths = batch.num_tokens[slots]
-        self.num_bias_terms, *flags = np.array([
-            batch.num_bias_terms[slots],
-            batch.has_penalties[slots],
-            batch.has_step_controls[slots],
-            batch.has_masks[slots],
-            batch.needs_logprobs[slots],
-            (lengths < batch.min_len[slots]) | (batch.forced_eos[slots] >= 0),
-            lengths < batch.num_known_tokens[slots],
-            lengths <= batch.unique_at[slots],
-        ]).max(1).tolist()  # fmt: skip
-        self.penalties, self.step_controls, self.masks, self.logprobs, self.length_limits, self.replay, self.unique = (
-            flags
-        )
-        self.needs_host = any(flags[1:])  # which a CUDA graph of the whole step cannot serve
+        lengths, any_of = batch.num_tokens[slots], np.logical_or.reduce
+        self.num_bias_terms = int(batch.num_bias_terms[slots].max())
+        self.penalties = bool(any_of(batch.has_penalties[slots]))
+        self.step_controls, self.masks = any_of(batch.has_step_controls[slots]), any_of(batch.has_masks[slots])
+        self.logprobs = any_of(batch.needs_logprobs[slots])
+        self.length_limits = any_of((lengths < batch.min_len[slots]) | (batch.forced_eos[slots] >= 0))
+        self.replay = any_of(lengths < batch.num_known_tokens[slots])
+        self.unique = any_of(lengths <= batch.unique_at[slots])
 
 
 class SamplingGroup(SamplingFeatures):
@@ -91,6 +84,7 @@ class Sampler:
         self._params = Sampling(*(torch.zeros(batch.size + 1, dtype=dtype, device=device) for dtype in dtypes))
         self._checkpoint = CheckpointProcessors(generation, vocabulary.size, device) if generation.processors else None
         self._reads_token_ids = bool(self._checkpoint and self._checkpoint.reads_token_ids)
+        self._captures = config.backend == "triton" and not self._reads_token_ids
         self.biases, self._penalties = Biases(batch, vocabulary, config), Penalties(batch, width, config)
         self.step_controls, self.masks = StepControls(batch), Masks(batch, width, device)
         self._stateful, self._uniforms = (self.biases, self._penalties, self.step_controls, self.masks), Uniforms(batch)
@@ -98,6 +92,7 @@ class Sampler:
         self._failures: Failures = {}  # of the current step
 
     def add(self, slots: list[int]) -> None:
+        """Uploads the sampling parameters and the state of the sequences that have taken these slots."""
         batch, added, self._groups_key = self._batch, np.array(slots), b""
         requests, indices = [batch.sequences[slot].request for slot in slots], upload(added, self._device)
         params = np.array([(x.params.temperature, x.top_k, x.params.top_p, x.params.min_p) for x in requests])
@@ -108,7 +103,7 @@ class Sampler:
             part.add(added)
 
     def fork(self, parents: list[int], children: list[int]) -> None:
-        """Forked slots are ranked and not sampled, so they need no random numbers and no sampling parameters."""
+        """Copies each parent's state. A beam is ranked and not sampled, so it needs no random numbers."""
         for part in self._stateful:
             part.fork(parents, children)
 
@@ -116,6 +111,11 @@ class Sampler:
         self._groups_key = b""
         for part in self._stateful:
             part.remove(slots)
+
+    def start_masks(self, slots: np.ndarray) -> None:
+        """Starts computing the constrained sequences' token masks, which overlaps with the forward pass."""
+        if self.masks.states:
+            self.masks.start(slots)
 
     def process_logits(self, output: ModelOutput) -> list[GroupLogits]:
         """Applies the logits processors, and gathers each group's bias. A feature that nobody uses costs nothing."""
@@ -150,9 +150,8 @@ class Sampler:
             bias = self.biases.without_delayed_terms(bias, group.slots) if group.delays_bias else bias
             bias = replace(bias, allowed=self.masks.bitmask(group.slots)) if group.masks else bias
             extra = logits[extra_rows[group.kind]] if group.kind in extra_rows else None
-            processed.append(
-                GroupLogits(output.controls.get(group.kind), raw[group.rows], logits[group.rows], extra, bias)
-            )
+            group_control = output.controls.get(group.kind)
+            processed.append(GroupLogits(group_control, raw[group.rows], logits[group.rows], extra, bias))
         return processed
 
     def sample(self, processed: list[GroupLogits]) -> AsyncOutput:
@@ -176,22 +175,23 @@ class Sampler:
                 token_ids.append(group_ids)
                 logprobs |= self._read_logprobs(group, control, logprob_arrays) if logprob_arrays else {}
             live = self._batch.is_pending[slots] > 0
-            output = SamplerOutput(
-                slots[live], np.concatenate(token_ids)[live], logprobs | unique, candidates, failures
-            )
+            live_ids = np.concatenate(token_ids)[live]
             if self.step_controls.states:
-                self.step_controls.advance(output.slots, output.token_ids, failures)
-            return output
+                self.step_controls.advance(slots[live], live_ids, failures)
+            return SamplerOutput(slots[live], live_ids, logprobs | unique, candidates, failures)
 
         blocks = any(group.blocks_next_step for group in self._groups)
         return AsyncOutput(slots, wait, self._reads_token_ids or blocks)
 
     def graph_sampler(self, schedule: Schedule) -> GraphSampler | None:
-        """None unless every sequence decodes, and uses no feature but biases and penalties."""
+        """Sampling for a CUDA graph, or None unless every sequence decodes with only biases and penalties."""
         slots, batch = schedule.slots, self._batch
-        if schedule.num_decodes < len(slots) or self._reads_token_ids or np.count_nonzero(batch.group[slots] != PLAIN):
+        is_plain_decode = schedule.num_decodes == len(slots) and not np.count_nonzero(batch.group[slots] != PLAIN)
+        if not (self._captures and is_plain_decode):
             return None
-        if (features := SamplingFeatures(slots, batch)).needs_host:
+        features = SamplingFeatures(slots, batch)
+        overrides_tokens = features.length_limits or features.replay or features.unique
+        if overrides_tokens or features.step_controls or features.masks or features.logprobs:
             return None
         penalties, num_terms = features.penalties, MAX_CONTROLS if features.num_bias_terms or features.penalties else 0
 
@@ -202,9 +202,8 @@ class Sampler:
             if penalties:
                 self._penalties.apply_to_all_(values, indices)
             params = Sampling(*(param.index_select(0, indices) for param in self._params))
-            token_ids = self._ops.sample(
-                values, uniforms[:, 0].contiguous(), self.biases.gather(indices, num_terms), params
-            )
+            bias = self.biases.gather(indices, num_terms)
+            token_ids = self._ops.sample(values, uniforms[:, 0].contiguous(), bias, params)
             self._advance(indices, token_ids.clamp(min=0), num_terms, penalties)
             return token_ids
 
@@ -224,9 +223,8 @@ class Sampler:
     def force_tokens(self, slots: np.ndarray, token_ids: np.ndarray, failures: Failures) -> None:
         """Advances these slots' state by tokens that were chosen outside the sampler."""
         features, self._groups_key = SamplingFeatures(slots, self._batch), b""
-        self._advance(
-            upload(slots, self._device), upload(token_ids, self._device), features.num_bias_terms, features.penalties
-        )
+        slot_indices, on_device = upload(np.stack([slots, token_ids]), self._device)
+        self._advance(slot_indices, on_device, features.num_bias_terms, features.penalties)
         self.step_controls.advance(slots, token_ids, failures)
 
     def _apply_length_limits_(self, logits: Tensor, slots: np.ndarray) -> None:
@@ -251,41 +249,33 @@ class Sampler:
         return chosen
 
     def _sample_group(
-        self, group: SamplingGroup, logits: GroupLogits, unique: dict[int, TokenLogprobs]
+        self, group: SamplingGroup, inputs: GroupLogits, unique: dict[int, TokenLogprobs]
     ) -> list[Tensor]:
         """Returns the tensors to download: the token ids, and then any logprobs and any notes of the control."""
-        control, params, uniforms = logits.control, group.params, upload(self._uniforms.next(group.slots), self._device)
-        custom = control and control.executor.sample(
-            control, logits.logits, logits.extra, logits.bias, uniforms, params
-        )
-        token_ids = (
-            custom.token_ids
-            if custom
-            else self._ops.sample(logits.logits, uniforms[:, 0].contiguous(), logits.bias, params)
-        )
-        if unique or group.replay:  # a replaying sequence repeats its token, and a unique first token is already chosen
-            lengths = self._batch.num_tokens[group.slots]
-            chosen = [unique[x].token_id if x in unique else -1 for x in group.slots]
-            forced = np.where(
-                lengths < self._batch.num_known_tokens[group.slots], self._batch.token_ids[group.slots, lengths], chosen
-            )
-            token_ids[upload(np.flatnonzero(forced >= 0), self._device)] = upload(forced[forced >= 0], self._device)
+        control, logits, bias, params = inputs.control, inputs.logits, inputs.bias, group.params
+        uniforms = upload(self._uniforms.next(group.slots), self._device)
+        custom = control.executor.sample(control, logits, inputs.extra, bias, uniforms, params) if control else None
+        token_ids = custom.token_ids if custom else self._ops.sample(logits, uniforms[:, 0].contiguous(), bias, params)
+        if unique or group.replay:
+            self._override_tokens_(token_ids, group.slots, unique)
         valid_ids, tensors = token_ids.clamp(min=0), [token_ids]
         if (rows := group.logprobs_rows) is not None:
             temperature = params.temperature[rows]
-            scores = (
-                custom.scores(rows)
-                if custom
-                else tempered_scores(logits.logits[rows], logits.bias.select(rows), temperature)
-            )
-            tensors += gather_logprobs(
-                group.logprobs_requests, valid_ids[rows, None], scores.log_softmax(1), logits.raw[rows], temperature
-            )
+            scores = custom.scores(rows) if custom else tempered_scores(logits[rows], bias.select(rows), temperature)
+            logprobs, raw = scores.log_softmax(1), inputs.raw[rows]
+            tensors += gather_logprobs(group.logprobs_requests, valid_ids[rows, None], logprobs, raw, temperature)
             tensors += [custom.notes[rows]] if custom else []
         if control:
             control.executor.commit(control, valid_ids)
         self._advance(group.slot_indices, valid_ids, group.num_bias_terms, group.penalties)
         return tensors
+
+    def _override_tokens_(self, token_ids: Tensor, slots: np.ndarray, unique: dict[int, TokenLogprobs]) -> None:
+        """A replaying sequence repeats its earlier token, and a unique first token has already been chosen."""
+        batch, lengths = self._batch, self._batch.num_tokens[slots]
+        chosen = [unique[slot].token_id if slot in unique else -1 for slot in slots.tolist()]
+        forced = np.where(lengths < batch.num_known_tokens[slots], batch.token_ids[slots, lengths], chosen)
+        token_ids[upload(np.flatnonzero(forced >= 0), self._device)] = upload(forced[forced >= 0], self._device)
 
     def _read_logprobs(
         self, group: SamplingGroup, control: ControlBatch | None, arrays: list[np.ndarray]
@@ -316,6 +306,7 @@ class Uniforms:
         self._generators: dict[int, list[np.random.Generator]] = {}
 
     def add(self, slots: np.ndarray) -> None:
+        """Seeds each slot's generators, and skips the numbers that a resumed sequence has used."""
         self._buffered_until[slots] = self._batch.num_output_tokens(slots) // UNIFORMS_AT_ONCE * UNIFORMS_AT_ONCE
         for slot, skipped in zip(slots.tolist(), self._buffered_until[slots].tolist(), strict=True):
             index, request = self._batch.sequences[slot].index, self._batch.sequences[slot].request

@@ -4,7 +4,7 @@ import functools
 import time
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -62,16 +62,13 @@ class StepControls:
     def add(self, slots: np.ndarray) -> None:
         for slot in slots[self._batch.has_step_controls[slots] > 0].tolist():
             request, output_ids = self._batch.sequences[slot].request, self._batch.output_ids(slot)
-            self.states[slot] = _SequenceState(
-                request, output_ids, [_UNSTARTED] * len(request.step_controls), self.seconds
-            )
+            unstarted = [_UNSTARTED] * len(request.step_controls)
+            self.states[slot] = _SequenceState(request, output_ids, unstarted, self.seconds)
 
     def fork(self, parents: list[int], children: list[int]) -> None:
         for parent, child in zip(parents, children, strict=True):
             if old := self.states.get(parent):
-                self.states[child] = _SequenceState(
-                    old.request, old.output_ids.copy(), list(map(_fork_state, old.states)), self.seconds
-                )
+                self.states[child] = replace(old, output_ids=[*old.output_ids], states=[*map(_fork_state, old.states)])
 
     def remove(self, slots: list[int]) -> None:
         for slot in self.states.keys() & slots:

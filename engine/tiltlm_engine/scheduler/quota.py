@@ -16,9 +16,8 @@ class FairShareQuota:
 
     def allows(self, weights: list[float], cache_share: float) -> bool:
         """Whether throttled sequences of these weights may run together. A lone one always may."""
-        return (
-            self.fraction == 1 or len(weights) == 1 or max(sum(weights) / self._max_rows, cache_share) <= self.fraction
-        )
+        share = max(sum(weights) / self._max_rows, cache_share)
+        return self.fraction == 1 or len(weights) == 1 or share <= self.fraction
 
     def is_paused(self, batch: InputBatch) -> bool:
         """Whether throttled sequences sit out this step, so that the others get their share of the time."""
@@ -27,6 +26,7 @@ class FairShareQuota:
         return self.clock() < self._paused_until and bool(others.any())
 
     def end_step(self) -> None:
+        """Pauses throttled sequences for so long that the step that has ended is their `fraction` of the time."""
         assert self.step_started is not None
         self._paused_until = self.step_started + (self.clock() - self.step_started) / self.fraction
         self.step_started = None

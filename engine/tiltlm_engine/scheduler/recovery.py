@@ -21,6 +21,7 @@ class Recovery:
 
     def blame(self, error: Exception, batch: InputBatch, longest_query: int) -> Failures:
         """Returns the request that fails with this error, once that is certain. All other sequences run again."""
+        logging.getLogger("tiltlm").debug("a step failed", exc_info=error)
         sequences = sorted(set(batch.sequences.values()), key=lambda sequence: sequence.priority)
         requests = list(dict.fromkeys(sequence.request for sequence in sequences))
         if is_out_of_memory(error):

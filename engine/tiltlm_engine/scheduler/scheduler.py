@@ -79,28 +79,25 @@ class Scheduler(ABC):
         return sequence.slots
 
     def remove(self, sequence: Sequence, corrupt: bool = False) -> None:
-        """Whether it runs or waits. If it is `corrupt`, its blocks leave the prefix cache."""
+        """Removes a running or waiting sequence. If it is `corrupt`, its blocks leave the prefix cache."""
         if sequence in self.running:
             self.save_output(sequence)
             for slot in sequence.slots:
                 self._free_slot(slot, corrupt)
             del self.running[sequence]
             sequence.slots, self._num_rows = [], self._num_rows - sequence.request.params.num_beams
-        elif self.waiting[(i := bisect.bisect_left(self.waiting, sequence.priority, key=_priority)) : i + 1] == [
-            sequence
-        ]:
-            del self.waiting[i]
+            return
+        index = bisect.bisect_left(self.waiting, sequence.priority, key=_priority)
+        if self.waiting[index : index + 1] == [sequence]:
+            del self.waiting[index]
 
     def save_output(self, sequence: Sequence) -> None:
         """Copies a running sequence's tokens out of the batch, so that it can resume. A beam search starts again."""
         batch, slot, sequence.resumed = self.batch, sequence.slots[0], True
         # A pending token is dropped, which is safe because its seed will draw it again.
         batch.num_tokens[slot], batch.is_pending[slot] = batch.num_tokens[slot] - batch.is_pending[slot], False
-        if (
-            sequence.is_unfinished
-            and not sequence.request.uses_beams
-            and batch.num_tokens[slot] > batch.num_known_tokens[slot]
-        ):
+        has_grown = batch.num_tokens[slot] > batch.num_known_tokens[slot]
+        if has_grown and sequence.is_unfinished and not sequence.request.uses_beams:
             sequence.output_ids = batch.output_ids(slot)
 
     def update_after_step(self, schedule: Schedule) -> None:
@@ -201,14 +198,16 @@ class PagedScheduler(Scheduler):
         super().update_after_step(schedule)
         slots, starts, query_lens = schedule.slots, schedule.starts, schedule.query_lens
         if schedule.num_decodes < len(slots):
-            self._counters.prompt_tokens += int(
-                (self.batch.num_prompt_tokens[slots] - starts).clip(0, query_lens).sum()
-            )
+            prompt_tokens = (self.batch.num_prompt_tokens[slots] - starts).clip(0, query_lens)
+            self._counters.prompt_tokens += int(prompt_tokens.sum())
         if self.blocks.has_windows:
             self.blocks.free_outside_windows(slots, starts, starts + query_lens)
 
     def _schedule_running(self, paused: bool) -> tuple[np.ndarray, dict[int, int], int]:
-        """Returns the decoding slots, the tokens to prefill by slot, and the token budget that is left."""
+        """Allocates blocks for the running sequences' next tokens, preempting the youngest while there are too few.
+
+        Returns the decoding slots, the tokens to prefill by slot, and the token budget that is left.
+        """
         batch = self.batch
         while True:
             slots = batch.slots
@@ -221,9 +220,8 @@ class PagedScheduler(Scheduler):
             decodes = decodes[batch.group[decodes].argsort(kind="stable")]
             for slot in slots[batch.is_prefilling[slots] > 0].tolist():
                 rows = [slot, slot + batch.aux_offset][: 1 + batch.has_aux[slot]]
-                counts, budget = _chunk_sizes(
-                    (batch.num_tokens[rows] - batch.num_computed_tokens[rows]).tolist(), budget
-                )
+                remaining = batch.num_tokens[rows] - batch.num_computed_tokens[rows]
+                counts, budget = _chunk_sizes(remaining.tolist(), budget)
                 prefills |= {row: count for row, count in zip(rows, counts, strict=True) if count}
             scheduled = np.array([*decodes, *prefills]) if prefills else decodes
             starts = batch.num_computed_tokens[scheduled]
@@ -276,16 +274,10 @@ class PagedScheduler(Scheduler):
         needs_sums = request.pooling_start == 0
         limit = min(request.logprobs_start, request.pooling_start or NEVER)
         prefix = self._find_prefix(request, request.prompt_ids + output_ids, request.extra_keys, limit, needs_sums)
-        can_fork = leader and not (
-            self.batch.is_prefilling[leader.slots[0]] or output_ids or (needs_sums and leader.resumed)
-        )
-        if (
-            leader
-            and can_fork
-            and last % BLOCK_SIZE
-            and (blocks := self.blocks.prefix_of(leader.slots[0], last)) is not None
-        ):
-            prefix = prefix._replace(num_cached=last, blocks=blocks)
+        can_fork = last % BLOCK_SIZE and not (output_ids or (needs_sums and leader and leader.resumed))
+        if leader and can_fork and not self.batch.is_prefilling[leader.slots[0]]:
+            blocks = self.blocks.prefix_of(leader.slots[0], last)
+            prefix = prefix if blocks is None else prefix._replace(num_cached=last, blocks=blocks)
         aux = request.aux_prompt_ids
         return [prefix, self._find_prefix(request, aux + output_ids, {}, NEVER, False)] if aux else [prefix]
 
@@ -341,18 +333,14 @@ class PagedScheduler(Scheduler):
         return child
 
     def _free_slot(self, slot: int, corrupt: bool) -> None:
+        """Adds the slot's full blocks to the prefix cache, and frees them and the slot."""
         batch, sequence, request = self.batch, self.batch.sequences[slot], self.batch.sequences[slot].request
-        # The output's blocks are indexed too, for a chat's next turn.
-        if (
-            (end := batch.num_computed_tokens[slot]) >= BLOCK_SIZE
-            and request.hash_root
-            and not (corrupt or request.uses_beams)
-        ):
+        end = batch.num_computed_tokens[slot]
+        if end >= BLOCK_SIZE and request.hash_root and not (corrupt or request.uses_beams):  # for a chat's next turn
             hashes = hash_blocks(request.hash_root, batch.token_ids[slot, :end], request.extra_keys)
             self.blocks.cache_blocks(slot, hashes, 0, end, has_sums=False)
-        keep_cached = request.hash_root is not None or (
-            sequence.finished and request.num_unfinished > 0
-        )  # for siblings
+        has_siblings = sequence.finished and request.num_unfinished > 0
+        keep_cached = request.hash_root is not None or has_siblings
         for row in [slot, slot + batch.aux_offset][: 1 + batch.has_aux[slot]]:
             self.blocks.remove(row, keep_cached, corrupt)
         batch.remove(slot)

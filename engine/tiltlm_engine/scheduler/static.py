@@ -43,9 +43,8 @@ class StaticScheduler(Scheduler):
         batch, self._width = self.batch, self._width + 1
         if self.bytes_used > self.bytes_total:
             for sequence in list(self.running):
-                sequence.size_at_preemption = max(
-                    sequence.size_at_preemption, int(batch.num_output_tokens(sequence.slots[0]))
-                )
+                generated = int(batch.num_output_tokens(sequence.slots[0]))
+                sequence.size_at_preemption = max(sequence.size_at_preemption, generated)
                 self._preempt(sequence)
         if not (is_decode := bool(self.running)):
             self._admit()

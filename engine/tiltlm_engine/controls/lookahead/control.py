@@ -64,11 +64,9 @@ class _Settings:
 
     def __init__(self, plans: list[LookaheadPlan], device: torch.device) -> None:
         self.num_candidates = np.array([plan.control.candidates for plan in plans])
-        numbers = [
-            (x.control.candidates, x.control.cutoff, x.control.pair_penalty, max(x.temperature, 1)) for x in plans
-        ]
+        numbers = [(x.control.candidates, x.control.cutoff, x.control.pair_penalty, x.temperature) for x in plans]
         self.max_rank, cutoff, self.pair_penalty, temperature = upload(numbers, device, torch.float32).T
-        self.log_cutoff = temperature * cutoff.log()
+        self.log_cutoff = temperature.clamp(min=1) * cutoff.log()
         self.heads: list[Any] = []  # the i-th has each row's i-th head, strength and softness, or a strength of 0
         for i in range(max(len(plan.heads) for plan in plans)):
             targets, controls = zip(*(plan.heads[: i + 1][-1] for plan in plans), strict=True)
@@ -163,6 +161,7 @@ class LookaheadExecutor(ControlExecutor):
         self._candidates.append(keys.new_empty(1, size, self.hidden_sums.shape[1]))
 
     def _reserve_outputs(self, length: int) -> None:
+        """Widens the table of output tokens, if it cannot hold `length` of them."""
         if length > (width := self._output_ids.shape[1]):
             self._output_ids = F.pad(self._output_ids, (0, 2 * length + 64 - width), value=-1)
 

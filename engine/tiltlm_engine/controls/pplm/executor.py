@@ -40,17 +40,12 @@ class _Settings:
         self.grad_lengths = np.array([math.inf if x.grad_length is None else x.grad_length for x in controls])
         self.horizons = np.array([x.horizon if x.has_head else 0 for x in controls])
         self._step_sizes = np.array([(x.step_size, x.gamma, not x.has_head) for x in controls])
-        self._windows, self._oldest, self._decays = np.array(
-            [(x.window, x.window_side == "oldest", x.decay) for x in controls]
-        ).T
+        windows = [(x.window, x.window_side == "oldest", x.decay) for x in controls]
+        self._windows, self._oldest, self._decays = np.array(windows).T
         # Without a threshold, the least change is -inf, so that the steered candidate always wins.
-        rules = [
-            (DIRECTIONS[x.sentiment], x.control.min_valence_change)
-            if x.sentiment and x.control.threshold
-            else (1, -math.inf)
-            for x in plans
-        ]
-        self.direction, self.min_change = (upload(column, device, torch.float32) for column in zip(*rules, strict=True))
+        min_changes = [x.min_valence_change if x.threshold else -math.inf for x in controls]
+        self.min_change = upload(min_changes, device, torch.float32)
+        self.direction = upload([DIRECTIONS[plan.sentiment or "positive"] for plan in plans], device, torch.float32)
         self.gm_scale = upload([x.gm_scale for x in controls], device, torch.float32)
         # The unsteered candidate takes the number that a plain sequence would. A threshold needs a second one.
         self.uniform_columns = upload([(0, plan.num_uniforms - 1) for plan in plans], device)
@@ -98,9 +93,8 @@ class PPLMExecutor(ControlExecutor):
         # A row leaves the batch once its iterations are done.
         for done, until in itertools.pairwise(sorted({0, *iterations.tolist()})):
             rows = heads_first[iterations[heads_first] >= until]
-            self.run(
-                "PPLM's iteration", self._iterate, self._iteration(batch, rows, logits, settings, updates), until - done
-            )
+            iteration = self._iteration(batch, rows, logits, settings.horizons, updates)
+            self.run("PPLM's iteration", self._iterate, iteration, times=until - done)
         last_tokens = self._forward_batch(self._perturbed, batch.input_ids, batch.slots, num_cached[:, None])
         [hidden_states] = self.run("PPLM's last pass", lambda inputs: [self.model.forward(inputs)], last_tokens)
         return self.model.lm_head(hidden_states[: len(batch.slots)].clone())
@@ -158,9 +152,8 @@ class PPLMExecutor(ControlExecutor):
         """Points the perturbed cache's tables at the extra blocks, and copies each new sequence's prompt there."""
         cache, perturbed, width = self.kv_cache, self._perturbed, blocks_for(int(batch.seq_lens.max()))
         parts = BLOCK_SIZE // perturbed.block_size  # float32 blocks for each of the cache's own
-        tables = np.moveaxis(
-            cache.host_tables[: 1 + parts, :, batch.slots, :width], 0, -1
-        )  # [groups, B, width, 1 + parts]
+        # [groups, B, width, 1 + parts]: each block, and then its extra blocks
+        tables = np.moveaxis(cache.host_tables[: 1 + parts, :, batch.slots, :width], 0, -1)
         perturbed.host_tables[0][:, batch.slots, : width * parts] = tables[..., 1:].reshape(*tables.shape[:2], -1)
         perturbed.upload_tables(batch.slots, width * parts)
         new, self._is_new[batch.slots] = tables[:, self._is_new[batch.slots]], False
@@ -172,44 +165,31 @@ class PPLMExecutor(ControlExecutor):
         self, cache: KVCache, input_ids: Tensor | None, slots: np.ndarray, positions: np.ndarray
     ) -> ForwardBatch:
         """A run of draft tokens for each slot, at `positions` [B, draft_len]."""
-        draft_len = positions.shape[1]
-        forward = ForwardBatch.build(
-            cache, self.steering.active, input_ids, slots.repeat(draft_len), positions.flatten()
-        )
+        draft_len, steering = positions.shape[1], self.steering.active
+        forward = ForwardBatch.build(cache, steering, input_ids, slots.repeat(draft_len), positions.flatten())
         forward.draft_len = draft_len
         if self.pads:
             forward.pad(power_of_two(len(slots)) * draft_len, self.padding_slot)
         return forward
 
     def _iteration(
-        self, batch: ControlBatch, rows: np.ndarray, logits: Tensor, settings: _Settings, updates: np.ndarray
+        self, batch: ControlBatch, rows: np.ndarray, logits: Tensor, horizons: np.ndarray, updates: np.ndarray
     ) -> _Iteration:
         """The inputs of `_iterate` for these rows of the batch, of which those with a head come first."""
-        count, head_loss = len(rows), None
-        padded = rows[np.arange(power_of_two(count) if self.pads else count).clip(max=count - 1)]
-        indices, slots, horizons = upload(padded, self.device), batch.slots[padded], settings.horizons[padded]
-        slot_indices, seq_lens = batch.slot_indices[indices], batch.seq_lens[padded]
-        if horizons.any():  # in a graph every row runs the soft tokens, which costs little while memory bounds a pass
-            real = slice(count if self.pads else np.count_nonzero(horizons))
-            heads = slice(None if self.pads else np.count_nonzero(horizons))
-            soft_tokens = self._forward_batch(
-                self.kv_cache, None, slots[real], seq_lens[real, None] + np.arange(horizons.max())
-            )
-            num_pooled, states = (seq_lens - batch.pooling_starts[padded])[heads], batch.hidden_states[indices[heads]]
-            sums = self.hidden_sums[slot_indices[heads]]
-            head_loss = HeadLoss(
-                soft_tokens, self.cached(self._heads, slots[heads]), horizons[heads], num_pooled, sums, states
-            )
-        generated = seq_lens - batch.prompt_lens[padded]
-        losses = Losses(
-            self.cached(self._loss_settings, slots),
-            logits.index_select(0, indices),
-            self._valence_sums[slot_indices],
-            generated,
-        )
-        last_tokens = self._forward_batch(
-            self._perturbed, batch.input_ids[indices], slots[:count], seq_lens[:count, None] - 1
-        )
+        padded = rows[np.arange(power_of_two(len(rows)) if self.pads else len(rows)).clip(max=len(rows) - 1)]
+        indices, head_loss = upload(padded, self.device), None
+        slot_indices, positions = batch.slot_indices[indices], batch.seq_lens[rows, None] - 1
+        last_tokens = self._forward_batch(self._perturbed, batch.input_ids[indices], batch.slots[rows], positions)
+        if horizon := horizons[rows].max():
+            # In a graph every row runs the soft tokens, which costs little while memory bandwidth bounds a pass.
+            count = len(padded) if self.pads else np.count_nonzero(horizons[rows])
+            soft_positions, judged = positions[:count] + 1 + np.arange(horizon), padded[:count]
+            soft_tokens = self._forward_batch(self.kv_cache, None, batch.slots[rows[:count]], soft_positions)
+            heads, num_pooled = self.cached(self._heads, batch.slots[judged]), batch.seq_lens - batch.pooling_starts
+            sums, states = self.hidden_sums[slot_indices[:count]], batch.hidden_states[indices[:count]]
+            head_loss = HeadLoss(soft_tokens, heads, horizons[judged], num_pooled[judged], sums, states)
+        settings, generated = self.cached(self._loss_settings, batch.slots[padded]), batch.seq_lens - batch.prompt_lens
+        losses = Losses(settings, logits.index_select(0, indices), self._valence_sums[slot_indices], generated[padded])
         return _Iteration(last_tokens, updates[padded], losses, head_loss)
 
     def _iterate(self, inputs: _Iteration) -> list[Tensor]:
@@ -220,9 +200,8 @@ class PPLMExecutor(ControlExecutor):
         logprobs = logits.log_softmax(1)
         probs = logprobs.exp()
         head_grad = inputs.head_loss.gradient(model, probs, hidden_states) if inputs.head_loss else None
-        backward(
-            model.lm_head.backward(inputs.losses.gradient(logprobs, probs, head_grad, model.lm_head.vocab_size), logits)
-        )
+        logits_grad = inputs.losses.gradient(logprobs, probs, head_grad, model.lm_head.vocab_size)
+        backward(model.lm_head.backward(logits_grad, logits))
         return []
 
 

@@ -42,9 +42,7 @@ class HeadLoss(GraphInput):
     ) -> None:
         """`sums` are of each row's `num_pooled` unperturbed hidden states, of which `last_states` are the last."""
         self._soft_tokens, self._heads, device = soft_tokens, heads, sums.device
-        self._in_horizon = upload(
-            (np.arange(horizons.max()) < horizons[:, None])[:, :, None], device
-        )  # [B, horizon, 1]
+        self._in_horizon = upload(np.arange(horizons.max()) < horizons[:, None], device)[:, :, None]  # [B, horizon, 1]
         self._counts = upload((num_pooled + horizons)[:, None], device)
         self._pools_last = upload(num_pooled[:, None] > 0, device)
         self._earlier_sums = sums - self._pools_last * last_states
@@ -52,15 +50,11 @@ class HeadLoss(GraphInput):
     def gradient(self, model: CausalLM, probs: Tensor, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         """With respect to the first rows of `probs`, up to a constant in each; as [B, width] times a scale [B, 1]."""
         (count, horizon, _), is_tied = self._in_horizon.shape, model.tied and not model.lm_head.softcap
-        soft_token = (
-            model.lm_head.expected_embedding(probs[:count]) if is_tied else _expected_embedding(model, probs[:count])
-        )
+        probs = probs[:count]
+        soft_token = model.lm_head.expected_embedding(probs) if is_tied else _expected_embedding(model, probs)
         ahead, backward = model.vjp(self._soft_tokens, _repeat_rows(soft_token.to(model.dtype), horizon))
-        sums = (
-            self._earlier_sums
-            + self._pools_last * hidden_states[:count]
-            + _sum_rows(ahead.view(count, horizon, -1) * self._in_horizon)
-        )
+        soft_sums = _sum_rows(ahead.view(count, horizon, -1) * self._in_horizon)
+        sums = self._earlier_sums + self._pools_last * hidden_states[:count] + soft_sums
         sum_grad = self._heads.loss_gradient(sums / self._counts) / self._counts
         soft_grad = _sum_rows(backward((sum_grad[:, None] * self._in_horizon).flatten(0, 1)).view(count, horizon, -1))
         scale = soft_grad.abs().amax(1, keepdim=True).clamp_(min=1e-30)  # unscaled, it would underflow in float16
@@ -106,18 +100,13 @@ class LossSettings(GraphInput):
         self.bag = self.valence = None
         if padded or any(plan.bag for plan in plans):
             ids = pad_sequence([torch.tensor(list(plan.bag) or [0]) for plan in plans], True)
-            counts = pad_sequence(
-                [torch.tensor(list(plan.bag.values()) or [1]).log() for plan in plans], True, -math.inf
-            )
+            counts = pad_sequence([torch.Tensor([*plan.bag.values()] or [1]) for plan in plans], True).log()
             padding = 0, coarse_bucket(ids.shape[1]) - ids.shape[1] if padded else 0
             parts = F.pad(ids, padding), F.pad(counts, padding, value=-math.inf), [[float(bool(x.bag))] for x in plans]
             self.bag = [upload(part, device) for part in parts]  # token ids, the logs of their counts, and a weight
-        if any(is_dynamic := [plan.control.threshold == "dynamic" for plan in plans]):
-            pulls = [
-                (VALENCE_TARGETS[x.sentiment or ""], x.control.valence_weight) if y else (0, 0)
-                for x, y in zip(plans, is_dynamic, strict=True)
-            ]
-            self.valence = stack_valences(plans, device), upload(pulls, device, torch.float32)  # and (target, weight)
+        if any(weights := [plan.control.valence_weight * (plan.control.threshold == "dynamic") for plan in plans]):
+            targets = [VALENCE_TARGETS[plan.sentiment or "positive"] for plan in plans]
+            self.valence = stack_valences(plans, device), upload([targets, weights], device, torch.float32)
 
 
 class Losses(GraphInput):
@@ -144,11 +133,10 @@ class Losses(GraphInput):
             grad.addcmul_(probs, weight).scatter_add_(1, token_ids, within_bag.mul_(-weight))
         if self._settings.valence:  # the loss is the expected distance of the output's mean valence from its target
             (valences, pulls), generated = self._settings.valence, self._num_generated
-            (top, token_ids), (target, weight) = logprobs.topk(VALENCE_CANDIDATES), pulls.T[:, :, None]
+            (top, token_ids), (target, weight) = logprobs.topk(VALENCE_CANDIDATES), pulls[:, :, None]
             distances = ((self._valence_sums + valences.gather(1, token_ids)) / (generated + 1) - target).abs_()
-            grad.scatter_add_(
-                1, token_ids, _softmax_backward_(distances.mul_(weight * (generated > 0)), top.softmax(1))
-            )
+            distances *= weight * (generated > 0)
+            grad.scatter_add_(1, token_ids, _softmax_backward_(distances, top.softmax(1)))
         return grad
 
 

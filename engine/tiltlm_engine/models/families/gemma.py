@@ -25,9 +25,8 @@ class Gemma3(Qwen):
     def layer(self, i: int) -> DecoderLayer:
         layer, ops = super().layer(i), self.loader.ops
         out_proj = PostNorm(layer.out_proj, self.norm(f"layers.{i}.post_attention_layernorm"), ops)
-        return replace(
-            layer, out_proj=out_proj, mlp=PostNorm(layer.mlp, self.norm(f"layers.{i}.post_feedforward_layernorm"), ops)
-        )
+        mlp = PostNorm(layer.mlp, self.norm(f"layers.{i}.post_feedforward_layernorm"), ops)
+        return replace(layer, out_proj=out_proj, mlp=mlp)
 
     def attention_params(self, i: int) -> AttentionParams:
         return AttentionParams(self.config.query_pre_attn_scalar**-0.5, self.sliding_window(i))

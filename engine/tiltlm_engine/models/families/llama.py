@@ -42,13 +42,13 @@ class Llama:
         }
 
     def build(self, **options: Any) -> CausalLM:
-        """Without the LM head. `options` are further fields of the `CausalLM`."""
+        """Builds the model, except for its LM head. `options` are further fields of the `CausalLM`."""
         embedding, rotaries = self.loader.embedding(f"{self.embedding}.weight"), list(self.rotaries.values())
         layers, norm = list(map(self.layer, range(self.config.num_hidden_layers))), self.norm(self.final_norm)
         return CausalLM(embedding, layers, norm, rotaries, self.loader.ops, self.loader.dtype, self.tied, **options)
 
     def lm_head(self, model: CausalLM) -> tuple[Tensor, float]:
-        """Its weight, and the soft cap of the logits."""
+        """Returns the LM head's weight, and the soft cap of its logits."""
         return model.embed_tokens if self.tied else self.loader.embedding("lm_head.weight"), 0
 
     def layer(self, i: int) -> DecoderLayer:
@@ -64,7 +64,7 @@ class Llama:
         return AttentionParams(self.head_dim**-0.5, self.sliding_window(i))
 
     def sliding_window(self, i: int) -> int | None:
-        """As transformers builds its masks; an attention module's own `sliding_window` serves only FlashAttention."""
+        """Layer i's window, as in transformers' masks. Its attention modules' own serves only FlashAttention."""
         return None
 
     def rotary(self, i: int) -> RotaryEmbedding | None:
@@ -85,12 +85,8 @@ class Llama:
         if self.rotary_dim in (0, self.head_dim):
             return rows
         pairs, half = self.rotary_dim // 2, self.head_dim // 2
-        order = [
-            *range(pairs),
-            *range(2 * pairs, half + pairs),
-            *range(pairs, 2 * pairs),
-            *range(half + pairs, 2 * half),
-        ]
+        first_half = [*range(pairs), *range(2 * pairs, half + pairs)]
+        order = [*first_half, *range(pairs, 2 * pairs), *range(half + pairs, 2 * half)]
         qk, v = rows.unflatten(0, (-1, self.head_dim)).split([self.num_heads + self.num_kv_heads, self.num_kv_heads])
         return torch.cat([qk[:, order], v]).flatten(0, 1)
 

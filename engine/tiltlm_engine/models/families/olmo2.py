@@ -18,7 +18,7 @@ class Olmo2(Llama):
         return DecoderLayer(None, self.attention(i), out_proj, None, mlp)
 
     def qk_norms(self, i: int) -> None:
-        """They are part of `qkv_proj`."""
+        """There are no norms over each head; those over all heads are part of `qkv_proj`."""
 
     def qkv_proj(self, i: int) -> Module:
         (q, k, v), prefix = (self.loader.linear([name.format(i)]) for name in self.qkv), f"layers.{i}.self_attn"
