@@ -49,7 +49,9 @@ nav:
       - server.md
       - evaluation.md
       - bench.md
+      - models.md
       - weights.md
+      - scheduling.md
       - Controls:
           - controls.md
           - vectors.md
@@ -66,6 +68,7 @@ nav:
   - Design:
       - engine.md
       - kernels.md
+      - cpu.md
       - gpu.md
       - measurements.md
       - contributing.md
