@@ -1,4 +1,4 @@
-"""Trains the packaged sentiment heads again.
+"""Retrains the packaged sentiment heads.
 
     python scripts/make_heads.py POLARITY
 
@@ -22,31 +22,34 @@ CREDIT = (
 )
 
 
-def as_written(sentence):
-    """Pang and Lee's sentences are in lower case, with spaces around punctuation. Models write neither."""
+def detokenise(sentence):
+    """Restores capitals and spacing to Pang and Lee's lower-case, tokenised sentences, as a model would write them."""
     sentence = re.sub(r'" (.*?) "', r'"\1"', sentence.strip())
     sentence = re.sub(r" ([.,;:!?)])", r"\1", sentence).replace("( ", "(")
-    return re.sub(r"(^\W*|(?<!\.)[.!?] )[a-z]|\bi\b", lambda found: found[0].upper(), sentence)
+    return re.sub(r"(^\W*|(?<!\.)[.!?] )[a-z]|\bi\b", lambda match: match[0].upper(), sentence)
 
 
-def examples(folder):
+def read_examples(folder):
     for label in ("negative", "positive"):
         with (folder / f"rt-polarity.{label[:3]}").open(encoding="utf-8") as lines:
-            yield from ({"text": as_written(line), "label": label} for line in lines)
+            yield from ({"text": detokenise(line), "label": label} for line in lines)
     for name in ("amazon_cells", "imdb", "yelp"):
         with (folder / f"{name}_labelled.txt").open(encoding="utf-8") as lines:
             for text, label in (line.rsplit("\t", 1) for line in lines):
                 yield {"text": text.strip(), "label": "positive" if int(label) else "negative"}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def parse_arguments(description):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("polarity", type=Path)
     parser.add_argument("--model", action="append", choices=MODELS, help="default: all")
-    arguments = parser.parse_args()
+    return parser.parse_args()
+
+
+def train_packaged_heads(arguments):
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "polarity.jsonl")
-        data.write_text("".join(json.dumps(example) + "\n" for example in examples(arguments.polarity)))
+        data.write_text("".join(json.dumps(example) + "\n" for example in read_examples(arguments.polarity)))
         for model in arguments.model or MODELS:
             output = packaged_folder("head") / f"{model.partition('/')[2].lower()}.safetensors"
             flags = ["--model", model, "--dtype", "float32", "--credit", CREDIT, "--output", str(output)]
@@ -54,4 +57,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    train_packaged_heads(parse_arguments(__doc__))

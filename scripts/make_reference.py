@@ -16,7 +16,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 MARKED = re.compile(r"(<!-- fields: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 CASES = {"head": "with a head", "bag": "with a bag alone", "corpus": "on a corpus", "prompt": "on the prompt"}
 CASES |= {"log": "in the log form", "additive": "in the additive form"}
-# pydantic names a bound in the second way when a validator wraps the type.
+# pydantic uses the second key of each pair when a validator wraps the type.
 BOUNDS = {"above": ("exclusiveMinimum", "gt"), "from": ("minimum", "ge"), "up to": ("maximum", "le")}
 
 
@@ -24,44 +24,44 @@ def class_named(name):
     return EngineArgs if name == "EngineArgs" else getattr(tiltlm, name)
 
 
-def shown(value):
+def format_value(value):
     if isinstance(value, bool | str):
         return f"`{json.dumps(value)}`"
     return "" if value is None else f"{value:,.4g}" if 0 < abs(value) < 1 else f"{value:,.15g}"
 
 
-def default_of(kind, name):
-    if declared(kind)[name].default is dataclasses.MISSING:
+def format_default(cls, name):
+    if declared(cls)[name].default is dataclasses.MISSING:
         return "required"
-    by_case = {case: values.get(name) for case, values in defaults(kind).items()}
+    by_case = {case: values.get(name) for case, values in defaults(cls).items()}
     if len(set(by_case.values())) == 1:
-        return shown(by_case.popitem()[1])
-    return "; ".join(f"{shown(value)} {CASES[case]}" for case, value in by_case.items())
+        return format_value(by_case.popitem()[1])
+    return "; ".join(f"{format_value(value)} {CASES[case]}" for case, value in by_case.items())
 
 
-def values_of(schema):
+def format_allowed_values(schema):
     if "enum" in schema:
-        return ", ".join(map(shown, schema["enum"]))
-    if most := schema.get("maxItems") or ("items" in schema and schema.get("maxLength")):
-        return f"up to {most:,}"
+        return ", ".join(map(format_value, schema["enum"]))
+    if max_items := schema.get("maxItems") or ("items" in schema and schema.get("maxLength")):
+        return f"up to {max_items:,}"
     bounds = {word: schema[key] for word, keys in BOUNDS.items() for key in keys if key in schema}
     bounds = {word: bound for word, bound in bounds.items() if abs(bound) < min(LARGEST, 2**62)}
-    return ", ".join(f"{word} {shown(bound)}" for word, bound in bounds.items())
+    return ", ".join(f"{word} {format_value(bound)}" for word, bound in bounds.items())
 
 
-def table(name, *chosen):
-    kind = class_named(name)
-    schemas = json_schemas(kind)
+def markdown_table(name, *field_names):
+    cls = class_named(name)
+    schemas = json_schemas(cls)
     rows = [["Field", "Default", "Values", "Meaning"], ["---"] * 4]
     rows += [
-        [f"`{field}`", default_of(kind, field), values_of(schemas[field]), schemas[field]["description"]]
-        for field in chosen or sorted(declared(kind), key=lambda field: field not in kind.__annotations__)
+        [f"`{field}`", format_default(cls, field), format_allowed_values(schemas[field]), schemas[field]["description"]]
+        for field in field_names or sorted(declared(cls), key=lambda field: field not in cls.__annotations__)
     ]
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 def with_tables(text):
-    return MARKED.sub(lambda found: f"{found[1]}\n{table(*found[2].split())}\n{found[3]}", text)
+    return MARKED.sub(lambda match: f"{match[1]}\n{markdown_table(*match[2].split())}\n{match[3]}", text)
 
 
 if __name__ == "__main__":

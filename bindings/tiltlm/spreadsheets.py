@@ -1,4 +1,4 @@
-"""Writes tables that a spreadsheet opens rightly."""
+"""Writes CSV files that spreadsheet programs open correctly and safely."""
 
 import csv
 from collections.abc import Iterable
@@ -6,12 +6,12 @@ from pathlib import Path
 
 
 def write_rows(path: Path, rows: Iterable[Iterable[str]], separator: str = ",") -> None:
-    """Excel needs the byte-order mark. Every cell is quoted, so that a semicolon starts no cell in any locale."""
+    """Writes a CSV with the byte-order mark that Excel needs. All cells are quoted, so no locale splits one at ";"."""
     with path.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
         csv.writer(file, delimiter=separator, quoting=csv.QUOTE_ALL).writerows(rows)
 
 
 def as_text(cell: str) -> str:
-    """A spreadsheet runs a cell that begins like a formula."""
+    """Prefixes an apostrophe to a cell that a spreadsheet would run as a formula, and replaces NULs."""
     cell = cell.replace("\0", "\ufffd")
     return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

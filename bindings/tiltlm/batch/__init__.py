@@ -1,1 +1,1 @@
-"""Batch jobs: rows in as people save them, records out as they finish. docs/batch.md has the rules."""
+"""Resumable batch jobs: a file of requests in, JSON Lines records out. docs/batch.md has the rules."""

@@ -1,4 +1,4 @@
-"""A table's cells as a request's fields: by their columns' names, or through a template."""
+"""Converts the cells of a batch's input row into request fields, by column name or through a prompt template."""
 
 import dataclasses
 import json
@@ -17,124 +17,135 @@ from tiltlm_engine.base.tables import cell_text, places_named, value_at
 from tiltlm_engine.requests.request import Request
 
 FIELDS = {field.name for field in dataclasses.fields(Request)} - {"metadata"}
-WHOLE_FIELDS = ("max_tokens", "min_tokens", "n", "seed", "top_k")
+INTEGER_FIELDS = ("max_tokens", "min_tokens", "n", "seed", "top_k")
 LIST_FIELDS = ("controls", "messages", "stop_token_ids")
 JSON_FIELDS = (*LIST_FIELDS, "chat_template_kwargs", "response_format")
-PLACE = re.compile(r"\{\{|\}\}|\{([^{}]*?)(?::-([^{}]*))?\}")  # {column}, or {column:-text for an empty cell}
+PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*?)(?::-([^{}]*))?\}")  # {column}, or {column:-text for an empty cell}
 
 
 class Columns:
-    """Those that name a field give it, and the others become `metadata`."""
+    """Maps a table's columns to the request fields that they name. All other columns become `metadata`."""
 
-    def __init__(self, header: list[str], prompt_column: str | None, place: str) -> None:
-        prompt = _plain(prompt_column or "prompt")
-        known = {name: name for name in FIELDS if name != "prompt"} | {prompt: "prompt"}
-        self._fields = {name: known.get(_plain(name)) for name in header}
+    def __init__(self, header: list[str], prompt_column: str | None, location: str) -> None:
+        prompt = _normalise_name(prompt_column or "prompt")
+        field_by_column = {name: name for name in FIELDS if name != "prompt"} | {prompt: "prompt"}
+        self._fields = {name: field_by_column.get(_normalise_name(name)) for name in header}
         keys = [self._fields[name] or (name,) for name in header]
-        if twice := next((name for key, name in zip(keys, header, strict=True) if keys.count(key) > 1), None):
-            raise TiltError(f"{place} has more than one column named {twice!r}")
+        if duplicate := next((name for key, name in zip(keys, header, strict=True) if keys.count(key) > 1), None):
+            raise TiltError(f"{location} has more than one column named {duplicate!r}")
 
-    def fields(self, cells: Mapping[str, Any]) -> tuple[dict[str, Any], RequestError | None]:
-        """With the first cell's fault, if one cannot be read. An empty cell is a field left out."""
+    def to_fields(self, cells: Mapping[str, Any]) -> tuple[dict[str, Any], RequestError | None]:
+        """Returns a row's request fields, and the error of its first unparsable cell. Empty cells set no field."""
         fields: dict[str, Any] = {}
-        fault = None
+        first_error = None
         for name, cell in cells.items():
-            value = cell if isinstance(cell, str) else _as_json(cell)
+            value = cell if isinstance(cell, str) else _to_json_value(cell)
             if not (field := self._fields.get(name)):
                 fields.setdefault("metadata", {})[name] = value
             elif value is not None and (not isinstance(value, str) or value.strip()):
                 try:
-                    fields[field] = _value(field, value) if isinstance(value, str) else value
+                    fields[field] = _parse_cell(field, value) if isinstance(value, str) else value
                 except RequestError as error:
-                    fault = fault or error
-        return fields, fault
+                    first_error = first_error or error
+        return fields, first_error
 
 
-def object_row(row: InputRow, prompt_column: str | None) -> InputRow:
-    """A JSON object as a table's row: the keys that name no field join its `metadata`."""
-    taken = [list(row.cells)[place] for place in places_named(row.cells, [prompt_column] if prompt_column else [])]
-    known = FIELDS - {"prompt"} if prompt_column else FIELDS
-    fields = {name: value for name, value in row.cells.items() if name in known and name not in taken}
-    others = {name: value for name, value in row.cells.items() if name not in known and name not in taken}
-    own = others.pop("metadata") if others.keys() == {"metadata"} or isinstance(others.get("metadata"), dict) else {}
-    fields |= {"metadata": others | own} if others else {"metadata": own} if "metadata" in row.cells else {}
+def row_from_object(row: InputRow, prompt_column: str | None) -> InputRow:
+    """Treats a JSON object as a table's row: keys that are not request fields move into its `metadata`."""
+    prompt_indices = places_named(row.cells, [prompt_column] if prompt_column else [])
+    cells = {name: value for index, (name, value) in enumerate(row.cells.items()) if index not in prompt_indices}
+    field_names = FIELDS - {"prompt"} if prompt_column else FIELDS
+    fields = {name: value for name, value in cells.items() if name in field_names}
+    extras = {name: value for name, value in cells.items() if name not in field_names}
+    has_metadata = extras.keys() == {"metadata"} or isinstance(extras.get("metadata"), dict)
+    metadata = extras.pop("metadata") if has_metadata else {}
+    if extras or "metadata" in row.cells:
+        fields["metadata"] = extras | metadata if extras else metadata
     row = replace(row, fields=fields)
-    return with_prompt(row, prompt_column) if prompt_column else row
+    return take_prompt_from(row, prompt_column) if prompt_column else row
 
 
-def with_prompt(row: InputRow, column: str) -> InputRow:
+def take_prompt_from(row: InputRow, column: str) -> InputRow:
+    """Returns the row with that column, which may be a dotted path, as its prompt; or with an error if it has none."""
     try:
         return replace(row, fields=row.fields | {"prompt": value_at(row.cells, column)})
     except KeyError:
-        if isinstance(row.cells.get("prompt"), str | list) or "messages" in row.cells:  # a whole request
+        if isinstance(row.cells.get("prompt"), str | list) or "messages" in row.cells:  # already a full request
             return replace(row, fields=row.cells)
-        return replace(row, fault=RequestError("prompt", f"it has no {column!r}, only {few(list(row.cells))}"))
+        return replace(row, error=RequestError("prompt", f"it has no {column!r}, only {few(list(row.cells))}"))
 
 
 @dataclass(frozen=True)
-class Prompting:
-    """Makes a row's prompt from its columns, and a chat from its prompt."""
+class PromptBuilder:
+    """Fills a prompt template from a row's cells, and wraps a prompt as chat messages."""
 
     template: str | None = None
     chat: bool = False
     system: str | None = None
 
     def __post_init__(self) -> None:
-        if self.template is not None and not (self.columns and all(self.columns)):
+        if self.template is not None and not (self.template_columns and all(self.template_columns)):
             raise TiltError('--template must name columns, as in "Describe {name}"; write {{ and }} for plain braces')
 
     @cached_property
-    def columns(self) -> list[str]:
-        return list(dict.fromkeys(x[1].strip() for x in PLACE.finditer(self.template or "") if x[1] is not None))
+    def template_columns(self) -> list[str]:
+        names = (match[1] for match in PLACEHOLDER.finditer(self.template or ""))
+        return list(dict.fromkeys(name.strip() for name in names if name is not None))
 
     @property
     def is_chat(self) -> bool:
         return self.chat or self.system is not None
 
-    def applied(self, row: InputRow) -> InputRow:
-        if row.fault or not (self.template or self.is_chat):
+    def apply(self, row: InputRow) -> InputRow:
+        """Returns the row with the template filled in as its prompt, and as chat messages if the job is a chat."""
+        if row.error or not (self.template or self.is_chat):
             return row
         fields = dict(row.fields)
         if self.template:
             try:
-                fields["prompt"] = PLACE.sub(lambda found: _filling(found, row.cells), self.template)
+                fields["prompt"] = PLACEHOLDER.sub(lambda match: _fill_placeholder(match, row.cells), self.template)
             except RequestError as error:
-                return replace(row, fault=error)
+                return replace(row, error=error)
         if self.is_chat and not row.route and fields.get("messages") is None and fields.get("prompt") is not None:
             fields["messages"] = [{"role": "user", "content": fields.pop("prompt")}]
-        if self.system is not None and _lacks_system(turns := fields.get("messages")):
-            fields["messages"] = [{"role": "system", "content": self.system}, *(turns or ())]
+        if self.system is not None and _lacks_system_message(messages := fields.get("messages")):
+            fields["messages"] = [{"role": "system", "content": self.system}, *(messages or ())]
         return replace(row, fields=fields)
 
-    def checked(self, row: InputRow) -> InputRow:
-        """With a fault if the template met an empty cell. The row keeps its fields, by which a stored job knows it."""
-        for found in PLACE.finditer(self.template) if self.template and not row.fault else ():
-            if found[1] and found[2] is None and not _filling(found, row.cells).strip():
-                message = f"the template's column {found[1].strip()!r} is empty; {{{found[1]}:-}} would allow that"
-                return replace(row, fault=RequestError("prompt", message))
+    def reject_empty_cells(self, row: InputRow) -> InputRow:
+        """Sets an error if the template uses an empty cell. The fields stay, since a stored job has their digest."""
+        for match in PLACEHOLDER.finditer(self.template) if self.template and not row.error else ():
+            if match[1] and match[2] is None and not _fill_placeholder(match, row.cells).strip():
+                message = f"the template's column {match[1].strip()!r} is empty; {{{match[1]}:-}} would allow that"
+                return replace(row, error=RequestError("prompt", message))
         return row
 
 
-def _filling(found: re.Match[str], cells: dict[str, Any]) -> str:
-    if found[1] is None:
-        return found[0][0]
+def _fill_placeholder(match: re.Match[str], cells: dict[str, Any]) -> str:
+    """Returns the text for a template's placeholder: its cell, or its fallback if that is empty or missing."""
+    column, fallback = match.groups()
+    if column is None:  # an escaped brace
+        return match[0][0]
     try:
-        text = cell_text(value_at(cells, found[1].strip()))
+        text = cell_text(value_at(cells, column.strip()))
     except KeyError:
-        if found[2] is None:
-            raise RequestError(
-                "prompt", f"the template names {found[1]!r}, and the row has no one such column"
-            ) from None
-        text = ""
-    return text if text.strip() or found[2] is None else found[2]
+        if fallback is not None:
+            return fallback
+        raise RequestError("prompt", f"the template names {column!r}, and the row has no one such column") from None
+    return text if text.strip() or fallback is None else fallback
 
 
-def _lacks_system(turns: Any) -> bool:
-    return isinstance(turns, list) and bool(turns) and isinstance(turns[0], dict) and turns[0].get("role") != "system"
+def _lacks_system_message(messages: Any) -> bool:
+    return (
+        isinstance(messages, list)
+        and bool(messages)
+        and isinstance(messages[0], dict)
+        and messages[0].get("role") != "system"
+    )
 
 
 def without_gaps(value: Any) -> Any:
-    """Python's own types. A table fills the gaps in its columns and structs with None or NaN; those are left out."""
+    """Converts to plain Python types, and drops the None and NaN that tables use for a mapping's missing values."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
@@ -145,16 +156,17 @@ def without_gaps(value: Any) -> Any:
     return [without_gaps(item) for item in value] if isinstance(value, list) else value
 
 
-def _as_json(cell: Any) -> Any:
-    """A date or a decimal becomes its text."""
+def _to_json_value(cell: Any) -> Any:
+    """Returns the cell in JSON's types. A date or a decimal becomes a string."""
     return json.loads(json.dumps(without_gaps(cell), default=str), parse_constant=lambda _: None)
 
 
-def _plain(name: str) -> str:
+def _normalise_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
-def _value(field: str, cell: str) -> Any:
+def _parse_cell(field: str, cell: str) -> Any:
+    """Parses a cell's text into the type of the request field that its column names."""
     text = cell.strip()
     if field == "id":
         return text
@@ -168,9 +180,9 @@ def _value(field: str, cell: str) -> Any:
         return [value] if field in LIST_FIELDS and isinstance(value, dict | int) else value
     if text.casefold() in ("true", "false"):
         return text.casefold() == "true"
-    if field in WHOLE_FIELDS and re.fullmatch(r"[+-]?[1-9]\d{0,2}(,\d{3}|\.000)", text):
+    if field in INTEGER_FIELDS and re.fullmatch(r"[+-]?[1-9]\d{0,2}(,\d{3}|\.000)", text):
         refuse(field, "a whole number with no separator", text)
     try:
         return int(text) if re.fullmatch(r"[+-]?\d{1,20}", text) else float(text.replace(",", "."))
     except ValueError:
-        return text  # the request refuses it, and says what it wants
+        return text  # `Request` rejects it with a message that names the expected type

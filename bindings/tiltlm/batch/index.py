@@ -1,12 +1,12 @@
-"""What a job knows of its rows and records. It is a temporary database on disk, so memory does not grow with them."""
+"""A temporary SQLite index of a batch job's row ids and output records, on disk so that memory stays flat."""
 
 import json
 import sqlite3
 from collections.abc import Iterator
 from typing import Any
 
-from tiltlm.batch.identity import short_digest
-from tiltlm.batch.openai_files import own_records
+from tiltlm.batch.digests import short_digest
+from tiltlm.batch.openai_files import parse_output_line
 from tiltlm.batch.tasks import SAMPLE, Record, error_kind
 
 SCHEMA = """
@@ -29,13 +29,13 @@ class Index:
     def close(self) -> None:
         self._db.close()
 
-    def is_new(self, row_id: str | int) -> bool:
-        """True only the first time."""
+    def mark_seen(self, row_id: str | int) -> bool:
+        """Records the id, and returns whether it is new."""
         return self._db.execute("INSERT OR IGNORE INTO seen VALUES (?)", [json.dumps(row_id)]).rowcount == 1
 
-    def add(self, offset: int, length: int, entry: Record, row: int | None) -> None:
-        """`row` is None for a line of an earlier run, until a row claims it."""
-        record = own_records(entry)[0]
+    def add_record(self, offset: int, length: int, entry: Record, row: int | None) -> None:
+        """Indexes an output line by its byte span. `row` is None for a previous run's line, until a row claims it."""
+        record = parse_output_line(entry)[0]
         key, error = json.dumps(record["id"]), record.get("error")
         kind, sample = (error_kind(error), None) if error else (SAMPLE, int(record["index"]))
         values = offset, length, key, kind, sample, json.dumps(record.get("seed")), row
@@ -44,38 +44,38 @@ class Index:
             prompt = short_digest(record["prompt"]) if record is entry else None
             self._db.execute("INSERT OR IGNORE INTO finished VALUES (?, ?, NULL)", [key, prompt])
 
-    def note_digest(self, row_id: Any, digest: str) -> None:
+    def set_row_digest(self, row_id: Any, digest: str) -> None:
         self._db.execute("UPDATE finished SET digest = ? WHERE id = ?", [digest, json.dumps(row_id)])
 
-    def take_finished(self, row_id: str | int) -> tuple[str | None, str | None] | None:
-        """The digests of a finished row's prompt and of all its fields, if known. Only the first time."""
+    def pop_finished(self, row_id: str | int) -> tuple[str | None, str | None] | None:
+        """Removes a row that a previous run finished, and returns its (prompt digest, row digest), where known."""
         key = [json.dumps(row_id)]
         if found := self._db.execute("SELECT prompt, digest FROM finished WHERE id = ?", key).fetchone():
             self._db.execute("DELETE FROM finished WHERE id = ?", key)
         return found
 
-    def any_finished(self) -> str | None:
-        """The id of one that has not been taken."""
+    def peek_finished_id(self) -> str | None:
+        """Returns the JSON id of any finished row that has not been popped."""
         return next((key for (key,) in self._db.execute("SELECT id FROM finished LIMIT 1")), None)
 
-    def claim(self, row_id: str | int, kind: str, row: int) -> dict[int, int]:
-        """Gives the row all the earlier samples of its id, or one earlier error. Returns their seeds by index."""
+    def claim_records(self, row_id: str | int, kind: str, row: int) -> dict[int, int]:
+        """Assigns to `row` all unclaimed samples of its id, or one error. Returns the seeds by sample index."""
         query = "SELECT offset, sample, seed FROM records WHERE id = ? AND kind = ? AND row IS NULL LIMIT ?"
         found = self._db.execute(query, [json.dumps(row_id), kind, -1 if kind == SAMPLE else 1]).fetchall()
         self._db.executemany("UPDATE records SET row = ? WHERE offset = ?", [(row, offset) for offset, *_ in found])
         return {sample: json.loads(seed) for _, sample, seed in found}
 
-    def errors(self) -> int:
+    def count_errors(self) -> int:
         return self._db.execute("SELECT count(*) FROM records WHERE kind != ?", [SAMPLE]).fetchone()[0]
 
-    def samples(self) -> Iterator[tuple[int, int]]:
-        """Offsets and lengths."""
+    def sample_spans(self) -> Iterator[tuple[int, int]]:
+        """Returns the (offset, length) of each output line that is not an error."""
         return self._db.execute("SELECT offset, length FROM records WHERE kind = ? ORDER BY offset", [SAMPLE])
 
-    def in_order(self) -> Iterator[tuple[int, int, int | None]]:
-        """Offsets, lengths and rows. Records that no row claimed come last."""
+    def spans_in_row_order(self) -> Iterator[tuple[int, int, int | None]]:
+        """Returns each output line's (offset, length, row) in input order. Lines that no row claimed come last."""
         order = "row IS NULL, row, CASE WHEN row IS NULL THEN 0 ELSE sample END, offset"
         return self._db.execute(f"SELECT offset, length, row FROM records ORDER BY {order}")
 
-    def forget_records(self) -> None:
+    def clear_records(self) -> None:
         self._db.execute("DELETE FROM records")

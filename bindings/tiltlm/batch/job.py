@@ -1,4 +1,4 @@
-"""A job from end to end, on whichever runner."""
+"""Runs a batch job: feeds its rows to a runner, local or on Ray, and appends the records to the output."""
 
 import contextlib
 import functools
@@ -12,9 +12,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tiltlm.batch.openai_files import answer
+from tiltlm.batch.openai_files import build_response
 from tiltlm.batch.output import OutputFile, Pipe
-from tiltlm.batch.planning import Defaults, Tally, plan
+from tiltlm.batch.planner import Defaults, JobStats, plan_tasks
 from tiltlm.batch.reading import Source
 from tiltlm.batch.tasks import InputRow, Record, Task, as_request
 from tiltlm.engine import Engine, completed, core_of
@@ -27,47 +27,48 @@ from tiltlm_engine.requests.request import Request
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from tiltlm.batch.cluster import Cluster
+    pass
 
-READ_AHEAD = 16  # rows of a pipe
+if TYPE_CHECKING:
+    from tiltlm.batch.cluster import RayRunner
+
+READ_AHEAD = 16  # rows buffered from a pipe
 Controls = list[dict[str, Any]]
-Fit = Callable[[Controls, Engine], Controls]  # the flags' controls, as this model can run them
+AdaptControls = Callable[[Controls, Engine], Controls]  # adapts the flags' controls to the loaded model
 
 
-class Local:
-    """Runs tasks on this machine."""
-
+class LocalRunner:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
 
-    def settle(self, controls: Controls, fit: Fit) -> tuple[str, Controls]:
-        """The dtype and the default controls. Raises what those would raise for every row."""
-        controls = fit(controls, self.engine)
+    def resolve_defaults(self, controls: Controls, adapt: AdaptControls) -> tuple[str, Controls]:
+        """Returns the model's dtype and the default controls adapted to it. Raises if those are invalid."""
+        controls = adapt(controls, self.engine)
         check_controls(self.engine, controls)
         return str(self.engine.dtype).removeprefix("torch."), controls
 
     def run(self, tasks: Iterable[Task | None]) -> Iterator[tuple[Task, list[Record]]]:
+        """Yields each task with its records as it finishes. A None in `tasks` means that no row is ready yet."""
         pending: dict[int, Task] = {}
-        places = itertools.count()
+        indices = itertools.count()
 
         def requests() -> Iterator[Request | Completion | None]:
             for task in tasks:
                 if task:
-                    pending[next(places)] = task
-                yield as_request(task.fields, task.fault) if task else None
+                    pending[next(indices)] = task
+                yield as_request(task.fields, task.error) if task else None
 
-        for place, completions in completed(self.engine, requests()):
-            yield pending.pop(place), [completion.to_dict() for completion in completions]
+        for index, completions in completed(self.engine, requests()):
+            yield pending.pop(index), [completion.to_dict() for completion in completions]
 
 
-class DryRun(Local):
-    """Gives the error records that a run would give before it generates, and no others."""
-
+class DryRunner(LocalRunner):
     def run(self, tasks: Iterable[Task | None]) -> Iterator[tuple[Task, list[Record]]]:
+        """Validates each task without generating, and yields it with its error record or with no records."""
         for task in filter(None, tasks):
             try:
-                if task.fault:
-                    raise task.fault
+                if task.error:
+                    raise task.error
                 core_of(self.engine).prepare(Request.from_dict(task.fields))
             except RequestError as error:
                 yield task, [{"error": error.to_dict()}]
@@ -76,26 +77,26 @@ class DryRun(Local):
 
 
 def check_controls(engine: Engine, controls: Controls) -> None:
-    made = Request("", controls=controls).controls  # type: ignore[arg-type]
-    fixed = [control for control in made if not reads_prompt(control)]
-    if fixed:
-        core_of(engine).prepare(Request([0], max_tokens=1, controls=fixed))
+    """Raises if a control that does not depend on the prompt is invalid for this engine."""
+    parsed = Request("", controls=controls).controls  # type: ignore[arg-type]
+    if prompt_independent := [control for control in parsed if not reads_prompt(control)]:
+        core_of(engine).prepare(Request([0], max_tokens=1, controls=prompt_independent))
 
 
 @contextlib.contextmanager
-def rereadable(source: Source) -> Iterator[Source]:
-    """Resuming and a table read the input again, so a pipe is copied to disk first."""
+def spool_to_disk(source: Source) -> Iterator[Source]:
+    """Copies a piped input to a temporary file, since resuming and --table read the input more than once."""
     if source.is_file:
         yield source
         return
     with tempfile.TemporaryDirectory() as folder:
-        with (copy := Path(folder) / "input").open("wb") as written, source.open() as raw:
-            shutil.copyfileobj(raw, written)
+        with (copy := Path(folder) / "input").open("wb") as file, source.open() as raw:
+            shutil.copyfileobj(raw, file)
         yield replace(source, copy=copy)
 
 
-def started(source: Source, limit: int | None) -> Iterator[InputRow]:
-    """The rows, the first of which is read now: a wrong header should neither wait for the model nor cost an output."""
+def open_rows(source: Source, limit: int | None) -> Iterator[InputRow]:
+    """Returns the rows, reading the first at once so that a bad header fails before a model or output is touched."""
     rows = source.rows(limit)
     if (first := next(rows, None)) is None:
         raise TiltError(f"{source} has no rows")
@@ -108,38 +109,38 @@ def run_job(
     source: Source,
     rows: Iterator[InputRow],
     output: OutputFile | Pipe,
-    runner: "Local | Cluster",
+    runner: "LocalRunner | RayRunner",
     defaults: Defaults,
-    tally: Tally,
+    stats: JobStats,
     model: str,
     revision: str | None,
 ) -> None:
-    """Everything but `output.finish`."""
+    """Runs the rows that are not done yet, and appends their records to `output`. The caller calls its `finish`."""
     vocabulary = functools.cache(lambda: Vocabulary(load_tokenizer(model, revision)))
-    faults: list[Exception] = []
-    rows = _until_fault(rows, faults)
+    read_errors: list[Exception] = []
+    rows = _rows_until_error(rows, read_errors)
     if source.is_file:
-        threading.Thread(target=lambda: setattr(tally, "lines", source.count_lines()), daemon=True).start()
-    ready = _as_they_come(rows, runner.engine) if isinstance(runner, Local) and not source.is_file else rows
-    for task, made in runner.run(plan(ready, defaults, output.index, output.earlier, tally)):
-        records = task.records(made)
-        in_openais_form = task.row.route and not isinstance(runner, DryRun)
-        output.append(task, [answer(task.row, records, model, vocabulary)] if in_openais_form else records)
-        tally.add(records)
-    if faults:
-        raise faults[0]
+        threading.Thread(target=lambda: setattr(stats, "num_lines", source.count_lines()), daemon=True).start()
+    ready = _poll_rows(rows, runner.engine) if isinstance(runner, LocalRunner) and not source.is_file else rows
+    for task, results in runner.run(plan_tasks(ready, defaults, output.index, output.previous_job, stats)):
+        records = task.records_to_write(results)
+        is_openai = task.row.route and not isinstance(runner, DryRunner)
+        output.append(task, [build_response(task.row, records, model, vocabulary)] if is_openai else records)
+        stats.add_row(records)
+    if read_errors:
+        raise read_errors[0]
 
 
-def _until_fault(rows: Iterator[InputRow], faults: list[Exception]) -> Iterator[InputRow]:
-    """Where a file breaks off, the rows before that still finish."""
+def _rows_until_error(rows: Iterator[InputRow], read_errors: list[Exception]) -> Iterator[InputRow]:
+    """Yields rows until reading fails, and stores that error, so that the rows already read can still finish."""
     try:
         yield from rows
     except Exception as error:
-        faults.append(error)
+        read_errors.append(error)
 
 
-def _as_they_come(rows: Iterator[InputRow], engine: Engine) -> Iterator[InputRow | None]:
-    """None while a slow writer has nothing, so that the rows that are running need not wait for it."""
+def _poll_rows(rows: Iterator[InputRow], engine: Engine) -> Iterator[InputRow | None]:
+    """Reads rows on a thread. Yields None when none is ready, so that a slow pipe does not stall running requests."""
     ready: queue.Queue[InputRow | None] = queue.Queue(READ_AHEAD)
 
     def read() -> None:

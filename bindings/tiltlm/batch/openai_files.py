@@ -1,4 +1,4 @@
-"""OpenAI's batch files: a line's body as a row's fields, and a row's records as one line of answer."""
+"""OpenAI's batch file format: converts a request line to a row's fields, and a row's records to a response line."""
 
 import secrets
 from collections.abc import Callable
@@ -17,58 +17,62 @@ from tiltlm_engine.text.vocabulary import Vocabulary
 Url = Literal["/v1/chat/completions", "/v1/completions"]
 
 
-def is_request(fields: dict[str, Any]) -> bool:
+def is_request_line(fields: dict[str, Any]) -> bool:
     return "body" in fields and ("custom_id" in fields or {"method", "url"} <= fields.keys())
 
 
-def request_row(row: InputRow, ignore_tools: bool) -> InputRow:
-    """The job's model answers, whichever the body names."""
-    named = {"id": row.fields["custom_id"]} if "custom_id" in row.fields else {}
-    if row.fault:
+def parse_request_line(row: InputRow, ignore_tools: bool) -> InputRow:
+    """Returns the row with its OpenAI `body` translated to request fields. The body's `model` is ignored."""
+    id_fields = {"id": row.fields["custom_id"]} if "custom_id" in row.fields else {}
+    if row.error:
         return replace(row, route=Route())
     try:
         chat = "chat" in check("url", row.fields.get("url"), Url)
         check("method", row.fields.get("method", "POST"), Literal["POST"])
         if not isinstance(body := row.fields.get("body"), dict) or body.get("stream"):
             refuse("body", "an object that asks for no stream", body)
-        unread = "model", "stream", "stream_options", "id"
-        fields, echo = translated({name: x for name, x in body.items() if name not in unread}, chat, ignore_tools)
+        ignored = "model", "stream", "stream_options", "id"
+        body = {name: value for name, value in body.items() if name not in ignored}
+        fields, echo = translated(body, chat, ignore_tools)
         if not chat:
             fields["prompt"], *others = prompts_in(fields["prompt"])
             if others:
                 raise RequestError("prompt", "a batch takes one prompt a line")
     except RequestError as error:
-        return replace(row, fields=named, fault=error, route=Route())
-    return replace(row, fields=fields | named, route=Route(chat, echo))
+        return replace(row, fields=id_fields, error=error, route=Route())
+    return replace(row, fields=fields | id_fields, route=Route(chat, echo))
 
 
-def answer(row: InputRow, records: list[Record], model: str, vocabulary: Callable[[], Vocabulary]) -> Record:
-    """A row with no `custom_id` is known by its number."""
+def build_response(row: InputRow, records: list[Record], model: str, vocabulary: Callable[[], Vocabulary]) -> Record:
+    """Returns a row's response line in OpenAI's batch format. A row with no `custom_id` is identified by `row`."""
     assert row.route
-    own_id, tag = records[0]["id"], secrets.token_hex(12)
-    named = {"custom_id": own_id} if type(row.fields.get("id")) in (str, int) else {"custom_id": None, "row": own_id}
+    row_id, tag = records[0]["id"], secrets.token_hex(12)
+    has_id = type(row.fields.get("id")) in (str, int)
+    id_fields = {"custom_id": row_id} if has_id else {"custom_id": None, "row": row_id}
     if error := records[0].get("error"):
         failure = RequestError(**error)
         status, body = status_of(failure), error_body(failure)
     else:
         reply = Reply(model, row.route.chat, row.route.echo, bool(tenant(row.fields)), vocabulary)
-        status, body = 200, reply.whole([_completion(record) for record in records])
+        status, body = 200, reply.whole([_completion_from_record(record) for record in records])
     response = {"status_code": status, "request_id": f"req_{tag}", "body": body}
-    return {"id": f"batch_req_{tag}", **named, "response": response, "error": body.get("error")}
+    return {"id": f"batch_req_{tag}", **id_fields, "response": response, "error": body.get("error")}
 
 
-def own_records(entry: Record) -> list[Record]:
-    """As much as resuming and a table need, from a line of the output in either form."""
+def parse_output_line(entry: Record) -> list[Record]:
+    """Returns the records of an output line in our format or OpenAI's, with the fields that resuming and tables use."""
     if "custom_id" not in entry:
         return [entry]
-    own_id = entry.get("row", entry["custom_id"])
+    row_id = entry.get("row", entry["custom_id"])
     if error := entry["error"]:
-        return [{"id": own_id, "error": {"code": error["code"], "field": error["param"], "message": error["message"]}}]
-    choices = entry["response"]["body"]["choices"]
-    texts = ({**x, "id": own_id, "text": x["text"] if "text" in x else x["message"]["content"]} for x in choices)
-    return [{name: x[name] for name in ("id", "index", "text", "finish_reason")} for x in texts]
+        return [{"id": row_id, "error": {"code": error["code"], "field": error["param"], "message": error["message"]}}]
+    records = []
+    for choice in entry["response"]["body"]["choices"]:
+        text = choice["text"] if "text" in choice else choice["message"]["content"]
+        records.append({"id": row_id, "index": choice["index"], "text": text, "finish_reason": choice["finish_reason"]})
+    return records
 
 
-def _completion(record: Record) -> Completion:
+def _completion_from_record(record: Record) -> Completion:
     trace = record.get("trace") and [Choice(**choice) for choice in record["trace"]]
     return replace(Completion(**record), id=None, trace=trace)

@@ -1,4 +1,4 @@
-"""A finished job as a table: the input's columns, and the text."""
+"""Writes a finished batch job as a CSV, TSV or Parquet table: the input's columns plus the generated text."""
 
 import hashlib
 import itertools
@@ -17,13 +17,14 @@ from tiltlm_engine.base.parsers import PARQUET_BLOCK, import_pyarrow
 from tiltlm_engine.base.tables import Table, cell_text
 
 SUFFIXES = ".csv", ".tsv", ".parquet"
-NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?%?|-")  # which no spreadsheet takes for a formula
+NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?%?|-")  # safe unescaped: never read as a formula
 ARROW_TYPES = {(bool,): "bool", (int,): "int64", (float,): "float64", (float, int): "float64"}
-ADDED = {"label": "string", "index": "int64", "text": "string", "finish_reason": "string", "error": "string"}
-NOT_OURS = "exists, and is not this job's, or was edited; move it, or name another table"
+RESULT_COLUMNS = {"label": "string", "index": "int64", "text": "string", "finish_reason": "string", "error": "string"}
+FOREIGN_FILE_MESSAGE = "exists, and is not this job's, or was edited; move it, or name another table"
 
 
 def check_table(path: Path, source: Source, output: OutputFile | Pipe) -> None:
+    """Raises unless --table can be written to `path`, and makes the output index its rows for it."""
     if not isinstance(output, OutputFile):
         raise TiltError("--table is made from the output, so that must be a file")
     if path.suffix.lower() not in SUFFIXES or not path.parent.is_dir() or path.is_dir():
@@ -33,52 +34,53 @@ def check_table(path: Path, source: Source, output: OutputFile | Pipe) -> None:
     check_writable(path)
     if path.suffix.lower() == ".parquet":
         import_pyarrow()
-    # Version 1 recorded no tables, so `write_table` tells its table by the cells.
-    is_unrecorded = output.earlier and output.earlier["format_version"] == 1 and not _digests_file(output).exists()
+    # Version 1 recorded no table digests, so `write_table` recognises its table by comparing cells.
+    is_unrecorded = output.resumes_version_1 and not _digests_file(output).exists()
     if not (is_unrecorded or _may_replace(path, output)):
-        raise TiltError(f"{path} {NOT_OURS}")
+        raise TiltError(f"{path} {FOREIGN_FILE_MESSAGE}")
     output.tracks_rows = True
 
 
 def write_table(path: Path, source: Source, output: OutputFile, limit: int | None) -> None:
-    """A first reading finds the columns."""
-    kinds: dict[str, set[type]] = {}
+    """Writes the table in two passes: the first finds its columns and their types."""
+    cell_types: dict[str, set[type]] = {}
     used, separator = {"text", "finish_reason"}, ","
-    for row, record in _paired(source, output, limit):
+    for row, record in _rows_with_records(source, output, limit):
         separator = row.separator
-        used.update(name for name in ADDED if record.get(name))
+        used.update(name for name in RESULT_COLUMNS if record.get(name))
         for name, cell in row.cells.items():
-            kinds.setdefault(name, set()).update([] if cell is None else [_kind(cell)])
-    added = [name for name in ADDED if name in used]
-    header = [*kinds, *(_unused(name, kinds) for name in added)]
+            cell_types.setdefault(name, set()).update([] if cell is None else [_cell_type(cell)])
+    added = [name for name in RESULT_COLUMNS if name in used]
+    header = [*cell_types, *(_unique_name(name, cell_types) for name in added)]
     rows = (
-        [*map(row.cells.get, kinds), *(_shown(record, name) for name in added)]
-        for row, record in _paired(source, output, limit)
+        [*map(row.cells.get, cell_types), *(_result_cell(record, name) for name in added)]
+        for row, record in _rows_with_records(source, output, limit)
     )
     with replacing(path) as draft:
         if path.suffix.lower() == ".parquet":
-            types = [*_arrow_types(source, kinds), *map(ADDED.get, added)]
-            typed = ([_typed(*pair) for pair in zip(cells, types, strict=True)] for cells in rows)
+            types = [*_arrow_types(source, cell_types), *map(RESULT_COLUMNS.get, added)]
+            typed = ([_parquet_cell(*pair) for pair in zip(cells, types, strict=True)] for cells in rows)
             _write_parquet(draft, dict(zip(header, types, strict=True)), typed)
         else:
             separator = "\t" if path.suffix.lower() == ".tsv" else separator if separator in ",;" else ","
-            write_rows(draft, (map(_guarded, cells) for cells in itertools.chain[list[Any]]([header], rows)), separator)
-        if not (_may_replace(path, output) or _holds_all_cells(draft, path)):
-            raise TiltError(f"{path} {NOT_OURS}")
-        with _digests_file(output).open("ab") as digests:  # first, so that no crash leaves a table that it lacks
-            digests.write(_digest(draft))
+            lines = itertools.chain[list[Any]]([header], rows)
+            write_rows(draft, (map(_spreadsheet_cell, cells) for cells in lines), separator)
+        if not (_may_replace(path, output) or _contains_all_cells(draft, path)):
+            raise TiltError(f"{path} {FOREIGN_FILE_MESSAGE}")
+        with _digests_file(output).open("ab") as digests:  # before the rename, so that no crash leaves it unlisted
+            digests.write(_file_digest(draft))
 
 
 def _may_replace(path: Path, output: OutputFile) -> bool:
+    """Returns whether `path` is absent, may be overwritten, or is an unedited table that this job wrote."""
     if output.overwrite or not path.exists():
         return True
-    return (
-        bool(output.earlier) and _digests_file(output).exists() and _digest(path) in _digests_file(output).read_bytes()
-    )
+    digests = _digests_file(output)
+    return bool(output.previous_job) and digests.exists() and _file_digest(path) in digests.read_bytes()
 
 
-def _holds_all_cells(new: Path, old: Path) -> bool:
-    """Whether each cell of `old` is in the same row and column of `new`."""
+def _contains_all_cells(new: Path, old: Path) -> bool:
+    """Returns whether each cell of the table `old` is in the same row and column of `new`."""
 
     def rows(path: Path) -> Iterator[Any]:
         with reading(path) as raw:
@@ -93,7 +95,7 @@ def _digests_file(output: OutputFile) -> Path:
     return Path(f"{output.path}.job.tables")
 
 
-def _digest(path: Path) -> bytes:
+def _file_digest(path: Path) -> bytes:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest().encode() + b"\n"
 
@@ -101,41 +103,42 @@ def _digest(path: Path) -> bytes:
 def _write_parquet(path: Path, types: dict[str, Any], rows: Iterator[list[Any]]) -> None:
     pyarrow = import_pyarrow()
     with pyarrow.parquet.ParquetWriter(path, schema := pyarrow.schema(types.items())) as writer:
-        while block := list(itertools.islice(rows, PARQUET_BLOCK)):
-            writer.write_table(pyarrow.table(list(map(list, zip(*block, strict=True))), schema=schema))
+        while batch := list(itertools.islice(rows, PARQUET_BLOCK)):
+            writer.write_table(pyarrow.table(list(map(list, zip(*batch, strict=True))), schema=schema))
 
 
-def _paired(source: Source, output: OutputFile, limit: int | None) -> Iterator[tuple[InputRow, Record]]:
-    groups = itertools.groupby(output.by_row(), lambda pair: pair[0])
-    for row, (number, own) in zip(source.rows(limit), groups, strict=False):
+def _rows_with_records(source: Source, output: OutputFile, limit: int | None) -> Iterator[tuple[InputRow, Record]]:
+    groups = itertools.groupby(output.records_by_row(), lambda pair: pair[0])
+    for row, (number, group) in zip(source.rows(limit), groups, strict=False):
         if row.number != number:
-            raise TiltError(f"{row.place} of {source} has no result")
-        yield from ((row, record | {"label": row.label or None}) for _, record in own)
+            raise TiltError(f"{row.location} of {source} has no result")
+        yield from ((row, record | {"label": row.label or None}) for _, record in group)
 
 
-def _shown(record: Record, name: str) -> Any:
+def _result_cell(record: Record, name: str) -> Any:
     return record["error"]["message"] if name == "error" and name in record else record.get(name)
 
 
-def _unused(name: str, taken: Iterable[str]) -> str:
-    plain = {other.casefold() for other in taken}
-    return next(x for x in itertools.chain([name], (f"{name}_{n}" for n in itertools.count(2))) if x not in plain)
+def _unique_name(name: str, existing: Iterable[str]) -> str:
+    taken = {other.casefold() for other in existing}
+    candidates = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+    return next(candidate for candidate in candidates if candidate not in taken)
 
 
-def _guarded(cell: Any) -> str:
+def _spreadsheet_cell(cell: Any) -> str:
     return text if NUMBER.fullmatch((text := cell_text(cell)).strip()) else as_text(text)
 
 
-def _kind(cell: Any) -> type:
-    return str if type(cell) is int and abs(cell) > 2**53 else type(cell)
+def _cell_type(cell: Any) -> type:
+    return str if type(cell) is int and abs(cell) > 2**53 else type(cell)  # beyond a float64's exact range
 
 
-def _arrow_types(source: Source, kinds: dict[str, set[type]]) -> list[Any]:
+def _arrow_types(source: Source, cell_types: dict[str, set[type]]) -> list[Any]:
     with source.open() as raw:
         if (table := source.table(raw)).format == "parquet":
             return table.parquet.schema_arrow.types
-    return [ARROW_TYPES.get(tuple(sorted(own, key=str)), "string") for own in kinds.values()]
+    return [ARROW_TYPES.get(tuple(sorted(types, key=str)), "string") for types in cell_types.values()]
 
 
-def _typed(cell: Any, kind: Any) -> Any:
-    return cell_text(cell).encode(errors="replace") if cell is not None and kind == "string" else cell
+def _parquet_cell(cell: Any, arrow_type: Any) -> Any:
+    return cell_text(cell).encode(errors="replace") if cell is not None and arrow_type == "string" else cell

@@ -1,4 +1,4 @@
-"""A row of a batch's input; and that row as a task, with its id and the job's defaults."""
+"""A batch job's input row, and the task made from it by adding an id and the job's defaults."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ SAMPLE, FAILED, BAD_ID, UNREADABLE = "sample", "failed", "bad id", "unreadable"
 
 @dataclass(frozen=True)
 class Route:
-    """What a row of one of OpenAI's batch files asks of its answer."""
+    """The endpoint and reply options of a line in an OpenAI batch file."""
 
     chat: bool = False
     echo: bool = False
@@ -24,21 +24,30 @@ class Route:
 
 @dataclass(frozen=True)
 class InputRow:
-    line: int  # in a file that has no lines, the row's place from 1
+    line: int  # from 1; in a file that has no lines, the row's position
     fields: dict[str, Any]
-    fault: RequestError | None = None
+    error: RequestError | None = None
     cells: dict[str, Any] = field(default_factory=dict)  # by column, as the file has them
     number: int = 0  # from 0; blank lines are not rows
-    given_number: int = 0  # the same, before each row was repeated for each label
-    label: str = ""  # that it is run toward, in a job of several
+    input_index: int = 0  # `number` before the rows were repeated for each label
+    label: str = ""  # the label to steer toward, in a job that has several
     unit: str = "line"
-    separator: str = ","  # of its table
-    guess: str | None = None  # what was taken for granted about its file
+    separator: str = ","  # of the CSV that it came from
+    guess: str | None = None  # an assumption about the file's header, to report to the user
     route: Route | None = None
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         return f"{self.unit} {self.line}"
+
+    @property
+    def base_id(self) -> str | int:
+        """The row's `id` field if that is valid, or else its index in the input."""
+        return self.fields["id"] if type(self.fields.get("id")) in (str, int) else self.input_index
+
+    @property
+    def id(self) -> str | int:
+        return f"{self.base_id}:{self.label}" if self.label else self.base_id
 
 
 @dataclass(frozen=True)
@@ -46,47 +55,39 @@ class Task:
     row: InputRow
     id: str | int
     fields: dict[str, Any]
-    fault: RequestError | None  # where it is plain already that the row cannot run
-    written: frozenset[int] = frozenset()  # samples that the output has from an earlier run
+    error: RequestError | None  # set if the row is already known to be invalid
+    written_samples: frozenset[int] = frozenset()  # the sample indices that a previous run wrote
 
-    def records(self, made: list[Record]) -> list[Record]:
-        """Those to append."""
-        if error := made and made[0].get("error"):
-            return [{"id": self.id, "error": error | {"message": f"{self.row.place}: {error['message']}"}}]
-        return [record for record in made if record["index"] not in self.written]
-
-
-def given_id(row: InputRow) -> str | int:
-    given = row.fields.get("id")
-    return given if type(given) in (str, int) else row.given_number  # type: ignore[return-value]
-
-
-def row_id(row: InputRow) -> str | int:
-    return f"{given_id(row)}:{row.label}" if row.label else given_id(row)
+    def records_to_write(self, results: list[Record]) -> list[Record]:
+        """Returns the samples that are not in the output yet, or the error prefixed with the row's location."""
+        if error := results and results[0].get("error"):
+            return [{"id": self.id, "error": error | {"message": f"{self.row.location}: {error['message']}"}}]
+        return [record for record in results if record["index"] not in self.written_samples]
 
 
 def error_kind(error: Mapping[str, Any]) -> str:
-    """Only a `FAILED` row owns its id. The other errors may stand beside another row's samples."""
+    """Classifies an error record. Only `FAILED` reserves its id; the others may share one with a row that ran."""
     if error["field"] is None and error["code"] in ("invalid_json", "invalid_row", "too_long"):
         return UNREADABLE
     return BAD_ID if error["field"] == "id" else FAILED
 
 
 def row_seed(seed: int, key: Any) -> int:
-    """It follows from the job's seed and the row's key, so that a row's text does not depend on its place."""
+    """Derives a row's seed from the job's seed and the row's key, so that its text does not depend on its position."""
     return int.from_bytes(hashlib.sha256(json.dumps([seed, key]).encode()).digest()[:6], "big")
 
 
 def with_defaults(fields: Mapping[str, Any], defaults: Mapping[str, Any], key: Any) -> dict[str, Any]:
+    """Fills the fields that a row leaves unset from `defaults`. A default seed is mixed with the row's `key`."""
     merged = {**fields, **defaults}
     if defaults.get("seed") is not None:
         merged["seed"] = row_seed(defaults["seed"], key)
     return merged | {name: value for name, value in fields.items() if value is not None}
 
 
-def as_request(fields: Mapping[str, Any], fault: RequestError | None = None) -> Request | Completion:
-    """Or its failure."""
+def as_request(fields: Mapping[str, Any], error: RequestError | None = None) -> Request | Completion:
+    """Returns the request with these fields, or a failed completion if they are invalid or `error` is set."""
     try:
-        return Completion(id=fields.get("id"), error=fault) if fault else Request.from_dict(fields)
-    except RequestError as error:
-        return Completion(id=fields.get("id"), error=error)
+        return Completion(id=fields.get("id"), error=error) if error else Request.from_dict(fields)
+    except RequestError as field_error:
+        return Completion(id=fields.get("id"), error=field_error)

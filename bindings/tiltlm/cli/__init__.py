@@ -1,4 +1,4 @@
-"""The command line. A command imports the engine when it runs, so that `--help` stays quick."""
+"""The `tiltlm` command line. Each command imports the engine only when it runs, so that `--help` stays quick."""
 
 import importlib.metadata
 import io
@@ -26,33 +26,34 @@ app.add_typer(training.head_app, name="head")
 app.add_typer(training.vector_app, name="vector")
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(requested: bool) -> None:
+    if requested:
         print(importlib.metadata.version("tiltlm"))
         raise typer.Exit
 
 
 @app.callback()
-def _common(
+def _before_any_command(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
     """Steer a frozen language model while it decodes."""
     start_logging()
 
 
-def _check_repeats(command: Any, arguments: list[str]) -> None:
-    """The parser keeps the last of a flag's values in silence, so differing ones are refused before it runs."""
+def _reject_repeated_flags(command: Any, arguments: list[str]) -> None:
+    """Raises if a single-valued flag is given two different values, of which typer would silently keep the last."""
     words = iter(arguments)
     while hasattr(command, "commands"):
         if not (command := command.commands.get(next(words, ""))):
             return
-    valued = [own for own in command.params if own.param_type_name == "option" and not own.is_flag]
-    options, given = {name: own for own in valued for name in own.opts}, dict[str, str]()
+    valued = [param for param in command.params if param.param_type_name == "option" and not param.is_flag]
+    options = {name: param for param in valued for name in param.opts}
+    first_values: dict[str, str] = {}
     for word in iter(lambda: next(words, "--"), "--"):
         name, joined, value = word.partition("=") if word.startswith("--") else (word[:2], word[2:], word[2:])
         if option := options.get(name):
             value = value if joined else next(words, "")
-            if not option.multiple and (first := given.setdefault(option.name, value)) != value:
+            if not option.multiple and (first := first_values.setdefault(option.name, value)) != value:
                 raise TiltError(f"{name} takes one value, and is given both {first!r} and {value!r}")
 
 
@@ -63,9 +64,10 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal cannot show
     try:
-        command, given = typer.main.get_command(app), batch.with_ray_address(arguments or sys.argv[1:] or ["--help"])
-        _check_repeats(command, given)
-        status = command(given, prog_name="tiltlm", standalone_mode=False)
+        command = typer.main.get_command(app)
+        arguments = batch.add_default_ray_address(arguments or sys.argv[1:] or ["--help"])
+        _reject_repeated_flags(command, arguments)
+        status = command(arguments, prog_name="tiltlm", standalone_mode=False)
     except typer.Abort:
         status = 130
     except Exception as error:

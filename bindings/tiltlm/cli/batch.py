@@ -1,6 +1,7 @@
-"""`tiltlm batch`"""
+"""The `tiltlm batch` command: runs or resumes a file of requests, locally or on Ray."""
 
 import contextlib
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -12,19 +13,21 @@ import typer
 from typer import Argument, Option
 
 import tiltlm
-from tiltlm.cli.attribute_flags import SeveralAttributeFlags
-from tiltlm.cli.flags import Chat, ControlFlags, EngineFlags, IgnoreTools, SamplingFlags, with_flag_groups
-from tiltlm.cli.terminal import errors, printable, watching
+from tiltlm.cli.control_flags import ControlFlags, MultiLabelFlags
+from tiltlm.cli.flags import Chat, EngineFlags, IgnoreTools, SamplingFlags, with_flag_groups
+from tiltlm.cli.terminal import errors, printable, show_progress
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import check
 from tiltlm_engine.base.files import STDIN
 from tiltlm_engine.base.tables import FORMATS
 
 if TYPE_CHECKING:
-    from tiltlm.batch.cluster import Cluster
-    from tiltlm.batch.job import Local
-    from tiltlm.batch.planning import Tally
+    from tiltlm.batch.cluster import RayRunner
+    from tiltlm.batch.job import LocalRunner
+    from tiltlm.batch.planner import JobStats
     from tiltlm.batch.reading import Source
+
+RAY_ADDRESS = re.compile(r"auto|local|.*://.+|[^-].*:\d+")
 
 
 @dataclass
@@ -45,27 +48,29 @@ class JobFlags:
     workers: Annotated[int | None, Option(min=1, help="Engines on Ray. Default: one a GPU, or 4 cores.")] = None
 
 
-def with_ray_address(arguments: list[str]) -> list[str]:
-    """The parser has no flags whose value is optional, so a bare --ray gets its own here."""
-    followers = [*arguments[1:], ""]
-    bare = (not re.fullmatch(r"auto|local|.*://.+|[^-].*:\d+", x) or os.path.exists(x) for x in followers)
-    return ["--ray=local" if x == "--ray" and alone else x for x, alone in zip(arguments, bare, strict=True)]
+def add_default_ray_address(arguments: list[str]) -> list[str]:
+    """Rewrites a --ray that no address follows to --ray=local, since typer has no flags with an optional value."""
+    rewritten = list(arguments)
+    for index, (word, following) in enumerate(itertools.pairwise([*arguments, ""])):
+        if word == "--ray" and (not RAY_ADDRESS.fullmatch(following) or os.path.exists(following)):
+            rewritten[index] = "--ray=local"
+    return rewritten
 
 
 @with_flag_groups
 def batch(
     path: Annotated[Path, Argument(metavar="IN", help="JSON, CSV, TSV, Parquet or a prompt a line; - is stdin.")],
     steering: ControlFlags,
-    attribute: SeveralAttributeFlags,
+    attribute: MultiLabelFlags,
     sampling: SamplingFlags,
     engine: EngineFlags,
     job: JobFlags,
     output: Annotated[Path | None, Option("--output", "-o", help="JSON Lines, one record a sample.")] = None,
 ) -> None:
     """Run a file of requests, or resume one. Flags set defaults that a row can override."""
-    from tiltlm.batch.job import rereadable, run_job, started
-    from tiltlm.batch.output import OutputFile, opened
-    from tiltlm.batch.planning import Tally
+    from tiltlm.batch.job import open_rows, run_job, spool_to_disk
+    from tiltlm.batch.output import OutputFile, open_output
+    from tiltlm.batch.planner import JobStats
     from tiltlm.batch.table import check_table, write_table
 
     if job.workers and not job.ray:
@@ -74,84 +79,86 @@ def batch(
         output, job = STDIN, replace(job, table=None, ray=None)
     if not (output := output or (job.table and Path(f"{job.table}.jsonl"))):
         raise TiltError("give the output with -o OUT.jsonl or --table OUT.csv, or only check the input with --dry-run")
-    aims = attribute.each()
-    source = _source(path, job, tuple(aims))
-    chat = source.prompting.is_chat
-    defaults = {label: sampling.fields() | {"controls": steering.controls(aim, chat)} for label, aim in aims.items()}
-    for fields in defaults.values():  # a bad flag is the user's mistake, not every row's
+    labels = attribute.split_by_label()
+    source = _build_source(path, job, tuple(labels))
+    chat = source.prompt_builder.is_chat
+    shared = sampling.request_fields()
+    defaults = {label: shared | {"controls": steering.controls(flags, chat)} for label, flags in labels.items()}
+    for fields in defaults.values():  # a bad flag fails the command once, not every row
         tiltlm.Request.from_dict({**fields, "prompt": ""})
 
     with contextlib.ExitStack() as stack:
-        records = stack.enter_context(opened(output, source, job.ordered, job.overwrite))
+        writer = stack.enter_context(open_output(output, source, job.ordered, job.overwrite))
         if job.table:
-            check_table(job.table, source, records)
-        if records.earlier and records.earlier["format_version"] == 1:  # its rows must keep their numbers
+            check_table(job.table, source, writer)
+        if writer.resumes_version_1:  # its rows must keep their numbers
             source = replace(source, trust_quotes=True)
-        source = stack.enter_context(rereadable(source)) if records.earlier or job.table else source
-        rows = started(source, job.limit)
-        runner = stack.enter_context(_runner(engine, job, steering.plugin or []))
+        source = stack.enter_context(spool_to_disk(source)) if writer.previous_job or job.table else source
+        rows = open_rows(source, job.limit)
+        runner = stack.enter_context(_start_runner(engine, job, steering.plugin or []))
         for label, fields in defaults.items():
-            dtype, fields["controls"] = runner.settle(fields["controls"], aims[label].fitted)
-        if isinstance(records, OutputFile):
+            dtype, fields["controls"] = runner.resolve_defaults(fields["controls"], labels[label].adapt_to_model)
+        if isinstance(writer, OutputFile):
             model = {"model": engine.model, "revision": engine.revision, "dtype": dtype, "weights": engine.weights}
             prompting = {"template": job.template, "chat": chat or None, "system": job.system}
-            by_label = None if "" in aims else [[label, fields["controls"]] for label, fields in defaults.items()]
+            by_label = None if "" in labels else [[label, fields["controls"]] for label, fields in defaults.items()]
             settings = {**model, **prompting, "defaults": next(iter(defaults.values())), "by_label": by_label}
-            records.begin(settings, source.rows(), job.retry_failed)
-        tally = Tally(job.limit and job.limit * len(aims))
-        with _stopping(tally, output), watching(tally.state):
-            run_job(source, rows, records, runner, defaults, tally, engine.model, engine.revision)
-            if isinstance(records, OutputFile):
+            writer.begin(settings, source.rows(), job.retry_failed)
+        stats = JobStats(job.limit and job.limit * len(labels))
+        with _report_early_stop(stats, output), show_progress(stats.progress):
+            run_job(source, rows, writer, runner, defaults, stats, engine.model, engine.revision)
+            if isinstance(writer, OutputFile):
                 if job.table:
-                    write_table(job.table, source, records, job.limit)
-                records.finish()
+                    write_table(job.table, source, writer, job.limit)
+                writer.finish()
 
-    failed = tally.failed + records.earlier_errors
+    failed = stats.num_failed + writer.num_previous_errors
     if job.dry_run:
-        errors.print(f"{tally.rows:,} rows checked; {failed:,} would fail")
+        errors.print(f"{stats.num_finished:,} rows checked; {failed:,} would fail")
     else:
-        errors.print(printable(f"{tally.summary()}; results are in {output}" + f" and {job.table}" * bool(job.table)))
+        errors.print(printable(f"{stats.summary()}; results are in {output}" + f" and {job.table}" * bool(job.table)))
         if failed:
             errors.print(f"{failed:,} of its records are errors; mend their rows, and add --retry-failed")
     raise typer.Exit(1 if failed else 0)
 
 
-def _source(path: Path, job: JobFlags, labels: tuple[str, ...]) -> "Source":
-    from tiltlm.batch.columns import Prompting
+def _build_source(path: Path, job: JobFlags, labels: tuple[str, ...]) -> "Source":
+    from tiltlm.batch.columns import PromptBuilder
     from tiltlm.batch.reading import Source
 
     if path != STDIN and not path.exists():
         raise TiltError(f"{path} does not exist")
-    kind = job.format and check("--format", job.format.lower(), Literal[FORMATS])
-    prompting, since = Prompting(job.template, job.chat, job.system), None if path == STDIN else path.stat()
-    return Source(path, kind, job.prompt_column, prompting, job.ignore_tools, labels, since)
+    file_format = job.format and check("--format", job.format.lower(), Literal[FORMATS])
+    prompt_builder = PromptBuilder(job.template, job.chat, job.system)
+    initial_stat = None if path == STDIN else path.stat()
+    return Source(path, file_format, job.prompt_column, prompt_builder, job.ignore_tools, labels, initial_stat)
 
 
 @contextlib.contextmanager
-def _runner(engine: EngineFlags, job: JobFlags, plugins: list[str]) -> Iterator["Local | Cluster"]:
-    from tiltlm.batch.job import DryRun, Local
+def _start_runner(engine: EngineFlags, job: JobFlags, plugins: list[str]) -> Iterator["LocalRunner | RayRunner"]:
+    from tiltlm.batch.job import DryRunner, LocalRunner
 
     if not job.ray:
-        with engine.load() as loaded:
-            yield DryRun(loaded) if job.dry_run else Local(loaded)
+        with engine.load() as llm:
+            yield DryRunner(llm) if job.dry_run else LocalRunner(llm)
         return
     if job.ray == "local":  # keeps it on loopback, on Linux too; Ray reads this as it is imported
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     try:
-        from tiltlm.batch.cluster import Cluster, connected
+        from tiltlm.batch.cluster import RayRunner, ray_session
     except ModuleNotFoundError as error:
         raise TiltError(f"--ray needs {error.name}; install tiltlm with its `ray` extra") from None
-    with connected(job.ray):
-        yield Cluster(dict(vars(engine)), plugins, job.workers)
+    with ray_session(job.ray):
+        yield RayRunner(dict(vars(engine)), plugins, job.workers)
 
 
 @contextlib.contextmanager
-def _stopping(tally: "Tally", output: Path) -> Iterator[None]:
-    kept = f"; the finished rows are in {output}, and the same command goes on from there" if output.is_file() else ""
+def _report_early_stop(stats: "JobStats", output: Path) -> Iterator[None]:
+    hint = f"; the finished rows are in {output}, and the same command goes on from there" if output.is_file() else ""
     try:
         yield
     except KeyboardInterrupt:
-        errors.print(printable(f"stopped after {tally.summary()}{kept}"))
+        errors.print(printable(f"stopped after {stats.summary()}{hint}"))
         raise typer.Abort from None
     except (OSError, TiltError) as error:
-        raise TiltError(f"stopped early: {error}{kept}") from None
+        raise TiltError(f"stopped early: {error}{hint}") from None

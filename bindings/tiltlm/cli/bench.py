@@ -1,4 +1,4 @@
-"""`tiltlm bench`"""
+"""The `tiltlm bench` command: measures latency and throughput, of fixed batches or under load."""
 
 import functools
 import itertools
@@ -7,30 +7,94 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
+from pydantic import Field, FiniteFloat, Json, PositiveFloat, TypeAdapter, ValidationError
 from typer import Option
 
 import tiltlm
-from tiltlm.cli.attribute_flags import AttributeFlags
-from tiltlm.cli.flags import (
-    DEFAULT_MODEL,
-    AsJson,
-    ControlFlags,
-    EngineFlags,
-    check_plot,
-    given_flags,
-    quiet_loading,
-    with_flag_groups,
-)
-from tiltlm.cli.load_flags import LoadFlags
+from tiltlm.cli.control_flags import AttributeFlags, ControlFlags
+from tiltlm.cli.flags import DEFAULT_MODEL, AsJson, EngineFlags, check_plot, drop_none, hide_hf_bars, with_flag_groups
 from tiltlm.cli.reports import bench_lines, comparison_lines, load_lines
-from tiltlm.cli.terminal import printable, staged
+from tiltlm.cli.terminal import printable, show_stages
 from tiltlm_engine.base.errors import TiltError
 
-Sizes = tuple[list[int], list[int], list[int]]
+if TYPE_CHECKING:
+    from tiltlm.bench.serving import Traffic
+
+Sizes = tuple[list[int], list[int], list[int]]  # batch sizes, prompt lengths, output lengths
 Advance = Callable[[float], object]
+LOAD_FLAGS = "--url, --num-prompts, --range-ratio, --prompts, --mix, --goodput and --seed"
+Rates = Annotated[set[PositiveFloat], Field(min_length=1)]
+Goals = dict[Literal["ttft", "tpot", "e2el"], Annotated[FiniteFloat, Field(gt=0)]]
+MixEntry = tuple[Annotated[float, Field(gt=0, le=1)], Json[list[Any] | dict[str, Any]]]
+
+
+@dataclass
+class LoadFlags:  # a load test's request rates, traffic mix and latency goals
+    rate: Annotated[str | None, Option(metavar="N,N", help="Send so many requests a second; inf is all at once.")] = (
+        None
+    )
+    url: Annotated[str | None, Option(help="With --rate, measure this running OpenAI-compatible server.")] = None
+    num_prompts: Annotated[int, Option(min=1, max=100_000, help="Requests in a round, at each rate.")] = 100
+    range_ratio: Annotated[float, Option(min=0, max=0.99, help="Lengths vary by this share, either way.")] = 0.5
+    prompts: Annotated[Path | None, Option(help="Send this file's rows, in place of random prompts.")] = None
+    mix: Annotated[
+        list[str] | None, Option(metavar="SHARE:JSON", help="This share of requests has these controls. Repeatable.")
+    ] = None
+    goodput: Annotated[
+        list[str] | None, Option(metavar="NAME:MS", help="A goal for ttft, tpot or e2el. Repeatable.")
+    ] = None
+    seed: Annotated[int, Option(min=0, help="For the times, the lengths and the mix.")] = 0
+
+    def rates(self) -> list[float]:
+        if self.rate is None:
+            if self != LoadFlags():
+                raise TiltError(f"{LOAD_FLAGS} need --rate")
+            return []
+        message = f"--rate takes numbers above 0, such as 1,4 or inf, not {self.rate!r}"
+        return sorted(_validate(self.rate.replace(",", " ").split(), Rates, message))
+
+    def goals(self) -> dict[str, float]:
+        parts = (goal.partition(":") for text in self.goodput or () for goal in text.replace(",", " ").split())
+        message = f"--goodput takes ttft, tpot or e2el with milliseconds, such as ttft:500, not {self.goodput}"
+        return _validate({name.lower(): limit_ms for name, _, limit_ms in parts}, Goals, message)
+
+    def build_traffic(self, prompt_tokens: list[int], new_tokens: list[int], fields: dict[str, Any]) -> "Traffic":
+        """Returns the traffic to send. `fields` are the request fields; a --mix share replaces their controls."""
+        from tiltlm.bench.serving import Traffic
+
+        if prompt_tokens[1:] or new_tokens[1:]:
+            raise TiltError("with --rate, --prompt-tokens and --new-tokens each take one number, the mean")
+        mix = [(share, fields | {"controls": controls}) for share, controls in map(_parse_mix_entry, self.mix or ())]
+        if (rest := 1 - sum(share for share, _ in mix)) < -1e-9:
+            raise TiltError("the shares of --mix add up to more than 1")
+        mix += [(rest, fields)] * (rest > 1e-9)
+        rows = self._read_prompts()
+        return Traffic(self.num_prompts, prompt_tokens[0], new_tokens[0], self.range_ratio, mix, rows, self.seed)
+
+    def _read_prompts(self) -> list[dict[str, Any]]:
+        from tiltlm.batch.job import open_rows
+        from tiltlm.batch.reading import Source
+
+        rows = list(itertools.islice(open_rows(Source(self.prompts), None), self.num_prompts)) if self.prompts else []
+        if invalid := next((row for row in rows if row.error), None):
+            raise TiltError(f"{self.prompts}, {invalid.location}: {invalid.error}")
+        return [{name: value for name, value in row.fields.items() if name not in ("id", "metadata")} for row in rows]
+
+
+def _parse_mix_entry(text: str) -> tuple[float, list[Any]]:
+    message = f"""--mix takes a share and controls, such as 0.3:{{"type": "niwf"}}, not {text!r}"""
+    share, controls = _validate(text.split(":", 1), MixEntry, message)
+    return share, controls if isinstance(controls, list) else [controls]
+
+
+def _validate(parts: Any, annotation: Any, message: str) -> Any:
+    try:
+        return TypeAdapter(annotation).validate_python(parts)
+    except ValidationError:
+        raise TiltError(message) from None
 
 
 @with_flag_groups
@@ -52,20 +116,22 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure latency and throughput: of fixed batches beside transformers, or with --rate under load."""
-    sizes = _sizes("rows", rows, 1), _sizes("prompt-tokens", prompt_tokens, 1), _sizes("new-tokens", new_tokens, 2)
+    batch_sizes = _parse_sizes("rows", rows, 1)
+    sizes = batch_sizes, _parse_sizes("prompt-tokens", prompt_tokens, 1), _parse_sizes("new-tokens", new_tokens, 2)
     check_plot(plot)
-    setup, rates = _Setup(engine, attribute, steering.controls(attribute), top_k, rounds, random_weights), load.rates()
+    setup = _BenchSetup(engine, attribute, steering.controls(attribute), top_k, rounds, random_weights)
+    rates = load.rates()
 
     from tiltlm.bench import comparing
 
     old = comparing.read_report(compare, bool(rates)) if compare else None
     batches = itertools.starmap(comparing.batch_case, itertools.product(*sizes))
-    due = map(comparing.load_case, rates) if rates else batches
-    if old and ((cases := comparing.cases(old)).keys().isdisjoint(due) or rounds < 2):
+    planned_cases = map(comparing.load_case, rates) if rates else batches
+    if old and ((cases := comparing.cases(old)).keys().isdisjoint(planned_cases) or rounds < 2):
         raise TiltError(f"--compare needs two --rounds or more, and one of that report's cases: {list(cases)}")
-    with staged() as stages:
+    with show_stages() as stages:
         advance = stages.counter("timing", 1)
-        report = _under_load(setup, load, sizes, advance) if rates else _of_batches(setup, sizes, peer, advance)
+        report = _bench_load(setup, load, sizes, advance) if rates else _bench_batches(setup, sizes, peer, advance)
     lines = load_lines(report) if rates else bench_lines(report)
     if old:
         report["comparison"] = comparing.compare(old, report, tolerance)
@@ -81,7 +147,7 @@ def bench(
 
 
 @dataclass
-class _Setup:
+class _BenchSetup:
     flags: EngineFlags
     attribute: AttributeFlags
     controls: list[dict[str, Any]]
@@ -90,22 +156,22 @@ class _Setup:
     random_weights: bool
 
     def load(self) -> tuple["tiltlm.Engine", Callable[[], Any]]:
-        """The engine, and a way to load its peer. The controls are then fitted to it."""
+        """Returns the engine and a loader for the transformers baseline, and adapts the controls to the model."""
         from tiltlm_engine.models.loader.pretrained import load_model
 
-        tiltlm.Request.from_dict({"prompt": "", **self.fields()})  # a bad flag should not wait for the model
+        tiltlm.Request.from_dict({"prompt": "", **self.request_fields()})  # validates the flags before the model loads
         if self.random_weights:
-            return self._load_random()
+            return self._load_random_model()
         flags, engine = self.flags, self.flags.load()
-        self.controls = self.attribute.fitted(self.controls, engine)
+        self.controls = self.attribute.adapt_to_model(self.controls, engine)
         return engine, lambda: load_model(flags.model, engine.dtype, revision=flags.revision).to(engine.device)
 
-    def _load_random(self) -> tuple["tiltlm.Engine", Callable[[], Any]]:
+    def _load_random_model(self) -> tuple["tiltlm.Engine", Callable[[], Any]]:
         from tiltlm.bench.random_models import made_up_tokenizer, random_head, random_model, random_vector
         from tiltlm.engine import core_of
         from tiltlm_engine.base.config import choose_device, choose_dtype
 
-        quiet_loading()
+        hide_hf_bars()
         device = choose_device(self.flags.device)
         build = functools.partial(random_model, self.flags.model, choose_dtype(self.flags.dtype, device), device)
         model = build()
@@ -120,11 +186,11 @@ class _Setup:
                 control.setdefault("head", "random")
         return engine, build
 
-    def fields(self) -> dict[str, Any]:
-        """Only those that were given, since a peer's server may refuse the others."""
-        return given_flags({"controls": self.controls or None, "top_k": self.top_k})
+    def request_fields(self) -> dict[str, Any]:
+        """Returns only the fields that were set, since another engine's server may reject the others."""
+        return drop_none({"controls": self.controls or None, "top_k": self.top_k})
 
-    def described(self, engine: "tiltlm.Engine | None") -> dict[str, Any]:
+    def report_header(self, engine: "tiltlm.Engine | None") -> dict[str, Any]:
         import torch
 
         from tiltlm.bench.comparing import FORMAT_VERSION
@@ -132,9 +198,9 @@ class _Setup:
         from tiltlm_kernels import native
         from tiltlm_kernels.backends import backend_name
 
-        facts: dict[str, Any] = {"format_version": FORMAT_VERSION, "model": self.flags.model}
+        header: dict[str, Any] = {"format_version": FORMAT_VERSION, "model": self.flags.model}
         if engine:
-            facts |= {
+            header |= {
                 "random_weights": self.random_weights,
                 "device": str(engine.device),
                 "dtype": str(engine.dtype).removeprefix("torch."),
@@ -143,11 +209,12 @@ class _Setup:
                 "c_loops": native.LIBRARY is not None and engine.device.type == "cpu",
                 "fast_path": engine.fast_path,
             }
-        facts |= {"controls": self.controls, "top_k": self.top_k, "rounds": self.rounds}
-        return facts | describe_machine(engine.device if engine else torch.device("cpu"))
+        header |= {"controls": self.controls, "top_k": self.top_k, "rounds": self.rounds}
+        return header | describe_machine(engine.device if engine else torch.device("cpu"))
 
 
-def _of_batches(setup: _Setup, sizes: Sizes, peer: bool, advance: Advance) -> dict[str, Any]:
+def _bench_batches(setup: _BenchSetup, sizes: Sizes, peer: bool, advance: Advance) -> dict[str, Any]:
+    """Times fixed batches of every combination of sizes, beside transformers if `peer`, and returns the report."""
     from tiltlm.bench.measuring import measure
     from tiltlm.bench.workload import Workload
 
@@ -157,15 +224,16 @@ def _of_batches(setup: _Setup, sizes: Sizes, peer: bool, advance: Advance) -> di
     workloads = [Workload(*size, setup.controls, setup.top_k) for size in itertools.product(*sizes)]
     with engine:
         results = measure(engine, workloads, load_peer if peer else None, setup.rounds, advance)
-    return setup.described(engine) | {"results": results}
+    return setup.report_header(engine) | {"results": results}
 
 
-def _under_load(setup: _Setup, load: LoadFlags, sizes: Sizes, advance: Advance) -> dict[str, Any]:
+def _bench_load(setup: _BenchSetup, load: LoadFlags, sizes: Sizes, advance: Advance) -> dict[str, Any]:
+    """Sends traffic at each --rate to the engine, or to the server at --url, and returns the report."""
     from tiltlm.bench.comparing import LOAD_FORMAT
     from tiltlm.bench.serving import highest_good_rate, measure_load
     from tiltlm.bench.targets import EngineTarget, ServerTarget
 
-    goals, engine, traffic = load.goals(), None, load.traffic(*sizes[1:], setup.fields())
+    goals, engine, traffic = load.goals(), None, load.build_traffic(*sizes[1:], setup.request_fields())
     target: EngineTarget | ServerTarget
     if load.url:
         if setup.random_weights or setup.flags != EngineFlags(setup.flags.model):
@@ -174,17 +242,17 @@ def _under_load(setup: _Setup, load: LoadFlags, sizes: Sizes, advance: Advance) 
         setup.flags.model = target.model
     else:
         engine, _ = setup.load()
-        target, traffic = EngineTarget(engine), load.traffic(*sizes[1:], setup.fields())
+        target, traffic = EngineTarget(engine), load.build_traffic(*sizes[1:], setup.request_fields())
     results = measure_load(target, traffic, load.rates(), setup.rounds, goals, advance)
     shape = {name: value for name, value in vars(traffic).items() if name != "rows"}
-    report = {"format": LOAD_FORMAT, **setup.described(engine), "url": load.url, "goodput": goals}
+    report = {"format": LOAD_FORMAT, **setup.report_header(engine), "url": load.url, "goodput": goals}
     report["traffic"] = json.loads(json.dumps(shape | {"prompts": load.prompts and load.prompts.name}))
     return report | {"highest_good_rate": highest_good_rate(results) if goals else None, "results": results}
 
 
-def _sizes(flag: str, text: str, least: int) -> list[int]:
-    """In rising order, since a smaller run could not give back the memory of a larger one."""
+def _parse_sizes(flag: str, text: str, minimum: int) -> list[int]:
+    """Parses a list of sizes into rising order, since a smaller run could not free the memory of a larger one."""
     parts = text.replace(",", " ").split()
-    if not parts or not all(part.isdecimal() and least <= int(part) <= 1 << 20 for part in parts):
-        raise TiltError(f"--{flag} takes whole numbers from {least} to 1048576, such as 8,32, not {text!r}")
+    if not parts or not all(part.isdecimal() and minimum <= int(part) <= 1 << 20 for part in parts):
+        raise TiltError(f"--{flag} takes whole numbers from {minimum} to 1048576, such as 8,32, not {text!r}")
     return sorted(set(map(int, parts)))

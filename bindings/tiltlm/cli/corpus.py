@@ -1,4 +1,4 @@
-"""`tiltlm corpus`"""
+"""The `tiltlm corpus` commands: `build` counts a corpus into an index, and `top` lists a context's PPMI tokens."""
 
 import json
 import logging
@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 import tiltlm
 from tiltlm.cli.flags import DEFAULT_MODEL, AsJson, Model, Revision
-from tiltlm.cli.terminal import errors, printable, staged
+from tiltlm.cli.terminal import errors, printable, show_stages
 from tiltlm_engine.base.files import check_output
 
 app = typer.Typer(help="Count a corpus, and look into it.", rich_markup_mode=None)
@@ -34,7 +34,7 @@ def build(
     size = sum(file.stat().st_size for file in corpus_files(paths)[0])
     check_output(output, "an index", lambda old: stored_format(old) == FORMAT)
     vocabulary = Vocabulary(load_tokenizer(model, revision))
-    with staged() as stages:
+    with show_stages() as stages:
         corpus = count_files(paths, vocabulary, field, stages.counter("counting", size))
     corpus.save(output)
     errors.print(printable(f"{corpus.sentences:,} sentences and {corpus.token_counts.sum():,} tokens are in {output}"))
@@ -67,20 +67,21 @@ def top(
     vocabulary = Vocabulary(load_tokenizer(model or (index and index.tokenizer_name) or DEFAULT_MODEL, revision))
     corpus = Assets(vocabulary).corpus(index or source)
     match = match_context(corpus, phrases, variants)
-    scores, together = ppmi_scores(control, corpus, match, vocabulary), corpus.sentences_holding_tokens(match.sentences)
-    best = [
-        {"id": token, "text": vocabulary.texts[token], "ppmi": scores[token], "sentences": int(together[token])}
+    scores = ppmi_scores(control, corpus, match, vocabulary)
+    cooccurrences = corpus.sentences_holding_tokens(match.sentences)
+    top_tokens = [
+        {"id": token, "text": vocabulary.texts[token], "ppmi": scores[token], "sentences": int(cooccurrences[token])}
         for token in (-scores).argsort(kind="stable")[:count].tolist()
         if scores[token] > 0
     ]
-    for caution in cautions(control, match, bool(best)):
+    for caution in cautions(control, match, bool(top_tokens)):
         logging.getLogger("tiltlm").warning("%s", caution)
     if as_json:
         counts = {"sentences": corpus.sentences, "context_sentences": len(match.sentences)}
-        print(json.dumps({**counts, "forms": match.forms, "tokens": best}))
+        print(json.dumps({**counts, "forms": match.forms, "tokens": top_tokens}))
         return
     forms = ", ".join(f"{form} ({sentences:,})" for form, sentences in match.forms.items())
     print(printable(f"{len(match.sentences):,} of {corpus.sentences:,} sentences hold: {forms}\n"))
     print(" PPMI  sentences      id  token")
-    for entry in best:
+    for entry in top_tokens:
         print("{ppmi:5.2f}  {sentences:9,}  {id:6}  {text!r}".format(**entry))

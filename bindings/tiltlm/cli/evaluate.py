@@ -1,4 +1,4 @@
-"""`tiltlm eval`"""
+"""The `tiltlm eval` command: scores batch outputs with automatic metrics, or writes and scores rating sheets."""
 
 import json
 from dataclasses import dataclass
@@ -8,17 +8,17 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 import tiltlm
-from tiltlm.cli.evaluation_table import FORMS, evaluation_lines
-from tiltlm.cli.flags import AsJson, Device, quiet_loading, renamings, with_flag_groups
+from tiltlm.cli.evaluation_table import RENDERERS, evaluation_lines
+from tiltlm.cli.flags import AsJson, Device, drop_none, hide_hf_bars, parse_renames, with_flag_groups
 from tiltlm.cli.reports import rating_lines
-from tiltlm.cli.terminal import errors, printable, staged
+from tiltlm.cli.terminal import errors, printable, show_stages
 from tiltlm.word_lists import read_words
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import check
 
 
 @dataclass
-class MeasureFlags:
+class MetricFlags:
     classifier: Annotated[
         str | None, Option(help="The judge of accuracy, or 'none'. Default: DistilBERT SST-2, for sentiment.")
     ] = None
@@ -37,12 +37,12 @@ class MeasureFlags:
     by_label: Annotated[bool, Option("--by-label", help="Add a row for each label of each file.")] = False
     device: Device = None
 
-    def measure(self, files: list[Path]) -> dict[str, Any]:
-        options = {name: value for name, value in vars(self).items() if value is not None}
-        options["rename"] = renamings(self.rename)
+    def evaluate_files(self, files: list[Path]) -> dict[str, Any]:
+        options = drop_none(vars(self))
+        options["rename"] = parse_renames(self.rename)
         options["bag"] = [word for path in self.bag or () for word in read_words(path)]
-        quiet_loading()
-        with staged() as stages:
+        hide_hf_bars()
+        with show_stages() as stages:
             return tiltlm.evaluate(*files, progress=stages.advance, **options)
 
 
@@ -58,27 +58,27 @@ class SheetFlags:
 @with_flag_groups
 def evaluate(
     files: Annotated[list[Path], Argument(metavar="FILE...", help="Outputs of `tiltlm batch`, or filled sheets.")],
-    measures: MeasureFlags,
-    blind: SheetFlags,
+    metrics: MetricFlags,
+    rating: SheetFlags,
     ratings: Annotated[bool, Option("--ratings", help="The files are filled sheets, one for each rater.")] = False,
     key: Annotated[Path | None, Option(help="The key written with the sheet. Implies --ratings.")] = None,
-    form: Annotated[str, Option("--format", help="text, markdown, csv or latex.")] = "text",
+    table_format: Annotated[str, Option("--format", help="text, markdown, csv or latex.")] = "text",
     as_json: AsJson = False,
 ) -> None:
     """Measure files in one table, and compare each with the first. Or write and score rating sheets."""
-    form = check("--format", form.lower(), Literal[*FORMS, "csv"])
-    if form != "text" and (as_json or blind.sheet or ratings or key):
+    table_format = check("--format", table_format.lower(), Literal[*RENDERERS, "csv"])
+    if table_format != "text" and (as_json or rating.sheet or ratings or key):
         raise TiltError("--format is for the table of measures, and does not go with --json or with sheets")
-    if blind.sheet:
-        scales = blind.scale or ["fluency"]
-        secret = tiltlm.write_rating_sheet(
-            blind.sheet, *files, scales=scales, pairs=blind.pairs, most=blind.most, seed=blind.seed
-        )
-        errors.print(printable(f"give each rater a copy of {blind.sheet}, and keep {secret} from them"))
+    if rating.sheet:
+        options: dict[str, Any] = {"pairs": rating.pairs, "most": rating.most, "seed": rating.seed}
+        key_file = tiltlm.write_rating_sheet(rating.sheet, *files, scales=rating.scale or ["fluency"], **options)
+        errors.print(printable(f"give each rater a copy of {rating.sheet}, and keep {key_file} from them"))
         return
-    if blind != SheetFlags():
+    if rating != SheetFlags():
         raise TiltError("--scale, --pairs, --most and --seed need --sheet")
-    scoring = ratings or key
-    report = tiltlm.score_ratings(*files, key=key) if scoring else measures.measure(files)
-    lines = [json.dumps(report)] if as_json else rating_lines(report) if scoring else evaluation_lines(report, form)
+    report = tiltlm.score_ratings(*files, key=key) if ratings or key else metrics.evaluate_files(files)
+    if as_json:
+        lines = [json.dumps(report)]
+    else:
+        lines = rating_lines(report) if ratings or key else evaluation_lines(report, table_format)
     print(printable("\n".join(lines)))

@@ -1,14 +1,14 @@
-"""The report of `tiltlm eval` as one table: plain text, Markdown, CSV or LaTeX."""
+"""Formats the report of `tiltlm eval` as a table in plain text, Markdown, CSV or LaTeX."""
 
 import csv
 import io
 import re
 from typing import Any, NamedTuple
 
-from tiltlm.cli.reports import aligned, number, with_interval
+from tiltlm.cli.reports import align_columns, format_estimate, format_number
 from tiltlm.spreadsheets import as_text
 
-MEASURES = {
+METRICS = {  # key -> (heading, format spec)
     "accuracy": ("accuracy", ".1%"),
     "perplexity": ("perplexity", ".2f"),
     "rarity": ("rarity", ".2f"),
@@ -20,84 +20,83 @@ MEASURES = {
     "looping": ("looping", ".1%"),
 }
 COUNTS = "samples", "failed", "pairs"
-BY_CONSTRUCTION = (
+BIAS_NOTE = (
     "NIWF raises rarity, and PPMI and a bag the share on their topic, by construction. For an independent judge, give "
     "--classifier facebook/bart-large-mnli with --label and --class."
 )
-IN_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "[": "{[}", "]": "{]}"}
-IN_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"} | {x: "\\" + x for x in "&%$#_{}"}
+TEX_CHARS = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "[": "{[}", "]": "{]}"}
+TEX_CHARS |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"} | {c: "\\" + c for c in "&%$#_{}"}
 
 
 class Row(NamedTuple):
     name: str
-    figures: dict[str, Any]
-    tests: dict[str, Any]
+    values: dict[str, Any]
+    tests: dict[str, Any]  # significance tests against the first file, by metric
 
 
-def evaluation_lines(report: dict[str, Any], form: str) -> list[str]:
-    rows, compared = [], [dict[str, Any](), *report.get("comparisons", [])]
-    for own, tests in zip(report["sets"], compared, strict=True):
-        rows.append(Row(own["name"], own | ({"pairs": tests["pairs"]} if tests else {}), tests))
-        rows += [Row(f"{own['name']}: {label}", part, {}) for label, part in own.get("labels", {}).items()]
-    counts, measures = ([key for key in keys if any(key in row.figures for row in rows)] for keys in (COUNTS, MEASURES))
-    if form == "csv":
-        return _csv(rows, counts, measures)
-    cells = [["", *counts, *(MEASURES[key][0] for key in measures)]]
+def evaluation_lines(report: dict[str, Any], table_format: str) -> list[str]:
+    rows, comparisons = [], [dict[str, Any](), *report.get("comparisons", [])]
+    for result, tests in zip(report["sets"], comparisons, strict=True):
+        rows.append(Row(result["name"], result | ({"pairs": tests["pairs"]} if tests else {}), tests))
+        rows += [Row(f"{result['name']}: {label}", part, {}) for label, part in result.get("labels", {}).items()]
+    counts, metrics = ([key for key in keys if any(key in row.values for row in rows)] for keys in (COUNTS, METRICS))
+    if table_format == "csv":
+        return _render_csv(rows, counts, metrics)
+    cells = [["", *counts, *(METRICS[key][0] for key in metrics)]]
     for row in rows:
-        counted = [f"{row.figures[key]:,}" if key in row.figures else "" for key in counts]
-        cells.append([" ".join(row.name.split()), *counted, *(_cell(row, key) for key in measures)])
-    return FORMS[form](cells, _notes(report))
+        count_cells = [f"{row.values[key]:,}" if key in row.values else "" for key in counts]
+        cells.append([" ".join(row.name.split()), *count_cells, *(_format_metric(row, key) for key in metrics)])
+    return RENDERERS[table_format](cells, _footnotes(report))
 
 
-def _cell(row: Row, key: str) -> str:
-    text = with_interval(row.figures.get(key), MEASURES[key][1])
+def _format_metric(row: Row, key: str) -> str:
+    text = format_estimate(row.values.get(key), METRICS[key][1])
     if not (test := row.tests.get(key)):
         return text
     baseline = f" against {test['baseline']:.1%}" if key == "accuracy" else ""
-    return f"{text}{baseline}, p={number(test['p'], '.2g')}"
+    return f"{text}{baseline}, p={format_number(test['p'], '.2g')}"
 
 
-def _notes(report: dict[str, Any]) -> list[str]:
+def _footnotes(report: dict[str, Any]) -> list[str]:
     notes = ["95% intervals, by prompt, are in brackets."]
-    notes += [
-        f"{name.replace('_', ' ')}: {report[name]}" for name in ("classifier", "perplexity_model") if report[name]
-    ]
+    notes += [f"{key.replace('_', ' ')}: {report[key]}" for key in ("classifier", "perplexity_model") if report[key]]
     paired = {bool(tests["pairs"]) for tests in report.get("comparisons", [])}
     if True in paired:
         notes.append("p: against the first file, by Wilcoxon's signed-rank test on each prompt's pairs.")
     if False in paired:
         notes.append("p with no pairs: against the first file, by the Mann-Whitney test on each prompt's mean.")
-    return [*notes, BY_CONSTRUCTION]
+    return [*notes, BIAS_NOTE]
 
 
-def _text(cells: list[list[str]], notes: list[str]) -> list[str]:
-    """A column for each file, since a terminal is narrow."""
-    return [*aligned(list(map(list, zip(*cells, strict=True)))), "", *notes]
+def _render_text(cells: list[list[str]], notes: list[str]) -> list[str]:
+    """Transposes the table to a column per file, since a terminal is narrow."""
+    return [*align_columns(list(map(list, zip(*cells, strict=True)))), "", *notes]
 
 
-def _markdown(cells: list[list[str]], notes: list[str]) -> list[str]:
+def _render_markdown(cells: list[list[str]], notes: list[str]) -> list[str]:
     names = (re.sub(r"[\\|*_`<>\[\]&]", r"\\\g<0>", row[0]) for row in cells)
-    head, *rest = (f"| {' | '.join([name, *row[1:]])} |" for name, row in zip(names, cells, strict=True))
-    return [head, "|---" * len(cells[0]) + "|", *rest, "", *notes]
+    header, *body = (f"| {' | '.join([name, *row[1:]])} |" for name, row in zip(names, cells, strict=True))
+    return [header, "|---" * len(cells[0]) + "|", *body, "", *notes]
 
 
-def _latex(cells: list[list[str]], notes: list[str]) -> list[str]:
-    head, *rest = (" & ".join(cell.translate(str.maketrans(IN_LATEX)) for cell in row) + r" \\" for row in cells)
+def _render_latex(cells: list[list[str]], notes: list[str]) -> list[str]:
+    header, *body = (" & ".join(cell.translate(str.maketrans(TEX_CHARS)) for cell in row) + r" \\" for row in cells)
     columns = "l" + "r" * (len(cells[0]) - 1)
-    table = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", head, r"\hline", *rest, r"\hline", r"\end{tabular}"]
+    table = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}"]
     return [*table, *(f"% {' '.join(note.split())}" for note in notes)]
 
 
-def _csv(rows: list[Row], counts: list[str], measures: list[str]) -> list[str]:
-    """Every number has a cell of its own, unrounded."""
+def _render_csv(rows: list[Row], counts: list[str], metrics: list[str]) -> list[str]:
+    """Returns the table as CSV, with every number unrounded in a separate cell."""
     parts = {"value": "", "low": "_low", "high": "_high", "baseline": "_baseline", "p": "_p"}
-    found = [{key: row.figures.get(key, {}) | row.tests.get(key, {}) for key in measures} for row in rows]
-    columns = [(key, part) for key in measures for part in parts if any(part in own[key] for own in found)]
+    row_stats = [{key: row.values.get(key, {}) | row.tests.get(key, {}) for key in metrics} for row in rows]
+    columns = [(key, part) for key in metrics for part in parts if any(part in stats[key] for stats in row_stats)]
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     writer.writerow(["file", *counts, *(key + parts[part] for key, part in columns)])
-    for row, own in zip(rows, found, strict=True):
-        writer.writerow([as_text(row.name), *map(row.figures.get, counts), *(own[x].get(y) for x, y in columns)])
+    for row, stats in zip(rows, row_stats, strict=True):
+        numbers = (stats[key].get(part) for key, part in columns)
+        writer.writerow([as_text(row.name), *map(row.values.get, counts), *numbers])
     return [text.getvalue().removesuffix("\n")]
 
 
-FORMS = {"text": _text, "markdown": _markdown, "latex": _latex}
+RENDERERS = {"text": _render_text, "markdown": _render_markdown, "latex": _render_latex}

@@ -1,4 +1,4 @@
-"""`tiltlm explain`"""
+"""The `tiltlm explain` command: shows how each control changes the next token's logprobs."""
 
 import json
 from pathlib import Path
@@ -6,9 +6,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tiltlm.cli.attribute_flags import AttributeFlags
-from tiltlm.cli.flags import AsJson, Chat, ControlFlags, EngineFlags, check_plot, prompt_field, with_flag_groups
-from tiltlm.cli.reports import aligned
+from tiltlm.cli.control_flags import AttributeFlags, ControlFlags
+from tiltlm.cli.flags import AsJson, Chat, EngineFlags, check_plot, prompt_field, with_flag_groups
+from tiltlm.cli.reports import align_columns
 from tiltlm.cli.terminal import printable
 from tiltlm_engine.base.fields import Number, check
 
@@ -28,16 +28,17 @@ def explain(
     """Show how each control moves the next token's log-probabilities. With no control, NIWF is shown."""
     from tiltlm import Request, explanation
 
-    given, controls = prompt_field(prompt, chat), steering.controls(attribute, chat) or [{"type": "niwf"}]
-    Request.from_dict({**given, "controls": controls})  # a bad flag should not wait for the model
+    fields, controls = prompt_field(prompt, chat), steering.controls(attribute, chat) or [{"type": "niwf"}]
+    Request.from_dict({**fields, "controls": controls})  # validates the flags before the model loads
     check("temperature", temperature, Number, gt=0)
     check_plot(plot)
-    with engine.load() as loaded:
-        request = Request.from_dict({**given, "controls": attribute.fitted(controls, loaded)})
-        report = {"prompt": prompt, **explanation.explanation(loaded, request, temperature, top)}
+    with engine.load() as llm:
+        request = Request.from_dict({**fields, "controls": attribute.adapt_to_model(controls, llm)})
+        report = {"prompt": prompt, **explanation.explanation(llm, request, temperature, top)}
     rows = [["token", *report["conditions"]]]
     for token in report["tokens"]:
-        rows.append([repr(token["text"]), *("-inf" if x is None else f"{x:.2f}" for x in token["logprobs"].values())])
-    print(json.dumps(report) if as_json else printable("\n".join(aligned(rows))))
+        logprobs = ("-inf" if logprob is None else f"{logprob:.2f}" for logprob in token["logprobs"].values())
+        rows.append([repr(token["text"]), *logprobs])
+    print(json.dumps(report) if as_json else printable("\n".join(align_columns(rows))))
     if plot:
         explanation.plot(report, plot)

@@ -1,34 +1,28 @@
-"""The groups of flags that commands share."""
+"""The flags that several commands share, and the helpers that turn dataclasses into typer options."""
 
-import dataclasses
 import functools
 import importlib.util
 import inspect
 import json
-import os
-import re
 import sys
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, is_dataclass, make_dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 import tiltlm
-from tiltlm.cli.attribute_flags import AttributeFlags
-from tiltlm.cli.derived_flags import flags_of
 from tiltlm.engine_args import EngineArgs
 from tiltlm.figures import is_figure
-from tiltlm.plugins import import_plugin
-from tiltlm.word_lists import read_phrases
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import check_output, format_suffix, text_lines
-from tiltlm_engine.base.tables import tell_guess
+from tiltlm_engine.base.fields import defaults, json_schemas
+from tiltlm_engine.base.files import check_output
 from tiltlm_engine.requests.sampling_params import SamplingParams
 
 DEFAULT_MODEL = "openai-community/gpt2"
-LIST_SUFFIXES = ".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet"
+FLAG_TYPES = {"boolean": bool, "integer": int, "number": float}  # by JSON Schema type; any other is a string
+FLAG_ALIASES = {"n": ("-n", "--n"), "stop_token_ids": ("--stop-token-id", "--stop-token-ids")}
 PLOT_TYPES = ".png", ".svg", ".pdf"
 Model = Annotated[str, Option("--model", "-m", help="A name on Hugging Face, or a folder.")]
 Revision = Annotated[str | None, Option(help="The model's commit, tag or branch on Hugging Face.")]
@@ -40,114 +34,82 @@ AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Let a command take a dataclass of flags as one parameter."""
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)}
-    flat = [p for name, p in own.items() if name not in groups]
-    flat += [p for group in groups.values() for p in inspect.signature(group).parameters.values()]
+    """Decorates a command so that each dataclass parameter becomes one flag per field, and is passed as one object."""
+    params = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {param.name: param.annotation for param in params if is_dataclass(param.annotation)}
+    flat = [param for param in params if param.name not in groups]
+    flat += [param for group in groups.values() for param in inspect.signature(group).parameters.values()]
 
     @functools.wraps(command)
     def run(**flags: Any) -> None:
         for name, group in groups.items():
-            flags[name] = group(**{field.name: flags.pop(field.name) for field in dataclasses.fields(group)})
+            flags[name] = group(**{field: flags.pop(field) for field in inspect.signature(group).parameters})
         command(**flags)
 
-    run.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])  # type: ignore[attr-defined]
-    run.__annotations__ = {p.name: p.annotation for p in flat}
+    run.__signature__ = inspect.Signature([param.replace(kind=param.KEYWORD_ONLY) for param in flat])  # type: ignore[attr-defined]
+    run.__annotations__ = {param.name: param.annotation for param in flat}
     return run
 
 
-_Engine: Any = flags_of(EngineArgs, skip=["allow_paths"])
-_Sampling: Any = flags_of(SamplingParams)
+def flags_from_fields(*classes: type, skip: Collection[str] = ()) -> Any:
+    """Returns a dataclass with a flag per declared field. Unset flags are None, or True if they are on by default."""
+    fields = [
+        _flag_field(name, schema, {case: values[name] for case, values in defaults(cls).items() if name in values})
+        for cls in classes
+        for name, schema in json_schemas(cls).items()
+        if name not in skip
+    ]
+    return make_dataclass("Flags", fields, kw_only=True)
+
+
+def flag_name(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def _flag_field(name: str, schema: dict[str, Any], default_by_case: dict[str, Any]) -> tuple[str, Any, bool | None]:
+    """Returns the (name, annotation, default) of a field's flag, with help text from its JSON Schema."""
+    flag_type: Any = FLAG_TYPES.get(schema.get("items", schema).get("type"), str)
+    help_text, default = schema["description"].replace("`", "") + ".", next(iter(default_by_case.values()), None)
+    if "items" in schema:
+        flag_type, help_text = list[flag_type], f"{help_text} Repeatable."
+    elif default is not None and flag_type is not bool:
+        per_case = ", ".join(f"{value} with a {case}" for case, value in default_by_case.items())
+        help_text += f" Default: {per_case if len(set(default_by_case.values())) > 1 else default}."
+    names = FLAG_ALIASES.get(name, [flag_name(name)] if default is False else [])
+    metavar = "JSON" if schema.get("type") == "object" else "|".join(schema.get("enum", ())) or None
+    return name, Annotated[flag_type | None, Option(*names, help=help_text, metavar=metavar)], default is True or None
+
+
+_EngineArgFlags: Any = flags_from_fields(EngineArgs, skip=["allow_paths"])
+_SamplingParamFlags: Any = flags_from_fields(SamplingParams)
 
 
 @dataclass
-class EngineFlags(_Engine):
+class EngineFlags(_EngineArgFlags):
     model: Model = DEFAULT_MODEL
     revision: Revision = None
 
     def load(self) -> "tiltlm.Engine":
-        quiet_loading()
+        hide_hf_bars()
         return tiltlm.Engine(**vars(self))
 
 
 @dataclass
-class SamplingFlags(_Sampling):
+class SamplingFlags(_SamplingParamFlags):
     response_format: Annotated[str | None, Option(metavar="JSON", help='As OpenAI\'s: {"type": "json_object"}.')] = None
 
-    def fields(self) -> dict[str, Any]:
-        given = given_flags(vars(self))
-        return given | {x: _json(x, given[x]) for x in ("chat_template_kwargs", "response_format") if x in given}
-
-
-@dataclass
-class ControlFlags:
-    niwf: Annotated[bool, Option("--niwf", help="Steer toward rare, specific words.")] = False
-    niwf_corpus: Annotated[str | None, Option(help="NIWF, counted on this index or text.")] = None
-    niwf_form: Annotated[str | None, Option(help="NIWF in this form: log or additive.")] = None
-    ppmi_corpus: Annotated[
-        str | None, Option("--ppmi", help="Steer toward --context's topic in this index or text, or in 'prompt'.")
-    ] = None
-    context: Annotated[list[str] | None, Option(help="A word or phrase of the topic. Repeatable.")] = None
-    vector: Annotated[
-        list[str] | None, Option(metavar="FILE[:STRENGTH]", help="Steer with this vector. Repeatable.")
-    ] = None
-    against: Annotated[str | None, Option(help="Steer away from what this prompt would give.")] = None
-    strength: Annotated[
-        float | None, Option(help="Of the first given: --sentiment or --label, --vector, --against, NIWF and PPMI.")
-    ] = None
-    once: Annotated[bool | None, Option(help="No bonus for a word already in the text. Default: on.")] = None
-    logit_bias: Annotated[list[str] | None, Option(metavar="ID=BIAS", help="Bias one token. Repeatable.")] = None
-    ban: Annotated[list[str] | None, Option(metavar="PHRASE|FILE", help="Keep it out of the text. Repeatable.")] = None
-    json_schema: Annotated[Path | None, Option(metavar="FILE", help="Write JSON that fits this schema.")] = None
-    regex: Annotated[str | None, Option(help="Write text that matches this regular expression.")] = None
-    choice: Annotated[list[str] | None, Option(help="Write one of these texts. Repeatable.")] = None
-    grammar: Annotated[Path | None, Option(metavar="FILE", help="Write text in this Lark or GBNF grammar.")] = None
-    control: Annotated[list[str] | None, Option(metavar="JSON", help="Any control, in full. Repeatable.")] = None
-    plugin: Plugins = None
-
-    def controls(self, attribute: AttributeFlags, chat: bool = False) -> list[dict[str, Any]]:
-        """The controls as JSON objects. This also imports the plug-ins. In a chat, --against is a user's turn."""
-        if bool(self.ppmi_corpus) != bool(self.context):
-            raise TiltError("--ppmi CORPUS and --context WORD go together")
-        aimed, vectors = attribute.controls(), list(map(_vector_control, self.vector or ()))
-        against = [{"role": "user", "content": self.against}] if chat and self.against else self.against
-        guided: list[dict[str, Any]] = [] if against is None else [{"type": "guidance", "against": against}]
-        controls = []
-        if self.niwf or self.niwf_corpus or self.niwf_form:
-            controls.append(given_flags({"type": "niwf", "corpus": self.niwf_corpus, "form": self.niwf_form}))
-        if self.ppmi_corpus:
-            controls.append({"type": "ppmi", "corpus": self.ppmi_corpus, "context": self.context})
-        unscaled = [x for x in vectors if "strength" not in x]
-        with_strength = [x for x in aimed if x["type"] != "pplm"] or unscaled or guided or controls
-        with_once = controls + [x for x in aimed if x["type"] == "valence"]
-        if (self.strength is not None and not with_strength) or (self.once is not None and not with_once):
-            raise TiltError("--strength and --once need --niwf or --ppmi, or a --method that has them")
-        for control in with_strength if self.strength is not None else ():
-            control["strength"] = control.get("strength", 1) * self.strength  # --method steer has the sentiment's sign
-        for control in with_once:
-            control |= given_flags({"once": self.once})
-        if self.logit_bias:
-            controls.append({"type": "logit_bias", "bias": dict(map(_bias_entry, self.logit_bias))})
-        for module in self.plugin or ():
-            import_plugin(module)
-        return controls + aimed + vectors + guided + self._masks() + [_json("control", x) for x in self.control or ()]
-
-    def _masks(self) -> list[dict[str, Any]]:
-        """A file's content stands in the control, so that a job knows when it changes."""
-        files = {name: _rule_in(path) for name in ("json_schema", "grammar") if (path := getattr(self, name))}
-        rule = given_flags({"regex": self.regex, "choices": self.choice or None, **files})
-        if len(rule) > 1:
-            raise TiltError("give one of --json-schema, --regex, --choice and --grammar")
-        phrases = [phrase for given in self.ban or () for phrase in _banned(given)]
-        return [{"type": "ban", "phrases": phrases}] * bool(phrases) + [{"type": "constraint", **rule}] * bool(rule)
+    def request_fields(self) -> dict[str, Any]:
+        fields = drop_none(vars(self))
+        json_fields = [name for name in ("chat_template_kwargs", "response_format") if name in fields]
+        return fields | {name: parse_json_flag(name, fields[name]) for name in json_fields}
 
 
 def prompt_field(text: str, chat: bool) -> dict[str, Any]:
     return {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
 
 
-def quiet_loading() -> None:
+def hide_hf_bars() -> None:
+    """Turns off transformers' progress bars, unless standard error is a terminal."""
     from transformers.utils import logging
 
     if not sys.stderr.isatty():
@@ -163,59 +125,20 @@ def check_plot(path: Path | None) -> None:
         check_output(path, "an image", is_figure)
 
 
-def renamings(entries: list[str] | None) -> dict[str, str]:
-    """The new name of each old one, in lower case."""
+def parse_renames(entries: list[str] | None) -> dict[str, str]:
+    """Parses --rename's OLD=NEW entries into a dict, with the old names in lower case."""
     parts = [entry.partition("=") for entry in entries or ()]
     if not all(old and new for old, _, new in parts):
         raise TiltError(f"--rename takes OLD=NEW, not {entries}")
     return {old.lower(): new for old, _, new in parts}
 
 
-def given_flags(values: Mapping[str, Any]) -> dict[str, Any]:
+def drop_none(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _vector_control(text: str) -> dict[str, Any]:
-    """A path may have colons of its own."""
-    found = re.fullmatch(r"(.+):([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)", text)
-    if found and not Path(text).exists():
-        return {"type": "steer", "vector": found[1], "strength": float(found[2])}
-    return {"type": "steer", "vector": text}
-
-
-def _banned(given: str) -> list[str]:
-    """A phrase, or a file that lists some."""
-    path = Path(given.rpartition("#")[0] or given)
-    if os.path.exists(path) and not path.is_dir():
-        phrases = read_phrases(Path(given))
-        tell_guess(given, f"its {len(phrases):,} entries as banned phrases")
-        return phrases
-    if path.name and format_suffix(path) in LIST_SUFFIXES:
-        raise TiltError(f"--ban {given}: there is no such file; to ban that text itself, use --control")
-    return [given]
-
-
-def _bias_entry(text: str) -> tuple[int, float]:
-    try:
-        token, bias = text.split("=")
-        return int(token), float(bias)
-    except ValueError:
-        raise TiltError(f"--logit-bias takes a token id and a number, such as 198=-5, not {text!r}") from None
-
-
-def _rule_in(path: Path) -> str:
-    from tiltlm_engine.controls.constraint.control import MAX_BYTES
-
-    text = ""
-    with text_lines(path) as lines:
-        for line in lines:
-            if len(text := text + line) > MAX_BYTES:  # enough for the control to refuse
-                break
-    return text
-
-
-def _json(flag: str, text: str) -> Any:
+def parse_json_flag(field: str, text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError as error:
-        raise TiltError(f"--{flag.replace('_', '-')} {text!r} is not JSON: {error}") from None
+        raise TiltError(f"{flag_name(field)} {text!r} is not JSON: {error}") from None

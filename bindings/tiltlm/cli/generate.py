@@ -1,4 +1,4 @@
-"""`tiltlm generate`"""
+"""The `tiltlm generate` command: prints steered completions of the given prompts."""
 
 import json
 import re
@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import tiltlm
-from tiltlm.cli.attribute_flags import AttributeFlags
-from tiltlm.cli.flags import Chat, ControlFlags, EngineFlags, SamplingFlags, prompt_field, with_flag_groups
-from tiltlm.cli.terminal import Piece, show_sample
+from tiltlm.cli.control_flags import AttributeFlags, ControlFlags
+from tiltlm.cli.flags import Chat, EngineFlags, SamplingFlags, prompt_field, with_flag_groups
+from tiltlm.cli.terminal import Piece, print_sample
 from tiltlm_engine.base.errors import TiltError
 
 if TYPE_CHECKING:
@@ -36,36 +36,39 @@ def generate(
     controls = steering.controls(attribute, chat)
     if compare and not controls:
         raise TiltError("--compare needs a control, such as --niwf")
-    fields = {"seed": secrets.randbits(32), "trace": sys.stdout.isatty() and not as_json, **sampling.fields()}
-    inputs = [{**prompt_field(text, chat), **fields, "id": place} for place, text in enumerate(prompts)]
-    Request.from_dict({**inputs[0], "controls": controls})  # a bad flag should not wait for the model
-    with engine.load() as loaded:
-        controls = attribute.fitted(controls, loaded)
-        requests = [Request.from_dict({**given, "controls": controls}) for given in inputs]
-        completions = all_samples(loaded, requests + [unsteered(request) for request in requests if compare])
-        checkpoint, vocabulary = core_of(loaded).generation, core_of(loaded).vocabulary
-    continues = not chat and checkpoint.decoder_start is None
-    count = len(prompts) * requests[0].n
-    steered, plain = completions[:count], completions[count:]
+    fields = {"seed": secrets.randbits(32), "trace": sys.stdout.isatty() and not as_json, **sampling.request_fields()}
+    inputs = [{**prompt_field(text, chat), **fields, "id": index} for index, text in enumerate(prompts)]
+    Request.from_dict({**inputs[0], "controls": controls})  # validates the flags before the model loads
+    with engine.load() as llm:
+        controls = attribute.adapt_to_model(controls, llm)
+        requests = [Request.from_dict({**row, "controls": controls}) for row in inputs]
+        completions = all_samples(llm, requests + [unsteered(request) for request in requests if compare])
+        shows_prompt = not chat and core_of(llm).generation.decoder_start is None
+        vocabulary = core_of(llm).vocabulary
+    num_samples = len(prompts) * requests[0].n
+    steered, baselines = completions[:num_samples], completions[num_samples:]
 
-    for place, sample in enumerate(steered):
+    for index, sample in enumerate(steered):
         if as_json:
-            print(json.dumps(sample.to_dict() | ({"unsteered": plain[place].to_dict()} if compare else {})))
+            print(json.dumps(sample.to_dict() | ({"unsteered": baselines[index].to_dict()} if compare else {})))
             continue
-        if place:
+        if index:
             print()
-        for label, shown in [("unsteered  ", plain[place]), ("steered    ", sample)] if compare else [("", sample)]:
-            show_sample(label, shown.prompt if continues else "", _pieces(shown, vocabulary, chat))
+        labelled = [("unsteered  ", baselines[index]), ("steered    ", sample)] if compare else [("", sample)]
+        for label, completion in labelled:
+            prompt = completion.prompt if shows_prompt else ""
+            print_sample(label, prompt, _mark_steered_words(completion, vocabulary, chat))
 
 
-def _pieces(sample: "tiltlm.Completion", vocabulary: "Vocabulary", chat: bool) -> list[Piece]:
+def _mark_steered_words(sample: "tiltlm.Completion", vocabulary: "Vocabulary", chat: bool) -> list[Piece]:
+    """Splits the text into (piece, changed) pairs, where `changed` marks words with a token that PPLM chose."""
     from tiltlm_engine.text.detokenizer import Detokenizer
 
     if not sample.trace:
         return [(sample.text, False)]
-    stream = Detokenizer(vocabulary, () if chat else vocabulary.tokenizer.encode(sample.prompt), ())
+    detokenizer = Detokenizer(vocabulary, () if chat else vocabulary.tokenizer.encode(sample.prompt), ())
     changed: list[bool] = []  # for each character
     for token, choice in zip(sample.token_ids, sample.trace, strict=True):
-        changed += [choice.winner == "steered"] * len(stream.push(token))
-    found = re.finditer(r"\w+(?:['’]\w+)*|\W", sample.text)
-    return [(word[0], not word[0].isspace() and any(changed[word.start() : word.end()])) for word in found]
+        changed += [choice.winner == "steered"] * len(detokenizer.push(token))
+    words = re.finditer(r"\w+(?:['’]\w+)*|\W", sample.text)
+    return [(word[0], not word[0].isspace() and any(changed[word.start() : word.end()])) for word in words]

@@ -1,7 +1,8 @@
-"""The reports of `tiltlm bench` and `tiltlm tune` as images."""
+"""Plots the reports of `tiltlm bench` and `tiltlm tune` with matplotlib."""
 
 import itertools
 import math
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ PANELS = {
 LOAD_PANELS = {"ttft": "To the first token (ms)", "tpot": "For each later token (ms)", "e2el": "The whole request (ms)"}
 
 
-def _figure(title: str, panels: int) -> Figure:
+def _new_figure(title: str, panels: int) -> Figure:
     figure = Figure(figsize=(11, 3.8) if panels > 1 else (7, 4.2), layout="constrained")
     figure.suptitle(legible(title), parse_math=False)
     for axes in figure.subplots(1, panels, squeeze=False)[0]:
@@ -27,23 +28,23 @@ def _figure(title: str, panels: int) -> Figure:
 
 
 def plot_batches(report: dict[str, Any], path: Path) -> None:
+    """Plots throughput and latency against batch size, with a colour for each prompt and output length."""
     hardware = report["hardware"]
-    figure = _figure(f"{report['model']}, {report['dtype']}, {hardware['gpu'] or hardware['cpu']}", len(PANELS))
+    figure = _new_figure(f"{report['model']}, {report['dtype']}, {hardware['gpu'] or hardware['cpu']}", len(PANELS))
     panels = dict(zip(PANELS, figure.axes, strict=True))
-    results = sorted(report["results"], key=lambda result: (_lengths(result), result["rows"]))
-    for number, (lengths, group) in enumerate(itertools.groupby(results, _lengths)):
-        own = list(group)
-        rows, suffix, colour = [x["rows"] for x in own], ", {} + {} tokens".format(*lengths), f"C{number}"
-        for (measure, axes), (name, style) in itertools.product(
-            panels.items(), [("tiltlm", "o-"), ("transformers", "s--")]
-        ):
-            if own[0][name]:
-                axes.plot(rows, [x[name][measure] for x in own], style, color=colour, label=name + suffix)
-        limits = [x["limit"]["products_ms"] for x in own]
+    results = sorted(report["results"], key=itemgetter("prompt_tokens", "new_tokens", "rows"))
+    for number, (lengths, group) in enumerate(itertools.groupby(results, itemgetter("prompt_tokens", "new_tokens"))):
+        series = list(group)
+        rows, suffix, colour = [result["rows"] for result in series], ", {} + {} tokens".format(*lengths), f"C{number}"
+        for metric, axes in panels.items():
+            for name, style in (("tiltlm", "o-"), ("transformers", "s--")):
+                if series[0][name]:
+                    axes.plot(rows, [result[name][metric] for result in series], style, c=colour, label=name + suffix)
+        limits = [result["limit"]["products_ms"] for result in series]
         panels["between_tokens_p50_ms"].plot(rows, limits, ".:", color=colour, label="products alone" + suffix)
     ticks = sorted({result["rows"] for result in results})
-    for measure, axes in panels.items():
-        axes.set(xscale="log", yscale="log", xlabel="Rows", title=PANELS[measure])
+    for metric, axes in panels.items():
+        axes.set(xscale="log", yscale="log", xlabel="Rows", title=PANELS[metric])
         axes.set_xticks(ticks, map(str, ticks))
         axes.set_xticks([], minor=True)
         axes.yaxis.set(major_formatter=LogFormatter(), minor_formatter=LogFormatter(minor_thresholds=(2, 0.5)))
@@ -51,20 +52,21 @@ def plot_batches(report: dict[str, Any], path: Path) -> None:
     save_figure(figure, path)
 
 
-def _lengths(result: dict[str, Any]) -> tuple[int, int]:
-    return result["prompt_tokens"], result["new_tokens"]
-
-
 def plot_load(report: dict[str, Any], path: Path) -> None:
-    """Latency against throughput, with a point for each rate."""
-    figure, results = _figure(str(report["model"]), len(LOAD_PANELS)), report["results"]
-    speeds = [result["output_throughput"] for result in results]
+    """Plots latency against throughput, with a point for each request rate."""
+    figure, results = _new_figure(str(report["model"]), len(LOAD_PANELS)), report["results"]
+    throughputs = [result["output_throughput"] for result in results]
     for (name, title), axes in zip(LOAD_PANELS.items(), figure.axes, strict=True):
-        for rank, style in (("median", "o-"), ("p99", "s--")):
-            axes.plot(speeds, [result[f"{rank}_{name}_ms"] or math.nan for result in results], style, label=rank)
-        for speed, result in zip(speeds, results, strict=True):
-            place, rate = (speed, result[f"median_{name}_ms"] or math.nan), float(result["request_rate"])
-            axes.annotate(f"{rate:g}/s", place, xytext=(4, -11), textcoords="offset points", fontsize=8)
+        for statistic, style in (("median", "o-"), ("p99", "s--")):
+            axes.plot(
+                throughputs,
+                [result[f"{statistic}_{name}_ms"] or math.nan for result in results],
+                style,
+                label=statistic,
+            )
+        for throughput, result in zip(throughputs, results, strict=True):
+            point, rate = (throughput, result[f"median_{name}_ms"] or math.nan), float(result["request_rate"])
+            axes.annotate(f"{rate:g}/s", point, xytext=(4, -11), textcoords="offset points", fontsize=8)
         if goal := report["goodput"].get(name):
             axes.axhline(goal, color="grey", linestyle=":", label="goal")
         axes.set(yscale="log", xlabel="Output tokens a second", title=title)
@@ -73,20 +75,19 @@ def plot_load(report: dict[str, Any], path: Path) -> None:
 
 
 def plot_tuning(report: dict[str, Any], path: Path) -> None:
-    """Effect against perplexity."""
-    figure, rows = _figure(", ".join(report["tuned"]), 1), report["rows"]
+    """Plots the effect against perplexity, with a point for each strength."""
+    figure, rows = _new_figure(", ".join(report["tuned"]), 1), report["rows"]
     axes, x, y = figure.gca(), [row["perplexity_ratio"] for row in rows], [row["effect"]["value"] for row in rows]
     axes.plot(x, y, marker="o")
-    for row, place in zip(rows, zip(x, y, strict=True), strict=True):
+    for row, point in zip(rows, zip(x, y, strict=True), strict=True):
         if row["effect"]["low"] is not None:
-            axes.vlines(place[0], row["effect"]["low"], row["effect"]["high"], linewidth=0.7)
+            axes.vlines(point[0], row["effect"]["low"], row["effect"]["high"], linewidth=0.7)
         name = ", ".join(f"{strength:g}" for strength in row["strengths"])
-        axes.annotate(name, place, xytext=(5, -12), textcoords="offset points", fontsize=8)
+        axes.annotate(name, point, xytext=(5, -12), textcoords="offset points", fontsize=8)
         if row["scale"] == report["recommended"]:
-            axes.plot(*place, "*", markersize=16, label="recommended")
+            axes.plot(*point, "*", markersize=16, label="recommended")
     axes.axvline(report["bound"], color="grey", linestyle="--", label="the bound on perplexity")
-    axes.set(
-        xlabel="Perplexity against unsteered text", ylabel=f"Effect ({report['effect']['kind']}), with 95% interval"
-    )
+    axes.set_xlabel("Perplexity against unsteered text")
+    axes.set_ylabel(f"Effect ({report['effect']['kind']}), with 95% interval")
     axes.legend(loc="lower right")
     save_figure(figure, path)

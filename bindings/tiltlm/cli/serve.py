@@ -1,20 +1,23 @@
-"""`tiltlm serve`"""
+"""The `tiltlm serve` command: runs the OpenAI-compatible server under uvicorn."""
 
+import contextlib
+import datetime
 import ipaddress
+import json
 import logging
 import os
 import queue
 import signal
 import socket
 import threading
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
-from tiltlm.cli.derived_flags import flags_of
-from tiltlm.cli.flags import EngineFlags, IgnoreTools, Plugins, with_flag_groups
-from tiltlm.cli.server_log import Format, Level, logging_lines
+from tiltlm.cli.flags import EngineFlags, IgnoreTools, Plugins, flags_from_fields, with_flag_groups
+from tiltlm.cli.terminal import printable
 from tiltlm.plugins import import_plugin
 from tiltlm.server_limits import Limits
 from tiltlm_engine.base.errors import TiltError
@@ -23,9 +26,12 @@ from tiltlm_engine.base.fields import check
 if TYPE_CHECKING:
     from tiltlm_engine.assets.registry import Assets
 
-NAMED = "NAME=PATH"
-LimitFlags: Any = flags_of(Limits)
+NAME_PATH = "NAME=PATH"
+LimitFlags: Any = flags_from_fields(Limits)
 _logger = logging.getLogger("tiltlm")
+LogLevel = Literal["debug", "info", "warning", "error"]
+LogFormat = Literal["text", "json"]
+MAX_QUEUED_LINES = 10_000
 
 
 @with_flag_groups
@@ -35,10 +41,10 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     model_name: Annotated[str | None, Option(help="The model's name for clients. Default: --model.")] = None,
-    corpus: Annotated[list[str] | None, Option(metavar=NAMED, help="A corpus for clients. Repeatable.")] = None,
-    head: Annotated[list[str] | None, Option(metavar=NAMED, help="A head for clients. Repeatable.")] = None,
-    lexicon: Annotated[list[str] | None, Option(metavar=NAMED, help="A lexicon for clients. Repeatable.")] = None,
-    vector: Annotated[list[str] | None, Option(metavar=NAMED, help="A vector for clients. Repeatable.")] = None,
+    corpus: Annotated[list[str] | None, Option(metavar=NAME_PATH, help="A corpus for clients. Repeatable.")] = None,
+    head: Annotated[list[str] | None, Option(metavar=NAME_PATH, help="A head for clients. Repeatable.")] = None,
+    lexicon: Annotated[list[str] | None, Option(metavar=NAME_PATH, help="A lexicon for clients. Repeatable.")] = None,
+    vector: Annotated[list[str] | None, Option(metavar=NAME_PATH, help="A vector for clients. Repeatable.")] = None,
     pplm_share: Annotated[float, Option(help="PPLM's share of the batch, the cache and the time.")] = 0.5,
     ignore_tools: IgnoreTools = False,
     log_level: Annotated[str, Option(help="debug, info, warning or error. At info, a line for each request.")] = "info",
@@ -59,32 +65,31 @@ def serve(
     from tiltlm.engine import core_of
 
     limits = Limits(**vars(limits))
-    log = check("--log-level", log_level.lower(), Level), check("--log-format", log_format.lower(), Format)
-    assets = {"corpus": _named(corpus), "head": _named(head), "lexicon": _named(lexicon), "vector": _named(vector)}
+    logs = check("--log-level", log_level.lower(), LogLevel), check("--log-format", log_format.lower(), LogFormat)
+    asset_flags = {"corpus": corpus, "head": head, "lexicon": lexicon, "vector": vector}
+    assets = {kind: _parse_named_paths(entries) for kind, entries in asset_flags.items()}
     for module in plugin or ():
         import_plugin(module)
-    with _bound(host, port) as listener, logging_lines(*log):  # a port that is taken should not wait for the model
+    with _bind_socket(host, port) as listener, _server_logging(*logs):  # a busy port fails before loading
         hangups = _catch_sighup()  # before the model loads, or an early SIGHUP would end the process
-        loaded = engine.load()
-        (registry := core_of(loaded).assets).register_all(assets)
+        llm = engine.load()
+        (registry := core_of(llm).assets).register_all(assets)
         threading.Thread(target=_reload, args=[registry, assets, hangups], name="tiltlm-reload", daemon=True).start()
-        shared = AsyncEngine(loaded, pplm_share=pplm_share)
+        served = AsyncEngine(llm, pplm_share=pplm_share)
         name = model_name or engine.model
-        app = create_app(shared, model_name=name, revision=engine.revision, ignore_tools=ignore_tools, **vars(limits))
-        config = uvicorn.Config(
-            app, log_config=None, access_log=False, timeout_graceful_shutdown=int(limits.timeout) + 1
-        )
-        server = uvicorn.Server(config)
+        app = create_app(served, model_name=name, revision=engine.revision, ignore_tools=ignore_tools, **vars(limits))
+        grace = int(limits.timeout) + 1
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=grace))
         # uvicorn raises the signal again once running requests have finished, which would make that look like a crash.
         for stop in (signal.SIGTERM, signal.SIGINT):
             signal.signal(stop, server.handle_exit)
         listener.listen()
-        _announce(*listener.getsockname()[:2])
+        _log_address(*listener.getsockname()[:2])
         server.run([listener])
 
 
 def _catch_sighup() -> queue.SimpleQueue[int]:
-    """A handler may interrupt code that holds any lock, so it must take none. SimpleQueue is made for that."""
+    """Returns a queue that gets an item at each SIGHUP. A handler must take no lock, and SimpleQueue is reentrant."""
     hangups = queue.SimpleQueue[int]()
     if hasattr(signal, "SIGHUP"):
         signal.signal(signal.SIGHUP, lambda number, _: hangups.put(number))
@@ -98,23 +103,23 @@ def _reload(registry: "Assets", paths: dict[str, dict[str, str]], hangups: queue
     while hangups.get():
         try:
             registry.register_all(paths)
-        except Exception as error:  # whatever a file does to its reader, the server goes on
+        except Exception as error:  # no bad file may stop the server
             _logger.error("the reload failed, and the old files stay in use: %s", error)
         else:
             _logger.info("reloaded %d files", sum(map(len, paths.values())))
 
 
-def _named(entries: list[str] | None) -> dict[str, str]:
-    """A bare path is named after its file."""
+def _parse_named_paths(entries: list[str] | None) -> dict[str, str]:
+    """Parses NAME=PATH entries into paths by name. A bare path is named after its file."""
     paths: dict[str, str] = {}
     for entry in entries or ():
         name, path = entry.split("=", 1) if "=" in entry else (Path(entry).name.split(".")[0], entry)
         if paths.setdefault(name, path) != path:
-            raise TiltError(f"both {paths[name]} and {path} are named {name!r}; tell them apart with {NAMED}")
+            raise TiltError(f"both {paths[name]} and {path} are named {name!r}; tell them apart with {NAME_PATH}")
     return paths
 
 
-def _bound(host: str, port: int) -> socket.socket:
+def _bind_socket(host: str, port: int) -> socket.socket:
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     try:
         # On Windows, SO_REUSEADDR would let a second server take the same port.
@@ -126,7 +131,45 @@ def _bound(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _announce(address: str, port: int) -> None:
+def _log_address(address: str, port: int) -> None:
     if not (ipaddress.ip_address(address).is_loopback or os.environ.get("TILTLM_API_KEY")):
         _logger.warning("anyone who can reach this port can use the server; set TILTLM_API_KEY")
     _logger.info("serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
+
+
+class _QueuedHandler(logging.Handler):
+    """Queues lines for a writer thread, so that a stalled reader blocks no request. A full queue drops lines."""
+
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json, self.lines = as_json, queue.Queue[str | None](MAX_QUEUED_LINES)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        timestamp = datetime.datetime.fromtimestamp(record.created, datetime.UTC).isoformat(timespec="milliseconds")
+        level, text = record.levelname.lower(), self.format(record)
+        entry = {"time": timestamp, "level": level, **getattr(record, "facts", {"message": text})}
+        with contextlib.suppress(queue.Full):
+            self.lines.put_nowait(json.dumps(entry) if self._as_json else printable(f"{timestamp} {level} {text}"))
+
+    def write_queued_lines(self) -> None:
+        for line in iter(self.lines.get, None):
+            data = f"{line}\n".encode()
+            with contextlib.suppress(OSError):
+                while data:
+                    data = data[os.write(2, data) :]
+
+
+@contextlib.contextmanager
+def _server_logging(level: LogLevel, log_format: LogFormat) -> Iterator[None]:
+    """Installs the handler for the rest of the process. Leaving the block flushes the queued lines."""
+    handler = _QueuedHandler(log_format == "json")
+    for name, min_level in (("tiltlm", level), ("uvicorn", "error" if level == "error" else "warning")):
+        logging.getLogger(name).handlers = [handler]
+        logging.getLogger(name).setLevel(min_level.upper())
+    (writer := threading.Thread(target=handler.write_queued_lines, name="tiltlm-log", daemon=True)).start()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(queue.Full):
+            handler.lines.put(None, timeout=1)
+        writer.join(1)

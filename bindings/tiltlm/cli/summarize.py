@@ -1,4 +1,4 @@
-"""`tiltlm summarize`"""
+"""The `tiltlm summarize` command: summarises an article with an encoder-decoder model, focused on a topic."""
 
 import json
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tiltlm.cli.flags import AsJson, EngineFlags, Model, given_flags, quiet_loading, with_flag_groups
-from tiltlm.cli.terminal import show_sample
+from tiltlm.cli.flags import AsJson, EngineFlags, Model, drop_none, hide_hf_bars, with_flag_groups
+from tiltlm.cli.terminal import print_sample
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import MAX_LINE, text_lines
 
@@ -19,7 +19,7 @@ class SummariserFlags(EngineFlags):
 
 
 @dataclass
-class SearchFlags:
+class BeamSearchFlags:
     num_beams: Annotated[int | None, Option(help="Default: the checkpoint's, as for the next three.")] = None
     length_penalty: Annotated[float | None, Option(help="Above 0 favours long summaries.")] = None
     max_tokens: Annotated[int | None, Option(help="The summary's tokens at most.")] = None
@@ -29,7 +29,7 @@ class SearchFlags:
 @with_flag_groups
 def summarize(
     article: Annotated[Path, Argument(help="A text file; - is standard input.")],
-    search: SearchFlags,
+    search: BeamSearchFlags,
     engine: SummariserFlags,
     about: Annotated[list[str] | None, Option(help="A word or phrase of the article to take up. Repeatable.")] = None,
     niwf_corpus: Annotated[str | None, Option(metavar="PAGE", help="A text about the topic, for NIWF.")] = None,
@@ -53,9 +53,9 @@ def summarize(
         controls.append(as_control({"type": "niwf", "corpus": niwf_corpus, "form": niwf_form, "strength": strength}))
     if about and strength is not None:
         controls.append(PPMI("prompt", about, strength=strength))
-    fields = given_flags(vars(search))
+    fields = drop_none(vars(search))
     text, options = read_article(article), vars(engine).copy()
-    quiet_loading()
+    hide_hf_bars()
     summariser = Summariser(options.pop("model"), **options)
     with summariser.engine:
         prompt = summariser.prompt(text, truncate)
@@ -65,16 +65,15 @@ def summarize(
             focused = summariser.summaries(prompt, controls, fields)[0]
         plain = summariser.summaries(prompt, [], fields)[0] if compare else None
     if as_json:
-        print(
-            json.dumps(focused.to_dict() | {"strength": strength} | ({"unsteered": plain.to_dict()} if plain else {}))
-        )
+        baseline = {"unsteered": plain.to_dict()} if plain else {}
+        print(json.dumps(focused.to_dict() | {"strength": strength} | baseline))
         return
-    for label, done in [("plain    ", plain), ("focused  ", focused)] if plain else [("", focused)]:
-        show_sample(label, "", [(readable(done.text), False)])
+    for label, summary in [("plain    ", plain), ("focused  ", focused)] if plain else [("", focused)]:
+        print_sample(label, "", [(readable(summary.text), False)])
 
 
 def read_article(path: Path) -> str:
-    """As one line, which is how these models saw articles; and a wrapped line's end must not end a sentence."""
+    """Returns the text as one line, as these models saw articles, so that a wrapped line does not end a sentence."""
     words: list[str] = []
     size = 0
     with text_lines(path) as lines:

@@ -1,4 +1,4 @@
-"""Progress, warnings and text for a person. All but results go to standard error."""
+"""Terminal output: samples on standard output, and progress bars and warnings on standard error."""
 
 import contextlib
 import functools
@@ -18,8 +18,8 @@ printable = legible  # control characters are spelled out, so that no text can d
 Piece = tuple[str, bool]  # text, and whether it is a word that PPLM changed
 
 
-def show_sample(label: str, prompt: str, text: list[Piece]) -> None:
-    """Where there is no colour, a changed word stands in brackets."""
+def print_sample(label: str, prompt: str, text: list[Piece]) -> None:
+    """Prints a labelled sample. Words that PPLM changed are underlined, or bracketed where there is no colour."""
     console = Console(soft_wrap=True)
     line = Text.assemble((label, "bold"))
     for part, style in [(prompt, "dim"), *((part, "bold underline" if changed else "") for part, changed in text)]:
@@ -29,58 +29,58 @@ def show_sample(label: str, prompt: str, text: list[Piece]) -> None:
 
 
 @contextlib.contextmanager
-def watching(state: Callable[[], tuple[str, float, float | None]], *more: ProgressColumn) -> Iterator[None]:
-    """Shows a text, and so much done of a total: as a bar on a terminal, and in a log as a line now and then."""
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), *more
-    is_log, ended = not errors.is_terminal, threading.Event()
+def show_progress(state: Callable[[], tuple[str, float, float | None]], *extra: ProgressColumn) -> Iterator[None]:
+    """Polls `state` for (text, done, total), and shows it as a bar on a terminal or as periodic lines in a log."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), *extra
+    is_log, stopped = not errors.is_terminal, threading.Event()
     bar = Progress(*columns, console=errors, auto_refresh=False, transient=True, redirect_stdout=False, disable=is_log)
 
-    def watch() -> None:
-        while not ended.wait(LOG_SECONDS if is_log else 0.5):
+    def refresh() -> None:
+        while not stopped.wait(LOG_SECONDS if is_log else 0.5):
             text, done, total = state()
             bar.update(task, description=text, completed=done, total=total, refresh=True)
             if is_log:
                 errors.print(f"{bar.tasks[0].percentage:.0f}%: {text}" if total else text)
 
     with bar:
-        task, thread = bar.add_task("", total=None), threading.Thread(target=watch, daemon=True)
+        task, thread = bar.add_task("", total=None), threading.Thread(target=refresh, daemon=True)
         thread.start()
         try:
             yield
         finally:
-            ended.set()
+            stopped.set()
             thread.join()
 
 
 class Stages:
-    """Work in named stages, each with a total of its own."""
+    """The progress of work that has named stages, each counted from zero."""
 
-    def __init__(self) -> None:
-        self.now: tuple[str, float, float] = "starting", 0, 1
+    state: tuple[str, float, float] = "starting", 0, 1  # the stage's name, the amount done, and its total
 
-    def tell(self, stage: str, done: float, total: float) -> None:
-        self.now = stage, done, total
+    def update(self, stage: str, done: float, total: float) -> None:
+        self.state = stage, done, total
 
     def advance(self, stage: str, amount: float = 1, total: float = 1) -> None:
-        self.tell(stage, amount + (self.now[1] if stage == self.now[0] else 0), total)
+        self.update(stage, amount + (self.state[1] if stage == self.state[0] else 0), total)
 
     def counter(self, stage: str, total: float) -> Callable[..., None]:
+        """Returns a callback that advances this stage by an amount, 1 by default."""
         return functools.partial(self.advance, stage, total=total)
 
 
 @contextlib.contextmanager
-def staged() -> Iterator[Stages]:
+def show_stages() -> Iterator[Stages]:
     stages = Stages()
-    with watching(lambda: stages.now, TimeRemainingColumn()):
+    with show_progress(lambda: stages.state, TimeRemainingColumn()):
         yield stages
 
 
-class _Handler(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         errors.print(printable(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()))
 
 
 def start_logging() -> None:
     logger = logging.getLogger("tiltlm")
-    logger.handlers = [_Handler()]
+    logger.handlers = [_ConsoleHandler()]
     logger.setLevel(logging.INFO)

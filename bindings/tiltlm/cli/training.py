@@ -1,4 +1,4 @@
-"""`tiltlm head` and `tiltlm vector`, which both train on labelled texts."""
+"""The `tiltlm head` and `tiltlm vector` commands: train, show and convert classifier heads and steering vectors."""
 
 import dataclasses
 import functools
@@ -10,8 +10,8 @@ from typing import Annotated, Any
 from typer import Argument, Option, Typer
 
 import tiltlm
-from tiltlm.cli.flags import AsJson, EngineFlags, prompt_field, renamings, with_flag_groups
-from tiltlm.cli.terminal import printable, show_sample, staged
+from tiltlm.cli.flags import AsJson, EngineFlags, parse_renames, prompt_field, with_flag_groups
+from tiltlm.cli.terminal import print_sample, printable, show_stages
 from tiltlm.training.labelled import TEXT_COLUMNS, plain_label, read_labelled, read_texts
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import check_output
@@ -34,9 +34,9 @@ class DataFlags:
     label_column: Annotated[str | None, Option(help="The label's column. Default: label.")] = None
     rename: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Rename or merge labels. Repeatable.")] = None
 
-    def read(self, sources: list[str], pair: Sequence[str] = ()) -> list[tuple[str, str]]:
-        """`pair` names the two columns of a table of pairs."""
-        examples, renames = [], renamings(self.rename)
+    def read_examples(self, sources: list[str], pair: Sequence[str] = ()) -> list[tuple[str, str]]:
+        """Returns (text, label) examples from tables and LABEL=FILE entries. `pair` names a table's paired columns."""
+        examples, renames = [], parse_renames(self.rename)
         for source in sources:
             label, _, path = source.partition("=")
             if label and path and not Path(source).exists():
@@ -45,11 +45,11 @@ class DataFlags:
                 examples += read_labelled(Path(source), self.text_column, self.label_column, pair, renames)
         return examples
 
-    def renamed(self, labels: list[str]) -> list[str]:
-        names = {plain_label(old): new for old, new in renamings(self.rename).items()}
+    def rename_labels(self, labels: list[str]) -> list[str]:
+        names = {plain_label(old): new for old, new in parse_renames(self.rename).items()}
         present = {label.lower() for label in labels}
-        if absent := names.keys() - present:
-            raise TiltError(f"--rename names {min(absent)!r}, but the labels are {sorted(present)[:20]}")
+        if missing := names.keys() - present:
+            raise TiltError(f"--rename names {min(missing)!r}, but the labels are {sorted(present)[:20]}")
         return [names.get(label.lower(), label) for label in labels]
 
 
@@ -67,7 +67,7 @@ class ClassifierFlags:
 def head_train(
     output: Annotated[Path, Option("--output", "-o", help="The head to write.")],
     data: DataFlags,
-    own: ClassifierFlags,
+    synth: ClassifierFlags,
     engine: EngineFlags,
     sources: Sources = None,
     held_out: Annotated[float, Option(min=0, max=0.9, help="The share kept aside to measure accuracy.")] = 0.1,
@@ -83,41 +83,41 @@ def head_train(
     from tiltlm_engine.assets.heads.head import FORMAT
     from tiltlm_engine.base.stored import stored_format
 
-    if bool(sources) == bool(own.classifier):
+    if bool(sources) == bool(synth.classifier):
         raise TiltError("give either labelled DATA or --classifier NAME")
     check_output(output, "a head", lambda old: stored_format(old) == FORMAT)
-    examples, tests = data.read(sources or []), data.read(test or [])
-    prompts = read_texts(own.prompts, data.text_column, ("prompt", *TEXT_COLUMNS)) if own.prompts else OPENINGS
+    examples, test_examples = data.read_examples(sources or []), data.read_examples(test or [])
+    prompts = read_texts(synth.prompts, data.text_column, ("prompt", *TEXT_COLUMNS)) if synth.prompts else OPENINGS
     if sources:  # before the model is loaded
-        check_labels(one_spelling(data.renamed([label for _, label in examples])))
+        check_labels(one_spelling(data.rename_labels([label for _, label in examples])))
 
-    with engine.load() as loaded, staged() as stages:
-        trainable(loaded)
-        if own.classifier:
-            classifier = Classifier(own.classifier, loaded.device)
-            writing, labelling = (stages.counter(name, own.samples) for name in ("writing", "labelling"))
-            written = write_samples(loaded, prompts, own.samples, own.max_tokens, own.seed, writing)
-            examples = label_samples(classifier, written, labelling)
+    with engine.load() as llm, show_stages() as stages:
+        trainable(llm)
+        if synth.classifier:
+            classifier = Classifier(synth.classifier, llm.device)
+            writing, labelling = (stages.counter(name, synth.samples) for name in ("writing", "labelling"))
+            texts = write_samples(llm, prompts, synth.samples, synth.max_tokens, synth.seed, writing)
+            examples = label_samples(classifier, texts, labelling)
         head = train_head(
-            loaded,
-            [text for text, _ in examples + tests],
-            data.renamed([label for _, label in examples + tests]),
-            held_out=[False] * len(examples) + [True] * len(tests) if tests else held_out,
-            progress=functools.partial(stages.tell, "reading"),
+            llm,
+            [text for text, _ in examples + test_examples],
+            data.rename_labels([label for _, label in examples + test_examples]),
+            held_out=[False] * len(examples) + [True] * len(test_examples) if test_examples else held_out,
+            progress=functools.partial(stages.update, "reading"),
         )
-    origin = {name: text for name, text in (("labelled_by", own.classifier), ("credit", credit)) if text}
+    origin = {name: text for name, text in (("labelled_by", synth.classifier), ("credit", credit)) if text}
     head = dataclasses.replace(head, training={**head.training, **origin})
     head.save(output)
-    _describe_head(head, as_json)
+    _print_head(head, as_json)
 
 
 @head_app.command("show")
 def head_show(path: Annotated[Path, Argument(metavar="HEAD")], as_json: AsJson = False) -> None:
     """Print a head's model, labels and held-out accuracy."""
-    _describe_head(tiltlm.Head.load(path), as_json)
+    _print_head(tiltlm.Head.load(path), as_json)
 
 
-def _describe_head(head: "tiltlm.Head", as_json: bool) -> None:
+def _print_head(head: "tiltlm.Head", as_json: bool) -> None:
     if as_json:
         print(json.dumps({"model": head.model, "labels": head.labels, **head.training}))
         return
@@ -127,36 +127,34 @@ def _describe_head(head: "tiltlm.Head", as_json: bool) -> None:
 
 
 def _training_lines(training: Mapping[str, Any]) -> list[str]:
-    lines = [
-        f"{key.replace('_', ' ')}: {training[key]}" for key in ("examples", "labelled_by", "credit") if key in training
-    ]
+    keys = "examples", "labelled_by", "credit"
+    lines = [f"{key.replace('_', ' ')}: {training[key]}" for key in keys if key in training]
     if training.keys() >= {"accuracy", "held_out", "confusion"}:
-        commonest = max(map(sum, training["confusion"])) / training["held_out"]
-        way = f"{training['folds']}-fold cross-validated" if "folds" in training else "held-out"
+        majority_baseline = max(map(sum, training["confusion"])) / training["held_out"]
+        method = f"{training['folds']}-fold cross-validated" if "folds" in training else "held-out"
         interval = "95% interval {:.0%} to {:.0%}; ".format(*training["interval"]) if "interval" in training else ""
-        lines.append(
-            f"{way} accuracy: {training['accuracy']:.1%} of {training['held_out']:,} "
-            f"({interval}always guessing the commonest label: {commonest:.1%})"
-        )
+        accuracy = f"{method} accuracy: {training['accuracy']:.1%} of {training['held_out']:,}"
+        lines.append(f"{accuracy} ({interval}always guessing the commonest label: {majority_baseline:.1%})")
     return lines
 
 
 @dataclasses.dataclass
-class SideFlags:
+class DirectionFlags:
     toward: Annotated[str, Option(metavar="LABEL", help="The label or column of pairs to steer toward.")] = "toward"
     away: Annotated[str | None, Option(metavar="LABEL", help="The one to steer from. Default: all others.")] = None
     toward_prompt: Annotated[str | None, Option(help="In place of DATA: an instruction to a chat model.")] = None
     away_prompt: Annotated[str | None, Option(help="The opposite instruction.")] = None
 
-    def sets(self, texts: list[str], labels: list[str]) -> tuple[list[str], list[str]]:
-        given, toward = [plain_label(label).casefold() for label in labels], plain_label(self.toward).casefold()
-        away = set(given) - {toward} if self.away is None else {plain_label(self.away).casefold()}
-        if absent := {toward, *away} - set(given):
-            found = sorted(set(labels))[:20]
-            raise TiltError(f"no text has the label {min(absent)!r}; choose with --toward and --away among {found}")
+    def split_texts(self, texts: list[str], labels: list[str]) -> tuple[list[str], list[str]]:
+        """Returns the texts to steer toward and the texts to steer away from, chosen by their labels."""
+        normalised, toward = [plain_label(label).casefold() for label in labels], plain_label(self.toward).casefold()
+        away = set(normalised) - {toward} if self.away is None else {plain_label(self.away).casefold()}
+        if missing := {toward, *away} - set(normalised):
+            known = sorted(set(labels))[:20]
+            raise TiltError(f"no text has the label {min(missing)!r}; choose with --toward and --away among {known}")
         if not away or toward in away:
             raise TiltError(f"it also needs texts to steer away from, with a label other than {self.toward!r}")
-        pairs = list(zip(texts, given, strict=True))
+        pairs = list(zip(texts, normalised, strict=True))
         return [text for text, label in pairs if label == toward], [text for text, label in pairs if label in away]
 
 
@@ -164,7 +162,7 @@ class SideFlags:
 @with_flag_groups
 def vector_train(
     output: Output,
-    sides: SideFlags,
+    direction: DirectionFlags,
     data: DataFlags,
     engine: EngineFlags,
     sources: Sources = None,
@@ -176,26 +174,27 @@ def vector_train(
     """Fit a vector to toward=FILE away=FILE, to labelled texts, to pairs or to two instructions, and show it."""
     from tiltlm_engine.assets.vectors.vector import is_vector
 
-    instructions = {"toward_prompt": sides.toward_prompt, "away_prompt": sides.away_prompt}
+    instructions = {"toward_prompt": direction.toward_prompt, "away_prompt": direction.away_prompt}
     if list(instructions.values()).count(None) != (2 if sources else 0):
         raise TiltError("give either DATA, such as toward=A.txt away=B.txt, or --toward-prompt and --away-prompt")
     check_output(output, "a vector", is_vector)
-    examples = data.read(sources or [], (sides.toward, sides.away or "away"))
-    sets = sides.sets([x for x, _ in examples], data.renamed([x for _, x in examples])) if sources else (None, None)
-    with engine.load() as loaded:
-        with staged() as stages:
-            vector = tiltlm.train_vector(loaded, *sets, **instructions, steps=steps, seed=seed, progress=stages.tell)
+    examples = data.read_examples(sources or [], (direction.toward, direction.away or "away"))
+    texts, labels = [text for text, _ in examples], [label for _, label in examples]
+    sets = direction.split_texts(texts, data.rename_labels(labels)) if sources else (None, None)
+    with engine.load() as llm:
+        with show_stages() as stages:
+            vector = tiltlm.train_vector(llm, *sets, **instructions, steps=steps, seed=seed, progress=stages.update)
         vector.training |= {"credit": credit} if credit else {}
         vector.save(output)
-        _describe_vector(vector, as_json)
+        _print_vector(vector, as_json)
         if not as_json:
-            _show_samples(loaded, vector, seed)
+            _print_steered_samples(llm, vector, seed)
 
 
 @vector_app.command("show")
 def vector_show(path: VectorFile, as_json: AsJson = False) -> None:
     """Print a vector's model, layers and training report."""
-    _describe_vector(tiltlm.Vector.load(path), as_json)
+    _print_vector(tiltlm.Vector.load(path), as_json)
 
 
 @vector_app.command("convert")
@@ -208,22 +207,24 @@ def vector_convert(path: VectorFile, output: Output) -> None:
     vector.save(output)
 
 
-def _describe_vector(vector: "tiltlm.Vector", as_json: bool) -> None:
-    facts = {"model": vector.model, "width": vector.width, "layers": vector.layers, **vector.training}
+def _print_vector(vector: "tiltlm.Vector", as_json: bool) -> None:
+    summary = {"model": vector.model, "width": vector.width, "layers": vector.layers, **vector.training}
     if as_json:
-        print(json.dumps(facts))
+        print(json.dumps(summary))
         return
-    for name, fact in (facts | {"model": vector.model or "not recorded"}).items():
-        print(printable(f"{name.replace('_', ' ')}: {', '.join(map(str, fact)) if isinstance(fact, list) else fact}"))
+    for name, value in (summary | {"model": vector.model or "not recorded"}).items():
+        text = ", ".join(map(str, value)) if isinstance(value, list) else value
+        print(printable(f"{name.replace('_', ' ')}: {text}"))
 
 
-def _show_samples(engine: "tiltlm.Engine", vector: "tiltlm.Vector", seed: int) -> None:
+def _print_steered_samples(engine: "tiltlm.Engine", vector: "tiltlm.Vector", seed: int) -> None:
     from tiltlm_engine.requests.chat import has_chat
 
     chat = has_chat(engine.tokenizer)
-    sides = {"unsteered    ": [], "strength 1   ": [tiltlm.Steer(vector)], "strength -1  ": [tiltlm.Steer(vector, -1)]}
+    labels = "unsteered    ", "strength 1   ", "strength -1  "
+    variants = [[], [tiltlm.Steer(vector)], [tiltlm.Steer(vector, -1)]]
     for text in SAMPLE_QUESTIONS if chat else SAMPLE_PROMPTS:
-        requests = [tiltlm.Request(**prompt_field(text, chat), controls=own, seed=seed) for own in sides.values()]
+        requests = [tiltlm.Request(**prompt_field(text, chat), controls=controls, seed=seed) for controls in variants]
         print(f"\n{text}" if chat else "")
-        for label, sample in zip(sides, engine.generate(requests), strict=True):
-            show_sample(label, "" if chat else text, [(sample.text, False)])
+        for label, sample in zip(labels, engine.generate(requests), strict=True):
+            print_sample(label, "" if chat else text, [(sample.text, False)])

@@ -1,4 +1,4 @@
-"""`tiltlm tune`"""
+"""The `tiltlm tune` command: tries several strengths of the given controls, and recommends one."""
 
 import itertools
 import json
@@ -10,13 +10,13 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import tiltlm
-from tiltlm.cli.attribute_flags import AttributeFlags
-from tiltlm.cli.flags import AsJson, ControlFlags, EngineFlags, SamplingFlags, check_plot, renamings, with_flag_groups
+from tiltlm.cli.control_flags import AttributeFlags, ControlFlags
+from tiltlm.cli.flags import AsJson, Chat, EngineFlags, SamplingFlags, check_plot, parse_renames, with_flag_groups
 from tiltlm.cli.reports import tuning_lines
-from tiltlm.cli.terminal import printable, staged
+from tiltlm.cli.terminal import printable, show_stages
 from tiltlm_engine.base.errors import TiltError
 
-SAMPLES, MOST_PROMPTS, MOST_SCALES = 48, 10_000, 32
+TARGET_SAMPLES, MAX_PROMPTS, MAX_SCALES = 48, 10_000, 32
 
 
 @dataclass
@@ -38,7 +38,7 @@ def tune(
     sampling: SamplingFlags,
     engine: EngineFlags,
     scales: Annotated[str, Option(metavar="X,X", help="Multiples of the strength.")] = "0.25,0.5,0.75,1,1.5,2",
-    chat: Annotated[bool, Option("--chat", help="Make each prompt a user's turn.")] = False,
+    chat: Chat = False,
     plot: Annotated[Path | None, Option(help="Also draw the curve in this .png, .svg or .pdf file.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -50,47 +50,45 @@ def tune(
     check_plot(plot)
     if not math.isfinite(judge.max_perplexity):
         raise TiltError("--max-perplexity must be a finite number")
-    tried, prompts = _scales(scales), _prompts(path, chat)
+    multipliers, prompts = _parse_scales(scales), _read_prompts(path, chat)
     controls = steering.controls(attribute, chat)
-    fields = {"n": math.ceil(SAMPLES / len(prompts)), **sampling.fields(), "controls": controls}
-    requests = [
-        tiltlm.Request.from_dict(fields | x | {"seed": row_seed(sampling.seed or 0, y)}) for y, x in enumerate(prompts)
-    ]
-    trials.tunable(requests[0].controls)  # a bad flag should not wait for the model
-    judging: dict[str, Any] = vars(judge) | {"rename": renamings(judge.rename)}
-    with engine.load() as loaded, staged() as stages:
-        fitted = list(map(as_control, attribute.fitted(controls, loaded)))
-        requests = [replace(request, controls=fitted) for request in requests]
-        found = report.tune(loaded, requests, tried, stages.counter, **judging)
-    print(json.dumps(found) if as_json else printable("\n".join(tuning_lines(found))))
+    fields = {"n": math.ceil(TARGET_SAMPLES / len(prompts)), **sampling.request_fields(), "controls": controls}
+    seeded = (prompt | {"seed": row_seed(sampling.seed or 0, index)} for index, prompt in enumerate(prompts))
+    requests = [tiltlm.Request.from_dict(fields | prompt) for prompt in seeded]
+    trials.tunable(requests[0].controls)  # validates the flags before the model loads
+    judge_options: dict[str, Any] = vars(judge) | {"rename": parse_renames(judge.rename)}
+    with engine.load() as llm, show_stages() as stages:
+        adapted = list(map(as_control, attribute.adapt_to_model(controls, llm)))
+        requests = [replace(request, controls=adapted) for request in requests]
+        result = report.tune(llm, requests, multipliers, stages.counter, **judge_options)
+    print(json.dumps(result) if as_json else printable("\n".join(tuning_lines(result))))
     if plot:
         from tiltlm.cli.plots import plot_tuning
 
-        plot_tuning(found, plot)
+        plot_tuning(result, plot)
 
 
-def _scales(text: str) -> list[float]:
+def _parse_scales(text: str) -> list[float]:
     try:
         scales = [float(part) for part in text.replace(",", " ").split()]
     except ValueError:
         scales = []
-    if not (any(scales) and len(scales) <= MOST_SCALES and all(0 <= scale <= 1000 for scale in scales)):
-        raise TiltError(f"--scales takes up to {MOST_SCALES} numbers from 0 to 1000, such as 0.5,1,2, not {text!r}")
+    if not (any(scales) and len(scales) <= MAX_SCALES and all(0 <= scale <= 1000 for scale in scales)):
+        raise TiltError(f"--scales takes up to {MAX_SCALES} numbers from 0 to 1000, such as 0.5,1,2, not {text!r}")
     return scales
 
 
-def _prompts(path: Path, chat: bool) -> list[dict[str, Any]]:
-    """Of a row, only its prompt or messages count."""
+def _read_prompts(path: Path, chat: bool) -> list[dict[str, Any]]:
+    """Returns the `prompt` or `messages` field of each row in a batch input file. Other fields are ignored."""
     from tiltlm.batch.reading import Source
 
     prompts = []
-    for row in itertools.islice(Source(path).rows(), MOST_PROMPTS + 1):
-        given = {name: row.fields[name] for name in ("prompt", "messages") if row.fields.get(name) is not None}
-        if row.fault or len(given) != 1:
-            raise TiltError(f"{path}, {row.place}: {row.fault or 'give either prompt or messages'}")
-        prompts.append(
-            {"messages": [{"role": "user", "content": given["prompt"]}]} if chat and "prompt" in given else given
-        )
-    if not 0 < len(prompts) <= MOST_PROMPTS:
-        raise TiltError(f"{path} must hold from 1 to {MOST_PROMPTS:,} prompts")
+    for row in itertools.islice(Source(path).rows(), MAX_PROMPTS + 1):
+        fields = {name: row.fields[name] for name in ("prompt", "messages") if row.fields.get(name) is not None}
+        if row.error or len(fields) != 1:
+            raise TiltError(f"{path}, {row.location}: {row.error or 'give either prompt or messages'}")
+        as_chat = chat and "prompt" in fields
+        prompts.append({"messages": [{"role": "user", "content": fields["prompt"]}]} if as_chat else fields)
+    if not 0 < len(prompts) <= MAX_PROMPTS:
+        raise TiltError(f"{path} must hold from 1 to {MAX_PROMPTS:,} prompts")
     return prompts

@@ -1,4 +1,4 @@
-"""What makes a job, or a row, the same as before; and the job file that records it."""
+"""Digests of a batch job's rows, assets and model, and the job file that lets a resumed job detect changes."""
 
 import functools
 import hashlib
@@ -25,13 +25,13 @@ MODEL_FILES = (
     "*.safetensors",
     "*.bin",
 )
-SETTINGS = "dtype", "weights", "revision", "by_label", "template", "chat", "system"  # which a resumed job must share
-PROBES, PROBE_BYTES = 256, 1 << 14  # weights are too large to read whole
-START_ANEW = "choose another output, or pass --overwrite"
+SETTINGS = "dtype", "weights", "revision", "by_label", "template", "chat", "system"  # must match to resume
+PROBES, PROBE_BYTES = 256, 1 << 14  # a model's digest samples its files, which are too large to read whole
+RESTART_HINT = "choose another output, or pass --overwrite"
 
 
-def named_assets(controls: Any) -> Iterator[tuple[dict[str, Any], str]]:
-    """Each control that names a file, with the field that does. `controls` may be anything that a row holds."""
+def asset_references(controls: Any) -> Iterator[tuple[dict[str, Any], str]]:
+    """Yields (control, field name) for each field that holds an asset's path. `controls` may be any JSON value."""
     for control in controls if isinstance(controls, list | tuple) else ():
         for kind in KINDS if isinstance(control, dict) else ():
             # A plug-in's field may be called "vector" and mean something else.
@@ -42,81 +42,86 @@ def named_assets(controls: Any) -> Iterator[tuple[dict[str, Any], str]]:
 
 
 class Digests:
-    """It reads each named file once."""
+    """Computes digests of rows and jobs that cover the files which they name. Each file is read once."""
 
     def __init__(self) -> None:
-        self._of_path = functools.lru_cache(1024)(_asset_digest)
+        self._for_path = functools.lru_cache(1024)(_asset_digest)
 
-    def of_assets(self, controls: Any) -> list[str | None]:
-        return [self._of_path(control[kind]) for control, kind in named_assets(controls)]
+    def for_assets(self, controls: Any) -> list[str | None]:
+        return [self._for_path(control[kind]) for control, kind in asset_references(controls)]
 
-    def of_row(self, fields: Mapping[str, Any]) -> str:
-        unread = "id", "user", "safety_identifier", "prompt_cache_key"  # none of them changes a result
-        given = {name: value for name, value in fields.items() if value is not None and name not in unread}
-        return short_digest([given, self.of_assets(fields.get("controls"))])
+    def for_row(self, fields: Mapping[str, Any]) -> str:
+        ignored = "id", "user", "safety_identifier", "prompt_cache_key"  # none of them changes a result
+        relevant = {name: value for name, value in fields.items() if value is not None and name not in ignored}
+        return short_digest([relevant, self.for_assets(fields.get("controls"))])
 
-    def job(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """As the job file holds it. `settings` has `model`, `defaults` and the `SETTINGS`."""
-        given = {name: value for name, value in settings.items() if value is not None}
-        assets = self.of_assets(given["defaults"].get("controls"))
-        files = {"model_files": _model_digest(Path(given["model"])), "asset_files": assets}
-        return json.loads(json.dumps({**given, "field_defaults": all_defaults(), **files}))
+    def describe_job(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the job file's `job` entry. `settings` has `model`, `defaults` and the `SETTINGS`."""
+        job = {name: value for name, value in settings.items() if value is not None}
+        assets = self.for_assets(job["defaults"].get("controls"))
+        files = {"model_files": _model_digest(Path(job["model"])), "asset_files": assets}
+        return json.loads(json.dumps({**job, "field_defaults": all_defaults(), **files}))
 
 
 def short_digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def job_file(output: Path) -> Path:
+def job_file_path(output: Path) -> Path:
     return output.with_name(output.name + ".job.json")
 
 
 def write_job(output: Path, job: Mapping[str, Any]) -> None:
     fingerprint = hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
     record = {"format": FORMAT, "format_version": FORMAT_VERSION, "fingerprint": fingerprint, "job": job}
-    with replacing(job_file(output)) as draft:
+    with replacing(job_file_path(output)) as draft:
         draft.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 
 
 def read_job(output: Path) -> dict[str, Any]:
     try:
-        record = json.loads(job_file(output).read_bytes())
+        record = json.loads(job_file_path(output).read_bytes())
         version, job = record["format_version"], record["job"]
         if version in (1, FORMAT_VERSION):
             recorded: Any = VERSION_1_DEFAULTS if version == 1 else job["field_defaults"]
-            settings = {"defaults": dict(job["defaults"]), "field_defaults": {x: dict(y) for x, y in recorded.items()}}
+            field_defaults = {key: dict(values) for key, values in recorded.items()}
+            settings = {"defaults": dict(job["defaults"]), "field_defaults": field_defaults}
             return {"model": job["model"], "dtype": job["dtype"], **job, **settings, "format_version": version}
     except (OSError, ValueError, TypeError, LookupError, AttributeError):
-        message = f"{output} is not empty, and no readable {job_file(output).name} says what made it; {START_ANEW}"
+        message = (
+            f"{output} is not empty, and no readable {job_file_path(output).name} says what made it; {RESTART_HINT}"
+        )
         raise TiltError(message) from None
-    raise TiltError(f"{job_file(output)} has format version {version}; upgrade tiltlm to resume it")
+    raise TiltError(f"{job_file_path(output)} has format version {version}; upgrade tiltlm to resume it")
 
 
 def check_same_job(output: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
-    """A folder's model is known by its files, wherever it now lies."""
-    by_files = old.get("model_files") and new["model_files"]
+    """Raises if the jobs' settings, model or assets differ. A model folder is compared by its files, so it may move."""
+    model_digest = old.get("model_files") and new["model_files"]
     names = [*SETTINGS, *old["defaults"], *new["defaults"]]
-    if not by_files or by_files != old["model_files"]:
+    if not model_digest or model_digest != old["model_files"]:
         names.insert(0, "model")
     was, now = {**old, **old["defaults"]}, {**new, **new["defaults"]}
-    changes = [f"{x} {json.dumps(was.get(x))}, not {json.dumps(now.get(x))}" for x in names if was.get(x) != now.get(x)]
-    if by_files and by_files != old["model_files"]:
-        changes.append("a model whose files differ")
-    if old.get("asset_files", new["asset_files"]) != new["asset_files"]:
-        changes.append("a corpus, head, lexicon or vector whose content differs")
-    if changes:
-        raise TiltError(f"{output} was made with {changes[0]}; run it as before, {START_ANEW}")
+    if changed := [name for name in names if was.get(name) != now.get(name)]:
+        change = f"{changed[0]} {json.dumps(was.get(changed[0]))}, not {json.dumps(now.get(changed[0]))}"
+    elif model_digest and model_digest != old["model_files"]:
+        change = "a model whose files differ"
+    elif old.get("asset_files", new["asset_files"]) != new["asset_files"]:
+        change = "a corpus, head, lexicon or vector whose content differs"
+    else:
+        return
+    raise TiltError(f"{output} was made with {change}; run it as before, {RESTART_HINT}")
 
 
-def _asset_digest(name: str) -> str | None:
+def _asset_digest(path: str) -> str | None:
     digest = hashlib.sha256()
     try:
-        for file in filter(Path.is_file, corpus_files([split_column(Path(name).expanduser())[0]])[0]):
+        for file in filter(Path.is_file, corpus_files([split_column(Path(path).expanduser())[0]])[0]):
             with file.open("rb") as content:
                 if is_safetensors(file):  # its header's order changes from one save to the next
                     content.seek(8 + int.from_bytes(content.read(8), "little"))
                 digest.update(hashlib.file_digest(content, "sha256").digest())
-    except (OSError, ValueError, RuntimeError):  # the row that names it will say so
+    except (OSError, ValueError, RuntimeError):  # the row that names it reports the error
         return None
     return digest.hexdigest()[:16]
 

@@ -1,0 +1,131 @@
+"""Works out which rows of a batch job remain to be run, and tracks the job's progress."""
+
+import datetime
+import functools
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tiltlm.batch.index import Index
+from tiltlm.batch.tasks import BAD_ID, FAILED, SAMPLE, UNREADABLE, InputRow, Record, Task, error_kind, with_defaults
+from tiltlm.openai_api.bodies import with_route_defaults
+from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.controls.base import defaults_key
+from tiltlm_engine.requests.request import all_defaults
+
+Defaults = Mapping[str, Mapping[str, Any]]  # default request fields, by label
+
+
+@dataclass
+class JobStats:
+    row_limit: int | None = None
+    num_lines: int | None = None  # in the input, once they have been counted
+    num_rows_read: int = 0
+    last_line_read: int = 0
+    num_skipped: int = 0  # rows that a previous run finished
+    num_finished: int = 0  # rows in this run, including the failed ones
+    num_failed: int = 0
+    num_truncated: int = 0  # samples that ended at max_tokens
+    num_tokens: int = 0
+    start_time: float = field(default_factory=time.monotonic)
+
+    def add_row(self, records: list[Record]) -> None:
+        self.num_finished += 1
+        self.num_failed += any("error" in record for record in records)
+        self.num_truncated += sum(record.get("finish_reason") == "length" for record in records)
+        self.num_tokens += sum(len(record.get("token_ids", ())) for record in records)
+
+    def estimate_total_rows(self) -> int | None:
+        """Assumes that the remaining rows take as many lines each as those read so far."""
+        lines, line, rows = self.num_lines, self.last_line_read, self.num_rows_read
+        estimate = lines and line and rows + max(lines - line, 0) * rows // line
+        return min(filter(None, (estimate, self.row_limit)), default=None)
+
+    def summary(self) -> str:
+        skipped = f" ({self.num_skipped:,} more were done before)" if self.num_skipped else ""
+        truncated = f" (max_tokens cut off {self.num_truncated:,} of the texts)" if self.num_truncated else ""
+        tokens = f"{self.num_tokens:,} tokens{truncated}, {self.num_tokens / self._elapsed_seconds():,.0f} tokens/s"
+        return f"{self.num_finished:,} rows{skipped}, {self.num_failed:,} failed, {tokens}"
+
+    def progress(self) -> tuple[str, int, int | None]:
+        """Returns the summary with the time left, the number of rows done, and the estimated total."""
+        text, done, total = self.summary(), self.num_skipped + self.num_finished, self.estimate_total_rows()
+        if total and self.num_finished:
+            seconds_left = (total - done) * self._elapsed_seconds() / self.num_finished
+            text += f", {datetime.timedelta(seconds=round(seconds_left))} left"
+        return text, done, total
+
+    def _elapsed_seconds(self) -> float:
+        return max(time.monotonic() - self.start_time, 1e-9)
+
+
+def plan_tasks(
+    rows: Iterable[InputRow | None], defaults: Defaults, index: Index, resumed: Mapping | None, stats: JobStats
+) -> Iterator[Task | None]:
+    """Yields a task for each row that the `resumed` job has not finished. None (no row ready yet) passes through."""
+    changed = _changed_defaults(resumed["field_defaults"]) if resumed else {}
+    for row in rows:
+        if row is None:
+            yield None
+            continue
+        stats.num_rows_read, stats.last_line_read = row.number + 1, row.line
+        task = _build_task(row, defaults, index)
+        if remaining := _remaining_work(task, index) if resumed else task:
+            yield replace(remaining, fields=_pin_defaults(remaining.fields, changed)) if changed else remaining
+        else:
+            stats.num_skipped += 1
+
+
+def _changed_defaults(recorded: Defaults) -> Defaults:
+    """Returns the field defaults in a job file that differ from this release's."""
+    current = all_defaults()
+    changed = {
+        key: {name: value for name, value in values.items() if current.get(key, {}).get(name, value) != value}
+        for key, values in recorded.items()
+    }
+    return {key: values for key, values in changed.items() if values}
+
+
+def _pin_defaults(fields: dict[str, Any], defaults: Defaults) -> dict[str, Any]:
+    """Fills the unset fields of a request and of its controls with the defaults that the job began with."""
+
+    def fill(key: str | None, values: dict[str, Any]) -> dict[str, Any]:
+        return values | {name: value for name, value in defaults.get(key or "", {}).items() if values.get(name) is None}
+
+    if isinstance(controls := fields.get("controls"), list):
+        controls = [fill(defaults_key(entry), entry) if isinstance(entry, dict) else entry for entry in controls]
+        fields = fields | {"controls": controls}
+    return fill("request", fields)
+
+
+def _build_task(row: InputRow, defaults: Defaults, index: Index) -> Task:
+    """Merges the job's defaults into a row, and checks that its id is valid and unused."""
+    error = row.error
+    if type(row.fields.get("id")) not in (str, int, type(None)):
+        error = RequestError("id", "id must be text or a whole number")
+    elif not (error and error_kind(error.to_dict()) == UNREADABLE) and not index.mark_seen(row.id):
+        error = RequestError("id", f"the id {row.id!r} was used by an earlier row")
+    label_defaults = defaults.get(row.label) or next(iter(defaults.values()))
+    fields = with_defaults(row.fields, label_defaults, row.base_id) | {"id": row.id}
+    try:
+        return Task(row, row.id, with_route_defaults(fields) if row.route and not error else fields, error)
+    except RequestError as route_error:
+        return Task(row, row.id, fields, route_error)
+
+
+def _remaining_work(task: Task, index: Index) -> Task | None:
+    """Claims a previous run's records for the task. Returns what is left of it to run, or None if it is done."""
+    claim = functools.partial(index.claim_records, task.id, row=task.row.number)
+    if task.error and (kind := error_kind(task.error.to_dict())) in (BAD_ID, UNREADABLE):
+        return None if claim(kind) else task
+    seeds = claim(SAMPLE)
+    if claim(FAILED) or (not seeds and task.row.fields.get("id") is None and claim(UNREADABLE)):
+        return None
+    if not seeds:
+        return task
+    # A response in OpenAI's format has all its samples on one line.
+    if task.row.route or not isinstance(n := task.fields.get("n"), int | float) or len(seeds) >= n:
+        return None
+    # The previous run stopped between two samples. Its seed reproduces the missing ones.
+    return replace(task, fields=task.fields | {"seed": next(iter(seeds.values()))}, written_samples=frozenset(seeds))
