@@ -1,4 +1,4 @@
-"""Writing a batch's input, running it, and reading its output."""
+"""Helpers that write a batch job's input, run the job, and read its output."""
 
 import json
 import signal
@@ -7,8 +7,8 @@ from pathlib import Path
 from tiltlm.cli import main
 
 
-def as_in_a_terminal(arguments):
-    """A process started in the background inherits an ignored SIGINT."""
+def main_with_sigint(arguments):
+    """Runs the command line with Ctrl-C enabled, since a background process inherits an ignored SIGINT."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     main(arguments)
 
@@ -21,12 +21,12 @@ def records(name="out.jsonl"):
     return [json.loads(line) for line in Path(name).read_text().splitlines()]
 
 
-def in_any_order(name="out.jsonl"):
+def sorted_records(name="out.jsonl"):
     return sorted(json.dumps(record, sort_keys=True) for record in records(name))
 
 
 def mixed_rows(count):
-    """Rows of unlike length, samples and controls, with every kind of bad one among them."""
+    """Returns rows that vary in length, samples and controls, mixed with every kind of invalid row."""
     controls = [[], [{"type": "niwf", "corpus": "notes.txt"}], [{"type": "pplm", "words": ["key"], "iterations": 1}]]
     rows = []
     for k in range(count):

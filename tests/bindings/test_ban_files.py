@@ -1,4 +1,4 @@
-"""`--ban FILE`"""
+"""Tests of `--ban FILE`, which reads banned phrases from a file."""
 
 import json
 from pathlib import Path
@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 import tiny
-from tiltlm.cli.attribute_flags import AttributeFlags
-from tiltlm.cli.flags import ControlFlags
+from tiltlm.cli.control_flags import AttributeFlags, ControlFlags
 
 PHRASES = ["well, then", "apolog*", "lake"]
 FILES = {
@@ -26,7 +25,7 @@ def test_a_file_gives_its_phrases_and_not_its_name(run, name):
     ]
 
 
-def test_a_list_of_2500_phrases_holds(run):
+def test_a_file_of_2500_phrases_is_enforced(run):
     Path("ban.txt").write_text("".join(f"word{k}\n" for k in range(2499)) + "lak*\n")
     flags = "generate", "The", "--seed", 0, "--json", "--logit-bias"
     [token] = tiny.tokenizer().encode(" lake")

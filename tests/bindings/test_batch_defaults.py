@@ -1,4 +1,4 @@
-"""A job that resumes keeps the defaults that it began with."""
+"""Tests that a resumed batch job keeps the field defaults that it began with."""
 
 import json
 import shutil
@@ -8,7 +8,7 @@ import pytest
 
 from batches import records, write_rows
 from tiltlm import NIWF, Valence
-from tiltlm.batch.identity import VERSION_1_DEFAULTS
+from tiltlm.batch.digests import VERSION_1_DEFAULTS
 from tiltlm_engine.requests import sampling_params
 from tiltlm_engine.requests.request import all_defaults
 
@@ -16,13 +16,13 @@ STORED = Path(__file__).parents[1] / "stored"
 JOB = "batch", "in.jsonl", "--seed", 1, "--logprobs", 0, "--max-tokens", 12, "--model", "model"
 
 
-def rows(niwf, bag):
+def make_rows(niwf, bag):
     controls = [{"type": "niwf", "corpus": "prompt", **niwf}, {"type": "pplm", "words": ["key"], **bag}]
     prompt = "The lake is calm. The road runs past the lake, and the key"
     return [{"prompt": "The lake"}, *({"prompt": prompt, "controls": [control]} for control in controls)]
 
 
-def scores(name):
+def logprobs_by_id(name):
     return {record["id"]: pytest.approx(record["token_logprobs"], abs=1e-5) for record in records(name)}
 
 
@@ -34,21 +34,21 @@ def model(run, model_folder):
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_job_finishes_as_it_began(run, version, monkeypatch):
     """Each was stopped after its first row. Version 1 is as commit 7e43acd wrote it."""
-    monkeypatch.setattr("tiltlm.batch.identity._model_digest", lambda _: None)  # its files name a library's version
-    begun = {1: ({"strength": 1}, {"window_side": "recent"}), 2: ({"strength": 0.5}, {"window_side": "oldest"})}
+    monkeypatch.setattr("tiltlm.batch.digests._model_digest", lambda _: None)  # its files name a library's version
+    pinned = {1: ({"strength": 1}, {"window_side": "recent"}), 2: ({"strength": 0.5}, {"window_side": "oldest"})}
     for suffix in ("", ".job.json", ".job.rows"):
         shutil.copy(STORED / f"half-done-v{version}.jsonl{suffix}", f"out.jsonl{suffix}")
-    write_rows(rows({}, {}))
+    write_rows(make_rows({}, {}))
     run(*JOB, "-o", "out.jsonl")
     assert records()[:1] == records(STORED / f"half-done-v{version}.jsonl")
     resumed = {record["id"]: record["token_logprobs"] for record in records()}
-    for other, settings in begun.items():
-        write_rows(rows(*settings))
+    for other, settings in pinned.items():
+        write_rows(make_rows(*settings))
         run(*JOB, "-o", f"{other}.jsonl")
-        assert [scores(f"{other}.jsonl")[row] == resumed[row] for row in (1, 2)] == [other == version] * 2
+        assert [logprobs_by_id(f"{other}.jsonl")[row] == resumed[row] for row in (1, 2)] == [other == version] * 2
 
 
-def test_defaults_that_change_later_do_not_reach_a_begun_job(run, monkeypatch):
+def test_changed_defaults_do_not_affect_a_resumed_job(run, monkeypatch):
     valence = {"type": "valence", "target": "positive"}
     write_rows([{"prompt": "The"}, {"prompt": "A lake is a lake"}, {"prompt": "The road", "controls": [valence]}])
     job = *JOB, "--niwf-corpus", "prompt"
@@ -61,12 +61,12 @@ def test_defaults_that_change_later_do_not_reach_a_begun_job(run, monkeypatch):
     run(*job, "-o", "out.jsonl")
     run(*job, "-o", "new.jsonl")
     whole = {record["id"]: record["token_logprobs"] for record in records("whole.jsonl")}
-    assert scores("out.jsonl") == whole and all(scores("new.jsonl")[row] != whole[row] for row in whole)
+    assert logprobs_by_id("out.jsonl") == whole and all(logprobs_by_id("new.jsonl")[row] != whole[row] for row in whole)
 
 
 def test_every_default_that_has_changed_since_version_1_is_listed():
     """Version 2 began with version 1's defaults, but for those that were listed then."""
-    then = json.loads((STORED / "half-done-v2.jsonl.job.json").read_text())["job"]["field_defaults"]
-    now = all_defaults()
-    changed = {(key, name) for key, values in then.items() for name in values if now[key][name] != values[name]}
+    recorded = json.loads((STORED / "half-done-v2.jsonl.job.json").read_text())["job"]["field_defaults"]
+    current = all_defaults()
+    changed = {(key, name) for key, values in recorded.items() for name in values if current[key][name] != values[name]}
     assert changed <= {(key, name) for key, values in VERSION_1_DEFAULTS.items() for name in values}

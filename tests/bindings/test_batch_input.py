@@ -1,4 +1,4 @@
-"""Input as people save it."""
+"""Tests of reading a batch job's input, in the formats and encodings that people save."""
 
 import csv
 import gzip
@@ -30,17 +30,17 @@ FIELDS = [
 ]
 
 
-def separated(separator):
+def clean_csv_with(separator):
     text = io.StringIO()
     csv.writer(text, delimiter=separator, lineterminator="\n").writerows(csv.reader(io.StringIO(CLEAN)))
     return text.getvalue()
 
 
-def read(folder, name, content, **options):
+def parse(folder, name, content, **options):
     data = content if isinstance(content, bytes) else content.encode()
     (folder / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
     rows = Source(folder / name, **options).rows()
-    return [(row.line, row.fault.code, row.fault.field) if row.fault else row.fields for row in rows]
+    return [(row.line, row.error.code, row.error.field) if row.error else row.fields for row in rows]
 
 
 @pytest.mark.parametrize(
@@ -49,48 +49,48 @@ def read(folder, name, content, **options):
         ("a.csv", CLEAN),
         ("A.CSV.gz", "\ufeff" + CLEAN.replace("\n", "\r\n")),
         ("a.csv", CLEAN.replace("\n", "\r").rstrip()),
-        ("a.csv", separated(";").replace("0.5", "0,5").replace("true", "TRUE")),
-        ("a.csv", "sep=;\nPrompts for Monday;;\n\n" + separated(";").replace("\nb", "\n;;;;;\n\nb")),
+        ("a.csv", clean_csv_with(";").replace("0.5", "0,5").replace("true", "TRUE")),
+        ("a.csv", "sep=;\nPrompts for Monday;;\n\n" + clean_csv_with(";").replace("\nb", "\n;;;;;\n\nb")),
         ("a.csv", CLEAN.replace("id,prompt,temperature,ignore_eos", "ID, Prompt ,Temperature,Ignore EOS")),
         ("a.csv", CLEAN.replace("\nb", "\n\ufeff" + CLEAN.split("\n")[0] + "\nb")),
-        ("a.tsv", separated("\t")),
-        ("a.txt", separated("\t")),
+        ("a.tsv", clean_csv_with("\t")),
+        ("a.txt", clean_csv_with("\t")),
         ("a.jsonl", "\ufeff" + "\r\n\r\n".join(map(json.dumps, FIELDS))),
         ("rows", "\n" + "\n".join(map(json.dumps, FIELDS))),
     ],
 )
-def test_saved_forms_give_the_same_rows(tmp_path, name, content):
-    assert read(tmp_path, name, content) == FIELDS
+def test_every_file_format_gives_the_same_rows(tmp_path, name, content):
+    assert parse(tmp_path, name, content) == FIELDS
 
 
 TEXTS = st.text(st.sampled_from('a ,;"\t\n\\{é'), min_size=1, max_size=8).map(lambda text: "x" + text)
 
 
 @given(st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=4), st.sampled_from(",;\t"))
-def test_whatever_a_csv_writer_writes(tmp_path, rows, separator):
+def test_any_csv_writer_output_is_read_back(tmp_path, rows, separator):
     text = io.StringIO()
     csv.writer(text, delimiter=separator).writerows([("note", "prompt"), *rows])
-    right = [{"prompt": x, "metadata": {"note": note}} for note, x in rows]
-    assert read(tmp_path, "a.csv", text.getvalue(), trust_quotes=True) == right
+    expected = [{"prompt": prompt, "metadata": {"note": note}} for note, prompt in rows]
+    assert parse(tmp_path, "a.csv", text.getvalue(), trust_quotes=True) == expected
     # A TSV's record whose every line has a tab cannot be told from rows with stray quotes.
-    records = [f"{note}\t{x}" for note, x in rows if separator == "\t" and "\n" in note + x]
-    if not any(all("\t" in line for line in f'"{x}"'.split("\n") if line.strip()) for x in records):
-        assert read(tmp_path, "a.csv", text.getvalue()) == right
+    records = [f"{note}\t{prompt}" for note, prompt in rows if separator == "\t" and "\n" in note + prompt]
+    if not any(all("\t" in line for line in f'"{prompt}"'.split("\n") if line.strip()) for prompt in records):
+        assert parse(tmp_path, "a.csv", text.getvalue()) == expected
 
 
-def test_a_prompt_a_line(tmp_path):
+def test_plain_text_gives_one_prompt_per_line(tmp_path):
     prompts = ['"Well," she said', "a, b; c\td ", "{braces}", "[a] b"]
-    assert read(tmp_path, "a.txt", "\ufeff" + "\r\n\r\n".join(prompts)) == [{"prompt": prompt} for prompt in prompts]
-    assert read(tmp_path, "a.csv", "prompt\nA", format="lines") == [{"prompt": "prompt"}, {"prompt": "A"}]
-    assert read(tmp_path, "a.csv", "Text,prompt\nA,B", prompt_column="text") == [
+    assert parse(tmp_path, "a.txt", "\ufeff" + "\r\n\r\n".join(prompts)) == [{"prompt": prompt} for prompt in prompts]
+    assert parse(tmp_path, "a.csv", "prompt\nA", format="lines") == [{"prompt": "prompt"}, {"prompt": "A"}]
+    assert parse(tmp_path, "a.csv", "Text,prompt\nA,B", prompt_column="text") == [
         {"prompt": "A", "metadata": {"prompt": "B"}}
     ]
-    assert read(tmp_path, "a.tsv", 'id\tprompt\n1\t"Well," she said\n')[0]["prompt"] == '"Well," she said'
+    assert parse(tmp_path, "a.tsv", 'id\tprompt\n1\t"Well," she said\n')[0]["prompt"] == '"Well," she said'
 
 
-def test_a_bad_row_of_a_table_costs_no_other(tmp_path):
+def test_a_bad_table_row_does_not_affect_the_others(tmp_path):
     lines = [b"prompt,n", b'"open,1', b"A,1", b"B,1,extra", b"caf\xe9,1", b'C,"1,000"', b'"D",2']
-    assert read(tmp_path, "a.csv", b"\n".join(lines)) == [
+    assert parse(tmp_path, "a.csv", b"\n".join(lines)) == [
         (2, "invalid_row", None),
         {"prompt": "A", "n": 1},
         (4, "invalid_row", None),
@@ -113,25 +113,25 @@ def test_a_bad_row_of_a_table_costs_no_other(tmp_path):
         ("a.txt", 'Monday\n{"prompt": "A"}', "line 2 looks like.*--format"),
     ],
 )
-def test_an_ambiguous_file_gets_its_cause(tmp_path, name, content, cause):
+def test_an_unreadable_file_error_names_the_cause(tmp_path, name, content, cause):
     with pytest.raises(TiltError, match=cause):
-        read(tmp_path, name, content)
+        parse(tmp_path, name, content)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "head", "tail"), [("a.jsonl", "", '{"prompt": "A"}'), ("a.csv", "prompt\n", "A"), ("a.txt", "", "A")]
 )
-def test_a_line_of_100_mb_is_never_held(tmp_path, name, head, tail):
+def test_a_line_of_100_mb_is_never_held_in_memory(tmp_path, name, head, tail):
     (tmp_path / name).write_text(head + "x" * 100_000_000 + "\n" + tail)
     tracemalloc.start()
     first, second = Source(tmp_path / name).rows()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert (first.fault.code, second.fields) == ("too_long", {"prompt": "A"}) and peak < 30e6
+    assert (first.error.code, second.fields) == ("too_long", {"prompt": "A"}) and peak < 30e6
 
 
-def batch(run, rows, *flags, status=0):
+def run_batch(run, rows, *flags, status=0):
     write_rows(rows)
     run("batch", "in.jsonl", "-o", "out.jsonl", "--overwrite", "--seed", 1, "--ignore-eos", *flags, status=status)
     return {(record["id"], record.get("index")): record for record in records()}
@@ -140,17 +140,19 @@ def batch(run, rows, *flags, status=0):
 def test_rows_override_flags_and_keep_their_text_in_any_order(run):
     rows = [{"id": "a", "prompt": "The", "metadata": [1]}, {"id": "b", "prompt": "The", "n": 2.0, "controls": []}]
     flags = ("--logit-bias", "5=99", "--max-tokens", 3)
-    done = batch(run, rows, *flags)
-    assert done["a", 0]["token_ids"] == [5] * 3 != done["b", 1]["token_ids"] and done["a", 0]["metadata"] == [1]
-    assert len(done) == 3 and done["a", 0]["seed"] != done["b", 0]["seed"] and batch(run, rows[::-1], *flags) == done
-    [same] = tiny.engine().generate("The", seed=done["b", 0]["seed"], max_tokens=3, ignore_eos=True)
-    assert done["b", 0] == same.to_dict() | {"id": "b"}
+    by_key = run_batch(run, rows, *flags)
+    assert by_key["a", 0]["token_ids"] == [5] * 3 != by_key["b", 1]["token_ids"]
+    assert by_key["a", 0]["metadata"] == [1]
+    assert len(by_key) == 3 and by_key["a", 0]["seed"] != by_key["b", 0]["seed"]
+    assert run_batch(run, rows[::-1], *flags) == by_key
+    [same] = tiny.engine().generate("The", seed=by_key["b", 0]["seed"], max_tokens=3, ignore_eos=True)
+    assert by_key["b", 0] == same.to_dict() | {"id": "b"}
 
 
-def test_bad_rows_become_records_which_a_dry_run_foretells(run, capsys):
+def test_bad_rows_become_error_records_that_a_dry_run_predicts(run, capsys):
     bad = ["{", "[1]", {"prompt": "A", "top": 1}, {"prompt": "A", "max_tokens": 5000}, {"id": 0, "prompt": "A"}]
-    done = batch(run, [{"prompt": "A"}, *bad, {"prompt": "B"}], status=1)
-    errors = [done[row, None]["error"] for row in (1, 2, 3, 4, 0)]
+    by_key = run_batch(run, [{"prompt": "A"}, *bad, {"prompt": "B"}], status=1)
+    errors = [by_key[row, None]["error"] for row in (1, 2, 3, 4, 0)]
     assert [(error["code"], error["field"], error["message"][:6]) for error in errors] == [
         ("invalid_json", None, "line 2"),
         ("invalid_json", None, "line 3"),
@@ -158,20 +160,20 @@ def test_bad_rows_become_records_which_a_dry_run_foretells(run, capsys):
         ("too_long", "max_tokens", "line 5"),
         ("invalid_request", "id", "line 6"),
     ]
-    assert done[0, 0]["text"] and done[6, 0]["prompt"] == "B"
+    assert by_key[0, 0]["text"] and by_key[6, 0]["prompt"] == "B"
     printed = run("batch", "in.jsonl", "--dry-run", "-o", "other.jsonl", status=1, stream="out")
     assert [json.loads(line)["error"] for line in printed.splitlines()] == errors and not list(Path().glob("*other*"))
     assert run("batch", "in.jsonl", "--dry-run", "--limit", 1) == ""
 
 
-def test_an_empty_input_costs_no_output(run):
-    done = batch(run, [{"prompt": "A"}])
+def test_an_empty_input_does_not_overwrite_the_output(run):
+    by_key = run_batch(run, [{"prompt": "A"}])
     Path("in.csv").write_text("prompt\n\n")
     assert "no rows" in run("batch", "in.csv", "-o", "out.jsonl", "--overwrite", status=2)
-    assert records() == list(done.values())
+    assert records() == list(by_key.values())
 
 
-def test_a_file_that_breaks_off_keeps_the_rows_before(run):
+def test_a_truncated_input_keeps_the_rows_before_the_cut(run):
     write_rows({"prompt": "A", "max_tokens": 1, "metadata": str(hash(k / 7)) * 50} for k in range(300))
     Path("in.jsonl.gz").write_bytes(gzip.compress(Path("in.jsonl").read_bytes())[:-200])
     assert "stopped early: in.jsonl.gz" in run("batch", "in.jsonl.gz", "-o", "out.jsonl", status=2)

@@ -1,4 +1,4 @@
-"""Nothing that a job has finished is lost, and nothing comes twice."""
+"""Tests that a resumed batch job loses no finished record and repeats none."""
 
 import json
 import multiprocessing
@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import tiny
-from batches import as_in_a_terminal, in_any_order, mixed_rows, records, write_rows
+from batches import main_with_sigint, mixed_rows, records, sorted_records, write_rows
 from tiltlm.batch.output import OutputFile
 from tiltlm_engine.runners.model_runner import ModelRunner
 
@@ -27,111 +27,112 @@ STORED = Path(__file__).parents[1] / "stored"
 
 
 @pytest.fixture
-def undisturbed(run):
+def uninterrupted_run(run):
     def results(rows, *flags):
         write_rows(rows)
         run(*WHOLE, *flags, status=1)
-        return in_any_order("whole.jsonl")
+        return sorted_records("whole.jsonl")
 
     return results
 
 
 @pytest.fixture
-def start(model_folder):
-    """The command in a process of its own, forked from one that has done the slow imports."""
+def start_process(model_folder):
+    """Starts the command in a new process, forked from one that has done the slow imports."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tiltlm.engine", "tiltlm.cli", "transformers.models.gpt2.modeling_gpt2"])
 
     def process(*flags):
         arguments = [*map(str, [*JOB, *flags]), "--model", str(model_folder), "--dtype", "float32", "--device", "cpu"]
-        (started := context.Process(target=as_in_a_terminal, args=[arguments])).start()
+        (started := context.Process(target=main_with_sigint, args=[arguments])).start()
         return started
 
     return process
 
 
-def size():
+def output_size():
     return OUT.stat().st_size if OUT.exists() else 0
 
 
-def whole_lines():
+def complete_lines():
     return set(OUT.read_bytes().split(b"\n")[:-1]) if OUT.exists() else set()
 
 
 @pytest.mark.slow
-def test_killed_at_20_random_moments(undisturbed, start):
-    right, draw, kept = undisturbed(mixed_rows(600), "--ordered"), random.Random(0), set()
+def test_a_job_killed_at_20_random_moments_resumes(uninterrupted_run, start_process):
+    expected, rng, kept = uninterrupted_run(mixed_rows(600), "--ordered"), random.Random(0), set()
     for attempt in range(20):
-        process, before = start("--ordered"), size()
-        while attempt % 4 and size() <= before and process.is_alive():  # a quarter may die while starting
+        process, before = start_process("--ordered"), output_size()
+        while attempt % 4 and output_size() <= before and process.is_alive():  # a quarter may die while starting
             time.sleep(0.002)
-        time.sleep(draw.uniform(0, 0.1 if attempt % 4 else 0.6))
+        time.sleep(rng.uniform(0, 0.1 if attempt % 4 else 0.6))
         process.kill()
         process.join()
-        assert process.exitcode == -signal.SIGKILL and kept <= whole_lines()
-        kept = whole_lines()
-    (process := start("--ordered")).join()
-    assert process.exitcode == 1 and 0 < len(kept) < len(right) and records() == records("whole.jsonl")
+        assert process.exitcode == -signal.SIGKILL and kept <= complete_lines()
+        kept = complete_lines()
+    (process := start_process("--ordered")).join()
+    assert process.exitcode == 1 and 0 < len(kept) < len(expected) and records() == records("whole.jsonl")
 
 
 @pytest.mark.slow
-def test_ctrl_c_and_a_second_job(undisturbed, start, run):
-    right, process = undisturbed(mixed_rows(200)), start()
-    while not size() and process.is_alive():
+def test_a_running_job_locks_its_output_and_resumes_after_ctrl_c(uninterrupted_run, start_process, run):
+    expected, process = uninterrupted_run(mixed_rows(200)), start_process()
+    while not output_size() and process.is_alive():
         time.sleep(0.002)
     os.kill(process.pid, signal.SIGSTOP)
     assert "another job" in run(*JOB, "--overwrite", status=2)
     os.kill(process.pid, signal.SIGINT)
     os.kill(process.pid, signal.SIGCONT)
     process.join()
-    assert process.exitcode == 130 and 0 < len(whole_lines()) < len(right)
+    assert process.exitcode == 130 and 0 < len(complete_lines()) < len(expected)
     run(*JOB, status=1)
-    assert in_any_order() == right
+    assert sorted_records() == expected
 
 
-def test_a_full_disk(undisturbed, run):
-    right, limits = undisturbed(mixed_rows(40)), resource.getrlimit(resource.RLIMIT_FSIZE)
+def test_a_job_resumes_after_a_full_disk(uninterrupted_run, run):
+    expected, limits = uninterrupted_run(mixed_rows(40)), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
     try:
         message = run(*JOB, status=2)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert "too large" in message and "the same command goes on" in message and size() == 5000
+    assert "too large" in message and "the same command goes on" in message and output_size() == 5000
     run(*JOB, status=1)
-    assert in_any_order() == right
+    assert sorted_records() == expected
 
 
-def test_cut_at_any_byte(undisturbed, run):
-    right = undisturbed(mixed_rows(36))
+def test_an_output_truncated_at_any_byte_resumes(uninterrupted_run, run):
+    expected = uninterrupted_run(mixed_rows(36))
     run(*JOB, status=1)
-    whole, ledger, draw = OUT.read_bytes(), Path("out.jsonl.job.rows").read_bytes(), random.Random(0)
-    ends = [place for place, byte in enumerate(whole) if byte == 10]
-    for cut in [*draw.sample(range(len(whole)), 6), *draw.sample(ends, 3), *(x + 1 for x in draw.sample(ends, 6))]:
+    whole, row_digests, rng = OUT.read_bytes(), Path("out.jsonl.job.rows").read_bytes(), random.Random(0)
+    ends = [offset for offset, byte in enumerate(whole) if byte == 10]
+    for cut in [*rng.sample(range(len(whole)), 6), *rng.sample(ends, 3), *(x + 1 for x in rng.sample(ends, 6))]:
         OUT.write_bytes(whole[:cut] + b"\0" * (cut % 3 == 0) * 99)  # a crash may leave zeros
-        Path("out.jsonl.job.rows").write_bytes(ledger[: draw.randrange(len(ledger))])
+        Path("out.jsonl.job.rows").write_bytes(row_digests[: rng.randrange(len(row_digests))])
         run(*JOB, status=1)
-        assert in_any_order() == right
+        assert sorted_records() == expected
 
 
 def test_samples_deleted_from_an_unseeded_job_come_back_the_same(run):
     write_rows([{"prompt": "A", "n": 3}])
     run(*JOB[:4])
-    right = in_any_order()
+    expected = sorted_records()
     OUT.write_text(OUT.read_text().splitlines()[1])
     run(*JOB[:4])
-    assert in_any_order() == right
+    assert sorted_records() == expected
 
 
-def test_a_limit_then_appended_rows(undisturbed, run):
+def test_a_job_resumes_after_a_limit_and_appended_rows(uninterrupted_run, run):
     rows = mixed_rows(12)
-    right = undisturbed(rows, "--ordered")
+    expected = uninterrupted_run(rows, "--ordered")
     write_rows(rows[:8])
     run(*JOB, "--limit", 2)
     assert {record["id"] for record in records()} == {0, "r1"}
     run(*JOB, status=1)
     write_rows(rows)
     assert "8 more were done before" in run(*JOB, "--ordered", status=1) and records() == records("whole.jsonl")
-    assert [x["id"] for x in records()][:8] == [0, "r1", "r1", "r2", "r2", "r2", 3, "r3"] and in_any_order() == right
+    assert [x["id"] for x in records()][:8] == [0, "r1", "r1", "r2", "r2", "r2", 3, "r3"]
+    assert sorted_records() == expected
     before = OUT.read_bytes()
     run(*JOB, "--limit", 1, "--ordered", status=1)
     assert OUT.read_bytes() == before
@@ -149,13 +150,13 @@ def test_failed_rows_run_again_only_on_request(run):
     write_rows(good)
     run(*JOB, "--retry-failed")
     run(*WHOLE)
-    assert in_any_order() == in_any_order("whole.jsonl")
+    assert sorted_records() == sorted_records("whole.jsonl")
 
 
-ROWS = [{"id": "a", "prompt": "A"}, {"id": "b", "prompt": "B", "controls": [{"type": "niwf", "corpus": "own.txt"}]}]
+ROWS = [{"id": "a", "prompt": "A"}, {"id": "b", "prompt": "B", "controls": [{"type": "niwf", "corpus": "row.txt"}]}]
 
 
-def other_model():
+def save_other_model():
     tiny.model(n_inner=8).save_pretrained("model")
 
 
@@ -166,9 +167,9 @@ def other_model():
         (None, ["--seed", 2], "seed 1, not 2"),
         (None, ["--strength", 2], "controls"),
         (None, ["--weights", "int8"], 'weights null, not "int8"'),
-        (other_model, [], 'not "model"'),
+        (save_other_model, [], 'not "model"'),
         (lambda: Path("notes.txt").write_text("Other notes."), [], "content differs"),
-        (lambda: Path("own.txt").write_text("Other notes."), [], 'line 3 (id "b")'),
+        (lambda: Path("row.txt").write_text("Other notes."), [], 'line 3 (id "b")'),
         (lambda: write_rows([{"id": "new", "prompt": "N"}, ROWS[0] | {"top_k": 3}, ROWS[1]]), [], 'line 2 (id "a")'),
         (lambda: write_rows(ROWS[1:]), [], 'the id "a", which the input lacks'),
         (lambda: Path("out.jsonl.job.json").unlink(), [], "says what made it"),
@@ -178,12 +179,12 @@ def other_model():
 )
 def test_a_changed_job_is_refused_and_nothing_is_touched(run, model_folder, change, flags, cause):
     shutil.copytree(model_folder, "model")
-    Path("own.txt").write_text(tiny.TEXT)
+    Path("row.txt").write_text(tiny.TEXT)
     write_rows(ROWS)
     run(*JOB, "--niwf-corpus", "notes.txt")
     job = [*JOB, "--niwf-corpus", "notes.txt", "--model", "model"]
     write_rows([{"id": "new", "prompt": "N"}, *ROWS])
-    run(*job)  # neither the model's new place nor a new row is a change
+    run(*job)  # neither the model's new path nor a new row is a change
     if change:
         change()
     if "--seed" in flags:
@@ -204,7 +205,7 @@ def test_standard_input_resumes(run, model_folder):
     assert sorted(record["prompt"] for record in records()) == ["A", "B", "C"]
 
 
-def test_a_job_in_fewer_bits_resumes_only_in_those(run):
+def test_a_quantised_job_resumes_only_with_the_same_weights(run):
     write_rows(ROWS[:1])
     run(*JOB, "--weights", "int4")
     assert 'weights "int4", not null' in run(*JOB, status=2)
@@ -212,7 +213,7 @@ def test_a_job_in_fewer_bits_resumes_only_in_those(run):
 
 
 def test_a_stored_job_of_format_1_resumes(run, model_folder):
-    """It has no ledger, so its finished rows are known by their prompts."""
+    """It has no row digests, so its finished rows are compared by their prompts."""
     shutil.copytree(model_folder, "model")
     shutil.copy(STORED / "batch-v1.jsonl", OUT)
     shutil.copy(STORED / "batch-v1.jsonl.job.json", "out.jsonl.job.json")
@@ -223,22 +224,21 @@ def test_a_stored_job_of_format_1_resumes(run, model_folder):
     assert records()[:-1] == records(STORED / "batch-v1.jsonl") and records()[-1]["prompt"] == "The road"
 
 
-def test_out_of_memory_shrinks_the_batch(undisturbed, run, monkeypatch):
-    rows, forward = [*mixed_rows(30), {"id": "huge", "prompt": [7] * 99}], ModelRunner.execute
+def test_out_of_memory_shrinks_the_batch(uninterrupted_run, run, monkeypatch):
+    rows, execute = [*mixed_rows(30), {"id": "huge", "prompt": [7] * 99}], ModelRunner.execute
 
-    def short_of_memory(self, schedule, last_token_ids):
+    def execute_or_run_out_of_memory(self, schedule, last_token_ids):
         if len(schedule.slots) > 3 or any(x.request.params.id == "huge" for x in self.batch.sequences.values()):
             torch.empty(1 << 60, dtype=torch.uint8)
-        return forward(self, schedule, last_token_ids)
+        return execute(self, schedule, last_token_ids)
 
-    right = undisturbed(rows[:-1])
+    expected = uninterrupted_run(rows[:-1])
     write_rows(rows)
-    monkeypatch.setattr(ModelRunner, "execute", short_of_memory)
+    monkeypatch.setattr(ModelRunner, "execute", execute_or_run_out_of_memory)
     assert "memory ran out; going on with 2 rows" in run(*JOB, status=1)
     [huge] = (record for record in records() if record["id"] == "huge")
-    assert huge["error"]["code"] == "out_of_memory" and in_any_order() == sorted(
-        [*right, json.dumps(huge, sort_keys=True)]
-    )
+    assert huge["error"]["code"] == "out_of_memory"
+    assert sorted_records() == sorted([*expected, json.dumps(huge, sort_keys=True)])
 
 
 def test_progress_has_rows_speed_and_time_left(run, monkeypatch):
@@ -251,11 +251,11 @@ def test_progress_has_rows_speed_and_time_left(run, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_table_survives_a_kill(run, start):
+def test_a_table_survives_a_kill(run, start_process):
     Path("in.jsonl").write_text("name,size\n" + "".join(f"mug {k},{k}\n" for k in range(300)))
     flags = "--format", "csv", "--template", "Describe {name}", "--niwf-corpus", "notes.txt", "--table"
     run(*WHOLE, *flags, "whole.csv")
-    process = start(*flags, "out.csv")
+    process = start_process(*flags, "out.csv")
     while process.is_alive() and not (OUT.exists() and OUT.stat().st_size > 5000):
         time.sleep(0.001)
     process.kill()

@@ -1,3 +1,5 @@
+"""Tests of the `generate`, `corpus` and `batch` commands, and of their usage errors."""
+
 import json
 from pathlib import Path
 
@@ -10,16 +12,16 @@ from tiltlm import PPMI, Corpus
 ROOT = Path(__file__).parents[2]
 
 
-def records(text):
+def parse_json_lines(text):
     return [json.loads(line) for line in text.splitlines()]
 
 
 def test_a_built_index_steers_as_in_python(run):
     run("corpus", "build", "notes.txt", "-o", "index")
     flags = ["--ppmi", "index", "--context", "database", "--strength", 9, "--seed", 3, "-n", 2, "--compare", "--json"]
-    printed = records(run("generate", "The lake", *flags))
+    printed = parse_json_lines(run("generate", "The lake", *flags))
     control, engine = PPMI(Corpus.load("index"), "database", strength=9), tiny.engine()
-    steered, plain = (engine.generate("The lake", controls=used, seed=3, n=2) for used in ([control], []))
+    steered, plain = (engine.generate("The lake", controls=controls, seed=3, n=2) for controls in ([control], []))
     assert [record.pop("unsteered") for record in printed] == [completion.to_dict() for completion in plain]
     assert printed == [completion.to_dict() for completion in steered] and steered != plain
 
@@ -30,13 +32,13 @@ def test_corpus_top_shows_forms_and_tokens(run):
     assert listed.splitlines()[3].split()[:2] == ["1.39", "2"] and "' secret'" in listed  # log(2 * 12 / (3 * 2))
 
 
-def test_text_cannot_drive_the_terminal(run):
+def test_terminal_escape_codes_in_text_are_escaped(run):
     out = run("generate", "[red]\x1b[2J", "--niwf-corpus", "notes.txt", "--compare")
     assert "\x1b" not in out and out.startswith("unsteered  [red]\\x1b[2J") and "\nsteered    [red]" in out
 
 
 def test_chat_goes_through_the_template(run):
-    assert records(run("generate", "Hi", "--chat", "--json"))[0]["prompt"] == "user: Hi<end>assistant:"
+    assert parse_json_lines(run("generate", "Hi", "--chat", "--json"))[0]["prompt"] == "user: Hi<end>assistant:"
 
 
 def test_the_documented_plugin(run):
@@ -44,7 +46,8 @@ def test_the_documented_plugin(run):
     assert plugin.read_text() in (ROOT / "docs" / "own-controls.md").read_text()
     controls = ['{"type": "initial", "letter": "L", "strength": 60}', '{"type": "wrap_up", "rate": 40}']
     flags = ["--plugin", plugin, "--control", controls[0], "--control", controls[1], "--max-tokens", 6, "--json"]
-    words = [tiny.tokenizer().decode([token])[:2] for token in records(run("generate", "A", *flags))[0]["token_ids"]]
+    token_ids = parse_json_lines(run("generate", "A", *flags))[0]["token_ids"]
+    words = [tiny.tokenizer().decode([token])[:2] for token in token_ids]
     assert words == [" l", " l", "."] * 2
 
 
@@ -67,7 +70,7 @@ def test_the_documented_plugin(run):
         (["corpus", "build", "absent.txt", "-o", "index"], "absent.txt"),
     ],
 )
-def test_a_mistake_gets_one_line(run, arguments, cause):
+def test_a_usage_error_prints_one_line(run, arguments, cause):
     [line] = (line for line in run(*arguments, status=2).splitlines() if not line.startswith("counting"))
     assert cause in line and Path("notes.txt").read_text() == tiny.TEXT
 

@@ -1,3 +1,5 @@
+"""Tests of the flags that steer toward an attribute, and of the `head` commands."""
+
 import json
 import re
 from pathlib import Path
@@ -40,8 +42,8 @@ def test_changed_words_are_marked(run, monkeypatch):
 
 def test_a_batch_takes_pplm_from_flags_and_rows(run):
     tiny.head().save("head")
-    own = {"type": "pplm", "head": "head", "label": "joy"}
-    Path("in.jsonl").write_text(json.dumps({"prompt": "a"}) + "\n" + json.dumps({"prompt": "b", "controls": [own]}))
+    control = {"type": "pplm", "head": "head", "label": "joy"}
+    Path("in.jsonl").write_text(json.dumps({"prompt": "a"}) + "\n" + json.dumps({"prompt": "b", "controls": [control]}))
     flags = ["batch", "in.jsonl", "-o", "out.jsonl", "--head", "head", "--method", "pplm-ft", "--max-tokens", 2]
     assert "negative, positive" in run(*flags, "--label", "joy", status=2) and not Path("out.jsonl").exists()
     run(*flags, "--label", 1, status=1)
@@ -75,7 +77,7 @@ def test_a_classifier_labels_the_models_own_samples(run, classifier_folder):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "said"),
+    ("arguments", "message"),
     [
         ("generate a --sentiment positive --method pplm", "tiltlm head train --classifier"),
         ("generate a --sentiment glad", "positive or negative"),
@@ -93,9 +95,9 @@ def test_a_classifier_labels_the_models_own_samples(run, classifier_folder):
         ("head show notes.txt", "not a readable head"),
     ],
 )
-def test_a_mistake_gets_one_line(run, model_folder, arguments, said):
+def test_a_usage_error_prints_one_line(run, model_folder, arguments, message):
     printed = run(*arguments.replace("MODEL", str(model_folder)).split(), status=2).splitlines()
-    assert said in printed[-1] and printed[-1].startswith("error:") and not Path("head").exists()
+    assert message in printed[-1] and printed[-1].startswith("error:") and not Path("head").exists()
 
 
 def test_with_no_method_the_flags_and_the_model_choose_one(run):
@@ -124,6 +126,6 @@ def test_with_no_method_the_flags_and_the_model_choose_one(run):
         ("bag.txt", "key\nword\nlake", ["key", "word", "lake"]),
     ],
 )
-def test_a_bag_as_people_save_it(tmp_path, name, content, words):
+def test_a_bag_of_words_is_read_from_any_file_layout(tmp_path, name, content, words):
     (tmp_path / name).write_bytes(content.encode())
     assert read_words(tmp_path / name) == words

@@ -1,3 +1,5 @@
+"""Tests of the `vector` commands, and of the --vector and --against flags."""
+
 import json
 from pathlib import Path
 
@@ -6,24 +8,23 @@ import torch
 
 import tiny
 from tiltlm import Guidance, Steer, Vector, train_vector
-from tiltlm.batch.identity import named_assets
-from tiltlm.cli.attribute_flags import AttributeFlags
-from tiltlm.cli.flags import ControlFlags
+from tiltlm.batch.digests import asset_references
+from tiltlm.cli.control_flags import AttributeFlags, ControlFlags
 
 CALM, CODED = ["The lake was calm", "We walked by the water"], ["A cipher hides a message", "The key is long"]
 
 
-def test_each_form_of_data_gives_pythons_vector_and_it_converts(run):
-    right = train_vector(tiny.engine(), CALM, CODED, steps=2).directions[1]
+def test_every_data_format_trains_the_same_vector_as_the_api_and_it_converts(run):
+    expected = train_vector(tiny.engine(), CALM, CODED, steps=2).directions[1]
     Path("a.txt").write_text("\ufeff" + "\r\n\r\n".join(CALM))
     Path("b.txt").write_text("\n".join(CODED))
     rows = [*(f"{x};Calm" for x in CALM), *(f"{x};coded" for x in CODED), "A third kind;other"]
     Path("all.csv").write_text("\n".join(["text;label", *rows]))
-    said = run("vector", "train", "toward=a.txt", "away=b.txt", "-o", "v", "--steps", 2, "--credit", "Ours")
-    assert said.count("unsteered  ") == said.count("strength -1") == 2 and "examples: 2, 2" in said
+    output = run("vector", "train", "toward=a.txt", "away=b.txt", "-o", "v", "--steps", 2, "--credit", "Ours")
+    assert output.count("unsteered  ") == output.count("strength -1") == 2 and "examples: 2, 2" in output
     run("vector", "train", "all.csv", "--toward", "calm", "--away", "CODED", "-o", "v.gguf", "--steps", 2, "--json")
     run("vector", "convert", "v.gguf", "-o", "back")
-    assert all(torch.equal(Vector.load(name).directions[1], right) for name in ("v", "v.gguf", "back"))
+    assert all(torch.equal(Vector.load(name).directions[1], expected) for name in ("v", "v.gguf", "back"))
     assert json.loads(run("vector", "show", "v", "--json"))["credit"] == "Ours"
     assert "model: not recorded" in run("vector", "show", "back")
 
@@ -34,7 +35,7 @@ def test_two_instructions_need_no_data(run):
 
 
 @pytest.mark.parametrize(
-    ("flags", "said"),
+    ("flags", "message"),
     [
         ("train -o v", "give either DATA"),
         ("train -o v --toward-prompt x", "give either DATA"),
@@ -44,29 +45,29 @@ def test_two_instructions_need_no_data(run):
         ("convert notes.txt -o v", "neither safetensors nor GGUF"),
     ],
 )
-def test_mistakes_are_named_and_nothing_is_written(run, flags, said):
-    assert said in run("vector", *flags.split(), status=2)
+def test_usage_errors_are_reported_and_nothing_is_written(run, flags, message):
+    assert message in run("vector", *flags.split(), status=2)
     assert Path("notes.txt").read_text() == tiny.TEXT and not Path("v").exists()
 
 
 def test_flags_steer_as_python_does(run):
     tiny.vector(0).save("a:1"), tiny.vector(1).save("b")
     flags = ["--vector", "a:1", "--vector", "b:-.5", "--strength", 3, "--seed", 0, "--json"]
-    [right] = tiny.engine().generate("The", controls=[Steer("a:1", 3), Steer("b", -0.5)], seed=0)
-    assert json.loads(run("generate", "The", *flags)) == right.to_dict()
+    [expected] = tiny.engine().generate("The", controls=[Steer("a:1", 3), Steer("b", -0.5)], seed=0)
+    assert json.loads(run("generate", "The", *flags)) == expected.to_dict()
 
 
 def test_in_a_chat_against_is_a_users_turn(run):
-    said = run("generate", "Be calm.", "--chat", "--against", "Be loud.", "--strength", 2, "--seed", 0, "--json")
-    asked, against = ([{"role": "user", "content": text}] for text in ("Be calm.", "Be loud."))
-    [right] = tiny.engine().generate(messages=asked, controls=[Guidance(against, 2)], seed=0)
-    assert json.loads(said) == right.to_dict()
+    output = run("generate", "Be calm.", "--chat", "--against", "Be loud.", "--strength", 2, "--seed", 0, "--json")
+    messages, against = ([{"role": "user", "content": text}] for text in ("Be calm.", "Be loud."))
+    [expected] = tiny.engine().generate(messages=messages, controls=[Guidance(against, 2)], seed=0)
+    assert json.loads(output) == expected.to_dict()
 
 
 def test_a_sentiment_is_the_packaged_vector_with_a_sign():
     controls = ControlFlags(strength=2).controls(AttributeFlags("Negative", "steer"))
     assert controls == [{"type": "steer", "vector": "sentiment", "strength": -2}]
-    assert not list(named_assets([*controls, {"type": "a plug-in's", "vector": "up"}]))
+    assert not list(asset_references([*controls, {"type": "a plug-in's", "vector": "up"}]))
 
 
 def test_a_batch_does_not_resume_with_another_vector(run):

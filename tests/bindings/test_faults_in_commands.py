@@ -1,4 +1,4 @@
-"""Commands and the server, on inputs that once lost data, misled, or took too much."""
+"""Tests of the commands and the server on inputs that could lose data, mislead, or use too much memory."""
 
 import json
 import os
@@ -55,10 +55,11 @@ def test_a_plot_is_valid_and_written_whole_or_not_at_all(run):
     assert ElementTree.fromstring(good).tag.endswith("svg")
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(good) // 2, limits[1]))
     try:
-        said = run(*command, status=2)
+        message = run(*command, status=2)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert "cannot write plot.svg" in said and Path("plot.svg").read_bytes() == good and not list(Path().glob(".*tmp"))
+    assert "cannot write plot.svg" in message and Path("plot.svg").read_bytes() == good
+    assert not list(Path().glob(".*tmp"))
 
 
 def test_a_prompt_column_in_json(run):
@@ -74,45 +75,45 @@ def test_a_prompt_column_in_json(run):
     assert "did you mean 'max_tokens'" in run("batch", "in.jsonl", "--dry-run", status=1, stream="out")
 
 
-def test_a_batch_says_when_it_takes_a_header_by_its_look(run):
+def test_a_batch_reports_a_guessed_header(run):
     Path("in.txt").write_text("id,prompt\n1,Why\n")
     assert "in.txt: taking line 1 as a header" in run("batch", "in.txt", "-o", "out.jsonl", stream="err")
     assert not list(Path().glob(".*lock"))
 
 
-def saved_by_an_editor(path):
+def replace_with_copy(path):
     shutil.copy(path, "copy")
     os.replace("copy", path)
 
 
 @pytest.mark.parametrize("after", [10, 29])
-@pytest.mark.parametrize("harm", [os.unlink, saved_by_an_editor, lambda path: os.truncate(path, 300)])
-def test_a_job_notices_that_its_output_is_gone_and_resumes(run, monkeypatch, harm, after):
+@pytest.mark.parametrize("damage", [os.unlink, replace_with_copy, lambda path: os.truncate(path, 300)])
+def test_a_job_notices_that_its_output_is_gone_and_resumes(run, monkeypatch, damage, after):
     write_rows([{"prompt": f"A {k}"} for k in range(30)])
     append = OutputFile.append
 
-    def meddling(self, task, made):
-        append(self, task, made)
+    def interfering_append(self, task, results):
+        append(self, task, results)
         if task.id == after:
-            harm("out.jsonl")
+            damage("out.jsonl")
 
     with monkeypatch.context() as patch:
-        patch.setattr(OutputFile, "append", meddling)
+        patch.setattr(OutputFile, "append", interfering_append)
         assert "while the job wrote to it" in run(*JOB, status=2)
     run(*JOB)
     assert sorted(record["id"] for record in records()) == list(range(30))
 
 
-def test_or_that_its_input_was_cut_short(run, monkeypatch):
+def test_a_job_notices_that_its_input_was_truncated(run, monkeypatch):
     write_rows([{"prompt": "A", "metadata": "x" * 9000}] * 30)
     append = OutputFile.append
-    monkeypatch.setattr(OutputFile, "append", lambda *given: os.truncate("in.jsonl", 10) or append(*given))
+    monkeypatch.setattr(OutputFile, "append", lambda *args: os.truncate("in.jsonl", 10) or append(*args))
     assert "cut short while it was read" in run(*JOB, status=2)
 
 
 @register_control("unmakeable")
 @dataclass(frozen=True)
-class Unmakeable(StepControl):
+class FailingControl(StepControl):
     late: bool = False
 
     def __post_init__(self):
@@ -130,21 +131,17 @@ def test_a_control_that_raises_fails_alone_in_every_front_end(run, model_folder)
     table = {"prompt": ["A"] * 3, "controls": [json.dumps(row["controls"]) for row in rows]}
     with served() as server:
         answers = [server.fetch("/v1/completions", row)[1] for row in rows]
-    for found in (records(), answers, map(json.loads, Worker(model_folder)(table)["record"])):
-        assert [own.get("error", {}).get("code") for own in found] == ["control_failed", "control_failed", None]
+    for results in (records(), answers, map(json.loads, Worker(model_folder)(table)["record"])):
+        assert [record.get("error", {}).get("code") for record in results] == ["control_failed", "control_failed", None]
 
 
 def test_rays_worker_loses_no_column(model_folder):
-    made = Worker(model_folder)({"prompt": ["A"], "text": ["mine"], "input_text": ["also"], "index": [7]})
-    assert [made[name][0] for name in ("input_input_text", "input_text", "input_index", "index")] == [
-        "mine",
-        "also",
-        7,
-        0,
-    ]
+    results = Worker(model_folder)({"prompt": ["A"], "text": ["mine"], "input_text": ["also"], "index": [7]})
+    columns = "input_input_text", "input_text", "input_index", "index"
+    assert [results[name][0] for name in columns] == ["mine", "also", 7, 0]
 
 
-def test_none_is_no_models_name():
+def test_the_name_none_disables_an_evaluation_model():
     report = evaluate([{"text": "a b", "label": "positive"}], perplexity_model="none", classifier="None")
     assert (report["perplexity_model"], report["classifier"]) == (None, None)
 
@@ -153,34 +150,24 @@ def test_none_is_no_models_name():
 @dataclass(frozen=True)
 class SlowToStart(StepControl):
     def start(self, scope):
-        SKIPPED[0] += 1000
+        CLOCK_OFFSET[0] += 1000
 
     def adjust(self, logits, rows):
         return logits
 
 
-SKIPPED = [0]  # seconds
+CLOCK_OFFSET = [0]  # seconds
 
 
 def test_bench_counts_a_controls_start(run, monkeypatch):
     clock = time.perf_counter
-    monkeypatch.setattr(time, "perf_counter", lambda: clock() + SKIPPED[0])
-    flags = (
-        "--rows",
-        1,
-        "--new-tokens",
-        4,
-        "--rounds",
-        1,
-        "--no-peer",
-        "--json",
-        "--control",
-        '{"type": "slow_to_start"}',
-    )
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + CLOCK_OFFSET[0])
+    flags = ["--rows", 1, "--new-tokens", 4, "--rounds", 1, "--no-peer", "--json"]
+    flags += ["--control", '{"type": "slow_to_start"}']
     assert json.loads(run("bench", *flags))["results"][0]["step_shares"]["controls"] > 0.9
 
 
-def filled(opening, unit, closing):
+def largest_body(opening, unit, closing):
     return opening + unit * ((MAX_LINE - 200) // len(unit)) + closing
 
 
@@ -203,7 +190,7 @@ LARGEST = [
 @pytest.mark.slow
 def test_a_refusal_for_size_takes_little_memory_and_is_short():
     with served(Engine.from_model(tiny.model("llama", max_position_embeddings=1 << 17), tiny.tokenizer())) as server:
-        for body in (filled(*parts) for parts in LARGEST):
+        for body in (largest_body(*parts) for parts in LARGEST):
             tracemalloc.start()
             status, reply = server.fetch("/v1/completions", body)
             peak = tracemalloc.get_traced_memory()[1]
@@ -224,17 +211,17 @@ def test_a_client_that_stops_reading_is_disconnected(fields):
         until(lambda: not server.connections)
 
 
-def test_portable_calls(run, monkeypatch):
-    reading, writing = os.pipe()
-    os.write(writing, b"The lake is calm.")
-    os.close(writing)
+def test_standard_input_and_socket_options_work_as_on_windows(run, monkeypatch):
+    read_end, write_end = os.pipe()
+    os.write(write_end, b"The lake is calm.")
+    os.close(write_end)
     from tiltlm.cli.summarize import read_article
 
     with monkeypatch.context() as patch:
-        patch.setattr(os, "dup", lambda descriptor: reading)
+        patch.setattr(os, "dup", lambda descriptor: read_end)
         assert read_article(Path("-")) == "The lake is calm."
     monkeypatch.setattr(socket, "SO_EXCLUSIVEADDRUSE", socket.SO_KEEPALIVE, raising=False)  # as if on Windows
-    with serve._bound("127.0.0.1", 0) as listener:
+    with serve._bind_socket("127.0.0.1", 0) as listener:
         assert [
             bool(listener.getsockopt(socket.SOL_SOCKET, x)) for x in (socket.SO_KEEPALIVE, socket.SO_REUSEADDR)
         ] == [True, False]

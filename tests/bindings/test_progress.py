@@ -1,4 +1,4 @@
-"""The progress display, as a log shows it."""
+"""Tests of the progress lines that are logged when standard error is not a terminal."""
 
 from http_load import until
 from tiltlm.cli import terminal
@@ -8,7 +8,7 @@ def test_each_stage_counts_from_zero(monkeypatch):
     lines = []
     monkeypatch.setattr(terminal, "LOG_SECONDS", 0.001)
     monkeypatch.setattr(terminal.errors, "print", lines.append)
-    with terminal.staged() as stages:
+    with terminal.show_stages() as stages:
         writing, judging = stages.counter("writing", 4), stages.counter("judging", 10)
         writing()
         writing(2)
