@@ -1,12 +1,9 @@
-"""The engine's results and statistics."""
+"""The engine's output types (`Completion`, and `Chunk` for streams) and its statistics."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from tiltlm_engine.base.errors import RequestError
-
-OPTIONAL = {"label", "target", "score", "token_logprobs", "logprobs", "token_lifts", "trace", "warnings", "error"}
-OPTIONAL |= {"prompt_token_ids", "prompt_logprobs", "prompt_top_logprobs"}
 
 
 @dataclass(frozen=True)
@@ -23,7 +20,7 @@ class Choice:
 class TokenLogprobs(NamedTuple):
     token_id: int
     logprob: float
-    top: tuple[tuple[int, float], ...]  # the likeliest token ids, with their logprobs
+    top: tuple[tuple[int, float], ...]  # the top-k token ids, with their logprobs
     lift: float
     choice: Choice | None = None
 
@@ -44,7 +41,7 @@ class Completion:
     metadata: Any = None
     label: str | None = None
     target: str | None = None
-    score: float | None = None  # a beam's
+    score: float | None = None  # in beam search
     token_logprobs: list[float] | None = None
     logprobs: list[list[tuple[int, float]]] | None = None
     token_lifts: list[float] | None = None
@@ -56,16 +53,16 @@ class Completion:
     error: RequestError | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        """The record that a batch's output holds."""
+        """The record that a batch's output file holds. Optional fields that are None are left out."""
         if self.error:
             return {"id": self.id, "error": self.error.to_dict()}
-        record = {name: value for name, value in vars(self).items() if value is not None or name not in OPTIONAL}
+        record = {name: x for name, x in vars(self).items() if x is not None or name in ("id", "seed", "metadata")}
         return record | ({"trace": list(map(asdict, self.trace))} if self.trace else {})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Chunk:
-    """What a sample gained in one step. Its last chunk has a `finish_reason` and the whole `completion`."""
+    """One step's new tokens for one sample. Its last chunk has a `finish_reason` and the whole `completion`."""
 
     handle: int
     index: int
@@ -82,10 +79,10 @@ class Chunk:
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """What an engine holds now, and what it has done since it was made."""
+    """An engine's current load, and its totals since it started."""
 
-    waiting: int  # samples
-    running: int  # samples
+    waiting: int  # sequences
+    running: int  # sequences
     cache_bytes_used: int
     cache_bytes_total: int
     bias_rows: int  # rows of the bias table that running requests use

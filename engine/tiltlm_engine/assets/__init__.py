@@ -1,1 +1,1 @@
-"""What controls steer by: corpora, lexicons and heads, and their files."""
+"""The assets that controls use, and their files: corpora, lexicons, classifier heads and steering vectors."""

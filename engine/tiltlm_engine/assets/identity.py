@@ -1,10 +1,10 @@
-"""Tells models apart by their weights, since one model has many names and a folder's name says nothing."""
+"""Records which model a head or steering vector was trained for, by a sample of its weights, as names are ambiguous."""
 
 import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch import Tensor
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.stored import save_stored
 
-SAMPLE = 16  # rows and columns of the input embedding
+SAMPLE_SIZE = 16  # rows and columns of the input embedding
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,20 +23,20 @@ class ModelIdentity:
     sample: Tensor  # float32
 
     @classmethod
-    def of(cls, name: str, layers: int, embedding: Tensor) -> "ModelIdentity":
-        sample = embedding[:SAMPLE, :SAMPLE].to("cpu", torch.float32, copy=True).contiguous()
+    def of(cls, name: str, layers: int, embedding: Tensor) -> Self:
+        sample = embedding[:SAMPLE_SIZE, :SAMPLE_SIZE].to("cpu", torch.float32, copy=True).contiguous()
         return cls(name, layers, embedding.shape[1], sample)
 
     @classmethod
-    def stored(cls, metadata: Mapping[str, str], tensors: Mapping[str, Tensor], width: int) -> "ModelIdentity | None":
-        """As `ModelAsset` saves it."""
+    def from_file(cls, metadata: Mapping[str, str], tensors: Mapping[str, Tensor], width: int) -> Self | None:
+        """Returns the identity that `ModelAsset._save` wrote to a file, if there is one."""
         if "model" not in metadata:
             return None
         sample = tensors["embedding_sample"].to(torch.float32, copy=True)
         return cls(metadata["model"], int(metadata["model_layers"]), width, sample)
 
     def matches(self, other: "ModelIdentity") -> bool:
-        """Up to the rounding of a 16-bit copy."""
+        """Returns whether both are the same model, allowing for the rounding of a 16-bit copy."""
         same_shape = (self.layers, self.width, self.sample.shape) == (other.layers, other.width, other.sample.shape)
         return same_shape and torch.allclose(self.sample, other.sample, rtol=0.01, atol=1e-6)
 
@@ -53,7 +53,7 @@ class ModelAsset:
     def model(self) -> str | None:
         return self._identity.name if self._identity else None
 
-    def _check_fit(self, model: ModelIdentity) -> None:
+    def _check_compatible(self, model: ModelIdentity) -> None:
         if self._identity and not self._identity.matches(model):
             raise TiltError(
                 f"the {self._kind} was trained for {self.model}, and this model, {model.name}, has other weights; "
@@ -67,3 +67,11 @@ class ModelAsset:
             tensors = tensors | {"embedding_sample": self._identity.sample}
             metadata |= {"model": self._identity.name, "model_layers": str(self._identity.layers)}
         save_stored(path, format, tensors, training=json.dumps(dict(self.training)), **metadata)
+
+
+def finite_copy(tensor: Tensor, description: str) -> Tensor:
+    """Returns a float32 copy on the CPU. Raises if it has NaN or infinity."""
+    tensor = tensor.detach().to("cpu", torch.float32, copy=True).contiguous()
+    if not tensor.isfinite().all():
+        raise TiltError(f"{description} holds NaN or infinity")
+    return tensor

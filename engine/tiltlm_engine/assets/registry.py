@@ -1,4 +1,4 @@
-"""Finds the corpus, head, lexicon or vector that a control names: a loaded one, a registered name, or a path."""
+"""The asset registry: resolves a control's corpus, head, lexicon or vector from an object, a name or a path."""
 
 import copy
 import hashlib
@@ -18,34 +18,32 @@ from tiltlm_engine.assets.corpus.index import Corpus
 from tiltlm_engine.assets.corpus.opening import corpus_files, open_corpus
 from tiltlm_engine.assets.heads.head import Head, HeadTarget
 from tiltlm_engine.assets.identity import ModelIdentity
-from tiltlm_engine.assets.lexicons.lexicon import Lexicon, embedded_lexicon
-from tiltlm_engine.assets.lexicons.valences import token_valences
-from tiltlm_engine.assets.vectors.gguf_file import is_gguf
-from tiltlm_engine.assets.vectors.vector import Vector
+from tiltlm_engine.assets.lexicons.lexicon import Lexicon, embedded_lexicon, token_valences
+from tiltlm_engine.assets.vectors.vector import Vector, is_gguf
 from tiltlm_engine.base.errors import RequestError, TiltError, shortened
 from tiltlm_engine.base.fields import check, refuse
 from tiltlm_engine.base.files import is_safetensors, split_column
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 Location = str | os.PathLike[str]  # a path, or a registered name
-Stamps = tuple[tuple[Path, int, int], ...]  # each file with its size and time of change
+Stamps = tuple[tuple[Path, int, int], ...]  # each file with its size and mtime
 KINDS: dict[str, Any] = {"corpus": Corpus, "head": Head, "lexicon": Lexicon, "vector": Vector}
-OPEN_FILES = 8  # of each kind
+CACHE_SIZE = 8  # loaded files of each kind
 SENTIMENT = "sentiment"  # the name of the packaged vector, which points toward positive
 SENTIMENT_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SENTIMENT_DATA = {"head": f"--classifier {SENTIMENT_CLASSIFIER}", "vector": "toward=positive.txt away=negative.txt"}
 
 
-def _source(kind: str, source: Any) -> Any:
+def _check_source(kind: str, source: Any) -> Any:
     if not isinstance(source, (str, os.PathLike, KINDS[kind])) or source == "":
         refuse(kind, f"a path, a registered name or a {KINDS[kind].__name__}", source)
     return source
 
 
-CorpusSource = Annotated[Location | Corpus, PlainValidator(partial(_source, "corpus"))]
-HeadSource = Annotated[Location | Head, PlainValidator(partial(_source, "head"))]
-LexiconSource = Annotated[Location | Lexicon, PlainValidator(partial(_source, "lexicon"))]
-VectorSource = Annotated[Location | Vector, PlainValidator(partial(_source, "vector"))]
+CorpusSource = Annotated[Location | Corpus, PlainValidator(partial(_check_source, "corpus"))]
+HeadSource = Annotated[Location | Head, PlainValidator(partial(_check_source, "head"))]
+LexiconSource = Annotated[Location | Lexicon, PlainValidator(partial(_check_source, "lexicon"))]
+VectorSource = Annotated[Location | Vector, PlainValidator(partial(_check_source, "vector"))]
 
 
 class Assets:
@@ -57,47 +55,48 @@ class Assets:
         takes_heads: bool = False,
     ) -> None:
         self.vocabulary, self._allow_paths, self.identity = vocabulary, allow_paths, identity
-        self.model = identity if takes_heads else None
+        self.model = identity if takes_heads else None  # None if it cannot use a head
+        self._models = {"head": self.model, "vector": identity}  # that an asset of each kind must match
         self._named: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
-        readers = {kind: KINDS[kind].load for kind in KINDS} | {"corpus": partial(open_corpus, vocabulary=vocabulary)}
-        self._outcomes = {kind: lru_cache(OPEN_FILES)(partial(_asset_or_fault, readers[kind])) for kind in KINDS}
-        self._valences = lru_cache(OPEN_FILES)(partial(token_valences, vocabulary))
+        loaders = {kind: KINDS[kind].load for kind in KINDS} | {"corpus": partial(open_corpus, vocabulary=vocabulary)}
+        self._cached_loaders = {kind: lru_cache(CACHE_SIZE)(partial(_load_or_error, loaders[kind])) for kind in KINDS}
+        self._valences = lru_cache(CACHE_SIZE)(partial(token_valences, vocabulary))
 
     def register(self, name: str, asset: Location | Corpus | Head | Lexicon | Vector, kind: str | None = None) -> None:
-        """The host's own call, so a path is read whatever `allow_paths` says. It serves as each kind that it is."""
+        """Registers the asset under every kind that it loads as. The caller is trusted, so `allow_paths` is ignored."""
         if not isinstance(name, str) or name in ("", "prompt"):
             raise TiltError(f"{name!r} cannot be an asset's name")
-        opened, faults = {}, []
-        for tried in _possible_kinds(asset) if kind is None else [check("kind", kind, Literal[*KINDS])]:
-            _source(tried, asset)
+        opened, errors = {}, []
+        for candidate in _possible_kinds(asset) if kind is None else [check("kind", kind, Literal[*KINDS])]:
+            _check_source(candidate, asset)
             try:
-                opened[tried] = self._open(tried, asset)
+                opened[candidate] = self._open(candidate, asset)
             except TiltError as error:
-                faults.append(str(error))
+                errors.append(str(error))
         if not opened:
-            raise TiltError("; ".join(dict.fromkeys(faults)))
-        for tried, loaded in opened.items():
-            self._named[tried][name] = loaded
+            raise TiltError("; ".join(dict.fromkeys(errors)))
+        for candidate, loaded in opened.items():
+            self._named[candidate][name] = loaded
 
     def register_all(self, paths: Mapping[str, Mapping[str, Location]]) -> None:
-        """By kind and name: all in one step, or none if one fails. A request under way keeps what it found."""
+        """Registers `paths[kind][name]` atomically: all or none. Running requests keep the assets that they have."""
         staged = copy.copy(self)
         staged._named = self.registered()
         for kind, named in paths.items():
             for name, path in named.items():
                 staged.register(name, path, kind)
                 if kind == "lexicon":
-                    staged.valences(name)  # which finds one that would steer nothing
+                    staged.valences(name)  # raises if it would steer nothing
         self._named = staged._named
 
     def names_only(self) -> "Assets":
-        """The same assets, for requests that may name no path."""
+        """Returns a view of the same assets that refuses paths."""
         view = copy.copy(self)
         view._allow_paths = False
         return view
 
     def registered(self) -> dict[str, dict[str, Any]]:
-        """For each kind, the assets by name."""
+        """Returns a copy of the registered assets, by kind and name."""
         return {kind: dict(named) for kind, named in self._named.items()}
 
     def corpus(self, source: CorpusSource, prompt: str | None = None) -> Corpus:
@@ -109,32 +108,33 @@ class Assets:
             raise RequestError("corpus", str(error)) from None
 
     def corpus_key(self, source: CorpusSource, prompt: str | None = None) -> Hashable:
-        """Equal for as long as `corpus` would give the same counts. It keeps no corpus alive."""
+        """Returns a cache key that changes whenever `corpus` would give other counts. It keeps no corpus alive."""
         if source == "prompt":
             return hashlib.sha256((prompt or "").encode()).digest()
         return weakref.ref(self.corpus(source))
 
     def head_target(self, head: HeadSource | None, label: str | int | None) -> HeadTarget:
-        """With no head, the packaged sentiment head."""
-        return HeadTarget.at(self._sentiment("head") if head is None else self.find("head", head), label)
+        """Resolves a head and its label. The default is the packaged sentiment head."""
+        return HeadTarget.from_label(self._require_packaged("head") if head is None else self.find("head", head), label)
 
     def vector(self, source: VectorSource) -> Vector:
         if not self.identity:
             raise RequestError("vector", "this model has no list of blocks that a vector could steer")
         if source == SENTIMENT and source not in self._named["vector"]:
-            return self._sentiment("vector")
+            return self._require_packaged("vector")
         return self.find("vector", source)
 
     def packaged(self, kind: str) -> Any:
-        """The sentiment head or vector that was trained for this model, or None."""
-        model = self._model_for(kind)
+        """Returns the packaged sentiment head or vector that was trained for this model, or None."""
+        model = self._models.get(kind)
         return model and next((asset for asset in _packaged(kind) if asset._identity.matches(model)), None)
 
     def valences(self, source: LexiconSource | None) -> Tensor:
-        """Of each token. With no lexicon, the embedded one."""
+        """Returns each token's valence, cached. The default is the embedded lexicon."""
         return self._valences(embedded_lexicon() if source is None else self.find("lexicon", source))
 
     def find(self, kind: str, source: Any) -> Any:
+        """Returns the asset that a request's `source` names, loading it if that is an allowed path."""
         named = self._named[kind]
         try:
             if isinstance(source, str) and source in named:
@@ -147,11 +147,7 @@ class Assets:
         except (OSError, ValueError) as error:
             raise RequestError(kind, str(error)) from None
 
-    def _model_for(self, kind: str) -> ModelIdentity | None:
-        """The model that an asset of this kind must fit, if it can take one."""
-        return {"head": self.model, "vector": self.identity}.get(kind)
-
-    def _sentiment(self, kind: str) -> Any:
+    def _require_packaged(self, kind: str) -> Any:
         if asset := self.packaged(kind):
             return asset
         name = self.identity.name if self.identity else "this model"
@@ -163,13 +159,14 @@ class Assets:
         )
 
     def _open(self, kind: str, source: Any) -> Any:
-        asset = source if isinstance(source, KINDS[kind]) else self._outcomes[kind](*_stamped(source))
+        """Loads `source` if it is a path, and checks the asset against the tokenizer or the model."""
+        asset = source if isinstance(source, KINDS[kind]) else self._cached_loaders[kind](*_path_and_stamps(source))
         if isinstance(asset, str):
             raise TiltError(asset)
         if isinstance(asset, Corpus):
             asset.check_tokenizer(self.vocabulary)
-        elif model := self._model_for(kind):
-            asset._check_fit(model)
+        elif model := self._models.get(kind):
+            asset._check_compatible(model)
         return asset
 
 
@@ -183,6 +180,7 @@ def _packaged(kind: str) -> list[Any]:
 
 
 def _possible_kinds(asset: Any) -> list[str]:
+    """Returns the kinds that an object or a file might be, from its type, suffix or first bytes."""
     if not isinstance(asset, str | os.PathLike):
         return [kind for kind, loaded in KINDS.items() if isinstance(asset, loaded)] or ["corpus"]
     path = Path(os.path.expanduser(asset))
@@ -195,15 +193,16 @@ def _possible_kinds(asset: Any) -> list[str]:
     return ["corpus"] if not path.is_file() else ["vector"] if is_gguf(path) else ["corpus", "lexicon"]
 
 
-def _stamped(source: Location) -> tuple[Path, Stamps]:
+def _path_and_stamps(source: Location) -> tuple[Path, Stamps]:
+    """Returns a loaded file's cache key: its absolute path, and the size and mtime of each file under it."""
     path = Path(os.path.expanduser(source)).absolute()
     files = corpus_files([split_column(path)[0]])[0]
     return path, tuple((file, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files)
 
 
-def _asset_or_fault(read: Any, path: Path, stamps: Stamps) -> Any:
-    """A fault is remembered too: otherwise each request would read a bad file again, as far as its bad line."""
+def _load_or_error(load: Any, path: Path, stamps: Stamps) -> Any:
+    """Returns an error as its message, so that a bad file is cached too. `stamps` is only part of the cache key."""
     try:
-        return read(path)
+        return load(path)
     except TiltError as error:
         return str(error)

@@ -1,1 +1,1 @@
-"""What every layer uses: errors, checks of fields, and reading and writing files."""
+"""Utilities for every layer: errors, field validation, and reading and writing files."""

@@ -1,20 +1,20 @@
-"""The errors that a user's input causes."""
+"""The errors that a user's input causes, and formatting for their messages."""
 
 from collections.abc import Sequence
 
-LONGEST_MESSAGE, LONGEST_FIELD, FEW = 1000, 100, 8
+MAX_MESSAGE_LEN, MAX_FIELD_LEN, MAX_ITEMS = 1000, 100, 8
 
 
 class TiltError(ValueError):
-    """Something that the user can mend. The message names the cause."""
+    """An error that the user can fix. The message names the cause."""
 
 
 class RequestError(TiltError):
     """Why one request was refused or failed."""
 
     def __init__(self, field: str | None, message: str, code: str = "invalid_request") -> None:
-        """It may quote its input, and is cut so that a large one makes no large reply."""
-        field, message = field and shortened(str(field), LONGEST_FIELD), shortened(str(message), LONGEST_MESSAGE)
+        """Truncates the field and the message, since they may quote a large input."""
+        field, message = field and shortened(str(field), MAX_FIELD_LEN), shortened(str(message), MAX_MESSAGE_LEN)
         super().__init__(field, message, code)
         self.field, self.message, self.code = field, message, code
 
@@ -25,11 +25,11 @@ class RequestError(TiltError):
         return {"code": self.code, "field": self.field, "message": self.message}
 
 
-def shortened(text: str, most: int = LONGEST_MESSAGE) -> str:
-    return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"
+def shortened(text: str, limit: int = MAX_MESSAGE_LEN) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
 
 
 def few(items: Sequence[object]) -> str:
-    """The first of them, and a count of the rest."""
-    rest = f" and {len(items) - FEW:,} more" if len(items) > FEW else ""
-    return ", ".join(shortened(repr(item), LONGEST_FIELD) for item in items[:FEW]) + rest
+    """Formats the first few items for a message, with a count of the rest."""
+    rest = f" and {len(items) - MAX_ITEMS:,} more" if len(items) > MAX_ITEMS else ""
+    return ", ".join(shortened(repr(item), MAX_FIELD_LEN) for item in items[:MAX_ITEMS]) + rest

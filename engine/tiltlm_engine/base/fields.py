@@ -1,4 +1,4 @@
-"""Fields that are declared once. pydantic validates them, and flags, the page and the reference read them."""
+"""Dataclass fields that pydantic validates. The CLI's flags, the web page and the reference are derived from them."""
 
 import dataclasses
 import difflib
@@ -6,7 +6,7 @@ import functools
 import numbers
 import reprlib
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NoReturn, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 from pydantic import BeforeValidator, Field, StrictBool, TypeAdapter, ValidationError, with_config
 from pydantic.fields import FieldInfo
@@ -19,14 +19,14 @@ UNSET: Any = None  # the default of a field whose value is filled in later
 T = TypeVar("T")
 
 
-def _whole(value: Any) -> Any:
-    """Data frames write an integer column with gaps as floats, and numpy has integer types of its own."""
+def _coerce_integer(value: Any) -> Any:
+    """Converts numpy integers and whole floats to int. Data frames write an integer column with gaps as floats."""
     is_whole = value.is_integer() if isinstance(value, float) else isinstance(value, numbers.Integral)
     return int(value) if is_whole and not isinstance(value, bool) else value
 
 
 Flag = StrictBool
-Integer = Annotated[int, Field(strict=True), BeforeValidator(_whole)]
+Integer = Annotated[int, Field(strict=True), BeforeValidator(_coerce_integer)]
 Index = Annotated[Integer, Field(ge=0)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False, ge=-LARGEST, le=LARGEST)]
 Text = Annotated[str, Field(strict=True, min_length=0)]  # with a length constraint, pydantic rejects lone surrogates
@@ -40,7 +40,7 @@ else:
 Turn = with_config({"extra": "allow"})(TypedDict("Turn", {"role": Text, "content": Text}))  # type: ignore[operator]
 
 # What a value must be, by pydantic's error type. The other types keep pydantic's wording.
-_WANTED = {
+_EXPECTED = {
     "bool_type": "true or false",
     "dict_type": "an object",
     "float_type": "a number",
@@ -56,7 +56,7 @@ _WANTED = {
 
 
 def param(description: str, **constraints: Any) -> Any:
-    """For a field's annotation. `constraints` are those of `pydantic.Field`, such as `ge`."""
+    """Returns a `pydantic.Field` for a field's annotation. `constraints` are its arguments, such as `ge`."""
     return Field(description=description, **constraints)
 
 
@@ -64,7 +64,7 @@ def param(description: str, **constraints: Any) -> Any:
 class Params:
     """Validates the fields annotated with a `pydantic.Field`, and takes None for the default.
 
-    It is no pydantic dataclass, since a user's plain dataclass that subclasses one would skip validation.
+    It is not a pydantic dataclass, since a user's plain dataclass that subclasses one would skip validation.
     """
 
     _cases: ClassVar[Mapping[str, Mapping[str, Any]]] = {"": {}}  # by case, the defaults that depend on other fields
@@ -72,34 +72,34 @@ class Params:
 
     def __post_init__(self) -> None:
         kind: type = type(self)
-        by_case, given = self._cases[self._case(vars(self))], {}
+        case_defaults = self._cases[self._default_case(vars(self))]
+        values = {}
         for name, field in declared(kind).items():
             if (value := getattr(self, name)) is None and field.default is not dataclasses.MISSING:
-                if (default := by_case.get(name, field.default)) is not None:
-                    given[name] = default
+                if (default := case_defaults.get(name, field.default)) is not None:
+                    values[name] = default
             elif value is not field.default:
-                given[name] = value
-        for name, value in _validated(_class_adapter(kind), given).items():
+                values[name] = value
+        for name, value in _validate(_class_adapter(kind), values).items():
             object.__setattr__(self, name, value)
 
     @classmethod
-    def _case(cls, given: Mapping[str, Any]) -> str:
-        """The key in `_cases` for these fields, which are not yet validated."""
+    def _default_case(cls, values: Mapping[str, Any]) -> str:
+        """Returns the key in `_cases` whose defaults apply to these field values, which are not yet validated."""
         return ""
 
 
-@dataclasses.dataclass(frozen=True)
-class Declared:
+class DeclaredField(NamedTuple):
     annotation: Any
     default: Any
 
 
 @functools.cache
-def declared(kind: type) -> dict[str, Declared]:
-    """By name. A subclass that only gives a field another default keeps its annotation."""
+def declared(kind: type) -> dict[str, DeclaredField]:
+    """Returns the fields that have a `pydantic.Field`. A subclass that only changes a default keeps the annotation."""
     final = {field.name: field.default for field in dataclasses.fields(kind)}
     return {
-        name: Declared(field.type, final[name])
+        name: DeclaredField(field.type, final[name])
         for base in reversed(kind.__mro__)
         for name, field in getattr(base, "__dataclass_fields__", {}).items()
         if name in final and any(isinstance(x, FieldInfo) for x in getattr(field.type, "__metadata__", ()))
@@ -107,60 +107,60 @@ def declared(kind: type) -> dict[str, Declared]:
 
 
 def defaults(kind: Any) -> dict[str, dict[str, Any]]:
-    """For each of its cases, the defaults that are JSON scalars."""
-    own = {x.name: x.default for x in dataclasses.fields(kind) if isinstance(x.default, str | int | float | None)}
-    return {case: {**own, **kind._fallbacks, **values} for case, values in kind._cases.items()}
+    """Returns, for each key of a `Params` class's `_cases`, the field defaults that are JSON scalars."""
+    scalars = {x.name: x.default for x in dataclasses.fields(kind) if isinstance(x.default, str | int | float | None)}
+    return {case: {**scalars, **kind._fallbacks, **values} for case, values in kind._cases.items()}
 
 
 def json_schemas(kind: type) -> dict[str, dict[str, Any]]:
-    """Of each declared field, when it is not null."""
+    """Returns the JSON Schema of each declared field's non-null values."""
     properties = _class_adapter(kind).json_schema()["properties"]
     return {name: schema | schema.get("anyOf", [{}])[0] for name, schema in properties.items()}
 
 
 def check(name: str, value: Any, kind: Any, **constraints: Any) -> Any:
     """Validates one argument, as in `check("seed", seed, Integer, ge=0)`, and returns it converted."""
-    return _validated(_argument_adapter(name, kind, **constraints), {name: value})[name]
+    return _validate(_argument_adapter(name, kind, **constraints), {name: value})[name]
 
 
 def from_mapping(kind: type[T], data: Mapping[str, Any]) -> T:
-    """A dataclass from parsed JSON. An unknown field is an error, and a null is a field left out."""
+    """Builds a dataclass from parsed JSON. An unknown field is an error, and a null is a field left out."""
     fields = {field.name: field for field in dataclasses.fields(kind) if field.init}  # type: ignore[arg-type]
     for name in data:
         if name not in fields:
             close = difflib.get_close_matches(str(name)[:100].lower(), fields, n=1)
             hint = f"; did you mean {close[0]!r}?" if close else ""
             raise RequestError(str(name), f"{kind.__name__} has no field {reprlib.repr(name)}{hint}")
-    given = {name: value for name, value in data.items() if value is not None}
+    values = {name: value for name, value in data.items() if value is not None}
     for name, field in fields.items():
-        if name not in given and field.default is field.default_factory is dataclasses.MISSING:
+        if name not in values and field.default is field.default_factory is dataclasses.MISSING:
             raise RequestError(name, f"{kind.__name__} needs the field {name!r}")
-    return kind(**given)
+    return kind(**values)
 
 
-def refuse(field: str, wanted: str, value: object) -> NoReturn:
-    raise RequestError(field, f"{field} must be {wanted}, not {reprlib.repr(value)}") from None
+def refuse(field: str, expected: str, value: object) -> NoReturn:
+    raise RequestError(field, f"{field} must be {expected}, not {reprlib.repr(value)}") from None
 
 
 @functools.cache
 def _class_adapter(kind: type) -> TypeAdapter[Any]:
-    return _adapter({name: field.annotation for name, field in declared(kind).items()})
+    return _dict_adapter({name: field.annotation for name, field in declared(kind).items()})
 
 
 @functools.lru_cache(256)
 def _argument_adapter(name: str, kind: Any, **constraints: Any) -> TypeAdapter[Any]:
-    return _adapter({name: Annotated[kind, Field(**constraints)]})
+    return _dict_adapter({name: Annotated[kind, Field(**constraints)]})
 
 
-def _adapter(types: dict[str, Any]) -> TypeAdapter[Any]:
+def _dict_adapter(types: dict[str, Any]) -> TypeAdapter[Any]:
     fields = TypedDict("fields", types, total=False)  # type: ignore[misc]
     return TypeAdapter(with_config({"arbitrary_types_allowed": True})(fields))
 
 
-def _validated(adapter: TypeAdapter[Any], given: dict[str, Any]) -> dict[str, Any]:
-    """A validator raises `RequestError`, or a `ValueError` that says what the value must be."""
+def _validate(adapter: TypeAdapter[Any], values: dict[str, Any]) -> dict[str, Any]:
+    """Raises the first error as a `RequestError`. A validator's `ValueError` says what the value must be."""
     try:
-        return adapter.validate_python(given)
+        return adapter.validate_python(values)
     except ValidationError as errors:
         error = errors.errors(include_url=False)[0]
     name, value, context = str(error["loc"][0]), error["input"], error.get("ctx", {})
@@ -171,5 +171,5 @@ def _validated(adapter: TypeAdapter[Any], given: dict[str, Any]) -> dict[str, An
     if error["type"] in ("too_long", "string_too_long"):
         size = "too many entries" if error["type"] == "too_long" else f"a text of {len(value):,} characters"
         raise RequestError(name, f"{name} has {size}; the limit is {context['max_length']:,}")
-    wanted = cause or _WANTED.get(error["type"], "").format(**context) or error["msg"].removeprefix("Input should be ")
-    refuse(name, str(wanted), value)
+    expected = cause or _EXPECTED.get(error["type"], "").format(**context)
+    refuse(name, str(expected or error["msg"].removeprefix("Input should be ")), value)

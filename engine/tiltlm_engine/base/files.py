@@ -1,4 +1,4 @@
-"""Opening users' files, and replacing our own."""
+"""File I/O: opens users' input files with clear errors, and writes output files atomically."""
 
 import contextlib
 import gzip
@@ -19,40 +19,41 @@ import filelock
 from tiltlm_engine.base.errors import TiltError
 
 MAX_LINE, STDIN = 8 << 20, Path("-")
-LFS_POINTER, DRAFTS = b"version https://git-lfs.github.com/spec/v1", ".tiltlm-draft-"
+LFS_POINTER, DRAFT_PREFIX = b"version https://git-lfs.github.com/spec/v1", ".tiltlm-draft-"
 _DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".xz": lzma.open}
 
 
 class _InputFile(io.FileIO):
-    """It raises in place of any bytes that were read after a regular file changed."""
+    """A file that reports progress, and raises on a read if it is a regular file that changed since `since`."""
 
-    def __init__(self, file: IO[bytes], advance: Callable[[int], object] | None, since: os.stat_result | None) -> None:
+    def __init__(self, file: IO[bytes], on_read: Callable[[int], object] | None, since: os.stat_result | None) -> None:
         super().__init__(file.fileno(), closefd=False)
-        self._advance, self._since = advance, since or os.fstat(self.fileno())
+        self._on_read, self._since = on_read, since or os.fstat(self.fileno())
 
     def readinto(self, buffer: Any) -> int | None:
-        count, then, now = super().readinto(buffer), self._since, os.fstat(self.fileno())
-        if stat.S_ISREG(now.st_mode) and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+        count = super().readinto(buffer)
+        before, now = self._since, os.fstat(self.fileno())
+        if stat.S_ISREG(now.st_mode) and (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
             raise TiltError("it was changed or cut short while it was read")
-        if self._advance and count:
-            self._advance(count)
+        if self._on_read and count:
+            self._on_read(count)
         return count
 
 
 @contextlib.contextmanager
 def reading(
-    path: Path, advance: Callable[[int], object] | None = None, since: os.stat_result | None = None, name: object = None
+    path: Path, on_read: Callable[[int], object] | None = None, since: os.stat_result | None = None, name: object = None
 ) -> Iterator[IO[bytes]]:
-    """A user's file, which must stay as it is now, or as it was at `since`. A fault in the block names the file.
+    """Opens a user's file, or stdin for "-". Errors in the `with` body become a `TiltError` that names the file.
 
-    `advance` is told how many more bytes were read.
+    A read fails if the file has changed since the stat `since`, or else since now. `on_read` gets each read's size.
     """
     name = name or ("standard input" if path == STDIN else path)
     try:
         # Not sys.stdin itself, whose lock a waiting thread would hold as the interpreter exits.
         with (
             open(os.dup(0) if path == STDIN else path, "rb") as file,
-            io.BufferedReader(_InputFile(file, advance, since), 1 << 16) as raw,
+            io.BufferedReader(_InputFile(file, on_read, since), 1 << 16) as raw,
         ):
             if raw.peek().startswith(LFS_POINTER):
                 raise TiltError("this is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`")
@@ -64,14 +65,14 @@ def reading(
 
 
 def refuse_lfs_pointer(path: str | os.PathLike[str]) -> None:
-    """For a file that a library opens. Anything but a regular file passes."""
+    """Raises if `path` is a regular file that is a Git LFS pointer. Meant for files that a library opens."""
     if os.path.isfile(path):
         with reading(Path(path)):
             pass
 
 
 def split_column(path: Path) -> tuple[Path, str | None]:
-    """`words.csv#score` names a column of a file, unless a file has that whole name."""
+    """Splits `words.csv#score` into the file and the column, unless a file has that whole name."""
     name, _, column = path.name.rpartition("#")
     return (path.with_name(name), column) if name and column and not path.exists() else (path, None)
 
@@ -82,12 +83,12 @@ def decompressed(raw: IO[bytes], path: Path) -> IO[bytes]:
 
 
 def format_suffix(path: Path) -> str:
-    """The suffix that tells a file's format: `.csv` for `Rows.CSV.gz`."""
+    """Returns the lower-case suffix without any compression suffix: `.csv` for `Rows.CSV.gz`."""
     return (path.with_suffix("") if path.suffix.lower() in _DECOMPRESSORS else path).suffix.lower()
 
 
 def is_safetensors(path: Path) -> bool:
-    """Such a file opens with its header's length in 8 bytes, and then a brace."""
+    """Checks the first bytes: such a file starts with its header's length in 8 bytes, and then a brace."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -95,13 +96,13 @@ def is_safetensors(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def text_lines(path: Path, advance: Callable[[int], object] | None = None) -> Iterator[Iterator[str]]:
-    """As `reading`, for a text file's lines."""
-    with reading(path, advance) as raw:
-        yield _lines(io.TextIOWrapper(decompressed(raw, path), encoding="utf-8-sig"))
+def text_lines(path: Path, on_read: Callable[[int], object] | None = None) -> Iterator[Iterator[str]]:
+    """Opens a UTF-8 file, which may be compressed, and yields an iterator over its lines."""
+    with reading(path, on_read) as raw:
+        yield _checked_lines(io.TextIOWrapper(decompressed(raw, path), encoding="utf-8-sig"))
 
 
-def _lines(stream: IO[str]) -> Iterator[str]:
+def _checked_lines(stream: IO[str]) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE + 1), ""), 1):
         if len(line) > MAX_LINE:
             raise TiltError(f"line {number} is longer than {MAX_LINE:,} characters")
@@ -112,10 +113,10 @@ def _lines(stream: IO[str]) -> Iterator[str]:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to, which becomes `path` in one step if all goes well."""
+    """Yields a temporary path (the draft), which atomically replaces `path` if the `with` body succeeds."""
     remove_stale_drafts(path.parent)
     # In a folder, because safetensors writes a temporary file of its own beside the draft.
-    folder = path.with_name(DRAFTS + secrets.token_hex(4))
+    folder = path.with_name(DRAFT_PREFIX + secrets.token_hex(4))
     draft, lock = folder / path.name, filelock.FileLock(f"{folder}.lock")
     try:
         with contextlib.suppress(OSError, NotImplementedError):  # a file system with no locks keeps its stale drafts
@@ -123,9 +124,9 @@ def replacing(path: Path) -> Iterator[Path]:
             lock.acquire()
         folder.mkdir()
         draft.touch()
-        usual = draft.stat().st_mode
+        default_mode = draft.stat().st_mode
         yield draft
-        draft.chmod(usual)  # safetensors would leave it readable by its owner alone
+        draft.chmod(default_mode)  # safetensors would leave it readable by its owner alone
         with draft.open("rb+") as written:
             os.fsync(written.fileno())
         draft.replace(path)
@@ -136,8 +137,8 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def remove_stale_drafts(parent: Path) -> None:
-    """Those of killed saves. A save takes its lock before it makes its folder, and a lock ends with its process."""
-    for folder in parent.glob(DRAFTS + "[0-9a-f]" * 8):
+    """Deletes the temporary folders of killed writes. A live write holds a lock from before its folder exists."""
+    for folder in parent.glob(DRAFT_PREFIX + "[0-9a-f]" * 8):
         with contextlib.suppress(OSError, NotImplementedError):
             (lock := filelock.FileLock(f"{folder}.lock")).acquire(timeout=0)
             _remove_draft(folder, lock)
@@ -151,7 +152,7 @@ def _remove_draft(folder: Path, lock: filelock.BaseFileLock) -> None:
 
 
 def check_writable(path: Path) -> None:
-    """Before the work, so that none is wasted."""
+    """Raises if no file can be created beside `path`, so that a command fails before it does any work."""
     if not path.parent.is_dir():
         raise TiltError(f"the folder {path.parent} does not exist")
     try:
@@ -161,7 +162,7 @@ def check_writable(path: Path) -> None:
 
 
 def check_output(path: Path, kind: str, is_of_kind: Callable[[Path], object]) -> None:
-    """A command replaces only an empty file, or one of the kind that it writes."""
+    """Raises unless `path` is writable and is absent, empty, or of the kind that the command writes."""
     check_writable(path)
     if path.exists() and not (path.is_file() and (not path.stat().st_size or is_of_kind(path))):
         raise TiltError(f"{path} exists and is not {kind}; choose another output")

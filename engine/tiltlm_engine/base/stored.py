@@ -1,4 +1,4 @@
-"""What indexes, heads and vectors share as files: safetensors with a format, its version and a checksum."""
+"""The file format of corpus indexes, heads and vectors: safetensors with a format name, a version and a checksum."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import is_safetensors, refuse_lfs_pointer, replacing
 
 VERSIONS = {"tiltlm-corpus": "1", "tiltlm-head": "1", "tiltlm-vector": "1"}  # by format
-LONGEST_HEADER = 1 << 24
+MAX_HEADER_BYTES = 1 << 24
 DAMAGED = "it is damaged or cut off; fetch or make it again"
 
 
@@ -31,7 +31,7 @@ def save_stored(path: str | os.PathLike[str], format: str, tensors: Mapping[str,
 
 
 def read_stored(path: Path, format: str, framework: str) -> tuple[dict[str, Any], dict[str, str]]:
-    """The tensors and the metadata. The first release wrote no checksum."""
+    """Returns the tensors and metadata, after checking the format, its version and the checksum, if there is one."""
     with safe_open(path, framework) as file:
         metadata = file.metadata() or {}
         if (found := metadata.get("format", "")) not in VERSIONS:
@@ -40,7 +40,7 @@ def read_stored(path: Path, format: str, framework: str) -> tuple[dict[str, Any]
             raise TiltError(f"it is a {found.removeprefix('tiltlm-')}")
         if (version := metadata.get("format_version")) != VERSIONS[format]:
             raise TiltError(f"it has format version {version}; upgrade tiltlm to read it")
-        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is not a dict)
     if "crc32" in metadata and metadata["crc32"] != _checksum(tensors):
         raise TiltError(DAMAGED)
     return tensors, metadata
@@ -48,7 +48,7 @@ def read_stored(path: Path, format: str, framework: str) -> tuple[dict[str, Any]
 
 @contextlib.contextmanager
 def loading(path: str | os.PathLike[str], kind: str) -> Iterator[Path]:
-    """A fault in the block names the file, and the kind that it was taken for."""
+    """Checks that the file exists. Errors in the `with` body become a `TiltError` that names it and its `kind`."""
     if not os.path.isfile(path):
         raise TiltError(f"there is no {kind} file {path}")
     refuse_lfs_pointer(path)
@@ -60,11 +60,11 @@ def loading(path: str | os.PathLike[str], kind: str) -> Iterator[Path]:
 
 
 def stored_format(path: Path) -> str | None:
-    """From its header alone, so that a damaged file is still known."""
+    """Returns a file's format name, or None. It reads only the header, so that it works on a damaged file."""
     if not is_safetensors(path):
         return None
     with path.open("rb") as file:
-        header = file.read(min(int.from_bytes(file.read(8), "little"), LONGEST_HEADER))
+        header = file.read(min(int.from_bytes(file.read(8), "little"), MAX_HEADER_BYTES))
     try:
         return json.loads(header)["__metadata__"]["format"]
     except (ValueError, KeyError, TypeError):

@@ -1,4 +1,4 @@
-"""The reader of users' tables, in every format that docs/tables.md describes."""
+"""`Table`, which streams the rows of a user's JSON, CSV, TSV, Parquet or text file. See docs/tables.md."""
 
 import contextlib
 import io
@@ -36,17 +36,18 @@ class Table:
         self, raw: IO[bytes], path: Path, format: str | None = None, *, comment: str = "", trust_quotes: bool = False
     ) -> None:
         self.path, self.format = path, format or BY_SUFFIX.get(format_suffix(path))
-        self.header, self.has_names, self.unit = ["1"], False, "line"
+        self.header, self.has_names = ["1"], False
+        self.unit = "line"  # or "row": what a location in the file counts
         self.separator, self.header_line, self._trust_quotes = "", 0, trust_quotes
         self._head: list[str] = []  # the lines read so far
-        self.first_line = 0  # that is not blank
-        self._names: list[str] = []  # the header's cells, as the file has them
+        self.first_line = 0  # the number of the first line that is not blank
+        self._raw_header: list[str] = []  # the header's cells, as the file has them
         self._rows: Iterator[Row] | None = None  # of JSON and Parquet
         content: Any = decompressed(raw, path)
         if self.format == "parquet":
-            self.parquet, self.unit = parsers.parquet_file(content), "row"
+            self.parquet, self.unit = parsers.open_parquet(content), "row"
             self._set_header(self.parquet.schema_arrow.names)
-            self._rows = self._named(parsers.parquet_records(self.parquet))
+            self._rows = self._to_rows(parsers.parquet_records(self.parquet))
             return
         text = self._text = io.TextIOWrapper(content, "utf-8-sig", "surrogateescape")  # kept, or it would close `raw`
         # Where no name says that the file is one JSON value, a bracket may also begin a line of text.
@@ -57,16 +58,17 @@ class Table:
             self._open_lines("\n" if comment and x.startswith(comment) else x for x in parsers.bounded_lines(text))
 
     def _open_array(self, items: Iterator[Any]) -> None:
-        """Of objects; or of lists or texts, which are rows with no header."""
+        """Sets up the rows of a JSON array. Its items are objects, or else lists or strings, which have no header."""
         self.format, self.unit, first = "jsonl", "row", list(itertools.islice(items, 1))
         numbered = enumerate(itertools.chain(first, items), 1)
         if not first or isinstance(first[0], dict):
             return self._open_objects(itertools.starmap(parsers.object_row, numbered))
-        self.header = _numbers(len(first[0]) if isinstance(first[0], list) else 1)
+        self.header = _numbered_columns(len(first[0]) if isinstance(first[0], list) else 1)
         lists = ((number, item if isinstance(item, list) else [item]) for number, item in numbered)
-        self._rows = (Row(number, dict(zip(_numbers(len(x)), x, strict=True))) for number, x in lists)
+        self._rows = (Row(number, dict(zip(_numbered_columns(len(x)), x, strict=True))) for number, x in lists)
 
     def _open_lines(self, lines: Iterator[str]) -> None:
+        """Reads up to the first line that is not blank, checks its encoding, and detects JSON Lines."""
         self._lines = lines
         for line in lines:
             self._head.append(line)
@@ -80,25 +82,26 @@ class Table:
             raise TiltError("too much white space stands before its JSON array")
         if self.format == "jsonl" or not opening or (not self.format and opening.startswith('{"')):
             self.format = "jsonl"
-            self._open_objects(itertools.starmap(parsers.json_line_row, self._filled_lines()))
+            self._open_objects(itertools.starmap(parsers.parse_json_line, self._nonblank_lines()))
 
     def _open_objects(self, rows: Iterator[Row]) -> None:
+        """Sets up rows of JSON objects, with the first one's keys as the header."""
         first = list(itertools.islice(rows, 1))
         self.header, self.has_names = [name for row in first for name in row.cells], True
         self._rows = itertools.chain(first, rows)
 
     def head(self) -> list[str]:
-        """The first lines. JSON and Parquet have none."""
+        """Returns the first lines, in which a header is looked for. JSON and Parquet have none."""
         if self._rows is None:
             self._head += itertools.islice(self._lines, self.first_line + HEADER_LINES - len(self._head))
         return [] if self._rows else self._head
 
     def find_header(self, *columns: Sequence[str], last_line: int | None = None, separators: str = "") -> bool:
-        """Whether there is a header with one name of each of `columns`. Columns asked for by number need none."""
+        """Adopts a header with one name of each of `columns`, and returns success. Numbered columns need no header."""
         if self.has_names:
-            return all(map(self._has, columns))
+            return all(map(self._has_column, columns))
         if all(names[0].isdecimal() for names in columns) and self.find_separator():
-            if all(map(self._has, columns)) and not self._first_row_is_numbers():
+            if all(map(self._has_column, columns)) and not self._first_row_is_numbers():
                 return True
             self.header, self.separator = ["1"], ""
         for number, line in enumerate(self.head()[:last_line], 1):
@@ -110,31 +113,31 @@ class Table:
         return False
 
     def obvious_header_line(self) -> int:
-        """A `last_line` for a file that may be plain text: its first line if that has no space, as in `id,text`."""
+        """Returns `last_line` for what may be plain text: its first line if that has no space (`id,text`), else 0."""
         return 0 if " " in "".join(self._head[: self.first_line]).strip() else self.first_line
 
     def find_separator(self, separators: str = "", is_row: Callable[[str], Any] = str.strip) -> bool:
-        """For a table with no header: the first separator that gives most lines the same number of cells."""
-        filled = list(filter(is_row, self.head()))
-        if not filled or self.has_names:
+        """Adopts the first separator that splits most lines into equally many cells. Returns whether one does."""
+        lines = list(filter(is_row, self.head()))
+        if not lines or self.has_names:
             return len(self.header) > 1
         if self.format in ("csv", "tsv"):  # even one column is quoted
-            self.separator, self._names = self._separators()[0], ["1"]
-        for separator in separators or self._separators(all("\t" in line for line in filled)):
-            widths = [len(line.split("\t") if separator == "\t" else split_line(line, separator)) for line in filled]
+            self.separator, self._raw_header = self._separators()[0], ["1"]
+        for separator in separators or self._separators(all("\t" in line for line in lines)):
+            widths = [len(line.split("\t") if separator == "\t" else split_line(line, separator)) for line in lines]
             if (width := statistics.mode(widths)) > 1 and 2 * widths.count(width) > len(widths):
                 self.separator = separator
-                self.header = self._names = _numbers(width)
+                self.header = self._raw_header = _numbered_columns(width)
                 return True
         return False
 
     def column(self, names: Sequence[str], flag: str, or_only: bool = False) -> str:
-        """The column with the first of `names`, or else the one with any of the others; `or_only` a lone column."""
+        """Returns the one column named `names[0]`, or else any other of `names`. `or_only` accepts a lone column."""
         if or_only and len(self.header) == 1:
             return self.header[0]
         exact = places_named(self.header, names[:1])
-        found = [self.header[at] for at in exact or [at for x in names for at in places_named(self.header, [x])]]
-        if not found and (self._has(names[:1]) or not self.header):  # a dotted name, or no first row to tell by
+        found = [self.header[i] for i in exact or [i for x in names for i in places_named(self.header, [x])]]
+        if not found and (self._has_column(names[:1]) or not self.header):  # a dotted name, or no first row to tell by
             return names[0]
         if len(found) != 1:
             has = f"has {few(found)}" if found else self.beginning()
@@ -144,48 +147,50 @@ class Table:
         return found[0]
 
     def beginning(self) -> str:
-        """For a message about a column that it lacks."""
+        """Describes the header or the first line, for an error about a missing column."""
         if self.has_names or self._rows:
             return f"has {few(self.header)}"
         return f"begins {self._head[self.first_line - 1].strip()[:100]!r}"
 
     def rows(self) -> Iterator[Row]:
-        """All that are not empty, the faulty ones too."""
+        """Returns all rows that are not empty, including those with an error."""
         if self._rows:
             return self._rows
         if not self.separator:
-            return (Row(n, {"1": x.removesuffix("\n")}, parsers.text_fault(x)) for n, x in self._filled_lines())
+            return (Row(n, {"1": x.removesuffix("\n")}, parsers.text_error(x)) for n, x in self._nonblank_lines())
         lines, width = itertools.chain(self._head[self.header_line :], self._lines), len(self.header)
         records = parsers.csv_records(lines, self.header_line + 1, self.separator, width, self._trust_quotes)
-        return self._named(x for x in records if x[2] or x[1] != self._names)  # files that were joined repeat it
+        # Concatenated files repeat the header.
+        return self._to_rows((n, cells, error) for n, cells, error in records if error or cells != self._raw_header)
 
     def records(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Each row's place, such as "line 7", and its cells. A faulty row raises."""
-        return ((self.checked_place(row), row.cells) for row in self.rows())
+        """Yields each row's location, such as "line 7", and its cells. Raises at a row with an error."""
+        return ((self.check_row(row), row.cells) for row in self.rows())
 
-    def checked_place(self, row: Row) -> str:
-        if row.fault:
-            fault = str(row.fault)
-            raise TiltError(f"{self.unit} {row.line} {fault[3:] if fault.startswith('it ') else 'is ' + fault}")
+    def check_row(self, row: Row) -> str:
+        """Returns the row's location, such as "line 7", or raises its error."""
+        if row.error:
+            error = str(row.error)
+            raise TiltError(f"{self.unit} {row.line} {error[3:] if error.startswith('it ') else 'is ' + error}")
         return f"{self.unit} {row.line}"
 
     def select(self, *names: str) -> Iterator[tuple[str, list[Any]]]:
-        """As `records`, with the cells of these columns."""
-        for place, cells in self.records():
+        """Yields each row's location, and its cells in these columns."""
+        for location, cells in self.records():
             try:
-                yield place, [value_at(cells, name) for name in names]
+                yield location, [value_at(cells, name) for name in names]
             except KeyError as error:
-                raise TiltError(f"{place} has no {error}, only {few(list(cells))}") from None
+                raise TiltError(f"{location} has no {error}, only {few(list(cells))}") from None
 
-    def _filled_lines(self) -> Iterator[tuple[int, str]]:
+    def _nonblank_lines(self) -> Iterator[tuple[int, str]]:
         return (pair for pair in enumerate(itertools.chain(self._head, self._lines), 1) if pair[1].strip())
 
     def _first_row_is_numbers(self) -> bool:
-        """Then they are its names, as in a data frame's header "0,1"."""
+        """Returns whether the first row holds only integers, as a data frame's header "0,1" does."""
         lines = self._head[self.first_line - 1 : self.first_line] if self.separator else []
         return any(all(x.isdecimal() or not x for x in split_line(line, self.separator)) for line in lines)
 
-    def _has(self, names: Sequence[str]) -> bool:
+    def _has_column(self, names: Sequence[str]) -> bool:
         outer = [name.partition(".")[0] for name in names] if self._rows else []
         return bool(places_named(self.header, [*names, *outer]))
 
@@ -193,39 +198,39 @@ class Table:
         return "\t,;|" if tabs_first or self.format == "tsv" else ",;\t|"
 
     def _set_header(self, names: list[str]) -> None:
-        self.header = [name.strip() or f"column {at}" for at, name in enumerate(names, 1)]
-        self._names, self.has_names = names, True
+        self.header = [name.strip() or f"column {i}" for i, name in enumerate(names, 1)]
+        self._raw_header, self.has_names = names, True
 
-    def _named(self, records: Iterable[tuple[int, list[Any], Any]]) -> Iterator[Row]:
-        """An empty cell of a column with no name is left out."""
-        for line, cells, fault in records:
-            triples = zip(self.header, cells, self._names, strict=True)
-            yield Row(line, {name: cell for name, cell, given in triples if cell != "" or given.strip()}, fault)
+    def _to_rows(self, records: Iterable[tuple[int, list[Any], Any]]) -> Iterator[Row]:
+        """Keys each record's cells by the header. An empty cell of a column with no name is left out."""
+        for line, cells, error in records:
+            triples = zip(self.header, cells, self._raw_header, strict=True)
+            yield Row(line, {name: cell for name, cell, raw in triples if cell != "" or raw.strip()}, error)
 
 
 @contextlib.contextmanager
-def open_table(path: Path, advance: Callable[[int], object] | None = None, comment: str = "") -> Iterator[Table]:
-    """A fault in the block names the file. `advance` is told how many more bytes were read."""
-    with reading(path, advance) as raw:
+def open_table(path: Path, on_read: Callable[[int], object] | None = None, comment: str = "") -> Iterator[Table]:
+    """Errors in the `with` body name the file. `on_read` is called with the size of each read in bytes."""
+    with reading(path, on_read) as raw:
         yield Table(raw, path, comment=comment)
 
 
-def places_named(names: Iterable[str], wanted: Sequence[str]) -> list[int]:
-    """Where the first of the `wanted` names that is present stands, ignoring case and spaces around it."""
-    plain = [name.strip().casefold() for name in names]
-    chosen = next((name for name in (name.strip().casefold() for name in wanted) if name in plain), None)
-    return [place for place, name in enumerate(plain) if name == chosen]
+def places_named(names: Iterable[str], candidates: Sequence[str]) -> list[int]:
+    """Returns the indices in `names` of the first candidate that is present, ignoring case and outer spaces."""
+    folded = [name.strip().casefold() for name in names]
+    chosen = next((name for name in (name.strip().casefold() for name in candidates) if name in folded), None)
+    return [i for i, name in enumerate(folded) if name == chosen]
 
 
 def value_at(record: Mapping[str, Any], name: str) -> Any:
-    """Of the key with this name, in any letter case. A dotted name reaches inside. Raises `KeyError`."""
+    """Looks `name` up in any letter case. A dotted name reaches into nested objects. Raises `KeyError`."""
     if name in record:
         return record[name]
     outer, dot, inner = name.partition(".")
-    if len(places := places_named(record, [name])) == 1:
-        return list(record.values())[places[0]]
-    if dot and isinstance(holder := value_at(record, outer), Mapping):
-        return value_at(holder, inner)
+    if len(indices := places_named(record, [name])) == 1:
+        return list(record.values())[indices[0]]
+    if dot and isinstance(nested := value_at(record, outer), Mapping):
+        return value_at(nested, inner)
     raise KeyError(name)
 
 
@@ -235,17 +240,17 @@ def cell_text(cell: Any) -> str:
     return json.dumps(cell, ensure_ascii=False, default=str) if isinstance(cell, list | dict | bool) else str(cell)
 
 
-def as_string(place: str, cell: Any) -> str:
-    """A cell of text, stripped; a null is empty. JSON can spell half a surrogate pair, which no tokenizer takes."""
+def as_string(location: str, cell: Any) -> str:
+    """Returns the cell stripped, or "" for a null. Replaces lone surrogates, which JSON allows and tokenizers don't."""
     if cell is None or cell != cell:
         return ""
     if not isinstance(cell, str):
-        raise TiltError(f"{place} has {few([cell])} in place of text")
+        raise TiltError(f"{location} has {few([cell])} in place of text")
     return cell.strip().encode(errors="replace").decode()
 
 
 def as_number(cell: str) -> float:
-    """Of a cell that matches `NUMBER`."""
+    """Parses a cell that matches `NUMBER`, which allows a decimal comma and a Unicode minus."""
     return float(cell.replace(",", ".").replace("−", "-"))
 
 
@@ -253,5 +258,5 @@ def tell_guess(path: object, guess: str) -> None:
     logging.getLogger("tiltlm").info("%s: taking %s", path, guess)
 
 
-def _numbers(count: int) -> list[str]:
+def _numbered_columns(count: int) -> list[str]:
     return [str(number) for number in range(1, count + 1)]

@@ -1,4 +1,4 @@
-"""The kinds of control, and the registry of their types."""
+"""The base classes of controls (bias, vector, step, mask and model), and the registry of their JSON type names."""
 
 import contextlib
 import dataclasses
@@ -24,7 +24,7 @@ from tiltlm_engine.text.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class Scope:
-    """What a control may consult."""
+    """What a control may read: the vocabulary, the assets and the prompt."""
 
     vocabulary: Vocabulary
     assets: Assets
@@ -33,7 +33,7 @@ class Scope:
 
 @dataclass(frozen=True)
 class RowView:
-    """One sample as a step control sees it."""
+    """One sequence as a step control sees it."""
 
     prompt_ids: Sequence[int]
     output_ids: Sequence[int]
@@ -55,11 +55,11 @@ class Control(Params, ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class BiasControl(Control):
-    """Adds `strength` times a fixed vector to the logits, inside the fused draw."""
+    """Adds `strength` times a fixed vector to the logits, inside the fused sampling kernel."""
 
     strength: Annotated[Number, param("Multiplies the bias")] = 1.0
     once: Annotated[Flag, param("No bonus for a word that is already in the text")] = False
-    _favours_words: ClassVar[bool] = False  # as they stand in a sentence, so it leaves a reply's first token alone
+    _favours_words: ClassVar[bool] = False  # mid-sentence ones, so it skips a chat reply's first token
 
     @property
     def reads_prompt(self) -> bool:
@@ -73,22 +73,22 @@ class BiasControl(Control):
     def bias_key(self, scope: Scope) -> Hashable:
         """Controls of one class with equal keys share one vector, computed once."""
         names = [field.name for field in dataclasses.fields(self)]
-        if "__dataclass_fields__" not in vars(type(self)):  # a plain subclass's own attributes are no fields
+        if "__dataclass_fields__" not in vars(type(self)):  # a plain subclass's own attributes are not fields
             names += vars(self).keys() - names
-        return frozenset((x, _frozen(getattr(self, x))) for x in names if x not in ("strength", "once")), scope.prompt
+        return frozenset((x, _hashable(getattr(self, x))) for x in names if x not in ("strength", "once")), scope.prompt
 
-    def _decay(self, scope: Scope) -> DecayRule | None:
-        """How its strength decays as the output grows, if it does. It must be equal for equal `bias_key`s."""
+    def _decay_rule(self, scope: Scope) -> DecayRule | None:
+        """Returns how its strength decays as the output grows, if it does. Equal `bias_key`s need equal rules."""
         return None
 
-    def _cautions(self, scope: Scope, moves: bool) -> list[str]:
-        """What the user should know of its vector, which `moves` some token against the others or not."""
-        return [] if moves else [f"{type(self).__name__} has no effect: it gives every token the same bias"]
+    def _warnings(self, scope: Scope, has_effect: bool) -> list[str]:
+        """Returns warnings for the user. `has_effect` is false if the bias is the same for every token."""
+        return [] if has_effect else [f"{type(self).__name__} has no effect: it gives every token the same bias"]
 
 
 @dataclass(frozen=True)
 class VectorControl(Control):
-    """Changes the blocks' outputs, inside the pass that every row takes anyway."""
+    """Changes the decoder layers' outputs, inside the ordinary forward pass."""
 
     @abstractmethod
     def term(self, scope: Scope, prompt_tokens: int) -> VectorTerm: ...
@@ -99,7 +99,7 @@ class StepControl(Control):
     """Adjusts the logits at every step, after the penalties and before the bias."""
 
     def start(self, scope: Scope) -> Any:
-        """A new sample's state."""
+        """Returns a new sequence's state."""
         return None
 
     @abstractmethod
@@ -107,7 +107,7 @@ class StepControl(Control):
         """New float32 logits [len(rows), V] for all rows that carry an equal control. It must not change a state."""
 
     def advance(self, state: Any, token: int) -> Any:
-        """The state after `token` was drawn."""
+        """Returns the state after `token` was sampled."""
         return state
 
 
@@ -145,7 +145,7 @@ class MaskControl(Control):
 
     @abstractmethod
     def matcher(self, scope: Scope, output: OutputContext) -> Matcher:
-        """The matcher for an empty output. Slow work belongs here, where it holds up no step."""
+        """Returns the matcher for an empty output. Slow work belongs here, where it delays no step."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,14 +169,14 @@ class ModelControl(Control):
 
     @property
     def top_k(self) -> int | None:
-        """The default for its requests, if it has its own."""
+        """The default `top_k` of its requests, or None for the usual one."""
         return None
 
     @abstractmethod
     def plan(self, scope: PlanScope) -> ControlPlan: ...
 
 
-def _label(value: Any) -> str | int:
+def _check_label(value: Any) -> str | int:
     return check("label", value, Text if isinstance(value, str) else Index)
 
 
@@ -185,17 +185,17 @@ class HeadControl(ModelControl):
     """Steers toward a label of a classifier head."""
 
     head: Annotated[HeadSource | None, param("A path, a name or a `Head`. Left out: the packaged one")] = None
-    label: Annotated[str | int | None, PlainValidator(_label), param("The head's class, by name or index")] = None
+    label: Annotated[str | int | None, PlainValidator(_check_label), param("The head's class, by name or index")] = None
 
 
 KINDS = (BiasControl, VectorControl, StepControl, MaskControl, ModelControl)
 
 
-def _frozen(value: Any) -> Hashable:
+def _hashable(value: Any) -> Hashable:
     if isinstance(value, Mapping):
-        return frozenset((key, _frozen(item)) for key, item in value.items())
+        return frozenset((key, _hashable(item)) for key, item in value.items())
     if isinstance(value, list | tuple):
-        return tuple(map(_frozen, value))
+        return tuple(map(_hashable, value))
     return value if isinstance(value, Hashable) else object()  # equal to nothing, so never shared
 
 
@@ -209,9 +209,9 @@ def register_control(name: str) -> Callable[[ControlClass], ControlClass]:
     def register(kind: ControlClass) -> ControlClass:
         if not issubclass(kind, KINDS):
             raise TypeError(f"{kind.__name__} must subclass BiasControl or StepControl")
-        taken = _TYPES.get(name, kind)
-        if (taken.__module__, taken.__qualname__) != (kind.__module__, kind.__qualname__):
-            raise ValueError(f"the control type {name!r} is taken by {taken.__module__}.{taken.__qualname__}")
+        existing = _TYPES.get(name, kind)
+        if (existing.__module__, existing.__qualname__) != (kind.__module__, kind.__qualname__):
+            raise ValueError(f"the control type {name!r} is taken by {existing.__module__}.{existing.__qualname__}")
         _TYPES[name] = kind
         return kind
 
@@ -219,7 +219,7 @@ def register_control(name: str) -> Callable[[ControlClass], ControlClass]:
 
 
 def as_control(value: Any) -> Control:
-    """The control itself, or the one that a JSON object describes."""
+    """Returns a control unchanged, or builds the one that a JSON object describes."""
     if isinstance(value, KINDS):
         return value
     if not isinstance(value, Mapping):
@@ -228,7 +228,7 @@ def as_control(value: Any) -> Control:
     name = fields.pop("type", None)
     if not isinstance(name, str) or name not in _TYPES:
         refuse("type", f"a control's type ({', '.join(sorted(_TYPES))})", name)
-    with blaming(_TYPES[name]):
+    with control_errors(_TYPES[name]):
         try:
             return from_mapping(_TYPES[name], fields)
         except RequestError:
@@ -238,9 +238,9 @@ def as_control(value: Any) -> Control:
 
 
 def defaults_key(control: Mapping[str, Any]) -> str | None:
-    """Where `control_defaults` has the defaults of this JSON object, such as "niwf" or "pplm:bag"."""
+    """Returns the key in `control_defaults()` for this JSON control, such as "niwf" or "pplm:bag"."""
     kind = _TYPES.get(name) if isinstance(name := control.get("type"), str) else None
-    return f"{name}:{kind._case(control)}".removesuffix(":") if kind else None
+    return f"{name}:{kind._default_case(control)}".removesuffix(":") if kind else None
 
 
 def control_defaults() -> dict[str, dict[str, Any]]:
@@ -256,13 +256,13 @@ def type_name(control: Control) -> str:
 
 
 def reads_prompt(control: Control) -> bool:
-    with blaming(type(control)):
+    with control_errors(type(control)):
         return isinstance(control, BiasControl) and bool(control.reads_prompt)
 
 
 @contextlib.contextmanager
-def blaming(kind: type) -> Iterator[None]:
-    """Around the code of a control of this class."""
+def control_errors(kind: type) -> Iterator[None]:
+    """Turns anything that the `with` body raises into a `RequestError` that names this control class."""
     try:
         yield
     except BaseException as error:
@@ -270,25 +270,21 @@ def blaming(kind: type) -> Iterator[None]:
 
 
 def control_failure(kind: type, error: BaseException) -> RequestError:
-    """What a request is told when its control's code raises, even `SystemExit`. Ctrl-C is raised on."""
+    """Returns the request's error for anything that its control raised, even `SystemExit`. Re-raises Ctrl-C."""
     if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
         raise error
     if isinstance(error, RequestError) and error.code in ("invalid_request", "control_failed"):
         return error
-    failure = RequestError("controls", f"{kind.__name__} raised {_shown(error)}", "control_failed")
+    description = type(error).__name__
+    with contextlib.suppress(Exception):  # a user's `__repr__` may raise too
+        description = repr(error)
+    failure = RequestError("controls", f"{kind.__name__} raised {description}", "control_failed")
     failure.__cause__ = error
     return failure
 
 
-def _shown(error: BaseException) -> str:
-    try:
-        return repr(error)
-    except Exception:
-        return type(error).__name__
-
-
 @functools.lru_cache(64)
 def warned(message: str) -> str:
-    """For a result's `warnings`. It is also logged, once."""
+    """Logs the message unless it was logged recently, and returns it for a result's `warnings`."""
     logging.getLogger("tiltlm").warning("%s", message)
     return message

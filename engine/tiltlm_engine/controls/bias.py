@@ -1,4 +1,4 @@
-"""Bias controls on the host: their vectors, which equal controls share, and one sequence's state under them."""
+"""The CPU side of bias controls: a cache of their bias vectors, and each sequence's `once` and decay state."""
 
 import copy
 import dataclasses
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls.base import BiasControl, DecayRule, Scope, blaming, warned
+from tiltlm_engine.controls.base import BiasControl, DecayRule, Scope, control_errors, warned
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 from tiltlm_kernels.bias_state import advanced, factor
 from tiltlm_kernels.transfer import upload
@@ -47,23 +47,24 @@ class BiasTerm:
 
 @dataclass
 class _Entry:
-    computing: threading.RLock = dataclasses.field(default_factory=threading.RLock)
+    lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
     row: BiasRow | None = None
 
 
 class BiasMaker:
-    """Several threads may use it. One that needs a row which another is computing waits for that row alone."""
+    """A thread-safe cache of bias vectors. A thread that needs one which another is computing waits for that alone."""
 
     def __init__(self) -> None:
         self._entry = functools.lru_cache(REMEMBERED_ROWS)(lambda key: _Entry())
-        self._finding = threading.RLock()
+        self._lock = threading.RLock()
 
     def terms(self, controls: Sequence[BiasControl], scope: Scope, is_reply: bool) -> list[BiasTerm]:
+        """Returns a term for each control with a non-zero strength. `is_reply`: the output opens a chat reply."""
         terms = []
         for control in controls:
-            with blaming(type(control)):
-                BiasControl.__post_init__(control)  # a subclass's own may not have called it
-                row = self._row(control, scope if control.reads_prompt else Scope(scope.vocabulary, scope.assets))
+            with control_errors(type(control)):
+                BiasControl.__post_init__(control)  # a subclass's override may not have called it
+                row = self._get_row(control, scope if control.reads_prompt else Scope(scope.vocabulary, scope.assets))
             if control.strength < 0 and len(row.banned):
                 raise RequestError("strength", "strength cannot be negative for a bias that bans tokens")
             if control.strength:
@@ -73,28 +74,29 @@ class BiasMaker:
             raise RequestError("bias", "the bias bans every token")
         return terms
 
-    def _row(self, control: BiasControl, scope: Scope) -> BiasRow:
+    def _get_row(self, control: BiasControl, scope: Scope) -> BiasRow:
         key = type(control), control.bias_key(scope)
-        with self._finding:
+        with self._lock:
             entry = self._entry(key)
-        with entry.computing:
+        with entry.lock:
             if not entry.row:
-                entry.row = _computed(control, scope)
+                entry.row = _compute_row(control, scope)
             return entry.row
 
 
-def _computed(control: BiasControl, scope: Scope) -> BiasRow:
+def _compute_row(control: BiasControl, scope: Scope) -> BiasRow:
+    """Calls the control's `bias_row`, validates the result, and stores it sparsely if it is mostly zeros."""
     size = scope.vocabulary.size
     values = torch.as_tensor(control.bias_row(scope)).detach().to("cpu", torch.float32, copy=True)
     if values.shape != (size,):
         raise ValueError(f"bias_row must give {size} values, not shape {list(values.shape)}")
     if not (values < math.inf).all():
         raise ValueError("bias_row gave NaN or +inf")
-    held, banned = values.nonzero()[:, 0], (values == -math.inf).nonzero()[:, 0]
-    tokens = held if len(held) < size // 4 else slice(size)
-    moves = len(held) > 0 and (len(held) < size or bool(values.max() > values.min()))
-    warnings = tuple(map(warned, control._cautions(scope, moves)))
-    return BiasRow(tokens, values[tokens], banned, control._decay(scope), warnings)
+    nonzero, banned = values.nonzero()[:, 0], (values == -math.inf).nonzero()[:, 0]
+    tokens = nonzero if len(nonzero) < size // 4 else slice(size)
+    has_effect = len(nonzero) > 0 and (len(nonzero) < size or bool(values.max() > values.min()))
+    warnings = tuple(map(warned, control._warnings(scope, has_effect)))
+    return BiasRow(tokens, values[tokens], banned, control._decay_rule(scope), warnings)
 
 
 class UsedWords:
@@ -102,7 +104,7 @@ class UsedWords:
 
     def __init__(self, vocabulary: Vocabulary, token_ids: Iterable[int] = ()) -> None:
         self._vocabulary, self._bits = vocabulary, bytearray(logit_width(vocabulary.size) // 8)
-        self.current_word = ""  # that the latest tokens spell together
+        self.current_word = ""  # the word that the latest tokens spell together
         for token_id in token_ids:
             self.add(token_id)
 
@@ -111,7 +113,7 @@ class UsedWords:
         return np.frombuffer(self._bits, "<i4")
 
     def add(self, token_id: int) -> None:
-        """For example, "Crypt" + "ography" marks both pieces, and the single token " cryptography" too."""
+        """Marks the token's word as used. "Crypt" + "ography" marks both pieces, and the token " cryptography" too."""
         vocabulary = self._vocabulary
         if token_id >= vocabulary.size:
             return
@@ -119,9 +121,9 @@ class UsedWords:
         continues = vocabulary.texts[token_id].isalpha() and self.current_word.isalpha()
         self.current_word = self.current_word + word if continues else word
         for spelling in {word, self.current_word}:
-            same = vocabulary.tokens_of_word.get(spelling, ())
-            if same and not self._bits[same[0] >> 3] >> (same[0] & 7) & 1:
-                for other in same:
+            tokens = vocabulary.tokens_of_word.get(spelling, ())
+            if tokens and not self._bits[tokens[0] >> 3] >> (tokens[0] & 7) & 1:
+                for other in tokens:
                     self._bits[other >> 3] |= 1 << (other & 7)
 
 
@@ -140,13 +142,12 @@ class BiasState:
         if self.used_words:
             self.used_words.add(token_id)
         for i, state in self.decays.items():
-            if (rule := self.terms[i].row.decay) and token_id < len(
-                rule.gains
-            ):  # another engine may sample its padding
+            rule = self.terms[i].row.decay
+            if rule and token_id < len(rule.gains):  # a host engine may sample a padding token
                 self.decays[i] = advanced(*state, rule.gains[token_id], rule.kinds[token_id])
 
     def factor(self, term: int) -> float:
-        """What the term's scale is now multiplied by."""
+        """Returns the decay factor that now multiplies the scale of the term with this index."""
         return float(factor(*self.decays[term])) if term in self.decays else 1.0
 
     def copy(self) -> "BiasState":

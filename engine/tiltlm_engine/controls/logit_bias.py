@@ -1,4 +1,4 @@
-"""A bias for chosen token ids."""
+"""The `LogitBias` control: a fixed bias for chosen token ids."""
 
 import math
 from collections.abc import Mapping
@@ -16,11 +16,11 @@ from tiltlm_engine.controls.base import BiasControl, Scope, register_control
 Bias = Annotated[Number, WrapValidator(lambda value, validate: value if value == -math.inf else validate(value))]
 
 
-def _biases(given: Any) -> dict[int, float]:
-    """Validated as two lists, which stop at the first bad entry. JSON's keys are strings."""
-    given = check("bias", given, dict)
-    keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in given]
-    return dict(zip(check("bias", keys, Items[Index]), check("bias", given.values(), Items[Bias]), strict=True))
+def _check_biases(biases: Any) -> dict[int, float]:
+    """Validates keys and values as two lists, so as to stop at the first bad entry. JSON's keys are strings."""
+    biases = check("bias", biases, dict)
+    keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in biases]
+    return dict(zip(check("bias", keys, Items[Index]), check("bias", biases.values(), Items[Bias]), strict=True))
 
 
 @register_control("logit_bias")
@@ -28,7 +28,7 @@ def _biases(given: Any) -> dict[int, float]:
 class LogitBias(BiasControl):
     """Adds `bias[id]` to each named token's logit. -inf bans the token."""
 
-    bias: Annotated[Mapping[int, float], PlainValidator(_biases), param("A number for each token id")]
+    bias: Annotated[Mapping[int, float], PlainValidator(_check_biases), param("A number for each token id")]
 
     def bias_row(self, scope: Scope) -> Tensor:
         size = scope.vocabulary.size

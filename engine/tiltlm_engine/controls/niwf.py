@@ -1,4 +1,4 @@
-"""Normalised inverse word frequency: a bonus for rare words."""
+"""The `NIWF` control (normalised inverse word frequency): a logit bonus for rare words."""
 
 import functools
 import itertools
@@ -17,7 +17,7 @@ from tiltlm_engine.controls.base import BiasControl, Scope, register_control
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 DEFAULT_K = {"log": 15_000.0, "additive": 100.0}
-LONGER_WORDS = 60_000  # the commonest words, whose first tokens show what is mostly a piece
+NUM_COMMON_WORDS = 60_000  # that are tokenised to find which tokens are mostly word pieces
 
 
 @register_control("niwf")
@@ -37,8 +37,8 @@ class NIWF(BiasControl):
     _cases = {"log": {"strength": 0.5}, "additive": {"strength": 1.0}}
 
     @classmethod
-    def _case(cls, given: Mapping[str, Any]) -> str:
-        return "additive" if given.get("form") == "additive" else "log"
+    def _default_case(cls, values: Mapping[str, Any]) -> str:
+        return "additive" if values.get("form") == "additive" else "log"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -55,8 +55,8 @@ class NIWF(BiasControl):
         corpus = None if self.corpus is None else scope.assets.corpus_key(self.corpus, scope.prompt)
         return corpus, self.form, self.k, self.w0, self.w1
 
-    def _cautions(self, scope: Scope, moves: bool) -> list[str]:
-        return [] if moves else ["NIWF has no effect: no word counts as rare; lower k, or give a larger corpus"]
+    def _warnings(self, scope: Scope, has_effect: bool) -> list[str]:
+        return [] if has_effect else ["NIWF has no effect: no word counts as rare; lower k, or give a larger corpus"]
 
     def bias_row(self, scope: Scope) -> Tensor:
         vocabulary, k = scope.vocabulary, self.k or DEFAULT_K[self.form]
@@ -77,9 +77,9 @@ class NIWF(BiasControl):
         return torch.from_numpy(np.log(weights / self.w0) if self.form == "log" else weights).float()
 
 
-@functools.lru_cache(4)  # over a second's work, which every k and form shares
+@functools.lru_cache(4)  # it takes over a second, and every k and form shares it
 def _english_frequencies(vocabulary: Vocabulary) -> tuple[np.ndarray, float]:
-    """Each token's frequency as a whole word, 0 for a token that is none; and the commonest word's frequency."""
+    """Returns each token's frequency as a whole English word (0 if it is not one), and the highest frequency."""
     import wordfreq
 
     frequencies = wordfreq.get_frequency_dict("en")  # commonest first
@@ -89,7 +89,7 @@ def _english_frequencies(vocabulary: Vocabulary) -> tuple[np.ndarray, float]:
 
     # The list's long tail holds typos and abbreviations such as "unf" and "th", which would rank as rare words.
     # Such a token is a piece: it opens longer words more often than it stands alone.
-    words = [word for word in itertools.islice(frequencies, LONGER_WORDS) if word.isalpha()]
+    words = [word for word in itertools.islice(frequencies, NUM_COMMON_WORDS) if word.isalpha()]
     as_piece = np.zeros_like(as_word)
     for spellings in (words, [word.capitalize() for word in words]):
         for word, tokens in zip(words, vocabulary.encode(spellings), strict=True):

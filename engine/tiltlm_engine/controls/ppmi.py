@@ -1,4 +1,4 @@
-"""Positive pointwise mutual information: a bonus for words that share sentences with a context."""
+"""The `PPMI` control (positive pointwise mutual information): a bonus for words that share sentences with a context."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -19,7 +19,7 @@ from tiltlm_engine.text.detokenizer import HALF_CHARACTER
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 MAX_CONTEXTS, MAX_LENGTH = 256, 256
-THIN = 20  # sentences; with fewer, chance decides which words share them
+MIN_SENTENCES = 20  # with fewer, chance decides which words share them
 Context = OneOrMore[Annotated[Phrase, Field(max_length=MAX_LENGTH)]]
 
 
@@ -39,8 +39,8 @@ class PPMI(BiasControl):
     _cases = {"corpus": {"min_count": 3, "include_context": False}, "prompt": {"min_count": 1, "include_context": True}}
 
     @classmethod
-    def _case(cls, given: Mapping[str, Any]) -> str:
-        return "prompt" if given.get("corpus") == "prompt" else "corpus"
+    def _default_case(cls, values: Mapping[str, Any]) -> str:
+        return "prompt" if values.get("corpus") == "prompt" else "corpus"
 
     @property
     def reads_prompt(self) -> bool:
@@ -55,39 +55,40 @@ class PPMI(BiasControl):
         match = match_context(corpus, self.context, self.variants)
         return torch.from_numpy(ppmi_scores(self, corpus, match, scope.vocabulary)).float()
 
-    def _cautions(self, scope: Scope, moves: bool) -> list[str]:
+    def _warnings(self, scope: Scope, has_effect: bool) -> list[str]:
         corpus = scope.assets.corpus(self.corpus, scope.prompt)
-        return cautions(self, match_context(corpus, self.context, self.variants), moves)
+        return cautions(self, match_context(corpus, self.context, self.variants), has_effect)
 
 
-def cautions(control: PPMI, match: Match, moves: bool) -> list[str]:
+def cautions(control: PPMI, match: Match, has_effect: bool) -> list[str]:
     count, advice = len(match.sentences), "add context words, or give a larger corpus"
     found = f"the context occurs in {count:,} sentence{'s' * (count != 1)}"
-    said = [f"part of the context occurs nowhere in the corpus: {few(match.missing)}"] if match.missing else []
-    if not moves:
-        said.append(f"PPMI has no effect: {found}, and no word stands out there; lower min_count, {advice}")
-    elif count < THIN and not control.reads_prompt:
-        said.append(f"PPMI's evidence is thin: {found}; {advice}")
-    return said
+    messages = [f"part of the context occurs nowhere in the corpus: {few(match.missing)}"] if match.missing else []
+    if not has_effect:
+        messages.append(f"PPMI has no effect: {found}, and no word stands out there; lower min_count, {advice}")
+    elif count < MIN_SENTENCES and not control.reads_prompt:
+        messages.append(f"PPMI's evidence is thin: {found}; {advice}")
+    return messages
 
 
 def ppmi_scores(control: PPMI, corpus: Corpus, match: Match, vocabulary: Vocabulary) -> np.ndarray:
-    together = corpus.sentences_holding_tokens(match.sentences)[: vocabulary.size]
-    tokens = np.flatnonzero(together >= max(control.min_count, 1))
-    if not control.reads_prompt:  # there the bias helps to copy the prompt's sentences, with their punctuation
+    """Returns [V]: each token's PPMI with the sentences in `match`."""
+    cooccurrences = corpus.sentences_holding_tokens(match.sentences)[: vocabulary.size]
+    tokens = np.flatnonzero(cooccurrences >= max(control.min_count, 1))
+    if not control.reads_prompt:  # on a prompt, the bias helps to copy the prompt's sentences, with their punctuation
         tokens = tokens[np.array([_is_wordlike(vocabulary.texts[token]) for token in tokens.tolist()], bool)]
-    lift = together[tokens] / len(match.sentences) * corpus.sentences / corpus.token_sentences[tokens]
+    lift = cooccurrences[tokens] / len(match.sentences) * corpus.sentences / corpus.token_sentences[tokens]
     scores = np.zeros(vocabulary.size)
     scores[tokens] = np.log(lift).clip(min=0)
     if not control.include_context:
         # A word of several tokens would get its bonus through its pieces.
         words = sorted({word for form in match.forms for word in form.split()})
-        own = {token for ids in vocabulary.encode(words + [word.capitalize() for word in words]) for token in ids}
-        own.update(token for word in words for token in vocabulary.tokens_of_word.get(word, ()))
-        scores[[token for token in own if token < vocabulary.size]] = 0
+        excluded = {token for ids in vocabulary.encode(words + [word.capitalize() for word in words]) for token in ids}
+        excluded.update(token for word in words for token in vocabulary.tokens_of_word.get(word, ()))
+        scores[[token for token in excluded if token < vocabulary.size]] = 0
     return scores
 
 
 def _is_wordlike(text: str) -> bool:
-    """Punctuation and markup belong to no topic. A lone space is the first piece of some words."""
+    """Returns False for punctuation and markup, which have no topic. A lone space is some words' first token."""
     return text == " " or HALF_CHARACTER in text or any(map(str.isalnum, text))

@@ -1,4 +1,4 @@
-"""Replays work as CUDA graphs, or on a CPU as tapes: one for each shape of its inputs.
+"""Captures a function as a CUDA graph (a tape on a CPU) for each shape of its inputs, and replays it.
 
 The graphs of one name share a memory pool. A capture can reuse the blocks of a larger one but not of smaller ones, so
 a shape that is larger than all before it starts a new pool, and the others are captured again as they are needed.
@@ -13,7 +13,7 @@ import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, is_dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,22 +23,22 @@ from tiltlm_kernels.backends import power_of_two
 from tiltlm_kernels.tape import Tape
 from tiltlm_kernels.transfer import upload, upload_into
 
-KEPT_EVENTS = 4096
+MAX_EVENTS = 4096
 Key = tuple[Hashable, ...]
 # It must not modify its inputs, and every other tensor that it uses must keep its address, as weights do.
 Work = Callable[[Any], list[Tensor]]
 Captured = tuple[Callable[[], object], list[Tensor]]  # the replay, and the tensors that it leaves its results in
-_capturing = threading.Lock()
+_capture_lock = threading.Lock()
 _abandoned: list[torch.cuda.CUDAGraph] = []
 
 
 def batch_size_bucket(rows: int) -> int:
-    """Batches are padded to a power of two, from 16 rows on to a multiple of 16, and from 256 on by up to an eighth."""
+    """Pads a batch size: to a power of two, from 16 to a multiple of 16, and from 256 by up to an eighth."""
     return min(power_of_two(rows), rows + -rows % max(16, power_of_two(rows) // 16))
 
 
 def coarse_bucket(size: int) -> int:
-    """256, 4,096 and so on, for a size that costs little."""
+    """Rounds up to 256, 4,096 or a higher power of 16, for a dimension whose padding costs little."""
     return 16 ** max(-(-(size - 1).bit_length() // 4), 2)
 
 
@@ -54,13 +54,12 @@ class GraphEvent:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """torch's CPU allocator has no exception of its own."""
-    said = any(words in str(error) for words in ("out of memory", "allocate memory"))
-    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+    """Also checks the message, since torch's CPU allocator has no exception type for it."""
+    in_message = any(words in str(error) for words in ("out of memory", "allocate memory"))
+    return in_message or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
-@dataclass(frozen=True)
-class _Graph:
+class _Graph(NamedTuple):
     inputs: list[Tensor]
     replay: Callable[[], object]
     outputs: list[Tensor]
@@ -70,11 +69,11 @@ class Graphs:
     def __init__(self, recorder: "Recorder | None", device: torch.device) -> None:
         """With no recorder, everything runs eagerly."""
         self._recorder, self._device, self._paused = recorder, device, False
-        self.events: deque[GraphEvent] = deque(maxlen=KEPT_EVENTS)
+        self.events: deque[GraphEvent] = deque(maxlen=MAX_EVENTS)
         self._graphs: dict[str, dict[Key, _Graph]] = {}  # by name
         self._buffers: dict[Hashable, Tensor] = {}  # static inputs, which graphs share
         self._misses: Counter[tuple[str, Key]] = Counter()  # the uses of a shape that had no graph
-        self._broken: set[tuple[str, Key]] = set()
+        self._uncapturable: set[tuple[str, Key]] = set()
 
     @property
     def enabled(self) -> bool:
@@ -82,7 +81,7 @@ class Graphs:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Runs eagerly for a while, so that a step's operations can be watched."""
+        """Runs eagerly inside the `with` body, so that a step's operations can be observed."""
         try:
             self._paused = True
             yield
@@ -96,7 +95,7 @@ class Graphs:
         self._recorder = None
 
     def clear(self) -> None:
-        """For when the tensors that the graphs read are about to be replaced."""
+        """Drops all graphs and input buffers. Call it before replacing any tensor that the graphs read."""
         self._buffers, self._misses = {}, Counter()
         for name in list(self._graphs):
             self._drop(name)
@@ -133,7 +132,7 @@ class Graphs:
         """Returns None if the shape runs eagerly. One that ran out of memory is retried with exponential backoff."""
         assert self._recorder
         self._misses[name, key] += 1
-        if (name, key) in self._broken or self._misses[name, key].bit_count() > 1:
+        if (name, key) in self._uncapturable or self._misses[name, key].bit_count() > 1:
             return None
         if name in self._graphs and all(_numel(inputs) > _numel(x.inputs) for x in self._graphs[name].values()):
             self._drop(name)
@@ -146,7 +145,7 @@ class Graphs:
             graph = self._graphs[name][key] = _Graph(inputs, *record_without_gc(self._recorder, work, name))
         except RuntimeError as error:
             reason, invalidated = str(error).partition("\n")[0], isinstance(error, CaptureInvalidated)
-            self._broken |= set() if is_out_of_memory(error) else {(name, key)}
+            self._uncapturable |= set() if is_out_of_memory(error) else {(name, key)}
         else:
             del self._misses[name, key]
             self.events.append(GraphEvent(name, shape, None))
@@ -164,11 +163,12 @@ class Graphs:
         if self._recorder:
             self._recorder.release(name)
 
-    def _input_buffer(self, index: int, like: Tensor | np.ndarray) -> Tensor:
-        count, dtype = math.prod(like.shape), torch.as_tensor(like).dtype
+    def _input_buffer(self, index: int, array: Tensor | np.ndarray) -> Tensor:
+        """Returns a static buffer of the array's shape for argument `index`, shared by graphs of a similar size."""
+        count, dtype = math.prod(array.shape), torch.as_tensor(array).dtype
         if (key := (index, dtype, power_of_two(count))) not in self._buffers:
             self._buffers[key] = torch.empty(key[2], dtype=dtype, device=self._device)
-        return self._buffers[key][:count].view(like.shape)
+        return self._buffers[key][:count].view(array.shape)
 
 
 def _numel(inputs: list[Tensor]) -> int:
@@ -206,14 +206,14 @@ class CaptureInvalidated(RuntimeError):
 
 
 def record_without_gc(recorder: "Recorder", work: Callable[[], list[Tensor]], pool: str = "") -> Captured:
-    """With no garbage collection, which could free another engine's graph. That would break the capture."""
-    with _capturing:
-        collecting = gc.isenabled()
+    """Captures `work` with the garbage collector off, since freeing another engine's graph would break the capture."""
+    with _capture_lock:
+        was_enabled = gc.isenabled()
         try:
             gc.disable()
             return recorder.record(work, pool)
         finally:
-            if collecting:
+            if was_enabled:
                 gc.enable()
 
 
@@ -224,7 +224,7 @@ class CudaRecorder:
         self._streams = defaultdict[str, torch.cuda.Stream](lambda: torch.cuda.Stream(device))
 
     def record(self, work: Callable[[], list[Tensor]], pool: str) -> Captured:
-        """No work is done until the replay. A pool's graphs share memory, so one spoils another's results."""
+        """Captures `work` without running it. A pool's graphs share memory, so one overwrites another's results."""
         # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.
         graph, handle = torch.cuda.CUDAGraph(), self._handles[pool]
         with torch.cuda.device(self._device), torch.cuda.stream(self._streams[pool]):
@@ -239,13 +239,13 @@ class CudaRecorder:
                     raise CaptureInvalidated(error.__context__ or error) from error
 
     def release(self, pool: str) -> None:
-        """Once the pool's graphs are gone. A capture cannot take the allocator's idle blocks, so they are freed."""
-        self._handles.pop(pool, None)  # it has ended with its last graph
-        with _capturing:
+        """Frees a pool whose graphs are gone. The cache is emptied, since a capture cannot use its idle blocks."""
+        self._handles.pop(pool, None)  # the pool was destroyed with its last graph
+        with _capture_lock:
             torch.cuda.empty_cache()
 
     def _leave_capture_mode(self, graph: torch.cuda.CUDAGraph, handle: Any) -> None:
-        """In torch 2.11, `capture_end` throws before it tells the allocators and the random generator."""
+        """Cleans up a failed capture: torch 2.11's `capture_end` throws before it tells the allocators and the RNG."""
         device = torch.cuda.current_device()
         with contextlib.suppress(RuntimeError):  # raised where torch has done it
             torch._C._cuda_endAllocateToPool(device, handle)
@@ -258,7 +258,7 @@ class CudaRecorder:
 
 
 class TapeRecorder:
-    """It does the work as it records it, and each tape has memory of its own."""
+    """Records CPU operations on a `Tape`. Recording also runs them, and each tape has its own memory."""
 
     def record(self, work: Callable[[], list[Tensor]], pool: str) -> Captured:
         tape = Tape()

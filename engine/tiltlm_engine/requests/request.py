@@ -1,4 +1,4 @@
-"""The one request format, for Python arguments and lines of a batch file alike."""
+"""`Request`, the format of both Python arguments and batch lines, with its validation and derived settings."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ OPEN_ENDED = 2**62 + 1  # as `max_tokens`: as many as the model, the cache and `
 MAX_CONTROLS = 8
 
 
-def _prompt(prompt: Any) -> str | tuple[int, ...]:
+def _check_prompt(prompt: Any) -> str | tuple[int, ...]:
     if isinstance(prompt, str):
         return check("prompt", prompt, Text)
     if not isinstance(prompt, list | tuple) or not prompt:
@@ -28,12 +28,13 @@ def _prompt(prompt: Any) -> str | tuple[int, ...]:
     return check("prompt", prompt, Items[Index])
 
 
-def _id(value: Any) -> str | int:
+def _check_id(value: Any) -> str | int:
     if isinstance(value, bool) or not isinstance(value, str | int):
         raise ValueError("text or a whole number")
     return value
 
 
+RequestId = Annotated[str | int | None, PlainValidator(_check_id)]
 Controls = Annotated[
     Items[Annotated[Control, PlainValidator(as_control)]], param("How to steer", max_length=MAX_CONTROLS)
 ]
@@ -45,12 +46,12 @@ class Request(SamplingParams):
 
     prompt: Annotated[
         str | Sequence[int] | None,
-        PlainValidator(_prompt),
+        PlainValidator(_check_prompt),
         param("Text, which gets the tokenizer's own special tokens; or token ids, taken as they are"),
     ] = None
     _: KW_ONLY
     messages: Annotated[Items[Turn] | None, param("In place of `prompt`: `{role, content}` turns", min_length=1)] = None
-    id: Annotated[str | int | None, PlainValidator(_id), param("Text or a whole number, copied to the result")] = None
+    id: Annotated[RequestId, param("Text or a whole number, copied to the result")] = None
     metadata: Annotated[Any, param("Copied to the result")] = None
     response_format: Annotated[
         Mapping[str, Any] | Constraint | None,
@@ -63,7 +64,7 @@ class Request(SamplingParams):
         if (self.prompt is None) == (self.messages is None):
             raise RequestError("prompt", "give either prompt or messages")
         super().__post_init__()
-        _check_together(with_fallbacks(self))
+        _check_combinations(with_fallbacks(self))
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Request":
@@ -83,38 +84,37 @@ class ServingLimits:
 
 
 def all_defaults() -> dict[str, dict[str, Any]]:
-    """Of a request, under "request", and of each type of control."""
+    """Returns the default field values of a request, under "request", and of each type of control."""
     return {"request": defaults(SamplingParams)[""], **control_defaults()}
 
 
 def with_fallbacks(request: Request) -> Request:
-    """With a value for each field that is still unset."""
+    """Returns a copy in which each unset sampling field has its fallback value."""
     filled = copy.copy(request)
     vars(filled).update({name: value for name, value in FALLBACKS.items() if getattr(request, name) is None})
     return filled
 
 
-def variant(request: Request, own_id: str | int, prompt: Any = None) -> Request:
-    """With another id and perhaps another prompt, and without checking every field again."""
+def variant(request: Request, request_id: str | int, prompt: Any = None) -> Request:
+    """Returns a copy with another id and optionally another prompt, without validating the other fields again."""
     other = copy.copy(request)
-    vars(other).update(id=own_id, prompt=request.prompt if prompt is None else _prompt(prompt))
+    vars(other).update(id=request_id, prompt=request.prompt if prompt is None else _check_prompt(prompt))
     return other
 
 
-def _check_together(request: Request) -> None:
+def _check_combinations(request: Request) -> None:
     if request.max_tokens == 0 and request.prompt_logprobs is None:
         refuse("max_tokens", "at least 1 without prompt_logprobs", 0)
     if request.min_tokens > request.max_tokens:
         refuse("min_tokens", f"at most max_tokens, {request.max_tokens}", request.min_tokens)
-    own = model_controls(request)
-    if foreign := [type(x).__name__ for x in own[1:] if type(x) is not type(own[0]) or not x.combines]:
-        names = f"{type(own[0]).__name__} and {foreign[0]}"
+    controls = model_controls(request)
+    if conflicts := [type(x).__name__ for x in controls[1:] if type(x) is not type(controls[0]) or not x.combines]:
+        names = f"{type(controls[0]).__name__} and {conflicts[0]}"
         raise RequestError("controls", f"a request takes one of {names} at most, since each runs the model itself")
     field = "num_beams" if request.num_beams > 1 else "unique_first_token" if request.unique_first_token else None
-    if field and (control := model_control(request)):
-        raise RequestError(
-            field, f"{field} works with bias controls such as valence, not with {type(control).__name__}"
-        )
+    if field and controls:
+        name = type(controls[0]).__name__
+        raise RequestError(field, f"{field} works with bias controls such as valence, not with {name}")
     if 1 < request.num_beams < request.n and not request.unique_first_token:
         raise RequestError("n", f"n is {request.n}, but num_beams {request.num_beams} finds only so many outputs")
 
@@ -132,11 +132,11 @@ def mask_controls(request: Request) -> list[MaskControl]:
 
 
 def continues_a_turn(request: Request) -> bool:
-    """An empty last turn gives nothing to continue, and is left to the template's own opening of a reply."""
+    """Returns whether the output continues the last chat message. An empty one is never continued."""
     if not request.messages or not request.messages[-1]["content"]:
         return False
-    given = request.continue_final_message
-    return request.messages[-1]["role"] == "assistant" if given is None else given
+    explicit = request.continue_final_message
+    return request.messages[-1]["role"] == "assistant" if explicit is None else explicit
 
 
 def effective_top_k(request: Request) -> int:
@@ -145,12 +145,13 @@ def effective_top_k(request: Request) -> int:
 
 
 def wants_bos(request: Request) -> bool | None:
-    """None leaves it to whether the text is empty. A head was trained on text after BOS, but judges no template."""
+    """Returns `add_bos`, or True if a model control needs BOS outside a chat. None adds it only to an empty text."""
+    # A head was trained on text after BOS, but does not score a chat template.
     adds = (control := model_control(request)) and control.adds_bos and not request.messages
     return True if request.add_bos is None and adds else request.add_bos
 
 
 def unsteered(request: Request) -> Request:
-    """Without its controls, but with the defaults that they brought."""
+    """Returns a copy with no controls, which keeps the `top_k` and `add_bos` defaults that they implied."""
     top_k = effective_top_k(request) if model_control(request) else request.top_k
     return replace(request, controls=(), top_k=top_k, add_bos=wants_bos(request))

@@ -1,21 +1,9 @@
-"""How a request is decoded. It imports no torch, so that the command line can derive its flags from it quickly."""
+"""`SamplingParams`. It imports no torch, so that the command line can derive its flags from it quickly."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from tiltlm_engine.base.fields import (
-    UNSET,
-    Flag,
-    Index,
-    Integer,
-    Items,
-    Number,
-    OneOrMore,
-    Params,
-    Phrase,
-    Text,
-    param,
-)
+from tiltlm_engine.base.fields import UNSET, Flag, Index, Integer, Items, Number, OneOrMore, Params, Phrase, Text, param
 
 MAX_SAMPLES, MAX_LOGPROBS, MAX_STOPS, MAX_STOP_TOKENS, MAX_BEAMS = 1024, 20, 16, 256, 64
 # For a field that neither the request nor an encoder-decoder's checkpoint sets.

@@ -1,4 +1,4 @@
-"""Turns transformers' `generate` inside out, so that the engine can take it one token at a time."""
+"""Runs transformers' `generate` on a thread that pauses at each token, so that the engine can drive it step by step."""
 
 import math
 import threading
@@ -20,7 +20,7 @@ NEUTRAL_SETTINGS = {
     "prompt_lookup_num_tokens": None, "length_penalty": None, "early_stopping": None, "use_cache": True,
 }
 # fmt: on
-Move = tuple[list[int], list[int]]  # each row's next token, and the row whose past it continues
+StepInput = tuple[list[int], list[int]]  # each row's next token, and the row whose KV cache it continues
 
 
 class _Closed(Exception):
@@ -28,71 +28,69 @@ class _Closed(Exception):
 
 
 class StepwiseGenerate:
-    """`generate` runs on a thread of its own, and waits inside a logits processor. The two never work at once."""
+    """`generate` waits inside a logits processor between steps, so its thread and the caller never run at once."""
 
     def __init__(self, model: Any, inputs: dict[str, Any], steps: int) -> None:
         self._logits: SimpleQueue[Tensor | Exception] = SimpleQueue()
-        self._tokens: SimpleQueue[Move | None] = SimpleQueue()
+        self._tokens: SimpleQueue[StepInput | None] = SimpleQueue()
         self._thread = threading.Thread(
             target=_generate, args=(model, inputs, steps, self._logits, self._tokens), daemon=True
         )
         self._finalizer = weakref.finalize(self, _stop, self._thread, self._tokens)
 
     def close(self) -> None:
-        """Safe to call again, if an interrupt has cut it short."""
+        """Stops the thread. Safe to call again, if an interrupt has cut it short."""
         _stop(self._thread, self._tokens)
         self._finalizer.detach()
 
-    def step(self, move: Move | None) -> Tensor:
-        """The logits [B, V] after each row's token; the first call has none."""
+    def step(self, step_input: StepInput | None) -> Tensor:
+        """Feeds each row's token, and returns the next logits [B, V]. The first call takes None, and prefills."""
         release_team()
-        if move is None:
+        if step_input is None:
             self._thread.start()
         else:
-            self._tokens.put(move)
+            self._tokens.put(step_input)
         result = self._logits.get()
         if isinstance(result, Exception):
             raise result
         return result
 
 
-def _stop(thread: threading.Thread, tokens: SimpleQueue[Move | None]) -> None:
+def _stop(thread: threading.Thread, tokens: SimpleQueue[StepInput | None]) -> None:
     tokens.put(None)
     if thread.is_alive() and thread is not threading.current_thread():
         thread.join()
 
 
 def _generate(model: Any, inputs: dict[str, Any], steps: int, logits: SimpleQueue, tokens: SimpleQueue) -> None:
+    """The thread's body: puts each step's logits or an error on `logits`, and takes the chosen tokens from `tokens`."""
     from transformers import GenerationMixin
 
     caches: list[Any] = []
 
-    def note_cache(_module: Any, _inputs: Any, output: Any) -> None:
+    def capture_cache(_module: Any, _inputs: Any, output: Any) -> None:
         caches[:] = [value for value in output.values() if hasattr(value, "reorder_cache")]
 
-    def hand_over(ids: Tensor, scores: Tensor) -> Tensor:
+    def exchange_logits(ids: Tensor, scores: Tensor) -> Tensor:
+        """Sends the logits, waits for the engine's tokens, and returns scores that force `generate` to pick those."""
         logits.put(scores)
-        if (move := tokens.get()) is None:
+        if (step_input := tokens.get()) is None:
             raise _Closed
-        drawn, parents = torch.tensor(move, device=scores.device)
-        if move[1] != list(range(len(ids))):
-            ids.copy_(ids[parents])  # `generate`'s own, which the checkpoint's rules read
-            _reorder(caches, parents)
-        return torch.full_like(scores, -math.inf).scatter_(1, drawn[:, None], 0)
+        token_ids, parents = torch.tensor(step_input, device=scores.device)
+        if step_input[1] != list(range(len(ids))):
+            ids.copy_(ids[parents])  # in place, since the checkpoint's logits processors read them
+            if not caches:
+                raise RuntimeError("this model's cache cannot be reordered, which num_beams needs")
+            for cache in caches:  # the beams share one encoder input, so the larger cross-attention cache can stay
+                getattr(cache, "self_attention_cache", cache).reorder_cache(parents)
+        return torch.full_like(scores, -math.inf).scatter_(1, token_ids[:, None], 0)
 
     try:
         inner = next(x for x in model.modules() if isinstance(x, GenerationMixin))  # inside any wrapper, as peft's
-        with torch.inference_mode(), inner.register_forward_hook(note_cache):
-            model.generate(**inputs, max_new_tokens=steps, logits_processor=[hand_over])
+        with torch.inference_mode(), inner.register_forward_hook(capture_cache):
+            model.generate(**inputs, max_new_tokens=steps, logits_processor=[exchange_logits])
         logits.put(RuntimeError("generate ended before its rows did"))
     except _Closed:
         pass
     except Exception as error:
         logits.put(error)
-
-
-def _reorder(caches: list[Any], parents: Tensor) -> None:
-    if not caches:
-        raise RuntimeError("this model's cache cannot be reordered, which num_beams needs")
-    for cache in caches:  # a search's beams all attend to one source, so that larger half can stay
-        getattr(cache, "self_attention_cache", cache).reorder_cache(parents)

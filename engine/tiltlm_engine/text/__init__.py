@@ -1,1 +1,1 @@
-"""Tokens as text: the vocabulary, detokenising and stop strings."""
+"""The vocabulary, detokenising and stop strings."""

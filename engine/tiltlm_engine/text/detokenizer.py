@@ -1,4 +1,4 @@
-"""Tokens in, text out: whole characters only, and nothing that may turn out to be a stop string."""
+"""Incremental detokenising: emits only whole characters, and holds back text that may become a stop string."""
 
 import codecs
 import copy
@@ -9,53 +9,56 @@ from collections.abc import Sequence
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 HALF_CHARACTER = "\ufffd"
-CONTEXT_TOKENS, MARKS = 8, 1024
+CONTEXT_TOKENS, MAX_SENTINELS = 8, 1024
 
 
-def detokenize(vocabulary: Vocabulary, before: Sequence[int], tokens: list[int]) -> str:
-    """What a stream with no stop strings would give, in one call."""
-    window, read = _context(vocabulary, before)
-    text = vocabulary.decode(window + tokens)[read:]
+def detokenize(vocabulary: Vocabulary, prefix_ids: Sequence[int], tokens: list[int]) -> str:
+    """Decodes `tokens` in one call, to the same text as a `Detokenizer` with no stop strings."""
+    window, read_offset = _prefix_window(vocabulary, prefix_ids)
+    text = vocabulary.decode(window + tokens)[read_offset:]
     if vocabulary.has_byte_fallback and HALF_CHARACTER in text:  # one bad byte would spoil the good ones beside it
-        stream = Detokenizer(vocabulary, before, ())
+        stream = Detokenizer(vocabulary, prefix_ids, ())
         return "".join(map(stream.push, tokens)) + stream.flush()
     return text
 
 
-def _context(vocabulary: Vocabulary, before: Sequence[int]) -> tuple[list[int], int]:
-    """The last few tokens, from a character's start, and how many whole characters they hold."""
-    window, unfinished = list(before[-CONTEXT_TOKENS:]), list[int]()
+def _prefix_window(vocabulary: Vocabulary, prefix_ids: Sequence[int]) -> tuple[list[int], int]:
+    """Returns the last few tokens, from a character boundary, and the number of whole characters in their text."""
+    window, partial = list(prefix_ids[-CONTEXT_TOKENS:]), list[int]()
     if vocabulary.has_byte_fallback and vocabulary.decode(window).endswith(HALF_CHARACTER):
         # There, half a character spoils the whole ones before it, so those are counted without it.
-        spelled = b"".join(vocabulary.token_bytes(token) for token in window if token < vocabulary.size)
-        whole = len(window) - len(spelled) + codecs.utf_8_decode(spelled, "replace", False)[1]
-        window, unfinished = window[:whole], window[whole:]
+        data = b"".join(vocabulary.token_bytes(token) for token in window if token < vocabulary.size)
+        num_complete = len(window) - len(data) + codecs.utf_8_decode(data, "replace", False)[1]
+        window, partial = window[:num_complete], window[num_complete:]
     while (text := vocabulary.decode(window))[:1] == HALF_CHARACTER and len(window) > 1:
         del window[0]
-    return window + unfinished, len(text.rstrip(HALF_CHARACTER))
+    return window + partial, len(text.rstrip(HALF_CHARACTER))
 
 
 @functools.lru_cache(16)
-def _marked(vocabulary: Vocabulary, stops: tuple[str, ...]) -> tuple[tuple[str, ...], dict[int, str]]:
-    """A special token leaves no text. So one that a stop string names gets a mark, which no text has, in both."""
+def _stops_with_sentinels(vocabulary: Vocabulary, stops: tuple[str, ...]) -> tuple[tuple[str, ...], dict[int, str]]:
+    """Special tokens decode to no text, so each that a stop string names is matched as a surrogate character.
+
+    Returns the stop strings, also in that spelling, and the sentinel character by token id.
+    """
     named = [(token, name) for token, name in vocabulary.special_names.items() if any(name in stop for stop in stops)]
-    marks, forms = {}, list(stops)
-    for number, (token, name) in enumerate(sorted(named, key=lambda pair: -len(pair[1]))[:MARKS]):
-        marks[token] = chr(0xD800 + number)
-        forms = [form.replace(name, marks[token]) for form in forms]
-    return tuple(dict.fromkeys([*stops, *forms])), marks
+    sentinels, rewritten = {}, list(stops)
+    for number, (token, name) in enumerate(sorted(named, key=lambda pair: -len(pair[1]))[:MAX_SENTINELS]):
+        sentinels[token] = chr(0xD800 + number)
+        rewritten = [stop.replace(name, sentinels[token]) for stop in rewritten]
+    return tuple(dict.fromkeys([*stops, *rewritten])), sentinels
 
 
 class Detokenizer:
-    def __init__(self, vocabulary: Vocabulary, before: Sequence[int], stops: Sequence[str]) -> None:
-        """`before` is what the text continues: a token's leading space, or its first bytes, may depend on it."""
+    def __init__(self, vocabulary: Vocabulary, prefix_ids: Sequence[int], stops: Sequence[str]) -> None:
+        """`prefix_ids` come before the output. A token's leading space, or its first bytes, may depend on them."""
         self._decode = vocabulary.decode
-        self._stops, self._marks = _marked(vocabulary, tuple(stops)) if stops else ((), {})
-        self._window, self._read = _context(vocabulary, before)  # and the characters of it that are taken so far
-        self._settled = len(self._window)  # tokens of the window up to its last whole character
+        self._stops, self._sentinels = _stops_with_sentinels(vocabulary, tuple(stops)) if stops else ((), {})
+        self._window, self._read_offset = _prefix_window(vocabulary, prefix_ids)  # the offset is in characters
+        self._num_complete = len(self._window)  # tokens of the window up to its last whole character
         # Shortening the window costs a decode. With byte fallback, a bad byte would spoil the good ones before it.
-        self._longest = 0 if vocabulary.has_byte_fallback else CONTEXT_TOKENS
-        self._held = ""
+        self._max_window = 0 if vocabulary.has_byte_fallback else CONTEXT_TOKENS
+        self._held = ""  # text that may be the start of a stop string
         self.stopped = False
 
     def copy(self) -> "Detokenizer":
@@ -64,32 +67,33 @@ class Detokenizer:
         return other
 
     def push(self, token: int) -> str:
-        """The text that this token releases."""
+        """Appends a token, and returns the text that can now be emitted."""
         self._window.append(token)
         decoded = self._decode(self._window)
-        fresh = decoded.rstrip(HALF_CHARACTER)[self._read :]
-        self._read += len(fresh)
+        new_text = decoded.rstrip(HALF_CHARACTER)[self._read_offset :]
+        self._read_offset += len(new_text)
         if decoded[-1:] != HALF_CHARACTER:
-            if self._settled >= self._longest:
-                anchor = self._decode(recent := self._window[self._settled :])
+            if self._num_complete >= self._max_window:
+                anchor = self._decode(recent := self._window[self._num_complete :])
                 if anchor and HALF_CHARACTER not in anchor:
-                    self._window, self._read = recent, len(anchor)
-            self._settled = len(self._window)
-        return self._release(fresh + self._marks.get(token, ""), final=False) if self._stops else fresh
+                    self._window, self._read_offset = recent, len(anchor)
+            self._num_complete = len(self._window)
+        return self._apply_stops(new_text + self._sentinels.get(token, ""), final=False) if self._stops else new_text
 
     def flush(self) -> str:
-        """Whatever is still held back, once the sample has ended."""
-        return "" if self.stopped else self._release(self._decode(self._window)[self._read :], final=True)
+        """Returns the text that is still held back, once the sequence has finished."""
+        return "" if self.stopped else self._apply_stops(self._decode(self._window)[self._read_offset :], final=True)
 
-    def _release(self, fresh: str, final: bool) -> str:
-        pending = self._held + fresh
-        found = [place for stop in self._stops if (place := pending.find(stop)) >= 0]
-        self.stopped = bool(found)
-        if found:
-            end = min(found)
+    def _apply_stops(self, new_text: str, final: bool) -> str:
+        """Returns the text before any stop string. Unless `final`, holds back an ending that may begin one."""
+        pending = self._held + new_text
+        indices = [index for stop in self._stops if (index := pending.find(stop)) >= 0]
+        self.stopped = bool(indices)
+        if indices:
+            end = min(indices)
         elif final:
             end = len(pending)
         else:
             end = next(i for i in range(len(pending) + 1) if any(stop.startswith(pending[i:]) for stop in self._stops))
         self._held = pending[end:]
-        return re.sub("[\ud800-\udfff]", "", pending[:end]) if self._marks else pending[:end]
+        return re.sub("[\ud800-\udfff]", "", pending[:end]) if self._sentinels else pending[:end]

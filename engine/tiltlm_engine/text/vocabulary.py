@@ -1,4 +1,4 @@
-"""A tokenizer's tokens seen as words."""
+"""`Vocabulary`: a tokenizer's encoding and decoding, with cached tables of each token's text and word."""
 
 import hashlib
 import itertools
@@ -8,29 +8,30 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-# Byte-level tokenizers write a visible byte as itself, and the others as the characters from 256 on.
-_UNSEEN = [*range(33), *range(127, 161), 173]
-_BYTE_OF = {chr(256 + _UNSEEN.index(byte) if byte in _UNSEEN else byte): byte for byte in range(256)}
+# Byte-level tokenizers write a printable byte as itself, and the others as the characters from 256 on.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_BYTE_OF = {chr(256 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte): byte for byte in range(256)}
 
 ALIGNMENT = 64
-PIECE, CUT_TOKENS = 1 << 14, 16  # characters; and the most tokens that cutting a text there may add
-LONGEST_TOKEN = 256  # characters; a text longer than this many a position need not be tokenised to know it is too long
+CHUNK_CHARACTERS = 1 << 14  # of a long text that are tokenised at a time
+CUT_TOKENS = 16  # the most tokens that a cut between two chunks may add
+LONGEST_TOKEN = 256  # characters; an upper bound, by which a very long text is refused without tokenising it
 
 
-def logit_width(vocab: int) -> int:
-    """The engine's logits are padded with -inf to this, so that rows are aligned and groups are whole."""
-    return vocab + -vocab % ALIGNMENT
+def logit_width(vocab_size: int) -> int:
+    """Returns the logits' padded width. The padding is -inf, and keeps rows aligned and kernel tiles whole."""
+    return vocab_size + -vocab_size % ALIGNMENT
 
 
 class Vocabulary:
-    """The tokens that can be drawn: ids 0 to `size` - 1, which both the tokenizer and the model have."""
+    """The tokens that can be sampled: ids 0 to `size` - 1, which both the tokenizer and the model have."""
 
-    def __init__(self, tokenizer: Any, logits: int | None = None) -> None:
-        """For a host's sake, the bias controls use no more of `tokenizer` than vLLM's protocol offers."""
+    def __init__(self, tokenizer: Any, model_vocab_size: int | None = None) -> None:
+        """So that they run inside vLLM, the bias controls use no more of `tokenizer` than its protocol offers."""
         self.tokenizer, self.name = tokenizer, getattr(tokenizer, "name_or_path", "")
         self._ids: dict[str, int] = tokenizer.get_vocab()
         self.tokenizer_size = max(self._ids.values()) + 1
-        self.size = min(self.tokenizer_size, logits or self.tokenizer_size)
+        self.size = min(self.tokenizer_size, model_vocab_size or self.tokenizer_size)
         self.has_byte_fallback = "<0x80>" in self._ids
         # The Rust tokenizer decodes several times faster than its wrapper, and with no "clean-up" of spaces.
         self._decoder = getattr(tokenizer, "backend_tokenizer", tokenizer)
@@ -39,30 +40,30 @@ class Vocabulary:
         return self._decoder.decode(list(ids), skip_special_tokens=not special)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        """Each text's ids as it would stand in running text: after a space, without special tokens."""
-        spaced = [self._space + text for text in texts]
+        """Tokenises each text as it would be in mid-sentence: after a space, and without special tokens."""
+        spaced = [self._space_prefix + text for text in texts]
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         if backend and not (backend.padding or backend.truncation):
             return [encoding.ids for encoding in backend.encode_batch_fast(spaced, add_special_tokens=False)]
         return [self.tokenizer.encode(text, add_special_tokens=False) for text in spaced]
 
     def encode_prompt(self, text: str, special: bool = True) -> list[int]:
-        """With the tokenizer's own special tokens, if asked; but not a second BOS before one that the text spells."""
+        """Tokenises a prompt. `special` adds the tokenizer's special tokens, but no second BOS if the text has one."""
         ids, bos = self.tokenizer.encode(text, add_special_tokens=special, verbose=False), self.tokenizer.bos_token_id
         return ids[1:] if special and ids[:2] == [bos, bos] and self.tokenizer.encode("")[:1] == [bos] else ids
 
-    def has_more(self, text: str, tokens: int) -> bool:
-        """Whether it surely has more than so many. It is tokenised piece by piece, and no further than need be."""
-        if len(text) > tokens * LONGEST_TOKEN:
+    def has_more(self, text: str, limit: int) -> bool:
+        """Returns whether the text certainly has over `limit` tokens. It tokenises in chunks, and stops early."""
+        if len(text) > limit * LONGEST_TOKEN:
             return True
-        pieces = (
-            text[start : start + PIECE] for start in range(0, len(text) if len(text) > max(tokens, PIECE) else 0, PIECE)
-        )
-        counts = (len(self.encode_prompt(piece, special=False)) - CUT_TOKENS for piece in pieces)
-        return any(total > tokens for total in itertools.accumulate(counts))
+        if len(text) <= max(limit, CHUNK_CHARACTERS):
+            return False
+        chunks = (text[i : i + CHUNK_CHARACTERS] for i in range(0, len(text), CHUNK_CHARACTERS))
+        counts = (len(self.encode_prompt(chunk, special=False)) - CUT_TOKENS for chunk in chunks)
+        return any(total > limit for total in itertools.accumulate(counts))
 
     def token_bytes(self, token: int) -> bytes:
-        """What it adds to running text, even if that is part of a character. A special token gives its name."""
+        """Returns the bytes that the token adds to a text, even a partial character. A special token gives its name."""
         text, piece = self.texts[token], self.tokenizer.convert_ids_to_tokens([token])[0] or ""
         if "\ufffd" not in text:
             return (text or piece).encode()
@@ -71,20 +72,20 @@ class Vocabulary:
         return bytes(_BYTE_OF[x] for x in piece) if set(piece) <= _BYTE_OF.keys() else text.encode()
 
     def after_bos(self, ids: list[int]) -> list[int]:
-        """With BOS in front, if it is not there. A model with no BOS saw its EOS between documents."""
+        """Prepends BOS unless it is there. A model with no BOS gets EOS, which it saw between documents."""
         tokenizer = self.tokenizer
         bos = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
         return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
 
     @cached_property
-    def _space(self) -> str:
-        """Empty for a tokenizer that puts the space there itself and would double ours."""
+    def _space_prefix(self) -> str:
+        """The space to put before a mid-sentence text, or "" if the tokenizer adds one itself and would double ours."""
         bare, spaced = (self.tokenizer.encode(text, add_special_tokens=False) for text in ("a", " a"))
         return "" if len(spaced) > len(bare) and self.decode(bare + bare) == "a a" else " "
 
     @cached_property
     def breaks_at_spaces(self) -> bool:
-        """Whether a sentence's tokens are those of its stretches between single spaces, one after another."""
+        """Whether tokenising a sentence word by word, split at single spaces, gives the same tokens as in one go."""
         pieces = ["It's", "(e.g.", "3.14)", "1234", "Café,", "no?", "-", "字", "x"]
         whole, *parts = self.encode([" ".join(pieces), *pieces])
         return whole == sum(parts, []) and not any(" " in text.lstrip() for text in self.texts)
@@ -98,10 +99,10 @@ class Vocabulary:
 
     @cached_property
     def special_names(self) -> dict[int, str]:
-        """Of the tokens that leave no text."""
-        added = getattr(self.tokenizer, "backend_tokenizer", None)
-        marked = [token for token, own in added.get_added_tokens_decoder().items() if own.special] if added else []
-        ids = sorted({*marked, *self.tokenizer.all_special_ids})
+        """The name of each special token, which decodes to no text, by id."""
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        added = backend.get_added_tokens_decoder() if backend else {}
+        ids = sorted({token for token in added if added[token].special} | set(self.tokenizer.all_special_ids))
         return dict(zip(ids, self.tokenizer.convert_ids_to_tokens(ids), strict=True))
 
     @cached_property
@@ -123,7 +124,7 @@ class Vocabulary:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for tokenizers that give the same tokens the same ids, whatever their names."""
+        """A hash that is equal for tokenizers that give the same tokens the same ids, whatever their names."""
         special = set(self.tokenizer.all_special_ids)  # adding a padding token changes no count
         entries = sorted((token, text) for text, token in self._ids.items() if token not in special)
         return hashlib.sha256(json.dumps(entries).encode()).hexdigest()

@@ -1,1 +1,1 @@
-"""Corpora: reading them, counting them and asking what goes with a context."""
+"""Text corpora for NIWF and PPMI: loading, token counts, and phrase search."""

@@ -1,4 +1,4 @@
-"""Finds the sentences that hold a context's words and phrases, and their variants."""
+"""Searches a corpus for the sentences that contain PPMI's context words and phrases, or their inflected variants."""
 
 import os
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from tiltlm_engine.assets.corpus.counting import split_words
 from tiltlm_engine.assets.corpus.index import Corpus
 from tiltlm_engine.base.errors import RequestError, few
 
-NEARBY = 5  # sentences
-MIN_LIFT = 3
+NEARBY_SENTENCES = 5
+MIN_LIFT = 3  # how many times more often than chance a doubtful variant must occur near its word
 APOSTROPHES = {"'", "’", "‘"}
 # A word's variants are the English words that differ from it only in their ending.
 # fmt: off
@@ -23,24 +23,26 @@ ENDINGS = (
 )
 # fmt: on
 MIN_STEM = 4
-SURE_STEM = 8  # words that agree this far are rarely strangers
+RELATED_PREFIX_LEN = 8  # characters; words with a common prefix this long are almost always related
 
 
 @dataclass(frozen=True)
 class Match:
     sentences: np.ndarray  # ascending
-    forms: dict[str, int]  # each spelling that was taken, with its number of sentences
+    forms: dict[str, int]  # each matched spelling, with its number of sentences
     missing: list[str]  # the phrases that occur nowhere
 
 
 def match_context(corpus: Corpus, context: Sequence[str], variants: bool) -> Match:
+    """Returns the sentences that contain any phrase of `context`. Raises if none does."""
     found: dict[str, np.ndarray] = {}
     missing = []
     for phrase in context:
         words = split_words(phrase)
-        forms = _occurrences(corpus, [_spellings(word, variants) for word in words])
-        if len(words) == 1:  # in a phrase, the other words vouch for a variant
-            forms = _related(corpus, words[0], forms)
+        choices = [APOSTROPHES if word in APOSTROPHES else _inflections(word) if variants else {word} for word in words]
+        forms = _find_phrases(corpus, choices)
+        if len(words) == 1:  # in a phrase, the other words already rule out an unrelated variant
+            forms = _filter_variants(corpus, words[0], forms)
         found |= forms
         if not forms:
             missing.append(phrase)
@@ -50,20 +52,16 @@ def match_context(corpus: Corpus, context: Sequence[str], variants: bool) -> Mat
     return Match(np.unique(np.concatenate(list(found.values()))), counts, missing)
 
 
-def _spellings(word: str, variants: bool) -> set[str]:
-    return APOSTROPHES if word in APOSTROPHES else _variants(word) if variants else {word}
-
-
-def _occurrences(corpus: Corpus, choices: list[set[str]]) -> dict[str, np.ndarray]:
-    """The sentences of each run of words that takes one word from each set of `choices`, in order."""
+def _find_phrases(corpus: Corpus, choices: list[set[str]]) -> dict[str, np.ndarray]:
+    """Finds the phrases whose i-th word is in `choices[i]`. Returns each one's sentence indices, by its text."""
     if not choices:
         return {}
     spelling: dict[int, str] = {}
     for offset, words in enumerate(choices):
-        known = {corpus.word_ids[word]: word for word in words if word in corpus.word_ids}
-        spelling |= known
+        in_corpus = {corpus.word_ids[word]: word for word in words if word in corpus.word_ids}
+        spelling |= in_corpus
         allowed = np.zeros(len(corpus.word_ids), bool)
-        allowed[list(known)] = True
+        allowed[list(in_corpus)] = True
         if offset == 0:
             starts = np.flatnonzero(allowed[corpus.words])
             sentences = np.searchsorted(corpus.word_offsets, starts, side="right") - 1
@@ -83,21 +81,21 @@ def _occurrences(corpus: Corpus, choices: list[set[str]]) -> dict[str, np.ndarra
     return forms
 
 
-def _related(corpus: Corpus, word: str, forms: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Spelling alone would join "policy" and "police", so a doubtful form must also stand near the word."""
+def _filter_variants(corpus: Corpus, word: str, forms: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Drops the doubtful variants that seldom occur near `word`. Spelling alone would join "policy" and "police"."""
     sure = [form for form in forms if _is_surely_related(word, form)]
     if not sure:
         return forms
     near = np.zeros(corpus.sentences, bool)
     anchors = np.concatenate([forms[form] for form in sure])
-    for distance in range(-NEARBY, NEARBY + 1):
+    for distance in range(-NEARBY_SENTENCES, NEARBY_SENTENCES + 1):
         near[(anchors + distance).clip(0, corpus.sentences - 1)] = True
-    needed = min(MIN_LIFT * near.mean(), 0.5)
-    return {form: held for form, held in forms.items() if form in sure or near[held].mean() >= needed}
+    threshold = min(MIN_LIFT * near.mean(), 0.5)
+    return {form: sentences for form, sentences in forms.items() if form in sure or near[sentences].mean() >= threshold}
 
 
-def _variants(word: str) -> set[str]:
-    """The word, and every spelling that might be a form of it. Most are no words: the corpus decides."""
+def _inflections(word: str) -> set[str]:
+    """Returns the word with every candidate ending. Most are not real words, and will match nothing."""
     if not word.isalpha() or len(word) < 3:
         return {word}
     stems = {word.removesuffix(ending) for ending in ENDINGS}
@@ -111,7 +109,7 @@ def _variants(word: str) -> set[str]:
 
 def _is_surely_related(word: str, form: str) -> bool:
     same = form in (word, _plural(word)) or word == _plural(form)
-    return same or len(os.path.commonprefix([word, form])) >= SURE_STEM
+    return same or len(os.path.commonprefix([word, form])) >= RELATED_PREFIX_LEN
 
 
 def _plural(word: str) -> str:

@@ -1,4 +1,4 @@
-"""Counts a stream of text into a `Corpus`."""
+"""Builds a `Corpus` from a stream of text: splits it into sentences, and counts their tokens and words."""
 
 import itertools
 import re
@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from tiltlm_engine.assets.corpus.index import Corpus, gather
-from tiltlm_engine.assets.corpus.sentences import sentences_of, unwrapped
+from tiltlm_engine.assets.corpus.index import Corpus, gather_ragged
+from tiltlm_engine.assets.corpus.sentences import split_sentences, unwrap_lines
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 BATCH_CHARACTERS = 1 << 20
-REMEMBERED_CHARACTERS = 1 << 23  # of distinct pieces; past this, they are forgotten
+REMEMBERED_CHARACTERS = 1 << 23  # of distinct pieces; past this, the piece cache is cleared
 
 # Punctuation counts as a word, so that a phrase never spans a comma; a hyphen counts as a space.
 # Chinese and Japanese are written without spaces, so each of their characters stands alone.
@@ -26,26 +26,27 @@ def split_words(text: str) -> list[str]:
 
 
 def count_texts(texts: Iterable[str], vocabulary: Vocabulary) -> Corpus:
-    size = vocabulary.tokenizer_size
-    token_counts, token_sentences = np.zeros(size, np.int64), np.zeros(size, np.int64)
-    tokens, words = _Ragged(np.uint16 if size <= 1 << 16 else np.int32), _Ragged(np.int32)
+    vocab_size = vocabulary.tokenizer_size
+    token_counts, token_sentences = np.zeros(vocab_size, np.int64), np.zeros(vocab_size, np.int64)
+    tokens, words = _RaggedArray(np.uint16 if vocab_size <= 1 << 16 else np.int32), _RaggedArray(np.int32)
     word_ids: defaultdict[str, int] = defaultdict(itertools.count().__next__)
-    pieces = _Pieces(vocabulary, word_ids)
+    pieces = _PieceCache(vocabulary, word_ids)
 
     for sentences in _sentence_batches(texts):
-        if pieces.characters > REMEMBERED_CHARACTERS:
-            pieces = _Pieces(vocabulary, word_ids)
-        numbers, firsts = pieces.cut(sentences)
+        if pieces.num_characters > REMEMBERED_CHARACTERS:
+            pieces = _PieceCache(vocabulary, word_ids)
+        piece_ids, offsets = pieces.split(sentences)
 
-        flat, lengths = gather(*pieces.tokens.arrays(), numbers)
-        token_counts += np.bincount(flat, minlength=size)
-        pairs = np.sort(np.repeat(np.arange(len(sentences)), np.add.reduceat(lengths, firsts)) * size + flat)
-        sentence, token = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], size)
-        token_sentences += np.bincount(token, minlength=size)
+        flat, lengths = gather_ragged(*pieces.tokens.arrays(), piece_ids)
+        token_counts += np.bincount(flat, minlength=vocab_size)
+        sentence_ids = np.repeat(np.arange(len(sentences)), np.add.reduceat(lengths, offsets))
+        pairs = np.sort(sentence_ids * vocab_size + flat)  # each (sentence, token) as one integer
+        sentence, token = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], vocab_size)
+        token_sentences += np.bincount(token, minlength=vocab_size)
         tokens.extend(token, np.bincount(sentence, minlength=len(sentences)))
 
-        flat, lengths = gather(*pieces.words.arrays(), numbers)
-        words.extend(flat, np.add.reduceat(lengths, firsts))
+        flat, lengths = gather_ragged(*pieces.words.arrays(), piece_ids)
+        words.extend(flat, np.add.reduceat(lengths, offsets))
 
     if not token_counts.any():
         raise TiltError("the corpus holds no text")
@@ -54,8 +55,8 @@ def count_texts(texts: Iterable[str], vocabulary: Vocabulary) -> Corpus:
     return Corpus(vocabulary.name, vocabulary.fingerprint, *counts)
 
 
-class _Ragged:
-    """Lists of numbers laid end to end. A bytearray grows in place, so the values are never held twice."""
+class _RaggedArray:
+    """A growing list of integer lists, stored flat. A bytearray grows in place, so the values are never held twice."""
 
     def __init__(self, dtype: type) -> None:
         self._dtype, self._values, self._lengths = dtype, bytearray(), [np.zeros(1, np.int64)]
@@ -68,39 +69,39 @@ class _Ragged:
         self.extend(np.fromiter(itertools.chain.from_iterable(lists), np.int64), np.fromiter(map(len, lists), np.int64))
 
     def arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        """Values and offsets. Nothing can be added while the values are in use."""
+        """Returns the flat values and the lists' offsets. `extend` fails while the values are referenced."""
         return np.frombuffer(self._values, self._dtype), np.concatenate(self._lengths).cumsum()
 
 
-class _Pieces:
-    """The stretches between spaces. Most recur, so each is tokenised and split into words only once."""
+class _PieceCache:
+    """The tokens and words of each piece of text between spaces. Most pieces recur, so each is tokenised only once."""
 
     def __init__(self, vocabulary: Vocabulary, word_ids: defaultdict[str, int]) -> None:
         self._vocabulary, self._word_ids = vocabulary, word_ids
-        self._numbers: defaultdict[str, int] = defaultdict(itertools.count().__next__)
-        self.tokens, self.words = _Ragged(np.int32), _Ragged(np.int32)
-        self.characters = 0
+        self._piece_ids: defaultdict[str, int] = defaultdict(itertools.count().__next__)
+        self.tokens, self.words = _RaggedArray(np.int32), _RaggedArray(np.int32)
+        self.num_characters = 0
 
-    def cut(self, sentences: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        """The numbers of the sentences' pieces, end to end, and where each sentence starts among them."""
+    def split(self, sentences: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Caches the sentences' new pieces. Returns all their piece ids, flat, and each sentence's offset in those."""
         # Tokenizers differ over tabs and runs of spaces, so a sentence with those stays whole.
-        may_cut = self._vocabulary.breaks_at_spaces
-        cut = [text.split(" ") if may_cut and "  " not in text and text.isprintable() else [text] for text in sentences]
-        known = len(self._numbers)
-        numbers = np.fromiter(map(self._numbers.__getitem__, itertools.chain.from_iterable(cut)), np.int64)
-        new = list(itertools.islice(self._numbers, known, None))
-        self.characters += sum(map(len, new))
+        splits = self._vocabulary.breaks_at_spaces
+        pieces = [s.split(" ") if splits and "  " not in s and s.isprintable() else [s] for s in sentences]
+        num_cached = len(self._piece_ids)
+        piece_ids = np.fromiter(map(self._piece_ids.__getitem__, itertools.chain.from_iterable(pieces)), np.int64)
+        new = list(itertools.islice(self._piece_ids, num_cached, None))
+        self.num_characters += sum(map(len, new))
         self.tokens.extend_lists(self._vocabulary.encode(new))
         self.words.extend_lists([[self._word_ids[word] for word in split_words(piece)] for piece in new])
-        lengths = np.fromiter(map(len, cut), np.int64)
-        return numbers, lengths.cumsum() - lengths
+        lengths = np.fromiter(map(len, pieces), np.int64)
+        return piece_ids, lengths.cumsum() - lengths
 
 
 def _sentence_batches(texts: Iterable[str]) -> Iterator[list[str]]:
     batch: list[str] = []
     characters = 0
-    for line in (line for text in texts for line in unwrapped(text.splitlines())):
-        batch += sentences_of(unicodedata.normalize("NFC", line).replace("\xa0", " "))
+    for line in (line for text in texts for line in unwrap_lines(text.splitlines())):
+        batch += split_sentences(unicodedata.normalize("NFC", line).replace("\xa0", " "))
         characters += len(line)
         if batch and characters >= BATCH_CHARACTERS:
             yield batch

@@ -1,4 +1,4 @@
-"""A counted corpus, and its file. docs/corpora.md describes the format."""
+"""`Corpus`, the token and word counts of a text corpus, and its index file. docs/corpora.md describes the format."""
 
 import contextlib
 import os
@@ -13,20 +13,20 @@ from tiltlm_engine.text.vocabulary import Vocabulary
 
 FORMAT = "tiltlm-corpus"
 ARRAYS = ("token_counts", "token_sentences", "tokens", "token_offsets", "words", "word_offsets", "word_text")
-BLOCK = 1 << 14  # sentences gathered at a time
+CHUNK_SENTENCES = 1 << 14  # sentences gathered at a time
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Corpus:
-    """Counts over sentences, for one tokenizer. It answers any context without the text."""
+    """Token and word counts by sentence, for one tokenizer. It serves any PPMI context without the text."""
 
     tokenizer_name: str
     tokenizer_fingerprint: str
     token_counts: np.ndarray  # [V] occurrences
-    token_sentences: np.ndarray  # [V] sentences that hold the token
-    tokens: np.ndarray  # each sentence's distinct tokens, end to end
+    token_sentences: np.ndarray  # [V] sentences that contain the token
+    tokens: np.ndarray  # each sentence's distinct tokens, concatenated
     token_offsets: np.ndarray  # [sentences + 1]
-    words: np.ndarray  # each sentence's words in order, end to end
+    words: np.ndarray  # each sentence's words in order, concatenated
     word_offsets: np.ndarray  # [sentences + 1]
     word_text: np.ndarray  # UTF-8, a line for each word id
 
@@ -39,14 +39,14 @@ class Corpus:
 
     @cached_property
     def word_ids(self) -> dict[str, int]:
-        return {word: number for number, word in enumerate(self.word_text.tobytes().decode().split("\n"))}
+        return {word: word_id for word_id, word in enumerate(self.word_text.tobytes().decode().split("\n"))}
 
     def sentences_holding_tokens(self, sentences: np.ndarray) -> np.ndarray:
-        """[V]: how many of these sentences hold each token."""
+        """Returns [V]: for each token, how many of these sentences contain it."""
         counts = np.zeros(len(self.token_counts), np.int64)
-        for first in range(0, len(sentences), BLOCK):
-            held, _ = gather(self.tokens, self.token_offsets, sentences[first : first + BLOCK])
-            counts += np.bincount(held, minlength=len(counts))
+        for start in range(0, len(sentences), CHUNK_SENTENCES):
+            tokens, _ = gather_ragged(self.tokens, self.token_offsets, sentences[start : start + CHUNK_SENTENCES])
+            counts += np.bincount(tokens, minlength=len(counts))
         return counts
 
     def check_tokenizer(self, vocabulary: Vocabulary) -> None:
@@ -68,27 +68,27 @@ class Corpus:
             arrays, metadata = read_stored(file, FORMAT, "numpy")
             corpus = cls(metadata["tokenizer_name"], metadata["tokenizer_fingerprint"], *(arrays[x] for x in ARRAYS))
             with contextlib.suppress(ValueError, TypeError):  # damaged arrays may fail inside numpy
-                if "crc32" in metadata or _agrees(corpus):
+                if "crc32" in metadata or _is_consistent(corpus):
                     return corpus
             raise TiltError(DAMAGED)
 
 
-def gather(values: np.ndarray, offsets: np.ndarray, lists: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Of lists that start at `offsets` in `values`: the chosen ones end to end, and their lengths."""
-    starts = offsets[lists]
-    lengths = offsets[lists + 1] - starts
+def gather_ragged(values: np.ndarray, offsets: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the lists at `indices` of a ragged array, concatenated, and their lengths."""
+    starts = offsets[indices]
+    lengths = offsets[indices + 1] - starts
     return values[np.arange(lengths.sum()) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)], lengths
 
 
-def _agrees(corpus: Corpus) -> bool:
-    """Whether its arrays fit each other. That finds most damage to a file with no checksum."""
+def _is_consistent(corpus: Corpus) -> bool:
+    """Returns whether the arrays agree with each other, which detects most damage to a file with no checksum."""
     for values, offsets in ((corpus.tokens, corpus.token_offsets), (corpus.words, corpus.word_offsets)):
         spans_values = (offsets[0], offsets[-1], len(offsets)) == (0, len(values), corpus.sentences + 1)
         if not spans_values or (np.diff(offsets) < 0).any():
             return False
     if corpus.words.min() < 0 or corpus.words.max() + 1 != len(corpus.word_ids):
         return False
-    seen, holding = np.zeros(len(corpus.word_ids), bool), corpus.token_sentences
+    seen = np.zeros(len(corpus.word_ids), bool)
     seen[corpus.words] = True
-    counted = corpus.sentences_holding_tokens(np.arange(corpus.sentences))
-    return bool(seen.all() and np.array_equal(counted, holding) and (corpus.token_counts >= holding).all())
+    counts = corpus.sentences_holding_tokens(np.arange(corpus.sentences))
+    return bool(seen.all() and np.array_equal(counts, corpus.token_sentences) and (corpus.token_counts >= counts).all())

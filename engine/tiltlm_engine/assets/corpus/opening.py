@@ -1,4 +1,4 @@
-"""A corpus from what a user has: an index, strings, or files of text, whose counts are cached by content."""
+"""Loads a corpus from an index file, strings, or text files. The counts of text files are cached on disk by content."""
 
 import hashlib
 import logging
@@ -9,7 +9,7 @@ from typing import Any
 
 from tiltlm_engine.assets.corpus.counting import count_texts
 from tiltlm_engine.assets.corpus.index import FORMAT, Corpus
-from tiltlm_engine.assets.corpus.sentences import unwrapped
+from tiltlm_engine.assets.corpus.sentences import unwrap_lines
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import Text, check
 from tiltlm_engine.base.files import format_suffix, is_safetensors, text_lines
@@ -18,7 +18,7 @@ from tiltlm_engine.base.tables import BY_SUFFIX, as_string, open_table, tell_gue
 from tiltlm_engine.models.loader.pretrained import load_tokenizer
 from tiltlm_engine.text.vocabulary import Vocabulary
 
-COUNTING = 3  # raised whenever the same text would give other counts
+COUNTS_VERSION = 3  # part of the cache key: increment it whenever the same text would give other counts
 FOLDER_SUFFIXES = (".txt", ".text", ".md", ".rst", "", ".jsonl", ".ndjson", ".csv", ".tsv")
 
 
@@ -26,30 +26,32 @@ def build_corpus(
     paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], tokenizer: Any, *, field: str = "text"
 ) -> Corpus:
     """Count files and folders. `tokenizer` is one, or a model's name; `field` is the text's key or column."""
-    return count_files([paths] if isinstance(paths, str | os.PathLike) else paths, _vocabulary(tokenizer), field)
+    return count_files([paths] if isinstance(paths, str | os.PathLike) else paths, _load_vocabulary(tokenizer), field)
 
 
 def corpus_from_texts(texts: str | Iterable[str], tokenizer: Any) -> Corpus:
     """Count strings. `tokenizer` is one, or a model's name."""
     texts = [texts] if isinstance(texts, str) else texts
-    return count_texts((check("texts", text, Text) for text in texts), _vocabulary(tokenizer))
+    return count_texts((check("texts", text, Text) for text in texts), _load_vocabulary(tokenizer))
 
 
 def is_index(path: Path) -> bool:
-    """Or was one, before it was damaged."""
+    """Returns whether the file is a corpus index, even a damaged one."""
     return is_safetensors(path) or (path.suffix.lower() == ".safetensors" and path.is_file())
 
 
 def open_corpus(path: Path, vocabulary: Vocabulary) -> Corpus:
+    """Loads an index, or counts a text file or folder unless the disk cache has its counts."""
     if is_index(path):
         return Corpus.load(path)
-    digest = hashlib.sha256(f"{VERSIONS[FORMAT]} {COUNTING} {vocabulary.fingerprint}".encode())
+    digest = hashlib.sha256(f"{VERSIONS[FORMAT]} {COUNTS_VERSION} {vocabulary.fingerprint}".encode())
     for file in corpus_files([path])[0]:
         if not file.is_file():  # a pipe can be read only once
             return count_files([path], vocabulary)
         with file.open("rb") as content:
             digest.update(format_suffix(file).encode() + hashlib.file_digest(content, "sha256").digest())
-    cached = _cache_folder() / f"{digest.hexdigest()}.safetensors"
+    default_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tiltlm"
+    cached = Path(os.environ.get("TILTLM_CACHE") or default_cache) / "corpora" / f"{digest.hexdigest()}.safetensors"
     log = logging.getLogger("tiltlm")
     if cached.exists():
         try:
@@ -70,16 +72,16 @@ def count_files(
     paths: Iterable[str | os.PathLike[str]],
     vocabulary: Vocabulary,
     field: str = "text",
-    advance: Callable[[int], object] = lambda read: None,
+    on_read: Callable[[int], object] = lambda num_bytes: None,
 ) -> Corpus:
     files, skipped = corpus_files(map(Path, paths))
     if skipped:
         logging.getLogger("tiltlm").warning("left out %d files of unknown format, such as %s", len(skipped), skipped[0])
-    return count_texts((text for file in files for text in read_texts(file, field, advance)), vocabulary)
+    return count_texts((text for file in files for text in read_texts(file, field, on_read)), vocabulary)
 
 
 def corpus_files(paths: Iterable[Path]) -> tuple[list[Path], list[Path]]:
-    """The files to read, with folders opened in name order; and the folders' files that are of no known format."""
+    """Expands folders, in name order. Returns the files to read, and those skipped for their unknown format."""
     files, skipped = [], []
     for path in paths:
         if path.is_dir():
@@ -97,24 +99,19 @@ def corpus_files(paths: Iterable[Path]) -> tuple[list[Path], list[Path]]:
     return files, skipped
 
 
-def read_texts(path: Path, field: str, advance: Callable[[int], object]) -> Iterator[str]:
-    """The file's lines, or its records' `field`. `advance` is told how many more of its bytes have been read."""
+def read_texts(path: Path, field: str, on_read: Callable[[int], object]) -> Iterator[str]:
+    """Yields the file's lines, or its records' `field`. `on_read` is called with the size of each read in bytes."""
     if format_suffix(path) not in BY_SUFFIX:
-        with text_lines(path, advance) as lines:
-            yield from unwrapped(lines)
+        with text_lines(path, on_read) as lines:
+            yield from unwrap_lines(lines)
         return
-    with open_table(path, advance) as table:
+    with open_table(path, on_read) as table:
         if table.find_header([field]) and not table.has_names:
             tell_guess(path, "its first row as text, and not as a header")
         is_array_of_texts = table.unit == "row" and not table.has_names
-        for place, [cell] in table.select(table.column([field], "--field", or_only=is_array_of_texts)):
-            yield as_string(place, cell)
+        for location, [cell] in table.select(table.column([field], "--field", or_only=is_array_of_texts)):
+            yield as_string(location, cell)
 
 
-def _vocabulary(tokenizer: Any) -> Vocabulary:
+def _load_vocabulary(tokenizer: Any) -> Vocabulary:
     return Vocabulary(load_tokenizer(tokenizer) if isinstance(tokenizer, str | os.PathLike) else tokenizer)
-
-
-def _cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tiltlm"
-    return Path(os.environ.get("TILTLM_CACHE") or default) / "corpora"

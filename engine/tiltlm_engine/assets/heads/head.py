@@ -1,4 +1,4 @@
-"""A head, and its file. docs/heads.md describes the format."""
+"""`Head`, a linear classifier over hidden states, and its file. docs/heads.md describes the format."""
 
 import json
 import os
@@ -12,7 +12,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from tiltlm_engine.assets.identity import ModelAsset, ModelIdentity
+from tiltlm_engine.assets.identity import ModelAsset, ModelIdentity, finite_copy
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.base.files import is_safetensors
 from tiltlm_engine.base.stored import loading, read_stored, stored_format
@@ -37,11 +37,8 @@ class Head(ModelAsset):
             raise TiltError("a head needs a weight of shape [labels, width], with at least two labels, and a bias")
         if bias.shape != (len(weight),) or not len(weight) == len(self.labels) == len(set(self.labels)):
             raise TiltError(f"a weight of {len(weight)} rows needs as many biases and distinct labels")
-        for name, values in (("weight", weight), ("bias", bias)):
-            values = values.detach().to("cpu", torch.float32, copy=True).contiguous()
-            if not values.isfinite().all():
-                raise TiltError(f"the head's {name} holds NaN or infinity")
-            object.__setattr__(self, name, values)
+        object.__setattr__(self, "weight", finite_copy(weight, "the head's weight"))
+        object.__setattr__(self, "bias", finite_copy(bias, "the head's bias"))
         object.__setattr__(self, "labels", tuple(map(str, self.labels)))
         object.__setattr__(self, "width", weight.shape[1])
 
@@ -54,17 +51,18 @@ class Head(ModelAsset):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Head":
-        """Our own file, a bare `weight` and `bias`, or a `.pt` head of the original PPLM program."""
+        """Open a file that `save` wrote, a bare `weight` and `bias`, or a `.pt` head of the original PPLM program."""
         with loading(path, "head") as file:
             if stored_format(file) != FORMAT:
-                return _read_bare(file)
+                return _load_state_dict(file)
             tensors, metadata = read_stored(file, FORMAT, "pt")
-            identity = ModelIdentity.stored(metadata, tensors, tensors["weight"].shape[-1])
+            identity = ModelIdentity.from_file(metadata, tensors, tensors["weight"].shape[-1])
             labels, training = json.loads(metadata["labels"]), json.loads(metadata["training"])
             return cls(tensors["weight"], tensors["bias"], labels, training, identity)
 
 
-def _read_bare(path: Path) -> Head:
+def _load_state_dict(path: Path) -> Head:
+    """Loads a head from a file with only a weight and a bias. Its labels are "0", "1" and so on."""
     if is_safetensors(path):
         with safe_open(path, "pt") as file:  # three tensors are enough to refuse a whole checkpoint
             state = {name: file.get_tensor(name) for name in list(file.keys())[:3]}
@@ -88,17 +86,17 @@ class HeadTarget:
     index: int
 
     @classmethod
-    def at(cls, head: Head, label: str | int | None) -> "HeadTarget":
-        """A number is an index. Text is a name, in any letter case, or failing that an index."""
-        indexes = range(len(head.labels))
-        found = [index for index in indexes if label == head.labels[index]]
+    def from_label(cls, head: Head, label: str | int | None) -> "HeadTarget":
+        """Resolves `label`. An integer is an index. A string is a name, in any letter case, or else an index."""
+        indices = range(len(head.labels))
+        matches = [index for index in indices if label == head.labels[index]]
         if isinstance(label, str):
-            found = found or [index for index in indexes if label.casefold() == head.labels[index].casefold()]
-        found = found or [index for index in indexes if str(label) == str(index)]
-        if len(found) != 1:
-            fault = "a head needs a label" if label is None else f"the head has no label {label!r}"
-            raise RequestError("label", f"{fault}; its labels are: {', '.join(head.labels)}")
-        return cls(head, found[0])
+            matches = matches or [index for index in indices if label.casefold() == head.labels[index].casefold()]
+        matches = matches or [index for index in indices if str(label) == str(index)]
+        if len(matches) != 1:
+            problem = "a head needs a label" if label is None else f"the head has no label {label!r}"
+            raise RequestError("label", f"{problem}; its labels are: {', '.join(head.labels)}")
+        return cls(head, matches[0])
 
     @property
     def label(self) -> str:

@@ -1,9 +1,11 @@
-"""A steering vector, and its file. docs/vectors.md describes the format."""
+"""`Vector`, a steering vector, and its safetensors and GGUF files. docs/vectors.md describes the formats."""
 
 import contextlib
 import hashlib
 import json
+import logging
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,19 +14,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tiltlm_engine.assets.identity import ModelAsset, ModelIdentity
-from tiltlm_engine.assets.vectors.gguf_file import is_gguf, read_gguf, write_gguf
+from tiltlm_engine.assets.identity import ModelAsset, ModelIdentity, finite_copy
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import Index, check
 from tiltlm_engine.base.files import is_safetensors, replacing
 from tiltlm_engine.base.stored import loading, read_stored, stored_format
 
 FORMAT = "tiltlm-vector"
-MAX_BLOCKS = 1024
+MAX_LAYERS = 1024
+ARCHITECTURE = "controlvector"  # of llama.cpp's GGUF files, whose `direction.N` is added to layer N's output
 
 
 class Vector(ModelAsset):
-    """A direction for each of some blocks of a model, which are numbered from 0. It keeps copies of the tensors."""
+    """A direction for each of some decoder layers (blocks), which are numbered from 0. It copies the tensors."""
 
     _kind = "vector"
     training: dict[str, Any]
@@ -37,9 +39,9 @@ class Vector(ModelAsset):
     ) -> None:
         if not (isinstance(directions, Mapping) and directions):
             raise TiltError("a vector needs at least one direction, as {block number: tensor}")
-        blocks = [check("a block's number", block, Index, lt=MAX_BLOCKS) for block in directions]
-        self._directions = dict(sorted(zip(blocks, map(_direction, blocks, directions.values()), strict=True)))
-        if len(widths := {len(own) for own in self._directions.values()}) > 1:
+        layers = [check("a block's number", layer, Index, lt=MAX_LAYERS) for layer in directions]
+        self._directions = dict(sorted(zip(layers, map(_check_direction, layers, directions.values()), strict=True)))
+        if len(widths := {len(direction) for direction in self._directions.values()}) > 1:
             raise TiltError(f"a vector's directions must have one width, not {sorted(widths)}")
         self.width = widths.pop()
         self.training, self._identity = dict(training or {}), _identity  # how it was made, and for which model
@@ -51,8 +53,8 @@ class Vector(ModelAsset):
 
     @property
     def directions(self) -> dict[int, Tensor]:
-        """At strength 1, in float32."""
-        return {block: own.clone() for block, own in self._directions.items()}
+        """Copies of the directions by layer, at strength 1 and in float32."""
+        return {layer: direction.clone() for layer, direction in self._directions.items()}
 
     @property
     def layers(self) -> list[int]:
@@ -61,26 +63,26 @@ class Vector(ModelAsset):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it atomically: as llama.cpp's control vector if the name ends in .gguf, and else as safetensors."""
         if Path(path).suffix.lower() != ".gguf":
-            return self._save(path, FORMAT, {f"direction.{block}": x for block, x in self._directions.items()})
-        with replacing(Path(path)) as draft:
-            write_gguf(draft, self._directions, self.model)
+            return self._save(path, FORMAT, {f"direction.{layer}": x for layer, x in self._directions.items()})
+        with replacing(Path(path)) as temporary:
+            _write_gguf(temporary, self._directions, self.model)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Vector":
-        """Our own file, or a GGUF control vector."""
+        """Open a file that `save` wrote, or a GGUF control vector."""
         with loading(path, "vector") as file:
             if is_gguf(file):
-                return cls(_by_block(read_gguf(file)))
+                return cls(_key_by_layer(_read_gguf(file)))
             if not is_safetensors(file):
                 raise TiltError("it is neither safetensors nor GGUF" if file.stat().st_size else "it is empty")
             tensors, metadata = read_stored(file, FORMAT, "pt")
-            directions = _by_block({name: x for name, x in tensors.items() if name != "embedding_sample"})
+            directions = _key_by_layer({name: x for name, x in tensors.items() if name != "embedding_sample"})
             vector = cls(directions, json.loads(metadata["training"]))
-            vector._identity = ModelIdentity.stored(metadata, tensors, vector.width)
+            vector._identity = ModelIdentity.from_file(metadata, tensors, vector.width)
             return vector
 
-    def _check_fit(self, model: ModelIdentity) -> None:
-        super()._check_fit(model)
+    def _check_compatible(self, model: ModelIdentity) -> None:
+        super()._check_compatible(model)
         if (last := self.layers[-1]) >= model.layers:
             raise TiltError(f"the vector steers block {last}, but the blocks of {model.name} end at {model.layers - 1}")
 
@@ -91,18 +93,56 @@ def is_vector(path: Path) -> bool:
     return False
 
 
-def _direction(block: Any, given: Any) -> Tensor:
-    if not isinstance(given, Tensor | np.ndarray) or given.ndim != 1 or not len(given):
-        raise TiltError(f"the direction of block {block} must be a tensor or an array of shape [width]")
-    own = torch.tensor(given) if isinstance(given, np.ndarray) else given.detach()
-    own = own.to("cpu", torch.float32, copy=True).contiguous()
-    if not own.isfinite().all():
-        raise TiltError(f"the direction of block {block} holds NaN or infinity")
-    return own
+def _check_direction(layer: int, direction: Any) -> Tensor:
+    if not isinstance(direction, Tensor | np.ndarray) or direction.ndim != 1 or not len(direction):
+        raise TiltError(f"the direction of block {layer} must be a tensor or an array of shape [width]")
+    tensor = torch.tensor(direction) if isinstance(direction, np.ndarray) else direction
+    return finite_copy(tensor, f"the direction of block {layer}")
 
 
-def _by_block(tensors: Mapping[str, Any]) -> dict[int, Any]:
-    """Both formats name a tensor `direction.N`."""
-    if foreign := [name for name in tensors if not name.removeprefix("direction.").isdecimal() or "." not in name]:
-        raise TiltError(f"it holds the tensor {foreign[0]!r}, and not only ones named direction.N")
+def _key_by_layer(tensors: Mapping[str, Any]) -> dict[int, Any]:
+    """Returns the tensors by N, where each must be named `direction.N`."""
+    if others := [name for name in tensors if not re.fullmatch(r"direction\.\d+", name)]:
+        raise TiltError(f"it holds the tensor {others[0]!r}, and not only ones named direction.N")
     return {int(name.removeprefix("direction.")): tensor for name, tensor in tensors.items()}
+
+
+def is_gguf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+def _read_gguf(path: Path) -> dict[str, np.ndarray]:
+    import gguf
+
+    try:
+        reader = gguf.GGUFReader(path)
+    except (ValueError, IndexError, KeyError, OverflowError) as error:
+        raise TiltError(f"it is cut off or damaged ({error})") from None
+    field = reader.get_field("general.architecture")
+    if (architecture := field and field.contents()) != ARCHITECTURE:
+        raise TiltError(f"its architecture is {architecture}, and not {ARCHITECTURE}")
+    # The reader gives quantised types and bfloat16 as bytes, and the others as they are.
+    return {
+        x.name: np.array(gguf.dequantize(x.data, x.tensor_type) if x.data.dtype == np.uint8 else x.data, "f4")
+        for x in reader.tensors
+    }
+
+
+def _write_gguf(path: Path, directions: Mapping[int, Tensor], model: str | None) -> None:
+    import gguf
+
+    steered = {layer: direction for layer, direction in directions.items() if layer}
+    if not steered:
+        raise TiltError("llama.cpp cannot steer block 0, and the vector has no other")
+    if 0 in directions:
+        logging.getLogger("tiltlm").warning("llama.cpp cannot steer block 0, so the GGUF file leaves it out")
+    writer = gguf.GGUFWriter(path, ARCHITECTURE)
+    writer.add_string(f"{ARCHITECTURE}.model_hint", model or "unknown")  # repeng requires one
+    writer.add_uint32(f"{ARCHITECTURE}.layer_count", len(steered))
+    for layer, direction in steered.items():
+        writer.add_tensor(f"direction.{layer}", direction.numpy())
+    with contextlib.closing(writer):
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()

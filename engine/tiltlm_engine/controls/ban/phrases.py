@@ -1,18 +1,21 @@
-"""Follows a text through a set of phrases, and finds the tokens that would complete one."""
+"""The `Ban` control: an automaton follows the output's text, and masks the tokens that would complete a phrase."""
 
 import bisect
 import codecs
 import functools
 import re
 import sys
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Annotated, NamedTuple
 
 import numpy as np
+from pydantic import AfterValidator, Field
 
-from tiltlm_engine.controls.base import TokenMask
+from tiltlm_engine.base.fields import Flag, OneOrMore, Phrase, param
+from tiltlm_engine.controls.base import MaskControl, OutputContext, Scope, TokenMask, register_control
 from tiltlm_engine.text.detokenizer import HALF_CHARACTER
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 
@@ -20,45 +23,67 @@ from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff"
 INDIC = "\u0900-\u0963\u0966-\u0dff"  # whose vowel signs Python does not count as letters
 LETTER = re.compile(f"[^\\W_{UNSPACED}]|[{INDIC}]")
-# Of a token that leaves a phrase complete. The word must then go on, which the model seldom meant it to.
-COST = 8.0
-KEPT_STATES, KEPT_BEGINNINGS = 512, 4096
+# The logit penalty for a token that completes a phrase: its word must then continue, which the model seldom intends.
+COMPLETION_PENALTY = 8.0
+MAX_STATES, MAX_PREFIXES = 512, 4096  # that an automaton caches
+MAX_PHRASES, MAX_LENGTH = 10_000, 256
+STEM = re.compile(r"(?<=[^\s*\\])\*(?!\S)")  # an asterisk at the end of a word
 
 
+def _check_phrase(phrase: str) -> str:
+    if phrase.isspace():
+        raise ValueError("more than white space")
+    if (stem := STEM.search(phrase)) and phrase[stem.end() :].strip():
+        raise ValueError(r"a stem only in its last word (write \* for an asterisk)")
+    return phrase
+
+
+@register_control("ban")
 @dataclass(frozen=True)
-class Spelling:
-    """How a ban reads text."""
+class Ban(MaskControl):
+    """The phrases never appear in the output as whole words, however they would be tokenised. `*` ends a stem."""
 
-    ignore_case: bool
-    breaks: frozenset[str] = frozenset()  # letters before which a stop string may cut the text off
+    phrases: Annotated[
+        OneOrMore[Annotated[Phrase, Field(max_length=MAX_LENGTH), AfterValidator(_check_phrase)]],
+        param("A word or phrase, or a list of them", max_length=MAX_PHRASES),
+    ]
+    _: KW_ONLY
+    ignore_case: Annotated[Flag, param("Whether other letter cases are banned too")] = True
 
-    def plain(self, text: str) -> str:
-        return re.sub(r"\s+", " ", text.casefold() if self.ignore_case else text).replace("’", "'")
+    def matcher(self, scope: Scope, output: OutputContext) -> "BanMatcher":
+        letters = frozenset(filter(_is_letter, (_normalise(stop, self.ignore_case)[0] for stop in output.stop)))
+        automaton = _compile(scope.vocabulary, tuple(self.phrases), self.ignore_case, letters, output.stop_token_ids)
+        return BanMatcher(automaton, automaton.start(output.before))
+
+
+def _normalise(text: str, ignore_case: bool) -> str:
+    """Folds white space, apostrophes and optionally letter case. Applied to both the phrases and the output."""
+    return re.sub(r"\s+", " ", text.casefold() if ignore_case else text).replace("’", "'")
 
 
 @functools.lru_cache(1 << 14)
-def is_letter(character: str) -> bool:
+def _is_letter(character: str) -> bool:
     return bool(LETTER.match(character))
 
 
-def whole_characters(spelled: bytes) -> tuple[str, bytes]:
-    """The text, and the bytes at its end that may yet become a letter's or another character's."""
-    text, read = codecs.utf_8_decode(spelled, "replace", False)
-    return text, spelled[read:]
+def _decode_partial(data: bytes) -> tuple[str, bytes]:
+    """Decodes UTF-8. Returns the text, and the trailing bytes of an incomplete character."""
+    text, num_decoded = codecs.utf_8_decode(data, "replace", False)
+    return text, data[num_decoded:]
 
 
 @functools.lru_cache(1 << 12)
-def may_end_as_letter(unfinished: bytes) -> bool:
-    """With one more byte."""
-    return any(is_letter((unfinished + bytes([last])).decode(errors="replace")[:1]) for last in range(0x80, 0xC0))
+def _may_become_letter(partial: bytes) -> bool:
+    """Returns whether one more byte can make this incomplete UTF-8 character a letter."""
+    return any(_is_letter((partial + bytes([last])).decode(errors="replace")[:1]) for last in range(0x80, 0xC0))
 
 
-def with_prefix(ordered: list[str], prefix: str) -> list[str]:
+def _with_prefix(ordered: list[str], prefix: str) -> list[str]:
     return ordered[bisect.bisect_left(ordered, prefix) : bisect.bisect(ordered, prefix + chr(sys.maxunicode))]
 
 
-class Pieces:
-    """Tokens by a stretch of their text: `closed` if the word's end follows in the token, `open` if nothing does."""
+class TokenSpans:
+    """Token ids by substring: `closed` if a word boundary follows it in the token, `open` if it ends the token."""
 
     def __init__(self) -> None:
         self.closed: dict[str, list[int]] = defaultdict(list)
@@ -71,114 +96,146 @@ class Pieces:
                 self.closed[text[start:end]].append(token)
 
     @functools.cached_property
-    def ordered(self) -> list[str]:
+    def sorted_open(self) -> list[str]:
         return sorted(self.open)
 
 
 class TokenIndex:
-    """The vocabulary's tokens, indexed by the stretches of words that they hold."""
+    """The vocabulary's tokens, indexed by their substrings that start and end at word boundaries."""
 
-    def __init__(self, vocabulary: Vocabulary, spelling: Spelling) -> None:
-        self.spelling = spelling
-        self.spelled = [vocabulary.token_bytes(x) if text else b"" for x, text in enumerate(vocabulary.texts)]
-        self.leading, self.inner = Pieces(), Pieces()  # from a token's first character, and from a later word's
-        self.breaking: list[int] = []  # those that do not go on with the word before them
-        self.finishing = [token for token, own in enumerate(self.spelled) if own and own[0] & 0xC0 == 0x80]
-        for token, spelled in enumerate(self.spelled):
-            text, unfinished = whole_characters(spelled)
-            text = spelling.plain(text + HALF_CHARACTER * bool(unfinished and not may_end_as_letter(unfinished)))
-            if not spelled or (text and (not is_letter(text[0]) or text[0] in spelling.breaks)):
-                self.breaking.append(token)
-            # The places inside the text where a phrase may begin, and those where one may end.
-            letters, inside = list(map(is_letter, text)), range(1, len(text))
-            starts = [place for place in inside if not (letters[place - 1] and letters[place])]
-            ends = [place for place in inside if place in starts or text[place] in spelling.breaks]
+    def __init__(self, vocabulary: Vocabulary, ignore_case: bool, stop_letters: frozenset[str]) -> None:
+        self.ignore_case = ignore_case
+        self.stop_letters = stop_letters  # before which a stop string may cut the text off
+        self.token_bytes = [vocabulary.token_bytes(x) if text else b"" for x, text in enumerate(vocabulary.texts)]
+        self.leading, self.inner = TokenSpans(), TokenSpans()  # from a token's first character, and from a later word's
+        self.word_breaks: list[int] = []  # tokens that do not continue the previous word
+        self.continuations = [token for token, data in enumerate(self.token_bytes) if data and data[0] & 0xC0 == 0x80]
+        for token, data in enumerate(self.token_bytes):
+            text, partial = _decode_partial(data)
+            text = _normalise(text + HALF_CHARACTER * bool(partial and not _may_become_letter(partial)), ignore_case)
+            if not data or (text and (not _is_letter(text[0]) or text[0] in stop_letters)):
+                self.word_breaks.append(token)
+            # The offsets inside the text where a phrase may begin, and those where one may end.
+            letters, inside = list(map(_is_letter, text)), range(1, len(text))
+            starts = [i for i in inside if not (letters[i - 1] and letters[i])]
+            ends = [i for i in inside if i in starts or text[i] in stop_letters]
             self.leading.add(token, text, 0, ends)
             for start in starts:
                 self.inner.add(token, text, start, ends)
 
 
 class State(NamedTuple):
-    begun: frozenset[str] = frozenset()  # the beginnings of phrases that the text ends in
+    prefixes: frozenset[str] = frozenset()  # the phrase prefixes that the text ends in
     in_word: bool = False
-    unfinished: bytes = b""  # of the next character
+    partial: bytes = b""  # the first bytes of an incomplete character
 
 
 class Phrases:
-    def __init__(self, index: TokenIndex, phrases: Collection[str], stems: set[str], ends: frozenset[int]) -> None:
-        """`phrases` are in the index's spelling. Those in `stems` appear whatever follows. `ends` end a text."""
-        self._index, self._phrases, self._stems, self._sorted = index, frozenset(phrases), stems, sorted(phrases)
-        self._width, self.longest = logit_width(len(index.spelled)), max(map(len, phrases), default=0)
-        self._breaking = np.array([*index.breaking, *ends], np.int64)
+    def __init__(self, index: TokenIndex, phrases: Collection[str], stems: set[str], stop_ids: frozenset[int]) -> None:
+        """`phrases` are normalised. Those also in `stems` match whatever follows them. `stop_ids` end the output."""
+        self.index, self._stems = index, stems
+        self._phrases, self._sorted = frozenset(phrases), sorted(phrases)
+        self._width, self._max_len = logit_width(len(index.token_bytes)), max(map(len, phrases), default=0)
+        self._word_breaks = np.array([*index.word_breaks, *stop_ids], np.int64)
         whole = [(phrase, phrase) for phrase in phrases]
-        self._inner, marks = self._completing(index.inner, whole), [x for x in whole if not is_letter(x[0][0])]
+        symbols = [(phrase, phrase) for phrase in phrases if not _is_letter(phrase[0])]
+        self._inner = self._matches(index.inner, whole)
         # By whether the text is in a word, where only a phrase that begins with no letter can begin.
-        self._leading = {False: self._completing(index.leading, whole), True: self._completing(index.leading, marks)}
-        # Thousands of phrases may share a beginning such as "the ", which many states then have.
-        self._continuing = functools.lru_cache(KEPT_BEGINNINGS)(
-            lambda x: self._completing(index.leading, self._rests(x))
-        )
-        self.allowed = functools.lru_cache(KEPT_STATES)(self._allowed)
+        self._leading = {False: self._matches(index.leading, whole), True: self._matches(index.leading, symbols)}
+        # Thousands of phrases may share a prefix such as "the ", which many states then have.
+        self._by_prefix = functools.lru_cache(MAX_PREFIXES)(lambda x: self._matches(index.leading, self._rests(x)))
+        self.mask = functools.lru_cache(MAX_STATES)(self._compute_mask)
 
     def start(self, before: str) -> State:
-        """A phrase that the prompt has begun may not be finished. The output's own first word counts as whole."""
-        state, _ = self._read(State(), before[-4 * self.longest :].encode())
-        return State(state.begun - self._phrases)
+        """Returns the state after the prompt. Phrases that it began stay banned, but not one that it holds whole."""
+        state, _ = self.consume(State(), before[-4 * self._max_len :].encode())
+        return State(state.prefixes - self._phrases)
 
-    def after(self, state: State, token: int) -> State:
-        return self._read(state, self._index.spelled[token])[0]
-
-    def _allowed(self, state: State, is_last: bool) -> TokenMask:
+    def _compute_mask(self, state: State, is_last: bool) -> TokenMask:
+        """Bans the tokens that would make a phrase match, and penalises those after which the word must continue."""
         banned, costly = np.zeros((2, self._width), bool)
-        is_complete = not self._phrases.isdisjoint(state.begun)
-        plain = State() if state.unfinished else state  # to a token that leaves the character broken
-        for closing, completing in (self._inner, self._leading[plain.in_word], *map(self._continuing, plain.begun)):
-            banned[closing] = costly[completing] = True
+        is_complete = not self._phrases.isdisjoint(state.prefixes)
+        seen = State() if state.partial else state  # as seen by a token that leaves the character invalid
+        for banned_ids, costly_ids in (self._inner, self._leading[seen.in_word], *map(self._by_prefix, seen.prefixes)):
+            banned[banned_ids] = costly[costly_ids] = True
         if is_complete:
-            banned[slice(None) if state.unfinished else self._breaking] = True
-        if is_complete and is_last:  # half a character would be shown as a mark, which ends the word
-            banned[self._index.leading.open.get("", [])] = True
-        for token in self._index.finishing if state.unfinished else ():
-            after, banned[token] = self._read(state, self._index.spelled[token])
-            costly[token] = not self._phrases.isdisjoint(after.begun)
+            banned[slice(None) if state.partial else self._word_breaks] = True
+        if is_complete and is_last:  # half a character would be shown as U+FFFD, which ends the word
+            banned[self.index.leading.open.get("", [])] = True
+        for token in self.index.continuations if state.partial else ():
+            next_state, banned[token] = self.consume(state, self.index.token_bytes[token])
+            costly[token] = not self._phrases.isdisjoint(next_state.prefixes)
         if is_last:
             banned |= costly
         mask = np.packbits(~banned, bitorder="little").view(np.int32)
-        return TokenMask(mask, costly=np.flatnonzero(costly & ~banned), cost=COST)
+        return TokenMask(mask, costly=np.flatnonzero(costly & ~banned), cost=COMPLETION_PENALTY)
 
-    def _rests(self, begun: str) -> Iterator[tuple[str, str]]:
-        for phrase in with_prefix(self._sorted, begun):
-            if phrase != begun:
-                yield phrase[len(begun) :], phrase
-                if begun.endswith(" "):  # a run of spaces counts as one
-                    yield phrase[len(begun) - 1 :], phrase
+    def _rests(self, prefix: str) -> Iterator[tuple[str, str]]:
+        """Yields (remaining text, phrase) for each phrase that is longer than `prefix` and starts with it."""
+        for phrase in _with_prefix(self._sorted, prefix):
+            if phrase != prefix:
+                yield phrase[len(prefix) :], phrase
+                if prefix.endswith(" "):  # a run of spaces counts as one
+                    yield phrase[len(prefix) - 1 :], phrase
 
-    def _read(self, state: State, spelled: bytes) -> tuple[State, bool]:
-        """The next state, and whether a phrase has appeared."""
-        text, unfinished = whole_characters(state.unfinished + spelled)
-        begun, in_word, appeared, spelling = state.begun, state.in_word, False, self._index.spelling
-        for character in spelling.plain(text):
-            goes_on = in_word and is_letter(character)
-            appeared |= (not goes_on or character in spelling.breaks) and not self._phrases.isdisjoint(begun)
-            longer = {own if own[-1] == character == " " else own + character for own in begun}
-            begun = frozenset(filter(self._is_begun, longer if goes_on else {*longer, character}))
-            in_word = is_letter(character)
-            appeared |= not self._stems.isdisjoint(begun)
-        if not self._phrases.isdisjoint(begun):
-            appeared |= not in_word or bool(unfinished and not may_end_as_letter(unfinished))
-        return State(begun, in_word, unfinished), appeared
+    def consume(self, state: State, data: bytes) -> tuple[State, bool]:
+        """Feeds bytes to the automaton. Returns the next state, and whether a banned phrase has matched."""
+        text, partial = _decode_partial(state.partial + data)
+        prefixes, in_word, matched = state.prefixes, state.in_word, False
+        for character in _normalise(text, self.index.ignore_case):
+            continues = in_word and _is_letter(character)
+            ends_word = not continues or character in self.index.stop_letters
+            matched |= ends_word and not self._phrases.isdisjoint(prefixes)
+            longer = {prefix if prefix[-1] == character == " " else prefix + character for prefix in prefixes}
+            prefixes = frozenset(filter(self._is_prefix, longer if continues else {*longer, character}))
+            in_word = _is_letter(character)
+            matched |= not self._stems.isdisjoint(prefixes)
+        if not self._phrases.isdisjoint(prefixes):
+            matched |= not in_word or bool(partial and not _may_become_letter(partial))
+        return State(prefixes, in_word, partial), matched
 
-    def _is_begun(self, text: str) -> bool:
-        place = bisect.bisect_left(self._sorted, text)
-        return place < len(self._sorted) and self._sorted[place].startswith(text)
+    def _is_prefix(self, text: str) -> bool:
+        i = bisect.bisect_left(self._sorted, text)
+        return i < len(self._sorted) and self._sorted[i].startswith(text)
 
-    def _completing(self, pieces: Pieces, rests: Iterable[tuple[str, str]]) -> tuple[np.ndarray, np.ndarray]:
-        """For the rests of some phrases: the tokens that make one appear, and those after which its word must go on."""
-        closing, completing = set[int](), set[int]()
-        for rest, phrase in rests:
+    def _matches(self, spans: TokenSpans, suffixes: Iterable[tuple[str, str]]) -> tuple[np.ndarray, np.ndarray]:
+        """Given (suffix, phrase) pairs, returns the tokens that match at once, and those that do if the word ends."""
+        banned_ids, costly_ids = set[int](), set[int]()
+        for suffix, phrase in suffixes:
             if phrase in self._stems:
-                closing.update(*map(pieces.open.__getitem__, with_prefix(pieces.ordered, rest)))
+                banned_ids.update(*map(spans.open.__getitem__, _with_prefix(spans.sorted_open, suffix)))
             else:
-                closing.update(pieces.closed.get(rest, ()))
-                (completing if is_letter(phrase[-1]) else closing).update(pieces.open.get(rest, ()))
-        return np.fromiter(closing, np.int64), np.fromiter(completing, np.int64)
+                banned_ids.update(spans.closed.get(suffix, ()))
+                (costly_ids if _is_letter(phrase[-1]) else banned_ids).update(spans.open.get(suffix, ()))
+        return np.fromiter(banned_ids, np.int64), np.fromiter(costly_ids, np.int64)
+
+
+_token_index = functools.lru_cache(4)(TokenIndex)
+
+
+@functools.lru_cache(16)
+def _compile(
+    vocabulary: Vocabulary, phrases: tuple, ignore_case: bool, stop_letters: frozenset[str], stop_ids: frozenset[int]
+) -> Phrases:
+    """Builds the automaton for the phrases, each also in its NFC and NFD forms."""
+    forms = {*phrases, *(unicodedata.normalize(form, phrase) for phrase in phrases for form in ("NFC", "NFD"))}
+    whole, stems = set[str](), set[str]()
+    for form in forms:
+        text, is_stem = STEM.subn("", _normalise(form.strip(), ignore_case))
+        (stems if is_stem else whole).add(text.replace("\\*", "*"))
+    return Phrases(_token_index(vocabulary, ignore_case, stop_letters), whole | stems, stems, stop_ids)
+
+
+@dataclass
+class BanMatcher:
+    automaton: Phrases
+    state: State
+
+    def next_mask(self, is_last: bool) -> TokenMask:
+        return self.automaton.mask(self.state, is_last)
+
+    def advance(self, token: int) -> None:
+        self.state, _ = self.automaton.consume(self.state, self.automaton.index.token_bytes[token])
+
+    def copy(self) -> "BanMatcher":
+        return replace(self)

@@ -1,4 +1,4 @@
-"""Rewrites a regex, a grammar or a JSON Schema for llguidance, and bounds the shortest text of each of its parts."""
+"""Rewrites a regex, a grammar or a JSON Schema for llguidance, and refuses one whose shortest match is too long."""
 
 import json
 import re
@@ -28,30 +28,30 @@ SPACE = re.compile(r"(\[\^(?:\\.|[^\]])*+|\\[^s])|\\s")
 Schema = dict[str, Any]
 
 
-def rewritten(field: str, source: str) -> str:
-    """`field` is the one of `Constraint` that gave the source."""
+def rewrite_source(field: str, source: str) -> str:
+    """Returns the source as llguidance should compile it. `field` names the `Constraint` field that it came from."""
     if field == "choices":  # as one terminal, since a rule may have only 2,000 alternatives
         return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, json.loads(source)))
     if field == "regex":
         shortest_match(source)
         return with_ascii_classes(source)
     if field == "grammar":
-        return rewritten_grammar(source)
+        return rewrite_grammar(source)
     rewrite_schema(schema := json.loads(source))
     return json.dumps(schema)
 
 
 def with_ascii_classes(regex: str) -> str:
-    return re.sub(r"\\(.)", lambda escape: f"[[:{ASCII[escape[1]]}:]]" if escape[1] in ASCII else escape[0], regex)
+    return re.sub(r"\\(.)", lambda match: f"[[:{ASCII[match[1]]}:]]" if match[1] in ASCII else match[0], regex)
 
 
 def shortest_match(regex: str) -> float:
     tokens = ("a" if token[0] == "]" else token[0] for token in REGEX_TOKEN.finditer(regex))  # a literal, unlike Lark's
-    return shortest(tokens, lambda atom: atom[0] not in "+^$")
+    return _min_length(tokens, lambda atom: atom[0] not in "+^$")
 
 
-def shortest(tokens: Iterable[str], atom_length: Callable[[str], float]) -> float:
-    """In characters, for the tokens of a regex or of a grammar's rule. Each part of it must be within the limit."""
+def _min_length(tokens: Iterable[str], atom_length: Callable[[str], float]) -> float:
+    """Returns the shortest match's length for a tokenised regex or grammar rule. Raises if any part's is too long."""
     groups, last = [[0.0]], 0.0  # for each open group, the lengths of its alternatives so far
     for token in tokens:
         if token[0] == "(" or token == "[":
@@ -64,39 +64,43 @@ def shortest(tokens: Iterable[str], atom_length: Callable[[str], float]) -> floa
                 last *= float(count[1] or count[2] or 0)
             else:
                 last = min(groups.pop()) if token in ")]" and len(groups) > 1 else atom_length(token)
-            groups[-1][-1] = bounded(groups[-1][-1] + last)
+            groups[-1][-1] = _check_length(groups[-1][-1] + last)
     return min(groups[0])
 
 
-def bounded(length: float) -> float:
+def _check_length(length: float) -> float:
     if length > MAX_SHORTEST:
         raise ValueError(f"the shortest text of one of its parts is over the limit of {MAX_SHORTEST:,} characters")
     return length
 
 
-def rewritten_grammar(grammar: str) -> str:
+def rewrite_grammar(grammar: str) -> str:
+    """Returns a Lark or GBNF grammar respelled for llguidance, after checking each rule's shortest match."""
     is_gbnf = GBNF.match(grammar)
     tokens = re.compile(r"\.|\[(?:\\.|[^\]])*+\]?|" + LARK_TOKEN if is_gbnf else LARK_TOKEN, re.MULTILINE)
-    rules, lengths, body, pieces, end = dict[str, list[str]](), dict[str, float](), list[str](), [], 0
+    rules: dict[str, list[str]] = {}  # each rule's tokens
+    lengths: dict[str, float] = {}
+    body, pieces, end = list[str](), [], 0
     while token := tokens.search(grammar, end):
         pieces.append(grammar[end : token.start()])
         text, end = token[0], token.end()
         if token["json"]:
             schema, end = json.JSONDecoder().raw_decode(grammar, end)
-            schema_length, text = rewrite_schema(schema), text + json.dumps(schema)
+            schema_length = rewrite_schema(schema)
+            text += json.dumps(schema)
             lengths[text] = schema_length
         if token["rule"]:
             body = rules.setdefault(token["rule"], [])
         elif not token["skipped"]:
             body.append(text)
-        pieces.append(_respelled(text) if is_gbnf else with_ascii_classes(text) if text[0] == "/" else text)
+        pieces.append(_respell_gbnf(text) if is_gbnf else with_ascii_classes(text) if text[0] == "/" else text)
 
     def length(atom: str) -> float:
         if atom[0] in '"/[.':
             return 1 if atom[0] in "[." else len(atom[1:-1]) if atom[0] == '"' else shortest_match(atom[1:-1])
         if atom not in lengths:
             lengths[atom] = 0  # what a recursive reference counts as
-            lengths[atom] = shortest(rules.get(atom, []), length)
+            lengths[atom] = _min_length(rules.get(atom, []), length)
         return lengths[atom]
 
     for rule in rules:
@@ -105,25 +109,26 @@ def rewritten_grammar(grammar: str) -> str:
     return "".join(pieces) + grammar[end:] + ("" if is_gbnf else "\n%llguidance {}")
 
 
-def _respelled(token: str) -> str:
-    """A GBNF token, in a spelling that llguidance converts to what llama.cpp means by it."""
+def _respell_gbnf(token: str) -> str:
+    """Respells a GBNF token so that llguidance converts it to what llama.cpp means by it."""
 
-    def character(found: re.Match[str]) -> str:
-        if not found.lastindex:
-            return found[0]
-        code = int(found[1][1:], 16) if found[1] else ord(found[2][-1])
+    def respell(match: re.Match[str]) -> str:
+        if not match.lastindex:
+            return match[0]
+        code = int(match[1][1:], 16) if match[1] else ord(match[2][-1])
         return f"\\x{code:02x}" if code < 0x100 else chr(code)
 
     if token == ".":  # which matches a line break too
         return r"(. | [\n])"
-    return MISCONVERTED.sub(character, token) if token[0] in '"[' else token
+    return MISCONVERTED.sub(respell, token) if token[0] in '"[' else token
 
 
 def rewrite_schema(root: Schema) -> float:
-    """In place. Returns about the length of the shortest text."""
-    nodes, lengths, unions = dict(_subschemas(root, "#")), dict[int, float](), dict[int, dict[int, Schema]]()
+    """Fixes a schema's patterns and tagged unions in place. Returns about the length of its shortest match."""
+    nodes = dict(_subschemas(root, "#"))
+    lengths, unions = dict[int, float](), dict[int, dict[int, Schema]]()  # memoised by a node's id
 
-    def target(node: Schema) -> Schema:
+    def deref(node: Schema) -> Schema:
         return nodes.get(unquote(_get(node, "$ref", str)), {})
 
     def length(node: Any) -> float:
@@ -132,8 +137,8 @@ def rewrite_schema(root: Schema) -> float:
         if id(node) not in lengths:
             lengths[id(node)] = 0  # what a recursive reference counts as
             keys, count = [str(key) for key in _get(node, "required", list)], _get(node, "minItems", int)
-            parts = [*map(_get(node, "properties", dict).get, keys), *_get(node, "prefixItems", list), target(node)]
-            lengths[id(node)] = bounded(
+            parts = [*map(_get(node, "properties", dict).get, keys), *_get(node, "prefixItems", list), deref(node)]
+            lengths[id(node)] = _check_length(
                 sum(map(len, keys))
                 + sum(map(length, parts + _get(node, "allOf", list)))
                 + min(map(length, _branches(node)), default=0)
@@ -144,8 +149,8 @@ def rewrite_schema(root: Schema) -> float:
         return lengths[id(node)]
 
     def members(node: Schema) -> list[Schema]:
-        """Of a union, whose branches may be unions."""
-        node = target(node) or node
+        """Returns a union's alternatives, with references resolved and nested unions flattened."""
+        node = deref(node) or node
         if id(node) not in unions:
             unions[id(node)] = {id(x): x for branch in _branches(node) for x in members(branch)} or {id(node): node}
         return list(unions[id(node)].values())
@@ -153,7 +158,7 @@ def rewrite_schema(root: Schema) -> float:
     for node in nodes.values():
         length(node)
         if pattern := _get(node, "pattern", str):
-            node["pattern"] = SPACE.sub(lambda found: found[1] or "[[:space:]]", pattern)
+            node["pattern"] = SPACE.sub(lambda match: match[1] or "[[:space:]]", pattern)
         if tag := _get(_get(node, "discriminator", dict), "propertyName", str):
             # pydantic needs the tag even if it has a default. With the tag, no text fits two branches.
             union = members(node)
@@ -169,7 +174,7 @@ def rewrite_schema(root: Schema) -> float:
 
 
 def _subschemas(node: Any, pointer: str) -> Iterator[tuple[str, Schema]]:
-    """Each with its JSON pointer."""
+    """Yields the schema and each one nested in it, with its JSON pointer."""
     if isinstance(node, dict):
         yield pointer, node
         for key, value in node.items():
@@ -185,5 +190,5 @@ def _branches(node: Schema) -> list[Schema]:
 
 
 def _get(node: Schema, keyword: str, kind: type) -> Any:
-    """Empty if the keyword is missing or malformed. llguidance reports the latter."""
+    """Returns the keyword's value, or an empty `kind` if it is missing or malformed. llguidance reports the latter."""
     return value if isinstance(value := node.get(keyword), kind) else kind()

@@ -1,4 +1,4 @@
-"""Compiles a constraint. A long one is first tried with this file as a program, since it may overflow the stack."""
+"""Compiles a constraint with llguidance. Run as a script, it shows whether a long one would overflow the stack."""
 
 import sys
 import threading
@@ -9,19 +9,19 @@ ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_sepa
 STACK_BYTES = 1 << 20  # less than the engine's threads have
 
 
-def compiled(tokens: Any, field: str, source: str) -> Any:
-    """llguidance's matcher, or the reason why there is none."""
+def compiled(tokenizer: Any, field: str, source: str) -> Any:
+    """Returns llguidance's matcher, or the error message if the source does not compile."""
     from llguidance import LLMatcher, LLParserLimits, grammar_from
 
     try:
         if field == "json_schema":
-            rule = LLMatcher.grammar_from_json_schema(source, ONE_LINE)
+            grammar = LLMatcher.grammar_from_json_schema(source, ONE_LINE)
         else:
-            rule = grammar_from("regex" if field == "regex" else "grammar", source)
+            grammar = grammar_from("regex" if field == "regex" else "grammar", source)
     except ValueError as error:
         return str(error)
-    matcher = LLMatcher(tokens, rule, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    matcher.compute_bitmask()  # a rule that nothing can meet shows here
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher.compute_bitmask()  # an unsatisfiable grammar fails here
     return matcher.get_error() or matcher
 
 
@@ -29,4 +29,5 @@ if __name__ == "__main__":
     from llguidance import LLTokenizer
 
     threading.stack_size(STACK_BYTES)
-    threading.Thread(target=compiled, args=(LLTokenizer("byte"), sys.argv[1], sys.stdin.buffer.read().decode())).start()
+    source = sys.stdin.buffer.read().decode()
+    threading.Thread(target=compiled, args=(LLTokenizer("byte"), sys.argv[1], source)).start()

@@ -1,1 +1,1 @@
-"""Look-ahead, which runs the likeliest next tokens and lets a head judge each."""
+"""Look-ahead, which runs the model on the top-k next tokens and scores each with a classifier head."""

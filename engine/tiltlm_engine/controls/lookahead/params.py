@@ -1,4 +1,4 @@
-"""Look-ahead's own settings, from which the command line derives flags without importing torch."""
+"""Look-ahead's hyperparameters. It imports no torch, so that the command line can derive its flags quickly."""
 
 from dataclasses import dataclass
 from typing import Annotated

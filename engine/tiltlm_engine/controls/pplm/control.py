@@ -1,4 +1,4 @@
-"""Plug and Play Language Models, with the fixed and the dynamic valence threshold."""
+"""The `PPLM` control (Plug and Play Language Models), with the fixed and the dynamic valence threshold."""
 
 import re
 import unicodedata
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated, Literal
 
-from tiltlm_engine.assets.lexicons.valences import DIRECTIONS
+from tiltlm_engine.assets.lexicons.lexicon import DIRECTIONS
 from tiltlm_engine.assets.registry import LexiconSource
 from tiltlm_engine.base.errors import RequestError, few
 from tiltlm_engine.base.fields import Index, Items, OneOrMore, Phrase, param
@@ -18,13 +18,13 @@ from tiltlm_engine.controls.pplm.params import PPLMParams
 from tiltlm_engine.text.vocabulary import LONGEST_TOKEN, Vocabulary
 
 MAX_BAG = 16_384
-USUAL_ITERATIONS = 10  # a row with more counts as several in PPLM's share of a batch
+DEFAULT_ITERATIONS = 10  # a row with more counts as several in the fair-share quota
 
 
 @register_control("pplm")
 @dataclass(frozen=True, kw_only=True)
 class PPLM(PPLMParams, HeadControl):
-    """Before each token, moves the row's cache down the gradient of a head's loss, a bag of words', or both."""
+    """Before each token, perturbs the KV cache by gradient descent on a head's loss, a bag of words', or both."""
 
     words: Annotated[OneOrMore[Phrase], param("A bag of words. A repeat counts once", max_length=MAX_BAG)] = ()
     token_ids: Annotated[Items[Index], param("More of the bag. A repeat counts again", max_length=MAX_BAG)] = ()
@@ -57,7 +57,7 @@ class PPLM(PPLMParams, HeadControl):
             executor=PPLMExecutor,
             control=self,
             passes=2 + 2 * self.iterations * (1 + (self.horizon if head else 0)),
-            quota_weight=max(1, self.iterations / USUAL_ITERATIONS),
+            quota_weight=max(1, self.iterations / DEFAULT_ITERATIONS),
             extra_blocks=4 // scope.cache_itemsize,  # the perturbed cache is float32
             replays=True,
             extra_positions=self.horizon - 1 if head else 0,
@@ -72,23 +72,24 @@ class PPLM(PPLMParams, HeadControl):
 
 
 def _sentiment_of(label: str) -> str | None:
-    said = {
-        word[:3] for word in re.findall("[a-z]+", label.lower()) if word in ("pos", "neg", *DIRECTIONS, "not", "non")
-    }
-    return next((target for target in DIRECTIONS if said == {target[:3]}), None)
+    """Returns "positive" or "negative" if the label names exactly one of them and has no negation."""
+    words = re.findall("[a-z]+", label.lower())
+    stems = {word[:3] for word in words if word in ("pos", "neg", *DIRECTIONS, "not", "non")}
+    return next((target for target in DIRECTIONS if stems == {target[:3]}), None)
 
 
 @lru_cache(4)
-def _bag(vocabulary: Vocabulary, given: tuple[str, ...], ids: tuple[int, ...]) -> tuple[Counter[int], tuple[str, ...]]:
-    """How often each token counts, and any warning."""
+def _bag(vocabulary: Vocabulary, texts: tuple[str, ...], ids: tuple[int, ...]) -> tuple[Counter[int], tuple[str, ...]]:
+    """Returns the bag's count of each token, and a warning for the words that are not single tokens."""
     if max(ids, default=0) >= (size := vocabulary.size):
         raise RequestError("token_ids", f"token_ids has {max(ids)}, but the ids end at {size - 1}")
-    words = list(dict.fromkeys(unicodedata.normalize("NFC", word.strip()) for word in given))
+    words = list(dict.fromkeys(unicodedata.normalize("NFC", word.strip()) for word in texts))
     short = [word for word in words if 0 < len(word) <= LONGEST_TOKEN]
     # A few at a time, since a tokenizer takes hundreds of bytes for each character.
-    encoded = (own for start in range(0, len(short), 256) for own in vocabulary.encode(short[start : start + 256]))
-    single = {word: own[0] for word, own in zip(short, encoded, strict=True) if len(own) == 1 and own[0] < size}
-    bag, left_out = Counter(ids) + Counter(set(single.values())), few([word for word in words if word not in single])
+    encoded = (tokens for i in range(0, len(short), 256) for tokens in vocabulary.encode(short[i : i + 256]))
+    single = {word: x[0] for word, x in zip(short, encoded, strict=True) if len(x) == 1 and x[0] < size}
+    bag = Counter(ids) + Counter(set(single.values()))
+    left_out = few([word for word in words if word not in single])
     if not bag:
         raise RequestError("words", f"a bag holds only words of one token, and none of these is: {left_out}")
     warning = f"these words are not one token each, and are left out of the bag: {left_out}"

@@ -1,4 +1,4 @@
-"""PPLM's own settings, from which the command line derives flags without importing torch."""
+"""PPLM's hyperparameters. It imports no torch, so that the command line can derive its flags quickly."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,5 +28,5 @@ class PPLMParams(Params):
     _cases = {"head": WITH_HEAD, "bag": BAG_ALONE}
 
     @classmethod
-    def _case(cls, given: Mapping[str, Any]) -> str:
-        return "bag" if given.get("head") is None and given.get("label") is None else "head"
+    def _default_case(cls, values: Mapping[str, Any]) -> str:
+        return "bag" if values.get("head") is None and values.get("label") is None else "head"

@@ -1,4 +1,4 @@
-"""A LoRA adapter's folder, which is merged into its base model."""
+"""Reads a LoRA adapter, and merges it into its base model."""
 
 import json
 import os
@@ -11,10 +11,12 @@ import torch
 
 from tiltlm_engine.base.errors import TiltError
 
+ModelName = str | os.PathLike[str]  # on the Hub, or a folder
 
-def base_of(name: str | os.PathLike[str], revision: str | None) -> tuple[str, str | None] | None:
-    """The model that it adapts and its revision, if it is an adapter and no whole model."""
-    if _file(name, revision, "config.json") or not (file := _file(name, revision, "adapter_config.json")):
+
+def base_model(name: ModelName, revision: str | None) -> tuple[str, str | None] | None:
+    """Returns the base model's name and revision if `name` is an adapter, or None if it is a whole model."""
+    if _find_file(name, revision, "config.json") or not (file := _find_file(name, revision, "adapter_config.json")):
         return None
     config = json.loads(Path(file).read_bytes())
     if config.get("peft_type") != "LORA":
@@ -24,11 +26,11 @@ def base_of(name: str | os.PathLike[str], revision: str | None) -> tuple[str, st
     return base, config.get("revision")
 
 
-def has_tokenizer(name: str | os.PathLike[str], revision: str | None) -> bool:
-    return bool(_file(name, revision, "tokenizer_config.json"))
+def has_tokenizer(name: ModelName, revision: str | None) -> bool:
+    return bool(_find_file(name, revision, "tokenizer_config.json"))
 
 
-def tensor_shapes(name: str | os.PathLike[str], revision: str | None) -> dict[str, torch.Size]:
+def tensor_shapes(name: ModelName, revision: str | None) -> dict[str, torch.Size]:
     try:
         from peft import load_peft_weights
     except ModuleNotFoundError:
@@ -36,19 +38,16 @@ def tensor_shapes(name: str | os.PathLike[str], revision: str | None) -> dict[st
     return {key: tensor.shape for key, tensor in load_peft_weights(os.fspath(name), "cpu", revision=revision).items()}
 
 
-def merged(
-    model: Any, name: str | os.PathLike[str], revision: str | None, shapes: dict[str, torch.Size], tokens: int
-) -> Any:
-    """`shapes` are those of the adapter's tensors, and `tokens` is the size of its own tokenizer, or 0."""
+def merge(model: Any, name: ModelName, revision: str | None, shapes: dict[str, torch.Size], num_tokens: int) -> Any:
+    """Merges the adapter into `model`. `shapes` are its tensors', and `num_tokens` is its tokenizer's size, or 0."""
     from peft import PeftModel
 
     # Training may have resized the embeddings. Their saved size counts, since it may be padded past the tokenizer's.
     embeddings = model.get_input_embeddings(), model.get_output_embeddings()
     paths = tuple(f"base_model.model.{path}." for path, module in model.named_modules() if module in embeddings)
-    saved = [
-        x[0] for key, x in shapes.items() if key.startswith(paths) and key.endswith("weight") and "lora_" not in key
-    ]
-    if (rows := max(saved or [tokens, len(embeddings[0].weight)])) != len(embeddings[0].weight):
+    weights = [key for key in shapes if key.startswith(paths) and key.endswith("weight") and "lora_" not in key]
+    saved = [shapes[key][0] for key in weights]
+    if (rows := max(saved or [num_tokens, len(embeddings[0].weight)])) != len(embeddings[0].weight):
         model.resize_token_embeddings(rows, mean_resizing=not saved)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*(tie_word_embeddings|unexpected adapter keys)")  # it saves duplicates
@@ -59,12 +58,12 @@ def merged(
         for layer in [module.base_layer for module in adapted.modules() if hasattr(module, "base_layer")]:
             if uses[id(getattr(layer, "weight", None))] > 1:
                 layer.weight = torch.nn.Parameter(layer.weight.detach().clone())
-        whole = adapted.merge_and_unload(safe_merge=True)
-    whole.name_or_path = whole.config.name_or_path = os.fspath(name)
-    return whole
+        merged = adapted.merge_and_unload(safe_merge=True)
+    merged.name_or_path = merged.config.name_or_path = os.fspath(name)
+    return merged
 
 
-def _file(name: str | os.PathLike[str], revision: str | None, file: str) -> str | None:
+def _find_file(name: ModelName, revision: str | None, file: str) -> str | None:
     from transformers.utils import cached_file
 
     quiet = {f"_raise_exceptions_for_{x}": False for x in ("missing_entries", "connection_errors", "gated_repo")}
