@@ -67,14 +67,14 @@ def serve(
     limits = Limits(**vars(limits))
     logs = check("--log-level", log_level.lower(), LogLevel), check("--log-format", log_format.lower(), LogFormat)
     asset_flags = {"corpus": corpus, "head": head, "lexicon": lexicon, "vector": vector}
-    assets = {kind: _parse_named_paths(entries) for kind, entries in asset_flags.items()}
+    paths = {kind: _parse_named_paths(entries) for kind, entries in asset_flags.items()}
     for module in plugin or ():
         import_plugin(module)
     with _bind_socket(host, port) as listener, _server_logging(*logs):  # a busy port fails before loading
         hangups = _catch_sighup()  # before the model loads, or an early SIGHUP would end the process
         llm = engine.load()
-        (registry := core_of(llm).assets).register_all(assets)
-        threading.Thread(target=_reload, args=[registry, assets, hangups], name="tiltlm-reload", daemon=True).start()
+        (assets := core_of(llm).assets).register_all(paths)
+        threading.Thread(target=_reload, args=[assets, paths, hangups], name="tiltlm-reload", daemon=True).start()
         served = AsyncEngine(llm, pplm_share=pplm_share)
         name = model_name or engine.model
         app = create_app(served, model_name=name, revision=engine.revision, ignore_tools=ignore_tools, **vars(limits))
