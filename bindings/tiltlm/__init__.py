@@ -1,4 +1,4 @@
-"""A decoding engine that steers a frozen language model."""
+"""The public names of tiltlm, a decoding engine that steers a frozen language model."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -42,7 +42,7 @@ if TYPE_CHECKING:  # the public names; `as` tells a type checker that they are e
     from tiltlm_engine.requests.request import Request as Request
 else:
     # Each is imported on first use, so that `tiltlm --help` need not import torch.
-    _NAMES = {
+    _NAMES_BY_MODULE = {
         "tiltlm.async_engine": "AsyncEngine",
         "tiltlm.engine": "Engine",
         "tiltlm.evaluation": "evaluate score_ratings write_rating_sheet",
@@ -57,13 +57,13 @@ else:
         "tiltlm_engine.requests.request": "Request",
         "tiltlm_engine.outputs": "Choice Chunk Completion Stats",
     }
-    _HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
-    __all__ = sorted(_HOMES)
+    _MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+    __all__ = sorted(_MODULE_BY_NAME)
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+        if name not in _MODULE_BY_NAME:
             raise AttributeError(f"module 'tiltlm' has no attribute {name!r}")
-        return getattr(importlib.import_module(_HOMES[name]), name)
+        return getattr(importlib.import_module(_MODULE_BY_NAME[name]), name)
 
     def __dir__() -> list[str]:
         return __all__

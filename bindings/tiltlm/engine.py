@@ -1,4 +1,4 @@
-"""The Python API."""
+"""`Engine`: the synchronous Python API, and the loops that run many requests through it."""
 
 import itertools
 import logging
@@ -24,10 +24,10 @@ Prompt = str | Sequence[int] | Request
 
 
 class Engine:
-    """A model with its cache and its queue. Calls from several threads take turns at its steps."""
+    """A model with its KV cache and request queue. Thread-safe: steps from several threads run one at a time."""
 
     def __init__(self, model: str | os.PathLike[str], *, revision: str | None = None, **options: Any) -> None:
-        """Load `model`, a name on Hugging Face or a folder. `revision` is a commit, a tag or a branch there.
+        """Loads `model`, a name on Hugging Face or a folder. `revision` is a commit, a tag or a branch there.
 
         `options` are those of `EngineArgs`, such as `device`, `dtype` and `weights`.
         """
@@ -37,74 +37,74 @@ class Engine:
             loaded = pretrained.load_lazily(model, config.dtype, revision)
         else:
             loaded = pretrained.load_model(model, config.dtype, False, revision)
-        self._start(loaded, pretrained.load_tokenizer(model, revision), config, args.warm_up)
+        self._init_core(loaded, pretrained.load_tokenizer(model, revision), config, args.warm_up)
 
     @classmethod
     def from_model(cls, model: Any, tokenizer: Any, **options: Any) -> Self:
-        """Run a loaded transformers model, by default on its own device and in its own dtype. It is never altered."""
+        """Wraps a loaded transformers model, by default on its device and in its dtype. It is never modified."""
         args = from_mapping(EngineArgs, options)
         config = _engine_config(replace(args, device=args.device or model.device, dtype=args.dtype or model.dtype))
         engine = cls.__new__(cls)
-        engine._start(model, tokenizer, config, args.warm_up)  # noqa: SLF001
+        engine._init_core(model, tokenizer, config, args.warm_up)  # noqa: SLF001
         return engine
 
-    def _start(self, model: Any, tokenizer: Any, config: EngineConfig, warms: bool) -> None:
+    def _init_core(self, model: Any, tokenizer: Any, config: EngineConfig, needs_warm_up: bool) -> None:
         self.tokenizer, self.device, self.dtype = tokenizer, config.device, config.dtype
         self._core: Core | None = Core(model, tokenizer, config)
-        self.fast_path, self._for_host = self._core.runner.model is not None, self._core.outbox
-        if warms and (config.device.type, config.backend) == ("cuda", "triton"):
+        self.fast_path, self._outbox = self._core.runner.model is not None, self._core.outbox
+        if needs_warm_up and (config.device.type, config.backend) == ("cuda", "triton"):
             warm(self._core)
 
     def generate(self, prompts: Prompt | Iterable[Prompt] | None = None, **fields: Any) -> list[Completion]:
-        """Every sample of every prompt, in order. `fields` are those of `Request`, for prompts that are not one.
+        """Returns every prompt's completions, in order. `fields` are `Request`'s, for prompts that are not one.
 
-        A lone prompt that fails raises `RequestError`. In a list, it gives one `Completion` with `error` set.
+        A single prompt that fails raises `RequestError`. In a list, it gives one `Completion` with `error` set.
         """
-        requests, lone = as_requests(prompts, fields)
-        completions = [completion for _, done in sorted(completed(self, requests)) for completion in done]
-        return settled(completions, len(requests), lone)
+        requests, is_single = build_requests(prompts, fields)
+        completions = [completion for _, group in sorted(completed(self, requests)) for completion in group]
+        return report_errors(completions, len(requests), is_single)
 
     def stream(self, prompt: Prompt | None = None, **fields: Any) -> Generator[Chunk, None, None]:
-        """One prompt's chunks as they come. Leaving the loop cancels it; a failure raises `RequestError`."""
-        return self._stream(lone_request(prompt, fields))
+        """Yields one prompt's chunks as they come. Leaving the loop cancels it, and a failure raises `RequestError`."""
+        return self._stream(single_request(prompt, fields))
 
     def register(
         self, name: str, asset: CorpusSource | HeadSource | LexiconSource | VectorSource, *, kind: str | None = None
     ) -> None:
-        """Let requests name a corpus, head, lexicon or vector: a loaded one, or a path that is read now."""
+        """Lets requests name a corpus, head, lexicon or vector: a loaded one, or a path that is read now."""
         core_of(self).assets.register(name, asset, kind)
 
     def submit(self, request: Request) -> int:
-        """Queue a request and give its handle, or raise `RequestError`."""
+        """Queues a request and returns its handle, or raises `RequestError`."""
         if not isinstance(request, Request):
             raise TypeError(f"submit takes a Request, not {type(request).__name__}")
         prepared = core_of(self).prepare(request)
-        core_of(self).add_request(prepared, self._for_host, streams=True)
+        core_of(self).add_request(prepared, self._outbox, streams=True)
         return prepared.handle
 
     @property
     def has_work(self) -> bool:
         """Whether `step` still has anything to run or to deliver."""
-        return ((core := self._core) is not None and core.has_work) or bool(self._for_host)
+        return ((core := self._core) is not None and core.has_work) or bool(self._outbox)
 
     def step(self) -> list[Chunk]:
-        """Advance every running row, and give the new chunks of the requests that came through `submit`."""
-        if self._core or not self._for_host:
+        """Advances every running sequence, and returns the new chunks of the requests that came through `submit`."""
+        if self._core or not self._outbox:
             core_of(self).step()
-        chunks, self._for_host[:] = self._for_host[:], []  # with no call between, so that no thread adds one unseen
+        chunks, self._outbox[:] = self._outbox[:], []  # atomic under the GIL, so no other thread's chunk is lost
         return chunks
 
     def cancel(self, handle: int) -> None:
-        """Free the request's cache, at once or as a running step ends. The next step gives its last chunks."""
+        """Frees the request's KV cache, at once or as a running step ends. The next step returns its last chunks."""
         if core := self._core:
             core.cancel(handle)
 
     def stats(self) -> Stats:
-        """The queue, the cache and the token counts, as they are now."""
+        """Returns the current queue length, KV cache usage and token counts."""
         return core_of(self).stats()
 
     def close(self) -> None:
-        """Cancel every request, and let go of the weights and the cache."""
+        """Cancels every request, and releases the weights and the KV cache."""
         if core := self._core:
             core.cancel_all()
         self._core = None
@@ -132,7 +132,7 @@ class Engine:
 
 
 def core_of(engine: Engine) -> Core:
-    """For the other parts of this package. It is not public."""
+    """Returns the engine's core, or raises if it is closed. Internal to this package."""
     if (core := engine._core) is None:  # noqa: SLF001
         raise TiltError("the engine is closed")
     return core
@@ -141,19 +141,19 @@ def core_of(engine: Engine) -> Core:
 def completed(
     engine: Engine, requests: Iterable[Request | Completion | None]
 ) -> Iterator[tuple[int, list[Completion]]]:
-    """Each request's place and results as it ends. Input is read as there is room.
+    """Runs requests, and yields each one's input index and completions as it finishes.
 
-    A failure passes through, and None means that the input has nothing yet.
+    Input is read only while the queue has room. A failed `Completion` passes through, and None means "no input yet".
     """
     core, outbox = core_of(engine), list[Chunk]()
-    pending: dict[int, tuple[int, int, list[Completion]]] = {}  # by handle: its place, its n, and the finished samples
-    places, given, exhausted = itertools.count(), iter(requests), False
+    pending: dict[int, tuple[int, int, list[Completion]]] = {}  # by handle: input index, n, finished completions
+    indices, inputs, exhausted = itertools.count(), iter(requests), False
     try:
         while pending or not exhausted:
             while not exhausted and (core_of(engine).queue_is_short or not pending):
-                request = next(given, False)
+                request = next(inputs, False)
                 if isinstance(request, Completion):
-                    yield next(places), [request]
+                    yield next(indices), [request]
                 elif not isinstance(request, Request):
                     exhausted = request is False
                     break
@@ -161,35 +161,35 @@ def completed(
                     try:
                         prepared = core.prepare(request)
                     except RequestError as error:
-                        yield next(places), [Completion(id=request.id, metadata=request.metadata, error=error)]
+                        yield next(indices), [Completion(id=request.id, metadata=request.metadata, error=error)]
                     else:
-                        pending[prepared.handle] = next(places), request.n, []
+                        pending[prepared.handle] = next(indices), request.n, []
                         core.add_request(prepared, outbox, streams=False)
             if not outbox and (pending or not exhausted):
                 core_of(engine).step()
             chunks, outbox[:] = outbox[:], []
             for chunk in chunks:
-                place, n, finished = pending[chunk.handle]
+                index, n, finished = pending[chunk.handle]
                 finished += filter(None, [chunk.completion])
                 if len(finished) == n:
                     del pending[chunk.handle]
-                    yield place, samples_or_failure(finished)
+                    yield index, sort_completions(finished)
     finally:
         if pending:
             core.cancel_all(outbox)
 
 
 def all_samples(
-    engine: Engine, requests: Iterable[Request], advance: Callable[[], object] = lambda: None
+    engine: Engine, requests: Iterable[Request], on_finish: Callable[[], object] = lambda: None
 ) -> list[Completion]:
-    """In order. The first failure is raised at once, and `advance` is called as each request ends."""
-    ended = {}
-    for place, samples in completed(engine, requests):
-        if samples[0].error:
-            raise samples[0].error
-        ended[place] = samples
-        advance()
-    return [sample for place in sorted(ended) for sample in ended[place]]
+    """Returns all completions in input order, or raises the first error. Calls `on_finish` after each request."""
+    by_index = {}
+    for index, completions in completed(engine, requests):
+        if completions[0].error:
+            raise completions[0].error
+        by_index[index] = completions
+        on_finish()
+    return [completion for index in sorted(by_index) for completion in by_index[index]]
 
 
 def _engine_config(args: EngineArgs) -> EngineConfig:
@@ -211,46 +211,47 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
     )
 
 
-def samples_or_failure(completions: Iterable[Completion]) -> list[Completion]:
-    """One request's samples in order or, if it failed, that alone."""
-    done = sorted(completions, key=lambda completion: completion.index)
-    return [completion for completion in done if completion.error][:1] or done
+def sort_completions(completions: Iterable[Completion]) -> list[Completion]:
+    """Returns one request's completions by index or, if any has an error, only the first of those."""
+    ordered = sorted(completions, key=lambda completion: completion.index)
+    return [completion for completion in ordered if completion.error][:1] or ordered
 
 
-def settled(completions: list[Completion], requests: int, lone: bool) -> list[Completion]:
-    """A lone prompt's failure is raised, and those of a list are logged."""
+def report_errors(completions: list[Completion], num_requests: int, is_single: bool) -> list[Completion]:
+    """Raises a single prompt's error, or logs the errors of a list of prompts. Returns `completions`."""
     failed = [(completion.id, completion.error) for completion in completions if completion.error]
-    if failed and lone:
+    if failed and is_single:
         raise failed[0][1]
     if failed:
         message = "%d of %d requests failed; the first, %r: %s"
-        logging.getLogger("tiltlm").warning(message, len(failed), requests, *failed[0])
+        logging.getLogger("tiltlm").warning(message, len(failed), num_requests, *failed[0])
     return completions
 
 
-def lone_request(prompt: Any, fields: dict[str, Any]) -> Request:
-    requests, lone = as_requests(prompt, fields)
-    if not lone:
+def single_request(prompt: Any, fields: dict[str, Any]) -> Request:
+    requests, is_single = build_requests(prompt, fields)
+    if not is_single:
         refuse("prompt", "one prompt", prompt)
     return requests[0]
 
 
-def as_requests(prompts: Any, fields: dict[str, Any]) -> tuple[list[Request], bool]:
-    """The requests, each with an id, and whether they came as one prompt rather than as a list."""
+def build_requests(prompts: Any, fields: dict[str, Any]) -> tuple[list[Request], bool]:
+    """Returns a request with an id for each prompt, and whether `prompts` was one prompt rather than a list."""
     if isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | dict):
         prompts = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
-    lone = not isinstance(prompts, list) or (bool(prompts) and isinstance(prompts[0], numbers.Integral))
-    prompts = [prompts] if lone else prompts
+    is_single = not isinstance(prompts, list) or (bool(prompts) and isinstance(prompts[0], numbers.Integral))
+    prompts = [prompts] if is_single else prompts
     if fields and prompts and all(isinstance(prompt, Request) for prompt in prompts):
         name = next(iter(fields))
         raise RequestError(name, f"{name} applies only to plain prompts; set it on the Request")
-    requests, first = [], None
-    for place, prompt in enumerate(prompts):
-        request, text = prompt, None
-        if first and not isinstance(prompt, Request | None):
-            request, text = first, prompt
+    requests = []
+    template = None  # the first plain prompt's request, copied for the others so that `fields` are validated once
+    for index, prompt in enumerate(prompts):
+        request, new_prompt = prompt, None
+        if template and not isinstance(prompt, Request | None):
+            request, new_prompt = template, prompt
         elif not isinstance(prompt, Request):
             request = Request.from_dict(fields if prompt is None else {**fields, "prompt": prompt})
-            first = None if prompt is None else request
-        requests.append(variant(request, place if request.id is None else request.id, text))
-    return requests, lone
+            template = None if prompt is None else request
+        requests.append(variant(request, index if request.id is None else request.id, new_prompt))
+    return requests, is_single

@@ -1,4 +1,4 @@
-"""The engine's options. It imports no torch, so that the command line can derive its flags from it quickly."""
+"""`EngineArgs`: the engine's options. It imports no torch, so that the CLI can derive its flags from it quickly."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal

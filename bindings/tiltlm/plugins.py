@@ -10,11 +10,11 @@ from tiltlm_engine.base.errors import TiltError
 
 
 def import_plugin(module: str) -> None:
-    """A module's name, or a .py file."""
+    """Imports a module, given its name or the path of a .py file."""
     try:
         if spec := module.endswith(".py") and spec_from_file_location(f"tiltlm_plugin_{Path(module).stem}", module):
-            sys.modules[spec.name] = loaded = module_from_spec(spec)
-            spec.loader.exec_module(loaded)  # type: ignore[union-attr]
+            sys.modules[spec.name] = plugin = module_from_spec(spec)
+            spec.loader.exec_module(plugin)  # type: ignore[union-attr]
         else:
             sys.path.append(os.getcwd())  # last, so that it shadows nothing
             importlib.import_module(module)

@@ -1,4 +1,4 @@
-"""The engine as a stage of your own Ray Data pipeline."""
+"""`Worker`: the engine as a `map_batches` stage of a Ray Data pipeline."""
 
 import json
 import os
@@ -40,54 +40,55 @@ class Worker:
             self.engine.register(name, asset)
 
     def __call__(self, batch: Any) -> Any:
-        """Columns that name a request's field give it. Each sample, or failure, is a row with all of its columns.
+        """Generates for each row, whose columns give its request's fields. Returns a row for each sample or error.
 
-        The batch may be in any of Ray's formats, and the result is in the same one.
+        Input columns are kept. The batch may be in any of Ray's formats, and the result is in the same one.
         """
         is_arrow = isinstance(batch, pyarrow.Table)
         columns = {name: batch[name] for name in (batch.column_names if is_arrow else batch)}
-        given = {name: _cells(column) for name, column in columns.items() if name in FIELDS}
-        if not given.keys() & {"prompt", "messages"}:
+        field_columns = {name: _column_values(column) for name, column in columns.items() if name in FIELDS}
+        if not field_columns.keys() & {"prompt", "messages"}:
             raise RequestError("prompt", f"the dataset needs a prompt or messages column; it has {list(columns)}")
-        rows = (dict(zip(given, values, strict=True)) for values in zip(*given.values(), strict=True))
-        done = sorted(completed(self.engine, map(self._request, rows)))
-        places, samples = [place for place, own in done for _ in own], [sample for _, own in done for sample in own]
-        made = {
+        rows = (dict(zip(field_columns, row, strict=True)) for row in zip(*field_columns.values(), strict=True))
+        results = sorted(completed(self.engine, map(self._row_to_request, rows)))
+        row_indices = [index for index, group in results for _ in group]
+        samples = [sample for _, group in results for sample in group]
+        outputs = {
             "index": np.array([sample.index for sample in samples], np.int64),
             "text": np.array([sample.text for sample in samples], object),
             "finish_reason": np.array([sample.finish_reason for sample in samples], object),
             "error": np.array([str(sample.error or "") for sample in samples], object),
             "record": np.array([json.dumps(sample.to_dict()) for sample in samples], object),
         }
-        kept = {_kept_name(name, made, columns): column for name, column in columns.items()}
+        inputs = {_unique_input_name(name, outputs, columns): column for name, column in columns.items()}
         if isinstance(batch, Mapping):
-            return {name: np.asarray(column)[places] for name, column in kept.items()} | made
-        taken = {name: column.take(np.array(places, int)) for name, column in kept.items()} | made
-        return pyarrow.table(taken) if is_arrow else type(batch)(taken).reset_index(drop=True)
+            return {name: np.asarray(column)[row_indices] for name, column in inputs.items()} | outputs
+        table = {name: column.take(np.array(row_indices, int)) for name, column in inputs.items()} | outputs
+        return pyarrow.table(table) if is_arrow else type(batch)(table).reset_index(drop=True)
 
-    def _request(self, row: dict[str, Any]) -> Request | Completion:
+    def _row_to_request(self, row: dict[str, Any]) -> Request | Completion:
         fields = without_gaps(row)
         # NumPy and pandas turn an integer column that has a null into floats, which are exact below 2**53.
-        if isinstance(given := fields.get("id"), float) and given.is_integer() and abs(given) < 2**53:
-            fields["id"] = int(given)
+        if isinstance(row_id := fields.get("id"), float) and row_id.is_integer() and abs(row_id) < 2**53:
+            fields["id"] = int(row_id)
         for name in (name for name in JSON_FIELDS if isinstance(fields.get(name), str)):
             try:
                 fields[name] = json.loads(fields[name])
             except ValueError as error:
                 return as_request(fields, RequestError(name, f"{name} is not JSON: {error}"))
-        key = next((fields[name] for name in ("id", "prompt", "messages") if name in fields), None)
-        return as_request(with_defaults(fields, self._defaults, key))
+        seed_key = next((fields[name] for name in ("id", "prompt", "messages") if name in fields), None)
+        return as_request(with_defaults(fields, self._defaults, seed_key))
 
 
-def _cells(column: Any) -> Any:
+def _column_values(column: Any) -> Any:
     if isinstance(column, pyarrow.ChunkedArray):
         return column.to_pylist()
     return column.to_numpy(object, na_value=None) if hasattr(column, "to_numpy") else column
 
 
-def _kept_name(name: str, made: Mapping[str, Any], given: Mapping[str, Any]) -> str:
-    """An input column gives way to one of ours."""
-    kept = name
-    while kept in made or (kept != name and kept in given):
-        kept = f"input_{kept}"
-    return kept
+def _unique_input_name(name: str, outputs: Mapping[str, Any], inputs: Mapping[str, Any]) -> str:
+    """Returns an input column's name, prefixed with `input_` until it collides with no other column."""
+    unique = name
+    while unique in outputs or (unique != name and unique in inputs):
+        unique = f"input_{unique}"
+    return unique

@@ -1,4 +1,4 @@
-"""A server's limits. The command line reads them too, so this imports nothing of the `serve` extra."""
+"""The server's size and time limits. The CLI reads them too, so this imports nothing from the `serve` extra."""
 
 from dataclasses import dataclass
 from typing import Annotated

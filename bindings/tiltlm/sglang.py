@@ -1,4 +1,4 @@
-"""The bias controls inside SGLang, as a `CustomLogitProcessor`."""
+"""An SGLang `CustomLogitProcessor` for the bias controls."""
 
 import functools
 import importlib
@@ -9,12 +9,12 @@ from typing import Any
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 from torch import Tensor
 
-from tiltlm.hosts.remote import Followed, operators_bias, read_arguments
+from tiltlm.hosts.servers import TrackedSequence, create_server_biaser, parse_arguments
 from tiltlm_engine.base.errors import TiltError
 
 __all__ = ["SteeringLogitProcessor"]
-DRAFTS = "__uncommitted_output_ids__"  # SGLang's key for tokens that the request's own list does not have yet
-_bias = functools.cache(operators_bias)  # SGLang makes a new processor for each batch
+DRAFT_IDS_KEY = "__uncommitted_output_ids__"  # SGLang's key for tokens that are not yet in `output_ids`
+_cached_biaser = functools.cache(create_server_biaser)  # SGLang makes a new processor for each batch
 
 
 class SteeringLogitProcessor(CustomLogitProcessor):
@@ -24,32 +24,34 @@ class SteeringLogitProcessor(CustomLogitProcessor):
 
     @staticmethod
     def params(controls: Sequence[Mapping[str, Any]], *, chat: bool | None = None) -> dict[str, Any]:
-        """Checks the controls, which are JSON objects, and flattens them."""
-        flat = {"controls": json.dumps(controls), "chat": chat}
-        read_arguments(flat)
-        return flat
+        """Validates the controls, which are JSON objects, and returns them as params `custom_params`."""
+        params = {"controls": json.dumps(controls), "chat": chat}
+        parse_arguments(params)
+        return params
 
     def __call__(self, logits: Tensor, custom_param_list: list[dict[str, Any] | None] | None = None) -> Tensor:
-        states, bias = {}, None
+        """Biases `logits` in place, and aborts any request whose controls are invalid."""
+        states, biaser = {}, None
         for row, params in enumerate(custom_param_list or ()):
             if not params or params.get("controls") is None:
                 continue
             request = params["__req__"]
             try:
-                bias = _bias(request.tokenizer)
+                biaser = _cached_biaser(request.tokenizer)
             except TiltError as error:
                 _abort(request, str(error))
                 continue
-            if not hasattr(request, "tiltlm"):  # there, it lives just as long as the request
-                request.tiltlm = Followed(bias, params, request.origin_input_ids)
+            if not hasattr(request, "tiltlm"):  # stored on the request, so that it is freed with it
+                request.tiltlm = TrackedSequence(biaser, params, request.origin_input_ids)
             if request.tiltlm.error is None:
-                states[row] = request.tiltlm.after(request.output_ids[request.tiltlm.seen :], params.get(DRAFTS) or ())
+                new_ids = request.output_ids[request.tiltlm.num_output_tokens :]
+                states[row] = request.tiltlm.advance(new_ids, params.get(DRAFT_IDS_KEY) or ())
             else:
                 _abort(request, request.tiltlm.error)
-        return bias.add_(logits, states) if bias else logits
+        return biaser.add_(logits, states) if biaser else logits
 
 
 def _abort(request: Any, message: str) -> None:
-    """Raising would stop the scheduler."""
-    reasons = importlib.import_module(request.__class__.__module__)  # releases differ in where they keep both
-    request.to_finish = reasons.FINISH_ABORT(f"tiltlm: {message}", 400, "BadRequestError")
+    """Makes SGLang finish the request with status 400. Raising would stop its scheduler."""
+    module = importlib.import_module(request.__class__.__module__)  # which module has both classes varies by release
+    request.to_finish = module.FINISH_ABORT(f"tiltlm: {message}", 400, "BadRequestError")

@@ -1,4 +1,4 @@
-"""The bias controls inside vLLM: `--logits-processors tiltlm.vllm:SteeringLogitsProcessor`."""
+"""A vLLM logits processor for the bias controls: `--logits-processors tiltlm.vllm:SteeringLogitsProcessor`."""
 
 import contextlib
 import importlib
@@ -9,15 +9,15 @@ from typing import Any
 
 from torch import Tensor
 
-from tiltlm.hosts.remote import Followed, check_arguments, operators_bias
+from tiltlm.hosts.servers import TrackedSequence, create_server_biaser, validate_arguments
 from tiltlm_kernels.transfer import download
 
 __all__ = ["SteeringLogitsProcessor"]
 INTERFACES = ("vllm.v1.worker.gpu.sample.logits_processor", "vllm.v1.sample.logits_processor")
 
 
-def _bases() -> list[type]:
-    """Each model runner accepts only subclasses of its own interface, and a release may lack either."""
+def _processor_base_classes() -> list[type]:
+    """Returns vLLM's `LogitsProcessor` classes. Each model runner has its own, and a release may lack either."""
     bases = []
     for name in INTERFACES:
         with contextlib.suppress(ModuleNotFoundError):
@@ -30,15 +30,15 @@ def _bases() -> list[type]:
 @dataclass
 class _Slot:
     arguments: Mapping[str, Any]
-    prompt: Sequence[int] = ()  # these two come with a BatchUpdate
-    output: Sequence[int] = ()  # vLLM's own list, which it appends to
-    followed: Followed | None = None
+    prompt: Sequence[int] = ()  # this and `output` come with a BatchUpdate
+    output: Sequence[int] = ()  # a live reference to the list that vLLM appends to
+    sequence: TrackedSequence | None = None
 
 
-_Due = tuple[int, Followed, Sequence[int], Sequence[int]]  # a row of logits, its sequence, new tokens and drafts
+_RowUpdate = tuple[int, TrackedSequence, Sequence[int], Sequence[int]]  # logits row, sequence, new ids, draft ids
 
 
-class SteeringLogitsProcessor(*_bases()):  # type: ignore[misc]
+class SteeringLogitsProcessor(*_processor_base_classes()):  # type: ignore[misc]
     """Serves both of vLLM's model runners. Each request's `controls` are JSON text in `extra_args` or `vllm_xargs`."""
 
     def __init__(self, vllm_config: Any, req_states: Any, is_pin_memory: bool = False) -> None:
@@ -46,18 +46,19 @@ class SteeringLogitsProcessor(*_bases()):  # type: ignore[misc]
         from vllm.tokenizers import cached_tokenizer_from_config
 
         tokenizer = cached_tokenizer_from_config(vllm_config.model_config)
-        self._bias, self._eos, self._requests = operators_bias(tokenizer), tokenizer.eos_token_id, req_states
+        self._biaser = create_server_biaser(tokenizer)
+        self._eos_token_id, self._req_states = tokenizer.eos_token_id, req_states
         self._slots: dict[int, _Slot | None] = {}
 
     @classmethod
     def validate_params(cls, sampling_params: Any) -> None:
-        check_arguments(sampling_params.extra_args or {})
+        validate_arguments(sampling_params.extra_args or {})
 
     def is_argmax_invariant(self) -> bool:
         return False
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
-        self._slots[req_idx] = _slot(sampling_params)  # a slot is recycled without notice
+        self._slots[req_idx] = _make_slot(sampling_params)  # a slot is recycled without notice
         return self._slots[req_idx] is not None
 
     def update_state(self, batch_update: Any) -> None:
@@ -66,45 +67,51 @@ class SteeringLogitsProcessor(*_bases()):  # type: ignore[misc]
         slots = self._slots
         slots.update(dict.fromkeys(batch_update.removed))
         for index, params, prompt, output in batch_update.added:
-            slots[index] = _slot(params, prompt or (), output)
+            slots[index] = _make_slot(params, prompt or (), output)
         for source, target, direction in batch_update.moved:
             slots[source], slots[target] = slots.get(target) if direction.name == "SWAP" else None, slots.get(source)
 
     def apply(self, logits: Tensor, ctx: Any = None) -> Tensor:
+        """Biases `logits` in place. A sequence whose controls are invalid is forced to EOS."""
         states = {}
-        for row, followed, new, drafts in self._by_place(len(logits)) if ctx is None else self._by_slot(ctx):
-            if followed.error is None:
-                states[row] = followed.after(new, drafts)
-            elif self._eos is not None:  # raising would stop the whole engine, and going on would hide the fault
-                logits[row], logits[row, self._eos] = -math.inf, 0
-        return self._bias.add_(logits, states)
+        updates = self._updates_by_row(len(logits)) if ctx is None else self._updates_by_slot(ctx)
+        for row, sequence, new_ids, draft_ids in updates:
+            if sequence.error is None:
+                states[row] = sequence.advance(new_ids, draft_ids)
+            elif self._eos_token_id is not None:  # raising would stop the engine, and going on would hide the error
+                logits[row], logits[row, self._eos_token_id] = -math.inf, 0
+        return self._biaser.add_(logits, states)
 
-    def _by_place(self, rows: int) -> Iterator[_Due]:
-        for row in range(rows):
+    def _updates_by_row(self, num_rows: int) -> Iterator[_RowUpdate]:
+        """Yields each steered row's new tokens, for the runner that sends `BatchUpdate`s."""
+        for row in range(num_rows):
             if slot := self._slots.get(row):
-                slot.followed = slot.followed or Followed(self._bias, slot.arguments, slot.prompt)
-                new = slot.output[slot.followed.seen :]
-                yield row, slot.followed, new[: new.index(-1)] if -1 in new else new, ()  # -1 is not yet drawn
+                slot.sequence = slot.sequence or TrackedSequence(self._biaser, slot.arguments, slot.prompt)
+                new_ids = slot.output[slot.sequence.num_output_tokens :]
+                end = new_ids.index(-1) if -1 in new_ids else None  # -1 is a placeholder for a token not yet sampled
+                yield row, slot.sequence, new_ids[:end], ()
 
-    def _by_slot(self, ctx: Any) -> Iterator[_Due]:
+    def _updates_by_slot(self, ctx: Any) -> Iterator[_RowUpdate]:
+        """Yields each steered row's new and draft tokens, for the runner that passes `ctx`."""
         if not any(map(self._slots.get, ctx.idx_mapping_np.tolist())):
             return
-        read = download([ctx.expanded_idx_mapping, ctx.expanded_local_pos, ctx.input_ids, ctx.pos])
-        indexes, offsets, inputs, positions = (part.tolist() for part in read)
-        history = self._requests.all_token_ids.gpu
-        for row, (index, drafted, position) in enumerate(zip(indexes, offsets, positions, strict=True)):
-            slot, end = self._slots.get(index), position + 1 - drafted  # of the tokens that are there for good
-            if not slot or end < (first := int(self._requests.prompt_len.np[index])):
-                continue  # unsteered, or part of the way through its prompt
-            slot.followed = slot.followed or Followed(self._bias, slot.arguments, history[index, :first].tolist())
-            start = first + slot.followed.seen
+        arrays = download([ctx.expanded_idx_mapping, ctx.expanded_local_pos, ctx.input_ids, ctx.pos])
+        slot_indices, offsets, input_ids, positions = (array.tolist() for array in arrays)
+        token_ids = self._req_states.all_token_ids.gpu
+        for row, (index, num_drafts, position) in enumerate(zip(slot_indices, offsets, positions, strict=True)):
+            slot, end = self._slots.get(index), position + 1 - num_drafts  # `end` counts committed tokens
+            if not slot or end < (prompt_len := int(self._req_states.prompt_len.np[index])):
+                continue  # unsteered, or still in its prefill
+            if not slot.sequence:
+                slot.sequence = TrackedSequence(self._biaser, slot.arguments, token_ids[index, :prompt_len].tolist())
+            start = prompt_len + slot.sequence.num_output_tokens
             if start >= end - 1:
-                new = [inputs[row - drafted]] if start < end else []
+                new_ids = [input_ids[row - num_drafts]] if start < end else []
             else:  # after accepted drafts, or a preemption
-                new = history[index, start:end].tolist()
-            yield row, slot.followed, new, inputs[row - drafted + 1 : row + 1]
+                new_ids = token_ids[index, start:end].tolist()
+            yield row, slot.sequence, new_ids, input_ids[row - num_drafts + 1 : row + 1]
 
 
-def _slot(params: Any, prompt: Sequence[int] = (), output: Sequence[int] = ()) -> _Slot | None:
+def _make_slot(params: Any, prompt: Sequence[int] = (), output: Sequence[int] = ()) -> _Slot | None:
     steered = params is not None and (params.extra_args or {}).get("controls") is not None
     return _Slot(params.extra_args, prompt, output) if steered else None

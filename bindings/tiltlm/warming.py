@@ -1,4 +1,4 @@
-"""Compiles a GPU's kernels and captures its graphs before the first request, by running requests of each kind."""
+"""GPU warm-up: compiles kernels and captures CUDA graphs before the first request, by running dummy requests."""
 
 import contextlib
 import logging
@@ -24,9 +24,9 @@ from tiltlm_engine.requests.request import Request
 from tiltlm_engine.runners.model_runner import ModelRunner
 from tiltlm_kernels.transfer import download
 
-PROMPT = [1, 2, 3] * 6  # long enough for the form of a quantised product that takes many rows
+PROMPT = [1, 2, 3] * 6  # long enough to take the quantised matmul kernel for large batches
 CHECKED_TOKENS = 4  # one from the prefill, one while capturing, and two replayed
-Step = tuple[np.ndarray, int]  # the last logits that it computed, and its token
+StepRecord = tuple[np.ndarray, int]  # a step's last logits, and its sampled token
 DRAWS: dict[str, dict[str, Any]] = {
     "plain steps": {},
     "biased steps": {"controls": [LogitBias({0: 1.0}, once=True)]},
@@ -35,20 +35,20 @@ DRAWS: dict[str, dict[str, Any]] = {
 
 
 def warm_up(core: Core) -> None:
-    """It keeps only the graphs of ordinary steps. What the cache cannot hold waits for its first use."""
+    """Runs each warm-up stage, keeping only ordinary steps' graphs. Requests too long for the KV cache are skipped."""
     runner = core.runner if isinstance(core.runner, ModelRunner) else None
     started, logger = time.perf_counter(), logging.getLogger("tiltlm")
     logger.info("warming up: compiling kernels, which are then kept on disk, and capturing graphs")
     controls = _model_controls(runner) if runner else {}
     stages = [(name, partial(_check, core, name, fields)) for name, fields in (controls | DRAWS).items()]
     if runner and core.config.weights:
-        stages.append(("PPLM", partial(_many_rows_back, core, runner, controls["PPLM"]["controls"][0])))
-    if runner:  # a request for log-probabilities stands for all whose pass is a graph of its own
+        stages.append(("PPLM", partial(_compile_large_backward, core, runner, controls["PPLM"]["controls"][0])))
+    if runner:  # a request for logprobs stands for all those that sample outside the forward pass's graph
         sweeps = DRAWS | {"other steps": {"logprobs": 0}}
         stages += [(f"{name} of each size", partial(_sweep, core, fields)) for name, fields in sweeps.items()]
     try:
         for number, (name, stage) in enumerate(stages, 1):
-            _show(f"warming up, {number} of {len(stages)}: {name}")
+            _show_progress(f"warming up, {number} of {len(stages)}: {name}")
             try:
                 stage()
             except RequestError as error:
@@ -56,19 +56,20 @@ def warm_up(core: Core) -> None:
                 if name not in controls:  # the rest would fail in the same way
                     break
     finally:
-        _show("")
+        _show_progress("")
     core.reset_prefix_cache()
     core.reset_counters()
     logger.info("warmed up in %.1f s", time.perf_counter() - started)
 
 
 def _model_controls(runner: ModelRunner) -> dict[str, dict[str, Any]]:
-    width = runner.model.embed_tokens.shape[1]
-    weight = torch.randn(2, width, generator=torch.Generator().manual_seed(0)) / width
-    aim: dict[str, Any] = {"head": Head(weight, torch.zeros(2), ("no", "yes")), "label": 1}
+    """Returns request fields for each control that runs inside the model, with a random head and vector."""
+    hidden_size = runner.model.embed_tokens.shape[1]
+    weight = torch.randn(2, hidden_size, generator=torch.Generator().manual_seed(0)) / hidden_size
+    head_target: dict[str, Any] = {"head": Head(weight, torch.zeros(2), ("no", "yes")), "label": 1}
     controls = {
-        "PPLM": PPLM(**aim, iterations=2),
-        "look-ahead": Lookahead(**aim),
+        "PPLM": PPLM(**head_target, iterations=2),
+        "look-ahead": Lookahead(**head_target),
         "guidance": Guidance("a"),
         "vectors": Steer(Vector({0: weight[0]})),
     }
@@ -76,68 +77,71 @@ def _model_controls(runner: ModelRunner) -> dict[str, dict[str, Any]]:
 
 
 def _check(core: Core, name: str, fields: dict[str, Any]) -> None:
-    """Run a request eagerly, and then with graphs. If their logits differ, no graph is to be trusted."""
+    """Runs a request eagerly and then with CUDA graphs, and turns all graphs off if the results differ."""
     request, runner = Request(PROMPT, max_tokens=CHECKED_TOKENS, ignore_eos=True, seed=0, **fields), core.runner
     if not (isinstance(runner, ModelRunner) and runner.graphs.enabled):
-        _alone(core, request)
+        _run_isolated(core, request)
         return
     with runner.graphs.paused():
         eager = _steps(core, runner, request)
     try:
-        fault = _difference(eager, _steps(core, runner, request), torch.finfo(runner.model.dtype).eps ** 0.5)
+        mismatch = _describe_mismatch(eager, _steps(core, runner, request), torch.finfo(runner.model.dtype).eps ** 0.5)
     except RequestError as error:
         if error.code == "out_of_memory":
             raise
-        fault = error.message
-    if fault:
-        runner.graphs.turn_off(name, fault)
+        mismatch = error.message
+    if mismatch:
+        runner.graphs.turn_off(name, mismatch)
 
 
-def _difference(eager: list[Step], replayed: list[Step], tolerance: float) -> str | None:
+def _describe_mismatch(eager: list[StepRecord], replayed: list[StepRecord], tolerance: float) -> str | None:
+    """Returns how the replayed steps' logits or tokens differ from the eager ones, or None if they agree."""
     exact = True
-    for (logits, token), (other, drawn) in zip(eager, replayed, strict=True):
-        error, spread = np.linalg.norm(other - logits), np.linalg.norm(logits - logits.mean())
+    for (logits, token), (replayed_logits, replayed_token) in zip(eager, replayed, strict=True):
+        error, spread = np.linalg.norm(replayed_logits - logits), np.linalg.norm(logits - logits.mean())
         exact &= bool(error == 0)
         if not error <= tolerance * spread:
             return f"its logits are {error:.3g} from the eager ones, whose norm is {spread:.3g}"
-        if drawn != token:  # if rounding broke a tie, the later steps have different inputs
-            return f"it drew {drawn} from the logits that gave the eager step {token}" if exact else None
+        if replayed_token != token:  # if rounding broke a tie, the later steps have different inputs
+            return f"it drew {replayed_token} from the logits that gave the eager step {token}" if exact else None
     return None
 
 
-def _steps(core: Core, runner: ModelRunner, request: Request) -> list[Step]:
+def _steps(core: Core, runner: ModelRunner, request: Request) -> list[StepRecord]:
     lm_head, logits = runner.model.lm_head, list[np.ndarray]()
     lm_head.probe = probe = torch.zeros(lm_head.vocab_size, dtype=torch.float32, device=runner.device)
     try:
-        tokens = _alone(core, request, lambda: logits.extend(download([probe])))
+        tokens = _run_isolated(core, request, lambda: logits.extend(download([probe])))
     finally:
         lm_head.probe = None
     return list(zip(logits, tokens, strict=False))
 
 
-def _many_rows_back(core: Core, runner: ModelRunner, control: PPLM) -> None:
-    """The backward pass has quantised products of its own, in one form for few rows and one for many."""
+def _compile_large_backward(core: Core, runner: ModelRunner, control: PPLM) -> None:
+    """Runs PPLM on many rows, since the backward pass has a separate quantised matmul kernel for large batches."""
+    request = Request([1, 2], n=len(PROMPT), max_tokens=1, controls=[replace(control, horizon=MAX_HORIZON)])
     with runner.graphs.paused():
-        _alone(core, Request([1, 2], n=len(PROMPT), max_tokens=1, controls=[replace(control, horizon=MAX_HORIZON)]))
+        _run_isolated(core, request)
 
 
-def _alone(core: Core, request: Request, after_step: Callable[[], object] = lambda: None) -> list[int]:
-    """Then drops its executor and graphs, and the cached prompt, with which the next run would round otherwise."""
+def _run_isolated(core: Core, request: Request, after_step: Callable[[], object] = lambda: None) -> list[int]:
+    """Returns a request's tokens, then drops executors, graphs and the prefix cache, whose hits round differently."""
     try:
-        return _tokens(core, [request], after_step)
+        return _generate(core, [request], after_step)
     finally:
         core.restart()
 
 
 def _sweep(core: Core, fields: dict[str, Any]) -> None:
-    """A full batch, from which rows leave so that each step has the next smaller bucket."""
-    most = core.config.max_batch
-    sizes = {min(batch_size_bucket(rows), most) for rows in range(1, most + 1)}
-    lengths = [1 + sum(row < size for size in sizes) for row in range(most)]
-    _tokens(core, [Request([1], max_tokens=length, ignore_eos=True, temperature=0, **fields) for length in lengths])
+    """Captures a graph for each batch size bucket, by running a full batch that shrinks by a bucket each step."""
+    max_batch = core.config.max_batch
+    sizes = {min(batch_size_bucket(rows), max_batch) for rows in range(1, max_batch + 1)}
+    lengths = [1 + sum(row < size for size in sizes) for row in range(max_batch)]
+    _generate(core, [Request([1], max_tokens=length, ignore_eos=True, temperature=0, **fields) for length in lengths])
 
 
-def _tokens(core: Core, requests: Sequence[Request], after_step: Callable[[], object] = lambda: None) -> list[int]:
+def _generate(core: Core, requests: Sequence[Request], after_step: Callable[[], object] = lambda: None) -> list[int]:
+    """Runs the requests to completion and returns all their tokens, or raises the first error."""
     outbox: list[Chunk] = []
     for request in requests:
         with contextlib.suppress(RequestError):  # too long for the cache
@@ -150,6 +154,6 @@ def _tokens(core: Core, requests: Sequence[Request], after_step: Callable[[], ob
     return [token for chunk in outbox for token in chunk.token_ids]
 
 
-def _show(line: str) -> None:
+def _show_progress(line: str) -> None:
     if sys.stderr and sys.stderr.isatty():
         print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)

@@ -1,1 +1,1 @@
-"""What the adapters for other engines share."""
+"""Code shared by the logits processors for transformers, vLLM and SGLang."""

@@ -1,4 +1,4 @@
-"""Our bias controls, applied to another engine's logits."""
+"""Applies tiltlm's bias controls to the logits of a host engine: transformers, vLLM or SGLang."""
 
 import itertools
 from collections.abc import Sequence
@@ -24,17 +24,16 @@ from tiltlm_kernels.sampling.torch_scores import biased_scores
 from tiltlm_kernels.transfer import upload
 
 
-def bias_controls(given: Any) -> list[BiasControl]:
-    controls = check("controls", given, Controls)
+def parse_bias_controls(value: Any) -> list[BiasControl]:
+    """Validates `value` as a list of controls, and rejects any that is not a bias control."""
+    controls = check("controls", value, Controls)
     for control in controls:
         if not isinstance(control, BiasControl):
             need = "the KV cache" if isinstance(control, ModelControl) else "the hidden states"
-            inside = isinstance(control, ModelControl | VectorControl)
-            cause = f"needs {need}, which a logits processor cannot reach" if inside else "is not a bias control"
-            raise RequestError(
-                "controls",
-                f"{type(control).__name__} {cause}; use `tiltlm serve`, or Engine.from_model in Python",
-            )
+            runs_in_model = isinstance(control, ModelControl | VectorControl)
+            cause = f"needs {need}, which a logits processor cannot reach" if runs_in_model else "is not a bias control"
+            advice = "use `tiltlm serve`, or Engine.from_model in Python"
+            raise RequestError("controls", f"{type(control).__name__} {cause}; {advice}")
     return list(controls)
 
 
@@ -42,43 +41,42 @@ class HostedBias:
     def __init__(self, tokenizer: Any, allow_paths: bool) -> None:
         self.vocabulary = Vocabulary(tokenizer)
         self.assets = Assets(self.vocabulary, allow_paths)
-        self._special = frozenset(tokenizer.all_special_ids)
+        self._special_ids = frozenset(tokenizer.all_special_ids)
         self._maker = BiasMaker()
         self._tables: dict[torch.device, SharedTable] = {}
 
     def start(
         self, controls: Sequence[BiasControl], prompt: Sequence[int], chat: bool | None = None, text: str | None = None
     ) -> BiasState:
-        """The state before the first new token. `text` is the request's own, if the prompt's tokens are not."""
-        ids = list(itertools.dropwhile(self._special.__contains__, prompt))  # padding and BOS
+        """Returns the bias state before the first output token. `text`, if given, replaces the decoded prompt."""
+        ids = list(itertools.dropwhile(self._special_ids.__contains__, prompt))  # padding and BOS
         reads_prompt = any(control.reads_prompt for control in controls)
         if reads_prompt and not (text := text or self.vocabulary.decode(ids)):
             raise RequestError("corpus", "the prompt has no text to count; an encoder's must be given as `prompts`")
         if chat is None:
-            chat = not self._special.isdisjoint(ids)  # a template's marks
+            chat = not self._special_ids.isdisjoint(ids)  # a chat template's special tokens
         terms = self._maker.terms(controls, Scope(self.vocabulary, self.assets, text), chat)
         return BiasState(terms, self.vocabulary, () if chat or reads_prompt else ids)
 
     def add_(self, logits: Tensor, states: dict[int, BiasState]) -> Tensor:
-        """Add each state's bias to its row of `logits`, in place."""
+        """Adds each state's bias to its row of `logits`, in place."""
         if not states:
             return logits
         device, size = logits.device, min(logits.shape[1], self.vocabulary.size)
         if device not in self._tables:
             self._tables[device] = SharedTable((16, logit_width(self.vocabulary.size)), device)
-        with torch.inference_mode():  # hosts differ in this, and the table outlives a call
-            bias = bias_rows(self._tables[device], list(states.values()))
-        at = upload(list(states), device)
-        own = logits[at, :size]
-        scores = biased_scores(
-            own, replace(bias, table=bias.table[:, :size]), torch.empty_like(own, dtype=torch.float32)
-        )
-        logits[at, :size] = scores.to(logits.dtype)
+        with torch.inference_mode():  # host engines differ in this mode, and the table outlives the call
+            bias = upload_bias_rows(self._tables[device], list(states.values()))
+        bias = replace(bias, table=bias.table[:, :size])
+        rows = upload(list(states), device)
+        selected = logits[rows, :size]
+        biased = biased_scores(selected, bias, torch.empty_like(selected, dtype=torch.float32))
+        logits[rows, :size] = biased.to(logits.dtype)
         return logits
 
 
-def bias_rows(table: SharedTable, states: Sequence[BiasState]) -> BiasRows:
-    """Uploads the states in the form that the kernels read. The result is valid until the next call with this table."""
+def upload_bias_rows(table: SharedTable, states: Sequence[BiasState]) -> BiasRows:
+    """Uploads the states in the kernels' layout. The result is valid until the next call with this table."""
     table.remove([0])  # the whole batch holds its rows as slot 0
     shape = len(states), max(len(state.terms) for state in states)
     rows, scale, once = np.full(shape, -1, np.int32), np.zeros(shape, np.float32), np.zeros(shape, bool)

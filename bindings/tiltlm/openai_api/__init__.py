@@ -1,1 +1,1 @@
-"""OpenAI's request and reply forms, which the server and batch files share."""
+"""OpenAI's request and response protocol, which the server and batch files share."""

@@ -1,4 +1,4 @@
-"""Gives each request an id, and logs one line of it. No prompt, text or key is ever in that line."""
+"""ASGI middleware that gives each request an id and logs one line for it, with no prompt, output or API key."""
 
 import json
 import logging
@@ -10,49 +10,49 @@ from typing import Any
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-WELL_FORMED = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
-PROBES = ("/health", "/metrics")  # so frequent that they are logged only at the debug level
+VALID_REQUEST_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
+PROBE_PATHS = ("/health", "/metrics")  # so frequent that they are logged only at the debug level
 _logger = logging.getLogger("tiltlm.requests")
 
 
-def facts_of(scope: Scope) -> dict[str, Any]:
-    """What the request's line will say. Any part of the server may add to it."""
+def log_fields(scope: Scope) -> dict[str, Any]:
+    """Returns the fields of the request's log line. Any part of the server may add to them."""
     return scope.setdefault("tiltlm.facts", {})
 
 
-class AccessLog:
+class AccessLogMiddleware:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        given, facts, started = Headers(scope=scope).get("x-request-id", ""), facts_of(scope), time.monotonic()
-        own_id = given if WELL_FORMED.fullmatch(given) else f"req-{secrets.token_hex(12)}"
-        facts |= {"request_id": own_id, "method": scope["method"], "path": scope["path"][:100], "status": None}
+        sent_id, fields, started = Headers(scope=scope).get("x-request-id", ""), log_fields(scope), time.monotonic()
+        request_id = sent_id if VALID_REQUEST_ID.fullmatch(sent_id) else f"req-{secrets.token_hex(12)}"
+        fields |= {"request_id": request_id, "method": scope["method"], "path": scope["path"][:100], "status": None}
 
-        async def sending(message: Message) -> None:
+        async def send_with_request_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                facts["status"] = message["status"]
-                message = {**message, "headers": [*message.get("headers", ()), (b"x-request-id", own_id.encode())]}
+                fields["status"] = message["status"]
+                message = {**message, "headers": [*message.get("headers", ()), (b"x-request-id", request_id.encode())]}
             await send(message)
 
         try:
-            await self._app(scope, receive, sending)
-            facts.setdefault("outcome", "ok")
+            await self._app(scope, receive, send_with_request_id)
+            fields.setdefault("outcome", "ok")
         finally:
-            facts |= {"outcome": facts.get("outcome", "crashed"), "total_ms": milliseconds_since(started)}
-            is_probe = facts["outcome"] == "ok" and scope["path"].endswith(PROBES)
-            level = logging.WARNING if (facts["status"] or 0) >= 500 else logging.DEBUG if is_probe else logging.INFO
+            fields |= {"outcome": fields.get("outcome", "crashed"), "total_ms": milliseconds_since(started)}
+            is_probe = fields["outcome"] == "ok" and scope["path"].endswith(PROBE_PATHS)
+            level = logging.WARNING if (fields["status"] or 0) >= 500 else logging.DEBUG if is_probe else logging.INFO
             if _logger.isEnabledFor(level):
-                _logger.log(level, "%s", " ".join(map(_pair, facts.items())), extra={"facts": facts})
+                _logger.log(level, "%s", " ".join(map(_format_field, fields, fields.values())), extra={"facts": fields})
 
 
 def milliseconds_since(start: float, end: float | None = None) -> float:
     return round(((end or time.monotonic()) - start) * 1e3, 1)
 
 
-def _pair(fact: tuple[str, Any]) -> str:
-    name, value = fact
+def _format_field(name: str, value: Any) -> str:
+    """Returns `name=value`, with the value as a JSON string unless it is printable ASCII with no space or quote."""
     text = ",".join(value) if isinstance(value, list) else str(value)
     return f"{name}={text if re.fullmatch('[!#-~]+', text) else json.dumps(text)}"

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The server's FastAPI application and its routes."""
 
 import contextlib
 import os
@@ -15,8 +15,8 @@ from starlette.exceptions import HTTPException
 from tiltlm.async_engine import AsyncEngine, thread_of
 from tiltlm.engine import Engine, core_of
 from tiltlm.openai_api.bodies import check_model
-from tiltlm.server.access_log import AccessLog, facts_of
-from tiltlm.server.exchange import Exchange, Service, error_response, json_response
+from tiltlm.server.access_log import AccessLogMiddleware, log_fields
+from tiltlm.server.handler import CompletionHandler, ServerState, error_response, json_response
 from tiltlm.server.metrics import Metrics
 from tiltlm.server_limits import Limits
 from tiltlm_engine.base.errors import RequestError
@@ -26,9 +26,9 @@ from tiltlm_engine.requests.request import Request as EngineRequest
 from tiltlm_engine.requests.request import all_defaults
 
 PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
-POLICY = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:"
+CONTENT_POLICY = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:"
 PAGE_HEADERS = {
-    "content-security-policy": POLICY,
+    "content-security-policy": CONTENT_POLICY,
     "cache-control": "no-cache",  # or after an upgrade, old and new modules might meet
 }
 
@@ -42,32 +42,33 @@ def create_app(
     ignore_tools: bool = False,
     **limits: Any,
 ) -> FastAPI:
-    """An application to run or to mount. An `Engine` becomes its alone; an `AsyncEngine` can be shared.
+    """Returns an application to run or to mount. It takes over an `Engine`, and can share an `AsyncEngine`.
 
     Clients can name only registered corpora, heads and lexicons. The key is by default `TILTLM_API_KEY`'s.
     `revision` is the model's, for the code that the page writes. `limits` are `max_queue`, `max_body`, `max_reply`,
     `max_work`, `timeout` and `stall_timeout`, as the flags of `tiltlm serve`.
     """
-    bounds = Limits(**limits)
-    shared = engine if isinstance(engine, AsyncEngine) else AsyncEngine(engine)
-    core = core_of(thread_of(shared).engine)
+    server_limits = Limits(**limits)
+    async_engine = engine if isinstance(engine, AsyncEngine) else AsyncEngine(engine)
+    core = core_of(thread_of(async_engine).engine)
     key = os.environ.get("TILTLM_API_KEY", "").strip() if api_key is None else api_key
-    with contextlib.suppress(RequestError):  # the first reads the vocabulary, and would hold up the steps meanwhile
+    with contextlib.suppress(RequestError):  # the first constraint indexes the vocabulary, which would stall steps
         core.prepare(EngineRequest([0], max_tokens=1, controls=[Constraint(regex="a")]))
-    capacity = core.config.max_batch + bounds.max_queue
-    service = Service(shared, model_name or core.name, bounds, Metrics(shared.stats), capacity, ignore_tools)
+    capacity = core.config.max_batch + server_limits.max_queue
+    metrics = Metrics(async_engine.stats)
+    state = ServerState(async_engine, model_name or core.name, server_limits, metrics, capacity, ignore_tools)
     page = {file.name: file.read_bytes() for file in (files("tiltlm.server") / "page").iterdir()}
 
     app = FastAPI(title="tiltlm", openapi_url=None)
-    app.add_middleware(AccessLog)
-    app.include_router(_guarded_routes(service, key, revision))
+    app.add_middleware(AccessLogMiddleware)
+    app.include_router(_authenticated_routes(state, key, revision))
 
     @app.get("/page/{name}")
     async def page_file(name: str) -> Response:
-        """The page needs no key, since its files hold nothing of the server's."""
-        if name not in page or not (kind := PAGE_TYPES.get(name.rpartition(".")[2])):
+        """Serves one of the web page's static files. They need no API key, since they hold no server data."""
+        if name not in page or not (media_type := PAGE_TYPES.get(name.rpartition(".")[2])):
             raise HTTPException(404)
-        return Response(page[name], media_type=kind, headers=PAGE_HEADERS)
+        return Response(page[name], media_type=media_type, headers=PAGE_HEADERS)
 
     @app.get("/")
     async def index() -> Response:
@@ -75,19 +76,19 @@ def create_app(
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health(request: Request) -> Response:
-        if shared.failure:
-            facts_of(request.scope)["outcome"] = shared.failure.code
-            return json_response({"status": "failed", "error": shared.failure.message}, 503)
+        if async_engine.failure:
+            log_fields(request.scope)["outcome"] = async_engine.failure.code
+            return json_response({"status": "failed", "error": async_engine.failure.message}, 503)
         return json_response({"status": "ok"})
 
     @app.exception_handler(RequestError)
-    async def refused(request: Request, error: RequestError) -> Response:
-        facts_of(request.scope)["outcome"] = error.code
+    async def handle_request_error(request: Request, error: RequestError) -> Response:
+        log_fields(request.scope)["outcome"] = error.code
         return error_response(error)
 
     @app.exception_handler(HTTPException)
-    async def no_route(request: Request, error: HTTPException) -> Response:
-        facts_of(request.scope)["outcome"] = "unknown_route"
+    async def handle_unknown_route(request: Request, error: HTTPException) -> Response:
+        log_fields(request.scope)["outcome"] = "unknown_route"
         response = error_response(RequestError(None, error.detail, "unknown_route"), error.status_code)
         response.headers.update(error.headers or {})
         return response
@@ -95,63 +96,64 @@ def create_app(
     return app
 
 
-def _guarded_routes(service: Service, api_key: str, revision: str | None) -> APIRouter:
+def _authenticated_routes(state: ServerState, api_key: str, revision: str | None) -> APIRouter:
     async def authorise(request: Request) -> None:
         if request.headers.get("sec-fetch-site") == "cross-site":  # or any page that a user visits could post here
             raise RequestError(None, "a page on another site may not use this server", "cross_site")
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        key = given.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        key = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
         if api_key and not secrets.compare_digest(key, api_key.encode()):
             raise RequestError(None, "send the API key as 'Authorization: Bearer KEY'", "invalid_api_key")
 
     routes = APIRouter(dependencies=[Depends(authorise)])
-    card = {"id": service.model, "object": "model", "created": int(time.time()), "owned_by": "tiltlm"}
+    model_card = {"id": state.model, "object": "model", "created": int(time.time()), "owned_by": "tiltlm"}
 
     @routes.post("/v1/completions")
-    async def complete() -> Response:
-        return Exchange(service, chat=False)
+    async def create_completion() -> Response:
+        return CompletionHandler(state, chat=False)
 
     @routes.post("/v1/chat/completions")
-    async def chat() -> Response:
-        return Exchange(service, chat=True)
+    async def create_chat_completion() -> Response:
+        return CompletionHandler(state, chat=True)
 
     @routes.get("/v1/models")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [model_card]})
 
     @routes.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        check_model(name, service.model)
-        return json_response(card)
+    async def retrieve_model(name: str) -> Response:
+        check_model(name, state.model)
+        return json_response(model_card)
 
     @routes.get("/v1/assets")
-    async def assets() -> Response:
-        (thread := thread_of(service.engine)).check()
-        return json_response({"model": service.model, "revision": revision, **_offers(thread.engine)})
+    async def list_assets() -> Response:
+        (thread := thread_of(state.engine)).raise_if_stopped()
+        return json_response({"model": state.model, "revision": revision, **_describe_engine(thread.engine)})
 
     @routes.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(state.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return routes
 
 
-def _offers(engine: Engine) -> dict[str, Any]:
-    assets = core_of(engine).assets
-    named = assets.registered()
+def _describe_engine(engine: Engine) -> dict[str, Any]:
+    """Returns what /v1/assets reports: the registered assets, the defaults and the model's capabilities."""
+    core = core_of(engine)
+    registered = core.assets.registered()
     return {
-        "corpora": [{"name": name, "sentences": corpus.sentences} for name, corpus in named["corpus"].items()],
-        "heads": [{"name": name, "labels": list(head.labels)} for name, head in named["head"].items()],
-        "lexicons": [{"name": name} for name in named["lexicon"]],
-        "vectors": [{"name": name, "layers": vector.layers} for name, vector in named["vector"].items()],
+        "corpora": [{"name": name, "sentences": corpus.sentences} for name, corpus in registered["corpus"].items()],
+        "heads": [{"name": name, "labels": list(head.labels)} for name, head in registered["head"].items()],
+        "lexicons": [{"name": name} for name in registered["lexicon"]],
+        "vectors": [{"name": name, "layers": vector.layers} for name, vector in registered["vector"].items()],
         "defaults": to_jsonable_python(all_defaults(), inf_nan_mode="null"),  # a plug-in's may be infinite
         "request_fields": list(EngineRequest.__dataclass_fields__),
         "pplm_top_k": PPLM(label=0).top_k,
-        "source": core_of(engine).name,
+        "source": core.name,
         "dtype": str(engine.dtype).removeprefix("torch."),
-        "weights": core_of(engine).config.weights,
+        "weights": core.config.weights,
         "chat": has_chat(engine.tokenizer),
         "fast_path": engine.fast_path,
-        "packaged_head": bool(assets.packaged("head")),
-        "packaged_vector": bool(assets.packaged("vector")),
+        "packaged_head": bool(core.assets.packaged("head")),
+        "packaged_vector": bool(core.assets.packaged("vector")),
     }

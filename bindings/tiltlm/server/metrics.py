@@ -1,4 +1,4 @@
-"""What `/metrics` reports."""
+"""The Prometheus metrics that `/metrics` reports."""
 
 from collections.abc import Callable, Iterator
 
@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from tiltlm_engine.outputs import Stats
 
-SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+LATENCY_BUCKETS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 GAUGES = {
     "waiting": ("queued_samples", "Samples that wait for a place in the batch."),
     "running": ("running_samples", "Rows in the batch."),
@@ -22,11 +22,11 @@ COUNTERS = {"generated_tokens": "Tokens drawn.", "preemptions": "Times that a sa
 class Metrics(Collector):
     def __init__(self, stats: Callable[[], Stats]) -> None:
         self._stats = stats
-        self.registry = CollectorRegistry()  # not the global one, which is the host's
+        self.registry = CollectorRegistry()  # not the global one, which belongs to any application that mounts ours
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
         self.requests = Counter("tiltlm_requests", "Requests, by how they ended.", ["outcome"], registry=self.registry)
-        # Any client may read these, so they tell no more than replies do. The engine's counts would show every hit.
+        # Any client may read these, so they reveal only what responses do. The engine's counts show every cache hit.
         self.prompt_tokens = Counter("tiltlm_prompt_tokens", "Prompt tokens, cached or not.", registry=self.registry)
         self.cached_tokens = Counter("tiltlm_cached_tokens", "Cache hits of named tenants.", registry=self.registry)
         self.first_token = self._histogram("first_token", "From a request's arrival to its first token.")
@@ -35,10 +35,10 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         stats = self._stats()
-        for field, (name, meaning) in GAUGES.items():
-            yield GaugeMetricFamily(f"tiltlm_{name}", meaning, getattr(stats, field))
-        for field, meaning in COUNTERS.items():
-            yield CounterMetricFamily(f"tiltlm_{field}", meaning, getattr(stats, field))
+        for field, (name, description) in GAUGES.items():
+            yield GaugeMetricFamily(f"tiltlm_{name}", description, getattr(stats, field))
+        for field, description in COUNTERS.items():
+            yield CounterMetricFamily(f"tiltlm_{field}", description, getattr(stats, field))
 
-    def _histogram(self, name: str, meaning: str) -> Histogram:
-        return Histogram(f"tiltlm_{name}_seconds", meaning, buckets=SECONDS, registry=self.registry)
+    def _histogram(self, name: str, description: str) -> Histogram:
+        return Histogram(f"tiltlm_{name}_seconds", description, buckets=LATENCY_BUCKETS, registry=self.registry)

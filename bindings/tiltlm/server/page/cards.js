@@ -1,59 +1,60 @@
-// A box of fields for each control of the request.
-import {$, make} from "./dom.js";
-import {numberIn} from "./json.js";
-import {GOALS, METHODS, choicesIn, defaultsOf, lackOf, methodOf, stocked} from "./methods.js";
+// Renders a card of form fields for each control of the request.
+import {$, createElement} from "./dom.js";
+import {readNumber} from "./json.js";
+import {METHODS_BY_GOAL, METHODS, carriedChoices, defaultsOf, unavailableReason, methodOf, withAssetFilled} from "./methods.js";
 
-const kept = {}, earlier = new Map();  // the latest choices; and each method's control, as it was last left
+const carried = {}, lastControlByMethod = new Map();  // both survive a switch of method
 
-export const idOf = (name, place) => place ? `${name}-${place + 1}` : name;
+export const elementId = (name, index) => index ? `${name}-${index + 1}` : name;
 
+// Returns a control for a method, with the settings that it last had and the choices carried over from the last method.
 export function newControl(id) {
-  const fresh = METHODS.find(method => method.id === id).start(kept);
-  const before = earlier.get(id), same = choices => JSON.stringify([choices.sentiment, choices.label, choices.words]);
-  return before && same(choicesIn(before)) === same(choicesIn(fresh)) ? stocked({...before}) : {...before, ...fresh};
+  const fresh = METHODS.find(method => method.id === id).create(carried);
+  const previous = lastControlByMethod.get(id), choiceKey = choices => JSON.stringify([choices.sentiment, choices.label, choices.words]);
+  return previous && choiceKey(carriedChoices(previous)) === choiceKey(carriedChoices(fresh)) ? withAssetFilled({...previous}) : {...previous, ...fresh};
 }
 
-// `edit` changes the request. Its second argument says whether the form must be drawn again.
+// `edit` changes the request. Its second argument says whether the form must be rendered again.
 export function showCards(controls, edit) {
-  $("controls").replaceChildren(...controls.map((control, place) => card(control, place, edit)));
+  $("controls").replaceChildren(...controls.map((control, index) => renderCard(control, index, edit)));
 }
 
-function card(control, place, edit) {
-  const method = methodOf(control), lack = lackOf(control);
-  const groups = Object.entries(GOALS).map(([label, methods]) =>
-    make("optgroup", {label}, ...methods.map(({id, name}) => new Option(name, id))));
-  const chooser = make("select", {id: idOf("method", place)}, !method.id && new Option(method.name, ""), ...groups);
-  chooser.value = method.id;
-  chooser.oninput = () => edit(({controls}) => {
-    Object.assign(kept, choicesIn(controls[place]));
-    earlier.set(method.id, controls[place]);
-    controls[place] = newControl(chooser.value);
+function renderCard(control, index, edit) {
+  const method = methodOf(control), reason = unavailableReason(control);
+  const groups = Object.entries(METHODS_BY_GOAL).map(([label, methods]) =>
+    createElement("optgroup", {label}, ...methods.map(({id, name}) => new Option(name, id))));
+  const methodSelect = createElement("select", {id: elementId("method", index)}, !method.id && new Option(method.name, ""), ...groups);
+  methodSelect.value = method.id;
+  methodSelect.oninput = () => edit(({controls}) => {
+    Object.assign(carried, carriedChoices(controls[index]));
+    lastControlByMethod.set(method.id, controls[index]);
+    controls[index] = newControl(methodSelect.value);
   }, true);
-  const remove = make("button", {type: "button", id: idOf("remove", place), ariaLabel: `Remove control ${place + 1}`}, "Remove");
-  remove.onclick = () => edit(({controls}) => controls.splice(place, 1), true) && $("add").focus();
-  return make("fieldset", {ariaLabel: `Control ${place + 1}`},
-    make("div", {className: "row"},
-      make("label", {}, "Steer toward", chooser),
-      ...method.fields.map(field => labelled(field, control, place, edit)),
+  const remove = createElement("button", {type: "button", id: elementId("remove", index), ariaLabel: `Remove control ${index + 1}`}, "Remove");
+  remove.onclick = () => edit(({controls}) => controls.splice(index, 1), true) && $("add").focus();
+  return createElement("fieldset", {ariaLabel: `Control ${index + 1}`},
+    createElement("div", {className: "row"},
+      createElement("label", {}, "Steer toward", methodSelect),
+      ...method.fields.map(field => renderField(field, control, index, edit)),
       remove),
-    make("p", {className: lack ? "lack" : "hint"}, lack || method.hint));
+    createElement("p", {className: reason ? "lack" : "hint"}, reason || method.hint));
 }
 
-function labelled(field, control, place, edit) {
-  const value = field.read(control) ?? "", input = field.options ? chooserOf(field.options(), value) :
-    field.type === "area" ? make("textarea", {rows: 2, spellcheck: false}) :
-    make("input", {type: field.type, step: "any", placeholder: defaultsOf(control)[field.key] ?? ""});
-  Object.assign(input, {id: idOf(field.id, place), value});
+function renderField(field, control, index, edit) {
+  const value = field.read(control) ?? "", input = field.options ? renderSelect(field.options(), value) :
+    field.type === "area" ? createElement("textarea", {rows: 2, spellcheck: false}) :
+    createElement("input", {type: field.type, step: "any", placeholder: defaultsOf(control)[field.key] ?? ""});
+  Object.assign(input, {id: elementId(field.id, index), value});
   input.oninput = () => edit(request => {
-    const given = field.type === "number" ? numberIn(input) : input.value;
-    field.write(request.controls[place], given, Boolean(request.messages));
+    const typed = field.type === "number" ? readNumber(input) : input.value;
+    field.write(request.controls[index], typed, Boolean(request.messages));
   }, Boolean(field.options));
-  return make("label", {className: ["text", "area"].includes(field.type) ? "wide" : ""}, field.label, input);
+  return createElement("label", {className: ["text", "area"].includes(field.type) ? "wide" : ""}, field.label, input);
 }
 
-// What the JSON has is on offer too, even if the server does not list it.
-function chooserOf(options, value) {
-  const made = options.map(([text, keys]) => new Option(text, JSON.stringify(keys)));
-  const unlisted = !made.some(option => option.value === value);
-  return make("select", {}, unlisted && new Option(Object.values(JSON.parse(value)).join(": ") || "none", value), ...made);
+// The current value is always an option, even if the server does not list it.
+function renderSelect(options, value) {
+  const elements = options.map(([text, keys]) => new Option(text, JSON.stringify(keys)));
+  const unlisted = !elements.some(option => option.value === value);
+  return createElement("select", {}, unlisted && new Option(Object.values(JSON.parse(value)).join(": ") || "none", value), ...elements);
 }

@@ -1,13 +1,14 @@
+// DOM helpers.
 export const $ = id => document.getElementById(id);
 
 // Strings become text nodes, so nothing that a user or a model wrote is ever read as markup.
-export function make(tag, properties = {}, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children.filter(Boolean));
-  return made;
+export function createElement(tag, properties = {}, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children.filter(Boolean));
+  return element;
 }
 
-export async function copy(box) {
+export async function copyToClipboard(box) {
   try {
     await navigator.clipboard.writeText(box.value);
     return "Copied.";
