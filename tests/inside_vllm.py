@@ -1,4 +1,4 @@
-"""Run by a Python that has vLLM: its greedy text under our controls must be our own engine's."""
+"""Script for a Python that has vLLM: checks that its greedy tokens under the bias controls match tiltlm's."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from tiltlm import Engine, Request, corpus_from_texts
 
 MODEL = "openai-community/gpt2"
 TEXT = "Ciphers need keys. A cipher hides secrets from spies. The lake is calm. Boats cross the lake. Rain falls."
-WISHES = [
+CONTROLS = [
     [{"type": "niwf"}],
     [],
     [{"type": "valence", "target": "negative"}],
@@ -21,26 +21,25 @@ WISHES = [
 ]
 
 
-def main(index):
+def main(corpus_path):
     engine = Engine(MODEL, dtype="float32", device="cpu")
-    corpus_from_texts([TEXT], engine.tokenizer).save(index)
-    engine.register("notes", index)
-    os.environ["TILTLM_ASSETS"] = json.dumps({"notes": index})
+    corpus_from_texts([TEXT], engine.tokenizer).save(corpus_path)
+    engine.register("notes", corpus_path)
+    os.environ["TILTLM_ASSETS"] = json.dumps({"notes": corpus_path})
     prompts = ["The lake", "Cryptography is used by", "My first day at the office was " * 7]
-    requests = [  # of unlike lengths, and more than run at once, so that rows move and slots are recycled
-        Request(prompts[k % 3], controls=WISHES[k % 5], temperature=0, max_tokens=6 + k * 5 % 17) for k in range(15)
+    requests = [  # of different lengths, and more than run at once, so that rows move and slots are recycled
+        Request(prompts[k % 3], controls=CONTROLS[k % 5], temperature=0, max_tokens=6 + k * 5 % 17) for k in range(15)
     ]
     limits = {"max_model_len": 128, "max_num_seqs": 4, "max_num_batched_tokens": 32, "enable_chunked_prefill": True}
     processors = ["tiltlm.vllm:SteeringLogitsProcessor"]
     llm = LLM(MODEL, dtype="float32", enforce_eager=True, logits_processors=processors, **limits)
 
     def params(controls, **options):
-        return SamplingParams(
-            temperature=0, extra_args={"controls": json.dumps(controls)} if controls else None, **options
-        )
+        extra_args = {"controls": json.dumps(controls)} if controls else None
+        return SamplingParams(temperature=0, extra_args=extra_args, **options)
 
-    settings = [params(WISHES[k % 5], max_tokens=request.max_tokens) for k, request in enumerate(requests)]
-    outputs = llm.generate([request.prompt for request in requests], settings)
+    all_params = [params(CONTROLS[k % 5], max_tokens=request.max_tokens) for k, request in enumerate(requests)]
+    outputs = llm.generate([request.prompt for request in requests], all_params)
     assert [list(x.outputs[0].token_ids) for x in outputs] == [x.token_ids for x in engine.generate(requests)]
     try:
         llm.generate("The lake", params([{"type": "pplm", "label": "positive"}]))

@@ -1,4 +1,4 @@
-"""A real server on loopback, on a thread of this process."""
+"""Runs a real server on loopback, on a thread of this process, with controls that a test can block."""
 
 import contextlib
 import json
@@ -41,11 +41,11 @@ class HeldBias(BiasControl):
 LONG = {"prompt": "The", "max_tokens": 1000, "ignore_eos": True, "controls": [{"type": "held_step"}]}
 
 
-def stocked_engine(**options):
-    return stock(tiny.engine(**options))
+def engine_with_assets(**options):
+    return register_assets(tiny.engine(**options))
 
 
-def stock(engine):
+def register_assets(engine):
     engine.register("notes", corpus_from_texts([tiny.TEXT], tiny.tokenizer()))
     engine.register("mood", tiny.head())
     engine.register("calm", tiny.vector())
@@ -54,7 +54,7 @@ def stock(engine):
 
 
 @dataclass
-class Served:
+class LiveServer:
     port: int
     engine: AsyncEngine
     prefix: str = ""
@@ -66,6 +66,7 @@ class Served:
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     def fetch(self, path, body=None, headers=None):
+        """Sends a GET, or a POST with `body`. Returns the status and the body, parsed if it is a JSON object."""
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         try:
             response = urllib.request.urlopen(urllib.request.Request(self.url + path, data, headers or {}))
@@ -84,24 +85,28 @@ class Served:
 
 
 @contextlib.contextmanager
-def served(engine=None, host=None, **options):
-    """With `host`, an application, ours is mounted in it at /llm."""
+def served(engine=None, parent_app=None, **options):
+    """Runs a server during the block, and yields a `LiveServer`. With `parent_app`, it is mounted at /llm."""
     for gate in GATES.values():
         gate.clear()
-    shared = AsyncEngine(engine or stocked_engine())
-    app = create_app(shared, model_name="tiny", **options)
-    if host:
-        host.mount("/llm", app)
+    async_engine = AsyncEngine(engine or engine_with_assets())
+    app = create_app(async_engine, model_name="tiny", **options)
+    if parent_app:
+        parent_app.mount("/llm", app)
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # so that a reader's stall is soon felt
-        server = uvicorn.Server(uvicorn.Config(host or app, log_level="critical", timeout_graceful_shutdown=1))
+        listener.setsockopt(
+            socket.SOL_SOCKET, socket.SO_SNDBUF, 4096
+        )  # small, so that a stalled reader soon blocks writes
+        server = uvicorn.Server(uvicorn.Config(parent_app or app, log_level="critical", timeout_graceful_shutdown=1))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
-            yield Served(listener.getsockname()[1], shared, "/llm" if host else "", server.server_state.connections)
+            yield LiveServer(
+                listener.getsockname()[1], async_engine, "/llm" if parent_app else "", server.server_state.connections
+            )
         finally:
             GATES["step"].set()
             GATES["prepare"].set()
             server.should_exit = True
             thread.join()
-            shared._stop()
+            async_engine._stop()

@@ -1,3 +1,5 @@
+"""Fixtures for the API, CLI and server tests: tiny model folders and a CLI runner."""
+
 import logging
 from pathlib import Path
 
@@ -33,21 +35,22 @@ def classifier_folder(tmp_path_factory):
 
 @pytest.fixture
 def run(model_folder, capsys, tmp_path, monkeypatch):
+    """Returns a function that runs a CLI command on the tiny model, checks its status and returns its output."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(logging.getLogger("tiltlm"), "handlers", [])
     Path("notes.txt").write_text(tiny.TEXT)
 
     def command(*arguments, status=0, stream=None):
-        modelless = arguments[0] == "eval" or arguments[1:2] in [("show",), ("convert",)]
-        modelless |= "--url" in arguments
-        usual = {} if arguments[0] == "corpus" or modelless else {"--dtype": "float32", "--device": "cpu"}
-        exact = [word for flag in usual.items() if flag[0] not in arguments for word in flag]
-        model = [] if "--model" in arguments or modelless else ["--model", model_folder]
+        needs_no_model = arguments[0] == "eval" or arguments[1:2] in [("show",), ("convert",)]
+        needs_no_model |= "--url" in arguments
+        default_flags = {} if arguments[0] == "corpus" or needs_no_model else {"--dtype": "float32", "--device": "cpu"}
+        missing_flags = [word for flag in default_flags.items() if flag[0] not in arguments for word in flag]
+        model = [] if "--model" in arguments or needs_no_model else ["--model", model_folder]
         capsys.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            main([*map(str, [*arguments, *model, *exact])])
+        with pytest.raises(SystemExit) as exited:
+            main([*map(str, [*arguments, *model, *missing_flags])])
         out, err = capsys.readouterr()
-        assert ended.value.code == status, err
+        assert exited.value.code == status, err
         return {"out": out, "err": err}[stream or ("err" if status else "out")]
 
     return command

@@ -1,4 +1,4 @@
-"""The vLLM and SGLang adapters, driven by stand-ins that follow those hosts' contracts."""
+"""The vLLM and SGLang adapters, driven by fakes that follow those engines' contracts."""
 
 import importlib
 import json
@@ -17,12 +17,12 @@ import torch
 
 import tiny
 from tiltlm import corpus_from_texts
-from tiltlm.hosts import remote
+from tiltlm.hosts import servers
 from tiltlm.transformers import SteeringProcessor
 
-ROOT, V = Path(__file__).parents[2], len(tiny.tokenizer())
-BY_SLOT, BY_PLACE = "vllm.v1.worker.gpu.sample.logits_processor", "vllm.v1.sample.logits_processor"
-WISHES = [
+ROOT, VOCAB = Path(__file__).parents[2], len(tiny.tokenizer())
+SLOT_INTERFACE, ROW_INTERFACE = "vllm.v1.worker.gpu.sample.logits_processor", "vllm.v1.sample.logits_processor"
+CONTROL_SETS = [
     None,
     [{"type": "niwf", "corpus": "notes"}],
     [{"type": "valence", "target": "positive"}, {"type": "logit_bias", "bias": {"9": 2}}],
@@ -30,107 +30,108 @@ WISHES = [
 ]
 
 
-class Aborted:
+class FakeAbort:
     def __init__(self, message, status, kind):
         self.message, self.status = message, status
 
 
-class Req:
+class FakeRequest:
     to_finish = None
 
     def __init__(self, seed):
-        draw = random.Random(seed)
-        self.controls, self.tokenizer = WISHES[seed % 4], tiny.tokenizer()
-        self.origin_input_ids, self.output_ids = tiny.random_prompt(draw.randint(1, 9), seed), []
+        rng = random.Random(seed)
+        self.controls, self.tokenizer = CONTROL_SETS[seed % 4], tiny.tokenizer()
+        self.origin_input_ids, self.output_ids = tiny.random_prompt(rng.randint(1, 9), seed), []
         self.extra_args = self.controls and {"controls": json.dumps(self.controls)}
 
-    def right(self, drafts=()):
-        """From a new transformers processor, given the sequence one token at a time."""
-        controls = [x | {"corpus": Req.index} if "corpus" in x else x for x in self.controls or ()]
-        processor, ids = (
-            SteeringProcessor(self.tokenizer, controls),
-            [*self.origin_input_ids, *self.output_ids, *drafts],
-        )
+    def expected_bias(self, drafts=()):
+        """Returns the bias that a new transformers processor gives when fed the sequence one token at a time."""
+        controls = [x | {"corpus": FakeRequest.corpus_path} if "corpus" in x else x for x in self.controls or ()]
+        processor = SteeringProcessor(self.tokenizer, controls)
+        ids = [*self.origin_input_ids, *self.output_ids, *drafts]
         for end in range(len(self.origin_input_ids), len(ids) + 1):
-            scores = processor(torch.tensor([ids[:end]]), torch.zeros(1, V))
+            scores = processor(torch.tensor([ids[:end]]), torch.zeros(1, VOCAB))
         return scores[0]
 
 
 @pytest.fixture
-def load(monkeypatch, tmp_path):
-    Req.index = str(tmp_path / "notes.safetensors")
-    corpus_from_texts([tiny.TEXT], tiny.tokenizer()).save(Req.index)
-    monkeypatch.setenv("TILTLM_ASSETS", json.dumps({"notes": Req.index}))
-    remote._operators_assets.cache_clear()
+def load_adapter(monkeypatch, tmp_path):
+    """Returns a function that imports an adapter against fake vLLM and SGLang modules."""
+    FakeRequest.corpus_path = str(tmp_path / "notes.safetensors")
+    corpus_from_texts([tiny.TEXT], tiny.tokenizer()).save(FakeRequest.corpus_path)
+    monkeypatch.setenv("TILTLM_ASSETS", json.dumps({"notes": FakeRequest.corpus_path}))
+    servers._load_environment.cache_clear()
 
-    def adapter(host, *interfaces):
+    def adapter(module_name, *interfaces):
         members = {name: {"LogitsProcessor": type("LogitsProcessor", (), {})} for name in interfaces}
         members["vllm.tokenizers"] = {"cached_tokenizer_from_config": lambda config: tiny.tokenizer()}
         members["sglang.srt.sampling.custom_logit_processor"] = {"CustomLogitProcessor": object}
-        for name, own in ({"vllm": {}} | members).items():
+        for name, attributes in ({"vllm": {}} | members).items():
             monkeypatch.setitem(sys.modules, name, module := types.ModuleType(name))
-            vars(module).update(own)
-        monkeypatch.setitem(sys.modules, Req.__module__, SimpleNamespace(FINISH_ABORT=Aborted))
-        sys.modules.pop(f"tiltlm.{host}", None)
-        return importlib.import_module(f"tiltlm.{host}")
+            vars(module).update(attributes)
+        monkeypatch.setitem(sys.modules, FakeRequest.__module__, SimpleNamespace(FINISH_ABORT=FakeAbort))
+        sys.modules.pop(f"tiltlm.{module_name}", None)
+        return importlib.import_module(f"tiltlm.{module_name}")
 
     return adapter
 
 
-def some_tokens(draw, count):
-    return [draw.randrange(257, V) for _ in range(count)]
+def random_tokens(rng, count):
+    return [rng.randrange(257, VOCAB) for _ in range(count)]
 
 
-def test_vllm_batch_updates(load):
-    processor = load("vllm", BY_PLACE).SteeringLogitsProcessor(SimpleNamespace(model_config=None), "cpu", False)
-    draw, batch = random.Random(0), []
+def test_vllm_batch_updates(load_adapter):
+    processor = load_adapter("vllm", ROW_INTERFACE).SteeringLogitsProcessor(
+        SimpleNamespace(model_config=None), "cpu", False
+    )
+    rng, batch = random.Random(0), []
     for step in range(16):
         removed, added, moved = [], [], []
         if len(batch) > 3 and step % 2:
-            removed.append(gone := draw.randrange(len(batch) - 1))
-            moved.append((len(batch) - 1, gone, SimpleNamespace(name="UNIDIRECTIONAL")))
-            batch[gone] = batch.pop()
+            removed.append(removed_row := rng.randrange(len(batch) - 1))
+            moved.append((len(batch) - 1, removed_row, SimpleNamespace(name="UNIDIRECTIONAL")))
+            batch[removed_row] = batch.pop()
         else:
-            place, new = draw.choice([0, len(batch), len(batch)]), Req(step // 2 + step)
-            batch[place : place + 1] = [new]
-            added.append((place, new, new.origin_input_ids, new.output_ids))
+            row, new = rng.choice([0, len(batch), len(batch)]), FakeRequest(step // 2 + step)
+            batch[row : row + 1] = [new]
+            added.append((row, new, new.origin_input_ids, new.output_ids))
         if len(batch) > 1:
-            one, other = draw.sample(range(len(batch)), 2)
+            one, other = rng.sample(range(len(batch)), 2)
             moved.append((one, other, SimpleNamespace(name="SWAP")))
             batch[one], batch[other] = batch[other], batch[one]
         processor.update_state(SimpleNamespace(removed=removed, added=added, moved=moved))
-        assert torch.allclose(processor.apply(torch.zeros(len(batch), V)), torch.stack([x.right() for x in batch]))
+        expected = torch.stack([request.expected_bias() for request in batch])
+        assert torch.allclose(processor.apply(torch.zeros(len(batch), VOCAB)), expected)
         for request in batch:
-            request.output_ids += some_tokens(draw, 1)
+            request.output_ids += random_tokens(rng, 1)
 
 
-def test_vllm_recycled_slots_with_drafts_and_partial_prompts(load):
+def test_vllm_recycled_slots_with_drafts_and_partial_prompts(load_adapter):
     history, lengths = torch.zeros(3, 99, dtype=torch.int32), np.zeros(3, int)
     states = SimpleNamespace(all_token_ids=SimpleNamespace(gpu=history), prompt_len=SimpleNamespace(np=lengths))
-    processor = load("vllm", BY_SLOT).SteeringLogitsProcessor(SimpleNamespace(model_config=None), states)
-    draw, slots = random.Random(0), {}
+    processor = load_adapter("vllm", SLOT_INTERFACE).SteeringLogitsProcessor(SimpleNamespace(model_config=None), states)
+    rng, slots = random.Random(0), {}
     for step in range(12):
-        slot, new = step % 3, Req(step)
-        new.output_ids += some_tokens(draw, step % 5 == 0)  # as after a preemption
+        slot, new = step % 3, FakeRequest(step)
+        new.output_ids += random_tokens(rng, step % 5 == 0)  # as after a preemption
         slots[slot], lengths[slot] = new, len(new.origin_input_ids)
         assert processor.add_request(slot, new) == bool(new.controls)
-        rows, right = [], []
-        for index in draw.sample(list(slots), len(slots)):
+        rows, expected = [], []
+        for index in rng.sample(list(slots), len(slots)):
             request = slots[index]
-            ids, drafts = request.origin_input_ids + request.output_ids, some_tokens(draw, draw.randrange(3))
+            ids, drafts = request.origin_input_ids + request.output_ids, random_tokens(rng, rng.randrange(3))
             history[index, : len(ids)] = torch.tensor(ids)
             if request is new and step % 4 == 1 and lengths[index] > 1:
                 rows.append((index, 0, ids[0], 0))
-                right.append(torch.zeros(V))
+                expected.append(torch.zeros(VOCAB))
                 continue
             rows += [(index, k, token, len(ids) - 1 + k) for k, token in enumerate([ids[-1], *drafts])]
-            right += [request.right(drafts[:k]) for k in range(len(drafts) + 1)]
-            request.output_ids += drafts[: draw.randrange(3)] + some_tokens(draw, 1)
+            expected += [request.expected_bias(drafts[:k]) for k in range(len(drafts) + 1)]
+            request.output_ids += drafts[: rng.randrange(3)] + random_tokens(rng, 1)
         names = ("expanded_idx_mapping", "expanded_local_pos", "input_ids", "pos")
-        ctx = SimpleNamespace(
-            idx_mapping_np=np.array(list(slots)), **dict(zip(names, torch.tensor(rows).T, strict=True))
-        )
-        assert torch.allclose(processor.apply(torch.zeros(len(rows), V), ctx), torch.stack(right))
+        columns = dict(zip(names, torch.tensor(rows).T, strict=True))
+        ctx = SimpleNamespace(idx_mapping_np=np.array(list(slots)), **columns)
+        assert torch.allclose(processor.apply(torch.zeros(len(rows), VOCAB), ctx), torch.stack(expected))
 
 
 @pytest.mark.parametrize(
@@ -143,39 +144,44 @@ def test_vllm_recycled_slots_with_drafts_and_partial_prompts(load):
         ("[{", "not JSON"),
     ],
 )
-def test_vllm_refuses_at_admission(load, controls, cause):
-    kind = load("vllm", BY_SLOT, BY_PLACE).SteeringLogitsProcessor
-    assert all(issubclass(kind, sys.modules[name].LogitsProcessor) for name in (BY_SLOT, BY_PLACE))
+def test_vllm_rejects_at_admission(load_adapter, controls, cause):
+    processor_class = load_adapter("vllm", SLOT_INTERFACE, ROW_INTERFACE).SteeringLogitsProcessor
+    assert all(
+        issubclass(processor_class, sys.modules[name].LogitsProcessor) for name in (SLOT_INTERFACE, ROW_INTERFACE)
+    )
     with pytest.raises(ValueError, match=cause):
-        kind.validate_params(SimpleNamespace(extra_args={"controls": controls}))
+        processor_class.validate_params(SimpleNamespace(extra_args={"controls": controls}))
 
 
-def test_vllm_ends_a_request_that_only_the_worker_can_refuse(load, caplog):
-    processor = load("vllm", BY_PLACE).SteeringLogitsProcessor(SimpleNamespace(model_config=None), "cpu", False)
-    bad, good = Req(0), Req(1)
+def test_vllm_ends_a_request_that_only_the_worker_can_reject(load_adapter, caplog):
+    processor = load_adapter("vllm", ROW_INTERFACE).SteeringLogitsProcessor(
+        SimpleNamespace(model_config=None), "cpu", False
+    )
+    bad, good = FakeRequest(0), FakeRequest(1)
     bad.extra_args = {"controls": '{"type": "logit_bias", "bias": {"99999": 1}}'}
-    added = [(place, x, x.origin_input_ids, x.output_ids) for place, x in enumerate([bad, good])]
+    added = [(row, x, x.origin_input_ids, x.output_ids) for row, x in enumerate([bad, good])]
     processor.update_state(SimpleNamespace(removed=[], added=added, moved=[]))
-    logits = processor.apply(torch.zeros(2, V))
-    assert logits[0].isfinite().nonzero().tolist() == [[0]] and logits[1].equal(good.right()) and "99999" in caplog.text
+    logits = processor.apply(torch.zeros(2, VOCAB))
+    assert logits[0].isfinite().nonzero().tolist() == [[0]]
+    assert logits[1].equal(good.expected_bias()) and "99999" in caplog.text
 
 
-def test_sglang(load):
-    kind, draw = load("sglang").SteeringLogitProcessor, random.Random(0)
-    requests, bad = [Req(seed) for seed in range(1, 4)], Req(0)
-    params = [kind.params(x.controls) | {"__req__": weakref.proxy(x)} for x in requests]
-    refused = {"controls": '{"type": "niwf", "corpus": "README.md"}', "__req__": weakref.proxy(bad)}
+def test_sglang_biases_rows_and_aborts_invalid_requests(load_adapter):
+    processor_class, rng = load_adapter("sglang").SteeringLogitProcessor, random.Random(0)
+    requests, bad = [FakeRequest(seed) for seed in range(1, 4)], FakeRequest(0)
+    params = [processor_class.params(x.controls) | {"__req__": weakref.proxy(x)} for x in requests]
+    invalid = {"controls": '{"type": "niwf", "corpus": "README.md"}', "__req__": weakref.proxy(bad)}
     for step in range(4):
-        drafts = some_tokens(draw, step % 3)
-        logits = kind()(
-            torch.zeros(5, V), [*(x | {"__uncommitted_output_ids__": drafts} for x in params), None, refused]
-        )
-        assert torch.allclose(logits[:3], torch.stack([x.right(drafts) for x in requests])) and not logits[3:].any()
+        drafts = random_tokens(rng, step % 3)
+        with_drafts = [entry | {"__uncommitted_output_ids__": drafts} for entry in params]
+        logits = processor_class()(torch.zeros(5, VOCAB), [*with_drafts, None, invalid])
+        assert torch.allclose(logits[:3], torch.stack([x.expected_bias(drafts) for x in requests]))
+        assert not logits[3:].any()
         for request in requests:
-            request.output_ids += some_tokens(draw, 2)
+            request.output_ids += random_tokens(rng, 2)
     assert bad.to_finish.status == 400 and "README.md" in bad.to_finish.message and not requests[0].to_finish
     with pytest.raises(ValueError, match="tiltlm serve"):
-        kind.params([{"type": "pplm", "label": "positive"}])
+        processor_class.params([{"type": "pplm", "label": "positive"}])
 
 
 @pytest.mark.checkpoint

@@ -15,8 +15,8 @@ SOURCES = ["kernels", "engine", "bindings", "setup.py", "pyproject.toml", "READM
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_install(way, tmp_path, model_folder, monkeypatch):
+@pytest.mark.parametrize("method", ["wheel", "git"])
+def test_an_install_is_complete_and_runs_the_readme(method, tmp_path, model_folder, monkeypatch):
     source, site = tmp_path / "source", tmp_path / "site"
     source.mkdir()
     for name in SOURCES:
@@ -28,7 +28,7 @@ def test_install(way, tmp_path, model_folder, monkeypatch):
         options = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
         subprocess.run([sys.executable, "-m", "pip", action, *options, *arguments], check=True)
 
-    if way == "wheel":
+    if method == "wheel":
         pip("wheel", "--wheel-dir", tmp_path, source)
         [package] = tmp_path.glob("*.whl")
     else:
@@ -41,14 +41,14 @@ def test_install(way, tmp_path, model_folder, monkeypatch):
     # An editable install would fill any gap, so compare the files too.
     modules = {path.relative_to(source / root) for root in SOURCES[:3] for path in (source / root).rglob("*.py")}
     assert {path.relative_to(site) for path in site.rglob("*.py")} == modules
-    if sys.platform == "linux" and shutil.which("gcc"):  # a fault in the C would not fail the install
-        assert len(list(site.glob("tiltlm_kernels/_native*.so"))) == (way == "wheel")
+    if sys.platform == "linux" and shutil.which("gcc"):  # a compile error in the C extension would not fail the install
+        assert len(list(site.glob("tiltlm_kernels/_native*.so"))) == (method == "wheel")
     assert sorted(os.listdir(site / "tiltlm/server/page")) == sorted(os.listdir(source / "bindings/tiltlm/server/page"))
     for folder in (f"tiltlm_engine/assets/{kind}/packaged" for kind in ("heads", "vectors")):
         assert sorted(os.listdir(site / folder)) == sorted(os.listdir(source / "engine" / folder))
-    [[program, *arguments]] = manual.commands(next(text for kind, text in manual.blocks("README.md") if kind == "sh"))
-    settings = manual.hub_cache(tmp_path / "hub", dict.fromkeys(manual.CAUSAL, model_folder)) | {
-        "PYTHONPATH": str(site)
-    }
+    first_example = next(text for language, text in manual.read_code_blocks("README.md") if language == "sh")
+    [[program, *arguments]] = manual.split_commands(first_example)
+    settings = manual.make_hub_cache(tmp_path / "hub", dict.fromkeys(manual.CAUSAL_MODELS, model_folder))
+    settings["PYTHONPATH"] = str(site)
     printed = subprocess.check_output([site / "bin" / program, *arguments], cwd=tmp_path, env=os.environ | settings)
     assert printed.count(b"steered    Cryptography is used by") == 3

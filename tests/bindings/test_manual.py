@@ -22,57 +22,59 @@ from tiltlm_engine.controls.base import _TYPES
 
 
 @pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
+def run_command(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("logging.Logger.addHandler", lambda *_: None)
     shutil.copytree(manual.ROOT / "examples", "examples")
 
     def run(words):
         capsys.readouterr()
-        with pytest.raises(SystemExit) as ended:
+        with pytest.raises(SystemExit) as exited:
             main(words[1:])
         out, err = capsys.readouterr()
-        assert (words[0], ended.value.code) == ("tiltlm", 0), (words, err)
+        assert (words[0], exited.value.code) == ("tiltlm", 0), (words, err)
         return out
 
     return run
 
 
 @pytest.mark.parametrize("page", ["README.md", pytest.param("docs/tutorial.md", marks=pytest.mark.slow)])
-def test_every_example_runs_on_tiny_models(page, command, model_folder, classifier_folder, monkeypatch, capsys):
-    models = dict.fromkeys(manual.CAUSAL, model_folder) | {manual.CLASSIFIER: classifier_folder}
-    settings = manual.hub_cache(Path("hub").resolve(), models)
+def test_every_example_runs_on_tiny_models(page, run_command, model_folder, classifier_folder, monkeypatch, capsys):
+    models = dict.fromkeys(manual.CAUSAL_MODELS, model_folder) | {manual.CLASSIFIER: classifier_folder}
+    settings = manual.make_hub_cache(Path("hub").resolve(), models)
     for name, value in settings.items():
         monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
     with contextlib.ExitStack() as stack:
-        for language, text in manual.blocks(page):
+        for language, text in manual.read_code_blocks(page):
             if language == "python":
                 exec(text, {})
                 assert capsys.readouterr().out.strip()
-            for words in manual.commands(text) if language == "sh" else ():
+            for words in manual.split_commands(text) if language == "sh" else ():
                 if words[1] == "serve":
                     _, port = stack.enter_context(serving(*words[2:], env=os.environ | settings))
                 elif words[0] != "curl":
-                    assert command(words) or Path(words[words.index("-o") + 1 if "-o" in words else -1]).stat().st_size
+                    output_path = Path(words[words.index("-o") + 1 if "-o" in words else -1])
+                    assert run_command(words) or output_path.stat().st_size
                 elif shutil.which("curl"):
                     reply = subprocess.check_output([word.replace(":8000", f":{port}") for word in words])
                     assert json.loads(reply)["choices"][0]["token_ids"]
 
 
 @pytest.mark.checkpoint
-def test_the_readmes_first_two_outputs_are_real(command):
-    shown = [block for block in manual.blocks("README.md") if block[0] in ("sh", "text")][:4]
-    for (_, given), (_, output) in zip(shown[::2], shown[1::2], strict=True):
-        assert output in command(*manual.commands(given))
+def test_the_readmes_first_two_outputs_are_real(run_command):
+    blocks = [block for block in manual.read_code_blocks("README.md") if block[0] in ("sh", "text")][:4]
+    for (_, script), (_, output) in zip(blocks[::2], blocks[1::2], strict=True):
+        assert output in run_command(*manual.split_commands(script))
 
 
 def test_the_reference_lists_every_public_name_and_the_guide_has_its_examples_code():
     listed = (manual.ROOT / "docs/api.md").read_text().splitlines()
     assert [name for name in tiltlm.__all__ if f"::: tiltlm.{name}" not in listed] == []
-    assert manual.blocks("docs/own-controls.md")[0][1] == (manual.ROOT / "examples/my_controls.py").read_text()
+    _, example = manual.read_code_blocks("docs/own-controls.md")[0]
+    assert example == (manual.ROOT / "examples/my_controls.py").read_text()
 
 
-def test_the_readmes_links_lead_somewhere():
+def test_the_readmes_links_resolve():
     """MkDocs checks those of the other pages."""
     links = re.findall(r"\]\(([^)#]+)#?([^)]*)\)", (manual.ROOT / "README.md").read_text())
     assert links
@@ -86,8 +88,8 @@ def test_the_tables_of_fields_are_current_and_leave_none_out():
     reference, listed = runpy.run_path(manual.ROOT / "scripts/make_reference.py"), defaultdict(set)
     for page in (manual.ROOT / "docs").glob("*.md"):
         assert reference["with_tables"](text := page.read_text()) == text, page.name
-        for found in reference["MARKED"].finditer(text):
-            listed[found[2].split()[0]].update(re.findall(r"^\| `(\w+)`", found[0], re.MULTILINE))
+        for match in reference["MARKED"].finditer(text):
+            listed[match[2].split()[0]].update(re.findall(r"^\| `(\w+)`", match[0], re.MULTILINE))
     controls = [name for name in vars(builtin) if getattr(builtin, name) in _TYPES.values()]
     for name in {"Request", "EngineArgs", *controls} - {"Constraint"}:  # whose table is of the flags
         assert listed[name] == set(declared(reference["class_named"](name))), name

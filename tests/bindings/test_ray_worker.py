@@ -1,4 +1,4 @@
-"""`Worker` on batches in each of Ray's formats, made by Ray's own conversions, with no cluster."""
+"""`Worker` on batches in each of Ray's formats, made by Ray's conversions, with no cluster."""
 
 import json
 
@@ -40,23 +40,23 @@ def as_table(batch):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_table_with_nulls_gives_the_same_records_in_every_format(worker, name):
-    engine, made = tiny.engine(), as_table(worker(FORMATS[name](pyarrow.Table.from_pylist(ROWS)))).to_pylist()
-    right = engine.generate("The lake", id=1, n=2, stop_token_ids=[9], seed=row_seed(5, 1), max_tokens=4)
-    right += engine.generate("A key", seed=row_seed(5, "A key"), max_tokens=4)
-    right += engine.generate("A", id=4, controls=[Ban(["a"])], seed=row_seed(5, 4), max_tokens=4)
-    assert "prompt" in made.pop(3)["error"]
-    assert [(row["text"], row["error"]) for row in made] == [(sample.text, "") for sample in right]
-    assert [repr(json.loads(row["record"])["id"]) for row in made] == ["1", "1", "None", "4"]
-    assert [row["input_text"] for row in made] == ["mine", "mine", None, ""]
+    engine, output = tiny.engine(), as_table(worker(FORMATS[name](pyarrow.Table.from_pylist(ROWS)))).to_pylist()
+    expected = engine.generate("The lake", id=1, n=2, stop_token_ids=[9], seed=row_seed(5, 1), max_tokens=4)
+    expected += engine.generate("A key", seed=row_seed(5, "A key"), max_tokens=4)
+    expected += engine.generate("A", id=4, controls=[Ban(["a"])], seed=row_seed(5, 4), max_tokens=4)
+    assert "prompt" in output.pop(3)["error"]
+    assert [(row["text"], row["error"]) for row in output] == [(sample.text, "") for sample in expected]
+    assert [repr(json.loads(row["record"])["id"]) for row in output] == ["1", "1", "None", "4"]
+    assert [row["input_text"] for row in output] == ["mine", "mine", None, ""]
 
 
 def test_an_arrow_table_keeps_its_types_and_every_digit(worker):
     table = pyarrow.table({"id": [2**62 + 1, None], "prompt": [[5, 6], [7]]})
-    made = worker(table)
-    assert made.select(table.column_names) == table and json.loads(made["record"][0].as_py())["id"] == 2**62 + 1
-    assert worker(table[:0]).column_names == made.column_names
+    output = worker(table)
+    assert output.select(table.column_names) == table and json.loads(output["record"][0].as_py())["id"] == 2**62 + 1
+    assert worker(table[:0]).column_names == output.column_names
 
 
-def test_an_id_that_a_float_has_rounded_is_refused(worker):
-    made = worker(FORMATS["plain pandas"](pyarrow.table({"id": [2**62 + 1, None], "prompt": ["A", "B"]})))
-    assert "id" in made["error"][0] and not made["error"][1]
+def test_an_id_that_a_float_has_rounded_is_rejected(worker):
+    output = worker(FORMATS["plain pandas"](pyarrow.table({"id": [2**62 + 1, None], "prompt": ["A", "B"]})))
+    assert "id" in output["error"][0] and not output["error"][1]

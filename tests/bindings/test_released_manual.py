@@ -34,7 +34,7 @@ PAGES = """README tutorial adapters batch bench commands constraints corpora dep
 heads kernels lexicons own-attribute own-controls pplm python requests sentiment server summaries tuning vectors weights
 which-control"""
 # These need another program or machine.
-ELSEWHERE = re.compile(r"vllm|sglang|docker|pip install|head-node")
+NEEDS_EXTERNAL = re.compile(r"vllm|sglang|docker|pip install|head-node")
 TEXTS = [f"The {thing} is {mood}." for thing in ("lake", "road", "day", "key", "sea") for mood in ("calm", "wild")] * 4
 MOODS = ["calm", "wild"] * 20
 
@@ -43,23 +43,23 @@ MOODS = ["calm", "wild"] * 20
 def hub(tmp_path_factory, classifier_folder):
     """The causal model has GPT-2's tokenizer, since the examples name words that must be one token."""
     folder = tmp_path_factory.mktemp("hub")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(manual.CAUSAL[0])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(manual.CAUSAL_MODELS[0])
     tokenizer.chat_template = tiny.tokenizer().chat_template
     tiny.model(vocab_size=len(tokenizer)).save_pretrained(folder / "causal")
     tokenizer.save_pretrained(folder / "causal")
     labels = {"id2label": {0: "contradiction", 1: "entailment"}, "label2id": {"contradiction": 0, "entailment": 1}}
-    judge = transformers.AutoModelForSequenceClassification.from_pretrained(classifier_folder, **labels)
-    judge.save_pretrained(shutil.copytree(classifier_folder, folder / "nli"))
-    names = [*manual.CAUSAL, "openai-community/gpt2-medium", "openai-community/gpt2-large"]
-    models = dict.fromkeys(names, folder / "causal") | {manual.CLASSIFIER: classifier_folder}
+    nli_model = transformers.AutoModelForSequenceClassification.from_pretrained(classifier_folder, **labels)
+    nli_model.save_pretrained(shutil.copytree(classifier_folder, folder / "nli"))
+    causal_names = [*manual.CAUSAL_MODELS, "openai-community/gpt2-medium", "openai-community/gpt2-large"]
+    models = dict.fromkeys(causal_names, folder / "causal") | {manual.CLASSIFIER: classifier_folder}
     models["facebook/bart-large-mnli"] = folder / "nli"
     models["facebook/bart-large-cnn"] = tiny.saved(folder / "bart", tiny.seq2seq("bart", max_length=12))
-    return folder / "causal", manual.hub_cache(folder, models)
+    return folder / "causal", manual.make_hub_cache(folder, models)
 
 
 @pytest.fixture
-def names(hub, tmp_path, monkeypatch):
-    """Makes the files that the examples take for granted, and gives their variables."""
+def namespace(hub, tmp_path, monkeypatch):
+    """Creates the files that the examples assume, and returns the variables that they assume."""
     folder, settings = hub
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("logging.Logger.addHandler", lambda *_: None)
@@ -90,35 +90,38 @@ def names(hub, tmp_path, monkeypatch):
     Path("abstracts.txt.xz").write_bytes(lzma.compress(tiny.TEXT.encode()))
 
     model, logits = transformers.AutoModelForCausalLM.from_pretrained(folder), torch.randn(2, 64)
-    given = {"engine": engine, "model": model, "tokenizer": engine.tokenizer, "article": article}
-    given |= {"inputs": engine.tokenizer("The lake", return_tensors="pt"), "texts": TEXTS, "labels": MOODS}
-    given |= {"formal_texts": TEXTS[::2], "casual_texts": TEXTS[1::2]}
-    given |= {"logits": logits, "clean": logits, "steered": -logits, "valence": torch.rand(64)}
-    return given | {name: getattr(tiltlm, name) for name in tiltlm.__all__}
+    variables = {"engine": engine, "model": model, "tokenizer": engine.tokenizer, "article": article}
+    variables |= {"inputs": engine.tokenizer("The lake", return_tensors="pt"), "texts": TEXTS, "labels": MOODS}
+    variables |= {"formal_texts": TEXTS[::2], "casual_texts": TEXTS[1::2]}
+    variables |= {"logits": logits, "clean": logits, "steered": -logits, "valence": torch.rand(64)}
+    return variables | {name: getattr(tiltlm, name) for name in tiltlm.__all__}
 
 
 def released_blocks(page):
     path = "README.md" if page == "README" else f"docs/{page}.md"
-    shown = subprocess.run(["git", "show", f"{RELEASE}:{path}"], cwd=manual.ROOT, capture_output=True, text=True)
-    if shown.returncode:
+    git_show = subprocess.run(["git", "show", f"{RELEASE}:{path}"], cwd=manual.ROOT, capture_output=True, text=True)
+    if git_show.returncode:
         pytest.skip(f"needs a clone with the history back to {RELEASE}")
-    return [(language, text) for language, text in manual.fenced(shown.stdout) if language in ("python", "sh")]
+    return [
+        (language, text) for language, text in manual.parse_code_blocks(git_show.stdout) if language in ("python", "sh")
+    ]
 
 
-def unrolled(text):
-    """A shell block's commands, with its one kind of loop written out."""
+def expand_shell_block(text):
+    """Returns a shell block's commands, with `for` loops unrolled."""
 
-    def each(loop):
+    def unroll(loop):
         return "".join(loop[3].replace(f"${loop[1]}", value) for value in loop[2].split())
 
-    text = re.sub(r"for (\w+) in (.*?); do\n(.*?)done\n", each, text.replace("\\\n", ""), flags=re.DOTALL)
-    return [shlex.split(line, comments=True) for line in text.splitlines() if not ELSEWHERE.search(line)]
+    text = re.sub(r"for (\w+) in (.*?); do\n(.*?)done\n", unroll, text.replace("\\\n", ""), flags=re.DOTALL)
+    return [shlex.split(line, comments=True) for line in text.splitlines() if not NEEDS_EXTERNAL.search(line)]
 
 
-def run_python(text, names, stack):
+def run_python(text, namespace, stack):
+    """Runs a Python example in `namespace`, after any set-up that it needs."""
     if "sample_pair" in text:  # whose two calls take random numbers of different shapes
         text = text.replace("ids = sample_pair", "uniform = uniform[:, None].repeat(1, 2)\nids = sample_pair")
-        names["uniform"] = torch.rand(2)
+        namespace["uniform"] = torch.rand(2)
     if "@register_control" in text:  # the page's next example loads it as a plug-in
         Path("examples/my_controls.py").write_text(text)
         return
@@ -128,13 +131,13 @@ def run_python(text, names, stack):
         ray = pytest.importorskip("ray")
         ray.init("local", num_cpus=4, include_dashboard=False)  # two for its actors, and room to read and write
         stack.callback(ray.shutdown)
-    own = dict(names) if "async with" in text else names  # that example closes its `engine`
-    if inspect.iscoroutine(result := eval(compile(text, "example", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), own)):
+    scope = dict(namespace) if "async with" in text else namespace  # that example closes its `engine`
+    if inspect.iscoroutine(result := eval(compile(text, "example", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), scope)):
         asyncio.run(result)
 
 
 def supply_inputs(words):
-    """Files that stand for the user's own work, and outputs that another example has used."""
+    """Creates the files that a command expects from the user, and removes an earlier example's conflicting output."""
     if "--sheet" in words:
         shutil.copy("steer.jsonl", "steered.jsonl")
     if "--key" in words:
@@ -147,20 +150,20 @@ def supply_inputs(words):
 
 
 @pytest.mark.parametrize("page", PAGES.split())
-def test_every_example_runs(page, names, capsys, monkeypatch):
-    ran, address = 0, ":8000"
+def test_every_example_runs(page, namespace, capsys, monkeypatch):
+    num_run, address = 0, ":8000"
     with contextlib.ExitStack() as stack:
 
         def serve(*flags):
             return f":{stack.enter_context(serving(*flags, env=os.environ))[1]}"
 
         for language, text in released_blocks(page):
-            if language == "python" and not ELSEWHERE.search(text):
-                run_python(text.replace(":8000", address), names, stack)
-                ran += 1
-            for words in unrolled(text) if language == "sh" else ():
+            if language == "python" and not NEEDS_EXTERNAL.search(text):
+                run_python(text.replace(":8000", address), namespace, stack)
+                num_run += 1
+            for words in expand_shell_block(text) if language == "sh" else ():
                 address = serve() if "--url" in words else address
-                words, ran = [word.replace(":8000", address) for word in words], ran + 1
+                words, num_run = [word.replace(":8000", address) for word in words], num_run + 1
                 if words[0] == "export":
                     for setting in words[1:]:
                         monkeypatch.setenv(*setting.split("=", 1))
@@ -172,10 +175,10 @@ def test_every_example_runs(page, names, capsys, monkeypatch):
                     supply_inputs(words)
                     arguments, redirect = (words[1:-2], words[-1]) if ">" in words else (words[1:], os.devnull)
                     capsys.readouterr()
-                    with pytest.raises(SystemExit) as ended:
+                    with pytest.raises(SystemExit) as exited:
                         main(arguments)
                     out, err = capsys.readouterr()
                     Path(redirect).write_text(out)
                     # A comparison of two runs exits with 1 if the second was slower.
-                    assert ended.value.code in ((0, 1) if "old.json" in arguments else (0,)), (words, err)
-    assert ran
+                    assert exited.value.code in ((0, 1) if "old.json" in arguments else (0,)), (words, err)
+    assert num_run

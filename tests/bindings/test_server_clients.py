@@ -1,4 +1,4 @@
-"""What real clients send: structured output, scoring, and chats that offer tools."""
+"""Tests of what real clients send: structured output, scoring, and chats that offer tools."""
 
 import json
 import threading
@@ -34,18 +34,18 @@ def test_parse_gives_a_pydantic_object(server):
         model="tiny", messages=HELLO, response_format=Review, extra_body=steering
     )
     assert isinstance(reply.choices[0].message.parsed, Review)
-    asked = {"messages": HELLO, "response_format": {"type": "json_object"}, "max_tokens": 2}
-    assert server.fetch("/v1/chat/completions", asked)[1]["choices"][0]["message"]["content"].startswith("{")
+    body = {"messages": HELLO, "response_format": {"type": "json_object"}, "max_tokens": 2}
+    assert server.fetch("/v1/chat/completions", body)[1]["choices"][0]["message"]["content"].startswith("{")
 
 
 def test_other_requests_go_on_while_schemas_compile(server, monkeypatch):
-    began, gate, compiled = threading.Semaphore(0), threading.Event(), trial.compiled
-    monkeypatch.setattr(trial, "compiled", lambda *given: began.release() or gate.wait(60) and compiled(*given))
+    started, gate, compiled = threading.Semaphore(0), threading.Event(), trial.compiled
+    monkeypatch.setattr(trial, "compiled", lambda *args: started.release() or gate.wait(60) and compiled(*args))
     bodies = [{"prompt": "A", "controls": [{"type": "constraint", "regex": f"slow{k}"}]} for k in range(4)]
     waiting = [threading.Thread(target=server.fetch, args=("/v1/completions", body)) for body in bodies]
     for thread in waiting:
         thread.start()
-        assert began.acquire(timeout=60)
+        assert started.acquire(timeout=60)
     for controls in ([], [{"type": "niwf", "corpus": "notes"}]):
         assert server.fetch("/v1/completions", {"prompt": "A", "controls": controls})[0] == 200
     assert all(thread.is_alive() for thread in waiting)
@@ -59,58 +59,63 @@ def test_echo_with_logprobs_whole_and_streamed(server, max_tokens):
     prompts, fields = ["The lake is calm", "A"], {"max_tokens": max_tokens, "logprobs": 1, "temperature": 0}
     choices = server.client.completions.create(model="tiny", prompt=prompts, echo=True, **fields).choices
     events = list(server.client.completions.create(model="tiny", prompt=prompts, echo=True, stream=True, **fields))
-    for choice, own in zip(choices, tiny.engine().generate(prompts, prompt_logprobs=1, **fields), strict=True):
-        found, count = choice.logprobs, own.prompt_tokens
-        assert choice.text == own.prompt + own.text and "".join(found.tokens[:count]) == own.prompt
-        assert found.token_logprobs[0] is found.top_logprobs[0] is None
-        assert found.token_logprobs[1:] == pytest.approx(own.prompt_logprobs[1:] + own.token_logprobs, abs=1e-4)
-        assert found.text_offset[:count] == [len("".join(found.tokens[:place])) for place in range(count)]
+    for choice, expected in zip(choices, tiny.engine().generate(prompts, prompt_logprobs=1, **fields), strict=True):
+        logprobs, num_prompt_tokens = choice.logprobs, expected.prompt_tokens
+        assert (
+            choice.text == expected.prompt + expected.text
+            and "".join(logprobs.tokens[:num_prompt_tokens]) == expected.prompt
+        )
+        assert logprobs.token_logprobs[0] is logprobs.top_logprobs[0] is None
+        assert logprobs.token_logprobs[1:] == pytest.approx(
+            expected.prompt_logprobs[1:] + expected.token_logprobs, abs=1e-4
+        )
+        assert logprobs.text_offset[:num_prompt_tokens] == [
+            len("".join(logprobs.tokens[:end])) for end in range(num_prompt_tokens)
+        ]
         parts = [part for event in events for part in event.choices if part.index == choice.index]
         assert "".join(part.text for part in parts) == choice.text
         for name in ("tokens", "text_offset"):
-            assert [x for part in parts for x in getattr(part.logprobs, name)] == getattr(found, name)
+            assert [x for part in parts for x in getattr(part.logprobs, name)] == getattr(logprobs, name)
 
 
-def test_values_that_ask_for_nothing(server):
-    asked = {"messages": HELLO, "max_tokens": 5, "seed": 0}
-    nothing = {"tools": TOOLS, "tool_choice": "none", "top_k": -1, "min_p": 0, "stop_token_ids": [], "stop": []}
-    nothing |= {"chat_template_kwargs": {}, "response_format": {"type": "text"}, "add_generation_prompt": True}
-    expected = server.fetch("/v1/chat/completions", asked)[1]["choices"]
-    assert server.fetch("/v1/chat/completions", asked | nothing)[1]["choices"] == expected
-    status, refusal = server.fetch("/v1/chat/completions", asked | {"tools": TOOLS})
-    assert status == 400 and "--ignore-tools" in refusal["error"]["message"]
+def test_no_op_values_of_unsupported_fields_are_accepted(server):
+    body = {"messages": HELLO, "max_tokens": 5, "seed": 0}
+    neutral = {"tools": TOOLS, "tool_choice": "none", "top_k": -1, "min_p": 0, "stop_token_ids": [], "stop": []}
+    neutral |= {"chat_template_kwargs": {}, "response_format": {"type": "text"}, "add_generation_prompt": True}
+    expected = server.fetch("/v1/chat/completions", body)[1]["choices"]
+    assert server.fetch("/v1/chat/completions", body | neutral)[1]["choices"] == expected
+    status, response = server.fetch("/v1/chat/completions", body | {"tools": TOOLS})
+    assert status == 400 and "--ignore-tools" in response["error"]["message"]
     with served(ignore_tools=True) as lenient:
-        assert lenient.fetch("/v1/chat/completions", asked | {"tools": TOOLS})[1]["choices"] == expected
-        assert lenient.fetch("/v1/chat/completions", asked | {"tools": TOOLS, "tool_choice": "required"})[0] == 400
+        assert lenient.fetch("/v1/chat/completions", body | {"tools": TOOLS})[1]["choices"] == expected
+        assert lenient.fetch("/v1/chat/completions", body | {"tools": TOOLS, "tool_choice": "required"})[0] == 400
 
 
-LONG = [{"role": "user", "content": "lake " * 2000}]
+LONG_CHAT = [{"role": "user", "content": "lake " * 2000}]
 
 
-def test_a_long_prompt_keeps_our_code(server):
-    with pytest.raises(
-        openai.BadRequestError, match="prompt is too long.*this model's maximum context length is"
-    ) as error:
-        server.client.chat.completions.create(model="tiny", messages=LONG)
+def test_a_long_prompt_keeps_the_too_long_code(server):
+    message = "prompt is too long.*this model's maximum context length is"
+    with pytest.raises(openai.BadRequestError, match=message) as error:
+        server.client.chat.completions.create(model="tiny", messages=LONG_CHAT)
     assert error.value.code == "too_long"
 
 
 def test_langchain_sees_a_context_overflow(server):
-    client = pytest.importorskip("langchain_openai").ChatOpenAI(
-        model="tiny", base_url=f"{server.url}/v1", api_key="none"
-    )
+    langchain_openai = pytest.importorskip("langchain_openai")
+    client = langchain_openai.ChatOpenAI(model="tiny", base_url=f"{server.url}/v1", api_key="none")
     with pytest.raises(pytest.importorskip("langchain_core.exceptions").ContextOverflowError):
-        client.invoke(LONG)
+        client.invoke(LONG_CHAT)
 
 
 def test_litellm_sees_a_context_overflow(server, monkeypatch):
     monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")  # or it fetches one as it is imported
     litellm = pytest.importorskip("litellm")
     with pytest.raises(litellm.ContextWindowExceededError):
-        litellm.completion("openai/tiny", LONG, api_base=f"{server.url}/v1", api_key="none")
+        litellm.completion("openai/tiny", LONG_CHAT, api_base=f"{server.url}/v1", api_key="none")
 
 
-def test_lm_eval_gets_the_scores_of_its_transformers_back_end(server, model_folder, tmp_path):
+def test_lm_eval_gets_the_scores_of_its_transformers_backend(server, model_folder, tmp_path):
     lm_eval, words = pytest.importorskip("lm_eval"), tiny.TEXT.split()
     items = [
         {"question": " ".join(words[k : k + 6]), "choices": words[k + 6 : k + 10], "answer": k % 4} for k in range(20)
@@ -120,12 +125,12 @@ def test_lm_eval_gets_the_scores_of_its_transformers_back_end(server, model_fold
     task = {"task": "next_word", "dataset_path": "json", "dataset_kwargs": files, "test_split": "test"}
     task |= {"output_type": "multiple_choice", "doc_to_text": "question", "doc_to_choice": "choices"}
     task |= {"doc_to_target": "answer", "metric_list": [{"metric": "acc"}]}
-    ours = {"model": "tiny", "base_url": f"{server.url}/v1/completions", "tokenizer": str(model_folder)}
-    found = [
-        lm_eval.simple_evaluate(kind, options, [dict(task)], batch_size=4, device="cpu", bootstrap_iters=0)
-        for kind, options in (("local-completions", ours), ("hf", {"pretrained": str(model_folder)}))
+    server_options = {"model": "tiny", "base_url": f"{server.url}/v1/completions", "tokenizer": str(model_folder)}
+    reports = [
+        lm_eval.simple_evaluate(backend, options, [dict(task)], batch_size=4, device="cpu", bootstrap_iters=0)
+        for backend, options in (("local-completions", server_options), ("hf", {"pretrained": str(model_folder)}))
     ]
-    scores = [[x for item in own["samples"]["next_word"] for x in item["filtered_resps"]] for own in found]
+    scores = [[x for item in run["samples"]["next_word"] for x in item["filtered_resps"]] for run in reports]
     assert len(scores[0]) == 80 and [x for x, _ in scores[0]] == pytest.approx([x for x, _ in scores[1]], abs=1e-3)
     assert [x for _, x in scores[0]] == [x for _, x in scores[1]]
-    assert found[0]["results"]["next_word"]["acc,none"] == found[1]["results"]["next_word"]["acc,none"]
+    assert reports[0]["results"]["next_word"]["acc,none"] == reports[1]["results"]["next_word"]["acc,none"]

@@ -1,4 +1,4 @@
-"""Limits, failures and shutdown."""
+"""Tests of the server's authentication, limits, failures and shutdown."""
 
 import gc
 import json
@@ -16,14 +16,14 @@ import pytest
 import tiny
 from faults import failing, run_out_of_memory
 from http_load import idle_metrics, metrics, raw_post, serving, soak, until
-from served import GATES, LONG, served, stocked_engine
+from served import GATES, LONG, engine_with_assets, served
 from tiltlm_engine.controls.bias import REMEMBERED_ROWS
 
 PLAIN = {"prompt": "The", "max_tokens": 2, "ignore_eos": True}
 WORDS, LABEL = sorted(set(tiny.TEXT.replace(".", "").split())), {"head": "mood", "label": "positive"}
 
 
-def outcome(server, name):
+def count_outcome(server, name):
     return metrics(server.port).get(f"tiltlm_requests_total {name}")
 
 
@@ -38,7 +38,7 @@ def test_the_key_guards_all_but_the_page_and_health(monkeypatch):
         assert server.fetch("/v1/models", headers={"authorization": "Bearer \xe9"})[0] == 401
 
 
-def test_another_sites_page_is_refused():
+def test_another_sites_page_is_rejected():
     with served() as server:
         assert server.fetch("/v1/completions", PLAIN, {"sec-fetch-site": "cross-site"})[0] == 403
 
@@ -49,7 +49,7 @@ def test_no_path_is_read_even_if_the_engine_would(tmp_path):
     files["lexicon"].write_text("calm\t0.9\nlake\t0.1\n")
     tiny.head().save(files["head"])
     bases = {"corpus": {"type": "niwf"}, "lexicon": {"type": "valence", "target": "positive"}}
-    engine = stocked_engine(allow_paths=True)
+    engine = engine_with_assets(allow_paths=True)
     controls = {x: bases.get(x, {"type": "pplm", "label": 0}) | {x: str(path)} for x, path in files.items()}
     assert all(engine.generate("The", controls=[control], max_tokens=1) for control in controls.values())
     with served(engine) as server:
@@ -69,19 +69,21 @@ def test_a_large_body_gets_413_before_it_is_all_sent():
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_full_queue_gets_429_and_a_disconnect_frees_its_place(stream):
-    with served(stocked_engine(max_batch=1), max_queue=1) as server:
+def test_a_full_queue_gets_429_and_a_disconnect_frees_its_slot(stream):
+    with served(engine_with_assets(max_batch=1), max_queue=1) as server:
         with server.connect() as running, server.connect() as queued:
             for connection in (running, queued):
                 connection.sendall(raw_post(LONG | {"stream": stream}))
             until(lambda: server.engine.stats().waiting == 1 and server.engine.stats().running == 1)
             with pytest.raises(openai.RateLimitError):
                 server.client.completions.create(model="tiny", prompt="A")
-            seen = metrics(server.port)
-            assert (seen["tiltlm_queued_samples"], seen["tiltlm_running_samples"]) == (1, 1)
-            assert seen["tiltlm_cache_used_bytes"] > 0
+            scraped = metrics(server.port)
+            assert (scraped["tiltlm_queued_samples"], scraped["tiltlm_running_samples"]) == (1, 1)
+            assert scraped["tiltlm_cache_used_bytes"] > 0
         server.wait_until_idle()
-        assert server.engine.stats().generated_tokens < 1000 and until(lambda: outcome(server, "disconnected") == 2)
+        assert server.engine.stats().generated_tokens < 1000 and until(
+            lambda: count_outcome(server, "disconnected") == 2
+        )
         assert server.fetch("/v1/completions", PLAIN | {"n": 5})[0] == 200
 
 
@@ -90,7 +92,7 @@ def test_a_stalled_reader_is_dropped():
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.connect(("127.0.0.1", server.port))
         connection.sendall(raw_post(LONG | {"stream": True, "n": 8, "logprobs": 20}))
-        until(lambda: outcome(server, "stalled"))
+        until(lambda: count_outcome(server, "stalled"))
         server.wait_until_idle()
         assert server.engine.stats().generated_tokens < 8000
 
@@ -106,39 +108,35 @@ def test_a_time_out_ends_any_stage():
         server.wait_until_idle()
 
 
-def test_the_cap_on_work():
+def test_max_work_limits_token_passes():
     pplm = [{"type": "pplm", "head": "mood", "label": 0, "iterations": 2}]  # 2 + 2 * 2 * 2 passes a token
     with served(max_work=101) as server:
-        for fields, most in [({}, 100), ({"n": 4}, 25), ({"controls": pplm}, 10), ({"prompt": [[5], [6]]}, 49)]:
+        for fields, max_tokens in [({}, 100), ({"n": 4}, 25), ({"controls": pplm}, 10), ({"prompt": [[5], [6]]}, 49)]:
             body = {"prompt": [5], "ignore_eos": True} | fields
-            assert server.fetch("/v1/completions", body | {"max_tokens": most})[0] == 200
-            assert (
-                "limit is 101"
-                in server.fetch("/v1/completions", body | {"max_tokens": most + 1})[1]["error"]["message"]
-            )
-        turns = {"messages": [{"role": "user", "content": "A"}], "ignore_eos": True}
-        assert server.fetch("/v1/chat/completions", turns)[1]["usage"]["total_tokens"] == 101
+            assert server.fetch("/v1/completions", body | {"max_tokens": max_tokens})[0] == 200
+            _, reply = server.fetch("/v1/completions", body | {"max_tokens": max_tokens + 1})
+            assert "limit is 101" in reply["error"]["message"]
+        chat_body = {"messages": [{"role": "user", "content": "A"}], "ignore_eos": True}
+        assert server.fetch("/v1/chat/completions", chat_body)[1]["usage"]["total_tokens"] == 101
 
 
 def test_others_are_served_while_a_bias_is_prepared():
     with served() as server, ThreadPoolExecutor(8) as pool:
-        held = [
-            pool.submit(server.fetch, "/v1/completions", PLAIN | {"controls": [{"type": "held_bias"}]})
-            for _ in range(8)
-        ]
+        body = PLAIN | {"controls": [{"type": "held_bias"}]}
+        held = [pool.submit(server.fetch, "/v1/completions", body) for _ in range(8)]
         assert GATES["reached"].wait(60)
         assert server.fetch("/v1/completions", PLAIN)[0] == 200 and not any(reply.done() for reply in held)
         GATES["prepare"].set()
         assert [reply.result()[0] for reply in held] == [200] * 8
 
 
-def test_when_the_loop_dies(monkeypatch):
-    engine = stocked_engine()
+def test_a_crashed_decode_loop_fails_requests_and_health(monkeypatch):
+    engine = engine_with_assets()
     with served(engine) as server, ThreadPoolExecutor(2) as pool:
-        whole, streamed = (pool.submit(server.fetch, "/v1/completions", LONG | {"stream": x}) for x in (False, True))
+        full, streamed = (pool.submit(server.fetch, "/v1/completions", LONG | {"stream": x}) for x in (False, True))
         until(lambda: server.engine.stats().running == 2)
         monkeypatch.setattr(engine, "step", lambda: 1 / 0)
-        assert whole.result()[0] == 503 and b"ZeroDivisionError" in streamed.result()[1].split(b"data: ")[-1]
+        assert full.result()[0] == 503 and b"ZeroDivisionError" in streamed.result()[1].split(b"data: ")[-1]
         status, health = server.fetch("/health")
         assert status == 503 and "died" in health["error"] and server.fetch("/v1/completions", PLAIN)[0] == 503
 
@@ -147,10 +145,10 @@ def test_metrics_count_tokens_and_latencies():
     with served() as server:
         server.fetch("/v1/completions", PLAIN | {"prompt": [5, 6, 7], "max_tokens": 4})
         server.fetch("/v1/completions", PLAIN | {"n": 0})
-        seen = idle_metrics(server.port)
+        scraped = idle_metrics(server.port)
     counted = ["prompt_tokens_total", "generated_tokens_total", "requests_total ok", "requests_total invalid_request"]
-    assert [seen[f"tiltlm_{name}"] for name in counted] == [3, 4, 1, 1]
-    assert [seen[f"tiltlm_{name}_seconds_count"] for name in ("first_token", "between_tokens", "request")] == [1] * 3
+    assert [scraped[f"tiltlm_{name}"] for name in counted] == [3, 4, 1, 1]
+    assert [scraped[f"tiltlm_{name}_seconds_count"] for name in ("first_token", "between_tokens", "request")] == [1] * 3
 
 
 def test_cache_hits_are_in_the_usage_and_the_metrics():
@@ -162,25 +160,25 @@ def test_cache_hits_are_in_the_usage_and_the_metrics():
 
 
 def test_running_out_of_memory_fails_no_request():
-    engine = stocked_engine()
+    engine = engine_with_assets()
     with failing(engine, lambda rows: len(rows) > 2 and run_out_of_memory()), served(engine) as server:
         status, reply = server.fetch("/v1/completions", PLAIN | {"n": 7})
     assert status == 200 and reply["usage"]["completion_tokens"] == 14
 
 
 @pytest.mark.slow
-def test_it_keeps_nothing_of_the_requests_that_it_has_served():
-    def alive(numbers):
+def test_finished_requests_leak_no_objects():
+    def count_live_objects(numbers):
         soak(server.port, numbers, WORDS, LABEL)
         server.wait_until_idle()
         gc.collect()
-        kinds = Counter(map(type, gc.get_objects()))
-        return Counter({kind.__name__: kinds[kind] for kind in kinds if "tiltlm" in str(kind.__module__)})
+        counts = Counter(map(type, gc.get_objects()))
+        return Counter({kind.__name__: counts[kind] for kind in counts if "tiltlm" in str(kind.__module__)})
 
     with served() as server:
-        before, after = alive(range(100)), alive(range(100, 500))
+        before, after = count_live_objects(range(100)), count_live_objects(range(100, 500))
     grown = after - before
-    # Recent bias rows are remembered, up to a bound, and an idle thread may still hold its last request.
+    # Recent bias rows are cached, up to a bound, and an idle thread may still hold its last request.
     assert grown.pop("_Entry") <= REMEMBERED_ROWS and grown.pop("BiasRow") <= REMEMBERED_ROWS
     assert grown.total() < 20, grown
 
@@ -206,7 +204,7 @@ def test_the_command_outlasts_2000_mixed_requests_and_drains_on_sigterm(model_fo
         assert all(" info request_id=" in line or " warning PPMI" in line for line in process.stderr.readlines()[:-1])
 
 
-def test_mistakes_at_start_up(run):
+def test_start_up_errors_name_their_cause(run):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "cannot listen" in run("serve", "--port", taken.getsockname()[1], status=2)
     assert "absent" in run("serve", "--port", 0, "--corpus", "a=absent", status=2)

@@ -1,4 +1,4 @@
-"""The page, in a real browser."""
+"""Tests of the server's web page, in a real browser."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import tiny
 from batches import records
-from served import served, stock
+from served import register_assets, served
 from tiltlm import NIWF, PPMI, Engine, LogitBias, Request, StepControl, register_control
 from tiltlm.tuning.trials import knob
 from tiltlm_engine.controls.base import _TYPES
@@ -24,8 +24,8 @@ from tiltlm_engine.requests.request import effective_top_k, unsteered
 
 MARKUP = '<img src=x onerror="window.ran=1"><b>é</b>'
 PROMPT = 'The lake\'s "$(key)" \\ é'
-FILLS = dict.fromkeys(("ppmi", "bag"), ("#words", "cipher, key")) | {"guidance": ("#against", "A key")}
-FILLS |= {"logit_bias": ("#bias", "9=4, 12=-1")}
+FIELD_INPUTS = dict.fromkeys(("ppmi", "bag"), ("#words", "cipher, key")) | {"guidance": ("#against", "A key")}
+FIELD_INPUTS |= {"logit_bias": ("#bias", "9=4, 12=-1")}
 
 
 @register_control("markup")
@@ -56,35 +56,37 @@ def browser():
 @pytest.fixture(scope="module")
 def server(model_folder):
     """Clients know the model as "tiny", which is not where it was loaded from."""
-    with served(stocked(Engine(model_folder, device="cpu", dtype="float32")), host=FastAPI(), api_key="key") as running:
+    with served(
+        with_page_assets(Engine(model_folder, device="cpu", dtype="float32")), parent_app=FastAPI(), api_key="key"
+    ) as running:
         yield running
 
 
 @pytest.fixture(scope="module")
 def offline():
-    return stocked(tiny.engine())
+    return with_page_assets(tiny.engine())
 
 
 @pytest.fixture
 def visit(browser, server):
     with contextlib.ExitStack() as stack:
-        faults, strangers = [], []
+        page_errors, external_urls = [], []
 
-        def opened(own=server, key="key", width=1280):
+        def open_page(target=server, key="key", width=1280):
             context = browser.new_context(viewport={"width": width, "height": 800 if width > 1000 else 640})
             page = stack.enter_context(context).new_page()
             context.grant_permissions(["clipboard-read", "clipboard-write"])
-            page.on("pageerror", lambda error: faults.append(error))
-            page.on("request", lambda asked: asked.url.startswith(own.url) or strangers.append(asked.url))
+            page.on("pageerror", lambda error: page_errors.append(error))
+            page.on("request", lambda call: call.url.startswith(target.url) or external_urls.append(call.url))
             expect.set_options(timeout=60_000)
-            page.goto(own.url)
+            page.goto(target.url)
             if key:
                 enter_key(page, key)
                 expect(page.locator("#model")).to_have_text("tiny")
             return page
 
-        yield opened
-        assert not faults and not strangers
+        yield open_page
+        assert not page_errors and not external_urls
 
 
 @pytest.fixture
@@ -106,43 +108,44 @@ def enter_key(page, key):
     page.keyboard.press("Enter")
 
 
-def texts(page):
+def wait_for_outputs(page):
     expect(page.locator("#run")).to_have_attribute("aria-disabled", "false")
     return page.locator("section p > span[id]").all_text_contents()
 
 
 def generate(page):
+    """Clicks Generate, and returns each pane's outputs followed by the error text."""
     page.click("#run")
-    return [*texts(page), page.text_content("#error")]
+    return [*wait_for_outputs(page), page.text_content("#error")]
 
 
-def request(page):
+def read_request(page):
     return json.loads(page.input_value("#json"))
 
 
 def set_json(page, **fields):
-    page.fill("#json", json.dumps(request(page) | fields))
+    page.fill("#json", json.dumps(read_request(page) | fields))
 
 
-def every_method(page):
+def select_each_method(page):
     for method in page.locator("#method option").evaluate_all("options => options.map(option => option.value)"):
         page.select_option("#method", method)
-        if fill := FILLS.get(method):
+        if fill := FIELD_INPUTS.get(method):
             page.fill(*fill)
         yield method
 
 
-def stocked(engine):
-    stock(engine).register("sentiment", tiny.vector(1))
+def with_page_assets(engine):
+    register_assets(engine).register("sentiment", tiny.vector(1))
     return engine
 
 
-def press(page, name, place=-1):
-    page.get_by_role("button", name=name).nth(place).click()
+def click_button(page, name, index=-1):
+    page.get_by_role("button", name=name).nth(index).click()
 
 
-def said(page):
-    return [turn["content"] for turn in request(page)["messages"]]
+def message_contents(page):
+    return [turn["content"] for turn in read_request(page)["messages"]]
 
 
 def in_view(page, selector):
@@ -173,7 +176,7 @@ def test_what_is_copied_gives_the_same_text_for_every_method(visit, server, chat
     Path("path/to/notes").write_text(tiny.TEXT)
     for name, asset in {"mood": tiny.head(), "calm": tiny.vector(), "sentiment": tiny.vector(1)}.items():
         asset.save(f"path/to/{name}")
-    for method in every_method(page):
+    for method in select_each_method(page):
         _, steered, error = generate(page)
         assert not error, method
         page.click("[data-copy=json]")
@@ -184,29 +187,30 @@ def test_what_is_copied_gives_the_same_text_for_every_method(visit, server, chat
         if shutil.which("curl"):
             environment = {"PATH": os.environ["PATH"], "TILTLM_API_KEY": "key"}
             replies.append(json.loads(subprocess.check_output(page.input_value("#curl"), shell=True, env=environment)))
-        found = [own["message"]["content"] if chat else own["text"] for x in replies for own in x["choices"]]
+        choices = [choice for reply in replies for choice in reply["choices"]]
+        results = [choice["message"]["content"] if chat else choice["text"] for choice in choices]
 
         exec(page.input_value("#python"), scope := {})
         Path("prompts.txt").write_text(json.dumps({"prompt": PROMPT, "seed": copied["seed"]}))
         run(*shlex.split(page.input_value("#batch").replace("\\\n", ""))[1:], "--overwrite")
-        assert {*found, scope["samples"][0].text, records("results.jsonl")[0]["text"]} == {steered}, method
+        assert {*results, scope["samples"][0].text, records("results.jsonl")[0]["text"]} == {steered}, method
     assert types == {name for name, kind in _TYPES.items() if kind.__module__.startswith("tiltlm_engine")}
 
 
 @pytest.mark.slow
-def test_several_strengths_are_multiples_of_each_methods_own(visit, offline):
+def test_several_strengths_are_multiples_of_each_methods_strength(visit, offline):
     page = visit()
     page.fill("#tokens", "2"), page.check("#sweep"), page.fill("#scales", "0.5 3")
-    for method in every_method(page):
-        asked, (*shown, error) = Request.from_dict(request(page)), generate(page)
-        if not (name := knob(asked.controls[0])):
+    for method in select_each_method(page):
+        sent, (*outputs, error) = Request.from_dict(read_request(page)), generate(page)
+        if not (name := knob(sent.controls[0])):
             assert "No control here has a strength" in error
             continue
-        strengths = [getattr(asked.controls[0], name) * scale for scale in (0.5, 3)]
+        strengths = [getattr(sent.controls[0], name) * scale for scale in (0.5, 3)]
         assert page.locator("section small").all_text_contents()[1:] == [f"strength {x:g}" for x in strengths], method
-        tried = [replace(asked, controls=[replace(asked.controls[0], **{name: x})]) for x in strengths]
-        assert shown == [own.text for own in offline.generate([unsteered(asked), *tried])], method
-    press(page, "Use this strength")
+        variants = [replace(sent, controls=[replace(sent.controls[0], **{name: x})]) for x in strengths]
+        assert outputs == [sample.text for sample in offline.generate([unsteered(sent), *variants])], method
+    click_button(page, "Use this strength")
     assert page.input_value("#strength") == "3" and len(generate(page)) == 3
 
 
@@ -216,7 +220,7 @@ def test_edits_by_hand_are_kept_and_shown(page):
     page.fill("#strength", "2"), page.fill("#prompt", "A key")
     page.select_option("#method", "lookahead"), page.select_option("#method", "niwf")
     expected = {"top_p": 0.5, "controls": [{"type": "niwf", "once": False, "strength": 2}, {"type": "markup"}]}
-    assert request(page).items() >= expected.items() and page.input_value("#top-k") == "7"
+    assert read_request(page).items() >= expected.items() and page.input_value("#top-k") == "7"
 
 
 @pytest.mark.slow
@@ -225,10 +229,10 @@ def test_the_sentiment_stays_across_methods_and_visits(page, server):
     for method, field in (("lookahead", "label"), ("niwf", None), ("sentiment", "target"), ("dynamic", "label")):
         page.select_option("#method", method)
         assert not field or "negative" in page.text_content(f"#{field} option:checked"), method
-    before = request(page)
+    before = read_request(page)
     page.goto(server.url + "/health"), page.go_back()
     expect(page.locator("#label option:checked")).to_have_text("mood: negative")
-    assert request(page) == before
+    assert read_request(page) == before
 
 
 @pytest.mark.slow
@@ -246,23 +250,23 @@ def test_the_keyboard_alone_holds_a_chat_with_two_controls(visit, offline, width
     go_to("#tokens", text="5"), go_to("#add", "Enter"), page.keyboard.press("Home"), page.keyboard.press("ArrowDown")
     expect(page.locator("#method-2")).to_be_focused()
     go_to("#words-2", text="cipher"), go_to("#sweep", "Space"), go_to("#run", "Enter")
-    shown, asked = texts(page), request(page)
+    outputs, sent = wait_for_outputs(page), read_request(page)
     expect(page.locator("#run")).to_be_focused()
-    assert len(shown) == 4 and asked["controls"][1] == {"type": "ppmi", "corpus": "notes", "context": ["cipher"]}
-    lefts = {own.bounding_box()["x"] for own in page.locator("section").all()}
+    assert len(outputs) == 4 and sent["controls"][1] == {"type": "ppmi", "corpus": "notes", "context": ["cipher"]}
+    lefts = {pane.bounding_box()["x"] for pane in page.locator("section").all()}
     assert len(lefts) == (4 if width > 1000 else 1)
 
     go_to("section:nth-child(3) .samples button", "Enter")
     page.keyboard.type("And?"), page.keyboard.press("Control+Enter")
-    turns = [*asked["messages"], {"role": "assistant", "content": shown[2]}, {"role": "user", "content": "And?"}]
-    [right] = offline.generate([Request.from_dict(asked | {"messages": turns})])
-    assert texts(page)[2] == right.text and page.locator("#turns li").count() == 2
+    turns = [*sent["messages"], {"role": "assistant", "content": outputs[2]}, {"role": "user", "content": "And?"}]
+    [expected] = offline.generate([Request.from_dict(sent | {"messages": turns})])
+    assert wait_for_outputs(page)[2] == expected.text and page.locator("#turns li").count() == 2
 
     go_to("#remove-2", "Enter"), expect(page.locator("#add")).to_be_focused()
     go_to("#request summary", "Enter"), go_to("#recipes summary", "Enter"), go_to("[data-copy=python]", "Enter")
     assert page.evaluate("navigator.clipboard.readText()").startswith("from tiltlm import Engine, NIWF\n")
     fields = page.locator("input, select, textarea, button, summary").locator("visible=true").all()
-    assert min(own.bounding_box()["height"] for own in fields) >= 44
+    assert min(field.bounding_box()["height"] for field in fields) >= 44
     assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
@@ -295,7 +299,7 @@ def test_json_of_the_wrong_shape_is_named_and_kept(page):
         assert page.input_value("#json") == text
     assert generate(page) == [""] and "must be mended" in page.text_content("#status")
     page.click("#reset")
-    assert not page.text_content("#json-error") and request(page)["controls"] == [{"type": "niwf", "strength": 2}]
+    assert not page.text_content("#json-error") and read_request(page)["controls"] == [{"type": "niwf", "strength": 2}]
     assert not generate(page)[-1]
 
 
@@ -314,73 +318,71 @@ def test_text_streams_and_stop_frees_the_request_and_keeps_the_focus(page, serve
     expect(page.locator("#steered")).not_to_be_empty()
     page.press("#stop", "Enter")
     server.wait_until_idle()
-    assert len(texts(page)[1]) < 1000 and not page.text_content("#error")
+    assert len(wait_for_outputs(page)[1]) < 1000 and not page.text_content("#error")
     expect(page.locator("#stop")).to_be_focused()
 
 
 @pytest.mark.parametrize("reload", [True, False])
 def test_a_control_takes_the_file_that_the_server_has_gained(visit, reload):
-    lacking = [{"type": "ppmi", "context": ["key"]}, {"type": "steer", "strength": 2}, {"type": "lookahead"}]
-    with served(engine := tiny.engine()) as own:
-        page = visit(own, key=None)
+    incomplete = [{"type": "ppmi", "context": ["key"]}, {"type": "steer", "strength": 2}, {"type": "lookahead"}]
+    with served(engine := tiny.engine()) as target:
+        page = visit(target, key=None)
         expect(page.locator("#model")).to_have_text("tiny")
-        page.click("#request summary"), set_json(page, controls=lacking, max_tokens=2)
+        page.click("#request summary"), set_json(page, controls=incomplete, max_tokens=2)
         assert page.locator(".lack").count() == 3
-        stock(engine)
+        register_assets(engine)
         if reload:
             page.reload()
             expect(page.locator("#corpus option:checked")).to_have_text("notes")
         assert not generate(page)[-1] and not page.locator(".lack").count()
     gained = [{"corpus": "notes"}, {"vector": "calm"}, {"head": "mood", "label": "negative"}]
-    assert request(page)["controls"] == [x | y for x, y in zip(lacking, gained, strict=True)]
+    assert read_request(page)["controls"] == [x | y for x, y in zip(incomplete, gained, strict=True)]
 
 
 def test_answering_keeps_the_next_question_and_the_system_message(chat):
     plain, steered, _ = generate(chat)
     chat.fill("#prompt", "And then?"), chat.fill("#system", "Be brief")
-    press(chat, "Answer this reply")
-    assert said(chat) == ["Be brief", "The lake", steered, "And then?"]
-    chat.fill("#prompt", "The lake"), press(chat, "Answer this reply", 0)
-    assert said(chat) == ["Be brief", "The lake", plain, "The lake"]
+    click_button(chat, "Answer this reply")
+    assert message_contents(chat) == ["Be brief", "The lake", steered, "And then?"]
+    chat.fill("#prompt", "The lake"), click_button(chat, "Answer this reply", 0)
+    assert message_contents(chat) == ["Be brief", "The lake", plain, "The lake"]
 
 
 def test_a_chat_comes_back_when_it_is_ticked_again(chat):
     turns = [{"role": role, "content": role, "name": "A"} for role in ("system", "user", "assistant", "user")]
-    set_json(
-        chat, messages=turns, controls=[{"type": "guidance", "against": [turns[0], {"role": "user", "content": "B"}]}]
-    )
-    before = request(chat)
+    guidance = {"type": "guidance", "against": [turns[0], {"role": "user", "content": "B"}]}
+    set_json(chat, messages=turns, controls=[guidance])
+    before = read_request(chat)
     chat.uncheck("#chat"), chat.reload()
-    assert (request(chat)["prompt"], request(chat)["controls"][0]["against"]) == ("user", "B")
+    assert (read_request(chat)["prompt"], read_request(chat)["controls"][0]["against"]) == ("user", "B")
     enter_key(chat, "key"), chat.check("#chat")
-    assert request(chat) == before
+    assert read_request(chat) == before
 
 
 def test_a_system_message_adds_no_turn_after_one_that_is_to_be_continued(chat):
     set_json(chat, messages=[{"role": "user", "content": "A"}, {"role": "assistant", "content": "B"}])
     chat.fill("#system", "C")
-    assert said(chat) == ["C", "A", "B"]
+    assert message_contents(chat) == ["C", "A", "B"]
 
 
 def test_using_a_strength_changes_nothing_else(page):
-    set_json(
-        page, controls=[{"type": "grounded"}, {"type": "ppmi", "corpus": "notes", "context": ["key"], "strength": 2}]
-    )
+    ppmi = {"type": "ppmi", "corpus": "notes", "context": ["key"], "strength": 2}
+    set_json(page, controls=[{"type": "grounded"}, ppmi])
     page.check("#sweep"), page.fill("#scales", "3"), generate(page)
     page.click("#add"), page.select_option("#method-3", "ban"), page.fill("#words-3", "lake")
-    page.fill("#words-2", "cipher"), page.click("#remove"), press(page, "Use this strength")
+    page.fill("#words-2", "cipher"), page.click("#remove"), click_button(page, "Use this strength")
     kept = [
         {"type": "ppmi", "corpus": "notes", "context": ["cipher"], "strength": 6},
         {"type": "ban", "phrases": ["lake"]},
     ]
-    assert request(page)["controls"] == kept
-    page.click("#remove"), press(page, "Use this strength")
-    assert request(page)["controls"] == kept[1:] and "no longer" in page.text_content("#status")
+    assert read_request(page)["controls"] == kept
+    page.click("#remove"), click_button(page, "Use this strength")
+    assert read_request(page)["controls"] == kept[1:] and "no longer" in page.text_content("#status")
 
 
 @pytest.mark.parametrize("reload", [False, True])
-def test_what_is_typed_while_the_json_is_broken_enters_it_once_it_is_mended(chat, reload):
-    before = request(chat)
+def test_what_is_typed_while_the_json_is_broken_enters_it_once_it_is_fixed(chat, reload):
+    before = read_request(chat)
     chat.fill("#json", "{")
     chat.fill("#prompt", "A key"), chat.fill("#strength", "7"), chat.select_option("#counts", label="notes")
     if reload:
@@ -389,23 +391,20 @@ def test_what_is_typed_while_the_json_is_broken_enters_it_once_it_is_mended(chat
     assert (chat.input_value("#prompt"), chat.input_value("#json")) == ("A key", "{")
     chat.fill("#json", json.dumps(before | {"top_p": 0.5}))
     controls = [{"type": "niwf", "strength": 7, "corpus": "notes"}]
-    assert request(chat) == before | {
-        "top_p": 0.5,
-        "messages": [{"role": "user", "content": "A key"}],
-        "controls": controls,
-    }
+    messages = [{"role": "user", "content": "A key"}]
+    assert read_request(chat) == before | {"top_p": 0.5, "messages": messages, "controls": controls}
     assert (chat.input_value("#prompt"), chat.input_value("#strength")) == ("A key", "7")
 
 
 def test_an_action_that_discards_can_be_undone(chat):
     turns = [{"role": role, "content": role} for role in ("user", "assistant", "user")]
     set_json(chat, messages=turns, controls=[{"type": "ban", "phrases": ["lake"]}])
-    before = request(chat)
+    before = read_request(chat)
     for button in ("#new-chat", "#remove", "#reset"):
         chat.click(button)
-        assert request(chat) != before
+        assert read_request(chat) != before
         chat.click("#undo")
-        assert request(chat) == before and chat.input_value("#words") == "lake"
+        assert read_request(chat) == before and chat.input_value("#words") == "lake"
 
 
 @pytest.mark.parametrize(("label", "sign"), [("negative", -1), ("positive", 1)])
@@ -413,7 +412,7 @@ def test_the_sentiments_label_is_what_is_sent(page, label, sign):
     page.select_option("#method", "sentiment"), page.select_option("#target", label=label)
     for typed, size in (("-2", 2), ("0", 0), ("3", 3)):
         page.fill("#strength", typed)
-        with page.expect_request(lambda asked: "steer" in (asked.post_data or "")) as sent:
+        with page.expect_request(lambda call: "steer" in (call.post_data or "")) as sent:
             generate(page)
         assert sent.value.post_data_json["controls"][0]["strength"] == sign * size
         assert (page.text_content("#target option:checked"), page.input_value("#strength")) == (label, str(size))
@@ -430,35 +429,35 @@ def test_the_python_runs_whatever_clients_call_the_model(page, offline):
     set_json(page, logit_bias={"9": 3}, echo=True, user="me", model="tiny", n=2, seed=2**64 - 1, stop=["e"])
     exec(page.input_value("#python"), scope := {})
     controls = [NIWF(), LogitBias({9: 3})]
-    right = offline.generate("The lake", controls=controls, n=2, seed=2**64 - 1, max_tokens=8, stop="e")
-    assert "stop" in {own.finish_reason for own in right}
-    assert [own.text for own in scope["samples"]] == [own.text for own in right] == generate(page)[2:4]
+    expected = offline.generate("The lake", controls=controls, n=2, seed=2**64 - 1, max_tokens=8, stop="e")
+    assert "stop" in {sample.finish_reason for sample in expected}
+    assert [sample.text for sample in scope["samples"]] == [sample.text for sample in expected] == generate(page)[2:4]
 
 
 @pytest.mark.parametrize("is_chat", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("fields", [{"n": 3}, {"num_beams": 2}, {"num_beams": 3, "n": 2}])
 def test_every_sample_and_beam_is_shown(chat, offline, is_chat, fields):
     chat.set_checked("#chat", is_chat), set_json(chat, **fields)
-    asked = Request.from_dict(request(chat))
-    assert generate(chat) == [*(own.text for own in offline.generate([unsteered(asked), asked])), ""]
-    assert chat.get_by_role("button", name="Answer this reply").count() == 2 * asked.n * is_chat
+    sent = Request.from_dict(read_request(chat))
+    assert generate(chat) == [*(sample.text for sample in offline.generate([unsteered(sent), sent])), ""]
+    assert chat.get_by_role("button", name="Answer this reply").count() == 2 * sent.n * is_chat
 
 
 def test_an_echo_shows_the_prompt_once(page, offline):
     set_json(page, echo=True), generate(page)
-    [right] = offline.generate("The lake", controls=[NIWF()], seed=3, max_tokens=8)
-    assert page.locator("section p").last.text_content() == "The lake" + right.text
+    [expected] = offline.generate("The lake", controls=[NIWF()], seed=3, max_tokens=8)
+    assert page.locator("section p").last.text_content() == "The lake" + expected.text
 
 
 def test_a_seed_keeps_all_its_digits(page, offline):
     seed = 12345678901234567891
     page.fill("#seed", str(seed)), page.fill("#prompt", "A key")
     assert generate(page)[1] == offline.generate("A key", controls=[NIWF()], seed=seed, max_tokens=8)[0].text
-    assert request(page)["seed"] == seed and page.input_value("#seed") == str(seed)
+    assert read_request(page)["seed"] == seed and page.input_value("#seed") == str(seed)
     assert all(str(seed) in page.input_value(box) for box in ("#python", "#curl", "#batch"))
 
 
-def test_a_mistake_in_the_json_is_shown_beside_the_box_on_a_phone(visit):
+def test_an_error_in_the_json_is_shown_beside_the_box_on_a_phone(visit):
     page = visit(width=360)
     generate(page), page.click("#request summary"), page.fill("#json", "{")
     assert in_view(page, "#json-error") and in_view(page, "#json")
@@ -466,27 +465,27 @@ def test_a_mistake_in_the_json_is_shown_beside_the_box_on_a_phone(visit):
     assert in_view(page, "#json-error") and "not JSON" in page.text_content("#json-error")
 
 
-def test_a_refused_request_leaves_the_last_texts(chat):
+def test_a_rejected_request_leaves_the_last_texts(chat):
     *before, _ = generate(chat)
-    for refused in ({"controls": [{"type": "niwf", "corpus": "absent"}]}, {"max_tokens": 5000}):
-        set_json(chat, **refused)
+    for invalid in ({"controls": [{"type": "niwf", "corpus": "absent"}]}, {"max_tokens": 5000}):
+        set_json(chat, **invalid)
         *after, error = generate(chat)
         assert error and after == before
-    press(chat, "Answer this reply")
-    assert said(chat) == ["The lake", before[1], ""]
+    click_button(chat, "Answer this reply")
+    assert message_contents(chat) == ["The lake", before[1], ""]
 
 
 def test_a_run_that_failed_offers_no_empty_reply(chat):
     set_json(chat, controls=[{"type": "no_score"}])
-    *shown, error = generate(chat)
-    assert "no token can be drawn" in error and shown[1] == ""
+    *outputs, error = generate(chat)
+    assert "no token can be drawn" in error and outputs[1] == ""
     assert not chat.get_by_role("region", name="Steered", exact=True).get_by_role("button").count()
 
 
-def test_the_forms_defaults_are_the_controls_own(page):
-    for method in every_method(page):
-        asked = Request.from_dict(request(page))
-        assert asked.top_k == effective_top_k(replace(asked, top_k=None)), method
+def test_the_forms_defaults_match_the_controls(page):
+    for method in select_each_method(page):
+        sent = Request.from_dict(read_request(page))
+        assert sent.top_k == effective_top_k(replace(sent, top_k=None)), method
         for box in page.locator("#controls input[type=number]").all():
-            name = {"step": "step_size"}.get(own := box.get_attribute("id"), own)
-            assert float(box.get_attribute("placeholder")) == getattr(asked.controls[0], name), method
+            name = {"step": "step_size"}.get(box_id := box.get_attribute("id"), box_id)
+            assert float(box.get_attribute("placeholder")) == getattr(sent.controls[0], name), method
