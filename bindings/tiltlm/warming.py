@@ -84,8 +84,9 @@ def _check(core: Core, name: str, fields: dict[str, Any]) -> None:
         return
     with runner.graphs.paused():
         eager = _steps(core, runner, request)
+    tolerance = torch.finfo(runner.model.dtype).eps ** 0.5
     try:
-        mismatch = _describe_mismatch(eager, _steps(core, runner, request), torch.finfo(runner.model.dtype).eps ** 0.5)
+        mismatch = _describe_mismatch(eager, _steps(core, runner, request), tolerance)
     except RequestError as error:
         if error.code == "out_of_memory":
             raise
