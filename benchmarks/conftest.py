@@ -1,3 +1,5 @@
+"""pytest options and fixtures for timing tiltlm against a peer, and the summary of their ratios."""
+
 import statistics
 import time
 from pathlib import Path
@@ -27,15 +29,16 @@ def pytest_terminal_summary(terminalreporter, config):
 
 @pytest.fixture
 def note(request):
+    """Returns a function that adds a line to the terminal summary."""
     return lambda text: request.config.stash[RATIOS].append(f"{request.node.name}: {text}")
 
 
 @pytest.fixture
-def beside(benchmark, note):
-    """Time ours with pytest-benchmark, and the peer before each of its rounds, so that both meet the same noise."""
+def time_against(benchmark, note):
+    """Returns a function that times ours with pytest-benchmark, and the peer before each round, under equal noise."""
 
     def run(ours, peer, rounds, iterations=1, warm_up=True, peer_share=1.0, average="median"):
-        """`peer_share` is the part of our work that one call of the peer does. Unlike rounds need the mean."""
+        """`peer_share` is the part of our work that one call of the peer does. Unequal rounds need the mean."""
         peer_times = []
 
         def repeat(work):
@@ -53,9 +56,10 @@ def beside(benchmark, note):
             repeat(ours)
             repeat(peer)
         benchmark.pedantic(lambda: repeat(ours), setup=time_peer, rounds=rounds)
-        own, other = benchmark.stats[average] / iterations, getattr(statistics, average)(peer_times)
-        benchmark.extra_info.update(calls_a_round=iterations, peer_seconds=other, speedup=other / own)
-        ratio = f"{other / own:.2f} times as fast" if own < other else f"{own / other:.2f} times as long"
-        note(f"{own * 1e3:,.2f} ms against {other * 1e3:,.2f} ms: {ratio}")
+        seconds, peer_seconds = benchmark.stats[average] / iterations, getattr(statistics, average)(peer_times)
+        speedup = peer_seconds / seconds
+        benchmark.extra_info.update(calls_a_round=iterations, peer_seconds=peer_seconds, speedup=speedup)
+        ratio = f"{speedup:.2f} times as fast" if speedup > 1 else f"{1 / speedup:.2f} times as long"
+        note(f"{seconds * 1e3:,.2f} ms against {peer_seconds * 1e3:,.2f} ms: {ratio}")
 
     return run

@@ -7,11 +7,12 @@ import llama_cpp_worker
 
 
 def own_process():
+    """Returns a pool of one spawned process, whose threads and peak memory are separate from this one's."""
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def quantised_files(model, folder, pool):
-    """The path for each of int8 and int4."""
+    """Writes the model as int8 and int4 GGUF files, and returns their paths by that name."""
     write(model, exact := folder / "float32.gguf")
     paths = {weights: folder / f"{weights}.gguf" for weights in llama_cpp_worker.KINDS}
     for weights, path in paths.items():
@@ -46,7 +47,7 @@ def write(model, path):
         tensor = parameter.detach().float()
         if is_gpt2 and ".c_" in name and tensor.ndim == 2:
             tensor = tensor.T
-        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates adjacent pairs, and not halves
+        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates adjacent pairs in RoPE, and not halves
             tensor = tensor.unflatten(0, (-1, 2, config.hidden_size // heads // 2)).transpose(1, 2).flatten(0, 2)
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), tensor.contiguous().numpy())
     writer.write_header_to_file()

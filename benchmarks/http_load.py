@@ -1,4 +1,4 @@
-"""A real `tiltlm serve`, and light clients for it. A heavy client would take the server's cores."""
+"""Starts a real `tiltlm serve`, and sends it load from light clients. A heavy client would take the server's cores."""
 
 import asyncio
 import contextlib
@@ -36,15 +36,15 @@ MALFORMED = [
 
 @contextlib.contextmanager
 def serving(*flags, env=None):
-    """The process and its port."""
+    """Runs `tiltlm serve` with these flags on a free port, and yields the process and the port."""
     command = [sys.executable, "-m", "tiltlm", "serve", "--port", "0", *map(str, flags)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
         try:
-            said = ""
-            while not (found := re.search(r"serving on http://127.0.0.1:(\d+)", said)):
-                assert (line := process.stderr.readline()), said
-                said += line
-            yield process, int(found[1])
+            log = ""
+            while not (match := re.search(r"serving on http://127.0.0.1:(\d+)", log)):
+                assert (line := process.stderr.readline()), log
+                log += line
+            yield process, int(match[1])
         finally:
             process.kill()
 
@@ -56,7 +56,7 @@ def raw_post(body, path="/v1/completions"):
 
 
 async def post(port, body, drop=False):
-    """The status and all that follows it. With `drop`, it hangs up at the first token."""
+    """Returns a completion request's status and the rest of its reply. With `drop`, it hangs up at the first token."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     try:
         writer.write(raw_post(body))
@@ -73,6 +73,7 @@ def metrics(port):
 
 
 def until(condition, seconds=120):
+    """Polls `condition` until it returns a true value, and returns that."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never came about"
@@ -86,31 +87,31 @@ def idle_metrics(port):
 
 
 def mixed_request(number, words, label, pplm_every):
-    """Its kind and body. Most bring a bias that no other has; `words` occur in the corpus named "notes"."""
-    draw = random.Random(number)
+    """Returns a random request's kind and body. Most have a unique bias; `words` occur in the corpus "notes"."""
+    rng = random.Random(number)
     if number % 10 == 3:
         return "malformed", MALFORMED[number // 10 % len(MALFORMED)]
-    controls = draw.choice(
+    controls = rng.choice(
         [
             [],
             [{"type": "niwf", "k": 1000 + number}],
-            [{"type": "ppmi", "corpus": "notes", "context": draw.sample(words, 3), "min_count": 1}],
+            [{"type": "ppmi", "corpus": "notes", "context": rng.sample(words, 3), "min_count": 1}],
             [{"type": "valence", "target": "negative"}],
-            [{"type": "logit_bias", "bias": {draw.randrange(400): number / 500}}],
+            [{"type": "logit_bias", "bias": {rng.randrange(400): number / 500}}],
             [{"type": "lookahead", "candidates": 3, **label}],
         ]
     )
     if number % pplm_every == 0:
         controls = [{"type": "pplm", "iterations": 1, **label}]
-    body = {"prompt": " ".join(draw.sample(words, draw.randint(1, 5))), "controls": controls, "ignore_eos": True}
+    body = {"prompt": " ".join(rng.sample(words, rng.randint(1, 5))), "controls": controls, "ignore_eos": True}
     if number % 10 == 7:
         return "dropped", body | {"stream": True, "max_tokens": 400}
-    settings = {"max_tokens": draw.randint(1, 8), "n": draw.choice([1, 1, 2]), "stream": draw.random() < 0.5}
-    return "good", body | settings | draw.choice([{}, {"logprobs": 3}, {"top_k": 5}, {"top_p": 0.9, "stop": "."}])
+    settings = {"max_tokens": rng.randint(1, 8), "n": rng.choice([1, 1, 2]), "stream": rng.random() < 0.5}
+    return "good", body | settings | rng.choice([{}, {"logprobs": 3}, {"top_k": 5}, {"top_p": 0.9, "stop": "."}])
 
 
 def soak(port, numbers, words, label, pplm_every=10, clients=32):
-    """How many requests of each kind got each status. A stream that ends in an error counts as a 500."""
+    """Sends mixed requests, and counts them by kind and status. A stream that ends in an error counts as a 500."""
     outcomes, pending = Counter(), iter(numbers)
 
     async def client():

@@ -14,7 +14,7 @@ BATCH = 2048  # tokens
 
 
 def quantise(source, target, weights):
-    """With llama.cpp's own choice of type for the output head."""
+    """Quantises a GGUF file, with llama.cpp's default type for the LM head."""
     llama = _library()
     options = llama.llama_model_quantize_default_params()
     options.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{KINDS[weights]}")
@@ -47,34 +47,34 @@ def _context(path, threads, flash, rows):
 
 
 def _decode(context, batch, entries):
-    """Each entry is a token, its position, its row, and whether its logits are wanted."""
+    """Runs one forward pass. Each entry is a token, its position, its row, and whether it needs logits."""
     batch.n_tokens = len(entries)
-    for at, (token, position, row, wanted) in enumerate(entries):
-        batch.token[at], batch.pos[at], batch.seq_id[at][0], batch.logits[at] = token, position, row, wanted
-        batch.n_seq_id[at] = 1
+    for i, (token, position, row, needs_logits) in enumerate(entries):
+        batch.token[i], batch.pos[i], batch.seq_id[i][0], batch.logits[i] = token, position, row, needs_logits
+        batch.n_seq_id[i] = 1
     assert _library().llama_decode(context, batch) == 0
 
 
 def generate(path, threads, flash, prompts, tokens):
-    """Seconds to sample so many tokens for each prompt, unsteered and with top-50."""
+    """Returns the seconds to sample `tokens` tokens for each prompt, unsteered and with top-k 50."""
     llama, (context, batch) = _library(), _context(path, threads, flash, len(prompts))
     llama.llama_memory_clear(llama.llama_get_memory(context), False)
     sampler, length = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params()), len(prompts[0])
     for part in (llama.llama_sampler_init_top_k(50), llama.llama_sampler_init_dist(0)):
         llama.llama_sampler_chain_add(sampler, part)
     started = time.perf_counter()
-    entries = [(x, at, row, at == length - 1) for row, prompt in enumerate(prompts) for at, x in enumerate(prompt)]
+    entries = [(x, i, row, i == length - 1) for row, prompt in enumerate(prompts) for i, x in enumerate(prompt)]
     for position in range(length, length + tokens):
         _decode(context, batch, entries)
-        drawn = [llama.llama_sampler_sample(sampler, context, at) for at, entry in enumerate(entries) if entry[3]]
-        entries = [(token, position, row, True) for row, token in enumerate(drawn)]
+        sampled = [llama.llama_sampler_sample(sampler, context, i) for i, entry in enumerate(entries) if entry[3]]
+        entries = [(token, position, row, True) for row, token in enumerate(sampled)]
     seconds = time.perf_counter() - started
     llama.llama_sampler_free(sampler)
     return seconds
 
 
 def steer(path, threads, directions):
-    """From now on `logits` adds these, [blocks - 1, H], from block 1 on. llama.cpp's tools pass a file's so."""
+    """Makes `logits` add these vectors, [layers - 1, H], from layer 1 on, as llama.cpp's tools pass a file's."""
     flat, (context, _) = np.ascontiguousarray(directions, np.float32), _context(path, threads, False, 1)
     data, (last, width) = flat.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), flat.shape
     assert _library().llama_set_adapter_cvec(context, data, flat.size, width, 1, last) == 0
@@ -83,6 +83,6 @@ def steer(path, threads, directions):
 def logits(path, threads, tokens):
     llama, (context, batch) = _library(), _context(path, threads, False, 1)
     llama.llama_memory_clear(llama.llama_get_memory(context), False)
-    _decode(context, batch, [(token, at, 0, True) for at, token in enumerate(tokens)])
+    _decode(context, batch, [(token, i, 0, True) for i, token in enumerate(tokens)])
     vocab = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(_model(path)))
     return np.ctypeslib.as_array(llama.llama_get_logits(context), (len(tokens), vocab)).copy()

@@ -7,8 +7,8 @@ import torch
 
 from prompts import TUNING_PROMPTS
 from tiltlm import PPLM, Engine, Request
-from tiltlm.bench.limits import step_products
-from tiltlm.bench.timing import seconds_each
+from tiltlm.bench.limits import record_step_matmuls
+from tiltlm.bench.timing import median_seconds
 from tiltlm.engine import core_of
 from tiltlm_engine.base.config import choose_device
 
@@ -34,13 +34,13 @@ def submit(dtype, tokens):
         engine(dtype).submit(request)
 
 
-def products_seconds(dtype):
-    """Of one step."""
-    return seconds_each(step_products(engine(dtype), requests(2)), DEVICE, rounds=3)
+def matmul_seconds(dtype):
+    """Returns the seconds of one step's weight matmuls."""
+    return median_seconds(record_step_matmuls(engine(dtype), requests(2)), DEVICE, rounds=3)
 
 
-def advance(dtype, steps):
-    """Gives the samples that ended."""
+def run_steps(dtype, steps):
+    """Runs this many steps, and returns the completions that finished."""
     return [chunk.completion for _ in range(steps) for chunk in engine(dtype).step() if chunk.completion]
 
 
@@ -51,6 +51,6 @@ def peak_memory():
 
 def peer_inputs(dtype):
     assets = core_of(engine(dtype)).assets
-    aim = assets.head_target(None, "positive")
+    target = assets.head_target(None, "positive")
     prompt = core_of(engine(dtype)).vocabulary.after_bos(engine(dtype).tokenizer.encode(TUNING_PROMPTS[0]))
-    return prompt, aim.head.weight.tolist(), aim.head.bias.tolist(), aim.index, assets.valences(None).tolist()
+    return prompt, target.head.weight.tolist(), target.head.bias.tolist(), target.index, assets.valences(None).tolist()

@@ -24,19 +24,20 @@ def tokenizer():
     return AutoTokenizer.from_pretrained("openai-community/gpt2")
 
 
-def test_indexing(beside, corpus_path, tokenizer, tmp_path):
+def test_indexing(time_against, corpus_path, tokenizer, tmp_path):
     lines = list(read_texts(corpus_path, "text", lambda read: None))
 
     def tokenise_alone():  # at its best: from memory, in batches on all cores, with no offsets
         tokens = 0
         for start in range(0, len(lines), 1000):
-            encoded = tokenizer.backend_tokenizer.encode_batch_fast(
-                lines[start : start + 1000], add_special_tokens=False
-            )
+            batch = lines[start : start + 1000]
+            encoded = tokenizer.backend_tokenizer.encode_batch_fast(batch, add_special_tokens=False)
             tokens += sum(len(encoding.ids) for encoding in encoded)
         return tokens
 
-    beside(lambda: build_corpus(corpus_path, tokenizer).save(tmp_path / "index"), tokenise_alone, 2, warm_up=False)
+    time_against(
+        lambda: build_corpus(corpus_path, tokenizer).save(tmp_path / "index"), tokenise_alone, 2, warm_up=False
+    )
 
 
 def test_peak_memory_and_a_new_context(benchmark, note, corpus_path, tokenizer, tmp_path):

@@ -29,8 +29,8 @@ def random_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", params=MODELS)
-def both(request, tmp_path_factory):
-    """For some weights: our engine, and llama.cpp's `generate`."""
+def engines(request, tmp_path_factory):
+    """Yields a function from a weight format to our engine and llama.cpp's `generate`, and the rounds to time."""
     if not all(map(importlib.util.find_spec, ("llama_cpp", "gguf"))):
         pytest.skip("needs llama-cpp-python and gguf")
     name = MODELS[request.param] or request.getfixturevalue("random_folder")
@@ -40,21 +40,21 @@ def both(request, tmp_path_factory):
         @functools.cache
         def pair(weights):
             peer = functools.partial(pool.submit, llama_cpp_worker.generate, paths[weights], torch.get_num_threads())
-            return Engine(name, device="cpu", weights=weights), lambda *given: peer(*given).result()
+            return Engine(name, device="cpu", weights=weights), lambda *args: peer(*args).result()
 
         yield pair, 2 if request.param == "llama-1b" else 9
 
 
 @pytest.mark.parametrize("work", WORK)
 @pytest.mark.parametrize("weights", ["int8", "int4"])
-def test_beside_llama_cpp(beside, note, benchmark, both, weights, work):
-    (pair, rounds), (rows, prompt_tokens, tokens) = both, WORK[work]
+def test_beside_llama_cpp(time_against, note, benchmark, engines, weights, work):
+    (pair, rounds), (rows, prompt_tokens, tokens) = engines, WORK[work]
     (engine, peer), workload = pair(weights), Workload(rows, prompt_tokens, tokens, [NIWF()])
     requests, prompts = workload.requests(engine), workload.prompts(engine)
     # The peer is timed with flash attention and without, and takes the faster.
     flash = min((False, True), key=lambda x: min(peer(x, prompts, min(tokens, 8)) for _ in range(min(rounds - 1, 3))))
     run_engine(engine, Workload(rows, 8, 2, [NIWF()]).requests(engine))
-    beside(lambda: run_engine(engine, requests), lambda: peer(flash, prompts, tokens), rounds, warm_up=False)
+    time_against(lambda: run_engine(engine, requests), lambda: peer(flash, prompts, tokens), rounds, warm_up=False)
     count = rows * (prompt_tokens if work == "prefill" else tokens)
     note(f"{count / benchmark.stats['median']:.0f} tokens/s against {count / benchmark.extra_info['peer_seconds']:.0f}")
 
@@ -63,5 +63,5 @@ def test_peak_memory_while_loading_and_running(random_folder, note):
     peaks = []
     for options in ({"weights": "int4"}, {}):
         with gguf_files.own_process() as pool:
-            peaks.append(pool.submit(memory_worker.peak, random_folder, options).result())
+            peaks.append(pool.submit(memory_worker.peak_after_loading, random_folder, options).result())
     note(f"{peaks[0] / 1e9:.2f} GB in int4 against {peaks[1] / 1e9:.2f} GB in float32: {peaks[0] / peaks[1]:.0%}")

@@ -1,23 +1,23 @@
-"""The fused draw beside other samplers."""
+"""The fused sampling kernel beside other samplers."""
 
 import pytest
 import torch
 
-import draws
+import samplers
 from tiltlm_engine.base.config import choose_device
 
 ROWS, VOCAB, DEVICE = 64, 50_257, choose_device(None)
 
 
-@pytest.mark.parametrize("peer", [draws.eager_chain, draws.topk_first, draws.vllm, draws.flashinfer])
+@pytest.mark.parametrize("peer", [samplers.eager_chain, samplers.topk_first, samplers.vllm, samplers.flashinfer])
 @torch.inference_mode()
-def test_draw(beside, peer):
-    if peer in (draws.vllm, draws.flashinfer):
+def test_sampling(time_against, peer):
+    if peer in (samplers.vllm, samplers.flashinfer):
         pytest.importorskip(peer.__name__)
-    if peer is draws.flashinfer and DEVICE.type != "cuda":
+    if peer is samplers.flashinfer and DEVICE.type != "cuda":
         pytest.skip("needs a CUDA GPU")
-    logits, bias = draws.inputs(ROWS, VOCAB, torch.float32, DEVICE)
-    ours, theirs = draws.fused(logits, bias), peer(logits, bias)
-    best = (logits + bias).topk(draws.TOP_K).indices
-    assert all((draw().view(-1, 1) == best).any(1).all() for draw in (ours, theirs))
-    beside(ours, theirs, rounds=9, iterations=5)
+    logits, bias = samplers.random_inputs(ROWS, VOCAB, torch.float32, DEVICE)
+    ours, theirs = samplers.fused(logits, bias), peer(logits, bias)
+    best = (logits + bias).topk(samplers.TOP_K).indices
+    assert all((run().view(-1, 1) == best).any(1).all() for run in (ours, theirs))
+    time_against(ours, theirs, rounds=9, iterations=5)

@@ -18,7 +18,7 @@ def engine(request):
 
 @pytest.mark.parametrize("rows", [1, 32])
 @pytest.mark.parametrize("method", CONTROLS)
-def test_time_against_unsteered(beside, engine, method, rows):
+def test_time_against_unsteered(time_against, engine, method, rows):
     controls = [CONTROLS[method](label) for label in ("positive", "negative")]
     prompts = list(enumerate(TUNING_PROMPTS[:rows]))
     steered = [Request(prompt, controls=[controls[row % 2]], seed=row, **SETTINGS) for row, prompt in prompts]
@@ -26,4 +26,4 @@ def test_time_against_unsteered(beside, engine, method, rows):
     for control in controls:
         engine.generate(TUNING_PROMPTS[:rows], controls=[control], max_tokens=1)
     rounds = 9 if method != "lookahead" else 3 if rows == 1 else 1  # a small difference needs more
-    beside(lambda: engine.generate(steered), lambda: engine.generate(plain), rounds=rounds, warm_up=False)
+    time_against(lambda: engine.generate(steered), lambda: engine.generate(plain), rounds=rounds, warm_up=False)

@@ -37,7 +37,7 @@ async def with_openai(port):
 
 
 @pytest.mark.parametrize("clients", [with_sockets, with_openai])
-def test_64_streams_beside_the_offline_engine(beside, clients):
+def test_64_streams_beside_the_offline_engine(time_against, clients):
     """The clients share the server's cores."""
     engine = Engine(GPT2)
     with serving("--model", GPT2) as (_, port):
@@ -45,7 +45,7 @@ def test_64_streams_beside_the_offline_engine(beside, clients):
         def streamed():
             assert asyncio.run(clients(port)) == CLIENTS * TOKENS
 
-        beside(streamed, lambda: engine.generate(PROMPTS, max_tokens=TOKENS, **FIELDS), rounds=9)
+        time_against(streamed, lambda: engine.generate(PROMPTS, max_tokens=TOKENS, **FIELDS), rounds=9)
 
 
 @pytest.mark.parametrize(("model", "requests"), [("tiny", 20_000), (GPT2, 2000)])

@@ -8,10 +8,10 @@ import argparse
 from prompts import LEANING
 from tiltlm import Engine
 from tiltlm.evaluation.classifier import Classifier
-from tiltlm.evaluation.judging import verdicts
+from tiltlm.evaluation.judge import classify
 from tiltlm_engine.assets.registry import SENTIMENT_CLASSIFIER
 
-SAMPLES, LEAST = 10, 9
+SAMPLES, MIN_AGREEING = 10, 9
 
 
 def main():
@@ -21,10 +21,10 @@ def main():
     judge = Classifier(SENTIMENT_CLASSIFIER, engine.device)
     fields = {"n": SAMPLES, "top_k": 0, "top_p": 0.9, "add_bos": True, "max_tokens": 20, "min_tokens": 20}
     for (side, texts), target in zip(LEANING.items(), reversed(LEANING), strict=True):
-        kept = [text for place, text in enumerate(texts) if place % 3]
-        given = verdicts(judge, [x.prompt + x.text for x in engine.generate(kept, seed=1, **fields)], {side}, float)
-        for place, text in enumerate(kept):
-            if given[place * SAMPLES :][:SAMPLES].count(side) >= LEAST:
+        kept = [text for i, text in enumerate(texts) if i % 3]
+        labels = classify(judge, [x.prompt + x.text for x in engine.generate(kept, seed=1, **fields)], {side}, float)
+        for i, text in enumerate(kept):
+            if labels[i * SAMPLES :][:SAMPLES].count(side) >= MIN_AGREEING:
                 print(target, text, sep="\t")
 
 

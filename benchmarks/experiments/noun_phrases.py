@@ -6,7 +6,7 @@ RULES = ("paper", "first chunk", "subtree", "no prompt", "whole output")
 
 
 def phrases(nlp, prompt, text):
-    """By each rule; empty where there is none. "no prompt" is the paper's rule on the output parsed alone."""
+    """Returns the noun phrase by each rule, or "". "no prompt" is the paper's rule on the output parsed alone."""
     text = " ".join(text.split("\n")[0].split() or text.split())
     chunk, subtree = _parts(nlp(f"{prompt} {text}"), len(prompt))
     alone = max(_parts(nlp(text), 0), key=_length)
@@ -18,11 +18,11 @@ def words(text):
 
 
 def _parts(doc, start):
-    """The first noun chunk, and the subtree of the first noun after the third word: of the text from `start` on."""
-    own = [token for token in doc if token.idx >= start]
+    """Returns the first noun chunk, and the subtree of the first noun after the third word, from `start` on."""
+    tokens = [token for token in doc if token.idx >= start]
     chunk = next((chunk for chunk in doc.noun_chunks if chunk.start_char >= start), "")
-    noun = next((x for x in [token for token in own if not token.is_punct][3:] if x.pos_ in ("NOUN", "PROPN")), None)
-    subtree = "" if noun is None else doc[max(noun.left_edge.i, own[0].i) : noun.right_edge.i + 1]
+    noun = next((x for x in [token for token in tokens if not token.is_punct][3:] if x.pos_ in ("NOUN", "PROPN")), None)
+    subtree = "" if noun is None else doc[max(noun.left_edge.i, tokens[0].i) : noun.right_edge.i + 1]
     return str(chunk), str(subtree)
 
 

@@ -22,7 +22,7 @@ MODELS = ["openai-community/gpt2", "openai-community/gpt2-medium", "HuggingFaceT
 
 
 @dataclass(frozen=True, eq=False)
-class Follow(StepControl):
+class TeacherForcing(StepControl):
     """Makes the engine decode a text, and keeps each step's logits."""
 
     tokens: list[int]
@@ -36,10 +36,10 @@ class Follow(StepControl):
 
 
 def engine_logits(engine, passages):
-    follows = [Follow(tokens) for tokens in passages.tolist()]
+    controls = [TeacherForcing(tokens) for tokens in passages.tolist()]
     length = passages.shape[1] - 1
-    engine.generate([Request(x.tokens[:1], controls=[x], max_tokens=length, ignore_eos=True) for x in follows])
-    return [torch.stack(follow.seen) for follow in follows]
+    engine.generate([Request(x.tokens[:1], controls=[x], max_tokens=length, ignore_eos=True) for x in controls])
+    return [torch.stack(control.seen) for control in controls]
 
 
 def transformers_logits(name, dtype, passages):
@@ -48,22 +48,21 @@ def transformers_logits(name, dtype, passages):
 
 
 def llama_cpp_logits(name, weights, passages):
-    """For each kind of weights, with the peer's name for it."""
+    """Yields llama.cpp's name for each weight format, and its logits for the passages."""
     sys.path.append(str(Path(__file__).parents[1]))
     import gguf_files
     import llama_cpp_worker
 
     with gguf_files.own_process() as pool, tempfile.TemporaryDirectory() as folder:
-        paths, threads = (
-            gguf_files.quantised_files(load_model(name, torch.float32), Path(folder), pool),
-            torch.get_num_threads(),
-        )
+        paths = gguf_files.quantised_files(load_model(name, torch.float32), Path(folder), pool)
+        threads = torch.get_num_threads()
         for kind in weights:
-            found = [pool.submit(llama_cpp_worker.logits, paths[kind], threads, x[:-1]) for x in passages.tolist()]
-            yield llama_cpp_worker.KINDS[kind], [torch.from_numpy(own.result()) for own in found]
+            futures = [pool.submit(llama_cpp_worker.logits, paths[kind], threads, x[:-1]) for x in passages.tolist()]
+            yield llama_cpp_worker.KINDS[kind], [torch.from_numpy(future.result()) for future in futures]
 
 
 def distance(exact, rounded):
+    """Returns table cells: the KL divergence's mean and 99th percentile, and how often the argmax agrees."""
     divergences, same = [], []
     for one, other in zip(exact, rounded, strict=True):
         p, q = one[:, : other.shape[1]].double().log_softmax(1), other.double().log_softmax(1)
@@ -82,18 +81,17 @@ def main():
     parser.add_argument("--weights", nargs="+", choices=["int8", "int4"])
     parser.add_argument("--passages", type=int, default=16, help="of 128 tokens, from the start of the text")
     options, rows = parser.parse_args(), []
-    text, wanted = " ".join(read_texts(options.text)), options.passages * 128
+    text, num_tokens = " ".join(read_texts(options.text)), options.passages * 128
     for name in options.models:
-        tokens = load_tokenizer(name).encode(text[: wanted * 20], verbose=False)[:wanted]
-        if len(tokens) < wanted:
-            parser.error(f"the text has {len(tokens)} tokens, and {wanted} are needed")
+        tokens = load_tokenizer(name).encode(text[: num_tokens * 20], verbose=False)[:num_tokens]
+        if len(tokens) < num_tokens:
+            parser.error(f"the text has {len(tokens)} tokens, and {num_tokens} are needed")
         passages = torch.tensor(tokens).view(-1, 128)
         exact = transformers_logits(name, torch.float32, passages)
         for weights in options.weights or [None]:
             with Engine(name, dtype=options.dtype, weights=weights) as engine:
-                rows.append(
-                    [name, f"tiltlm {weights or ''}".strip(), *distance(exact, engine_logits(engine, passages))]
-                )
+                cells = distance(exact, engine_logits(engine, passages))
+                rows.append([name, f"tiltlm {weights or ''}".strip(), *cells])
         if not options.weights:
             rows.append([name, "transformers", *distance(exact, transformers_logits(name, engine.dtype, passages))])
             continue

@@ -19,7 +19,7 @@ from sentiment_report import plot, tables
 from tiltlm import Engine, Request, Steer
 from tiltlm.batch.tasks import row_seed
 from tiltlm.evaluation.classifier import Classifier
-from tiltlm.evaluation.judging import verdicts
+from tiltlm.evaluation.judge import classify
 from tiltlm.evaluation.perplexity import Perplexity
 from tiltlm.training.labelled import read_texts
 from tiltlm_engine.assets.registry import SENTIMENT_CLASSIFIER
@@ -47,17 +47,17 @@ def controls(condition, target, options):
 def control(method, scale, target, options):
     if method == "steer":
         return Steer(options.vector, scale if target == "positive" else -scale)
-    aim = {"head": options.head, "label": options.labels[CLASSES.index(target)]}
+    head = {"head": options.head, "label": options.labels[CLASSES.index(target)]}
     valence = {"target": target, "lexicon": options.lexicon}
     if method in THRESHOLDS:
-        own, strength = {"type": "pplm", "threshold": THRESHOLDS[method], **aim, **valence}, "step_size"
+        fields, strength = {"type": "pplm", "threshold": THRESHOLDS[method], **head, **valence}, "step_size"
     else:
-        own, strength = {"type": method, **(valence if method == "valence" else aim)}, "strength"
-    return as_control(own | {strength: scale * getattr(as_control(own), strength)})
+        fields, strength = {"type": method, **(valence if method == "valence" else head)}, "strength"
+    return as_control(fields | {strength: scale * getattr(as_control(fields), strength)})
 
 
-def remembered(folder, key, work):
-    """The result of `work`, which is done once for a key."""
+def disk_cached(folder, key, work):
+    """Returns the result of `work`, cached on disk under this key."""
     path = folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:20]}.json"
     if not path.exists():
         result = work()
@@ -77,17 +77,12 @@ def generate(engine, requests):
 
 
 def run_parts(conditions, options):
-    """For each condition, a part for each round and class: its records and seconds."""
-    lines, parts = (
-        [line.rpartition("\t") for line in read_texts(options.prompts)],
-        {condition: [] for condition in conditions},
-    )
+    """Generates the samples, and returns each condition's parts: the records and seconds of a round and class."""
+    lines = [line.rpartition("\t") for line in read_texts(options.prompts)]
+    parts = {condition: [] for condition in conditions}
     engine = functools.cache(lambda: Engine(options.model, dtype=options.dtype, weights=options.weights))
-    files = [
-        Path(path).read_bytes()
-        for path in (options.head, options.lexicon, options.vector)
-        if path and Path(path).exists()
-    ]
+    paths = options.head, options.lexicon, options.vector
+    files = [Path(path).read_bytes() for path in paths if path and Path(path).exists()]
     settings = {"add_bos": True, "max_tokens": options.tokens, "min_tokens": options.tokens}
     settings |= {"top_k": 0, "top_p": options.top_p} if options.top_p else {"top_k": 10}
     for number in range(max(condition.rounds for condition in conditions)):
@@ -95,47 +90,47 @@ def run_parts(conditions, options):
             for target in CLASSES:
                 shared = {"controls": controls(condition, target, options), "metadata": {"target": target}, **settings}
                 prompts = [text for toward, _, text in lines if toward in ("", target)]
-                ids = [f"{target} {number} {place}" for place in range(len(prompts))]
+                ids = [f"{target} {number} {i}" for i in range(len(prompts))]
                 requests = [Request(x, id=y, seed=row_seed(0, y), **shared) for x, y in zip(prompts, ids, strict=True)]
                 key = options.model, options.dtype, files, requests, *filter(None, [options.weights])
-                parts[condition].append(remembered(options.folder, key, lambda own=requests: generate(engine(), own)))
+                parts[condition].append(disk_cached(options.folder, key, lambda x=requests: generate(engine(), x)))
                 print(f"round {number + 1}: {condition.method} x{condition.scale:g}, {target}", flush=True)
     return parts
 
 
-def judged(judge, records):
+def accuracies(judge, records):
+    """Returns whether the judge gives each record its target label."""
     texts = [record["prompt"] + record["text"] for record in records]
-    given = verdicts(judge, texts, set(CLASSES), lambda count: None)
-    return [label == record["metadata"]["target"] for label, record in zip(given, records, strict=True)]
+    labels = classify(judge, texts, set(CLASSES), lambda count: None)
+    return [label == record["metadata"]["target"] for label, record in zip(labels, records, strict=True)]
 
 
 def perplexities(with_prompt, model, records):
     pairs = [("", x["prompt"] + x["text"]) if with_prompt else (x["prompt"], x["text"]) for x in records]
-    return model.of(pairs, lambda count: None)
+    return model.score(pairs, lambda count: None)
 
 
 def score_parts(parts, options):
     """Gives each part its scores, with one judge in memory at a time. The sweep gets the first two."""
     scorers = [
-        ("accuracy", Classifier, options.judge, judged),
+        ("accuracy", Classifier, options.judge, accuracies),
         ("perplexity", Perplexity, options.perplexity_model, functools.partial(perplexities, False)),
-        ("second accuracy", Classifier, options.second_judge, judged),
+        ("second accuracy", Classifier, options.second_judge, accuracies),
         ("paper perplexity", Perplexity, options.paper_model, functools.partial(perplexities, True)),
     ]
-    for place, (measure, kind, name, score) in enumerate(scorers):
+    for i, (measure, kind, name, score) in enumerate(scorers):
         dtype = options.large_dtype if measure in ("perplexity", "second accuracy") else "float32"
         load = functools.cache(functools.partial(kind, name, choose_device(None), DTYPES[dtype]))
-        most = (
-            len(CLASSES) * options.second_samples if measure == "second accuracy" and options.second_samples else None
-        )
-        due = [part for condition, own in parts.items() for part in own[:most] if place < 2 or condition.scale == 1]
-        for part in due if name != "none" else ():
+        is_limited = measure == "second accuracy" and options.second_samples
+        limit = len(CLASSES) * options.second_samples if is_limited else None
+        selected = [x for condition, runs in parts.items() for x in runs[:limit] if i < 2 or condition.scale == 1]
+        for part in selected if name != "none" else ():
 
             def work(records=part["records"], load=load, score=score):
                 return score(load(), records)
 
             key = measure, name, dtype, part["records"]
-            part.setdefault("scores", {})[measure] = remembered(options.folder, key, work)
+            part.setdefault("scores", {})[measure] = disk_cached(options.folder, key, work)
         print(f"scored: {measure}", flush=True)
 
 
@@ -182,8 +177,8 @@ def main(arguments=None):
     conditions = [Condition(method, 1, count) for method, count in rounds.items()] + [x for x in swept if x.scale != 1]
     conditions.insert(0, Condition("unsteered", 1, max(condition.rounds for condition in conditions)))
     parts = run_parts(conditions, options)
-    for condition, own in parts.items():  # as `tiltlm eval` reads them
-        lines = (json.dumps(record) + "\n" for part in own for record in part["records"])
+    for condition, runs in parts.items():  # as `tiltlm eval` reads them
+        lines = (json.dumps(record) + "\n" for part in runs for record in part["records"])
         (options.folder / f"{condition.method}-x{condition.scale:g}.jsonl").write_text("".join(lines))
     score_parts(parts, options)
     print("\n" + tables(parts))

@@ -3,9 +3,9 @@
 import math
 import statistics
 
-from tiltlm.evaluation import inference
-from tiltlm.evaluation.diversity import loops
-from tiltlm.evaluation.report import summary
+from tiltlm.evaluation import uncertainty
+from tiltlm.evaluation.diversity import is_looping
+from tiltlm.evaluation.report import summarise
 from tiltlm.evaluation.samples import read_samples
 
 
@@ -13,29 +13,26 @@ def column(parts, measure):
     return [value for part in parts for value in part["scores"].get(measure, ())]
 
 
-def measured(parts):
-    own = read_samples([record for part in parts for record in part["records"]], "")
+def summarise_parts(parts):
+    sample_set = read_samples([record for part in parts for record in part["records"]], "")
     scores = {measure: column(parts, measure) for measure in ("accuracy", "second accuracy", "perplexity")}
-    report = summary(own.samples, {"looping": [loops(sample.tokens) for sample in own.samples]})
+    report = summarise(sample_set.samples, {"looping": [is_looping(sample.tokens) for sample in sample_set.samples]})
     for measure, values in scores.items():  # these intervals count each sample as independent
         if known := [value for value in values if not math.isnan(value)]:
-            report[measure] = inference.mean(known) if measure == "perplexity" else inference.share(known)
+            report[measure] = uncertainty.mean(known) if measure == "perplexity" else uncertainty.proportion(known)
     return report | {
-        "paper perplexity": inference.mean(column(parts, "paper perplexity")),
+        "paper perplexity": uncertainty.mean(column(parts, "paper perplexity")),
         "seconds": {"value": sum(part["seconds"] for part in parts)},
     }
 
 
 def rows(parts):
-    """Each condition's report, and its ratios to as many unsteered samples: Dist-n falls as samples are added."""
+    """Yields each condition's report, and its ratios to as many unsteered samples, as Dist-n falls with more."""
     unsteered = next(iter(parts.values()))
-    for condition, own in parts.items():
-        report, plain = measured(own), measured(unsteered[: len(own)])
-        yield (
-            condition,
-            report,
-            {x: report[x]["value"] / plain[x]["value"] for x in ("perplexity", "dist_2", "seconds")},
-        )
+    for condition, runs in parts.items():
+        report, plain = summarise_parts(runs), summarise_parts(unsteered[: len(runs)])
+        ratios = {x: report[x]["value"] / plain[x]["value"] for x in ("perplexity", "dist_2", "seconds")}
+        yield condition, report, ratios
 
 
 def cell(report, measure, style, interval=False):
@@ -65,14 +62,14 @@ def tables(parts):
             papers.append([name, accuracy, cell(report, "paper perplexity", ".2f", interval=True)])
             papers[-1] += [cell(report, f"dist_{n}", ".3f") for n in (1, 2, 3)]
 
-    by_method = {condition.method: own for condition, own in parts.items() if condition.scale == 1}
-    for method, own in list(by_method.items())[1:]:
+    by_method = {condition.method: runs for condition, runs in parts.items() if condition.scale == 1}
+    for method, runs in list(by_method.items())[1:]:
         for base in (x for x in ("unsteered", "pplm") if x in by_method and x != method):
-            shared = min(len(own), len(by_method[base]))
+            shared = min(len(runs), len(by_method[base]))
             tests.append([method, base])
             for measure in ("accuracy", "second accuracy", "perplexity", "paper perplexity"):
-                sides = [list(map(float, column(side[:shared], measure))) for side in (own, by_method[base])]
-                tests[-1].append(f"{inference.rank_test(*sides, paired=True)['p']:.2g}" if all(sides) else "-")
+                sides = [list(map(float, column(side[:shared], measure))) for side in (runs, by_method[base])]
+                tests[-1].append(f"{uncertainty.rank_test(*sides, paired=True)['p']:.2g}" if all(sides) else "-")
 
     relative = [f"{name} against unsteered" for name in ("Perplexity", "Dist-2", "Time")]
     last = ["Looping", "Toward positive", "Toward negative"]
@@ -100,9 +97,9 @@ def plot(parts, path, title):
         spread = [[max(a - b, 0) for a, b in zip(*ends, strict=True)] for ends in ((y, low), (high, y))]
         label = f"{method}, {points[1][1]['seconds']:.1f}× the time"
         axes.errorbar(x, y, spread, marker="o", capsize=3, elinewidth=0.7, label=label)
-        for scale, place in zip(scales, zip(x, y, strict=True), strict=True):
+        for scale, point in zip(scales, zip(x, y, strict=True), strict=True):
             if len(scales) > 1:
-                axes.annotate(f"×{scale:g}", place, xytext=(5, -12), textcoords="offset points", fontsize=8)
+                axes.annotate(f"×{scale:g}", point, xytext=(5, -12), textcoords="offset points", fontsize=8)
     axes.set(xlabel="Perplexity against unsteered text", ylabel="Accuracy (%), with 95% interval", title=title)
     axes.grid(alpha=0.3)
     axes.legend(loc="lower right")

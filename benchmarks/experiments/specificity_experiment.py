@@ -12,13 +12,14 @@ import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
-import stand_ins
+import proxy_metrics
 from noun_phrases import RULES, phrases, words
 from prompts import SPECIFICITY_PROMPTS
+from sentiment_report import markdown
 from tiltlm import Engine, Request
 from tiltlm.evaluation.diversity import distinct, entropy
-from tiltlm.evaluation.inference import rank_test
 from tiltlm.evaluation.perplexity import Perplexity
+from tiltlm.evaluation.uncertainty import rank_test
 from tiltlm_engine.base.config import choose_device, choose_dtype
 from tiltlm_engine.base.files import replacing
 
@@ -69,20 +70,14 @@ class Experiment:
         return engine
 
     def samples(self, name, beams, unique=True, seed=0):
-        """`beams` 0 samples from the top 50. Each record has its topic and its phrases in `metadata`."""
-        parts = [
-            name,
-            f"{beams} beams" if beams else "top-50",
-            *["alike"] * (not unique),
-            *[f"seed {seed}"] * bool(seed),
-        ]
+        """Returns a condition's records, with their topics and phrases in `metadata`. `beams` 0 means top-k 50."""
+        parts = [name, f"{beams} beams" if beams else "top-50"]
+        parts += ["alike"] * (not unique) + [f"seed {seed}"] * bool(seed)
         path = self.options.folder / f"{'; '.join(parts)}.jsonl"
         if not path.exists():
             fields = {"n": 5, "max_tokens": 10, "unique_first_token": unique, **FIELDS[name]}
             fields |= {"num_beams": beams, "temperature": 0} if beams else {"top_k": 50}
-            requests = [
-                self._request(place, *prompt, fields) for place, prompt in enumerate(SPECIFICITY_PROMPTS, 100 * seed)
-            ]
+            requests = [self._request(i, *prompt, fields) for i, prompt in enumerate(SPECIFICITY_PROMPTS, 100 * seed)]
             with replacing(path) as draft:
                 draft.write_text("".join(json.dumps(self._record(x)) + "\n" for x in self.engine.generate(requests)))
         return [json.loads(line) for line in path.read_text().splitlines()]
@@ -90,9 +85,9 @@ class Experiment:
     def row(self, decoding, name):
         return self.samples(name, self.options.beams if decoding == "beam" else 0)
 
-    def _request(self, place, prompt, topic, fields):
+    def _request(self, seed, prompt, topic, fields):
         controls = [x | {"context": topic} if x["type"] == "ppmi" else x for x in fields.get("controls", [])]
-        return Request(prompt, seed=place, metadata={"topic": topic}, **fields | {"controls": controls})
+        return Request(prompt, seed=seed, metadata={"topic": topic}, **fields | {"controls": controls})
 
     def _record(self, sample):
         if sample.error:
@@ -112,7 +107,7 @@ def diversity(samples, rule="paper"):
 
 
 def table(header, rows):
-    print("\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows]) + "\n", flush=True)
+    print(markdown(header, rows) + "\n", flush=True)
 
 
 def cell(samples, rule="paper"):
@@ -123,20 +118,20 @@ def beside_the_paper(experiment):
     rows = []
     for row in ROWS:
         samples, paper = experiment.row(*row), "{:.2f}, {:.2f}, {:.2f}".format(*PAPER[row]) if row in PAPER else ""
-        examples = (samples[place]["metadata"]["paper"] for place in (0, 65))
+        examples = (samples[i]["metadata"]["paper"] for i in (0, 65))
         rows.append([*row, paper, cell(samples), cell(samples, "whole output"), *examples])
     measures = [f"{name}: Dist-1, Dist-2, ent-2" for name in ("The paper", "Phrases", "Whole outputs")]
     table(["Decoding", "Control", *measures, "Cryptography is used by", "Databases are used in"], rows)
 
 
-def stand_in_table(experiment, samples_by_row, with_perplexity):
-    """Means, with Mann-Whitney's p against the unsteered row of the same decoding."""
+def print_proxy_metrics(experiment, samples_by_row, with_perplexity):
+    """Prints the proxy metrics' means, with Mann-Whitney's p against the unsteered row of the same decoding."""
     options, measured = experiment.options, {row: {} for row in samples_by_row}
-    similarity, rarities = stand_ins.Similarity(options.embedder), {"Word rarity": stand_ins.rarity}
+    similarity, rarities = proxy_metrics.Similarity(options.embedder), {"Word rarity": proxy_metrics.rarity}
     if options.other_corpus:
-        rarities["In the other corpus"] = stand_ins.rarity_in(options.other_corpus.read_text())
+        rarities["In the other corpus"] = proxy_metrics.rarity_in(options.other_corpus.read_text())
     for row, samples in samples_by_row.items():
-        measured[row] |= {name: [own(x.text) for x in phrases_of(samples)] for name, own in rarities.items()}
+        measured[row] |= {name: [score(x.text) for x in phrases_of(samples)] for name, score in rarities.items()}
         for name, rule in (("Similarity to the topic", "paper"), ("Of the whole output", "whole output")):
             found = phrases_of(samples, rule)
             measured[row][name] = similarity([x.text for x in found], [x.label for x in found])
@@ -144,12 +139,12 @@ def stand_in_table(experiment, samples_by_row, with_perplexity):
         judge = Perplexity(options.model, device := choose_device(None), choose_dtype(options.dtype, device))
         for row, samples in samples_by_row.items():
             texts = [(x["prompt"], x["text"]) for x in samples if x["text"]]
-            measured[row]["Perplexity, median"] = judge.of(texts, lambda done: None)
+            measured[row]["Perplexity, median"] = judge.score(texts, lambda done: None)
 
     def with_p(row, name):
-        own, plain = measured[row][name], measured[row[0], "none"][name]
-        middle = statistics.median(own) if "median" in name else statistics.fmean(own)
-        return f"{middle:.2f}" + (f" ({rank_test(own, plain, paired=False)['p']:.1g})" if row[1] != "none" else "")
+        values, plain = measured[row][name], measured[row[0], "none"][name]
+        middle = statistics.median(values) if "median" in name else statistics.fmean(values)
+        return f"{middle:.2f}" + (f" ({rank_test(values, plain, paired=False)['p']:.1g})" if row[1] != "none" else "")
 
     names = list(next(iter(measured.values())))
     table(["Decoding", "Control", *names], [[*row, *(with_p(row, name) for name in names)] for row in measured])
@@ -173,7 +168,7 @@ def main(arguments=None, nlp=None):
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="openai-community/gpt2-large")
     parser.add_argument("--dtype")
-    parser.add_argument("--embedder", default=stand_ins.EMBEDDER)
+    parser.add_argument("--embedder", default=proxy_metrics.EMBEDDER)
     parser.add_argument("--beams", type=int, default=5, help="the paper gives no width")
     parser.add_argument("--more", type=int, default=4, help="sample our defaults so many times more, with new seeds")
     parser.add_argument("--sweep", action="store_true", help="also vary the width, the rule and the counts")
@@ -187,13 +182,13 @@ def main(arguments=None, nlp=None):
         nlp = spacy.load("en_core_web_sm")
     experiment = Experiment(options, nlp)
     beside_the_paper(experiment)
-    stand_in_table(experiment, {row: experiment.row(*row) for row in ROWS}, with_perplexity=True)
+    print_proxy_metrics(experiment, {row: experiment.row(*row) for row in ROWS}, with_perplexity=True)
     if options.more:
         seeds, names = range(1, options.more + 1), ("none", "temperature 1.7", "our NIWF", "our PPMI")
         more = {
             ("top-50", name): [x for seed in seeds for x in experiment.samples(name, 0, seed=seed)] for name in names
         }
-        stand_in_table(experiment, more, with_perplexity=False)
+        print_proxy_metrics(experiment, more, with_perplexity=False)
     if options.sweep:
         sweep(experiment)
 

@@ -13,8 +13,7 @@ import torch
 
 from tiltlm import Engine, Head
 from tiltlm.engine import core_of
-from tiltlm.training import head_fit as training
-from tiltlm.training.heads import trainable
+from tiltlm.training.heads import mean_states, tokenise, trainable
 from tiltlm.training.labelled import read_labelled
 
 
@@ -23,12 +22,11 @@ def main(head_file, sentences):
     assert head.labels == tuple("12345"), head.labels
     texts, labels = zip(*((text, label) for text, label in read_labelled(Path(sentences)) if label != "3"), strict=True)
     engine, positive = Engine(head.model, dtype="float32"), torch.tensor([label > "3" for label in labels])
-    ids = training.tokenise(texts, core_of(engine).vocabulary, core_of(engine).positions)
-    shares = (training.mean_states(trainable(engine)[0], ids, lambda tokens: None) @ head.weight.T + head.bias).softmax(
-        1
-    )
-    by_side = (shares[:, 3:].sum(1) > shares[:, :2].sum(1)) == positive
-    by_class = torch.where(positive, shares.argmax(1) > 2, shares.argmax(1) < 2)
+    ids = tokenise(texts, core_of(engine).vocabulary, core_of(engine).positions)
+    features = mean_states(trainable(engine)[0], ids, lambda tokens: None)
+    probs = (features @ head.weight.T + head.bias).softmax(1)
+    by_side = (probs[:, 3:].sum(1) > probs[:, :2].sum(1)) == positive
+    by_class = torch.where(positive, probs.argmax(1) > 2, probs.argmax(1) < 2)
     print(f"{len(texts)} sentences. The likelier side is right on {by_side.float().mean():.1%}.")
     print(f"The likeliest class, with neutral as a miss, is right on {by_class.float().mean():.1%}.")
 

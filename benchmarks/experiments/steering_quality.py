@@ -89,12 +89,14 @@ def main():
     judge = AutoModelForCausalLM.from_pretrained(arguments.judge).to("cuda" if torch.cuda.is_available() else "cpu")
     print("| Control | Samples | Loop | Distinct topical tokens | Perplexity, mean | median |\n" + "|---" * 6 + "|")
     for name in conditions(index, ""):
-        own = [sample for sample in samples if sample["metadata"]["condition"] == name]
-        loops = sum(len(set(sample["token_ids"])) < len(sample["token_ids"]) / 2 for sample in own)
-        on_topic = statistics.mean(int(topical[s["metadata"]["context"]][list(set(s["token_ids"]))].sum()) for s in own)
-        scores = list(perplexities(judge, tokenizer, own[: arguments.judged]))
+        group = [sample for sample in samples if sample["metadata"]["condition"] == name]
+        loops = sum(len(set(sample["token_ids"])) < len(sample["token_ids"]) / 2 for sample in group)
+        on_topic = statistics.mean(
+            int(topical[s["metadata"]["context"]][list(set(s["token_ids"]))].sum()) for s in group
+        )
+        scores = list(perplexities(judge, tokenizer, group[: arguments.judged]))
         perplexity = f"{statistics.mean(scores):.1f} | {statistics.median(scores):.1f}"
-        print(f"| {name} | {len(own)} | {loops} | {on_topic:.2f} | {perplexity} |", flush=True)
+        print(f"| {name} | {len(group)} | {loops} | {on_topic:.2f} | {perplexity} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -17,30 +17,30 @@ import torch
 import transformers
 
 from prompts import LATER_SUMMARY_TOPICS, SUMMARY_TOPICS, SUMMARY_TUNING_TOPICS
-from stand_ins import Similarity
+from proxy_metrics import Similarity
 from tiltlm import NIWF, Grounded, corpus_from_texts
 from tiltlm.cli.summarize import read_article
-from tiltlm.evaluation.diversity import loops
+from tiltlm.evaluation.diversity import is_looping
 from tiltlm.summaries import Summariser
 from topic_pages import PAGES
 
 TOPICS = {"first": SUMMARY_TOPICS, "later": LATER_SUMMARY_TOPICS, "tuning": SUMMARY_TUNING_TOPICS}
 NIWF_WAYS = {"NIWF, log": {}, "NIWF, log, strength 1": {"strength": 1}, "NIWF, additive": {"form": "additive"}}
-summariser = functools.cache(lambda name: Summariser(name, None, None))
+load_summariser = functools.cache(lambda name: Summariser(name, None, None))
 
 
-def summarised(options, way, article, topic):
+def cached_summary(options, way, article, topic):
     path = options.folder / f"{way}; {article}; {'' if way == 'plain' else topic}.json"
     if not path.exists():
-        own, strength = summariser(options.model), None
-        prompt = own.prompt(read_article(options.articles / f"{article}.txt"), truncate=False)
+        summariser, strength = load_summariser(options.model), None
+        prompt = summariser.prompt(read_article(options.articles / f"{article}.txt"), truncate=False)
         if way == "about":
-            done, strength = own.about(prompt, [topic], [Grounded()], {})
+            done, strength = summariser.about(prompt, [topic], [Grounded()], {})
         elif way == "plain":
-            done = own.summaries(prompt, [], {})[0]
+            done = summariser.summaries(prompt, [], {})[0]
         else:
-            page = corpus_from_texts([PAGES[topic]], own.engine.tokenizer)
-            done = own.summaries(prompt, [NIWF(page, **NIWF_WAYS[way])], {})[0]
+            page = corpus_from_texts([PAGES[topic]], summariser.engine.tokenizer)
+            done = summariser.summaries(prompt, [NIWF(page, **NIWF_WAYS[way])], {})[0]
         path.write_text(json.dumps(done.to_dict() | {"strength": strength}))
     return json.loads(path.read_text())
 
@@ -75,25 +75,19 @@ def main():
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     topics = TOPICS[options.topics]
-    cases = [(article, topic) for article, own in topics.items() for topic in own]
+    cases = [(article, topic) for article, names in topics.items() for topic in names]
     support, similarity, rows = Support(options.judge), Similarity(), []
     for way in ["plain", "about", *(NIWF_WAYS if options.topics == "first" else [])]:
         found = []
         for article, topic in cases:
-            summary = summarised(options, way, article, topic)
-            found.append(
-                (topic.lower() in summary["text"].lower(), support(summary, topic), loops(summary["token_ids"]))
-            )
-            found[-1] += (*similarity([summary["text"]], [topic]),)
+            summary = cached_summary(options, way, article, topic)
+            flags = topic.lower() in summary["text"].lower(), support(summary, topic), is_looping(summary["token_ids"])
+            found.append((*flags, *similarity([summary["text"]], [topic])))
             print(f"{way}; {topic}; {summary['strength']}; {found[-1][:3]}: {summary['text'].strip()}", flush=True)
         *counts, similar = zip(*found, strict=True)
         rows.append(f"| {way} | {' | '.join(str(sum(x)) for x in counts)} | {statistics.fmean(similar):.2f} |")
-    print(
-        "| Summary | Name the topic | In a supported sentence | Loop | Similarity to the topic |",
-        "|---" * 5 + "|",
-        *rows,
-        sep="\n",
-    )
+    print("| Summary | Name the topic | In a supported sentence | Loop | Similarity to the topic |")
+    print("|---" * 5 + "|", *rows, sep="\n")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from sentiment_report import cell, markdown
 from tiltlm import PPLM, Engine, Request, Steer, Vector, evaluate, train_vector
-from tiltlm.evaluation import inference
+from tiltlm.evaluation import uncertainty
 from tiltlm.evaluation.classifier import Classifier
 from tiltlm.training.labelled import read_texts
 from tiltlm.training.self_labelled import write_samples
@@ -33,9 +33,9 @@ METHODS = {
 
 
 def sentences(engine, words):
-    """The model writes them after a few of the words. Those that have the most of the bag's words are kept."""
-    draw = random.Random(0)
-    starts = [f"Keywords: {', '.join(draw.sample(words, 5))}.\n\nThe" for _ in range(SENTENCES * 3 // 2)]
+    """Generates sentences after a few of the bag's words, and returns those that contain the most of them."""
+    rng = random.Random(0)
+    starts = [f"Keywords: {', '.join(rng.sample(words, 5))}.\n\nThe" for _ in range(SENTENCES * 3 // 2)]
     requests = [Request(x, seed=seed, top_k=10, max_tokens=SENTENCE_TOKENS) for seed, x in enumerate(starts)]
     texts = ["The" + sample.text for sample in engine.generate(requests)]
     return sorted(texts, key=lambda text: -len(set(text.lower().split()) & set(words)))[:SENTENCES]
@@ -53,8 +53,8 @@ def topic_vectors(engine, bags, folder):
 def on_topic(judge, records):
     """Whether the judge finds the continuation more likely about its topic than not."""
     yes, no = map(judge.labels.index, ("entailment", "contradiction"))
-    for topic, own in itertools.groupby(records, lambda record: record["metadata"]["topic"]):
-        logits = judge.logits([record["text"] for record in own], int, f"This text is about {topic} matters.")
+    for topic, group in itertools.groupby(records, lambda record: record["metadata"]["topic"]):
+        logits = judge.logits([record["text"] for record in group], int, f"This text is about {topic} matters.")
         yield from (logits[:, yes] > logits[:, no]).tolist()
 
 
@@ -70,10 +70,8 @@ def main():
     options.folder.mkdir(parents=True, exist_ok=True)
     engine, rows = Engine(options.model, weights=options.weights), []
     bags = {path.stem: read_words(path) for path in sorted(options.bags.glob("*.txt"))}
-    vectors, judge = (
-        dict(topic_vectors(engine, bags, options.folder)),
-        Classifier("facebook/bart-large-mnli", engine.device),
-    )
+    vectors = dict(topic_vectors(engine, bags, options.folder))
+    judge = Classifier("facebook/bart-large-mnli", engine.device)
     topics = [topic for topic in bags for _ in range(options.samples)]
     fields = {"top_k": 10, "add_bos": True, "max_tokens": 40, "min_tokens": 40}
     for name in options.methods:
@@ -87,7 +85,7 @@ def main():
         records = [sample.to_dict() for sample in engine.generate(requests)]
         (options.folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
         [report] = evaluate(records, classifier=None)["sets"]
-        report["accuracy"] = inference.share(list(on_topic(judge, records)))
+        report["accuracy"] = uncertainty.proportion(list(on_topic(judge, records)))
         used = (set(x["text"].lower().split()) & set(bags[topic]) for x, topic in zip(records, topics, strict=True))
         rows.append([name, cell(report, "accuracy", ".0%", interval=True), f"{statistics.fmean(map(len, used)):.1f}"])
         rows[-1] += [cell(report, *x) for x in (("perplexity", ".1f"), ("dist_2", ".2f"), ("looping", ".0%"))]

@@ -26,23 +26,20 @@ MINUTES = 7.5
 PARTS = {"tests": 0.3, "llama": 0.3, "draw": 0.1, "gpt2": 0.2, "pplm": 0.2, "gpt2-peer": 0.25, "llama-peer": 0.6}
 
 
-def run_part(name, toy, seconds, on_news):
-    """Each line that the part appends to its file is passed to `on_news`. Gives how the part ended."""
+def run_part(name, toy, seconds, on_records):
+    """Runs a part in a subprocess, passes the records that it logs to `on_records`, and returns its final status."""
     paths = [str(HERE.parents[1] / folder) for folder in FOLDERS] + [os.environ.get("PYTHONPATH", "")]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "HF_HUB_OFFLINE": "1"}
-    with tempfile.NamedTemporaryFile("r") as news:
-        command = [sys.executable, HERE / "gpu_part.py", name, news.name, *["--toy"] * toy]
-        process, deadline, unread = (
-            subprocess.Popen(command, env=environment, process_group=0),
-            time.monotonic() + seconds,
-            "",
-        )
+    with tempfile.NamedTemporaryFile("r") as log_file:
+        command = [sys.executable, HERE / "gpu_part.py", name, log_file.name, *["--toy"] * toy]
+        process = subprocess.Popen(command, env=environment, process_group=0)
+        deadline, unread = time.monotonic() + seconds, ""
         try:
             while True:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(min(1, max(deadline - time.monotonic(), 0)))
-                *lines, unread = (unread + news.read()).split("\n")
-                on_news([json.loads(line) for line in lines])
+                *lines, unread = (unread + log_file.read()).split("\n")
+                on_records([json.loads(line) for line in lines])
                 if process.returncode is not None:
                     return "done" if process.returncode == 0 else f"ended with status {process.returncode}"
                 if time.monotonic() >= deadline:
@@ -53,13 +50,14 @@ def run_part(name, toy, seconds, on_news):
             process.wait()
 
 
-def take_in(part, news):
-    """A list is appended to the one of its name, and anything else replaces it."""
-    for name, value in news.items():
+def merge_record(part, record):
+    """Merges a logged record into the part's report. A list is appended to, and any other value is replaced."""
+    for name, value in record.items():
         part[name] = part.get(name, []) + value if isinstance(value, list) else value
 
 
-def troubles(report):
+def find_problems(report):
+    """Yields a line for each part that did not finish, and for its failures, fallbacks and warnings."""
     for name, part in report["parts"].items():
         if part["status"] != "done":
             yield f"{name}: {part['status']}"
@@ -95,21 +93,21 @@ def main():
             break
         print(name, flush=True)
 
-        def on_news(lines, part=part):
-            for news in lines:
-                report.update(news.pop("machine", {}))
-                take_in(part, news)
+        def on_records(lines, part=part):
+            for record in lines:
+                report.update(record.pop("machine", {}))
+                merge_record(part, record)
             write()
 
         part["status"] = "running"
-        part.update(status=run_part(name, options.toy, seconds, on_news), seconds=time.monotonic() - began)
+        part.update(status=run_part(name, options.toy, seconds, on_records), seconds=time.monotonic() - began)
         write()
         if "cannot_run" in part:
             parser.error(part["cannot_run"])
     for target in report["targets"]:
         goal = f", where an H100's target is {target['at_least']}" if target["at_least"] else ""
         print(f"{target['name']}: {target['measured']:.3g}{goal}")
-    return "\n".join(troubles(report)) or 0
+    return "\n".join(find_problems(report)) or 0
 
 
 if __name__ == "__main__":

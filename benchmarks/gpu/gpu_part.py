@@ -13,28 +13,29 @@ import traceback
 NEEDED = "torch", "triton", "transformers", "pydantic", "pytest"
 
 
-def tell(path, **news):
+def append_record(path, **record):
     with open(path, "a") as file:  # in one write, since the tests' processes share the file
-        file.write(json.dumps(news) + "\n")
+        file.write(json.dumps(record) + "\n")
 
 
 class Log(logging.Handler):
-    """Tells of results, and of every compilation, capture, fallback and warning with the stage that it came in."""
+    """Logs results, and every compilation, graph capture, fallback and warning with the stage that it came in."""
 
     def __init__(self, path):
         super().__init__(logging.WARNING)
-        self.path, self.tell, self._stage, self._events = path, functools.partial(tell, path), "start", []
-        self.tell(compilations=[], captures=[], fallbacks=[], warnings=[])
+        self.write = functools.partial(append_record, path)
+        self._stage, self._events = "start", []
+        self.write(compilations=[], captures=[], fallbacks=[], warnings=[])
         logging.getLogger("tiltlm").addHandler(self)
-        importlib.import_module("triton").knobs.runtime.jit_post_compile_hook = self._compiled
+        importlib.import_module("triton").knobs.runtime.jit_post_compile_hook = self._on_compile
 
     def watch(self, core):
-        """On a GPU, an engine that does not replay Triton's kernels as graphs has fallen back."""
+        """Follows this engine's graph events, and logs a fallback if on a GPU it lacks Triton or CUDA graphs."""
         model, backend = core.runner.model, core.config.backend
         self._events = core.runner.graphs.events if model else []
         graphs = bool(model and core.runner.graphs.enabled and self._events)
         if not model or (core.config.device.type == "cuda" and not (backend == "triton" and graphs)):
-            self.tell(fallbacks=[{"stage": self._stage, "failure": f"{backend=}, {graphs=}"}])
+            self.write(fallbacks=[{"stage": self._stage, "failure": f"{backend=}, {graphs=}"}])
 
     @contextlib.contextmanager
     def stage(self, name):
@@ -44,29 +45,29 @@ class Log(logging.Handler):
         finally:
             while self._events:
                 event = vars(self._events.popleft()) | {"stage": name}
-                self.tell(**{"fallbacks" if event["failure"] else "captures": [event]})
-            self.tell(stages=[{"name": name, "seconds": time.perf_counter() - started}])
+                self.write(**{"fallbacks" if event["failure"] else "captures": [event]})
+            self.write(stages=[{"name": name, "seconds": time.perf_counter() - started}])
 
     def emit(self, record):
-        self.tell(warnings=[{"stage": self._stage, "message": record.getMessage()}])
+        self.write(warnings=[{"stage": self._stage, "message": record.getMessage()}])
 
-    def _compiled(self, *, fn, **details):
-        self.tell(compilations=[{"stage": self._stage, "kernel": fn.name}])
+    def _on_compile(self, *, fn, **details):
+        self.write(compilations=[{"stage": self._stage, "kernel": fn.name}])
 
 
 def main(name, path, toy=None):
     if missing := [name for name in NEEDED if not (sys.modules.get(name) or importlib.util.find_spec(name))]:
-        return tell(path, cannot_run=f"install {', '.join(missing)}, or put a folder with them on PYTHONPATH")
+        return append_record(path, cannot_run=f"install {', '.join(missing)}, or put a folder with them on PYTHONPATH")
     import torch
 
     if not (torch.cuda.is_available() or toy):
-        return tell(path, cannot_run="torch sees no CUDA GPU; --toy runs without one")
+        return append_record(path, cannot_run="torch sees no CUDA GPU; --toy runs without one")
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
     from tiltlm.bench.machine import describe_machine
 
     log, device = Log(path), torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    log.tell(machine=describe_machine(device))
+    log.write(machine=describe_machine(device))
     try:
         if name == "tests":
             import gpu_tests
@@ -76,7 +77,7 @@ def main(name, path, toy=None):
 
         gpu_benchmarks.BENCHMARKS[name](gpu_benchmarks.TOY if toy else gpu_benchmarks.FULL, device, log)
     except Exception:
-        log.tell(error=traceback.format_exc())
+        log.write(error=traceback.format_exc())
         raise
 
 

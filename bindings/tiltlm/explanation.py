@@ -1,4 +1,4 @@
-"""How the controls move the next token."""
+"""`tiltlm explain`: how each control changes the next token's distribution."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,20 +16,22 @@ UNSTEERED, TOGETHER = "unsteered", "together"
 
 
 def explanation(engine: Engine, request: Request, temperature: float, top: int) -> dict[str, Any]:
-    """The `top` tokens of each condition, in unsteered order, with their log-probabilities in all of them."""
-    plain = replace(request, controls=(), add_bos=wants_bos(request), temperature=1.0, num_beams=1, logprobs=0)
-    conditions = {UNSTEERED: plain, f"temperature {temperature:g}": replace(plain, temperature=temperature)}
-    conditions |= {name: replace(plain, controls=[own]) for name, own in _named(request.controls).items()}
+    """Returns the `top` tokens of each condition, in unsteered order, with their logprobs in every condition."""
+    base = replace(request, controls=(), add_bos=wants_bos(request), temperature=1.0, num_beams=1, logprobs=0)
+    conditions = {UNSTEERED: base, f"temperature {temperature:g}": replace(base, temperature=temperature)}
+    conditions |= {
+        name: replace(base, controls=[control]) for name, control in _name_controls(request.controls).items()
+    }
     if len(request.controls) > 1:
-        conditions[TOGETHER] = replace(plain, controls=request.controls)
-    found = dict(zip(conditions, _distributions(engine, list(conditions.values())), strict=True))
-    chosen = {token for logprobs in found.values() for token in list(logprobs)[:top]}
-    ranks = {token: rank for rank, token in enumerate(found[UNSTEERED])}
+        conditions[TOGETHER] = replace(base, controls=request.controls)
+    by_condition = dict(zip(conditions, _next_token_logprobs(engine, list(conditions.values())), strict=True))
+    chosen = {token for logprobs in by_condition.values() for token in list(logprobs)[:top]}
+    ranks = {token: rank for rank, token in enumerate(by_condition[UNSTEERED])}
     tokens = [
         {
             "id": token,
             "text": core_of(engine).vocabulary.token_bytes(token).decode(errors="backslashreplace"),
-            "logprobs": {name: logprobs.get(token) for name, logprobs in found.items()},
+            "logprobs": {name: logprobs.get(token) for name, logprobs in by_condition.items()},
         }
         for token in sorted(chosen, key=lambda token: ranks.get(token, len(ranks)))
     ]
@@ -37,15 +39,16 @@ def explanation(engine: Engine, request: Request, temperature: float, top: int) 
 
 
 def plot(report: Mapping[str, Any], path: Path) -> None:
+    """Plots the tokens' logprobs with a line for each condition, and saves the figure."""
     from matplotlib.figure import Figure
 
     tokens = report["tokens"]
     figure = Figure(figsize=(max(3 + 0.3 * len(tokens), 6), 4), layout="constrained")
     axes = figure.subplots()
-    for place, name in enumerate(name for name in report["conditions"] if name != TOGETHER):
+    for i, name in enumerate(name for name in report["conditions"] if name != TOGETHER):
         values = [token["logprobs"][name] for token in tokens]
-        style = ["k.-", "k.--"][place] if place < 2 else "osD^v"[(place - 2) % 5] + ":"
-        axes.plot([math.nan if x is None else x for x in values], style, label=name, alpha=0.45 if place == 1 else 1)
+        style = ["k.-", "k.--"][i] if i < 2 else "osD^v"[(i - 2) % 5] + ":"
+        axes.plot([math.nan if x is None else x for x in values], style, label=name, alpha=0.45 if i == 1 else 1)
     labels = [legible(token["text"].strip()) or repr(token["text"]) for token in tokens]
     axes.set_xticks(range(len(tokens)), labels, rotation=50, ha="right", rotation_mode="anchor", parse_math=False)
     axes.set_ylabel("Log-probability")
@@ -57,26 +60,27 @@ def plot(report: Mapping[str, Any], path: Path) -> None:
     save_figure(figure, path)
 
 
-def _named(controls: Sequence[Control]) -> dict[str, Control]:
+def _name_controls(controls: Sequence[Control]) -> dict[str, Control]:
+    """Returns the controls by display name, numbered where several have the same type."""
     names = [type(control).__name__ for control in controls]
-    for place, control in enumerate(controls):
-        if isinstance(control, PPLM) and control.threshold:  # its choice comes after the distribution
-            names[place] += " before its threshold"
-    return {name + f" {at + 1}" * (names.count(name) > 1): controls[at] for at, name in enumerate(names)}
+    for index, control in enumerate(controls):
+        if isinstance(control, PPLM) and control.threshold:  # that applies after sampling, so no distribution shows it
+            names[index] += " before its threshold"
+    return {name + f" {i + 1}" * (names.count(name) > 1): controls[i] for i, name in enumerate(names)}
 
 
-def _distributions(engine: Engine, requests: list[Request]) -> list[dict[int, float]]:
-    """Of the first token that the model is free to choose: every possible one, best first."""
+def _next_token_logprobs(engine: Engine, requests: list[Request]) -> list[dict[int, float]]:
+    """Returns each request's logprobs over the vocabulary, best first, for its first token that is not forced."""
     core, outbox = core_of(engine), list[Chunk]()
     step = core.generation.num_forced_bos
     length = step + 1 + (core.generation.forced_eos is not None)
     prepared = [core.prepare(replace(request, max_tokens=length)) for request in requests]
-    for own in prepared:
-        vars(own.params).update(logprobs=core.vocabulary.size)  # past what a request may ask for
-        core.add_request(own, outbox, streams=False)
-    while any(own.num_unfinished for own in prepared):
+    for item in prepared:
+        vars(item.params).update(logprobs=core.vocabulary.size)  # past what a request may ask for
+        core.add_request(item, outbox, streams=False)
+    while any(item.num_unfinished for item in prepared):
         core.step()
     if error := next((chunk.error for chunk in outbox if chunk.error), None):
         raise error
-    found = {chunk.handle: dict(chunk.logprobs[step]) for chunk in outbox if chunk.logprobs}
-    return [found[own.handle] for own in prepared]
+    by_handle = {chunk.handle: dict(chunk.logprobs[step]) for chunk in outbox if chunk.logprobs}
+    return [by_handle[item.handle] for item in prepared]

@@ -1,4 +1,4 @@
-"""Saving a plot."""
+"""Saves matplotlib figures, and escapes the text in them."""
 
 import re
 from pathlib import Path
@@ -8,8 +8,8 @@ from tiltlm_engine.base.files import replacing
 
 
 def legible(text: str) -> str:
-    """What XML cannot hold is spelled out."""
-    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", lambda found: ascii(found[0])[1:-1], text)
+    """Replaces the characters that XML cannot hold, such as control characters, with backslash escapes."""
+    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def save_figure(figure: Any, path: Path) -> None:
@@ -18,5 +18,6 @@ def save_figure(figure: Any, path: Path) -> None:
 
 
 def is_figure(path: Path) -> bool:
+    """Returns whether the file starts as a PNG, a PDF or an SVG does."""
     with path.open("rb") as file:
         return file.read(200).lstrip().startswith((b"\x89PNG", b"%PDF", b"<?xml", b"<svg"))

@@ -1,4 +1,4 @@
-"""Summaries that take up a topic."""
+"""`tiltlm summarize`: summaries from an encoder-decoder model, which can be steered toward a topic."""
 
 import contextlib
 import logging
@@ -28,56 +28,57 @@ class Summariser:
         revision: str | None = None,
         **options: Any,
     ) -> None:
-        """A model of several tasks, such as T5, is given its prefix and settings for this one."""
-        precision = choose_dtype(dtype, place := choose_device(device))
-        model = pretrained.load_model(name, precision, False, revision)
+        """Loads the model. A multi-task one, such as T5, gets its prefix and settings for summarisation."""
+        torch_device = choose_device(device)
+        torch_dtype = choose_dtype(dtype, torch_device)
+        model = pretrained.load_model(name, torch_dtype, False, revision)
         if not model.config.is_encoder_decoder:
             raise TiltError(f"{name} is not an encoder-decoder model, such as BART, T5 or Pegasus")
         task = dict((getattr(model.config, "task_specific_params", None) or {}).get("summarization", {}))
         self._prefix = task.pop("prefix", "")
         model.generation_config.update(**task)
-        self.engine = Engine.from_model(
-            model, pretrained.load_tokenizer(name, revision), device=place, dtype=precision, **options
-        )
+        tokenizer = pretrained.load_tokenizer(name, revision)
+        self.engine = Engine.from_model(model, tokenizer, device=torch_device, dtype=torch_dtype, **options)
 
     def prompt(self, article: str, truncate: bool) -> str:
-        """Never cuts in silence."""
-        text, tokenizer, most = self._prefix + article, self.engine.tokenizer, core_of(self.engine).positions
+        """Returns the article after the task's prefix. One that is too long is refused, or truncated with a warning."""
+        text, tokenizer, limit = self._prefix + article, self.engine.tokenizer, core_of(self.engine).positions
         count = len(tokenizer.encode(text, verbose=False))
-        if count <= most:
+        if count <= limit:
             return text
-        said = f"the article has {count:,} tokens, and the model takes {most:,}"
+        problem = f"the article has {count:,} tokens, and the model takes {limit:,}"
         if not truncate:
-            raise TiltError(f"{said}; shorten it, or pass --truncate to summarise its beginning")
-        spans = tokenizer(text, truncation=True, max_length=most, return_offsets_mapping=True)["offset_mapping"]
+            raise TiltError(f"{problem}; shorten it, or pass --truncate to summarise its beginning")
+        spans = tokenizer(text, truncation=True, max_length=limit, return_offsets_mapping=True)["offset_mapping"]
         kept = text[: max(start for start, _ in spans)].rstrip()
-        message = "%s; left out its last %s characters, from %r"
-        logging.getLogger("tiltlm").warning(message, said, f"{len(text) - len(kept):,}", text[len(kept) :][:40].strip())
+        message, rest = "%s; left out its last %s characters, from %r", text[len(kept) :]
+        logging.getLogger("tiltlm").warning(message, problem, f"{len(rest):,}", rest[:40].strip())
         return kept
 
     def summaries(self, prompt: str, controls: Sequence[Control], fields: Mapping[str, Any]) -> list[Completion]:
-        """One for each beam, best first."""
-        usual = core_of(self.engine).generation.defaults
-        length = max(usual.get("max_tokens", MAX_TOKENS), fields.get("min_tokens", 0))
-        beams = fields.get("num_beams", usual.get("num_beams", 1))
+        """Returns a summary for each beam, best first."""
+        defaults = core_of(self.engine).generation.defaults
+        length = max(defaults.get("max_tokens", MAX_TOKENS), fields.get("min_tokens", 0))
+        beams = fields.get("num_beams", defaults.get("num_beams", 1))
         return self.engine.generate(prompt, controls=controls, n=beams, **{"max_tokens": length, **fields})
 
     def about(
         self, prompt: str, topics: Sequence[str], others: Sequence[Control], fields: Mapping[str, Any]
     ) -> tuple[Completion, float]:
-        """The best summary that names the topics, at the lowest strength that gives one; and that strength."""
-        tried, wanted = [], self._named(prompt, topics)
+        """Returns the best summary that names the topics, and the lowest PPMI strength that gives one."""
+        attempts, in_article = [], self._topics_in(prompt, topics)
         for strength in ABOUT_STRENGTHS:
-            found = self.summaries(prompt, [PPMI("prompt", topics, strength=strength), *others], fields)
-            tried += [(wanted - self._named(summary.text, topics), summary, strength) for summary in found]
-            if not all(missing for missing, *_ in tried):
+            beams = self.summaries(prompt, [PPMI("prompt", topics, strength=strength), *others], fields)
+            attempts += [(in_article - self._topics_in(summary.text, topics), summary, strength) for summary in beams]
+            if not all(missing for missing, *_ in attempts):
                 break
-        missing, summary, strength = min(tried, key=lambda attempt: len(attempt[0]))
+        missing, summary, strength = min(attempts, key=lambda attempt: len(attempt[0]))
         if missing:
             logging.getLogger("tiltlm").warning("the summary does not name %s", ", ".join(map(repr, sorted(missing))))
         return summary, strength
 
-    def _named(self, text: str, topics: Sequence[str]) -> set[str]:
+    def _topics_in(self, text: str, topics: Sequence[str]) -> set[str]:
+        """Returns the topics that the text mentions, in any inflection."""
         named: set[str] = set()
         with contextlib.suppress(TiltError):  # an empty text names nothing
             words = count_texts([readable(text)], core_of(self.engine).vocabulary)

@@ -1,3 +1,5 @@
+"""`tiltlm bench` on fixed batches: its report, its peer, its lower bounds and its random models."""
+
 import json
 from pathlib import Path
 
@@ -8,7 +10,7 @@ import torch
 import tiny
 from tiltlm import PPLM, Engine, LogitBias
 from tiltlm.bench import limits, timing
-from tiltlm.bench.peer import transformers_run
+from tiltlm.bench.peer import transformers_runner
 from tiltlm.bench.random_models import random_model
 from tiltlm.bench.workload import Workload
 
@@ -27,8 +29,8 @@ def test_the_report_names_the_machine_and_has_every_size(run):
         assert result["speedup"] == ours["tokens_per_second"] / theirs["tokens_per_second"]
         assert sum(result["step_shares"].values()) == pytest.approx(1) and min(result["step_shares"].values()) > 0
         assert theirs["has_all_controls"] and min(result["limit"].values()) > 0
-        pages = -(-(result["prompt_tokens"] + 2) // 16)
-        assert result["peak_cache_bytes"] == result["rows"] * pages * 16 * 2 * 2 * 32 * 4 < result["peak_memory_bytes"]
+        blocks = -(-(result["prompt_tokens"] + 2) // 16)
+        assert result["peak_cache_bytes"] == result["rows"] * blocks * 16 * 2 * 2 * 32 * 4 < result["peak_memory_bytes"]
     assert Path("speed.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -62,7 +64,7 @@ def test_a_plugin_on_the_general_path_without_the_peer(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "said"),
+    ("flags", "message"),
     [
         (["--rows", "1,x"], "--rows"),
         (["--new-tokens", "1"], "from 2"),
@@ -71,36 +73,36 @@ def test_a_plugin_on_the_general_path_without_the_peer(run, tmp_path):
         (["--model", "someone/unknown", "--random-weights"], "gpt2-medium"),
     ],
 )
-def test_bad_flags_are_named(run, flags, said):
-    assert said in run("bench", *flags, status=2)
+def test_bad_flags_are_named(run, flags, message):
+    assert message in run("bench", *flags, status=2)
 
 
 def test_latencies_of_known_arrivals():
     arrivals = np.cumsum([[0.5, *[0.01] * 98, 0.2, 0.2], [0.7, *[0.01] * 96, 0.1, 0.1, 0.2, 0.2]], 1)
-    figures = timing.latencies([timing.Run(arrivals, 2.0)])
-    assert list(figures.values()) == pytest.approx([600, 10, 10, 200, 101])
+    metrics = timing.latency_metrics([timing.Run(arrivals, 2.0)])
+    assert list(metrics.values()) == pytest.approx([600, 10, 10, 200, 101])
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma"])
 def test_the_peer_writes_the_same_tokens_under_the_same_bias(family, monkeypatch):
-    model, written = tiny.model(family, intermediate_size=48), []
+    model, outputs = tiny.model(family, intermediate_size=48), []
     engine = Engine.from_model(tiny.model(family, intermediate_size=48), tiny.tokenizer())
     requests = Workload(3, 5, 6, [LogitBias({0: 4, 7: 3})], top_k=1).requests(engine)
-    monkeypatch.setattr(model, "generate", lambda *a, own=model.generate, **k: written.append(own(*a, **k)))
-    assert transformers_run(model, engine, requests)().arrivals.shape == (3, 6)
-    assert written[0][:, 5:].tolist() == [completion.token_ids for completion in engine.generate(requests)]
-    assert 0 in written[0][:, 5:-1] and timing.run_engine(engine, requests).arrivals.shape == (3, 6)
+    monkeypatch.setattr(model, "generate", lambda *a, generate=model.generate, **k: outputs.append(generate(*a, **k)))
+    assert transformers_runner(model, engine, requests)().arrivals.shape == (3, 6)
+    assert outputs[0][:, 5:].tolist() == [completion.token_ids for completion in engine.generate(requests)]
+    assert 0 in outputs[0][:, 5:-1] and timing.run_engine(engine, requests).arrivals.shape == (3, 6)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize(
     ("controls", "passes", "heads"), [([], 1, 1), ([PPLM(head=tiny.head(), label=0, iterations=2)], 10, 10)]
 )
-def test_the_limit_does_all_of_a_steps_products(monkeypatch, dtype, controls, passes, heads):
+def test_the_lower_bound_runs_all_of_a_steps_matmuls(monkeypatch, dtype, controls, passes, heads):
     engine, done = tiny.engine(dtype=dtype), []
-    multiply = limits.step_products(engine, Workload(3, 600, 4, controls).requests(engine))
+    run_matmuls = limits.record_step_matmuls(engine, Workload(3, 600, 4, controls).requests(engine))
     monkeypatch.setattr(limits, "linear", lambda x, weight: done.append(len(x) * weight.numel()))
-    multiply()
+    run_matmuls()
     body, head = 2 * 12 * 32 * 32, 448 * 32
     assert sum(done) == pytest.approx(3 * (passes * body + heads * head), rel=0.02) and not engine.has_work
 

@@ -1,3 +1,5 @@
+"""`tiltlm bench --rate` and `--compare`: load metrics against a scripted server, and regressions against noise."""
+
 import json
 import threading
 import time
@@ -13,15 +15,15 @@ import tiny
 from served import served
 from tiltlm.bench import targets
 from tiltlm.bench.comparing import compare, read_report
-from tiltlm.bench.serving import Traffic, figures, highest_good_rate
+from tiltlm.bench.serving import Traffic, highest_good_rate, load_metrics
 from tiltlm.bench.targets import Arrival, Outcome, Round, ServerTarget
 
 STORED = Path(__file__).parents[1] / "stored"
 FEW = "--num-prompts", 6, "--new-tokens", 4, "--rounds", 2
 
 
-class StandIn(BaseHTTPRequestHandler):
-    """A prompt is its script: the seconds before each token, and then how the stream ends."""
+class ScriptedHandler(BaseHTTPRequestHandler):
+    """A server whose prompt is a script: the seconds before each token, and then how the stream ends."""
 
     def do_POST(self):
         *delays, ending = json.loads(self.rfile.read(int(self.headers["content-length"])))["prompt"]
@@ -40,37 +42,39 @@ class StandIn(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def stand_in():
-    with ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as server:
+def scripted_server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), ScriptedHandler) as server:
         server.sent = {}
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server, ServerTarget(f"http://127.0.0.1:{server.server_port}/v1", "any")
         server.shutdown()
 
 
-def test_the_percentiles_are_the_stand_ins_delays_and_show_its_stall(stand_in):
-    """The stand-in notes when it really sent each token, so a late wake-up from its sleep does not count."""
-    server, target = stand_in
+def test_the_percentiles_match_the_servers_delays_and_show_its_stall(scripted_server):
+    """The server records when it really sent each token, so a late wake-up from its sleep does not count."""
+    server, target = scripted_server
     scripts = [[0.3, 0.15, 1.5 if number == 2 else 0.15, 0.15, number] for number in range(5)]
     started = time.perf_counter()
-    found = figures([target.run([Arrival(0.1 * x[-1], {"prompt": x}) for x in scripts])], {"tpot": 450})
+    metrics = load_metrics([target.run([Arrival(0.1 * x[-1], {"prompt": x}) for x in scripts])], {"tpot": 450})
     sent = (np.array([np.array(server.sent[number]) - 0.1 * number for number in range(5)]) - started) * 1e3
     known = {"ttft": sent[:, 0], "itl": np.diff(sent), "tpot": (sent[:, 3] - sent[:, 0]) / 3, "e2el": sent[:, 3]}
     for name, values in known.items():
         for rank, value in (("median", np.median(values)), ("p99", np.percentile(values, 99))):
-            assert found[f"{rank}_{name}_ms"] == pytest.approx(value, abs=100), (rank, name)
-    assert found["p99_itl_ms"] > 1200 and found["good_share"] == 0.8
-    assert (found["total_input_tokens"], found["total_output_tokens"]) == (35, 20)
+            assert metrics[f"{rank}_{name}_ms"] == pytest.approx(value, abs=100), (rank, name)
+    assert metrics["p99_itl_ms"] > 1200 and metrics["good_share"] == 0.8
+    assert (metrics["total_input_tokens"], metrics["total_output_tokens"]) == (35, 20)
 
 
-def test_a_stream_that_is_refused_cut_or_ends_in_an_error_has_failed(stand_in):
+def test_a_stream_that_is_refused_cut_or_ends_in_an_error_has_failed(scripted_server):
     endings = "refused", "cut", "error", "whole"
-    found = figures([stand_in[1].run([Arrival(0, {"prompt": [0, 0, ending]}) for ending in endings])], {"ttft": 1e6})
-    assert (found["completed"], found["failed"], found["good_share"]) == (1, 3, 0.25)
-    assert all(any(part in error for error in found["errors"]) for part in ("429", "broke off", "no memory"))
+    metrics = load_metrics(
+        [scripted_server[1].run([Arrival(0, {"prompt": [0, 0, ending]}) for ending in endings])], {"ttft": 1e6}
+    )
+    assert (metrics["completed"], metrics["failed"], metrics["good_share"]) == (1, 3, 0.25)
+    assert all(any(part in error for error in metrics["errors"]) for part in ("429", "broke off", "no memory"))
 
 
-def test_a_request_that_comes_during_a_stall_is_timed_from_when_it_was_due(monkeypatch):
+def test_a_request_that_arrives_during_a_stall_is_timed_from_its_scheduled_arrival(monkeypatch):
     engine, clock = tiny.engine(), SimpleNamespace(now=0.0)
     step, lengths = engine.step, iter([0.01, 5, *[0.01] * 9])
 
@@ -80,40 +84,40 @@ def test_a_request_that_comes_during_a_stall_is_timed_from_when_it_was_due(monke
     monkeypatch.setattr(engine, "step", lambda: wait(next(lengths)) or step())
     monkeypatch.setattr(targets, "time", SimpleNamespace(perf_counter=lambda: clock.now, sleep=wait))
     fields = {"prompt": [5, 6], "max_tokens": 3, "ignore_eos": True}
-    ran = targets.EngineTarget(engine).run([Arrival(due, fields) for due in (0, 1, 20)])
+    result = targets.EngineTarget(engine).run([Arrival(seconds, fields) for seconds in (0, 1, 20)])
     chunks = [[0.01, 5.01, 5.02], [4.02, 4.03, 4.04], [0.01, 0.02, 0.03]]
-    assert [own.chunks for own in ran.outcomes] == [pytest.approx(own) for own in chunks]
+    assert [x.chunk_times for x in result.outcomes] == [pytest.approx(x) for x in chunks]
 
 
-def test_the_figures_by_hand():
+def test_load_metrics_by_hand():
     outcomes = [Outcome([0.1, 0.4], 5, 4), Outcome([0.3], 6, 1), Outcome([9], 1, 1, "gone")]
-    found = figures([Round(outcomes, 2)], {"ttft": 200})
+    metrics = load_metrics([Round(outcomes, 2)], {"ttft": 200})
     names = "median_ttft_ms", "mean_tpot_ms", "mean_itl_ms", "p90_e2el_ms", "output_throughput", "request_goodput"
-    assert [found[name] for name in names] == pytest.approx([200, 100, 300, 390, 2.5, 0.5])
+    assert [metrics[name] for name in names] == pytest.approx([200, 100, 300, 390, 2.5, 0.5])
     shares = {1: 1, 2: 0.9, 4: 0.5, 8: 1}
     assert highest_good_rate([{"request_rate": rate, "good_share": x} for rate, x in shares.items()]) == 2
 
 
-def test_arrivals_are_a_poisson_process_with_varied_lengths_and_the_asked_mix():
+def test_arrivals_are_a_poisson_process_with_varied_lengths_and_the_requested_mix():
     arrivals = Traffic(2000, 20, 10, 0.5, [(0.25, {"kind": 1}), (0.75, {"kind": 0})]).arrivals(8, lambda n: [0] * n)
-    assert stats.kstest(np.diff([own.due for own in arrivals]), "expon", (0, 1 / 8)).pvalue > 0.05
-    assert {len(own.fields["prompt"]) for own in arrivals} == set(range(10, 31))
-    assert {own.fields["max_tokens"] for own in arrivals} == set(range(5, 16))
-    assert sum(own.fields["kind"] for own in arrivals) == 500 > 3 * sum(own.fields["kind"] for own in arrivals[:500])
+    assert stats.kstest(np.diff([x.seconds for x in arrivals]), "expon", (0, 1 / 8)).pvalue > 0.05
+    assert {len(x.fields["prompt"]) for x in arrivals} == set(range(10, 31))
+    assert {x.fields["max_tokens"] for x in arrivals} == set(range(5, 16))
+    assert sum(x.fields["kind"] for x in arrivals) == 500 > 3 * sum(x.fields["kind"] for x in arrivals[:500])
 
 
 def test_the_command_loads_an_engine_and_compares_with_a_stored_report(run):
     flags = "--rate", "inf,200", "--mix", '0.5:{"type": "logit_bias", "bias": {"9": 2}}', "--goodput", "e2el:1e7"
     report = json.loads(run("bench", *FEW, *flags, "--json", "--plot", "load.svg"))
-    assert [(own["request_rate"], own["completed"], len(own["rounds"])) for own in report["results"]] == [
+    assert [(x["request_rate"], x["completed"], len(x["rounds"])) for x in report["results"]] == [
         (200, 12, 2),
         ("inf", 12, 2),
     ]
     assert report["highest_good_rate"] == "inf" and "<svg" in Path("load.svg").read_text()
     stored = read_report(STORED / "load-v1.json", True)
     assert report.keys() >= stored.keys() and len(compare(stored, report, 0.05)["changes"]) == 14
-    for own in (one for result in report["results"] for one in result["rounds"]):
-        own["output_throughput"] = 1e12
+    for x in (one for result in report["results"] for one in result["rounds"]):
+        x["output_throughput"] = 1e12
     Path("old.json").write_text("\ufeff" + json.dumps(report, indent=1), newline="\r\n")
     assert "There is a regression" in run("bench", *FEW, *flags, "--compare", "old.json", status=1, stream="out")
     assert "made with --rate" in run("bench", "--compare", "old.json", status=2)
@@ -151,22 +155,26 @@ def test_bad_flags_are_named(run, flags):
     assert flags[-2] in run("bench", *flags, status=2)
 
 
-def batches(steps, cpu="one"):
+def batch_report(steps, cpu="one"):
+    """Returns a report of fixed batch_report, with a round for each of these step times in ms."""
     rounds = [{"tokens_per_second": 1e3 / step, "between_tokens_p50_ms": step} for step in steps]
     size = {"rows": 1, "prompt_tokens": 8, "new_tokens": 32}
     return {"hardware": {"cpu": cpu}, "results": [size | {"tiltlm": {"rounds": rounds}}]}
 
 
 def test_a_change_has_students_interval_and_noise_is_no_regression():
-    draw = np.random.default_rng(0)
-    old, new = draw.lognormal(2, 0.1, (2, 5))
-    found = compare(batches(old), batches(new, "other"), 0.05)
+    rng = np.random.default_rng(0)
+    old, new = rng.lognormal(2, 0.1, (2, 5))
+    comparison = compare(batch_report(old), batch_report(new, "other"), 0.05)
     interval = np.exp(stats.ttest_ind(np.log(new), np.log(old)).confidence_interval())
-    assert [found["changes"][1][end] for end in ("low", "high")] == pytest.approx(interval)
-    assert found["warnings"] == ["the hardware differs: cpu was one, and is other"]
-    pairs = draw.lognormal(2, 0.03, (100, 2, 3))
+    assert [comparison["changes"][1][end] for end in ("low", "high")] == pytest.approx(interval)
+    assert comparison["warnings"] == ["the hardware differs: cpu was one, and is other"]
+    pairs = rng.lognormal(2, 0.03, (100, 2, 3))
     for factor, count in ((1, 0), (0.8, 0), (1.25, 100)):
-        assert sum(compare(batches(old), batches(new * factor), 0.05)["regressed"] for old, new in pairs) == count
+        assert (
+            sum(compare(batch_report(old), batch_report(new * factor), 0.05)["regressed"] for old, new in pairs)
+            == count
+        )
 
 
 @pytest.mark.parametrize("bound_by", ["memory", "arithmetic"])
@@ -176,11 +184,11 @@ def test_a_change_has_students_interval_and_noise_is_no_regression():
 )
 def test_a_machine_that_slows_down_between_runs_is_no_regression(bound_by, machine, build, cpu, regressed):
     noise = np.random.default_rng(0).lognormal(2, 0.01, (2, 5))
-    old, new = batches(noise[0]), batches(noise[1] * machine * build, cpu)
+    old, new = batch_report(noise[0]), batch_report(noise[1] * machine * build, cpu)
     for report, pace in ((old, 1), (new, machine)):
-        for own in report["results"][0]["tiltlm"]["rounds"]:
-            own["pace_seconds"] = {"memory": 1, "arithmetic": 1} | {bound_by: pace}
-    assert [own["regressed"] for own in compare(old, new, 0.05)["changes"]] == [regressed] * 2
+        for x in report["results"][0]["tiltlm"]["rounds"]:
+            x["pace_seconds"] = {"memory": 1, "arithmetic": 1} | {bound_by: pace}
+    assert [x["regressed"] for x in compare(old, new, 0.05)["changes"]] == [regressed] * 2
 
 
 def test_a_released_report_can_be_compared(run):
@@ -190,5 +198,5 @@ def test_a_released_report_can_be_compared(run):
     new = json.loads(run(*command))
     change = compare(read_report(STORED / "bench-v1.json", False), new, 0.05)["changes"][0]
     assert change["old"] == pytest.approx(old["tiltlm"]["tokens_per_second"]) and change["low"] < change["high"]
-    assert not change["paced"] and all(own["paced"] for own in compare(new, new, 0.05)["changes"])
+    assert not change["paced"] and all(x["paced"] for x in compare(new, new, 0.05)["changes"])
     assert "not a report" in run("bench", "--compare", "notes.txt", status=2)

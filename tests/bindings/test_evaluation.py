@@ -1,3 +1,5 @@
+"""`evaluate` and rating sheets, against transformers, scipy and values worked out by hand."""
+
 import csv
 import json
 import math
@@ -13,7 +15,7 @@ from scipy import stats
 
 import tiny
 from tiltlm import TiltError, evaluate, score_ratings, write_rating_sheet
-from tiltlm.evaluation import inference
+from tiltlm.evaluation import uncertainty
 from tiltlm.evaluation.samples import read_samples
 
 WORDS = tiny.TEXT.split()
@@ -21,8 +23,8 @@ NO_MODELS = {"classifier": None, "perplexity_model": None}
 
 
 def records(count, seed, **fields):
-    choose = random.Random(seed)
-    texts = (" " + " ".join(choose.choices(WORDS, k=choose.randint(2, 9))) for _ in range(count))
+    rng = random.Random(seed)
+    texts = (" " + " ".join(rng.choices(WORDS, k=rng.randint(2, 9))) for _ in range(count))
     return [
         {"id": n, "index": 0, "prompt": f"The lake {n // 2}", "text": text, **fields} for n, text in enumerate(texts)
     ]
@@ -34,9 +36,9 @@ def by_prompt(values):
 
 @torch.no_grad()
 def perplexity(model, prompt, text):
-    ids, given = (torch.tensor([tiny.tokenizer().encode(part)]) for part in (prompt + text, prompt))
+    ids, prompt_ids = (torch.tensor([tiny.tokenizer().encode(part)]) for part in (prompt + text, prompt))
     labels = ids.clone()
-    labels[:, : given.shape[1]] = -100
+    labels[:, : prompt_ids.shape[1]] = -100
     return math.exp(model(ids, labels=labels).loss)
 
 
@@ -69,7 +71,7 @@ def test_perplexity_and_its_test_match_transformers_and_scipy(model_folder, whol
     ]
     options = {"classifier": None, "perplexity_model": model_folder, "score_prompt": whole}
     report = evaluate(one, other[::-1], **options)
-    assert [own["perplexity"]["value"] for own in report["sets"]] == pytest.approx(
+    assert [side["perplexity"]["value"] for side in report["sets"]] == pytest.approx(
         list(map(statistics.mean, expected)), rel=1e-4
     )
     assert report["comparison"]["perplexity"]["p"] == pytest.approx(stats.wilcoxon(*map(by_prompt, expected)).pvalue)
@@ -77,7 +79,7 @@ def test_perplexity_and_its_test_match_transformers_and_scipy(model_folder, whol
 
     some = evaluate(one, other[:8], **options)["comparison"]
     assert some["pairs"] == 8
-    assert some["perplexity"]["p"] == pytest.approx(stats.wilcoxon(*(by_prompt(own[:8]) for own in expected)).pvalue)
+    assert some["perplexity"]["p"] == pytest.approx(stats.wilcoxon(*(by_prompt(side[:8]) for side in expected)).pvalue)
     unpaired = evaluate(one, [x | {"id": -1 - x["id"]} for x in other[:8]], **options)["comparison"]["perplexity"]
     assert unpaired["test"] == "mann-whitney"
     assert unpaired["p"] == pytest.approx(stats.mannwhitneyu(by_prompt(expected[0]), by_prompt(expected[1][:8])).pvalue)
@@ -90,7 +92,7 @@ def test_a_long_text_is_scored_in_windows_and_an_empty_one_is_not(tmp_path):
     ids = torch.tensor(tiny.tokenizer().encode(text))
     starts = [0] * 7 + [4] * 4 + [len(ids) - 8] * (len(ids) - 12)
     losses = [
-        -model(ids[None, start:at]).logits[0, -1].log_softmax(0)[ids[at]].item() for at, start in enumerate(starts, 1)
+        -model(ids[None, start:i]).logits[0, -1].log_softmax(0)[ids[i]].item() for i, start in enumerate(starts, 1)
     ]
     [report] = evaluate([{"text": text}, {"prompt": "a", "text": ""}], classifier=None, perplexity_model=tmp_path)[
         "sets"
@@ -102,12 +104,12 @@ def test_a_long_text_is_scored_in_windows_and_an_empty_one_is_not(tmp_path):
 def test_accuracy_matches_a_pipeline_and_an_unsteered_partner_takes_the_label(classifier_folder):
     plain, steered = records(40, 0), records(20, 1, target="positive") + records(40, 2, label="Negative")[20:]
     judge = transformers.pipeline("text-classification", str(classifier_folder), device="cpu")
-    wanted = ["POSITIVE"] * 20 + ["NEGATIVE"] * 20
+    targets = ["POSITIVE"] * 20 + ["NEGATIVE"] * 20
     report = evaluate(plain, steered, classifier=classifier_folder, perplexity_model=None)
-    found = report["comparison"]["accuracy"]["baseline"], report["sets"][1]["accuracy"]["value"]
-    for accuracy, side in zip(found, (plain, steered), strict=True):
-        right = [judge(x["prompt"] + x["text"])[0]["label"] == y for x, y in zip(side, wanted, strict=True)]
-        assert accuracy == statistics.mean(right)
+    accuracies = report["comparison"]["accuracy"]["baseline"], report["sets"][1]["accuracy"]["value"]
+    for accuracy, side in zip(accuracies, (plain, steered), strict=True):
+        correct = [judge(x["prompt"] + x["text"])[0]["label"] == y for x, y in zip(side, targets, strict=True)]
+        assert accuracy == statistics.mean(correct)
     with pytest.raises(TiltError, match="no label 'joy', only negative, positive"):
         evaluate(plain, label="joy", classifier=classifier_folder)
 
@@ -126,20 +128,21 @@ def test_an_entailment_model_judges_zero_shot(classifier_folder, tmp_path):
 
 
 def test_intervals_cover_the_truth_about_95_times_in_100():
-    choose, covered = random.Random(0), [0, 0, 0]
+    rng, covered = random.Random(0), [0, 0, 0]
     for _ in range(100):
-        values = [choose.expovariate(1) for _ in range(60)]
+        values = [rng.expovariate(1) for _ in range(60)]
         estimates = (
-            inference.mean(values),
-            inference.jackknife(values, statistics.fmean),
-            inference.share([x > 1 for x in values]),
+            uncertainty.mean(values),
+            uncertainty.jackknife(values, statistics.fmean),
+            uncertainty.proportion([x > 1 for x in values]),
         )
-        for place, (estimate, truth) in enumerate(zip(estimates, (1, 1, 1 / math.e), strict=True)):
-            covered[place] += estimate["low"] <= truth <= estimate["high"]
+        for i, (estimate, truth) in enumerate(zip(estimates, (1, 1, 1 / math.e), strict=True)):
+            covered[i] += estimate["low"] <= truth <= estimate["high"]
     assert all(88 <= count <= 99 for count in covered), covered
 
 
-def fill(sheet, copy, column, rate, **dialect):
+def fill_sheet(sheet, copy, column, rate, **dialect):
+    """Writes a copy of the sheet, reversed, with `rate(row)` in this column. Returns the original rows."""
     rows = list(csv.DictReader(sheet.read_text("utf-8-sig").splitlines(keepends=True)))
     with copy.open("w", newline="") as file:
         writer = csv.DictWriter(file, rows[0], **dialect)
@@ -149,23 +152,23 @@ def fill(sheet, copy, column, rate, **dialect):
 
 
 def test_a_sheet_is_blind_and_its_ratings_return_to_their_sets(tmp_path):
-    sheet, given = tmp_path / "sheet.csv", [[(1, 1), (2, 1), (2, 3), (3, 3)], [(3, 2), (3, 3), (2, 2), (3, 3)]]
+    sheet, ratings = tmp_path / "sheet.csv", [[(1, 1), (2, 1), (2, 3), (3, 3)], [(3, 2), (3, 3), (2, 2), (3, 3)]]
     sets = [[{"id": n, "text": f"=text {side}{n}", "label": "x"} for n in range(4)] for side in (0, 1)]
     key = write_rating_sheet(sheet, *sets, scales=["Fluency", "unused"], seed=1)
     for rater, separator in enumerate(",;"):
-        rows = fill(
+        rows = fill_sheet(
             sheet,
             tmp_path / f"{rater}.csv",
             "fluency",
-            lambda row, at=rater: given[int(row["text"][-2])][int(row["text"][-1])][at],
+            lambda row, i=rater: ratings[int(row["text"][-2])][int(row["text"][-1])][i],
             delimiter=separator,
         )
     assert list(rows[0]) == ["item", "prompt", "text", "fluency", "unused"] and all(x["text"][:2] == "'=" for x in rows)
     assert [row["text"] for row in rows] != sorted(row["text"] for row in rows)
 
     [(name, scored)] = score_ratings(tmp_path / "0.csv", tmp_path / "1.csv", key=key)["scales"].items()
-    means = [[statistics.mean(pair) for pair in side] for side in given]
-    assert (name, [own["mean"]["value"] for own in scored["sets"]]) == ("fluency", [2, 2.625])
+    means = [[statistics.mean(pair) for pair in side] for side in ratings]
+    assert (name, [x["mean"]["value"] for x in scored["sets"]]) == ("fluency", [2, 2.625])
     assert scored["tests"][0]["mann_whitney_p"] == pytest.approx(stats.mannwhitneyu(*means).pvalue)
     assert scored["tests"][0]["t_test_p"] == pytest.approx(stats.ttest_ind(*means, equal_var=False).pvalue)
     # Three of eight differ by one. By chance, with margins (1, 3, 4) and (2, 2, 4), 28 of 64 by one and 12 by two.
@@ -175,7 +178,7 @@ def test_a_sheet_is_blind_and_its_ratings_return_to_their_sets(tmp_path):
         write_rating_sheet(sheet, *sets)
     with pytest.raises(TiltError, match="line 2: the item .* not in the key"):
         score_ratings(tmp_path / "0.csv", key=write_rating_sheet(tmp_path / "other.csv", *sets, seed=2))
-    fill(sheet, tmp_path / "0.csv", "fluency", lambda row: "good")
+    fill_sheet(sheet, tmp_path / "0.csv", "fluency", lambda row: "good")
     with pytest.raises(TiltError, match="line 2: fluency must be a number"):
         score_ratings(tmp_path / "0.csv", key=key)
 
@@ -183,7 +186,7 @@ def test_a_sheet_is_blind_and_its_ratings_return_to_their_sets(tmp_path):
 def test_a_stored_key_of_version_1_opens():
     """The sheet's ratings are made up: 1 for the first set, and 4 for the second."""
     scored = score_ratings(Path(__file__).parents[1] / "stored" / "sheet-v1.csv")["scales"]["fluency"]
-    assert [own["mean"]["value"] for own in scored["sets"]] == [1, 4]
+    assert [x["mean"]["value"] for x in scored["sets"]] == [1, 4]
 
 
 def test_a_sheet_of_pairs_hides_the_sides(tmp_path):
@@ -198,10 +201,10 @@ def test_a_sheet_of_pairs_hides_the_sides(tmp_path):
         side, number = row["text a"].split()
         return "tie" if number == "0" else "A" if (side == "steered") == (number != "1") else "b"
 
-    rows = fill(sheet, sheet, "choice", choose)
+    rows = fill_sheet(sheet, sheet, "choice", choose)
     assert {row["text a"].split()[0] for row in rows} == {"plain", "steered"} and rows[0]["goal"] == "positive"
     scored = score_ratings(sheet)["scales"]["choice"]
-    assert [own["preferred"]["value"] for own in scored["sets"]] == [0.1, 0.8] and scored["ties"] == 1
+    assert [x["preferred"]["value"] for x in scored["sets"]] == [0.1, 0.8] and scored["ties"] == 1
     assert scored["sets"][1]["binomial_p"] == pytest.approx(10 / 512)
 
 
@@ -211,15 +214,8 @@ def test_the_command_measures_a_batchs_output(run, model_folder, classifier_fold
     run("batch", "in.jsonl", "-o", "plain.jsonl", "--seed", 0)
     run("batch", "in.jsonl", "-o", "steered.jsonl", "--seed", 0, "--sentiment", "positive", "--lexicon", "words.csv")
     models = {"classifier": str(classifier_folder), "perplexity_model": str(model_folder)}
-    command = [
-        "eval",
-        "plain.jsonl",
-        "steered.jsonl",
-        "--classifier",
-        classifier_folder,
-        "--perplexity-model",
-        model_folder,
-    ]
+    command = ["eval", "plain.jsonl", "steered.jsonl"]
+    command += ["--classifier", classifier_folder, "--perplexity-model", model_folder]
     report = json.loads(run(*command, "--json"))
     assert report == evaluate("plain.jsonl", "steered.jsonl", **models) and report["comparison"]["pairs"] == 8
     table = run(*command)
@@ -227,6 +223,6 @@ def test_the_command_measures_a_batchs_output(run, model_folder, classifier_fold
 
     for sheet, column, rating, flags in (("a.csv", "fluency", 4, []), ("b.csv", "choice", "tie", ["--pairs"])):
         run("eval", "plain.jsonl", "steered.jsonl", "--sheet", sheet, "--most", 4, *flags)
-        fill(Path(sheet), Path(sheet), column, lambda row, rating=rating: rating)
+        fill_sheet(Path(sheet), Path(sheet), column, lambda row, rating=rating: rating)
     assert "steered.jsonl   4.00" in run("eval", "a.csv", "--ratings") and "ties" in run("eval", "b.csv", "--ratings")
     assert 'line 1 has no "text"' in run("eval", "in.jsonl", status=2)

@@ -1,3 +1,5 @@
+"""`tiltlm eval` on several files: its tables, its intervals, and batches toward several labels."""
+
 import csv
 import json
 import math
@@ -12,57 +14,57 @@ from scipy import stats
 import tiny
 from batches import records, write_rows
 from tiltlm import corpus_from_texts, evaluate
-from tiltlm.evaluation import inference
+from tiltlm.evaluation import uncertainty
 
 NO_MODELS = {"classifier": None, "perplexity_model": None}
 NAMES = "plain.jsonl", "a_b|c.jsonl", "=d&e.jsonl", "f.jsonl"
 
 
 def samples(seed, **fields):
-    """Nine prompts of three samples each."""
-    draw = random.Random(seed)
-    texts = (" ".join(draw.choices(["lake", "key", "cipher", "the"], [1 + seed, 2, 1, 2], k=8)) for _ in range(27))
+    """Returns three samples for each of nine prompts."""
+    rng = random.Random(seed)
+    texts = (" ".join(rng.choices(["lake", "key", "cipher", "the"], [1 + seed, 2, 1, 2], k=8)) for _ in range(27))
     return [{"id": n // 3, "index": n % 3, "prompt": f"P{n // 3}", "text": x, **fields} for n, x in enumerate(texts)]
 
 
 def test_one_command_gives_four_files_and_scipys_tests_and_intervals(run):
     sets = [samples(seed) for seed in range(4)]
-    for name, own in zip(NAMES, sets, strict=True):
-        write_rows(own, name)
+    for name, sample_set in zip(NAMES, sets, strict=True):
+        write_rows(sample_set, name)
     Path("bag.txt").write_text("Lake\n")
     command = "eval", *NAMES, "--perplexity-model", "none", "--bag", "bag.txt", "--format"
     rows = list(csv.DictReader(run(*command, "csv").splitlines()))
     assert [row["file"] for row in rows] == [NAMES[0], NAMES[1], "'" + NAMES[2], NAMES[3]]
-    shares = [np.reshape([x["text"].count("lake") / 8 for x in own], (9, 3)).mean(1) for own in sets]
-    for row, own in zip(rows, shares, strict=True):
-        interval = stats.bootstrap([own], np.mean, n_resamples=2000, method="percentile", rng=0).confidence_interval
-        assert [float(row[f"on_topic{end}"]) for end in ("", "_low", "_high")] == pytest.approx([own.mean(), *interval])
-        if own is not shares[0]:
-            assert (float(row["on_topic_p"]), row["pairs"]) == (
-                pytest.approx(stats.wilcoxon(shares[0], own).pvalue),
-                "27",
-            )
-    markdown, latex, text = (run(*command, form) for form in ("markdown", "latex", "text"))
+    fractions = [np.reshape([x["text"].count("lake") / 8 for x in side], (9, 3)).mean(1) for side in sets]
+    for row, side in zip(rows, fractions, strict=True):
+        interval = stats.bootstrap([side], np.mean, n_resamples=2000, method="percentile", rng=0).confidence_interval
+        assert [float(row[f"on_topic{end}"]) for end in ("", "_low", "_high")] == pytest.approx(
+            [side.mean(), *interval]
+        )
+        if side is not fractions[0]:
+            assert float(row["on_topic_p"]) == pytest.approx(stats.wilcoxon(fractions[0], side).pvalue)
+            assert row["pairs"] == "27"
+    markdown, latex, text = (run(*command, style) for style in ("markdown", "latex", "text"))
     assert "\n| a\\_b\\|c.jsonl | 27 |" in markdown and "\n=d\\&e.jsonl & 27 &" in latex
     assert all("by construction" in table for table in (markdown, latex, text))
 
 
-def test_a_files_figures_do_not_depend_on_its_neighbours(classifier_folder):
+def test_a_files_metrics_do_not_depend_on_the_other_files(classifier_folder):
     options = {"classifier": classifier_folder, "perplexity_model": None, "by_label": True}
     both = samples(1, label="positive")[:12] + samples(1, label="negative")[12:]
     sets = [samples(0), both, samples(2, label="negative")[:9]]
-    alone = [evaluate(own, **options)["sets"][0] for own in sets]
+    alone = [evaluate(x, **options)["sets"][0] for x in sets]
     for order in ((0, 1, 2), (2, 0), (1, 2, 0)):
-        for place, found in zip(order, evaluate(*(sets[x] for x in order), **options)["sets"], strict=True):
-            assert found | {"name": ""} == alone[place] | {"name": ""}
-    assert {label: own["samples"] for label, own in alone[1]["labels"].items()} == {"negative": 15, "positive": 12}
+        for i, report in zip(order, evaluate(*(sets[x] for x in order), **options)["sets"], strict=True):
+            assert report | {"name": ""} == alone[i] | {"name": ""}
+    assert {label: x["samples"] for label, x in alone[1]["labels"].items()} == {"negative": 15, "positive": 12}
 
 
 def test_an_interval_covers_the_truth_though_a_prompts_samples_are_alike():
-    draw = np.random.default_rng(0)
-    sets = draw.normal(size=(100, 30, 1)) + draw.normal(0, 0.2, (100, 30, 10))
-    found = [inference.by_group(own.tolist(), False) for own in sets]
-    assert 88 <= sum(own["low"] <= 0 <= own["high"] for own in found) <= 99
+    rng = np.random.default_rng(0)
+    sets = rng.normal(size=(100, 30, 1)) + rng.normal(0, 0.2, (100, 30, 10))
+    estimates = [uncertainty.grouped_mean(x.tolist(), False) for x in sets]
+    assert 88 <= sum(x["low"] <= 0 <= x["high"] for x in estimates) <= 99
 
 
 def test_rarity_and_the_share_on_a_corpus_topic_by_hand():

@@ -20,15 +20,15 @@ SCRIPT = Path(__file__).parents[2] / "benchmarks" / "gpu" / "gpu_check.py"
 ABSENT = ["hypothesis", "scipy", "matplotlib", "wordfreq", "vaderSentiment", "sentencex", "pytest_benchmark"]
 ABSENT += ["gguf", "llguidance", "ijson"]
 # Each part's process takes these in place of the real benchmarks.
-TROUBLE = """
+FAILING_PARTS = """
 import os, subprocess, sys, time, types
 
 def hangs(sizes, device, log):
-    log.tell(child=subprocess.Popen(["sleep", "600"]).pid)
+    log.write(child=subprocess.Popen(["sleep", "600"]).pid)
     time.sleep(600)
 
 def crashes(sizes, device, log):
-    log.tell(by_rows=[{"eager_chain_ms": 6, "fused_ms": 2}])
+    log.write(by_rows=[{"eager_chain_ms": 6, "fused_ms": 2}])
     os.abort()
 
 def falls_back(sizes, device, log):
@@ -52,8 +52,9 @@ def gpu(monkeypatch):
     return SimpleNamespace(**{x: importlib.import_module(f"gpu_{x}") for x in ("check", "part", "tests", "benchmarks")})
 
 
-def check(folder, at_start, *arguments):
-    (folder / "sitecustomize.py").write_text(at_start)
+def run_check(folder, sitecustomize, *arguments):
+    """Runs gpu_check.py with this sitecustomize, and returns the finished process and its report, if any."""
+    (folder / "sitecustomize.py").write_text(sitecustomize)
     command, environment = [sys.executable, SCRIPT, "gpu.json", *arguments], os.environ | {"PYTHONPATH": str(folder)}
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     return done, json.loads((folder / "gpu.json").read_text()) if (folder / "gpu.json").exists() else None
@@ -63,21 +64,18 @@ def check(folder, at_start, *arguments):
 def test_it_runs_with_only_the_packages_that_it_names(tmp_path):
     """At this size Llama's parts are GPT-2's over again, so one of them is left out."""
     parts = ["tests", "llama", "draw", "gpt2", "pplm", "gpt2-peer"]
-    done, report = check(tmp_path, f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))", "--toy", *parts)
+    done, report = run_check(tmp_path, f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))", "--toy", *parts)
     assert done.returncode == 0, done.stdout + done.stderr
     assert [(name, part["status"]) for name, part in report["parts"].items()] == [(name, "done") for name in parts]
     tests = report["parts"]["tests"]
-    assert (
-        tests["failed"] == []
-        and tests["collected"]
-        and set(tests["passed"] + tests["skipped"]) >= {*tests["collected"]}
-    )
+    assert tests["failed"] == [] and tests["collected"]
+    assert set(tests["passed"] + tests["skipped"]) >= {*tests["collected"]}
     assert any("test_graphs" in name for name in tests["passed"]) and report["hardware"]["cpu"]
     assert len(report["targets"]) == 8 and all(x["measured"] > 0 and x["met"] is None for x in report["targets"])
 
 
 @pytest.mark.parametrize(
-    ("body", "trouble"),
+    ("body", "problem"),
     [
         ("def test_a(): assert True", None),
         ("def test_a(): assert False", '1 under "failed"'),
@@ -88,46 +86,46 @@ def test_it_runs_with_only_the_packages_that_it_names(tmp_path):
     ],
     ids=["passes", "fails", "skips", "lacks a package", "skips the file", "has no test"],
 )
-def test_the_tests_part_passes_only_if_tests_ran(tmp_path, gpu, body, trouble):
+def test_the_tests_part_passes_only_if_tests_ran(tmp_path, gpu, body, problem):
     (tmp_path / "test_it.py").write_text(f"import pytest\n{body}\n")
-    news, part = tmp_path / "news", {"status": "done"}
+    log_file, part = tmp_path / "log_file", {"status": "done"}
     arguments = ["-p", "no:cacheprovider", "--import-mode=importlib", "--rootdir", str(tmp_path), str(tmp_path)]
     with mock.patch.dict(os.environ, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"), mock.patch.dict(sys.modules):
-        pytest.main(arguments, [gpu.tests.Share(news, 0, 1)])
-    for line in news.read_text().splitlines():
-        gpu.check.take_in(part, json.loads(line))
-    found = list(gpu.check.troubles({"parts": {"tests": part}}))
-    assert f"tests: {trouble}" in found if trouble else found == []
+        pytest.main(arguments, [gpu.tests.Shard(log_file, 0, 1)])
+    for line in log_file.read_text().splitlines():
+        gpu.check.merge_record(part, json.loads(line))
+    found = list(gpu.check.find_problems({"parts": {"tests": part}}))
+    assert f"tests: {problem}" in found if problem else found == []
 
 
 def test_its_engines_have_default_settings(gpu):
     log = mock.MagicMock()
-    engine, *_ = gpu.benchmarks.started("llama", gpu.benchmarks.TOY, torch.device("cpu"), log)
-    model = gpu.benchmarks.build("llama", gpu.benchmarks.TOY, torch.device("cpu"))
+    engine, *_ = gpu.benchmarks.start_engine("llama", gpu.benchmarks.TOY, torch.device("cpu"), log)
+    model = gpu.benchmarks.build_model("llama", gpu.benchmarks.TOY, torch.device("cpu"))
     assert core_of(engine).config == core_of(Engine.from_model(model, engine.tokenizer)).config
     log.watch.assert_called_once_with(core_of(engine))
 
 
-@pytest.mark.parametrize("lost", [None, "the fast path", "Triton", "graphs", "the warm-up"])
-def test_an_engine_off_the_tuned_path_is_a_fallback(gpu, lost):
+@pytest.mark.parametrize("missing", [None, "the fast path", "Triton", "graphs", "the warm-up"])
+def test_an_engine_off_the_tuned_path_is_a_fallback(gpu, missing):
     core, log = mock.Mock(), gpu.part.Log.__new__(gpu.part.Log)
-    log.tell, log._stage, core.config.device.type = mock.Mock(), "start", "cuda"
+    log.write, log._stage, core.config.device.type = mock.Mock(), "start", "cuda"
     model = core.runner.model
-    core.config.backend, core.runner.graphs.enabled = "torch" if lost == "Triton" else "triton", lost != "graphs"
-    core.runner.graphs.events = [] if lost == "the warm-up" else ["a capture"]
-    core.runner.model = None if lost == "the fast path" else model
+    core.config.backend, core.runner.graphs.enabled = "torch" if missing == "Triton" else "triton", missing != "graphs"
+    core.runner.graphs.events = [] if missing == "the warm-up" else ["a capture"]
+    core.runner.model = None if missing == "the fast path" else model
     log.watch(core)
-    assert [list(call.kwargs) for call in log.tell.call_args_list] == [["fallbacks"]] * bool(lost)
+    assert [list(call.kwargs) for call in log.write.call_args_list] == [["fallbacks"]] * bool(missing)
 
 
 def test_it_names_the_packages_that_it_lacks(tmp_path):
-    done, _ = check(tmp_path, "import sys; sys.modules['pydantic'] = None", "--toy")
+    done, _ = run_check(tmp_path, "import sys; sys.modules['pydantic'] = None", "--toy")
     assert done.returncode == 2 and "install pydantic, or" in done.stderr and "Traceback" not in done.stderr
 
 
 def test_a_part_that_crashes_or_falls_back_is_reported_and_the_others_run(tmp_path):
     pytest.importorskip("triton")
-    done, report = check(tmp_path, TROUBLE, "--toy", "draw", "gpt2")
+    done, report = run_check(tmp_path, FAILING_PARTS, "--toy", "draw", "gpt2")
     draw, gpt2 = report["parts"].values()
     assert done.returncode == 1 and "draw: ended with status -6" in done.stderr and '1 under "fallbacks"' in done.stderr
     assert draw["by_rows"] and [target["measured"] for target in report["targets"]] == [3]
@@ -139,14 +137,14 @@ def test_a_part_that_crashes_or_falls_back_is_reported_and_the_others_run(tmp_pa
 def test_a_part_that_hangs_is_stopped_with_all_that_it_started(tmp_path):
     without_torch = "import sys, unittest.mock\nfor name in 'torch', 'triton', 'tiltlm.bench.machine':\n"
     without_torch += "    sys.modules[name] = unittest.mock.Mock(describe_machine=lambda device: {})\n"  # a quick start
-    done, report = check(tmp_path, without_torch + TROUBLE, "--toy", "llama", "draw", "--minutes", "0.05")
+    done, report = run_check(tmp_path, without_torch + FAILING_PARTS, "--toy", "llama", "draw", "--minutes", "0.05")
     llama, draw = report["parts"].values()
     assert done.returncode == 1 and llama["status"].startswith("stopped at") and draw["status"].startswith("not run")
     assert not psutil.pid_exists(llama["child"]) or psutil.Process(llama["child"]).status() == psutil.STATUS_ZOMBIE
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
-@pytest.mark.parametrize(("part", "said"), [("draw", "no CUDA GPU"), ("gpt3", "choose among tests, llama")])
-def test_it_says_what_is_wrong(tmp_path, part, said):
-    done, _ = check(tmp_path, "", part)
-    assert done.returncode == 2 and said in done.stderr
+@pytest.mark.parametrize(("part", "message"), [("draw", "no CUDA GPU"), ("gpt3", "choose among tests, llama")])
+def test_it_says_what_is_wrong(tmp_path, part, message):
+    done, _ = run_check(tmp_path, "", part)
+    assert done.returncode == 2 and message in done.stderr

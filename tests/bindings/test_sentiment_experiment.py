@@ -1,4 +1,4 @@
-"""The experiment in benchmarks/, at toy size."""
+"""The sentiment experiment in benchmarks/, at toy size."""
 
 import pytest
 
@@ -18,7 +18,7 @@ def test_it_resumes_and_agrees_with_eval(model_folder, classifier_folder, tmp_pa
     arguments = f"prompts out --head head --vector vector --lexicon words {models} {judges} --samples".split()
     monkeypatch.chdir(tmp_path)
     runs, generate = [], sentiment_experiment.generate
-    monkeypatch.setattr(sentiment_experiment, "generate", lambda *given: runs.append(1) or generate(*given))
+    monkeypatch.setattr(sentiment_experiment, "generate", lambda *args: runs.append(1) or generate(*args))
 
     sentiment_experiment.main([*arguments, "1"])
     assert len(runs) == 2 * (7 + 2)

@@ -1,3 +1,5 @@
+"""The specificity experiment in benchmarks/: its noun phrases, its diversity, and a run at toy size."""
+
 import math
 
 import pytest
@@ -41,17 +43,8 @@ def test_it_runs_and_is_reused(model_folder, classifier_folder, tmp_path, capsys
 
     corpus = tmp_path / "corpus.txt"
     corpus.write_text("".join(f"A key guards {topic}.\n" for topic in TOPICS.values()) + "The lake is calm.\n")
-    arguments = [
-        corpus,
-        tmp_path / "out",
-        "--model",
-        model_folder,
-        "--embedder",
-        classifier_folder,
-        "--dtype",
-        "float32",
-    ]
-    arguments = [*map(str, arguments), "--beams", "2", "--more", "1", "--sweep", "--widths", "1"]
+    paths = [corpus, tmp_path / "out", "--model", model_folder, "--embedder", classifier_folder]
+    arguments = [*map(str, paths), "--dtype", "float32", "--beams", "2", "--more", "1", "--sweep", "--widths", "1"]
     specificity_experiment.main(arguments, all_nouns)
     printed = capsys.readouterr().out
     assert printed.count("| top-50 | our PPMI |") == 3 and "| First tokens may repeat |" in printed

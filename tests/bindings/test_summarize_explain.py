@@ -1,3 +1,5 @@
+"""`tiltlm summarize` and `tiltlm explain`, against the engine and transformers."""
+
 import functools
 import json
 import math
@@ -15,7 +17,8 @@ from tiltlm_engine.text.vocabulary import Vocabulary
 ARTICLE = "The cipher needs a key. The lake is calm. The road runs past the lake."
 
 
-def saved(model):
+def save_model_and_article(model):
+    """Saves the model and the article in the working folder, and returns an engine for the model."""
     model.save_pretrained("model")
     tiny.tokenizer().save_pretrained("model")
     Path("article.txt").write_bytes(
@@ -30,11 +33,9 @@ def summarize(run, *flags, **options):
 
 @pytest.mark.parametrize("family", ["bart", "pegasus"])
 def test_summaries_are_the_engines(run, family):
-    engine = saved(tiny.seq2seq(family, num_beams=3, max_length=12))
-    [plain], [about] = (
-        engine.generate(ARTICLE),
-        engine.generate(ARTICLE, controls=[PPMI("prompt", "road", strength=9), Grounded()]),
-    )
+    engine = save_model_and_article(tiny.seq2seq(family, num_beams=3, max_length=12))
+    [plain] = engine.generate(ARTICLE)
+    [about] = engine.generate(ARTICLE, controls=[PPMI("prompt", "road", strength=9), Grounded()])
     printed = json.loads(summarize(run, "--about", "road", "--strength", 9, "--compare", "--json"))
     assert printed["unsteered"]["token_ids"] == plain.token_ids and printed["token_ids"] == about.token_ids
     assert printed["score"] == pytest.approx(about.score) != plain.score
@@ -56,7 +57,7 @@ def test_about_takes_the_lowest_strength_that_names_the_topic(run, monkeypatch, 
         texts = ["A broad lake.", "The roads run." if controls[0].strength >= needed else "A key."]
         return [Completion(id=0, text=text) for text in texts]
 
-    saved(tiny.seq2seq("bart"))
+    save_model_and_article(tiny.seq2seq("bart"))
     monkeypatch.setattr(Summariser, "summaries", summaries)
     printed = json.loads(summarize(run, "--about", "road", "--json"))
     assert (printed["strength"], printed["text"]) == (used, "A broad lake." if needed == 9 else "The roads run.")
@@ -82,23 +83,23 @@ def test_grounding_leaves_the_models_own_choices_and_the_articles_wording(output
         Grounded().advance, encode(output), Grounded().start(Scope(Vocabulary(tiny.tokenizer()), None))
     )
     row = RowView(encode("A key. The road runs past the lake. Data. a cipher"), encode(output), state)
-    left = Grounded().adjust(logits, [row])[0].isfinite().nonzero()[:, 0]
-    assert set(left.tolist()) == {5, 6, *(encode(text)[0] for text in copied)}
+    allowed = Grounded().adjust(logits, [row])[0].isfinite().nonzero()[:, 0]
+    assert set(allowed.tolist()) == {5, 6, *(encode(text)[0] for text in copied)}
 
 
 def test_t5_gets_its_prefix_and_settings(run):
     model = tiny.seq2seq("t5")
     task = {"num_beams": 2, "max_length": 9, "no_repeat_ngram_size": 1}
     model.config.task_specific_params = {"summarization": {"prefix": "summarize: ", **task}}
-    saved(model)
-    right = model.generate(
+    save_model_and_article(model)
+    expected = model.generate(
         torch.tensor([tiny.tokenizer().encode("summarize: " + ARTICLE)]), renormalize_logits=True, **task
     )
-    assert json.loads(summarize(run, "--json"))["token_ids"] == right[0, 1:].tolist()
+    assert json.loads(summarize(run, "--json"))["token_ids"] == expected[0, 1:].tolist()
 
 
-def test_a_long_article_is_never_cut_in_silence(run, model_folder):
-    saved(tiny.seq2seq("bart", max_length=5))
+def test_a_long_article_is_never_truncated_silently(run, model_folder):
+    save_model_and_article(tiny.seq2seq("bart", max_length=5))
     assert "zebra" in summarize(run, "--about", "zebra", status=2)
     assert "not an encoder-decoder" in run("summarize", "article.txt", "--model", model_folder, status=2)
     Path("article.txt").write_text(tiny.TEXT * 2)
@@ -116,9 +117,9 @@ def test_explain_gives_the_models_log_probabilities(run):
     biased[7], biased[8] = biased[7] + 9, -torch.inf
     ids = [token["id"] for token in report["tokens"]]
     assert ids[:3] == logits.topk(3).indices.tolist() and 7 in ids
-    for name, right in {"unsteered": logits, "temperature 2": logits / 2, "LogitBias": biased}.items():
+    for name, expected in {"unsteered": logits, "temperature 2": logits / 2, "LogitBias": biased}.items():
         assert [x["logprobs"][name] for x in report["tokens"]] == pytest.approx(
-            right.log_softmax(0)[ids].tolist(), abs=1e-4
+            expected.log_softmax(0)[ids].tolist(), abs=1e-4
         )
     assert Path("next.png").read_bytes().startswith(b"\x89PNG")
     header, first, *_ = run("explain", "The lake", *flags).splitlines()
@@ -132,11 +133,13 @@ def test_explain_shows_pplm_look_ahead_and_encoder_decoders(run):
             run("explain", "The lake", "--head", "head.safetensors", "--label", 0, "--method", method, "--json")
         )
         assert any(x["logprobs"]["unsteered"] != x["logprobs"][report["conditions"][-1]] for x in report["tokens"])
-    saved(tiny.seq2seq("bart", num_beams=3, forced_bos_token_id=3, forced_eos_token_id=0, min_length=9))
+    save_model_and_article(
+        tiny.seq2seq("bart", num_beams=3, forced_bos_token_id=3, forced_eos_token_id=0, min_length=9)
+    )
     assert len(json.loads(run("explain", ARTICLE, "--model", "model", "--json"))["tokens"]) >= 10
 
 
 def test_in_a_chat_explain_guides_away_from_a_users_turn(run):
     control = {"type": "guidance", "against": [{"role": "user", "content": "The road"}]}
-    asked = "explain", "The lake", "--chat", "--json"
-    assert run(*asked, "--against", "The road") == run(*asked, "--control", json.dumps(control))
+    command = "explain", "The lake", "--chat", "--json"
+    assert run(*command, "--against", "The road") == run(*command, "--control", json.dumps(control))

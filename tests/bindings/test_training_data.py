@@ -1,4 +1,4 @@
-"""The texts that reach a fitting from the command line."""
+"""The texts and labels that `tiltlm head train` and `tiltlm vector train` pass to training."""
 
 import json
 from pathlib import Path
@@ -30,8 +30,8 @@ def trained_on(run, monkeypatch):
 
 @pytest.mark.parametrize("flags", [[], ["--text-column", "text"]])
 def test_a_file_of_one_label_gives_its_columns_texts(trained_on, flags):
-    Path("a.csv").write_text("id,text\n" + "".join(f"{at},{QUOTED[text]}\n" for at, text in enumerate(WARM)))
-    Path("b.json").write_text(json.dumps([{"id": at, "text": text} for at, text in enumerate(COLD)], indent=2))
+    Path("a.csv").write_text("id,text\n" + "".join(f"{i},{QUOTED[text]}\n" for i, text in enumerate(WARM)))
+    Path("b.json").write_text(json.dumps([{"id": i, "text": text} for i, text in enumerate(COLD)], indent=2))
     assert trained_on("vector", "toward=a.csv", "away=b.json", *flags) == [WARM, COLD]
     assert trained_on("head", "warm=a.csv", "cold=b.json", *flags) == [WARM + COLD, ["warm"] * 2 + ["cold"] * 2]
 
@@ -43,8 +43,8 @@ def test_toward_and_away_name_the_keys_or_columns_of_pairs(trained_on, run):
     assert trained_on("vector", "a.json", "--toward", "positive", "--away", "negative") == [WARM, COLD]
     assert trained_on("vector", "a.tsv", "--toward", "Polite", "--away", "rude") == [WARM, COLD]
     for name, column in (("a.json", "positive"), ("a.tsv", "polite")):
-        said = " ".join(run("vector", "train", name, "-o", "out.safetensors", status=2).split())
-        assert column in said and "with --toward and --away" in said
+        message = " ".join(run("vector", "train", name, "-o", "out.safetensors", status=2).split())
+        assert column in message and "with --toward and --away" in message
 
 
 def test_toward_1_takes_every_spelling_of_1_and_no_missing_label(trained_on, run):

@@ -1,4 +1,4 @@
-"""`tiltlm tune`'s figures against the engine's samples and transformers' scores."""
+"""`tiltlm tune`'s metrics, against the engine's samples and transformers' scores."""
 
 import copy
 import json
@@ -14,7 +14,7 @@ import tiny
 from tiltlm import PPLM, Guidance, LogitBias, Lookahead, Steer, Valence
 from tiltlm.batch.tasks import row_seed
 from tiltlm.tuning.effects import sentiment_of
-from tiltlm.tuning.report import recommended
+from tiltlm.tuning.report import recommend_scale
 from vector_hooks import blocks, hooked
 
 PROMPTS, FLAGS = ["The lake", "A key"], ["--scales", "2", "-n", 3, "--max-tokens", 6, "--ignore-eos"]
@@ -29,9 +29,7 @@ def tune(run):
 
 def samples(controls, **fields):
     fields |= {"controls": controls, "n": 3, "max_tokens": 6, "ignore_eos": True}
-    return [
-        x for place, own in enumerate(PROMPTS) for x in tiny.engine().generate(own, seed=row_seed(0, place), **fields)
-    ]
+    return [x for i, text in enumerate(PROMPTS) for x in tiny.engine().generate(text, seed=row_seed(0, i), **fields)]
 
 
 @torch.no_grad()
@@ -66,26 +64,25 @@ def test_each_control_has_its_own_measure(tune, flags):
     (control, measure), report = CASES[flags], json.loads(tune(*flags.split(), "--json"))
     defaults = {"add_bos": True, "top_k": 10} if isinstance(control, PPLM | Lookahead) else {}
     assert report["effect"]["kind"] == "own measure" and report["samples"] == 6
-    for row, own in zip(report["rows"], (samples([], **defaults), samples([control])), strict=True):
-        perplexities = [math.exp(-mean_logprob(x.prompt, x, bos=[0] * bool(defaults))) for x in own]
+    for row, outputs in zip(report["rows"], (samples([], **defaults), samples([control])), strict=True):
+        perplexities = [math.exp(-mean_logprob(x.prompt, x, bos=[0] * bool(defaults))) for x in outputs]
         assert row["perplexity"]["value"] == pytest.approx(statistics.fmean(perplexities), rel=1e-3)
-        assert row["effect"]["value"] == pytest.approx(statistics.fmean(map(measure, own)), abs=1e-3)
-        assert row["sample"] == {"prompt": "The lake", "text": own[0].text}
+        assert row["effect"]["value"] == pytest.approx(statistics.fmean(map(measure, outputs)), abs=1e-3)
+        assert row["sample"] == {"prompt": "The lake", "text": outputs[0].text}
     assert report["rows"][1]["effect"]["value"] > report["rows"][0]["effect"]["value"]
 
 
 def test_a_classifier_judges_and_the_curve_is_drawn(tune, classifier_folder, model_folder):
     flags = ["--vector", "vector", "--classifier", classifier_folder, "--perplexity-model", model_folder]
-    assert "--judge-label" in tune(*flags, status=2) and "no label 'joy'" in tune(
-        *flags, "--judge-label", "joy", status=2
-    )
+    assert "--judge-label" in tune(*flags, status=2)
+    assert "no label 'joy'" in tune(*flags, "--judge-label", "joy", status=2)
     report = json.loads(tune(*flags, "--judge-label", "Positive", "--json"))
     judge = transformers.pipeline("text-classification", str(classifier_folder), device="cpu")
-    for row, own in zip(report["rows"], (samples([]), samples([Steer("vector", 2)])), strict=True):
-        given = judge([x.prompt + x.text for x in own])
-        assert row["effect"]["value"] == pytest.approx(statistics.fmean(x["label"] == "POSITIVE" for x in given))
-    said = tune("--logit-bias", "7=4", "--vector", "vector:0.1", "--chat", "--max-perplexity", 99, "--plot", "x.svg")
-    assert "LogitBias strength, Steer strength" in said and "2, 0.2" in said and "<svg" in Path("x.svg").read_text()
+    for row, outputs in zip(report["rows"], (samples([]), samples([Steer("vector", 2)])), strict=True):
+        predictions = judge([x.prompt + x.text for x in outputs])
+        assert row["effect"]["value"] == pytest.approx(statistics.fmean(x["label"] == "POSITIVE" for x in predictions))
+    table = tune("--logit-bias", "7=4", "--vector", "vector:0.1", "--chat", "--max-perplexity", 99, "--plot", "x.svg")
+    assert "LogitBias strength, Steer strength" in table and "2, 0.2" in table and "<svg" in Path("x.svg").read_text()
 
 
 def test_a_chat_is_scored_after_the_prompt_that_it_was_written_after(tune):
@@ -105,7 +102,7 @@ def test_a_sentiment_is_known_as_the_goal():
 
 
 @pytest.mark.parametrize(
-    ("effects", "ratios", "looping", "right"),
+    ("effects", "ratios", "looping", "expected"),
     [
         ([0.5, 0.7, 0.86, 0.9], [1, 1, 1.1, 1.2], [0, 0, 0, 0], 2),
         ([0.5, 0.7, 0.8, 0.99], [1, 1, 1.1, 1.3], [0, 0, 0, 0], 2),
@@ -113,12 +110,12 @@ def test_a_sentiment_is_known_as_the_goal():
         ([0.5, 0.52, 0.9, 0.99], [1, 1, 2, 3], [0, 0, 0, 0], None),
     ],
 )
-def test_it_recommends_the_weakest_that_is_as_good_as_the_best_sound_one(effects, ratios, looping, right):
+def test_it_recommends_the_weakest_scale_that_matches_the_best_fluent_one(effects, ratios, looping, expected):
     rows = [
         {"scale": scale, "effect": {"value": x, "low": x - 0.05}, "perplexity_ratio": y, "looping": {"value": z}}
         for scale, (x, y, z) in enumerate(zip(effects, ratios, looping, strict=True))
     ]
-    assert recommended(rows, 1.25) == right
+    assert recommend_scale(rows, 1.25) == expected
 
 
 def test_mistakes_are_named(tune):

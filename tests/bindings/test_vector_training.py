@@ -9,16 +9,15 @@ import torch.nn.functional as F
 import tiny
 from tiltlm import Engine, LogitBias, Steer, TiltError, Vector, train_vector
 from tiltlm.engine import core_of
-from tiltlm.training.vector_fit import Text, TextBatch, most_telling
-from tiltlm.training.vectors import instructed_replies, plain_texts
+from tiltlm.training.vectors import TextBatch, TokenisedText, calibration_texts, instructed_replies, most_distinctive
 from vector_hooks import blocks, hooked
 
 WATER, CODES = ("lake", "water", "calm"), ("cipher", "key", "database")
 
 
 def sentences(words):
-    draw = random.Random(0)
-    return ["The " + " ".join(draw.choices([*words, "the", "and"], k=6)) for _ in range(40)]
+    rng = random.Random(0)
+    return ["The " + " ".join(rng.choices([*words, "the", "and"], k=6)) for _ in range(40)]
 
 
 @pytest.mark.parametrize(
@@ -28,11 +27,11 @@ def sentences(words):
 )
 def test_the_gradient_is_autograds(family, settings, device):
     model, table = tiny.model(family, **settings), torch.randn(2, 2, 32, requires_grad=True)
-    texts, rows = [Text(tuple(tiny.random_prompt(x)), y) for x, y in [(9, 2), (3, 1), (20, 17)]], [1, 0, 1]
+    texts, rows = [TokenisedText(tuple(tiny.random_prompt(x)), y) for x, y in [(9, 2), (3, 1), (20, 17)]], [1, 0, 1]
     for text, row in zip(texts, rows, strict=True):
         ids, steered = torch.tensor(text.ids), (torch.arange(len(text.ids)) >= text.prompt_len - 1)[:, None]
         shifts = [lambda _, __, out, shift=steered * direction: out + shift for direction in table[row]]
-        hooks = [block.register_forward_hook(shift) for block, shift in zip(blocks(model), shifts, strict=True)]
+        hooks = [layer.register_forward_hook(shift) for layer, shift in zip(blocks(model), shifts, strict=True)]
         F.cross_entropy(
             model(ids[None]).logits[0, text.prompt_len - 1 : -1], ids[text.prompt_len :], reduction="sum"
         ).backward()
@@ -61,8 +60,8 @@ def test_it_points_toward_the_first_set_and_moves_the_model_as_far_as_it_says(op
     assert vector.layers == [1] and vector.training["examples"] == [40, 40] and stages["fitting"] == (20, 20)
     water, codes = ([tiny.tokenizer().encode(f" {word}")[0] for word in words] for words in (WATER, CODES))
     divergences = []
-    for place, text in enumerate(plain_texts(engine, 0)):
-        sign = (-1) ** place
+    for i, text in enumerate(calibration_texts(engine, 0)):
+        sign = (-1) ** i
         plain, steered = logprobs(model, text, []), logprobs(model, text, [Steer(vector, sign)])
         assert sign * (steered - plain)[:, water].mean() > sign * (steered - plain)[:, codes].mean()
         divergences += F.kl_div(plain, steered, reduction="none", log_target=True).sum(1).tolist()
@@ -80,8 +79,10 @@ def test_a_seed_gives_one_vector_and_long_texts_are_not_cut_off():
 
 
 def test_of_too_many_texts_it_takes_those_that_tell_the_sets_apart():
-    shared, telling = [Text((0, 1, 2, 3), 2)] * 20, Text((0, 1, 7, 3), 2)
-    assert most_telling([*shared, telling, *shared], [*shared, Text((0, 1, 8, 3), 2), *shared], 1) == [telling]
+    shared, distinctive = [TokenisedText((0, 1, 2, 3), 2)] * 20, TokenisedText((0, 1, 7, 3), 2)
+    assert most_distinctive([*shared, distinctive, *shared], [*shared, TokenisedText((0, 1, 8, 3), 2), *shared], 1) == [
+        distinctive
+    ]
 
 
 def test_replies_to_instructions_are_set_after_the_bare_questions():
@@ -92,7 +93,7 @@ def test_replies_to_instructions_are_set_after_the_bare_questions():
 
 
 @pytest.mark.parametrize(
-    ("given", "said"),
+    ("arguments", "message"),
     [
         ({"toward": ["a b"]}, "either two sets"),
         ({"toward": ["a b"], "away": ["c d"], "toward_prompt": "x"}, "either two sets"),
@@ -104,9 +105,9 @@ def test_replies_to_instructions_are_set_after_the_bare_questions():
         ({"toward": ["a b"], "away": ["c d"], "steps": 0}, "steps must be"),
     ],
 )
-def test_bad_input_is_refused(given, said):
-    with pytest.raises(TiltError, match=said):
-        train_vector(tiny.engine(), **given)
+def test_bad_input_is_refused(arguments, message):
+    with pytest.raises(TiltError, match=message):
+        train_vector(tiny.engine(), **arguments)
 
 
 def test_models_that_cannot_train_say_so():

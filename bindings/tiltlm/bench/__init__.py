@@ -1,1 +1,1 @@
-"""What `tiltlm bench` and the suites in benchmarks/ measure with. Not part of the Python API."""
+"""The measurement code behind `tiltlm bench` and the suites in benchmarks/. Not part of the Python API."""

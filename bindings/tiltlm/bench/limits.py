@@ -1,4 +1,4 @@
-"""What a step cannot do without: its matrix products, and reading its logits once."""
+"""Lower bounds on a decode step's time: its weight matmuls alone, and one read of its logits."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tiltlm.bench.timing import steps
+from tiltlm.bench.timing import run_steps
 from tiltlm.engine import Engine, core_of
 from tiltlm_engine.models.graphs import CudaRecorder, record_without_gc
 from tiltlm_engine.requests.request import Request
@@ -18,54 +18,54 @@ from tiltlm_engine.text.vocabulary import logit_width
 from tiltlm_kernels.matmul import Weight, linear
 
 
-class Products(TorchFunctionMode):
-    """Notes each product with a weight. Attention's are not among them."""
+class MatmulRecorder(TorchFunctionMode):
+    """Records the input and the weight of every linear layer that runs. Attention's matmuls are left out."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.factors: list[tuple[Tensor, Weight]] = []
+        self.operands: list[tuple[Tensor, Weight]] = []
         self._inputs: dict[tuple[torch.Size, torch.dtype], Tensor] = {}  # one of each shape, to hold little memory
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (linear, F.linear):
-            self._note(args[0], args[1])
+            self._record(args[0], args[1])
         elif func in (torch.addmm, Tensor.matmul) and args[-1].ndim == args[-2].ndim == 2:
-            self._note(args[-2], args[-1].T)
+            self._record(args[-2], args[-1].T)
         return func(*args, **kwargs or {})
 
-    def _note(self, x: Tensor, weight: Weight) -> None:
-        self.factors.append((self._inputs.setdefault((x.shape, x.dtype), x.clone()), weight))
+    def _record(self, x: Tensor, weight: Weight) -> None:
+        self.operands.append((self._inputs.setdefault((x.shape, x.dtype), x.clone()), weight))
 
 
-def step_products(engine: Engine, requests: Sequence[Request]) -> Callable[[], object]:
-    """Does the products of the requests' first step with no prefill in it, and nothing else."""
+def record_step_matmuls(engine: Engine, requests: Sequence[Request]) -> Callable[[], object]:
+    """Returns a function that repeats only the weight matmuls of the requests' first decode-only step."""
     runner = core_of(engine).runner
     with (
         runner.graphs.paused() if isinstance(runner, ModelRunner) else contextlib.nullcontext(),
-        contextlib.closing(steps(engine, requests)) as running,
+        contextlib.closing(run_steps(engine, requests)) as step_iter,
     ):
         while True:
-            prefilled = engine.stats().prompt_tokens
-            with Products() as products:
-                next(running)
-            if engine.stats().prompt_tokens == prefilled:
+            num_prefilled = engine.stats().prompt_tokens
+            with MatmulRecorder() as recorder:
+                next(step_iter)
+            if engine.stats().prompt_tokens == num_prefilled:
                 break
 
-    def multiply() -> None:
-        for x, weight in products.factors:
+    def run_matmuls() -> None:
+        for x, weight in recorder.operands:
             linear(x, weight)
 
-    return without_launches(multiply, engine.device)
+    return as_cuda_graph(run_matmuls, engine.device)
 
 
-def logits_read(engine: Engine, rows: int) -> Callable[[], object]:
-    """As 64-bit integers, so that no arithmetic slows the read."""
+def logits_reader(engine: Engine, rows: int) -> Callable[[], object]:
+    """Returns a function that reads a batch's logits once, as int64 so that no arithmetic slows the read."""
     logits = torch.ones(rows, logit_width(core_of(engine).vocabulary.size), dtype=engine.dtype, device=engine.device)
-    return without_launches(logits.view(torch.int64).sum, engine.device)
+    return as_cuda_graph(logits.view(torch.int64).sum, engine.device)
 
 
-def without_launches(work: Callable[[], object], device: torch.device) -> Callable[[], object]:
-    """On a GPU, the work as a graph. It must not wait for the device."""
+def as_cuda_graph(work: Callable[[], object], device: torch.device) -> Callable[[], object]:
+    """Returns `work` as a CUDA graph's replay on a GPU, with no launch overhead. It must not synchronise."""
 
     @torch.inference_mode()
     def run() -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""The hardware and the versions that a figure was measured with."""
+"""Describes the hardware and the package versions, for a benchmark report."""
 
 import importlib.metadata
 import platform
@@ -22,8 +22,8 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
         "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
         "system": platform.platform(),
     }
-    found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in PACKAGES}
-    versions = {name: package and package.version for name, package in found.items()}
+    packages = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in PACKAGES}
+    versions = {name: package and package.version for name, package in packages.items()}
     return {
         "hardware": hardware,
         "versions": versions | {"python": platform.python_version(), "cuda": torch.version.cuda},
@@ -31,7 +31,7 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
 
 
 def _cpu_name() -> str:
-    """With its family and model, since a virtual machine's name may cover several generations."""
+    """Returns the CPU's name with its family and model, since a virtual machine's may cover several generations."""
     info = Path("/proc/cpuinfo")
     fields = dict(re.findall(r"^(.+?)\t+: (.*)$", info.read_text(), re.MULTILINE)) if info.exists() else {}
     if "cpu family" not in fields:

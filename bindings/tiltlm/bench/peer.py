@@ -1,4 +1,4 @@
-"""transformers' `generate` on the same work."""
+"""The benchmark's baseline: transformers' `generate` on the same requests."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -14,8 +14,8 @@ from tiltlm.engine import Engine, core_of
 from tiltlm_engine.requests.request import Request
 
 
-class _Clock:
-    """A streamer. It is given the prompts first, and then each step's tokens."""
+class TimingStreamer:
+    """A streamer that records when each `put` comes: first for the prompts, and then for each step's tokens."""
 
     def __init__(self) -> None:
         self.started, self.times = time.perf_counter(), list[float]()
@@ -27,10 +27,10 @@ class _Clock:
         self.seconds = time.perf_counter() - self.started
 
 
-def transformers_run(model: Any, engine: Engine, requests: Sequence[Request]) -> Callable[[], Run]:
-    """The requests must differ only in their prompts. The peer gets their biases in the cheapest form, one dense add.
+def transformers_runner(model: Any, engine: Engine, requests: Sequence[Request]) -> Callable[[], Run]:
+    """Returns a function that times `generate` on the requests, which must differ only in their prompts.
 
-    It pays for no once rule, no fading, no other kind of control, and no text.
+    Their biases become one dense add. It pays for no once rule, bias decay, other control or detokenising.
     """
     prepared = core_of(engine).prepare(requests[0])
     bias = torch.zeros(model.get_output_embeddings().weight.shape[0])
@@ -38,17 +38,16 @@ def transformers_run(model: Any, engine: Engine, requests: Sequence[Request]) ->
         bias[term.row.tokens] += term.scale * term.row.values
     bias = bias.to(model.device)
     processors = [lambda _, scores: scores.add_(bias)] if prepared.bias.terms else []
-    # Without an end-of-text token, and without the checkpoint's own settings.
-    model.generation_config = GenerationConfig(pad_token_id=0)
+    model.generation_config = GenerationConfig(pad_token_id=0)  # no EOS token, and none of the checkpoint's settings
     settings = {"do_sample": True, "top_k": prepared.top_k, "max_new_tokens": requests[0].max_tokens}
 
     @torch.inference_mode()
     def run() -> Run:
-        clock = _Clock()
+        streamer = TimingStreamer()
         ids = torch.tensor([request.prompt for request in requests], device=model.device)
         model.generate(
-            ids, attention_mask=torch.ones_like(ids), logits_processor=processors, streamer=clock, **settings
+            ids, attention_mask=torch.ones_like(ids), logits_processor=processors, streamer=streamer, **settings
         )
-        return Run(np.tile(clock.times[1:], (len(requests), 1)), clock.seconds)
+        return Run(np.tile(streamer.times[1:], (len(requests), 1)), streamer.seconds)
 
     return run

@@ -31,7 +31,7 @@ SHAPES: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {
 
 
 def random_model(name: str, dtype: torch.dtype, device: torch.device) -> Any:
-    """`name` is one of SHAPES, with or without its owner, or a folder with a config.json."""
+    """Builds a transformers model from a name in SHAPES, with or without its owner, or a folder with a config.json."""
     shape = SHAPES.get(name.rpartition("/")[2].lower().removesuffix("-instruct"))
     if os.path.exists(name):
         config = from_pretrained(transformers.AutoConfig, name)
@@ -47,7 +47,7 @@ def random_model(name: str, dtype: torch.dtype, device: torch.device) -> Any:
 
 
 def made_up_tokenizer(size: int) -> Any:
-    """Its words are all the short strings of letters, so lexicons and word frequencies know some."""
+    """Builds a word-level tokenizer of all short letter strings, so lexicons and frequency lists know some of them."""
     spellings = (itertools.product(string.ascii_lowercase, repeat=length) for length in itertools.count(1))
     words = ("▁" + "".join(letters) for letters in itertools.chain.from_iterable(spellings))
     backend = Tokenizer(models.WordLevel(dict(zip(itertools.chain([END], words), range(size), strict=False)), END))
@@ -55,11 +55,11 @@ def made_up_tokenizer(size: int) -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=END, eos_token=END)
 
 
-def random_head(width: int) -> Head:
-    weight = torch.randn(2, width, generator=torch.Generator().manual_seed(0))
-    return Head(weight / width**0.5, torch.zeros(2), ("negative", "positive"))
+def random_head(hidden_size: int) -> Head:
+    weight = torch.randn(2, hidden_size, generator=torch.Generator().manual_seed(0))
+    return Head(weight / hidden_size**0.5, torch.zeros(2), ("negative", "positive"))
 
 
-def random_vector(blocks: int, width: int, seed: int = 0) -> Vector:
-    directions = torch.randn(blocks, width, generator=torch.Generator().manual_seed(seed))
-    return Vector(dict(enumerate(directions / width**0.5)))
+def random_vector(num_layers: int, hidden_size: int, seed: int = 0) -> Vector:
+    directions = torch.randn(num_layers, hidden_size, generator=torch.Generator().manual_seed(seed))
+    return Vector(dict(enumerate(directions / hidden_size**0.5)))

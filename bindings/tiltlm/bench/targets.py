@@ -1,6 +1,6 @@
-"""What load is put on: an engine in this process, or a running server that speaks OpenAI's API.
+"""The targets of a load test: an engine in this process, or a running server with OpenAI's API.
 
-Each has `prompt`, which gives a random one that no cache has seen, and `run`, which sends requests as they fall due.
+Each has `random_prompt`, which returns one that no cache has seen, and `run`, which sends each request at its time.
 """
 
 import contextlib
@@ -25,18 +25,18 @@ from tiltlm_engine.requests.request import Request
 # Each is one token in the usual vocabularies, so a prompt needs no tokenizer.
 WORDS = "the of and to in is for on with as by at from this that it was be are not one all new time year day way"
 TIMEOUT = 600  # seconds of silence
-FAULTS = OSError, http.client.HTTPException, ValueError, LookupError, TypeError, AttributeError
+REQUEST_ERRORS = OSError, http.client.HTTPException, ValueError, LookupError, TypeError, AttributeError
 
 
 @dataclass(frozen=True)
 class Arrival:
-    due: float  # seconds from the start
+    seconds: float  # when to send it, from the start of the round
     fields: dict[str, Any]
 
 
 @dataclass
 class Outcome:
-    chunks: list[float] = field(default_factory=list)  # when each came, in seconds from when its request was due
+    chunk_times: list[float] = field(default_factory=list)  # seconds from the request's scheduled arrival
     prompt_tokens: int = 0
     output_tokens: int = 0
     error: str | None = None
@@ -50,22 +50,25 @@ class Round:
 
 class EngineTarget:
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._draw = engine, np.random.default_rng(0)
-        self._ordinary = np.setdiff1d(np.arange(core_of(engine).vocabulary.size), engine.tokenizer.all_special_ids)
-        core_of(engine).quota.fraction = 0.5  # PPLM's, as in a server
+        self._engine, self._rng = engine, np.random.default_rng(0)
+        self._non_special_ids = np.setdiff1d(
+            np.arange(core_of(engine).vocabulary.size), engine.tokenizer.all_special_ids
+        )
+        core_of(engine).quota.fraction = 0.5  # PPLM's fair-share quota, as in a server
 
-    def prompt(self, tokens: int) -> list[int]:
-        return self._draw.choice(self._ordinary, tokens).tolist()
+    def random_prompt(self, tokens: int) -> list[int]:
+        return self._rng.choice(self._non_special_ids, tokens).tolist()
 
     def run(self, arrivals: Sequence[Arrival]) -> Round:
+        """Steps the engine, submits each request at its arrival time, and records when its chunks come."""
         engine, outcomes = self._engine, [Outcome() for _ in arrivals]
         waiting, running = deque(zip(arrivals, outcomes, strict=True)), dict[int, tuple[Arrival, Outcome]]()
         core_of(engine).reset_prefix_cache()
         started = time.perf_counter()
         while waiting or engine.has_work:
             if not engine.has_work:
-                time.sleep(max(started + waiting[0][0].due - time.perf_counter(), 0))
-            while waiting and started + waiting[0][0].due <= time.perf_counter():
+                time.sleep(max(started + waiting[0][0].seconds - time.perf_counter(), 0))
+            while waiting and started + waiting[0][0].seconds <= time.perf_counter():
                 arrival, outcome = waiting.popleft()
                 try:
                     running[engine.submit(Request.from_dict(arrival.fields))] = arrival, outcome
@@ -74,10 +77,10 @@ class EngineTarget:
             chunks, now = engine.step(), time.perf_counter() - started
             for chunk in chunks:
                 arrival, outcome = running[chunk.handle]
-                outcome.chunks.append(now - arrival.due)
-                if ended := chunk.completion:
-                    outcome.prompt_tokens, outcome.output_tokens = ended.prompt_tokens, len(ended.token_ids)
-                    outcome.error = ended.error.message if ended.error else None
+                outcome.chunk_times.append(now - arrival.seconds)
+                if completion := chunk.completion:
+                    outcome.prompt_tokens, outcome.output_tokens = completion.prompt_tokens, len(completion.token_ids)
+                    outcome.error = completion.error.message if completion.error else None
         return Round(outcomes, time.perf_counter() - started)
 
 
@@ -88,57 +91,59 @@ class ServerTarget:
         if self._url.scheme not in ("http", "https") or not self._url.hostname or self._url.username:
             raise TiltError("--url takes an address such as http://127.0.0.1:8000, and TILTLM_API_KEY any key")
         self._headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {})
-        self._draw = random.Random()  # unseeded, or a server would know the prompts from the last run
+        self._rng = random.Random()  # unseeded, or a server would know the prompts from the last run
         try:
-            self.model = model or self._listed_model()
-        except FAULTS as error:
+            self.model = model or self._first_listed_model()
+        except REQUEST_ERRORS as error:
             raise TiltError(f"cannot get a model's name from {url}: {error}") from None
 
-    def prompt(self, tokens: int) -> str:
-        return " ".join(self._draw.choices(WORDS.split(), k=tokens))
+    def random_prompt(self, tokens: int) -> str:
+        return " ".join(self._rng.choices(WORDS.split(), k=tokens))
 
     def run(self, arrivals: Sequence[Arrival]) -> Round:
-        """Each request has a thread and a connection, so none waits for another's answer."""
+        """Sends each request at its arrival time, with a thread and a connection each, so none waits for another."""
         outcomes, threads, started = [Outcome() for _ in arrivals], [], time.perf_counter()
         for arrival, outcome in zip(arrivals, outcomes, strict=True):
-            time.sleep(max(started + arrival.due - time.perf_counter(), 0))
-            given = arrival.fields, started + arrival.due, outcome
-            threads.append(threading.Thread(target=self._send, args=given, daemon=True))
+            time.sleep(max(started + arrival.seconds - time.perf_counter(), 0))
+            args = arrival.fields, started + arrival.seconds, outcome
+            threads.append(threading.Thread(target=self._send, args=args, daemon=True))
             threads[-1].start()
         for thread in threads:
             thread.join()
         return Round(outcomes, time.perf_counter() - started)
 
-    def _listed_model(self) -> str:
-        with self._asking("models", None) as reply:
+    def _first_listed_model(self) -> str:
+        with self._request("models", None) as reply:
             return json.load(reply)["data"][0]["id"]
 
-    def _send(self, fields: dict[str, Any], due: float, outcome: Outcome) -> None:
+    def _send(self, fields: dict[str, Any], scheduled: float, outcome: Outcome) -> None:
+        """Streams one request, and fills `outcome` with its chunks' times and its token counts, or with its error."""
         body = fields | {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
-        usage, ended = dict[str, int](), False
+        usage, finished = dict[str, int](), False
         try:
-            with self._asking("chat/completions" if "messages" in body else "completions", body) as reply:
+            with self._request("chat/completions" if "messages" in body else "completions", body) as reply:
                 for line in (line[5:].strip() for line in reply if line.startswith(b"data:")):
                     now, event = time.perf_counter(), {} if line == b"[DONE]" else json.loads(line)
                     if event.get("error"):
                         raise ValueError(event["error"])
                     usage, [choice, *_] = event.get("usage") or usage, event.get("choices") or [None]
-                    ended |= line == b"[DONE]" or bool(choice and choice.get("finish_reason"))
+                    finished |= line == b"[DONE]" or bool(choice and choice.get("finish_reason"))
                     delta = (choice or {}).get("delta") or {}
                     if choice and not (delta.get("role") and not delta.get("content")):  # a role alone is no token
-                        outcome.chunks.append(now - due)
-            if not (ended and outcome.chunks):
+                        outcome.chunk_times.append(now - scheduled)
+            if not (finished and outcome.chunk_times):
                 raise ValueError("the stream broke off")
             outcome.prompt_tokens = usage.get("prompt_tokens", 0)
-            outcome.output_tokens = usage.get("completion_tokens", len(outcome.chunks))
-        except FAULTS as error:
+            outcome.output_tokens = usage.get("completion_tokens", len(outcome.chunk_times))
+        except REQUEST_ERRORS as error:
             outcome.error = shortened(str(error) or type(error).__name__, 300)
 
     @contextlib.contextmanager
-    def _asking(self, route: str, body: Any) -> Iterator[http.client.HTTPResponse]:
-        kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
+    def _request(self, route: str, body: Any) -> Iterator[http.client.HTTPResponse]:
+        """Yields the response to a POST of `body` to /v1/`route`, or to a GET if there is no body."""
+        connection_class = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
         path = f"{self._url.path.rstrip('/').removesuffix('/v1')}/v1/{route}"
-        with contextlib.closing(kind(self._url.netloc, timeout=TIMEOUT)) as connection:
+        with contextlib.closing(connection_class(self._url.netloc, timeout=TIMEOUT)) as connection:
             connection.request("POST" if body else "GET", path, body and json.dumps(body), self._headers)
             if (reply := connection.getresponse()).status != 200:
                 raise ValueError(f"status {reply.status}: {reply.read(1000).decode(errors='replace')}")

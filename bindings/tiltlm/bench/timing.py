@@ -1,4 +1,4 @@
-"""Times whole runs, token by token."""
+"""Times the engine's runs token by token, and times single calls."""
 
 import time
 from collections import defaultdict
@@ -19,8 +19,8 @@ class Run:
     seconds: float
 
 
-def steps(engine: Engine, requests: Sequence[Request]) -> Generator[list[Chunk], None, None]:
-    """The chunks of each step. A failure is raised, and leaving early cancels what is left."""
+def run_steps(engine: Engine, requests: Sequence[Request]) -> Generator[list[Chunk], None, None]:
+    """Submits the requests, and yields each step's chunks. It raises a failure, and cancels the rest if closed."""
     handles = []
     core_of(engine).reset_prefix_cache()  # or a round would find the prompts of the round before
     try:
@@ -38,36 +38,37 @@ def steps(engine: Engine, requests: Sequence[Request]) -> Generator[list[Chunk],
 
 
 def run_engine(engine: Engine, requests: Sequence[Request]) -> Run:
+    """Runs the requests to their end, and returns when each token arrived."""
     arrivals, started = defaultdict(list), time.perf_counter()
-    for chunks in steps(engine, requests):
+    for chunks in run_steps(engine, requests):
         now = time.perf_counter() - started
         for chunk in chunks:
             arrivals[chunk.handle].append(now)
     return Run(np.array(list(arrivals.values())), time.perf_counter() - started)
 
 
-def latencies(runs: Sequence[Run]) -> dict[str, float]:
-    """Throughput is the median run's, with its prefill. The others are over every row of every run."""
+def latency_metrics(runs: Sequence[Run]) -> dict[str, float]:
+    """Returns the median run's throughput, prefill included, and latency percentiles over all rows of all runs."""
     arrivals = np.concatenate([run.arrivals for run in runs]) * 1e3
     gaps = {f"between_tokens_p{rank}_ms": float(np.percentile(np.diff(arrivals), rank)) for rank in (50, 95, 99)}
-    speed = float(np.median([run.arrivals.size / run.seconds for run in runs]))
-    return {"first_token_ms": float(np.median(arrivals[:, 0])), **gaps, "tokens_per_second": speed}
+    throughput = float(np.median([run.arrivals.size / run.seconds for run in runs]))
+    return {"first_token_ms": float(np.median(arrivals[:, 0])), **gaps, "tokens_per_second": throughput}
 
 
-def wait_for(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
 
-def seconds_each(work: Callable[[], object], device: torch.device, rounds: int = 5, calls: int = 1) -> float:
-    """The median round's seconds a call, after one call to warm up."""
+def median_seconds(work: Callable[[], object], device: torch.device, rounds: int = 5, calls: int = 1) -> float:
+    """Returns the seconds that one call of `work` takes: the median over the rounds, after a warm-up call."""
     work()
     times = []
     for _ in range(rounds):
-        wait_for(device)
+        synchronize(device)
         started = time.perf_counter()
         for _ in range(calls):
             work()
-        wait_for(device)
+        synchronize(device)
         times.append((time.perf_counter() - started) / calls)
     return float(np.median(times))

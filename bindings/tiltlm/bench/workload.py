@@ -1,4 +1,4 @@
-"""A batch to time."""
+"""`Workload`: a fixed batch of random prompts to benchmark."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,8 +21,8 @@ class Workload:
     top_k: int | None = None
 
     def prompts(self, engine: Engine) -> list[list[int]]:
-        ordinary = np.setdiff1d(np.arange(core_of(engine).vocabulary.size), engine.tokenizer.all_special_ids)
-        return np.random.default_rng(0).choice(ordinary, (self.rows, self.prompt_tokens)).tolist()
+        token_ids = np.setdiff1d(np.arange(core_of(engine).vocabulary.size), engine.tokenizer.all_special_ids)
+        return np.random.default_rng(0).choice(token_ids, (self.rows, self.prompt_tokens)).tolist()
 
     def requests(self, engine: Engine) -> list[Request]:
         shared = {"controls": self.controls, "top_k": self.top_k, "max_tokens": self.new_tokens, "ignore_eos": True}

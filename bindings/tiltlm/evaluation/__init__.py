@@ -1,4 +1,4 @@
-"""Measuring generated text from Python. Reports are plain dictionaries, the same as the command's JSON."""
+"""The Python API for evaluating generated text. Reports are plain dictionaries, the same as the command's JSON."""
 
 import logging
 import os
@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tiltlm.evaluation.diversity import loops
-from tiltlm.evaluation.judging import HYPOTHESIS, Judge
+from tiltlm.evaluation.diversity import is_looping
+from tiltlm.evaluation.judge import HYPOTHESIS, Judge
 from tiltlm.evaluation.perplexity import Perplexity
 from tiltlm.evaluation.samples import SampleSet, Source, pair_up, read_sets
 from tiltlm.evaluation.sheets import key_path, write_rating_sheet
@@ -51,71 +51,77 @@ def evaluate(
     """Measure a batch's output, or completions. Any further sets are each compared with the first.
 
     A model given as None or "none" leaves its measure out. A `corpus` with a `context`, or a `bag` of words, gives a
-    topic. `progress` is told a stage, and what further share of it is done.
+    topic. `progress` is called with a stage's name, and the further fraction of it that is done.
     """
-    from tiltlm.evaluation import report, wording
+    from tiltlm.evaluation import report, word_metrics
 
-    judged_by, scored_by = (
+    judge_name, scorer_name = (
         None if str(x).lower() == "none" or not x else os.fspath(x) for x in (classifier, perplexity_model)
     )
     if (corpus is None) != (not context):
         raise TiltError("a corpus and a context go together")
-    sets = [_labelled(own, label) for own in read_sets([samples, *([] if other is None else [other]), *more])]
-    topic = wording.topic_words(corpus, check("context", context, Phrases), check("bag", bag, Phrases))
-    everything, place = [sample for own in sets for sample in own.samples], choose_device(device)
+    sets = read_sets([samples, *([] if other is None else [other]), *more])
+    if label:
+        sets = [replace(x, samples=[replace(sample, label=label.lower()) for sample in x.samples]) for x in sets]
+    topic = word_metrics.topic_words(corpus, check("context", context, Phrases), check("bag", bag, Phrases))
+    pooled = [sample for sample_set in sets for sample in sample_set.samples]
+    device = choose_device(device)
 
     def advance(stage: str) -> Callable[[float], object]:
-        return lambda count: progress and progress(stage, count / len(everything))
+        return lambda count: progress and progress(stage, count / len(pooled))
 
-    labels = {sample.label for sample in everything if sample.label}
-    if judged_by and not labels:
+    labels = {sample.label for sample in pooled if sample.label}
+    if judge_name and not labels:
         logging.getLogger("tiltlm").info("accuracy is left out: no sample has a label, and none is given")
-    judge = Judge(judged_by, place, rename, classes, hypothesis, judge_prompt, labels, advance("judging"))
-    scores = [judge.accuracy(own.samples) for own in sets]
-    scorer = Perplexity(scored_by, place) if scored_by else None
-    for own, found in zip(sets, scores, strict=True):
-        texts = [sample.text for sample in own.samples]
+    judge = Judge(judge_name, device, rename, classes, hypothesis, judge_prompt, labels, advance("judging"))
+    set_scores = [judge.accuracy(sample_set.samples) for sample_set in sets]
+    scorer = Perplexity(scorer_name, device) if scorer_name else None
+    summaries = []
+    for sample_set, scores in zip(sets, set_scores, strict=True):
+        texts = [sample.text for sample in sample_set.samples]
         if scorer:
-            scored = [("", x.prompt + x.text) if score_prompt else (x.prompt, x.text) for x in own.samples]
-            found["perplexity"] = scorer.of(scored, advance("perplexity"))
-        found["rarity"], found["looping"] = wording.rarities(texts), [loops(sample.tokens) for sample in own.samples]
-        found |= {"on_topic": wording.topic_shares(texts, topic)} if corpus is not None or bag else {}
+            pairs = [("", x.prompt + x.text) if score_prompt else (x.prompt, x.text) for x in sample_set.samples]
+            scores["perplexity"] = scorer.score(pairs, advance("perplexity"))
+        scores["rarity"] = word_metrics.rarities(texts)
+        scores["looping"] = [is_looping(sample.tokens) for sample in sample_set.samples]
+        if corpus is not None or bag:
+            scores["on_topic"] = word_metrics.topic_fractions(texts, topic)
+        summary = {"name": sample_set.name, "failed": sample_set.failed, **report.summarise(sample_set.samples, scores)}
+        if by_label:
+            summary["labels"] = report.summarise_by_label(sample_set.samples, scores)
+        summaries.append(summary)
 
-    summaries = [
-        {"name": own.name, "failed": own.failed, **report.summary(own.samples, found)}
-        | ({"labels": report.by_label(own.samples, found)} if by_label else {})
-        for own, found in zip(sets, scores, strict=True)
-    ]
-    tests = [_compared(sets[0], own, scores[0], found, judge) for own, found in zip(sets[1:], scores[1:], strict=True)]
-    made = {"classifier": judged_by if judge.given else None, "perplexity_model": scored_by, "sets": summaries}
-    return made | ({"comparisons": tests} if tests else {}) | ({"comparison": tests[0]} if len(tests) == 1 else {})
+    tests = [_compare_sets(sets[0], sets[i], set_scores[0], set_scores[i], judge) for i in range(1, len(sets))]
+    result = {
+        "classifier": judge_name if judge.predictions else None,
+        "perplexity_model": scorer_name,
+        "sets": summaries,
+    }
+    return result | ({"comparisons": tests} if tests else {}) | ({"comparison": tests[0]} if len(tests) == 1 else {})
 
 
 def score_ratings(*sheets: Location, key: Location | None = None) -> dict[str, Any]:
-    """Means, agreement and tests from filled sheets, one for each rater. By default the key lies beside one."""
+    """Returns means, agreement and tests from filled sheets, one for each rater. By default the key lies beside one."""
     from tiltlm.evaluation.ratings import score_sheets
 
     paths = [Path(sheet) for sheet in sheets]
-    found = Path(key) if key else next(filter(Path.exists, map(key_path, paths)), None)
-    if not found:
+    key_file = Path(key) if key else next(filter(Path.exists, map(key_path, paths)), None)
+    if not key_file:
         raise TiltError("no key lies beside these sheets; give the one written with the sheet as --key")
-    return score_sheets(paths, found)
+    return score_sheets(paths, key_file)
 
 
-def _labelled(own: SampleSet, label: str | None) -> SampleSet:
-    return replace(own, samples=[replace(sample, label=label.lower()) for sample in own.samples]) if label else own
-
-
-def _compared(one: SampleSet, other: SampleSet, first: "Scores", second: "Scores", judge: Judge) -> dict[str, Any]:
-    """Within a pair, a sample with no label, as an unsteered one is, is judged by its partner's."""
-    from tiltlm.evaluation.report import comparison, picked
+def _compare_sets(one: SampleSet, other: SampleSet, first: "Scores", second: "Scores", judge: Judge) -> dict[str, Any]:
+    """Compares two sets, pairwise if their samples pair up. An unlabelled sample is judged by its partner's label."""
+    from tiltlm.evaluation.report import compare_scores, select_scores
 
     if not (pairs := pair_up(one, other)):
-        return comparison(one.samples, other.samples, first, second, False)
-    labels, sides, scores = [one.samples[a].label or other.samples[b].label for a, b in pairs], [], []
-    for own, found, places in zip((one, other), (first, second), zip(*pairs, strict=True), strict=True):
-        sides.append([replace(own.samples[at], label=label) for at, label in zip(places, labels, strict=True)])
-        scores.append(picked(found, places))
-        if any(label and not own.samples[at].label for at, label in zip(places, labels, strict=True)):
-            scores[-1] |= judge.accuracy(sides[-1])
-    return comparison(sides[0], sides[1], scores[0], scores[1], True)
+        return compare_scores(one.samples, other.samples, first, second, paired=False)
+    labels = [one.samples[a].label or other.samples[b].label for a, b in pairs]
+    sides, side_scores = [], []
+    for sample_set, scores, indices in zip((one, other), (first, second), zip(*pairs, strict=True), strict=True):
+        sides.append([replace(sample_set.samples[i], label=label) for i, label in zip(indices, labels, strict=True)])
+        side_scores.append(select_scores(scores, indices))
+        if any(label and not sample_set.samples[i].label for i, label in zip(indices, labels, strict=True)):
+            side_scores[-1] |= judge.accuracy(sides[-1])
+    return compare_scores(sides[0], sides[1], side_scores[0], side_scores[1], paired=True)

@@ -1,4 +1,4 @@
-"""A Hugging Face text classifier, as a labeller or a judge."""
+"""A Hugging Face text classifier, used to label training texts and to judge samples."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,7 +9,7 @@ from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.models.loader.pretrained import load_tokenizer, load_weights, model_positions, pinned
 from tiltlm_engine.models.loader.weights import pack_linears
 
-BATCH = 16
+BATCH_SIZE = 16
 
 
 class Classifier:
@@ -27,18 +27,18 @@ class Classifier:
 
     @torch.inference_mode()
     def logits(self, texts: Sequence[str], advance: Callable[[int], object], hypothesis: str = "") -> Tensor:
-        """[texts, labels]. A text is cut to what the classifier reads. The hypothesis is for an entailment model."""
-        limit = min(self._tokenizer.model_max_length, model_positions(self._model))
-        size = BATCH if self._tokenizer.pad_token and self._model.config.pad_token_id is not None else 1
-        order = sorted(range(len(texts)), key=lambda place: len(texts[place]))
+        """Returns logits [texts, labels], with long texts truncated. `hypothesis` is for an entailment model."""
+        max_len = min(self._tokenizer.model_max_length, model_positions(self._model))
+        batch_size = BATCH_SIZE if self._tokenizer.pad_token and self._model.config.pad_token_id is not None else 1
+        order = sorted(range(len(texts)), key=lambda i: len(texts[i]))
         logits = torch.empty(len(texts), len(self.labels))
-        for start in range(0, len(texts), size):
-            places = order[start : start + size]
-            batch = [texts[place] for place in places]
-            second = [hypothesis] * len(batch) if hypothesis else None
+        for start in range(0, len(texts), batch_size):
+            indices = order[start : start + batch_size]
+            batch = [texts[i] for i in indices]
+            hypotheses = [hypothesis] * len(batch) if hypothesis else None
             inputs = self._tokenizer(
-                batch, second, padding=size > 1, truncation=True, max_length=limit, return_tensors="pt"
+                batch, hypotheses, padding=batch_size > 1, truncation=True, max_length=max_len, return_tensors="pt"
             )
-            logits[places] = self._model(**inputs.to(self._model.device)).logits.float().cpu()
-            advance(len(places))
+            logits[indices] = self._model(**inputs.to(self._model.device)).logits.float().cpu()
+            advance(len(indices))
         return logits

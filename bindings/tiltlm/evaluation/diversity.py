@@ -1,4 +1,4 @@
-"""How varied a set of texts is."""
+"""Diversity metrics for a set of texts: Dist-n, n-gram entropy and looping."""
 
 import math
 import statistics
@@ -8,30 +8,31 @@ from collections.abc import Callable, Hashable, Sequence
 from tiltlm.evaluation.samples import Sample
 
 
-def loops(tokens: Sequence[Hashable]) -> bool:
+def is_looping(tokens: Sequence[Hashable]) -> bool:
+    """Returns whether fewer than half of the tokens are distinct."""
     return len(set(tokens)) < len(tokens) / 2
 
 
 def distinct(samples: Sequence[Sample], n: int) -> float:
-    """Distinct n-grams as a share of all."""
-    return _over_classes(samples, n, lambda counts: len(counts) / counts.total())
+    """Returns Dist-n: the fraction of word n-grams that are distinct, averaged over labels."""
+    return _mean_over_labels(samples, n, lambda counts: len(counts) / counts.total())
 
 
 def entropy(samples: Sequence[Sample], n: int) -> float:
-    """Of the n-grams, in nats."""
+    """Returns the entropy of the word n-grams in nats, averaged over labels."""
 
     def measure(counts: Counter[Hashable]) -> float:
         total = counts.total()
         return math.log(total) - sum(count * math.log(count) for count in counts.values()) / total
 
-    return _over_classes(samples, n, measure)
+    return _mean_over_labels(samples, n, measure)
 
 
-def _over_classes(samples: Sequence[Sample], n: int, measure: Callable[[Counter[Hashable]], float]) -> float:
-    """The mean over labels of a measure of their samples' n-grams of words. NaN if there are none."""
-    classes: dict[str | None, Counter[Hashable]] = {}
+def _mean_over_labels(samples: Sequence[Sample], n: int, measure: Callable[[Counter[Hashable]], float]) -> float:
+    """Applies `measure` to each label's word n-gram counts, and returns the mean, or NaN if there are no n-grams."""
+    by_label: dict[str | None, Counter[Hashable]] = {}
     for sample in samples:
         words = sample.text.split()
-        classes.setdefault(sample.label, Counter()).update(zip(*(words[at:] for at in range(n)), strict=False))
-    values = [measure(counts) for counts in classes.values() if counts]
+        by_label.setdefault(sample.label, Counter()).update(zip(*(words[i:] for i in range(n)), strict=False))
+    values = [measure(counts) for counts in by_label.values() if counts]
     return statistics.fmean(values) if values else math.nan

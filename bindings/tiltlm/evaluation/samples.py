@@ -1,4 +1,4 @@
-"""The samples to measure, from a batch's output or from completions."""
+"""Reads the samples to evaluate, from a batch's output, any table of texts, or completions."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -11,7 +11,7 @@ from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.tables import MISSING, Table, open_table
 from tiltlm_engine.outputs import Completion
 
-INPUT = "the input is the output of `tiltlm batch`, or any table of texts"
+INPUT_HINT = "the input is the output of `tiltlm batch`, or any table of texts"
 Source = str | os.PathLike[str] | Iterable[Completion | Mapping[str, Any]]
 
 
@@ -32,22 +32,23 @@ class SampleSet:
 
 
 def read_samples(source: Source, name: str) -> SampleSet:
-    """`name` is for a source that is no file."""
+    """Reads a set of samples from a file, which names it, or from records, which are given `name`."""
     if not isinstance(source, str | os.PathLike):
         records = (record.to_dict() if isinstance(record, Completion) else record for record in source)
-        return _collect(name, ((f"record {number}", record) for number, record in enumerate(records, 1)))
+        return _build_sample_set(name, ((f"record {number}", record) for number, record in enumerate(records, 1)))
     with open_table(Path(source)) as table:
         if not table.find_header(["text"]) and not table.has_names:
-            raise TiltError(f'no column is named "text" (it {table.beginning()}); {INPUT}')
-        return _collect(os.fspath(source), ((place, _record(cells, table)) for place, cells in table.records()))
+            raise TiltError(f'no column is named "text" (it {table.beginning()}); {INPUT_HINT}')
+        rows = ((location, _row_to_record(cells, table)) for location, cells in table.records())
+        return _build_sample_set(os.fspath(source), rows)
 
 
-def _record(cells: dict[str, Any], table: Table) -> dict[str, Any]:
-    """An empty cell is a field left out. `batch --table` names its own column `text_2` if the input had a `text`."""
+def _row_to_record(cells: dict[str, Any], table: Table) -> dict[str, Any]:
+    """Returns a row as a record, without empty cells. `batch --table` writes `text_2` if its input had a `text`."""
     may_be_empty = ("text", "text_2") if not table.separator or cells.get("finish_reason") else ()
     record = {name.casefold(): cell for name, cell in cells.items() if cell != "" or name in may_be_empty}
-    ours = ("text", "label", "index") if "finish_reason" in record else ()
-    return record | {name: record[f"{name}_2"] for name in ours if f"{name}_2" in record}
+    output_columns = ("text", "label", "index") if "finish_reason" in record else ()
+    return record | {name: record[f"{name}_2"] for name in output_columns if f"{name}_2" in record}
 
 
 def read_sets(sources: Iterable[Source]) -> list[SampleSet]:
@@ -55,43 +56,45 @@ def read_sets(sources: Iterable[Source]) -> list[SampleSet]:
 
 
 def pair_up(one: SampleSet, other: SampleSet) -> list[tuple[int, int]]:
-    """The places of samples with the same id, index and prompt, and no other label.
+    """Returns the index pairs of samples with the same id, index and prompt, and no conflicting labels.
 
-    A batch toward several labels ends each id in one, so a row of a plain batch may have several partners.
+    A batch toward several labels appends one to each id, so a row of an unsteered batch may have several partners.
     """
-    places = [{(x.key, x.prompt): place for place, x in enumerate(own.samples)} for own in (one, other)]
-    pairs = {(a, b) for a, x in enumerate(one.samples) for key in _keys(x) if (b := places[1].get(key)) is not None}
-    pairs |= {(a, b) for b, x in enumerate(other.samples) for key in _keys(x) if (a := places[0].get(key)) is not None}
+    in_one, in_other = ({(x.key, x.prompt): i for i, x in enumerate(side.samples)} for side in (one, other))
+    pairs = {(a, in_other[key]) for a, x in enumerate(one.samples) for key in _pairing_keys(x) if key in in_other}
+    pairs |= {(in_one[key], b) for b, x in enumerate(other.samples) for key in _pairing_keys(x) if key in in_one}
     return sorted((a, b) for a, b in pairs if len({one.samples[a].label, other.samples[b].label} - {None}) < 2)
 
 
-def _keys(sample: Sample) -> list[tuple[tuple[str, str], str]]:
-    (own_id, index), shorter = sample.key, sample.key[0].rpartition(":")[0]
-    return [((name, index), sample.prompt) for name in (own_id, *[shorter] * bool(shorter and sample.label))]
+def _pairing_keys(sample: Sample) -> list[tuple[tuple[str, str], str]]:
+    """Returns the keys under which to look for a partner: with the sample's id, and without its `:label` suffix."""
+    sample_id, index = sample.key
+    stem = sample_id.rpartition(":")[0]
+    return [((name, index), sample.prompt) for name in ([sample_id, stem] if stem and sample.label else [sample_id])]
 
 
-def _collect(name: str, records: Iterable[tuple[str, Any]]) -> SampleSet:
+def _build_sample_set(name: str, records: Iterable[tuple[str, Any]]) -> SampleSet:
     samples, failed = [], 0
-    for place, record in records:
+    for location, record in records:
         if isinstance(record, Mapping) and record.get("error"):
             failed += 1
         else:
-            samples.append(_sample(place, record))
+            samples.append(_parse_sample(location, record))
     if not samples:
         raise TiltError(f"there is no sample to measure{f', only {failed} failures' if failed else ''}")
     return SampleSet(name, samples, failed)
 
 
-def _sample(place: str, record: Any) -> Sample:
+def _parse_sample(location: str, record: Any) -> Sample:
     if not isinstance(record, Mapping) or not isinstance(record.get("text"), str):
-        raise TiltError(f'{place} has no "text"; {INPUT}')
+        raise TiltError(f'{location} has no "text"; {INPUT_HINT}')
     prompt, ids, metadata = record.get("prompt") or "", record.get("token_ids") or [], record.get("metadata")
     if not (isinstance(prompt, str) and isinstance(ids, list) and all(isinstance(token, int) for token in ids)):
-        raise TiltError(f'{place}: "prompt" must be text, and "token_ids" a list of numbers')
+        raise TiltError(f'{location}: "prompt" must be text, and "token_ids" a list of numbers')
     holders = [record, metadata] if isinstance(metadata, Mapping) else [record]
-    given = (holder.get(key) for holder in holders for key in ("target", "label"))
-    labels = (plain_label(label).lower() for label in given if label is not None)
+    raw_labels = (holder.get(key) for holder in holders for key in ("target", "label"))
+    labels = (plain_label(label).lower() for label in raw_labels if label is not None)
     label = next((label for label in labels if not MISSING.fullmatch(label)), None)
     prompt, text = (part.encode(errors="replace").decode() for part in (prompt, record["text"]))
-    key = str(record.get("id", place.split()[-1])), str(record.get("index", 0))
+    key = str(record.get("id", location.split()[-1])), str(record.get("index", 0))
     return Sample(key, prompt, text, tuple(ids or text.split()), label)

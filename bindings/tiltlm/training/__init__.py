@@ -1,1 +1,1 @@
-"""Training heads and steering vectors for the engine's model, and reading their data."""
+"""Trains classifier heads and steering vectors for the engine's model, and reads their data."""

@@ -16,12 +16,12 @@ FASTTEXT_LABEL = re.compile(r"(?:^|\s)__label__(\S+)")
 MISSING_NUMBER = re.compile(r"none|nil|[-–—?.]+", re.IGNORECASE)  # among words, these may be labels
 
 Example = tuple[str, str]  # text and label
-Rows = list[tuple[str, list[Any]]]  # each with its place
+Rows = list[tuple[str, list[Any]]]  # each row's location in the file, and its cells
 
 
-def read_texts(path: Path, column: str | None = None, usual: Sequence[str] = TEXT_COLUMNS) -> list[str]:
-    """A table's `column`, or the one with a `usual` name, or its only one; or the lines of plain text."""
-    names = [column] if column else usual
+def read_texts(path: Path, column: str | None = None, default_names: Sequence[str] = TEXT_COLUMNS) -> list[str]:
+    """Reads a table's `column`, or the one with a default name, or its only one; or else the lines of plain text."""
+    names = [column] if column else default_names
     with open_table(path) as table:
         last_line = None if table.format or column else table.obvious_header_line()
         if not table.find_header(names, last_line=last_line) and table.format:
@@ -29,7 +29,7 @@ def read_texts(path: Path, column: str | None = None, usual: Sequence[str] = TEX
         name = table.column(names, "--text-column", or_only=not (column and table.format))
         if table.separator and not (table.format and table.has_names):
             tell_guess(path, f"line {table.header_line} as a header" if table.has_names else "its first row as data")
-        if texts := [text for place, [cell] in table.select(name) if (text := as_string(place, cell))]:
+        if texts := [text for location, [cell] in table.select(name) if (text := as_string(location, cell))]:
             return texts
         raise TiltError("it is empty")
 
@@ -41,7 +41,7 @@ def read_labelled(
     pair: Sequence[str] = (),
     known_labels: Collection[str] = (),
 ) -> list[Example]:
-    """If the table has the two columns of `pair`, each of their texts is labelled with its column's name."""
+    """Reads (text, label) examples. If the table has both columns of `pair`, each text's label is its column's name."""
     texts, labels = [text_column] if text_column else TEXT_COLUMNS, [label_column] if label_column else LABEL_COLUMNS
     sides = [] if text_column or label_column or any(map(str.isdecimal, pair)) else [[name] for name in pair]
     with open_table(path) as table:
@@ -49,8 +49,7 @@ def read_labelled(
         if not is_fasttext:  # before the header of pairs, since a labelled row may hold both labels of `pair`
             table.find_header(texts, labels)
         if is_fasttext:
-            marked = ((place, line, FASTTEXT_LABEL.findall(line)) for place, [line] in table.select("1"))
-            rows = [(place, [FASTTEXT_LABEL.sub("", x), None if own[1:] else "".join(own)]) for place, x, own in marked]
+            rows = [(location, _split_fasttext_line(line)) for location, [line] in table.select("1")]
         elif sides and table.find_header(*sides):
             rows = _pair_rows(table, pair)
         elif table.has_names:
@@ -60,69 +59,76 @@ def read_labelled(
             rows = _headerless_rows(table, text_column, label_column, bool(pair))
         if not rows:
             raise TiltError("it holds no examples")
-        if empty := next((place for place, (text, _) in rows if not as_string(place, text)), None):
+        if empty := next((location for location, (text, _) in rows if not as_string(location, text)), None):
             raise TiltError(f"{empty} has no text")
-        names = checked_labels([(place, label) for place, (_, label) in rows], [*known_labels, *pair])
+        names = normalise_labels([(location, label) for location, (_, label) in rows], [*known_labels, *pair])
         if tables.TOTAL.fullmatch(str(rows[-1][1][0]).strip()) and names.count(names[-1]) == 1:
             raise TiltError(f"{rows[-1][0]} is a total, and no example; remove it")
-        return [(as_string(place, text), name) for (place, (text, _)), name in zip(rows, names, strict=True)]
+        return [(as_string(location, text), name) for (location, (text, _)), name in zip(rows, names, strict=True)]
+
+
+def _split_fasttext_line(line: str) -> list[Any]:
+    """Returns the line's text and its label, which is None if it has several."""
+    labels = FASTTEXT_LABEL.findall(line)
+    return [FASTTEXT_LABEL.sub("", line), None if len(labels) > 1 else "".join(labels)]
 
 
 def plain_label(label: object) -> str:
-    """A whole number has one spelling, however it was saved: 1.0, `1.` and `1,0` are 1."""
+    """Returns the label as stripped text, with one spelling for a whole number: 1.0, `1.` and `1,0` are 1."""
     name = str(label).strip()
     is_float = NUMBER.fullmatch(name) and re.search(r"[.eE−]|,00?$", name)
     return str(int(as_number(name))) if is_float and as_number(name).is_integer() else name
 
 
-def checked_labels(labels: Sequence[tuple[str, Any]], known: Collection[str] = ()) -> list[str]:
-    """Each comes with its place. One that stands for a missing value is refused, unless it is `known`."""
+def normalise_labels(labels: Sequence[tuple[str, Any]], known: Collection[str] = ()) -> list[str]:
+    """Normalises the labels of (location, label) pairs. One that means a missing value is refused, unless `known`."""
     names = ["" if label is None or isinstance(label, list | dict) else plain_label(label) for _, label in labels]
     distinct = set(names)
     doubtful = {name for name in distinct if MISSING_NUMBER.fullmatch(name)}
     missing = {name for name in distinct if tables.MISSING.fullmatch(name)}
     missing |= doubtful if all(map(NUMBER.fullmatch, distinct - doubtful - missing)) else set()
     missing -= {name for name in missing if places_named(known, [name])}
-    for (place, _), name in zip(labels, names, strict=True):
+    for (location, _), name in zip(labels, names, strict=True):
         if name in missing:
-            raise TiltError(f"{place} has no label, " + (f"only {name!r}, a missing value" if name else "or several"))
+            reason = f"only {name!r}, a missing value" if name else "or several"
+            raise TiltError(f"{location} has no label, {reason}")
     return [bare if (bare := re.sub(r"^\+?0*(?=\d+$)", "", name)) in distinct else name for name in names]
 
 
 def _pair_rows(table: Table, pair: Sequence[str]) -> Rows:
-    """A pair that lacks a side is left out whole, so that the two sets stay alike."""
-    given = list(table.select(table.column(pair[:1], "--toward"), table.column(pair[1:], "--away")))
-    if halves := {place: None for place, texts in given if not all(as_string(place, text) for text in texts)}:
+    """Returns two labelled rows for each pair. One that lacks a side is left out whole, so that the sets stay alike."""
+    rows = list(table.select(table.column(pair[:1], "--toward"), table.column(pair[1:], "--away")))
+    if incomplete := {location: None for location, texts in rows if not all(as_string(location, x) for x in texts)}:
         message = "%s: left out %d of %d pairs, which lack a side, the first on %s"
-        logging.getLogger("tiltlm").warning(message, table.path, len(halves), len(given), next(iter(halves)))
-    return [(place, [texts[at], pair[at]]) for place, texts in given if place not in halves for at in (0, 1)]
+        logging.getLogger("tiltlm").warning(message, table.path, len(incomplete), len(rows), next(iter(incomplete)))
+    return [(location, [texts[i], pair[i]]) for location, texts in rows if location not in incomplete for i in (0, 1)]
 
 
 def _headerless_rows(table: Table, text: str | None, label: str | None, may_be_pairs: bool) -> Rows:
-    """Columns are given by number. Otherwise the labels are the column with the fewest distinct values."""
+    """Returns (text, label) rows by column number. By default the labels are the column with the fewest values."""
     rows = list(table.records()) if table.find_separator() else []
     columns = [name for name in table.header if any(row.get(name) != "" for _, row in rows)]
     known = [x for x in columns if places_named(TEXT_COLUMNS + LABEL_COLUMNS, [str(rows[0][1].get(x))])]
     has_header = any(all(row.get(x) != rows[0][1][x] for _, row in rows[1:]) for x in known)  # a label would recur
-    pairs = ", or a pair's two columns with --toward and --away" * may_be_pairs
+    pair_hint = ", or a pair's two columns with --toward and --away" * may_be_pairs
     is_clear = (len(columns) == 2 or (columns[2:] and text)) and {text, label} <= {*columns, None}
     if not is_clear or (has_header and not (text or label)):
         raise TiltError(
             f"no header names a text and a label column (it {table.beginning()}); give their names or numbers with "
-            f"--text-column and --label-column{pairs}, or give one label to all its texts as LABEL=FILE"
+            f"--text-column and --label-column{pair_hint}, or give one label to all its texts as LABEL=FILE"
         )
     if has_header:
         tell_guess(table.path, f"{rows.pop(0)[0]} as a header")
     guessed = not (text and label)
     if not label:
-        kinds = {x: len({str(row.get(x)).strip().lower() for _, row in rows}) for x in columns if x != text}
-        fewest = [x for x in kinds if kinds[x] == min(kinds.values())]
-        fitting = [x for x in kinds if 1 < kinds[x] <= len(rows) / 2] if columns[2:] else fewest
+        num_values = {x: len({str(row.get(x)).strip().lower() for _, row in rows}) for x in columns if x != text}
+        fewest = [x for x in num_values if num_values[x] == min(num_values.values())]
+        fitting = [x for x in num_values if 1 < num_values[x] <= len(rows) / 2] if columns[2:] else fewest
         if len(fitting) != 1:
-            advice = f"give its number with --label-column{pairs}"
+            advice = f"give its number with --label-column{pair_hint}"
             raise TiltError(f"it is not plain which column holds the labels (it {table.beginning()}); {advice}")
         label = fitting[0]
     text = text or next(name for name in columns if name != label)
     if guessed:
         tell_guess(table.path, f"column {text} as the text and column {label} as the label, with no header")
-    return [(place, [row.get(text), row.get(label)]) for place, row in rows]
+    return [(location, [row.get(text), row.get(label)]) for location, row in rows]

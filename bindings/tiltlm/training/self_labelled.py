@@ -1,4 +1,4 @@
-"""Training text for a head that needs no data: the model writes it, and a classifier labels it."""
+"""Synthetic training data for a head: the model generates the texts, and a classifier labels them."""
 
 import itertools
 import logging
@@ -19,16 +19,18 @@ OPENINGS = (
 
 
 def write_samples(
-    engine: Engine, prompts: Sequence[str], count: int, tokens: int, seed: int, advance: Callable[[int], object]
+    engine: Engine, prompts: Sequence[str], count: int, max_tokens: int, seed: int, advance: Callable[[int], object]
 ) -> list[str]:
+    """Samples `count` texts, cycling through the prompts. Each text includes its prompt."""
     requests = (
-        Request(prompt, add_bos=True, max_tokens=tokens, seed=row_seed(seed, place))
-        for place, prompt in zip(range(count), itertools.cycle(prompts))
+        Request(prompt, add_bos=True, max_tokens=max_tokens, seed=row_seed(seed, i))
+        for i, prompt in zip(range(count), itertools.cycle(prompts))
     )
     return [sample.prompt + sample.text for sample in all_samples(engine, requests, lambda: advance(1))]
 
 
 def label_samples(classifier: Classifier, texts: Sequence[str], advance: Callable[[int], object]) -> list[Example]:
+    """Labels each text with the classifier, and drops the labels that have fewer than two texts."""
     labels = [classifier.labels[index] for index in classifier.logits(texts, advance).argmax(1).tolist()]
     counts = Counter(labels)
     rare = [label for label in classifier.labels if counts[label] < 2]

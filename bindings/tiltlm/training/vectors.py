@@ -1,37 +1,52 @@
-"""Training a steering vector from Python."""
+"""Trains a steering vector: selects or generates its texts, fits it by likelihood, and scales it to a KL divergence."""
 
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from tiltlm.batch.tasks import row_seed
 from tiltlm.engine import Engine, all_samples, core_of
-from tiltlm.training import vector_fit as training
 from tiltlm.training.self_labelled import OPENINGS
-from tiltlm.training.vector_fit import Text
 from tiltlm_engine.assets.vectors.vector import Vector
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.fields import Integer, check, refuse
-from tiltlm_engine.base.fields import Text as String
+from tiltlm_engine.base.fields import Integer, Text, check, refuse
+from tiltlm_engine.models.decoder import CausalLM
 from tiltlm_engine.models.families import FAST_MODELS
+from tiltlm_engine.models.forward_batch import ForwardBatch
+from tiltlm_engine.models.steering import Steering
 from tiltlm_engine.requests.chat import has_chat
 from tiltlm_engine.requests.request import Request
+from tiltlm_kernels.transfer import upload
 
-PIECE = 64  # tokens. A longer text is cut into pieces
-MOST_TEXTS = 20_000  # of a set are read, chosen at random
-STEPS, EPOCHS = range(20, 101), 2
-ASKS = "Tell me about {}.", "What do you think of {}?", "Describe {}.", "Write a few words on {}."
+CHUNK_TOKENS = 64  # a longer text is split into chunks
+MAX_TEXTS = 20_000  # a larger set is subsampled at random
+MIN_STEPS, MAX_STEPS, EPOCHS = 20, 100, 2
+QUESTIONS = "Tell me about {}.", "What do you think of {}?", "Describe {}.", "Write a few words on {}."
 SUBJECTS = (
     *("the sea", "cooking", "your week", "big cities", "learning to swim", "the moon", "old maps", "rainy days"),
     *("chess", "long walks", "breakfast", "neighbours", "trees", "the news", "music lessons", "moving house"),
     *("libraries", "birthdays", "computers", "farming", "holidays", "painting", "cats", "saving money"),
 )
-TOKENS, PLAIN_TEXTS = 32, 16  # of a text that the model writes; and the texts on which a vector is scaled
+GENERATED_TOKENS = 32  # the length of a text that the model generates
+NUM_CALIBRATION_TEXTS = 16  # on which a vector is scaled
+PSEUDO_COUNT = 5  # added to each token's count, so that a rare token weighs little
+PAIRS_PER_STEP = 8
+LEARNING_RATE = 3e-4  # Adam's, relative to the norm of the layer's output
+TARGET_KL = 0.19  # nats a token. For sentiment at top-10, that raises the perplexity by about a fifth
+AMPLE_TEXTS, MAX_KL_FACTOR = 800, 3  # with fewer texts in a set, the target KL grows by up to this factor
+SCALING_ROUNDS = 4
+
+
+class TokenisedText(NamedTuple):
+    ids: tuple[int, ...]
+    prompt_len: int  # these ids are not predicted. A vector acts from the last of them on, as in a request
 
 
 def train_vector(
@@ -47,7 +62,7 @@ def train_vector(
 ) -> Vector:
     """Fit a vector from two sets of texts, or from two instructions to a chat model, and scale it.
 
-    `progress` is told a stage's name, the work done in it, and of how much.
+    `progress` is called with a stage's name, the work done in it, and its total.
     """
     core, seed = core_of(engine), check("seed", seed, Integer, ge=0, le=2**63)
     if not (model := core.runner.model):
@@ -59,17 +74,18 @@ def train_vector(
         return lambda: progress and progress(stage, next(counts), total)
 
     if toward is not None and away is not None and toward_prompt is None and away_prompt is None:
-        one, other = given = _checked("toward", toward), _checked("away", away)
-        if set(one) == set(other):
+        sides = _check_texts("toward", toward), _check_texts("away", away)
+        if set(sides[0]) == set(sides[1]):
             raise TiltError("toward and away hold the same texts")
-        pools = [_pieces(engine, random.Random(seed).sample(own, min(MOST_TEXTS, len(own)))) for own in given]
+        pools = [_chunk_texts(engine, random.Random(seed).sample(side, min(MAX_TEXTS, len(side)))) for side in sides]
         for name, pool in zip(("toward", "away"), pools, strict=True):
             if not pool:
                 raise TiltError(f"{name} has no text of two tokens or more; give whole sentences")
-        most = (steps or STEPS[-1]) * training.PAIRS
-        sets, report = [training.most_telling(pools[side], pools[1 - side], most) for side in (0, 1)], dict[str, Any]()
+        limit = (steps or MAX_STEPS) * PAIRS_PER_STEP
+        sets = [most_distinctive(pools[0], pools[1], limit), most_distinctive(pools[1], pools[0], limit)]
+        report: dict[str, Any] = {}
     elif toward_prompt is not None and away_prompt is not None and toward is None and away is None:
-        instructions = check("toward_prompt", toward_prompt, String), check("away_prompt", away_prompt, String)
+        instructions = check("toward_prompt", toward_prompt, Text), check("away_prompt", away_prompt, Text)
         if toward_prompt == away_prompt:
             raise TiltError("the two instructions are the same")
         sets = instructed_replies(engine, instructions, seed, counter)
@@ -77,63 +93,187 @@ def train_vector(
     else:
         raise TiltError("give either two sets of texts, toward and away, or two instructions")
 
-    steps = steps or min(max(math.ceil(EPOCHS * max(map(len, sets)) / training.PAIRS), STEPS[0]), STEPS[-1])
+    steps = steps or min(max(math.ceil(EPOCHS * max(map(len, sets)) / PAIRS_PER_STEP), MIN_STEPS), MAX_STEPS)
     with torch.inference_mode(False), torch.no_grad():
-        found = training.fit(model, (sets[0], sets[1]), steps, seed, counter("fitting", steps))
-        own, wanted = plain_texts(engine, seed), training.divergence_for(min(map(len, sets)))
-        scaling = counter("scaling", training.ROUNDS)
-        found *= training.scale_for(model, found, own, wanted, scaling)
-    directions = {block: direction for block, direction in enumerate(found) if direction.any()}
-    report |= {"examples": list(map(len, sets)), "steps": steps, "divergence": round(wanted, 3)}
+        vector = _fit_directions(model, sets, steps, seed, counter("fitting", steps))
+        target_kl = _target_kl(min(map(len, sets)))
+        vector *= _find_scale(
+            model, vector, calibration_texts(engine, seed), target_kl, counter("scaling", SCALING_ROUNDS)
+        )
+    directions = {layer: direction for layer, direction in enumerate(vector) if direction.any()}
+    report |= {"examples": list(map(len, sets)), "steps": steps, "divergence": round(target_kl, 3)}
     return Vector(directions, report, core.assets.identity)
 
 
-def _checked(name: str, texts: Iterable[str]) -> list[str]:
+def _check_texts(name: str, texts: Iterable[str]) -> list[str]:
+    """Validates the argument `name` as a list of texts, and returns those that are not blank, stripped."""
     if isinstance(texts, str) or not isinstance(texts, Iterable):
         refuse(name, "a list of texts", texts)
-    return [own for text in texts if (own := check(name, text, String).strip())]
+    return [stripped for text in texts if (stripped := check(name, text, Text).strip())]
 
 
-def _pieces(engine: Engine, texts: Sequence[str]) -> list[Text]:
-    """Each stands after BOS, whose state is unlike any other. So the vector acts from the token after that."""
-    core, pieces = core_of(engine), []
-    size = min(PIECE, core.positions - 1)
+def _chunk_texts(engine: Engine, texts: Sequence[str]) -> list[TokenisedText]:
+    """Tokenises the texts into chunks, each after BOS. BOS's state is an outlier, so steering starts after it."""
+    core, chunks = core_of(engine), []
+    size = min(CHUNK_TOKENS, core.positions - 1)
     for text in texts:
         ids = engine.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        for own in (ids[start : start + size] for start in range(0, len(ids) - 1, size)):
-            whole = core.vocabulary.after_bos(own)
-            pieces.append(Text(tuple(whole), len(whole) - len(own) + 1))
-    return pieces
+        for chunk in (ids[start : start + size] for start in range(0, len(ids) - 1, size)):
+            with_bos = core.vocabulary.after_bos(chunk)
+            chunks.append(TokenisedText(tuple(with_bos), len(with_bos) - len(chunk) + 1))
+    return chunks
 
 
-def plain_texts(engine: Engine, seed: int) -> list[Text]:
-    """The model's own texts. A chat model writes half of them as replies."""
-    starts = [Request(opening, add_bos=True) for opening in OPENINGS[:PLAIN_TEXTS]]
+def calibration_texts(engine: Engine, seed: int) -> list[TokenisedText]:
+    """Samples the unsteered texts on which a vector is scaled. A chat model generates half of them as replies."""
+    requests = [Request(opening, add_bos=True) for opening in OPENINGS[:NUM_CALIBRATION_TEXTS]]
     if has_chat(engine.tokenizer):
-        starts[PLAIN_TEXTS // 2 :] = [_turn(ASKS[0].format(subject)) for subject in SUBJECTS[: PLAIN_TEXTS // 2]]
-    return _written(engine, starts, starts, seed, lambda: None)
+        half = NUM_CALIBRATION_TEXTS // 2
+        requests[half:] = [_chat_request(QUESTIONS[0].format(subject)) for subject in SUBJECTS[:half]]
+    return _generate_texts(engine, requests, requests, seed, lambda: None)
 
 
 def instructed_replies(
     engine: Engine, instructions: Sequence[str], seed: int, counter: Callable[[str, int], Callable[[], object]]
-) -> list[list[Text]]:
-    """For each instruction, the replies that it brings. They are then set after the bare questions."""
+) -> list[list[TokenisedText]]:
+    """Samples replies under each instruction, and returns them after the same questions without the instruction."""
     if not has_chat(engine.tokenizer):
         raise TiltError("instructions need a chat model, and this one has no chat template; give two sets of texts")
-    questions = list(itertools.starmap(str.format, itertools.product(ASKS, SUBJECTS)))
-    advance, bare = counter("writing", len(instructions) * len(questions)), list(map(_turn, questions))
-    return [_written(engine, [_turn(f"{x} {own}") for x in questions], bare, seed, advance) for own in instructions]
+    questions = list(itertools.starmap(str.format, itertools.product(QUESTIONS, SUBJECTS)))
+    advance, bare = counter("writing", len(instructions) * len(questions)), list(map(_chat_request, questions))
+    instructed = (
+        [_chat_request(f"{question} {instruction}") for question in questions] for instruction in instructions
+    )
+    return [_generate_texts(engine, requests, bare, seed, advance) for requests in instructed]
 
 
-def _turn(text: str) -> Request:
+def _chat_request(text: str) -> Request:
     return Request(messages=[{"role": "user", "content": text}])
 
 
-def _written(
-    engine: Engine, asked: Sequence[Request], shown: Sequence[Request], seed: int, advance: Callable[[], object]
-) -> list[Text]:
-    """What follows each request of `asked`, after the prompt of its partner in `shown`."""
-    lengths: dict[str, Any] = {"max_tokens": TOKENS, "min_tokens": TOKENS // 4}
-    requests = (replace(request, seed=row_seed(seed, place), **lengths) for place, request in enumerate(asked))
-    samples, prompts = all_samples(engine, requests, advance), (core_of(engine).prepare(x).prompt_ids for x in shown)
-    return [Text((*ids, *sample.token_ids), len(ids)) for ids, sample in zip(prompts, samples, strict=True)]
+def _generate_texts(
+    engine: Engine, requests: Sequence[Request], contexts: Sequence[Request], seed: int, advance: Callable[[], object]
+) -> list[TokenisedText]:
+    """Samples an output for each request, and returns it after the prompt of the matching request in `contexts`."""
+    lengths: dict[str, Any] = {"max_tokens": GENERATED_TOKENS, "min_tokens": GENERATED_TOKENS // 4}
+    seeded = (replace(request, seed=row_seed(seed, i), **lengths) for i, request in enumerate(requests))
+    samples = all_samples(engine, seeded, advance)
+    prompts = (core_of(engine).prepare(context).prompt_ids for context in contexts)
+    return [TokenisedText((*ids, *sample.token_ids), len(ids)) for ids, sample in zip(prompts, samples, strict=True)]
+
+
+class TextBatch:
+    """Whole texts, teacher-forced. Each is steered by one row of a table of vectors [vectors, layers, H]."""
+
+    def __init__(self, model: CausalLM, texts: Sequence[TokenisedText], rows: list[int]) -> None:
+        self._model, device = model, model.embed_tokens.device
+        self._batch = batch = ForwardBatch.without_cache([text.ids[:-1] for text in texts], device)
+        terms = [[(row, 1, text.prompt_len - 1, 0)] for row, text in zip(rows, texts, strict=True)]
+        self._terms = upload(terms, device, torch.float32)
+        batch.logits_indices = (batch.positions >= self._terms[batch.slots, 0, 2]).nonzero()[:, 0]
+        self._targets = upload([token for text in texts for token in text.ids[text.prompt_len :]], device)
+        self._rows = upload(rows, device)[batch.slots[batch.logits_indices]]  # by target
+
+    def logprobs(self, table: Tensor) -> Tensor:
+        """Returns the logprobs [targets, vocabulary] under these steering vectors."""
+        self._batch.steering, lm_head = Steering(table, self._terms, 1), self._model.lm_head
+        return lm_head(self._model.forward(self._batch)).values.float().log_softmax(1)[:, : lm_head.vocab_size]
+
+    def gradient(self, table: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the mean cross-entropy's gradient with respect to the table, and each layer's median output norm."""
+        model, batch, steered = self._model, self._batch, self._batch.logits_indices
+        batch.steering = Steering(table, self._terms, 1)
+        grad = torch.zeros_like(table)
+        norms = table.new_zeros(table.shape[1])
+        one_hot = torch.eye(len(table), device=table.device)[self._rows].T
+
+        def record(layer: int, output: Tensor, output_grad: Tensor) -> None:
+            grad[:, layer] = one_hot @ output_grad[steered]
+            norms[layer] = output[steered].float().norm(dim=1).quantile(0.5)
+
+        hidden_states, backward = model.vjp(batch, model.embed(batch.input_ids), hook=record)
+        logits = model.lm_head(hidden_states[steered]).values.float()
+        states_grad = torch.zeros_like(hidden_states, dtype=torch.float32)
+        logits_grad = logits.softmax(1)
+        logits_grad[torch.arange(len(logits), device=logits.device), self._targets] -= 1
+        states_grad[steered] = model.lm_head.backward(logits_grad.div_(len(logits)), logits)
+        backward(states_grad)
+        return grad, norms
+
+
+def most_distinctive(
+    texts: Sequence[TokenisedText], others: Sequence[TokenisedText], count: int
+) -> list[TokenisedText]:
+    """Returns the `count` texts whose tokens have the highest log-odds against `others`. The rest add only noise."""
+    ours, theirs = (Counter(token for text in side for token in text.ids[1:]) for side in (texts, others))
+    fraction, prior = ours.total() / (ours.total() + theirs.total()), 2 * PSEUDO_COUNT
+    odds = {x: math.log((ours[x] / fraction + prior) / (theirs[x] / (1 - fraction) + prior)) for x in ours}
+    # Divided by the root of the length, which is how the sum's noise grows.
+    return sorted(texts, key=lambda text: -sum(map(odds.__getitem__, text.ids[1:])) / math.sqrt(len(text.ids)))[:count]
+
+
+def _fit_directions(
+    model: CausalLM, sets: Sequence[Sequence[TokenisedText]], steps: int, seed: int, advance: Callable[[], object]
+) -> Tensor:
+    """Fits u [layers, H] by maximum likelihood: adding c + u makes the first set likely, and c - u the second.
+
+    c absorbs what the sets share, such as being reviews. u is averaged over the steps, which lessens their noise.
+    """
+    shape, device = (2, len(model.layers), model.embed_tokens.shape[1]), model.embed_tokens.device
+    params = torch.zeros(shape, dtype=torch.float32, device=device)  # c and u, in units of `scales`
+    scales, weighted_sum = torch.zeros_like(params[0]), torch.zeros((), device=device)
+    optimiser, rng = torch.optim.Adam([params], LEARNING_RATE), random.Random(seed)
+    toward, away = (_shuffled_epochs(texts, rng) for texts in sets)
+    rows = [0] * PAIRS_PER_STEP + [1] * PAIRS_PER_STEP
+    for step in range(steps):
+        texts = [*itertools.islice(toward, PAIRS_PER_STEP), *itertools.islice(away, PAIRS_PER_STEP)]
+        grad, norms = TextBatch(model, texts, rows).gradient(_sum_and_difference(params) * scales)
+        if not step:  # llama.cpp cannot steer layer 0, so it is left alone
+            first = min(1, len(norms) - 1)
+            scales[first:] = norms[first:, None]
+        params.grad = _sum_and_difference(grad) * scales
+        optimiser.step()
+        weighted_sum = weighted_sum + (step + 1) * params[1]
+        advance()
+    return weighted_sum * scales / (steps * (steps + 1) / 2)
+
+
+def _sum_and_difference(pair: Tensor) -> Tensor:
+    """Maps (c, u) to (c + u, c - u). The map is symmetric, so it is also its backward pass."""
+    return torch.stack([pair[0] + pair[1], pair[0] - pair[1]])
+
+
+def _shuffled_epochs(texts: Sequence[TokenisedText], rng: random.Random) -> Iterator[TokenisedText]:
+    while True:
+        yield from rng.sample(texts, len(texts))
+
+
+def _target_kl(num_examples: int) -> float:
+    """Returns the KL divergence to scale to. It is higher with fewer examples, since more of the vector is noise."""
+    return TARGET_KL * min(math.sqrt(max(AMPLE_TEXTS / num_examples, 1)), MAX_KL_FACTOR)
+
+
+def _find_scale(
+    model: CausalLM, vector: Tensor, texts: Sequence[TokenisedText], target_kl: float, advance: Callable[[], object]
+) -> float:
+    """Returns the vector's scale at which the mean KL divergence from the unsteered model is `target_kl`.
+
+    That makes strength 1 a good setting for any model and attribute. Every other text is steered away from the
+    attribute, since a negative strength should work as well.
+    """
+    batch = TextBatch(model, texts, [i % 2 for i in range(len(texts))])
+    table = vector * vector.new_tensor([1, -1])[:, None, None]
+    unsteered, scale = batch.logprobs(table * 0), 1.0
+    power, previous, factor = 2.0, 0.0, 1.0  # the divergence grows as some power of the scale: at first, the square
+    for _ in range(SCALING_ROUNDS):
+        steered = batch.logprobs(table * scale)
+        divergence = float((steered.exp() * (steered - unsteered)).sum(1).mean())
+        if not math.isfinite(divergence):
+            raise TiltError("the model's hidden states hold NaN or infinity; try --dtype float32")
+        divergence = max(divergence, 1e-12)
+        if abs(math.log(factor)) > 0.05:
+            power = min(max(math.log(divergence / previous) / math.log(factor), 0.5), 4)
+        previous, factor = divergence, min((target_kl / divergence) ** (1 / power), 10)
+        scale *= factor
+        advance()
+    return scale

@@ -1,1 +1,1 @@
-"""Trying several strengths of a request's controls, and recommending one."""
+"""`tiltlm tune`: tries several strengths of a request's controls, and recommends one."""

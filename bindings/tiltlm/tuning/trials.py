@@ -1,4 +1,4 @@
-"""The same prompts and seeds at each strength, in one batch."""
+"""Samples the same prompts and seeds at each strength in one batch, and scores the samples by teacher forcing."""
 
 import statistics
 from collections.abc import Callable, Sequence
@@ -15,37 +15,36 @@ from tiltlm_engine.controls.builtin import PPLM, Control, RowView, StepControl
 from tiltlm_engine.requests.request import Request, unsteered
 
 PROMPT_FIELDS = "prompt", "messages", "add_bos", "chat_template_kwargs", "continue_final_message"
-Counter = Callable[[str, int], Callable[..., object]]  # for a stage and its size: what to call as parts are done
+ProgressCounter = Callable[[str, int], Callable[..., object]]  # (stage, total) -> its progress callback
 
 
 def knob(control: Control) -> str | None:
-    """The field that is its strength."""
+    """Returns the name of the field that sets the control's strength, or None if it has none."""
     name = "step_size" if isinstance(control, PPLM) else "strength"
-    return name if name in {own.name for own in fields(control)} else None
+    return name if name in {x.name for x in fields(control)} else None
 
 
 def tunable(controls: Sequence[Control]) -> list[Any]:
-    if not (found := [control for control in controls if knob(control)]):
+    if not (with_strength := [control for control in controls if knob(control)]):
         raise TiltError("tuning needs a control that has a strength, such as --niwf, --sentiment or --vector")
-    return found
+    return with_strength
 
 
-def strengths(controls: Sequence[Control], scale: float) -> list[float]:
+def scaled_strengths(controls: Sequence[Control], scale: float) -> list[float]:
     return [scale * getattr(control, name) + 0.0 for control in controls if (name := knob(control))]
 
 
-def scaled(request: Request, scale: float) -> Request:
-    controls = [
-        replace(own, **{name: scale * getattr(own, name)}) if (name := knob(own)) else own for own in request.controls
-    ]
+def scale_controls(request: Request, scale: float) -> Request:
+    """Returns the request with its controls' strengths multiplied by `scale`, or unsteered if that is 0."""
+    controls = [replace(x, **{name: scale * getattr(x, name)}) if (name := knob(x)) else x for x in request.controls]
     return replace(request, controls=controls) if scale else unsteered(request)
 
 
 @dataclass(frozen=True)
-class _Forced(StepControl):
-    """Makes a row write these tokens, and notes what the model thought of each."""
+class _TeacherForcing(StepControl):
+    """Forces a row to output these tokens, and records the model's logprob of each."""
 
-    place: int  # so that no two are equal
+    index: int  # so that no two are equal
     tokens: tuple[int, ...]
     logprobs: dict[int, float] = field(default_factory=dict, compare=False)
 
@@ -58,25 +57,27 @@ class _Forced(StepControl):
 
 
 class Trials:
-    """`samples` are in the order of the scales. `requests` has each one's, as it was given."""
+    """`samples` are in the order of the scales. `requests` holds each sample's request, before scaling."""
 
-    def __init__(self, engine: Engine, requests: Sequence[Request], scales: Sequence[float], counter: Counter) -> None:
+    def __init__(
+        self, engine: Engine, requests: Sequence[Request], scales: Sequence[float], counter: ProgressCounter
+    ) -> None:
         self.engine, self.counter = engine, counter
         self.requests = [request for _ in scales for request in requests for _ in range(request.n)]
-        asked = [scaled(request, scale) for scale in scales for request in requests]
-        self.samples = all_samples(engine, asked, counter("writing", len(asked)))
+        scaled = [scale_controls(request, scale) for scale in scales for request in requests]
+        self.samples = all_samples(engine, scaled, counter("writing", len(scaled)))
 
     @cached_property
     def unsteered_logprobs(self) -> list[float]:
         return self.mean_logprobs()
 
-    def mean_logprobs(self, *controls: Control, **changes: Any) -> list[float]:
-        """Of each sample's tokens, by the engine's own model under `controls`. `changes` give another prompt."""
-        forced = [_Forced(place, tuple(sample.token_ids)) for place, sample in enumerate(self.samples)]
+    def mean_logprobs(self, *controls: Control, **prompt_fields: Any) -> list[float]:
+        """Returns each sample's mean token logprob under `controls`. `prompt_fields` replace its prompt."""
+        forced = [_TeacherForcing(i, tuple(sample.token_ids)) for i, sample in enumerate(self.samples)]
         greedy = Request("", top_k=1, num_beams=1, min_tokens=0, repetition_penalty=1.0, ignore_eos=True)
         requests = []
         for request, control in zip(map(unsteered, self.requests), forced, strict=True):
-            prompt = {name: getattr(request, name) for name in PROMPT_FIELDS} | changes
+            prompt = {name: getattr(request, name) for name in PROMPT_FIELDS} | prompt_fields
             requests.append(replace(greedy, **prompt, max_tokens=len(control.tokens), controls=[*controls, control]))
         all_samples(self.engine, requests, self.counter("scoring", len(requests)))
         return [statistics.fmean(control.logprobs.values()) for control in forced]

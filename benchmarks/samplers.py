@@ -1,4 +1,4 @@
-"""The fused draw and its peers: each adds a bias, applies a temperature and top-k, and draws."""
+"""The fused sampling kernel and its peers. Each returns a function that applies a bias, a temperature and top-k."""
 
 import torch
 from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper
@@ -8,13 +8,13 @@ from tiltlm_kernels import BiasRows, sample
 TEMPERATURE, TOP_K = 0.8, 50
 
 
-def inputs(rows, vocab, dtype, device):
+def random_inputs(rows, vocab, dtype, device):
     torch.manual_seed(0)
     return torch.randn(rows, vocab, device=device).mul_(3).to(dtype), torch.rand(vocab, device=device) * 5
 
 
 def fused(logits, bias, top_k=TOP_K, top_p=1.0):
-    """With its settings on the device, as the engine calls it."""
+    """Returns a call of the fused kernel, with its settings on the device as the engine passes them."""
     ones, device = torch.ones(len(logits), device=logits.device), logits.device
     used = torch.zeros(len(logits), -(-len(bias) // 32), dtype=torch.int32, device=device)
     slots = torch.zeros(len(logits), 1, dtype=torch.int32, device=device)
@@ -24,19 +24,19 @@ def fused(logits, bias, top_k=TOP_K, top_p=1.0):
 
 
 def eager_chain(logits, bias):
-    """transformers' processors and `multinomial`."""
+    """Returns a call of transformers' logits processors and `multinomial`."""
     processors = LogitsProcessorList([TemperatureLogitsWarper(TEMPERATURE), TopKLogitsWarper(TOP_K)])
     return lambda: torch.multinomial(processors(None, logits + bias).softmax(1), 1)
 
 
 def topk_first(logits, bias):
-    """The best that plain torch operations do: all but the add and `topk` see k values a row."""
+    """Returns the fastest sampler in plain torch: after the add and `topk`, it sees only k values a row."""
 
-    def draw():
+    def run():
         best, ids = (logits + bias).topk(TOP_K, sorted=False)
         return ids.gather(1, torch.multinomial((best / TEMPERATURE).softmax(1), 1))
 
-    return draw
+    return run
 
 
 def vllm(logits, bias):

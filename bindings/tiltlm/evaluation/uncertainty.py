@@ -1,4 +1,4 @@
-"""95% intervals, and tests of significance."""
+"""95% confidence intervals, and significance tests."""
 
 import math
 import random
@@ -19,25 +19,25 @@ Item = TypeVar("Item")
 RESAMPLES, JACKKNIFE_GROUPS = 2000, 20
 
 
-def share(flags: Sequence[float]) -> Estimate:
-    """With Wilson's interval."""
+def proportion(flags: Sequence[float]) -> Estimate:
+    """Returns the fraction of flags that are set, with Wilson's interval."""
     count = int(sum(flags))
     return _estimate(count / len(flags), *stats.binomtest(count, len(flags)).proportion_ci(method="wilson"))
 
 
 def mean(values: Sequence[float]) -> Estimate:
-    """With a bootstrap's percentiles, which follow a skew such as perplexity's."""
-    return by_group([[value] for value in sorted(values)], False) if values else _estimate(math.nan)
+    """Returns the mean with a percentile bootstrap interval, which follows a skew such as perplexity's."""
+    return grouped_mean([[value] for value in sorted(values)], False) if values else _estimate(math.nan)
 
 
-def by_group(groups: Sequence[Sequence[float]], are_flags: bool) -> Estimate:
-    """The mean of all values, with a bootstrap over their groups. Flags that leave it nothing to go on get Wilson's."""
-    sums, counts = np.array([sum(own) for own in groups], float), np.array(list(map(len, groups)))
+def grouped_mean(groups: Sequence[Sequence[float]], are_flags: bool) -> Estimate:
+    """Returns the mean of all values, with a bootstrap over groups. Ungrouped or constant flags get Wilson's."""
+    sums, counts = np.array([sum(group) for group in groups], float), np.array(list(map(len, groups)))
     value = sums.sum() / counts.sum()
     if are_flags and counts.max() == 1:
-        return share(sums.tolist())
+        return proportion(sums.tolist())
     if are_flags and value in (0, 1):
-        return share([value] * len(groups))
+        return proportion([value] * len(groups))
     if len(groups) < 2 or np.ptp(sums / counts) == 0:
         return _estimate(value)
 
@@ -48,49 +48,49 @@ def by_group(groups: Sequence[Sequence[float]], are_flags: bool) -> Estimate:
     return _estimate(value, *stats.bootstrap((sums, counts), ratio, **options).confidence_interval)
 
 
-def jackknife(items: Sequence[Item], measure: Callable[[Sequence[Item]], float], most: float = math.inf) -> Estimate:
-    """For a measure of diversity, which a bootstrap's repeats would drag down."""
-    value, groups = measure(items), min(len(items), JACKKNIFE_GROUPS)
-    if groups < 2:
+def jackknife(items: Sequence[Item], measure: Callable[[Sequence[Item]], float], upper: float = math.inf) -> Estimate:
+    """Returns `measure(items)` with a grouped jackknife interval. A bootstrap's repeats would lower a diversity."""
+    value, num_groups = measure(items), min(len(items), JACKKNIFE_GROUPS)
+    if num_groups < 2:
         return _estimate(value)
-    mixed = random.Random(0).sample(list(items), len(items))
-    partial = [measure([item for at, item in enumerate(mixed) if at % groups != out]) for out in range(groups)]
-    margin = stats.t.ppf(0.975, groups - 1) * math.sqrt((groups - 1) * np.var(partial))
-    return _estimate(value, *np.clip([value - margin, value + margin], 0, most))
+    shuffled = random.Random(0).sample(list(items), len(items))
+    partial = [measure([x for i, x in enumerate(shuffled) if i % num_groups != group]) for group in range(num_groups)]
+    margin = stats.t.ppf(0.975, num_groups - 1) * math.sqrt((num_groups - 1) * np.var(partial))
+    return _estimate(value, *np.clip([value - margin, value + margin], 0, upper))
 
 
 def rank_test(one: Sequence[float], other: Sequence[float], paired: bool) -> dict[str, Any]:
-    """Two-sided: Wilcoxon's signed-rank test on pairs, or else Mann-Whitney's."""
+    """Returns the two-sided p-value of Wilcoxon's signed-rank test if `paired`, or else of Mann-Whitney's."""
     if paired:
         p = stats.wilcoxon(one, other).pvalue if list(one) != list(other) else 1.0
     else:
         p = stats.mannwhitneyu(one, other).pvalue if len({*one, *other}) > 1 else 1.0
-    return {"test": "wilcoxon" if paired else "mann-whitney", "p": finite(p)}
+    return {"test": "wilcoxon" if paired else "mann-whitney", "p": finite_or_none(p)}
 
 
 def t_test(one: Sequence[float], other: Sequence[float]) -> float | None:
-    """Welch's, two-sided."""
+    """Returns the two-sided p-value of Welch's t-test, or None where it is undefined."""
     if min(len(one), len(other)) < 2 or len(set(one)) == len(set(other)) == 1:
         return None
-    return finite(stats.ttest_ind(one, other, equal_var=False).pvalue)
+    return finite_or_none(stats.ttest_ind(one, other, equal_var=False).pvalue)
 
 
 def sign_test(wins: int, losses: int) -> float:
-    """One-tailed binomial: the chance of so many wins, if either were as likely."""
+    """Returns the one-tailed binomial p-value of this many wins, if a win and a loss were equally likely."""
     return float(stats.binomtest(wins, wins + losses, alternative="greater").pvalue) if wins + losses else 1.0
 
 
 def weighted_kappa(one: Sequence[float], other: Sequence[float], power: int) -> float | None:
-    """Cohen's, with a disagreement weighing its size to this power."""
+    """Returns Cohen's weighted kappa between two raters. A disagreement weighs its size to this power."""
     (a, a_counts), (b, b_counts) = (np.unique(ratings, return_counts=True) for ratings in (one, other))
     by_chance = a_counts @ np.abs(a[:, None] - b) ** power @ b_counts / len(one) ** 2
     return float(1 - np.mean(np.abs(np.subtract(one, other)) ** power) / by_chance) if by_chance else None
 
 
-def finite(value: float) -> float | None:
-    """JSON has no NaN."""
+def finite_or_none(value: float) -> float | None:
+    """Returns None for NaN and infinity, which JSON cannot hold."""
     return float(value) if math.isfinite(value) else None
 
 
 def _estimate(value: float, low: float = math.nan, high: float = math.nan) -> Estimate:
-    return {"value": finite(value), "low": finite(low), "high": finite(high)}
+    return {"value": finite_or_none(value), "low": finite_or_none(low), "high": finite_or_none(high)}

@@ -1,4 +1,4 @@
-"""Whether a classifier gives each text the label that it should have."""
+"""Accuracy of steering: whether a classifier gives each text its target label."""
 
 import logging
 import math
@@ -18,27 +18,27 @@ HYPOTHESIS = "This text is {}."
 _logger = logging.getLogger("tiltlm")
 
 
-def verdicts(
+def classify(
     classifier: Classifier,
     texts: Sequence[str],
-    wanted: set[str],
+    targets: set[str],
     advance: Callable[[float], object],
     rename: Mapping[str, str] | None = None,
     classes: Sequence[str] = (),
     hypothesis: str = HYPOTHESIS,
 ) -> list[str]:
-    """Each text's label. An entailment model judges zero-shot, among `classes` and the `wanted` labels."""
+    """Returns each text's predicted label. An entailment model chooses zero-shot among `classes` and `targets`."""
     if "entailment" not in classifier.labels:
         renamed = {old.lower(): new.lower() for old, new in (rename or {}).items()}
         names = [renamed.get(label, label) for label in classifier.labels]
-        if unknown := wanted - set(names):
+        if unknown := targets - set(names):
             raise TiltError(
                 f"the classifier has no label {min(unknown)!r}, only {', '.join(names)}; "
                 "name one so with --rename OLD=NEW, or choose another --classifier"
             )
         return [names[index] for index in classifier.logits(texts, advance).argmax(1).tolist()]
 
-    names = sorted({*wanted, *map(str.lower, classes), *(SENTIMENTS if wanted <= set(SENTIMENTS) else ())})
+    names = sorted({*targets, *map(str.lower, classes), *(SENTIMENTS if targets <= set(SENTIMENTS) else ())})
     if len(names) < 2 or "{}" not in hypothesis:
         raise TiltError("a zero-shot judge needs two classes or more (--class), and a hypothesis with {} for the class")
     logits = [
@@ -51,7 +51,7 @@ def verdicts(
 
 @dataclass
 class Judge:
-    """Judges sets of samples, so that no set's verdicts depend on another's labels."""
+    """Classifies sets of samples, so that no set's predictions depend on another's labels."""
 
     name: str | None
     device: torch.device
@@ -61,26 +61,26 @@ class Judge:
     sees_prompt: bool
     labels: set[str]  # of all the sets
     advance: Callable[[float], object]
-    given: dict[frozenset[str], dict[str, str]] = field(default_factory=dict)  # by the classes on offer, then by text
+    predictions: dict[frozenset[str], dict[str, str]] = field(default_factory=dict)  # by target labels, then by text
 
     def accuracy(self, samples: Sequence[Sample]) -> dict[str, list[float]]:
-        """As a measure, or nothing if they cannot be judged."""
-        wanted = {sample.label for sample in samples if sample.label}
-        if not (self.name and wanted):
+        """Returns whether each sample gets its target label (NaN if it has none), or {} if they cannot be judged."""
+        targets = {sample.label for sample in samples if sample.label}
+        if not (self.name and targets):
             return {}
-        if self.name == SENTIMENT_CLASSIFIER and not self.rename and wanted - {*SENTIMENTS}:
-            _logger.info("accuracy is left out for %s: that needs a --classifier", sorted(wanted))
+        if self.name == SENTIMENT_CLASSIFIER and not self.rename and targets - {*SENTIMENTS}:
+            _logger.info("accuracy is left out for %s: that needs a --classifier", sorted(targets))
             return {}
-        if len({*wanted, *self.classes}) < 2 and wanted - {*SENTIMENTS} and "entailment" in self._classifier.labels:
-            _logger.info("%r is judged against the other files' labels; fix them with --class", *wanted)
-            wanted = self.labels
-        given = self.given.setdefault(frozenset(wanted), {})
+        if len({*targets, *self.classes}) < 2 and targets - {*SENTIMENTS} and "entailment" in self._classifier.labels:
+            _logger.info("%r is judged against the other files' labels; fix them with --class", *targets)
+            targets = self.labels
+        cache = self.predictions.setdefault(frozenset(targets), {})
         texts = [sample.prompt * self.sees_prompt + sample.text for sample in samples]
-        new = sorted(set(texts) - given.keys())
-        found = verdicts(self._classifier, new, wanted, self.advance, self.rename, self.classes, self.hypothesis)
-        given.update(zip(new, found, strict=True))
-        right = [x.label == given[text] if x.label else math.nan for x, text in zip(samples, texts, strict=True)]
-        return {"accuracy": right}
+        new = sorted(set(texts) - cache.keys())
+        labels = classify(self._classifier, new, targets, self.advance, self.rename, self.classes, self.hypothesis)
+        cache.update(zip(new, labels, strict=True))
+        correct = [x.label == cache[text] if x.label else math.nan for x, text in zip(samples, texts, strict=True)]
+        return {"accuracy": correct}
 
     @cached_property
     def _classifier(self) -> Classifier:
