@@ -13,7 +13,7 @@ import memory_worker
 from gguf_files import own_process
 from tiltlm import NIWF, Ban, Constraint, Engine, LogitBias, Steer, Valence
 from tiltlm.bench.limits import record_step_matmuls
-from tiltlm.bench.peer import transformers_runner
+from tiltlm.bench.peer import transformers_timer
 from tiltlm.bench.random_models import random_vector
 from tiltlm.bench.timing import run_engine
 from tiltlm.bench.workload import Workload
@@ -33,7 +33,7 @@ def steered(engine, rows):
 def test_beside_generate(time_against, name, rows):
     engine = cached_engine(name)
     requests, model = steered(engine, rows), load_model(name, engine.dtype).to(engine.device)
-    time_against(lambda: run_engine(engine, requests), transformers_runner(model, engine, requests), rounds=5)
+    time_against(lambda: run_engine(engine, requests), transformers_timer(model, engine, requests), rounds=5)
 
 
 @pytest.mark.parametrize("rows", [1, 32])

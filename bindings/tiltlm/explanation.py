@@ -52,9 +52,8 @@ def plot(report: Mapping[str, Any], path: Path) -> None:
     labels = [legible(token["text"].strip()) or repr(token["text"]) for token in tokens]
     axes.set_xticks(range(len(tokens)), labels, rotation=50, ha="right", rotation_mode="anchor", parse_math=False)
     axes.set_ylabel("Log-probability")
-    axes.set_title(
-        legible(f"The next token after “{report['prompt'][-60:]}” ({report['model'][-40:]})"), parse_math=False
-    )
+    title = f"The next token after “{report['prompt'][-60:]}” ({report['model'][-40:]})"
+    axes.set_title(legible(title), parse_math=False)
     axes.grid(alpha=0.25)
     figure.legend(loc="outside right center")
     save_figure(figure, path)

@@ -10,7 +10,7 @@ import torch
 import tiny
 from tiltlm import PPLM, Engine, LogitBias
 from tiltlm.bench import limits, timing
-from tiltlm.bench.peer import transformers_runner
+from tiltlm.bench.peer import transformers_timer
 from tiltlm.bench.random_models import random_model
 from tiltlm.bench.workload import Workload
 
@@ -89,7 +89,7 @@ def test_the_peer_writes_the_same_tokens_under_the_same_bias(family, monkeypatch
     engine = Engine.from_model(tiny.model(family, intermediate_size=48), tiny.tokenizer())
     requests = Workload(3, 5, 6, [LogitBias({0: 4, 7: 3})], top_k=1).requests(engine)
     monkeypatch.setattr(model, "generate", lambda *a, generate=model.generate, **k: outputs.append(generate(*a, **k)))
-    assert transformers_runner(model, engine, requests)().arrivals.shape == (3, 6)
+    assert transformers_timer(model, engine, requests)().arrivals.shape == (3, 6)
     assert outputs[0][:, 5:].tolist() == [completion.token_ids for completion in engine.generate(requests)]
     assert 0 in outputs[0][:, 5:-1] and timing.run_engine(engine, requests).arrivals.shape == (3, 6)
 

@@ -7,7 +7,7 @@ import torch
 
 from tiltlm.bench.breakdown import profile_run
 from tiltlm.bench.limits import logits_reader, record_step_matmuls
-from tiltlm.bench.peer import transformers_runner
+from tiltlm.bench.peer import transformers_timer
 from tiltlm.bench.timing import latency_metrics, median_seconds, run_engine
 from tiltlm.bench.workload import Workload
 from tiltlm.engine import Engine
@@ -36,7 +36,7 @@ def measure(
         advance(fraction)
 
     model = load_peer and load_peer()
-    peers = [model and transformers_runner(model, engine, requests) for requests in batches]
+    peers = [model and transformers_timer(model, engine, requests) for requests in batches]
     for warm_up in filter(None, peers):
         warm_up()
     probe, timed = _speed_probe(engine.device), []

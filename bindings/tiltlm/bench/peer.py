@@ -27,7 +27,7 @@ class TimingStreamer:
         self.seconds = time.perf_counter() - self.started
 
 
-def transformers_runner(model: Any, engine: Engine, requests: Sequence[Request]) -> Callable[[], Run]:
+def transformers_timer(model: Any, engine: Engine, requests: Sequence[Request]) -> Callable[[], Run]:
     """Returns a function that times `generate` on the requests, which must differ only in their prompts.
 
     Their biases become one dense add. It pays for no once rule, bias decay, other control or detokenising.
@@ -45,9 +45,8 @@ def transformers_runner(model: Any, engine: Engine, requests: Sequence[Request])
     def run() -> Run:
         streamer = TimingStreamer()
         ids = torch.tensor([request.prompt for request in requests], device=model.device)
-        model.generate(
-            ids, attention_mask=torch.ones_like(ids), logits_processor=processors, streamer=streamer, **settings
-        )
+        mask = torch.ones_like(ids)
+        model.generate(ids, attention_mask=mask, logits_processor=processors, streamer=streamer, **settings)
         return Run(np.tile(streamer.times[1:], (len(requests), 1)), streamer.seconds)
 
     return run

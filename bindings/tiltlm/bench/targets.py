@@ -51,13 +51,11 @@ class Round:
 class EngineTarget:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._rng = engine, np.random.default_rng(0)
-        self._non_special_ids = np.setdiff1d(
-            np.arange(core_of(engine).vocabulary.size), engine.tokenizer.all_special_ids
-        )
+        self._token_ids = np.setdiff1d(np.arange(core_of(engine).vocabulary.size), engine.tokenizer.all_special_ids)
         core_of(engine).quota.fraction = 0.5  # PPLM's fair-share quota, as in a server
 
     def random_prompt(self, tokens: int) -> list[int]:
-        return self._rng.choice(self._non_special_ids, tokens).tolist()
+        return self._rng.choice(self._token_ids, tokens).tolist()
 
     def run(self, arrivals: Sequence[Arrival]) -> Round:
         """Steps the engine, submits each request at its arrival time, and records when its chunks come."""

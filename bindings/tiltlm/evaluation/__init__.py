@@ -92,11 +92,8 @@ def evaluate(
         summaries.append(summary)
 
     tests = [_compare_sets(sets[0], sets[i], set_scores[0], set_scores[i], judge) for i in range(1, len(sets))]
-    result = {
-        "classifier": judge_name if judge.predictions else None,
-        "perplexity_model": scorer_name,
-        "sets": summaries,
-    }
+    used_judge = judge_name if judge.predictions else None
+    result = {"classifier": used_judge, "perplexity_model": scorer_name, "sets": summaries}
     return result | ({"comparisons": tests} if tests else {}) | ({"comparison": tests[0]} if len(tests) == 1 else {})
 
 

@@ -27,8 +27,8 @@ def summarise(samples: Sequence[Sample], scores: Scores) -> dict[str, Any]:
                 report[name]["median"] = statistics.median(value for group in known for value in group)
     texts = [[samples[i] for i in group] for group in groups]
     for n in (1, 2, 3):
-        report[f"dist_{n}"] = uncertainty.jackknife(texts, partial(_measure_flattened, distinct, n), upper=1)
-    return report | {"ent_2": uncertainty.jackknife(texts, partial(_measure_flattened, entropy, 2))}
+        report[f"dist_{n}"] = _jackknife_groups(texts, partial(distinct, n=n), upper=1)
+    return report | {"ent_2": _jackknife_groups(texts, partial(entropy, n=2), upper=math.inf)}
 
 
 def summarise_by_label(samples: Sequence[Sample], scores: Scores) -> dict[str, Any]:
@@ -78,5 +78,5 @@ def _group_values(groups: list[list[int]], values: Sequence[float]) -> list[list
     return [known for group in groups if (known := [float(values[i]) for i in group if not math.isnan(values[i])])]
 
 
-def _measure_flattened(measure: Any, n: int, groups: Sequence[Sequence[Sample]]) -> float:
-    return measure([sample for group in groups for sample in group], n)
+def _jackknife_groups(groups: list[list[Sample]], measure: Any, upper: float) -> uncertainty.Estimate:
+    return uncertainty.jackknife(groups, lambda kept: measure([sample for group in kept for sample in group]), upper)
