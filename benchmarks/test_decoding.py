@@ -13,10 +13,10 @@ import memory_worker
 from gguf_files import own_process
 from tiltlm import NIWF, Ban, Constraint, Engine, LogitBias, Steer, Valence
 from tiltlm.bench.limits import record_step_matmuls
+from tiltlm.bench.measuring import Workload
 from tiltlm.bench.peer import transformers_timer
 from tiltlm.bench.random_models import random_vector
 from tiltlm.bench.timing import run_engine
-from tiltlm.bench.workload import Workload
 from tiltlm.engine import core_of
 from tiltlm_engine.models.loader.pretrained import load_model
 

@@ -10,9 +10,9 @@ import gguf_files
 import llama_cpp_worker
 import memory_worker
 from tiltlm import NIWF, Engine
+from tiltlm.bench.measuring import Workload
 from tiltlm.bench.random_models import made_up_tokenizer, random_model
 from tiltlm.bench.timing import run_engine
-from tiltlm.bench.workload import Workload
 from tiltlm_engine.models.loader.pretrained import load_model
 
 CPU = torch.device("cpu")

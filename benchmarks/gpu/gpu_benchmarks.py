@@ -12,10 +12,9 @@ import samplers
 from pplm_autograd import OneRow, Settings
 from tiltlm import PPLM, BiasControl, Engine, Lexicon, Lookahead, Request, Valence
 from tiltlm.bench.limits import as_cuda_graph
-from tiltlm.bench.measuring import measure
+from tiltlm.bench.measuring import Workload, measure
 from tiltlm.bench.random_models import made_up_tokenizer, random_head, random_model
 from tiltlm.bench.timing import median_seconds
-from tiltlm.bench.workload import Workload
 from tiltlm.engine import core_of
 from tiltlm_engine.base.config import choose_dtype
 

@@ -10,9 +10,9 @@ import torch
 import tiny
 from tiltlm import PPLM, Engine, LogitBias
 from tiltlm.bench import limits, timing
+from tiltlm.bench.measuring import Workload
 from tiltlm.bench.peer import transformers_timer
 from tiltlm.bench.random_models import random_model
-from tiltlm.bench.workload import Workload
 
 ROOT = Path(__file__).parents[2]
 SMALL = "--rows", "3,1", "--new-tokens", 4, "--rounds", 1

@@ -1,17 +1,39 @@
 """Benchmarks fixed batches: latency, throughput, a profile and lower bounds, with transformers as the peer."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from tiltlm.bench.breakdown import profile_run
 from tiltlm.bench.limits import logits_reader, record_step_matmuls
 from tiltlm.bench.peer import transformers_timer
 from tiltlm.bench.timing import latency_metrics, median_seconds, run_engine
-from tiltlm.bench.workload import Workload
-from tiltlm.engine import Engine
+from tiltlm.engine import Engine, core_of
 from tiltlm_engine.controls.builtin import BiasControl
+from tiltlm_engine.requests.request import Request
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Prompts of random tokens, all of one length, so that a peer pays for no padding."""
+
+    rows: int
+    prompt_tokens: int = 8
+    new_tokens: int = 32
+    controls: Sequence[Any] = ()
+    top_k: int | None = None
+
+    def prompts(self, engine: Engine) -> list[list[int]]:
+        token_ids = np.setdiff1d(np.arange(core_of(engine).vocabulary.size), engine.tokenizer.all_special_ids)
+        return np.random.default_rng(0).choice(token_ids, (self.rows, self.prompt_tokens)).tolist()
+
+    def requests(self, engine: Engine) -> list[Request]:
+        shared = {"controls": self.controls, "top_k": self.top_k, "max_tokens": self.new_tokens, "ignore_eos": True}
+        prompts = enumerate(self.prompts(engine))
+        return [Request.from_dict({"prompt": prompt, "seed": seed, **shared}) for seed, prompt in prompts]
 
 
 def measure(

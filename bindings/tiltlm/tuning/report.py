@@ -65,7 +65,7 @@ def tune(
         samples = read_samples(trials.samples[part], "").samples
         if not (scored := [value for value in perplexities[part] if not math.isnan(value)]):
             raise TiltError(f"at the scale {scale:g} no sample has text to score; set --min-tokens")
-        row = {
+        row: dict[str, Any] = {
             "scale": scale,
             "strengths": scaled_strengths(controls, scale),
             "effect": (uncertainty.proportion if judge_name else uncertainty.mean)(effects[part]),
