@@ -1,3 +1,5 @@
+"""Declares the packages, and builds the optional C kernels."""
+
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -19,13 +21,13 @@ NATIVE = Extension(
     extra_link_args=["-fopenmp"],
     **OPTIONS,
 )
-QUANTISED_ALONE = Extension(
+QUANTISED_ONLY = Extension(
     "tiltlm_kernels._quantised",
     ["kernels/tiltlm_kernels/quantised/quantised.c"],
     extra_compile_args=["-O3", "-fopenmp-simd"],
     **OPTIONS,
 )
-EXTENSIONS = {"linux": [NATIVE], "darwin": [QUANTISED_ALONE]}
+EXTENSIONS = {"linux": [NATIVE], "darwin": [QUANTISED_ONLY]}
 
 
 class ParallelBuild(build_ext):
@@ -34,11 +36,11 @@ class ParallelBuild(build_ext):
     def build_extensions(self) -> None:
         compile_files = self.compiler.compile
 
-        def compile_at_once(sources: list[str], **options: object) -> list[str]:
+        def compile_in_parallel(sources: list[str], **options: object) -> list[str]:
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 return list(pool.map(lambda source: compile_files([source], **options)[0], sources))
 
-        self.compiler.compile = compile_at_once
+        self.compiler.compile = compile_in_parallel
         super().build_extensions()
 
 

@@ -1,4 +1,4 @@
-"""Fused sampling: tensors in, tensors out. docs/kernels.md states the contract."""
+"""The public API of the fused sampling kernels. docs/kernels.md states the contract."""
 
 from tiltlm_kernels.sampling import sample, sample_pair
 from tiltlm_kernels.sampling.bias import BiasRows

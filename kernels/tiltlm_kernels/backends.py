@@ -1,4 +1,4 @@
-"""Chooses between an operation's two forms, and launches a Triton kernel."""
+"""Chooses an operation's backend, and launches Triton kernels."""
 
 import importlib.util
 from types import ModuleType
@@ -11,6 +11,7 @@ BACKENDS = ("triton", "torch")
 
 
 def backend_name(backend: str | None, device: torch.device) -> str:
+    """Validates the name. The default is Triton on CUDA, if it is installed, and otherwise torch."""
     if backend is None:
         return "triton" if device.type == "cuda" and importlib.util.find_spec("triton") else "torch"
     if backend not in BACKENDS:
@@ -19,7 +20,7 @@ def backend_name(backend: str | None, device: torch.device) -> str:
 
 
 def load_backend(backend: str | None, device: torch.device, operation: str = "sampling") -> ModuleType:
-    """The module with that form of an operation. Triton is imported only if it is chosen."""
+    """Returns the module that implements `operation` on that backend. Triton is imported only if it is chosen."""
     backend = backend_name(backend, device)
     try:
         module = importlib.import_module(f"tiltlm_kernels.{operation}.in_{backend}")
@@ -31,15 +32,15 @@ def load_backend(backend: str | None, device: torch.device, operation: str = "sa
     return module
 
 
-def launch(kernel: Any, grid: tuple[int, ...], like: Tensor, /, *arguments: Any, **options: Any) -> None:
-    """On the device of `like`. Triton itself launches on the current one, wherever the tensors are."""
-    with torch.cuda.device(like.device.index if like.is_cuda else -1):
+def launch(kernel: Any, grid: tuple[int, ...], on_device: Tensor, /, *arguments: Any, **options: Any) -> None:
+    """Launches on the device of `on_device`. Triton itself would use the current one, wherever the tensors are."""
+    with torch.cuda.device(on_device.device.index if on_device.is_cuda else -1):
         kernel[grid](*arguments, **{"enable_fp_fusion": True, **options})
 
 
-def cdiv(count: int, size: int) -> int:
-    return -(-count // size)
+def cdiv(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
 
 
-def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+def power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()

@@ -1,4 +1,4 @@
-"""The C loops, which do a CPU's commonest work in one call. An install with no compiler lacks them."""
+"""Loads and calls the C kernels for CPUs, and controls their OpenMP threads. An install may lack them."""
 
 import ctypes
 import importlib.util
@@ -11,25 +11,43 @@ import torch
 from torch import Tensor
 
 
-def _load(name: str) -> ctypes.CDLL | None:
+def _load_library(name: str) -> ctypes.CDLL | None:
     spec = importlib.util.find_spec(f"tiltlm_kernels.{name}")
     return ctypes.CDLL(spec.origin) if spec else None
 
 
-LIBRARY = _load("_native")  # loaded after torch, so that both use one OpenMP
-QUANTISED_ALONE = _load("_quantised")  # on macOS, where the other loops would have one thread
-LISTENERS: dict[int, Callable[[Any, bytes], None]] = {}  # by thread; told of each call while a tape is recorded
+LIBRARY = _load_library("_native")  # loaded after torch, so that both use one OpenMP
+QUANTISED_ONLY = _load_library("_quantised")  # on macOS, where the other kernels would have one thread
+LISTENERS: dict[int, Callable[[Any, bytes], None]] = {}  # by thread id; each receives the calls for a `Tape`
+OMP_PAUSE_SOFT = 1
 
 
-def takes(tensor: Tensor) -> bool:
+def supports(tensor: Tensor) -> bool:
     return LIBRARY is not None and tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16)
 
 
-def call(name: str, tensors: list[Any], sizes: list[int], *numbers: float) -> None:
-    """Fills the function's struct in order. After the sizes: whether the first tensor is 16-bit, and the threads."""
+def call(name: str, tensors: list[Any], sizes: list[int], *floats: float) -> None:
+    """Calls a C kernel on a struct: the addresses, `sizes`, whether `tensors[0]` is bfloat16, threads, `floats`."""
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-    whole = [*addresses, *sizes, tensors[0].dtype == torch.bfloat16, torch.get_num_threads()]
-    function = getattr(LIBRARY or QUANTISED_ALONE, name)
-    function(packed := struct.pack(f"{len(whole)}q{len(numbers)}d", *whole, *numbers))
+    integers = [*addresses, *sizes, tensors[0].dtype == torch.bfloat16, torch.get_num_threads()]
+    function = getattr(LIBRARY or QUANTISED_ONLY, name)
+    function(packed := struct.pack(f"{len(integers)}q{len(floats)}d", *integers, *floats))
     if LISTENERS and (listener := LISTENERS.get(threading.get_ident())):
         listener(function, packed)
+
+
+def release_omp_threads() -> None:
+    """Ends this thread's OpenMP team. Its next parallel operation starts another.
+
+    Each calling thread gets a team. Once their threads outnumber the cores, they sleep between operations instead of
+    spinning, which slows decoding by a seventh. So only the decode thread should keep one.
+    """
+    if pause := getattr(LIBRARY, "omp_pause_resource_all", None):
+        pause(OMP_PAUSE_SOFT)
+
+
+def disable_omp_threads() -> None:
+    """Makes torch single-threaded in the calling thread only, unlike `torch.set_num_threads`."""
+    torch.get_num_threads()  # torch sets a thread's count at its first use, and must not do so later
+    if set_num_threads := getattr(LIBRARY, "omp_set_num_threads", None):
+        set_num_threads(1)

@@ -1,4 +1,4 @@
-"""Warm an engine up on the meta device and then give it traffic, compiling each launch for a GPU that is not there.
+"""Warms an engine up on the meta device and gives it traffic, compiling each Triton launch for an absent GPU.
 
 Usage: python compile_kernels.py CAPABILITY MODEL. Prints one JSON object.
 In place of a model, DTYPE,HEAD_DIM,GROUP,USE compiles attention alone, for prefill, decode or pplm.
@@ -23,12 +23,12 @@ from tiltlm.warming import warm_up
 from tiltlm_kernels.attention import AttentionMetadata, AttentionParams, CacheUpdate, LayerCache
 from tiltlm_kernels.attention.in_triton import PagedAttention
 
-SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}  # the most that a program may have
+SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}  # the limit for one program
 QWEN = {"model_type": "qwen3", "vocab_size": 151_936, "num_attention_heads": 28, "num_key_value_heads": 4}
 GEMMA = {"hidden_size": 2304, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 MODELS = {  # the tests run the first two
     "llama-8b": ("llama-8b", torch.bfloat16, {"weights": "int4"}),  # whose output head has 8 bits
-    "gpt2": ("gpt2", torch.float32, {"vocab_size": 128_256}),  # so that Triton has its draw on disk from Llama's run
+    "gpt2": ("gpt2", torch.float32, {"vocab_size": 128_256}),  # so that Triton reuses Llama's sampling kernels
     "gpt2-int8": ("gpt2", torch.float16, {"weights": "int8"}),
     "gpt2-bfloat16": ("gpt2", torch.bfloat16, {}),
     "llama-float32": ("llama-8b", torch.float32, {"vocab_size": 262_144}),
@@ -57,6 +57,7 @@ class Halved(StepControl):
 
 
 def describe(kernel):
+    """Returns a compiled kernel's registers, stack, shared memory, vectorised loads and use of tensor cores."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
@@ -69,15 +70,15 @@ def describe(kernel):
 
 
 def traffic(width):
-    """128 requests of mixed lengths, settings and controls."""
-    draw, heads = random.Random(0), [Head(torch.ones(n, width), torch.zeros(n), "abc"[:n]) for n in (2, 3)]
+    """Yields 128 requests of mixed lengths, settings and controls."""
+    rng, heads = random.Random(0), [Head(torch.ones(n, width), torch.zeros(n), "abc"[:n]) for n in (2, 3)]
     valences = [Valence(target, lexicon=meta_gpu.lexicon()) for target in ("positive", "negative")]
     dynamic = {"threshold": "dynamic", "target": "negative", "lexicon": meta_gpu.lexicon(1)}
     steers = [Steer(Vector({1: torch.ones(width)}), mode=mode) for mode in ("add", "ablate")]
     for number in range(128):
-        aim = {"head": draw.choice(heads), "label": 1}
-        biases = draw.sample([*valences, LogitBias({number: 1}), LogitBias({7: 2}, once=True)], draw.randrange(4))
-        biases += draw.sample(steers, draw.choice([0, 0, 0, 1, 2])) if 32 < number < 96 else []
+        head_args = {"head": rng.choice(heads), "label": 1}
+        biases = rng.sample([*valences, LogitBias({number: 1}), LogitBias({7: 2}, once=True)], rng.randrange(4))
+        biases += rng.sample(steers, rng.choice([0, 0, 0, 1, 2])) if 32 < number < 96 else []
         plain = [{"top_p": 0.9, "top_k": 0}, {"top_k": 100}, {"temperature": 0}, {"frequency_penalty": 0.5}, {"n": 3}]
         others = [
             {"logprobs": 2},
@@ -85,22 +86,23 @@ def traffic(width):
             {"controls": [Ban("a b"), *biases], "min_p": 0.1, "prompt_logprobs": 1},
             {"num_beams": 2, "n": 1},
             {"controls": [Halved(), *biases]},
-            {"controls": [Guidance(draw.choice(["", "a b c " * 20])), *biases]},
-            {"controls": [Lookahead(**aim, candidates=draw.choice([3, 10, 64])), *biases]},
-            {"controls": [PPLM(token_ids=list(range(1, draw.choice([3, 40]))), iterations=1), *biases]},
-            {"controls": [PPLM(**aim, iterations=2, horizon=draw.choice([1, 3]))], "repetition_penalty": 1.2},
-            {"controls": [PPLM(**aim, iterations=1, **dynamic)], "trace": True},
+            {"controls": [Guidance(rng.choice(["", "a b c " * 20])), *biases]},
+            {"controls": [Lookahead(**head_args, candidates=rng.choice([3, 10, 64])), *biases]},
+            {"controls": [PPLM(token_ids=list(range(1, rng.choice([3, 40]))), iterations=1), *biases]},
+            {"controls": [PPLM(**head_args, iterations=2, horizon=rng.choice([1, 3]))], "repetition_penalty": 1.2},
+            {"controls": [PPLM(**head_args, iterations=1, **dynamic)], "trace": True},
         ]
-        fields = {"controls": biases} | draw.choice(plain if number >= 64 else plain + others)
-        prompt = [draw.randrange(1, 999) for _ in range(draw.choice([1, 2, 15, 16, 17, draw.randrange(1, 900)]))]
-        yield Request(prompt, max_tokens=draw.randrange(2, 24), ignore_eos=True, **fields)
+        fields = {"controls": biases} | rng.choice(plain if number >= 64 else plain + others)
+        prompt = [rng.randrange(1, 999) for _ in range(rng.choice([1, 2, 15, 16, 17, rng.randrange(1, 900)]))]
+        yield Request(prompt, max_tokens=rng.randrange(2, 24), ignore_eos=True, **fields)
 
 
-def attention_alone(dtype, dim, group, use):
+def run_attention(dtype, dim, group, use):
+    """Launches paged attention on meta tensors, for prefill, decode or PPLM."""
     dtype, dim, group = getattr(torch, dtype), int(dim), int(group)
     empty = functools.partial(torch.empty, device="meta")
-    cached, size = (torch.float32, 4 * dtype.itemsize) if use == "pplm" else (dtype, 16)
-    cache = LayerCache(empty(8, 2, dim, size, dtype=cached), empty(8, 2, size, dim, dtype=cached))
+    cache_dtype, size = (torch.float32, 4 * dtype.itemsize) if use == "pplm" else (dtype, 16)
+    cache = LayerCache(empty(8, 2, dim, size, dtype=cache_dtype), empty(8, 2, size, dim, dtype=cache_dtype))
     inputs = *empty(64, (group + 2) * 2, dim, dtype=dtype).split([2 * group, 2, 2], 1), cache, AttentionParams(1)
     tables, rows, tiles = (empty(shape, dtype=torch.int64) for shape in [(4, 8), (64,), (4, 2)])
     layout = {"pplm": (64, None, 1), "prefill": (0, tiles), "decode": (64,)}[use]
@@ -117,27 +119,29 @@ def main():
     triton.runtime.driver.set_active(AbsentGpu())
 
     def compile_only(kernel, grid, *arguments, **options):
-        own = kernel.warmup(*arguments, grid=grid, **options)
-        if own.metadata.shared > limit:  # as Triton does when it loads a kernel
-            raise OutOfResources(own.metadata.shared, limit, "shared memory")
-        compiled[own.hash] = own
+        binary = kernel.warmup(*arguments, grid=grid, **options)
+        if binary.metadata.shared > limit:  # as Triton does when it loads a kernel
+            raise OutOfResources(binary.metadata.shared, limit, "shared memory")
+        compiled[binary.hash] = binary
 
     if sys.argv[2] not in MODELS:
         with meta_gpu.MetaGpu(compile_only).watching():
-            attention_alone(*sys.argv[2].split(","))
+            run_attention(*sys.argv[2].split(","))
         return print(json.dumps({"kernels": [describe(kernel) for kernel in compiled.values()]}))
     shape, dtype, changes = MODELS[sys.argv[2]]
     with meta_gpu.MetaGpu(compile_only).running(shape, dtype, max_batch=48, num_hidden_layers=2, **changes) as core:
         events = core.runner.graphs.events
         warm_up(core)
-        warm = len(compiled), len(events)
+        num_warm = len(compiled), len(events)
         meta_gpu.submit(core, traffic(core.runner.model.embed_tokens.shape[1]))
         while core.has_work:
             meta_gpu.step(core)
     kernels, graphs = [describe(kernel) for kernel in compiled.values()], [vars(event) for event in events]
-    found = {"kernels": kernels[: warm[0]], "later_kernels": kernels[warm[0] :]}
+    report = {"kernels": kernels[: num_warm[0]], "later_kernels": kernels[num_warm[0] :]}
     print(
-        json.dumps(found | {"graphs": graphs[: warm[1]], "later_graphs": graphs[warm[1] :], "ended": len(core.outbox)})
+        json.dumps(
+            report | {"graphs": graphs[: num_warm[1]], "later_graphs": graphs[num_warm[1] :], "ended": len(core.outbox)}
+        )
     )
 
 

@@ -1,3 +1,5 @@
+"""Fixtures that run a kernel test on each backend and device."""
+
 import functools
 from dataclasses import dataclass, fields
 
@@ -11,7 +13,7 @@ from tiltlm_kernels import BiasRows
 
 @dataclass(frozen=True)
 class Target:
-    """A back end on a device. Its methods take and give CPU tensors."""
+    """A backend on a device. Its methods take and return CPU tensors."""
 
     backend: str
     device: str
@@ -50,13 +52,13 @@ def target(request):
 
 
 @pytest.fixture(params=[TARGETS[2], TARGETS[4]], scope="module")
-def fused(request):
-    """Triton alone. Its twin runs on the CPU, in torch."""
+def triton_target(request):
+    """The Triton targets. Their reference runs on the CPU, in torch."""
     with tiny.native_loops(False):
         yield request.param
 
 
 @pytest.fixture(params=[TARGETS[0], TARGETS[1], TARGETS[3]], scope="module")
-def unfused(request):
+def torch_target(request):
     with tiny.native_loops(request.param.native):
         yield request.param

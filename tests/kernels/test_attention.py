@@ -64,12 +64,12 @@ class Case:
         return *self.target.move(self.qkv).split(self.heads, 1), self.cache, self.params
 
     def read_cache(self):
-        """In the shape of `dense`."""
+        """Returns the cache's keys and values in the shape of `dense`."""
         blocks = torch.stack([self.cache.keys.mT, self.cache.values]).cpu()
         return blocks[:, self.tables].transpose(2, 3).flatten(3, 4)
 
     def expected(self, qkv, dense, parallel=False):
-        """One token at a time. With `parallel`, a token sees none of its sequence's other new tokens."""
+        """Computes attention one token at a time. With `parallel`, a token sees no other new token of its sequence."""
         (q, k, v), (scale, window, softcap), outs = qkv.split(self.heads, 1), self.params, []
         for token, (row, offset) in enumerate(zip(self.rows, self.offsets, strict=True)):
             new = slice(token if parallel else token - offset, token + 1)
@@ -84,18 +84,18 @@ class Case:
         return torch.stack(outs)
 
     def assert_close(self, got, expected, times=1):
-        slack = times * (2e-5 + 4 * torch.finfo(self.dtype).eps) * float(expected.detach().abs().max())
-        torch.testing.assert_close(got.cpu().double(), expected.detach(), rtol=0, atol=slack)
+        atol = times * (2e-5 + 4 * torch.finfo(self.dtype).eps) * float(expected.detach().abs().max())
+        torch.testing.assert_close(got.cpu().double(), expected.detach(), rtol=0, atol=atol)
 
     def assert_vjp(self, attention, update=None):
-        """Returns the cache's expected gradient."""
+        """Checks the output and dq, dk and dv against autograd, and returns the cache's expected gradient."""
         qkv, dense = self.qkv.double().requires_grad_(), self.dense.double().requires_grad_()
         expected, (out, backward) = self.expected(qkv, dense), attention.vjp(*self.inputs(), update)
         grad = torch.randn(expected.shape).to(self.dtype)
         expected.backward(grad.double())
         self.assert_close(out, expected)
-        given = grad.flatten(1) if self.target.backend == "triton" else grad.flatten(1).float()
-        self.assert_close(backward(self.target.move(given)), qkv.grad, times=2)
+        flat_grad = grad.flatten(1) if self.target.backend == "triton" else grad.flatten(1).float()
+        self.assert_close(backward(self.target.move(flat_grad)), qkv.grad, times=2)
         return dense.grad
 
 
@@ -123,28 +123,28 @@ def test_decode_and_prefill_store_their_tokens_and_attend(
     torch.testing.assert_close(case.read_cache(), stored, rtol=0, atol=0, equal_nan=True)
 
 
-def test_the_smaller_tile_of_a_card_with_less_shared_memory(fused, monkeypatch):
+def test_the_smaller_tile_of_a_card_with_less_shared_memory(triton_target, monkeypatch):
     from triton.runtime.errors import OutOfResources
 
     from tiltlm_kernels.attention import in_triton
 
-    tried, launch = [], in_triton.launch
+    block_ns, launch = [], in_triton.launch
 
-    def refusing(*arguments, **options):
-        tried.append(options.get("COLUMNS"))
-        if tried[-1] == 32:
+    def failing_launch(*arguments, **options):
+        block_ns.append(options.get("BLOCK_N"))
+        if block_ns[-1] == 32:
             raise OutOfResources(2, 1, "shared memory")
         launch(*arguments, **options)
 
-    monkeypatch.setattr(in_triton, "launch", refusing)
+    monkeypatch.setattr(in_triton, "launch", failing_launch)
     test_decode_and_prefill_store_their_tokens_and_attend(
-        fused, 3, 2, 24, 20, 0, torch.float32, [64, 0, 13], [1, 37, 20]
+        triton_target, 3, 2, 24, 20, 0, torch.float32, [64, 0, 13], [1, 37, 20]
     )
-    assert tried == [32, 16, 32, 16, None]  # prefill, decode, and the reduction of its splits
+    assert block_ns == [32, 16, 32, 16, None]  # prefill, decode, and the reduction of its splits
 
 
-def test_a_padding_token_reads_no_block(fused):
-    case = Case(fused, 2, 1, 8, None, 0, torch.float32, [6, 0], [1, 1])
+def test_a_padding_token_reads_no_block(triton_target):
+    case = Case(triton_target, 2, 1, 8, None, 0, torch.float32, [6, 0], [1, 1])
     out = case.attention(np.array([5, -1]), 2).forward(*case.inputs(), None)
     assert out[0].all() and out[0].isfinite().all() and not out[1].any()
 
@@ -163,16 +163,16 @@ def test_runs_of_draft_tokens_and_their_gradients(target, group, kv_heads, dim, 
 
 
 @shapes
-def test_whole_texts_and_their_gradients_without_a_cache(unfused, group, kv_heads, dim, window, softcap, dtype):
-    case = Case(unfused, group, kv_heads, dim, window, softcap, dtype, [0] * 4, [1, 30, 17, 4])
+def test_whole_texts_and_their_gradients_without_a_cache(torch_target, group, kv_heads, dim, window, softcap, dtype):
+    case = Case(torch_target, group, kv_heads, dim, window, softcap, dtype, [0] * 4, [1, 30, 17, 4])
     rows, positions, tiles = case.rows, case.offsets, case.ops.query_tiles(case.counts, 0, group, dtype)
-    rows, positions, tiles = (unfused.move(torch.from_numpy(x)) for x in (rows, positions, tiles))
+    rows, positions, tiles = (torch_target.move(torch.from_numpy(x)) for x in (rows, positions, tiles))
     case.cache = None
     case.assert_vjp(case.ops.PagedAttention(AttentionMetadata(None, rows, positions, None, 0, tiles)))
 
 
 def update_case(target, *shape):
-    """Rows of (step size, gamma, keeps the largest norm, mask start, mask length, mask rises), and previous norms."""
+    """Returns a case, its rows of `CacheUpdate.settings`, and the previous norms."""
     case = Case(target, *shape, [0, 7, 33, 83], [1] * 4, cache_dtype=torch.float32)
     settings = [[1, 4, 0, 0, 0, 0], [0.5, 1.5, 1, 0, 7, 0], [2, 0, 0, 14, 19, 1], [300, 1, 1, 0, 70, 1]]
     return case, torch.tensor(settings), torch.tensor([1e3, 1e-3, 1e3, 1e3])
@@ -199,14 +199,14 @@ def test_the_update_steps_the_cache_down_its_masked_gradient(target, group, kv_h
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on an overflow
 def test_a_row_with_no_gradient_stays_and_one_with_nan_harms_no_other(target):
-    def updated(spoil):
+    def updated(corrupt):
         case, settings, norms = update_case(target, 2, 2, 8, None, 0, torch.float32)
         grad, before = torch.randn(4, 32), case.read_cache()
-        if spoil:
+        if corrupt:
             grad[1], grad[2], settings[1, 1:3] = 0, torch.nan, torch.tensor([4, 0])
         update = CacheUpdate(target.move(settings), target.move(norms))
         case.attention(case.starts, 4, draft_len=1).vjp(*case.inputs(), update)[1](target.move(grad))
         return (case.read_cache() - before).nan_to_num()
 
-    healthy, spoiled = updated(False), updated(True)
-    assert healthy[:, 1].any() and not spoiled[:, 1].any() and torch.equal(spoiled[:, 3], healthy[:, 3])
+    healthy, corrupted = updated(False), updated(True)
+    assert healthy[:, 1].any() and not corrupted[:, 1].any() and torch.equal(corrupted[:, 3], healthy[:, 3])

@@ -1,3 +1,5 @@
+"""Every Triton kernel compiles for real GPUs within their registers and shared memory. No GPU is needed."""
+
 import functools
 import json
 import os
@@ -8,15 +10,16 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-KERNELS = {"scan", "histogram", "list", "finish", "penalty", "words", "fade", "attention", "join", "attention_back"}
-KERNELS |= {"step", "norm", "norm_back", "activation", "rotary", "rotary_back", "product"}
-SHARED_MEMORY = 99 << 10  # the least that a program may have from sm_80 on
+KERNELS = {"scan", "histogram", "shortlist", "sample", "penalty", "used_words", "decay"}
+KERNELS |= {"attention", "reduce_splits", "attention_backward", "cache_update"}
+KERNELS |= {"norm", "norm_backward", "activation", "rope", "rope_backward", "quantised_matmul"}
+SHARED_MEMORY = 99 << 10  # the smallest limit for one program from sm_80 on
 runs = pytest.mark.parametrize("run", [(80, "llama-8b"), (90, "llama-8b"), (80, "gpt2")], ids=str)
 
 
 @functools.cache
 def report(capability, model):
-    """From a process of its own, since this one may have Triton's interpreter switched on."""
+    """Runs compile_kernels.py in a subprocess, since this process may have Triton's interpreter switched on."""
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join([str(HERE.parent), *sys.path])
@@ -31,10 +34,10 @@ def report(capability, model):
 def test_every_kernel_compiles_with_no_spill(run):
     kernels = report(*run)["kernels"]
     assert {x["name"].removesuffix("_kernel") for x in kernels} == KERNELS - (
-        {"rotary_back", "product"} if "gpt2" in run else set()
+        {"rope_backward", "quantised_matmul"} if "gpt2" in run else set()
     )
     assert [x for x in kernels if x["stack"] or x["shared"] > SHARED_MEMORY] == []  # a spill would need a stack
-    assert {x["name"] for x in kernels if not x["wide_loads"]} <= {"words_kernel", "fade_kernel"}
+    assert {x["name"] for x in kernels if not x["wide_loads"]} <= {"used_words_kernel", "decay_kernel"}
     assert all(x["tensor_cores"] == ("llama-8b" in run) for x in kernels if x["name"] == "attention_kernel")
 
 

@@ -1,3 +1,5 @@
+"""The float32 matmul in each weight layout and instruction set, and oneDNN's kernel cache."""
+
 import os
 import subprocess
 import sys
@@ -12,21 +14,21 @@ from tiltlm_kernels.matmul import in_c, linear, packed, transposed
 
 @pytest.mark.parametrize("shape", [(16, 1), (96, 33), (420, 32), (256, 256), (272, 256), (275, 256)], ids=str)
 @pytest.mark.parametrize("rows", [1, 4, 7, 9, 70])
-def test_every_form_of_a_float32_weight_against_float64(shape, rows):
+def test_every_layout_of_a_float32_weight_against_float64(shape, rows):
     torch.manual_seed(0)
     weight, bias, x = (
         torch.randn(shape) / shape[1] ** 0.5,
         torch.randn(shape[0]),
         torch.randn(rows, 2 * shape[1])[:, ::2],
     )
-    exact, own = F.linear(x.double(), weight.double(), bias.double()), packed(weight)
+    exact, weight_packed = F.linear(x.double(), weight.double(), bias.double()), packed(weight)
     pairs = [
-        (linear(x.contiguous(), own, bias), exact),
-        (linear(x, own, bias, gelu=True), F.gelu(exact, approximate="tanh")),
-        (linear(exact.float(), transposed(own)), exact @ weight.double()),
+        (linear(x.contiguous(), weight_packed, bias), exact),
+        (linear(x, weight_packed, bias, gelu=True), F.gelu(exact, approximate="tanh")),
+        (linear(exact.float(), transposed(weight_packed)), exact @ weight.double()),
     ]
-    for got, right in pairs:
-        torch.testing.assert_close(got.double(), right, rtol=1e-5, atol=2e-5)
+    for got, expected in pairs:
+        torch.testing.assert_close(got.double(), expected, rtol=1e-5, atol=2e-5)
 
 
 def test_a_small_weight_makes_onednn_keep_no_kernel():
@@ -53,7 +55,7 @@ for sizes in (range(1, 451), range(451, 601)):
 
 @pytest.mark.skipif(not packed(torch.ones(257, 256)).is_mkldnn, reason="needs oneDNN")
 def test_onednn_keeps_few_kernels_and_builds_none_of_a_models_twice():
-    """In a new process, since oneDNN reads its limit once. Its log tells of each kernel that it builds."""
+    """In a new process, since oneDNN reads its limit once. Its log lists each kernel that it builds."""
     env = {name: x for name, x in os.environ.items() if "CACHE_CAPACITY" not in name}
     env["ONEDNN_VERBOSE"] = "profile_create"
     log = subprocess.run([sys.executable, "-c", ONEDNN_RUN], env=env, capture_output=True, text=True, check=True).stdout
@@ -64,13 +66,15 @@ def test_onednn_keeps_few_kernels_and_builds_none_of_a_models_twice():
 
 
 @tiny.NEEDS_NATIVE
-@pytest.mark.parametrize("instructions", range(in_c.BEST + 1), ids=in_c.INSTRUCTIONS.__getitem__)
+@pytest.mark.parametrize("isa", range(in_c.BEST_ISA + 1), ids=in_c.ISAS.__getitem__)
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 16), (70, 48), (2050, 112)])
-def test_each_instruction_set_gives_a_row_the_same_sums_among_any_others(instructions, inputs, outputs):
+def test_each_instruction_set_gives_a_row_the_same_sums_among_any_others(isa, inputs, outputs):
     torch.manual_seed(0)
     weight, bias, x = torch.randn(outputs, inputs) / inputs**0.5, torch.randn(outputs), torch.randn(131, inputs)
-    strips = in_c.pack(weight).contiguous()
-    whole = in_c.linear(x, strips, bias, False, False, instructions)
-    torch.testing.assert_close(whole.double(), F.linear(x.double(), weight.double(), bias.double()), rtol=0, atol=2e-5)
+    panels = in_c.pack(weight).contiguous()
+    full_batch = in_c.linear(x, panels, bias, False, False, isa)
+    torch.testing.assert_close(
+        full_batch.double(), F.linear(x.double(), weight.double(), bias.double()), rtol=0, atol=2e-5
+    )
     for rows in range(18):
-        assert torch.equal(in_c.linear(x[:rows], strips, bias, False, False, instructions), whole[:rows])
+        assert torch.equal(in_c.linear(x[:rows], panels, bias, False, False, isa), full_batch[:rows])

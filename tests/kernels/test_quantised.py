@@ -1,4 +1,4 @@
-"""Quantised weights: their rounding, and each form of their product against float64 on the weights as stored."""
+"""Quantised weights: their error, and each backend's matmul against float64 on the dequantised weights."""
 
 import dataclasses
 
@@ -8,15 +8,15 @@ import torch.nn.functional as F
 
 import tiny
 from tiltlm_kernels.matmul import linear, transposed
-from tiltlm_kernels.quantised import in_c
+from tiltlm_kernels.quantised import in_torch
 from tiltlm_kernels.quantised.rounding import quantise, restored
 
 any_bits = pytest.mark.parametrize("bits", [8, 4])
 each_instruction_set = pytest.mark.parametrize(
-    "instructions",
+    "isa",
     [
-        pytest.param(name, marks=pytest.mark.skipif(name not in in_c.runnable(), reason=f"needs {name} in C"))
-        for name in in_c.INSTRUCTIONS
+        pytest.param(name, marks=pytest.mark.skipif(name not in in_torch.supported_isas(), reason=f"needs {name} in C"))
+        for name in in_torch.ISAS
     ],
 )
 
@@ -32,31 +32,33 @@ def exact(x, weight, bias, gelu):
     return F.gelu(out, approximate="tanh") if gelu else out
 
 
-def already_rounded(x):
-    """Random numbers that 8 bits and a scale for each block hold exactly."""
-    whole = torch.randint(-127, 128, x.shape).index_fill_(1, torch.arange(0, x.shape[1], 32), 127)
+def exactly_quantisable(x):
+    """Returns random numbers that 8 bits and a scale for each block hold exactly."""
+    levels = torch.randint(-127, 128, x.shape).index_fill_(1, torch.arange(0, x.shape[1], 32), 127)
     scales = 2.0 ** torch.randint(-8, -5, x.shape)
-    return (whole * scales[:, torch.arange(x.shape[1]) // 32]).to(x.dtype)
+    return (levels * scales[:, torch.arange(x.shape[1]) // 32]).to(x.dtype)
 
 
-@pytest.mark.parametrize(("bits", "most"), [(8, 0.007), (4, 0.08)])
+@pytest.mark.parametrize(("bits", "max_error"), [(8, 0.007), (4, 0.08)])
 @pytest.mark.parametrize("shape", [(1, 1), (17, 33), (600, 512)])
-def test_rounding_loses_little(bits, most, shape):
+def test_quantising_loses_little(bits, max_error, shape):
     weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    rounded = quantise(weight, bits, "torch")
-    assert (restored(rounded) - weight).norm() < most * weight.norm()
-    assert (restored(transposed(rounded)).T - restored(rounded)).norm() < 0.007 * weight.norm()
+    quantised = quantise(weight, bits, "torch")
+    assert (restored(quantised) - weight).norm() < max_error * weight.norm()
+    assert (restored(transposed(quantised)).T - restored(quantised)).norm() < 0.007 * weight.norm()
 
 
 @any_bits
 def test_the_weights_of_large_inputs_are_kept_more_exactly(bits):
     torch.manual_seed(0)
-    weight, (seen, x) = (
+    weight, (calibration, x) = (
         torch.randn(256, 192),
         torch.randn(2, 64, 192) * torch.ones(192).index_fill(0, torch.tensor([70]), 40),
     )
-    blind, informed = ((x @ (restored(quantise(weight, bits, "torch", own)) - weight).T).norm() for own in (None, seen))
-    assert informed < 0.6 * blind
+    uncalibrated, calibrated = (
+        (x @ (restored(quantise(weight, bits, "torch", samples)) - weight).T).norm() for samples in (None, calibration)
+    )
+    assert calibrated < 0.6 * uncalibrated
 
 
 @any_bits
@@ -71,30 +73,30 @@ def test_blocks_of_zeros_of_one_sign_and_of_any_size(bits):
 def test_the_sizes_are_8_5_and_4_75_bits_a_weight():
     eight, four = (quantise(torch.ones(64, 64), bits, "torch") for bits in (8, 4))
     assert eight.values.nbytes + eight.scales.nbytes == 64 * 64 * 8.5 / 8
-    assert four.values.nbytes + four.scales.nbytes + four.offsets.nbytes == 64 * 64 * 4.75 / 8
+    assert four.values.nbytes + four.scales.nbytes + four.zero_points.nbytes == 64 * 64 * 4.75 / 8
 
 
 @each_instruction_set
 @any_bits
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_the_c_follows_the_formula(instructions, bits, dtype):
+def test_the_c_follows_the_formula(isa, bits, dtype):
     shapes = [(0, 32, 16), (1, 1, 1), *((rows, 70, 37) for rows in range(1, 10)), (45, 6400, 48)]
     for number, shape in enumerate(shapes):
         (x, weight, bias), gelu, wide = case(*shape, bits, dtype), number % 2, number % 3 == 0
-        x, bias = already_rounded(x), bias if number % 4 else None
-        out = in_c.linear(x, weight, bias, gelu, wide, instructions)
+        x, bias = exactly_quantisable(x), bias if number % 4 else None
+        out = in_torch.native_linear(x, weight, bias, gelu, wide, isa)
         assert out.dtype == (torch.float32 if wide else dtype)
-        right = exact(x, weight, bias, gelu)
-        torch.testing.assert_close(out.double(), right, rtol=torch.finfo(out.dtype).eps / 2, atol=1e-4)
-        assert torch.equal(in_c.linear(x[-1:], weight, bias, gelu, wide, instructions), out[-1:])
+        expected = exact(x, weight, bias, gelu)
+        torch.testing.assert_close(out.double(), expected, rtol=torch.finfo(out.dtype).eps / 2, atol=1e-4)
+        assert torch.equal(in_torch.native_linear(x[-1:], weight, bias, gelu, wide, isa), out[-1:])
 
 
 @each_instruction_set
 @any_bits
-def test_the_largest_sums_do_not_overflow_and_a_nan_stays_in_its_row(instructions, bits):
+def test_the_largest_sums_do_not_overflow_and_a_nan_stays_in_its_row(isa, bits):
     x, weight = torch.tensor([[1.0] * 64, [-1e-20] * 64, [0] * 64, [1] * 63 + [torch.nan]]), torch.ones(16, 64)
     weight = quantise(weight, bits, "torch")
-    out = in_c.linear(x, weight, None, False, False, instructions)
+    out = in_torch.native_linear(x, weight, None, False, False, isa)
     torch.testing.assert_close(out.double(), exact(x, weight, None, False), rtol=1e-6, atol=0, equal_nan=True)
 
 
@@ -103,12 +105,12 @@ def test_the_largest_sums_do_not_overflow_and_a_nan_stays_in_its_row(instruction
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs", "gelu"), [(1, 5, 3, False), (16, 170, 37, True), (70, 64, 80, False)]
 )
-def test_every_back_end(target, bits, dtype, rows, inputs, outputs, gelu):
+def test_every_backend(target, bits, dtype, rows, inputs, outputs, gelu):
     x, weight, bias = case(rows, inputs, outputs, bits, dtype, target.backend)
     moved = dataclasses.replace(weight, **{name: target.move(value) for name, value in vars(weight).items()})
     out = linear(target.move(x), moved, target.move(bias), gelu).cpu()
-    slack = 0.03 if target.native and bits == 4 else 1e-4 + 6 * torch.finfo(dtype).eps  # the C rounds x
-    torch.testing.assert_close(out.double(), exact(x, weight, bias, gelu), rtol=slack, atol=slack)
+    tolerance = 0.03 if target.native and bits == 4 else 1e-4 + 6 * torch.finfo(dtype).eps  # C quantises x
+    torch.testing.assert_close(out.double(), exact(x, weight, bias, gelu), rtol=tolerance, atol=tolerance)
 
 
 @any_bits
@@ -118,8 +120,8 @@ def test_a_transposed_view_multiplies_from_the_other_side(target, bits, dtype, r
     _, weight, _ = case(rows, inputs, outputs, bits, dtype, target.backend)
     grad = torch.randn(rows, outputs).to(dtype)
     moved = dataclasses.replace(weight, **{name: target.move(value) for name, value in vars(weight).items()})
-    out, slack = linear(target.move(grad), moved.T, wide=True).cpu(), 1e-4 + 6 * torch.finfo(dtype).eps
-    torch.testing.assert_close(out.double(), grad.double() @ restored(weight).double(), rtol=slack, atol=slack)
+    out, tolerance = linear(target.move(grad), moved.T, wide=True).cpu(), 1e-4 + 6 * torch.finfo(dtype).eps
+    torch.testing.assert_close(out.double(), grad.double() @ restored(weight).double(), rtol=tolerance, atol=tolerance)
 
 
 @tiny.NEEDS_NATIVE
@@ -128,4 +130,4 @@ def test_what_does_not_fit_never_reaches_the_c():
     with pytest.raises(ValueError, match="width 32"):
         linear(x[:, 1:], weight)
     with pytest.raises(ValueError, match="and not neon"):
-        in_c.linear(x, weight, None, False, False, "neon")
+        in_torch.native_linear(x, weight, None, False, False, "neon")

@@ -1,18 +1,20 @@
+"""`sample` on every backend, against the float64 formula."""
+
 import math
 
 import numpy as np
 import pytest
 import torch
 
-from sampling_formula import assert_drawn, chi_square_p, dense_bias, distribution, midpoints
+from sampling_formula import assert_sampled, chi_square_p, dense_bias, distribution, midpoints
 from tiltlm_kernels import BiasRows, sample
-from tiltlm_kernels.sampling.torch_scores import add_all_terms_
+from tiltlm_kernels.sampling.torch_scores import add_terms_without_sync_
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on inf and NaN
 
 INF, NAN = math.inf, math.nan
 BELOW_ONE = float(np.nextafter(np.float32(1), np.float32(0)))
-# One for each way through the kernels: (temperature, top_k, top_p).
+# One for each path through the kernels: (temperature, top_k, top_p).
 PATHS = [(0.8, 50, 1.0), (1.3, 64, 0.8), (1.0, 65, 1.0), (0.9, 700, 0.9), (0.7, 0, 0.9), (1.1, 0, 1.0), (0.0, 0, 1.0)]
 
 
@@ -25,13 +27,14 @@ def uniforms(count, seed=1):
 
 
 def check(target, logits, paths, uniform=None, bias=None, added=0.0):
+    """Samples one token a row, each with its own settings, and checks it against the formula."""
     uniform = uniforms(len(logits)) if uniform is None else uniform
     columns = map(torch.tensor, zip(*paths, strict=True))
     settings = dict(zip(("temperature", "top_k", "top_p", "min_p"), columns, strict=False))
     ids = target.sample(logits, uniform, bias=bias, **settings)
     assert ids.dtype == torch.int64 and ids.shape == uniform.shape
     for token, scores, path, u in zip(ids.tolist(), logits.double().numpy() + added, paths, uniform, strict=True):
-        assert_drawn(token, distribution(scores, *path), float(u))
+        assert_sampled(token, distribution(scores, *path), float(u))
     return ids
 
 
@@ -63,27 +66,29 @@ MIN_P_PATHS += [(2.0, 80, 0.5, 0.01), (2.0, 0, 0.9, 0.1), (0.5, 0, 0.7, 1e-4), (
 )
 def test_every_survivor_is_reached_and_nothing_else(target, path):
     row = normal(4200).round(decimals=1)  # ties across the cut
-    probabilities = distribution(row.numpy(), *path)
-    survivors = probabilities.nonzero()[0]
+    probs = distribution(row.numpy(), *path)
+    survivors = probs.nonzero()[0]
     if target.interpreted:  # the least likely ones are those that a wrong cut would lose
-        survivors = survivors[np.argsort(-probabilities[survivors], kind="stable")[-4:]]
-    uniform = torch.tensor(midpoints(probabilities, survivors), dtype=torch.float32)
+        survivors = survivors[np.argsort(-probs[survivors], kind="stable")[-4:]]
+    uniform = torch.tensor(midpoints(probs, survivors), dtype=torch.float32)
     assert check(target, row.expand(len(uniform), -1), [path] * len(uniform), uniform).tolist() == survivors.tolist()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", [(1.5, 8, 1.0), (1.5, 12, 0.8), (2.0, 0, 0.8), (4.0, 0, 1.0), (4.0, 65, 0.3)])
 def test_chi_square(target, path):
-    draws = 64 if target.interpreted else 40_000
+    num_samples = 64 if target.interpreted else 40_000
     row = normal(70)
-    expected = distribution(row.numpy(), *path) * draws
-    ids = target.sample(row.expand(draws, -1), uniforms(draws), temperature=path[0], top_k=path[1], top_p=path[2])
-    seen = np.bincount(ids, minlength=70)
-    assert not seen[expected == 0].any()
-    # Pool neighbours until each cell expects about eight draws.
+    expected = distribution(row.numpy(), *path) * num_samples
+    ids = target.sample(
+        row.expand(num_samples, -1), uniforms(num_samples), temperature=path[0], top_k=path[1], top_p=path[2]
+    )
+    observed = np.bincount(ids, minlength=70)
+    assert not observed[expected == 0].any()
+    # Pool neighbours until each cell expects about eight samples.
     cells = np.unique((expected.cumsum() - expected)[expected > 0] // 8, return_inverse=True)[1]
-    seen, expected = (np.bincount(cells, counts[expected > 0]) for counts in (seen, expected))
-    assert len(seen) > 2 and chi_square_p(seen, expected) > 1e-3
+    observed, expected = (np.bincount(cells, counts[expected > 0]) for counts in (observed, expected))
+    assert len(observed) > 2 and chi_square_p(observed, expected) > 1e-3
 
 
 def test_the_best_tokens_may_share_one_group_or_none(target):
@@ -104,15 +109,15 @@ def test_bias_rows_with_the_once_rule(target):
     packed = np.packbits(np.pad(used, ((0, 0), (0, -vocab % 32)), constant_values=True), axis=1, bitorder="little")
     bias = BiasRows(*map(torch.from_numpy, (table, rows, scale, once, packed.view(np.int32))))
     check(target, normal(batch, vocab), PATHS * 2, bias=bias, added=dense_bias(table, rows, scale, once, used))
-    add_all_terms_(added := torch.zeros(batch, vocab), added, bias)  # what the torch form does on a GPU
+    add_terms_without_sync_(added := torch.zeros(batch, vocab), added, bias)  # what the torch backend does on a GPU
     np.testing.assert_allclose(added, dense_bias(table, rows, scale, once, used), atol=1e-5)
 
 
-@pytest.mark.parametrize("share", [0.0, 0.002, 0.5])
-def test_only_allowed_tokens_are_drawn_whatever_their_scores(target, share):
+@pytest.mark.parametrize("fraction", [0.0, 0.002, 0.5])
+def test_only_allowed_tokens_are_sampled_whatever_their_scores(target, fraction):
     batch, vocab = len(PATHS), 4133
     allowed, logits, table = (
-        np.random.default_rng(0).random((batch, vocab)) < share,
+        np.random.default_rng(0).random((batch, vocab)) < fraction,
         normal(batch, vocab),
         normal(vocab),
     )
@@ -207,15 +212,15 @@ def test_the_ends_of_the_unit_interval(target, uniform):
 
 
 def test_strided_logits_are_read_in_place_and_not_changed(target):
-    wide = target.move(normal(len(PATHS), 700))
-    wide[:, 333:] = 1e4
-    wide[:, 3] = NAN
-    before = wide.clone()
+    padded = target.move(normal(len(PATHS), 700))
+    padded[:, 333:] = 1e4
+    padded[:, 3] = NAN
+    before = padded.clone()
     temperature, top_k, top_p = zip(*PATHS, strict=True)
-    views = [wide[:, :333], wide[:, :333].contiguous(), wide[:, :333].T.contiguous().T]
+    views = [padded[:, :333], padded[:, :333].contiguous(), padded[:, :333].T.contiguous().T]
     ids = [target.sample(x, uniforms(len(x)), temperature=temperature, top_k=top_k, top_p=top_p) for x in views]
     assert ids[0].tolist() == ids[1].tolist() == ids[2].tolist() and ids[0].max() < 333
-    torch.testing.assert_close(wide, before, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(padded, before, rtol=0, atol=0, equal_nan=True)
 
 
 def test_no_rows(target):

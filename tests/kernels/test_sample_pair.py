@@ -1,10 +1,12 @@
+"""`sample_pair` on every backend, against the float64 formula."""
+
 import math
 
 import numpy as np
 import pytest
 import torch
 
-from sampling_formula import assert_drawn, chi_square_p, distribution
+from sampling_formula import assert_sampled, chi_square_p, distribution
 from tiltlm_kernels import BiasRows
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -48,8 +50,8 @@ def test_candidates_and_choice_follow_the_formula(target, vocab, dtype):
     )
     for b, ((u, v), row) in enumerate(zip(candidates.tolist(), rows, strict=True)):
         plain, fused = both_distributions(*((x[b].double() + bias).numpy() for x in (clean, steered)), *row[:4])
-        assert_drawn(u, plain, float(uniform[b, 0]))
-        assert_drawn(v, fused, float(uniform[b, 1]))
+        assert_sampled(u, plain, float(uniform[b, 0]))
+        assert_sampled(v, fused, float(uniform[b, 1]))
         assert ids[b] == (v if row[4] * (valence[b, v] - valence[b, u]) > 0.01 else u)
 
 
@@ -64,20 +66,22 @@ def test_the_threshold_is_signed_and_strict(target, direction, min_change, token
 
 
 def test_the_kept_token_has_the_right_distribution(target):
-    draws = 80 if target.interpreted else 40_000
+    num_samples = 80 if target.interpreted else 40_000
     clean, steered, valence = random(9, seed=0), random(9, seed=1), random(9, seed=2)
     plain, fused = both_distributions(clean.double().numpy(), steered.double().numpy(), 0.8, 5, 1.0, 0.9)
     expected = np.zeros(9)
     for u, v in np.ndindex(9, 9):
-        expected[v if valence[v] - valence[u] > 0.01 else u] += plain[u] * fused[v] * draws
+        expected[v if valence[v] - valence[u] > 0.01 else u] += plain[u] * fused[v] * num_samples
     settings = {"gm_scale": 0.9, "valence": valence, "direction": 1, "min_change": 0.01, "temperature": 0.8, "top_k": 5}
-    ids = target.sample_pair(clean.expand(draws, 9), steered.expand(draws, 9), random(draws, 2, seed=3), **settings)
-    seen = np.bincount(ids, minlength=9)
-    assert not seen[expected == 0].any()
-    assert chi_square_p(seen[expected > 0], expected[expected > 0]) > 1e-3
+    ids = target.sample_pair(
+        clean.expand(num_samples, 9), steered.expand(num_samples, 9), random(num_samples, 2, seed=3), **settings
+    )
+    observed = np.bincount(ids, minlength=9)
+    assert not observed[expected == 0].any()
+    assert chi_square_p(observed[expected > 0], expected[expected > 0]) > 1e-3
 
 
-def test_a_share_of_zero_drops_its_logits_and_a_lost_candidate_fails_the_row(target):
+def test_a_weight_of_zero_drops_its_logits_and_a_missing_candidate_fails_the_row(target):
     nan, inf = math.nan, math.inf
     clean = torch.tensor([[1.0, -inf], [0.0, 1.0], [0.0, 1.0], [nan, nan]])
     steered = torch.tensor([[0.0, 5.0], [nan, nan], [nan, nan], [0.0, 1.0]])

@@ -1,4 +1,4 @@
-"""Paged attention, forward and backward. `in_torch` and `in_triton` each offer a `PagedAttention`."""
+"""Paged attention, forward and backward. `in_torch` and `in_triton` each implement a `PagedAttention`."""
 
 from typing import NamedTuple, Protocol
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from tiltlm_kernels.layers import Backward
 
 BLOCK_SIZE = 16  # tokens
-SMALLEST_NORM = 1e-15
+NORM_EPS = 1e-15
 
 
 class AttentionParams(NamedTuple):

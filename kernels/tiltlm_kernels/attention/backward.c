@@ -8,9 +8,9 @@
 
 enum { STEP_SIZE, GAMMA, KEEPS_MAX_NORM, MASK_START, MASK_LENGTH, MASK_RISES, SETTINGS };  // see CacheUpdate
 
-INLINE float dot(const float *x, const void *y, int64_t offset, int64_t count, bool half) {
+INLINE float dot(const float *x, const void *y, int64_t offset, int64_t count, bool bf16) {
     float sum = 0;
-    SUMMING(sum, d, count) sum += x[d] * load(y, offset + d, half);
+    SIMD_SUM(sum, d, count) sum += x[d] * load(y, offset + d, bf16);
     return sum;
 }
 
@@ -23,58 +23,58 @@ INLINE void backward_head(const Attention *a, int64_t token, int64_t head, int64
     float *probs = a->probs + (token * a->heads + head) * a->scratch_width;
     float *score_grads = a->score_grads + (token * a->heads + head) * a->scratch_width;
     float query[dim], sums[dim * BLOCK_SIZE], *dq = (float *)a->out + (token * all_heads + head) * dim;
-    EACH(d, dim) query[d] = load(a->q, token * a->q_stride + head * dim + d, types.half) * scale;
+    SIMD_FOR(d, dim) query[d] = load(a->q, token * a->q_stride + head * dim + d, types.bf16) * scale;
 
     // The scores are recomputed into `probs`, and the probabilities' gradients go into `score_grads`.
     for (int64_t start = first - first % size; start < end && first < end; start += size) {
         const int64_t block = block_offset(a, token, start, kv_head, size);
         block_scores(a, query, block, probs + start, types);
         for (int t = 0; t < size && start + t < end; t++)
-            score_grads[start + t] = dot(grad, a->value_cache, block + t * dim, dim, types.half_cache);
+            score_grads[start + t] = dot(grad, a->value_cache, block + t * dim, dim, types.bf16_cache);
     }
     for (int64_t t = first_draft, draft = token - position + t; t <= position; t++, draft++) {
-        probs[t] = dot(query, a->k, draft * a->k_stride + kv_head * dim, dim, types.half);
-        score_grads[t] = dot(grad, a->v, draft * a->v_stride + kv_head * dim, dim, types.half);
+        probs[t] = dot(query, a->k, draft * a->k_stride + kv_head * dim, dim, types.bf16);
+        score_grads[t] = dot(grad, a->v, draft * a->v_stride + kv_head * dim, dim, types.bf16);
     }
 
     const int64_t count = position + 1 - first;
-    float *p = probs + first, *g = score_grads + first, peak = -INFINITY, total = 0, mean = 0;
-    if (cap) EACH(t, count) p[t] = cap * share_of_cap(p[t], cap);
-#pragma omp simd reduction(max : peak)
-    for (int64_t t = 0; t < count; t++) peak = p[t] > peak ? p[t] : peak;
+    float *p = probs + first, *g = score_grads + first, row_max = -INFINITY, total = 0, mean = 0;
+    if (cap) SIMD_FOR(t, count) p[t] = cap * softcap_tanh(p[t], cap);
+#pragma omp simd reduction(max : row_max)
+    for (int64_t t = 0; t < count; t++) row_max = p[t] > row_max ? p[t] : row_max;
 #pragma omp simd reduction(+ : total, mean)
     for (int64_t t = 0; t < count; t++) {
-        const float weight = exponential(p[t] - peak);
+        const float weight = fast_exp(p[t] - row_max);
         total += weight, mean += weight * g[t];
     }
     const float inverse_total = 1 / total, inverse_cap = cap ? 1 / cap : 0;
-    EACH(t, count) {
+    SIMD_FOR(t, count) {
         const float capped = p[t] * inverse_cap;
-        p[t] = exponential(p[t] - peak) * inverse_total;
+        p[t] = fast_exp(p[t] - row_max) * inverse_total;
         g[t] = p[t] * (g[t] - mean * inverse_total) * (1 - capped * capped);
     }
 
-    EACH(i, dim * size) sums[i] = 0;
+    SIMD_FOR(i, dim * size) sums[i] = 0;
     for (int64_t start = first - first % size; start < end && first < end; start += size) {
         const int64_t block = block_offset(a, token, start, kv_head, size);
         const int from = start < first ? first - start : 0, to = end - start < size ? end - start : size;
         float weights[BLOCK_SIZE];
         for (int t = 0; t < size; t++) weights[t] = t >= from && t < to ? score_grads[start + t] : 0;
         for (int64_t d = 0; d < dim; d++)
-            EACH(t, size) {  // selected, since a block may hold NaN past `end`
-                const float term = weights[t] * load(a->key_cache, block + d * size + t, types.half_cache);
+            SIMD_FOR(t, size) {  // selected, since a block may hold NaN past `end`
+                const float term = weights[t] * load(a->key_cache, block + d * size + t, types.bf16_cache);
                 sums[d * size + t] += weights[t] == 0 ? 0 : term;
             }
     }
-    for (int t = 0; t < size; t++) EACH(d, dim) dq[d] += sums[d * size + t];
+    for (int t = 0; t < size; t++) SIMD_FOR(d, dim) dq[d] += sums[d * size + t];
     for (int64_t t = first_draft, draft = token - position + t; t <= position; t++, draft++) {
         float *dk = (float *)a->out + (draft * all_heads + a->heads + kv_head) * dim, *dv = dk + a->kv_heads * dim;
-        EACH(d, dim) {
-            dq[d] += score_grads[t] * load(a->k, draft * a->k_stride + kv_head * dim + d, types.half);
+        SIMD_FOR(d, dim) {
+            dq[d] += score_grads[t] * load(a->k, draft * a->k_stride + kv_head * dim + d, types.bf16);
             dk[d] += score_grads[t] * query[d], dv[d] += probs[t] * grad[d];
         }
     }
-    EACH(d, dim) dq[d] *= scale;
+    SIMD_FOR(d, dim) dq[d] *= scale;
 }
 
 // The positions that the update moves.
@@ -90,7 +90,7 @@ INLINE Range updated_range(const Attention *a, int64_t token) {
 }
 
 // Masks the factors in place. |P.T @ X|^2 is the sum over queries i and j of (p_i . p_j)(x_i . x_j).
-INLINE double squared_norm(const Attention *a, int64_t token, int64_t kv_head, bool half) {
+INLINE double squared_norm(const Attention *a, int64_t token, int64_t kv_head, bool bf16) {
     const float *settings = a->settings + token * SETTINGS;
     const Range range = updated_range(a, token);
     const int64_t group = a->heads / a->kv_heads, first = token * a->heads + kv_head * group, dim = a->dim;
@@ -105,10 +105,10 @@ INLINE double squared_norm(const Attention *a, int64_t token, int64_t kv_head, b
     for (int64_t i = 0; i < group; i++) {
         const int64_t queries = token * a->q_stride + kv_head * group * dim;
         float query[dim];
-        EACH(d, dim) query[d] = load(a->q, queries + i * dim + d, half) * (float)(a->scale * a->scale);
+        SIMD_FOR(d, dim) query[d] = load(a->q, queries + i * dim + d, bf16) * (float)(a->scale * a->scale);
         for (int64_t j = 0; j < group; j++)
             total += (double)dot(score_grads + i * width, score_grads, j * width, count, false) *
-                         dot(query, a->q, queries + j * dim, dim, half) +
+                         dot(query, a->q, queries + j * dim, dim, bf16) +
                      (double)dot(probs + i * width, probs, j * width, count, false) *
                          dot(a->grad + (first + i) * dim, a->grad, (first + j) * dim, dim, false);
     }
@@ -122,7 +122,7 @@ INLINE void backward_run(const Attention *a, int64_t first, int64_t kv_head, Typ
             backward_head(a, token, head, kv_head, types);
     if (!a->settings) return;
     double *squares = a->squares + first * (a->kv_heads + 1);
-    squares[kv_head] = squared_norm(a, first, kv_head, types.half);
+    squares[kv_head] = squared_norm(a, first, kv_head, types.bf16);
     // Copied now, since the update overwrites `norms` while other threads run.
     if (!kv_head) squares[a->kv_heads] = a->norms[a->rows[first]] * a->settings[first * SETTINGS + KEEPS_MAX_NORM];
 }
@@ -132,7 +132,8 @@ INLINE void update_head(const Attention *a, int64_t token, int64_t kv_head, Type
     const double *squares = a->squares + token * (a->kv_heads + 1);
     double total = 0;
     for (int64_t head = 0; head < a->kv_heads; head++) total += squares[head];
-    const float found = sqrt(total) + a->smallest_norm, floor = squares[a->kv_heads], norm = floor > found ? floor : found;
+    const float grad_norm = sqrt(total) + a->norm_eps, floor = squares[a->kv_heads];
+    const float norm = floor > grad_norm ? floor : grad_norm;
     if (!kv_head) a->norms[a->rows[token]] = norm;
     // Kept finite, so that a gradient of zero moves nothing.
     const float unbounded = settings[STEP_SIZE] / powf(norm, settings[GAMMA]), step = unbounded > FLT_MAX ? FLT_MAX : unbounded;
@@ -150,25 +151,25 @@ INLINE void update_head(const Attention *a, int64_t token, int64_t kv_head, Type
             float weights[BLOCK_SIZE];
             for (int t = 0; t < size; t++) weights[t] = t >= from && t < to ? a->score_grads[scratch + t] * step : 0;
             for (int64_t d = 0; d < dim; d++) {
-                const float query = load(a->q, token * a->q_stride + head * dim + d, types.half) * (float)a->scale;
-                EACH(t, size) keys[d * size + t] -= weights[t] * query;
+                const float query = load(a->q, token * a->q_stride + head * dim + d, types.bf16) * (float)a->scale;
+                SIMD_FOR(t, size) keys[d * size + t] -= weights[t] * query;
             }
             for (int t = from; t < to; t++) {
                 const float weight = a->probs[scratch + t] * step;
-                EACH(d, dim) values[t * dim + d] -= weight * grad[d];
+                SIMD_FOR(d, dim) values[t * dim + d] -= weight * grad[d];
             }
         }
     }
 }
 
-VECTORISED static void backward_one(const Attention *given, int64_t first, int64_t kv_head) {
-    Attention a = *given;
+VECTORISED static void backward_one(const Attention *args, int64_t first, int64_t kv_head) {
+    Attention a = *args;
     if (a.dim == 64) a.dim = 64, DISPATCH(a, backward_run, &a, first, kv_head);  // the usual size, unrolled
     else DISPATCH(a, backward_run, &a, first, kv_head);
 }
 
-VECTORISED static void update_one(const Attention *given, int64_t token, int64_t kv_head) {
-    Attention a = *given;
+VECTORISED static void update_one(const Attention *args, int64_t token, int64_t kv_head) {
+    Attention a = *args;
     if (a.dim == 64) a.dim = 64, DISPATCH(a, update_head, &a, token, kv_head);
     else DISPATCH(a, update_head, &a, token, kv_head);
 }

@@ -4,21 +4,14 @@ import torch
 from torch import Tensor
 
 from tiltlm_kernels import native
-from tiltlm_kernels.attention import (
-    BLOCK_SIZE,
-    SMALLEST_NORM,
-    AttentionMetadata,
-    AttentionParams,
-    CacheUpdate,
-    LayerCache,
-)
+from tiltlm_kernels.attention import BLOCK_SIZE, NORM_EPS, AttentionMetadata, AttentionParams, CacheUpdate, LayerCache
 
 _NO_OUTPUT = None, None
 
 
 def takes(q: Tensor) -> bool:
-    """The cache has q's dtype and blocks of `BLOCK_SIZE`, or is float32 with blocks of the same size in bytes."""
-    return native.takes(q) and q.shape[2] % 4 == 0
+    """Whether C can run q. The cache has q's dtype and `BLOCK_SIZE`, or is float32 with blocks of the same bytes."""
+    return native.supports(q) and q.shape[2] % 4 == 0
 
 
 class NativeAttention:
@@ -48,7 +41,7 @@ class NativeAttention:
         sizes = [num_tokens, *q.shape[1:], k.shape[1], q.stride(0), k.stride(0), v.stride(0)]
         sizes += [params.sliding_window or 0, cache.keys.shape[3], stored.shape[3], stored.itemsize, *backward]
         tensors = [q, k, v, *cache, *(output or _NO_OUTPUT), out]
-        native.call(name, tensors, self._layout + sizes, params.scale, params.softcap, SMALLEST_NORM)
+        native.call(name, tensors, self._layout + sizes, params.scale, params.softcap, NORM_EPS)
 
     def backward(
         self,
@@ -58,6 +51,7 @@ class NativeAttention:
         params: AttentionParams,
         update: CacheUpdate | None,
     ) -> Tensor:
+        """Returns dq, dk and dv as one float32 [T, all heads, D], and applies `update` to the cache."""
         (num_tokens, heads, dim), kv_heads, grad = qkv[0].shape, qkv[1].shape[1], grad.float().contiguous()
         width = self._scratch_width
         grads = grad.new_zeros(num_tokens, heads + 2 * kv_heads, dim)

@@ -1,4 +1,4 @@
-"""Paged attention without Triton: in C where that takes the tokens, and otherwise in torch operations."""
+"""Paged attention without Triton: in C where that is supported, and otherwise in torch operations."""
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ FEW_BLOCKS = 8  # gathering this many costs less than the extra operations of re
 
 
 def query_tiles(query_lens: np.ndarray, first: int, group_size: int, dtype: torch.dtype) -> np.ndarray:
-    """[tiles, 2] for queries that follow token `first`. Here each query is one tile."""
+    """Returns [tiles, 2] for queries that follow token `first`. Here each query is one tile."""
     return np.stack([first + query_lens.cumsum() - query_lens, query_lens], 1)
 
 
@@ -78,7 +78,7 @@ class PagedAttention:
         return self.forward(q, k, v, cache, params, None), backward
 
     def _plan(self, q: Tensor, cache: LayerCache | None, window: int | None) -> list[DecodeAttention | PaddedAttention]:
-        """The parts that cover the tokens that C does not take."""
+        """Returns the torch attention objects that cover the tokens that C does not run. They are cached by window."""
         if window in self._plans:
             return self._plans[window]
         host = AttentionMetadata(*(x.cpu() if isinstance(x, Tensor) else x for x in self._metadata))  # type: ignore[arg-type]

@@ -8,19 +8,19 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 from tiltlm_kernels.attention import AttentionMetadata, AttentionParams, CacheUpdate, LayerCache
-from tiltlm_kernels.attention.triton_attend import MOST_SPLITS, attention_kernel, join_kernel
-from tiltlm_kernels.attention.triton_backward import attention_back_kernel, step_kernel
+from tiltlm_kernels.attention.triton_backward import attention_backward_kernel, cache_update_kernel
+from tiltlm_kernels.attention.triton_forward import MAX_SPLITS, attention_kernel, reduce_splits_kernel
 from tiltlm_kernels.backends import launch, power_of_two
 from tiltlm_kernels.layers import Backward
 
-SMALLEST_DOT = 16  # the least size of a `tl.dot` operand
+MIN_DOT_SIZE = 16  # the least size of a `tl.dot` operand
 NO_WINDOW = 1 << 30
-ENOUGH_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
+TARGET_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
 
 
 def query_tiles(query_lens: np.ndarray, first: int, group_size: int, dtype: torch.dtype) -> np.ndarray:
-    """[tiles, 2] for queries that follow token `first`. One program takes each tile, the longest contexts first."""
-    size = _queries_per_program(group_size, dtype, tiled=True) // group_size
+    """Returns [tiles, 2] for queries that follow token `first`: one for each program, the longest contexts first."""
+    size = _block_m(group_size, dtype, tiled=True) // group_size
     counts = -(-query_lens // size)
     queries, ends = np.arange(len(counts)).repeat(counts), first + query_lens.cumsum()
     firsts = (ends - query_lens)[queries] + size * (np.arange(len(queries)) - (counts.cumsum() - counts)[queries])
@@ -61,23 +61,19 @@ class PagedAttention:
         assert cache and self._metadata.draft_len
         out, lse = self._attend(q, cache, params)
         (num_tokens, heads, dim), kv_heads, draft_len = q.shape, k.shape[1], self._metadata.draft_len
-        grid, scoring = (num_tokens, kv_heads), (float(params.scale), params.sliding_window or NO_WINDOW)
-        options = _constants(q, cache) | {
-            "QUERIES": _queries_per_program(heads // kv_heads, q.dtype, tiled=False),
-            "EXACT": q.dtype == torch.float32,
-            "CAP": params.softcap,
-            "num_warps": 8,
-            "num_stages": 1,
-            "maxnreg": 255,
-        }
+        grid, scalars = (num_tokens, kv_heads), (float(params.scale), params.sliding_window or NO_WINDOW)
+        options = _constants(q, cache) | {"IEEE": q.dtype == torch.float32, "SOFTCAP": params.softcap}
+        options["BLOCK_M"] = _block_m(heads // kv_heads, q.dtype, tiled=False)
+        options |= {"num_warps": 8, "num_stages": 1, "maxnreg": 255}
 
         def backward(grad: Tensor) -> Tensor:
             inputs = ((q, out, lse, grad), *cache, *self._layout)
             grads = grad.new_empty(num_tokens, heads + 2 * kv_heads, dim)
-            step = (*update, update.norms.new_empty(num_tokens, kv_heads + 1)) if update else (None, None, None)
-            launch(attention_back_kernel, grid, q, *inputs, draft_len, *scoring, grads, *step, **options)
+            update_args = (*update, update.norms.new_empty(num_tokens, kv_heads + 1)) if update else (None, None, None)
+            launch(attention_backward_kernel, grid, q, *inputs, draft_len, *scalars, grads, *update_args, **options)
             if update:
-                launch(step_kernel, grid, q, *inputs, *scoring, *step, **options, PARTS=power_of_two(kv_heads))
+                block_h = power_of_two(kv_heads)
+                launch(cache_update_kernel, grid, q, *inputs, *scalars, *update_args, **options, BLOCK_H=block_h)
             return grads
 
         return out, backward
@@ -100,41 +96,40 @@ class PagedAttention:
                 *(q, *cache, *self._layout, tiles),
                 *(draft_len, float(params.scale), params.sliding_window or NO_WINDOW, out, lse),
                 **constants,
-                CAP=params.softcap,
-                QUERIES=_queries_per_program(heads // kv_heads, q.dtype, tiled=tiles is not None),
+                SOFTCAP=params.softcap,
+                BLOCK_M=_block_m(heads // kv_heads, q.dtype, tiled=tiles is not None),
                 num_warps=8 if heavy else 4,
                 num_stages=2 if heavy else 5 if tiles is None else 3,  # reading the block table takes up half of them
                 maxnreg=255,
             )
             try:
-                kernel(COLUMNS=32 if heavy or (tiles is not None and dim > 64) else 64)
+                kernel(BLOCK_N=32 if heavy or (tiles is not None and dim > 64) else 64)
             except OutOfResources:  # raised before the launch, if the tile needs more shared memory than the card has
-                kernel(COLUMNS=SMALLEST_DOT)
+                kernel(BLOCK_N=MIN_DOT_SIZE)
 
         if metadata.query_tiles is not None:
             run(len(metadata.query_tiles), 1, metadata.query_tiles, out, lse)
-        splits = (
-            1 if draft_len or not num_decodes else min(ENOUGH_PROGRAMS // (num_decodes * kv_heads), MOST_SPLITS.value)
-        )
+        can_split = num_decodes and not draft_len
+        splits = min(TARGET_PROGRAMS // (num_decodes * kv_heads), MAX_SPLITS.value) if can_split else 1
         if splits > 1:
             parts, part_lse = (q.new_empty(num_decodes * heads, splits, x, dtype=torch.float32) for x in (dim, 1))
             run(num_decodes, splits, None, parts, part_lse)
-            launch(
-                join_kernel, (num_decodes * heads,), q, parts, part_lse, splits, out, DIM=dim, DIMS=constants["DIMS"]
-            )
+            sizes = {"HEAD_DIM": dim, "BLOCK_D": constants["BLOCK_D"]}
+            launch(reduce_splits_kernel, (num_decodes * heads,), q, parts, part_lse, splits, out, **sizes)
         elif num_decodes:
             run(num_decodes, 1, None, out, lse)
         return out, lse
 
 
-def _queries_per_program(group_size: int, dtype: torch.dtype, tiled: bool) -> int:
-    """Float32 takes twice the registers."""
-    return max(power_of_two(group_size), (32 if dtype == torch.float32 else 64) if tiled else SMALLEST_DOT)
+def _block_m(group_size: int, dtype: torch.dtype, tiled: bool) -> int:
+    """Returns the (token, query head) rows of one program. Float32 takes twice the registers, so it gets half."""
+    return max(power_of_two(group_size), (32 if dtype == torch.float32 else 64) if tiled else MIN_DOT_SIZE)
 
 
 def _constants(q: Tensor, cache: LayerCache) -> dict[str, int]:
+    """Checks q's layout, and returns the shape constants that the attention kernels share."""
     (_, heads, dim), (_, kv_heads, _, block_size) = q.shape, cache.keys.shape
     if q.stride() != ((heads + 2 * kv_heads) * dim, dim, 1) and len(q) > 1:
         raise ValueError("q, k and v must be views of one [T, all heads, D]")
-    padded_dim = max(power_of_two(dim), SMALLEST_DOT)
-    return {"GROUP": heads // kv_heads, "KV_HEADS": kv_heads, "DIM": dim, "BLOCK_SIZE": block_size, "DIMS": padded_dim}
+    sizes = {"HEAD_DIM": dim, "BLOCK_SIZE": block_size, "BLOCK_D": max(power_of_two(dim), MIN_DOT_SIZE)}
+    return {"GROUP_SIZE": heads // kv_heads, "KV_HEADS": kv_heads, **sizes}

@@ -36,12 +36,10 @@ class DecodeAttention:
         assert cache
         (_, heads, head_dim), tokens = q.shape, self._token_of_block
         queries = (q[self.tokens] * params.scale).index_select(0, tokens).view(-1, head_dim)
-        scores = F.embedding_bag(
-            self._key_bags, cache.keys.view(-1, BLOCK_SIZE), mode="sum", per_sample_weights=queries
-        )
-        scores = softcap(scores.view(-1, heads, BLOCK_SIZE).float(), params.softcap).masked_fill_(
-            self._masked, -math.inf
-        )
+        keys = cache.keys.view(-1, BLOCK_SIZE)
+        scores = F.embedding_bag(self._key_bags, keys, mode="sum", per_sample_weights=queries)
+        scores = softcap(scores.view(-1, heads, BLOCK_SIZE).float(), params.softcap)
+        scores.masked_fill_(self._masked, -math.inf)
         probs = scores.sub_(self._reduce(scores.amax(2), "max").index_select(0, tokens)[:, :, None]).exp_()
         probs /= self._reduce(probs.sum(2), "sum").index_select(0, tokens)[:, :, None]
         weights, values = probs.view(-1, BLOCK_SIZE).to(q.dtype), cache.values.view(-1, head_dim)
@@ -52,5 +50,5 @@ class DecodeAttention:
         return self._reduce(parts, "sum")
 
     def _reduce(self, by_block: Tensor, reduce: str) -> Tensor:
-        """Over each token's blocks."""
+        """Reduces values for each block to values for each token."""
         return torch.segment_reduce(by_block, reduce, lengths=self._num_blocks, unsafe=True)

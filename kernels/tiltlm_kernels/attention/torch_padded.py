@@ -1,14 +1,13 @@
 """Attention in torch for queries that are padded to one shape, over gathered copies of their blocks."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tiltlm_kernels.attention import SMALLEST_NORM, AttentionMetadata, AttentionParams, CacheUpdate, LayerCache
+from tiltlm_kernels.attention import NORM_EPS, AttentionMetadata, AttentionParams, CacheUpdate, LayerCache
 from tiltlm_kernels.layers.torch_blocks import softcap
 from tiltlm_kernels.transfer import upload
 
@@ -23,42 +22,37 @@ class PaddedAttention:
         firsts, lengths = tiles.T
         offsets, context_lens = np.arange(lengths.max()), host.positions.numpy()[firsts][:, None]
         indices = firsts[:, None] + np.minimum(offsets, lengths[:, None] - 1)  # padded with the query's last token
-        real = np.flatnonzero(offsets < lengths[:, None])
-        self._indices, self._real, self.tokens = (upload(x, device) for x in (indices, real, indices.flat[real]))
+        valid = np.flatnonzero(offsets < lengths[:, None])
+        self._indices, self._valid, self.tokens = (upload(x, device) for x in (indices, valid, indices.flat[valid]))
 
         first_blocks = (context_lens + 1 - window).clip(min=0) // block_size if window else 0 * context_lens
         last_blocks = (context_lens - 1) // block_size
         columns = first_blocks + np.arange((last_blocks + 1 - first_blocks).max())
-        self._blocks, self._held = None, columns <= last_blocks
-        if host.block_tables is not None and columns.size:  # padded with one of the row's own, which no other can spoil
+        self._blocks, self._used = None, columns <= last_blocks
+        if host.block_tables is not None and columns.size:  # padded with the row's first block: others may hold NaN
             rows = host.rows.numpy()[firsts][:, None]
-            self._blocks = upload(host.block_tables.numpy()[rows, np.where(self._held, columns, first_blocks)], device)
+            self._blocks = upload(host.block_tables.numpy()[rows, np.where(self._used, columns, first_blocks)], device)
         self._key_positions = upload(first_blocks * block_size + np.arange(columns.shape[1] * block_size), device)
         self._rows = upload(host.rows[firsts], device)
 
         self._mask = None  # [R, 1, Q, K]; None where it is plainly causal
         if self._blocks is not None or host.draft_len or (window and window < len(offsets)):
-            steps, reach = torch.arange(len(offsets), device=device), window or math.inf
+            steps, span = torch.arange(len(offsets), device=device), window or math.inf
             distances, keys = steps[:, None] - steps, self._key_positions[:, None]
-            among_tokens = (distances >= 0) & (distances < min(reach, host.draft_len or reach))
+            among_tokens = (distances >= 0) & (distances < min(span, host.draft_len or span))
             queries = upload(host.positions.numpy()[indices], device)[:, :, None]
-            in_context = (keys < queries[:, :1]) & (keys > queries - reach)
+            in_context = (keys < queries[:, :1]) & (keys > queries - span)
             self._mask = torch.cat([in_context, among_tokens.expand(len(firsts), -1, -1)], 2)[:, None]
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache | None, params: AttentionParams) -> Tensor:
         """Returns the output for `tokens`."""
         keys, values = self._keys_and_values(k, v, cache)
         if params.softcap:  # torch's fused attention has none
-            probs = self._probs(self._grouped(q, keys.shape[1]) * params.scale, keys.float(), params.softcap)[0]
+            probs = self._probs(self._group_queries(q, keys.shape[1]) * params.scale, keys.float(), params.softcap)[0]
             return self._unpad((probs @ values.float()).view(len(keys), q.shape[1], -1, q.shape[2]))
-        options: dict[str, Any] = {
-            "is_causal": self._mask is None,
-            "scale": params.scale,
-            "enable_gqa": q.shape[1] > k.shape[1],
-        }
-        return self._unpad(
-            F.scaled_dot_product_attention(self._pad(q).to(keys.dtype), keys, values, self._mask, **options)
-        )
+        inputs, gqa = (self._pad(q).to(keys.dtype), keys, values, self._mask), q.shape[1] > k.shape[1]
+        out = F.scaled_dot_product_attention(*inputs, is_causal=self._mask is None, scale=params.scale, enable_gqa=gqa)
+        return self._unpad(out)
 
     def backward(
         self,
@@ -73,9 +67,9 @@ class PaddedAttention:
         """Returns dq, dk and dv for `tokens`, as one float32 [tokens, all heads, D]. It recomputes the softmax."""
         keys, values = (x.float() for x in self._keys_and_values(k, v, cache))
         (num_rows, width), kv_heads = self._indices.shape, k.shape[1]
-        is_real = torch.zeros(num_rows * width, device=q.device).index_fill_(0, self._real, 1).view(num_rows, 1, -1, 1)
-        queries = self._grouped(q, kv_heads) * params.scale
-        grad = (self._pad(grad).float() * is_real).reshape(queries.shape)
+        is_valid = torch.zeros(num_rows * width, device=q.device).index_fill_(0, self._valid, 1)
+        queries = self._group_queries(q, kv_heads) * params.scale
+        grad = (self._pad(grad).float() * is_valid.view(num_rows, 1, -1, 1)).reshape(queries.shape)
         probs, scores = self._probs(queries, keys, params.softcap)
         score_grads = (grad @ values.mT).mul_(probs)
         score_grads.addcmul_(probs, score_grads.sum(3, keepdim=True), value=-1)
@@ -86,22 +80,22 @@ class PaddedAttention:
         if update and cache and self._blocks is not None:
             mask = self._update_mask(update)
             key_grads, value_grads = (score_grads[..., :-1] * mask).mT @ queries, (probs[..., :-1] * mask).mT @ grad
-            self._update(cache, update, key_grads, value_grads)
+            self._update_cache(cache, update, key_grads, value_grads)
         return self._unpad(torch.cat([dq, dk, dv], 1))
 
     def _pad(self, x: Tensor) -> Tensor:
-        """[T, heads, D] to [R, heads, Q, D]."""
+        """Gathers [T, heads, D] into [R, heads, Q, D]."""
         return x[self._indices].transpose(1, 2)
 
     def _unpad(self, x: Tensor) -> Tensor:
-        return x.transpose(1, 2).flatten(0, 1)[self._real]
+        return x.transpose(1, 2).flatten(0, 1)[self._valid]
 
-    def _grouped(self, q: Tensor, kv_heads: int) -> Tensor:
-        """[T, heads, D] to float32 [R, kv heads, group size * Q, D]."""
+    def _group_queries(self, q: Tensor, kv_heads: int) -> Tensor:
+        """Gathers [T, heads, D] into float32 [R, kv heads, group size * Q, D]."""
         return self._pad(q).float().reshape(len(self._indices), kv_heads, -1, q.shape[2])
 
     def _keys_and_values(self, k: Tensor, v: Tensor, cache: LayerCache | None) -> tuple[Tensor, Tensor]:
-        """Each is [R, kv heads, K, D]."""
+        """Returns the cached keys and values followed by the new ones, each [R, kv heads, K, D]."""
         if not cache or self._blocks is None:
             return self._pad(k), self._pad(v)
         keys = cache.keys[self._blocks].permute(0, 2, 1, 4, 3).flatten(2, 3)
@@ -109,27 +103,28 @@ class PaddedAttention:
         return torch.cat([keys, self._pad(k)], 2), torch.cat([values, self._pad(v)], 2)
 
     def _probs(self, queries: Tensor, keys: Tensor, cap: float) -> tuple[Tensor, Tensor]:
-        """The softmax and the unmasked scores, each [R, kv heads, group size * Q, K]."""
+        """Returns the softmax and the unmasked scores, each [R, kv heads, group size * Q, K]."""
         scores, width = softcap(queries @ keys.mT, cap), self._indices.shape[1]
         causal = torch.ones(width, width, dtype=torch.bool, device=keys.device).tril_()
         mask = causal if self._mask is None else self._mask[:, :, None]
         return scores.unflatten(2, (-1, width)).masked_fill(~mask, -math.inf).flatten(2, 3).softmax(3), scores
 
     def _update_mask(self, update: CacheUpdate) -> Tensor:
-        """[R, 1, 1, cached keys]: the weight of each position's gradient."""
+        """Returns the weight of each cached position's gradient, [R, 1, 1, cached keys]."""
         start, length, rises = update.settings[self.tokens, 3:].T[:, :, None]
         ranks = self._key_positions + 1 - start
         weights = torch.where(rises > 0, ranks / length.clamp(min=1), 1)
         return weights.where((ranks > 0) & (ranks <= length), 0)[:, None, None]
 
-    def _update(self, cache: LayerCache, update: CacheUpdate, key_grads: Tensor, value_grads: Tensor) -> None:
+    def _update_cache(self, cache: LayerCache, update: CacheUpdate, key_grads: Tensor, value_grads: Tensor) -> None:
+        """Subtracts the normalised gradients from the cached keys and values, and stores their norms."""
         assert self._blocks is not None
         step_size, gamma, keeps_max = update.settings[self.tokens, :3].T
-        norms = torch.hypot(key_grads.flatten(1).norm(dim=1), value_grads.flatten(1).norm(dim=1)) + SMALLEST_NORM
+        norms = torch.hypot(key_grads.flatten(1).norm(dim=1), value_grads.flatten(1).norm(dim=1)) + NORM_EPS
         update.norms[self._rows] = norms = norms.maximum(update.norms[self._rows] * keeps_max)
         # Kept finite, so that a gradient of zero moves nothing.
         steps = (step_size / norms.pow(gamma)).clamp_(max=torch.finfo(torch.float32).max)[:, None, None, None]
-        held = upload(np.flatnonzero(self._held), steps.device)
+        in_use = upload(np.flatnonzero(self._used), steps.device)
         for blocks, grads in ((cache.keys.mT, key_grads), (cache.values, value_grads)):
             by_block = (grads * steps).unflatten(2, (self._blocks.shape[1], -1)).transpose(1, 2).flatten(0, 1)
-            blocks[self._blocks.flatten()[held]] -= by_block[held]
+            blocks[self._blocks.flatten()[in_use]] -= by_block[in_use]

@@ -1,7 +1,7 @@
-"""The way back through attention over pages, and PPLM's step on those pages.
+"""The backward pass of paged attention in Triton, and PPLM's update of the KV cache.
 
-A program takes one key head of one token. The cache's gradient exists only as blocks in registers: once for its norm,
-and once more for the step.
+A program takes one KV head of one token. The cache's gradient exists only as tiles in registers: once for its norm,
+and once more for the update.
 """
 
 import triton
@@ -9,97 +9,98 @@ import triton.language as tl
 from triton.language import tensor
 
 from tiltlm_kernels import attention
-from tiltlm_kernels.attention.triton_blocks import dot, in_bits, kv_tile, load_rows, store_rows
-from tiltlm_kernels.layers.triton_norm import load_wide
+from tiltlm_kernels.attention.triton_common import dot, kv_offsets, load_rows, log2_scores, store_rows
+from tiltlm_kernels.layers.triton_norm import load_f32
 from tiltlm_kernels.sampling.triton_scores import FLOAT_MAX
 
-COLUMNS = tl.constexpr(16)  # keys at a time
-SMALLEST_NORM = tl.constexpr(attention.SMALLEST_NORM)
-SETTINGS = tl.constexpr(6)  # of a row; see CacheUpdate
-VARYING = {
-    "do_not_specialize": ["width", "window", "tried"],
+BLOCK_N = tl.constexpr(16)  # keys of one iteration
+NORM_EPS = tl.constexpr(attention.NORM_EPS)
+NUM_SETTINGS = tl.constexpr(6)  # of a row; see CacheUpdate
+NOT_SPECIALISED = {
+    "do_not_specialize": ["max_blocks", "window", "draft_len"],
     "do_not_specialize_on_alignment": ["rows", "positions", "norms"],
 }
 
 
-@triton.jit(**VARYING)
-def attention_back_kernel(
-    forward: tl.tuple,  # qkv, the output, its masses, and its gradient
+@triton.jit(**NOT_SPECIALISED)
+def attention_backward_kernel(
+    saved: tl.tuple,  # qkv, the output, its log-sum-exps, and its gradient
     keys: tensor,
     values: tensor,
-    table: tensor,
-    width: tensor,
+    block_tables: tensor,
+    max_blocks: tensor,
     rows: tensor,
     positions: tensor,
-    tried: tensor,
+    draft_len: tensor,
     scale: tensor,
     window: tensor,
-    grads: tensor,  # receives those of q, k and v, in qkv's shape
-    settings: tensor,  # this and the next two are None if no step follows
+    grads: tensor,  # receives dq, dk and dv, in qkv's shape
+    settings: tensor,  # this and the next two are None without a `CacheUpdate`
     norms: tensor,
-    squares: tensor,  # [R, KV_HEADS + 1]: receives each head's part of the squared norm, and the least that it may be
-    GROUP: tl.constexpr,
+    squares: tensor,  # [T, KV_HEADS + 1]: receives each head's part of the squared norm, and the norm's floor
+    GROUP_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    DIMS: tl.constexpr,
-    QUERIES: tl.constexpr,
-    EXACT: tl.constexpr,
-    CAP: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    IEEE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
 ) -> None:
-    row, kv_head, lanes = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, QUERIES)
-    ahead, columns = tl.program_id(0) % tried, tl.arange(0, COLUMNS)  # its place among the tried tokens
-    slot, position = tl.load(rows + row), tl.load(positions + row).to(tl.int32)
-    start = (row * (GROUP + 2) + GROUP) * (KV_HEADS * DIM) + kv_head * DIM  # of its key; its value is a stride on
-    stride, dims = KV_HEADS * DIM, tl.arange(0, DIMS)
+    """Computes dq, dk and dv of one draft token and KV head, and the squared norm of the cache's masked gradient."""
+    token, kv_head, lanes = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK_M)
+    draft_index, columns = tl.program_id(0) % draft_len, tl.arange(0, BLOCK_N)  # the token's index in its run
+    row, position = tl.load(rows + token), tl.load(positions + token).to(tl.int32)
+    start = (token * (GROUP_SIZE + 2) + GROUP_SIZE) * (KV_HEADS * HEAD_DIM) + kv_head * HEAD_DIM  # its key's offset
+    stride, dims = KV_HEADS * HEAD_DIM, tl.arange(0, BLOCK_D)
 
-    # Its key and value are seen by itself and by the tried tokens after it.
-    k_grad, v_grad = tl.zeros((DIMS,), tl.float32), tl.zeros((DIMS,), tl.float32)
-    for later in range(tl.minimum(tried - ahead, window)):
-        other = _query(forward, row + later, GROUP, KV_HEADS, DIM, DIMS, QUERIES)
-        weight, slope, key = _one_key(other, forward[0] + start, stride, scale, DIM, DIMS, CAP)
-        k_grad += tl.sum(slope * other[0], 0)
-        v_grad += tl.sum(weight * other[1], 0)
-    tl.store(grads + start + dims, k_grad, mask=dims < DIM)
-    tl.store(grads + start + stride + dims, v_grad, mask=dims < DIM)
+    # dk and dv are sums over the token itself and the later draft tokens of its run.
+    dk, dv = tl.zeros((BLOCK_D,), tl.float32), tl.zeros((BLOCK_D,), tl.float32)
+    for later in range(tl.minimum(draft_len - draft_index, window)):
+        later_query = _load_query(saved, token + later, GROUP_SIZE, KV_HEADS, HEAD_DIM, BLOCK_D, BLOCK_M)
+        prob, draft_dqk, key = _draft_key_grads(later_query, saved[0] + start, stride, scale, HEAD_DIM, SOFTCAP)
+        dk += tl.sum(draft_dqk * later_query[0], 0)
+        dv += tl.sum(prob * later_query[1], 0)
+    tl.store(grads + start + dims, dk, mask=dims < HEAD_DIM)
+    tl.store(grads + start + stride + dims, dv, mask=dims < HEAD_DIM)
 
-    query, q_grad = _query(forward, row, GROUP, KV_HEADS, DIM, DIMS, QUERIES), tl.zeros((QUERIES, DIMS), tl.float32)
-    if settings is not None:  # the squared norm of a sum of outer products needs only their factors' inner products
-        among_q, among_grads = dot(query[0], tl.trans(query[0]), True), dot(query[1], tl.trans(query[1]), True)
-    square = tl.zeros((QUERIES, COLUMNS), tl.float32)
-    oldest, end = tl.maximum(position - window + 1, 0), position - ahead
-    for first in range(oldest // COLUMNS * COLUMNS, end, COLUMNS):
-        block = kv_tile(table + slot * width, kv_head, first, oldest, end, KV_HEADS, DIM, BLOCK_SIZE, COLUMNS, DIMS)
-        k, v = _cached(keys, values, block, first + columns < end)
-        weights, slopes = _factors(
-            query, k, v, (first + columns >= oldest) & (first + columns < end), scale, EXACT, CAP
-        )
-        q_grad += dot(slopes, tl.trans(k), EXACT)
+    query = _load_query(saved, token, GROUP_SIZE, KV_HEADS, HEAD_DIM, BLOCK_D, BLOCK_M)
+    dq = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    if settings is not None:  # the squared norm of a sum of outer products needs only their factors' Gram matrices
+        q_gram, dout_gram = dot(query[0], tl.trans(query[0]), True), dot(query[1], tl.trans(query[1]), True)
+    square = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    window_start, end = tl.maximum(position - window + 1, 0), position - draft_index
+    for first in range(window_start // BLOCK_N * BLOCK_N, end, BLOCK_N):
+        table = block_tables + row * max_blocks
+        offsets = kv_offsets(table, kv_head, first, window_start, end, KV_HEADS, HEAD_DIM, BLOCK_SIZE, BLOCK_N, BLOCK_D)
+        k, v = _load_kv(keys, values, offsets, first + columns < end)
+        visible = (first + columns >= window_start) & (first + columns < end)
+        probs, dqk = _probs_and_grads(query, k, v, visible, scale, IEEE, SOFTCAP)
+        dq += dot(dqk, tl.trans(k), IEEE)
         if settings is not None:
-            shares = _shares(settings + row * SETTINGS, first + columns)[None, :]
-            square += (
-                (slopes * dot(among_q, slopes, EXACT) + weights * dot(among_grads, weights, EXACT)) * shares * shares
-            )
-    for earlier in range(tl.minimum(ahead + 1, window)):
-        weight, slope, key = _one_key(
-            query, forward[0] + start - earlier * (GROUP + 2) * stride, stride, scale, DIM, DIMS, CAP
-        )
-        q_grad += slope * key
-    store_rows(grads, (row * (GROUP + 2) * KV_HEADS + kv_head * GROUP + lanes) * DIM, lanes < GROUP, q_grad, DIM, DIMS)
+            update_mask = _update_mask(settings + token * NUM_SETTINGS, first + columns)[None, :]
+            unmasked = dqk * dot(q_gram, dqk, IEEE) + probs * dot(dout_gram, probs, IEEE)
+            square += unmasked * update_mask * update_mask
+    for earlier in range(tl.minimum(draft_index + 1, window)):
+        key_ptr = saved[0] + start - earlier * (GROUP_SIZE + 2) * stride
+        prob, draft_dqk, key = _draft_key_grads(query, key_ptr, stride, scale, HEAD_DIM, SOFTCAP)
+        dq += draft_dqk * key
+    dq_starts = (token * (GROUP_SIZE + 2) * KV_HEADS + kv_head * GROUP_SIZE + lanes) * HEAD_DIM
+    store_rows(grads, dq_starts, lanes < GROUP_SIZE, dq, HEAD_DIM)
     if settings is not None:
-        tl.store(squares + row * (KV_HEADS + 1) + kv_head, tl.maximum(tl.sum(square), 0.0))
-        if kv_head == 0:  # copied now, since the step overwrites `norms` while its other programs run
-            least = tl.load(norms + slot) * tl.load(settings + row * SETTINGS + 2)
-            tl.store(squares + row * (KV_HEADS + 1) + KV_HEADS, least)
+        tl.store(squares + token * (KV_HEADS + 1) + kv_head, tl.maximum(tl.sum(square), 0.0))
+        if kv_head == 0:  # copied now, since the update overwrites `norms` while its other programs run
+            floor = tl.load(norms + row) * tl.load(settings + token * NUM_SETTINGS + 2)
+            tl.store(squares + token * (KV_HEADS + 1) + KV_HEADS, floor)
 
 
-@triton.jit(**VARYING)
-def step_kernel(
-    forward: tl.tuple,
+@triton.jit(**NOT_SPECIALISED)
+def cache_update_kernel(
+    saved: tl.tuple,
     keys: tensor,
     values: tensor,
-    table: tensor,
-    width: tensor,
+    block_tables: tensor,
+    max_blocks: tensor,
     rows: tensor,
     positions: tensor,
     scale: tensor,
@@ -107,102 +108,100 @@ def step_kernel(
     settings: tensor,
     norms: tensor,
     squares: tensor,
-    GROUP: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    DIMS: tl.constexpr,
-    QUERIES: tl.constexpr,
-    EXACT: tl.constexpr,
-    CAP: tl.constexpr,
-    PARTS: tl.constexpr,  # KV_HEADS, rounded up to a power of two
+    BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    IEEE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    BLOCK_H: tl.constexpr,  # KV_HEADS, rounded up to a power of two
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
+    """Recomputes one KV head's cache gradient tile by tile, and subtracts it, masked and normalised, from the cache."""
+    token = tl.program_id(0).to(tl.int64)
     kv_head = tl.program_id(1)
-    parts = tl.arange(0, PARTS)
-    columns = tl.arange(0, COLUMNS)
-    slot, end, own = tl.load(rows + row), tl.load(positions + row).to(tl.int32), settings + row * SETTINGS
-    squares += row * (KV_HEADS + 1)
-    norm = tl.sqrt(tl.sum(tl.load(squares + parts, mask=parts < KV_HEADS, other=0))) + SMALLEST_NORM
+    heads = tl.arange(0, BLOCK_H)
+    columns = tl.arange(0, BLOCK_N)
+    row, end, params = tl.load(rows + token), tl.load(positions + token).to(tl.int32), settings + token * NUM_SETTINGS
+    squares += token * (KV_HEADS + 1)
+    norm = tl.sqrt(tl.sum(tl.load(squares + heads, mask=heads < KV_HEADS, other=0))) + NORM_EPS
     norm = tl.maximum(norm, tl.load(squares + KV_HEADS))
     if kv_head == 0:
-        tl.store(norms + slot, norm)
+        tl.store(norms + row, norm)
     # Kept finite, so that a gradient of zero moves nothing.
-    size = tl.minimum(tl.load(own) * tl.exp2(-tl.load(own + 1) * tl.log2(norm)), FLOAT_MAX)
+    step = tl.minimum(tl.load(params) * tl.exp2(-tl.load(params + 1) * tl.log2(norm)), FLOAT_MAX)
 
-    query, oldest = _query(forward, row, GROUP, KV_HEADS, DIM, DIMS, QUERIES), tl.maximum(end - window + 1, 0)
-    moved = tl.load(own + 3).to(tl.int32)
-    last = tl.minimum(moved + tl.load(own + 4).to(tl.int32), end)
-    for start in range(tl.maximum(moved, oldest) // COLUMNS * COLUMNS, last, COLUMNS):
-        block = kv_tile(table + slot * width, kv_head, start, oldest, end, KV_HEADS, DIM, BLOCK_SIZE, COLUMNS, DIMS)
-        k, v = _cached(keys, values, block, start + columns < end)
-        weights, slopes = _factors(
-            query, k, v, (start + columns >= oldest) & (start + columns < end), scale, EXACT, CAP
-        )
-        shares = _shares(own, start + columns)[None, :]
-        tl.store(keys + block[0], k - size * dot(tl.trans(query[0]), slopes * shares, EXACT), mask=block[1])
-        tl.store(values + block[2], v - size * dot(tl.trans(weights * shares), query[1], EXACT), mask=block[3])
+    query = _load_query(saved, token, GROUP_SIZE, KV_HEADS, HEAD_DIM, BLOCK_D, BLOCK_M)
+    window_start = tl.maximum(end - window + 1, 0)
+    mask_start = tl.load(params + 3).to(tl.int32)
+    last = tl.minimum(mask_start + tl.load(params + 4).to(tl.int32), end)
+    for start in range(tl.maximum(mask_start, window_start) // BLOCK_N * BLOCK_N, last, BLOCK_N):
+        table = block_tables + row * max_blocks
+        offsets = kv_offsets(table, kv_head, start, window_start, end, KV_HEADS, HEAD_DIM, BLOCK_SIZE, BLOCK_N, BLOCK_D)
+        k, v = _load_kv(keys, values, offsets, start + columns < end)
+        visible = (start + columns >= window_start) & (start + columns < end)
+        probs, dqk = _probs_and_grads(query, k, v, visible, scale, IEEE, SOFTCAP)
+        update_mask = _update_mask(params, start + columns)[None, :]
+        tl.store(keys + offsets[0], k - step * dot(tl.trans(query[0]), dqk * update_mask, IEEE), mask=offsets[1])
+        tl.store(values + offsets[2], v - step * dot(tl.trans(probs * update_mask), query[1], IEEE), mask=offsets[3])
 
 
 @triton.jit
-def _query(
-    forward: tl.tuple,
+def _load_query(
+    saved: tl.tuple,
     token: tensor,
-    GROUP: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    DIMS: tl.constexpr,
-    QUERIES: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr,
 ) -> tuple[tensor, tensor, tensor, tensor]:
-    """For each query head: q, the output's gradient, the log of the mass, and the mean slope. Spare ones are zero."""
-    qkv, out, masses, grad = forward
-    heads, real = tl.program_id(1) * GROUP + tl.arange(0, QUERIES), tl.arange(0, QUERIES) < GROUP
-    at = token * (GROUP * KV_HEADS) + heads
-    q = load_rows(qkv, (token * ((GROUP + 2) * KV_HEADS) + heads) * DIM, real, DIM, DIMS).to(tl.float32)
-    given = load_rows(grad, at * DIM, real, DIM, DIMS).to(tl.float32)
-    mean = tl.sum(given * load_rows(out, at * DIM, real, DIM, DIMS).to(tl.float32), 1)
-    return q, given, tl.load(masses + at, mask=real, other=0), mean
+    """Returns q, the output's gradient, the log-sum-exp and delta = dout . out for each query head. Padding is 0."""
+    qkv, out, lse, grad = saved
+    heads, mask = tl.program_id(1) * GROUP_SIZE + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_M) < GROUP_SIZE
+    out_rows = token * (GROUP_SIZE * KV_HEADS) + heads
+    q_rows = token * ((GROUP_SIZE + 2) * KV_HEADS) + heads
+    q = load_rows(qkv, q_rows * HEAD_DIM, mask, HEAD_DIM, BLOCK_D).to(tl.float32)
+    dout = load_rows(grad, out_rows * HEAD_DIM, mask, HEAD_DIM, BLOCK_D).to(tl.float32)
+    delta = tl.sum(dout * load_rows(out, out_rows * HEAD_DIM, mask, HEAD_DIM, BLOCK_D).to(tl.float32), 1)
+    return q, dout, tl.load(lse + out_rows, mask=mask, other=0), delta
 
 
 @triton.jit
-def _one_key(
-    query: tl.tuple,
-    key: tensor,
-    stride: tensor,
-    scale: tensor,
-    DIM: tl.constexpr,
-    DIMS: tl.constexpr,
-    CAP: tl.constexpr,
+def _draft_key_grads(
+    query: tl.tuple, key_ptr: tensor, stride: tensor, scale: tensor, HEAD_DIM: tl.constexpr, SOFTCAP: tl.constexpr
 ) -> tuple[tensor, tensor, tensor]:
-    """`_factors` [QUERIES, 1] for a tried token, whose value lies a stride after its key; and that key."""
-    q, given, mass, mean = query
-    dims = tl.arange(0, DIMS)[None, :]
-    k, v = load_wide(key + dims, dims < DIM), load_wide(key + stride + dims, dims < DIM)
-    score, slope = in_bits(tl.sum(q * k, 1), scale, CAP)
-    weight = tl.exp2(score - mass)
-    return weight[:, None], (weight * (tl.sum(given * v, 1) - mean) * slope)[:, None], k
+    """As `_probs_and_grads`, for one draft token's key, whose value lies `stride` further on. It also returns k."""
+    q, dout, row_lse, delta = query
+    dims = tl.arange(0, q.shape[1])[None, :]
+    k, v = load_f32(key_ptr + dims, dims < HEAD_DIM), load_f32(key_ptr + stride + dims, dims < HEAD_DIM)
+    score, derivative = log2_scores(tl.sum(q * k, 1), scale, SOFTCAP)
+    prob = tl.exp2(score - row_lse)
+    return prob[:, None], (prob * (tl.sum(dout * v, 1) - delta) * derivative)[:, None], k
 
 
 @triton.jit
-def _cached(keys: tensor, values: tensor, block: tl.tuple, held: tensor) -> tuple[tensor, tensor]:
-    k = tl.load(keys + block[0], mask=block[1], other=0).to(tl.float32)
-    return tl.where(held[None, :], k, 0.0), tl.load(values + block[2], mask=block[3], other=0).to(tl.float32)
+def _load_kv(keys: tensor, values: tensor, offsets: tl.tuple, valid: tensor) -> tuple[tensor, tensor]:
+    """Loads a tile of cached keys and values in float32, from the result of `kv_offsets`. Invalid keys are 0."""
+    k = tl.load(keys + offsets[0], mask=offsets[1], other=0).to(tl.float32)
+    return tl.where(valid[None, :], k, 0.0), tl.load(values + offsets[2], mask=offsets[3], other=0).to(tl.float32)
 
 
 @triton.jit
-def _factors(
-    query: tl.tuple, k: tensor, v: tensor, seen: tensor, scale: tensor, EXACT: tl.constexpr, CAP: tl.constexpr
+def _probs_and_grads(
+    query: tl.tuple, k: tensor, v: tensor, visible: tensor, scale: tensor, IEEE: tl.constexpr, SOFTCAP: tl.constexpr
 ) -> tuple[tensor, tensor]:
-    """[QUERIES, COLUMNS]: the attention's weights, and the gradient of q . k."""
-    q, given, mass, mean = query
-    scores, slopes = in_bits(dot(q, k, EXACT), scale, CAP)
-    weights = tl.where(seen[None, :], tl.exp2(scores - mass[:, None]), 0.0)
-    return weights, weights * (dot(given, tl.trans(v), EXACT) - mean[:, None]) * slopes
+    """Returns the attention probabilities and the gradient of q . k, each [BLOCK_M, BLOCK_N]."""
+    q, dout, row_lse, delta = query
+    scores, derivative = log2_scores(dot(q, k, IEEE), scale, SOFTCAP)
+    probs = tl.where(visible[None, :], tl.exp2(scores - row_lse[:, None]), 0.0)
+    return probs, probs * (dot(dout, tl.trans(v), IEEE) - delta[:, None]) * derivative
 
 
 @triton.jit
-def _shares(settings: tensor, positions: tensor) -> tensor:
-    """How much of its gradient each position takes."""
-    ranks, size = positions.to(tl.float32) + 1 - tl.load(settings + 3), tl.load(settings + 4)
-    shares = tl.where(tl.load(settings + 5) > 0, ranks / tl.maximum(size, 1.0), 1.0)
-    return tl.where((ranks > 0) & (ranks <= size), shares, 0.0)
+def _update_mask(settings: tensor, positions: tensor) -> tensor:
+    """Returns the weight of each position's gradient; see `CacheUpdate`."""
+    ranks, length = positions.to(tl.float32) + 1 - tl.load(settings + 3), tl.load(settings + 4)
+    weights = tl.where(tl.load(settings + 5) > 0, ranks / tl.maximum(length, 1.0), 1.0)
+    return tl.where((ranks > 0) & (ranks <= length), weights, 0.0)

@@ -1,53 +1,56 @@
-// Used words and fades. __init__.py gives the shapes and the constants.
+// Used-word masks and bias decay. __init__.py gives the shapes and the constants.
 
 #include "../numbers.h"
 
 typedef struct {
     const uint64_t *by_token;
-    const int64_t *hashes, *counts, *same;
+    const int64_t *hashes, *counts, *word_tokens;
     uint32_t *used;
-    uint64_t *spellings;
+    uint64_t *current_words;
     const int64_t *slots, *tokens;
-    int64_t rows, size, width, half, threads;
-} Words;
+    int64_t rows, size, width, bf16, threads;
+} WordArgs;
 
-static void use(const Words *w, uint32_t *used, int64_t wanted) {
+// Finds the hash by binary search, and sets the bits of all tokens that have it.
+static void mark_word(const WordArgs *w, uint32_t *used, int64_t hash) {
     int64_t first = 0;
-    for (int64_t span = w->size; span > 1; span -= span / 2) first += w->hashes[first + span / 2 - 1] < wanted ? span / 2 : 0;
-    if (w->hashes[first] != wanted) return;
-    for (int64_t at = first; at < first + w->counts[first]; at++) used[w->same[at] >> 5] |= 1u << (w->same[at] & 31);
+    for (int64_t span = w->size; span > 1; span -= span / 2) first += w->hashes[first + span / 2 - 1] < hash ? span / 2 : 0;
+    if (w->hashes[first] != hash) return;
+    for (int64_t i = first; i < first + w->counts[first]; i++) used[w->word_tokens[i] >> 5] |= 1u << (w->word_tokens[i] & 31);
 }
 
-void use_words(const Words *w) {
+void use_words(const WordArgs *w) {
     for (int64_t row = 0; row < w->rows; row++) {
         const uint64_t *entry = w->by_token + 4 * w->tokens[row];
-        uint64_t *spelling = w->spellings + 2 * w->slots[row];
-        spelling[0] = spelling[0] * entry[1] * (entry[2] & spelling[1]) + entry[0], spelling[1] = entry[3];
-        use(w, w->used + w->slots[row] * w->width, entry[0]);
-        if (spelling[0] != entry[0]) use(w, w->used + w->slots[row] * w->width, spelling[0]);
+        uint64_t *current = w->current_words + 2 * w->slots[row];
+        current[0] = current[0] * entry[1] * (entry[2] & current[1]) + entry[0], current[1] = entry[3];
+        mark_word(w, w->used + w->slots[row] * w->width, entry[0]);
+        if (current[0] != entry[0]) mark_word(w, w->used + w->slots[row] * w->width, current[0]);
     }
 }
 
 typedef struct {
     const float *table;
-    const int64_t *places;
+    const int64_t *rule_ids;
     double *states;
     const float *strengths;
     float *scales;
     const int64_t *slots, *tokens;
-    int64_t rows, terms, vocab, keeps_a_turn, turns, half, threads;
-    double full_fade, floor, turned_tokens, turned_factor;
-} Fades;
+    int64_t rows, terms, vocab, keeps_negation, starts_negation, bf16, threads;
+    double full_decay, min_factor, negation_tokens, negation_factor;
+} DecayArgs;
 
-void fade(const Fades *f) {
-    for (int64_t row = 0; row < f->rows; row++)
-        for (int64_t at = f->slots[row] * f->terms; at < (f->slots[row] + 1) * f->terms; at++) {
-            if (f->places[at] < 0) continue;
-            const float *entry = f->table + 2 * (f->places[at] * f->vocab + f->tokens[row]);
-            double *gained = f->states + 2 * at, *turned = gained + 1;
-            *gained += *turned > 0 ? -entry[0] : entry[0];
-            *turned = entry[1] == f->turns ? f->turned_tokens : entry[1] == f->keeps_a_turn && *turned > 0 ? *turned - 1 : 0;
-            const double left = 1 - *gained / f->full_fade, factor = left < f->floor ? f->floor : left > 1 ? 1 : left;
-            f->scales[at] = f->strengths[at] * (float)(*turned > 0 ? factor * f->turned_factor : factor);
+void fade(const DecayArgs *d) {
+    for (int64_t row = 0; row < d->rows; row++)
+        for (int64_t i = d->slots[row] * d->terms; i < (d->slots[row] + 1) * d->terms; i++) {
+            if (d->rule_ids[i] < 0) continue;
+            const float *entry = d->table + 2 * (d->rule_ids[i] * d->vocab + d->tokens[row]);
+            double *total_gain = d->states + 2 * i, *negated = total_gain + 1;
+            *total_gain += *negated > 0 ? -entry[0] : entry[0];
+            const bool continues = entry[1] == d->keeps_negation && *negated > 0;
+            *negated = entry[1] == d->starts_negation ? d->negation_tokens : continues ? *negated - 1 : 0;
+            const double left = 1 - *total_gain / d->full_decay;
+            const double factor = left < d->min_factor ? d->min_factor : left > 1 ? 1 : left;
+            d->scales[i] = d->strengths[i] * (float)(*negated > 0 ? factor * d->negation_factor : factor);
         }
 }

@@ -1,40 +1,43 @@
-"""Used words and fades: in C on a CPU, and otherwise in torch operations. The tables are contiguous."""
+"""Used-word masks and bias decay: in C on a CPU, and otherwise in torch operations. The tables are contiguous."""
 
 import torch
 from torch import Tensor
 
 from tiltlm_kernels import bias_state, native
-from tiltlm_kernels.bias_state import KEEPS_A_TURN, TURNS, Fades, Words, advanced, factor
+from tiltlm_kernels.bias_state import Fades, Words, advanced, factor
 
 
-def use_words_(words: Words, used: Tensor, spellings: Tensor, at: Tensor, tokens: Tensor) -> None:
-    if native.LIBRARY and at.is_cpu:
-        tensors = [*words[:4], used, spellings, at.contiguous(), tokens.contiguous()]
-        return native.call("use_words", tensors, [len(at), len(words.hashes), used.shape[1]])
-    own, shift, joins, letters = words.by_token.index_select(0, tokens).T
-    spelled, open_word = spellings.index_select(0, at).T
-    spelled = spelled * shift * (joins & open_word) + own
-    spellings.index_copy_(0, at, torch.stack([spelled, letters], 1))
-    wanted = torch.stack([own, spelled], 1)
-    firsts = torch.searchsorted(words.hashes, wanted).clamp_(max=len(words.hashes) - 1)
-    counts = words.counts.take(firsts) * (words.hashes.take(firsts) == wanted)
-    starts, flat, leading = at[:, None] * used.shape[1], used.view(-1), words.tokens.take(firsts)
-    # A word's bits are set together and only once, so adding them is as good as an OR.
-    counts *= flat.take(starts + (leading >> 5)) >> (leading & 31) & 1 == 0
-    counts[:, 1] *= spelled != own
-    # Most words have two or three tokens, but only a CPU can look without a wait.
-    window = words.window[: int(counts.max())] if used.is_cpu else words.window
-    same = words.tokens.take(firsts[:, :, None] + window)
-    bits = (window < counts[:, :, None]).int() << (same & 31).int()
-    flat.scatter_add_(0, (starts[:, :, None] + (same >> 5)).flatten(), bits.flatten())
+def use_words_(words: Words, used: Tensor, current: Tensor, slots: Tensor, tokens: Tensor) -> None:
+    """Extends each slot's current word by its new token, and sets the `used` bits of that word and the token's."""
+    if native.LIBRARY and slots.is_cpu:
+        tensors = [*words[:4], used, current, slots.contiguous(), tokens.contiguous()]
+        return native.call("use_words", tensors, [len(slots), len(words.hashes), used.shape[1]])
+    token_hash, shift, continues, continuable = words.by_token.index_select(0, tokens).T
+    word_hash, is_open = current.index_select(0, slots).T
+    word_hash = word_hash * shift * (continues & is_open) + token_hash
+    current.index_copy_(0, slots, torch.stack([word_hash, continuable], 1))
+    hashes = torch.stack([token_hash, word_hash], 1)
+    firsts = torch.searchsorted(words.hashes, hashes).clamp_(max=len(words.hashes) - 1)
+    counts = words.counts.take(firsts) * (words.hashes.take(firsts) == hashes)
+    starts, flat, first_tokens = slots[:, None] * used.shape[1], used.view(-1), words.tokens.take(firsts)
+    # A word's bits are set together and only once, so adding them equals an OR.
+    counts *= flat.take(starts + (first_tokens >> 5)) >> (first_tokens & 31) & 1 == 0
+    counts[:, 1] *= word_hash != token_hash
+    # Most words have two or three tokens, but reading the maximum would synchronise a GPU.
+    offsets = words.offsets[: int(counts.max())] if used.is_cpu else words.offsets
+    word_tokens = words.tokens.take(firsts[:, :, None] + offsets)
+    bits = (offsets < counts[:, :, None]).int() << (word_tokens & 31).int()
+    flat.scatter_add_(0, (starts[:, :, None] + (word_tokens >> 5)).flatten(), bits.flatten())
 
 
-def fade_(fades: Fades, at: Tensor, tokens: Tensor, terms: int) -> None:
-    if native.LIBRARY and at.is_cpu:
-        sizes = [len(at), fades.places.shape[1], fades.table.shape[1], KEEPS_A_TURN, TURNS]
-        constants = bias_state.FULL_FADE, bias_state.FLOOR, bias_state.TURNED_TOKENS, bias_state.TURNED_FACTOR
-        return native.call("fade", [*fades, at.contiguous(), tokens.contiguous()], sizes, *constants)
-    places, states, strengths = (x[:, :terms].index_select(0, at) for x in fades[1:4])
-    after = advanced(*states.unbind(2), *fades.table[places.clamp(min=0), tokens[:, None]].unbind(2))
-    fades.states[:, :terms].index_copy_(0, at, torch.stack(after, 2))
-    fades.scales[:, :terms].index_copy_(0, at, strengths * factor(*after).where(places >= 0, 1).float())
+def fade_(decay: Fades, slots: Tensor, tokens: Tensor, num_terms: int) -> None:
+    if native.LIBRARY and slots.is_cpu:
+        kinds = bias_state.KEEPS_A_TURN, bias_state.TURNS
+        sizes = [len(slots), decay.rule_ids.shape[1], decay.table.shape[1], *kinds]
+        constants = bias_state.FULL_DECAY, bias_state.MIN_FACTOR, bias_state.NEGATION_TOKENS, bias_state.NEGATION_FACTOR
+        return native.call("fade", [*decay, slots.contiguous(), tokens.contiguous()], sizes, *constants)
+    rule_ids, states, strengths = (x[:, :num_terms].index_select(0, slots) for x in decay[1:4])
+    new_state = advanced(*states.unbind(2), *decay.table[rule_ids.clamp(min=0), tokens[:, None]].unbind(2))
+    decay.states[:, :num_terms].index_copy_(0, slots, torch.stack(new_state, 2))
+    factors = factor(*new_state).where(rule_ids >= 0, 1).float()
+    decay.scales[:, :num_terms].index_copy_(0, slots, strengths * factors)

@@ -1,4 +1,4 @@
-"""Used words and fades in Triton: one launch each, with one warp for each row."""
+"""Used-word masks and bias decay in Triton: one launch each, with one warp for each row."""
 
 import triton
 import triton.language as tl
@@ -10,66 +10,69 @@ from tiltlm_kernels.backends import launch, power_of_two
 from tiltlm_kernels.bias_state import Fades, Words
 
 LANES = tl.constexpr(32)
-FULL_FADE, FLOOR = tl.constexpr(bias_state.FULL_FADE), tl.constexpr(bias_state.FLOOR)
-TURNED_TOKENS, TURNED_FACTOR = tl.constexpr(bias_state.TURNED_TOKENS), tl.constexpr(bias_state.TURNED_FACTOR)
+FULL_DECAY, MIN_FACTOR = tl.constexpr(bias_state.FULL_DECAY), tl.constexpr(bias_state.MIN_FACTOR)
+NEGATION_TOKENS, NEGATION_FACTOR = tl.constexpr(bias_state.NEGATION_TOKENS), tl.constexpr(bias_state.NEGATION_FACTOR)
 KEEPS_A_TURN, TURNS = tl.constexpr(bias_state.KEEPS_A_TURN), tl.constexpr(bias_state.TURNS)
 
 
-def use_words_(words: Words, used: Tensor, spellings: Tensor, at: Tensor, tokens: Tensor) -> None:
+def use_words_(words: Words, used: Tensor, current_words: Tensor, slots: Tensor, tokens: Tensor) -> None:
     sizes = len(words.hashes), used.shape[1]
-    launch(words_kernel, (len(at),), at, words, used, spellings, at, tokens, *sizes, num_warps=1)
+    launch(used_words_kernel, (len(slots),), slots, words, used, current_words, slots, tokens, *sizes, num_warps=1)
 
 
-def fade_(fades: Fades, at: Tensor, tokens: Tensor, terms: int) -> None:
-    sizes = {"TERMS": fades.places.shape[1], "SPAN": power_of_two(fades.places.shape[1])}
-    launch(fade_kernel, (len(at),), at, fades, at, tokens, fades.table.shape[1], **sizes, num_warps=1)
+def fade_(decay: Fades, slots: Tensor, tokens: Tensor, num_terms: int) -> None:
+    sizes = {"TERMS": decay.rule_ids.shape[1], "BLOCK": power_of_two(decay.rule_ids.shape[1])}
+    launch(decay_kernel, (len(slots),), slots, decay, slots, tokens, decay.table.shape[1], **sizes, num_warps=1)
 
 
-@triton.jit(do_not_specialize=["size"], do_not_specialize_on_alignment=["at", "tokens"])
-def words_kernel(
-    words: Words, used: tensor, spellings: tensor, at: tensor, tokens: tensor, size: tensor, width: tensor
+@triton.jit(do_not_specialize=["size"], do_not_specialize_on_alignment=["slots", "tokens"])
+def used_words_kernel(
+    words: Words, used: tensor, current_words: tensor, slots: tensor, tokens: tensor, size: tensor, width: tensor
 ) -> None:
-    slot, entry = tl.load(at + tl.program_id(0)), words.by_token + 4 * tl.load(tokens + tl.program_id(0))
-    own, spelling = tl.load(entry), spellings + 2 * slot
-    spelled = tl.load(spelling) * tl.load(entry + 1) * (tl.load(entry + 2) & tl.load(spelling + 1)) + own
+    """Extends one slot's current word by its new token, and marks that word and the token's word as used."""
+    slot, entry = tl.load(slots + tl.program_id(0)), words.by_token + 4 * tl.load(tokens + tl.program_id(0))
+    token_hash, current = tl.load(entry), current_words + 2 * slot
+    word_hash = tl.load(current) * tl.load(entry + 1) * (tl.load(entry + 2) & tl.load(current + 1)) + token_hash
     tl.debug_barrier()
-    tl.store(spelling, spelled)
-    tl.store(spelling + 1, tl.load(entry + 3))
-    _use(words, size, used + slot * width, own)
-    if spelled != own:
-        _use(words, size, used + slot * width, spelled)
+    tl.store(current, word_hash)
+    tl.store(current + 1, tl.load(entry + 3))
+    _mark_word(words, size, used + slot * width, token_hash)
+    if word_hash != token_hash:
+        _mark_word(words, size, used + slot * width, word_hash)
 
 
 @triton.jit
-def _use(words: Words, size: tensor, used: tensor, wanted: tensor) -> None:
-    # The search cuts its range in LANES each time, since each round waits for memory.
+def _mark_word(words: Words, size: tensor, used: tensor, word_hash: tensor) -> None:
+    """Sets the bits of all tokens with this hash. The search is LANES-ary, since each round waits for memory."""
     lanes, first, span = tl.arange(0, LANES), tl.zeros((), tl.int32), size
     while span > 1:
         span = tl.cdiv(span, LANES)
         lasts = first + (lanes + 1) * span - 1
-        below = (tl.load(words.hashes + lasts, mask=lasts < size, other=0) < wanted) & (lasts < size)
+        below = (tl.load(words.hashes + lasts, mask=lasts < size, other=0) < word_hash) & (lasts < size)
         first += span * tl.sum(below.to(tl.int32))
     first = tl.minimum(first, size - 1)
-    count = tl.where(tl.load(words.hashes + first) == wanted, tl.load(words.counts + first), 0).to(tl.int32)
+    count = tl.where(tl.load(words.hashes + first) == word_hash, tl.load(words.counts + first), 0).to(tl.int32)
     for start in range(0, count, LANES):
-        same = tl.load(words.tokens + first + start + lanes, mask=start + lanes < count, other=0).to(tl.int32)
-        tl.atomic_or(used + (same >> 5), 1 << (same & 31), mask=start + lanes < count, sem="relaxed")
+        ids = tl.load(words.tokens + first + start + lanes, mask=start + lanes < count, other=0).to(tl.int32)
+        tl.atomic_or(used + (ids >> 5), 1 << (ids & 31), mask=start + lanes < count, sem="relaxed")
 
 
-@triton.jit(do_not_specialize_on_alignment=["at", "tokens"])
-def fade_kernel(
-    fades: Fades, at: tensor, tokens: tensor, vocab: tensor, TERMS: tl.constexpr, SPAN: tl.constexpr
+@triton.jit(do_not_specialize_on_alignment=["slots", "tokens"])
+def decay_kernel(
+    decay: Fades, slots: tensor, tokens: tensor, vocab: tensor, TERMS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    terms = tl.load(at + tl.program_id(0)) * TERMS + tl.arange(0, SPAN)
-    places = tl.load(fades.places + terms, mask=tl.arange(0, SPAN) < TERMS, other=-1)
-    entry, fading = fades.table + 2 * (places * vocab + tl.load(tokens + tl.program_id(0))), places >= 0
-    gain, kind = tl.load(entry, mask=fading).to(tl.float64), tl.load(entry + 1, mask=fading)
-    gained, turned = tl.load(fades.states + 2 * terms, mask=fading), tl.load(fades.states + 2 * terms + 1, mask=fading)
-    gained += tl.where(turned > 0, -gain, gain)
-    turned = tl.where(kind == TURNS, TURNED_TOKENS, tl.where((kind == KEEPS_A_TURN) & (turned > 0), turned - 1, 0))
+    """Advances the decay of one slot's bias terms by its new token, and rewrites their scales."""
+    terms = tl.load(slots + tl.program_id(0)) * TERMS + tl.arange(0, BLOCK)
+    rule_ids = tl.load(decay.rule_ids + terms, mask=tl.arange(0, BLOCK) < TERMS, other=-1)
+    entry, mask = decay.table + 2 * (rule_ids * vocab + tl.load(tokens + tl.program_id(0))), rule_ids >= 0
+    gain, kind = tl.load(entry, mask=mask).to(tl.float64), tl.load(entry + 1, mask=mask)
+    total_gain, negated = tl.load(decay.states + 2 * terms, mask=mask), tl.load(decay.states + 2 * terms + 1, mask=mask)
+    total_gain += tl.where(negated > 0, -gain, gain)
+    remaining = tl.where((kind == KEEPS_A_TURN) & (negated > 0), negated - 1, 0)
+    negated = tl.where(kind == TURNS, NEGATION_TOKENS, remaining)
     tl.debug_barrier()
-    tl.store(fades.states + 2 * terms, gained, mask=fading)
-    tl.store(fades.states + 2 * terms + 1, turned, mask=fading)
-    factor = tl.minimum(tl.maximum((1 - gained / FULL_FADE).to(tl.float32), FLOOR), 1.0)
-    scales = tl.load(fades.strengths + terms, mask=fading) * factor * tl.where(turned > 0, TURNED_FACTOR, 1.0)
-    tl.store(fades.scales + terms, scales, mask=fading)
+    tl.store(decay.states + 2 * terms, total_gain, mask=mask)
+    tl.store(decay.states + 2 * terms + 1, negated, mask=mask)
+    left = tl.minimum(tl.maximum((1 - total_gain / FULL_DECAY).to(tl.float32), MIN_FACTOR), 1.0)
+    scales = tl.load(decay.strengths + terms, mask=mask) * left * tl.where(negated > 0, NEGATION_FACTOR, 1.0)
+    tl.store(decay.scales + terms, scales, mask=mask)

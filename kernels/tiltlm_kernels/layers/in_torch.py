@@ -1,6 +1,6 @@
-"""A layer's work as separate operations: each in C where that takes it, and otherwise in torch.
+"""Norms, activations and RoPE without Triton: in C where that is supported, and otherwise in torch operations.
 
-For the C loops, weights are contiguous and of x's type, and gradients are float32.
+For the C kernels, weights are contiguous and of x's dtype, and gradients are float32.
 """
 
 import torch
@@ -14,107 +14,111 @@ def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32
 
 
-def add_norm(x: Tensor, added: Tensor | None, norm: Norm, shift: SteeringArgs | None = None) -> tuple[Tensor, Tensor]:
-    if added is not None and native.takes(x) and x.is_contiguous():
+def add_norm(
+    x: Tensor, branch: Tensor | None, norm: Norm, steering: SteeringArgs | None = None
+) -> tuple[Tensor, Tensor]:
+    """Returns x + branch, steered, and its norm. It may overwrite x."""
+    if branch is not None and native.supports(x) and x.is_contiguous():
         out = x.new_empty(x.shape)
-        if not shift:
-            return x, _by_row("add_norm", x, out, norm, added)
-        directions, terms, count, owners, positions = shift
-        tensors = [x, norm.weight, norm.bias, added.contiguous(), out, directions, terms, owners, positions]
-        native.call("add_shift_norm", tensors, [*x.shape, directions.stride(0), terms.shape[1], count], norm.eps)
+        if not steering:
+            return x, _run_in_c("add_norm", x, out, norm, branch)
+        directions, terms, num_terms, slots, positions = steering
+        tensors = [x, norm.weight, norm.bias, branch.contiguous(), out, directions, terms, slots, positions]
+        native.call("add_shift_norm", tensors, [*x.shape, directions.stride(0), terms.shape[1], num_terms], norm.eps)
         return x, out
-    if added is not None:
-        x += added
-    if shift:
-        x = torch_blocks.apply_steering(x, shift)
-    return x, _by_row("norm", x, x.new_empty(x.shape), norm) if native.takes(x) else torch_blocks.norm(x, *norm)
+    if branch is not None:
+        x += branch
+    if steering:
+        x = torch_blocks.apply_steering(x, steering)
+    return x, _run_in_c("norm", x, x.new_empty(x.shape), norm) if native.supports(x) else torch_blocks.norm(x, *norm)
 
 
 def add_norm_vjp(
-    x: Tensor, added: Tensor | None, norm: Norm, shift: SteeringArgs | None = None
+    x: Tensor, branch: Tensor | None, norm: Norm, steering: SteeringArgs | None = None
 ) -> tuple[Tensor, Tensor, NormBackward]:
-    x = x if added is None else x + added
-    x = torch_blocks.apply_steering(x, shift) if shift else x
-    normed, norm_back = _traced_norm(x, norm)
+    x = x if branch is None else x + branch
+    x = torch_blocks.apply_steering(x, steering) if steering else x
+    normed, norm_backward = _norm_vjp(x, norm)
 
-    def back(grad: Tensor, carried: Tensor | None) -> tuple[Tensor, Tensor]:
-        total = norm_back(grad) if carried is None else carried.add_(norm_back(grad))
+    def backward(grad: Tensor, residual_grad: Tensor | None) -> tuple[Tensor, Tensor]:
+        total = norm_backward(grad) if residual_grad is None else residual_grad.add_(norm_backward(grad))
         return total, total
 
-    return x, normed, back
+    return x, normed, backward
 
 
 def gelu_vjp(x: Tensor) -> tuple[Tensor, Backward]:
-    if not native.takes(x):
+    if not native.supports(x):
         return torch_blocks.gelu_vjp(x)
-    out = _by_row("gelu", x, x.new_empty(x.shape))
-    return out, lambda grad: _by_row("gelu_back", x, x.new_empty(x.shape), second=grad)  # in the next product's type
+    out = _run_in_c("gelu", x, x.new_empty(x.shape))
+    return out, lambda grad: _run_in_c("gelu_back", x, x.new_empty(x.shape), operand=grad)  # x's dtype, for a matmul
 
 
 def gated_activation(x: Tensor, gelu: bool = False) -> Tensor:
-    if not native.takes(x):
+    if not native.supports(x):
         return torch_blocks.gated_activation(x, gelu)
-    return _by_row("gelu_gated" if gelu else "gated", x, x.new_empty(len(x), x.shape[1] // 2))
+    return _run_in_c("gelu_gated" if gelu else "gated", x, x.new_empty(len(x), x.shape[1] // 2))
 
 
 gated_activation_vjp = torch_blocks.gated_activation_vjp
 
 
-def apply_rope(qkv: Tensor, heads: QKVLayout, target: KVWrite | None) -> tuple[Tensor, ...]:
-    q, k, v = heads.split(qkv)
-    if heads.norms:
-        q, k = (add_norm(x, None, norm)[1] for x, norm in zip((q, k), heads.norms, strict=True))
-    if heads.rotation:
-        q, k = _rotated(q, heads.rotation), _rotated(k, heads.rotation)
-    if target:
-        kept, size = target.places >= 0, target.keys.shape[3]
-        pages, offsets = target.places[kept] // size, target.places[kept] % size
-        target.keys[pages, :, :, offsets] = k[kept].to(target.keys.dtype)
-        target.values[pages, :, offsets] = v[kept].to(target.values.dtype)
+def apply_rope(qkv: Tensor, layout: QKVLayout, kv_write: KVWrite | None) -> tuple[Tensor, ...]:
+    """Splits qkv into q, k and v, applies the QK norms and RoPE, and stores k and v if there is a `kv_write`."""
+    q, k, v = layout.split(qkv)
+    if layout.qk_norms:
+        q, k = (add_norm(x, None, norm)[1] for x, norm in zip((q, k), layout.qk_norms, strict=True))
+    if layout.rope:
+        q, k = _rotate(q, layout.rope), _rotate(k, layout.rope)
+    if kv_write:
+        stored, size = kv_write.slot_mapping >= 0, kv_write.keys.shape[3]
+        blocks, offsets = kv_write.slot_mapping[stored] // size, kv_write.slot_mapping[stored] % size
+        kv_write.keys[blocks, :, :, offsets] = k[stored].to(kv_write.keys.dtype)
+        kv_write.values[blocks, :, offsets] = v[stored].to(kv_write.values.dtype)
     return q, k, v
 
 
-def apply_rope_vjp(qkv: Tensor, heads: QKVLayout) -> tuple[tuple[Tensor, ...], Backward]:
-    q, k, v = heads.split(qkv)
-    if heads.norms:
-        (q, q_back), (k, k_back) = map(_traced_norm, (q, k), heads.norms)
-    if heads.rotation:
-        q, k = _rotated(q, heads.rotation), _rotated(k, heads.rotation)
+def apply_rope_vjp(qkv: Tensor, layout: QKVLayout) -> tuple[tuple[Tensor, ...], Backward]:
+    q, k, v = layout.split(qkv)
+    if layout.qk_norms:
+        (q, q_backward), (k, k_backward) = map(_norm_vjp, (q, k), layout.qk_norms)
+    if layout.rope:
+        q, k = _rotate(q, layout.rope), _rotate(k, layout.rope)
 
-    def back(grads: Tensor) -> Tensor:
-        if not (heads.rotation or heads.norms):
+    def backward(grads: Tensor) -> Tensor:
+        if not (layout.rope or layout.qk_norms):
             return grads.flatten(1)
-        q_grad, k_grad, v_grad = heads.split(grads)
-        if heads.rotation:
-            q_grad, k_grad = (torch_blocks.rotated(x, *heads.rotation.factors, sign=-1) for x in (q_grad, k_grad))
-        if heads.norms:
-            q_grad, k_grad = q_back(q_grad), k_back(k_grad)
-        return torch.cat([q_grad, k_grad, v_grad], 1).flatten(1)
+        dq, dk, dv = layout.split(grads)
+        if layout.rope:
+            dq, dk = (torch_blocks.rotate(x, *layout.rope.scaled_cos_sin, sign=-1) for x in (dq, dk))
+        if layout.qk_norms:
+            dq, dk = q_backward(dq), k_backward(dk)
+        return torch.cat([dq, dk, dv], 1).flatten(1)
 
-    return (q, k, v), back
+    return (q, k, v), backward
 
 
-def _rotated(x: Tensor, rotation: Rope) -> Tensor:
-    if not native.takes(x):
-        return torch_blocks.rotated(x, *rotation.factors)
+def _rotate(x: Tensor, rope: Rope) -> Tensor:
+    if not native.supports(x):
+        return torch_blocks.rotate(x, *rope.scaled_cos_sin)
     (tokens, heads, dim), out = x.shape, x.new_empty(x.shape)
     x = x if x.stride()[1:] == (dim, 1) else x.contiguous()
-    native.call("rotated", [x, *rotation.factors, None, out], [tokens, heads * dim, x.stride(0), dim], 0)
+    native.call("rotated", [x, *rope.scaled_cos_sin, None, out], [tokens, heads * dim, x.stride(0), dim], 0)
     return out
 
 
-def _traced_norm(x: Tensor, norm: Norm) -> tuple[Tensor, Backward]:
-    if native.takes(x):
-        out = _by_row("norm", x, x.new_empty(x.shape), norm)
-        return out, lambda grad: _by_row("norm_back", x, x.new_empty(x.shape, dtype=torch.float32), norm, grad)
+def _norm_vjp(x: Tensor, norm: Norm) -> tuple[Tensor, Backward]:
+    if native.supports(x):
+        out = _run_in_c("norm", x, x.new_empty(x.shape), norm)
+        return out, lambda grad: _run_in_c("norm_back", x, x.new_empty(x.shape, dtype=torch.float32), norm, grad)
     if norm.bias is None:
-        return torch_blocks.traced_rms_norm(x, norm.weight, norm.eps)
-    return torch_blocks.traced_layer_norm(x, norm.weight, norm.bias, norm.eps)
+        return torch_blocks.rms_norm_vjp(x, norm.weight, norm.eps)
+    return torch_blocks.layer_norm_vjp(x, norm.weight, norm.bias, norm.eps)
 
 
-def _by_row(name: str, x: Tensor, out: Tensor, norm: Norm | None = None, second: Tensor | None = None) -> Tensor:
-    """Fills `out` by that loop of layers.c. `second` is the output's gradient, or what is added to x in place."""
+def _run_in_c(name: str, x: Tensor, out: Tensor, norm: Norm | None = None, operand: Tensor | None = None) -> Tensor:
+    """Fills `out` with that kernel of layers.c. `operand` is the output's gradient, or a branch to add to x."""
     (weight, bias, eps), width = norm or (None, None, 0), out.shape[-1]
-    tensors = [x.contiguous(), weight, bias, None if second is None else second.contiguous(), out]
+    tensors = [x.contiguous(), weight, bias, None if operand is None else operand.contiguous(), out]
     native.call(name, tensors, [out.numel() // width, width, x.shape[-1], 0], eps)
     return out

@@ -1,4 +1,4 @@
-"""A layer's norms, activations and rotation in torch operations."""
+"""Norms, activations, RoPE and steering in plain torch operations."""
 
 import math
 from functools import partial
@@ -11,78 +11,79 @@ from tiltlm_kernels.layers import Backward, SteeringArgs
 
 GELU_A = math.sqrt(8 / math.pi)
 GELU_B = 0.044715 * GELU_A
-Traced = tuple[Tensor, Backward]
+WithBackward = tuple[Tensor, Backward]
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
-    return (
-        F.rms_norm(x, weight.shape, weight, eps) if bias is None else F.layer_norm(x, weight.shape, weight, bias, eps)
-    )
+    if bias is None:
+        return F.rms_norm(x, weight.shape, weight, eps)
+    return F.layer_norm(x, weight.shape, weight, bias, eps)
 
 
-def traced_layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Traced:
-    wide, weight, shape = x.float(), weight.float(), weight.shape
-    y, mean, inverse = torch.native_layer_norm(wide, shape, weight, bias.float(), eps)
+def layer_norm_vjp(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> WithBackward:
+    x32, weight, shape = x.float(), weight.float(), weight.shape
+    y, mean, rstd = torch.native_layer_norm(x32, shape, weight, bias.float(), eps)
 
-    def back(grad: Tensor) -> Tensor:
+    def backward(grad: Tensor) -> Tensor:
         input_only = [True, False, False]
-        return torch.ops.aten.native_layer_norm_backward(grad, wide, shape, mean, inverse, weight, None, input_only)[0]
+        return torch.ops.aten.native_layer_norm_backward(grad, x32, shape, mean, rstd, weight, None, input_only)[0]
 
-    return y.to(x.dtype), back
+    return y.to(x.dtype), backward
 
 
-def traced_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Traced:
-    inverse = x.float().square().mean(-1, keepdim=True).add_(eps).rsqrt_()
-    unit = x * inverse
+def rms_norm_vjp(x: Tensor, weight: Tensor, eps: float) -> WithBackward:
+    rstd = x.float().square().mean(-1, keepdim=True).add_(eps).rsqrt_()
+    x_hat = x * rstd
 
-    def back(grad: Tensor) -> Tensor:
+    def backward(grad: Tensor) -> Tensor:
         grad = grad * weight
-        return grad.addcmul_(unit, (grad * unit).mean(-1, keepdim=True), value=-1).mul_(inverse)
+        return grad.addcmul_(x_hat, (grad * x_hat).mean(-1, keepdim=True), value=-1).mul_(rstd)
 
-    return (unit * weight).to(x.dtype), back
+    return (x_hat * weight).to(x.dtype), backward
 
 
-def gelu_vjp(x: Tensor) -> Traced:
-    # The tanh GELU is x * sigmoid(a x + b x^3). Its value and slope share that sigmoid, and only the slope is kept.
-    inner = x.float()
-    square = inner.square()
-    gate = (square * GELU_B).add_(GELU_A).mul_(inner).sigmoid_()
-    opened = inner.mul_(gate)
-    slope = square.mul_(3 * GELU_B).add_(GELU_A).mul_(opened)
-    slope = gate.lerp_(slope.new_ones(()), slope).to(x.dtype)
-    return opened.to(x.dtype), lambda grad: grad.mul_(slope)
+def gelu_vjp(x: Tensor) -> WithBackward:
+    # The tanh GELU is x * sigmoid(a x + b x^3). Only its derivative, which shares that sigmoid, is saved.
+    x32 = x.float()
+    square = x32.square()
+    gate = (square * GELU_B).add_(GELU_A).mul_(x32).sigmoid_()
+    activated = x32.mul_(gate)
+    derivative = square.mul_(3 * GELU_B).add_(GELU_A).mul_(activated)
+    derivative = gate.lerp_(derivative.new_ones(()), derivative).to(x.dtype)
+    return activated.to(x.dtype), lambda grad: grad.mul_(derivative)
 
 
 def gated_activation(x: Tensor, gelu: bool = False) -> Tensor:
     gate, up = x.chunk(2, 1)
-    return _opened(gate, gelu).mul_(up)
+    return _activate(gate, gelu).mul_(up)
 
 
-def gated_activation_vjp(x: Tensor, gelu: bool = False) -> Traced:
+def gated_activation_vjp(x: Tensor, gelu: bool = False) -> WithBackward:
     gate, up = x.chunk(2, 1)
-    opened = _opened(gate, gelu)
-    back = partial(torch.ops.aten.gelu_backward, approximate="tanh") if gelu else torch.ops.aten.silu_backward
-    return opened * up, lambda grad: torch.cat([back(grad * up, gate.float()), grad * opened], 1)
+    activated = _activate(gate, gelu)
+    backward = partial(torch.ops.aten.gelu_backward, approximate="tanh") if gelu else torch.ops.aten.silu_backward
+    return activated * up, lambda grad: torch.cat([backward(grad * up, gate.float()), grad * activated], 1)
 
 
-def _opened(gate: Tensor, gelu: bool) -> Tensor:
+def _activate(gate: Tensor, gelu: bool) -> Tensor:
     return F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)
 
 
-def rotated(x: Tensor, cos: Tensor, sin: Tensor, *, sign: int = 1) -> Tensor:
-    """A `sign` of -1 rotates the other way, which is the backward pass."""
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, sign: int = 1) -> Tensor:
+    """Applies RoPE to x [T, heads, D]. A `sign` of -1 applies the inverse rotation, which is the backward pass."""
     return torch.addcmul(x * cos, x.roll(x.shape[2] // 2, 2), sin, value=sign)
 
 
-def apply_steering(x: Tensor, shift: SteeringArgs, adds: bool = True) -> Tensor:
-    """Without what it `adds`, a shift is its own way back."""
-    wide, change = x.float(), torch.zeros_like(x, dtype=torch.float32)
-    for term in shift.terms.index_select(0, shift.owners)[:, : shift.used].unbind(1):
-        vectors, strengths, firsts, ablates = term.unbind(1)
-        directions = shift.directions.index_select(0, vectors.long())
-        scales = strengths * torch.where(ablates > 0, -(directions * wide).sum(1), float(adds))
-        change += directions.mul_(scales[:, None]).where(((shift.positions >= firsts) & (strengths != 0))[:, None], 0)
-    return change.add_(wide).to(x.dtype)
+def apply_steering(x: Tensor, steering: SteeringArgs, adds: bool = True) -> Tensor:
+    """Returns x with the steering terms applied. With only the ablations, it is its own backward pass."""
+    x32, change = x.float(), torch.zeros_like(x, dtype=torch.float32)
+    for term in steering.terms.index_select(0, steering.slots)[:, : steering.num_terms].unbind(1):
+        vectors, strengths, start_positions, ablates = term.unbind(1)
+        directions = steering.directions.index_select(0, vectors.long())
+        scales = strengths * torch.where(ablates > 0, -(directions * x32).sum(1), float(adds))
+        active = (steering.positions >= start_positions) & (strengths != 0)
+        change += directions.mul_(scales[:, None]).where(active[:, None], 0)
+    return change.add_(x32).to(x.dtype)
 
 
 def softcap(x: Tensor, cap: float) -> Tensor:

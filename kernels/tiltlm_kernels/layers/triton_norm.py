@@ -1,113 +1,112 @@
-"""The residual's addition with the shift and the norm that follow it, and the way back."""
+"""Triton kernels for the fused residual add, steering and norm, and for the norm's backward pass."""
 
 import triton
 import triton.language as tl
 from triton.language import tensor
 
 
-@triton.jit(do_not_specialize=["count", "term_count"], do_not_specialize_on_alignment=["owners", "positions"])
+@triton.jit(do_not_specialize=["num_rows", "num_terms"], do_not_specialize_on_alignment=["slots", "positions"])
 def norm_kernel(
     x: tensor,
-    added: tensor,  # or None
+    branch: tensor,  # or None
     weight: tensor,
     bias: tensor,  # None for an RMS norm
     eps: tensor,
-    total: tensor,  # receives x + added
+    total: tensor,  # receives x + branch
     out: tensor,
     directions: tensor,  # or None. It and the next four are a `SteeringArgs`
     terms: tensor,
-    term_count: tensor,
-    owners: tensor,
+    num_terms: tensor,
+    slots: tensor,
     positions: tensor,
     direction_stride: tensor,
-    owner_stride: tensor,
-    count: tensor,
-    ROWS: tl.constexpr,  # of a program
+    slot_stride: tensor,
+    num_rows: tensor,
+    BLOCK_M: tl.constexpr,  # rows of a program
     WIDTH: tl.constexpr,
-    COLUMNS: tl.constexpr,  # WIDTH, rounded up to a power of two
+    BLOCK_N: tl.constexpr,  # WIDTH, rounded up to a power of two
 ) -> None:
-    rows, columns, inside = block(count, ROWS, WIDTH, COLUMNS)
-    at = rows * WIDTH + columns
-    stream = load_wide(x + at, inside)
-    if added is not None:
-        rounded = (stream + load_wide(added + at, inside)).to(total.dtype.element_ty)
+    """Adds the branch to the residual x, applies the steering terms, and stores that sum and its norm."""
+    rows, columns, mask = program_tile(num_rows, BLOCK_M, WIDTH, BLOCK_N)
+    offsets = rows * WIDTH + columns
+    hidden = load_f32(x + offsets, mask)
+    if branch is not None:
+        rounded = (hidden + load_f32(branch + offsets, mask)).to(total.dtype.element_ty)
         if directions is not None:
-            stream = rounded.to(tl.float32)
-            shifted = stream
-            term = terms + tl.load(owners + rows, mask=rows < count, other=0) * owner_stride
-            position = tl.load(positions + rows, mask=rows < count, other=-1)
-            for _ in range(term_count):
+            hidden = rounded.to(tl.float32)
+            steered = hidden
+            term = terms + tl.load(slots + rows, mask=rows < num_rows, other=0) * slot_stride
+            position = tl.load(positions + rows, mask=rows < num_rows, other=-1)
+            for _ in range(num_terms):
                 strength = tl.load(term + 1)
-                acts = inside & (strength != 0) & (position >= tl.load(term + 2))
-                direction = load_wide(directions + tl.load(term).to(tl.int64) * direction_stride + columns, acts)
-                along = tl.sum(direction * stream, 1, keep_dims=True)
-                shifted += strength * tl.where(tl.load(term + 3) > 0, -along, 1.0) * direction
+                active = mask & (strength != 0) & (position >= tl.load(term + 2))
+                direction = load_f32(directions + tl.load(term).to(tl.int64) * direction_stride + columns, active)
+                projection = tl.sum(direction * hidden, 1, keep_dims=True)
+                steered += strength * tl.where(tl.load(term + 3) > 0, -projection, 1.0) * direction
                 term += 4
-            rounded = shifted.to(total.dtype.element_ty)
-        tl.store(total + at, rounded, mask=inside)
-        stream = rounded.to(tl.float32)
-    normed = to_unit(stream, inside, eps, bias is not None, WIDTH)[0] * load_wide(weight + columns, columns < WIDTH)
+            rounded = steered.to(total.dtype.element_ty)
+        tl.store(total + offsets, rounded, mask=mask)
+        hidden = rounded.to(tl.float32)
+    normed = normalise(hidden, mask, eps, bias is not None, WIDTH)[0] * load_f32(weight + columns, columns < WIDTH)
     if bias is not None:
-        normed += load_wide(bias + columns, columns < WIDTH)
-    tl.store(out + at, normed, mask=inside)
+        normed += load_f32(bias + columns, columns < WIDTH)
+    tl.store(out + offsets, normed, mask=mask)
 
 
-@triton.jit(do_not_specialize=["count"])
-def norm_back_kernel(
+@triton.jit(do_not_specialize=["num_rows"])
+def norm_backward_kernel(
     x: tensor,
     weight: tensor,
     bias: tensor,
     eps: tensor,
     grad: tensor,
-    carried: tensor,  # or None
+    residual_grad: tensor,  # or None
     total: tensor,
-    narrow: tensor,  # receives the total too, unless it is None
-    count: tensor,
-    ROWS: tl.constexpr,
+    total_cast: tensor,  # receives the total in the model's dtype too, unless it is None
+    num_rows: tensor,
+    BLOCK_M: tl.constexpr,
     WIDTH: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    rows, columns, inside = block(count, ROWS, WIDTH, COLUMNS)
-    at = rows * WIDTH + columns
-    unit, inverse = to_unit(load_wide(x + at, inside), inside, eps, bias is not None, WIDTH)
-    slopes = load_wide(grad + at, inside) * load_wide(weight + columns, columns < WIDTH)
-    slopes = through_unit(slopes, unit, inverse, bias is not None, WIDTH)
-    if carried is not None:
-        slopes += load_wide(carried + at, inside)
-    tl.store(total + at, slopes, mask=inside)
-    if narrow is not None:
-        tl.store(narrow + at, slopes, mask=inside)
+    rows, columns, mask = program_tile(num_rows, BLOCK_M, WIDTH, BLOCK_N)
+    offsets = rows * WIDTH + columns
+    x_hat, rstd = normalise(load_f32(x + offsets, mask), mask, eps, bias is not None, WIDTH)
+    dx = load_f32(grad + offsets, mask) * load_f32(weight + columns, columns < WIDTH)
+    dx = normalise_backward(dx, x_hat, rstd, bias is not None, WIDTH)
+    if residual_grad is not None:
+        dx += load_f32(residual_grad + offsets, mask)
+    tl.store(total + offsets, dx, mask=mask)
+    if total_cast is not None:
+        tl.store(total_cast + offsets, dx, mask=mask)
 
 
 @triton.jit
-def block(
-    count: tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+def program_tile(
+    num_rows: tensor, BLOCK_M: tl.constexpr, WIDTH: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tuple[tensor, tensor, tensor]:
-    """This program's rows [ROWS, 1], its columns [1, COLUMNS], and which of their places exist."""
-    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    columns = tl.arange(0, COLUMNS)[None, :]
-    return rows, columns, (rows < count) & (columns < WIDTH)
+    """Returns this program's rows [BLOCK_M, 1], its columns [1, BLOCK_N], and the mask of those in bounds."""
+    rows = (tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
+    columns = tl.arange(0, BLOCK_N)[None, :]
+    return rows, columns, (rows < num_rows) & (columns < WIDTH)
 
 
 @triton.jit
-def load_wide(pointers: tensor, mask: tensor) -> tensor:
+def load_f32(pointers: tensor, mask: tensor) -> tensor:
     return tl.load(pointers, mask=mask, other=0).to(tl.float32)
 
 
 @triton.jit
-def to_unit(
-    x: tensor, inside: tensor, eps: tensor, CENTRED: tl.constexpr, WIDTH: tl.constexpr
-) -> tuple[tensor, tensor]:
-    """The rows at unit size, and the inverse of the size that each had."""
-    if CENTRED:
-        x = tl.where(inside, x - tl.sum(x, 1, keep_dims=True) / WIDTH, 0.0)
-    inverse = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
-    return x * inverse, inverse
+def normalise(x: tensor, mask: tensor, eps: tensor, CENTRE: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tensor, tensor]:
+    """Returns the rows divided by their root mean square, and its reciprocal, rstd."""
+    if CENTRE:
+        x = tl.where(mask, x - tl.sum(x, 1, keep_dims=True) / WIDTH, 0.0)
+    rstd = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
+    return x * rstd, rstd
 
 
 @triton.jit
-def through_unit(slopes: tensor, unit: tensor, inverse: tensor, CENTRED: tl.constexpr, WIDTH: tl.constexpr) -> tensor:
-    along = tl.sum(slopes * unit, 1, keep_dims=True) / WIDTH
-    if CENTRED:
-        slopes -= tl.sum(slopes, 1, keep_dims=True) / WIDTH
-    return (slopes - unit * along) * inverse
+def normalise_backward(dx: tensor, x_hat: tensor, rstd: tensor, CENTRE: tl.constexpr, WIDTH: tl.constexpr) -> tensor:
+    projection = tl.sum(dx * x_hat, 1, keep_dims=True) / WIDTH
+    if CENTRE:
+        dx -= tl.sum(dx, 1, keep_dims=True) / WIDTH
+    return (dx - x_hat * projection) * rstd

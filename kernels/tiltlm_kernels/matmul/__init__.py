@@ -1,4 +1,4 @@
-"""Matrix products: in our C, in oneDNN or in torch. Only this module uses `torch.ops.mkldnn`, which is not public."""
+"""Linear layers in our C, in oneDNN or in torch. Only this module uses `torch.ops.mkldnn`, which is not public."""
 
 import os
 import platform
@@ -11,10 +11,10 @@ from torch.overrides import handle_torch_function, has_torch_function
 from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.huge_pages import HugePages
 from tiltlm_kernels.matmul import in_c
-from tiltlm_kernels.quantised import Quantised, rounding
+from tiltlm_kernels.quantised import QuantisedWeight, rounding
 from tiltlm_kernels.quantised import in_torch as quantised_in_torch
 
-Weight = Tensor | Quantised
+Weight = Tensor | QuantisedWeight
 PACKED_ROWS = 32  # the batch that a weight's layout is chosen for; it serves any other too
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 
@@ -25,15 +25,15 @@ for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None = None, gelu: bool = False, wide: bool = False) -> Tensor:
-    """`weight` is plain, packed or quantised. `wide` gives float32."""
-    if has_torch_function((x,)):  # so that `tiltlm bench` sees each product
+    """Returns x @ weight.T + bias for a plain, packed or quantised weight. `gelu` fuses the tanh GELU after it."""
+    if has_torch_function((x,)):  # so that `tiltlm bench` sees each matmul
         return handle_torch_function(linear, (x,), x, weight, bias, gelu, wide)
-    if isinstance(weight, Quantised):
+    if isinstance(weight, QuantisedWeight):
         if x.shape[1] != weight.inputs:
             raise ValueError(f"x must have width {weight.inputs}, not {x.shape[1]}")
-        form = quantised_in_torch if weight.backend == "torch" else load_backend(weight.backend, x.device, "quantised")
-        return form.linear(x, weight, bias, gelu, wide)
-    if weight.ndim > 2:  # packed for the C loops
+        ops = quantised_in_torch if weight.backend == "torch" else load_backend(weight.backend, x.device, "quantised")
+        return ops.linear(x, weight, bias, gelu, wide)
+    if weight.ndim > 2:  # packed for the C kernels
         return in_c.linear(x, weight, bias, gelu, wide)
     if weight.is_mkldnn:
         # Rows are padded to four sizes an octave, at most 16 apart, so that few kernels serve every batch.
@@ -45,10 +45,11 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None = None, gelu: bool = F
     return out.float() if wide else out
 
 
-def packed(weight: Tensor, pages: HugePages | None = None) -> Tensor:
+def packed(weight: Tensor, huge_pages: HugePages | None = None) -> Tensor:
+    """Returns the weight in the fastest layout for this device: our C's, oneDNN's, or plain."""
     large = weight.numel() > in_c.SMALL_WEIGHT  # a small weight is worth neither huge pages nor a oneDNN kernel
-    if in_c.takes(weight):
-        return pages.copy(in_c.pack(weight)) if pages and large else in_c.pack(weight).contiguous()
+    if in_c.supports(weight):
+        return huge_pages.copy(in_c.pack(weight)) if huge_pages and large else in_c.pack(weight).contiguous()
     has_dtype = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and cpu_has_bfloat16())
     if large and weight.is_cpu and HAS_ONEDNN and has_dtype:
         return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), PACKED_ROWS)
@@ -56,9 +57,9 @@ def packed(weight: Tensor, pages: HugePages | None = None) -> Tensor:
 
 
 def transposed(weight: Weight) -> Weight:
-    """A packed weight serves one direction, so its transpose is a second copy."""
-    if isinstance(weight, Quantised):
-        return rounding.transposed(weight)
+    """Returns the weight for the backward pass. A packed layout serves one direction, so that is a second copy."""
+    if isinstance(weight, QuantisedWeight):
+        return rounding.transpose(weight)
     if weight.ndim > 2:
         return packed(in_c.unpack(weight).T)
     return packed(weight.to_dense().T) if weight.is_mkldnn else weight.T

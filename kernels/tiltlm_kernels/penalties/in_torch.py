@@ -1,4 +1,4 @@
-"""The penalties in C where that takes them, and otherwise in torch operations."""
+"""The penalties without Triton: in C where that is supported, and otherwise in torch operations."""
 
 import torch
 from torch import Tensor
@@ -8,10 +8,11 @@ from tiltlm_kernels.penalties import IN_OUTPUT
 
 
 def penalise_(logits: Tensor, rows: Tensor, counts: Tensor, penalties: Tensor, slots: Tensor) -> None:
-    if native.takes(logits):
+    if native.supports(logits):
         sizes = [len(rows), logits.shape[1], logits.stride(0)]
         return native.call("penalise", [logits, rows, counts, penalties, slots], sizes)
-    own, seen, (repetition, presence, frequency) = logits[rows], counts[slots], penalties[slots].T[:, :, None]
-    uses = seen // IN_OUTPUT
-    changed = torch.where(own < 0, own * repetition, own / repetition) - (presence * (uses > 0) + frequency * uses)
-    logits[rows] = changed.where(seen > 0, own)
+    scores, token_counts = logits[rows], counts[slots]
+    repetition, presence, frequency = penalties[slots].T[:, :, None]
+    repeats = token_counts // IN_OUTPUT
+    scaled = torch.where(scores < 0, scores * repetition, scores / repetition)
+    logits[rows] = (scaled - (presence * (repeats > 0) + frequency * repeats)).where(token_counts > 0, scores)

@@ -1,4 +1,4 @@
-"""The penalties in Triton. A row with none is not read."""
+"""The repetition, presence and frequency penalties in Triton. A row without penalties is not read."""
 
 import triton
 import triton.language as tl
@@ -19,12 +19,13 @@ def penalise_(logits: Tensor, rows: Tensor, counts: Tensor, penalties: Tensor, s
 def penalty_kernel(
     logits: tensor, stride: tensor, vocab: tensor, rows: tensor, counts: tensor, penalties: tensor, slots: tensor
 ) -> None:
+    """Penalises one block of one row's logits in place. `packed` is twice the repeats in the output, plus IN_PROMPT."""
     slot, ids = tl.load(slots + tl.program_id(0)), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    own = penalties + 3 * slot
-    repetition, presence, frequency = tl.load(own), tl.load(own + 1), tl.load(own + 2)
+    params = penalties + 3 * slot
+    repetition, presence, frequency = tl.load(params), tl.load(params + 1), tl.load(params + 2)
     if (repetition != 1) | (presence != 0) | (frequency != 0):
-        seen = tl.load(counts + slot * vocab + ids, mask=ids < vocab, other=0)
-        at, uses = logits + tl.load(rows + tl.program_id(0)) * stride + ids, (seen >> 1).to(tl.float32)
-        scores = tl.load(at, mask=seen > 0, other=0)
+        packed = tl.load(counts + slot * vocab + ids, mask=ids < vocab, other=0)
+        pointers, repeats = logits + tl.load(rows + tl.program_id(0)) * stride + ids, (packed >> 1).to(tl.float32)
+        scores = tl.load(pointers, mask=packed > 0, other=0)
         scores = tl.where(scores < 0, scores * repetition, scores / repetition)
-        tl.store(at, scores - (tl.where(uses > 0, presence, 0.0) + frequency * uses), mask=seen > 0)
+        tl.store(pointers, scores - (tl.where(repeats > 0, presence, 0.0) + frequency * repeats), mask=packed > 0)

@@ -1,7 +1,7 @@
-"""Weights in 8 or 4 bits, in one layout that every form of the product reads.
+"""`QuantisedWeight`: 8-bit or 4-bit weights, in one layout that every backend's matmul reads.
 
 Each output has a scale for each block of 32 inputs. In 8 bits a weight is `scale * value`. In 4 bits it is
-`scale * (value - offset / 16)`. Outputs lie in panels of 16, and both dimensions are padded with zeros.
+`scale * (value - zero_point / 16)`. Outputs lie in panels of 16, and both dimensions are padded with zeros.
 """
 
 from dataclasses import dataclass, replace
@@ -9,29 +9,29 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 BLOCK, PANEL = 32, 16  # inputs, and outputs
-OFFSET_STEPS = 16  # to one step of the values
+ZERO_POINT_STEPS = 16  # a zero point is stored in sixteenths of a value
 
 
 @dataclass(frozen=True)
-class Quantised:
+class QuantisedWeight:
     # In 8 bits, int8 [panels, blocks, 16, PANEL, 2]: each output's weights for a pair of inputs lie side by side.
-    # In 4 bits, uint8 [panels, blocks, 4, PANEL, 4], for four inputs. The high halves are of the inputs 16 further on.
+    # In 4 bits, uint8 [panels, blocks, 4, PANEL, 4], for four inputs. The high nibbles are of the inputs 16 further on.
     values: Tensor
     scales: Tensor  # [panels, blocks, PANEL] bfloat16
-    offsets: Tensor | None  # the same shape in uint8, in 4 bits
+    zero_points: Tensor | None  # the same shape in uint8; None in 8 bits
     outputs: int
     inputs: int
-    backend: str  # of its products
+    backend: str  # of its matmuls
     transposed: bool = False  # a view: `outputs` and `inputs` are swapped, and the tensors are as they were stored
 
     @property
     def bits(self) -> int:
-        return 8 if self.offsets is None else 4
+        return 8 if self.zero_points is None else 4
 
     @property
-    def T(self) -> "Quantised":
+    def T(self) -> "QuantisedWeight":
         return replace(self, outputs=self.inputs, inputs=self.outputs, transposed=not self.transposed)
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for x in (self.values, self.scales, self.offsets) if x is not None)
+        return sum(x.nbytes for x in (self.values, self.scales, self.zero_points) if x is not None)

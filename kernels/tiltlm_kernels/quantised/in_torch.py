@@ -1,24 +1,52 @@
-"""Products with quantised weights: in C where that takes them, and otherwise in torch, a stretch of rows at a time."""
+"""Matmuls with quantised weights without Triton: in C where that is supported, and otherwise in torch operations."""
+
+import functools
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tiltlm_kernels.quantised import PANEL, Quantised, in_c
-from tiltlm_kernels.quantised.rounding import restored, stretches
+from tiltlm_kernels import native
+from tiltlm_kernels.quantised import PANEL, QuantisedWeight
+from tiltlm_kernels.quantised.rounding import panel_chunks, restored
+
+ISAS = "plain", "avx2", "avx-vnni", "avx512", "avx512-vnni"  # instruction sets, the best last
+BLOCK_WORDS = 18  # of 32 bits: a block of quantised inputs, with its scale and its sum
 
 
-def linear(x: Tensor, weight: Quantised, bias: Tensor | None, gelu: bool, wide: bool) -> Tensor:
-    if in_c.takes(x) and not weight.transposed:
-        return in_c.linear(x, weight, bias, gelu, wide)
+def linear(x: Tensor, weight: QuantisedWeight, bias: Tensor | None, gelu: bool, wide: bool) -> Tensor:
+    """Returns x @ weight.T + bias. Outside C, the weight is dequantised a chunk of panels at a time."""
+    in_c = native.supports(x) or (native.QUANTISED_ONLY is not None and x.is_cpu and x.dtype != torch.float16)
+    if in_c and not weight.transposed:
+        return native_linear(x, weight, bias, gelu, wide)
     inputs, stored = x.float(), weight.T if weight.transposed else weight
-    parts = stretches(len(stored.values), stored.inputs, x.is_cpu)
+    chunks = panel_chunks(len(stored.values), stored.inputs, x.is_cpu)
     if weight.transposed:
         out = inputs.new_zeros(len(x), weight.outputs)
-        for part in parts:
-            out.addmm_(inputs[:, part.start * PANEL : part.stop * PANEL], restored(stored, part))
+        for chunk in chunks:
+            out.addmm_(inputs[:, chunk.start * PANEL : chunk.stop * PANEL], restored(stored, chunk))
     else:
-        out = torch.cat([F.linear(inputs, restored(stored, part)) for part in parts], 1)
+        out = torch.cat([F.linear(inputs, restored(stored, chunk)) for chunk in chunks], 1)
     out = out if bias is None else out.add_(bias)
     out = F.gelu(out, approximate="tanh") if gelu else out
     return out if wide else out.to(x.dtype)
+
+
+@functools.cache
+def supported_isas() -> list[str]:
+    library = native.LIBRARY or native.QUANTISED_ONLY
+    return [name for bit, name in enumerate(ISAS) if library and library.runnable_forms() >> bit & 1]
+
+
+def native_linear(
+    x: Tensor, weight: QuantisedWeight, bias: Tensor | None, gelu: bool, wide: bool, isa: str | None = None
+) -> Tensor:
+    """Runs the matmul in C, which also quantises x. `isa` defaults to the best that this CPU has."""
+    if isa and isa not in supported_isas():
+        raise ValueError(f"this CPU has {', '.join(supported_isas())}, and not {isa}")
+    out = x.new_empty(len(x), weight.outputs, dtype=torch.float32 if wide else x.dtype)
+    quantised_x = x.new_empty(len(x) * weight.values.shape[1] * BLOCK_WORDS, dtype=torch.int32)
+    tensors = [x.contiguous(), weight.values, weight.scales, weight.zero_points, bias, out, quantised_x]
+    isa_index = ISAS.index(isa or supported_isas()[-1])
+    native.call("multiply_quantised", tensors, [*x.shape, weight.outputs, gelu, wide, isa_index])
+    return out

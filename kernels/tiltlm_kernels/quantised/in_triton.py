@@ -1,4 +1,4 @@
-"""Products with quantised weights in Triton. It restores the weights in registers, and never rounds the inputs."""
+"""The Triton matmul with quantised weights. It dequantises them in registers, and never quantises the inputs."""
 
 import torch
 import triton
@@ -7,74 +7,77 @@ from torch import Tensor
 from triton.language import tensor
 
 from tiltlm_kernels import quantised
-from tiltlm_kernels.attention.triton_blocks import dot
+from tiltlm_kernels.attention.triton_common import dot
 from tiltlm_kernels.backends import cdiv, launch
-from tiltlm_kernels.layers.triton_activation import GELU_A, GELU_B
-from tiltlm_kernels.quantised import Quantised
+from tiltlm_kernels.layers.in_triton import GELU_A, GELU_B
+from tiltlm_kernels.layers.triton_norm import load_f32
+from tiltlm_kernels.quantised import QuantisedWeight
 
 BLOCK, PANEL = tl.constexpr(quantised.BLOCK), tl.constexpr(quantised.PANEL)
-OFFSET_STEPS = tl.constexpr(quantised.OFFSET_STEPS)
+ZERO_POINT_STEPS = tl.constexpr(quantised.ZERO_POINT_STEPS)
 FEW_ROWS = 16
 
 
-def linear(x: Tensor, weight: Quantised, bias: Tensor | None, gelu: bool, wide: bool) -> Tensor:
+def linear(x: Tensor, weight: QuantisedWeight, bias: Tensor | None, gelu: bool, wide: bool) -> Tensor:
     out = x.new_empty(len(x), weight.outputs, dtype=torch.float32 if wide else x.dtype)
-    # Few rows wait for memory, so they get many narrow programs that each have much under way.
-    rows, width, depth = (FEW_ROWS, 32, 128) if len(x) <= FEW_ROWS else (64, 64, 32)
-    grid = cdiv(len(x), rows), cdiv(weight.outputs, width)
-    tensors = x.contiguous(), weight.values, weight.scales, weight.offsets, bias, out
-    sizes = {"ROWS": rows, "WIDTH": width, "DEPTH": depth, "TRANSPOSED": weight.transposed, "maxnreg": 255}
+    # A small batch is memory-bound, so it gets many narrow programs, each with many loads in flight.
+    block_m, block_n, block_k = (FEW_ROWS, 32, 128) if len(x) <= FEW_ROWS else (64, 64, 32)
+    grid = cdiv(len(x), block_m), cdiv(weight.outputs, block_n)
+    tensors = x.contiguous(), weight.values, weight.scales, weight.zero_points, bias, out
+    sizes = {"BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k}
+    options = {"GELU": gelu, "TRANSPOSED": weight.transposed, "maxnreg": 255}
     if len(x):
-        launch(product_kernel, grid, x, *tensors, len(x), weight.inputs, weight.outputs, GELU=gelu, **sizes)
+        launch(quantised_matmul_kernel, grid, x, *tensors, len(x), weight.inputs, weight.outputs, **sizes, **options)
     return out
 
 
-@triton.jit(do_not_specialize=["count"])
-def product_kernel(
+@triton.jit(do_not_specialize=["num_rows"])
+def quantised_matmul_kernel(
     x: tensor,
     values: tensor,
     scales: tensor,
-    offsets: tensor,  # None in 8 bits
+    zero_points: tensor,  # None in 8 bits
     bias: tensor,  # or None
     out: tensor,
-    count: tensor,
+    num_rows: tensor,
     inputs: tensor,
     outputs: tensor,
     GELU: tl.constexpr,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,  # outputs of a program
-    DEPTH: tl.constexpr,  # inputs at a time
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,  # outputs of a program
+    BLOCK_K: tl.constexpr,  # inputs of one iteration
     TRANSPOSED: tl.constexpr,  # panels then run along the inputs, and blocks along the outputs
 ) -> None:
-    BYTES: tl.constexpr = BLOCK * PANEL // (1 if offsets is None else 2)
-    PANELS: tl.constexpr = (DEPTH if TRANSPOSED else WIDTH) // PANEL
-    BLOCKS: tl.constexpr = (WIDTH if TRANSPOSED else DEPTH) // BLOCK
-    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    """Computes one [BLOCK_M, BLOCK_N] tile of x @ weight.T + bias, with an optional GELU."""
+    BYTES: tl.constexpr = BLOCK * PANEL // (1 if zero_points is None else 2)
+    PANELS: tl.constexpr = (BLOCK_K if TRANSPOSED else BLOCK_N) // PANEL
+    BLOCKS: tl.constexpr = (BLOCK_N if TRANSPOSED else BLOCK_K) // BLOCK
+    rows = (tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
     panels = tl.cdiv(inputs if TRANSPOSED else outputs, PANEL)
     blocks = tl.cdiv(outputs if TRANSPOSED else inputs, BLOCK)
-    total = tl.zeros((ROWS, WIDTH), tl.float32)
-    for step in range(tl.cdiv(inputs, DEPTH)):
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for step in range(tl.cdiv(inputs, BLOCK_K)):
         panel = (tl.arange(0, PANELS) + (step if TRANSPOSED else tl.program_id(1)) * PANELS)[:, None, None]
         block = (tl.arange(0, BLOCKS) + (tl.program_id(1) if TRANSPOSED else step) * BLOCKS)[None, :, None]
-        at, real = panel.to(tl.int64) * blocks + block, (panel < panels) & (block < blocks)
-        packed = tl.load(values + at * BYTES + tl.arange(0, BYTES)[None, None, :], mask=real, other=0)
-        by_output = at * PANEL + tl.arange(0, PANEL)[None, None, :]
-        scale = tl.load(scales + by_output, mask=real, other=0).to(tl.float32)[:, :, None, :, None]
-        if offsets is None:
+        tile_ids, mask = panel.to(tl.int64) * blocks + block, (panel < panels) & (block < blocks)
+        packed = tl.load(values + tile_ids * BYTES + tl.arange(0, BYTES)[None, None, :], mask=mask, other=0)
+        scale_offsets = tile_ids * PANEL + tl.arange(0, PANEL)[None, None, :]
+        scale = load_f32(scales + scale_offsets, mask)[:, :, None, :, None]
+        if zero_points is None:
             weights = tl.reshape(packed, (PANELS, BLOCKS, 16, PANEL, 2)).to(tl.float32) * scale
             weights = tl.permute(weights.to(x.dtype.element_ty), (1, 2, 4, 0, 3))
         else:
-            zero = tl.load(offsets + by_output, mask=real, other=0).to(tl.float32)[:, :, None, :, None] / OFFSET_STEPS
-            both = tl.reshape(packed, (PANELS, BLOCKS, 4, PANEL, 4))
-            low, high = ((both & 15).to(tl.float32) - zero) * scale, ((both >> 4).to(tl.float32) - zero) * scale
+            zero = load_f32(zero_points + scale_offsets, mask)[:, :, None, :, None] / ZERO_POINT_STEPS
+            nibbles = tl.reshape(packed, (PANELS, BLOCKS, 4, PANEL, 4))
+            low, high = ((nibbles & 15).to(tl.float32) - zero) * scale, ((nibbles >> 4).to(tl.float32) - zero) * scale
             weights = tl.permute(tl.join(low, high).to(x.dtype.element_ty), (1, 5, 2, 4, 0, 3))
-        columns = (tl.arange(0, DEPTH) + step * DEPTH)[None, :]
-        given = tl.load(x + rows * inputs + columns, mask=(rows < count) & (columns < inputs), other=0)
+        columns = (tl.arange(0, BLOCK_K) + step * BLOCK_K)[None, :]
+        x_tile = tl.load(x + rows * inputs + columns, mask=(rows < num_rows) & (columns < inputs), other=0)
         tile = tl.reshape(weights, (BLOCKS * BLOCK, PANELS * PANEL))
-        total += dot(given, tl.trans(tile) if TRANSPOSED else tile, x.dtype.element_ty == tl.float32)
-    places = (tl.program_id(1) * WIDTH + tl.arange(0, WIDTH))[None, :]
+        acc += dot(x_tile, tl.trans(tile) if TRANSPOSED else tile, x.dtype.element_ty == tl.float32)
+    out_columns = (tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
     if bias is not None:
-        total += tl.load(bias + places, mask=places < outputs, other=0).to(tl.float32)
+        acc += load_f32(bias + out_columns, out_columns < outputs)
     if GELU:
-        total *= tl.sigmoid(total * (GELU_A + GELU_B * total * total))
-    tl.store(out + rows * outputs + places, total, mask=(rows < count) & (places < outputs))
+        acc *= tl.sigmoid(acc * (GELU_A + GELU_B * acc * acc))
+    tl.store(out + rows * outputs + out_columns, acc, mask=(rows < num_rows) & (out_columns < outputs))

@@ -1,111 +1,112 @@
-"""From a weight to its quantised form, and back."""
+"""Quantises weights to 8 or 4 bits, and dequantises them."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tiltlm_kernels.backends import cdiv
-from tiltlm_kernels.quantised import BLOCK, OFFSET_STEPS, PANEL, Quantised
+from tiltlm_kernels.quantised import BLOCK, PANEL, ZERO_POINT_STEPS, QuantisedWeight
 
-STRETCH = 1 << 19  # weights at a time, so that the temporaries stay in a CPU's cache
-GPU_STRETCH = 1 << 24
+CPU_CHUNK = 1 << 19  # weights at a time, so that the temporaries stay in a CPU's cache
+GPU_CHUNK = 1 << 24
 REFITS = 2
-TRIED_SCALES, TRIED_SHARE = 8, 6  # in 8 bits, for one block in so many
-SMALLEST_SCALE = 1e-30
+SEARCH_STEPS, SEARCH_ONE_IN = 8, 6  # in 8 bits: how many scales are tried, and in what fraction of the blocks
+MIN_SCALE = 1e-30
 
 
 def quantise(
     weight: Tensor,
     bits: int,
     backend: str,
-    seen: Tensor | None = None,
+    calibration: Tensor | None = None,
     centre: Tensor | None = None,
     padding: int = 0,
-) -> Quantised:
-    """`weight` [outputs, inputs] may have any float dtype.
+) -> QuantisedWeight:
+    """Quantises `weight` [outputs, inputs], of any float dtype.
 
-    `seen` are typical rows of x: where they are large, the weights are kept more exactly. `centre` [inputs] is first
-    subtracted from each row of the weight, and so many rows of zeros are added as `padding`.
+    `calibration` has typical rows of x: where they are large, the weights are kept more exactly. `centre` [inputs] is
+    first subtracted from each row of the weight, and `padding` rows of zeros are appended.
     """
-    outputs, inputs, in_four = len(weight) + padding, weight.shape[1], bits == 4
+    outputs, inputs, is_int4 = len(weight) + padding, weight.shape[1], bits == 4
     shape = cdiv(outputs, PANEL), cdiv(inputs, BLOCK)
-    tile, dtype = ((4, PANEL, 4), torch.uint8) if in_four else ((16, PANEL, 2), torch.int8)
+    tile, dtype = ((4, PANEL, 4), torch.uint8) if is_int4 else ((16, PANEL, 2), torch.int8)
     values = weight.new_empty(*shape, *tile, dtype=dtype)
     scales = weight.new_empty(*shape, PANEL, dtype=torch.bfloat16)
-    offsets = torch.empty_like(scales, dtype=torch.uint8) if in_four else None
-    importance = _importance(weight.new_ones(1, inputs) if seen is None else seen)
-    for panels in stretches(len(values), inputs, weight.is_cpu):
+    zero_points = torch.empty_like(scales, dtype=torch.uint8) if is_int4 else None
+    importance = _input_importance(weight.new_ones(1, inputs) if calibration is None else calibration)
+    for panels in panel_chunks(len(values), inputs, weight.is_cpu):
         rows = weight[panels.start * PANEL : panels.stop * PANEL].float()
         rows = rows if centre is None else rows - centre
         rows = F.pad(rows, (0, -inputs % BLOCK, 0, (panels.stop - panels.start) * PANEL - len(rows)))
         blocks = rows.reshape(-1, PANEL, shape[1], BLOCK).permute(0, 2, 3, 1).contiguous()  # [.., BLOCK, PANEL]
-        if offsets is None:
-            whole, scale = _in_eight(blocks, importance)
+        if zero_points is None:
+            levels, scale = _quantise_int8(blocks, importance)
         else:
-            whole, scale, offset = _in_four(blocks, importance)
-            whole, offsets[panels] = whole[:, :, :16] + 16 * whole[:, :, 16:], offset[:, :, 0]
-        values[panels], scales[panels] = whole.unflatten(2, (values.shape[2], -1)).mT, scale[:, :, 0]
-    return Quantised(values, scales, offsets, outputs, inputs, backend)
+            levels, scale, zero_point = _quantise_int4(blocks, importance)
+            levels, zero_points[panels] = levels[:, :, :16] + 16 * levels[:, :, 16:], zero_point[:, :, 0]
+        values[panels], scales[panels] = levels.unflatten(2, (values.shape[2], -1)).mT, scale[:, :, 0]
+    return QuantisedWeight(values, scales, zero_points, outputs, inputs, backend)
 
 
-def stretches(panels: int, inputs: int, on_cpu: bool) -> list[slice]:
-    size = max((STRETCH if on_cpu else GPU_STRETCH) // (PANEL * inputs), 1)
+def panel_chunks(panels: int, inputs: int, on_cpu: bool) -> list[slice]:
+    """Splits a weight's panels into slices of a bounded number of elements."""
+    size = max((CPU_CHUNK if on_cpu else GPU_CHUNK) // (PANEL * inputs), 1)
     return [slice(start, min(start + size, panels)) for start in range(0, panels, size)]
 
 
-def restored(weight: Quantised, panels: slice = slice(None)) -> Tensor:
-    """These panels' rows of the weight, in float32."""
-    whole = weight.values[panels].mT.flatten(2, 3)
-    if weight.offsets is not None:
-        whole = torch.cat([whole & 15, whole >> 4], 2) - weight.offsets[panels, :, None] / OFFSET_STEPS
-    rows = (whole * weight.scales[panels, :, None].float()).permute(0, 3, 1, 2).flatten(2).flatten(0, 1)
+def restored(weight: QuantisedWeight, panels: slice = slice(None)) -> Tensor:
+    """Returns these panels' rows of the weight in float32."""
+    levels = weight.values[panels].mT.flatten(2, 3)
+    if weight.zero_points is not None:
+        levels = torch.cat([levels & 15, levels >> 4], 2) - weight.zero_points[panels, :, None] / ZERO_POINT_STEPS
+    rows = (levels * weight.scales[panels, :, None].float()).permute(0, 3, 1, 2).flatten(2).flatten(0, 1)
     return rows[: weight.outputs - (panels.start or 0) * PANEL, : weight.inputs]
 
 
-def transposed(weight: Quantised) -> Quantised:
-    """A view, except for the C loops. Their blocks must run along the inputs, so they get a copy in 8 bits."""
+def transpose(weight: QuantisedWeight) -> QuantisedWeight:
+    """Returns a transposed view, or on a CPU an 8-bit copy, since the C kernel needs blocks along the inputs."""
     if weight.backend == "triton" or not weight.values.is_cpu:
         return weight.T
-    parts = stretches(len(weight.values), weight.inputs, weight.values.is_cpu)
+    parts = panel_chunks(len(weight.values), weight.inputs, weight.values.is_cpu)
     return quantise(torch.cat([restored(weight, part) for part in parts]).T, 8, weight.backend)
 
 
-def _importance(seen: Tensor) -> Tensor:
-    """[blocks, BLOCK, 1]: each input's mean square, with a floor for those that were small only by chance."""
-    squares = seen.float().nan_to_num(0, 0, 0).square_().mean(0)
-    squares = squares / squares.mean().clamp(min=SMALLEST_SCALE) + 0.01
+def _input_importance(calibration: Tensor) -> Tensor:
+    """Returns each input's mean square, [blocks, BLOCK, 1], with a floor for those that were small by chance."""
+    squares = calibration.float().nan_to_num(0, 0, 0).square_().mean(0)
+    squares = squares / squares.mean().clamp(min=MIN_SCALE) + 0.01
     return F.pad(squares, (0, -len(squares) % BLOCK), value=1e-6).view(-1, BLOCK, 1)
 
 
-def _in_eight(blocks: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
-    """The blocks with the most important inputs try slightly larger scales, one of which may suit those well."""
-    scale = _stored(blocks.abs().amax(2, keepdim=True) / 127)
-    heavy = importance.amax((1, 2)).topk(cdiv(len(importance), TRIED_SHARE)).indices
-    own, weights = blocks.index_select(1, heavy), importance.index_select(0, heavy)
-    tried = torch.stack([_stored(scale.index_select(1, heavy) * (1 + step / 64)) for step in range(TRIED_SCALES)])
-    errors = [(own / x).round_().mul_(x).sub_(own).square_().mul_(weights).sum(2, keepdim=True) for x in tried]
-    scale.index_copy_(1, heavy, tried.gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0])
+def _quantise_int8(blocks: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns levels and absmax scales. Blocks with the most important inputs also try slightly larger scales."""
+    scale = _round_scale(blocks.abs().amax(2, keepdim=True) / 127)
+    top = importance.amax((1, 2)).topk(cdiv(len(importance), SEARCH_ONE_IN)).indices
+    subset, weights = blocks.index_select(1, top), importance.index_select(0, top)
+    trials = torch.stack([_round_scale(scale.index_select(1, top) * (1 + step / 64)) for step in range(SEARCH_STEPS)])
+    errors = [(subset / x).round_().mul_(x).sub_(subset).square_().mul_(weights).sum(2, keepdim=True) for x in trials]
+    scale.index_copy_(1, top, trials.gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0])
     return (blocks / scale).round_().clamp_(-127, 127), scale
 
 
-def _in_four(blocks: Tensor, importance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """From a grid that spans the block, it rounds and then refits the grid by weighted least squares, in turn."""
+def _quantise_int4(blocks: Tensor, importance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns levels, scales and zero points. From min-max, it alternates rounding and weighted least squares."""
     low, high = blocks.amin(2, keepdim=True).clamp_(max=0), blocks.amax(2, keepdim=True).clamp_(min=0)
-    scale, shares = ((high - low) / 15.3).clamp_(min=SMALLEST_SCALE), importance / importance.sum(1, keepdim=True)
-    zero, mean = 7.5 - (high + low) / (2 * scale), (blocks * shares).sum(2, keepdim=True)
-    centred = (blocks - mean).mul_(shares)
+    scale, weights = ((high - low) / 15.3).clamp_(min=MIN_SCALE), importance / importance.sum(1, keepdim=True)
+    zero, mean = 7.5 - (high + low) / (2 * scale), (blocks * weights).sum(2, keepdim=True)
+    centred = (blocks - mean).mul_(weights)
     for _ in range(REFITS):
-        whole = torch.addcdiv(zero, blocks, scale).round_().clamp_(0, 15)
-        middle = (whole * shares).sum(2, keepdim=True)
-        whole -= middle
-        fitted = (whole * centred).sum(2, keepdim=True) / whole.square_().mul_(shares).sum(2, keepdim=True)
-        # A block that lies to one side of 0 may fit best with an offset that cannot be stored.
-        moved = middle - mean / fitted
-        better = (fitted > SMALLEST_SCALE) & (moved > 0) & (moved < 15)
-        scale, zero = fitted.where(better, scale), moved.where(better, zero)
-    scale, offset = _stored(scale), (zero * OFFSET_STEPS).round_().clamp_(0, 255)
-    return torch.addcdiv(offset / OFFSET_STEPS, blocks, scale).round_().clamp_(0, 15), scale, offset
+        levels = torch.addcdiv(zero, blocks, scale).round_().clamp_(0, 15)
+        mean_level = (levels * weights).sum(2, keepdim=True)
+        levels -= mean_level
+        new_scale = (levels * centred).sum(2, keepdim=True) / levels.square_().mul_(weights).sum(2, keepdim=True)
+        # A block that lies to one side of 0 may fit best with a zero point that cannot be stored.
+        new_zero = mean_level - mean / new_scale
+        better = (new_scale > MIN_SCALE) & (new_zero > 0) & (new_zero < 15)
+        scale, zero = new_scale.where(better, scale), new_zero.where(better, zero)
+    scale, zero_point = _round_scale(scale), (zero * ZERO_POINT_STEPS).round_().clamp_(0, 255)
+    return torch.addcdiv(zero_point / ZERO_POINT_STEPS, blocks, scale).round_().clamp_(0, 15), scale, zero_point
 
 
-def _stored(scale: Tensor) -> Tensor:
-    return scale.clamp_(min=SMALLEST_SCALE).bfloat16().float()
+def _round_scale(scale: Tensor) -> Tensor:
+    return scale.clamp_(min=MIN_SCALE).bfloat16().float()

@@ -1,4 +1,4 @@
-"""The bias of a batch, as references into a table of shared rows."""
+"""`BiasRows`: a batch's logit bias, as references into a table of shared rows."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ class BiasRows:
     """Row b gets the sum over its slots s of `scale[b, s] * table[rows[b, s]]`.
 
     Where `once[b, s]` is set, that term is at most 0 for the tokens in the row's `used` mask.
-    A slot whose row is -1, or whose scale is 0, is empty. A token that `allowed` lacks is never drawn.
+    A slot whose row is -1, or whose scale is 0, is empty. A token that `allowed` lacks is never sampled.
     """
 
     table: Tensor  # [T, V] float
@@ -24,7 +24,7 @@ class BiasRows:
     allowed: Tensor | None = None  # a mask like `used`
 
     def select(self, batch_rows: Tensor | slice | list[int]) -> "BiasRows":
-        """The bias of some of the batch's rows."""
+        """Returns the bias of these rows of the batch."""
         allowed = None if self.allowed is None else self.allowed[batch_rows]
         rows, scale, once, used = (x[batch_rows] for x in (self.rows, self.scale, self.once, self.used))
         return BiasRows(self.table, rows, scale, once, used, allowed)
@@ -35,7 +35,7 @@ def mask_words(vocab: int) -> int:
 
 
 def as_bias_rows(bias: Tensor | BiasRows | None, logits: Tensor) -> BiasRows:
-    """Check a bias against its logits, and bring it to the one form that the back ends take."""
+    """Validates a bias against its logits, and converts it to the contiguous `BiasRows` that the backends take."""
     (batch, vocab), device = logits.shape, logits.device
     if not isinstance(bias, BiasRows):
         if bias is not None and bias.shape not in ((vocab,), (batch, vocab)):
@@ -67,7 +67,7 @@ def as_bias_rows(bias: Tensor | BiasRows | None, logits: Tensor) -> BiasRows:
     if bias.rows.is_cpu and bias.rows.numel() and int(bias.rows.max()) >= len(bias.table):
         raise ValueError(f"bias.rows names row {int(bias.rows.max())} of a table of {len(bias.table)}")
     return BiasRows(
-        dense_rows(bias.table),
+        with_contiguous_rows(bias.table),
         bias.rows.int().contiguous(),
         bias.scale.float().contiguous(),
         bias.once.bool().contiguous(),
@@ -76,6 +76,6 @@ def as_bias_rows(bias: Tensor | BiasRows | None, logits: Tensor) -> BiasRows:
     )
 
 
-def dense_rows(matrix: Tensor) -> Tensor:
-    """The matrix itself if its tokens are adjacent in memory, whatever its row stride; else a copy."""
+def with_contiguous_rows(matrix: Tensor) -> Tensor:
+    """Returns the matrix itself if its last stride is 1, whatever its row stride, and otherwise a copy."""
     return matrix if matrix.stride(-1) == 1 else matrix.contiguous()

@@ -1,4 +1,4 @@
-"""Both operations in vectorised torch operations, on any device. On a CPU, `sample` draws what it can in C."""
+"""`sample` and `sample_pair` in torch operations, on any device. On a CPU, `sample` uses C for the rows that it can."""
 
 import threading
 from collections.abc import Iterator
@@ -8,74 +8,75 @@ from torch import Tensor
 
 from tiltlm_kernels import native
 from tiltlm_kernels.sampling.bias import BiasRows
-from tiltlm_kernels.sampling.settings import Pair, Sampling, divisor
-from tiltlm_kernels.sampling.torch_draw import GROUP, draw
+from tiltlm_kernels.sampling.settings import PairArgs, Sampling, divisor
+from tiltlm_kernels.sampling.torch_sample import GROUP, sample_scores
 from tiltlm_kernels.sampling.torch_scores import biased_scores, drop_nan_
 
-BLOCK_SCORES = 1 << 22  # rows go in blocks of 16 MiB of scores, which a CPU's cache holds
-NOT_DRAWN = -2  # the C loop's id for a row that is not greedy and has no top-k of at most 256
-_thread = threading.local()
+CHUNK_SCORES = 1 << 22  # rows go in chunks of 16 MiB of scores, which a CPU's cache holds
+NOT_SAMPLED = -2  # the C kernel's id for a row that is not greedy and has no top-k of at most 256
+_thread_local = threading.local()
 
 
 def sample(logits: Tensor, uniform: Tensor, bias: BiasRows, sampling: Sampling) -> Tensor:
-    """The arguments are as `sampling.sample` leaves them: checked, typed and contiguous."""
-    if not (native.takes(logits) and bias.table.dtype == torch.float32):
+    """Samples one token a row. The arguments are already validated, typed and contiguous."""
+    if not (native.supports(logits) and bias.table.dtype == torch.float32):
         return _sample_in_torch(logits, uniform, bias, sampling)
     ids = torch.empty(len(logits), dtype=torch.int64, device=logits.device)
     tensors = [logits, uniform, bias.table, bias.rows, bias.scale, bias.once, bias.used, bias.allowed, *sampling, ids]
     native.call("draw", tensors, [*logits.shape, logits.stride(0), bias.table.stride(0), bias.rows.shape[1]])
-    if left := (ids.numpy() == NOT_DRAWN).nonzero()[0].tolist():
-        at = left if len(left) < len(ids) else slice(None)
-        ids[at] = _sample_in_torch(logits[at], uniform[at], bias.select(at), sampling.select(at))
+    if remaining := (ids.numpy() == NOT_SAMPLED).nonzero()[0].tolist():
+        rows = remaining if len(remaining) < len(ids) else slice(None)
+        ids[rows] = _sample_in_torch(logits[rows], uniform[rows], bias.select(rows), sampling.select(rows))
     return ids
 
 
 def _sample_in_torch(logits: Tensor, uniform: Tensor, bias: BiasRows, sampling: Sampling) -> Tensor:
     ids = torch.empty(len(logits), dtype=torch.int64, device=logits.device)
     with torch.inference_mode():
-        for rows, (room,) in _blocks(logits, 1):
-            scores = biased_scores(logits[rows], bias.select(rows), room)
-            ids[rows] = draw(scores, uniform[rows], sampling.select(rows))
+        for rows, (buffer,) in _row_chunks(logits, 1):
+            scores = biased_scores(logits[rows], bias.select(rows), buffer)
+            ids[rows] = sample_scores(scores, uniform[rows], sampling.select(rows))
     return ids
 
 
 def sample_pair(
-    clean: Tensor, uniform: Tensor, bias: BiasRows, sampling: Sampling, pair: Pair
+    clean: Tensor, uniform: Tensor, bias: BiasRows, sampling: Sampling, pair: PairArgs
 ) -> tuple[Tensor, Tensor]:
-    # The fused score is kept multiplied by the temperature, which the draw divides out again.
-    clean_share = divisor(sampling.temperature) * (1 - pair.gm_scale)
-    drawn = torch.empty(len(clean), 2, dtype=torch.int64, device=clean.device)
+    """Returns the chosen ids [B] and both candidates [B, 2]."""
+    # The fused score is kept multiplied by the temperature, which sampling divides out again.
+    clean_weight = divisor(sampling.temperature) * (1 - pair.gm_scale)
+    candidates = torch.empty(len(clean), 2, dtype=torch.int64, device=clean.device)
     with torch.inference_mode():
-        for rows, room in _blocks(clean, 2):
+        for rows, buffer in _row_chunks(clean, 2):
             settings = sampling.select(rows)
-            plain = drop_nan_(biased_scores(clean[rows], bias.select(rows), room[0]))
-            fused = drop_nan_(biased_scores(pair.steered[rows], bias.select(rows), room[1]))
-            fused = _scale_(fused, pair.gm_scale[rows]).add_(_scale_(plain.clone(), clean_share[rows]))
-            drawn[rows, 0] = draw(plain, uniform[rows, 0], settings)
-            drawn[rows, 1] = draw(fused, uniform[rows, 1], settings)
+            plain = drop_nan_(biased_scores(clean[rows], bias.select(rows), buffer[0]))
+            fused = drop_nan_(biased_scores(pair.steered[rows], bias.select(rows), buffer[1]))
+            fused = _scale_(fused, pair.gm_scale[rows]).add_(_scale_(plain.clone(), clean_weight[rows]))
+            candidates[rows, 0] = sample_scores(plain, uniform[rows, 0], settings)
+            candidates[rows, 1] = sample_scores(fused, uniform[rows, 1], settings)
 
-    valences = pair.valence.gather(1, drawn.clamp(min=0))
+    valences = pair.valence.gather(1, candidates.clamp(min=0))
     changed = pair.direction * (valences[:, 1] - valences[:, 0]) > pair.min_change
-    ids = torch.where(changed, drawn[:, 1], drawn[:, 0])
-    return ids.masked_fill_((drawn < 0).any(1), -1), drawn
+    ids = torch.where(changed, candidates[:, 1], candidates[:, 0])
+    return ids.masked_fill_((candidates < 0).any(1), -1), candidates
 
 
-def _scale_(scores: Tensor, share: Tensor) -> Tensor:
-    """A share of 0 drops the scores altogether, -inf included."""
-    return scores.mul_(share[:, None]).index_fill_(0, (share == 0).nonzero()[:, 0], 0)
+def _scale_(scores: Tensor, weight: Tensor) -> Tensor:
+    """Multiplies each row by its weight. A weight of 0 gives 0, even for -inf."""
+    return scores.mul_(weight[:, None]).index_fill_(0, (weight == 0).nonzero()[:, 0], 0)
 
 
-def _blocks(logits: Tensor, copies: int) -> Iterator[tuple[slice, Tensor]]:
-    """Each block of rows, with room for its scores: [copies, rows, whole groups of tokens]."""
+def _row_chunks(logits: Tensor, copies: int) -> Iterator[tuple[slice, Tensor]]:
+    """Yields each chunk of rows, with a buffer for its scores: [copies, rows, V padded to whole groups]."""
     batch, width = len(logits), logits.shape[1] + -logits.shape[1] % GROUP
     if logits.is_cpu:
-        # Kept between calls: faulting fresh pages in costs several times the add that fills them.
-        if not hasattr(_thread, "room"):
-            _thread.room = logits.new_empty(BLOCK_SCORES, dtype=torch.float32)
-        room = _thread.room
+        # Kept between calls: page faults on fresh memory cost several times the add that fills it.
+        if not hasattr(_thread_local, "buffer"):
+            _thread_local.buffer = logits.new_empty(CHUNK_SCORES, dtype=torch.float32)
+        buffer = _thread_local.buffer
     else:
-        room = logits.new_empty(BLOCK_SCORES, dtype=torch.float32)
-    size = BLOCK_SCORES // (copies * width)
+        buffer = logits.new_empty(CHUNK_SCORES, dtype=torch.float32)
+    size = CHUNK_SCORES // (copies * width)
     for start in range(0, batch, size):
         rows = min(size, batch - start)
-        yield slice(start, start + rows), room[: copies * rows * width].view(copies, rows, width)
+        yield slice(start, start + rows), buffer[: copies * rows * width].view(copies, rows, width)

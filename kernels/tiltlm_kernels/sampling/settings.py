@@ -1,4 +1,4 @@
-"""Per-row settings, checked and brought to tensors."""
+"""Sampling parameters as tensors with one value for each row, and their validation."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,11 +25,11 @@ class Sampling(NamedTuple):
 
 
 def divisor(temperature: Tensor) -> Tensor:
-    """What scores are divided by: the clamped temperature, or 1 for a greedy row."""
+    """Returns what scores are divided by: the clamped temperature, or 1 for a greedy row."""
     return temperature.clamp(MIN_TEMPERATURE, MAX_TEMPERATURE).masked_fill_(temperature == 0, 1)
 
 
-class Pair(NamedTuple):
+class PairArgs(NamedTuple):
     """What `sample_pair` takes besides the arguments of `sample`."""
 
     steered: Tensor  # [B, V]
@@ -51,21 +51,21 @@ _RULES: dict[str, tuple[Callable[[Any], Any], str]] = {
 }
 
 
-def per_row(name: str, value: Setting, logits: Tensor) -> Tensor:
-    """[B] values of a setting. Values that are already on a GPU go unchecked, since reading them would sync."""
+def to_row_tensor(name: str, value: Setting, logits: Tensor) -> Tensor:
+    """Validates a parameter and returns it as [B]. Values on a GPU go unchecked, since reading them would sync."""
     (batch, vocab), device = logits.shape, logits.device
-    holds, wanted = _RULES[name]
+    is_valid, requirement = _RULES[name]
     dtype = torch.int32 if name == "top_k" else torch.float32
     if isinstance(value, int | float):
-        if not holds(value):
-            raise ValueError(f"{name} must be {wanted}, not {value}")
+        if not is_valid(value):
+            raise ValueError(f"{name} must be {requirement}, not {value}")
         return torch.full((batch,), min(value, vocab) if name == "top_k" else value, dtype=dtype, device=device)
 
     values = torch.as_tensor(value)
     if values.shape not in ((), (batch,)):
         raise ValueError(f"{name} must be a scalar or have shape [{batch}], not {list(values.shape)}")
-    if values.is_cpu and not holds(values).all():
-        raise ValueError(f"{name} must be {wanted}, not {values[~holds(values)].flatten()[0].item()}")
+    if values.is_cpu and not is_valid(values).all():
+        raise ValueError(f"{name} must be {requirement}, not {values[~is_valid(values)].flatten()[0].item()}")
     if name == "top_k" and values.dtype != dtype:
         values = values.long().clamp(max=vocab)
     return values.to(device, dtype).expand(batch).contiguous()

@@ -1,6 +1,13 @@
-"""What the Triton kernels are handed. On the device each tensor is a pointer."""
+"""The tile sizes and argument tuples of the Triton sampling kernels. On the device each tensor is a pointer."""
 
 from typing import Any, NamedTuple
+
+import triton.language as tl
+
+GROUP = tl.constexpr(64)  # adjacent tokens, of which the scan keeps the maximum
+TILE = tl.constexpr(4096)  # tokens of one scan program
+SMALL_K = tl.constexpr(64)  # the largest top-k that needs only the group maxima
+BINS = tl.constexpr(1024)  # of the histogram of scores
 
 
 class Inputs(NamedTuple):
@@ -24,24 +31,24 @@ class Inputs(NamedTuple):
     masked: Any  # nonzero if `allowed` is to be read
 
 
-class Summary(NamedTuple):
-    """What the passes leave for the finish. A lane is one distribution: a row has one, or two for a pair."""
+class Workspace(NamedTuple):
+    """Buffers between the kernels. A `dist` is one distribution: a row has one, or two in `sample_pair`."""
 
-    group_max: Any  # [lanes, tiles * TILE / GROUP]
-    best_groups: Any  # [lanes, SMALL_K]; the finish's own scratch
-    # Each [lanes, tiles], for rows with a large k or none:
+    group_max: Any  # [dists, tiles * TILE / GROUP]
+    best_groups: Any  # [dists, SMALL_K]; scratch of `sample_kernel`
+    # Each [dists, tiles], for rows with a large k or none:
     tile_max: Any
-    tile_floor: Any  # the least of its groups' maxima
+    tile_min: Any  # the least of its groups' maxima
     tile_mass: Any  # relative to the tile's maximum
-    # For rows that search for their cut:
-    histogram: Any  # [lanes, BINS]
-    edge: Any  # [lanes]
-    listed: Any  # [lanes, tiles, TILE]: scores, in id order. Little of it is ever written
-    tile_listed: Any  # [lanes, tiles]: how many
-    tile_sure: Any  # [lanes, tiles]: the mass of the survivors that are not listed
+    # For rows that need a histogram or a shortlist:
+    histogram: Any  # [dists, BINS]
+    cutoff_bin: Any  # [dists]: the bin that holds the cutoff
+    shortlist: Any  # [dists, tiles, TILE]: scores, in id order. Little of it is ever written
+    shortlist_len: Any  # [dists, tiles]
+    kept_mass: Any  # [dists, tiles]: the mass of the surviving tokens that are not in the shortlist
 
 
-class Choice(NamedTuple):
+class ValenceArgs(NamedTuple):
     valence: Any  # [B, V]
     valence_stride: Any
     direction: Any  # [B]

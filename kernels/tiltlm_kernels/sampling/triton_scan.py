@@ -1,48 +1,145 @@
-"""The scan: the pass that reads every logit of every row, over a (row, tile) grid."""
+"""The Triton sampling kernels that reduce a row: a scan, and for a large top-k or top-p a histogram and a shortlist.
+
+Several programs share a row. A row with min-p alone skips the histogram, and needs only the shortlist kernel's sums.
+"""
 
 import triton
 import triton.language as tl
 from triton.language import tensor
 
-from tiltlm_kernels.sampling.triton_args import Inputs, Summary
-from tiltlm_kernels.sampling.triton_scores import FLOAT_MAX, GROUP, NEG_INF, load_scores, row_settings, weights_of
+from tiltlm_kernels.sampling.triton_args import BINS, GROUP, SMALL_K, TILE, Inputs, Workspace
+from tiltlm_kernels.sampling.triton_scores import FLOAT_MAX, NEG_INF, apply_min_p, exp_weights, load_scores, row_params
 
-TILE = tl.constexpr(4096)
-SMALL_K = tl.constexpr(64)
-BINS = tl.constexpr(1024)
+MASS_UNIT = tl.constexpr(float(1 << 40))  # the best token's mass, in fixed point so that sums do not depend on order
 
 
-@triton.jit(do_not_specialize=["slots"])
-def scan_kernel(inputs: Inputs, summary: Summary, slots: tensor, PAIR: tl.constexpr) -> None:
+@triton.jit(do_not_specialize=["num_terms"])
+def scan_kernel(inputs: Inputs, workspace: Workspace, num_terms: tensor, PAIR: tl.constexpr) -> None:
+    """Scores one tile of one row, and stores its statistics. This is the only pass that every logit takes."""
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    clean, fused = load_scores(inputs, slots, row, groups_of(tile), PAIR)
-    lane = row * (2 if PAIR else 1)
-    _summarise(clean, summary, lane, row_settings(inputs, row))
+    clean, fused = load_scores(inputs, num_terms, row, tile_groups(tile), PAIR)
+    dist = row * (2 if PAIR else 1)
+    _store_tile_stats(clean, workspace, dist, row_params(inputs, row))
     if PAIR:
-        _summarise(fused, summary, lane + 1, row_settings(inputs, row))
+        _store_tile_stats(fused, workspace, dist + 1, row_params(inputs, row))
 
 
 @triton.jit
-def groups_of(tile: tensor) -> tensor:
+def tile_groups(tile: tensor) -> tensor:
     return tl.arange(0, TILE // GROUP) + tile * (TILE // GROUP)
 
 
 @triton.jit
-def searches(top_k: tensor, top_p: tensor) -> tensor:
-    """Whether a row's cut is too deep to be found among the groups' maxima."""
+def needs_histogram(top_k: tensor, top_p: tensor) -> tensor:
+    """Whether a row's top-k or top-p cutoff is too deep to be found from the groups' maxima."""
     return (top_k > SMALL_K) | ((top_k == 0) & (top_p < 1))
 
 
 @triton.jit
-def _summarise(scores: tensor, summary: Summary, lane: tensor, settings: tl.tuple) -> None:
-    temperature, top_k, top_p = settings
-    maxima, place = tl.max(scores, 1), lane * tl.num_programs(1) + tl.program_id(1)
+def _store_tile_stats(scores: tensor, workspace: Workspace, dist: tensor, params: tl.tuple) -> None:
+    """Stores the group maxima for a small top-k, and otherwise the tile's maximum, least group maximum and mass."""
+    temperature, top_k, top_p = params
+    group_max, index = tl.max(scores, 1), dist * tl.num_programs(1) + tl.program_id(1)
     if (top_k > 0) & (top_k <= SMALL_K):
-        tl.store(summary.group_max + place * (TILE // GROUP) + tl.arange(0, TILE // GROUP), maxima)
+        tl.store(workspace.group_max + index * (TILE // GROUP) + tl.arange(0, TILE // GROUP), group_max)
     else:
-        peak = tl.max(maxima)
-        tl.store(summary.tile_max + place, peak)
-        tl.store(summary.tile_floor + place, tl.min(tl.where(maxima > NEG_INF, maxima, FLOAT_MAX)))
-        tl.store(summary.tile_mass + place, tl.sum(weights_of(scores, peak, temperature)))
-        if searches(top_k, top_p) & (tl.program_id(1) == 0):
-            tl.store(summary.histogram + lane * BINS + tl.arange(0, BINS), 0)
+        tile_max = tl.max(group_max)
+        tl.store(workspace.tile_max + index, tile_max)
+        tl.store(workspace.tile_min + index, tl.min(tl.where(group_max > NEG_INF, group_max, FLOAT_MAX)))
+        tl.store(workspace.tile_mass + index, tl.sum(exp_weights(scores, tile_max, temperature)))
+        if needs_histogram(top_k, top_p) & (tl.program_id(1) == 0):
+            tl.store(workspace.histogram + dist * BINS + tl.arange(0, BINS), 0)
+
+
+@triton.jit(do_not_specialize=["num_terms"])
+def histogram_kernel(
+    inputs: Inputs, workspace: Workspace, num_terms: tensor, PAIR: tl.constexpr, TILES: tl.constexpr
+) -> None:
+    """Adds each token's mass, or 1 under top-k, to the bin of its score."""
+    row = tl.program_id(0).to(tl.int64)
+    temperature, top_k, top_p = row_params(inputs, row)
+    if needs_histogram(top_k, top_p):
+        for fused in tl.static_range(2 if PAIR else 1):
+            dist = row * (2 if PAIR else 1) + fused
+            row_max, bin_scale, _ = row_stats(inputs, workspace, row, dist, TILES)
+            for tile in range(tl.program_id(1), tl.cdiv(inputs.vocab, TILE), tl.num_programs(1)):
+                scores = load_tile_scores(inputs, num_terms, row, tile, fused == 1)
+                bins = _bin_indices(scores, row_max, bin_scale)
+                amounts = tl.where(top_k > 0, 1, (exp_weights(scores, row_max, temperature) * MASS_UNIT).to(tl.int64))
+                # Most of a row lies in the last bin, which is not counted: it holds the cutoff if no other does.
+                tl.atomic_add(workspace.histogram + dist * BINS + bins, amounts, mask=bins < BINS - 1, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["num_terms"])
+def shortlist_kernel(
+    inputs: Inputs, workspace: Workspace, num_terms: tensor, PAIR: tl.constexpr, TILES: tl.constexpr
+) -> None:
+    """Finds the cutoff's bin, lists the scores that may be the cutoff, and sums the mass of better ones."""
+    row, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(inputs.vocab, TILE)
+    temperature, top_k, top_p = row_params(inputs, row)
+    if needs_shortlist(inputs, row):
+        for fused in tl.static_range(2 if PAIR else 1):
+            dist = row * (2 if PAIR else 1) + fused
+            row_max, bin_scale, masses = row_stats(inputs, workspace, row, dist, TILES)
+            target = tl.where(top_k > 0, top_k.to(tl.int64), (top_p * tl.sum(masses) * MASS_UNIT).to(tl.int64))
+            reached = tl.cumsum(tl.load(workspace.histogram + dist * BINS + tl.arange(0, BINS)), 0) >= target
+            first_reached = tl.min(tl.where(reached, tl.arange(0, BINS), BINS - 1))
+            cutoff_bin = tl.where(needs_histogram(top_k, top_p), first_reached, BINS)
+            if tl.program_id(1) == 0:
+                tl.store(workspace.cutoff_bin + dist, cutoff_bin)
+            for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
+                scores, index = load_tile_scores(inputs, num_terms, row, tile, fused == 1), dist * tiles + tile
+                kept, listed, indices = partition_tile(scores, row_max, bin_scale, cutoff_bin, top_k)
+                tl.store(workspace.shortlist + index * TILE + indices, scores, mask=listed)
+                tl.store(workspace.shortlist_len + index, tl.sum(listed.to(tl.int32)))
+                # If min-p drops any of these, it drops the whole shortlist too, and the cutoff is irrelevant.
+                weights = apply_min_p(exp_weights(scores, row_max, temperature), inputs, row)
+                tl.store(workspace.kept_mass + index, tl.sum(tl.where(kept, weights, 0.0)))
+
+
+@triton.jit
+def needs_shortlist(inputs: Inputs, row: tensor) -> tensor:
+    _, top_k, top_p = row_params(inputs, row)
+    return needs_histogram(top_k, top_p) | ((top_k == 0) & (tl.load(inputs.min_p + row) > 0))
+
+
+@triton.jit
+def row_stats(
+    inputs: Inputs, workspace: Workspace, row: tensor, dist: tensor, TILES: tl.constexpr
+) -> tuple[tensor, tensor, tensor]:
+    """Returns a distribution's maximum score, its bins for each unit of score, and each tile's mass."""
+    temperature, top_k, top_p = row_params(inputs, row)
+    tiles, count = tl.arange(0, TILES), tl.cdiv(inputs.vocab, TILE)
+    tile_max = tl.load(workspace.tile_max + dist * count + tiles, mask=tiles < count, other=NEG_INF)
+    lowest = tl.min(tl.load(workspace.tile_min + dist * count + tiles, mask=tiles < count, other=FLOAT_MAX))
+    masses = tl.load(workspace.tile_mass + dist * count + tiles, mask=tiles < count, other=0.0)
+    row_max = tl.maximum(tl.max(tile_max), -FLOAT_MAX)
+    # The bins reach as deep as the cutoff is likely to lie. All deeper tokens together weigh less than 1 - p.
+    depth = temperature * tl.log(inputs.vocab / tl.maximum(1 - top_p, 1e-8))
+    span = tl.minimum(tl.maximum(tl.where(top_k > 0, row_max - lowest, depth), 1e-30), 1e36)
+    return row_max, (BINS - 2) / span, masses * exp_weights(tile_max, row_max, temperature)
+
+
+@triton.jit
+def load_tile_scores(inputs: Inputs, num_terms: tensor, row: tensor, tile: tensor, FUSED: tl.constexpr) -> tensor:
+    return tl.reshape(load_scores(inputs, num_terms, row, tile_groups(tile), FUSED)[1], (TILE,))
+
+
+@triton.jit
+def partition_tile(
+    scores: tensor, row_max: tensor, bin_scale: tensor, cutoff_bin: tensor, top_k: tensor
+) -> tuple[tensor, tensor, tensor]:
+    """Returns which of a tile's tokens certainly survive, which are shortlisted, and their shortlist indices.
+
+    With a top-k all possible survivors are shortlisted, since top-p may then cut again among them.
+    """
+    bins = _bin_indices(scores, row_max, bin_scale)
+    first = tl.where(top_k > 0, 0, cutoff_bin)
+    listed = (bins >= first) & (bins <= cutoff_bin) & (scores > NEG_INF)
+    return bins < first, listed, tl.cumsum(listed.to(tl.int32), 0) - 1
+
+
+@triton.jit
+def _bin_indices(scores: tensor, row_max: tensor, bin_scale: tensor) -> tensor:
+    """Returns each score's histogram bin. A better score never has a later bin."""
+    return tl.minimum((row_max - scores) * bin_scale, BINS - 1).to(tl.int32)

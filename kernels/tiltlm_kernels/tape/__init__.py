@@ -1,6 +1,6 @@
-"""A CPU's counterpart to a CUDA graph. Work is recorded as it runs, and can then be run again on the same memory.
+"""`Tape`, a CPU's counterpart to a CUDA graph: it records operations as they run, and replays them on the same memory.
 
-Calls of the C loops that follow one another are replayed in one call, with no Python between them.
+Consecutive calls of C kernels are replayed in one call, with no Python between them.
 """
 
 import ctypes
@@ -19,24 +19,24 @@ from tiltlm_kernels import native
 class Tape(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self._steps: list[Any] = []  # torch's are callable, and the C's are a function and its struct
-        self._kept: list[Any] = []  # all that the calls point to
+        self._steps: list[Any] = []  # a callable for a torch operation, or a C kernel and its struct
+        self._keep_alive: list[Any] = []  # the memory that the steps point to
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first recording would import it, which takes seconds
+        return False  # otherwise the first recording would import dynamo, which takes seconds
 
-    def record(self, work: Callable[[], list[Tensor]]) -> list[Tensor]:
-        """The work must give the same results however often it is done."""
+    def record(self, function: Callable[[], list[Tensor]]) -> list[Tensor]:
+        """Runs `function` and records its operations. It must be idempotent."""
         try:
-            native.LISTENERS[threading.get_ident()] = lambda function, packed: self._steps.append((function, packed))
+            native.LISTENERS[threading.get_ident()] = lambda kernel, args: self._steps.append((kernel, args))
             with self:
-                results = work()
+                results = function()
         finally:
             native.LISTENERS.pop(threading.get_ident(), None)
-        self._kept.append(self._steps)
+        self._keep_alive.append(self._steps)
         runs = itertools.groupby(self._steps, callable)
-        self._steps = [step for is_torch, run in runs for step in (run if is_torch else [_in_one_call(list(run))])]
+        self._steps = [step for is_torch, run in runs for step in (run if is_torch else [_fuse_c_calls(list(run))])]
         return results
 
     def replay(self) -> None:
@@ -44,8 +44,9 @@ class Tape(TorchDispatchMode):
             step()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Runs a torch operation and records a step that repeats it, unless it only allocates or makes a view."""
         step = partial(func, *args, **kwargs or {})
-        self._kept.append(result := step())
+        self._keep_alive.append(result := step())
         first = result[0] if isinstance(result, list | tuple) else result
         if not isinstance(first, Tensor):
             raise RuntimeError(f"a tape cannot hold {func}, which reads a tensor")
@@ -56,11 +57,11 @@ class Tape(TorchDispatchMode):
         return result
 
 
-def _is_view(result: Tensor, given: Any) -> bool:
-    return isinstance(given, Tensor) and result.untyped_storage().data_ptr() == given.untyped_storage().data_ptr()
+def _is_view(result: Tensor, source: Any) -> bool:
+    return isinstance(source, Tensor) and result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
 
 
-def _in_one_call(calls: list[Any]) -> Callable[[], object]:
+def _fuse_c_calls(calls: list[Any]) -> Callable[[], object]:
     assert native.LIBRARY
     pointers = (ctypes.c_void_p * (2 * len(calls)))(*(ctypes.cast(x, ctypes.c_void_p) for call in calls for x in call))
     return partial(native.LIBRARY.run_calls, pointers, len(calls))

@@ -1,4 +1,4 @@
-// Runs recorded calls of the other loops, one after another.
+// Replays recorded calls of the C kernels in order.
 
 typedef struct {
     void (*function)(void *);
@@ -6,5 +6,5 @@ typedef struct {
 } Call;
 
 void run_calls(const Call *calls, int count) {
-    for (int at = 0; at < count; at++) calls[at].function(calls[at].arguments);
+    for (int i = 0; i < count; i++) calls[i].function(calls[i].arguments);
 }

@@ -1,4 +1,4 @@
-"""How often the Triton draw reads a row, counted in the interpreter, and its cut on rows that are hard to bin."""
+"""How often the Triton sampler reads a row, counted in the interpreter, and its cutoff on rows that are hard to bin."""
 
 from unittest import mock
 
@@ -23,8 +23,8 @@ ROWS = {
 }
 
 
-def drawn_and_read(row, uniform, **settings):
-    """The token, the loads from the row as a multiple of its length, and all other loads in the same unit."""
+def sample_counting_loads(row, uniform, **settings):
+    """Returns the token, the loads from the row as a multiple of its length, and all other loads in that unit."""
     from triton.runtime.interpreter import interpreter_builder as builder
 
     logits, counts, load = row[None].clone(), np.zeros(2), builder.create_masked_load
@@ -40,20 +40,20 @@ def drawn_and_read(row, uniform, **settings):
 
 @pytest.mark.parametrize("name", ROWS)
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 0.9), (0, 0.4), (300, 0.953)])
-def test_the_last_survivor_is_drawn_in_at_most_four_reads(name, top_k, top_p):
+def test_the_last_survivor_is_sampled_in_at_most_four_reads(name, top_k, top_p):
     row = ROWS[name]
-    probabilities = distribution(row.numpy(), 0.9, top_k, top_p)
+    probs = distribution(row.numpy(), 0.9, top_k, top_p)
     order = np.argsort(-row.numpy(), kind="stable")
-    last = order[np.count_nonzero(probabilities) - 1]
-    # One survivor more or less would move this token's stretch of the CDF, or take it away.
-    token, reads, others = drawn_and_read(
-        row, float(midpoints(probabilities, last)), temperature=0.9, top_k=top_k, top_p=top_p
+    last = order[np.count_nonzero(probs) - 1]
+    # One survivor more or less would move this token's interval of the CDF, or take it away.
+    token, reads, others = sample_counting_loads(
+        row, float(midpoints(probs, last)), temperature=0.9, top_k=top_k, top_p=top_p
     )
-    print(f"{name}, {top_k}, {top_p}: {reads:.2f} reads, and {others:.2f} of the lists and summaries")
+    print(f"{name}, {top_k}, {top_p}: {reads:.2f} reads, and {others:.2f} of the workspace")
     assert token == last and 1 < reads <= 4
-    assert others < 1 or top_k or name in ("flat", "one peak over a close floor")  # there, all share the cut's bin
+    assert others < 1 or top_k or name in ("flat", "one peak over a close floor")  # there, all share the cutoff's bin
 
 
 @pytest.mark.parametrize("settings", [{"top_k": 50}, {"temperature": 0}, {}])
 def test_other_rows_are_read_once_and_a_little(settings):
-    assert 1 < drawn_and_read(ROWS["peaked"], 0.5, **settings)[1] <= 1 + 4096 / VOCAB
+    assert 1 < sample_counting_loads(ROWS["peaked"], 0.5, **settings)[1] <= 1 + 4096 / VOCAB
