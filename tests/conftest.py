@@ -1,3 +1,5 @@
+"""Pytest setup for all tests: markers, the `device` fixture, and patches that speed up Triton's interpreter."""
+
 import dataclasses
 import gc
 import importlib.util
@@ -9,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 
-LONGEST = "test_compile.py", "test_released_manual.py", "test_server_page.py"
+SLOWEST_FILES = "test_compile.py", "test_released_manual.py", "test_server_page.py"
 
 # Triton reads this when it is imported. With a GPU the kernels run there instead.
 if not torch.cuda.is_available():
@@ -32,8 +34,8 @@ def pytest_collection_modifyitems(config, items):
     if not torch.cuda.is_available():  # deselected, so that a skip means a missing tool or file
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("cuda")])
         items[:] = [item for item in items if not item.get_closest_marker("cuda")]
-    # The longest files start first, or one worker would end with one of them alone.
-    items.sort(key=lambda item: item.path.name not in LONGEST)
+    # The slowest files start first, so that no worker is left running one after the others have finished.
+    items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)
     gc.freeze()  # every full collection would otherwise walk all of torch and transformers
 
 
@@ -42,19 +44,19 @@ def pytest_unconfigure():
 
 
 @pytest.fixture(autouse=True)
-def default_log_level():
-    """A command that an earlier test ran has lowered it."""
+def reset_log_level():
+    """Resets the log level, which a command run by an earlier test may have lowered."""
     logging.getLogger("tiltlm").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(autouse=True)
-def private_cache(tmp_path, monkeypatch):
+def temporary_cache_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TILTLM_CACHE", str(tmp_path / "cache"))
 
 
 @pytest.fixture(autouse=True)
-def as_in_the_gpu_check(request, monkeypatch):
-    """A test that has a GPU form may need only the core dependencies. Its CPU form is held to that too."""
+def gpu_check_environment(request, monkeypatch):
+    """Hides optional packages from tests that can run on a GPU, since the GPU check has only the core dependencies."""
     if "device" in request.fixturenames or request.node.get_closest_marker("cuda"):
         from tiltlm_engine.assets.lexicons.lexicon import embedded_lexicon
 
@@ -67,7 +69,7 @@ def as_in_the_gpu_check(request, monkeypatch):
 
 @pytest.fixture
 def device(request, monkeypatch):
-    """For `tiny.on`. "replayed" is a CPU that runs the Triton kernels, and records and replays the graphs."""
+    """Yields a device name for `tiny.on`. "replayed" is a CPU that interprets the Triton kernels and replays graphs."""
     if request.param != "replayed":
         yield request.param
         return
@@ -80,27 +82,27 @@ def device(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def quicker_interpreter():
-    """It swaps Triton's functions for its own at each call of a device function. Once a launch is enough."""
+def faster_triton_interpreter():
+    """Makes the interpreter patch `triton.language` once a launch, not at every call of a device function."""
     if os.environ.get("TRITON_INTERPRET") != "1" or not importlib.util.find_spec("triton"):
         yield
         return
     from triton.runtime import interpreter
 
-    swap, launch, swapped = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+    patch_lang, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
-    def swap_once(function):
-        if (is_core := function.__module__.startswith("triton.")) not in swapped:
-            swapped.add(is_core)
-            return swap(function)
+    def patch_lang_once(function):
+        if (is_core := function.__module__.startswith("triton.")) not in patched:
+            patched.add(is_core)
+            return patch_lang(function)
 
-    def launch_afresh(*arguments, **options):
-        swapped.clear()
-        return launch(*arguments, **options)
+    def reset_and_launch(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
 
-    # Its checks for overflow take half its time, and report only in debug mode.
+    # The overflow checks take half the interpreter's time, and report only in debug mode.
     options = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
-    unchecked = mock.patch.object(interpreter.interpreter_builder, "options", options)
-    launching = mock.patch.object(interpreter.GridExecutor, "__call__", launch_afresh)
-    with unchecked, launching, mock.patch.object(interpreter, "_patch_lang", swap_once):
+    no_overflow_checks = mock.patch.object(interpreter.interpreter_builder, "options", options)
+    launch_patch = mock.patch.object(interpreter.GridExecutor, "__call__", reset_and_launch)
+    with no_overflow_checks, launch_patch, mock.patch.object(interpreter, "_patch_lang", patch_lang_once):
         yield

@@ -1,4 +1,4 @@
-"""Small engines and requests for the tests of graphs."""
+"""Small engines, requests and assertions for the tests of CUDA graphs."""
 
 from collections import Counter
 
@@ -12,7 +12,7 @@ from tiltlm.engine import core_of
 from tiltlm_engine.models.graphs import Graphs
 from tiltlm_engine.runners import model_runner
 
-devices = pytest.mark.parametrize("device", [tiny.REPLAYED, tiny.CUDA], indirect=True)
+graph_devices = pytest.mark.parametrize("device", [tiny.REPLAYED, tiny.CUDA], indirect=True)
 
 
 def small_engine(device, **options):
@@ -20,25 +20,26 @@ def small_engine(device, **options):
     return tiny.on(device, model, **options)
 
 
-def request(length, tokens, *controls, **fields):
-    fields = {"ignore_eos": True, "seed": length, "top_k": 20} | fields
-    return Request(tiny.random_prompt(length), controls=controls, max_tokens=tokens, **fields)
+def make_request(prompt_len, max_tokens, *controls, **fields):
+    fields = {"ignore_eos": True, "seed": prompt_len, "top_k": 20} | fields
+    return Request(tiny.random_prompt(prompt_len), controls=controls, max_tokens=max_tokens, **fields)
 
 
 def graphs_of(engine):
     return core_of(engine).runner.graphs
 
 
-def assert_as_eager(engine, requests):
-    """The eager steps are those of the CPU's own back end. Gives the number of graphs of each name."""
-    for one, other in zip(engine.generate(requests), small_engine("cpu").generate(requests), strict=True):
-        assert (one.token_ids, one.text) == (other.token_ids, other.text) and one.token_ids
-        assert one.token_logprobs == pytest.approx(other.token_logprobs, abs=1e-3)
+def assert_matches_eager(engine, requests):
+    """Asserts that the outputs match an eager CPU engine's. Returns the number of captured graphs of each name."""
+    for actual, expected in zip(engine.generate(requests), small_engine("cpu").generate(requests), strict=True):
+        assert (actual.token_ids, actual.text) == (expected.token_ids, expected.text) and actual.token_ids
+        assert actual.token_logprobs == pytest.approx(expected.token_logprobs, abs=1e-3)
     check_blocks(engine)
     assert engine.stats().cache_bytes_used == 0
     return Counter(event.name for event in graphs_of(engine).events if not event.failure)
 
 
-def new_graphs(device):
-    place = torch.device("cuda" if device == "cuda" else "cpu")
-    return Graphs(model_runner.default_recorder(place, "triton"), place), place
+def make_graphs(device):
+    """Returns an empty `Graphs` for the Triton backend, and its torch device."""
+    torch_device = torch.device("cuda" if device == "cuda" else "cpu")
+    return Graphs(model_runner.default_recorder(torch_device, "triton"), torch_device), torch_device

@@ -1,4 +1,4 @@
-"""The meta device as a GPU: it runs the engine at any size, and counts what a GPU would be asked to do."""
+"""A fake GPU on torch's meta device, which runs the engine at any size and counts launches and transfers."""
 
 import contextlib
 import functools
@@ -9,32 +9,34 @@ import torch
 import transformers
 from torch.utils._pytree import tree_leaves
 
-from replay import Intercepting, aten
+from replay import OpInterceptor, aten
 from tiltlm import Lexicon
 from tiltlm.bench.random_models import SHAPES, SIZES, made_up_tokenizer
+from tiltlm_engine.base.config import EngineConfig
 from tiltlm_engine.core import Core
-from tiltlm_engine.models.loader.pretrained import EngineConfig
 from tiltlm_engine.runners import model_runner
 
 META = torch.device("meta")
 tokenizer = functools.cache(made_up_tokenizer)
 
 
-class MetaGpu(Intercepting):
-    """Its tensors have no values. A download gives ones, and any other read raises, as does a wait for an upload."""
+class MetaGpu(OpInterceptor):
+    """Tensors have no values, so a download gives ones. Any other read raises, as does a blocking upload."""
 
     def __init__(self, on_launch=None):
         super().__init__()
         self.on_launch = on_launch
         self.eager, self.in_graphs = Counter(), Counter()  # by operation
-        self.uploaded = self.downloads = self.replays = 0
+        self.uploaded_bytes = self.downloads = self.replays = 0
         self.strict, self._counts = False, self.eager
 
-    def start_counting(self):
-        self.eager.clear(), self.in_graphs.clear()
-        self.uploaded = self.downloads = self.replays = 0
+    def reset_counts(self):
+        self.eager.clear()
+        self.in_graphs.clear()
+        self.uploaded_bytes = self.downloads = self.replays = 0
 
-    def operation(self, func, args, kwargs):
+    def on_operation(self, func, args, kwargs):
+        """Counts and runs a torch operation. Once `strict`, asserts that uploads are async and outside captures."""
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         on_host, device = [x for x in tensors if x.is_cpu and x.ndim], kwargs.get("device")
         if not (any(x.is_meta for x in tensors) or device == META):
@@ -45,19 +47,20 @@ class MetaGpu(Intercepting):
             self.downloads += 1
             return torch.ones(args[0].shape, dtype=kwargs.get("dtype", args[0].dtype))
         if on_host and self.strict:
-            copy = func in (aten._to_copy.default, aten.copy_.default)
-            assert copy and (kwargs.get("non_blocking") or args[2:] == (True,)), f"{func} waits for a host tensor"
+            is_copy = func in (aten._to_copy.default, aten.copy_.default)
+            assert is_copy and (kwargs.get("non_blocking") or args[2:] == (True,)), f"{func} waits for a host tensor"
             assert self._counts is self.eager, "a capture cannot take a tensor from the host"
-        self.uploaded += sum(x.nbytes for x in on_host)
+        self.uploaded_bytes += sum(x.nbytes for x in on_host)
         return func(*args, **kwargs)
 
-    def launch(self, kernel, grid, *args, **options):
+    def on_kernel(self, kernel, grid, *args, **options):
         assert all(x.is_meta for x in tree_leaves(args) if isinstance(x, torch.Tensor)) and min(grid) > 0
         self._counts[kernel.fn.__name__] += 1
         if self.on_launch:
             self.on_launch(kernel, grid, *args, **options)
 
     def record(self, work, pool):
+        """Returns a replay function, which only adds the operations of `work` to `in_graphs`, and the results."""
         self._counts = counts = Counter()
         try:
             results = work()
@@ -74,17 +77,16 @@ class MetaGpu(Intercepting):
         pass
 
     @contextlib.contextmanager
-    def running(self, name, dtype=torch.bfloat16, max_batch=32, graphs=True, weights=None, **changes):
-        """A core for one of the benchmark's shapes."""
-        sizes, more = SHAPES[name]
-        fields = dict(zip(SIZES, sizes, strict=True)) | more | {"bos_token_id": 0, "eos_token_id": 0} | changes
+    def running(self, name, dtype=torch.bfloat16, max_batch=32, graphs=True, weights=None, **overrides):
+        """Yields a `Core` on this fake GPU, for the benchmark's model shape of this name."""
+        sizes, extra_fields = SHAPES[name]
+        fields = dict(zip(SIZES, sizes, strict=True)) | extra_fields | {"bos_token_id": 0, "eos_token_id": 0}
+        hf_config = transformers.AutoConfig.for_model(**fields | overrides)
         with META:
-            model = transformers.AutoModelForCausalLM.from_config(
-                transformers.AutoConfig.for_model(**fields), dtype=dtype
-            )
-        settings = EngineConfig(META, dtype, "triton", max_batch, 1 << 34, True, graphs, weights=weights)
+            model = transformers.AutoModelForCausalLM.from_config(hf_config, dtype=dtype)
+        config = EngineConfig(META, dtype, "triton", max_batch, 1 << 34, True, graphs, weights=weights)
         with mock.patch.object(model_runner, "default_recorder", lambda device, backend: self), self.watching():
-            core = Core(model.eval(), tokenizer(model.config.vocab_size), settings)
+            core = Core(model.eval(), tokenizer(model.config.vocab_size), config)
             self.strict = True
             yield core
 
@@ -100,4 +102,4 @@ def step(core):
 
 
 def lexicon(seed=0):
-    return Lexicon({word: (place + seed) % 5 / 4 for place, word in enumerate("abcdefg")})
+    return Lexicon({word: (index + seed) % 5 / 4 for index, word in enumerate("abcdefg")})

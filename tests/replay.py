@@ -1,4 +1,4 @@
-"""A CUDA graph's rules on a CPU: operations are recorded and not run, and then replayed on the same memory."""
+"""Emulates CUDA graphs on a CPU: operations are recorded without running, then replayed on the same memory."""
 
 import contextlib
 from functools import partial
@@ -14,8 +14,8 @@ from tiltlm_engine.models import graphs
 aten = torch.ops.aten
 
 
-class Intercepting(TorchDispatchMode):
-    """Hands each operation that a GPU would run to `operation`, and each Triton launch to `launch`."""
+class OpInterceptor(TorchDispatchMode):
+    """Passes each torch operation that is not a view to `on_operation`, and each Triton launch to `on_kernel`."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -24,20 +24,21 @@ class Intercepting(TorchDispatchMode):
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if func is not aten.lift_fresh.default and (func.is_view or func is aten._unsafe_view.default):
             return func(*args, **kwargs)
-        return self.operation(func, args, kwargs)
+        return self.on_operation(func, args, kwargs)
 
     @contextlib.contextmanager
     def watching(self):
-        with mock.patch.object(KernelInterface, "__getitem__", lambda *own: partial(self.launch, *own)), self:
+        with mock.patch.object(KernelInterface, "__getitem__", lambda *args: partial(self.on_kernel, *args)), self:
             yield self
 
 
-class Recording(Intercepting):
+class GraphRecording(OpInterceptor):
     def __init__(self):
         super().__init__()
         self.steps, self.memory = [], []
 
-    def operation(self, func, args, kwargs):
+    def on_operation(self, func, args, kwargs):
+        """Records the operation and returns zeros in the shape of its outputs. Raises if a capture forbids it."""
         if func in (aten._local_scalar_dense.default, aten.nonzero.default):
             raise RuntimeError("a capture cannot read a tensor on the host")
         if func is aten.lift_fresh.default:
@@ -55,18 +56,18 @@ class Recording(Intercepting):
             self.steps.append(lambda: torch._foreach_copy_(tree_leaves(outputs), tree_leaves(func(*args, **kwargs))))
         return outputs
 
-    def launch(self, kernel, grid, *args, **options):
+    def on_kernel(self, kernel, grid, *args, **options):
         self.steps.append(partial(kernel.run, *args, grid=grid, warmup=False, **options))
 
 
 class ReplayRecorder:
-    """It needs the C loops off, since it cannot see their calls."""
+    """Stands in for `CudaRecorder`. The C kernels must be off, since it cannot intercept their calls."""
 
     def __init__(self):
         self.pools = {}
 
     def record(self, work, pool):
-        with Recording().watching() as recording:
+        with GraphRecording().watching() as recording:
             results = work()
         memory = self.pools.setdefault(pool, [])
         memory += recording.memory

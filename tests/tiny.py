@@ -23,13 +23,13 @@ The cipher needs a key. The lake is calm. The road runs past the lake. Data stru
 """
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 1024}
 BLOCK_BYTES = 2 * 16 * 2 * 32 * 4  # of GPT-2 at these sizes
-GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2}
+GQA_SIZES = {"intermediate_size": 48, "num_key_value_heads": 2}
 _ROPE = {"rope_type": "default", "rope_theta": 300.0}
 _GEMMA = {"head_dim": 16, "sliding_window": 7, "query_pre_attn_scalar": 5, "final_logit_softcapping": 2.0}
 _GEMMA3_ROPE = {"sliding_attention": _ROPE, "full_attention": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}
 GEMMA3 = _GEMMA | {"layer_types": ["sliding_attention", "full_attention"], "rope_parameters": _GEMMA3_ROPE}
 _GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 1.7}
-UNLIKE_LLAMA = [  # families, with settings that are not their defaults
+NON_LLAMA_FAMILIES = [  # families, with settings that are not their defaults
     ("gemma2", _GEMMA | {"attn_logit_softcapping": 1.5}),
     ("gemma3_text", GEMMA3),
     ("phi3", {"sliding_window": 7, "rope_parameters": _ROPE | {"partial_rotary_factor": 0.75}}),
@@ -39,25 +39,25 @@ UNLIKE_LLAMA = [  # families, with settings that are not their defaults
     ("gpt_neox", {"intermediate_size": 40, "use_parallel_residual": False, "hidden_act": "gelu_fast"}),
 ]
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1234\n"
-NEEDS_NATIVE = pytest.mark.skipif(not native.LIBRARY, reason="the C loops are not built")
+NEEDS_NATIVE = pytest.mark.skipif(not native.LIBRARY, reason="the C kernels are not built")
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
-INTERPRETS = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton") is not None
+HAS_INTERPRETER = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton") is not None
 NEEDS_INTERPRETER = [
-    pytest.mark.skipif(not INTERPRETS, reason="needs Triton's interpreter"),
-    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # its NumPy, on inf and NaN
+    pytest.mark.skipif(not HAS_INTERPRETER, reason="needs Triton's interpreter"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # from the interpreter's NumPy, on inf and NaN
 ]
 REPLAYED = pytest.param("replayed", marks=NEEDS_INTERPRETER)
-BUILT = native.LIBRARY
+NATIVE_LIBRARY = native.LIBRARY
 
 
-def slow_but(quick, cases):
-    """Cases to parametrize with, of which `make test` runs only those at these indices."""
-    return [case if at in quick else pytest.param(*case, marks=pytest.mark.slow) for at, case in enumerate(cases)]
+def slow_but(quick_indices, cases):
+    """Returns the cases for `parametrize`, with all but those at `quick_indices` marked slow."""
+    return [case if i in quick_indices else pytest.param(*case, marks=pytest.mark.slow) for i, case in enumerate(cases)]
 
 
-def native_loops(wanted):
-    """Without them, as an install that had no compiler."""
-    return mock.patch.object(native, "LIBRARY", BUILT if wanted else None)
+def native_loops(enabled):
+    """Returns a patch that turns the C kernels on, or off as in an install that had no compiler."""
+    return mock.patch.object(native, "LIBRARY", NATIVE_LIBRARY if enabled else None)
 
 
 @functools.cache
@@ -76,7 +76,7 @@ def tokenizer(size=420):
 
 
 def sentencepiece_like():
-    """As Llama 2's: a mark for the space, one put in front and stripped again, and bytes for what it lacks."""
+    """Returns a tokenizer like Llama 2's: "▁" for a space, a prefix space that decoding strips, and byte fallback."""
     pieces = ["<s>", "▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
     bpe = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True))
     bpe.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
@@ -88,18 +88,16 @@ def sentencepiece_like():
 def model(family="gpt2", **settings):
     defaults = SIZES | {"vocab_size": len(tokenizer()), "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
     if family not in ("gpt2", "gpt_neox", "opt", "mamba"):
-        defaults |= GROUPED
+        defaults |= GQA_SIZES
     torch.manual_seed(0)
-    built = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **defaults | settings)
-    )
-    return jittered(built)
+    config = transformers.AutoConfig.for_model(family, **defaults | settings)
+    return add_weight_noise(transformers.AutoModelForCausalLM.from_config(config))
 
 
 def multimodal(family):
-    """With a vision tower that is larger than its language model."""
+    """Returns a random vision-language model whose vision tower is larger than its language model."""
     ids = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
-    text = SIZES | GROUPED | ids | {"vocab_size": len(tokenizer()), "head_dim": 8}
+    text = SIZES | GQA_SIZES | ids | {"vocab_size": len(tokenizer()), "head_dim": 8}
     if family == "mistral3":
         vision = SIZES | {"intermediate_size": 256, "head_dim": 8, "image_size": 8, "patch_size": 4}
     else:
@@ -112,39 +110,39 @@ def multimodal(family):
         text["layer_types"] = ["linear_attention", "full_attention"]
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision)
-    return jittered(transformers.AutoModelForImageTextToText.from_config(config))
+    return add_weight_noise(transformers.AutoModelForImageTextToText.from_config(config))
 
 
-def saved(folder, built):
-    built.save_pretrained(folder)
+def saved(folder, hf_model, **options):
+    hf_model.save_pretrained(folder, **options)
     tokenizer().save_pretrained(folder)
     return folder
 
 
+def output_logits(hf_model, prompt, output_ids):
+    """Returns a transformers model's logits for each output token, given the tokens before it."""
+    return hf_model(input_ids=torch.tensor([prompt + output_ids])).logits[0, len(prompt) - 1 : -1]
+
+
 @torch.no_grad()
-def assert_matches(running, oracle, prompt, tolerance=3e-4, **fields):
-    """The engine's likeliest tokens have the log-probabilities that a transformers model gives them."""
-    [sample] = running.generate(prompt, max_tokens=4, logprobs=20, ignore_eos=True, seed=0, **fields)
-    logits = oracle(input_ids=torch.tensor([prompt + sample.token_ids])).logits[0, len(prompt) - 1 : -1]
-    for expected, best in zip(logits[:, : len(running.tokenizer)].log_softmax(1), sample.logprobs, strict=True):
-        tokens, values = zip(*best, strict=True)
+def assert_logprobs_match(engine, reference, prompt, tolerance=3e-4, **fields):
+    """Asserts that the engine's top logprobs at each generated token match those of a transformers model."""
+    [completion] = engine.generate(prompt, max_tokens=4, logprobs=20, ignore_eos=True, seed=0, **fields)
+    logits = output_logits(reference, prompt, completion.token_ids)[:, : len(engine.tokenizer)]
+    for expected, top_logprobs in zip(logits.log_softmax(1), completion.logprobs, strict=True):
+        tokens, values = zip(*top_logprobs, strict=True)
         assert values == pytest.approx(expected[list(tokens)].tolist(), abs=tolerance)
 
 
-def jittered(built):
-    for parameter in built.parameters():  # large enough that positions, biases and norms all show in the logits
+def add_weight_noise(hf_model):
+    for parameter in hf_model.parameters():  # large enough that positions, biases and norms all show in the logits
         parameter.data += torch.randn_like(parameter) * 0.2
-    return built.eval()
+    return hf_model.eval()
 
 
 def seq2seq(family, **generation):
-    sizes = {
-        "d_model": 32,
-        "vocab_size": len(tokenizer()),
-        "eos_token_id": 0,
-        "pad_token_id": 1,
-        "decoder_start_token_id": 2,
-    }
+    ids = {"eos_token_id": 0, "pad_token_id": 1, "decoder_start_token_id": 2}
+    sizes = {"d_model": 32, "vocab_size": len(tokenizer())} | ids
     if family == "t5":
         sizes |= {"d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
     else:
@@ -152,22 +150,25 @@ def seq2seq(family, **generation):
         sizes |= {f"{side}_{name}": x for side in ("encoder", "decoder") for name, x in parts.items()}
         sizes |= {"max_position_embeddings": 128}
     torch.manual_seed(0)
-    built = transformers.AutoModelForSeq2SeqLM.from_config(transformers.AutoConfig.for_model(family, **sizes))
-    for parameter in built.parameters():
+    hf_model = transformers.AutoModelForSeq2SeqLM.from_config(transformers.AutoConfig.for_model(family, **sizes))
+    for parameter in hf_model.parameters():
         parameter.data = parameter.data * (0.2 if parameter.ndim > 1 else 1) + torch.randn_like(parameter) * 0.3
-    ids = {name: x for name, x in sizes.items() if name.endswith("_id")}
-    built.generation_config = transformers.GenerationConfig(**ids, **generation)
-    return built.eval()
+    hf_model.generation_config = transformers.GenerationConfig(**ids, **generation)
+    return hf_model.eval()
 
 
 def engine(family="gpt2", **options):
-    return Engine.from_model(model(family), tokenizer(), **options)
+    return engine_for(model(family), **options)
 
 
-def on(device, model, **options):
-    """An engine on what the `device` fixture gives."""
-    place = {"device": "cpu", "backend": "triton"} if device == "replayed" else {"device": device}
-    return Engine.from_model(model, tokenizer(), **place, **options)
+def engine_for(hf_model, **options):
+    return Engine.from_model(hf_model, tokenizer(), **options)
+
+
+def on(device, hf_model, **options):
+    """Returns an engine for the model on a device that the `device` fixture names."""
+    placement = {"device": "cpu", "backend": "triton"} if device == "replayed" else {"device": device}
+    return engine_for(hf_model, **placement, **options)
 
 
 def head(labels=("negative", "positive"), seed=0):
@@ -176,14 +177,14 @@ def head(labels=("negative", "positive"), seed=0):
     return Head(weight, torch.randn(len(labels), generator=generator), labels)
 
 
-def vector(seed=0, blocks=(0, 1)):
+def vector(seed=0, layers=(0, 1)):
     generator = torch.Generator().manual_seed(seed)
-    return Vector({block: torch.randn(SIZES["hidden_size"], generator=generator) for block in blocks})
+    return Vector({layer: torch.randn(SIZES["hidden_size"], generator=generator) for layer in layers})
 
 
 @functools.cache
 def lexicon(seed=0):
-    """With a random valence for nearly every token, and those valences."""
+    """Returns a lexicon with a random valence for nearly every token, and those valences by token id."""
     texts = [tokenizer().decode([token], skip_special_tokens=True).strip() for token in range(len(tokenizer()))]
     values = torch.rand(len(texts), generator=torch.Generator().manual_seed(seed)).tolist()
     words = {text: value for text, value in zip(texts, values, strict=True) if text}
@@ -191,27 +192,27 @@ def lexicon(seed=0):
 
 
 def random_prompt(length, seed=0):
-    return torch.randint(
-        1, len(tokenizer()), (length,), generator=torch.Generator().manual_seed(seed + length)
-    ).tolist()
+    generator = torch.Generator().manual_seed(seed + length)
+    return torch.randint(1, len(tokenizer()), (length,), generator=generator).tolist()
 
 
-def drain(running):
+def drain(engine):
+    """Steps the engine until it has no work. Returns the chunks."""
     chunks = []
-    while running.has_work:
-        chunks += running.step()
+    while engine.has_work:
+        chunks += engine.step()
     return chunks
 
 
 @dataclass(frozen=True)
-class Script(StepControl):
-    """Makes the model write these tokens."""
+class ForceTokens(StepControl):
+    """Masks the logits so that the model outputs exactly these tokens."""
 
     tokens: tuple[int, ...]
 
     def adjust(self, logits, rows):
-        wanted = torch.tensor([[self.tokens[len(row.output_ids)]] for row in rows], device=logits.device)
-        return torch.full_like(logits, -torch.inf).scatter_(1, wanted, 0)
+        token_ids = torch.tensor([[self.tokens[len(row.output_ids)]] for row in rows], device=logits.device)
+        return torch.full_like(logits, -torch.inf).scatter_(1, token_ids, 0)
 
 
 @dataclass(frozen=True)
@@ -220,8 +221,8 @@ class NoTokenTwice(StepControl):
         return []
 
     def adjust(self, logits, rows):
-        for own, row in zip(logits, rows, strict=True):
-            own[row.state] = -math.inf
+        for row_logits, row in zip(logits, rows, strict=True):
+            row_logits[row.state] = -math.inf
         return logits
 
     def advance(self, state, token):

@@ -1,28 +1,29 @@
-"""What `Steer` should do, as forward hooks on a transformers model."""
+"""A reference implementation of `Steer`, as forward hooks on a transformers model."""
 
 import contextlib
+import functools
 
 
 @contextlib.contextmanager
-def hooked(blocks, controls, prompt_length):
-    """For passes whose tokens start at position 0. With no `prompt_length`, every position is steered."""
+def hooked(layers, controls, prompt_length):
+    """Steers forward passes that start at position 0. With no `prompt_length`, every position is steered."""
 
-    def hook(number, output):
-        states = output[0] if isinstance(output, tuple) else output
-        changed = states.clone()
-        for own in controls:
-            directions = own.vector.directions
-            if number in (own.layers or directions):
-                direction = directions.get(number, next(iter(directions.values()))).to(states)
-                first = prompt_length - 1 if own.positions == "output" and prompt_length else 0
-                if own.mode == "ablate":
-                    direction = -(states[:, first:] @ direction)[..., None] * direction / direction.square().sum()
-                changed[:, first:] += own.strength * direction
-        return (changed, *output[1:]) if isinstance(output, tuple) else changed
+    def hook(index, _module, _inputs, output):
+        hidden = output[0] if isinstance(output, tuple) else output
+        steered = hidden.clone()
+        for control in controls:
+            directions = control.vector.directions
+            if index in (control.layers or directions):
+                direction = directions.get(index, next(iter(directions.values()))).to(hidden)
+                start = prompt_length - 1 if control.positions == "output" and prompt_length else 0
+                if control.mode == "ablate":
+                    direction = -(hidden[:, start:] @ direction)[..., None] * direction / direction.square().sum()
+                steered[:, start:] += control.strength * direction
+        return (steered, *output[1:]) if isinstance(output, tuple) else steered
 
     with contextlib.ExitStack() as hooks:
-        for number, block in enumerate(blocks):
-            hooks.enter_context(block.register_forward_hook(lambda _, __, output, own=number: hook(own, output)))
+        for index, layer in enumerate(layers):
+            hooks.enter_context(layer.register_forward_hook(functools.partial(hook, index)))
         yield
 
 

@@ -16,55 +16,51 @@ from tiltlm_engine.text.vocabulary import Vocabulary
 VOCABULARY = Vocabulary(tiny.tokenizer())
 
 
-@pytest.fixture(scope="module")
-def engine():
-    return tiny.engine()
-
-
-def appears(phrase, text):
+def contains_phrase(phrase, text):
     pattern = r"\s+".join(map(re.escape, phrase.removesuffix("*").split()))
     before, after = (rule * edge.isalnum() for rule, edge in ((r"(?<![^\W_])", phrase[0]), (r"(?![^\W_])", phrase[-1])))
     return bool(re.search(before + pattern + after, text, re.IGNORECASE))
 
 
-def spellings(tokenizer, phrase):
-    """The tokens of the phrase in three letter cases: whole, after a space, and letter by letter."""
+def spelling_tokens(tokenizer, phrase):
+    """Returns the phrase's token ids in three letter cases: whole, after a space, and letter by letter."""
     forms = [phrase.lower(), phrase.title(), phrase.upper()]
     pieces = [*forms, *(" " + form for form in forms), *"".join(forms), " ", ".", "\n"]
     return {token for piece in pieces for token in tokenizer.encode(piece, add_special_tokens=False)}
 
 
-def passes(ban, tokens, before="", stop=()):
+def is_allowed(ban, tokens, before="", stop=()):
+    """Returns whether the ban's token mask allows each of these output tokens in turn."""
     matcher = ban.matcher(Scope(VOCABULARY, None), OutputContext(before, frozenset([0]), frozenset([0]), stop))
-    for place, token in enumerate(tokens, 1):
-        if not matcher.next_mask(place == len(tokens)).bitmask[token // 32] >> (token % 32) & 1:
+    for count, token in enumerate(tokens, 1):
+        if not matcher.next_mask(count == len(tokens)).bitmask[token // 32] >> (token % 32) & 1:
             return False
         matcher.advance(token)
     return True
 
 
-def split_anyhow(text, draw):
-    """One of the text's tokenisations."""
-    left, tokens = text.encode(), []
-    spelled = list(enumerate(map(VOCABULARY.token_bytes, range(VOCABULARY.size))))[1:]
-    while left:
-        token, own = draw.choice([pair for pair in spelled if left.startswith(pair[1])])
-        left, tokens = left[len(own) :], [*tokens, token]
+def random_tokenisation(text, rng):
+    """Returns token ids that spell the text, split at random points."""
+    remaining, tokens = text.encode(), []
+    pieces = list(enumerate(map(VOCABULARY.token_bytes, range(VOCABULARY.size))))[1:]
+    while remaining:
+        token, piece = rng.choice([pair for pair in pieces if remaining.startswith(pair[1])])
+        remaining, tokens = remaining[len(piece) :], [*tokens, token]
     return tokens
 
 
 WORDS = st.sampled_from(["the", "The", "key", "data", "DATA", "base", "é", "É", "кот", "КОТ", "a", "—", ".", " ", "\n"])
-PHRASES = st.lists(WORDS, min_size=1, max_size=3).map(lambda own: "".join(own).strip()).filter(bool)
+PHRASES = st.lists(WORDS, min_size=1, max_size=3).map(lambda words: "".join(words).strip()).filter(bool)
 PHRASES |= PHRASES.map("{}*".format)
 
 
 @settings(max_examples=600)
 @given(st.lists(PHRASES, min_size=1, max_size=3), st.lists(WORDS, min_size=1, max_size=8), st.integers(0, 99))
-def test_a_text_can_be_written_if_and_only_if_it_has_no_phrase(phrases, words, seed):
+def test_text_is_allowed_if_and_only_if_it_has_no_banned_phrase(phrases, words, seed):
     text = "".join(words)
-    tokens = split_anyhow(text, random.Random(seed))
-    clean = not any(appears(phrase, text) for phrase in phrases)
-    assert passes(Ban(phrases), tokens) == passes(Ban(phrases), [*tokens, 0]) == clean
+    tokens = random_tokenisation(text, random.Random(seed))
+    has_no_phrase = not any(contains_phrase(phrase, text) for phrase in phrases)
+    assert is_allowed(Ban(phrases), tokens) == is_allowed(Ban(phrases), [*tokens, 0]) == has_no_phrase
 
 
 @pytest.mark.parametrize(
@@ -92,69 +88,69 @@ def test_a_text_can_be_written_if_and_only_if_it_has_no_phrase(phrases, words, s
         (Ban("k*y"), "k*y", {}, False),
     ],
 )
-def test_what_counts_as_the_phrase(ban, text, options, expected):
-    assert passes(ban, tiny.tokenizer().encode(text), **options) == expected
+def test_phrase_matching_rules(ban, text, options, expected):
+    assert is_allowed(ban, tiny.tokenizer().encode(text), **options) == expected
 
 
 @pytest.mark.parametrize("phrase", ["key", "a k", "é", "ke*"])
-def test_a_strong_bias_never_brings_it(engine, phrase):
-    bias = LogitBias(dict.fromkeys([*spellings(tiny.tokenizer(), phrase), 0], 30.0))
+def test_a_strong_bias_never_produces_a_banned_phrase(engine, phrase):
+    bias = LogitBias(dict.fromkeys([*spelling_tokens(tiny.tokenizer(), phrase), 0], 30.0))
     fields = {"n": 500, "max_tokens": 12, "seed": 0, "top_k": 0, "temperature": 3}
-    free, held = (engine.generate("The", controls=[bias, *own], **fields) for own in ([], [Ban(phrase)]))
-    assert sum(appears(phrase, x.text) for x in free) >= 5 and not any(appears(phrase, x.text) for x in held)
+    unbanned, banned = (engine.generate("The", controls=[bias, *ban], **fields) for ban in ([], [Ban(phrase)]))
+    assert sum(contains_phrase(phrase, x.text) for x in unbanned) >= 5
+    assert not any(contains_phrase(phrase, x.text) for x in banned)
 
 
-def test_10000_phrases_hold_and_a_shared_beginning_is_searched_once(monkeypatch):
-    draw = random.Random(0)
-    words = sorted({"".join(draw.choices("abcdefgh", k=6)) for _ in range(12_000)})
-    ban = Ban([f"the {word}{'*' * (place % 2)}" for place, word in enumerate(words[:10_000])])
-    searched, rests = [], Phrases._rests
-    monkeypatch.setattr(Phrases, "_rests", lambda self, begun: searched.append(begun) or rests(self, begun))
-    for place in draw.sample(range(len(words)), 60):
-        whole, longer = (tiny.tokenizer().encode(f"the {words[place]}{end}") for end in ("", "s"))
-        assert passes(ban, whole) == (place >= 10_000)
-        assert passes(ban, longer) == (place >= 10_000 or place % 2 == 0)
+def test_10000_phrases_are_banned_and_a_shared_prefix_is_searched_once(monkeypatch):
+    rng = random.Random(0)
+    words = sorted({"".join(rng.choices("abcdefgh", k=6)) for _ in range(12_000)})
+    ban = Ban([f"the {word}{'*' * (index % 2)}" for index, word in enumerate(words[:10_000])])
+    searched, search = [], Phrases._rests
+    monkeypatch.setattr(Phrases, "_rests", lambda self, prefix: searched.append(prefix) or search(self, prefix))
+    for index in rng.sample(range(len(words)), 60):
+        whole, longer = (tiny.tokenizer().encode(f"the {words[index]}{end}") for end in ("", "s"))
+        assert is_allowed(ban, whole) == (index >= 10_000)
+        assert is_allowed(ban, longer) == (index >= 10_000 or index % 2 == 0)
     assert len(searched) == len(set(searched)) > 60
 
 
 @pytest.mark.checkpoint
-def test_nor_does_it_in_a_real_model():
+def test_a_strong_bias_never_produces_a_banned_phrase_in_a_real_model():
     engine = Engine("distilbert/distilgpt2")
-    bias = LogitBias(dict.fromkeys(spellings(engine.tokenizer, "cat"), 20.0))
+    bias = LogitBias(dict.fromkeys(spelling_tokens(engine.tokenizer, "cat"), 20.0))
     fields = {"max_tokens": 5, "seed": 0, "temperature": 3}
-    free = engine.generate("My", n=50, controls=[bias], **fields)
-    held = engine.generate("My", n=500, controls=[bias, Ban("cat")], **fields)
-    assert sum(appears("cat", x.text) for x in free) >= 5 and not any(appears("cat", x.text) for x in held)
+    unbanned = engine.generate("My", n=50, controls=[bias], **fields)
+    banned = engine.generate("My", n=500, controls=[bias, Ban("cat")], **fields)
+    assert sum(contains_phrase("cat", x.text) for x in unbanned) >= 5
+    assert not any(contains_phrase("cat", x.text) for x in banned)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "opt"])
-def test_with_beams_and_model_controls(family):
+def test_a_ban_holds_with_beam_search_and_model_controls(family):
     engine, bias = tiny.engine(family), LogitBias(dict.fromkeys(tiny.tokenizer().encode(" key key"), 25.0))
-    aim = {"head": tiny.head(), "label": 1}
-    others = [PPLM(**aim, iterations=1), Lookahead(**aim), Guidance("A")] * engine.fast_path
-    for fields in [{"num_beams": 3, "n": 3, "controls": []}, *({"controls": [own]} for own in others)]:
+    head_target = {"head": tiny.head(), "label": 1}
+    model_controls = [PPLM(**head_target, iterations=1), Lookahead(**head_target), Guidance("A")] * engine.fast_path
+    for fields in [{"num_beams": 3, "n": 3, "controls": []}, *({"controls": [control]} for control in model_controls)]:
         for ban in ([], [Ban("key")]):
-            done = engine.generate(
-                "The", max_tokens=6, seed=0, **fields | {"controls": [*fields["controls"], bias, *ban]}
-            )
-            assert {appears("key", x.text) for x in done} == {not ban}
+            controls = [*fields["controls"], bias, *ban]
+            completions = engine.generate("The", max_tokens=6, seed=0, **fields | {"controls": controls})
+            assert {contains_phrase("key", x.text) for x in completions} == {not ban}
 
 
-def test_a_longer_word_can_be_streamed_and_other_rows_are_untouched(engine):
+def test_a_word_that_extends_a_banned_one_streams_and_other_requests_are_unchanged(engine):
     tokens = [token for piece in (" key", "s", ".") for token in tiny.tokenizer().encode(piece)]
-    chunks = engine.stream("The", max_tokens=len(tokens), controls=[tiny.Script(tuple(tokens)), Ban("key")])
+    chunks = engine.stream("The", max_tokens=len(tokens), controls=[tiny.ForceTokens(tuple(tokens)), Ban("key")])
     assert "".join(chunk.text for chunk in chunks) == " keys."
     plain = Request("The", seed=1, id=0)
     assert engine.generate([plain, Request("A", controls=[Ban("a")])])[0] == engine.generate(plain)[0]
 
 
-def test_a_token_that_would_force_a_longer_word_is_made_unlikely(engine):
+def test_a_token_that_would_force_a_longer_word_is_penalised(engine):
     [key] = tiny.tokenizer().encode(" key")
-    fields = {"max_tokens": 2, "logprobs": 2, "controls": [LogitBias({key: 20.0})]}
-    [free], [held] = (
-        engine.generate("The", **fields | {"controls": fields["controls"] + own}) for own in ([], [Ban("key")])
-    )
-    gaps = [x.logprobs[0][0][1] - x.logprobs[0][1][1] for x in (free, held)]
+    bias = LogitBias({key: 20.0})
+    [unbanned] = engine.generate("The", max_tokens=2, logprobs=2, controls=[bias])
+    [banned] = engine.generate("The", max_tokens=2, logprobs=2, controls=[bias, Ban("key")])
+    gaps = [x.logprobs[0][0][1] - x.logprobs[0][1][1] for x in (unbanned, banned)]
     assert gaps[0] - gaps[1] == pytest.approx(8, abs=1e-3)
 
 

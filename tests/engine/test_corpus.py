@@ -1,3 +1,5 @@
+"""Building, saving and loading a corpus index."""
+
 import copy
 import functools
 import gzip
@@ -21,17 +23,17 @@ from tiltlm_engine.assets.corpus.index import ARRAYS
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 ROWS = ["The lake, at last. A café; calm.", 'He said "key"']
-CLEAN = corpus_from_texts(ROWS, tiny.tokenizer())
+EXPECTED_CORPUS = corpus_from_texts(ROWS, tiny.tokenizer())
 TEXT, QUOTED = "\n".join(ROWS), ['"' + row.replace('"', '""') + '"' for row in ROWS]
 JSON_LINES = "\n".join(json.dumps({"id": 1, "Text": row}) for row in ROWS)
 
 
-def assert_same(one, other):
+def assert_same_corpus(one, other):
     for name in ARRAYS:
         np.testing.assert_array_equal(getattr(one, name), getattr(other, name))
 
 
-def build(tmp_path, name, content):
+def build_from_file(tmp_path, name, content):
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
     return build_corpus(tmp_path / name, tiny.tokenizer())
 
@@ -51,8 +53,8 @@ def build(tmp_path, name, content):
         ("a.tsv", f"id\ttext\n1\t{ROWS[0]}\n2\t{ROWS[1]}"),
     ],
 )
-def test_files_as_people_save_them(tmp_path, name, content):
-    assert_same(build(tmp_path, name, content), CLEAN)
+def test_every_file_format_gives_the_same_corpus(tmp_path, name, content):
+    assert_same_corpus(build_from_file(tmp_path, name, content), EXPECTED_CORPUS)
 
 
 @pytest.mark.parametrize(
@@ -71,24 +73,24 @@ def test_files_as_people_save_them(tmp_path, name, content):
     ],
     ids=lambda value: value[:12] if isinstance(value, str) else "bytes",
 )
-def test_a_bad_file_names_its_cause(tmp_path, name, content, cause):
+def test_a_bad_file_is_refused_with_the_cause(tmp_path, name, content, cause):
     with pytest.raises(TiltError, match=cause):
-        build(tmp_path, name, content)
+        build_from_file(tmp_path, name, content)
 
 
-def test_a_folder_is_read_in_order_and_what_it_leaves_out_is_told(tmp_path, caplog):
+def test_a_folder_is_read_in_order_and_skipped_files_are_logged(tmp_path, caplog):
     (tmp_path / "b").mkdir()
     for name, content in {"a.txt": ROWS[0], "b/c.md": ROWS[1], ".hidden": "x", "d.png": "x"}.items():
         (tmp_path / name).write_text(content, encoding="utf-8")
-    assert_same(build_corpus(tmp_path, tiny.tokenizer()), CLEAN)
+    assert_same_corpus(build_corpus(tmp_path, tiny.tokenizer()), EXPECTED_CORPUS)
     assert "d.png" in caplog.text
 
 
-def test_counts_do_not_depend_on_the_batches(monkeypatch):
+def test_counts_do_not_depend_on_the_batch_size(monkeypatch):
     whole = corpus_from_texts(tiny.TEXT, tiny.tokenizer())
     monkeypatch.setattr(counting, "BATCH_CHARACTERS", 10)
     monkeypatch.setattr(counting, "REMEMBERED_CHARACTERS", 60)
-    assert_same(corpus_from_texts(tiny.TEXT, tiny.tokenizer()), whole)
+    assert_same_corpus(corpus_from_texts(tiny.TEXT, tiny.tokenizer()), whole)
 
 
 @functools.cache
@@ -100,14 +102,20 @@ def vocabulary_of(kind):
     return Vocabulary(tokenizer)
 
 
-REAL = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+REAL_TOKENIZERS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 
 
 @pytest.mark.parametrize(
-    "kind", ["bytes", "sentencepiece", "across spaces", *(pytest.param(x, marks=pytest.mark.checkpoint) for x in REAL)]
+    "kind",
+    [
+        "bytes",
+        "sentencepiece",
+        "across spaces",
+        *(pytest.param(x, marks=pytest.mark.checkpoint) for x in REAL_TOKENIZERS),
+    ],
 )
 @given(words=st.lists(st.sampled_from(["a", "b", "'s", "the", "", "\t", "42", "é字", "x,", "-"]), max_size=12))
-def test_counts_are_those_of_whole_sentences(kind, words):
+def test_token_counts_match_tokenising_whole_sentences(kind, words):
     sentence, tokenizer = " ".join(["a", *words, "b"]), vocabulary_of(kind).tokenizer
     counts = counting.count_texts([sentence], vocabulary_of(kind)).token_counts
     ids = tokenizer.encode(sentence if kind == "sentencepiece" else " " + sentence, add_special_tokens=False)
@@ -119,16 +127,15 @@ def test_an_index_of_format_1_still_opens():
     assert corpus.sentences == 12 and match_context(corpus, ["database"], True).forms == {"database": 4, "databases": 1}
     engine = tiny.engine()
     fresh = corpus_from_texts(tiny.TEXT, tiny.tokenizer())
-    old, new = (
-        engine.generate("A", controls=[NIWF(c), PPMI(c, "database")], seed=0, logprobs=3) for c in (corpus, fresh)
-    )
+    [old] = engine.generate("A", controls=[NIWF(corpus), PPMI(corpus, "database")], seed=0, logprobs=3)
+    [new] = engine.generate("A", controls=[NIWF(fresh), PPMI(fresh, "database")], seed=0, logprobs=3)
     assert old == new
 
 
 def test_a_newer_or_damaged_index_is_refused(tmp_path):
     path = tmp_path / "index"
-    CLEAN.save(path)
-    assert_same(Corpus.load(path), CLEAN)
+    EXPECTED_CORPUS.save(path)
+    assert_same_corpus(Corpus.load(path), EXPECTED_CORPUS)
     with safe_open(path, "numpy") as file:
         save_file(load_file(path), tmp_path / "newer", file.metadata() | {"format_version": "99"})
     with pytest.raises(TiltError, match="version 99"):
@@ -143,11 +150,11 @@ def test_a_failed_save_keeps_the_old_index(tmp_path, monkeypatch):
         path.write_bytes(b"half")
         raise OSError("no space")
 
-    CLEAN.save(tmp_path / "index")
+    EXPECTED_CORPUS.save(tmp_path / "index")
     monkeypatch.setattr("tiltlm_engine.base.stored.save_file", disk_full)
     with pytest.raises(TiltError, match="no space"):
-        CLEAN.save(tmp_path / "index")
-    assert_same(Corpus.load(tmp_path / "index"), CLEAN)
+        EXPECTED_CORPUS.save(tmp_path / "index")
+    assert_same_corpus(Corpus.load(tmp_path / "index"), EXPECTED_CORPUS)
     assert [path.name for path in tmp_path.iterdir()] == ["index"]
 
 
@@ -157,31 +164,31 @@ def test_another_tokenizers_index_is_refused():
 
 
 @pytest.fixture
-def counted(monkeypatch):
+def count_files_calls(monkeypatch):
     calls = []
     count_files = opening.count_files
-    monkeypatch.setattr(opening, "count_files", lambda *asked: calls.append(asked) or count_files(*asked))
+    monkeypatch.setattr(opening, "count_files", lambda *args: calls.append(args) or count_files(*args))
     return calls
 
 
-def test_a_bad_file_is_read_once_for_many_requests(tmp_path, counted):
+def test_a_bad_file_is_read_once_for_many_requests(tmp_path, count_files_calls):
     (tmp_path / "a.jsonl").write_text(JSON_LINES + "\n{")
     results = tiny.engine().generate(["The"] * 3, controls=[NIWF(tmp_path / "a.jsonl")])
-    assert ["line 3" in result.error.message for result in results] == [True] * 3 and len(counted) == 1
+    assert ["line 3" in result.error.message for result in results] == [True] * 3 and len(count_files_calls) == 1
 
 
-def test_text_is_counted_once_for_its_content(tmp_path, counted):
+def test_a_corpus_is_cached_by_file_content(tmp_path, count_files_calls):
     for name in ("a.txt", "b.txt"):
         (tmp_path / name).write_text(tiny.TEXT)
         engine = tiny.engine()
         engine.generate("The", controls=[PPMI(tmp_path / name, "lake")])
-    assert len(counted) == 1
+    assert len(count_files_calls) == 1
     (tmp_path / "b.txt").write_text("Something else.")
     with pytest.raises(RequestError, match="occurs nowhere"):
         engine.generate("The", controls=[PPMI(tmp_path / "b.txt", "lake")])
 
 
-def test_without_paths_only_names_are_read(tmp_path):
+def test_only_registered_names_work_when_paths_are_forbidden(tmp_path):
     path, engine = tmp_path / "a.txt", tiny.engine(allow_paths=False)
     path.write_text(tiny.TEXT)
     engine.register("notes", path)

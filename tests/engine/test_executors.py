@@ -1,4 +1,4 @@
-"""A third model control, written here against the protocol alone."""
+"""The `ControlExecutor` protocol, tested by adding a new model control that uses nothing else."""
 
 from dataclasses import dataclass
 
@@ -28,14 +28,14 @@ class Contrast(ModelControl):
 
 
 @torch.no_grad()
-def test_it_runs_beside_the_others_and_through_preemption():
-    controls = [[], [PPLM(token_ids=[5])], [Contrast()], [Lookahead(head=tiny.head(), label=0)], [Contrast()]]
+def test_a_custom_executor_runs_beside_other_controls_and_through_preemption():
+    control_lists = [[], [PPLM(token_ids=[5])], [Contrast()], [Lookahead(head=tiny.head(), label=0)], [Contrast()]]
     fields = {"max_tokens": 40, "ignore_eos": True, "seed": 0, "logprobs": 0}
-    requests = [Request(tiny.random_prompt(5 + k), controls=own, **fields) for k, own in enumerate(controls)]
+    requests = [Request(tiny.random_prompt(5 + k), controls=x, **fields) for k, x in enumerate(control_lists)]
     engine, model = tiny.engine(cache_memory=14 * tiny.BLOCK_BYTES), tiny.model()
     completions = engine.generate(requests)
     assert engine.stats().preemptions
-    assert [own.token_ids for own in completions] == [tiny.engine().generate(own)[0].token_ids for own in requests]
+    assert [x.token_ids for x in completions] == [tiny.engine().generate(request)[0].token_ids for request in requests]
     for request, completion in zip(requests[2::2], completions[2::2], strict=True):
         tokens, start = torch.tensor([*request.prompt, *completion.token_ids[:-1]]), len(request.prompt) - 1
         logits = model(tokens[None]).logits[0, start:] - 0.5 * model(tokens[start:, None]).logits[:, 0]

@@ -1,4 +1,4 @@
-"""Fields that are declared once: their validation, their defaults, and users' own controls."""
+"""Validation and defaults of the fields of requests, built-in controls and users' controls."""
 
 import dataclasses
 import math
@@ -16,8 +16,8 @@ from tiltlm import NIWF, PPLM, PPMI, BiasControl, Engine, Request, RequestError,
 
 
 @dataclass(frozen=True, slots=True)
-class Own(BiasControl):
-    """Its names are those that a helper of the base class might take."""
+class UserControl(BiasControl):
+    """Its field names are ones that a helper of the base class might also use."""
 
     case: str = "upper"
     defaults: tuple = ()
@@ -28,28 +28,28 @@ class Own(BiasControl):
         return torch.zeros(scope.vocabulary.size)
 
 
-def test_a_users_control_has_its_inherited_and_annotated_fields_validated_and_no_others():
-    assert Own(case=3, defaults=[1]).defaults == [1] and Own().strength == 2
+def test_only_inherited_and_annotated_fields_of_a_users_control_are_validated():
+    assert UserControl(case=3, defaults=[1]).defaults == [1] and UserControl().strength == 2
     for name, value in [("strength", math.nan), ("once", "yes"), ("share", 2)]:
-        with pytest.raises(RequestError, match=f"^{name} must be") as refusal:
-            Own(**{name: value})
-        assert (refusal.value.field, refusal.value.code) == (name, "invalid_request")
+        with pytest.raises(RequestError, match=f"^{name} must be") as excinfo:
+            UserControl(**{name: value})
+        assert (excinfo.value.field, excinfo.value.code) == (name, "invalid_request")
 
 
-def test_numbers_from_numpy_and_data_frames_become_plain_ones():
+def test_numpy_scalars_and_whole_floats_are_converted_to_python_types():
     request = Request([np.int64(4), 5.0], n=2.0, seed=np.uint64(2**64 - 1), top_p=np.float32(0.5), stop=np.str_("a"))
-    found = [*request.prompt, request.n, request.seed, request.top_p, *request.stop]
-    assert found == [4, 5, 2, 2**64 - 1, 0.5, "a"] and list(map(type, found)) == [int, int, int, int, float, str]
+    values = [*request.prompt, request.n, request.seed, request.top_p, *request.stop]
+    assert values == [4, 5, 2, 2**64 - 1, 0.5, "a"] and list(map(type, values)) == [int, int, int, int, float, str]
 
 
 @pytest.mark.parametrize("value", [True, "1", [1], b"1"])
 @pytest.mark.parametrize("name", ["n", "temperature"])
-def test_nothing_else_is_taken_for_a_number(name, value):
+def test_bools_strings_and_lists_are_refused_as_numbers(name, value):
     with pytest.raises(RequestError, match=f"{name} must be a (whole )?number"):
         Request("A", **{name: value})
 
 
-def test_none_is_the_default():
+def test_none_selects_a_fields_default():
     names = [field.name for field in dataclasses.fields(Request) if field.name != "prompt"]
     assert Request("A", **dict.fromkeys(names)) == Request("A")
     assert PPMI("prompt", "a", once=None, min_count=None) == PPMI("prompt", "a", min_count=1, include_context=True)
@@ -60,7 +60,7 @@ def test_an_unknown_option_of_the_engine_gets_a_suggestion_before_the_model_load
         Engine("no/such-model", max_bacth=2)
 
 
-def test_niwfs_default_is_half_the_papers_figure_and_the_whole_of_its_equation():
+def test_niwfs_default_strength_depends_on_its_form():
     assert (NIWF().strength, NIWF(form="additive").strength, NIWF(strength=1).strength) == (0.5, 1, 1)
 
 
@@ -78,19 +78,19 @@ def test_negative_layers_count_from_the_end():
 @pytest.mark.checkpoint
 def test_niwfs_default_keeps_gpt2_fluent():
     name = "openai-community/gpt2"
-    engine, judge = Engine(name, dtype="float32"), transformers.AutoModelForCausalLM.from_pretrained(name)
+    engine, hf_model = Engine(name, dtype="float32"), transformers.AutoModelForCausalLM.from_pretrained(name)
 
     def perplexity(*controls):
         fields = {"n": 16, "seed": 0, "max_tokens": 16, "min_tokens": 16}
-        samples = engine.generate("Databases are used in", controls=controls, **fields)
-        ids = torch.tensor([engine.tokenizer.encode(x.prompt) + x.token_ids for x in samples])
+        completions = engine.generate("Databases are used in", controls=controls, **fields)
+        ids = torch.tensor([engine.tokenizer.encode(x.prompt) + x.token_ids for x in completions])
         with torch.no_grad():
-            return judge(ids, labels=ids.index_fill(1, torch.arange(samples[0].prompt_tokens), -100)).loss.exp()
+            return hf_model(ids, labels=ids.index_fill(1, torch.arange(completions[0].prompt_tokens), -100)).loss.exp()
 
     assert 1 < perplexity(NIWF()) / (plain := perplexity()) < 3 < perplexity(NIWF(strength=1)) / plain
 
 
-def test_a_bag_takes_the_original_programs_window_and_a_head_the_papers():
+def test_pplms_window_side_defaults_to_oldest_for_a_bag_and_recent_for_a_head():
     assert (PPLM(words="a").window_side, PPLM(label=0, words="a").window_side) == ("oldest", "recent")
 
 
@@ -99,9 +99,10 @@ def test_a_bag_with_no_settings_steers_gpt2():
     engine = Engine("openai-community/gpt2", dtype="float32")
     words = ["planet", "galaxy", "space", "universe", "orbit", "spacecraft", "moon", "star", "satellite", "rocket"]
 
-    def on_topic(*controls):
+    def count_on_topic(*controls):
         fields = {"n": 8, "seed": 0, "top_k": 10, "add_bos": True, "min_tokens": 32}
-        samples = engine.generate(["My sister", "The report", "Last winter"], controls=controls, **fields)
-        return sum(bool(set(sample.text.lower().split()) & set(words)) for sample in samples)
+        completions = engine.generate(["My sister", "The report", "Last winter"], controls=controls, **fields)
+        return sum(bool(set(completion.text.lower().split()) & set(words)) for completion in completions)
 
-    assert on_topic(PPLM(words=words)) >= 6 + max(on_topic(), on_topic(PPLM(words=words, window_side="recent")))
+    baseline = max(count_on_topic(), count_on_topic(PPLM(words=words, window_side="recent")))
+    assert count_on_topic(PPLM(words=words)) >= 6 + baseline

@@ -1,4 +1,4 @@
-"""Ctrl-C at any point, several threads, and calls from within a step."""
+"""Ctrl-C at any point, concurrent threads, and re-entrant calls from within a step."""
 
 import random
 import signal
@@ -11,16 +11,16 @@ import torch
 
 import tiny
 from faults import check_blocks, interrupted_after
-from tiltlm import PPLM, Engine, LogitBias, Lookahead, Request, StepControl
+from tiltlm import PPLM, LogitBias, Lookahead, Request, StepControl
 
 SLOW = pytest.mark.slow
-SHARED = {"max_tokens": 4, "ignore_eos": True, "seed": 1}
+FIELDS = {"max_tokens": 4, "ignore_eos": True, "seed": 1}
 REQUESTS = [
-    Request(tiny.random_prompt(31), n=2, controls=[LogitBias({5: 3}, once=True)], **SHARED),
-    Request(tiny.random_prompt(31) + [4], stop="zz", repetition_penalty=1.5, **SHARED),
-    Request("The lake", num_beams=2, **SHARED),
-    Request("The road", controls=[Lookahead(head=tiny.head(), label=0)], **SHARED),
-    Request("The key", controls=[PPLM(token_ids=[5], iterations=1)], **SHARED),
+    Request(tiny.random_prompt(31), n=2, controls=[LogitBias({5: 3}, once=True)], **FIELDS),
+    Request(tiny.random_prompt(31) + [4], stop="zz", repetition_penalty=1.5, **FIELDS),
+    Request("The lake", num_beams=2, **FIELDS),
+    Request("The road", controls=[Lookahead(head=tiny.head(), label=0)], **FIELDS),
+    Request("The key", controls=[PPLM(token_ids=[5], iterations=1)], **FIELDS),
 ]
 
 
@@ -28,24 +28,24 @@ REQUESTS = [
     ("family", "tries"),
     [("gpt2", 8), ("gemma", 3), pytest.param("gpt2", 80, marks=SLOW), pytest.param("gemma", 20, marks=SLOW)],
 )
-def test_an_engine_is_whole_after_an_interrupt_inside_generate(family, tries):
+def test_an_engine_still_works_after_an_interrupt_inside_generate(family, tries):
     engine, threads = tiny.engine(family, cache_memory="1MB"), threading.active_count()
     requests = REQUESTS if engine.fast_path else REQUESTS[:3]
-    right = engine.generate(requests)
-    with interrupted_after(10**9) as left:
+    expected = engine.generate(requests)
+    with interrupted_after(10**9) as remaining:
         engine.generate(requests)
-    for point in random.Random(0).sample(range(int(0.95 * (10**9 - left[0]))), tries):
+    for point in random.Random(0).sample(range(int(0.95 * (10**9 - remaining[0]))), tries):
         with interrupted_after(point):
             engine.generate(requests)
             pytest.fail("it was not interrupted")
         assert not torch.is_inference_mode_enabled()
         check_blocks(engine)
         assert not engine.has_work and engine.stats().cache_bytes_used == 0 and threading.active_count() == threads
-        with ThreadPoolExecutor(1) as other:  # which would hang on a lock that was left held
-            assert other.submit(engine.generate, requests).result(60) == right
+        with ThreadPoolExecutor(1) as pool:  # which would hang on a lock that was left held
+            assert pool.submit(engine.generate, requests).result(60) == expected
 
 
-def test_threads_take_turns_at_one_engine():
+def test_concurrent_threads_get_the_same_text_as_serial_calls():
     engine = tiny.engine(cache_memory=40 * tiny.BLOCK_BYTES)
     requests = [Request(tiny.random_prompt(20)[: 5 + k % 16], seed=k, max_tokens=9 + k, n=1 + k % 2) for k in range(40)]
 
@@ -60,11 +60,11 @@ def test_threads_take_turns_at_one_engine():
 
 
 @dataclass(frozen=True)
-class Calls(StepControl):
-    work: object
+class CallbackControl(StepControl):
+    callback: object
 
     def adjust(self, logits, rows):
-        self.work()
+        self.callback()
         return logits
 
 
@@ -73,19 +73,19 @@ def test_a_stream_that_is_closed_within_a_step_is_cancelled_after_it():
     engine = tiny.engine()
     stream = engine.stream("The road", max_tokens=500, ignore_eos=True)
     next(stream)
-    [completion] = engine.generate("The lake", controls=[Calls(stream.close)], **SHARED)
-    assert completion.token_ids == engine.generate("The lake", **SHARED)[0].token_ids and not engine.has_work
+    [completion] = engine.generate("The lake", controls=[CallbackControl(stream.close)], **FIELDS)
+    assert completion.token_ids == engine.generate("The lake", **FIELDS)[0].token_ids and not engine.has_work
 
 
-def test_a_control_that_generates_with_its_own_engine_fails_alone():
+def test_a_control_that_reenters_its_engine_fails_only_its_request():
     engine = tiny.engine()
-    bad, good = engine.generate([Request("A", controls=[Calls(lambda: engine.generate("B"))]), Request("C")])
+    bad, good = engine.generate([Request("A", controls=[CallbackControl(lambda: engine.generate("B"))]), Request("C")])
     assert "engine that is running it" in bad.error.message and not good.error
     assert not engine.has_work
 
 
 @pytest.fixture
-def on_sigint():
+def set_sigint_handler():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield lambda handler: signal.signal(signal.SIGINT, handler)
     signal.signal(signal.SIGINT, before)
@@ -95,33 +95,33 @@ def send_sigint():
     signal.raise_signal(signal.SIGINT)
 
 
-def test_ctrl_c_ends_generate_after_the_running_step_and_keeps_the_prefix_cache(on_sigint):
+def test_ctrl_c_ends_generate_after_the_running_step_and_keeps_the_prefix_cache(set_sigint_handler):
     engine, prompt = tiny.engine(), tiny.random_prompt(40)
     with pytest.raises(KeyboardInterrupt):
-        engine.generate(prompt, max_tokens=500, ignore_eos=True, controls=[Calls(send_sigint)])
+        engine.generate(prompt, max_tokens=500, ignore_eos=True, controls=[CallbackControl(send_sigint)])
     assert engine.stats().generated_tokens == 1 and not engine.has_work
     assert engine.generate(prompt)[0].cached_tokens == 32
 
 
-def test_a_users_handler_runs_once_for_each_signal_and_between_steps(on_sigint):
+def test_a_users_handler_runs_once_for_each_signal_and_between_steps(set_sigint_handler):
     engine, seen = tiny.engine(), []
 
     def handler(number, frame):
         seen.append((number, engine.stats().generated_tokens))
 
-    on_sigint(handler)
-    [completion] = engine.generate("The lake", controls=[Calls(send_sigint)], **SHARED)
+    set_sigint_handler(handler)
+    [completion] = engine.generate("The lake", controls=[CallbackControl(send_sigint)], **FIELDS)
     assert seen == [(signal.SIGINT, count) for count in (1, 2, 3, 4)] and len(completion.token_ids) == 4
     assert signal.getsignal(signal.SIGINT) is handler
 
 
-def test_an_ignored_sigint_stays_ignored(on_sigint):
-    on_sigint(signal.SIG_IGN)
-    assert len(tiny.engine().generate("The lake", controls=[Calls(send_sigint)], **SHARED)[0].token_ids) == 4
+def test_an_ignored_sigint_stays_ignored(set_sigint_handler):
+    set_sigint_handler(signal.SIG_IGN)
+    assert len(tiny.engine().generate("The lake", controls=[CallbackControl(send_sigint)], **FIELDS)[0].token_ids) == 4
     assert signal.getsignal(signal.SIGINT) is signal.SIG_IGN
 
 
-def test_a_second_ctrl_c_leaves_a_control_that_hangs(on_sigint):
+def test_a_second_ctrl_c_interrupts_a_control_that_hangs(set_sigint_handler):
     engine, sent = tiny.engine(), []
 
     def hang():
@@ -130,17 +130,17 @@ def test_a_second_ctrl_c_leaves_a_control_that_hangs(on_sigint):
             send_sigint()
 
     with pytest.raises(KeyboardInterrupt):
-        engine.generate("The lake", controls=[Calls(hang)])
+        engine.generate("The lake", controls=[CallbackControl(hang)])
     assert len(sent) == 2 and not engine.has_work and signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert engine.generate(REQUESTS) == tiny.engine().generate(REQUESTS)
 
 
-def test_a_step_sets_the_handler_twice_on_the_main_thread_and_never_on_another(on_sigint, monkeypatch):
+def test_a_step_sets_the_handler_twice_on_the_main_thread_and_never_on_another(set_sigint_handler, monkeypatch):
     engine, calls, install = tiny.engine(), [], signal.signal
-    engine.submit(Request("The lake", **SHARED))
-    monkeypatch.setattr(signal, "signal", lambda *arguments: calls.append(1) or install(*arguments))
-    with ThreadPoolExecutor(1) as other:
-        assert other.submit(engine.step).result() and not calls
+    engine.submit(Request("The lake", **FIELDS))
+    monkeypatch.setattr(signal, "signal", lambda *args: calls.append(1) or install(*args))
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(engine.step).result() and not calls
     assert engine.step() and len(calls) == 2
 
 
@@ -150,17 +150,18 @@ class RaisesOnce(StepControl):
     errors: list
 
     def adjust(self, logits, rows):
-        self._raise("adjust", len(rows[0].output_ids))
+        self._maybe_raise("adjust", len(rows[0].output_ids))
         return logits
 
     def start(self, scope):
         return 0
 
     def advance(self, count, token):
-        self._raise("advance", count)
+        self._maybe_raise("advance", count)
         return count + 1
 
-    def _raise(self, method, count):
+    def _maybe_raise(self, method, count):
+        """Raises the queued error, once, when the configured method runs after two output tokens."""
         if (method, count) == (self.method, 2) and self.errors:
             raise self.errors.pop()
 
@@ -169,10 +170,10 @@ class RaisesOnce(StepControl):
 @pytest.mark.parametrize("beams", [1, 2])
 @pytest.mark.parametrize("method", ["adjust", "advance"])
 @pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit])
-def test_other_requests_outlive_a_control_that_raises_an_exit(error, method, beams, family):
+def test_other_requests_survive_a_control_that_raises_an_exit(error, method, beams, family):
     engine, chunks, interrupts = tiny.engine(family), [], 0
-    others = [Request("The road", **SHARED | {"max_tokens": count}, logprobs=0) for count in (3, 9)]
-    raising = engine.submit(Request("A", num_beams=beams, controls=[RaisesOnce(method, [error()])], **SHARED))
+    others = [Request("The road", **FIELDS | {"max_tokens": count}, logprobs=0) for count in (3, 9)]
+    raising = engine.submit(Request("A", num_beams=beams, controls=[RaisesOnce(method, [error()])], **FIELDS))
     handles = list(map(engine.submit, others))
     while engine.has_work:
         try:
@@ -181,15 +182,15 @@ def test_other_requests_outlive_a_control_that_raises_an_exit(error, method, bea
             interrupts += 1
     last = {chunk.handle: chunk for chunk in chunks}
     assert (interrupts, last[raising].finish_reason) == ((1, "length") if error is KeyboardInterrupt else (0, "error"))
-    for handle, right in zip(handles, engine.generate(others), strict=True):
-        assert [token for chunk in chunks if chunk.handle == handle for token in chunk.token_ids] == right.token_ids
-        assert last[handle].completion.text == right.text
-        assert last[handle].completion.token_logprobs == pytest.approx(right.token_logprobs, abs=1e-4)
+    for handle, expected in zip(handles, engine.generate(others), strict=True):
+        assert [token for chunk in chunks if chunk.handle == handle for token in chunk.token_ids] == expected.token_ids
+        assert last[handle].completion.text == expected.text
+        assert last[handle].completion.token_logprobs == pytest.approx(expected.token_logprobs, abs=1e-4)
     check_blocks(engine)
 
 
 def test_a_stream_may_be_collected_on_a_thread_that_the_step_waits_for():
-    """On the general path the model runs on a thread of its own, where the collector may run too."""
+    """The transformers runner runs the model on a separate thread, where the garbage collector may run too."""
     model, streams, finished = tiny.model("gemma"), [], threading.Event()
 
     def collect(*_):
@@ -197,7 +198,7 @@ def test_a_stream_may_be_collected_on_a_thread_that_the_step_waits_for():
             streams.clear()
 
     model.lm_head.register_forward_hook(collect)
-    engine = Engine.from_model(model, tiny.tokenizer())
+    engine = tiny.engine_for(model)
     streams.append(engine.stream("The road", max_tokens=500, ignore_eos=True))
     next(streams[0])
     streams.append(None)

@@ -1,4 +1,4 @@
-"""The block allocator with sliding windows: what it frees, and that the outputs stay those of transformers."""
+"""The KV block allocator with sliding windows: which blocks it frees, and that outputs still match transformers."""
 
 import math
 import random
@@ -12,17 +12,17 @@ from tiltlm import PPLM, Guidance, Lookahead, Request
 from tiltlm.engine import core_of
 from tiltlm_engine.kv_cache.cache import KVCacheSpec, group_layers
 
-WINDOW, HEAD = 20, {"head": tiny.head(), "label": "positive"}
+WINDOW, HEAD_TARGET = 20, {"head": tiny.head(), "label": "positive"}
 LAYER_TYPES = ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention"]
 
 
-def gemma(**settings):
+def gemma_model(**settings):
     defaults = tiny.GEMMA3 | {"sliding_window": WINDOW, "layer_types": LAYER_TYPES, "num_hidden_layers": 4}
     return tiny.model("gemma3_text", **defaults | settings)
 
 
-def spoil_free_blocks(engine):
-    """Fills every block that no sequence holds and no prefix needs with NaN, as its next holder may."""
+def fill_free_blocks_with_nan(engine):
+    """Overwrites every block that neither a sequence nor the prefix cache holds, so that a stale read shows."""
     cache, pool = core_of(engine).runner.kv_cache, core_of(engine).scheduler.blocks.pool
     with torch.inference_mode():
         cache.keys[:, [0, *pool._empty]] = cache.values[:, [0, *pool._empty]] = math.nan
@@ -54,34 +54,36 @@ def test_gemma_3_at_8192_tokens_holds_under_a_third_of_a_full_cache(layers, wind
         while core.stats().prompt_tokens < 8189:
             meta_gpu.step(core)
         keys = core.runner.kv_cache.keys
-        share = core.stats().cache_bytes_used / (layers * 8192 // 16 * 2 * keys[0, 0].nbytes)
-    print(f"{layers} layers: {share:.3f}")
-    assert 1 / 6 * 0.8 < share < 1 / 3
+        fraction = core.stats().cache_bytes_used / (layers * 8192 // 16 * 2 * keys[0, 0].nbytes)
+    print(f"{layers} layers: {fraction:.3f}")
+    assert 1 / 6 * 0.8 < fraction < 1 / 3
 
 
 @pytest.mark.parametrize("native", [True, False])
-@pytest.mark.parametrize("model", [gemma(), tiny.model("mistral", sliding_window=WINDOW)], ids=["mixed", "all sliding"])
+@pytest.mark.parametrize(
+    "model", [gemma_model(), tiny.model("mistral", sliding_window=WINDOW)], ids=["mixed", "all sliding"]
+)
 @torch.no_grad()
 def test_outputs_match_transformers_through_chunks_forks_hits_and_preemption(model, native, monkeypatch):
     monkeypatch.setattr("tiltlm_engine.core.CPU_PREFILL_TOKENS", 24)
-    draw, text, requests, done = random.Random(0), tiny.random_prompt(150), {}, []
+    rng, text, requests, finished = random.Random(0), tiny.random_prompt(150), {}, []
     with tiny.native_loops(native):
         groups = len(core_of(tiny.on("cpu", model)).runner.kv_cache.windows)
         block_bytes = core_of(tiny.on("cpu", model)).runner.kv_cache.block_bytes
         engine = tiny.on("cpu", model, cache_memory=(9 if groups == 1 else 36) * block_bytes)
         while len(requests) < 10 or engine.has_work:
-            if len(requests) < 10 and draw.random() < 0.3:
-                prompt = text[: draw.choice([5, 48, 49, 97, 150])]
-                request = Request(prompt, n=2, max_tokens=draw.choice([2, 45]), seed=0, logprobs=0, ignore_eos=True)
+            if len(requests) < 10 and rng.random() < 0.3:
+                prompt = text[: rng.choice([5, 48, 49, 97, 150])]
+                request = Request(prompt, n=2, max_tokens=rng.choice([2, 45]), seed=0, logprobs=0, ignore_eos=True)
                 requests[engine.submit(request)] = request
-            done += [chunk for chunk in engine.step() if chunk.completion]
+            finished += [chunk for chunk in engine.step() if chunk.completion]
             check_blocks(engine)
-            spoil_free_blocks(engine)
+            fill_free_blocks_with_nan(engine)
     stats = engine.stats()
-    assert len(done) == 20 and stats.preemptions and stats.cached_tokens and not stats.cache_bytes_used
-    for chunk in done:
+    assert len(finished) == 20 and stats.preemptions and stats.cached_tokens and not stats.cache_bytes_used
+    for chunk in finished:
         prompt, output = list(requests[chunk.handle].prompt), chunk.completion.token_ids
-        logprobs = model(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1].log_softmax(1)
+        logprobs = tiny.output_logits(model, prompt, output).log_softmax(1)
         assert chunk.completion.token_logprobs == pytest.approx(logprobs[range(len(output)), output].tolist(), abs=3e-4)
 
 
@@ -95,42 +97,42 @@ def test_outputs_match_transformers_through_chunks_forks_hits_and_preemption(mod
     [
         {},
         {"num_beams": 3},
-        {"controls": [PPLM(**HEAD, iterations=1, horizon=2, step_size=0.2)]},
-        {"controls": [Lookahead(**HEAD, candidates=3)]},
+        {"controls": [PPLM(**HEAD_TARGET, iterations=1, horizon=2, step_size=0.2)]},
+        {"controls": [Lookahead(**HEAD_TARGET, candidates=3)]},
         {"controls": [Guidance(tiny.TEXT)]},
     ],
     ids=["plain", "beams", "pplm", "look-ahead", "guidance"],
 )
 def test_freeing_blocks_changes_no_output(device, fields, monkeypatch):
-    model = gemma(layer_types=LAYER_TYPES[1:3], num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=1)
+    model = gemma_model(layer_types=LAYER_TYPES[1:3], num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=1)
     request = Request(tiny.random_prompt(78), max_tokens=5, seed=0, logprobs=0, ignore_eos=True, **fields)
-    engine, keeping = tiny.on(device, model, prefix_cache=False, max_batch=4), tiny.on("cpu", model)
-    core_of(keeping).scheduler.blocks.has_windows, peaks, outputs = False, [], []
-    for running in (engine, keeping):
-        running.submit(request)
+    engine, never_freeing = tiny.on(device, model, prefix_cache=False, max_batch=4), tiny.on("cpu", model)
+    core_of(never_freeing).scheduler.blocks.has_windows = False
+    peaks, outputs = [], []
+    for tested in (engine, never_freeing):
+        tested.submit(request)
         chunks, peak = [], 0
-        while running.has_work:
-            chunks += running.step()
-            peak = max(peak, running.stats().cache_bytes_used)
-            spoil_free_blocks(running)
-        peaks.append(peak), outputs.append(chunks[-1].completion)
+        while tested.has_work:
+            chunks += tested.step()
+            peak = max(peak, tested.stats().cache_bytes_used)
+            fill_free_blocks_with_nan(tested)
+        peaks.append(peak)
+        outputs.append(chunks[-1].completion)
     assert peaks[0] < peaks[1] and outputs[0].token_ids == outputs[1].token_ids
     assert outputs[0].token_logprobs == pytest.approx(outputs[1].token_logprobs, abs=1e-3)
 
 
-def test_a_chats_next_turn_hits_although_older_blocks_were_freed():
-    engine, prompt = tiny.on("cpu", gemma()), tiny.random_prompt(70)
+def test_a_chats_next_turn_hits_the_prefix_cache_although_older_blocks_were_freed():
+    engine, prompt = tiny.on("cpu", gemma_model()), tiny.random_prompt(70)
     [reply] = engine.generate(prompt, max_tokens=60, ignore_eos=True, seed=0)
     turn = Request(prompt + reply.token_ids + [7], max_tokens=3, seed=0, logprobs=0)
-    [hit], [miss] = engine.generate(turn), tiny.on("cpu", gemma()).generate(turn)
+    [hit], [miss] = engine.generate(turn), tiny.on("cpu", gemma_model()).generate(turn)
     assert hit.cached_tokens == 128 and hit.token_logprobs == pytest.approx(miss.token_logprobs, abs=1e-4)
 
 
 def test_a_sequence_may_be_longer_than_the_cache_if_its_windows_fit(monkeypatch):
     monkeypatch.setattr("tiltlm_engine.core.CPU_PREFILL_TOKENS", 32)
-    model, request = (
-        tiny.model("mistral", sliding_window=WINDOW),
-        Request(tiny.random_prompt(500), max_tokens=40, seed=0),
-    )
+    model = tiny.model("mistral", sliding_window=WINDOW)
+    request = Request(tiny.random_prompt(500), max_tokens=40, seed=0)
     small = tiny.on("cpu", model, cache_memory=3 * tiny.BLOCK_BYTES)  # six of this model's blocks
     assert small.generate(request)[0].token_ids == tiny.on("cpu", model).generate(request)[0].token_ids

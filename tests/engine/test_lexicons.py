@@ -1,3 +1,5 @@
+"""Reading lexicons, and mapping their words to token valences."""
+
 import gzip
 
 import pytest
@@ -30,7 +32,7 @@ EXPECTED = {"calm": 0.75, "null": 0.5, "lake": 1.0, "secret": 0.0}
         ("a.json", '{"calm": 0.75, "null": 0.5, "lake": 1, "secret": 0}'),
     ],
 )
-def test_tables_as_people_save_them(tmp_path, name, content):
+def test_every_file_format_gives_the_same_lexicon(tmp_path, name, content):
     (tmp_path / name).write_bytes(gzip.compress(content.encode()) if name.endswith(".gz") else content.encode())
     assert Lexicon.load(tmp_path / name).valences == EXPECTED
 
@@ -45,7 +47,7 @@ def test_the_scale_comes_from_the_caller_or_the_header(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "said"),
+    ("content", "message"),
     [
         (b"", "word and a number"),
         (b"calm\nlake\n", "word and a number"),
@@ -60,44 +62,44 @@ def test_the_scale_comes_from_the_caller_or_the_header(tmp_path):
         ("calm\t0.7\n".encode("utf-16"), "UTF-8"),
     ],
 )
-def test_a_bad_table_names_its_fault(tmp_path, content, said):
+def test_a_bad_table_is_refused_with_the_cause(tmp_path, content, message):
     (tmp_path / "words.csv").write_bytes(content)
-    with pytest.raises(TiltError, match=f"words.csv.*{said}"):
+    with pytest.raises(TiltError, match=f"words.csv.*{message}"):
         Lexicon.load(tmp_path / "words.csv")
 
 
-def test_the_embedded_lexicon_is_vaders():
-    scores, ours = SentimentIntensityAnalyzer().lexicon, embedded_lexicon().valences
+def test_the_embedded_lexicon_matches_vader():
+    scores, actual = SentimentIntensityAnalyzer().lexicon, embedded_lexicon().valences
     expected = {word: min(1, max(0, 0.5 + 0.168 * score)) for word, score in scores.items() if word.islower()}
-    assert len(expected) > 7000 and {word: ours[word] for word in expected} == pytest.approx(expected)
+    assert len(expected) > 7000 and {word: actual[word] for word in expected} == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
     ("options", "expected"),
     [({}, [0.25, 0.25, 0.5]), ({"ignore_case": False}, [0.25, 1, 0.5]), ({"pieces": True}, [0.25, 0.25, 0.25])],
 )
-def test_case_and_pieces(options, expected):
+def test_ignore_case_and_pieces_select_the_tokens(options, expected):
     ids = [token for text in (" the", " The", "The", " lake") for token in tiny.tokenizer().encode(text)]
     valences = token_valences(Vocabulary(tiny.tokenizer()), Lexicon({"the": 0.25, "The": 1}, **options))
     assert valences[ids].tolist() == [*expected, 0.5]
 
 
-def test_the_embedded_lexicon_only_warns_where_it_has_no_token(caplog):
+def test_the_embedded_lexicon_only_warns_when_it_matches_no_token(caplog):
     valences = token_valences(Vocabulary(tiny.sentencepiece_like()), embedded_lexicon())
     assert valences.unique().tolist() == [0.5] and "no word of the embedded" in caplog.text
 
 
-def test_a_name_serves_where_paths_are_forbidden(tmp_path):
+def test_registered_names_work_when_paths_are_forbidden(tmp_path):
     (path := tmp_path / "words.csv").write_text("word,valence\nlake,0.9\ncalm,0.8\n")
     tiny.head().save(tmp_path / "head")
     engine = tiny.engine(allow_paths=False)
     engine.register("words", path)
     engine.register("mood", tmp_path / "head")
 
-    def run(**given):
+    def run(**overrides):
         fields = {"head": "mood", "label": "positive", "threshold": "fixed", "lexicon": "words", "iterations": 1}
-        script = tiny.Script(tuple(tiny.tokenizer().encode(" lake")))
-        return engine.generate("a", controls=[PPLM(**fields | given), script], max_tokens=1, trace=True)
+        forced = tiny.ForceTokens(tuple(tiny.tokenizer().encode(" lake")))
+        return engine.generate("a", controls=[PPLM(**fields | overrides), forced], max_tokens=1, trace=True)
 
     assert run()[0].trace[0].steered_valence == 0.9
     for field, source in (("lexicon", path), ("head", str(tmp_path / "head")), ("head", "words")):

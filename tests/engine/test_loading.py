@@ -1,4 +1,4 @@
-"""Checkpoints with tensors to spare, multimodal ones, and models inside wrappers, against transformers."""
+"""Loading checkpoints with unused tensors, multimodal models and compiled models, against transformers."""
 
 import peft
 import pytest
@@ -11,54 +11,54 @@ from tiltlm import Engine, Steer, TiltError, Vector
 from tiltlm.evaluation import evaluate
 
 PROMPT = [5, 6, 7, 8]
-WEIGHTS = pytest.mark.parametrize("weights", [None, "int8"])
+each_weight_format = pytest.mark.parametrize("weights", [None, "int8"])
 
 
-def with_tensors(folder, model, tensors):
+def save_with_extra_tensors(folder, model, tensors):
     file = tiny.saved(folder, model) / "model.safetensors"
     save_file({name: x.clone() for name, x in load_file(file).items()} | tensors, file, {"format": "pt"})
     return folder
 
 
-def in_fp8(folder, model):
-    """As NVIDIA's Model Optimizer stores a model."""
+def save_as_fp8(folder, model):
+    """Saves the model with FP8 weights and `weight_scale` tensors, as NVIDIA's Model Optimizer does."""
     tensors = {}
     for name, weight in model.state_dict().items():
         if name.endswith("_proj.weight"):
             scale = weight.abs().max() / 448
             tensors |= {name: (weight / scale).to(torch.float8_e4m3fn), f"{name}_scale": scale}
-    return with_tensors(folder, model, tensors)
+    return save_with_extra_tensors(folder, model, tensors)
 
 
-@WEIGHTS
+@each_weight_format
 @pytest.mark.parametrize("declared", [True, False])
 def test_fp8_weights_in_an_unknown_scheme_are_refused(tmp_path, weights, declared):
     model = tiny.model("llama")
     if declared:
         model.config.quantization_config = {"quant_method": "modelopt", "quant_algo": "FP8"}
     with pytest.raises(TiltError, match="cannot quantise" if weights and declared else "ignore .*weight_scale"):
-        Engine(in_fp8(tmp_path, model), weights=weights)
+        Engine(save_as_fp8(tmp_path, model), weights=weights)
 
 
-def test_they_are_refused_after_transformers_has_dropped_the_scales(tmp_path):
+def test_fp8_weights_are_refused_after_transformers_has_dropped_the_scales(tmp_path):
     model = tiny.model("llama")
     model.config.quantization_config = {"quant_method": "modelopt", "quant_algo": "FP8"}
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(in_fp8(tmp_path, model))
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(save_as_fp8(tmp_path, model))
     with pytest.raises(TiltError, match="modelopt"):
-        Engine.from_model(loaded, tiny.tokenizer())
+        tiny.engine_for(loaded)
 
 
 @pytest.mark.parametrize("role", ["classifier", "perplexity_model"])
-def test_evaluation_refuses_them_too(tmp_path, role):
+def test_evaluation_refuses_fp8_weights_in_an_unknown_scheme(tmp_path, role):
     model = tiny.model("llama")
     if role == "classifier":
         model = transformers.AutoModelForSequenceClassification.from_config(model.config)
-    models = {"classifier": None, "perplexity_model": None, role: in_fp8(tmp_path, model)}
+    models = {"classifier": None, "perplexity_model": None, role: save_as_fp8(tmp_path, model)}
     with pytest.raises(TiltError, match="ignore .*weight_scale"):
         evaluate([{"text": "The lake", "label": "positive"}], **models)
 
 
-@WEIGHTS
+@each_weight_format
 @pytest.mark.parametrize(
     ("family", "key"),
     [
@@ -71,9 +71,9 @@ def test_evaluation_refuses_them_too(tmp_path, role):
         ("gpt2", "h.0.mlp.c_fc.SCB"),
     ],
 )
-def test_any_tensor_that_would_change_the_output_is_refused_by_name(tmp_path, weights, family, key):
+def test_an_unused_tensor_that_would_change_the_output_is_refused_by_name(tmp_path, weights, family, key):
     with pytest.raises(TiltError, match=f"ignore .*{key}"):
-        Engine(with_tensors(tmp_path, tiny.model(family), {key: torch.ones(32)}), weights=weights)
+        Engine(save_with_extra_tensors(tmp_path, tiny.model(family), {key: torch.ones(32)}), weights=weights)
 
 
 @pytest.mark.parametrize(
@@ -87,65 +87,66 @@ def test_any_tensor_that_would_change_the_output_is_refused_by_name(tmp_path, we
         ("qwen2", {"num_nextn_predict_layers": 1}, ["model.layers.2.eh_proj.weight"]),
     ],
 )
-def test_harmless_extras_still_load(tmp_path, family, settings, keys):
+def test_a_checkpoint_with_harmless_unused_tensors_loads(tmp_path, family, settings, keys):
     model = tiny.model(family, intermediate_size=48, **settings)
-    with_tensors(tmp_path, model, {key: torch.ones(4) for key in keys})
-    tiny.assert_matches(Engine(tmp_path, dtype="float32"), model, PROMPT)
-    tiny.assert_matches(Engine(tmp_path, dtype="float32", weights="int8"), model, PROMPT, 0.15)
+    save_with_extra_tensors(tmp_path, model, {key: torch.ones(4) for key in keys})
+    tiny.assert_logprobs_match(Engine(tmp_path, dtype="float32"), model, PROMPT)
+    tiny.assert_logprobs_match(Engine(tmp_path, dtype="float32", weights="int8"), model, PROMPT, 0.15)
 
 
-@WEIGHTS
+@each_weight_format
 @pytest.mark.parametrize("name", ["model.safetensors", "model-00002-of-*", "tokenizer.json"])
 def test_a_git_lfs_pointer_among_a_models_files_is_named(tmp_path, weights, name):
-    tiny.model().save_pretrained(tmp_path, max_shard_size="100KB" if "*" in name else "1GB")
-    tiny.tokenizer().save_pretrained(tmp_path)
+    tiny.saved(tmp_path, tiny.model(), max_shard_size="100KB" if "*" in name else "1GB")
     [file] = tmp_path.glob(name)
     file.write_text(tiny.LFS_POINTER)
     with pytest.raises(TiltError, match=f"{file.name}: this is a Git LFS pointer.*git lfs pull"):
         Engine(tmp_path, weights=weights)
 
 
-def test_a_pointer_in_place_of_a_file_that_is_not_needed_does_no_harm(tmp_path):
+def test_a_git_lfs_pointer_in_place_of_an_unused_file_is_ignored(tmp_path):
     (tiny.saved(tmp_path, tiny.model()) / "pytorch_model.bin").write_text(tiny.LFS_POINTER)
-    tiny.assert_matches(Engine(tmp_path, dtype="float32"), tiny.model(), PROMPT)
+    tiny.assert_logprobs_match(Engine(tmp_path, dtype="float32"), tiny.model(), PROMPT)
 
 
-def compiled_whole(model):
+def compile_module(model):
     return torch.compile(model, backend="eager")
 
 
-def compiled_forward(model):
+def compile_forward(model):
     model.forward = torch.compile(model.forward, backend="eager")
     return model
 
 
-def compiled_under_peft(model):
-    return peft.get_peft_model(compiled_whole(model), peft.LoraConfig(target_modules=["q_proj"]))  # a zero update
+def compile_under_peft(model):
+    return peft.get_peft_model(compile_module(model), peft.LoraConfig(target_modules=["q_proj"]))  # a zero update
 
 
-def compiled_in_place(model):
+def compile_in_place(model):
     model.compile(backend="eager")
     return model
 
 
 @pytest.mark.parametrize("family", ["llama", "opt"])
-@pytest.mark.parametrize("compiled", [compiled_whole, compiled_forward, compiled_under_peft, compiled_in_place])
-def test_a_compiled_model_gives_the_plain_models_beams_and_steering(family, compiled):
-    engine, plain = Engine.from_model(compiled(tiny.model(family)), tiny.tokenizer()), tiny.engine(family)
+@pytest.mark.parametrize("compile_model", [compile_module, compile_forward, compile_under_peft, compile_in_place])
+def test_a_compiled_model_gives_the_plain_models_beams_and_steering(family, compile_model):
+    engine, plain = tiny.engine_for(compile_model(tiny.model(family))), tiny.engine(family)
     for fields in ({"num_beams": 3, "n": 3}, {"temperature": 0, "controls": [Steer(tiny.vector())]}):
-        got, right = ([x.token_ids for x in own.generate(PROMPT, max_tokens=6, **fields)] for own in (engine, plain))
-        assert got == right
+        actual = engine.generate(PROMPT, max_tokens=6, **fields)
+        expected = plain.generate(PROMPT, max_tokens=6, **fields)
+        assert [x.token_ids for x in actual] == [x.token_ids for x in expected]
 
 
 @pytest.mark.parametrize("family", ["mistral3", "qwen3_vl", "qwen3_5"])
 def test_a_multimodal_model_runs_as_its_language_model(tmp_path, family):
     model = tiny.multimodal(family)
     engine, prompts = Engine(tiny.saved(tmp_path, model), dtype="float32"), [PROMPT, tiny.random_prompt(11)]
-    tiny.assert_matches(engine, model, PROMPT)
+    tiny.assert_logprobs_match(engine, model, PROMPT)
     for beams in (1, 3):
-        samples = engine.generate(prompts, num_beams=beams, max_tokens=5, **({"temperature": 0} if beams == 1 else {}))
-        right = [model.generate(torch.tensor([x]), num_beams=beams, max_new_tokens=5)[0, len(x) :] for x in prompts]
-        assert [sample.token_ids for sample in samples] == [ids.tolist() for ids in right]
+        greedy = {"temperature": 0} if beams == 1 else {}
+        completions = engine.generate(prompts, num_beams=beams, max_tokens=5, **greedy)
+        expected = [model.generate(torch.tensor([x]), num_beams=beams, max_new_tokens=5)[0, len(x) :] for x in prompts]
+        assert [completion.token_ids for completion in completions] == [ids.tolist() for ids in expected]
     with pytest.raises(TiltError, match="cannot quantise"):
         Engine(tmp_path, weights="int8")
 
@@ -183,13 +184,13 @@ DEEPSEEK_V4 = {
 )
 def test_a_vector_is_added_to_the_residual_stream(build, stream):
     model, direction = build(), tiny.vector().directions[0]
-    engine = Engine.from_model(model, tiny.tokenizer())
+    engine = tiny.engine_for(model)
 
     def add(_module, _inputs, states):
         states[stream] += direction
 
     with model.get_decoder().layers[0].register_forward_hook(add):
         steer = Steer(Vector({0: direction}), strength=1, positions="all")
-        tiny.assert_matches(engine, model, PROMPT, controls=[steer])
+        tiny.assert_logprobs_match(engine, model, PROMPT, controls=[steer])
     with pytest.raises(AssertionError):
-        tiny.assert_matches(engine, model, PROMPT, controls=[steer])
+        tiny.assert_logprobs_match(engine, model, PROMPT, controls=[steer])

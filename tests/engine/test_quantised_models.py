@@ -24,130 +24,118 @@ FAMILIES = [
     ("smollm3", {"no_rope_layer_interval": 2}),
 ]
 FIELDS = {"max_tokens": 4, "ignore_eos": True, "seed": 0, "logprobs": 10}
-any_weights = pytest.mark.parametrize("weights", ["int8", "int4"])
+each_weight_format = pytest.mark.parametrize("weights", ["int8", "int4"])
 
 
 @torch.no_grad()
-def with_the_engines_matrices(model, engine):
-    """Each must be close to the one that it replaces."""
-    twin = copy.deepcopy(model).double()
-    modules = [x for x in twin.base_model.modules() if isinstance(x, Conv1D | torch.nn.Linear)]
+def with_dequantised_weights(model, engine):
+    """Returns a float64 copy of the model with the engine's dequantised weights, each checked against the original."""
+    reference = copy.deepcopy(model).double()
+    modules = [x for x in reference.base_model.modules() if isinstance(x, Conv1D | torch.nn.Linear)]
     for layer in core_of(engine).runner.model.layers:
         for linear in (layer.mixer.qkv_proj, layer.out_proj, layer.mlp.up_proj, layer.mlp.down_proj):
             rows = restored(linear.weight).cpu()
             while len(rows):
-                own = module.weight.T if isinstance(module := modules.pop(0), Conv1D) else module.weight
-                assert 0 < (rows[: len(own)] - own).norm() < (0.01 if linear.weight.bits == 8 else 0.11) * own.norm()
-                rows = rows[len(own.copy_(rows[: len(own)])) :]
+                weight = module.weight.T if isinstance(module := modules.pop(0), Conv1D) else module.weight
+                rounded, rows = rows[: len(weight)], rows[len(weight) :]
+                assert 0 < (rounded - weight).norm() < (0.01 if linear.weight.bits == 8 else 0.11) * weight.norm()
+                weight.copy_(rounded)
     assert not modules
-    return twin
+    return reference
 
 
 @pytest.mark.parametrize("device", ["cpu", tiny.CUDA], indirect=True)
-@any_weights
+@each_weight_format
 @pytest.mark.parametrize(("family", "settings"), FAMILIES)
 @torch.no_grad()
-def test_logits_follow_the_rounded_weights(family, settings, weights, device):
+def test_logits_match_transformers_on_the_dequantised_weights(family, settings, weights, device):
     model, prompts = tiny.model(family, **settings), [tiny.random_prompt(length) for length in (1, 16, 40)]
     engine = tiny.on(device, model, weights=weights)
-    twin = with_the_engines_matrices(model, engine)
+    reference = with_dequantised_weights(model, engine)
     for prompt, completion in zip(prompts, engine.generate(prompts, **FIELDS), strict=True):
-        logprobs = twin(torch.tensor([prompt + completion.token_ids])).logits[0, len(prompt) - 1 : -1].log_softmax(1)
-        for right, best in zip(logprobs, completion.logprobs, strict=True):
-            ids, values = map(list, zip(*best, strict=True))
-            assert values == pytest.approx(right[ids].tolist(), abs=0.04 if weights == "int8" else 0.15)
+        logprobs = tiny.output_logits(reference, prompt, completion.token_ids).log_softmax(1)
+        for expected, top_logprobs in zip(logprobs, completion.logprobs, strict=True):
+            ids, values = map(list, zip(*top_logprobs, strict=True))
+            assert values == pytest.approx(expected[ids].tolist(), abs=0.04 if weights == "int8" else 0.15)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", [tiny.REPLAYED, tiny.CUDA], indirect=True)
-def test_triton_draws_what_torch_does(device):
+def test_the_triton_and_torch_backends_sample_the_same_tokens(device):
     model, request = tiny.model("llama"), Request(tiny.random_prompt(20), max_tokens=4, ignore_eos=True, seed=0)
     with tiny.native_loops(False):
-        assert tiny.on(device, model, weights="int4").generate(request) == tiny.on(
-            "cpu", model, weights="int4"
-        ).generate(request)
+        actual = tiny.on(device, model, weights="int4").generate(request)
+        assert actual == tiny.on("cpu", model, weights="int4").generate(request)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@any_weights
+@each_weight_format
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_pplm_steers_as_autograd_does(family, weights, dtype):
+def test_pplm_matches_autograd(family, weights, dtype):
     model, head, prompt = tiny.model(family), tiny.head(), tiny.random_prompt(10)
-    engine, control = (
-        tiny.on("cpu", model, weights=weights, dtype=dtype),
-        PPLM(head=head, label=1, step_size=0.5, kl_scale=0, iterations=1),
-    )
+    engine = tiny.on("cpu", model, weights=weights, dtype=dtype)
+    control = PPLM(head=head, label=1, step_size=0.5, kl_scale=0, iterations=1)
     [completion] = engine.generate(prompt, controls=[control], max_tokens=1, logprobs=20)
-    row = OneRow(
-        with_the_engines_matrices(model, engine),
-        prompt,
-        Settings(1, 0.5, 1.0, 0.95, 0, kl_scale=0),
-        (head.weight, head.bias, 1),
-    )
-    (clean, steered), (ids, values) = row.logits(), map(list, zip(*completion.logprobs[0], strict=True))
-    expected = row.fused(clean, steered, 1.0).log_softmax(0)[ids]
-    assert (torch.tensor(values) - expected).norm() < 0.2 * (clean.log_softmax(0)[ids] - expected).norm()
+    settings = Settings(1, 0.5, 1.0, 0.95, 0, kl_scale=0)
+    reference = OneRow(with_dequantised_weights(model, engine), prompt, settings, (head.weight, head.bias, 1))
+    unperturbed, steered = reference.next_logits()
+    ids, values = map(list, zip(*completion.logprobs[0], strict=True))
+    expected = reference.fuse_logits(unperturbed, steered, 1.0).log_softmax(0)[ids]
+    assert (torch.tensor(values) - expected).norm() < 0.2 * (unperturbed.log_softmax(0)[ids] - expected).norm()
 
 
-@any_weights
-def test_every_control_gives_a_row_the_same_text_in_any_batch(weights):
-    engine, aim = tiny.engine("llama", weights=weights), {"head": tiny.head(), "label": 1}
-    controls = [Lookahead(**aim), PPLM(**aim, iterations=1), Valence("positive", lexicon=tiny.lexicon()[0])]
+@each_weight_format
+def test_every_control_is_batch_invariant(weights):
+    engine, head_target = tiny.engine("llama", weights=weights), {"head": tiny.head(), "label": 1}
+    valence = Valence("positive", lexicon=tiny.lexicon()[0])
+    controls = [Lookahead(**head_target), PPLM(**head_target, iterations=1), valence]
     kinds = [*({"controls": [x]} for x in controls), {"num_beams": 3}, {"repetition_penalty": 1.3}]
     requests = [Request("The lake", max_tokens=6, ignore_eos=True, seed=0, **kind) for kind in kinds]
     texts = [completion.text for completion in engine.generate(requests)]
-    assert texts == [engine.generate(own)[0].text for own in requests] and len(set(texts)) > 3
+    assert texts == [engine.generate(request)[0].text for request in requests] and len(set(texts)) > 3
 
 
-def saved(folder, model, **options):
-    model.save_pretrained(folder, **options)
-    tiny.tokenizer().save_pretrained(folder)
-    return folder
-
-
-@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("family", "settings"), FAMILIES[:3])
-def test_files_are_read_tensor_by_tensor_to_the_same_result(tmp_path, monkeypatch, family, settings, stored):
-    model, reads, read = tiny.model(family, **settings).to(stored), [], sources._read_tensor
+def test_loading_reads_each_tensor_once_and_matches_an_in_memory_model(tmp_path, monkeypatch, family, settings, dtype):
+    model, reads, read = tiny.model(family, **settings).to(dtype), [], sources._read_tensor
     model.generation_config.eos_token_id = [0, 7]
-    folder = saved(tmp_path / "model", model, max_shard_size="40KB")
+    folder = tiny.saved(tmp_path / "model", model, max_shard_size="40KB")
     monkeypatch.setattr(sources, "_read_tensor", lambda path, key: reads.append(key) or read(path, key))
     monkeypatch.setattr("transformers.PreTrainedModel.from_pretrained", None)
-    loaded, given = (
-        Engine(folder, dtype="float32", weights="int4"),
-        tiny.on("cpu", model, dtype="float32", weights="int4"),
-    )
-    assert loaded.generate("The lake", **FIELDS) == given.generate("The lake", **FIELDS)
+    loaded = Engine(folder, dtype="float32", weights="int4")
+    in_memory = tiny.on("cpu", model, dtype="float32", weights="int4")
+    assert loaded.generate("The lake", **FIELDS) == in_memory.generate("The lake", **FIELDS)
     assert len(reads) == len(set(reads)) == len(list(model.parameters())) and core_of(loaded).generation.eos == {0, 7}
 
 
 @pytest.mark.parametrize(
-    ("change", "said"),
+    ("change", "message"),
     [
         (lambda tensors: tensors.pop("transformer.h.1.ln_1.bias"), "lack the weight transformer.h.1.ln_1.bias"),
         (lambda tensors: tensors.update({"transformer.ln_f.bias": torch.ones(3)}), r"has shape \[3\]"),
     ],
 )
-def test_a_weight_that_is_missing_or_misshapen_is_refused(tmp_path, change, said):
-    file = saved(tmp_path, tiny.model()) / "model.safetensors"
+def test_a_weight_that_is_missing_or_misshapen_is_refused(tmp_path, change, message):
+    file = tiny.saved(tmp_path, tiny.model()) / "model.safetensors"
     change(tensors := {name: x.clone() for name, x in load_file(file).items()})
     save_file(tensors, file)
-    with pytest.raises(TiltError, match=said):
+    with pytest.raises(TiltError, match=message):
         Engine(tmp_path, weights="int8")
 
 
-def test_other_refusals_say_why(tmp_path):
+def test_unsupported_formats_and_models_are_refused_with_the_cause(tmp_path):
     with pytest.raises(TiltError, match="int8"):
         tiny.engine(weights="int2")
     for name, model in [("gemma", tiny.model("gemma")), ("t5", tiny.seq2seq("t5"))]:
         with pytest.raises(TiltError, match="cannot quantise .* Llama family"):
-            Engine(saved(tmp_path / name, model), weights="int8")
-    (saved(tmp_path / "old", tiny.model()) / "model.safetensors").rename(tmp_path / "old" / "pytorch_model.bin")
+            Engine(tiny.saved(tmp_path / name, model), weights="int8")
+    (tiny.saved(tmp_path / "old", tiny.model()) / "model.safetensors").rename(tmp_path / "old" / "pytorch_model.bin")
     with pytest.raises(TiltError, match="safetensors"):
         Engine(tmp_path / "old", weights="int8")
 
 
-def test_a_head_is_trained_on_them_and_fits_the_unquantised_model(tmp_path):
+def test_a_head_trained_on_quantised_weights_fits_the_unquantised_model(tmp_path):
     from tiltlm import train_head
 
     texts = tiny.TEXT.replace("\n", " ").split(". ")[:10] * 2
@@ -157,6 +145,6 @@ def test_a_head_is_trained_on_them_and_fits_the_unquantised_model(tmp_path):
 
 
 @pytest.mark.checkpoint
-def test_the_packaged_head_is_recognised():
+def test_the_packaged_head_is_found_for_a_quantised_model():
     with Engine("openai-community/gpt2", dtype="float32", weights="int8") as engine:
         assert engine.generate("The lake", controls=[Lookahead(label="positive")], max_tokens=2)[0].label == "positive"

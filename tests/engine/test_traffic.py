@@ -11,9 +11,9 @@ from faults import check_blocks, failing, interrupted_after, run_out_of_memory
 from tiltlm import PPLM, Guidance, LogitBias, Lookahead, Request, Steer, Valence
 from tiltlm.engine import core_of
 
-AIM = {"head": tiny.head(), "label": "positive"}
+HEAD_TARGET = {"head": tiny.head(), "label": "positive"}
 VALENCE = Valence("positive", lexicon=tiny.lexicon()[0])
-KINDS = [
+REQUEST_KINDS = [
     {},
     {"n": 3, "ignore_eos": True},
     {"n": 4, "ignore_eos": True, "temperature": 0},
@@ -26,55 +26,55 @@ KINDS = [
     {"num_beams": 3, "n": 2, "controls": [VALENCE, Steer(tiny.vector(2))]},
     {"unique_first_token": True, "n": 3},
     {"controls": [Guidance("A cipher hides a message, and a key opens it again for us")], "n": 2},
-    {"controls": [Lookahead(**AIM, candidates=3)], "n": 2},
-    {"controls": [PPLM(**AIM, iterations=1, threshold="dynamic", lexicon=tiny.lexicon()[0])], "n": 2},
+    {"controls": [Lookahead(**HEAD_TARGET, candidates=3)], "n": 2},
+    {"controls": [PPLM(**HEAD_TARGET, iterations=1, threshold="dynamic", lexicon=tiny.lexicon()[0])], "n": 2},
 ]
-MEMORY = {"gpt2": 16 * tiny.BLOCK_BYTES, "opt": 12 * tiny.BLOCK_BYTES}
+CACHE_MEMORY = {"gpt2": 16 * tiny.BLOCK_BYTES, "opt": 12 * tiny.BLOCK_BYTES}
 
 
 @functools.cache
-def roomy(family):
+def reference_engine(family):
     return tiny.engine(family, prefix_cache=False)
 
 
-def random_request(draw, family):
-    kind = draw.choice(KINDS if family == "gpt2" else KINDS[:-3])
-    prompt = tiny.random_prompt(40, draw.randrange(2))[: draw.choice([3, 16, 17, 33, 40])]
-    prompt += [draw.randrange(1, 400)] * draw.randrange(2)
-    tokens = draw.choice([1, 7, 20] if kind in KINDS[-5:] else [1, 30, 70, 90])
-    salt, doomed = draw.choice([None, None, "salt"]), draw.random() < 0.08
-    return Request(prompt, seed=draw.randrange(99), max_tokens=tokens, cache_salt=salt, metadata=doomed, **kind)
+def random_request(rng, family):
+    kind = rng.choice(REQUEST_KINDS if family == "gpt2" else REQUEST_KINDS[:-3])
+    prompt = tiny.random_prompt(40, rng.randrange(2))[: rng.choice([3, 16, 17, 33, 40])]
+    prompt += [rng.randrange(1, 400)] * rng.randrange(2)
+    max_tokens = rng.choice([1, 7, 20] if kind in REQUEST_KINDS[-5:] else [1, 30, 70, 90])
+    salt, must_fail = rng.choice([None, None, "salt"]), rng.random() < 0.08
+    return Request(prompt, seed=rng.randrange(99), max_tokens=max_tokens, cache_salt=salt, metadata=must_fail, **kind)
 
 
 def run_traffic(family, seed, async_scheduling):
-    draw, engine = random.Random(seed), tiny.engine(family, cache_memory=MEMORY[family], max_batch=8)
+    """Runs random requests under faults, and checks their results. Returns how often each kind of event occurred."""
+    rng, engine = random.Random(seed), tiny.engine(family, cache_memory=CACHE_MEMORY[family], max_batch=8)
     core_of(engine).async_scheduling = async_scheduling
-    requests, chunks, cancelled, seen = {}, defaultdict(list), set(), Counter()
-    trouble = [1, 0.1][seed % 2]  # each fault empties the cache, which then never runs short
+    requests, chunks, cancelled, events = {}, defaultdict(list), set(), Counter()
+    fault_rate = [1, 0.1][seed % 2]  # each fault empties the cache, which then never runs short
 
     def fault(rows):
-        """Doomed requests always fail. Other faults come only while several requests run together."""
+        """Always fails a request whose `metadata` is set, and at random fails a batch of several requests."""
         if any(request.metadata for request in rows):
             raise ZeroDivisionError
-        if len(set(map(id, rows))) > 1 and draw.random() < 0.05 * trouble:
-            seen["faults"] += 1
+        if len(set(map(id, rows))) > 1 and rng.random() < 0.05 * fault_rate:
+            events["faults"] += 1
             run_out_of_memory() if len(rows) > 5 else 1 / 0
 
     with failing(engine, fault):
         for step in range(5000):
-            while step < 12 and draw.random() < 0.5:
-                request = random_request(draw, family)
+            while step < 12 and rng.random() < 0.5:
+                request = random_request(rng, family)
                 requests[engine.submit(request)] = request
-            got = []
-            with interrupted_after(
-                draw.randrange(600) if step < 100 and draw.random() < 0.1 * trouble else 10**9
-            ) as left:
-                if requests and step < 60 and draw.random() < 0.04:
-                    cancelled.add(handle := draw.choice(list(requests)))
+            new_chunks = []
+            interrupts = step < 100 and rng.random() < 0.1 * fault_rate
+            with interrupted_after(rng.randrange(600) if interrupts else 10**9) as remaining:
+                if requests and step < 60 and rng.random() < 0.04:
+                    cancelled.add(handle := rng.choice(list(requests)))
                     engine.cancel(handle)
-                got = engine.step()
-            seen["interrupts"] += left[0] < 0
-            for chunk in got:
+                new_chunks = engine.step()
+            events["interrupts"] += remaining[0] < 0
+            for chunk in new_chunks:
                 chunks[chunk.handle].append(chunk)
             check_blocks(engine)
             if step >= 12 and not engine.has_work:
@@ -83,24 +83,25 @@ def run_traffic(family, seed, async_scheduling):
     assert (stats.running, stats.waiting, stats.cache_bytes_used, stats.bias_rows) == (0, 0, 0, 0)
     assert not (engine.fast_path and core_of(engine).runner.steering.vectors.ref_counts)
     for handle, request in requests.items():
-        check_result(chunks[handle], roomy(family).generate(request), request.metadata, handle in cancelled)
-    return seen + Counter(preemptions=stats.preemptions, hits=stats.cached_tokens, cancels=len(cancelled))
+        check_result(chunks[handle], reference_engine(family).generate(request), request.metadata, handle in cancelled)
+    return events + Counter(preemptions=stats.preemptions, hits=stats.cached_tokens, cancels=len(cancelled))
 
 
-def check_result(chunks, alone, doomed, cancelled):
-    for right in alone:
-        *earlier, last = own = [chunk for chunk in chunks if chunk.index == right.index]
+def check_result(chunks, references, must_fail, cancelled):
+    """Asserts that a request's chunks match its unbatched completions, or show its cancellation or injected error."""
+    for expected in references:
+        *earlier, last = sequence_chunks = [chunk for chunk in chunks if chunk.index == expected.index]
         assert not any(chunk.finish_reason for chunk in earlier)
-        tokens = [token for chunk in own for token in chunk.token_ids]
+        tokens = [token for chunk in sequence_chunks for token in chunk.token_ids]
         if cancelled and last.finish_reason == "cancelled":
-            assert tokens == last.completion.token_ids == right.token_ids[: len(tokens)]
-        elif doomed:
+            assert tokens == last.completion.token_ids == expected.token_ids[: len(tokens)]
+        elif must_fail:
             assert last.error.code == "model_failed" and not tokens
         else:
-            assert (tokens, "".join(chunk.text for chunk in own)) == (right.token_ids, right.text)
-            assert (last.completion.token_ids, last.completion.text) == (right.token_ids, right.text)
-            assert last.finish_reason == right.finish_reason
-            assert last.completion.token_logprobs == pytest.approx(right.token_logprobs, abs=1e-3)
+            assert (tokens, "".join(chunk.text for chunk in sequence_chunks)) == (expected.token_ids, expected.text)
+            assert (last.completion.token_ids, last.completion.text) == (expected.token_ids, expected.text)
+            assert last.finish_reason == expected.finish_reason
+            assert last.completion.token_logprobs == pytest.approx(expected.token_logprobs, abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -112,23 +113,24 @@ def check_result(chunks, alone, doomed, cancelled):
         pytest.param("opt", [4, 5], False, marks=pytest.mark.slow),
     ],
 )
-def test_every_page_and_every_result_is_right(family, seeds, async_scheduling):
-    seen = sum((run_traffic(family, seed, async_scheduling) for seed in seeds), Counter())
-    assert seen.keys() >= {"faults", "interrupts", "cancels", "preemptions", *(["hits"] if family == "gpt2" else [])}
+def test_block_accounting_and_results_are_correct_under_random_faults(family, seeds, async_scheduling):
+    events = sum((run_traffic(family, seed, async_scheduling) for seed in seeds), Counter())
+    assert events.keys() >= {"faults", "interrupts", "cancels", "preemptions", *(["hits"] if family == "gpt2" else [])}
 
 
 @pytest.mark.parametrize("async_scheduling", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_each_sequence_gives_its_lone_output_through_200_preemptions(async_scheduling):
-    """Waves of the same short prompts, in other orders. All are admitted, and most must make way as they grow."""
-    draw, engine = random.Random(0), tiny.engine(cache_memory=40 * tiny.BLOCK_BYTES, max_batch=32)
+def test_each_sequence_gives_its_unbatched_output_through_200_preemptions(async_scheduling):
+    """Runs the same short prompts in random orders. All are admitted, and most are preempted as they grow."""
+    rng, engine = random.Random(0), tiny.engine(cache_memory=40 * tiny.BLOCK_BYTES, max_batch=32)
     core_of(engine).async_scheduling, requests = async_scheduling, []
-    for seed, kind in enumerate(KINDS[:1] * 8 + KINDS):
-        fields = kind | {"ignore_eos": True, "max_tokens": 22 if kind in KINDS[-5:] else 70}
-        requests.append(Request(tiny.random_prompt(draw.randrange(8, 17), seed), seed=seed, id=seed, **fields))
-    alone = {(x.id, x.index): x.token_ids for request in requests for x in roomy("gpt2").generate(request)}
+    for seed, kind in enumerate(REQUEST_KINDS[:1] * 8 + REQUEST_KINDS):
+        fields = kind | {"ignore_eos": True, "max_tokens": 22 if kind in REQUEST_KINDS[-5:] else 70}
+        requests.append(Request(tiny.random_prompt(rng.randrange(8, 17), seed), seed=seed, id=seed, **fields))
+    reference = reference_engine("gpt2")
+    expected = {(x.id, x.index): x.token_ids for request in requests for x in reference.generate(request)}
     for _ in range(60):
-        completions = engine.generate(draw.sample(requests, 14))
-        assert all(x.token_ids == alone[x.id, x.index] for x in completions)
+        completions = engine.generate(rng.sample(requests, 14))
+        assert all(x.token_ids == expected[x.id, x.index] for x in completions)
         check_blocks(engine)
         if engine.stats().preemptions >= 200:
             break

@@ -1,3 +1,5 @@
+"""Incremental detokenisation and stop strings."""
+
 import string
 
 import pytest
@@ -9,19 +11,19 @@ from tiltlm_engine.text.detokenizer import Detokenizer, detokenize
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 VOCABULARIES = [Vocabulary(tiny.tokenizer()), Vocabulary(tiny.sentencepiece_like())]
-texts = st.text("ab \né字🙂", max_size=12)
+TEXTS = st.text("ab \né字🙂", max_size=12)
 
 
 @pytest.mark.parametrize("vocabulary", VOCABULARIES)
-@given(prompt=texts, text=texts, stops=st.lists(st.text("ab 字", min_size=1, max_size=3), max_size=1))
+@given(prompt=TEXTS, text=TEXTS, stops=st.lists(st.text("ab 字", min_size=1, max_size=3), max_size=1))
 def test_chunks_are_whole_characters_up_to_the_stop(vocabulary, prompt, text, stops):
-    before, ids = (vocabulary.tokenizer.encode(f"b{prompt}字{rest}") for rest in ("", text))
-    assert ids[: len(before)] == before
-    stream, chunks = Detokenizer(vocabulary, before, stops), []
-    for token in ids[len(before) :]:
-        if not stream.stopped:
-            chunks.append(stream.push(token))
-    chunks.append(stream.flush())
+    prompt_ids, ids = (vocabulary.tokenizer.encode(f"b{prompt}字{rest}") for rest in ("", text))
+    assert ids[: len(prompt_ids)] == prompt_ids
+    detokenizer, chunks = Detokenizer(vocabulary, prompt_ids, stops), []
+    for token in ids[len(prompt_ids) :]:
+        if not detokenizer.stopped:
+            chunks.append(detokenizer.push(token))
+    chunks.append(detokenizer.flush())
     assert "".join(chunks) == (text.split(stops[0])[0] if stops else text)
 
 
@@ -29,19 +31,19 @@ def test_chunks_are_whole_characters_up_to_the_stop(vocabulary, prompt, text, st
 @given(data=st.data())
 def test_any_tokens_give_the_same_text_at_once_as_streamed(vocabulary, data):
     tokens = st.lists(st.integers(0, vocabulary.size - 1), max_size=12)
-    before, ids = vocabulary.tokenizer.encode(data.draw(texts)), data.draw(tokens)
-    stream = Detokenizer(vocabulary, before, ())
-    assert detokenize(vocabulary, before, ids) == "".join(map(stream.push, ids)) + stream.flush()
+    prompt_ids, ids = vocabulary.tokenizer.encode(data.draw(TEXTS)), data.draw(tokens)
+    detokenizer = Detokenizer(vocabulary, prompt_ids, ())
+    assert detokenize(vocabulary, prompt_ids, ids) == "".join(map(detokenizer.push, ids)) + detokenizer.flush()
 
 
-def test_a_tokenizer_that_adds_its_own_space_is_not_given_another():
+def test_a_tokenizer_with_a_prefix_space_is_not_given_another():
     vocabulary = VOCABULARIES[1]
     assert vocabulary.encode(["a"]) == [[4]] and vocabulary.texts[:5] == ["", " ", "a", "b", " a"]
 
 
-def streamed(text, **fields):
+def stream_forced_text(text, **fields):
     ids = tuple(token for character in text for token in tiny.tokenizer().encode(character))
-    return list(tiny.engine().stream("The", controls=[tiny.Script(ids)], max_tokens=len(ids), **fields))
+    return list(tiny.engine().stream("The", controls=[tiny.ForceTokens(ids)], max_tokens=len(ids), **fields))
 
 
 @pytest.mark.parametrize(
@@ -54,7 +56,7 @@ def streamed(text, **fields):
         ("a🙂字", (), "a🙂字", "length"),
     ],
 )
-def test_streaming_through_the_engine(text, stop, expected, reason):
-    chunks = streamed(text, stop=stop)
+def test_a_stream_through_the_engine_ends_before_the_stop_string(text, stop, expected, reason):
+    chunks = stream_forced_text(text, stop=stop)
     assert "".join(chunk.text for chunk in chunks) == chunks[-1].completion.text == expected
     assert [chunk.finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [reason]

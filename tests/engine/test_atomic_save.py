@@ -1,4 +1,4 @@
-"""What a save leaves behind."""
+"""Atomic saves, and the removal of their temporary files."""
 
 import subprocess
 import sys
@@ -10,21 +10,22 @@ from tiltlm import TiltError
 from tiltlm_engine.base.files import replacing
 
 # As safetensors does, it writes a temporary file of its own beside the path that it is given.
-SAVER = """
+SAVE_SCRIPT = """
 import sys
 from pathlib import Path
 from tiltlm_engine.base.files import replacing
 
 with replacing(Path(sys.argv[1])) as draft:
-    (own := draft.with_name(".tmpA1b2C3")).write_text("saved")
+    (temporary := draft.with_name(".tmpA1b2C3")).write_text("saved")
     print(flush=True)
     input()
-    own.replace(draft)
+    temporary.replace(draft)
 """
 
 
-def saving(path):
-    process = subprocess.Popen([sys.executable, "-c", SAVER, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+def start_paused_save(path):
+    """Returns a process that has written its temporary file and waits for a line of input before it finishes."""
+    process = subprocess.Popen([sys.executable, "-c", SAVE_SCRIPT, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     process.stdout.readline()
     return process
 
@@ -35,8 +36,8 @@ def save(path):
 
 
 @pytest.mark.parametrize("name", ["a", "b"])
-def test_the_next_save_removes_a_killed_saves_draft_and_no_running_one(tmp_path, name):
-    with saving(tmp_path / "a") as running, saving(tmp_path / "a") as killed:
+def test_a_save_removes_the_temporary_files_of_killed_saves_but_not_running_ones(tmp_path, name):
+    with start_paused_save(tmp_path / "a") as running, start_paused_save(tmp_path / "a") as killed:
         killed.kill()
         killed.wait()
         save(tmp_path / name)
@@ -46,18 +47,18 @@ def test_the_next_save_removes_a_killed_saves_draft_and_no_running_one(tmp_path,
     assert {path.name for path in tmp_path.iterdir()} == {"a", name}
 
 
-def test_two_saves_of_one_process_keep_their_drafts(tmp_path):
+def test_nested_saves_in_one_process_keep_their_temporary_files(tmp_path):
     with replacing(tmp_path / "a") as draft:
         draft.write_text("outer")
         save(tmp_path / "b")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a": "outer", "b": "next"}
 
 
-def test_a_save_needs_no_locks_and_makes_no_folder(tmp_path, monkeypatch):
+def test_a_save_works_without_file_locks_and_creates_no_folder(tmp_path, monkeypatch):
     with pytest.raises(TiltError, match="cannot write"):
         save(tmp_path / "absent" / "a")
 
-    def unsupported(*arguments, **options):
+    def unsupported(*args, **options):
         raise NotImplementedError
 
     monkeypatch.setattr(filelock.FileLock, "acquire", unsupported)

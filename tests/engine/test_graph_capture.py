@@ -1,4 +1,4 @@
-"""`CudaRecorder` on a model of torch's capture state, and the graphs' memory on a model of its allocator."""
+"""CUDA graph capture against a fake of torch's capture state, and graph memory against a fake of its allocator."""
 
 import contextlib
 import gc
@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from graph_helpers import new_graphs
+from graph_helpers import make_graphs
 from tiltlm import PPLM, Guidance, Lookahead, Request
 from tiltlm.bench.random_models import random_head
 from tiltlm_engine.models.graphs import CudaRecorder, Graphs
@@ -56,6 +56,8 @@ class FakeCuda:
 
 
 class FakeGraph:
+    """Stands in for `torch.cuda.CUDAGraph`, and updates a `FakeCuda` as that version of torch would."""
+
     def __init__(self, cuda):
         self.cuda, self.ended = cuda, False
 
@@ -86,7 +88,7 @@ class FakeGraph:
 
 @pytest.mark.parametrize("version", ["2.11", "2.13"])
 @pytest.mark.parametrize("raises", [True, False], ids=["by the work", "by another thread"])
-def test_after_cuda_invalidates_a_capture_work_goes_on_without_graphs(version, raises, monkeypatch, caplog):
+def test_an_invalidated_capture_falls_back_to_eager(version, raises, monkeypatch, caplog):
     cuda, cpu = FakeCuda(version, monkeypatch), torch.device("cpu")
     graphs = Graphs(CudaRecorder(cpu), cpu)
 
@@ -107,16 +109,16 @@ def test_after_cuda_invalidates_a_capture_work_goes_on_without_graphs(version, r
 
 
 @pytest.mark.cuda
-def test_on_a_gpu_a_read_on_the_host_invalidates_a_capture():
-    graphs, device = new_graphs("cuda")
+def test_on_a_gpu_a_host_sync_invalidates_a_capture():
+    graphs, device = make_graphs("cuda")
     for _ in range(2):
         assert graphs.run("it", lambda x: [x + x.sum().item()], np.ones(2))[0].tolist() == [3, 3]
     torch.cuda.empty_cache()
     assert not graphs.enabled and torch.rand(2, device=device).isfinite().all()
 
 
-class PoolMeter(MetaGpu):
-    """Like torch's caching allocator, a pool cuts blocks from its segments, and never joins or frees segments."""
+class PoolTrackingGpu(MetaGpu):
+    """Measures each graph pool. As in torch's caching allocator, its segments are split but never joined or freed."""
 
     def __init__(self):
         super().__init__()
@@ -132,8 +134,8 @@ class PoolMeter(MetaGpu):
     def release(self, pool):
         self.pools.pop(pool, None)
 
-    def operation(self, func, args, kwargs):
-        out = super().operation(func, args, kwargs)
+    def on_operation(self, func, args, kwargs):
+        out = super().on_operation(func, args, kwargs)
         for x in tree_leaves(out) if self.capturing is not None and not func._schema.is_mutable else ():
             size = x.untyped_storage().nbytes()
             fitting = [segment for segment in self.capturing if segment["free"] >= size]
@@ -141,7 +143,7 @@ class PoolMeter(MetaGpu):
                 self.capturing.append({"size": size, "free": size})
             segment = min(fitting or self.capturing[-1:], key=lambda segment: segment["free"])
             segment["free"] -= size
-            weakref.finalize(x.untyped_storage(), lambda own=segment, n=size: own.update(free=own["free"] + n))
+            weakref.finalize(x.untyped_storage(), lambda part=segment, n=size: part.update(free=part["free"] + n))
         return out
 
     @property
@@ -158,9 +160,9 @@ CONTROLS = {
 
 
 @pytest.mark.parametrize("kind", CONTROLS)
-def test_rising_batch_sizes_leave_the_graphs_the_memory_of_the_largest(kind):
+def test_graph_memory_after_rising_batch_sizes_equals_that_of_the_largest(kind):
     def pool_bytes(sizes):
-        gpu = PoolMeter()
+        gpu = PoolTrackingGpu()
         with gpu.running("llama-8b", max_batch=48, num_hidden_layers=1, vocab_size=1024) as core:
             for rows in sizes:
                 submit(core, [Request([5, 6], n=rows, max_tokens=3, ignore_eos=True, controls=CONTROLS[kind])])

@@ -1,4 +1,4 @@
-"""The transposed weights of PPLM's backward pass on a CPU, and the memory budget."""
+"""The transposed weights that PPLM's backward pass keeps on a CPU, and how they count against `cache_memory`."""
 
 import gc
 import sys
@@ -11,69 +11,70 @@ from faults import check_blocks
 from tiltlm import PPLM, Head
 from tiltlm.engine import core_of
 
-pytestmark = [tiny.NEEDS_NATIVE, pytest.mark.skipif(sys.platform != "linux", reason="only Linux takes pages back")]
+pytestmark = [tiny.NEEDS_NATIVE, pytest.mark.skipif(sys.platform != "linux", reason="only Linux releases memory")]
 WIDTH = 128
 HEAD = Head(torch.randn(2, WIDTH, generator=torch.Generator().manual_seed(0)), torch.zeros(2), ("no", "yes"))
 STEERED = {"controls": [PPLM(head=HEAD, label=1, iterations=1)], "max_tokens": 3, "seed": 0, "logprobs": 3}
-any_weights = pytest.mark.parametrize("weights", [None, "int4"])
+each_weight_format = pytest.mark.parametrize("weights", [None, "int4"])
 
 
-def engine_with(**options):
+def make_engine(**options):
     sizes = {"hidden_size": WIDTH, "intermediate_size": 256, "num_key_value_heads": 4}
     return tiny.on("cpu", tiny.model("llama", **sizes), dtype="float32", **options)
 
 
 @pytest.fixture(autouse=True, scope="module")
-def shared_buffers():
-    """The draw's scratch memory is made once in a process."""
-    engine_with().generate([5], **STEERED)
+def allocate_sampler_scratch():
+    """Allocates the sampler's scratch memory, which is made once a process, so that no test counts it."""
+    make_engine().generate([5], **STEERED)
 
 
 def tensor_bytes():
-    """Without block tables, of which only the written entries take memory."""
+    """Returns the bytes of all CPU tensors but the block tables, of which only the written entries take memory."""
     gc.collect()
     tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor and x.is_cpu and x.dtype != torch.int64]
     storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors if not x.is_mkldnn}
     return sum(storages.values()) + sum(x.nbytes for x in tensors if x.is_mkldnn)
 
 
-def written_bytes(engine):
-    """Memory that the system has taken back reads as zeros."""
+def resident_cache_bytes(engine):
+    """Returns the KV cache's nonzero bytes. Memory that was released to the system reads as zeros."""
     cache = core_of(engine).runner.kv_cache
     return 4 * int(cache.keys.count_nonzero() + cache.values.count_nonzero())
 
 
-@any_weights
-def test_the_copies_and_a_full_prefix_cache_stay_within_cache_memory(weights, caplog):
+@each_weight_format
+def test_the_transposes_and_a_full_prefix_cache_stay_within_cache_memory(weights, caplog):
     budget = 4 << 20
-    engine = engine_with(cache_memory=budget, weights=weights)
+    engine = make_engine(cache_memory=budget, weights=weights)
     engine.generate([tiny.random_prompt(512, seed) for seed in range(5)], max_tokens=1)
-    assert written_bytes(engine) > 0.95 * budget
+    assert resident_cache_bytes(engine) > 0.95 * budget
     before = tensor_bytes()
     engine.generate([5, 6, 7], **STEERED)
     copies = tensor_bytes() - before
     assert copies > 300_000 and not caplog.text
     for seed in (8, 9):
-        assert 0.8 * budget < copies + written_bytes(engine) < 1.02 * budget  # but for the edges of released runs
+        # The 2% above the budget allows for the edges of released memory ranges.
+        assert 0.8 * budget < copies + resident_cache_bytes(engine) < 1.02 * budget
         engine.generate(tiny.random_prompt(512, seed), max_tokens=1)
     check_blocks(engine)
 
 
-@any_weights
-def test_with_no_room_for_the_copies_pplm_gives_the_same_result(weights, caplog):
+@each_weight_format
+def test_with_no_room_for_the_transposes_pplm_gives_the_same_result(weights, caplog):
     budget = 256 << 10
-    engine, expected = engine_with(cache_memory=budget, weights=weights), engine_with(weights=weights)
+    engine, expected = make_engine(cache_memory=budget, weights=weights), make_engine(weights=weights)
     before = tensor_bytes()
     [completion] = engine.generate([5, 6, 7], **STEERED)
-    assert tensor_bytes() - before + written_bytes(engine) <= budget
+    assert tensor_bytes() - before + resident_cache_bytes(engine) <= budget
     assert completion.logprobs == expected.generate([5, 6, 7], **STEERED)[0].logprobs
     assert caplog.text.count("more cache_memory") == 1
 
 
-def test_running_sequences_take_the_copies_room():
-    engine = engine_with(cache_memory=2 << 20)
+def test_running_sequences_evict_the_transposes():
+    engine = make_engine(cache_memory=2 << 20)
     engine.generate([5, 6, 7], **STEERED)
     transposes = core_of(engine).runner.model.lm_head.projection.transposes
     assert transposes.nbytes > 1 << 20
     [completion] = engine.generate(tiny.random_prompt(1000), max_tokens=2, ignore_eos=True)
-    assert len(completion.token_ids) == 2 and transposes.nbytes + written_bytes(engine) <= 2 << 20
+    assert len(completion.token_ids) == 2 and transposes.nbytes + resident_cache_bytes(engine) <= 2 << 20
