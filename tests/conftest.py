@@ -69,7 +69,7 @@ def gpu_check_environment(request, monkeypatch):
 
 @pytest.fixture
 def device(request, monkeypatch):
-    """Yields a device name for `tiny.on`. "replayed" is a CPU that interprets the Triton kernels and replays graphs."""
+    """Yields a device for `tiny.on`. "replayed" is a CPU that interprets Triton kernels and replays graphs."""
     if request.param != "replayed":
         yield request.param
         return
