@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 import llama_cpp_worker
 
 
-def own_process():
+def spawn_worker():
     """Returns a pool of one spawned process, whose threads and peak memory are separate from this one's."""
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 

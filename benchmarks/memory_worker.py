@@ -6,7 +6,7 @@ import torch
 
 from tiltlm import Engine
 from tiltlm.bench.breakdown import peak_bytes, reset_peak_memory
-from tiltlm.bench.measuring import Workload
+from tiltlm.bench.fixed_batches import Workload
 
 
 @functools.cache

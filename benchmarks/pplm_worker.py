@@ -7,7 +7,7 @@ import torch
 
 from prompts import TUNING_PROMPTS
 from tiltlm import PPLM, Engine, Request
-from tiltlm.bench.limits import record_step_matmuls
+from tiltlm.bench.lower_bounds import record_step_matmuls
 from tiltlm.bench.timing import median_seconds
 from tiltlm.engine import core_of
 from tiltlm_engine.base.config import choose_device
@@ -52,5 +52,5 @@ def peak_memory():
 def peer_inputs(dtype):
     assets = core_of(engine(dtype)).assets
     target = assets.head_target(None, "positive")
-    prompt = core_of(engine(dtype)).vocabulary.after_bos(engine(dtype).tokenizer.encode(TUNING_PROMPTS[0]))
+    prompt = core_of(engine(dtype)).vocabulary.with_bos(engine(dtype).tokenizer.encode(TUNING_PROMPTS[0]))
     return prompt, target.head.weight.tolist(), target.head.bias.tolist(), target.index, assets.valences(None).tolist()

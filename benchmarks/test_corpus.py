@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from prompts import TOPICS
 from tiltlm import PPMI, Corpus, Scope, build_corpus
-from tiltlm_engine.assets.corpus.opening import read_texts
+from tiltlm_engine.assets.corpus.loader import read_texts
 from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.text.vocabulary import Vocabulary
 

@@ -10,10 +10,10 @@ import wordfreq
 
 import ctranslate2_worker
 import memory_worker
-from gguf_files import own_process
+from gguf_files import spawn_worker
 from tiltlm import NIWF, Ban, Constraint, Engine, LogitBias, Steer, Valence
-from tiltlm.bench.limits import record_step_matmuls
-from tiltlm.bench.measuring import Workload
+from tiltlm.bench.fixed_batches import Workload
+from tiltlm.bench.lower_bounds import record_step_matmuls
 from tiltlm.bench.peer import transformers_timer
 from tiltlm.bench.random_models import random_vector
 from tiltlm.bench.timing import run_engine
@@ -53,7 +53,7 @@ def ctranslate2_int8(tmp_path_factory):
     if not importlib.util.find_spec("ctranslate2"):
         pytest.skip("needs ctranslate2")
     options = GPT2, str(tmp_path_factory.mktemp("ct2")), cached_engine(GPT2).device.type, torch.get_num_threads()
-    with own_process() as pool:
+    with spawn_worker() as pool:
         pool.submit(ctranslate2_worker.load, *options).result()
         yield pool
 
@@ -90,7 +90,7 @@ def test_64_different_vectors_beside_none(time_against):
 
 def test_a_long_row_among_short_ones(time_against, note):
     """Time and memory follow the tokens held: together, the rows should need little more than in two batches."""
-    with own_process() as together, own_process() as apart:
+    with spawn_worker() as together, spawn_worker() as apart:
         ways = [(together, True), (apart, False)]
         growth = [pool.submit(memory_worker.memory_growth, joined).result() for pool, joined in ways]
         runs = [lambda way=way: way[0].submit(memory_worker.run_mixed_lengths, way[1]).result() for way in ways]

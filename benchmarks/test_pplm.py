@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from gguf_files import own_process
-from pplm_autograd import OneRow, Settings
+from gguf_files import spawn_worker
+from pplm_autograd import PPLMSettings, ReferencePPLM
 from pplm_worker import DEVICE, MODEL, ROWS, matmul_seconds, peak_memory, peer_inputs, run_steps, submit
 from tiltlm_engine.base.config import choose_dtype
 
@@ -15,7 +15,7 @@ STEPS = 5  # of ours after each token of the peer's. It generates only its first
 @pytest.mark.parametrize("dtype", dict.fromkeys([torch.float32, choose_dtype(None, DEVICE)]), ids=str)
 def test_pplm_dt(time_against, benchmark, note, pytestconfig, dtype):
     rounds, samples = pytestconfig.getoption("--pplm-tokens") // STEPS, []
-    with own_process() as pool:
+    with spawn_worker() as pool:
 
         def call(work, *arguments):
             return pool.submit(work, *arguments).result()
@@ -23,8 +23,8 @@ def test_pplm_dt(time_against, benchmark, note, pytestconfig, dtype):
         prompt, weight, bias, label, valence = call(peer_inputs, dtype)
         model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(DEVICE)
         weight, bias, valence = (torch.tensor(values, device=DEVICE) for values in (weight, bias, valence))
-        settings = Settings(10, 0.04, 1.0, 0.95, 0, threshold="dynamic", target="positive")
-        peer = OneRow(model, prompt, settings, (weight, bias, label), valence=valence)
+        settings = PPLMSettings(10, 0.04, 1.0, 0.95, 0, threshold="dynamic", target="positive")
+        peer = ReferencePPLM(model, prompt, settings, (weight, bias, label), valence=valence)
         peer.generate(1)
         call(submit, dtype, 1)
         call(run_steps, dtype, 1)

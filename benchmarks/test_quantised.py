@@ -10,8 +10,8 @@ import gguf_files
 import llama_cpp_worker
 import memory_worker
 from tiltlm import NIWF, Engine
-from tiltlm.bench.measuring import Workload
-from tiltlm.bench.random_models import made_up_tokenizer, random_model
+from tiltlm.bench.fixed_batches import Workload
+from tiltlm.bench.random_models import random_model, synthetic_tokenizer
 from tiltlm.bench.timing import run_engine
 from tiltlm_engine.models.loader.pretrained import load_model
 
@@ -24,7 +24,7 @@ WORK = {"1": (1, 8, 32), "32": (32, 8, 32), "prefill": (1, 512, 1)}  # rows, pro
 def random_folder(tmp_path_factory):
     folder, model = tmp_path_factory.mktemp("llama-1b"), random_model("llama-1b", torch.bfloat16, CPU)
     model.save_pretrained(folder)
-    made_up_tokenizer(model.config.vocab_size).save_pretrained(folder)
+    synthetic_tokenizer(model.config.vocab_size).save_pretrained(folder)
     return folder
 
 
@@ -34,7 +34,7 @@ def engines(request, tmp_path_factory):
     if not all(map(importlib.util.find_spec, ("llama_cpp", "gguf"))):
         pytest.skip("needs llama-cpp-python and gguf")
     name = MODELS[request.param] or request.getfixturevalue("random_folder")
-    with gguf_files.own_process() as pool:
+    with gguf_files.spawn_worker() as pool:
         paths = gguf_files.quantised_files(load_model(name, torch.float32), tmp_path_factory.mktemp("gguf"), pool)
 
         @functools.cache
@@ -62,6 +62,6 @@ def test_beside_llama_cpp(time_against, note, benchmark, engines, weights, work)
 def test_peak_memory_while_loading_and_running(random_folder, note):
     peaks = []
     for options in ({"weights": "int4"}, {}):
-        with gguf_files.own_process() as pool:
+        with gguf_files.spawn_worker() as pool:
             peaks.append(pool.submit(memory_worker.peak_after_loading, random_folder, options).result())
     note(f"{peaks[0] / 1e9:.2f} GB in int4 against {peaks[1] / 1e9:.2f} GB in float32: {peaks[0] / peaks[1]:.0%}")

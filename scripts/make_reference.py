@@ -9,11 +9,11 @@ import re
 from pathlib import Path
 
 import tiltlm
-from tiltlm.engine_args import EngineArgs
-from tiltlm_engine.base.fields import LARGEST, declared, defaults, json_schemas
+from tiltlm.args import EngineArgs
+from tiltlm_engine.base.fields import LARGEST, declared_fields, defaults, json_schemas
 
 DOCS = Path(__file__).parents[1] / "docs"
-MARKED = re.compile(r"(<!-- fields: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+FIELD_TABLE = re.compile(r"(<!-- fields: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 CASES = {"head": "with a head", "bag": "with a bag alone", "corpus": "on a corpus", "prompt": "on the prompt"}
 CASES |= {"log": "in the log form", "additive": "in the additive form"}
 # pydantic uses the second key of each pair when a validator wraps the type.
@@ -31,7 +31,7 @@ def format_value(value):
 
 
 def format_default(cls, name):
-    if declared(cls)[name].default is dataclasses.MISSING:
+    if declared_fields(cls)[name].default is dataclasses.MISSING:
         return "required"
     by_case = {case: values.get(name) for case, values in defaults(cls).items()}
     if len(set(by_case.values())) == 1:
@@ -55,15 +55,15 @@ def markdown_table(name, *field_names):
     rows = [["Field", "Default", "Values", "Meaning"], ["---"] * 4]
     rows += [
         [f"`{field}`", format_default(cls, field), format_allowed_values(schemas[field]), schemas[field]["description"]]
-        for field in field_names or sorted(declared(cls), key=lambda field: field not in cls.__annotations__)
+        for field in field_names or sorted(declared_fields(cls), key=lambda field: field not in cls.__annotations__)
     ]
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
-def with_tables(text):
-    return MARKED.sub(lambda match: f"{match[1]}\n{markdown_table(*match[2].split())}\n{match[3]}", text)
+def regenerate_tables(text):
+    return FIELD_TABLE.sub(lambda match: f"{match[1]}\n{markdown_table(*match[2].split())}\n{match[3]}", text)
 
 
 if __name__ == "__main__":
     for page in DOCS.glob("*.md"):
-        page.write_text(with_tables(page.read_text()))
+        page.write_text(regenerate_tables(page.read_text()))

@@ -17,12 +17,12 @@ def write_rows(rows, name="in.jsonl"):
     Path(name).write_text("".join((row if isinstance(row, str) else json.dumps(row)) + "\n" for row in rows))
 
 
-def records(name="out.jsonl"):
+def read_records(name="out.jsonl"):
     return [json.loads(line) for line in Path(name).read_text().splitlines()]
 
 
 def sorted_records(name="out.jsonl"):
-    return sorted(json.dumps(record, sort_keys=True) for record in records(name))
+    return sorted(json.dumps(record, sort_keys=True) for record in read_records(name))
 
 
 def mixed_rows(count):

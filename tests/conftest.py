@@ -58,18 +58,18 @@ def temporary_cache_folder(tmp_path, monkeypatch):
 def gpu_check_environment(request, monkeypatch):
     """Hides optional packages from tests that can run on a GPU, since the GPU check has only the core dependencies."""
     if "device" in request.fixturenames or request.node.get_closest_marker("cuda"):
-        from tiltlm_engine.assets.lexicons.lexicon import embedded_lexicon
+        from tiltlm_engine.assets.lexicon import embedded_lexicon
 
         embedded_lexicon.cache_clear()
         for name in ("vaderSentiment", "wordfreq", "sentencex"):
             monkeypatch.setitem(sys.modules, name, None)
     if torch.cuda.is_available():  # an engine compiles only what its test needs
-        monkeypatch.setattr("tiltlm.engine.warm", lambda core: None)
+        monkeypatch.setattr("tiltlm.engine.warm_up", lambda core: None)
 
 
 @pytest.fixture
 def device(request, monkeypatch):
-    """Yields a device for `tiny.on`. "replayed" is a CPU that interprets Triton kernels and replays graphs."""
+    """Yields a device for `tiny.engine_on`. "replayed" is a CPU that interprets Triton kernels and replays graphs."""
     if request.param != "replayed":
         yield request.param
         return
@@ -77,7 +77,7 @@ def device(request, monkeypatch):
     import tiny
 
     monkeypatch.setattr("tiltlm_engine.runners.model_runner.default_recorder", replay.default_recorder)
-    with tiny.native_loops(False):
+    with tiny.c_kernels(False):
         yield request.param
 
 

@@ -35,7 +35,7 @@ def interrupted_after(num_events):
         assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
 
 
-def failing(engine, fault):
+def inject_fault(engine, fault):
     """Returns a patch that calls `fault`, which may raise, after each forward pass with the request of each row."""
     runner, execute = core_of(engine).runner, core_of(engine).runner.execute
 

@@ -17,7 +17,7 @@ graph_devices = pytest.mark.parametrize("device", [tiny.REPLAYED, tiny.CUDA], in
 
 def small_engine(device, **options):
     model = tiny.model("llama", num_attention_heads=2, num_key_value_heads=1, num_hidden_layers=1)
-    return tiny.on(device, model, **options)
+    return tiny.engine_on(device, model, **options)
 
 
 def make_request(prompt_len, max_tokens, *controls, **fields):

@@ -11,13 +11,13 @@ from torch.utils._pytree import tree_leaves
 
 from replay import OpInterceptor, aten
 from tiltlm import Lexicon
-from tiltlm.bench.random_models import SHAPES, SIZES, made_up_tokenizer
+from tiltlm.bench.random_models import SHAPES, SIZES, synthetic_tokenizer
 from tiltlm_engine.base.config import EngineConfig
 from tiltlm_engine.core import Core
 from tiltlm_engine.runners import model_runner
 
 META = torch.device("meta")
-tokenizer = functools.cache(made_up_tokenizer)
+tokenizer = functools.cache(synthetic_tokenizer)
 
 
 class MetaGpu(OpInterceptor):
@@ -77,7 +77,7 @@ class MetaGpu(OpInterceptor):
         pass
 
     @contextlib.contextmanager
-    def running(self, name, dtype=torch.bfloat16, max_batch=32, graphs=True, weights=None, **overrides):
+    def make_core(self, name, dtype=torch.bfloat16, max_batch=32, graphs=True, weights=None, **overrides):
         """Yields a `Core` on this fake GPU, for the benchmark's model shape of this name."""
         sizes, extra_fields = SHAPES[name]
         fields = dict(zip(SIZES, sizes, strict=True)) | extra_fields | {"bos_token_id": 0, "eos_token_id": 0}
@@ -85,7 +85,7 @@ class MetaGpu(OpInterceptor):
         with META:
             model = transformers.AutoModelForCausalLM.from_config(hf_config, dtype=dtype)
         config = EngineConfig(META, dtype, "triton", max_batch, 1 << 34, True, graphs, weights=weights)
-        with mock.patch.object(model_runner, "default_recorder", lambda device, backend: self), self.watching():
+        with mock.patch.object(model_runner, "default_recorder", lambda device, backend: self), self.intercept():
             core = Core(model.eval(), tokenizer(model.config.vocab_size), config)
             self.strict = True
             yield core

@@ -9,7 +9,7 @@ from transformers import DynamicCache
 
 
 @dataclass
-class Settings:
+class PPLMSettings:
     iterations: int
     step_size: float
     gamma: float
@@ -26,7 +26,7 @@ class Settings:
     valence_weight: float = 2.0
 
 
-class OneRow:
+class ReferencePPLM:
     """`head` is (weight, bias, label's index), `bag` a list of ids, and `valence` one value a token."""
 
     def __init__(self, model, prompt, settings, head=None, bag=(), valence=None, pooling_start=0):

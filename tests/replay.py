@@ -27,7 +27,7 @@ class OpInterceptor(TorchDispatchMode):
         return self.on_operation(func, args, kwargs)
 
     @contextlib.contextmanager
-    def watching(self):
+    def intercept(self):
         with mock.patch.object(KernelInterface, "__getitem__", lambda *args: partial(self.on_kernel, *args)), self:
             yield self
 
@@ -67,7 +67,7 @@ class ReplayRecorder:
         self.pools = {}
 
     def record(self, work, pool):
-        with GraphRecording().watching() as recording:
+        with GraphRecording().intercept() as recording:
             results = work()
         memory = self.pools.setdefault(pool, [])
         memory += recording.memory

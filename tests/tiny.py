@@ -50,12 +50,12 @@ REPLAYED = pytest.param("replayed", marks=NEEDS_INTERPRETER)
 NATIVE_LIBRARY = native.LIBRARY
 
 
-def slow_but(quick_indices, cases):
+def slow_except(quick_indices, cases):
     """Returns the cases for `parametrize`, with all but those at `quick_indices` marked slow."""
     return [case if i in quick_indices else pytest.param(*case, marks=pytest.mark.slow) for i, case in enumerate(cases)]
 
 
-def native_loops(enabled):
+def c_kernels(enabled):
     """Returns a patch that turns the C kernels on, or off as in an install that had no compiler."""
     return mock.patch.object(native, "LIBRARY", NATIVE_LIBRARY if enabled else None)
 
@@ -113,7 +113,7 @@ def multimodal(family):
     return add_weight_noise(transformers.AutoModelForImageTextToText.from_config(config))
 
 
-def saved(folder, hf_model, **options):
+def save_model(folder, hf_model, **options):
     hf_model.save_pretrained(folder, **options)
     tokenizer().save_pretrained(folder)
     return folder
@@ -165,7 +165,7 @@ def engine_for(hf_model, **options):
     return Engine.from_model(hf_model, tokenizer(), **options)
 
 
-def on(device, hf_model, **options):
+def engine_on(device, hf_model, **options):
     """Returns an engine for the model on a device that the `device` fixture names."""
     placement = {"device": "cpu", "backend": "triton"} if device == "replayed" else {"device": device}
     return engine_for(hf_model, **placement, **options)

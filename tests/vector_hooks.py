@@ -5,7 +5,7 @@ import functools
 
 
 @contextlib.contextmanager
-def hooked(layers, controls, prompt_length):
+def steering_hooks(layers, controls, prompt_length):
     """Steers forward passes that start at position 0. With no `prompt_length`, every position is steered."""
 
     def hook(index, _module, _inputs, output):
@@ -27,7 +27,7 @@ def hooked(layers, controls, prompt_length):
         yield
 
 
-def blocks(model):
+def decoder_layers(model):
     names = {"gpt2": "transformer.h", "gpt_neox": "gpt_neox.layers", "t5": "decoder.block"}
     names |= {"bart": "model.decoder.layers", "opt": "model.decoder.layers"}
     return model.get_submodule(names.get(model.config.model_type, "model.layers"))

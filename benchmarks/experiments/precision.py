@@ -15,7 +15,7 @@ import torch
 
 from sentiment_report import markdown
 from tiltlm import Engine, Request, StepControl
-from tiltlm.training.labelled import read_texts
+from tiltlm.training.data import read_texts
 from tiltlm_engine.models.loader.pretrained import load_model, load_tokenizer
 
 MODELS = ["openai-community/gpt2", "openai-community/gpt2-medium", "HuggingFaceTB/SmolLM2-135M-Instruct"]
@@ -53,7 +53,7 @@ def llama_cpp_logits(name, weights, passages):
     import gguf_files
     import llama_cpp_worker
 
-    with gguf_files.own_process() as pool, tempfile.TemporaryDirectory() as folder:
+    with gguf_files.spawn_worker() as pool, tempfile.TemporaryDirectory() as folder:
         paths = gguf_files.quantised_files(load_model(name, torch.float32), Path(folder), pool)
         threads = torch.get_num_threads()
         for kind in weights:

@@ -21,10 +21,10 @@ from tiltlm.batch.tasks import row_seed
 from tiltlm.evaluation.classifier import Classifier
 from tiltlm.evaluation.judge import classify
 from tiltlm.evaluation.perplexity import Perplexity
-from tiltlm.training.labelled import read_texts
+from tiltlm.training.data import read_texts
 from tiltlm_engine.assets.registry import SENTIMENT_CLASSIFIER
 from tiltlm_engine.base.config import DTYPES, choose_device
-from tiltlm_engine.base.files import replacing
+from tiltlm_engine.base.files import atomic_write
 from tiltlm_engine.controls.builtin import as_control
 
 CLASSES = ("positive", "negative")
@@ -61,7 +61,7 @@ def disk_cached(folder, key, work):
     path = folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:20]}.json"
     if not path.exists():
         result = work()
-        with replacing(path) as draft:
+        with atomic_write(path) as draft:
             draft.write_text(json.dumps(result))
     return json.loads(path.read_text())
 

@@ -21,7 +21,7 @@ from tiltlm.evaluation.diversity import distinct, entropy
 from tiltlm.evaluation.perplexity import Perplexity
 from tiltlm.evaluation.uncertainty import rank_test
 from tiltlm_engine.base.config import choose_device, choose_dtype
-from tiltlm_engine.base.files import replacing
+from tiltlm_engine.base.files import atomic_write
 
 PRINTED_NIWF = {"type": "niwf", "corpus": "corpus", "form": "additive", "strength": 1, "once": False}
 PRINTED_PPMI = {"type": "ppmi", "corpus": "corpus", "min_count": 1, "include_context": True, "once": False}
@@ -78,7 +78,7 @@ class Experiment:
             fields = {"n": 5, "max_tokens": 10, "unique_first_token": unique, **FIELDS[name]}
             fields |= {"num_beams": beams, "temperature": 0} if beams else {"top_k": 50}
             requests = [self._request(i, *prompt, fields) for i, prompt in enumerate(SPECIFICITY_PROMPTS, 100 * seed)]
-            with replacing(path) as draft:
+            with atomic_write(path) as draft:
                 draft.write_text("".join(json.dumps(self._record(x)) + "\n" for x in self.engine.generate(requests)))
         return [json.loads(line) for line in path.read_text().splitlines()]
 

@@ -33,14 +33,14 @@ def cached_summary(options, way, article, topic):
     path = options.folder / f"{way}; {article}; {'' if way == 'plain' else topic}.json"
     if not path.exists():
         summariser, strength = load_summariser(options.model), None
-        prompt = summariser.prompt(read_article(options.articles / f"{article}.txt"), truncate=False)
+        prompt = summariser.build_prompt(read_article(options.articles / f"{article}.txt"), truncate=False)
         if way == "about":
-            done, strength = summariser.about(prompt, [topic], [Grounded()], {})
+            done, strength = summariser.summarise_about(prompt, [topic], [Grounded()], {})
         elif way == "plain":
-            done = summariser.summaries(prompt, [], {})[0]
+            done = summariser.summarise(prompt, [], {})[0]
         else:
             page = corpus_from_texts([PAGES[topic]], summariser.engine.tokenizer)
-            done = summariser.summaries(prompt, [NIWF(page, **NIWF_WAYS[way])], {})[0]
+            done = summariser.summarise(prompt, [NIWF(page, **NIWF_WAYS[way])], {})[0]
         path.write_text(json.dumps(done.to_dict() | {"strength": strength}))
     return json.loads(path.read_text())
 

@@ -16,8 +16,8 @@ from sentiment_report import cell, markdown
 from tiltlm import PPLM, Engine, Request, Steer, Vector, evaluate, train_vector
 from tiltlm.evaluation import uncertainty
 from tiltlm.evaluation.classifier import Classifier
-from tiltlm.training.labelled import read_texts
-from tiltlm.training.self_labelled import write_samples
+from tiltlm.training.data import read_texts
+from tiltlm.training.synthetic_data import sample_texts
 from tiltlm.word_lists import read_words
 
 SENTENCES, SENTENCE_TOKENS = 48, 20
@@ -43,7 +43,7 @@ def sentences(engine, words):
 
 def topic_vectors(engine, bags, folder):
     """Each points toward its own topic's sentences, and away from text that the model writes unprompted."""
-    plain = write_samples(engine, ["The"], SENTENCES, SENTENCE_TOKENS, 0, int)
+    plain = sample_texts(engine, ["The"], SENTENCES, SENTENCE_TOKENS, 0, int)
     for topic, words in bags.items():
         if not (path := folder / f"{topic}.safetensors").exists():
             train_vector(engine, sentences(engine, words), plain).save(path)

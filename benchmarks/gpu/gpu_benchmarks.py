@@ -9,11 +9,11 @@ import torch
 
 import gpu_traffic
 import samplers
-from pplm_autograd import OneRow, Settings
+from pplm_autograd import PPLMSettings, ReferencePPLM
 from tiltlm import PPLM, BiasControl, Engine, Lexicon, Lookahead, Request, Valence
-from tiltlm.bench.limits import as_cuda_graph
-from tiltlm.bench.measuring import Workload, measure
-from tiltlm.bench.random_models import made_up_tokenizer, random_head, random_model
+from tiltlm.bench.fixed_batches import Workload, measure_batches
+from tiltlm.bench.lower_bounds import as_cuda_graph
+from tiltlm.bench.random_models import random_head, random_model, synthetic_tokenizer
 from tiltlm.bench.timing import median_seconds
 from tiltlm.engine import core_of
 from tiltlm_engine.base.config import choose_dtype
@@ -79,7 +79,7 @@ def start_engine(name, sizes, device, log):
     """Returns an engine, the bytes of weights that its step reads, and a lexicon that gives every token a valence."""
     with log.stage("loading and warming up"):
         model = build_model(name, sizes, device)
-        tokenizer = made_up_tokenizer(model.config.vocab_size)
+        tokenizer = synthetic_tokenizer(model.config.vocab_size)
         engine = Engine.from_model(model, tokenizer)
         log.watch(core_of(engine))
     lookups = {id(x.weight) for x in model.modules() if isinstance(x, torch.nn.Embedding)}
@@ -137,7 +137,7 @@ def decoding(name, sizes, device, log):
                 Workload(rows, 8, sizes.steps, controls),
                 functools.partial(build_model, name, sizes, device),
             )
-            log.write(lockstep=measure(engine, [workload], peer, rounds=3)[0])
+            log.write(lockstep=measure_batches(engine, [workload], peer, rounds=3)[0])
 
 
 def peer(name, sizes, device, log):
@@ -159,11 +159,13 @@ def pplm(sizes, device, log):
     control = PPLM(head=head, label="positive", threshold="dynamic", lexicon=lexicon)
     workload = Workload(max(sizes.rows), 8, sizes.steps, [control])
     with log.stage("the engine"), engine:
-        [result] = measure(engine, [workload], None, rounds=1)
+        [result] = measure_batches(engine, [workload], None, rounds=1)
         prompt, valence = workload.prompts(engine)[0], core_of(engine).assets.valences(lexicon).to(device)
     with log.stage("the baseline"):
-        settings = Settings(10, 0.04, 1.0, 0.95, 0, threshold="dynamic", target="positive")
-        one_row = OneRow(model, prompt, settings, (head.weight.to(device), head.bias.to(device), 1), valence=valence)
+        settings = PPLMSettings(10, 0.04, 1.0, 0.95, 0, threshold="dynamic", target="positive")
+        one_row = ReferencePPLM(
+            model, prompt, settings, (head.weight.to(device), head.bias.to(device), 1), valence=valence
+        )
         baseline = 1 / median_seconds(lambda: one_row.generate(1), device, rounds=3)
     speedup = result["tiltlm"]["tokens_per_second"] / baseline
     log.write(result=result | {"baseline_tokens_per_second": baseline, "speedup": speedup})

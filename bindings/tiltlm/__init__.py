@@ -12,11 +12,11 @@ if TYPE_CHECKING:  # the public names; `as` tells a type checker that they are e
     from tiltlm.training.heads import train_head as train_head
     from tiltlm.training.vectors import train_vector as train_vector
     from tiltlm_engine.assets.corpus.index import Corpus as Corpus
-    from tiltlm_engine.assets.corpus.opening import build_corpus as build_corpus
-    from tiltlm_engine.assets.corpus.opening import corpus_from_texts as corpus_from_texts
-    from tiltlm_engine.assets.heads.head import Head as Head
-    from tiltlm_engine.assets.lexicons.lexicon import Lexicon as Lexicon
-    from tiltlm_engine.assets.vectors.vector import Vector as Vector
+    from tiltlm_engine.assets.corpus.loader import build_corpus as build_corpus
+    from tiltlm_engine.assets.corpus.loader import corpus_from_texts as corpus_from_texts
+    from tiltlm_engine.assets.heads import Head as Head
+    from tiltlm_engine.assets.lexicon import Lexicon as Lexicon
+    from tiltlm_engine.assets.vectors import Vector as Vector
     from tiltlm_engine.base.errors import RequestError as RequestError
     from tiltlm_engine.base.errors import TiltError as TiltError
     from tiltlm_engine.controls.builtin import NIWF as NIWF
@@ -48,7 +48,7 @@ else:
         "tiltlm.evaluation": "evaluate score_ratings write_rating_sheet",
         "tiltlm.training.heads": "train_head",
         "tiltlm.training.vectors": "train_vector",
-        "tiltlm_engine.assets.corpus.opening": "Corpus build_corpus corpus_from_texts",
+        "tiltlm_engine.assets.corpus.loader": "Corpus build_corpus corpus_from_texts",
         "tiltlm_engine.assets.registry": "Head Lexicon Vector",
         "tiltlm_engine.base.errors": "RequestError TiltError",
         "tiltlm_engine.controls.base": "RowView Scope",

@@ -20,7 +20,7 @@ from tiltlm_engine.base.fields import Number, check
 from tiltlm_engine.outputs import Chunk, Completion, Stats
 from tiltlm_engine.requests.prepared import PreparedRequest
 from tiltlm_engine.requests.request import Request, ServingLimits, mask_controls
-from tiltlm_kernels.threads import release_team, work_alone
+from tiltlm_kernels.native import disable_omp_threads, release_omp_threads
 
 NUM_PREPARE_THREADS = 4
 
@@ -48,7 +48,7 @@ class AsyncEngine:
 
     async def stream(self, prompt: Prompt | None = None, **fields: Any) -> AsyncGenerator[Chunk, None]:
         """Yields one prompt's chunks as they are generated, as `Engine.stream` does."""
-        async with self._thread.running([single_request(prompt, fields)], ServingLimits(streamed=True)) as stream:
+        async with self._thread.submit([single_request(prompt, fields)], ServingLimits(streamed=True)) as stream:
             async for chunks in stream:
                 for chunk in chunks:
                     if chunk.error:
@@ -60,7 +60,7 @@ class AsyncEngine:
     ) -> None:
         """Lets requests name an asset, as `Engine.register` does. A path is read on the caller's thread."""
         self._thread.engine.register(name, asset, kind=kind)
-        release_team()
+        release_omp_threads()
 
     def stats(self) -> Stats:
         """Returns the engine's statistics as of the last step."""
@@ -83,7 +83,7 @@ class AsyncEngine:
 
     async def _generate_one(self, request: Request) -> list[Completion]:
         try:
-            async with self._thread.running([request], ServingLimits()) as stream:
+            async with self._thread.submit([request], ServingLimits()) as stream:
                 completions = [chunk.completion async for chunks in stream for chunk in chunks if chunk.completion]
                 return sort_completions(completions)
         except RequestError as error:
@@ -144,10 +144,10 @@ class DecodeThread:
         self._streams: dict[int, ChunkStream] = {}
         self._lock = threading.Lock()
         # Separate pools, so that no request waits behind another kind of slow work: counting PPMI, compiling a schema.
-        self._plain_pool = ThreadPoolExecutor(2, "tiltlm-prepare", work_alone)
-        self._control_pool = ThreadPoolExecutor(NUM_PREPARE_THREADS, "tiltlm-prepare", work_alone)
-        self._mask_pool = ThreadPoolExecutor(NUM_PREPARE_THREADS, "tiltlm-prepare", work_alone)
-        release_team()
+        self._plain_pool = ThreadPoolExecutor(2, "tiltlm-prepare", disable_omp_threads)
+        self._control_pool = ThreadPoolExecutor(NUM_PREPARE_THREADS, "tiltlm-prepare", disable_omp_threads)
+        self._mask_pool = ThreadPoolExecutor(NUM_PREPARE_THREADS, "tiltlm-prepare", disable_omp_threads)
+        release_omp_threads()
         self._thread = threading.Thread(target=self._run, name="tiltlm-decode", daemon=True)
         self._thread.start()
 
@@ -156,7 +156,7 @@ class DecodeThread:
             raise RequestError(None, failure.message, failure.code)
 
     @contextlib.asynccontextmanager
-    async def running(
+    async def submit(
         self,
         requests: Sequence[Request],
         limits: ServingLimits,

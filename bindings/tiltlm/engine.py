@@ -8,8 +8,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from tiltlm.engine_args import DEFAULT_MAX_BATCH, EngineArgs
-from tiltlm.warming import warm_up as warm
+from tiltlm.args import DEFAULT_MAX_BATCH, EngineArgs
+from tiltlm.warmup import warm_up
 from tiltlm_engine.assets.registry import CorpusSource, HeadSource, LexiconSource, VectorSource
 from tiltlm_engine.base.config import EngineConfig, choose_device, choose_dtype, parse_memory
 from tiltlm_engine.base.errors import RequestError, TiltError
@@ -17,7 +17,7 @@ from tiltlm_engine.base.fields import Text, check, from_mapping, refuse
 from tiltlm_engine.core import Core
 from tiltlm_engine.models.loader import pretrained
 from tiltlm_engine.outputs import Chunk, Completion, Stats
-from tiltlm_engine.requests.request import Request, ServingLimits, variant
+from tiltlm_engine.requests.request import Request, ServingLimits, copy_request
 from tiltlm_kernels.backends import backend_name, load_backend
 
 Prompt = str | Sequence[int] | Request
@@ -53,7 +53,7 @@ class Engine:
         self._core: Core | None = Core(model, tokenizer, config)
         self.fast_path, self._outbox = self._core.runner.model is not None, self._core.outbox
         if needs_warm_up and (config.device.type, config.backend) == ("cuda", "triton"):
-            warm(self._core)
+            warm_up(self._core)
 
     def generate(self, prompts: Prompt | Iterable[Prompt] | None = None, **fields: Any) -> list[Completion]:
         """Returns every prompt's completions, in order. `fields` are `Request`'s, for prompts that are not one.
@@ -61,7 +61,7 @@ class Engine:
         A single prompt that fails raises `RequestError`. In a list, it gives one `Completion` with `error` set.
         """
         requests, is_single = build_requests(prompts, fields)
-        completions = [completion for _, group in sorted(completed(self, requests)) for completion in group]
+        completions = [completion for _, group in sorted(iter_completions(self, requests)) for completion in group]
         return report_errors(completions, len(requests), is_single)
 
     def stream(self, prompt: Prompt | None = None, **fields: Any) -> Generator[Chunk, None, None]:
@@ -138,7 +138,7 @@ def core_of(engine: Engine) -> Core:
     return core
 
 
-def completed(
+def iter_completions(
     engine: Engine, requests: Iterable[Request | Completion | None]
 ) -> Iterator[tuple[int, list[Completion]]]:
     """Runs requests, and yields each one's input index and completions as it finishes.
@@ -179,12 +179,12 @@ def completed(
             core.cancel_all(outbox)
 
 
-def all_samples(
+def generate_all(
     engine: Engine, requests: Iterable[Request], on_finish: Callable[[], object] = lambda: None
 ) -> list[Completion]:
     """Returns all completions in input order, or raises the first error. Calls `on_finish` after each request."""
     by_index = {}
-    for index, completions in completed(engine, requests):
+    for index, completions in iter_completions(engine, requests):
         if completions[0].error:
             raise completions[0].error
         by_index[index] = completions
@@ -253,5 +253,5 @@ def build_requests(prompts: Any, fields: dict[str, Any]) -> tuple[list[Request],
         elif not isinstance(prompt, Request):
             request = Request.from_dict(fields if prompt is None else {**fields, "prompt": prompt})
             template = None if prompt is None else request
-        requests.append(variant(request, index if request.id is None else request.id, new_prompt))
+        requests.append(copy_request(request, index if request.id is None else request.id, new_prompt))
     return requests, is_single

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from tiltlm.engine import Engine, core_of
-from tiltlm.figures import legible, save_figure
+from tiltlm.figures import escape_unprintable, save_figure
 from tiltlm_engine.controls.builtin import PPLM, Control
 from tiltlm_engine.outputs import Chunk
-from tiltlm_engine.requests.request import Request, wants_bos
+from tiltlm_engine.requests.request import Request, effective_add_bos
 
 UNSTEERED, TOGETHER = "unsteered", "together"
 
 
-def explanation(engine: Engine, request: Request, temperature: float, top: int) -> dict[str, Any]:
+def explain_next_token(engine: Engine, request: Request, temperature: float, top: int) -> dict[str, Any]:
     """Returns the `top` tokens of each condition, in unsteered order, with their logprobs in every condition."""
-    base = replace(request, controls=(), add_bos=wants_bos(request), temperature=1.0, num_beams=1, logprobs=0)
+    base = replace(request, controls=(), add_bos=effective_add_bos(request), temperature=1.0, num_beams=1, logprobs=0)
     conditions = {UNSTEERED: base, f"temperature {temperature:g}": replace(base, temperature=temperature)}
     conditions |= {
         name: replace(base, controls=[control]) for name, control in _name_controls(request.controls).items()
@@ -49,11 +49,11 @@ def plot(report: Mapping[str, Any], path: Path) -> None:
         values = [token["logprobs"][name] for token in tokens]
         style = ["k.-", "k.--"][i] if i < 2 else "osD^v"[(i - 2) % 5] + ":"
         axes.plot([math.nan if x is None else x for x in values], style, label=name, alpha=0.45 if i == 1 else 1)
-    labels = [legible(token["text"].strip()) or repr(token["text"]) for token in tokens]
+    labels = [escape_unprintable(token["text"].strip()) or repr(token["text"]) for token in tokens]
     axes.set_xticks(range(len(tokens)), labels, rotation=50, ha="right", rotation_mode="anchor", parse_math=False)
     axes.set_ylabel("Log-probability")
     title = f"The next token after “{report['prompt'][-60:]}” ({report['model'][-40:]})"
-    axes.set_title(legible(title), parse_math=False)
+    axes.set_title(escape_unprintable(title), parse_math=False)
     axes.grid(alpha=0.25)
     figure.legend(loc="outside right center")
     save_figure(figure, path)

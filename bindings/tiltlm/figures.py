@@ -4,16 +4,16 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tiltlm_engine.base.files import replacing
+from tiltlm_engine.base.files import atomic_write
 
 
-def legible(text: str) -> str:
+def escape_unprintable(text: str) -> str:
     """Replaces the characters that XML cannot hold, such as control characters, with backslash escapes."""
     return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def save_figure(figure: Any, path: Path) -> None:
-    with replacing(path) as draft:
+    with atomic_write(path) as draft:
         figure.savefig(draft, dpi=110, format=path.suffix[1:].lower())
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow
 
-from tiltlm.batch.columns import FIELDS, JSON_FIELDS, without_gaps
+from tiltlm.batch.columns import FIELDS, JSON_FIELDS, to_plain_python
 from tiltlm.batch.tasks import as_request, with_defaults
-from tiltlm.engine import Engine, completed
+from tiltlm.engine import Engine, iter_completions
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.outputs import Completion
 from tiltlm_engine.requests.request import Request
@@ -50,7 +50,7 @@ class Worker:
         if not field_columns.keys() & {"prompt", "messages"}:
             raise RequestError("prompt", f"the dataset needs a prompt or messages column; it has {list(columns)}")
         rows = (dict(zip(field_columns, row, strict=True)) for row in zip(*field_columns.values(), strict=True))
-        results = sorted(completed(self.engine, map(self._row_to_request, rows)))
+        results = sorted(iter_completions(self.engine, map(self._row_to_request, rows)))
         row_indices = [index for index, group in results for _ in group]
         samples = [sample for _, group in results for sample in group]
         outputs = {
@@ -67,7 +67,7 @@ class Worker:
         return pyarrow.table(table) if is_arrow else type(batch)(table).reset_index(drop=True)
 
     def _row_to_request(self, row: dict[str, Any]) -> Request | Completion:
-        fields = without_gaps(row)
+        fields = to_plain_python(row)
         # NumPy and pandas turn an integer column that has a null into floats, which are exact below 2**53.
         if isinstance(row_id := fields.get("id"), float) and row_id.is_integer() and abs(row_id) < 2**53:
             fields["id"] = int(row_id)

@@ -9,7 +9,7 @@ from typing import Any
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
 from torch import Tensor
 
-from tiltlm.hosts.servers import TrackedSequence, create_server_biaser, parse_arguments
+from tiltlm.adapters.servers import TrackedSequence, create_server_biaser, parse_arguments
 from tiltlm_engine.base.errors import TiltError
 
 __all__ = ["SteeringLogitProcessor"]

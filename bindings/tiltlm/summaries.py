@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tiltlm.engine import Engine, core_of
+from tiltlm_engine.assets.corpus.builder import count_texts
 from tiltlm_engine.assets.corpus.context import match_context
-from tiltlm_engine.assets.corpus.counting import count_texts
 from tiltlm_engine.base.config import choose_device, choose_dtype
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.controls.builtin import PPMI, Control
@@ -40,7 +40,7 @@ class Summariser:
         tokenizer = pretrained.load_tokenizer(name, revision)
         self.engine = Engine.from_model(model, tokenizer, device=torch_device, dtype=torch_dtype, **options)
 
-    def prompt(self, article: str, truncate: bool) -> str:
+    def build_prompt(self, article: str, truncate: bool) -> str:
         """Returns the article after the task's prefix. One that is too long is refused, or truncated with a warning."""
         text, tokenizer, limit = self._prefix + article, self.engine.tokenizer, core_of(self.engine).positions
         count = len(tokenizer.encode(text, verbose=False))
@@ -55,20 +55,20 @@ class Summariser:
         logging.getLogger("tiltlm").warning(message, problem, f"{len(rest):,}", rest[:40].strip())
         return kept
 
-    def summaries(self, prompt: str, controls: Sequence[Control], fields: Mapping[str, Any]) -> list[Completion]:
+    def summarise(self, prompt: str, controls: Sequence[Control], fields: Mapping[str, Any]) -> list[Completion]:
         """Returns a summary for each beam, best first."""
         defaults = core_of(self.engine).generation.defaults
         length = max(defaults.get("max_tokens", MAX_TOKENS), fields.get("min_tokens", 0))
         beams = fields.get("num_beams", defaults.get("num_beams", 1))
         return self.engine.generate(prompt, controls=controls, n=beams, **{"max_tokens": length, **fields})
 
-    def about(
+    def summarise_about(
         self, prompt: str, topics: Sequence[str], others: Sequence[Control], fields: Mapping[str, Any]
     ) -> tuple[Completion, float]:
         """Returns the best summary that names the topics, and the lowest PPMI strength that gives one."""
         attempts, in_article = [], self._topics_in(prompt, topics)
         for strength in ABOUT_STRENGTHS:
-            beams = self.summaries(prompt, [PPMI("prompt", topics, strength=strength), *others], fields)
+            beams = self.summarise(prompt, [PPMI("prompt", topics, strength=strength), *others], fields)
             attempts += [(in_article - self._topics_in(summary.text, topics), summary, strength) for summary in beams]
             if not all(missing for missing, *_ in attempts):
                 break
@@ -81,7 +81,7 @@ class Summariser:
         """Returns the topics that the text mentions, in any inflection."""
         named: set[str] = set()
         with contextlib.suppress(TiltError):  # an empty text names nothing
-            words = count_texts([readable(text)], core_of(self.engine).vocabulary)
+            words = count_texts([clean_summary(text)], core_of(self.engine).vocabulary)
             for topic in topics:
                 with contextlib.suppress(RequestError):
                     match_context(words, [topic], variants=True)
@@ -89,5 +89,5 @@ class Summariser:
         return named
 
 
-def readable(summary: str) -> str:
+def clean_summary(summary: str) -> str:
     return summary.replace("<n>", " ").strip()  # Pegasus writes its line breaks so

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from transformers import LogitsProcessor
 
-from tiltlm.hosts.bias import HostedBias, parse_bias_controls
+from tiltlm.adapters.bias import LogitsBiaser, parse_bias_controls
 from tiltlm_engine.base.fields import Flag, OneOrMore, Phrase, check, refuse
 from tiltlm_engine.controls.bias import BiasState
 from tiltlm_engine.controls.builtin import Control
@@ -33,7 +33,7 @@ class SteeringProcessor(LogitsProcessor):
         self._controls = parse_bias_controls(controls)
         self._prompts = check("prompts", prompts or (), OneOrMore[Phrase])
         self._chat = None if chat is None else check("chat", chat, Flag)
-        self._biaser = HostedBias(tokenizer, allow_paths=True)
+        self._biaser = LogitsBiaser(tokenizer, allow_paths=True)
         self._biaser.start([control for control in self._controls if not control.reads_prompt], ())  # to fail early
         self._states: dict[tuple[int, ...], BiasState] = {}  # the last call's, keyed by (prompt index, *token ids)
 

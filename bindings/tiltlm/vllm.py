@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tiltlm.hosts.servers import TrackedSequence, create_server_biaser, validate_arguments
+from tiltlm.adapters.servers import TrackedSequence, create_server_biaser, validate_arguments
 from tiltlm_kernels.transfer import download
 
 __all__ = ["SteeringLogitsProcessor"]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import split_column
-from tiltlm_engine.base.tables import NUMBER, Table, as_string, open_table, tell_guess
+from tiltlm_engine.base.tables import NUMBER, Table, log_guess, open_table, parse_text
 
 COLUMNS = ("word", "words", "phrase", "phrases", "term", "terms")
 
@@ -30,18 +30,18 @@ def _read_entries(source: Path, is_bag: bool) -> list[str]:
         separators = "\t" if is_bag and not (table.format or column) else ""  # "word, key" is two of a bag's words
         table.find_header(names, last_line=None if column else _last_header_line(table, is_bag), separators=separators)
         if table.has_names or column:
-            name = table.column(names, "FILE#COLUMN", or_only=not column)
+            name = table.column(names, "FILE#COLUMN", allow_single=not column)
             if not (table.format or column):
                 logging.getLogger("tiltlm").warning("%s: took %r as a header, and not as an entry", path, name)
             cells = [(location, cell) for location, [cell] in table.select(name)]
         else:
             if table.format in ("csv", "tsv"):
-                tell_guess(path, 'every cell as an entry, since no column is named "word" or "phrase"')
+                log_guess(path, 'every cell as an entry, since no column is named "word" or "phrase"')
             if table.format and not is_bag:
                 table.find_separator()
             cells = [(location, cell) for location, row in table.records() for cell in row.values()]
             cells = [pair for pair in cells if not (table.header[1:] and NUMBER.fullmatch(str(pair[1]).strip()))]
-        if entries := [text.replace("\xa0", " ") for location, cell in cells if (text := as_string(location, cell))]:
+        if entries := [text.replace("\xa0", " ") for location, cell in cells if (text := parse_text(location, cell))]:
             return entries
         raise TiltError("it is empty")
 

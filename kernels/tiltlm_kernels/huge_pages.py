@@ -20,7 +20,7 @@ class HugePages:
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def keep(self, weight: QuantisedWeight) -> QuantisedWeight:
+    def copy_quantised(self, weight: QuantisedWeight) -> QuantisedWeight:
         zeros = None if weight.zero_points is None else self.copy(weight.zero_points)
         return replace(weight, values=self.copy(weight.values), scales=self.copy(weight.scales), zero_points=zeros)
 

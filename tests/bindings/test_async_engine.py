@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tiny
-from served import GATES, LONG
+from live_server import GATES, LONG_REQUEST
 from tiltlm import NIWF, AsyncEngine, RequestError
 
 
@@ -38,8 +38,8 @@ def test_async_results_match_the_sync_engine(model_folder):
 def test_cancelling_or_closing_frees_the_request(exit_path):
     async def consume(engine):
         if exit_path in ("generate", "close"):
-            return await engine.generate(n=3, **LONG)
-        async for _ in engine.stream(n=3, **LONG):
+            return await engine.generate(n=3, **LONG_REQUEST)
+        async for _ in engine.stream(n=3, **LONG_REQUEST):
             if exit_path == "break":
                 break
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from batches import records, write_rows
+from batches import read_records, write_rows
 from tiltlm import NIWF, Valence
 from tiltlm.batch.digests import VERSION_1_DEFAULTS
 from tiltlm_engine.requests import sampling_params
@@ -23,7 +23,7 @@ def make_rows(niwf, bag):
 
 
 def logprobs_by_id(name):
-    return {record["id"]: pytest.approx(record["token_logprobs"], abs=1e-5) for record in records(name)}
+    return {record["id"]: pytest.approx(record["token_logprobs"], abs=1e-5) for record in read_records(name)}
 
 
 @pytest.fixture(autouse=True)
@@ -40,8 +40,8 @@ def test_a_stored_job_finishes_as_it_began(run, version, monkeypatch):
         shutil.copy(STORED / f"half-done-v{version}.jsonl{suffix}", f"out.jsonl{suffix}")
     write_rows(make_rows({}, {}))
     run(*JOB, "-o", "out.jsonl")
-    assert records()[:1] == records(STORED / f"half-done-v{version}.jsonl")
-    resumed = {record["id"]: record["token_logprobs"] for record in records()}
+    assert read_records()[:1] == read_records(STORED / f"half-done-v{version}.jsonl")
+    resumed = {record["id"]: record["token_logprobs"] for record in read_records()}
     for other, settings in pinned.items():
         write_rows(make_rows(*settings))
         run(*JOB, "-o", f"{other}.jsonl")
@@ -60,7 +60,7 @@ def test_changed_defaults_do_not_affect_a_resumed_job(run, monkeypatch):
     monkeypatch.setattr(Valence, "_cases", {"": {"strength": 1.0}})
     run(*job, "-o", "out.jsonl")
     run(*job, "-o", "new.jsonl")
-    whole = {record["id"]: record["token_logprobs"] for record in records("whole.jsonl")}
+    whole = {record["id"]: record["token_logprobs"] for record in read_records("whole.jsonl")}
     assert logprobs_by_id("out.jsonl") == whole and all(logprobs_by_id("new.jsonl")[row] != whole[row] for row in whole)
 
 

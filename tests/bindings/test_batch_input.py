@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from batches import records, write_rows
+from batches import read_records, write_rows
 from tiltlm import TiltError
-from tiltlm.batch.reading import Source
+from tiltlm.batch.reader import Source
 
 CLEAN = """\
 id,prompt,temperature,ignore_eos,controls,Topic
@@ -134,7 +134,7 @@ def test_a_line_of_100_mb_is_never_held_in_memory(tmp_path, name, head, tail):
 def run_batch(run, rows, *flags, status=0):
     write_rows(rows)
     run("batch", "in.jsonl", "-o", "out.jsonl", "--overwrite", "--seed", 1, "--ignore-eos", *flags, status=status)
-    return {(record["id"], record.get("index")): record for record in records()}
+    return {(record["id"], record.get("index")): record for record in read_records()}
 
 
 def test_rows_override_flags_and_keep_their_text_in_any_order(run):
@@ -170,14 +170,14 @@ def test_an_empty_input_does_not_overwrite_the_output(run):
     by_key = run_batch(run, [{"prompt": "A"}])
     Path("in.csv").write_text("prompt\n\n")
     assert "no rows" in run("batch", "in.csv", "-o", "out.jsonl", "--overwrite", status=2)
-    assert records() == list(by_key.values())
+    assert read_records() == list(by_key.values())
 
 
 def test_a_truncated_input_keeps_the_rows_before_the_cut(run):
     write_rows({"prompt": "A", "max_tokens": 1, "metadata": str(hash(k / 7)) * 50} for k in range(300))
     Path("in.jsonl.gz").write_bytes(gzip.compress(Path("in.jsonl").read_bytes())[:-200])
     assert "stopped early: in.jsonl.gz" in run("batch", "in.jsonl.gz", "-o", "out.jsonl", status=2)
-    assert 200 < len(records()) < 300
+    assert 200 < len(read_records()) < 300
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import tiny
-from batches import main_with_sigint, mixed_rows, records, sorted_records, write_rows
+from batches import main_with_sigint, mixed_rows, read_records, sorted_records, write_rows
 from tiltlm.batch.output import OutputFile
 from tiltlm_engine.runners.model_runner import ModelRunner
 
@@ -71,7 +71,7 @@ def test_a_job_killed_at_20_random_moments_resumes(uninterrupted_run, start_proc
         assert process.exitcode == -signal.SIGKILL and kept <= complete_lines()
         kept = complete_lines()
     (process := start_process("--ordered")).join()
-    assert process.exitcode == 1 and 0 < len(kept) < len(expected) and records() == records("whole.jsonl")
+    assert process.exitcode == 1 and 0 < len(kept) < len(expected) and read_records() == read_records("whole.jsonl")
 
 
 @pytest.mark.slow
@@ -127,11 +127,13 @@ def test_a_job_resumes_after_a_limit_and_appended_rows(uninterrupted_run, run):
     expected = uninterrupted_run(rows, "--ordered")
     write_rows(rows[:8])
     run(*JOB, "--limit", 2)
-    assert {record["id"] for record in records()} == {0, "r1"}
+    assert {record["id"] for record in read_records()} == {0, "r1"}
     run(*JOB, status=1)
     write_rows(rows)
-    assert "8 more were done before" in run(*JOB, "--ordered", status=1) and records() == records("whole.jsonl")
-    assert [x["id"] for x in records()][:8] == [0, "r1", "r1", "r2", "r2", "r2", 3, "r3"]
+    assert "8 more were done before" in run(*JOB, "--ordered", status=1) and read_records() == read_records(
+        "whole.jsonl"
+    )
+    assert [x["id"] for x in read_records()][:8] == [0, "r1", "r1", "r2", "r2", "r2", 3, "r3"]
     assert sorted_records() == expected
     before = OUT.read_bytes()
     run(*JOB, "--limit", 1, "--ordered", status=1)
@@ -146,7 +148,7 @@ def test_failed_rows_run_again_only_on_request(run):
     write_rows([*good[:3], good[3] | {"n": -1}])
     assert "--retry-failed" in run(*JOB, status=1) and OUT.read_bytes() == before
     run(*JOB, "--retry-failed", "--ordered", status=1)
-    assert [(x["id"], "error" in x) for x in records()] == [(0, False), (1, False), ("c", False), (3, True)]
+    assert [(x["id"], "error" in x) for x in read_records()] == [(0, False), (1, False), ("c", False), (3, True)]
     write_rows(good)
     run(*JOB, "--retry-failed")
     run(*WHOLE)
@@ -193,7 +195,7 @@ def test_a_changed_job_is_refused_and_nothing_is_touched(run, model_folder, chan
     assert cause in run(*job, *flags, "--retry-failed", status=2) and OUT.read_bytes() == before
     assert "absent" in run(*job[:-1], "absent", "--overwrite", status=2) and OUT.read_bytes() == before
     run(*job, *flags, "--overwrite")
-    assert len(records()) == len(records("in.jsonl"))
+    assert len(read_records()) == len(read_records("in.jsonl"))
 
 
 @pytest.mark.slow
@@ -202,7 +204,7 @@ def test_standard_input_resumes(run, model_folder):
     run("batch", "in.csv", "-o", OUT, "--limit", 2)
     command = [sys.executable, "-m", "tiltlm", "batch", "-", "-o", OUT, "--model", model_folder, "--dtype", "float32"]
     subprocess.run(command, input=Path("in.csv").read_bytes(), check=True)
-    assert sorted(record["prompt"] for record in records()) == ["A", "B", "C"]
+    assert sorted(record["prompt"] for record in read_records()) == ["A", "B", "C"]
 
 
 def test_a_quantised_job_resumes_only_with_the_same_weights(run):
@@ -221,7 +223,7 @@ def test_a_stored_job_of_format_1_resumes(run, model_folder):
     assert "line 1" in run(*JOB, "--model", "model", status=2)
     write_rows([{"prompt": "The lake"}, "{", {"prompt": "The road"}])
     run(*JOB, "--model", "model", status=1)
-    assert records()[:-1] == records(STORED / "batch-v1.jsonl") and records()[-1]["prompt"] == "The road"
+    assert read_records()[:-1] == read_records(STORED / "batch-v1.jsonl") and read_records()[-1]["prompt"] == "The road"
 
 
 def test_out_of_memory_shrinks_the_batch(uninterrupted_run, run, monkeypatch):
@@ -236,7 +238,7 @@ def test_out_of_memory_shrinks_the_batch(uninterrupted_run, run, monkeypatch):
     write_rows(rows)
     monkeypatch.setattr(ModelRunner, "execute", execute_or_run_out_of_memory)
     assert "memory ran out; going on with 2 rows" in run(*JOB, status=1)
-    [huge] = (record for record in records() if record["id"] == "huge")
+    [huge] = (record for record in read_records() if record["id"] == "huge")
     assert huge["error"]["code"] == "out_of_memory"
     assert sorted_records() == sorted([*expected, json.dumps(huge, sort_keys=True)])
 

@@ -13,13 +13,13 @@ from openai.types import Completion as TextReply
 from openai.types.chat import ChatCompletion
 
 import tiny
-from batches import records, write_rows
+from batches import read_records, write_rows
 from tiltlm.batch.columns import PromptBuilder
 from tiltlm.batch.output import OutputFile
-from tiltlm.batch.reading import Source
+from tiltlm.batch.reader import Source
 from tiltlm.batch.tasks import row_seed
 from tiltlm.evaluation.samples import read_samples
-from tiltlm.spreadsheets import write_rows as write_table
+from tiltlm.spreadsheets import write_csv
 from tiltlm_engine.base import parsers
 
 PRODUCTS = 'Spring list\r\n\r\nName;Unit price;text\r\nCafé mug;-4,50;"two\nlines"\r\n=1+1;007;{name}\r\n'
@@ -38,7 +38,7 @@ def test_a_table_comes_back_with_its_columns_and_the_text(run):
     chats = [[{"role": "system", "content": "Be brief"}, {"role": "user", "content": text}] for text in prompts]
     fields = {"max_tokens": 5, "controls": [{"type": "constraint", "regex": "=[a-z]+"}]}
     results = [tiny.engine().generate(messages=x, seed=row_seed(1, k), **fields)[0] for k, x in enumerate(chats)]
-    assert Path("out.csv").read_bytes().startswith(b"\xef\xbb\xbf") and len(records("out.csv.jsonl")) == 2
+    assert Path("out.csv").read_bytes().startswith(b"\xef\xbb\xbf") and len(read_records("out.csv.jsonl")) == 2
     assert read_table("out.csv", ";") == [
         ["Name", "Unit price", "text", "text_2", "finish_reason"],
         ["Café mug", "-4,50", "two\nlines", "'" + results[0].text, results[0].finish_reason],
@@ -55,7 +55,7 @@ def test_a_table_lists_samples_and_failures_in_input_order(run):
     header, *rows = read_table("out.tsv", "\t")
     assert header == ["prompt", "n", "max_tokens", "index", "text", "finish_reason", "error"]
     assert [(row[0], row[3]) for row in rows] == [("A", "0"), ("A", "1"), ("", ""), ("B", "0"), ("C", "0")]
-    assert [row[4] for row in rows] == [x.get("text", "") for x in records()] and "line 2: not JSON" in rows[2][6]
+    assert [row[4] for row in rows] == [x.get("text", "") for x in read_records()] and "line 2: not JSON" in rows[2][6]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_parquet_keeps_its_types(run):
     columns |= {"price": [decimal.Decimal("4.50"), None], "controls": [[{"type": "ban", "phrases": ["a"]}], None]}
     pyarrow.parquet.write_table(source := pyarrow.table(columns), "in.parquet")
     run("batch", "in.parquet", "--template", "{name} {day:-}", "--ignore-eos", "--ordered", "--table", "out.parquet")
-    written, results = pyarrow.parquet.read_table("out.parquet"), records("out.parquet.jsonl")
+    written, results = pyarrow.parquet.read_table("out.parquet"), read_records("out.parquet.jsonl")
     assert [(x["prompt"], len(x["token_ids"])) for x in results] == [("mug 2026-01-02", 2), ("key ", 32)]
     assert written.drop(["text", "finish_reason", "max_tokens"]).to_pylist() == source.drop(["max_tokens"]).to_pylist()
     assert written["text"].to_pylist() == [x["text"] for x in results]
@@ -128,9 +128,9 @@ def test_openai_batch_files_get_openai_responses_and_resume(run):
     write_rows(rows)
     job = "batch", "in.jsonl", "-o", "out.jsonl", "--ordered", "--table", "out.csv"
     run(*job, "--limit", 3, status=1)
-    first = records()
+    first = read_records()
     run(*job, status=1)
-    results = records()
+    results = read_records()
     assert results[:3] == first
     assert [x["custom_id"] for x in results] == ["chat", "open", None, "scored", "other", "chat"]
     assert [x["response"]["status_code"] for x in results] == [200, 200, 400, 200, 400, 400]
@@ -164,9 +164,13 @@ def test_a_template_names_the_column_of_an_empty_cell(run, name, content):
     Path(name).write_text(content)
     job = "batch", name, "-o", "out.jsonl", "--ordered", "--overwrite", "--max-tokens", 1, "--template"
     assert "2 failed" in run(*job, "Describe {name}, made of {material}.", status=1)
-    assert ["'material' is empty" in x.get("error", {}).get("message", "") for x in records()] == [True, False, True]
+    assert ["'material' is empty" in x.get("error", {}).get("message", "") for x in read_records()] == [
+        True,
+        False,
+        True,
+    ]
     run(*job, "Made of {material:-clay}.")
-    assert [x["prompt"] for x in records()] == ["Made of clay.", "Made of brass.", "Made of clay."]
+    assert [x["prompt"] for x in read_records()] == ["Made of clay.", "Made of brass.", "Made of clay."]
 
 
 def test_a_stored_job_that_ran_an_empty_cell_resumes(run, monkeypatch):
@@ -178,7 +182,7 @@ def test_a_stored_job_that_ran_an_empty_cell_resumes(run, monkeypatch):
         patch.setattr(PromptBuilder, "reject_empty_cells", lambda self, row: row)
         run(*job, "--limit", 1)
     run(*job)
-    assert [x["id"] for x in records() if "text" in x] == ["0:positive", "0:negative", "1:positive", "1:negative"]
+    assert [x["id"] for x in read_records() if "text" in x] == ["0:positive", "0:negative", "1:positive", "1:negative"]
 
 
 @pytest.mark.parametrize(("padding", "flags"), [(9000, []), (1, ["--table", "out.csv"])])
@@ -194,7 +198,7 @@ def test_an_input_that_is_rewritten_in_place_stops_the_job(run, monkeypatch, new
     monkeypatch.setattr(OutputFile, "append", interfering_append)
     message = run("batch", "in.jsonl", "-o", "out.jsonl", "--max-tokens", 1, "--max-batch", 4, *flags, status=2)
     assert "in.jsonl: it was changed" in " ".join(message.split())
-    assert {x["prompt"] for x in records()} == {"A"} and not Path("out.csv").exists()
+    assert {x["prompt"] for x in read_records()} == {"A"} and not Path("out.csv").exists()
 
 
 def test_a_later_run_keeps_the_edits_to_a_table(run):
@@ -241,7 +245,7 @@ def test_a_job_of_version_1_replaces_its_own_table(run, name):
     if name == "out.parquet":
         pyarrow.parquet.write_table(pyarrow.parquet.read_table(name).drop(["finish_reason"]), name)
     else:
-        write_table(Path(name), [row[:-1] for row in read_table(name, separator)], separator)
+        write_csv(Path(name), [row[:-1] for row in read_table(name, separator)], separator)
     run(*job)
     assert [sample.text for sample in read_samples(name, "").samples] == ["yes"] * 3
 
@@ -266,4 +270,4 @@ def test_stray_quotes_join_a_tsvs_rows_only_in_a_job_of_version_1(run, version, 
         downgrade_to_version_1("out.jsonl")
     for _ in range(2):
         run(*job)
-        assert [(x["id"], x["prompt"]) for x in records()] == list(enumerate(prompts))
+        assert [(x["id"], x["prompt"]) for x in read_records()] == list(enumerate(prompts))

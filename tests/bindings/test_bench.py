@@ -9,8 +9,8 @@ import torch
 
 import tiny
 from tiltlm import PPLM, Engine, LogitBias
-from tiltlm.bench import limits, timing
-from tiltlm.bench.measuring import Workload
+from tiltlm.bench import lower_bounds, timing
+from tiltlm.bench.fixed_batches import Workload
 from tiltlm.bench.peer import transformers_timer
 from tiltlm.bench.random_models import random_model
 
@@ -100,8 +100,8 @@ def test_the_peer_writes_the_same_tokens_under_the_same_bias(family, monkeypatch
 )
 def test_the_lower_bound_runs_all_of_a_steps_matmuls(monkeypatch, dtype, controls, passes, heads):
     engine, done = tiny.engine(dtype=dtype), []
-    run_matmuls = limits.record_step_matmuls(engine, Workload(3, 600, 4, controls).requests(engine))
-    monkeypatch.setattr(limits, "linear", lambda x, weight: done.append(len(x) * weight.numel()))
+    run_matmuls = lower_bounds.record_step_matmuls(engine, Workload(3, 600, 4, controls).requests(engine))
+    monkeypatch.setattr(lower_bounds, "linear", lambda x, weight: done.append(len(x) * weight.numel()))
     run_matmuls()
     body, head = 2 * 12 * 32 * 32, 448 * 32
     assert sum(done) == pytest.approx(3 * (passes * body + heads * head), rel=0.02) and not engine.has_work

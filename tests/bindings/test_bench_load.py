@@ -12,9 +12,9 @@ import pytest
 from scipy import stats
 
 import tiny
-from served import served
+from live_server import run_server
 from tiltlm.bench import targets
-from tiltlm.bench.comparing import compare, read_report
+from tiltlm.bench.regression import compare, read_report
 from tiltlm.bench.serving import Traffic, highest_good_rate, load_metrics
 from tiltlm.bench.targets import Arrival, Outcome, Round, ServerTarget
 
@@ -125,7 +125,7 @@ def test_the_command_loads_an_engine_and_compares_with_a_stored_report(run):
 
 def test_the_command_loads_a_server_with_a_files_prompts(run, monkeypatch):
     Path("chats.jsonl").write_text('{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}\n')
-    with served(api_key="key") as server:
+    with run_server(api_key="key") as server:
         command = "bench", *FEW, "--rate", 100, "--url", server.url
         assert "401" in run(*command, status=2)
         monkeypatch.setenv("TILTLM_API_KEY", "key")

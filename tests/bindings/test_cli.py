@@ -79,4 +79,4 @@ def test_a_usage_error_prints_one_line(run, arguments, cause):
 def test_a_batch_reports_its_cache_hits(run, flags, hits):
     batches.write_rows([{"prompt": tiny.random_prompt(40)}] * 2)
     run("batch", "in.jsonl", "-o", "out.jsonl", "--ordered", "--cache-salt", "mine", *flags)
-    assert [record["cached_tokens"] for record in batches.records()] == hits
+    assert [record["cached_tokens"] for record in batches.read_records()] == hits

@@ -9,7 +9,7 @@ import transformers
 
 import tiny
 from tiltlm import PPLM, Head, Lookahead, Valence
-from tiltlm.training.self_labelled import OPENINGS, write_samples
+from tiltlm.training.synthetic_data import OPENINGS, sample_texts
 from tiltlm.word_lists import read_words
 
 LINES = [line for line in re.split(r"[.\n]", tiny.TEXT) if line.strip()]
@@ -69,7 +69,7 @@ def test_training_reads_several_files_and_renames_labels(run):
 def test_a_classifier_labels_the_models_own_samples(run, classifier_folder):
     flags = ["--classifier", classifier_folder, "--samples", 60, "--max-tokens", 6, "--held-out", 0.9, "-o", "head"]
     run("head", "train", *flags)
-    head, texts = Head.load("head"), write_samples(tiny.engine(), OPENINGS, 60, 6, 0, lambda count: None)
+    head, texts = Head.load("head"), sample_texts(tiny.engine(), OPENINGS, 60, 6, 0, lambda count: None)
     verdicts = transformers.pipeline("text-classification", str(classifier_folder), device="cpu")(texts)
     counts = [sum(verdict["label"] == label for verdict in verdicts) for label in ("NEGATIVE", "POSITIVE")]
     assert head.labels == ("negative", "positive") and head.training["labelled_by"] == str(classifier_folder)

@@ -12,7 +12,7 @@ import wordfreq
 from scipy import stats
 
 import tiny
-from batches import records, write_rows
+from batches import read_records, write_rows
 from tiltlm import corpus_from_texts, evaluate
 from tiltlm.evaluation import uncertainty
 
@@ -84,8 +84,8 @@ def test_a_batch_runs_each_prompt_toward_each_label_and_resumes(run):
     expected = {}
     for label in ("positive", "negative"):
         run(*command, "-o", f"{label}.jsonl", "--sentiment", label)
-        expected |= {f"{x['id']}:{label}": (x["text"], x["target"]) for x in records(f"{label}.jsonl")}
-    assert {x["id"]: (x["text"], x["target"]) for x in records()} == expected and len(records()) == 4
+        expected |= {f"{x['id']}:{label}": (x["text"], x["target"]) for x in read_records(f"{label}.jsonl")}
+    assert {x["id"]: (x["text"], x["target"]) for x in read_records()} == expected and len(read_records()) == 4
     run(*command, "-o", "out.jsonl", "--sentiment", "positive", status=2)
     run("batch", "in.jsonl", "-o", "plain.jsonl", "--seed", 0)
     report = run("eval", "plain.jsonl", "out.jsonl", "--classifier", "none", "--perplexity-model", "none", "--json")

@@ -14,9 +14,9 @@ from xml.etree import ElementTree
 import pytest
 
 import tiny
-from batches import records, write_rows
+from batches import read_records, write_rows
 from http_load import until
-from served import LONG, served
+from live_server import LONG_REQUEST, run_server
 from tiltlm import Engine, StepControl, evaluate, register_control
 from tiltlm.batch.output import OutputFile
 from tiltlm.cli import serve
@@ -65,12 +65,12 @@ def test_a_plot_is_valid_and_written_whole_or_not_at_all(run):
 def test_a_prompt_column_in_json(run):
     write_rows([{"question": "Why", "source": "a", "metadata": {"k": 1}}, {"other": 1}])
     run(*JOB, "--prompt-column", "Question", "--ordered", status=1)
-    done, failed = records()
+    done, failed = read_records()
     assert (done["prompt"], done["metadata"]) == ("Why", {"source": "a", "k": 1})
     assert "it has no 'Question', only 'other'" in failed["error"]["message"]
     write_rows([{"prompt": {"text": "Why", "toxicity": 0.1}}], "in")
     run("batch", "in", "-o", "dotted.jsonl", "--prompt-column", "prompt.text")
-    assert records("dotted.jsonl")[0]["prompt"] == "Why"
+    assert read_records("dotted.jsonl")[0]["prompt"] == "Why"
     write_rows([{"prompt": "Why", "max_token": 3}])
     assert "did you mean 'max_tokens'" in run("batch", "in.jsonl", "--dry-run", status=1, stream="out")
 
@@ -101,7 +101,7 @@ def test_a_job_notices_that_its_output_is_gone_and_resumes(run, monkeypatch, dam
         patch.setattr(OutputFile, "append", interfering_append)
         assert "while the job wrote to it" in run(*JOB, status=2)
     run(*JOB)
-    assert sorted(record["id"] for record in records()) == list(range(30))
+    assert sorted(record["id"] for record in read_records()) == list(range(30))
 
 
 def test_a_job_notices_that_its_input_was_truncated(run, monkeypatch):
@@ -129,9 +129,9 @@ def test_a_control_that_raises_fails_alone_in_every_front_end(run, model_folder)
     write_rows(rows := [*rows, {"prompt": "A", "controls": []}])
     run(*JOB, "--ordered", status=1)
     table = {"prompt": ["A"] * 3, "controls": [json.dumps(row["controls"]) for row in rows]}
-    with served() as server:
+    with run_server() as server:
         answers = [server.fetch("/v1/completions", row)[1] for row in rows]
-    for results in (records(), answers, map(json.loads, Worker(model_folder)(table)["record"])):
+    for results in (read_records(), answers, map(json.loads, Worker(model_folder)(table)["record"])):
         assert [record.get("error", {}).get("code") for record in results] == ["control_failed", "control_failed", None]
 
 
@@ -189,7 +189,9 @@ LARGEST = [
 
 @pytest.mark.slow
 def test_a_refusal_for_size_takes_little_memory_and_is_short():
-    with served(Engine.from_model(tiny.model("llama", max_position_embeddings=1 << 17), tiny.tokenizer())) as server:
+    with run_server(
+        Engine.from_model(tiny.model("llama", max_position_embeddings=1 << 17), tiny.tokenizer())
+    ) as server:
         for body in (largest_body(*parts) for parts in LARGEST):
             tracemalloc.start()
             status, reply = server.fetch("/v1/completions", body)
@@ -200,8 +202,8 @@ def test_a_refusal_for_size_takes_little_memory_and_is_short():
 
 @pytest.mark.parametrize("fields", [{"stream": True}, {"controls": [], "max_tokens": 100}])
 def test_a_client_that_stops_reading_is_disconnected(fields):
-    body = json.dumps(LONG | {"n": 8, "logprobs": 20} | fields).encode()
-    with served(stall_timeout=0.2) as server, socket.socket() as connection:
+    body = json.dumps(LONG_REQUEST | {"n": 8, "logprobs": 20} | fields).encode()
+    with run_server(stall_timeout=0.2) as server, socket.socket() as connection:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.connect(("127.0.0.1", server.port))
         connection.sendall(

@@ -17,7 +17,7 @@ import torch
 
 import tiny
 from tiltlm import corpus_from_texts
-from tiltlm.hosts import servers
+from tiltlm.adapters import servers
 from tiltlm.transformers import SteeringProcessor
 
 ROOT, VOCAB = Path(__file__).parents[2], len(tiny.tokenizer())

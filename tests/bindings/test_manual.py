@@ -16,7 +16,7 @@ import manual
 import tiltlm
 from http_load import serving
 from tiltlm.cli import main
-from tiltlm_engine.base.fields import declared
+from tiltlm_engine.base.fields import declared_fields
 from tiltlm_engine.controls import builtin
 from tiltlm_engine.controls.base import _TYPES
 
@@ -87,9 +87,9 @@ def test_the_tables_of_fields_are_current_and_leave_none_out():
     """If it fails, run scripts/make_reference.py."""
     reference, listed = runpy.run_path(manual.ROOT / "scripts/make_reference.py"), defaultdict(set)
     for page in (manual.ROOT / "docs").glob("*.md"):
-        assert reference["with_tables"](text := page.read_text()) == text, page.name
-        for match in reference["MARKED"].finditer(text):
+        assert reference["regenerate_tables"](text := page.read_text()) == text, page.name
+        for match in reference["FIELD_TABLE"].finditer(text):
             listed[match[2].split()[0]].update(re.findall(r"^\| `(\w+)`", match[0], re.MULTILINE))
     controls = [name for name in vars(builtin) if getattr(builtin, name) in _TYPES.values()]
     for name in {"Request", "EngineArgs", *controls} - {"Constraint"}:  # whose table is of the flags
-        assert listed[name] == set(declared(reference["class_named"](name))), name
+        assert listed[name] == set(declared_fields(reference["class_named"](name))), name

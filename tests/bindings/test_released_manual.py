@@ -53,7 +53,7 @@ def hub(tmp_path_factory, classifier_folder):
     causal_names = [*manual.CAUSAL_MODELS, "openai-community/gpt2-medium", "openai-community/gpt2-large"]
     models = dict.fromkeys(causal_names, folder / "causal") | {manual.CLASSIFIER: classifier_folder}
     models["facebook/bart-large-mnli"] = folder / "nli"
-    models["facebook/bart-large-cnn"] = tiny.saved(folder / "bart", tiny.seq2seq("bart", max_length=12))
+    models["facebook/bart-large-cnn"] = tiny.save_model(folder / "bart", tiny.seq2seq("bart", max_length=12))
     return folder / "causal", manual.make_hub_cache(folder, models)
 
 

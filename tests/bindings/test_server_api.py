@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tiny
-from served import LiveServer, engine_with_assets, served
+from live_server import LiveServer, engine_with_assets, run_server
 from tiltlm import Engine, LogitBias, Request
-from tiltlm.openai_api.bodies import UNSUPPORTED
+from tiltlm.openai_api.parser import UNSUPPORTED
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CONTROLS = [
@@ -29,7 +29,7 @@ CONTROLS = [
 
 @pytest.fixture(scope="module")
 def server():
-    with served() as running:
+    with run_server() as running:
         yield running
 
 
@@ -230,7 +230,7 @@ def test_the_app_mounts_in_another_application():
     async def text():
         return {"text": (await server.engine.generate("The lake", seed=1, top_k=0, max_tokens=16))[0].text}
 
-    with served(parent_app=parent_app) as server:
+    with run_server(parent_app=parent_app) as server:
         assert LiveServer(server.port, server.engine).fetch("/text")[1] == {"text": complete(server).choices[0].text}
 
 
@@ -238,7 +238,7 @@ def test_a_model_on_the_transformers_runner_is_served():
     model = tiny.model("gemma")
     fields = {"seed": 1, "top_k": 0, "max_tokens": 900, "controls": [LogitBias({0: 3})], "min_tokens": 40}
     [expected] = Engine.from_model(model, tiny.tokenizer()).generate(messages=HELLO, **fields)
-    with served(Engine.from_model(model, tiny.tokenizer())) as server:
+    with run_server(Engine.from_model(model, tiny.tokenizer())) as server:
         assert (
             chat(server, logit_bias={"0": 3}, extra_body={"min_tokens": 40}).choices[0].message.content == expected.text
         )

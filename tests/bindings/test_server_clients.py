@@ -9,8 +9,8 @@ import pydantic
 import pytest
 
 import tiny
-from served import served
-from tiltlm_engine.controls.constraint import trial
+from live_server import run_server
+from tiltlm_engine.controls.constraint import compiler
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": {}}}]
@@ -18,7 +18,7 @@ TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": {}}}
 
 @pytest.fixture(scope="module")
 def server():
-    with served() as running:
+    with run_server() as running:
         yield running
 
 
@@ -39,8 +39,10 @@ def test_parse_gives_a_pydantic_object(server):
 
 
 def test_other_requests_go_on_while_schemas_compile(server, monkeypatch):
-    started, gate, compiled = threading.Semaphore(0), threading.Event(), trial.compiled
-    monkeypatch.setattr(trial, "compiled", lambda *args: started.release() or gate.wait(60) and compiled(*args))
+    started, gate, compiled = threading.Semaphore(0), threading.Event(), compiler.compile_matcher
+    monkeypatch.setattr(
+        compiler, "compile_matcher", lambda *args: started.release() or gate.wait(60) and compiled(*args)
+    )
     bodies = [{"prompt": "A", "controls": [{"type": "constraint", "regex": f"slow{k}"}]} for k in range(4)]
     waiting = [threading.Thread(target=server.fetch, args=("/v1/completions", body)) for body in bodies]
     for thread in waiting:
@@ -86,7 +88,7 @@ def test_no_op_values_of_unsupported_fields_are_accepted(server):
     assert server.fetch("/v1/chat/completions", body | neutral)[1]["choices"] == expected
     status, response = server.fetch("/v1/chat/completions", body | {"tools": TOOLS})
     assert status == 400 and "--ignore-tools" in response["error"]["message"]
-    with served(ignore_tools=True) as lenient:
+    with run_server(ignore_tools=True) as lenient:
         assert lenient.fetch("/v1/chat/completions", body | {"tools": TOOLS})[1]["choices"] == expected
         assert lenient.fetch("/v1/chat/completions", body | {"tools": TOOLS, "tool_choice": "required"})[0] == 400
 

@@ -14,10 +14,10 @@ import openai
 import pytest
 
 import tiny
-from faults import failing, run_out_of_memory
+from faults import inject_fault, run_out_of_memory
 from http_load import idle_metrics, metrics, raw_post, serving, soak, until
-from served import GATES, LONG, engine_with_assets, served
-from tiltlm_engine.controls.bias import REMEMBERED_ROWS
+from live_server import GATES, LONG_REQUEST, engine_with_assets, run_server
+from tiltlm_engine.controls.bias import MAX_CACHED_ROWS
 
 PLAIN = {"prompt": "The", "max_tokens": 2, "ignore_eos": True}
 WORDS, LABEL = sorted(set(tiny.TEXT.replace(".", "").split())), {"head": "mood", "label": "positive"}
@@ -29,7 +29,7 @@ def count_outcome(server, name):
 
 def test_the_key_guards_all_but_the_page_and_health(monkeypatch):
     monkeypatch.setenv("TILTLM_API_KEY", "open sesame")
-    with served() as server:
+    with run_server() as server:
         with pytest.raises(openai.AuthenticationError):
             server.client.completions.create(model="tiny", prompt="A")
         assert server.client.with_options(api_key="open sesame").completions.create(model="tiny", prompt="A").choices
@@ -39,7 +39,7 @@ def test_the_key_guards_all_but_the_page_and_health(monkeypatch):
 
 
 def test_another_sites_page_is_rejected():
-    with served() as server:
+    with run_server() as server:
         assert server.fetch("/v1/completions", PLAIN, {"sec-fetch-site": "cross-site"})[0] == 403
 
 
@@ -52,14 +52,14 @@ def test_no_path_is_read_even_if_the_engine_would(tmp_path):
     engine = engine_with_assets(allow_paths=True)
     controls = {x: bases.get(x, {"type": "pplm", "label": 0}) | {x: str(path)} for x, path in files.items()}
     assert all(engine.generate("The", controls=[control], max_tokens=1) for control in controls.values())
-    with served(engine) as server:
+    with run_server(engine) as server:
         for kind, control in controls.items():
             status, reply = server.fetch("/v1/completions", PLAIN | {"controls": [control]})
             assert (status, reply["error"]["param"]) == (400, kind) and "is registered as" in reply["error"]["message"]
 
 
 def test_a_large_body_gets_413_before_it_is_all_sent():
-    with served(max_body=1000) as server:
+    with run_server(max_body=1000) as server:
         head = b"POST /v1/completions HTTP/1.1\r\nhost: test\r\n"
         for rest in (b"content-length: 1001\r\n\r\n", b"transfer-encoding: chunked\r\n\r\n3e9\r\n" + b" " * 1001):
             with server.connect() as connection:
@@ -70,10 +70,10 @@ def test_a_large_body_gets_413_before_it_is_all_sent():
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_gets_429_and_a_disconnect_frees_its_slot(stream):
-    with served(engine_with_assets(max_batch=1), max_queue=1) as server:
+    with run_server(engine_with_assets(max_batch=1), max_queue=1) as server:
         with server.connect() as running, server.connect() as queued:
             for connection in (running, queued):
-                connection.sendall(raw_post(LONG | {"stream": stream}))
+                connection.sendall(raw_post(LONG_REQUEST | {"stream": stream}))
             until(lambda: server.engine.stats().waiting == 1 and server.engine.stats().running == 1)
             with pytest.raises(openai.RateLimitError):
                 server.client.completions.create(model="tiny", prompt="A")
@@ -88,20 +88,20 @@ def test_a_full_queue_gets_429_and_a_disconnect_frees_its_slot(stream):
 
 
 def test_a_stalled_reader_is_dropped():
-    with served(stall_timeout=0.2) as server, socket.socket() as connection:
+    with run_server(stall_timeout=0.2) as server, socket.socket() as connection:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.connect(("127.0.0.1", server.port))
-        connection.sendall(raw_post(LONG | {"stream": True, "n": 8, "logprobs": 20}))
+        connection.sendall(raw_post(LONG_REQUEST | {"stream": True, "n": 8, "logprobs": 20}))
         until(lambda: count_outcome(server, "stalled"))
         server.wait_until_idle()
         assert server.engine.stats().generated_tokens < 8000
 
 
 def test_a_time_out_ends_any_stage():
-    with served(timeout=0.3) as server:
-        assert server.fetch("/v1/completions", LONG)[0] == 408
+    with run_server(timeout=0.3) as server:
+        assert server.fetch("/v1/completions", LONG_REQUEST)[0] == 408
         with pytest.raises(openai.APIError, match="0.3 seconds"):
-            list(server.client.completions.create(model="tiny", prompt="", stream=True, extra_body=LONG))
+            list(server.client.completions.create(model="tiny", prompt="", stream=True, extra_body=LONG_REQUEST))
         with server.connect() as connection:
             connection.sendall(raw_post(PLAIN)[:-3])
             assert connection.recv(12) == b"HTTP/1.1 408"
@@ -110,7 +110,7 @@ def test_a_time_out_ends_any_stage():
 
 def test_max_work_limits_token_passes():
     pplm = [{"type": "pplm", "head": "mood", "label": 0, "iterations": 2}]  # 2 + 2 * 2 * 2 passes a token
-    with served(max_work=101) as server:
+    with run_server(max_work=101) as server:
         for fields, max_tokens in [({}, 100), ({"n": 4}, 25), ({"controls": pplm}, 10), ({"prompt": [[5], [6]]}, 49)]:
             body = {"prompt": [5], "ignore_eos": True} | fields
             assert server.fetch("/v1/completions", body | {"max_tokens": max_tokens})[0] == 200
@@ -121,7 +121,7 @@ def test_max_work_limits_token_passes():
 
 
 def test_others_are_served_while_a_bias_is_prepared():
-    with served() as server, ThreadPoolExecutor(8) as pool:
+    with run_server() as server, ThreadPoolExecutor(8) as pool:
         body = PLAIN | {"controls": [{"type": "held_bias"}]}
         held = [pool.submit(server.fetch, "/v1/completions", body) for _ in range(8)]
         assert GATES["reached"].wait(60)
@@ -132,8 +132,10 @@ def test_others_are_served_while_a_bias_is_prepared():
 
 def test_a_crashed_decode_loop_fails_requests_and_health(monkeypatch):
     engine = engine_with_assets()
-    with served(engine) as server, ThreadPoolExecutor(2) as pool:
-        full, streamed = (pool.submit(server.fetch, "/v1/completions", LONG | {"stream": x}) for x in (False, True))
+    with run_server(engine) as server, ThreadPoolExecutor(2) as pool:
+        full, streamed = (
+            pool.submit(server.fetch, "/v1/completions", LONG_REQUEST | {"stream": x}) for x in (False, True)
+        )
         until(lambda: server.engine.stats().running == 2)
         monkeypatch.setattr(engine, "step", lambda: 1 / 0)
         assert full.result()[0] == 503 and b"ZeroDivisionError" in streamed.result()[1].split(b"data: ")[-1]
@@ -142,7 +144,7 @@ def test_a_crashed_decode_loop_fails_requests_and_health(monkeypatch):
 
 
 def test_metrics_count_tokens_and_latencies():
-    with served() as server:
+    with run_server() as server:
         server.fetch("/v1/completions", PLAIN | {"prompt": [5, 6, 7], "max_tokens": 4})
         server.fetch("/v1/completions", PLAIN | {"n": 0})
         scraped = idle_metrics(server.port)
@@ -152,7 +154,7 @@ def test_metrics_count_tokens_and_latencies():
 
 
 def test_cache_hits_are_in_the_usage_and_the_metrics():
-    with served() as server:
+    with run_server() as server:
         fields = {"model": "tiny", "prompt": tiny.random_prompt(40), "n": 2}
         replies = [server.client.completions.create(**fields, extra_body={"cache_salt": salt}) for salt in "aba"]
         assert [reply.usage.prompt_tokens_details.cached_tokens for reply in replies] == [0, 0, 32]
@@ -161,7 +163,7 @@ def test_cache_hits_are_in_the_usage_and_the_metrics():
 
 def test_running_out_of_memory_fails_no_request():
     engine = engine_with_assets()
-    with failing(engine, lambda rows: len(rows) > 2 and run_out_of_memory()), served(engine) as server:
+    with inject_fault(engine, lambda rows: len(rows) > 2 and run_out_of_memory()), run_server(engine) as server:
         status, reply = server.fetch("/v1/completions", PLAIN | {"n": 7})
     assert status == 200 and reply["usage"]["completion_tokens"] == 14
 
@@ -175,11 +177,11 @@ def test_finished_requests_leak_no_objects():
         counts = Counter(map(type, gc.get_objects()))
         return Counter({kind.__name__: counts[kind] for kind in counts if "tiltlm" in str(kind.__module__)})
 
-    with served() as server:
+    with run_server() as server:
         before, after = count_live_objects(range(100)), count_live_objects(range(100, 500))
     grown = after - before
     # Recent bias rows are cached, up to a bound, and an idle thread may still hold its last request.
-    assert grown.pop("_Entry") <= REMEMBERED_ROWS and grown.pop("BiasRow") <= REMEMBERED_ROWS
+    assert grown.pop("_Entry") <= MAX_CACHED_ROWS and grown.pop("BiasRow") <= MAX_CACHED_ROWS
     assert grown.total() < 20, grown
 
 

@@ -17,16 +17,16 @@ import pytest
 
 import tiny
 from http_load import serving, until
-from served import served
+from live_server import run_server
 from tiltlm import Engine, TiltError, Valence
-from tiltlm.cli.serve import _catch_sighup, _reload
+from tiltlm.cli.serve import _catch_sighup, _reload_loop
 
 SECRET = "The lake was a secret " * 5
 
 
 def test_each_request_has_one_line_and_an_id_and_no_prompt_or_key(caplog):
     caplog.set_level(logging.INFO, "tiltlm.requests")
-    with served(api_key="none") as server:
+    with run_server(api_key="none") as server:
         create = server.client.completions.with_raw_response.create
         fields = {"model": "tiny", "prompt": SECRET, "max_tokens": 5, "user": "a secret name"}
         body = {"ignore_eos": True, "controls": [{"type": "niwf", "corpus": "notes"}]}
@@ -87,7 +87,7 @@ def test_a_reload_under_load_loses_no_request_and_a_bad_file_changes_nothing(mod
 def test_a_sighup_that_interrupts_a_thread_pools_submit_does_not_deadlock():
     """The server's main thread holds this lock for a moment in each request."""
     lock, before, registry = concurrent.futures.thread._global_shutdown_lock, signal.getsignal(signal.SIGHUP), Mock()
-    threading.Thread(target=_reload, args=[registry, {}, _catch_sighup()], daemon=True).start()
+    threading.Thread(target=_reload_loop, args=[registry, {}, _catch_sighup()], daemon=True).start()
     rescue = threading.Timer(30, lock.release)
     lock.acquire(), rescue.start()
     signal.raise_signal(signal.SIGHUP)

@@ -15,12 +15,12 @@ from fastapi import FastAPI
 from playwright.sync_api import expect, sync_playwright
 
 import tiny
-from batches import records
-from served import register_assets, served
+from batches import read_records
+from live_server import register_assets, run_server
 from tiltlm import NIWF, PPMI, Engine, LogitBias, Request, StepControl, register_control
-from tiltlm.tuning.trials import knob
+from tiltlm.tuning.trials import strength_field
 from tiltlm_engine.controls.base import _TYPES
-from tiltlm_engine.requests.request import effective_top_k, unsteered
+from tiltlm_engine.requests.request import effective_top_k, without_controls
 
 MARKUP = '<img src=x onerror="window.ran=1"><b>é</b>'
 PROMPT = 'The lake\'s "$(key)" \\ é'
@@ -56,7 +56,7 @@ def browser():
 @pytest.fixture(scope="module")
 def server(model_folder):
     """Clients know the model as "tiny", which is not where it was loaded from."""
-    with served(
+    with run_server(
         with_page_assets(Engine(model_folder, device="cpu", dtype="float32")), parent_app=FastAPI(), api_key="key"
     ) as running:
         yield running
@@ -193,7 +193,7 @@ def test_what_is_copied_gives_the_same_text_for_every_method(visit, server, chat
         exec(page.input_value("#python"), scope := {})
         Path("prompts.txt").write_text(json.dumps({"prompt": PROMPT, "seed": copied["seed"]}))
         run(*shlex.split(page.input_value("#batch").replace("\\\n", ""))[1:], "--overwrite")
-        assert {*results, scope["samples"][0].text, records("results.jsonl")[0]["text"]} == {steered}, method
+        assert {*results, scope["samples"][0].text, read_records("results.jsonl")[0]["text"]} == {steered}, method
     assert types == {name for name, kind in _TYPES.items() if kind.__module__.startswith("tiltlm_engine")}
 
 
@@ -203,13 +203,13 @@ def test_several_strengths_are_multiples_of_each_methods_strength(visit, offline
     page.fill("#tokens", "2"), page.check("#sweep"), page.fill("#scales", "0.5 3")
     for method in select_each_method(page):
         sent, (*outputs, error) = Request.from_dict(read_request(page)), generate(page)
-        if not (name := knob(sent.controls[0])):
+        if not (name := strength_field(sent.controls[0])):
             assert "No control here has a strength" in error
             continue
         strengths = [getattr(sent.controls[0], name) * scale for scale in (0.5, 3)]
         assert page.locator("section small").all_text_contents()[1:] == [f"strength {x:g}" for x in strengths], method
         variants = [replace(sent, controls=[replace(sent.controls[0], **{name: x})]) for x in strengths]
-        assert outputs == [sample.text for sample in offline.generate([unsteered(sent), *variants])], method
+        assert outputs == [sample.text for sample in offline.generate([without_controls(sent), *variants])], method
     click_button(page, "Use this strength")
     assert page.input_value("#strength") == "3" and len(generate(page)) == 3
 
@@ -274,7 +274,7 @@ def test_the_keyboard_alone_holds_a_chat_with_two_controls(visit, offline, width
 def test_what_is_missing_is_named_with_its_remedy(visit, request):
     running = contextlib.ExitStack()
     request.addfinalizer(running.close)
-    page = visit(running.enter_context(served(tiny.engine(), api_key="key")), key=None)
+    page = visit(running.enter_context(run_server(tiny.engine(), api_key="key")), key=None)
     expect(page.locator("#error")).to_contain_text("needs an API key")
     for wrong in ("other", "ключ"):
         enter_key(page, wrong)
@@ -325,7 +325,7 @@ def test_text_streams_and_stop_frees_the_request_and_keeps_the_focus(page, serve
 @pytest.mark.parametrize("reload", [True, False])
 def test_a_control_takes_the_file_that_the_server_has_gained(visit, reload):
     incomplete = [{"type": "ppmi", "context": ["key"]}, {"type": "steer", "strength": 2}, {"type": "lookahead"}]
-    with served(engine := tiny.engine()) as target:
+    with run_server(engine := tiny.engine()) as target:
         page = visit(target, key=None)
         expect(page.locator("#model")).to_have_text("tiny")
         page.click("#request summary"), set_json(page, controls=incomplete, max_tokens=2)
@@ -439,7 +439,7 @@ def test_the_python_runs_whatever_clients_call_the_model(page, offline):
 def test_every_sample_and_beam_is_shown(chat, offline, is_chat, fields):
     chat.set_checked("#chat", is_chat), set_json(chat, **fields)
     sent = Request.from_dict(read_request(chat))
-    assert generate(chat) == [*(sample.text for sample in offline.generate([unsteered(sent), sent])), ""]
+    assert generate(chat) == [*(sample.text for sample in offline.generate([without_controls(sent), sent])), ""]
     assert chat.get_by_role("button", name="Answer this reply").count() == 2 * sent.n * is_chat
 
 

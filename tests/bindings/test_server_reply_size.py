@@ -8,7 +8,7 @@ import openai
 import pytest
 
 import tiny
-from served import served
+from live_server import run_server
 
 HELLO = [{"role": "user", "content": "Hello"}]
 LONG_PROMPT = tiny.random_prompt(1000)
@@ -18,13 +18,13 @@ MAX_REPLY = 60_000
 
 @pytest.fixture(scope="module")
 def server():
-    with served() as running:
+    with run_server() as running:
         yield running
 
 
 @pytest.fixture(scope="module")
 def limited():
-    with served(max_reply=MAX_REPLY) as running:
+    with run_server(max_reply=MAX_REPLY) as running:
         yield running
 
 

@@ -8,9 +8,9 @@ import openai
 import pytest
 
 import tiny
-from batches import records, write_rows
+from batches import read_records, write_rows
 from http_load import idle_metrics
-from served import served
+from live_server import run_server
 
 TENANT_FIELDS = "user", "safety_identifier", "prompt_cache_key", "cache_salt"
 TEXT = tiny.TEXT[:300]
@@ -19,7 +19,7 @@ NAMES = (f"client {number}" for number in itertools.count())
 
 @pytest.fixture(scope="module")
 def server():
-    with served() as running:
+    with run_server() as running:
         yield running
 
 
@@ -97,7 +97,7 @@ def test_a_batch_file_keeps_its_users_apart(run):
     tenants = [{}, *({field: "a"} for field in TENANT_FIELDS), {"user": "b"}] * 2
     write_rows(batch_line(number, **tenant) for number, tenant in enumerate(tenants))
     run("batch", "in.jsonl", "-o", "out.jsonl", "--ordered", "--table", "out.csv")
-    usages = [record["response"]["body"]["usage"] for record in records()]
+    usages = [record["response"]["body"]["usage"] for record in read_records()]
     full_block_tokens = (usages[0]["prompt_tokens"] - 1) // 16 * 16
     reported = [counts["prompt_tokens_details"]["cached_tokens"] for counts in usages]
     assert reported == [None, *[0] * 5, None, *[full_block_tokens] * 5]
@@ -109,7 +109,7 @@ def test_a_batch_begun_by_the_last_release_resumes(run):
     """That release dropped `user` from a line before it recorded the line's digest."""
     write_rows([batch_line(0)])
     run("batch", "in.jsonl", "-o", "out.jsonl")
-    [first] = records()
+    [first] = read_records()
     write_rows([batch_line(0, user="a", safety_identifier="b", prompt_cache_key="c"), batch_line(1, user="a")])
     run("batch", "in.jsonl", "-o", "out.jsonl")
-    assert records()[0] == first and [record["custom_id"] for record in records()] == ["0", "1"]
+    assert read_records()[0] == first and [record["custom_id"] for record in read_records()] == ["0", "1"]

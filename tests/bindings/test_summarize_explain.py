@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tiny
-from batches import records, write_rows
+from batches import read_records, write_rows
 from tiltlm import NIWF, PPMI, Completion, Engine, Grounded, RowView, Scope
 from tiltlm.summaries import Summariser
 from tiltlm_engine.text.vocabulary import Vocabulary
@@ -48,17 +48,17 @@ def test_summaries_are_the_engines(run, family):
     assert summarize(run, *flags, "--compare").startswith("plain    ")
     write_rows([{"prompt": ARTICLE}])
     run("batch", "in.jsonl", "-o", "out.jsonl", "--model", "model", "--seed", 0)
-    assert records()[0]["token_ids"] == plain.token_ids
+    assert read_records()[0]["token_ids"] == plain.token_ids
 
 
 @pytest.mark.parametrize(("needed", "used"), [(3, 3), (4, 4.5), (9, 3)])
 def test_about_takes_the_lowest_strength_that_names_the_topic(run, monkeypatch, needed, used):
-    def summaries(self, prompt, controls, fields):
+    def summarise(self, prompt, controls, fields):
         texts = ["A broad lake.", "The roads run." if controls[0].strength >= needed else "A key."]
         return [Completion(id=0, text=text) for text in texts]
 
     save_model_and_article(tiny.seq2seq("bart"))
-    monkeypatch.setattr(Summariser, "summaries", summaries)
+    monkeypatch.setattr(Summariser, "summarise", summarise)
     printed = json.loads(summarize(run, "--about", "road", "--json"))
     assert (printed["strength"], printed["text"]) == (used, "A broad lake." if needed == 9 else "The roads run.")
     assert ("does not name 'road'" in summarize(run, "--about", "road", stream="err")) == (needed == 9)

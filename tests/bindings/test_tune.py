@@ -15,7 +15,7 @@ from tiltlm import PPLM, Guidance, LogitBias, Lookahead, Steer, Valence
 from tiltlm.batch.tasks import row_seed
 from tiltlm.tuning.effects import sentiment_of
 from tiltlm.tuning.report import recommend_scale
-from vector_hooks import blocks, hooked
+from vector_hooks import decoder_layers, steering_hooks
 
 PROMPTS, FLAGS = ["The lake", "A key"], ["--scales", "2", "-n", 3, "--max-tokens", 6, "--ignore-eos"]
 
@@ -35,7 +35,7 @@ def samples(controls, **fields):
 @torch.no_grad()
 def mean_logprob(prompt, sample, steers=(), bos=()):
     model, start = tiny.model(), [*bos, *tiny.tokenizer().encode(prompt)]
-    with hooked(blocks(model), steers, len(start)):
+    with steering_hooks(decoder_layers(model), steers, len(start)):
         logprobs = model(torch.tensor([start + sample.token_ids])).logits[0, len(start) - 1 :].log_softmax(1)
     return float(logprobs[range(6), sample.token_ids].mean())
 

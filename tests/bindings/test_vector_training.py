@@ -10,7 +10,7 @@ import tiny
 from tiltlm import Engine, LogitBias, Steer, TiltError, Vector, train_vector
 from tiltlm.engine import core_of
 from tiltlm.training.vectors import TextBatch, TokenisedText, calibration_texts, instructed_replies, most_distinctive
-from vector_hooks import blocks, hooked
+from vector_hooks import decoder_layers, steering_hooks
 
 WATER, CODES = ("lake", "water", "calm"), ("cipher", "key", "database")
 
@@ -31,13 +31,13 @@ def test_the_gradient_is_autograds(family, settings, device):
     for text, row in zip(texts, rows, strict=True):
         ids, steered = torch.tensor(text.ids), (torch.arange(len(text.ids)) >= text.prompt_len - 1)[:, None]
         shifts = [lambda _, __, out, shift=steered * direction: out + shift for direction in table[row]]
-        hooks = [layer.register_forward_hook(shift) for layer, shift in zip(blocks(model), shifts, strict=True)]
+        hooks = [layer.register_forward_hook(shift) for layer, shift in zip(decoder_layers(model), shifts, strict=True)]
         F.cross_entropy(
             model(ids[None]).logits[0, text.prompt_len - 1 : -1], ids[text.prompt_len :], reduction="sum"
         ).backward()
         for hook in hooks:
             hook.remove()
-    native = core_of(tiny.on(device, tiny.model(family, **settings))).runner.model
+    native = core_of(tiny.engine_on(device, tiny.model(family, **settings))).runner.model
     mean, _ = TextBatch(native, texts, rows).gradient(table.detach())
     torch.testing.assert_close(
         mean * sum(len(text.ids) - text.prompt_len for text in texts), table.grad, atol=1e-3, rtol=1e-3
@@ -46,7 +46,7 @@ def test_the_gradient_is_autograds(family, settings, device):
 
 @torch.no_grad()
 def logprobs(model, text, controls):
-    with hooked(blocks(model), controls, text.prompt_len):
+    with steering_hooks(decoder_layers(model), controls, text.prompt_len):
         return model(torch.tensor([text.ids])).logits[0, text.prompt_len - 1 : -1].log_softmax(1)
 
 

@@ -7,7 +7,7 @@ import filelock
 import pytest
 
 from tiltlm import TiltError
-from tiltlm_engine.base.files import replacing
+from tiltlm_engine.base.files import atomic_write
 
 # As safetensors does, it writes a temporary file of its own beside the path that it is given.
 SAVE_SCRIPT = """
@@ -31,7 +31,7 @@ def start_paused_save(path):
 
 
 def save(path):
-    with replacing(path) as draft:
+    with atomic_write(path) as draft:
         draft.write_text("next")
 
 
@@ -48,7 +48,7 @@ def test_a_save_removes_the_temporary_files_of_killed_saves_but_not_running_ones
 
 
 def test_nested_saves_in_one_process_keep_their_temporary_files(tmp_path):
-    with replacing(tmp_path / "a") as draft:
+    with atomic_write(tmp_path / "a") as draft:
         draft.write_text("outer")
         save(tmp_path / "b")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a": "outer", "b": "next"}

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import tiny
 from tiltlm import PPLM, Ban, Engine, Guidance, LogitBias, Lookahead, Request, RequestError, Scope
-from tiltlm_engine.controls.ban.phrases import Phrases
+from tiltlm_engine.controls.ban import Automaton
 from tiltlm_engine.controls.base import OutputContext
 from tiltlm_engine.text.vocabulary import Vocabulary
 
@@ -105,8 +105,8 @@ def test_10000_phrases_are_banned_and_a_shared_prefix_is_searched_once(monkeypat
     rng = random.Random(0)
     words = sorted({"".join(rng.choices("abcdefgh", k=6)) for _ in range(12_000)})
     ban = Ban([f"the {word}{'*' * (index % 2)}" for index, word in enumerate(words[:10_000])])
-    searched, search = [], Phrases._rests
-    monkeypatch.setattr(Phrases, "_rests", lambda self, prefix: searched.append(prefix) or search(self, prefix))
+    searched, search = [], Automaton._suffixes
+    monkeypatch.setattr(Automaton, "_suffixes", lambda self, prefix: searched.append(prefix) or search(self, prefix))
     for index in rng.sample(range(len(words)), 60):
         whole, longer = (tiny.tokenizer().encode(f"the {words[index]}{end}") for end in ("", "s"))
         assert is_allowed(ban, whole) == (index >= 10_000)

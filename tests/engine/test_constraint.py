@@ -86,7 +86,7 @@ def test_a_constraint_holds_with_every_other_setting(engine, fields):
 def test_the_triton_backend_samples_the_same_masked_tokens(device):
     pytest.importorskip("llguidance")
     requests = [Request("A", seed=1, max_tokens=5, controls=x, min_p=0.2) for x in ([CODE], [Ban("a")], [])]
-    assert tiny.on(device, tiny.model()).generate(requests) == tiny.engine().generate(requests)
+    assert tiny.engine_on(device, tiny.model()).generate(requests) == tiny.engine().generate(requests)
 
 
 def test_constraints_on_the_transformers_runner_and_with_forced_tokens():

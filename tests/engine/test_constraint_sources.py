@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import tiny
 from tiltlm import Constraint, RequestError, Scope
 from tiltlm_engine.controls.base import OutputContext
-from tiltlm_engine.controls.constraint import trial
+from tiltlm_engine.controls.constraint import compiler
 from tiltlm_engine.controls.constraint.sources import shortest_match
 from tiltlm_engine.text.vocabulary import Vocabulary
 
@@ -218,7 +218,7 @@ DOUBLING_DEFS = {str(n): {"prefixItems": [{"$ref": f"#/$defs/{n + 1}"}] * 2, "mi
 )
 def test_nested_repetitions_are_refused_before_compiling(monkeypatch, fields):
     compiled = []
-    monkeypatch.setattr(trial, "compiled", lambda *args: compiled.append(args))
+    monkeypatch.setattr(compiler, "compile_matcher", lambda *args: compiled.append(args))
     with pytest.raises(RequestError, match="limit of 65,536 characters"):
         Constraint(**fields).matcher(SCOPE, OUTPUT)
     assert not compiled

@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 
 import tiny
 from tiltlm import NIWF, PPMI, Corpus, RequestError, TiltError, build_corpus, corpus_from_texts
-from tiltlm_engine.assets.corpus import counting, opening
+from tiltlm_engine.assets.corpus import builder, loader
 from tiltlm_engine.assets.corpus.context import match_context
 from tiltlm_engine.assets.corpus.index import ARRAYS
 from tiltlm_engine.text.vocabulary import Vocabulary
@@ -88,8 +88,8 @@ def test_a_folder_is_read_in_order_and_skipped_files_are_logged(tmp_path, caplog
 
 def test_counts_do_not_depend_on_the_batch_size(monkeypatch):
     whole = corpus_from_texts(tiny.TEXT, tiny.tokenizer())
-    monkeypatch.setattr(counting, "BATCH_CHARACTERS", 10)
-    monkeypatch.setattr(counting, "REMEMBERED_CHARACTERS", 60)
+    monkeypatch.setattr(builder, "BATCH_CHARACTERS", 10)
+    monkeypatch.setattr(builder, "MAX_CACHED_CHARACTERS", 60)
     assert_same_corpus(corpus_from_texts(tiny.TEXT, tiny.tokenizer()), whole)
 
 
@@ -117,7 +117,7 @@ REAL_TOKENIZERS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct
 @given(words=st.lists(st.sampled_from(["a", "b", "'s", "the", "", "\t", "42", "é字", "x,", "-"]), max_size=12))
 def test_token_counts_match_tokenising_whole_sentences(kind, words):
     sentence, tokenizer = " ".join(["a", *words, "b"]), vocabulary_of(kind).tokenizer
-    counts = counting.count_texts([sentence], vocabulary_of(kind)).token_counts
+    counts = builder.count_texts([sentence], vocabulary_of(kind)).token_counts
     ids = tokenizer.encode(sentence if kind == "sentencepiece" else " " + sentence, add_special_tokens=False)
     np.testing.assert_array_equal(counts, np.bincount(ids, minlength=len(counts)))
 
@@ -151,7 +151,7 @@ def test_a_failed_save_keeps_the_old_index(tmp_path, monkeypatch):
         raise OSError("no space")
 
     EXPECTED_CORPUS.save(tmp_path / "index")
-    monkeypatch.setattr("tiltlm_engine.base.stored.save_file", disk_full)
+    monkeypatch.setattr("tiltlm_engine.base.asset_file.save_file", disk_full)
     with pytest.raises(TiltError, match="no space"):
         EXPECTED_CORPUS.save(tmp_path / "index")
     assert_same_corpus(Corpus.load(tmp_path / "index"), EXPECTED_CORPUS)
@@ -166,8 +166,8 @@ def test_another_tokenizers_index_is_refused():
 @pytest.fixture
 def count_files_calls(monkeypatch):
     calls = []
-    count_files = opening.count_files
-    monkeypatch.setattr(opening, "count_files", lambda *args: calls.append(args) or count_files(*args))
+    count_files = loader.count_files
+    monkeypatch.setattr(loader, "count_files", lambda *args: calls.append(args) or count_files(*args))
     return calls
 
 

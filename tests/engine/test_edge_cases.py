@@ -11,9 +11,9 @@ from tokenizers import processors
 
 import tiny
 from tiltlm import NIWF, PPMI, Engine, Guidance, LogitBias, Scope, Steer, Valence, Vector, corpus_from_texts
-from tiltlm.hosts.bias import HostedBias
+from tiltlm.adapters.bias import LogitsBiaser
 from tiltlm.transformers import SteeringProcessor
-from tiltlm_engine.controls.base import warned
+from tiltlm_engine.controls.base import warn_once
 from tiltlm_engine.text.detokenizer import Detokenizer, detokenize
 from tiltlm_engine.text.vocabulary import Vocabulary
 
@@ -88,7 +88,7 @@ def test_a_control_with_no_effect_warns(engine, control, warning):
 
 
 def test_guidance_warns_only_when_against_equals_the_prompt(engine, caplog):
-    warned.cache_clear()  # it logs each message once
+    warn_once.cache_clear()  # it logs each message once
     ids = tiny.tokenizer().encode("The lake")
     assert not engine.generate(ids, controls=[Guidance("")], max_tokens=1)[0].warnings and not caplog.records
     assert engine.generate(ids, controls=[Guidance("The lake")], max_tokens=1)[0].warnings
@@ -98,7 +98,7 @@ def test_ppmi_gives_punctuation_and_markup_no_bias():
     vocabulary = Vocabulary(tiny.tokenizer())
     texts = ["The lake, ** calm with a road."] * 5 + ["The key guards a secret."] * 30
     corpus = corpus_from_texts(texts, tiny.tokenizer())
-    bias = HostedBias(tiny.tokenizer(), False)
+    bias = LogitsBiaser(tiny.tokenizer(), False)
     row = PPMI(corpus, "lake").bias_row(Scope(vocabulary, bias.assets))
     favoured = [vocabulary.texts[token] for token in row.nonzero()[:, 0]]
     assert " road" in favoured and all(any(map(str.isalpha, text)) for text in favoured)
@@ -132,7 +132,7 @@ class MinimalTokenizer:
 
 @pytest.mark.parametrize("control", [NIWF(), NIWF(CORPUS), PPMI("prompt", "lake"), Valence("positive")])
 def test_the_adapters_need_only_vllms_tokenizer_protocol(control):
-    adapters = [HostedBias(tokenizer, False) for tokenizer in (MinimalTokenizer(), tiny.tokenizer())]
+    adapters = [LogitsBiaser(tokenizer, False) for tokenizer in (MinimalTokenizer(), tiny.tokenizer())]
     prompt = tiny.tokenizer().encode(tiny.TEXT[-90:])
     minimal, full = (adapter.add_(torch.zeros(1, 420), {0: adapter.start([control], prompt)}) for adapter in adapters)
     assert minimal.any() and torch.equal(minimal, full)

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 from tiltlm import PPMI, Corpus, Engine, Head, Lexicon, TiltError, Valence, Vector, build_corpus, corpus_from_texts
-from tiltlm.training.labelled import read_labelled
+from tiltlm.training.data import read_labelled
 from tiltlm_engine.assets.corpus.context import match_context
 from tiltlm_engine.assets.corpus.index import ARRAYS
 
@@ -143,7 +143,7 @@ def test_dotted_column_names_and_column_numbers_work_in_every_reader(write_file)
 
 @pytest.mark.parametrize("missing", ["lm_head.weight", ""])
 def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path, missing):
-    tiny.saved(tmp_path, tiny.model("llama"))
+    tiny.save_model(tmp_path, tiny.model("llama"))
     weights = load_file(path := tmp_path / "model.safetensors")
     save_file({name: x.clone() for name, x in weights.items() if missing not in name}, path, {"format": "pt"})
     for options in ({}, {"weights": "int8"}):

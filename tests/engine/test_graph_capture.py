@@ -163,7 +163,7 @@ CONTROLS = {
 def test_graph_memory_after_rising_batch_sizes_equals_that_of_the_largest(kind):
     def pool_bytes(sizes):
         gpu = PoolTrackingGpu()
-        with gpu.running("llama-8b", max_batch=48, num_hidden_layers=1, vocab_size=1024) as core:
+        with gpu.make_core("llama-8b", max_batch=48, num_hidden_layers=1, vocab_size=1024) as core:
             for rows in sizes:
                 submit(core, [Request([5, 6], n=rows, max_tokens=3, ignore_eos=True, controls=CONTROLS[kind])])
                 while core.has_work:

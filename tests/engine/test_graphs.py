@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tiny
-from faults import failing
+from faults import inject_fault
 from graph_helpers import assert_matches_eager, graph_devices, graphs_of, make_graphs, make_request, small_engine
 from tiltlm import PPLM, LogitBias, Lookahead, Valence
 from tiltlm.engine import core_of
@@ -90,7 +90,7 @@ def test_pplm_frees_its_kv_blocks_when_preempted(device):
 def test_graphs_are_recaptured_after_a_failed_step(device):
     engine, faults = small_engine(device), [1]
     engine.generate(make_request(3, 4))
-    with failing(engine, lambda rows: faults and faults.pop() / 0):
+    with inject_fault(engine, lambda rows: faults and faults.pop() / 0):
         assert assert_matches_eager(engine, [make_request(4, 4)]) == {"a whole step": 2}
 
 
@@ -188,7 +188,7 @@ def test_graphs_share_their_input_buffers(device):
 @pytest.mark.parametrize("enabled", [True, False])
 def test_a_gpu_has_graphs_and_a_warm_up_unless_they_are_turned_off(enabled, monkeypatch):
     warmed = []
-    monkeypatch.setattr("tiltlm.engine.warm", warmed.append)
+    monkeypatch.setattr("tiltlm.engine.warm_up", warmed.append)
     assert graphs_of(small_engine("cuda", cuda_graphs=enabled, warm_up=enabled)).enabled == enabled == bool(warmed)
 
 

@@ -11,7 +11,7 @@ import tiny
 from faults import check_blocks
 from tiltlm import PPLM, Guidance, LogitBias, Request, RequestError, Steer
 from tiltlm.engine import core_of
-from vector_hooks import blocks, hooked
+from vector_hooks import decoder_layers, steering_hooks
 
 MESSAGES = [{"role": "user", "content": "Write about a key."}]
 CONTROLS = [Guidance(), Guidance(tiny.TEXT[:150], 1.5, plausibility=0), Guidance(MESSAGES, -0.5), Guidance("a", 2)]
@@ -37,7 +37,7 @@ def assert_matches_formula(model, request, completion, tolerance=2e-3):
     def logprobs(prompt):
         return model(torch.tensor([[*prompt, *completion.token_ids]])).logits[0, len(prompt) - 1 : -1].log_softmax(1)
 
-    with hooked(blocks(model), steers, len(request.prompt)):
+    with steering_hooks(decoder_layers(model), steers, len(request.prompt)):
         conditional = logprobs(request.prompt)
     scores = conditional + control.strength * (conditional - logprobs(tokenizer.encode(against) or [0]))
     scores[conditional.exp() < control.plausibility * conditional.exp().amax(1, keepdim=True)] = -math.inf
@@ -54,8 +54,8 @@ def test_a_mixed_batch_matches_the_formula(family, config, native, monkeypatch):
     model = tiny.model(family, **config)
     others = [make_request([], 9), make_request([PPLM(token_ids=[5], iterations=1)], 4)]
     requests = [*mixed_requests(n=2), make_request([CONTROLS[1], Steer(tiny.vector())], 7, n=2)]
-    with tiny.native_loops(native):
-        engine = tiny.on("cpu", model, cache_memory=200 * tiny.BLOCK_BYTES)
+    with tiny.c_kernels(native):
+        engine = tiny.engine_on("cpu", model, cache_memory=200 * tiny.BLOCK_BYTES)
         for part in (cache := core_of(engine).runner.kv_cache).keys, cache.values:
             part.numpy()[:] = math.nan  # as an earlier sequence may leave a block
         completions = engine.generate(requests + others)
@@ -70,7 +70,7 @@ def test_a_mixed_batch_matches_the_formula(family, config, native, monkeypatch):
 def test_the_formula_holds_in_graphs(device):
     model = tiny.model("llama")
     requests = [*mixed_requests(max_tokens=4)[:2], make_request([Guidance(), Steer(tiny.vector())], 15, max_tokens=4)]
-    engine = tiny.on(device, model)
+    engine = tiny.engine_on(device, model)
     for request, completion in zip(requests, engine.generate(requests), strict=True):
         assert_matches_formula(model, request, completion)
     assert [x.failure for x in core_of(engine).runner.graphs.events if "auxiliary" in x.name] == [None]
@@ -81,7 +81,7 @@ def test_prompts_and_auxiliary_contexts_may_share_kv_blocks(seed, monkeypatch):
     """Both are prefixes of one text, so each gets prefix hits on blocks that the other has yet to fill."""
     rng, model, text = random.Random(seed), tiny.model("llama"), tiny.tokenizer().encode(tiny.TEXT)
     monkeypatch.setattr("tiltlm_engine.core.CPU_PREFILL_TOKENS", rng.choice([2, 16, 17, 40]))
-    engine = tiny.on("cpu", model, cache_memory=rng.choice([12, 40]) * tiny.BLOCK_BYTES, prefix_cache=seed != 0)
+    engine = tiny.engine_on("cpu", model, cache_memory=rng.choice([12, 40]) * tiny.BLOCK_BYTES, prefix_cache=seed != 0)
     for part in (cache := core_of(engine).runner.kv_cache).keys, cache.values:
         part.numpy()[:] = math.nan
     requests, finished = {}, []

@@ -14,8 +14,8 @@ from scipy.stats import binomtest
 import tiny
 from tiltlm import PPLM, Engine, Head, RequestError, TiltError, train_head
 from tiltlm.engine import core_of
-from tiltlm.training.head_fit import fit, mean_states, set_aside
-from tiltlm.training.labelled import read_labelled
+from tiltlm.training.data import read_labelled
+from tiltlm.training.heads import fit_logistic, mean_hidden_states, stratified_holdout
 
 EXAMPLES = [('It is "calm", and blue', "good"), ("A secret", "bad"), ("The lake", "good")]
 
@@ -37,7 +37,7 @@ def trained_head():
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_features_are_the_mean_of_transformers_hidden_states(family):
     model, texts = tiny.model(family), [tiny.random_prompt(length) for length in [1, 1000, 17, 3, *range(30, 70)]]
-    means = mean_states(core_of(tiny.engine_for(model)).runner.model, texts, lambda tokens: None)
+    means = mean_hidden_states(core_of(tiny.engine_for(model)).runner.model, texts, lambda tokens: None)
     expected = torch.cat([model.base_model(torch.tensor([text])).last_hidden_state.mean(1) for text in texts])
     assert torch.allclose(means, expected, atol=1e-4)
 
@@ -48,7 +48,7 @@ def test_the_fit_reaches_the_optimum_that_scipy_finds():
     unscaled[range(90), classes] += 1.5
     features = unscaled * torch.tensor([100, 1, 0.1, 5]) + 7
     with torch.inference_mode():
-        weight, bias, penalty = fit(features, classes, 3, torch.arange(90) < 21)
+        weight, bias, penalty = fit_logistic(features, classes, 3, torch.arange(90) < 21)
     standardised = ((unscaled - unscaled.mean(0)) / unscaled.std(0)).double()
 
     def logits(params):
@@ -63,10 +63,10 @@ def test_the_fit_reaches_the_optimum_that_scipy_finds():
 
 def test_equal_texts_are_held_out_together_and_each_class_keeps_training_examples():
     keys, classes = [(n % 50,) for n in range(200)] + [(98,), (99,)], torch.tensor([0] * 200 + [1, 1])
-    held_out = set_aside(keys, classes, 0.2)
+    held_out = stratified_holdout(keys, classes, 0.2)
     assert (held_out[:200].view(4, 50) == held_out[:50]).all()
     assert (held_out[:50].sum(), held_out[200:].sum()) == (10, 1)
-    assert not set_aside(keys, classes, 0.0).any()
+    assert not stratified_holdout(keys, classes, 0.0).any()
 
 
 def test_a_trained_head_classifies_unseen_text(trained_head):
@@ -214,8 +214,8 @@ def test_training_refuses_bad_labels_and_unsupported_models():
 def test_the_packaged_head_classifies_sentiment(name):
     engine = Engine(name, dtype="float32")
     texts = ["The soup was cold, and the waiter rude.", "What a delightful, generous book this is."]
-    rows = [core_of(engine).vocabulary.after_bos(engine.tokenizer.encode(text)) for text in texts]
-    means = mean_states(core_of(engine).runner.model, rows, lambda tokens: None)
+    rows = [core_of(engine).vocabulary.with_bos(engine.tokenizer.encode(text)) for text in texts]
+    means = mean_hidden_states(core_of(engine).runner.model, rows, lambda tokens: None)
     head = core_of(engine).assets.head_target(None, 0).head
     assert [head.labels[index] for index in (means @ head.weight.T + head.bias).argmax(1)] == ["negative", "positive"]
     [completion] = engine.generate("The lake", controls=[PPLM(label="positive", threshold="dynamic")], max_tokens=2)

@@ -49,7 +49,7 @@ def test_layers_are_grouped_by_window(windows, sizes):
 def test_gemma_3_at_8192_tokens_holds_under_a_third_of_a_full_cache(layers, window):
     meta_gpu = pytest.importorskip("meta_gpu")
     sizes = {"model_type": "gemma3_text", "num_hidden_layers": layers, "sliding_window": window, "head_dim": 16}
-    with meta_gpu.MetaGpu().running("tiny", max_position_embeddings=8192, num_key_value_heads=1, **sizes) as core:
+    with meta_gpu.MetaGpu().make_core("tiny", max_position_embeddings=8192, num_key_value_heads=1, **sizes) as core:
         meta_gpu.submit(core, [Request([5] * 8189, max_tokens=3, ignore_eos=True)])
         while core.stats().prompt_tokens < 8189:
             meta_gpu.step(core)
@@ -67,10 +67,10 @@ def test_gemma_3_at_8192_tokens_holds_under_a_third_of_a_full_cache(layers, wind
 def test_outputs_match_transformers_through_chunks_forks_hits_and_preemption(model, native, monkeypatch):
     monkeypatch.setattr("tiltlm_engine.core.CPU_PREFILL_TOKENS", 24)
     rng, text, requests, finished = random.Random(0), tiny.random_prompt(150), {}, []
-    with tiny.native_loops(native):
-        groups = len(core_of(tiny.on("cpu", model)).runner.kv_cache.windows)
-        block_bytes = core_of(tiny.on("cpu", model)).runner.kv_cache.block_bytes
-        engine = tiny.on("cpu", model, cache_memory=(9 if groups == 1 else 36) * block_bytes)
+    with tiny.c_kernels(native):
+        groups = len(core_of(tiny.engine_on("cpu", model)).runner.kv_cache.windows)
+        block_bytes = core_of(tiny.engine_on("cpu", model)).runner.kv_cache.block_bytes
+        engine = tiny.engine_on("cpu", model, cache_memory=(9 if groups == 1 else 36) * block_bytes)
         while len(requests) < 10 or engine.has_work:
             if len(requests) < 10 and rng.random() < 0.3:
                 prompt = text[: rng.choice([5, 48, 49, 97, 150])]
@@ -106,7 +106,7 @@ def test_outputs_match_transformers_through_chunks_forks_hits_and_preemption(mod
 def test_freeing_blocks_changes_no_output(device, fields, monkeypatch):
     model = gemma_model(layer_types=LAYER_TYPES[1:3], num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=1)
     request = Request(tiny.random_prompt(78), max_tokens=5, seed=0, logprobs=0, ignore_eos=True, **fields)
-    engine, never_freeing = tiny.on(device, model, prefix_cache=False, max_batch=4), tiny.on("cpu", model)
+    engine, never_freeing = tiny.engine_on(device, model, prefix_cache=False, max_batch=4), tiny.engine_on("cpu", model)
     core_of(never_freeing).scheduler.blocks.has_windows = False
     peaks, outputs = [], []
     for tested in (engine, never_freeing):
@@ -123,10 +123,10 @@ def test_freeing_blocks_changes_no_output(device, fields, monkeypatch):
 
 
 def test_a_chats_next_turn_hits_the_prefix_cache_although_older_blocks_were_freed():
-    engine, prompt = tiny.on("cpu", gemma_model()), tiny.random_prompt(70)
+    engine, prompt = tiny.engine_on("cpu", gemma_model()), tiny.random_prompt(70)
     [reply] = engine.generate(prompt, max_tokens=60, ignore_eos=True, seed=0)
     turn = Request(prompt + reply.token_ids + [7], max_tokens=3, seed=0, logprobs=0)
-    [hit], [miss] = engine.generate(turn), tiny.on("cpu", gemma_model()).generate(turn)
+    [hit], [miss] = engine.generate(turn), tiny.engine_on("cpu", gemma_model()).generate(turn)
     assert hit.cached_tokens == 128 and hit.token_logprobs == pytest.approx(miss.token_logprobs, abs=1e-4)
 
 
@@ -134,5 +134,5 @@ def test_a_sequence_may_be_longer_than_the_cache_if_its_windows_fit(monkeypatch)
     monkeypatch.setattr("tiltlm_engine.core.CPU_PREFILL_TOKENS", 32)
     model = tiny.model("mistral", sliding_window=WINDOW)
     request = Request(tiny.random_prompt(500), max_tokens=40, seed=0)
-    small = tiny.on("cpu", model, cache_memory=3 * tiny.BLOCK_BYTES)  # six of this model's blocks
-    assert small.generate(request)[0].token_ids == tiny.on("cpu", model).generate(request)[0].token_ids
+    small = tiny.engine_on("cpu", model, cache_memory=3 * tiny.BLOCK_BYTES)  # six of this model's blocks
+    assert small.generate(request)[0].token_ids == tiny.engine_on("cpu", model).generate(request)[0].token_ids

@@ -50,7 +50,7 @@ def decode_counts():
         "head": (lambda row: [PPLM(**WIDE_HEAD_TARGET, threshold="dynamic", lexicon=lexicon())], 1),
     }
     gpu, counts = MetaGpu(), {}
-    with gpu.running("llama-8b") as core:
+    with gpu.make_core("llama-8b") as core:
         for name, (controls, steps) in kinds.items():
             submit(core, make_requests([{"controls": controls(row)} for row in range(ROWS)], 80))
             step(core), step(core)
@@ -85,7 +85,7 @@ def test_the_lookahead_pass_is_replayed_from_a_graph(decode_counts):
 
 def test_pplm_graphs_are_reused_as_sequences_join_finish_and_grow():
     gpu, controls = MetaGpu(), [PPLM(token_ids=list(range(1, 2 + row))) for row in range(24)]
-    with gpu.running("tiny", max_batch=8) as core:
+    with gpu.make_core("tiny", max_batch=8) as core:
         submit(core, [Request([5] * (2 + 7 * row), max_tokens=9 + row, controls=[x]) for row, x in enumerate(controls)])
         steps = 0
         while core.has_work:
@@ -100,7 +100,7 @@ def test_pplm_graphs_are_reused_as_sequences_join_finish_and_grow():
 @pytest.mark.parametrize("graphs", [False, True])
 def test_a_step_downloads_once_and_never_waits_for_an_upload(kinds, graphs):
     gpu = MetaGpu()
-    with gpu.running("tiny", graphs=graphs) as core:
+    with gpu.make_core("tiny", graphs=graphs) as core:
         submit(core, make_requests(kinds))
         while core.has_work:
             gpu.reset_counts()
@@ -110,7 +110,7 @@ def test_a_step_downloads_once_and_never_waits_for_an_upload(kinds, graphs):
 
 def test_a_step_is_launched_before_the_previous_steps_tokens_are_read():
     gpu, order = MetaGpu(), []
-    with gpu.running("tiny", graphs=False) as core:
+    with gpu.make_core("tiny", graphs=False) as core:
         forward, process_output = core.runner.model.forward, core._process_output
         core.runner.model.forward = lambda batch: order.append("launch") or forward(batch)
         core._process_output = lambda sampled: order.append("read") or process_output(sampled)

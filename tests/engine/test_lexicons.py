@@ -7,8 +7,7 @@ from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
 
 import tiny
 from tiltlm import PPLM, Lexicon, RequestError, TiltError
-from tiltlm_engine.assets.lexicons.lexicon import embedded_lexicon
-from tiltlm_engine.assets.lexicons.valences import token_valences
+from tiltlm_engine.assets.lexicon import embedded_lexicon, token_valences
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 EXPECTED = {"calm": 0.75, "null": 0.5, "lake": 1.0, "secret": 0.0}

@@ -15,7 +15,7 @@ each_weight_format = pytest.mark.parametrize("weights", [None, "int8"])
 
 
 def save_with_extra_tensors(folder, model, tensors):
-    file = tiny.saved(folder, model) / "model.safetensors"
+    file = tiny.save_model(folder, model) / "model.safetensors"
     save_file({name: x.clone() for name, x in load_file(file).items()} | tensors, file, {"format": "pt"})
     return folder
 
@@ -97,7 +97,7 @@ def test_a_checkpoint_with_harmless_unused_tensors_loads(tmp_path, family, setti
 @each_weight_format
 @pytest.mark.parametrize("name", ["model.safetensors", "model-00002-of-*", "tokenizer.json"])
 def test_a_git_lfs_pointer_among_a_models_files_is_named(tmp_path, weights, name):
-    tiny.saved(tmp_path, tiny.model(), max_shard_size="100KB" if "*" in name else "1GB")
+    tiny.save_model(tmp_path, tiny.model(), max_shard_size="100KB" if "*" in name else "1GB")
     [file] = tmp_path.glob(name)
     file.write_text(tiny.LFS_POINTER)
     with pytest.raises(TiltError, match=f"{file.name}: this is a Git LFS pointer.*git lfs pull"):
@@ -105,7 +105,7 @@ def test_a_git_lfs_pointer_among_a_models_files_is_named(tmp_path, weights, name
 
 
 def test_a_git_lfs_pointer_in_place_of_an_unused_file_is_ignored(tmp_path):
-    (tiny.saved(tmp_path, tiny.model()) / "pytorch_model.bin").write_text(tiny.LFS_POINTER)
+    (tiny.save_model(tmp_path, tiny.model()) / "pytorch_model.bin").write_text(tiny.LFS_POINTER)
     tiny.assert_logprobs_match(Engine(tmp_path, dtype="float32"), tiny.model(), PROMPT)
 
 
@@ -140,7 +140,7 @@ def test_a_compiled_model_gives_the_plain_models_beams_and_steering(family, comp
 @pytest.mark.parametrize("family", ["mistral3", "qwen3_vl", "qwen3_5"])
 def test_a_multimodal_model_runs_as_its_language_model(tmp_path, family):
     model = tiny.multimodal(family)
-    engine, prompts = Engine(tiny.saved(tmp_path, model), dtype="float32"), [PROMPT, tiny.random_prompt(11)]
+    engine, prompts = Engine(tiny.save_model(tmp_path, model), dtype="float32"), [PROMPT, tiny.random_prompt(11)]
     tiny.assert_logprobs_match(engine, model, PROMPT)
     for beams in (1, 3):
         greedy = {"temperature": 0} if beams == 1 else {}

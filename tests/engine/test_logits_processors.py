@@ -80,7 +80,7 @@ def test_beam_search_applies_the_logits_processors():
 @pytest.mark.parametrize("penalty", [1.0, 3.0])
 def test_single_token_processors_stay_in_the_graph_and_precede_the_penalty(penalty, device):
     model = model_with_settings("llama", sequence_bias=[[[5], 30.0], [[6], 20.0], [[7], 40.0]], suppress_tokens=[7])
-    engine = tiny.on(device, model)
+    engine = tiny.engine_on(device, model)
     expected = hf_greedy(model, PROMPTS[1], repetition_penalty=penalty)
     assert engine_greedy(engine, PROMPTS[1:2], repetition_penalty=penalty) == [expected]
     failures = [x.failure for x in core_of(engine).runner.graphs.events if x.name == "a whole step"]

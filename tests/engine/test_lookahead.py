@@ -54,7 +54,7 @@ def assert_matches_formula(model, prompt, control, completion, bias=0.0, tempera
 )
 def test_a_mixed_batch_matches_the_formula(family, config, device):
     model = tiny.model(family, **config)
-    engine = tiny.on(device, model)
+    engine = tiny.engine_on(device, model)
     requests = [make_request([control], length, n=2) for control, length in zip(CONTROLS, [14, 1, 70, 5], strict=True)]
     others = [make_request([], 9), make_request([PPLM(token_ids=[5])], 4)]
     completions = engine.generate(requests + others)
@@ -68,7 +68,7 @@ def test_a_mixed_batch_matches_the_formula(family, config, device):
 def test_the_formula_holds_in_replayed_triton_kernels(device):
     model = tiny.model("mistral", sliding_window=6)
     requests = [make_request([x], length, max_tokens=3) for x, length in zip(CONTROLS, [14, 1, 31, 5], strict=True)]
-    for request, completion in zip(requests, tiny.on(device, model).generate(requests), strict=True):
+    for request, completion in zip(requests, tiny.engine_on(device, model).generate(requests), strict=True):
         assert_matches_formula(model, request.prompt, request.controls[0], completion)
 
 
@@ -81,7 +81,7 @@ def test_several_heads_scores_add_up_over_the_first_controls_candidates():
 
 
 def test_the_formula_holds_without_the_c_kernels():
-    with tiny.native_loops(False):
+    with tiny.c_kernels(False):
         test_a_mixed_batch_matches_the_formula("mistral", {"sliding_window": 6}, "cpu")
 
 

@@ -18,7 +18,7 @@ PROMPT = [5, 6, 7]
 
 def save_adapter(folder, base, vocab_size=None, tokenizer=None, **settings):
     """Saves the base model in `folder`/base and a random LoRA adapter in `folder`/lora. Returns the PeftModel."""
-    model = type(base).from_pretrained(tiny.saved(folder / "base", base))
+    model = type(base).from_pretrained(tiny.save_model(folder / "base", base))
     if vocab_size:
         model.resize_token_embeddings(vocab_size, mean_resizing=False)
         model.get_input_embeddings().weight.data[len(tiny.tokenizer()) :].normal_(std=0.2)

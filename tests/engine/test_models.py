@@ -60,16 +60,18 @@ def test_logits_match_at_every_step(family, settings, device):
 
 
 @pytest.mark.parametrize("device", [tiny.REPLAYED], indirect=True)
-@pytest.mark.parametrize(("family", "settings"), tiny.slow_but([0, 3, 9], NATIVE_MODELS))
+@pytest.mark.parametrize(("family", "settings"), tiny.slow_except([0, 3, 9], NATIVE_MODELS))
 def test_logits_match_on_the_triton_backend(family, settings, device):
     model, prompts = tiny.model(family, **settings), [tiny.random_prompt(length) for length in (1, 15, 40)]
-    for completion in tiny.on(device, model).generate(prompts, max_tokens=3, logprobs=20, ignore_eos=True, seed=0):
+    for completion in tiny.engine_on(device, model).generate(
+        prompts, max_tokens=3, logprobs=20, ignore_eos=True, seed=0
+    ):
         assert_logprobs_match(model, prompts[completion.id], completion, 3e-4)
 
 
 @pytest.mark.parametrize(("family", "settings"), [NATIVE_MODELS[0], NATIVE_MODELS[4], NATIVE_MODELS[8]])
 def test_logits_match_without_the_c_kernels(family, settings):
-    with tiny.native_loops(False):
+    with tiny.c_kernels(False):
         test_logits_match_at_every_step(family, settings, "cpu")
 
 
@@ -180,7 +182,7 @@ def test_gemma_3_with_an_image_encoder_writes_text_on_the_fast_path(tmp_path):
     vision = tiny.SIZES | {"intermediate_size": 8, "image_size": 8, "patch_size": 4}
     config = Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=1)
     model, prompt = tiny.add_weight_noise(AutoModelForCausalLM.from_config(config)), tiny.random_prompt(30)
-    tiny.saved(tmp_path, model)
+    tiny.save_model(tmp_path, model)
     for weights, tolerance in ((None, 3e-4), ("int8", 0.1)):
         engine = Engine(tmp_path, dtype="float32", weights=weights)
         assert engine.fast_path
@@ -190,7 +192,7 @@ def test_gemma_3_with_an_image_encoder_writes_text_on_the_fast_path(tmp_path):
 @pytest.mark.parametrize(("family", "settings"), tiny.NON_LLAMA_FAMILIES[:-1])
 def test_each_family_can_be_quantised_from_its_files(family, settings, tmp_path):
     model, prompt = tiny.model(family, **settings), tiny.random_prompt(30)
-    tiny.saved(tmp_path, model)
+    tiny.save_model(tmp_path, model)
     [completion] = Engine(tmp_path, dtype="float32", weights="int8").generate(prompt, max_tokens=4, logprobs=3, seed=0)
     assert_logprobs_match(model, prompt, completion, 0.15)
 
@@ -198,7 +200,7 @@ def test_each_family_can_be_quantised_from_its_files(family, settings, tmp_path)
 def test_a_lora_adapter_is_merged(tmp_path):
     import peft
 
-    tiny.saved(tmp_path / "base", tiny.model("llama"))
+    tiny.save_model(tmp_path / "base", tiny.model("llama"))
     config = peft.LoraConfig(r=2, lora_alpha=6, target_modules="all-linear", init_lora_weights=False)
     adapted, prompt = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), config), [5, 6, 7]
     adapted.eval().save_pretrained(tmp_path / "lora")

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
-from pplm_autograd import OneRow, Settings
+from pplm_autograd import PPLMSettings, ReferencePPLM
 from tiltlm import PPLM, Head, LogitBias, Request, RequestError
 from tiltlm.engine import core_of
 from tiltlm_engine.controls.pplm import losses
@@ -50,12 +50,14 @@ def make_request(control, length=5, **fields):
 
 def make_reference(model, prompt, control, pooling_start=0):
     """Returns the float64 autograd reference, with the control's settings, for this prompt."""
-    settings = Settings(**{field.name: getattr(control, field.name) for field in dataclasses.fields(Settings)})
+    settings = PPLMSettings(**{field.name: getattr(control, field.name) for field in dataclasses.fields(PPLMSettings)})
     head, valence = control.head, OTHER_VALENCE if control.lexicon is OTHER_LEXICON else VALENCE
     if head:
         label = head.labels.index(control.label) if isinstance(control.label, str) else control.label
         head, settings.target = (head.weight, head.bias, label), control.target or head.labels[label]
-    return OneRow(copy.deepcopy(model).double(), prompt, settings, head, control.token_ids, valence, pooling_start)
+    return ReferencePPLM(
+        copy.deepcopy(model).double(), prompt, settings, head, control.token_ids, valence, pooling_start
+    )
 
 
 def assert_matches_reference(reference, completion, temperature=1.0, bias=0.0, tolerance=2e-3):
@@ -77,7 +79,7 @@ def test_a_mixed_batch_matches_autograd(family, config, device):
     lengths = [20, 1, 14, 70, 3, 2, 31, 8, 16]
     requests = [make_request(*case, temperature=0.8) for case in zip(CONTROLS, lengths, strict=True)]
     plain = make_request(None, 9)
-    engine = tiny.on(device, model)
+    engine = tiny.engine_on(device, model)
     with torch.inference_mode():
         first, *completions = engine.generate([plain, *requests])
     for request, completion in zip(requests, completions, strict=True):
@@ -89,20 +91,20 @@ def test_a_mixed_batch_matches_autograd(family, config, device):
 @pytest.mark.parametrize("device", [tiny.REPLAYED], indirect=True)
 @pytest.mark.parametrize(
     ("model", "kinds"),
-    tiny.slow_but(
+    tiny.slow_except(
         [4], [(0, [0, 4, 8]), (3, [1, 3, 5]), (4, [2, 6, 7]), (6, [3, 0, 8]), (9, [2, 8, 8]), (11, [2, 8, 8])]
     ),
 )
 def test_replayed_triton_kernels_match_autograd(model, kinds, device):
     model = tiny.model(MODELS[model][0], **MODELS[model][1])
     requests = [make_request(CONTROLS[i], length, max_tokens=3) for i, length in zip(kinds, [15, 32, 1], strict=True)]
-    for request, completion in zip(requests, tiny.on(device, model).generate(requests), strict=True):
+    for request, completion in zip(requests, tiny.engine_on(device, model).generate(requests), strict=True):
         assert_matches_reference(make_reference(model, request.prompt, request.controls[0]), completion)
 
 
 @pytest.mark.parametrize(("family", "config"), [*MODELS[:2], MODELS[6]])
 def test_a_mixed_batch_matches_autograd_without_the_c_kernels(family, config):
-    with tiny.native_loops(False):
+    with tiny.c_kernels(False):
         test_a_mixed_batch_matches_autograd(family, config, "cpu")
 
 
@@ -200,7 +202,7 @@ def test_half_precision_steers_as_far_as_float64(family, dtype, device):
     model, small_head = tiny.model(family), Head(HEAD.weight * 1e-7, HEAD.bias, HEAD.labels)
     control = PPLM(head=small_head, label=1, kl_scale=0, step_size=0.5, iterations=1)
     request = make_request(control, 10, max_tokens=1, logprobs=20)
-    [completion] = tiny.on(device, model, dtype=dtype).generate(request)
+    [completion] = tiny.engine_on(device, model, dtype=dtype).generate(request)
     unperturbed, steered = make_reference(model, request.prompt, control).next_logits()
     ids, values = map(list, zip(*completion.logprobs[0], strict=True))
     expected = (0.95 * steered + 0.05 * unperturbed).log_softmax(0)[ids]

@@ -6,7 +6,7 @@ import torch
 import tiny
 from tiltlm import PPLM, LogitBias, Lookahead, Request, RequestError, Steer
 from tiltlm_engine.models.layers import LMHead
-from vector_hooks import blocks, hooked
+from vector_hooks import decoder_layers, steering_hooks
 
 
 @torch.no_grad()
@@ -36,7 +36,9 @@ def test_prompts_of_any_length_are_scored_in_one_batch_despite_the_prefix_cache(
 
 @pytest.mark.parametrize("device", [tiny.REPLAYED, tiny.CUDA], indirect=True)
 def test_prompt_logprobs_match_on_the_triton_backend(device):
-    [completion] = tiny.on(device, tiny.model()).generate(tiny.random_prompt(20), max_tokens=0, prompt_logprobs=2)
+    [completion] = tiny.engine_on(device, tiny.model()).generate(
+        tiny.random_prompt(20), max_tokens=0, prompt_logprobs=2
+    )
     assert_prompt_logprobs_match(tiny.model(), tiny.random_prompt(20), completion)
 
 
@@ -62,7 +64,7 @@ def test_a_vector_at_all_positions_steers_prompt_logprobs(family, max_tokens):
     steers = [[], [Steer(tiny.vector(), positions="all")], [ablated, Steer(tiny.vector())]]
     requests = [Request(prompt, max_tokens=max_tokens, prompt_logprobs=2, n=2, controls=x) for x in steers]
     for completion in engine.generate(requests):
-        with hooked(blocks(model), steers[completion.id], len(prompt)):
+        with steering_hooks(decoder_layers(model), steers[completion.id], len(prompt)):
             assert_prompt_logprobs_match(model, prompt, completion)
     plain = {"max_tokens": 3, "seed": 0}  # which must not be given the steered KV blocks
     assert engine.generate(prompt, **plain) == tiny.engine(family).generate(prompt, **plain)

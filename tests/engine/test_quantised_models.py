@@ -8,11 +8,11 @@ from safetensors.torch import load_file, save_file
 from transformers.pytorch_utils import Conv1D
 
 import tiny
-from pplm_autograd import OneRow, Settings
+from pplm_autograd import PPLMSettings, ReferencePPLM
 from tiltlm import PPLM, Engine, Head, Lookahead, Request, TiltError, Valence
 from tiltlm.engine import core_of
 from tiltlm_engine.models.loader import sources
-from tiltlm_kernels.quantised.rounding import restored
+from tiltlm_kernels.quantised.quantiser import dequantise
 
 FAMILIES = [
     ("gpt2", {}),
@@ -34,7 +34,7 @@ def with_dequantised_weights(model, engine):
     modules = [x for x in reference.base_model.modules() if isinstance(x, Conv1D | torch.nn.Linear)]
     for layer in core_of(engine).runner.model.layers:
         for linear in (layer.mixer.qkv_proj, layer.out_proj, layer.mlp.up_proj, layer.mlp.down_proj):
-            rows = restored(linear.weight).cpu()
+            rows = dequantise(linear.weight).cpu()
             while len(rows):
                 weight = module.weight.T if isinstance(module := modules.pop(0), Conv1D) else module.weight
                 rounded, rows = rows[: len(weight)], rows[len(weight) :]
@@ -50,7 +50,7 @@ def with_dequantised_weights(model, engine):
 @torch.no_grad()
 def test_logits_match_transformers_on_the_dequantised_weights(family, settings, weights, device):
     model, prompts = tiny.model(family, **settings), [tiny.random_prompt(length) for length in (1, 16, 40)]
-    engine = tiny.on(device, model, weights=weights)
+    engine = tiny.engine_on(device, model, weights=weights)
     reference = with_dequantised_weights(model, engine)
     for prompt, completion in zip(prompts, engine.generate(prompts, **FIELDS), strict=True):
         logprobs = tiny.output_logits(reference, prompt, completion.token_ids).log_softmax(1)
@@ -63,9 +63,9 @@ def test_logits_match_transformers_on_the_dequantised_weights(family, settings, 
 @pytest.mark.parametrize("device", [tiny.REPLAYED, tiny.CUDA], indirect=True)
 def test_the_triton_and_torch_backends_sample_the_same_tokens(device):
     model, request = tiny.model("llama"), Request(tiny.random_prompt(20), max_tokens=4, ignore_eos=True, seed=0)
-    with tiny.native_loops(False):
-        actual = tiny.on(device, model, weights="int4").generate(request)
-        assert actual == tiny.on("cpu", model, weights="int4").generate(request)
+    with tiny.c_kernels(False):
+        actual = tiny.engine_on(device, model, weights="int4").generate(request)
+        assert actual == tiny.engine_on("cpu", model, weights="int4").generate(request)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
@@ -73,11 +73,11 @@ def test_the_triton_and_torch_backends_sample_the_same_tokens(device):
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_pplm_matches_autograd(family, weights, dtype):
     model, head, prompt = tiny.model(family), tiny.head(), tiny.random_prompt(10)
-    engine = tiny.on("cpu", model, weights=weights, dtype=dtype)
+    engine = tiny.engine_on("cpu", model, weights=weights, dtype=dtype)
     control = PPLM(head=head, label=1, step_size=0.5, kl_scale=0, iterations=1)
     [completion] = engine.generate(prompt, controls=[control], max_tokens=1, logprobs=20)
-    settings = Settings(1, 0.5, 1.0, 0.95, 0, kl_scale=0)
-    reference = OneRow(with_dequantised_weights(model, engine), prompt, settings, (head.weight, head.bias, 1))
+    settings = PPLMSettings(1, 0.5, 1.0, 0.95, 0, kl_scale=0)
+    reference = ReferencePPLM(with_dequantised_weights(model, engine), prompt, settings, (head.weight, head.bias, 1))
     unperturbed, steered = reference.next_logits()
     ids, values = map(list, zip(*completion.logprobs[0], strict=True))
     expected = reference.fuse_logits(unperturbed, steered, 1.0).log_softmax(0)[ids]
@@ -100,11 +100,11 @@ def test_every_control_is_batch_invariant(weights):
 def test_loading_reads_each_tensor_once_and_matches_an_in_memory_model(tmp_path, monkeypatch, family, settings, dtype):
     model, reads, read = tiny.model(family, **settings).to(dtype), [], sources._read_tensor
     model.generation_config.eos_token_id = [0, 7]
-    folder = tiny.saved(tmp_path / "model", model, max_shard_size="40KB")
+    folder = tiny.save_model(tmp_path / "model", model, max_shard_size="40KB")
     monkeypatch.setattr(sources, "_read_tensor", lambda path, key: reads.append(key) or read(path, key))
     monkeypatch.setattr("transformers.PreTrainedModel.from_pretrained", None)
     loaded = Engine(folder, dtype="float32", weights="int4")
-    in_memory = tiny.on("cpu", model, dtype="float32", weights="int4")
+    in_memory = tiny.engine_on("cpu", model, dtype="float32", weights="int4")
     assert loaded.generate("The lake", **FIELDS) == in_memory.generate("The lake", **FIELDS)
     assert len(reads) == len(set(reads)) == len(list(model.parameters())) and core_of(loaded).generation.eos == {0, 7}
 
@@ -117,7 +117,7 @@ def test_loading_reads_each_tensor_once_and_matches_an_in_memory_model(tmp_path,
     ],
 )
 def test_a_weight_that_is_missing_or_misshapen_is_refused(tmp_path, change, message):
-    file = tiny.saved(tmp_path, tiny.model()) / "model.safetensors"
+    file = tiny.save_model(tmp_path, tiny.model()) / "model.safetensors"
     change(tensors := {name: x.clone() for name, x in load_file(file).items()})
     save_file(tensors, file)
     with pytest.raises(TiltError, match=message):
@@ -129,8 +129,10 @@ def test_unsupported_formats_and_models_are_refused_with_the_cause(tmp_path):
         tiny.engine(weights="int2")
     for name, model in [("gemma", tiny.model("gemma")), ("t5", tiny.seq2seq("t5"))]:
         with pytest.raises(TiltError, match="cannot quantise .* Llama family"):
-            Engine(tiny.saved(tmp_path / name, model), weights="int8")
-    (tiny.saved(tmp_path / "old", tiny.model()) / "model.safetensors").rename(tmp_path / "old" / "pytorch_model.bin")
+            Engine(tiny.save_model(tmp_path / name, model), weights="int8")
+    (tiny.save_model(tmp_path / "old", tiny.model()) / "model.safetensors").rename(
+        tmp_path / "old" / "pytorch_model.bin"
+    )
     with pytest.raises(TiltError, match="safetensors"):
         Engine(tmp_path / "old", weights="int8")
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tiny
-from faults import failing, run_out_of_memory
+from faults import inject_fault, run_out_of_memory
 from tiltlm import AsyncEngine, BiasControl, Request, RequestError, StepControl, register_control
 from tiltlm_engine.models.decoder import CausalLM
 
@@ -48,7 +48,7 @@ each_front_end = pytest.mark.parametrize(
 @each_front_end
 def test_running_out_of_memory_shrinks_the_batch(family, front_end, caplog):
     engine = tiny.engine(family)
-    with failing(engine, lambda rows: len(rows) > 2 and run_out_of_memory()):
+    with inject_fault(engine, lambda rows: len(rows) > 2 and run_out_of_memory()):
         assert outputs_of(front_end(engine)) == outputs_of(run_with_generate(tiny.engine(family)))
     assert "memory ran out; going on with" in caplog.text
 
@@ -63,7 +63,7 @@ def test_only_requests_that_also_fail_unbatched_get_an_error(family, front_end, 
         if 1 in ids or ids.count(4) > 1:  # request 4 is a beam search, which fails after its first step
             fault()
 
-    with failing(engine, fail_two_requests):
+    with inject_fault(engine, fail_two_requests):
         results = front_end(engine)
     assert [(x.id, x.error.code) for x in results if x.error] == [(1, code), (4, code)]
     assert outputs_of(x for x in results if not x.error) == outputs_of(x for x in expected if x.id not in (1, 4))
@@ -71,7 +71,7 @@ def test_only_requests_that_also_fail_unbatched_get_an_error(family, front_end, 
 
 def test_a_transient_error_fails_no_request():
     engine, passes = tiny.engine(), iter(range(99))
-    with failing(engine, lambda rows: 1 / (next(passes) - 3)):
+    with inject_fault(engine, lambda rows: 1 / (next(passes) - 3)):
         assert engine.generate(REQUESTS[0]) == tiny.engine().generate(REQUESTS[0])
 
 
@@ -90,7 +90,9 @@ def test_a_long_prompt_that_runs_out_of_memory_is_prefilled_in_smaller_chunks(mo
 
 def test_the_batch_size_recovers_after_running_out_of_memory():
     engine, batch_sizes = tiny.engine(max_batch=4), []
-    with failing(engine, lambda rows: batch_sizes.append(len(rows)) or len(batch_sizes) > 1 or run_out_of_memory()):
+    with inject_fault(
+        engine, lambda rows: batch_sizes.append(len(rows)) or len(batch_sizes) > 1 or run_out_of_memory()
+    ):
         engine.generate([[5]] * 40, max_tokens=1)
     assert batch_sizes == [4] + [2] * 16 + [4] * 2
 
@@ -98,7 +100,7 @@ def test_the_batch_size_recovers_after_running_out_of_memory():
 def test_a_request_cancelled_during_bisection_does_not_run_again():
     engine = tiny.engine()
     first, second = (engine.submit(request) for request in REQUESTS[:2])
-    with failing(engine, lambda rows: 1 / 0):
+    with inject_fault(engine, lambda rows: 1 / 0):
         engine.step()
     engine.cancel(first)
     engine.cancel(second)

@@ -10,7 +10,7 @@ import torch
 import tiny
 from tiltlm import PPLM, LogitBias, Lookahead, Request, RequestError, Steer, Vector, register_control
 from tiltlm.engine import core_of
-from vector_hooks import blocks, hooked
+from vector_hooks import decoder_layers, steering_hooks
 
 FIELDS = {"max_tokens": 5, "ignore_eos": True, "seed": 0, "logprobs": 3}
 CONTROL_MIXES = [
@@ -29,7 +29,7 @@ def hooked_logprobs(model, request, output):
     source = {"input_ids": torch.tensor([prompt])}
     prompt = [model.config.decoder_start_token_id] if model.config.is_encoder_decoder else prompt
     ids = torch.tensor([prompt + output])
-    with hooked(blocks(model), steers, len(prompt)):
+    with steering_hooks(decoder_layers(model), steers, len(prompt)):
         logits = (model(**source, decoder_input_ids=ids) if model.config.is_encoder_decoder else model(ids)).logits
     return logits[0, len(prompt) - 1 :].log_softmax(1)
 
@@ -51,21 +51,21 @@ def mixed_requests(lengths=(1, 17, 20, 16, 5), **fields):
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gpt_neox", "olmo2", "gemma2", "opt", "t5", "bart"])
 def test_logprobs_match_forward_hooks_batched_and_unbatched(family, native):
     model, requests = (tiny.seq2seq if family in ("t5", "bart") else tiny.model)(family), mixed_requests()
-    with tiny.native_loops(native):
+    with tiny.c_kernels(native):
         engine = tiny.engine_for(model)
         together = engine.generate(requests)
         assert [x.token_ids for x in together] == [engine.generate(request)[0].token_ids for request in requests]
     assert_matches_hooks(model, requests, together)
     assert together[0].logprobs != engine.generate(dataclasses.replace(requests[0], controls=[]))[0].logprobs
     if not engine.fast_path:
-        assert not any(layer._forward_hooks for layer in blocks(core_of(engine).runner._model))
+        assert not any(layer._forward_hooks for layer in decoder_layers(core_of(engine).runner._model))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", [tiny.REPLAYED, tiny.CUDA], indirect=True)
 def test_graphs_match_forward_hooks_as_steered_sequences_join_and_finish(device):
     model, no_logprobs = tiny.model("llama"), mixed_requests(logprobs=None)
-    engine, on_cpu = tiny.on(device, model), tiny.on("cpu", model)
+    engine, on_cpu = tiny.engine_on(device, model), tiny.engine_on("cpu", model)
     for requests in (no_logprobs[1:2], no_logprobs[:1], no_logprobs[3:4], no_logprobs[1:2]):
         assert engine.generate(requests)[0].token_ids == on_cpu.generate(requests)[0].token_ids
     assert_matches_hooks(model, mixed_requests(max_tokens=3), engine.generate(mixed_requests(max_tokens=3)))
@@ -97,7 +97,7 @@ def test_steered_beams_match_transformers(family):
     controls, engine = [Steer(tiny.vector(0), positions="all")], tiny.engine_for(model)
     other = Request(prompt, controls=CONTROL_MIXES[3], num_beams=4, max_tokens=3)
     actual = engine.generate([other, Request(prompt, controls=controls, num_beams=4, n=4, max_tokens=8)])[1:]
-    with hooked(blocks(model), controls, None):
+    with steering_hooks(decoder_layers(model), controls, None):
         expected = model.generate(torch.tensor([prompt]), num_beams=4, num_return_sequences=4, max_new_tokens=8)
     assert [x.token_ids for x in actual] == expected[:, len(prompt) :].tolist()
 
@@ -116,8 +116,8 @@ def test_model_controls_see_the_steered_model(device):
     controls = [Lookahead(**head_target, candidates=3), PPLM(**head_target, iterations=1)]
     plain = [Request([4, 5, 6], controls=[control], **fields) for control in controls]
     steered = [dataclasses.replace(x, controls=[*x.controls, steer]) for x in plain]
-    completions = tiny.on(device, model).generate(steered + plain)
-    references = tiny.on("cpu", biased_model).generate(plain) + tiny.on("cpu", model).generate(plain)
+    completions = tiny.engine_on(device, model).generate(steered + plain)
+    references = tiny.engine_on("cpu", biased_model).generate(plain) + tiny.engine_on("cpu", model).generate(plain)
     for actual, expected in zip(completions, references, strict=True):
         assert actual.token_ids == expected.token_ids
         assert actual.token_logprobs == pytest.approx(expected.token_logprobs, abs=2e-3)
@@ -199,8 +199,8 @@ def test_a_vector_of_zero_strength_has_zero_lift(engine):
 def test_another_controls_lift_is_measured_from_the_steered_model():
     model, prompt, bias = tiny.model(), tiny.random_prompt(5), torch.zeros(len(tiny.tokenizer()))
     bias[7] = 5
-    [completion] = tiny.on("cpu", model).generate(prompt, controls=[STEER, LogitBias({7: 5})], lift=True, seed=0)
-    with hooked(blocks(model), [STEER], len(prompt)):
+    [completion] = tiny.engine_on("cpu", model).generate(prompt, controls=[STEER, LogitBias({7: 5})], lift=True, seed=0)
+    with steering_hooks(decoder_layers(model), [STEER], len(prompt)):
         logits = tiny.output_logits(model, prompt, completion.token_ids)
     lifts = (logits + bias).log_softmax(1) - logits.log_softmax(1)
     assert completion.token_lifts == pytest.approx(lifts[range(len(lifts)), completion.token_ids].tolist(), abs=1e-3)

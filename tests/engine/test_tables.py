@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 
 import tiny
 from tiltlm import Corpus, Head, Lexicon, TiltError, build_corpus, score_ratings, train_head
-from tiltlm.batch.reading import Source
+from tiltlm.batch.reader import Source
 from tiltlm.evaluation.samples import read_samples
-from tiltlm.training.labelled import read_labelled, read_texts
+from tiltlm.training.data import read_labelled, read_texts
 from tiltlm.word_lists import read_phrases, read_words
-from tiltlm_engine.assets.corpus import opening as corpus
+from tiltlm_engine.assets.corpus import loader as corpus
 from tiltlm_engine.base import parsers
 from tiltlm_engine.base.tables import open_table
 

@@ -17,7 +17,7 @@ WIDE = {"hidden_size": 320, "intermediate_size": 252}  # 252 fills no strip, so 
 @pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"weights": "int4"}], ids=str)
 @pytest.mark.parametrize(("family", "sizes"), [("gpt2", {}), ("qwen3", {"head_dim": 16}), ("llama", WIDE)])
 def test_tapes_match_eager_passes_exactly(family, sizes, options):
-    engine = tiny.on("cpu", tiny.model(family, **sizes), prefix_cache=False, **options)
+    engine = tiny.engine_on("cpu", tiny.model(family, **sizes), prefix_cache=False, **options)
     graphs, fields = core_of(engine).runner.graphs, {"ignore_eos": True, "seed": 0, "logprobs": 3}
     requests = [Request(tiny.random_prompt(3 + 9 * row), max_tokens=9 + 6 * row, **fields) for row in range(3)]
     with graphs.paused():
@@ -27,7 +27,7 @@ def test_tapes_match_eager_passes_exactly(family, sizes, options):
 
 
 def test_guidances_two_contexts_share_one_tape():
-    engine, fields = tiny.on("cpu", tiny.model("llama"), prefix_cache=False), {"ignore_eos": True, "logprobs": 3}
+    engine, fields = tiny.engine_on("cpu", tiny.model("llama"), prefix_cache=False), {"ignore_eos": True, "logprobs": 3}
     kinds = [[Guidance("a b"), Steer(tiny.vector())], [Guidance()], []]
     requests = [Request([5, 6], controls=x, max_tokens=20 + row, seed=0, **fields) for row, x in enumerate(kinds)]
     with (graphs := core_of(engine).runner.graphs).paused():
@@ -39,7 +39,7 @@ def test_guidances_two_contexts_share_one_tape():
 
 def test_an_extra_quantised_layer_adds_no_python_call_to_a_step():
     def count_calls(num_layers):
-        engine, events = tiny.on("cpu", tiny.model("llama", num_hidden_layers=num_layers), weights="int8"), []
+        engine, events = tiny.engine_on("cpu", tiny.model("llama", num_hidden_layers=num_layers), weights="int8"), []
         forced = tiny.ForceTokens((5,) * 9)
         engine.submit(Request([5, 6], max_tokens=9, temperature=0, ignore_eos=True, controls=[forced]))
         for _ in range(6):

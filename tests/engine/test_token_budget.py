@@ -75,7 +75,7 @@ def test_an_auxiliary_prompt_is_cached_within_its_salt(count_step_tokens):
 def test_max_work_refuses_a_long_auxiliary_prompt():
     async def run():
         requests, limits = [Request(**GUIDED, max_tokens=1)], ServingLimits(max_work=AGAINST_LEN // 2)
-        async with AsyncEngine(long_context_engine()) as engine, thread_of(engine).running(requests, limits):
+        async with AsyncEngine(long_context_engine()) as engine, thread_of(engine).submit(requests, limits):
             pytest.fail("it was accepted")
 
     with pytest.raises(RequestError, match="token passes"):

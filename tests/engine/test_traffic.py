@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 import pytest
 
 import tiny
-from faults import check_blocks, failing, interrupted_after, run_out_of_memory
+from faults import check_blocks, inject_fault, interrupted_after, run_out_of_memory
 from tiltlm import PPLM, Guidance, LogitBias, Lookahead, Request, Steer, Valence
 from tiltlm.engine import core_of
 
@@ -61,7 +61,7 @@ def run_traffic(family, seed, async_scheduling):
             events["faults"] += 1
             run_out_of_memory() if len(rows) > 5 else 1 / 0
 
-    with failing(engine, fault):
+    with inject_fault(engine, fault):
         for step in range(5000):
             while step < 12 and rng.random() < 0.5:
                 request = random_request(rng, family)

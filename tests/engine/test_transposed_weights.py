@@ -20,7 +20,7 @@ each_weight_format = pytest.mark.parametrize("weights", [None, "int4"])
 
 def make_engine(**options):
     sizes = {"hidden_size": WIDTH, "intermediate_size": 256, "num_key_value_heads": 4}
-    return tiny.on("cpu", tiny.model("llama", **sizes), dtype="float32", **options)
+    return tiny.engine_on("cpu", tiny.model("llama", **sizes), dtype="float32", **options)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -173,7 +173,7 @@ def test_llama_cpp_applies_our_gguf_vector_as_the_engine_does(family, tmp_path):
     gguf_files.write(model, path := tmp_path / "model.gguf")
     tiny.vector(0, [1, 2]).save(vector := tmp_path / "vector.gguf")
     tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(vector).tensors}
-    with gguf_files.own_process() as pool:
+    with gguf_files.spawn_worker() as pool:
         plain = pool.submit(llama_cpp_worker.logits, path, 1, prompt).result()
         pool.submit(llama_cpp_worker.steer, path, 1, np.stack([tensors[f"direction.{x}"] for x in (1, 2)])).result()
         steered = pool.submit(llama_cpp_worker.logits, path, 1, prompt).result()

@@ -8,17 +8,17 @@ import torch
 import tiny
 from faults import run_out_of_memory
 from graph_helpers import assert_matches_eager, graph_devices, graphs_of, make_request, small_engine
-from tiltlm import LogitBias, warming
+from tiltlm import LogitBias, warmup
 from tiltlm.engine import core_of
-from tiltlm.warming import warm_up
+from tiltlm.warmup import warm_up
 from tiltlm_engine.controls.pplm.executor import PPLMExecutor
 
 
 @pytest.fixture
 def plain_steps_only(monkeypatch):
-    monkeypatch.setattr(warming, "_model_controls", lambda model: {})
-    monkeypatch.setattr(warming, "_sweep", lambda core, fields: None)
-    monkeypatch.setattr(warming, "DRAWS", {"plain steps": {}})
+    monkeypatch.setattr(warmup, "_control_cases", lambda model: {})
+    monkeypatch.setattr(warmup, "_capture_graphs", lambda core, fields: None)
+    monkeypatch.setattr(warmup, "SAMPLER_CASES", {"plain steps": {}})
 
 
 def inject_capture_fault(engine, monkeypatch, fault):
@@ -47,12 +47,16 @@ def scale_hidden_states_fault(engine, factor):
 def test_graphs_stay_on_in_bfloat16_with_the_prefix_cache(device, seed, plain_steps_only, monkeypatch, caplog):
     model = tiny.model("llama", num_attention_heads=2, num_key_value_heads=1)
     torch.manual_seed(seed)
-    engine, runs, steps = tiny.on(device, tiny.add_weight_noise(model), dtype="bfloat16"), [], warming._steps
-    monkeypatch.setattr(warming, "_steps", lambda *args: runs.append(steps(*args)) or runs[-1])
+    engine, runs, steps = (
+        tiny.engine_on(device, tiny.add_weight_noise(model), dtype="bfloat16"),
+        [],
+        warmup._record_steps,
+    )
+    monkeypatch.setattr(warmup, "_record_steps", lambda *args: runs.append(steps(*args)) or runs[-1])
     monkeypatch.setattr(core_of(engine), "reset_counters", lambda: None)
     warm_up(core_of(engine))
     assert graphs_of(engine).enabled and graphs_of(engine).events and not caplog.text
-    assert engine.stats().cached_tokens == 0 and [len(run) for run in runs] == [warming.CHECKED_TOKENS] * 2
+    assert engine.stats().cached_tokens == 0 and [len(run) for run in runs] == [warmup.CHECKED_TOKENS] * 2
 
 
 @graph_devices
@@ -84,7 +88,7 @@ def test_an_injected_fault_turns_graphs_off(device, fault, plain_steps_only, mon
 @pytest.mark.parametrize("name", ["PPLM", "look-ahead", "guidance"])
 def test_a_control_whose_graph_does_nothing_turns_graphs_off(device, name, monkeypatch, caplog):
     engine = small_engine(device, max_batch=1)
-    recorder, controls = graphs_of(engine)._recorder, warming._model_controls(core_of(engine).runner)
+    recorder, controls = graphs_of(engine)._recorder, warmup._control_cases(core_of(engine).runner)
     record = recorder.record
 
     def without_replay(work, pool):
@@ -92,7 +96,7 @@ def test_a_control_whose_graph_does_nothing_turns_graphs_off(device, name, monke
         return (lambda: None) if pool.startswith("a pass with aux" if name == "guidance" else name) else replay, results
 
     monkeypatch.setattr(recorder, "record", without_replay)
-    warming._check(core_of(engine), name, controls[name])
+    warmup._check_graphs(core_of(engine), name, controls[name])
     assert f"since that of {name} failed" in caplog.text and not graphs_of(engine).enabled
 
 
@@ -105,7 +109,7 @@ def meta_tensor_bytes():
 def test_int4_keeps_no_copy_of_the_weights():
     meta_gpu = pytest.importorskip("meta_gpu")
     sizes = {"num_hidden_layers": 1, "vocab_size": 4096}
-    with meta_gpu.MetaGpu().running("llama-8b", max_batch=1, weights="int4", **sizes) as core:
+    with meta_gpu.MetaGpu().make_core("llama-8b", max_batch=1, weights="int4", **sizes) as core:
         before = meta_tensor_bytes()
         warm_up(core)
         assert core.runner.graphs.enabled and not core.runner._executors
@@ -130,7 +134,7 @@ def test_the_warm_up_resets_the_stats_and_captures_every_ordinary_step(device, c
 @graph_devices
 def test_the_warm_up_skips_a_control_that_runs_out_of_memory(device, caplog, monkeypatch):
     monkeypatch.setattr(PPLMExecutor, "after_forward", lambda *args: run_out_of_memory())
-    monkeypatch.setattr("tiltlm.warming.DRAWS", {"plain steps": {}})
+    monkeypatch.setattr("tiltlm.warmup.SAMPLER_CASES", {"plain steps": {}})
     engine = small_engine(device, max_batch=1)
     warm_up(core_of(engine))
     assert "the warm-up of PPLM failed" in caplog.text

@@ -19,7 +19,7 @@ from triton.runtime.errors import OutOfResources
 
 import meta_gpu
 from tiltlm import PPLM, Ban, Guidance, Head, LogitBias, Lookahead, Request, Steer, StepControl, Valence, Vector
-from tiltlm.warming import warm_up
+from tiltlm.warmup import warm_up
 from tiltlm_kernels.attention import AttentionMetadata, AttentionParams, CacheUpdate, LayerCache
 from tiltlm_kernels.attention.in_triton import PagedAttention
 
@@ -125,11 +125,11 @@ def main():
         compiled[binary.hash] = binary
 
     if sys.argv[2] not in MODELS:
-        with meta_gpu.MetaGpu(compile_only).watching():
+        with meta_gpu.MetaGpu(compile_only).intercept():
             run_attention(*sys.argv[2].split(","))
         return print(json.dumps({"kernels": [describe(kernel) for kernel in compiled.values()]}))
     shape, dtype, changes = MODELS[sys.argv[2]]
-    with meta_gpu.MetaGpu(compile_only).running(shape, dtype, max_batch=48, num_hidden_layers=2, **changes) as core:
+    with meta_gpu.MetaGpu(compile_only).make_core(shape, dtype, max_batch=48, num_hidden_layers=2, **changes) as core:
         events = core.runner.graphs.events
         warm_up(core)
         num_warm = len(compiled), len(events)

@@ -47,18 +47,18 @@ TARGETS = [
 
 @pytest.fixture(params=TARGETS, scope="module")
 def target(request):
-    with tiny.native_loops(request.param.native):
+    with tiny.c_kernels(request.param.native):
         yield request.param
 
 
 @pytest.fixture(params=[TARGETS[2], TARGETS[4]], scope="module")
 def triton_target(request):
     """The Triton targets. Their reference runs on the CPU, in torch."""
-    with tiny.native_loops(False):
+    with tiny.c_kernels(False):
         yield request.param
 
 
 @pytest.fixture(params=[TARGETS[0], TARGETS[1], TARGETS[3]], scope="module")
 def torch_target(request):
-    with tiny.native_loops(request.param.native):
+    with tiny.c_kernels(request.param.native):
         yield request.param

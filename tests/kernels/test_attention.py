@@ -102,7 +102,7 @@ class Case:
 @shapes
 @pytest.mark.parametrize(
     ("starts", "counts"),
-    tiny.slow_but(
+    tiny.slow_except(
         [0, 1], [([0, 15, 16, 150], [1] * 4), ([64, 0, 0, 13, 70], [1, 2, 67, 20, 9]), ([3] * 129, [1] * 129)]
     ),
     ids=["decode", "mixed", "unsplit"],

@@ -10,7 +10,7 @@ from tiltlm_engine.controls.bias import BiasRow, BiasState, BiasTerm, UsedWords
 from tiltlm_engine.sampler.bias import word_table
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 from tiltlm_kernels.backends import load_backend
-from tiltlm_kernels.bias_state import Fades
+from tiltlm_kernels.bias_state import DecayState
 
 
 @pytest.mark.parametrize("tokenizer", [tiny.tokenizer(), tiny.sentencepiece_like()], ids=["bytes", "pieces"])
@@ -27,7 +27,7 @@ def test_used_word_masks_match_the_host(target, tokenizer):
     )
     references, ops = [UsedWords(vocabulary) for _ in rows], load_backend(target.backend, device, "bias_state")
     for tokens in rows.T.contiguous():
-        ops.use_words_(words, used, current_words, target.move(slots), target.move(tokens))
+        ops.mark_used_words_(words, used, current_words, target.move(slots), target.move(tokens))
         for reference, token in zip(references, tokens.tolist(), strict=True):
             reference.add(token)
         assert used.cpu()[slots].tolist() == [reference.mask.tolist() for reference in references]
@@ -39,7 +39,7 @@ def test_decay_and_negation_match_the_host(target):
     table = np.stack([random.normal(0.15, 0.3, (2, 50)), random.choice(3, (2, 50), p=[0.2, 0.65, 0.15])], 2)
     table, rule_ids = table.astype(np.float32), torch.tensor([[1, -1, 0], [0, 0, 0], [-1, 0, -1]])
     strengths = torch.tensor(random.normal(size=(3, 3))).float()
-    decay = Fades(
+    decay = DecayState(
         *map(target.move, (torch.tensor(table), rule_ids, torch.zeros(3, 3, 2).double(), strengths, strengths.clone()))
     )
     references = {
@@ -50,7 +50,7 @@ def test_decay_and_negation_match_the_host(target):
     }
     ops, factors = load_backend(target.backend, torch.device(target.device), "bias_state"), set()
     for tokens in torch.tensor(random.integers(50, size=(60, 2))):
-        ops.fade_(decay, target.move(slots), target.move(tokens), 3)
+        ops.decay_(decay, target.move(slots), target.move(tokens), 3)
         expected = strengths.clone()
         for (slot, term), reference in references.items():
             reference.add(int(tokens[slots == slot]))

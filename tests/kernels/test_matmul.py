@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import tiny
-from tiltlm_kernels.matmul import in_c, linear, packed, transposed
+from tiltlm_kernels.matmul import in_c, linear, pack_weight, transpose_weight
 
 
 @pytest.mark.parametrize("shape", [(16, 1), (96, 33), (420, 32), (256, 256), (272, 256), (275, 256)], ids=str)
@@ -21,23 +21,23 @@ def test_every_layout_of_a_float32_weight_against_float64(shape, rows):
         torch.randn(shape[0]),
         torch.randn(rows, 2 * shape[1])[:, ::2],
     )
-    exact, weight_packed = F.linear(x.double(), weight.double(), bias.double()), packed(weight)
+    exact, weight_packed = F.linear(x.double(), weight.double(), bias.double()), pack_weight(weight)
     pairs = [
         (linear(x.contiguous(), weight_packed, bias), exact),
         (linear(x, weight_packed, bias, gelu=True), F.gelu(exact, approximate="tanh")),
-        (linear(exact.float(), transposed(weight_packed)), exact @ weight.double()),
+        (linear(exact.float(), transpose_weight(weight_packed)), exact @ weight.double()),
     ]
     for got, expected in pairs:
         torch.testing.assert_close(got.double(), expected, rtol=1e-5, atol=2e-5)
 
 
 def test_a_small_weight_makes_onednn_keep_no_kernel():
-    assert not packed(torch.ones(256, 256)).is_mkldnn and not packed(torch.ones(420, 32)).is_mkldnn
+    assert not pack_weight(torch.ones(256, 256)).is_mkldnn and not pack_weight(torch.ones(420, 32)).is_mkldnn
 
 
 ONEDNN_RUN = """
 import psutil, torch
-from tiltlm_kernels.matmul import packed, linear
+from tiltlm_kernels.matmul import pack_weight, linear
 
 def sweep(weights, sizes, run):
     for rows in sizes:
@@ -45,7 +45,7 @@ def sweep(weights, sizes, run):
             run(torch.ones(rows, 256), weight)
     print("end of sweep", psutil.Process().memory_info().rss, flush=True)
 
-weights = [packed(torch.ones(257, 256))]
+weights = [pack_weight(torch.ones(257, 256))]
 sweep(weights, range(1, 577), linear)
 sweep(weights, range(1, 577), linear)
 for sizes in (range(1, 451), range(451, 601)):
@@ -53,7 +53,7 @@ for sizes in (range(1, 451), range(451, 601)):
 """
 
 
-@pytest.mark.skipif(not packed(torch.ones(257, 256)).is_mkldnn, reason="needs oneDNN")
+@pytest.mark.skipif(not pack_weight(torch.ones(257, 256)).is_mkldnn, reason="needs oneDNN")
 def test_onednn_keeps_few_kernels_and_builds_none_of_a_models_twice():
     """In a new process, since oneDNN reads its limit once. Its log lists each kernel that it builds."""
     env = {name: x for name, x in os.environ.items() if "CACHE_CAPACITY" not in name}

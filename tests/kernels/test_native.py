@@ -23,15 +23,15 @@ def assert_rounded(got, exact, atol=2e-6):
 @needs_bf16_matmul
 @hypothesis.settings(max_examples=60, deadline=None, derandomize=True)
 @hypothesis.given(st.integers(0, 70), st.sampled_from([2, 6, 64, 9000]), st.integers(1, 5), *[st.booleans()] * 3)
-def test_the_bfloat16_matmul_follows_the_formula(rows, inputs, panels, biased, gelu, wide):
+def test_the_bfloat16_matmul_follows_the_formula(rows, inputs, panels, biased, gelu, out_f32):
     torch.manual_seed(rows)
     x, weight = torch.randn(inputs, rows).bfloat16().T, (torch.randn(32 * panels, inputs) / inputs**0.5).bfloat16()
     bias, packed_weight = torch.randn(len(weight)).bfloat16() if biased else None, c_matmul.pack(weight).contiguous()
     exact = F.linear(x.double(), weight.double(), bias.double() if biased else None)
-    out = c_matmul.linear(x, packed_weight, bias, gelu, wide)
-    assert out.dtype == (torch.float32 if wide else torch.bfloat16)
+    out = c_matmul.linear(x, packed_weight, bias, gelu, out_f32)
+    assert out.dtype == (torch.float32 if out_f32 else torch.bfloat16)
     assert_rounded(out, F.gelu(exact, approximate="tanh") if gelu else exact, atol=5e-5)
-    assert torch.equal(c_matmul.linear(x[-1:], packed_weight, bias, gelu, wide), out[-1:])
+    assert torch.equal(c_matmul.linear(x[-1:], packed_weight, bias, gelu, out_f32), out[-1:])
     assert torch.equal(c_matmul.unpack(packed_weight), weight)
 
 

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import tiny
-from tiltlm_kernels.matmul import linear, transposed
+from tiltlm_kernels.matmul import linear, transpose_weight
 from tiltlm_kernels.quantised import in_torch
-from tiltlm_kernels.quantised.rounding import quantise, restored
+from tiltlm_kernels.quantised.quantiser import dequantise, quantise
 
 any_bits = pytest.mark.parametrize("bits", [8, 4])
 each_instruction_set = pytest.mark.parametrize(
@@ -28,7 +28,7 @@ def case(rows, inputs, outputs, bits, dtype=torch.float32, backend="torch"):
 
 
 def exact(x, weight, bias, gelu):
-    out = F.linear(x.double(), restored(weight).double(), None if bias is None else bias.double())
+    out = F.linear(x.double(), dequantise(weight).double(), None if bias is None else bias.double())
     return F.gelu(out, approximate="tanh") if gelu else out
 
 
@@ -44,8 +44,8 @@ def exactly_quantisable(x):
 def test_quantising_loses_little(bits, max_error, shape):
     weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     quantised = quantise(weight, bits, "torch")
-    assert (restored(quantised) - weight).norm() < max_error * weight.norm()
-    assert (restored(transposed(quantised)).T - restored(quantised)).norm() < 0.007 * weight.norm()
+    assert (dequantise(quantised) - weight).norm() < max_error * weight.norm()
+    assert (dequantise(transpose_weight(quantised)).T - dequantise(quantised)).norm() < 0.007 * weight.norm()
 
 
 @any_bits
@@ -56,7 +56,8 @@ def test_the_weights_of_large_inputs_are_kept_more_exactly(bits):
         torch.randn(2, 64, 192) * torch.ones(192).index_fill(0, torch.tensor([70]), 40),
     )
     uncalibrated, calibrated = (
-        (x @ (restored(quantise(weight, bits, "torch", samples)) - weight).T).norm() for samples in (None, calibration)
+        (x @ (dequantise(quantise(weight, bits, "torch", samples)) - weight).T).norm()
+        for samples in (None, calibration)
     )
     assert calibrated < 0.6 * uncalibrated
 
@@ -66,7 +67,7 @@ def test_blocks_of_zeros_of_one_sign_and_of_any_size(bits):
     line = torch.linspace(0.5, 1, 32)
     weight = torch.stack([0 * line, 0 * line + 3, line, -line, 1e-20 * line, 1e15 * line])
     assert (
-        (restored(quantise(weight, bits, "torch")) - weight).abs() <= 0.06 * weight.abs().amax(1, True) + 1e-29
+        (dequantise(quantise(weight, bits, "torch")) - weight).abs() <= 0.06 * weight.abs().amax(1, True) + 1e-29
     ).all()
 
 
@@ -82,13 +83,13 @@ def test_the_sizes_are_8_5_and_4_75_bits_a_weight():
 def test_the_c_follows_the_formula(isa, bits, dtype):
     shapes = [(0, 32, 16), (1, 1, 1), *((rows, 70, 37) for rows in range(1, 10)), (45, 6400, 48)]
     for number, shape in enumerate(shapes):
-        (x, weight, bias), gelu, wide = case(*shape, bits, dtype), number % 2, number % 3 == 0
+        (x, weight, bias), gelu, out_f32 = case(*shape, bits, dtype), number % 2, number % 3 == 0
         x, bias = exactly_quantisable(x), bias if number % 4 else None
-        out = in_torch.native_linear(x, weight, bias, gelu, wide, isa)
-        assert out.dtype == (torch.float32 if wide else dtype)
+        out = in_torch.native_linear(x, weight, bias, gelu, out_f32, isa)
+        assert out.dtype == (torch.float32 if out_f32 else dtype)
         expected = exact(x, weight, bias, gelu)
         torch.testing.assert_close(out.double(), expected, rtol=torch.finfo(out.dtype).eps / 2, atol=1e-4)
-        assert torch.equal(in_torch.native_linear(x[-1:], weight, bias, gelu, wide, isa), out[-1:])
+        assert torch.equal(in_torch.native_linear(x[-1:], weight, bias, gelu, out_f32, isa), out[-1:])
 
 
 @each_instruction_set
@@ -120,8 +121,10 @@ def test_a_transposed_view_multiplies_from_the_other_side(target, bits, dtype, r
     _, weight, _ = case(rows, inputs, outputs, bits, dtype, target.backend)
     grad = torch.randn(rows, outputs).to(dtype)
     moved = dataclasses.replace(weight, **{name: target.move(value) for name, value in vars(weight).items()})
-    out, tolerance = linear(target.move(grad), moved.T, wide=True).cpu(), 1e-4 + 6 * torch.finfo(dtype).eps
-    torch.testing.assert_close(out.double(), grad.double() @ restored(weight).double(), rtol=tolerance, atol=tolerance)
+    out, tolerance = linear(target.move(grad), moved.T, out_f32=True).cpu(), 1e-4 + 6 * torch.finfo(dtype).eps
+    torch.testing.assert_close(
+        out.double(), grad.double() @ dequantise(weight).double(), rtol=tolerance, atol=tolerance
+    )
 
 
 @tiny.NEEDS_NATIVE

@@ -13,11 +13,11 @@ from typing import Any
 
 import ray
 
+from tiltlm.args import DEFAULT_MAX_BATCH
 from tiltlm.batch.digests import asset_references
 from tiltlm.batch.job import AdaptControls, Controls, check_controls
 from tiltlm.batch.tasks import Record, Task, as_request
-from tiltlm.engine import Engine, completed
-from tiltlm.engine_args import DEFAULT_MAX_BATCH
+from tiltlm.engine import Engine, iter_completions
 from tiltlm.plugins import import_plugin
 from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base.errors import RequestError, TiltError
@@ -142,7 +142,7 @@ class BlockWorker:
     def run(self, block: str, assets: AssetRefs) -> str:
         """Runs a JSON array of requests, and returns a JSON array with each request's records, in the same order."""
         requests = (self._build_request(fields, assets) for fields in json.loads(block))
-        results = sorted(completed(self._engine, requests))
+        results = sorted(iter_completions(self._engine, requests))
         return json.dumps([[completion.to_dict() for completion in completions] for _, completions in results])
 
     def _load_assets(self, controls: Any, assets: AssetRefs) -> None:

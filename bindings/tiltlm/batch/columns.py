@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from tiltlm.batch.tasks import InputRow
-from tiltlm_engine.base.errors import RequestError, TiltError, few
+from tiltlm_engine.base.errors import RequestError, TiltError, preview
 from tiltlm_engine.base.fields import refuse
-from tiltlm_engine.base.tables import cell_text, places_named, value_at
+from tiltlm_engine.base.tables import cell_text, find_columns, get_field
 from tiltlm_engine.requests.request import Request
 
 FIELDS = {field.name for field in dataclasses.fields(Request)} - {"metadata"}
@@ -52,7 +52,7 @@ class Columns:
 
 def row_from_object(row: InputRow, prompt_column: str | None) -> InputRow:
     """Treats a JSON object as a table's row: keys that are not request fields move into its `metadata`."""
-    prompt_indices = places_named(row.cells, [prompt_column] if prompt_column else [])
+    prompt_indices = find_columns(row.cells, [prompt_column] if prompt_column else [])
     cells = {name: value for index, (name, value) in enumerate(row.cells.items()) if index not in prompt_indices}
     field_names = FIELDS - {"prompt"} if prompt_column else FIELDS
     fields = {name: value for name, value in cells.items() if name in field_names}
@@ -68,11 +68,11 @@ def row_from_object(row: InputRow, prompt_column: str | None) -> InputRow:
 def take_prompt_from(row: InputRow, column: str) -> InputRow:
     """Returns the row with that column, which may be a dotted path, as its prompt; or with an error if it has none."""
     try:
-        return replace(row, fields=row.fields | {"prompt": value_at(row.cells, column)})
+        return replace(row, fields=row.fields | {"prompt": get_field(row.cells, column)})
     except KeyError:
         if isinstance(row.cells.get("prompt"), str | list) or "messages" in row.cells:  # already a full request
             return replace(row, fields=row.cells)
-        return replace(row, error=RequestError("prompt", f"it has no {column!r}, only {few(list(row.cells))}"))
+        return replace(row, error=RequestError("prompt", f"it has no {column!r}, only {preview(list(row.cells))}"))
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def _fill_placeholder(match: re.Match[str], cells: dict[str, Any]) -> str:
     if column is None:  # an escaped brace
         return match[0][0]
     try:
-        text = cell_text(value_at(cells, column.strip()))
+        text = cell_text(get_field(cells, column.strip()))
     except KeyError:
         if fallback is not None:
             return fallback
@@ -144,21 +144,21 @@ def _lacks_system_message(messages: Any) -> bool:
     )
 
 
-def without_gaps(value: Any) -> Any:
+def to_plain_python(value: Any) -> Any:
     """Converts to plain Python types, and drops the None and NaN that tables use for a mapping's missing values."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
-        plain = {name: without_gaps(item) for name, item in value.items()}
+        plain = {name: to_plain_python(item) for name, item in value.items()}
         return {name: item for name, item in plain.items() if item is not None and item == item}
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
-    return [without_gaps(item) for item in value] if isinstance(value, list) else value
+    return [to_plain_python(item) for item in value] if isinstance(value, list) else value
 
 
 def _to_json_value(cell: Any) -> Any:
     """Returns the cell in JSON's types. A date or a decimal becomes a string."""
-    return json.loads(json.dumps(without_gaps(cell), default=str), parse_constant=lambda _: None)
+    return json.loads(json.dumps(to_plain_python(cell), default=str), parse_constant=lambda _: None)
 
 
 def _normalise_name(name: str) -> str:

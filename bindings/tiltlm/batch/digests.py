@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tiltlm_engine.assets.corpus.opening import corpus_files
+from tiltlm_engine.assets.corpus.loader import corpus_files
 from tiltlm_engine.assets.registry import KINDS, SENTIMENT
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import is_safetensors, replacing, split_column
+from tiltlm_engine.base.files import atomic_write, is_safetensors, split_column
 from tiltlm_engine.requests.request import all_defaults
 
 FORMAT, FORMAT_VERSION = "tiltlm-batch", 2
@@ -74,7 +74,7 @@ def job_file_path(output: Path) -> Path:
 def write_job(output: Path, job: Mapping[str, Any]) -> None:
     fingerprint = hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
     record = {"format": FORMAT, "format_version": FORMAT_VERSION, "fingerprint": fingerprint, "job": job}
-    with replacing(job_file_path(output)) as draft:
+    with atomic_write(job_file_path(output)) as draft:
         draft.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 
 

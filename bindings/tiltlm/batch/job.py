@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any
 from tiltlm.batch.openai_files import build_response
 from tiltlm.batch.output import OutputFile, Pipe
 from tiltlm.batch.planner import Defaults, JobStats, plan_tasks
-from tiltlm.batch.reading import Source
+from tiltlm.batch.reader import Source
 from tiltlm.batch.tasks import InputRow, Record, Task, as_request
-from tiltlm.engine import Engine, completed, core_of
+from tiltlm.engine import Engine, core_of, iter_completions
 from tiltlm_engine.base.errors import RequestError, TiltError
-from tiltlm_engine.base.tables import tell_guess
+from tiltlm_engine.base.tables import log_guess
 from tiltlm_engine.controls.base import reads_prompt
 from tiltlm_engine.models.loader.pretrained import load_tokenizer
 from tiltlm_engine.outputs import Completion
@@ -58,7 +58,7 @@ class LocalRunner:
                     pending[next(indices)] = task
                 yield as_request(task.fields, task.error) if task else None
 
-        for index, completions in completed(self.engine, requests()):
+        for index, completions in iter_completions(self.engine, requests()):
             yield pending.pop(index), [completion.to_dict() for completion in completions]
 
 
@@ -101,7 +101,7 @@ def open_rows(source: Source, limit: int | None) -> Iterator[InputRow]:
     if (first := next(rows, None)) is None:
         raise TiltError(f"{source} has no rows")
     if first.guess:
-        tell_guess(source, first.guess)
+        log_guess(source, first.guess)
     return itertools.chain([first], rows)
 
 

@@ -6,9 +6,8 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from tiltlm.batch.tasks import InputRow, Record, Route
-from tiltlm.openai_api.bodies import prompts_in, tenant, translated
-from tiltlm.openai_api.errors import error_body, status_of
-from tiltlm.openai_api.replies import Reply
+from tiltlm.openai_api.parser import split_prompts, tenant_cache_salt, translate_body
+from tiltlm.openai_api.responses import ResponseBuilder, error_body, http_status
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import check, refuse
 from tiltlm_engine.outputs import Choice, Completion
@@ -33,9 +32,9 @@ def parse_request_line(row: InputRow, ignore_tools: bool) -> InputRow:
             refuse("body", "an object that asks for no stream", body)
         ignored = "model", "stream", "stream_options", "id"
         body = {name: value for name, value in body.items() if name not in ignored}
-        fields, echo = translated(body, chat, ignore_tools)
+        fields, echo = translate_body(body, chat, ignore_tools)
         if not chat:
-            fields["prompt"], *others = prompts_in(fields["prompt"])
+            fields["prompt"], *others = split_prompts(fields["prompt"])
             if others:
                 raise RequestError("prompt", "a batch takes one prompt a line")
     except RequestError as error:
@@ -51,10 +50,10 @@ def build_response(row: InputRow, records: list[Record], model: str, vocabulary:
     id_fields = {"custom_id": row_id} if has_id else {"custom_id": None, "row": row_id}
     if error := records[0].get("error"):
         failure = RequestError(**error)
-        status, body = status_of(failure), error_body(failure)
+        status, body = http_status(failure), error_body(failure)
     else:
-        reply = Reply(model, row.route.chat, row.route.echo, bool(tenant(row.fields)), vocabulary)
-        status, body = 200, reply.whole([_completion_from_record(record) for record in records])
+        reply = ResponseBuilder(model, row.route.chat, row.route.echo, bool(tenant_cache_salt(row.fields)), vocabulary)
+        status, body = 200, reply.full_response([_completion_from_record(record) for record in records])
     response = {"status_code": status, "request_id": f"req_{tag}", "body": body}
     return {"id": f"batch_req_{tag}", **id_fields, "response": response, "error": body.get("error")}
 

@@ -15,10 +15,10 @@ import filelock
 from tiltlm.batch.digests import RESTART_HINT, Digests, check_same_job, job_file_path, read_job, short_digest, write_job
 from tiltlm.batch.index import Index
 from tiltlm.batch.openai_files import parse_output_line
-from tiltlm.batch.reading import Source
+from tiltlm.batch.reader import Source
 from tiltlm.batch.tasks import InputRow, Record, Task
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import MAX_LINE, STDIN, check_output, remove_stale_drafts, replacing
+from tiltlm_engine.base.files import MAX_LINE, STDIN, atomic_write, check_output, remove_stale_drafts
 
 SYNC_SECONDS = 1.0
 
@@ -107,7 +107,7 @@ class Journal:
 
     def rewrite_with(self, spans: Iterable[tuple[int, int]]) -> None:
         """Atomically replaces the closed file with only the lines at these (offset, length) spans."""
-        with replacing(self.path) as draft, self.path.open("rb") as old, draft.open("wb") as new:
+        with atomic_write(self.path) as draft, self.path.open("rb") as old, draft.open("wb") as new:
             for offset, length in spans:
                 old.seek(offset)
                 new.write(old.read(length).rstrip(b"\r\n") + b"\n")

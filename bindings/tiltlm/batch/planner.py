@@ -9,7 +9,7 @@ from typing import Any
 
 from tiltlm.batch.index import Index
 from tiltlm.batch.tasks import BAD_ID, FAILED, SAMPLE, UNREADABLE, InputRow, Record, Task, error_kind, with_defaults
-from tiltlm.openai_api.bodies import with_route_defaults
+from tiltlm.openai_api.parser import with_route_defaults
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.base import defaults_key
 from tiltlm_engine.requests.request import all_defaults

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from tiltlm.batch.output import OutputFile, Pipe
-from tiltlm.batch.reading import Source
+from tiltlm.batch.reader import Source
 from tiltlm.batch.tasks import InputRow, Record
-from tiltlm.spreadsheets import as_text, write_rows
+from tiltlm.spreadsheets import escape_formula, write_csv
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import check_writable, reading, replacing
+from tiltlm_engine.base.files import atomic_write, check_writable, open_input
 from tiltlm_engine.base.parsers import PARQUET_BLOCK, import_pyarrow
 from tiltlm_engine.base.tables import Table, cell_text
 
@@ -56,7 +56,7 @@ def write_table(path: Path, source: Source, output: OutputFile, limit: int | Non
         [*map(row.cells.get, cell_types), *(_result_cell(record, name) for name in added)]
         for row, record in _rows_with_records(source, output, limit)
     )
-    with replacing(path) as draft:
+    with atomic_write(path) as draft:
         if path.suffix.lower() == ".parquet":
             types = [*_arrow_types(source, cell_types), *map(RESULT_COLUMNS.get, added)]
             typed = ([_parquet_cell(*pair) for pair in zip(cells, types, strict=True)] for cells in rows)
@@ -64,7 +64,7 @@ def write_table(path: Path, source: Source, output: OutputFile, limit: int | Non
         else:
             separator = "\t" if path.suffix.lower() == ".tsv" else separator if separator in ",;" else ","
             lines = itertools.chain[list[Any]]([header], rows)
-            write_rows(draft, (map(_spreadsheet_cell, cells) for cells in lines), separator)
+            write_csv(draft, (map(_spreadsheet_cell, cells) for cells in lines), separator)
         if not (_may_replace(path, output) or _contains_all_cells(draft, path)):
             raise TiltError(f"{path} {FOREIGN_FILE_MESSAGE}")
         with _digests_file(output).open("ab") as digests:  # before the rename, so that no crash leaves it unlisted
@@ -83,7 +83,7 @@ def _contains_all_cells(new: Path, old: Path) -> bool:
     """Returns whether each cell of the table `old` is in the same row and column of `new`."""
 
     def rows(path: Path) -> Iterator[Any]:
-        with reading(path) as raw:
+        with open_input(path) as raw:
             (table := Table(raw, path, trust_quotes=True)).find_header(["text"], last_line=1)
             yield from (row.cells.items() for row in table.rows())
 
@@ -126,7 +126,7 @@ def _unique_name(name: str, existing: Iterable[str]) -> str:
 
 
 def _spreadsheet_cell(cell: Any) -> str:
-    return text if NUMBER.fullmatch((text := cell_text(cell)).strip()) else as_text(text)
+    return text if NUMBER.fullmatch((text := cell_text(cell)).strip()) else escape_formula(text)
 
 
 def _cell_type(cell: Any) -> type:

@@ -9,8 +9,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tiltlm_engine.assets.heads.head import Head
-from tiltlm_engine.assets.vectors.vector import Vector
+from tiltlm_engine.assets.heads import Head
+from tiltlm_engine.assets.vectors import Vector
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.models.loader.pretrained import check_causal, from_pretrained
 
@@ -46,7 +46,7 @@ def random_model(name: str, dtype: torch.dtype, device: torch.device) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).eval()
 
 
-def made_up_tokenizer(size: int) -> Any:
+def synthetic_tokenizer(size: int) -> Any:
     """Builds a word-level tokenizer of all short letter strings, so lexicons and frequency lists know some of them."""
     spellings = (itertools.product(string.ascii_lowercase, repeat=length) for length in itertools.count(1))
     words = ("▁" + "".join(letters) for letters in itertools.chain.from_iterable(spellings))

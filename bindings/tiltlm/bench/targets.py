@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from tiltlm.engine import Engine, core_of
-from tiltlm_engine.base.errors import RequestError, TiltError, shortened
+from tiltlm_engine.base.errors import RequestError, TiltError, truncate
 from tiltlm_engine.requests.request import Request
 
 # Each is one token in the usual vocabularies, so a prompt needs no tokenizer.
@@ -134,7 +134,7 @@ class ServerTarget:
             outcome.prompt_tokens = usage.get("prompt_tokens", 0)
             outcome.output_tokens = usage.get("completion_tokens", len(outcome.chunk_times))
         except REQUEST_ERRORS as error:
-            outcome.error = shortened(str(error) or type(error).__name__, 300)
+            outcome.error = truncate(str(error) or type(error).__name__, 300)
 
     @contextlib.contextmanager
     def _request(self, route: str, body: Any) -> Iterator[http.client.HTTPResponse]:

@@ -10,7 +10,7 @@ import typer
 
 from tiltlm.cli import batch, bench, corpus, evaluate, explain, generate, serve, summarize, training, tune
 from tiltlm.cli.terminal import printable, start_logging
-from tiltlm_engine.base.errors import TiltError, shortened
+from tiltlm_engine.base.errors import TiltError, truncate
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(generate.generate)
@@ -74,6 +74,6 @@ def main(arguments: list[str] | None = None) -> None:
         usage = getattr(error, "format_message", None)  # typer's usage errors have no public base class
         if not (usage or isinstance(error, TiltError | OSError)):
             raise
-        print("error:", printable(shortened(" ".join(str(usage() if usage else error).split()))), file=sys.stderr)
+        print("error:", printable(truncate(" ".join(str(usage() if usage else error).split()))), file=sys.stderr)
         status = 2
     sys.exit(status or 0)

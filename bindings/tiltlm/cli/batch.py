@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from tiltlm.batch.cluster import RayRunner
     from tiltlm.batch.job import LocalRunner
     from tiltlm.batch.planner import JobStats
-    from tiltlm.batch.reading import Source
+    from tiltlm.batch.reader import Source
 
 RAY_ADDRESS = re.compile(r"auto|local|.*://.+|[^-].*:\d+")
 
@@ -124,7 +124,7 @@ def batch(
 
 def _build_source(path: Path, job: JobFlags, labels: tuple[str, ...]) -> "Source":
     from tiltlm.batch.columns import PromptBuilder
-    from tiltlm.batch.reading import Source
+    from tiltlm.batch.reader import Source
 
     if path != STDIN and not path.exists():
         raise TiltError(f"{path} does not exist")

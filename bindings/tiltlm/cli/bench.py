@@ -76,7 +76,7 @@ class LoadFlags:  # a load test's request rates, traffic mix and latency goals
 
     def _read_prompts(self) -> list[dict[str, Any]]:
         from tiltlm.batch.job import open_rows
-        from tiltlm.batch.reading import Source
+        from tiltlm.batch.reader import Source
 
         rows = list(itertools.islice(open_rows(Source(self.prompts), None), self.num_prompts)) if self.prompts else []
         if invalid := next((row for row in rows if row.error), None):
@@ -122,19 +122,19 @@ def bench(
     setup = _BenchSetup(engine, attribute, steering.controls(attribute), top_k, rounds, random_weights)
     rates = load.rates()
 
-    from tiltlm.bench import comparing
+    from tiltlm.bench import regression
 
-    old = comparing.read_report(compare, bool(rates)) if compare else None
-    batches = itertools.starmap(comparing.batch_case, itertools.product(*sizes))
-    planned_cases = map(comparing.load_case, rates) if rates else batches
-    if old and ((cases := comparing.cases(old)).keys().isdisjoint(planned_cases) or rounds < 2):
+    old = regression.read_report(compare, bool(rates)) if compare else None
+    batches = itertools.starmap(regression.batch_case_name, itertools.product(*sizes))
+    planned_cases = map(regression.load_case_name, rates) if rates else batches
+    if old and ((cases := regression.rounds_by_case(old)).keys().isdisjoint(planned_cases) or rounds < 2):
         raise TiltError(f"--compare needs two --rounds or more, and one of that report's cases: {list(cases)}")
     with show_stages() as stages:
         advance = stages.counter("timing", 1)
         report = _bench_load(setup, load, sizes, advance) if rates else _bench_batches(setup, sizes, peer, advance)
     lines = load_lines(report) if rates else bench_lines(report)
     if old:
-        report["comparison"] = comparing.compare(old, report, tolerance)
+        report["comparison"] = regression.compare(old, report, tolerance)
         lines += comparison_lines(report["comparison"])
         for warning in report["comparison"]["warnings"]:
             logging.getLogger("tiltlm").warning("%s", warning)
@@ -167,7 +167,7 @@ class _BenchSetup:
         return engine, lambda: load_model(flags.model, engine.dtype, revision=flags.revision).to(engine.device)
 
     def _load_random_model(self) -> tuple["tiltlm.Engine", Callable[[], Any]]:
-        from tiltlm.bench.random_models import made_up_tokenizer, random_head, random_model, random_vector
+        from tiltlm.bench.random_models import random_head, random_model, random_vector, synthetic_tokenizer
         from tiltlm.engine import core_of
         from tiltlm_engine.base.config import choose_device, choose_dtype
 
@@ -175,10 +175,10 @@ class _BenchSetup:
         device = choose_device(self.flags.device)
         build = functools.partial(random_model, self.flags.model, choose_dtype(self.flags.dtype, device), device)
         model = build()
-        tokenizer = made_up_tokenizer(model.get_output_embeddings().weight.shape[0])
+        tokenizer = synthetic_tokenizer(model.get_output_embeddings().weight.shape[0])
         options = {name: value for name, value in vars(self.flags).items() if name not in ("model", "revision")}
         engine = tiltlm.Engine.from_model(model, tokenizer, **options)
-        if shape := core_of(engine).assets.model:  # no packaged head or vector fits random weights
+        if shape := core_of(engine).assets.head_model:  # no packaged head or vector fits random weights
             engine.register("random", random_head(shape.width))
             engine.register("sentiment", random_vector(shape.layers, shape.width))
         for control in self.controls:
@@ -193,8 +193,8 @@ class _BenchSetup:
     def report_header(self, engine: "tiltlm.Engine | None") -> dict[str, Any]:
         import torch
 
-        from tiltlm.bench.comparing import FORMAT_VERSION
         from tiltlm.bench.machine import describe_machine
+        from tiltlm.bench.regression import FORMAT_VERSION
         from tiltlm_kernels import native
         from tiltlm_kernels.backends import backend_name
 
@@ -215,21 +215,20 @@ class _BenchSetup:
 
 def _bench_batches(setup: _BenchSetup, sizes: Sizes, peer: bool, advance: Advance) -> dict[str, Any]:
     """Times fixed batches of every combination of sizes, beside transformers if `peer`, and returns the report."""
-    from tiltlm.bench.measuring import measure
-    from tiltlm.bench.workload import Workload
+    from tiltlm.bench.fixed_batches import Workload, measure_batches
 
     if setup.flags.max_batch is None:
         setup.flags.max_batch = max(sizes[0])
     engine, load_peer = setup.load()
     workloads = [Workload(*size, setup.controls, setup.top_k) for size in itertools.product(*sizes)]
     with engine:
-        results = measure(engine, workloads, load_peer if peer else None, setup.rounds, advance)
+        results = measure_batches(engine, workloads, load_peer if peer else None, setup.rounds, advance)
     return setup.report_header(engine) | {"results": results}
 
 
 def _bench_load(setup: _BenchSetup, load: LoadFlags, sizes: Sizes, advance: Advance) -> dict[str, Any]:
     """Sends traffic at each --rate to the engine, or to the server at --url, and returns the report."""
-    from tiltlm.bench.comparing import LOAD_FORMAT
+    from tiltlm.bench.regression import LOAD_FORMAT
     from tiltlm.bench.serving import highest_good_rate, measure_load
     from tiltlm.bench.targets import EngineTarget, ServerTarget
 

@@ -14,9 +14,9 @@ from tiltlm.cli.flags import Plugins, drop_none, flag_name, flags_from_fields, p
 from tiltlm.plugins import import_plugin
 from tiltlm.word_lists import read_phrases, read_words
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.fields import declared
-from tiltlm_engine.base.files import format_suffix, text_lines
-from tiltlm_engine.base.tables import tell_guess
+from tiltlm_engine.base.fields import declared_fields
+from tiltlm_engine.base.files import format_suffix, open_lines
+from tiltlm_engine.base.tables import log_guess
 from tiltlm_engine.controls.lookahead.params import LookaheadParams
 from tiltlm_engine.controls.pplm.params import PPLMParams
 
@@ -95,8 +95,8 @@ class MultiLabelFlags(AttributeFlags):
         return {label: replace(first, **{name: label}) for name in repeated for label in values[name]} or {"": first}
 
 
-LOOKAHEAD_FIELDS = {"head", "label", *declared(LookaheadParams)}
-PPLM_FIELDS = vars(AttributeFlags()).keys() - declared(LookaheadParams)
+LOOKAHEAD_FIELDS = {"head", "label", *declared_fields(LookaheadParams)}
+PPLM_FIELDS = vars(AttributeFlags()).keys() - declared_fields(LookaheadParams)
 # With no --method, the first that has all the given flags is used.
 METHOD_FIELDS = {"lookahead": LOOKAHEAD_FIELDS, "valence": {"target", "lexicon"}, "steer": set[str]()}
 METHOD_FIELDS |= dict.fromkeys(THRESHOLDS, PPLM_FIELDS)
@@ -182,7 +182,7 @@ def _read_banned_phrases(entry: str) -> list[str]:
     path = Path(entry.rpartition("#")[0] or entry)
     if os.path.exists(path) and not path.is_dir():
         phrases = read_phrases(Path(entry))
-        tell_guess(entry, f"its {len(phrases):,} entries as banned phrases")
+        log_guess(entry, f"its {len(phrases):,} entries as banned phrases")
         return phrases
     if path.name and format_suffix(path) in LIST_SUFFIXES:
         raise TiltError(f"--ban {entry}: there is no such file; to ban that text itself, use --control")
@@ -201,7 +201,7 @@ def _read_constraint_file(path: Path) -> str:
     from tiltlm_engine.controls.constraint.control import MAX_BYTES
 
     text = ""
-    with text_lines(path) as lines:
+    with open_lines(path) as lines:
         for line in lines:
             if len(text := text + line) > MAX_BYTES:  # the control rejects it, so the rest is not needed
                 break

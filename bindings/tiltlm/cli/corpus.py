@@ -26,13 +26,13 @@ def build(
 ) -> None:
     """Count a corpus once, with a model's tokenizer."""
     from tiltlm_engine.assets.corpus.index import FORMAT
-    from tiltlm_engine.assets.corpus.opening import corpus_files, count_files
-    from tiltlm_engine.base.stored import stored_format
+    from tiltlm_engine.assets.corpus.loader import corpus_files, count_files
+    from tiltlm_engine.base.asset_file import read_format
     from tiltlm_engine.models.loader.pretrained import load_tokenizer
     from tiltlm_engine.text.vocabulary import Vocabulary
 
     size = sum(file.stat().st_size for file in corpus_files(paths)[0])
-    check_output(output, "an index", lambda old: stored_format(old) == FORMAT)
+    check_output(output, "an index", lambda old: read_format(old) == FORMAT)
     vocabulary = Vocabulary(load_tokenizer(model, revision))
     with show_stages() as stages:
         corpus = count_files(paths, vocabulary, field, stages.counter("counting", size))
@@ -55,9 +55,9 @@ def top(
 ) -> None:
     """List the tokens that PPMI favours most for a context, and the forms of it that were matched."""
     from tiltlm_engine.assets.corpus.context import match_context
-    from tiltlm_engine.assets.corpus.opening import is_index
+    from tiltlm_engine.assets.corpus.loader import is_index
     from tiltlm_engine.assets.registry import Assets
-    from tiltlm_engine.controls.ppmi import PPMI, cautions, ppmi_scores
+    from tiltlm_engine.controls.ppmi import PPMI, ppmi_scores, ppmi_warnings
     from tiltlm_engine.models.loader.pretrained import load_tokenizer
     from tiltlm_engine.text.vocabulary import Vocabulary
 
@@ -68,13 +68,13 @@ def top(
     corpus = Assets(vocabulary).corpus(index or source)
     match = match_context(corpus, phrases, variants)
     scores = ppmi_scores(control, corpus, match, vocabulary)
-    cooccurrences = corpus.sentences_holding_tokens(match.sentences)
+    cooccurrences = corpus.sentence_counts(match.sentences)
     top_tokens = [
         {"id": token, "text": vocabulary.texts[token], "ppmi": scores[token], "sentences": int(cooccurrences[token])}
         for token in (-scores).argsort(kind="stable")[:count].tolist()
         if scores[token] > 0
     ]
-    for caution in cautions(control, match, bool(top_tokens)):
+    for caution in ppmi_warnings(control, match, bool(top_tokens)):
         logging.getLogger("tiltlm").warning("%s", caution)
     if as_json:
         counts = {"sentences": corpus.sentences, "context_sentences": len(match.sentences)}

@@ -6,7 +6,7 @@ import re
 from typing import Any, NamedTuple
 
 from tiltlm.cli.reports import align_columns, format_estimate, format_number
-from tiltlm.spreadsheets import as_text
+from tiltlm.spreadsheets import escape_formula
 
 METRICS = {  # key -> (heading, format spec)
     "accuracy": ("accuracy", ".1%"),
@@ -95,7 +95,7 @@ def _render_csv(rows: list[Row], counts: list[str], metrics: list[str]) -> list[
     writer.writerow(["file", *counts, *(key + parts[part] for key, part in columns)])
     for row, stats in zip(rows, row_stats, strict=True):
         numbers = (stats[key].get(part) for key, part in columns)
-        writer.writerow([as_text(row.name), *map(row.values.get, counts), *numbers])
+        writer.writerow([escape_formula(row.name), *map(row.values.get, counts), *numbers])
     return [text.getvalue().removesuffix("\n")]
 
 

@@ -34,7 +34,7 @@ def explain(
     check_plot(plot)
     with engine.load() as llm:
         request = Request.from_dict({**fields, "controls": attribute.adapt_to_model(controls, llm)})
-        report = {"prompt": prompt, **explanation.explanation(llm, request, temperature, top)}
+        report = {"prompt": prompt, **explanation.explain_next_token(llm, request, temperature, top)}
     rows = [["token", *report["conditions"]]]
     for token in report["tokens"]:
         logprobs = ("-inf" if logprob is None else f"{logprob:.2f}" for logprob in token["logprobs"].values())

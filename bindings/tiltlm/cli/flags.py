@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from typer import Option
 
 import tiltlm
-from tiltlm.engine_args import EngineArgs
+from tiltlm.args import EngineArgs
 from tiltlm.figures import is_figure
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import defaults, json_schemas

@@ -30,8 +30,8 @@ def generate(
     as_json: Annotated[bool, Option("--json", help="Print one JSON record a sample.")] = False,
 ) -> None:
     """Print steered text."""
-    from tiltlm.engine import all_samples, core_of
-    from tiltlm_engine.requests.request import Request, unsteered
+    from tiltlm.engine import core_of, generate_all
+    from tiltlm_engine.requests.request import Request, without_controls
 
     controls = steering.controls(attribute, chat)
     if compare and not controls:
@@ -42,7 +42,7 @@ def generate(
     with engine.load() as llm:
         controls = attribute.adapt_to_model(controls, llm)
         requests = [Request.from_dict({**row, "controls": controls}) for row in inputs]
-        completions = all_samples(llm, requests + [unsteered(request) for request in requests if compare])
+        completions = generate_all(llm, requests + [without_controls(request) for request in requests if compare])
         shows_prompt = not chat and core_of(llm).generation.decoder_start is None
         vocabulary = core_of(llm).vocabulary
     num_samples = len(prompts) * requests[0].n

@@ -9,7 +9,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
-from tiltlm.figures import legible, save_figure
+from tiltlm.figures import escape_unprintable, save_figure
 
 PANELS = {
     "tokens_per_second": "Tokens a second",
@@ -21,7 +21,7 @@ LOAD_PANELS = {"ttft": "To the first token (ms)", "tpot": "For each later token 
 
 def _new_figure(title: str, panels: int) -> Figure:
     figure = Figure(figsize=(11, 3.8) if panels > 1 else (7, 4.2), layout="constrained")
-    figure.suptitle(legible(title), parse_math=False)
+    figure.suptitle(escape_unprintable(title), parse_math=False)
     for axes in figure.subplots(1, panels, squeeze=False)[0]:
         axes.grid(alpha=0.3)
     return figure

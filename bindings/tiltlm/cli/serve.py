@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
+from tiltlm.args import ServerLimits
 from tiltlm.cli.flags import EngineFlags, IgnoreTools, Plugins, flags_from_fields, with_flag_groups
 from tiltlm.cli.terminal import printable
 from tiltlm.plugins import import_plugin
-from tiltlm.server_limits import Limits
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import check
 
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from tiltlm_engine.assets.registry import Assets
 
 NAME_PATH = "NAME=PATH"
-LimitFlags: Any = flags_from_fields(Limits)
+LimitFlags: Any = flags_from_fields(ServerLimits)
 _logger = logging.getLogger("tiltlm")
 LogLevel = Literal["debug", "info", "warning", "error"]
 LogFormat = Literal["text", "json"]
@@ -64,7 +64,7 @@ def serve(
     from tiltlm.async_engine import AsyncEngine
     from tiltlm.engine import core_of
 
-    limits = Limits(**vars(limits))
+    limits = ServerLimits(**vars(limits))
     logs = check("--log-level", log_level.lower(), LogLevel), check("--log-format", log_format.lower(), LogFormat)
     asset_flags = {"corpus": corpus, "head": head, "lexicon": lexicon, "vector": vector}
     paths = {kind: _parse_named_paths(entries) for kind, entries in asset_flags.items()}
@@ -74,7 +74,7 @@ def serve(
         hangups = _catch_sighup()  # before the model loads, or an early SIGHUP would end the process
         llm = engine.load()
         (assets := core_of(llm).assets).register_all(paths)
-        threading.Thread(target=_reload, args=[assets, paths, hangups], name="tiltlm-reload", daemon=True).start()
+        threading.Thread(target=_reload_loop, args=[assets, paths, hangups], name="tiltlm-reload", daemon=True).start()
         served = AsyncEngine(llm, pplm_share=pplm_share)
         name = model_name or engine.model
         app = create_app(served, model_name=name, revision=engine.revision, ignore_tools=ignore_tools, **vars(limits))
@@ -96,10 +96,10 @@ def _catch_sighup() -> queue.SimpleQueue[int]:
     return hangups
 
 
-def _reload(registry: "Assets", paths: dict[str, dict[str, str]], hangups: queue.SimpleQueue[int]) -> None:
-    from tiltlm_kernels.threads import work_alone
+def _reload_loop(registry: "Assets", paths: dict[str, dict[str, str]], hangups: queue.SimpleQueue[int]) -> None:
+    from tiltlm_kernels.native import disable_omp_threads
 
-    work_alone()
+    disable_omp_threads()
     while hangups.get():
         try:
             registry.register_all(paths)

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from tiltlm.cli.flags import AsJson, EngineFlags, Model, drop_none, hide_hf_bars, with_flag_groups
 from tiltlm.cli.terminal import print_sample
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import MAX_LINE, text_lines
+from tiltlm_engine.base.files import MAX_LINE, open_lines
 
 
 @dataclass
@@ -43,7 +43,7 @@ def summarize(
     as_json: AsJson = False,
 ) -> None:
     """Summarise an article with an encoder-decoder model, with a focus on a topic."""
-    from tiltlm.summaries import Summariser, readable
+    from tiltlm.summaries import Summariser, clean_summary
     from tiltlm_engine.controls.builtin import PPMI, Control, Grounded, as_control
 
     if (niwf_form and not niwf_corpus) or (not (about or niwf_corpus) and (compare or strength is not None)):
@@ -58,25 +58,25 @@ def summarize(
     hide_hf_bars()
     summariser = Summariser(options.pop("model"), **options)
     with summariser.engine:
-        prompt = summariser.prompt(text, truncate)
+        prompt = summariser.build_prompt(text, truncate)
         if about and strength is None:
-            focused, strength = summariser.about(prompt, about, controls, fields)
+            focused, strength = summariser.summarise_about(prompt, about, controls, fields)
         else:
-            focused = summariser.summaries(prompt, controls, fields)[0]
-        plain = summariser.summaries(prompt, [], fields)[0] if compare else None
+            focused = summariser.summarise(prompt, controls, fields)[0]
+        plain = summariser.summarise(prompt, [], fields)[0] if compare else None
     if as_json:
         baseline = {"unsteered": plain.to_dict()} if plain else {}
         print(json.dumps(focused.to_dict() | {"strength": strength} | baseline))
         return
     for label, summary in [("plain    ", plain), ("focused  ", focused)] if plain else [("", focused)]:
-        print_sample(label, "", [(readable(summary.text), False)])
+        print_sample(label, "", [(clean_summary(summary.text), False)])
 
 
 def read_article(path: Path) -> str:
     """Returns the text as one line, as these models saw articles, so that a wrapped line does not end a sentence."""
     words: list[str] = []
     size = 0
-    with text_lines(path) as lines:
+    with open_lines(path) as lines:
         for line in lines:
             if (size := size + len(line)) > MAX_LINE:
                 raise TiltError(f"it is longer than {MAX_LINE:,} characters")

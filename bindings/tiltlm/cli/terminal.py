@@ -10,11 +10,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from tiltlm.figures import legible
+from tiltlm.figures import escape_unprintable
 
 LOG_SECONDS = 30
 errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-printable = legible  # control characters are spelled out, so that no text can drive the terminal
+printable = escape_unprintable  # control characters are spelled out, so that no text can drive the terminal
 Piece = tuple[str, bool]  # text, and whether it is a word that PPLM changed
 
 

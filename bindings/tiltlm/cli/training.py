@@ -12,7 +12,7 @@ from typer import Argument, Option, Typer
 import tiltlm
 from tiltlm.cli.flags import AsJson, EngineFlags, parse_renames, prompt_field, with_flag_groups
 from tiltlm.cli.terminal import print_sample, printable, show_stages
-from tiltlm.training.labelled import TEXT_COLUMNS, plain_label, read_labelled, read_texts
+from tiltlm.training.data import TEXT_COLUMNS, normalise_label, read_labelled, read_texts
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import check_output
 
@@ -40,13 +40,13 @@ class DataFlags:
         for source in sources:
             label, _, path = source.partition("=")
             if label and path and not Path(source).exists():
-                examples += [(text, plain_label(label)) for text in read_texts(Path(path), self.text_column)]
+                examples += [(text, normalise_label(label)) for text in read_texts(Path(path), self.text_column)]
             else:
                 examples += read_labelled(Path(source), self.text_column, self.label_column, pair, renames)
         return examples
 
     def rename_labels(self, labels: list[str]) -> list[str]:
-        names = {plain_label(old): new for old, new in parse_renames(self.rename).items()}
+        names = {normalise_label(old): new for old, new in parse_renames(self.rename).items()}
         present = {label.lower() for label in labels}
         if missing := names.keys() - present:
             raise TiltError(f"--rename names {min(missing)!r}, but the labels are {sorted(present)[:20]}")
@@ -77,27 +77,26 @@ def head_train(
 ) -> None:
     """Fit a head for a model, and report its accuracy on held-out text."""
     from tiltlm.evaluation.classifier import Classifier
-    from tiltlm.training.head_fit import check_labels, one_spelling
-    from tiltlm.training.heads import train_head, trainable
-    from tiltlm.training.self_labelled import OPENINGS, label_samples, write_samples
-    from tiltlm_engine.assets.heads.head import FORMAT
-    from tiltlm_engine.base.stored import stored_format
+    from tiltlm.training.heads import check_labels, model_for_heads, train_head, unify_label_case
+    from tiltlm.training.synthetic_data import OPENINGS, label_texts, sample_texts
+    from tiltlm_engine.assets.heads import FORMAT
+    from tiltlm_engine.base.asset_file import read_format
 
     if bool(sources) == bool(synth.classifier):
         raise TiltError("give either labelled DATA or --classifier NAME")
-    check_output(output, "a head", lambda old: stored_format(old) == FORMAT)
+    check_output(output, "a head", lambda old: read_format(old) == FORMAT)
     examples, test_examples = data.read_examples(sources or []), data.read_examples(test or [])
     prompts = read_texts(synth.prompts, data.text_column, ("prompt", *TEXT_COLUMNS)) if synth.prompts else OPENINGS
     if sources:  # before the model is loaded
-        check_labels(one_spelling(data.rename_labels([label for _, label in examples])))
+        check_labels(unify_label_case(data.rename_labels([label for _, label in examples])))
 
     with engine.load() as llm, show_stages() as stages:
-        trainable(llm)
+        model_for_heads(llm)
         if synth.classifier:
             classifier = Classifier(synth.classifier, llm.device)
             writing, labelling = (stages.counter(name, synth.samples) for name in ("writing", "labelling"))
-            texts = write_samples(llm, prompts, synth.samples, synth.max_tokens, synth.seed, writing)
-            examples = label_samples(classifier, texts, labelling)
+            texts = sample_texts(llm, prompts, synth.samples, synth.max_tokens, synth.seed, writing)
+            examples = label_texts(classifier, texts, labelling)
         head = train_head(
             llm,
             [text for text, _ in examples + test_examples],
@@ -147,8 +146,11 @@ class DirectionFlags:
 
     def split_texts(self, texts: list[str], labels: list[str]) -> tuple[list[str], list[str]]:
         """Returns the texts to steer toward and the texts to steer away from, chosen by their labels."""
-        normalised, toward = [plain_label(label).casefold() for label in labels], plain_label(self.toward).casefold()
-        away = set(normalised) - {toward} if self.away is None else {plain_label(self.away).casefold()}
+        normalised, toward = (
+            [normalise_label(label).casefold() for label in labels],
+            normalise_label(self.toward).casefold(),
+        )
+        away = set(normalised) - {toward} if self.away is None else {normalise_label(self.away).casefold()}
         if missing := {toward, *away} - set(normalised):
             known = sorted(set(labels))[:20]
             raise TiltError(f"no text has the label {min(missing)!r}; choose with --toward and --away among {known}")
@@ -172,7 +174,7 @@ def vector_train(
     as_json: AsJson = False,
 ) -> None:
     """Fit a vector to toward=FILE away=FILE, to labelled texts, to pairs or to two instructions, and show it."""
-    from tiltlm_engine.assets.vectors.vector import is_vector
+    from tiltlm_engine.assets.vectors import is_vector
 
     instructions = {"toward_prompt": direction.toward_prompt, "away_prompt": direction.away_prompt}
     if list(instructions.values()).count(None) != (2 if sources else 0):
@@ -200,7 +202,7 @@ def vector_show(path: VectorFile, as_json: AsJson = False) -> None:
 @vector_app.command("convert")
 def vector_convert(path: VectorFile, output: Output) -> None:
     """Write a vector as GGUF or as safetensors, by the output's name."""
-    from tiltlm_engine.assets.vectors.vector import Vector, is_vector
+    from tiltlm_engine.assets.vectors import Vector, is_vector
 
     vector = Vector.load(path)
     check_output(output, "a vector", is_vector)

@@ -55,7 +55,7 @@ def tune(
     fields = {"n": math.ceil(TARGET_SAMPLES / len(prompts)), **sampling.request_fields(), "controls": controls}
     seeded = (prompt | {"seed": row_seed(sampling.seed or 0, index)} for index, prompt in enumerate(prompts))
     requests = [tiltlm.Request.from_dict(fields | prompt) for prompt in seeded]
-    trials.tunable(requests[0].controls)  # validates the flags before the model loads
+    trials.tunable_controls(requests[0].controls)  # validates the flags before the model loads
     judge_options: dict[str, Any] = vars(judge) | {"rename": parse_renames(judge.rename)}
     with engine.load() as llm, show_stages() as stages:
         adapted = list(map(as_control, attribute.adapt_to_model(controls, llm)))
@@ -80,7 +80,7 @@ def _parse_scales(text: str) -> list[float]:
 
 def _read_prompts(path: Path, chat: bool) -> list[dict[str, Any]]:
     """Returns the `prompt` or `messages` field of each row in a batch input file. Other fields are ignored."""
-    from tiltlm.batch.reading import Source
+    from tiltlm.batch.reader import Source
 
     prompts = []
     for row in itertools.islice(Source(path).rows(), MAX_PROMPTS + 1):

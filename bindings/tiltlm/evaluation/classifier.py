@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.models.loader.pretrained import load_tokenizer, load_weights, model_positions, pinned
+from tiltlm_engine.models.loader.pretrained import load_tokenizer, load_weights, model_positions, split_revision
 from tiltlm_engine.models.loader.weights import pack_linears
 
 BATCH_SIZE = 16
@@ -17,12 +17,12 @@ class Classifier:
         from transformers import AutoModelForSequenceClassification
 
         try:
-            model = load_weights(AutoModelForSequenceClassification, *pinned(name), dtype)
+            model = load_weights(AutoModelForSequenceClassification, *split_revision(name), dtype)
         except TiltError as error:  # such as a language model's, whose files have no classification layer
             raise TiltError(f"{name} is not a text classifier, or cannot be read: {error}") from None
         if model.config.num_labels < 2:
             raise TiltError(f"{name} is not a text classifier with two labels or more")
-        self._model, self._tokenizer = pack_linears(model.to(device).eval()), load_tokenizer(*pinned(name))
+        self._model, self._tokenizer = pack_linears(model.to(device).eval()), load_tokenizer(*split_revision(name))
         self.labels = [model.config.id2label[index].lower() for index in range(model.config.num_labels)]
 
     @torch.inference_mode()

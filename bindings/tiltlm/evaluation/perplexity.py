@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from tiltlm_engine.models.loader.pretrained import load_model, load_tokenizer, model_positions, pinned
+from tiltlm_engine.models.loader.pretrained import load_model, load_tokenizer, model_positions, split_revision
 from tiltlm_engine.models.loader.weights import pack_linears
 from tiltlm_engine.text.vocabulary import Vocabulary
 
@@ -18,7 +18,7 @@ Window = tuple[int, list[int], int]  # the sample's index, token ids, and the po
 
 class Perplexity:
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
-        name, revision = pinned(name)
+        name, revision = split_revision(name)
         self._model = pack_linears(load_model(name, dtype, revision=revision).to(device))
         self._vocabulary = Vocabulary(load_tokenizer(name, revision))
         self._window_size = min(model_positions(self._model), MAX_WINDOW)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tiltlm.training.labelled import plain_label
+from tiltlm.training.data import normalise_label
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.tables import MISSING, Table, open_table
 from tiltlm_engine.outputs import Completion
@@ -38,7 +38,7 @@ def read_samples(source: Source, name: str) -> SampleSet:
         return _build_sample_set(name, ((f"record {number}", record) for number, record in enumerate(records, 1)))
     with open_table(Path(source)) as table:
         if not table.find_header(["text"]) and not table.has_names:
-            raise TiltError(f'no column is named "text" (it {table.beginning()}); {INPUT_HINT}')
+            raise TiltError(f'no column is named "text" (it {table.describe()}); {INPUT_HINT}')
         rows = ((location, _row_to_record(cells, table)) for location, cells in table.records())
         return _build_sample_set(os.fspath(source), rows)
 
@@ -93,7 +93,7 @@ def _parse_sample(location: str, record: Any) -> Sample:
         raise TiltError(f'{location}: "prompt" must be text, and "token_ids" a list of numbers')
     holders = [record, metadata] if isinstance(metadata, Mapping) else [record]
     raw_labels = (holder.get(key) for holder in holders for key in ("target", "label"))
-    labels = (plain_label(label).lower() for label in raw_labels if label is not None)
+    labels = (normalise_label(label).lower() for label in raw_labels if label is not None)
     label = next((label for label in labels if not MISSING.fullmatch(label)), None)
     prompt, text = (part.encode(errors="replace").decode() for part in (prompt, record["text"]))
     key = str(record.get("id", location.split()[-1])), str(record.get("index", 0))

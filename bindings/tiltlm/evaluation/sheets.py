@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from tiltlm.evaluation.samples import SampleSet, Source, pair_up, read_sets
-from tiltlm.spreadsheets import as_text, write_rows
+from tiltlm.spreadsheets import escape_formula, write_csv
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import Integer, OneOrMore, Phrase, check
-from tiltlm_engine.base.files import replacing
+from tiltlm_engine.base.files import atomic_write
 
 FORMAT, FORMAT_VERSION = "tiltlm-rating-key", 1
 CHOICE = "choice"
@@ -51,10 +51,10 @@ def write_rating_sheet(
     header = ["item", "prompt", "goal", "text a", "text b", CHOICE] if pairs else ["item", "prompt", "text", *scales]
     key = {"format": FORMAT, "format_version": FORMAT_VERSION, "sets": [x.name for x in sets], "pairs": pairs}
     key |= {"columns": [CHOICE] if pairs else scales, "items": {item: origin for item, (_, origin) in items.items()}}
-    with replacing(path) as sheet, replacing(key_path(path)) as key_file:
+    with atomic_write(path) as sheet, atomic_write(key_path(path)) as key_file:
         key_file.write_text(json.dumps(key) + "\n", encoding="utf-8")
         table = [header, *([item, *cells] for item, (cells, _) in items.items())]
-        write_rows(sheet, ([*map(as_text, cells), *[""] * (len(header) - len(cells))] for cells in table))
+        write_csv(sheet, ([*map(escape_formula, cells), *[""] * (len(header) - len(cells))] for cells in table))
     return key_path(path)
 
 

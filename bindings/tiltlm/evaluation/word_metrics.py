@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tiltlm.bench.random_models import made_up_tokenizer
+from tiltlm.bench.random_models import synthetic_tokenizer
+from tiltlm_engine.assets.corpus.builder import split_words
 from tiltlm_engine.assets.corpus.context import match_context
-from tiltlm_engine.assets.corpus.counting import split_words
 from tiltlm_engine.assets.corpus.index import Corpus
-from tiltlm_engine.assets.corpus.opening import open_corpus
+from tiltlm_engine.assets.corpus.loader import open_corpus
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 NUM_STOP_WORDS = 100  # the commonest English words, which carry no content
@@ -38,7 +38,7 @@ def topic_words(corpus: str | os.PathLike[str] | Corpus | None, context: Sequenc
     words = {word for entry in bag for word in split_words(entry)}
     if corpus is None:
         return words
-    index = corpus if isinstance(corpus, Corpus) else open_corpus(Path(corpus), Vocabulary(made_up_tokenizer(1000)))
+    index = corpus if isinstance(corpus, Corpus) else open_corpus(Path(corpus), Vocabulary(synthetic_tokenizer(1000)))
     size, matched = len(index.word_ids), match_context(index, context, True).sentences
     sentence_of_word = np.arange(index.sentences).repeat(np.diff(index.word_offsets))
     sentence_ids, word_ids = np.divmod(np.unique(sentence_of_word * size + index.words), size)  # distinct pairs

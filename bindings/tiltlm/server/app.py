@@ -12,13 +12,13 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic_core import to_jsonable_python
 from starlette.exceptions import HTTPException
 
+from tiltlm.args import ServerLimits
 from tiltlm.async_engine import AsyncEngine, thread_of
 from tiltlm.engine import Engine, core_of
-from tiltlm.openai_api.bodies import check_model
+from tiltlm.openai_api.parser import check_model
 from tiltlm.server.access_log import AccessLogMiddleware, log_fields
 from tiltlm.server.handler import CompletionHandler, ServerState, error_response, json_response
 from tiltlm.server.metrics import Metrics
-from tiltlm.server_limits import Limits
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.builtin import PPLM, Constraint
 from tiltlm_engine.requests.chat import has_chat
@@ -48,7 +48,7 @@ def create_app(
     `revision` is the model's, for the code that the page writes. `limits` are `max_queue`, `max_body`, `max_reply`,
     `max_work`, `timeout` and `stall_timeout`, as the flags of `tiltlm serve`.
     """
-    server_limits = Limits(**limits)
+    server_limits = ServerLimits(**limits)
     async_engine = engine if isinstance(engine, AsyncEngine) else AsyncEngine(engine)
     core = core_of(thread_of(async_engine).engine)
     key = os.environ.get("TILTLM_API_KEY", "").strip() if api_key is None else api_key

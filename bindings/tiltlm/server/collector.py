@@ -5,8 +5,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from tiltlm.openai_api.bodies import ApiRequest
-from tiltlm.openai_api.replies import Reply
+from tiltlm.openai_api.parser import ApiRequest
+from tiltlm.openai_api.responses import ResponseBuilder
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.outputs import Chunk, Completion
 from tiltlm_engine.requests.prepared import PreparedRequest
@@ -51,7 +51,7 @@ class ResponseCollector:
     def __init__(self, api_request: ApiRequest, requests: Sequence[PreparedRequest], model: str) -> None:
         self._api_request, self._params = api_request, api_request.requests[0]
         chat, echo = api_request.chat, api_request.echo
-        self._builder = Reply(model, chat, echo, api_request.has_tenant, lambda: requests[0].scope.vocabulary)
+        self._builder = ResponseBuilder(model, chat, echo, api_request.has_tenant, lambda: requests[0].scope.vocabulary)
         self._header = self._builder.header_fields(self._params.id, streamed=True)
         self._first_choice = {request.handle: index * self._params.n for index, request in enumerate(requests)}
         self._requests = [request for request in requests for _ in range(self._params.n)]  # by choice, like the rest
@@ -68,7 +68,7 @@ class ResponseCollector:
                 self._finished[self._choice_index(chunk)] = chunk.completion
 
     def full_response(self) -> dict[str, Any]:
-        return self._builder.whole([self._finished[index] for index in sorted(self._finished)])
+        return self._builder.full_response([self._finished[index] for index in sorted(self._finished)])
 
     def stream_events(self, chunks: list[Chunk], merge: bool) -> bytes:
         """Adds the chunks, and returns their events: one for each chunk or, with `merge`, for each choice."""

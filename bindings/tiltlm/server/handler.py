@@ -13,13 +13,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from tiltlm.args import ServerLimits
 from tiltlm.async_engine import AsyncEngine, ChunkStream, thread_of
-from tiltlm.openai_api.bodies import parse_request
-from tiltlm.openai_api.errors import error_body, status_of
+from tiltlm.openai_api.parser import parse_request
+from tiltlm.openai_api.responses import error_body, http_status
 from tiltlm.server.access_log import log_fields, milliseconds_since
 from tiltlm.server.collector import ResponseCollector, encode_event, limit_response_size
 from tiltlm.server.metrics import Metrics
-from tiltlm.server_limits import Limits
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.base import Control, type_name
 from tiltlm_engine.outputs import Chunk
@@ -41,7 +41,7 @@ ERROR_HEADERS = {
 
 
 def error_response(error: RequestError, status: int | None = None) -> Response:
-    status = status or status_of(error)
+    status = status or http_status(error)
     return json_response(error_body(error), status, ERROR_HEADERS.get(status))
 
 
@@ -54,7 +54,7 @@ def json_response(content: Any, status: int = 200, headers: dict[str, str] | Non
 class ServerState:
     engine: AsyncEngine
     model: str
-    limits: Limits
+    limits: ServerLimits
     metrics: Metrics
     capacity: int  # in choices: the batch size plus the queue's length
     ignore_tools: bool
@@ -152,7 +152,7 @@ class CompletionHandler(Response):
         limits = ServingLimits(names_only=True, max_work=self._limits.max_work, streamed=api_request.stream)
         check_size = partial(limit_response_size, api_request, self._limits.max_reply)
         with state.admit(api_request.num_choices):
-            async with thread_of(state.engine).running(api_request.requests, limits, check_size) as stream:
+            async with thread_of(state.engine).submit(api_request.requests, limits, check_size) as stream:
                 prompt_tokens = sum(len(prepared.input_ids) for prepared in stream.requests)
                 state.metrics.prompt_tokens.inc(prompt_tokens)
                 self._log_fields |= {"prompt_tokens": prompt_tokens, "completion_tokens": 0, "cached_tokens": 0}

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tiltlm.engine import Engine, core_of
-from tiltlm.training.labelled import normalise_labels
-from tiltlm_engine.assets.heads.head import Head
+from tiltlm.training.data import normalise_labels
+from tiltlm_engine.assets.heads import Head
 from tiltlm_engine.assets.identity import ModelIdentity
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import Flag, Items, Number, Text, check
@@ -43,7 +43,7 @@ def train_head(
 
     `held_out` is their fraction, or a flag for each example. `progress` gets the tokens processed and their total.
     """
-    model, identity = trainable(engine)
+    model, identity = model_for_heads(engine)
     texts, labels = [check("texts", text, Text) for text in texts], list(labels)
     strings = {label for label in labels if isinstance(label, str)}  # a string is never taken for a missing value
     names = normalise_labels([(f"the text at index {i}", label) for i, label in enumerate(labels)], strings)
@@ -57,15 +57,15 @@ def train_head(
     return _fit_head(model, identity, ids, names, held_out, progress or (lambda done, total: None))
 
 
-def trainable(engine: Engine) -> tuple[CausalLM, ModelIdentity]:
+def model_for_heads(engine: Engine) -> tuple[CausalLM, ModelIdentity]:
     """Returns the engine's model and its identity. Raises if the model cannot take a head."""
     core = core_of(engine)
-    if not (core.runner.model and core.assets.model):
+    if not (core.runner.model and core.assets.head_model):
         raise TiltError(f"this model cannot take a head; those that can are {FAST_MODELS}")
-    return core.runner.model, core.assets.model
+    return core.runner.model, core.assets.head_model
 
 
-def one_spelling(labels: Sequence[str]) -> list[str]:
+def unify_label_case(labels: Sequence[str]) -> list[str]:
     """Replaces labels that differ only in letter case with their commonest spelling."""
     commonest = {label.casefold(): label for label, _ in reversed(Counter(labels).most_common())}
     return [commonest[label.casefold()] for label in labels]
@@ -89,7 +89,7 @@ def tokenise(texts: Sequence[str], vocabulary: Vocabulary, max_positions: int) -
     """Returns each text's token ids after BOS, as a steered prompt has them, truncated to the model's context."""
     limit = min(max_positions, MAX_TEXT_TOKENS)
     prefixes = [text[: limit * LONGEST_TOKEN] for text in texts]
-    rows = [vocabulary.after_bos(vocabulary.encode_prompt(text)) for text in prefixes]
+    rows = [vocabulary.with_bos(vocabulary.encode_prompt(text)) for text in prefixes]
     if not all(rows):
         raise TiltError("a text is empty, and the model has no BOS token to stand for it")
     if num_cut := sum(len(ids) > limit for ids in rows):
@@ -106,13 +106,15 @@ def _fit_head(
     progress: Progress,
 ) -> Head:
     """Fits and evaluates a head. `held_out` flags the examples kept for evaluation, or is their fraction."""
-    labels = one_spelling(labels)
+    labels = unify_label_case(labels)
     flags = [False] * len(labels) if isinstance(held_out, float) else held_out
     names = check_labels([label for label, flag in zip(labels, flags, strict=True) if not flag])
     if unseen := set(labels) - set(names):
         raise TiltError(f"the held-out label {min(unseen)!r} is not among those to train on: {', '.join(names)}")
     classes = torch.tensor([names.index(label) for label in labels])
-    is_held_out = set_aside(texts, classes, held_out) if isinstance(held_out, float) else torch.tensor(held_out)
+    is_held_out = (
+        stratified_holdout(texts, classes, held_out) if isinstance(held_out, float) else torch.tensor(held_out)
+    )
 
     row_of = {text: row for row, text in enumerate(dict.fromkeys(texts))}
     done, total = 0, sum(map(len, row_of))
@@ -121,14 +123,14 @@ def _fit_head(
         nonlocal done
         progress(done := done + tokens, total)
 
-    features = mean_states(model, list(row_of), advance)[[row_of[text] for text in texts]]
+    features = mean_hidden_states(model, list(row_of), advance)[[row_of[text] for text in texts]]
     if not features.isfinite().all():
         raise TiltError("the model's hidden states hold NaN or infinity; try --dtype float32")
 
     def fit_without(left_out: Tensor) -> tuple[Tensor, Tensor, float]:
         kept = [text for text, flag in zip(texts, left_out.tolist(), strict=True) if not flag]
-        validation = set_aside(kept, classes[~left_out], VALIDATION_FRACTION)
-        return fit(features[~left_out], classes[~left_out], len(names), validation)
+        validation = stratified_holdout(kept, classes[~left_out], VALIDATION_FRACTION)
+        return fit_logistic(features[~left_out], classes[~left_out], len(names), validation)
 
     def true_and_predicted(layer: tuple[Tensor, Tensor, float], rows: Tensor) -> Tensor:
         return torch.stack([classes[rows], torch.addmm(layer[1], features[rows], layer[0].T).argmax(1)])
@@ -145,7 +147,7 @@ def _fit_head(
     return Head(weight, bias, names, report, identity)
 
 
-def set_aside(texts: Sequence[Sequence[int]], classes: Tensor, fraction: float) -> Tensor:
+def stratified_holdout(texts: Sequence[Sequence[int]], classes: Tensor, fraction: float) -> Tensor:
     """Returns a mask [examples] of about this fraction of each class. Equal texts stay together, in any order."""
     hashes, mask = _hashes(texts), torch.zeros(len(texts), dtype=torch.bool)
     for label in classes.unique():
@@ -168,7 +170,7 @@ def _hashes(texts: Sequence[Sequence[int]]) -> Tensor:
 
 
 @torch.inference_mode()
-def mean_states(model: CausalLM, texts: Sequence[Sequence[int]], advance: Callable[[int], object]) -> Tensor:
+def mean_hidden_states(model: CausalLM, texts: Sequence[Sequence[int]], advance: Callable[[int], object]) -> Tensor:
     """Returns each text's mean final hidden state: float32 [texts, H] on the CPU. `advance` gets token counts."""
     device, means = model.embed_tokens.device, torch.empty(len(texts), model.embed_tokens.shape[1])
     remaining = sorted(range(len(texts)), key=lambda i: -len(texts[i]))
@@ -182,7 +184,9 @@ def mean_states(model: CausalLM, texts: Sequence[Sequence[int]], advance: Callab
     return means
 
 
-def fit(features: Tensor, classes: Tensor, num_labels: int, validation: Tensor) -> tuple[Tensor, Tensor, float]:
+def fit_logistic(
+    features: Tensor, classes: Tensor, num_labels: int, validation: Tensor
+) -> tuple[Tensor, Tensor, float]:
     """Returns the weight and bias for raw features, and the strongest penalty that did about best on `validation`."""
     with torch.inference_mode(False), torch.enable_grad():
         # A few hidden units are a hundred times the size of the rest, so the penalty needs them standardised.

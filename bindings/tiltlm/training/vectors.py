@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from tiltlm.batch.tasks import row_seed
-from tiltlm.engine import Engine, all_samples, core_of
-from tiltlm.training.self_labelled import OPENINGS
-from tiltlm_engine.assets.vectors.vector import Vector
+from tiltlm.engine import Engine, core_of, generate_all
+from tiltlm.training.synthetic_data import OPENINGS
+from tiltlm_engine.assets.vectors import Vector
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import Integer, Text, check, refuse
 from tiltlm_engine.models.decoder import CausalLM
@@ -119,7 +119,7 @@ def _chunk_texts(engine: Engine, texts: Sequence[str]) -> list[TokenisedText]:
     for text in texts:
         ids = engine.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         for chunk in (ids[start : start + size] for start in range(0, len(ids) - 1, size)):
-            with_bos = core.vocabulary.after_bos(chunk)
+            with_bos = core.vocabulary.with_bos(chunk)
             chunks.append(TokenisedText(tuple(with_bos), len(with_bos) - len(chunk) + 1))
     return chunks
 
@@ -157,7 +157,7 @@ def _generate_texts(
     """Samples an output for each request, and returns it after the prompt of the matching request in `contexts`."""
     lengths: dict[str, Any] = {"max_tokens": GENERATED_TOKENS, "min_tokens": GENERATED_TOKENS // 4}
     seeded = (replace(request, seed=row_seed(seed, i), **lengths) for i, request in enumerate(requests))
-    samples = all_samples(engine, seeded, advance)
+    samples = generate_all(engine, seeded, advance)
     prompts = (core_of(engine).prepare(context).prompt_ids for context in contexts)
     return [TokenisedText((*ids, *sample.token_ids), len(ids)) for ids, sample in zip(prompts, samples, strict=True)]
 

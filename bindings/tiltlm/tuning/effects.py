@@ -11,7 +11,7 @@ import torch
 
 from tiltlm.engine import core_of
 from tiltlm.evaluation.judge import SENTIMENTS
-from tiltlm.training.heads import mean_states, trainable
+from tiltlm.training.heads import mean_hidden_states, model_for_heads
 from tiltlm.tuning.trials import Trials
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.controls.builtin import PPLM, BiasControl, Guidance, Lookahead, Steer, Valence
@@ -69,9 +69,9 @@ def _guidance_logprob_gain(control: Guidance, trials: Trials) -> list[float]:
 def _head_label_probs(control: Lookahead | PPLM, trials: Trials) -> list[float]:
     core, texts = core_of(trials.engine), []
     for request, sample in zip(trials.requests, trials.samples, strict=True):
-        texts.append(core.vocabulary.after_bos(core.prepare(request).continued_ids + sample.token_ids))
+        texts.append(core.vocabulary.with_bos(core.prepare(request).continued_ids + sample.token_ids))
     target = core.assets.head_target(control.head, control.label)
-    means = mean_states(trainable(trials.engine)[0], texts, lambda num_tokens: None)
+    means = mean_hidden_states(model_for_heads(trials.engine)[0], texts, lambda num_tokens: None)
     return torch.addmm(target.head.bias, means, target.head.weight.T).softmax(1)[:, target.index].tolist()
 
 

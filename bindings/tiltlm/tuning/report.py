@@ -13,7 +13,7 @@ from tiltlm.evaluation.judge import classify
 from tiltlm.evaluation.perplexity import Perplexity
 from tiltlm.evaluation.samples import read_samples
 from tiltlm.tuning.effects import effect_measure, sentiment_of
-from tiltlm.tuning.trials import ProgressCounter, Trials, knob, scaled_strengths, tunable
+from tiltlm.tuning.trials import ProgressCounter, Trials, scaled_strengths, strength_field, tunable_controls
 from tiltlm_engine.assets.registry import SENTIMENT_CLASSIFIER
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.requests.request import Request
@@ -35,7 +35,7 @@ def tune(
     max_perplexity: float,
 ) -> dict[str, Any]:
     """Samples at each scale of the requests' shared controls, and returns the report. The first control is the goal."""
-    controls, scales = tunable(requests[0].controls), sorted({0.0, *scales})
+    controls, scales = tunable_controls(requests[0].controls), sorted({0.0, *scales})
     label = (judge_label or sentiment_of(controls[0]) or "").lower()
     if classifier and not label:
         raise TiltError("--classifier needs --judge-label: the label that the steered text should get")
@@ -78,7 +78,7 @@ def tune(
     for row in rows:
         row["perplexity_ratio"] = row["perplexity"]["value"] / rows[0]["perplexity"]["value"]
     return {
-        "tuned": [f"{type(control).__name__} {knob(control)}" for control in controls],
+        "tuned": [f"{type(control).__name__} {strength_field(control)}" for control in controls],
         "effect": {"kind": "accuracy" if judge_name else "own measure", "meaning": meaning},
         "perplexity_model": perplexity_model,
         "bound": max_perplexity,

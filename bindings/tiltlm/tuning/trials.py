@@ -9,35 +9,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tiltlm.engine import Engine, all_samples
+from tiltlm.engine import Engine, generate_all
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.controls.builtin import PPLM, Control, RowView, StepControl
-from tiltlm_engine.requests.request import Request, unsteered
+from tiltlm_engine.requests.request import Request, without_controls
 
 PROMPT_FIELDS = "prompt", "messages", "add_bos", "chat_template_kwargs", "continue_final_message"
 ProgressCounter = Callable[[str, int], Callable[..., object]]  # (stage, total) -> its progress callback
 
 
-def knob(control: Control) -> str | None:
+def strength_field(control: Control) -> str | None:
     """Returns the name of the field that sets the control's strength, or None if it has none."""
     name = "step_size" if isinstance(control, PPLM) else "strength"
     return name if name in {x.name for x in fields(control)} else None
 
 
-def tunable(controls: Sequence[Control]) -> list[Any]:
-    if not (with_strength := [control for control in controls if knob(control)]):
+def tunable_controls(controls: Sequence[Control]) -> list[Any]:
+    if not (with_strength := [control for control in controls if strength_field(control)]):
         raise TiltError("tuning needs a control that has a strength, such as --niwf, --sentiment or --vector")
     return with_strength
 
 
 def scaled_strengths(controls: Sequence[Control], scale: float) -> list[float]:
-    return [scale * getattr(control, name) + 0.0 for control in controls if (name := knob(control))]
+    return [scale * getattr(control, name) + 0.0 for control in controls if (name := strength_field(control))]
 
 
 def scale_controls(request: Request, scale: float) -> Request:
     """Returns the request with its controls' strengths multiplied by `scale`, or unsteered if that is 0."""
-    controls = [replace(x, **{name: scale * getattr(x, name)}) if (name := knob(x)) else x for x in request.controls]
-    return replace(request, controls=controls) if scale else unsteered(request)
+    controls = [
+        replace(x, **{name: scale * getattr(x, name)}) if (name := strength_field(x)) else x for x in request.controls
+    ]
+    return replace(request, controls=controls) if scale else without_controls(request)
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Trials:
         self.engine, self.counter = engine, counter
         self.requests = [request for _ in scales for request in requests for _ in range(request.n)]
         scaled = [scale_controls(request, scale) for scale in scales for request in requests]
-        self.samples = all_samples(engine, scaled, counter("writing", len(scaled)))
+        self.samples = generate_all(engine, scaled, counter("writing", len(scaled)))
 
     @cached_property
     def unsteered_logprobs(self) -> list[float]:
@@ -76,8 +78,8 @@ class Trials:
         forced = [_TeacherForcing(i, tuple(sample.token_ids)) for i, sample in enumerate(self.samples)]
         greedy = Request("", top_k=1, num_beams=1, min_tokens=0, repetition_penalty=1.0, ignore_eos=True)
         requests = []
-        for request, control in zip(map(unsteered, self.requests), forced, strict=True):
+        for request, control in zip(map(without_controls, self.requests), forced, strict=True):
             prompt = {name: getattr(request, name) for name in PROMPT_FIELDS} | prompt_fields
             requests.append(replace(greedy, **prompt, max_tokens=len(control.tokens), controls=[*controls, control]))
-        all_samples(self.engine, requests, self.counter("scoring", len(requests)))
+        generate_all(self.engine, requests, self.counter("scoring", len(requests)))
         return [statistics.fmean(control.logprobs.values()) for control in forced]

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from tiltlm_engine.base.asset_file import save_asset_file
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.stored import save_stored
 
 SAMPLE_SIZE = 16  # rows and columns of the input embedding
 
@@ -23,7 +23,7 @@ class ModelIdentity:
     sample: Tensor  # float32
 
     @classmethod
-    def of(cls, name: str, layers: int, embedding: Tensor) -> Self:
+    def from_embedding(cls, name: str, layers: int, embedding: Tensor) -> Self:
         sample = embedding[:SAMPLE_SIZE, :SAMPLE_SIZE].to("cpu", torch.float32, copy=True).contiguous()
         return cls(name, layers, embedding.shape[1], sample)
 
@@ -66,7 +66,7 @@ class ModelAsset:
         if self._identity:
             tensors = tensors | {"embedding_sample": self._identity.sample}
             metadata |= {"model": self._identity.name, "model_layers": str(self._identity.layers)}
-        save_stored(path, format, tensors, training=json.dumps(dict(self.training)), **metadata)
+        save_asset_file(path, format, tensors, training=json.dumps(dict(self.training)), **metadata)
 
 
 def finite_copy(tensor: Tensor, description: str) -> Tensor:

@@ -7,9 +7,9 @@ from itertools import chain, islice
 from pathlib import Path
 
 from tiltlm_engine.base import tables
-from tiltlm_engine.base.errors import TiltError, few
-from tiltlm_engine.base.files import format_suffix, text_lines
-from tiltlm_engine.base.tables import HEADER_LINES, NUMBER, Table, as_number, cell_text, open_table, places_named
+from tiltlm_engine.base.errors import TiltError, preview
+from tiltlm_engine.base.files import format_suffix, open_lines
+from tiltlm_engine.base.tables import HEADER_LINES, NUMBER, Table, cell_text, find_columns, open_table, parse_number
 
 WORD_COLUMNS = ("word", "term", "token", "lemma")
 VALENCE_COLUMNS = ("valence", "v.mean.sum", "sentiment", "polarity", "score", "value")
@@ -32,7 +32,7 @@ def read_valences(path: Path, scale: tuple[float, float] | None, column: str | N
     if not scale:
         guesses.append(f"{low:g} as the most negative and {high:g} as the most positive")
     if guesses:
-        tables.tell_guess(path, "; ".join(guesses))
+        tables.log_guess(path, "; ".join(guesses))
     return {word: (score - low) / (high - low) for word, (score, _) in entries.items()}
 
 
@@ -60,7 +60,7 @@ def _infer_scale(scores: dict[str, float], header: list[str]) -> tuple[float, fl
 
 def _read_json_object(path: Path) -> Entries | None:
     """Returns the entries if the file is one JSON object, such as {"good": 0.9}, and otherwise None."""
-    with text_lines(path) as lines:
+    with open_lines(path) as lines:
         text, scores = "".join(lines), None
         with contextlib.suppress(ValueError, RecursionError):
             scores = json.loads(text)
@@ -84,25 +84,25 @@ def _read_table(table: Table, column: str | None, guesses: list[str]) -> Entries
     start, header = (0, table.header) if table.has_names else _guess_header(cells[:first], cells[first])
     if start:
         guesses.append(f"line {head[start - 1][0].line} as {'the header' if header else 'a title'}")
-    word_col, *others = places_named(header, WORD_COLUMNS) or [i for i, x in enumerate(cells[first]) if _is_word(x)]
+    word_col, *others = find_columns(header, WORD_COLUMNS) or [i for i, x in enumerate(cells[first]) if _is_word(x)]
     guesses += [f"column {word_col + 1} as the words"] * bool(others)
     # From all the first rows, so that an error in the very first does not select the next column.
     score_col = _choose_score_column(header, cells[start:], word_col, column)
-    if not column and places_named(header, VALENCE_COLUMNS[:1]) != [score_col]:
+    if not column and find_columns(header, VALENCE_COLUMNS[:1]) != [score_col]:
         guesses.append(f"column {repr(header[score_col]) if header else score_col + 1} as the valences")
     return dict(_parse_entry(table.check_row(row), x, word_col, score_col) for row, x in chain(head[start:], rows))
 
 
 def _parse_entry(location: str, cells: list[str], word_col: int, score_col: int) -> tuple[str, tuple[float, str]]:
     if not cells[word_col] or not NUMBER.fullmatch(cells[score_col]):
-        raise TiltError(f"{location} is not a word and a number: {few(cells)}")
-    return cells[word_col], (as_number(cells[score_col]), location)
+        raise TiltError(f"{location} is not a word and a number: {preview(cells)}")
+    return cells[word_col], (parse_number(cells[score_col]), location)
 
 
 def _guess_header(above: list[list[str]], first: list[str]) -> tuple[int, list[str]]:
     """Given the rows above the first valid entry, returns the row where entries begin, and the header or []."""
     complete = [i for i, row in enumerate(above) if all(x or not y for x, y in zip(row[1:], first[1:], strict=True))]
-    if known := [i for i in complete if places_named(above[i], WORD_COLUMNS + VALENCE_COLUMNS)]:
+    if known := [i for i in complete if find_columns(above[i], WORD_COLUMNS + VALENCE_COLUMNS)]:
         return known[-1] + 1, above[known[-1]]  # a bad row right below it is then not taken for a title
     for i in complete:
         cells = [x for x, y in zip(above[i], first, strict=True) if x and NUMBER.fullmatch(y)]
@@ -115,12 +115,12 @@ def _choose_score_column(header: list[str], entries: list[list[str]], word_col: 
     numeric = sorted({i for cells in entries for i, x in enumerate(cells) if i != word_col and NUMBER.fullmatch(x)})
     names = {i: header[i] if any(header[i : i + 1]) else str(i + 1) for i in numeric}
     if requested:
-        matches = places_named(header, [requested]) or [i for i in numeric if str(i + 1) == requested]
+        matches = find_columns(header, [requested]) or [i for i in numeric if str(i + 1) == requested]
     else:
-        known = [i for name in VALENCE_COLUMNS for i in places_named(header, [name])]
+        known = [i for name in VALENCE_COLUMNS for i in find_columns(header, [name])]
         # A data frame's own index has no name.
         unnamed = [i for i in numeric if header[:1] not in ([""], ["column 1"]) or i]
-        matches = places_named(header, VALENCE_COLUMNS[:1]) or [i for i in known if i in numeric] or known or unnamed
+        matches = find_columns(header, VALENCE_COLUMNS[:1]) or [i for i in known if i in numeric] or known or unnamed
         matches = matches[:1] if not header and _is_known_layout(entries, word_col, numeric) else matches
     if len(matches) == 1:
         [best] = matches
@@ -128,13 +128,13 @@ def _choose_score_column(header: list[str], entries: list[list[str]], word_col: 
             return best
     unclear = "it is not plain which column holds the valences"
     problem = f"no column of numbers is named {requested!r}" if requested else unclear
-    raise TiltError(f"{problem}; choose among {few(list(names.values()))} with --lexicon-column, or as FILE#COLUMN")
+    raise TiltError(f"{problem}; choose among {preview(list(names.values()))} with --lexicon-column, or as FILE#COLUMN")
 
 
 def _is_known_layout(entries: list[list[str]], word_col: int, numeric: list[int]) -> bool:
     """Detects NRC VAD 1 (a word and three fractions) or VADER (a word, mean, spread and list of ratings)."""
     rows = [cells for cells in entries if len(cells) == 4]
-    fractions = all(0 <= as_number(x) <= 1 for cells in rows for x in cells[1:] if NUMBER.fullmatch(x))
+    fractions = all(0 <= parse_number(x) <= 1 for cells in rows for x in cells[1:] if NUMBER.fullmatch(x))
     is_vader = numeric == [1, 2] and all(cells[3].startswith("[") for cells in rows)
     return bool(rows) and word_col == 0 and (is_vader or (numeric == [1, 2, 3] and fractions))
 

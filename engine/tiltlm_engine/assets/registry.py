@@ -13,14 +13,14 @@ from typing import Annotated, Any, Literal
 from pydantic import PlainValidator
 from torch import Tensor
 
-from tiltlm_engine.assets.corpus.counting import count_texts
+from tiltlm_engine.assets.corpus.builder import count_texts
 from tiltlm_engine.assets.corpus.index import Corpus
-from tiltlm_engine.assets.corpus.opening import corpus_files, open_corpus
-from tiltlm_engine.assets.heads.head import Head, HeadTarget
+from tiltlm_engine.assets.corpus.loader import corpus_files, open_corpus
+from tiltlm_engine.assets.heads import Head, HeadTarget
 from tiltlm_engine.assets.identity import ModelIdentity
-from tiltlm_engine.assets.lexicons.lexicon import Lexicon, embedded_lexicon, token_valences
-from tiltlm_engine.assets.vectors.vector import Vector, is_gguf
-from tiltlm_engine.base.errors import RequestError, TiltError, shortened
+from tiltlm_engine.assets.lexicon import Lexicon, embedded_lexicon, token_valences
+from tiltlm_engine.assets.vectors import Vector, is_gguf
+from tiltlm_engine.base.errors import RequestError, TiltError, truncate
 from tiltlm_engine.base.fields import check, refuse
 from tiltlm_engine.base.files import is_safetensors, split_column
 from tiltlm_engine.text.vocabulary import Vocabulary
@@ -55,8 +55,8 @@ class Assets:
         takes_heads: bool = False,
     ) -> None:
         self.vocabulary, self._allow_paths, self.identity = vocabulary, allow_paths, identity
-        self.model = identity if takes_heads else None  # None if it cannot use a head
-        self._models = {"head": self.model, "vector": identity}  # that an asset of each kind must match
+        self.head_model = identity if takes_heads else None  # None if it cannot use a head
+        self._models = {"head": self.head_model, "vector": identity}  # that an asset of each kind must match
         self._named: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
         loaders = {kind: KINDS[kind].load for kind in KINDS} | {"corpus": partial(open_corpus, vocabulary=vocabulary)}
         self._cached_loaders = {kind: lru_cache(CACHE_SIZE)(partial(_load_or_error, loaders[kind])) for kind in KINDS}
@@ -141,7 +141,7 @@ class Assets:
                 return named[source]
             if not self._allow_paths and not isinstance(source, KINDS[kind]):
                 raise TiltError(
-                    f"no {kind} is registered as {shortened(str(source), 100)!r}; there are: {sorted(named)}"
+                    f"no {kind} is registered as {truncate(str(source), 100)!r}; there are: {sorted(named)}"
                 )
             return self._open(kind, source)
         except (OSError, ValueError) as error:

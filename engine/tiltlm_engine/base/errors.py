@@ -14,7 +14,7 @@ class RequestError(TiltError):
 
     def __init__(self, field: str | None, message: str, code: str = "invalid_request") -> None:
         """Truncates the field and the message, since they may quote a large input."""
-        field, message = field and shortened(str(field), MAX_FIELD_LEN), shortened(str(message), MAX_MESSAGE_LEN)
+        field, message = field and truncate(str(field), MAX_FIELD_LEN), truncate(str(message), MAX_MESSAGE_LEN)
         super().__init__(field, message, code)
         self.field, self.message, self.code = field, message, code
 
@@ -25,11 +25,11 @@ class RequestError(TiltError):
         return {"code": self.code, "field": self.field, "message": self.message}
 
 
-def shortened(text: str, limit: int = MAX_MESSAGE_LEN) -> str:
+def truncate(text: str, limit: int = MAX_MESSAGE_LEN) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
 
 
-def few(items: Sequence[object]) -> str:
+def preview(items: Sequence[object]) -> str:
     """Formats the first few items for a message, with a count of the rest."""
     rest = f" and {len(items) - MAX_ITEMS:,} more" if len(items) > MAX_ITEMS else ""
-    return ", ".join(shortened(repr(item), MAX_FIELD_LEN) for item in items[:MAX_ITEMS]) + rest
+    return ", ".join(truncate(repr(item), MAX_FIELD_LEN) for item in items[:MAX_ITEMS]) + rest

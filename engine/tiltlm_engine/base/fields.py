@@ -74,7 +74,7 @@ class Params:
         kind: type = type(self)
         case_defaults = self._cases[self._default_case(vars(self))]
         values = {}
-        for name, field in declared(kind).items():
+        for name, field in declared_fields(kind).items():
             if (value := getattr(self, name)) is None and field.default is not dataclasses.MISSING:
                 if (default := case_defaults.get(name, field.default)) is not None:
                     values[name] = default
@@ -95,7 +95,7 @@ class DeclaredField(NamedTuple):
 
 
 @functools.cache
-def declared(kind: type) -> dict[str, DeclaredField]:
+def declared_fields(kind: type) -> dict[str, DeclaredField]:
     """Returns the fields that have a `pydantic.Field`. A subclass that only changes a default keeps the annotation."""
     final = {field.name: field.default for field in dataclasses.fields(kind)}
     return {
@@ -144,7 +144,7 @@ def refuse(field: str, expected: str, value: object) -> NoReturn:
 
 @functools.cache
 def _class_adapter(kind: type) -> TypeAdapter[Any]:
-    return _dict_adapter({name: field.annotation for name, field in declared(kind).items()})
+    return _dict_adapter({name: field.annotation for name, field in declared_fields(kind).items()})
 
 
 @functools.lru_cache(256)

@@ -41,7 +41,7 @@ class _InputFile(io.FileIO):
 
 
 @contextlib.contextmanager
-def reading(
+def open_input(
     path: Path, on_read: Callable[[int], object] | None = None, since: os.stat_result | None = None, name: object = None
 ) -> Iterator[IO[bytes]]:
     """Opens a user's file, or stdin for "-". Errors in the `with` body become a `TiltError` that names the file.
@@ -67,7 +67,7 @@ def reading(
 def refuse_lfs_pointer(path: str | os.PathLike[str]) -> None:
     """Raises if `path` is a regular file that is a Git LFS pointer. Meant for files that a library opens."""
     if os.path.isfile(path):
-        with reading(Path(path)):
+        with open_input(Path(path)):
             pass
 
 
@@ -96,9 +96,9 @@ def is_safetensors(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def text_lines(path: Path, on_read: Callable[[int], object] | None = None) -> Iterator[Iterator[str]]:
+def open_lines(path: Path, on_read: Callable[[int], object] | None = None) -> Iterator[Iterator[str]]:
     """Opens a UTF-8 file, which may be compressed, and yields an iterator over its lines."""
-    with reading(path, on_read) as raw:
+    with open_input(path, on_read) as raw:
         yield _checked_lines(io.TextIOWrapper(decompressed(raw, path), encoding="utf-8-sig"))
 
 
@@ -112,7 +112,7 @@ def _checked_lines(stream: IO[str]) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yields a temporary path (the draft), which atomically replaces `path` if the `with` body succeeds."""
     remove_stale_drafts(path.parent)
     # In a folder, because safetensors writes a temporary file of its own beside the draft.

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from tiltlm_engine.base import parsers
-from tiltlm_engine.base.errors import TiltError, few
-from tiltlm_engine.base.files import decompressed, format_suffix, reading
+from tiltlm_engine.base.errors import TiltError, preview
+from tiltlm_engine.base.files import decompressed, format_suffix, open_input
 from tiltlm_engine.base.parsers import Row, split_line
 
 FORMATS = ("jsonl", "csv", "tsv", "parquet", "lines")
@@ -106,7 +106,7 @@ class Table:
             self.header, self.separator = ["1"], ""
         for number, line in enumerate(self.head()[:last_line], 1):
             for separator in separators or self._separators():
-                if all(places_named(cells := split_line(line, separator), names) for names in columns):
+                if all(find_columns(cells := split_line(line, separator), names) for names in columns):
                     self.separator, self.header_line = separator, number
                     self._set_header(cells)
                     return True
@@ -131,25 +131,25 @@ class Table:
                 return True
         return False
 
-    def column(self, names: Sequence[str], flag: str, or_only: bool = False) -> str:
-        """Returns the one column named `names[0]`, or else any other of `names`. `or_only` accepts a lone column."""
-        if or_only and len(self.header) == 1:
+    def column(self, names: Sequence[str], flag: str, allow_single: bool = False) -> str:
+        """Returns the one column named `names[0]`, else another of `names`. `allow_single` takes a lone column."""
+        if allow_single and len(self.header) == 1:
             return self.header[0]
-        exact = places_named(self.header, names[:1])
-        found = [self.header[i] for i in exact or [i for x in names for i in places_named(self.header, [x])]]
+        exact = find_columns(self.header, names[:1])
+        found = [self.header[i] for i in exact or [i for x in names for i in find_columns(self.header, [x])]]
         if not found and (self._has_column(names[:1]) or not self.header):  # a dotted name, or no first row to tell by
             return names[0]
         if len(found) != 1:
-            has = f"has {few(found)}" if found else self.beginning()
+            has = f"has {preview(found)}" if found else self.describe()
             raise TiltError(f"it needs one column named {names[0]!r}, and {has}; choose with {flag}")
         if not exact:
-            tell_guess(self.path, f"{found[0]!r} as the {names[0]}")
+            log_guess(self.path, f"{found[0]!r} as the {names[0]}")
         return found[0]
 
-    def beginning(self) -> str:
+    def describe(self) -> str:
         """Describes the header or the first line, for an error about a missing column."""
         if self.has_names or self._rows:
-            return f"has {few(self.header)}"
+            return f"has {preview(self.header)}"
         return f"begins {self._head[self.first_line - 1].strip()[:100]!r}"
 
     def rows(self) -> Iterator[Row]:
@@ -178,9 +178,9 @@ class Table:
         """Yields each row's location, and its cells in these columns."""
         for location, cells in self.records():
             try:
-                yield location, [value_at(cells, name) for name in names]
+                yield location, [get_field(cells, name) for name in names]
             except KeyError as error:
-                raise TiltError(f"{location} has no {error}, only {few(list(cells))}") from None
+                raise TiltError(f"{location} has no {error}, only {preview(list(cells))}") from None
 
     def _nonblank_lines(self) -> Iterator[tuple[int, str]]:
         return (pair for pair in enumerate(itertools.chain(self._head, self._lines), 1) if pair[1].strip())
@@ -192,7 +192,7 @@ class Table:
 
     def _has_column(self, names: Sequence[str]) -> bool:
         outer = [name.partition(".")[0] for name in names] if self._rows else []
-        return bool(places_named(self.header, [*names, *outer]))
+        return bool(find_columns(self.header, [*names, *outer]))
 
     def _separators(self, tabs_first: bool = False) -> str:
         return "\t,;|" if tabs_first or self.format == "tsv" else ",;\t|"
@@ -211,26 +211,26 @@ class Table:
 @contextlib.contextmanager
 def open_table(path: Path, on_read: Callable[[int], object] | None = None, comment: str = "") -> Iterator[Table]:
     """Errors in the `with` body name the file. `on_read` is called with the size of each read in bytes."""
-    with reading(path, on_read) as raw:
+    with open_input(path, on_read) as raw:
         yield Table(raw, path, comment=comment)
 
 
-def places_named(names: Iterable[str], candidates: Sequence[str]) -> list[int]:
+def find_columns(names: Iterable[str], candidates: Sequence[str]) -> list[int]:
     """Returns the indices in `names` of the first candidate that is present, ignoring case and outer spaces."""
     folded = [name.strip().casefold() for name in names]
     chosen = next((name for name in (name.strip().casefold() for name in candidates) if name in folded), None)
     return [i for i, name in enumerate(folded) if name == chosen]
 
 
-def value_at(record: Mapping[str, Any], name: str) -> Any:
+def get_field(record: Mapping[str, Any], name: str) -> Any:
     """Looks `name` up in any letter case. A dotted name reaches into nested objects. Raises `KeyError`."""
     if name in record:
         return record[name]
     outer, dot, inner = name.partition(".")
-    if len(indices := places_named(record, [name])) == 1:
+    if len(indices := find_columns(record, [name])) == 1:
         return list(record.values())[indices[0]]
-    if dot and isinstance(nested := value_at(record, outer), Mapping):
-        return value_at(nested, inner)
+    if dot and isinstance(nested := get_field(record, outer), Mapping):
+        return get_field(nested, inner)
     raise KeyError(name)
 
 
@@ -240,21 +240,21 @@ def cell_text(cell: Any) -> str:
     return json.dumps(cell, ensure_ascii=False, default=str) if isinstance(cell, list | dict | bool) else str(cell)
 
 
-def as_string(location: str, cell: Any) -> str:
+def parse_text(location: str, cell: Any) -> str:
     """Returns the cell stripped, or "" for a null. Replaces lone surrogates, which JSON allows and tokenizers don't."""
     if cell is None or cell != cell:
         return ""
     if not isinstance(cell, str):
-        raise TiltError(f"{location} has {few([cell])} in place of text")
+        raise TiltError(f"{location} has {preview([cell])} in place of text")
     return cell.strip().encode(errors="replace").decode()
 
 
-def as_number(cell: str) -> float:
+def parse_number(cell: str) -> float:
     """Parses a cell that matches `NUMBER`, which allows a decimal comma and a Unicode minus."""
     return float(cell.replace(",", ".").replace("−", "-"))
 
 
-def tell_guess(path: object, guess: str) -> None:
+def log_guess(path: object, guess: str) -> None:
     logging.getLogger("tiltlm").info("%s: taking %s", path, guess)
 
 

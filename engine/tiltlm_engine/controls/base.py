@@ -125,8 +125,8 @@ class OutputContext:
 class TokenMask:
     bitmask: np.ndarray  # int32 words over the logits' width: token t is allowed if bit t % 32 of word t // 32 is set
     must_stop: bool = False  # even before `min_tokens`
-    costly: np.ndarray | None = None  # token ids whose logits fall by `cost`
-    cost: float = 0.0
+    penalised_ids: np.ndarray | None = None  # token ids whose logits fall by `penalty`
+    penalty: float = 0.0
 
 
 class Matcher(Protocol):
@@ -284,7 +284,7 @@ def control_failure(kind: type, error: BaseException) -> RequestError:
 
 
 @functools.lru_cache(64)
-def warned(message: str) -> str:
+def warn_once(message: str) -> str:
     """Logs the message unless it was logged recently, and returns it for a result's `warnings`."""
     logging.getLogger("tiltlm").warning("%s", message)
     return message

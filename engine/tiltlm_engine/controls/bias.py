@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls.base import BiasControl, DecayRule, Scope, control_errors, warned
+from tiltlm_engine.controls.base import BiasControl, DecayRule, Scope, control_errors, warn_once
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
-from tiltlm_kernels.bias_state import advanced, factor
+from tiltlm_kernels.bias_state import advance_decay, decay_factor
 from tiltlm_kernels.transfer import upload
 
-REMEMBERED_ROWS = 256
+MAX_CACHED_ROWS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +51,11 @@ class _Entry:
     row: BiasRow | None = None
 
 
-class BiasMaker:
+class BiasCache:
     """A thread-safe cache of bias vectors. A thread that needs one which another is computing waits for that alone."""
 
     def __init__(self) -> None:
-        self._entry = functools.lru_cache(REMEMBERED_ROWS)(lambda key: _Entry())
+        self._entry = functools.lru_cache(MAX_CACHED_ROWS)(lambda key: _Entry())
         self._lock = threading.RLock()
 
     def terms(self, controls: Sequence[BiasControl], scope: Scope, is_reply: bool) -> list[BiasTerm]:
@@ -95,7 +95,7 @@ def _compute_row(control: BiasControl, scope: Scope) -> BiasRow:
     nonzero, banned = values.nonzero()[:, 0], (values == -math.inf).nonzero()[:, 0]
     tokens = nonzero if len(nonzero) < size // 4 else slice(size)
     has_effect = len(nonzero) > 0 and (len(nonzero) < size or bool(values.max() > values.min()))
-    warnings = tuple(map(warned, control._warnings(scope, has_effect)))
+    warnings = tuple(map(warn_once, control._warnings(scope, has_effect)))
     return BiasRow(tokens, values[tokens], banned, control._decay_rule(scope), warnings)
 
 
@@ -144,11 +144,11 @@ class BiasState:
         for i, state in self.decays.items():
             rule = self.terms[i].row.decay
             if rule and token_id < len(rule.gains):  # a host engine may sample a padding token
-                self.decays[i] = advanced(*state, rule.gains[token_id], rule.kinds[token_id])
+                self.decays[i] = advance_decay(*state, rule.gains[token_id], rule.kinds[token_id])
 
     def factor(self, term: int) -> float:
         """Returns the decay factor that now multiplies the scale of the term with this index."""
-        return float(factor(*self.decays[term])) if term in self.decays else 1.0
+        return float(decay_factor(*self.decays[term])) if term in self.decays else 1.0
 
     def copy(self) -> "BiasState":
         other = copy.copy(self)

@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401 (all are exported)
 
-from tiltlm_engine.controls.ban.phrases import Ban
+from tiltlm_engine.controls.ban import Ban
 from tiltlm_engine.controls.base import BiasControl, Control, RowView, Scope, StepControl, as_control, register_control
 from tiltlm_engine.controls.constraint.control import Constraint
 from tiltlm_engine.controls.grounded import Grounded

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tiltlm_engine.assets.heads.head import HeadTarget
+from tiltlm_engine.assets.heads import HeadTarget
 from tiltlm_engine.kv_cache.cache import KVCache
 from tiltlm_engine.models.decoder import CausalLM
 from tiltlm_engine.models.graphs import Graphs
@@ -17,8 +17,8 @@ from tiltlm_engine.models.layers import Logits
 from tiltlm_engine.models.steering import SteeringTable
 from tiltlm_engine.outputs import TokenLogprobs
 from tiltlm_kernels import BiasRows
-from tiltlm_kernels.sampling.settings import Sampling, divisor
-from tiltlm_kernels.sampling.torch_scores import biased_scores, drop_nan_
+from tiltlm_kernels.sampling.settings import SamplingTensors, temperature_divisor
+from tiltlm_kernels.sampling.torch_scores import biased_scores, replace_nan_
 
 Cached = TypeVar("Cached")
 _groups = itertools.count(1)
@@ -125,7 +125,7 @@ class ControlExecutor:
         extra: Tensor | None,
         bias: BiasRows,
         uniforms: Tensor,
-        params: Sampling,
+        params: SamplingTensors,
     ) -> ControlSample | None:
         """May replace the fused sampling. `uniforms` is [B, 2]."""
         return None
@@ -151,5 +151,5 @@ def tempered_scores(logits: Tensor, bias: BiasRows, temperature: Tensor | None) 
 
 def apply_temperature_(scores: Tensor, temperature: Tensor | None) -> Tensor:
     """NaN becomes -inf, and each row's maximum is subtracted first, so that a tiny temperature cannot overflow."""
-    scores -= drop_nan_(scores).amax(1, keepdim=True)
-    return scores if temperature is None else scores.div_(divisor(temperature[:, None]))
+    scores -= replace_nan_(scores).amax(1, keepdim=True)
+    return scores if temperature is None else scores.div_(temperature_divisor(temperature[:, None]))

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import Items, Number, Text, Turn, param
-from tiltlm_engine.controls.base import ModelControl, PlanScope, register_control, warned
+from tiltlm_engine.controls.base import ModelControl, PlanScope, register_control, warn_once
 from tiltlm_engine.controls.executor import ControlBatch, ControlExecutor, ControlPlan
 from tiltlm_kernels import BiasRows
-from tiltlm_kernels.sampling.torch_scores import biased_scores, drop_nan_
+from tiltlm_kernels.sampling.torch_scores import biased_scores, replace_nan_
 from tiltlm_kernels.transfer import upload
 
 STRONGEST = 1e6
@@ -37,7 +37,7 @@ class Guidance(ModelControl):
 
     def plan(self, scope: PlanScope) -> ControlPlan:
         try:
-            token_ids = (self.against == "" and scope.vocabulary.after_bos([])) or scope.encode(self.against)
+            token_ids = (self.against == "" and scope.vocabulary.with_bos([])) or scope.encode(self.against)
         except RequestError as error:
             raise RequestError("against", f"against cannot stand as a prompt: {error.message}", error.code) from None
         is_prompt = token_ids == scope.prompt_ids
@@ -48,7 +48,7 @@ class Guidance(ModelControl):
             aux_prompt_ids=token_ids,
             extra_positions=max(len(token_ids) - len(scope.prompt_ids), 0),
             extra_positions_field="against",
-            warnings=(warned("Guidance has no effect: against is the prompt itself"),) if is_prompt else (),
+            warnings=(warn_once("Guidance has no effect: against is the prompt itself"),) if is_prompt else (),
         )
 
 
@@ -62,7 +62,7 @@ class GuidanceExecutor(ControlExecutor):
     def rescore(self, batch: ControlBatch, logits: Tensor, bias: BiasRows) -> Tensor:
         """Adds the contrast, and drops implausible tokens. They are judged with the bias, so a ban leaves some."""
         (strength, log_plausibility), logits = self.cached(_settings, batch.slots), logits.float()
-        scores = drop_nan_(biased_scores(logits, bias, torch.empty_like(logits)))
+        scores = replace_nan_(biased_scores(logits, bias, torch.empty_like(logits)))
         implausible = scores < scores.amax(1, keepdim=True) + log_plausibility
         return logits.addcmul(self._contrast, strength).masked_fill_(implausible, -math.inf)
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tiltlm_engine.assets.heads.head import HeadTarget
+from tiltlm_engine.assets.heads import HeadTarget
 from tiltlm_engine.models.graphs import GraphInput, coarse_bucket
 from tiltlm_kernels.transfer import upload
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from tiltlm_engine.assets.corpus.context import Match, match_context
 from tiltlm_engine.assets.corpus.index import Corpus
 from tiltlm_engine.assets.registry import CorpusSource
-from tiltlm_engine.base.errors import few
+from tiltlm_engine.base.errors import preview
 from tiltlm_engine.base.fields import UNSET, Flag, Index, OneOrMore, Phrase, param
 from tiltlm_engine.controls.base import BiasControl, Scope, register_control
 from tiltlm_engine.text.detokenizer import HALF_CHARACTER
@@ -57,13 +57,13 @@ class PPMI(BiasControl):
 
     def _warnings(self, scope: Scope, has_effect: bool) -> list[str]:
         corpus = scope.assets.corpus(self.corpus, scope.prompt)
-        return cautions(self, match_context(corpus, self.context, self.variants), has_effect)
+        return ppmi_warnings(self, match_context(corpus, self.context, self.variants), has_effect)
 
 
-def cautions(control: PPMI, match: Match, has_effect: bool) -> list[str]:
+def ppmi_warnings(control: PPMI, match: Match, has_effect: bool) -> list[str]:
     count, advice = len(match.sentences), "add context words, or give a larger corpus"
     found = f"the context occurs in {count:,} sentence{'s' * (count != 1)}"
-    messages = [f"part of the context occurs nowhere in the corpus: {few(match.missing)}"] if match.missing else []
+    messages = [f"part of the context occurs nowhere in the corpus: {preview(match.missing)}"] if match.missing else []
     if not has_effect:
         messages.append(f"PPMI has no effect: {found}, and no word stands out there; lower min_count, {advice}")
     elif count < MIN_SENTENCES and not control.reads_prompt:
@@ -73,7 +73,7 @@ def cautions(control: PPMI, match: Match, has_effect: bool) -> list[str]:
 
 def ppmi_scores(control: PPMI, corpus: Corpus, match: Match, vocabulary: Vocabulary) -> np.ndarray:
     """Returns [V]: each token's PPMI with the sentences in `match`."""
-    cooccurrences = corpus.sentences_holding_tokens(match.sentences)[: vocabulary.size]
+    cooccurrences = corpus.sentence_counts(match.sentences)[: vocabulary.size]
     tokens = np.flatnonzero(cooccurrences >= max(control.min_count, 1))
     if not control.reads_prompt:  # on a prompt, the bias helps to copy the prompt's sentences, with their punctuation
         tokens = tokens[np.array([_is_wordlike(vocabulary.texts[token]) for token in tokens.tolist()], bool)]

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Literal
 
 from tiltlm_engine.assets.registry import SENTIMENT, VectorSource
-from tiltlm_engine.assets.vectors.vector import MAX_LAYERS
+from tiltlm_engine.assets.vectors import MAX_LAYERS
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import Integer, Items, Number, param
 from tiltlm_engine.controls.base import Scope, VectorControl, register_control

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tiltlm_engine.assets.lexicons.lexicon import DIRECTIONS, NEUTRAL
+from tiltlm_engine.assets.lexicon import DIRECTIONS, NEUTRAL
 from tiltlm_engine.assets.registry import LexiconSource
 from tiltlm_engine.base.fields import Flag, param
 from tiltlm_engine.controls.base import BiasControl, DecayRule, Scope, register_control
-from tiltlm_kernels.bias_state import ENDS_A_TURN, KEEPS_A_TURN, TURNS
+from tiltlm_kernels.bias_state import ENDS_NEGATION, KEEPS_NEGATION, STARTS_NEGATION
 
 MAX_OFFSET = 0.3  # a word this far from neutral gets the whole bias
 OPPOSITE_WEIGHT = 4.0  # avoiding a word costs the text less fluency than bringing one in
@@ -59,5 +59,8 @@ class Valence(BiasControl):
         words = scope.vocabulary.words
         gains = DIRECTIONS[self.target] * (scope.assets.valences(self.lexicon)[: len(words)] - NEUTRAL)
         negations = NEGATIONS if self.negation else ()
-        kinds = [TURNS if word in negations else KEEPS_A_TURN if word.isalpha() else ENDS_A_TURN for word in words]
+        kinds = [
+            STARTS_NEGATION if word in negations else KEEPS_NEGATION if word.isalpha() else ENDS_NEGATION
+            for word in words
+        ]
         return DecayRule(gains.numpy(), np.array(kinds, np.float32))

@@ -11,7 +11,7 @@ from tiltlm_engine.models.forward_batch import ForwardBatch
 from tiltlm_engine.models.layers import Attention, LMHead, Module, RotaryEmbedding
 from tiltlm_kernels.attention import CacheUpdate
 from tiltlm_kernels.layers import Backward, LayerOps, Norm, NormBackward, Rope, SteeringArgs
-from tiltlm_kernels.layers.torch_blocks import apply_steering
+from tiltlm_kernels.layers.torch_ops import apply_steering
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class CausalLM:
                 if hook and ends >= 0:
                     hook(ends, x, residual_grad)
                 if steering_args and steering and steering.ablates:
-                    residual_grad = apply_steering(residual_grad, steering_args, adds=False)
+                    residual_grad = apply_steering(residual_grad, steering_args, with_additions=False)
                     grad = residual_grad.to(grad.dtype)
                 return residual_grad, grad
 

@@ -13,7 +13,7 @@ from tiltlm_engine.kv_cache.cache import KVCache
 from tiltlm_engine.models.graphs import GraphInput
 from tiltlm_engine.models.steering import Steering
 from tiltlm_kernels.attention import AttentionMetadata, AttentionOps, in_torch
-from tiltlm_kernels.backends import power_of_two
+from tiltlm_kernels.backends import next_power_of_2
 from tiltlm_kernels.transfer import upload
 
 
@@ -82,7 +82,7 @@ class ForwardBatch(GraphInput):
         if (tiles := self.query_tiles) is None:
             self.num_decodes = size
         else:
-            self.query_tiles = np.pad(tiles, ((0, power_of_two(len(tiles)) - len(tiles)), (0, 0)))
+            self.query_tiles = np.pad(tiles, ((0, next_power_of_2(len(tiles)) - len(tiles)), (0, 0)))
 
     def to(self, device: torch.device) -> "ForwardBatch":
         """Uploads its arrays, in place."""

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tiltlm_kernels.backends import power_of_two
+from tiltlm_kernels.backends import next_power_of_2
 from tiltlm_kernels.tape import Tape
 from tiltlm_kernels.transfer import upload, upload_into
 
@@ -34,7 +34,7 @@ _abandoned: list[torch.cuda.CUDAGraph] = []
 
 def batch_size_bucket(rows: int) -> int:
     """Pads a batch size: to a power of two, from 16 to a multiple of 16, and from 256 by up to an eighth."""
-    return min(power_of_two(rows), rows + -rows % max(16, power_of_two(rows) // 16))
+    return min(next_power_of_2(rows), rows + -rows % max(16, next_power_of_2(rows) // 16))
 
 
 def coarse_bucket(size: int) -> int:
@@ -166,7 +166,7 @@ class Graphs:
     def _input_buffer(self, index: int, array: Tensor | np.ndarray) -> Tensor:
         """Returns a static buffer of the array's shape for argument `index`, shared by graphs of a similar size."""
         count, dtype = math.prod(array.shape), torch.as_tensor(array).dtype
-        if (key := (index, dtype, power_of_two(count))) not in self._buffers:
+        if (key := (index, dtype, next_power_of_2(count))) not in self._buffers:
             self._buffers[key] = torch.empty(key[2], dtype=dtype, device=self._device)
         return self._buffers[key][:count].view(array.shape)
 

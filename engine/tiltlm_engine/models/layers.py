@@ -14,8 +14,8 @@ from tiltlm_engine.kv_cache.cache import KVCacheSpec
 from tiltlm_engine.models.forward_batch import ForwardBatch
 from tiltlm_kernels.attention import AttentionParams, CacheUpdate
 from tiltlm_kernels.layers import Backward, KVWrite, LayerOps, Norm, QKVLayout, Rope
-from tiltlm_kernels.layers.torch_blocks import softcap
-from tiltlm_kernels.matmul import Weight, linear, transposed
+from tiltlm_kernels.layers.torch_ops import softcap
+from tiltlm_kernels.matmul import Weight, linear, transpose_weight
 
 
 class Module(Protocol):
@@ -44,7 +44,7 @@ class TransposeCache:
 
     def get(self, weight: Any) -> Weight:
         if (copy := self._kept.get(id(weight))) is None:
-            copy = transposed(weight)
+            copy = transpose_weight(weight)
             is_view = weight.ndim == 2 and not weight.is_mkldnn if isinstance(copy, Tensor) else copy.transposed
             self._sizes[id(weight)] = size = 0 if is_view else copy.nbytes
             if self.nbytes + size <= self._limit:
@@ -88,7 +88,7 @@ class Linear:
         """grad @ weight, in `grad_dtype`."""
         weight = self.transposes.get(self.weight)
         if self.dtype != torch.float16:
-            return linear(grad.to(self.dtype), weight, wide=self.grad_dtype == torch.float32)
+            return linear(grad.to(self.dtype), weight, out_f32=self.grad_dtype == torch.float32)
         scale = grad.abs().amax(1, keepdim=True).clamp_(min=1e-30)  # gradients underflow in float16
         return linear((grad / scale).to(self.dtype), weight) * scale
 

@@ -4,7 +4,7 @@ import inspect
 from typing import Any
 
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.requests.request import Request, continues_a_turn
+from tiltlm_engine.requests.request import Request, continues_last_turn
 
 TEMPLATE_ARGUMENTS = {"tools", "documents", "reasoning_effort"}  # the other arguments configure transformers itself
 
@@ -24,7 +24,7 @@ def chat_prompt(tokenizer: Any, request: Request) -> str | list[int]:
         raise RequestError("chat_template_kwargs", message)
     if turns[1:] and (turns[-1]["role"], turns[-1]["content"]) == ("assistant", ""):
         turns = turns if request.continue_final_message is False else turns[:-1]
-    ending = {"continue_final_message" if continues_a_turn(request) else "add_generation_prompt": True}
+    ending = {"continue_final_message" if continues_last_turn(request) else "add_generation_prompt": True}
     try:
         if _is_mistral_common(tokenizer):
             return tokenizer.apply_chat_template(turns, return_dict=False, **ending, **variables)

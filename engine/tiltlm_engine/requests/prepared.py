@@ -10,8 +10,8 @@ from typing import Any
 from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base.config import EngineConfig
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls.base import Matcher, OutputContext, PlanScope, VectorControl, reads_prompt, warned
-from tiltlm_engine.controls.bias import BiasMaker, BiasState
+from tiltlm_engine.controls.base import Matcher, OutputContext, PlanScope, VectorControl, reads_prompt, warn_once
+from tiltlm_engine.controls.bias import BiasCache, BiasState
 from tiltlm_engine.controls.builtin import BiasControl, Constraint, Scope, Steer, StepControl, Valence
 from tiltlm_engine.controls.executor import ControlPlan
 from tiltlm_engine.kv_cache.cache import BLOCK_SIZE
@@ -22,7 +22,7 @@ from tiltlm_engine.requests import request as requests
 from tiltlm_engine.requests.chat import chat_prompt
 from tiltlm_engine.requests.generation_config import GenerationConfig
 from tiltlm_engine.requests.prompt_logprobs import PromptLogprobs
-from tiltlm_engine.requests.request import OPEN_ENDED, Request, ServingLimits, continues_a_turn, effective_top_k
+from tiltlm_engine.requests.request import OPEN_ENDED, Request, ServingLimits, continues_last_turn, effective_top_k
 from tiltlm_engine.text.detokenizer import Detokenizer
 
 NEVER = 1 << 40  # a position that no sequence reaches
@@ -69,7 +69,7 @@ class PreparedRequest:
         has_head = self.plan and self.plan.head_target
         self.pooling_start = (len(self.prompt_ids) if self.params.messages else 0) if has_head else NEVER
         # The tokens whose text the output continues.
-        self.continued_ids = [] if self.params.messages and not continues_a_turn(self.params) else self.prompt_ids
+        self.continued_ids = [] if self.params.messages and not continues_last_turn(self.params) else self.prompt_ids
         # Under `ignore_eos`, a constrained output takes EOS only once its mask allows nothing else.
         eos = self.stop_token_ids.difference(self.params.stop_token_ids)
         self.deferred_stop_token_ids = eos if self.params.ignore_eos else frozenset()
@@ -89,7 +89,7 @@ class PreparedRequest:
     @property
     def prefill_passes(self) -> int:
         """Token passes for the prompts. Sequences share all full blocks, but in transformers only an encoder's pass."""
-        if not (self.scope.assets.model or self.encoder_ids):
+        if not (self.scope.assets.head_model or self.encoder_ids):
             return len(self.prompt_ids) * (self.num_sequences * self.params.num_beams + bool(self.prompt_logprobs))
         aux = len(self.aux_prompt_ids)
         return len(self.input_ids) + aux + (self.num_sequences - 1) * min(aux, BLOCK_SIZE)
@@ -108,9 +108,9 @@ class PreparedRequest:
     def warnings(self) -> list[str]:
         warnings = [warning for term in self.bias.terms for warning in term.row.warnings]
         if any(not any(direction.any() for direction in term.directions.values()) for term in self.vectors):
-            warnings.append(warned("Steer has no effect: its vector is all zeros"))
+            warnings.append(warn_once("Steer has no effect: its vector is all zeros"))
         if self.vectors and self.params.lift:
-            warnings.append(warned("lift leaves out Steer: it is measured from the steered model"))
+            warnings.append(warn_once("lift leaves out Steer: it is measured from the steered model"))
         return [*warnings, *(self.plan.warnings if self.plan else ())]
 
     @property
@@ -133,7 +133,7 @@ class Preprocessor:
     def __init__(
         self, assets: Assets, generation: GenerationConfig, positions: int, num_embeddings: int, config: EngineConfig
     ) -> None:
-        self._vocabulary, self._assets, self._biases, self._config = assets.vocabulary, assets, BiasMaker(), config
+        self._vocabulary, self._assets, self._biases, self._config = assets.vocabulary, assets, BiasCache(), config
         self._generation, self._positions, self._num_embeddings = generation, positions, num_embeddings
 
     def prepare(
@@ -181,7 +181,7 @@ class Preprocessor:
         bias_controls = [control for control in request.controls if isinstance(control, BiasControl)]
         # `once` counts the prompt's words only if the output continues that text, and is not about it.
         is_about_prompt = encoder_ids or request.messages or any(map(reads_prompt, bias_controls))
-        is_reply = bool(request.messages) and not continues_a_turn(request)
+        is_reply = bool(request.messages) and not continues_last_turn(request)
         terms = self._biases.terms(bias_controls, scope, is_reply)
         bias = BiasState(terms, self._vocabulary, () if is_about_prompt else ids)
         vectors = [control.term(scope, len(ids)) for control in request.controls if isinstance(control, VectorControl)]
@@ -228,7 +228,7 @@ class Preprocessor:
         """The plan of the request's model control, if it has one."""
         if not (controls := requests.model_controls(request)):
             return None
-        if not self._assets.model:
+        if not self._assets.head_model:
             message = f"{type(controls[0]).__name__} cannot run on this model, only on {FAST_MODELS}"
             raise RequestError("controls", message)
 
@@ -252,12 +252,12 @@ class Preprocessor:
             raise self._too_long("messages", "the messages exceed")
         given = chat_prompt(self._vocabulary.tokenizer, request) if request.prompt is None else request.prompt
         limit = self._positions
-        if self._vocabulary.has_more(given, limit) if isinstance(given, str) else len(given) > limit:
+        if self._vocabulary.exceeds_tokens(given, limit) if isinstance(given, str) else len(given) > limit:
             raise self._too_long("prompt", "the prompt exceeds")
         if isinstance(given, str):
             ids = self._vocabulary.encode_prompt(given, special=request.messages is None)
-            if requests.wants_bos(request) or (not ids and request.add_bos is None):
-                ids = self._vocabulary.after_bos(ids)
+            if requests.effective_add_bos(request) or (not ids and request.add_bos is None):
+                ids = self._vocabulary.with_bos(ids)
         else:
             ids = list(given)
         if not ids:

@@ -95,7 +95,7 @@ def with_fallbacks(request: Request) -> Request:
     return filled
 
 
-def variant(request: Request, request_id: str | int, prompt: Any = None) -> Request:
+def copy_request(request: Request, request_id: str | int, prompt: Any = None) -> Request:
     """Returns a copy with another id and optionally another prompt, without validating the other fields again."""
     other = copy.copy(request)
     vars(other).update(id=request_id, prompt=request.prompt if prompt is None else _check_prompt(prompt))
@@ -131,7 +131,7 @@ def mask_controls(request: Request) -> list[MaskControl]:
     return [control for control in (*request.controls, request.response_format) if isinstance(control, MaskControl)]
 
 
-def continues_a_turn(request: Request) -> bool:
+def continues_last_turn(request: Request) -> bool:
     """Returns whether the output continues the last chat message. An empty one is never continued."""
     if not request.messages or not request.messages[-1]["content"]:
         return False
@@ -144,14 +144,14 @@ def effective_top_k(request: Request) -> int:
     return ((control and control.top_k) or DEFAULT_TOP_K) if request.top_k is None else max(request.top_k, 0)
 
 
-def wants_bos(request: Request) -> bool | None:
+def effective_add_bos(request: Request) -> bool | None:
     """Returns `add_bos`, or True if a model control needs BOS outside a chat. None adds it only to an empty text."""
     # A head was trained on text after BOS, but does not score a chat template.
     adds = (control := model_control(request)) and control.adds_bos and not request.messages
     return True if request.add_bos is None and adds else request.add_bos
 
 
-def unsteered(request: Request) -> Request:
+def without_controls(request: Request) -> Request:
     """Returns a copy with no controls, which keeps the `top_k` and `add_bos` defaults that they implied."""
     top_k = effective_top_k(request) if model_control(request) else request.top_k
-    return replace(request, controls=(), top_k=top_k, add_bos=wants_bos(request))
+    return replace(request, controls=(), top_k=top_k, add_bos=effective_add_bos(request))

@@ -39,7 +39,7 @@ class ModelRunner:
         self._uploaded_slots = b"", torch.empty(0)
 
     def identity(self, name: str) -> ModelIdentity:
-        return ModelIdentity.of(name, len(self.model.layers), self.model.embed_tokens)
+        return ModelIdentity.from_embedding(name, len(self.model.layers), self.model.embed_tokens)
 
     def reset(self, batch: InputBatch) -> None:
         """Starts over with a new batch, an empty cache and no graphs."""
@@ -51,7 +51,7 @@ class ModelRunner:
         self.steering = SteeringTable(cache.num_rows, len(model.layers), hidden_size, self.device)
         self._context = ModelContext(model, cache, self.steering, self.graphs, self._pooler.sums, self._eos)
         self._executors: dict[int, ControlExecutor] = {}  # by group; each is made when its first sequence comes
-        self._takes_tapes = in_c.takes(cache.values[0, 0])
+        self._takes_tapes = in_c.supports(cache.values[0, 0])
 
     def add(self, slots: list[int]) -> None:
         """Sets up the steering vectors and the model controls of the sequences that have taken these slots."""

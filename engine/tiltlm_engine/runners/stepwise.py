@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tiltlm_kernels.threads import release_team
+from tiltlm_kernels.native import release_omp_threads
 
 # The request decides these. An encoder-decoder's other settings, such as its forced tokens, still hold.
 # fmt: off
@@ -45,7 +45,7 @@ class StepwiseGenerate:
 
     def step(self, step_input: StepInput | None) -> Tensor:
         """Feeds each row's token, and returns the next logits [B, V]. The first call takes None, and prefills."""
-        release_team()
+        release_omp_threads()
         if step_input is None:
             self._thread.start()
         else:

@@ -29,7 +29,7 @@ from tiltlm_engine.runners.stepwise import NEUTRAL_SETTINGS, StepwiseGenerate
 from tiltlm_engine.scheduler.scheduler import Schedule
 from tiltlm_engine.scheduler.static import CacheLimits
 from tiltlm_engine.text.vocabulary import logit_width
-from tiltlm_kernels.layers.torch_blocks import apply_steering
+from tiltlm_kernels.layers.torch_ops import apply_steering
 from tiltlm_kernels.transfer import upload
 
 
@@ -60,7 +60,7 @@ class TransformersRunner:
         layers, config = decoder_layers(self._model), self._model.config.get_text_config(decoder=True)
         if not (layers and hasattr(config, "hidden_size")):
             return None
-        identity = ModelIdentity.of(name, len(layers), self._model.get_input_embeddings().weight.detach())
+        identity = ModelIdentity.from_embedding(name, len(layers), self._model.get_input_embeddings().weight.detach())
         return dataclasses.replace(identity, width=config.hidden_size)
 
     def reset(self, batch: InputBatch) -> None:

@@ -17,8 +17,8 @@ from tiltlm_engine.requests.request import MAX_CONTROLS
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 from tiltlm_kernels import BiasRows
 from tiltlm_kernels.backends import load_backend
-from tiltlm_kernels.bias_state import BiasStateOps, Fades, Words
-from tiltlm_kernels.sampling.bias import mask_words
+from tiltlm_kernels.bias_state import BiasStateOps, DecayState, WordTable
+from tiltlm_kernels.sampling.bias import num_mask_words
 from tiltlm_kernels.transfer import upload
 
 HASH_BASE = 0x5851F42D4C957F2D  # of the words' polynomial hash. It is odd, so that its powers never wrap to 0
@@ -39,7 +39,7 @@ class Biases:
         self._rows, self._decay_rows = (zeros(by_term, dtype=dtype) - 1 for dtype in (torch.int32, torch.int64))
         self._strengths, self._scales = zeros(2, *by_term, dtype=torch.float32)  # before and after decay
         self._once, self._decays = zeros(by_term, dtype=torch.bool), zeros((*by_term, 2), dtype=torch.float64)
-        self._used = zeros(batch.size + 1, mask_words(width), dtype=torch.int32)
+        self._used = zeros(batch.size + 1, num_mask_words(width), dtype=torch.int32)
         self._current_words = zeros(batch.size + 1, 2, dtype=torch.int64)
         self._by_term = [self._rows, self._decay_rows, self._strengths, self._once, self._scales]
         self._once_slots: set[int] = set()
@@ -115,13 +115,13 @@ class Biases:
     def advance(self, slot_indices: Tensor, token_ids: Tensor, num_terms: int) -> None:
         """Marks the new tokens' words as used, and decays the terms that have a rule."""
         if self._once_slots or self._in_graphs:
-            self._ops.use_words_(self._words, self._used, self._current_words, slot_indices, token_ids)
+            self._ops.mark_used_words_(self._words, self._used, self._current_words, slot_indices, token_ids)
         if self._decay_rules.ref_counts or self._in_graphs:
-            decays = Fades(self._decay_rules.values, self._decay_rows, self._decays, self._strengths, self._scales)
-            self._ops.fade_(decays, slot_indices, token_ids, num_terms)
+            decays = DecayState(self._decay_rules.values, self._decay_rows, self._decays, self._strengths, self._scales)
+            self._ops.decay_(decays, slot_indices, token_ids, num_terms)
 
     @cached_property
-    def _words(self) -> Words:
+    def _words(self) -> WordTable:
         return word_table(self._vocabulary, self._device)
 
 
@@ -138,7 +138,7 @@ def hash_words(words: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     return sums[ends] - sums[ends - lengths], powers[lengths]
 
 
-def word_table(vocabulary: Vocabulary, device: torch.device) -> Words:
+def word_table(vocabulary: Vocabulary, device: torch.device) -> WordTable:
     """The lookup tables with which the device finds all tokens of a word, as `UsedWords` does on the host."""
     hashes, shifts = hash_words(vocabulary.words)
     letters = [np.fromiter(map(str.isalpha, texts), np.int64) for texts in (vocabulary.texts, vocabulary.words)]
@@ -146,4 +146,4 @@ def word_table(vocabulary: Vocabulary, device: torch.device) -> Words:
     by_token = np.pad(np.stack([hashes, shifts, *letters], 1), padding)
     order, counts = hashes.argsort(), np.unique(hashes, return_counts=True)[1]
     tables = by_token, hashes[order], counts.repeat(counts), np.pad(order, (0, counts.max())), np.arange(counts.max())
-    return Words(*(upload(table, device) for table in tables))
+    return WordTable(*(upload(table, device) for table in tables))

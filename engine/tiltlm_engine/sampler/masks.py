@@ -13,7 +13,7 @@ from tiltlm_engine.controls.base import Matcher, TokenMask
 from tiltlm_engine.requests.input_batch import InputBatch
 from tiltlm_engine.requests.prepared import PreparedRequest
 from tiltlm_engine.requests.step_outputs import Failures
-from tiltlm_kernels.sampling.bias import mask_words
+from tiltlm_kernels.sampling.bias import num_mask_words
 from tiltlm_kernels.transfer import upload
 
 
@@ -42,7 +42,7 @@ class _MaskState:
 
 class Masks:
     def __init__(self, batch: InputBatch, width: int, device: torch.device) -> None:
-        self._batch, self._num_words, self._device = batch, mask_words(width), device
+        self._batch, self._num_words, self._device = batch, num_mask_words(width), device
         self.states: dict[int, _MaskState] = {}  # by slot
         self._worker, self._computing = ThreadPoolExecutor(1, "tiltlm-masks"), Future[list[None]]()
 
@@ -74,8 +74,8 @@ class Masks:
             if state.failure:
                 failures.setdefault(state.request, state.failure)
             for mask in state.masks:
-                if mask.costly is not None and len(mask.costly):
-                    costs.append(np.array(np.broadcast_arrays(row, mask.costly, -mask.cost), np.float32))
+                if mask.penalised_ids is not None and len(mask.penalised_ids):
+                    costs.append(np.array(np.broadcast_arrays(row, mask.penalised_ids, -mask.penalty), np.float32))
         if costs:
             rows, token_ids, changes = upload(np.concatenate(costs, 1), self._device)
             logits.index_put_((rows.long(), token_ids.long()), changes.to(logits.dtype), accumulate=True)

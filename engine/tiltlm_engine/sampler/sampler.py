@@ -34,7 +34,7 @@ from tiltlm_engine.sampler.step_controls import StepControls
 from tiltlm_engine.scheduler.scheduler import Schedule
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 from tiltlm_kernels.backends import load_backend
-from tiltlm_kernels.sampling.settings import Sampling
+from tiltlm_kernels.sampling.settings import SamplingTensors
 from tiltlm_kernels.transfer import start_download, upload
 
 UNIFORMS_AT_ONCE = 64  # tokens whose random numbers are generated in one call
@@ -57,10 +57,10 @@ class SamplingFeatures:
 class SamplingGroup(SamplingFeatures):
     """The sequences of a step that are sampled in the same way. It is rebuilt only when they change."""
 
-    def __init__(self, kind: int, rows: slice, output: ModelOutput, batch: InputBatch, params: Sampling) -> None:
+    def __init__(self, kind: int, rows: slice, output: ModelOutput, batch: InputBatch, params: SamplingTensors) -> None:
         self.kind, self.rows, self.slots, self.slot_indices = kind, rows, output.slots[rows], output.slot_indices[rows]
         super().__init__(slots := self.slots, batch)
-        self.params = Sampling(*(param.index_select(0, self.slot_indices) for param in params))
+        self.params = SamplingTensors(*(param.index_select(0, self.slot_indices) for param in params))
         self.delays_bias = batch.delayed_bias_terms[slots][batch.num_output_tokens(slots) == 0].any()
         self.logprobs_slots: list[int] = slots[logprobs_rows := np.flatnonzero(batch.needs_logprobs[slots])].tolist()
         self.logprobs_rows = upload(logprobs_rows, self.slot_indices.device) if self.logprobs else None
@@ -81,7 +81,7 @@ class Sampler:
         self._batch, self._device, self._eos = batch, device, np.array(sorted(generation.eos), np.int64)
         self._ops = load_backend(config.backend, device)
         self.last_token_ids = torch.zeros(2 * batch.aux_offset, dtype=torch.int64, device=device)  # by slot
-        self._params = Sampling(*(torch.zeros(batch.size + 1, dtype=dtype, device=device) for dtype in dtypes))
+        self._params = SamplingTensors(*(torch.zeros(batch.size + 1, dtype=dtype, device=device) for dtype in dtypes))
         self._checkpoint = CheckpointProcessors(generation, vocabulary.size, device) if generation.processors else None
         self._reads_token_ids = bool(self._checkpoint and self._checkpoint.reads_token_ids)
         self._captures = config.backend == "triton" and not self._reads_token_ids
@@ -201,7 +201,7 @@ class Sampler:
                 values += self._checkpoint.bias
             if penalties:
                 self._penalties.apply_to_all_(values, indices)
-            params = Sampling(*(param.index_select(0, indices) for param in self._params))
+            params = SamplingTensors(*(param.index_select(0, indices) for param in self._params))
             bias = self.biases.gather(indices, num_terms)
             token_ids = self._ops.sample(values, uniforms[:, 0].contiguous(), bias, params)
             self._advance(indices, token_ids.clamp(min=0), num_terms, penalties)

@@ -52,7 +52,7 @@ class Vocabulary:
         ids, bos = self.tokenizer.encode(text, add_special_tokens=special, verbose=False), self.tokenizer.bos_token_id
         return ids[1:] if special and ids[:2] == [bos, bos] and self.tokenizer.encode("")[:1] == [bos] else ids
 
-    def has_more(self, text: str, limit: int) -> bool:
+    def exceeds_tokens(self, text: str, limit: int) -> bool:
         """Returns whether the text certainly has over `limit` tokens. It tokenises in chunks, and stops early."""
         if len(text) > limit * LONGEST_TOKEN:
             return True
@@ -71,7 +71,7 @@ class Vocabulary:
             return bytes.fromhex(byte[1])
         return bytes(_BYTE_OF[x] for x in piece) if set(piece) <= _BYTE_OF.keys() else text.encode()
 
-    def after_bos(self, ids: list[int]) -> list[int]:
+    def with_bos(self, ids: list[int]) -> list[int]:
         """Prepends BOS unless it is there. A model with no BOS gets EOS, which it saw between documents."""
         tokenizer = self.tokenizer
         bos = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id

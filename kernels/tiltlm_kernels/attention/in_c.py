@@ -9,7 +9,7 @@ from tiltlm_kernels.attention import BLOCK_SIZE, NORM_EPS, AttentionMetadata, At
 _NO_OUTPUT = None, None
 
 
-def takes(q: Tensor) -> bool:
+def supports(q: Tensor) -> bool:
     """Whether C can run q. The cache has q's dtype and `BLOCK_SIZE`, or is float32 with blocks of the same bytes."""
     return native.supports(q) and q.shape[2] % 4 == 0
 

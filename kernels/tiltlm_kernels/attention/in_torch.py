@@ -38,7 +38,7 @@ class PagedAttention:
     ) -> Tensor:
         metadata, out = self._metadata, q.new_empty(q.shape)
         if self._native is None:
-            self._native = bool(cache) and in_c.takes(q) and in_c.NativeAttention(metadata)
+            self._native = bool(cache) and in_c.supports(q) and in_c.NativeAttention(metadata)
         if cache and isinstance(native := self._native, in_c.NativeAttention):
             if metadata.draft_len or metadata.query_tiles is None:
                 native.run("paged_attention", q.shape[0], (q, k, v), cache, params, output, out)

@@ -10,7 +10,7 @@ from triton.runtime.errors import OutOfResources
 from tiltlm_kernels.attention import AttentionMetadata, AttentionParams, CacheUpdate, LayerCache
 from tiltlm_kernels.attention.triton_backward import attention_backward_kernel, cache_update_kernel
 from tiltlm_kernels.attention.triton_forward import MAX_SPLITS, attention_kernel, reduce_splits_kernel
-from tiltlm_kernels.backends import launch, power_of_two
+from tiltlm_kernels.backends import launch, next_power_of_2
 from tiltlm_kernels.layers import Backward
 
 MIN_DOT_SIZE = 16  # the least size of a `tl.dot` operand
@@ -72,7 +72,7 @@ class PagedAttention:
             update_args = (*update, update.norms.new_empty(num_tokens, kv_heads + 1)) if update else (None, None, None)
             launch(attention_backward_kernel, grid, q, *inputs, draft_len, *scalars, grads, *update_args, **options)
             if update:
-                block_h = power_of_two(kv_heads)
+                block_h = next_power_of_2(kv_heads)
                 launch(cache_update_kernel, grid, q, *inputs, *scalars, *update_args, **options, BLOCK_H=block_h)
             return grads
 
@@ -123,7 +123,7 @@ class PagedAttention:
 
 def _block_m(group_size: int, dtype: torch.dtype, tiled: bool) -> int:
     """Returns the (token, query head) rows of one program. Float32 takes twice the registers, so it gets half."""
-    return max(power_of_two(group_size), (32 if dtype == torch.float32 else 64) if tiled else MIN_DOT_SIZE)
+    return max(next_power_of_2(group_size), (32 if dtype == torch.float32 else 64) if tiled else MIN_DOT_SIZE)
 
 
 def _constants(q: Tensor, cache: LayerCache) -> dict[str, int]:
@@ -131,5 +131,5 @@ def _constants(q: Tensor, cache: LayerCache) -> dict[str, int]:
     (_, heads, dim), (_, kv_heads, _, block_size) = q.shape, cache.keys.shape
     if q.stride() != ((heads + 2 * kv_heads) * dim, dim, 1) and len(q) > 1:
         raise ValueError("q, k and v must be views of one [T, all heads, D]")
-    sizes = {"HEAD_DIM": dim, "BLOCK_SIZE": block_size, "BLOCK_D": max(power_of_two(dim), MIN_DOT_SIZE)}
+    sizes = {"HEAD_DIM": dim, "BLOCK_SIZE": block_size, "BLOCK_D": max(next_power_of_2(dim), MIN_DOT_SIZE)}
     return {"GROUP_SIZE": heads // kv_heads, "KV_HEADS": kv_heads, **sizes}

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tiltlm_kernels.attention import NORM_EPS, AttentionMetadata, AttentionParams, CacheUpdate, LayerCache
-from tiltlm_kernels.layers.torch_blocks import softcap
+from tiltlm_kernels.layers.torch_ops import softcap
 from tiltlm_kernels.transfer import upload
 
 

@@ -6,10 +6,10 @@ from torch import Tensor
 
 FULL_DECAY, MIN_FACTOR = 3.0, 0.4
 NEGATION_TOKENS, NEGATION_FACTOR = 3, -0.5
-ENDS_A_TURN, KEEPS_A_TURN, TURNS = range(3)
+ENDS_NEGATION, KEEPS_NEGATION, STARTS_NEGATION = range(3)
 
 
-class Words(NamedTuple):
+class WordTable(NamedTuple):
     """A vocabulary's words, indexed by their polynomial hash. All tensors are int64."""
 
     # [V, 4]: the hash of the token's word, the multiplier that shifts the hash of a text that it is appended to,
@@ -21,7 +21,7 @@ class Words(NamedTuple):
     offsets: Tensor  # 0, 1, … up to the largest count
 
 
-class Fades(NamedTuple):
+class DecayState(NamedTuple):
     table: Tensor  # [rules, V, 2] float32: each token's gain, and its kind of negation
     rule_ids: Tensor  # [slots, terms] int64: a row of `table`, or -1 for a term that does not decay
     states: Tensor  # [slots, terms, 2] float64: the total gain, and the tokens that a negation still covers
@@ -32,22 +32,22 @@ class Fades(NamedTuple):
 class BiasStateOps(Protocol):
     """What `in_torch` and `in_triton` both implement. `tokens` has the token just sampled for each of `slots`."""
 
-    def use_words_(self, words: Words, used: Tensor, current: Tensor, slots: Tensor, tokens: Tensor) -> None:
+    def mark_used_words_(self, words: WordTable, used: Tensor, current: Tensor, slots: Tensor, tokens: Tensor) -> None:
         """Sets the bits of the token's word, and of the word that it completes, in the int32 masks `used`.
 
         `current` [slots, 2] has the hash of the word that the latest tokens spell, and whether it can continue.
         """
 
-    def fade_(self, decay: Fades, slots: Tensor, tokens: Tensor, num_terms: int) -> None:
+    def decay_(self, decay: DecayState, slots: Tensor, tokens: Tensor, num_terms: int) -> None:
         """Advances each term's decay by one token, and updates its scale. Only the first `num_terms` may decay."""
 
 
-def advanced(total_gain: Any, negated: Any, gain: Any, kind: Any) -> tuple[Any, Any]:
+def advance_decay(total_gain: Any, negated: Any, gain: Any, kind: Any) -> tuple[Any, Any]:
     """Returns a term's decay state after one more token. It works on numpy scalars and tensors alike."""
-    remaining = (negated - 1).clip(min=0) * (kind == KEEPS_A_TURN)
-    return total_gain + gain * (1 - 2 * (negated > 0)), remaining + NEGATION_TOKENS * (kind == TURNS)
+    remaining = (negated - 1).clip(min=0) * (kind == KEEPS_NEGATION)
+    return total_gain + gain * (1 - 2 * (negated > 0)), remaining + NEGATION_TOKENS * (kind == STARTS_NEGATION)
 
 
-def factor(total_gain: Any, negated: Any) -> Any:
+def decay_factor(total_gain: Any, negated: Any) -> Any:
     """Returns the multiplier of a term's strength, which is negative during a negation."""
     return (1 - total_gain / FULL_DECAY).clip(MIN_FACTOR, 1) * (1 + (NEGATION_FACTOR - 1) * (negated > 0))

@@ -19,7 +19,7 @@ static void mark_word(const WordArgs *w, uint32_t *used, int64_t hash) {
     for (int64_t i = first; i < first + w->counts[first]; i++) used[w->word_tokens[i] >> 5] |= 1u << (w->word_tokens[i] & 31);
 }
 
-void use_words(const WordArgs *w) {
+void mark_used_words(const WordArgs *w) {
     for (int64_t row = 0; row < w->rows; row++) {
         const uint64_t *entry = w->by_token + 4 * w->tokens[row];
         uint64_t *current = w->current_words + 2 * w->slots[row];
@@ -40,7 +40,7 @@ typedef struct {
     double full_decay, min_factor, negation_tokens, negation_factor;
 } DecayArgs;
 
-void fade(const DecayArgs *d) {
+void decay(const DecayArgs *d) {
     for (int64_t row = 0; row < d->rows; row++)
         for (int64_t i = d->slots[row] * d->terms; i < (d->slots[row] + 1) * d->terms; i++) {
             if (d->rule_ids[i] < 0) continue;

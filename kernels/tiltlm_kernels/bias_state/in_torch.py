@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from tiltlm_kernels import bias_state, native
-from tiltlm_kernels.bias_state import Fades, Words, advanced, factor
+from tiltlm_kernels.bias_state import DecayState, WordTable, advance_decay, decay_factor
 
 
-def use_words_(words: Words, used: Tensor, current: Tensor, slots: Tensor, tokens: Tensor) -> None:
+def mark_used_words_(words: WordTable, used: Tensor, current: Tensor, slots: Tensor, tokens: Tensor) -> None:
     """Extends each slot's current word by its new token, and sets the `used` bits of that word and the token's."""
     if native.LIBRARY and slots.is_cpu:
         tensors = [*words[:4], used, current, slots.contiguous(), tokens.contiguous()]
-        return native.call("use_words", tensors, [len(slots), len(words.hashes), used.shape[1]])
+        return native.call("mark_used_words", tensors, [len(slots), len(words.hashes), used.shape[1]])
     token_hash, shift, continues, continuable = words.by_token.index_select(0, tokens).T
     word_hash, is_open = current.index_select(0, slots).T
     word_hash = word_hash * shift * (continues & is_open) + token_hash
@@ -30,14 +30,14 @@ def use_words_(words: Words, used: Tensor, current: Tensor, slots: Tensor, token
     flat.scatter_add_(0, (starts[:, :, None] + (word_tokens >> 5)).flatten(), bits.flatten())
 
 
-def fade_(decay: Fades, slots: Tensor, tokens: Tensor, num_terms: int) -> None:
+def decay_(decay: DecayState, slots: Tensor, tokens: Tensor, num_terms: int) -> None:
     if native.LIBRARY and slots.is_cpu:
-        kinds = bias_state.KEEPS_A_TURN, bias_state.TURNS
+        kinds = bias_state.KEEPS_NEGATION, bias_state.STARTS_NEGATION
         sizes = [len(slots), decay.rule_ids.shape[1], decay.table.shape[1], *kinds]
         constants = bias_state.FULL_DECAY, bias_state.MIN_FACTOR, bias_state.NEGATION_TOKENS, bias_state.NEGATION_FACTOR
-        return native.call("fade", [*decay, slots.contiguous(), tokens.contiguous()], sizes, *constants)
+        return native.call("decay", [*decay, slots.contiguous(), tokens.contiguous()], sizes, *constants)
     rule_ids, states, strengths = (x[:, :num_terms].index_select(0, slots) for x in decay[1:4])
-    new_state = advanced(*states.unbind(2), *decay.table[rule_ids.clamp(min=0), tokens[:, None]].unbind(2))
+    new_state = advance_decay(*states.unbind(2), *decay.table[rule_ids.clamp(min=0), tokens[:, None]].unbind(2))
     decay.states[:, :num_terms].index_copy_(0, slots, torch.stack(new_state, 2))
-    factors = factor(*new_state).where(rule_ids >= 0, 1).float()
+    factors = decay_factor(*new_state).where(rule_ids >= 0, 1).float()
     decay.scales[:, :num_terms].index_copy_(0, slots, strengths * factors)

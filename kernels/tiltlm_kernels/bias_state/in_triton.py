@@ -6,28 +6,28 @@ from torch import Tensor
 from triton.language import tensor
 
 from tiltlm_kernels import bias_state
-from tiltlm_kernels.backends import launch, power_of_two
-from tiltlm_kernels.bias_state import Fades, Words
+from tiltlm_kernels.backends import launch, next_power_of_2
+from tiltlm_kernels.bias_state import DecayState, WordTable
 
 LANES = tl.constexpr(32)
 FULL_DECAY, MIN_FACTOR = tl.constexpr(bias_state.FULL_DECAY), tl.constexpr(bias_state.MIN_FACTOR)
 NEGATION_TOKENS, NEGATION_FACTOR = tl.constexpr(bias_state.NEGATION_TOKENS), tl.constexpr(bias_state.NEGATION_FACTOR)
-KEEPS_A_TURN, TURNS = tl.constexpr(bias_state.KEEPS_A_TURN), tl.constexpr(bias_state.TURNS)
+KEEPS_NEGATION, STARTS_NEGATION = tl.constexpr(bias_state.KEEPS_NEGATION), tl.constexpr(bias_state.STARTS_NEGATION)
 
 
-def use_words_(words: Words, used: Tensor, current_words: Tensor, slots: Tensor, tokens: Tensor) -> None:
+def mark_used_words_(words: WordTable, used: Tensor, current_words: Tensor, slots: Tensor, tokens: Tensor) -> None:
     sizes = len(words.hashes), used.shape[1]
     launch(used_words_kernel, (len(slots),), slots, words, used, current_words, slots, tokens, *sizes, num_warps=1)
 
 
-def fade_(decay: Fades, slots: Tensor, tokens: Tensor, num_terms: int) -> None:
-    sizes = {"TERMS": decay.rule_ids.shape[1], "BLOCK": power_of_two(decay.rule_ids.shape[1])}
+def decay_(decay: DecayState, slots: Tensor, tokens: Tensor, num_terms: int) -> None:
+    sizes = {"TERMS": decay.rule_ids.shape[1], "BLOCK": next_power_of_2(decay.rule_ids.shape[1])}
     launch(decay_kernel, (len(slots),), slots, decay, slots, tokens, decay.table.shape[1], **sizes, num_warps=1)
 
 
 @triton.jit(do_not_specialize=["size"], do_not_specialize_on_alignment=["slots", "tokens"])
 def used_words_kernel(
-    words: Words, used: tensor, current_words: tensor, slots: tensor, tokens: tensor, size: tensor, width: tensor
+    words: WordTable, used: tensor, current_words: tensor, slots: tensor, tokens: tensor, size: tensor, width: tensor
 ) -> None:
     """Extends one slot's current word by its new token, and marks that word and the token's word as used."""
     slot, entry = tl.load(slots + tl.program_id(0)), words.by_token + 4 * tl.load(tokens + tl.program_id(0))
@@ -42,7 +42,7 @@ def used_words_kernel(
 
 
 @triton.jit
-def _mark_word(words: Words, size: tensor, used: tensor, word_hash: tensor) -> None:
+def _mark_word(words: WordTable, size: tensor, used: tensor, word_hash: tensor) -> None:
     """Sets the bits of all tokens with this hash. The search is LANES-ary, since each round waits for memory."""
     lanes, first, span = tl.arange(0, LANES), tl.zeros((), tl.int32), size
     while span > 1:
@@ -59,7 +59,7 @@ def _mark_word(words: Words, size: tensor, used: tensor, word_hash: tensor) -> N
 
 @triton.jit(do_not_specialize_on_alignment=["slots", "tokens"])
 def decay_kernel(
-    decay: Fades, slots: tensor, tokens: tensor, vocab: tensor, TERMS: tl.constexpr, BLOCK: tl.constexpr
+    decay: DecayState, slots: tensor, tokens: tensor, vocab: tensor, TERMS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     """Advances the decay of one slot's bias terms by its new token, and rewrites their scales."""
     terms = tl.load(slots + tl.program_id(0)) * TERMS + tl.arange(0, BLOCK)
@@ -68,8 +68,8 @@ def decay_kernel(
     gain, kind = tl.load(entry, mask=mask).to(tl.float64), tl.load(entry + 1, mask=mask)
     total_gain, negated = tl.load(decay.states + 2 * terms, mask=mask), tl.load(decay.states + 2 * terms + 1, mask=mask)
     total_gain += tl.where(negated > 0, -gain, gain)
-    remaining = tl.where((kind == KEEPS_A_TURN) & (negated > 0), negated - 1, 0)
-    negated = tl.where(kind == TURNS, NEGATION_TOKENS, remaining)
+    remaining = tl.where((kind == KEEPS_NEGATION) & (negated > 0), negated - 1, 0)
+    negated = tl.where(kind == STARTS_NEGATION, NEGATION_TOKENS, remaining)
     tl.debug_barrier()
     tl.store(decay.states + 2 * terms, total_gain, mask=mask)
     tl.store(decay.states + 2 * terms + 1, negated, mask=mask)

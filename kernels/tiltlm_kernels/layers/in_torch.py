@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tiltlm_kernels import native
-from tiltlm_kernels.layers import Backward, KVWrite, Norm, NormBackward, QKVLayout, Rope, SteeringArgs, torch_blocks
+from tiltlm_kernels.layers import Backward, KVWrite, Norm, NormBackward, QKVLayout, Rope, SteeringArgs, torch_ops
 
 
 def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -24,20 +24,20 @@ def add_norm(
             return x, _run_in_c("add_norm", x, out, norm, branch)
         directions, terms, num_terms, slots, positions = steering
         tensors = [x, norm.weight, norm.bias, branch.contiguous(), out, directions, terms, slots, positions]
-        native.call("add_shift_norm", tensors, [*x.shape, directions.stride(0), terms.shape[1], num_terms], norm.eps)
+        native.call("add_steer_norm", tensors, [*x.shape, directions.stride(0), terms.shape[1], num_terms], norm.eps)
         return x, out
     if branch is not None:
         x += branch
     if steering:
-        x = torch_blocks.apply_steering(x, steering)
-    return x, _run_in_c("norm", x, x.new_empty(x.shape), norm) if native.supports(x) else torch_blocks.norm(x, *norm)
+        x = torch_ops.apply_steering(x, steering)
+    return x, _run_in_c("norm", x, x.new_empty(x.shape), norm) if native.supports(x) else torch_ops.norm(x, *norm)
 
 
 def add_norm_vjp(
     x: Tensor, branch: Tensor | None, norm: Norm, steering: SteeringArgs | None = None
 ) -> tuple[Tensor, Tensor, NormBackward]:
     x = x if branch is None else x + branch
-    x = torch_blocks.apply_steering(x, steering) if steering else x
+    x = torch_ops.apply_steering(x, steering) if steering else x
     normed, norm_backward = _norm_vjp(x, norm)
 
     def backward(grad: Tensor, residual_grad: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -49,18 +49,20 @@ def add_norm_vjp(
 
 def gelu_vjp(x: Tensor) -> tuple[Tensor, Backward]:
     if not native.supports(x):
-        return torch_blocks.gelu_vjp(x)
+        return torch_ops.gelu_vjp(x)
     out = _run_in_c("gelu", x, x.new_empty(x.shape))
-    return out, lambda grad: _run_in_c("gelu_back", x, x.new_empty(x.shape), operand=grad)  # x's dtype, for a matmul
+    return out, lambda grad: _run_in_c(
+        "gelu_backward", x, x.new_empty(x.shape), operand=grad
+    )  # x's dtype, for a matmul
 
 
 def gated_activation(x: Tensor, gelu: bool = False) -> Tensor:
     if not native.supports(x):
-        return torch_blocks.gated_activation(x, gelu)
-    return _run_in_c("gelu_gated" if gelu else "gated", x, x.new_empty(len(x), x.shape[1] // 2))
+        return torch_ops.gated_activation(x, gelu)
+    return _run_in_c("gelu_and_mul" if gelu else "silu_and_mul", x, x.new_empty(len(x), x.shape[1] // 2))
 
 
-gated_activation_vjp = torch_blocks.gated_activation_vjp
+gated_activation_vjp = torch_ops.gated_activation_vjp
 
 
 def apply_rope(qkv: Tensor, layout: QKVLayout, kv_write: KVWrite | None) -> tuple[Tensor, ...]:
@@ -90,7 +92,7 @@ def apply_rope_vjp(qkv: Tensor, layout: QKVLayout) -> tuple[tuple[Tensor, ...], 
             return grads.flatten(1)
         dq, dk, dv = layout.split(grads)
         if layout.rope:
-            dq, dk = (torch_blocks.rotate(x, *layout.rope.scaled_cos_sin, sign=-1) for x in (dq, dk))
+            dq, dk = (torch_ops.rotate(x, *layout.rope.scaled_cos_sin, sign=-1) for x in (dq, dk))
         if layout.qk_norms:
             dq, dk = q_backward(dq), k_backward(dk)
         return torch.cat([dq, dk, dv], 1).flatten(1)
@@ -100,20 +102,20 @@ def apply_rope_vjp(qkv: Tensor, layout: QKVLayout) -> tuple[tuple[Tensor, ...], 
 
 def _rotate(x: Tensor, rope: Rope) -> Tensor:
     if not native.supports(x):
-        return torch_blocks.rotate(x, *rope.scaled_cos_sin)
+        return torch_ops.rotate(x, *rope.scaled_cos_sin)
     (tokens, heads, dim), out = x.shape, x.new_empty(x.shape)
     x = x if x.stride()[1:] == (dim, 1) else x.contiguous()
-    native.call("rotated", [x, *rope.scaled_cos_sin, None, out], [tokens, heads * dim, x.stride(0), dim], 0)
+    native.call("rope", [x, *rope.scaled_cos_sin, None, out], [tokens, heads * dim, x.stride(0), dim], 0)
     return out
 
 
 def _norm_vjp(x: Tensor, norm: Norm) -> tuple[Tensor, Backward]:
     if native.supports(x):
         out = _run_in_c("norm", x, x.new_empty(x.shape), norm)
-        return out, lambda grad: _run_in_c("norm_back", x, x.new_empty(x.shape, dtype=torch.float32), norm, grad)
+        return out, lambda grad: _run_in_c("norm_backward", x, x.new_empty(x.shape, dtype=torch.float32), norm, grad)
     if norm.bias is None:
-        return torch_blocks.rms_norm_vjp(x, norm.weight, norm.eps)
-    return torch_blocks.layer_norm_vjp(x, norm.weight, norm.bias, norm.eps)
+        return torch_ops.rms_norm_vjp(x, norm.weight, norm.eps)
+    return torch_ops.layer_norm_vjp(x, norm.weight, norm.bias, norm.eps)
 
 
 def _run_in_c(name: str, x: Tensor, out: Tensor, norm: Norm | None = None, operand: Tensor | None = None) -> Tensor:

@@ -9,14 +9,14 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from tiltlm_kernels.backends import cdiv, launch, power_of_two
-from tiltlm_kernels.layers import Backward, KVWrite, Norm, NormBackward, QKVLayout, SteeringArgs, torch_blocks
+from tiltlm_kernels.backends import cdiv, launch, next_power_of_2
+from tiltlm_kernels.layers import Backward, KVWrite, Norm, NormBackward, QKVLayout, SteeringArgs, torch_ops
 from tiltlm_kernels.layers.triton_norm import load_f32, norm_backward_kernel, norm_kernel
 from tiltlm_kernels.layers.triton_rope import rope_backward_kernel, rope_kernel
 
 MIN_PROGRAM_ELEMENTS = 1024  # a program takes as many rows as reach this
 ACTIVATION_BLOCK = tl.constexpr(1024)
-GELU_A, GELU_B = tl.constexpr(torch_blocks.GELU_A), tl.constexpr(torch_blocks.GELU_B)
+GELU_A, GELU_B = tl.constexpr(torch_ops.GELU_A), tl.constexpr(torch_ops.GELU_B)
 
 
 def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -99,7 +99,7 @@ def _launch_heads(kernel: Any, qkv: Tensor, layout: QKVLayout, *arguments: Any, 
 
 def _launch_rows(kernel: Any, x: Tensor, rows: int, width: int, *arguments: Any, **constants: int) -> None:
     """Launches a kernel over a [rows, width] matrix, with a tile of whole rows for each program."""
-    block_n = power_of_two(width)
+    block_n = next_power_of_2(width)
     block_m, warps = max(MIN_PROGRAM_ELEMENTS // block_n, 1), min(max(block_n // 256, 4), 16)
     constants |= {"BLOCK_M": block_m, "WIDTH": width, "BLOCK_N": block_n, "num_warps": warps}
     launch(kernel, (cdiv(rows, block_m),), x, *arguments, rows, **constants)

@@ -86,13 +86,13 @@ VECTORISED static void add_steer_one(const SteerArgs *args, int64_t row) {
     s.bf16 ? add_steer_row(&s, row, true) : add_steer_row(&s, row, false);
 }
 
-void add_shift_norm(const SteerArgs *s) {
+void add_steer_norm(const SteerArgs *s) {
     const RowArgs r = {s->x, s->weight, s->bias, 0, s->out, s->rows, s->width, s->width, 0, s->bf16, 1, s->eps};
 #pragma omp parallel for num_threads(s->threads) if (s->rows > 1 && s->rows * s->width > 8192)
     for (int64_t row = 0; row < s->rows; row++) add_steer_one(s, row), norm_one(&r, row);
 }
 
-INLINE void norm_back_row(const RowArgs *r, int64_t row, int64_t in, int64_t out, bool bf16) {
+INLINE void norm_backward_row(const RowArgs *r, int64_t row, int64_t in, int64_t out, bool bf16) {
     float x_hat[r->width], *grad = (float *)r->out + out, sum = 0, dot = 0;
     const float rstd = normalise(r, in, x_hat, bf16);
     SIMD_SUM(sum, t, r->width) sum += grad[t] = r->grad[out + t] * load(r->first, t, bf16);
@@ -100,7 +100,7 @@ INLINE void norm_back_row(const RowArgs *r, int64_t row, int64_t in, int64_t out
     const float mean = r->second ? sum / r->width : 0, projection = dot / r->width;
     SIMD_FOR(t, r->width) grad[t] = (grad[t] - mean - x_hat[t] * projection) * rstd;
 }
-ROW_KERNEL(norm_back)
+ROW_KERNEL(norm_backward)
 
 INLINE void gelu_row(const RowArgs *r, int64_t row, int64_t in, int64_t out, bool bf16) {
     SIMD_FOR(t, r->width) {
@@ -110,31 +110,31 @@ INLINE void gelu_row(const RowArgs *r, int64_t row, int64_t in, int64_t out, boo
 }
 ROW_KERNEL(gelu)
 
-INLINE void gelu_back_row(const RowArgs *r, int64_t row, int64_t in, int64_t out, bool bf16) {
+INLINE void gelu_backward_row(const RowArgs *r, int64_t row, int64_t in, int64_t out, bool bf16) {
     SIMD_FOR(t, r->width) {
         const float x = load(r->x, in + t, bf16), gate = gelu_gate(x);
         store(r->out, out + t, r->grad[out + t] * gate * (1 + (1 - gate) * x * (GELU_A + 3 * GELU_B * x * x)), bf16);
     }
 }
-ROW_KERNEL(gelu_back)
+ROW_KERNEL(gelu_backward)
 
-INLINE void gated_row(const RowArgs *r, int64_t row, int64_t in, int64_t out, bool bf16) {
+INLINE void silu_and_mul_row(const RowArgs *r, int64_t row, int64_t in, int64_t out, bool bf16) {
     SIMD_FOR(t, r->width) {
         const float gate = load(r->x, in + t, bf16), up = load(r->x, in + r->width + t, bf16);
         store(r->out, out + t, gate / (1 + fast_exp(-gate)) * up, bf16);
     }
 }
-ROW_KERNEL(gated)
+ROW_KERNEL(silu_and_mul)
 
-INLINE void gelu_gated_row(const RowArgs *r, int64_t row, int64_t in, int64_t out, bool bf16) {
+INLINE void gelu_and_mul_row(const RowArgs *r, int64_t row, int64_t in, int64_t out, bool bf16) {
     SIMD_FOR(t, r->width) {
         const float gate = load(r->x, in + t, bf16), up = load(r->x, in + r->width + t, bf16);
         store(r->out, out + t, gate * gelu_gate(gate) * up, bf16);
     }
 }
-ROW_KERNEL(gelu_gated)
+ROW_KERNEL(gelu_and_mul)
 
-INLINE void rotated_row(const RowArgs *r, int64_t row, int64_t in, int64_t out, bool bf16) {
+INLINE void rope_row(const RowArgs *r, int64_t row, int64_t in, int64_t out, bool bf16) {
     const int64_t half_dim = r->dim / 2;
     for (int64_t head = 0; head < r->width; head += r->dim) SIMD_FOR(t, half_dim) {
         const float cosine = load(r->first, row * r->dim + t, bf16), sine = -load(r->second, row * r->dim + t, bf16);
@@ -143,4 +143,4 @@ INLINE void rotated_row(const RowArgs *r, int64_t row, int64_t in, int64_t out, 
         store(r->out, out + head + half_dim + t, x2 * cosine + x1 * sine, bf16);
     }
 }
-ROW_KERNEL(rotated)
+ROW_KERNEL(rope)

@@ -11,7 +11,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.huge_pages import HugePages
 from tiltlm_kernels.matmul import in_c
-from tiltlm_kernels.quantised import QuantisedWeight, rounding
+from tiltlm_kernels.quantised import QuantisedWeight, quantiser
 from tiltlm_kernels.quantised import in_torch as quantised_in_torch
 
 Weight = Tensor | QuantisedWeight
@@ -24,17 +24,17 @@ for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_variable, "256")
 
 
-def linear(x: Tensor, weight: Weight, bias: Tensor | None = None, gelu: bool = False, wide: bool = False) -> Tensor:
+def linear(x: Tensor, weight: Weight, bias: Tensor | None = None, gelu: bool = False, out_f32: bool = False) -> Tensor:
     """Returns x @ weight.T + bias for a plain, packed or quantised weight. `gelu` fuses the tanh GELU after it."""
     if has_torch_function((x,)):  # so that `tiltlm bench` sees each matmul
-        return handle_torch_function(linear, (x,), x, weight, bias, gelu, wide)
+        return handle_torch_function(linear, (x,), x, weight, bias, gelu, out_f32)
     if isinstance(weight, QuantisedWeight):
         if x.shape[1] != weight.inputs:
             raise ValueError(f"x must have width {weight.inputs}, not {x.shape[1]}")
         ops = quantised_in_torch if weight.backend == "torch" else load_backend(weight.backend, x.device, "quantised")
-        return ops.linear(x, weight, bias, gelu, wide)
+        return ops.linear(x, weight, bias, gelu, out_f32)
     if weight.ndim > 2:  # packed for the C kernels
-        return in_c.linear(x, weight, bias, gelu, wide)
+        return in_c.linear(x, weight, bias, gelu, out_f32)
     if weight.is_mkldnn:
         # Rows are padded to four sizes an octave, at most 16 apart, so that few kernels serve every batch.
         padding = -len(x) % min(1 << max(len(x).bit_length() - 3, 0), 16)
@@ -42,10 +42,10 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None = None, gelu: bool = F
         out = op(padded, weight, bias, *(("gelu", [], "tanh") if gelu else ("none", [], "")))[: len(x)]
     else:
         out = F.gelu(F.linear(x, weight, bias), approximate="tanh") if gelu else F.linear(x, weight, bias)
-    return out.float() if wide else out
+    return out.float() if out_f32 else out
 
 
-def packed(weight: Tensor, huge_pages: HugePages | None = None) -> Tensor:
+def pack_weight(weight: Tensor, huge_pages: HugePages | None = None) -> Tensor:
     """Returns the weight in the fastest layout for this device: our C's, oneDNN's, or plain."""
     large = weight.numel() > in_c.SMALL_WEIGHT  # a small weight is worth neither huge pages nor a oneDNN kernel
     if in_c.supports(weight):
@@ -56,13 +56,13 @@ def packed(weight: Tensor, huge_pages: HugePages | None = None) -> Tensor:
     return weight.contiguous()
 
 
-def transposed(weight: Weight) -> Weight:
+def transpose_weight(weight: Weight) -> Weight:
     """Returns the weight for the backward pass. A packed layout serves one direction, so that is a second copy."""
     if isinstance(weight, QuantisedWeight):
-        return rounding.transpose(weight)
+        return quantiser.transpose(weight)
     if weight.ndim > 2:
-        return packed(in_c.unpack(weight).T)
-    return packed(weight.to_dense().T) if weight.is_mkldnn else weight.T
+        return pack_weight(in_c.unpack(weight).T)
+    return pack_weight(weight.to_dense().T) if weight.is_mkldnn else weight.T
 
 
 def cpu_has_bfloat16() -> bool:

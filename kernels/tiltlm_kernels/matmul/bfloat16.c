@@ -71,7 +71,7 @@ BFLOAT16 static void multiply_panel(const MatmulArgs *p, int64_t from, int64_t t
     }
 }
 
-void multiply(const MatmulArgs *p) {
+void matmul_bf16(const MatmulArgs *p) {
     const int64_t tiles = (p->rows + TILE - 1) / TILE, blocks = 1 + p->rows * p->pairs * 4 / BLOCK_BYTES;
     const int64_t block = (tiles + blocks - 1) / blocks * TILE;
 #pragma omp parallel num_threads(p->threads)

@@ -108,7 +108,7 @@ VECTORISED static void epilogue(const MatmulArgs *args, int64_t from, int64_t to
     }
 }
 
-void multiply_float(const MatmulArgs *p) {
+void matmul_f32(const MatmulArgs *p) {
     const int64_t threads = p->rows * p->inputs * p->outputs > 1 << 18 ? p->threads : 1, panels = p->outputs / PANEL;
     const int64_t chunks = 1 + p->rows * (p->inputs < K_BLOCK ? p->inputs : K_BLOCK) * sizeof(float) / CHUNK_BYTES;
 #pragma omp parallel for num_threads(p->threads) if (threads > 1)

@@ -21,7 +21,7 @@ def supports(weight: Tensor) -> bool:
     if weight.dtype == torch.float32:
         return len(weight) % F32_PANEL == 0 and (BEST_ISA > 0 or weight.numel() <= SMALL_WEIGHT)
     return (
-        hasattr(native.LIBRARY, "multiply")
+        hasattr(native.LIBRARY, "matmul_bf16")
         and len(weight) % BF16_PANEL == weight.shape[1] % 2 == 0
         and torch.cpu._is_avx512_bf16_supported()
         and not torch.cpu._is_amx_tile_supported()
@@ -39,15 +39,15 @@ def unpack(panels: Tensor) -> Tensor:
     return panels.transpose(1, 2).reshape(len(panels) * panels.shape[2], -1)
 
 
-def linear(x: Tensor, panels: Tensor, bias: Tensor | None, gelu: bool, wide: bool, isa: int = BEST_ISA) -> Tensor:
+def linear(x: Tensor, panels: Tensor, bias: Tensor | None, gelu: bool, out_f32: bool, isa: int = BEST_ISA) -> Tensor:
     """Returns x @ weight.T + bias for a packed weight. `gelu` fuses the tanh GELU after it."""
     (rows, inputs), outputs = x.shape, panels.shape[0] * panels.shape[2]
     if inputs * outputs != panels.numel() or x.dtype != panels.dtype:
         width = panels.numel() // outputs
         raise ValueError(f"x must be {panels.dtype} of width {width}, not {x.dtype} of width {inputs}")
-    out = x.new_empty(rows, outputs, dtype=torch.float32 if wide else x.dtype)
+    out = x.new_empty(rows, outputs, dtype=torch.float32 if out_f32 else x.dtype)
     if x.dtype == torch.float32:
-        native.call("multiply_float", [x.contiguous(), panels, bias, out], [rows, inputs, outputs, gelu, isa])
+        native.call("matmul_f32", [x.contiguous(), panels, bias, out], [rows, inputs, outputs, gelu, isa])
     else:
-        native.call("multiply", [x.contiguous(), panels, bias, out], [rows, inputs // 2, outputs, gelu, wide])
+        native.call("matmul_bf16", [x.contiguous(), panels, bias, out], [rows, inputs // 2, outputs, gelu, out_f32])
     return out

@@ -18,8 +18,8 @@ ZERO_POINT_STEPS = tl.constexpr(quantised.ZERO_POINT_STEPS)
 FEW_ROWS = 16
 
 
-def linear(x: Tensor, weight: QuantisedWeight, bias: Tensor | None, gelu: bool, wide: bool) -> Tensor:
-    out = x.new_empty(len(x), weight.outputs, dtype=torch.float32 if wide else x.dtype)
+def linear(x: Tensor, weight: QuantisedWeight, bias: Tensor | None, gelu: bool, out_f32: bool) -> Tensor:
+    out = x.new_empty(len(x), weight.outputs, dtype=torch.float32 if out_f32 else x.dtype)
     # A small batch is memory-bound, so it gets many narrow programs, each with many loads in flight.
     block_m, block_n, block_k = (FEW_ROWS, 32, 128) if len(x) <= FEW_ROWS else (64, 64, 32)
     grid = cdiv(len(x), block_m), cdiv(weight.outputs, block_n)

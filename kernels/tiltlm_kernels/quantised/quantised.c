@@ -145,7 +145,7 @@ static const struct {
 };
 
 // Returns a bit for each instruction set that this CPU can run.
-int runnable_forms(void) {
+int supported_isas(void) {
     int isas = 1;
 #ifdef X86
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
@@ -234,7 +234,7 @@ static void multiply_slice(void *args, size_t thread) {
             multiply_panel(p, from, from + chunk < p->rows ? from + chunk : p->rows, panel);
 }
 
-void multiply_quantised(MatmulArgs *p) {
+void matmul_quantised(MatmulArgs *p) {
 #pragma omp parallel for num_threads(p->threads) if (p->rows > 4)
     for (int64_t row = 0; row < p->rows; row++) quantise_row(p, row);
 #ifdef __APPLE__  // whose compiler has no OpenMP

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.sampling.bias import BiasRows, as_bias_rows, with_contiguous_rows
-from tiltlm_kernels.sampling.settings import MAX_VOCAB, PairArgs, Sampling, Setting, to_row_tensor
+from tiltlm_kernels.sampling.settings import MAX_VOCAB, PairArgs, SamplingTensors, Setting, to_row_tensor
 
 
 def sample(
@@ -92,6 +92,6 @@ def _validate_uniform(uniform: Tensor, shape: tuple[int, ...], logits: Tensor) -
     return uniform.to(logits.device, torch.float32).contiguous()
 
 
-def _sampling_tensors(logits: Tensor, *settings: Setting) -> Sampling:
-    named = zip(Sampling._fields, settings, strict=True)
-    return Sampling(*(to_row_tensor(name, value, logits) for name, value in named))
+def _sampling_tensors(logits: Tensor, *settings: Setting) -> SamplingTensors:
+    named = zip(SamplingTensors._fields, settings, strict=True)
+    return SamplingTensors(*(to_row_tensor(name, value, logits) for name, value in named))

@@ -30,7 +30,7 @@ class BiasRows:
         return BiasRows(self.table, rows, scale, once, used, allowed)
 
 
-def mask_words(vocab: int) -> int:
+def num_mask_words(vocab: int) -> int:
     return -(-vocab // MASK_BITS)
 
 
@@ -50,10 +50,10 @@ def as_bias_rows(bias: Tensor | BiasRows | None, logits: Tensor) -> BiasRows:
             rows,
             scale=torch.ones(shape, device=device),
             once=torch.zeros(shape, dtype=torch.bool, device=device),
-            used=torch.empty(batch, mask_words(vocab), dtype=torch.int32, device=device),  # unread without `once`
+            used=torch.empty(batch, num_mask_words(vocab), dtype=torch.int32, device=device),  # unread without `once`
         )
 
-    by_slot, mask = (batch, bias.rows.shape[-1]), (batch, mask_words(vocab))
+    by_slot, mask = (batch, bias.rows.shape[-1]), (batch, num_mask_words(vocab))
     shapes = {"table": (len(bias.table), vocab), "rows": by_slot, "scale": by_slot, "once": by_slot, "used": mask}
     shapes |= {} if bias.allowed is None else {"allowed": mask}
     for name, expected in shapes.items():

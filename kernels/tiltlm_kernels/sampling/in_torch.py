@@ -8,29 +8,29 @@ from torch import Tensor
 
 from tiltlm_kernels import native
 from tiltlm_kernels.sampling.bias import BiasRows
-from tiltlm_kernels.sampling.settings import PairArgs, Sampling, divisor
+from tiltlm_kernels.sampling.settings import PairArgs, SamplingTensors, temperature_divisor
 from tiltlm_kernels.sampling.torch_sample import GROUP, sample_scores
-from tiltlm_kernels.sampling.torch_scores import biased_scores, drop_nan_
+from tiltlm_kernels.sampling.torch_scores import biased_scores, replace_nan_
 
 CHUNK_SCORES = 1 << 22  # rows go in chunks of 16 MiB of scores, which a CPU's cache holds
 NOT_SAMPLED = -2  # the C kernel's id for a row that is not greedy and has no top-k of at most 256
 _thread_local = threading.local()
 
 
-def sample(logits: Tensor, uniform: Tensor, bias: BiasRows, sampling: Sampling) -> Tensor:
+def sample(logits: Tensor, uniform: Tensor, bias: BiasRows, sampling: SamplingTensors) -> Tensor:
     """Samples one token a row. The arguments are already validated, typed and contiguous."""
     if not (native.supports(logits) and bias.table.dtype == torch.float32):
         return _sample_in_torch(logits, uniform, bias, sampling)
     ids = torch.empty(len(logits), dtype=torch.int64, device=logits.device)
     tensors = [logits, uniform, bias.table, bias.rows, bias.scale, bias.once, bias.used, bias.allowed, *sampling, ids]
-    native.call("draw", tensors, [*logits.shape, logits.stride(0), bias.table.stride(0), bias.rows.shape[1]])
+    native.call("sample", tensors, [*logits.shape, logits.stride(0), bias.table.stride(0), bias.rows.shape[1]])
     if remaining := (ids.numpy() == NOT_SAMPLED).nonzero()[0].tolist():
         rows = remaining if len(remaining) < len(ids) else slice(None)
         ids[rows] = _sample_in_torch(logits[rows], uniform[rows], bias.select(rows), sampling.select(rows))
     return ids
 
 
-def _sample_in_torch(logits: Tensor, uniform: Tensor, bias: BiasRows, sampling: Sampling) -> Tensor:
+def _sample_in_torch(logits: Tensor, uniform: Tensor, bias: BiasRows, sampling: SamplingTensors) -> Tensor:
     ids = torch.empty(len(logits), dtype=torch.int64, device=logits.device)
     with torch.inference_mode():
         for rows, (buffer,) in _row_chunks(logits, 1):
@@ -40,17 +40,17 @@ def _sample_in_torch(logits: Tensor, uniform: Tensor, bias: BiasRows, sampling: 
 
 
 def sample_pair(
-    clean: Tensor, uniform: Tensor, bias: BiasRows, sampling: Sampling, pair: PairArgs
+    clean: Tensor, uniform: Tensor, bias: BiasRows, sampling: SamplingTensors, pair: PairArgs
 ) -> tuple[Tensor, Tensor]:
     """Returns the chosen ids [B] and both candidates [B, 2]."""
     # The fused score is kept multiplied by the temperature, which sampling divides out again.
-    clean_weight = divisor(sampling.temperature) * (1 - pair.gm_scale)
+    clean_weight = temperature_divisor(sampling.temperature) * (1 - pair.gm_scale)
     candidates = torch.empty(len(clean), 2, dtype=torch.int64, device=clean.device)
     with torch.inference_mode():
         for rows, buffer in _row_chunks(clean, 2):
             settings = sampling.select(rows)
-            plain = drop_nan_(biased_scores(clean[rows], bias.select(rows), buffer[0]))
-            fused = drop_nan_(biased_scores(pair.steered[rows], bias.select(rows), buffer[1]))
+            plain = replace_nan_(biased_scores(clean[rows], bias.select(rows), buffer[0]))
+            fused = replace_nan_(biased_scores(pair.steered[rows], bias.select(rows), buffer[1]))
             fused = _scale_(fused, pair.gm_scale[rows]).add_(_scale_(plain.clone(), clean_weight[rows]))
             candidates[rows, 0] = sample_scores(plain, uniform[rows, 0], settings)
             candidates[rows, 1] = sample_scores(fused, uniform[rows, 1], settings)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tiltlm_kernels.backends import cdiv, launch, power_of_two
+from tiltlm_kernels.backends import cdiv, launch, next_power_of_2
 from tiltlm_kernels.sampling.bias import BiasRows
-from tiltlm_kernels.sampling.settings import PairArgs, Sampling
+from tiltlm_kernels.sampling.settings import PairArgs, SamplingTensors
 from tiltlm_kernels.sampling.triton_args import BINS, GROUP, SMALL_K, TILE, Inputs, ValenceArgs, Workspace
 from tiltlm_kernels.sampling.triton_sample import sample_kernel
 from tiltlm_kernels.sampling.triton_scan import histogram_kernel, scan_kernel, shortlist_kernel
@@ -15,12 +15,12 @@ from tiltlm_kernels.sampling.triton_scan import histogram_kernel, scan_kernel, s
 HISTOGRAM_PROGRAMS = 512  # enough to fill a GPU, and few enough to cost nothing if no row needs them
 
 
-def sample(logits: Tensor, uniform: Tensor, bias: BiasRows, sampling: Sampling) -> Tensor:
+def sample(logits: Tensor, uniform: Tensor, bias: BiasRows, sampling: SamplingTensors) -> Tensor:
     return _launch(_pack_inputs(logits, logits, None, bias, sampling), uniform, None)
 
 
 def sample_pair(
-    clean: Tensor, uniform: Tensor, bias: BiasRows, sampling: Sampling, pair: PairArgs
+    clean: Tensor, uniform: Tensor, bias: BiasRows, sampling: SamplingTensors, pair: PairArgs
 ) -> tuple[Tensor, Tensor]:
     ids = torch.empty(len(clean), dtype=torch.int64, device=clean.device)
     stride = pair.valence.stride(0) if len(clean) > 1 else 0  # a single row's would recompile
@@ -28,7 +28,9 @@ def sample_pair(
     return ids, _launch(_pack_inputs(clean, pair.steered, pair.gm_scale, bias, sampling), uniform, valence)
 
 
-def _pack_inputs(clean: Tensor, steered: Tensor, gm_scale: Tensor | None, bias: BiasRows, sampling: Sampling) -> Inputs:
+def _pack_inputs(
+    clean: Tensor, steered: Tensor, gm_scale: Tensor | None, bias: BiasRows, sampling: SamplingTensors
+) -> Inputs:
     logits = (clean, clean.stride(0), steered, steered.stride(0), None if gm_scale is None else _aligned(gm_scale))
     allowed, masked = (bias.used, 0) if bias.allowed is None else (bias.allowed, 16)  # Triton would specialise on 1
     by_row = map(_aligned, (bias.rows, bias.scale, bias.once, bias.used, allowed, *sampling))
@@ -66,7 +68,7 @@ def _launch(inputs: Inputs, uniform: Tensor, valence: ValenceArgs | None) -> Ten
     options: dict[str, Any] = {"PAIR": valence is not None, "enable_fp_fusion": False, "num_warps": 16, "maxnreg": 128}
     shared = uniform, inputs, workspace, inputs.rows.shape[1]
     launch(scan_kernel, (rows, tiles), *shared, **options)
-    options |= {"TILES": power_of_two(tiles), "num_stages": 1}
+    options |= {"TILES": next_power_of_2(tiles), "num_stages": 1}
     histogram_grid = rows, min(tiles, cdiv(HISTOGRAM_PROGRAMS, rows))
     for kernel in (histogram_kernel, shortlist_kernel):
         launch(kernel, histogram_grid, *shared, **options | {"num_warps": 8, "maxnreg": 255})

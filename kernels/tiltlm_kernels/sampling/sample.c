@@ -164,7 +164,7 @@ VECTORISED static int64_t sample_row(const SampleArgs *args, int64_t row) {
     return sample_top_k(&top, fminf(fmaxf(a.temperature[row], 1e-30f), 1e30f), a.top_p[row], a.min_p[row], a.uniform[row]);
 }
 
-void draw(const SampleArgs *a) {
+void sample(const SampleArgs *a) {
 #pragma omp parallel for schedule(dynamic, 1 + a->rows / 32) num_threads(a->threads) if (a->rows > 1)
     for (int64_t row = 0; row < a->rows; row++) a->ids[row] = sample_row(a, row);
 }

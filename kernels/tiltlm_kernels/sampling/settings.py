@@ -14,17 +14,17 @@ MAX_VOCAB = 1 << ID_BITS
 MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-30, 1e30  # clamped to these, so that float32 neither flushes nor overflows
 
 
-class Sampling(NamedTuple):
+class SamplingTensors(NamedTuple):
     temperature: Tensor  # [B] float32
     top_k: Tensor  # [B] int32
     top_p: Tensor  # [B] float32
     min_p: Tensor  # [B] float32
 
-    def select(self, rows: Tensor | slice | list[int]) -> "Sampling":
-        return Sampling(*(setting[rows] for setting in self))
+    def select(self, rows: Tensor | slice | list[int]) -> "SamplingTensors":
+        return SamplingTensors(*(setting[rows] for setting in self))
 
 
-def divisor(temperature: Tensor) -> Tensor:
+def temperature_divisor(temperature: Tensor) -> Tensor:
     """Returns what scores are divided by: the clamped temperature, or 1 for a greedy row."""
     return temperature.clamp(MIN_TEMPERATURE, MAX_TEMPERATURE).masked_fill_(temperature == 0, 1)
 

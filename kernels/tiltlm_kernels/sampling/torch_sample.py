@@ -7,22 +7,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tiltlm_kernels.sampling.settings import ID_BITS, Sampling, divisor
-from tiltlm_kernels.sampling.torch_scores import drop_nan_
+from tiltlm_kernels.sampling.settings import ID_BITS, SamplingTensors, temperature_divisor
+from tiltlm_kernels.sampling.torch_scores import replace_nan_
 
 GROUP = 64
 SMALL_K = 64
 TOP_P_DEPTHS = (64, 512, 4096)  # top-p alone tries these k before it sorts a whole row
 
 
-def sample_scores(scores: Tensor, uniform: Tensor, sampling: Sampling) -> Tensor:
+def sample_scores(scores: Tensor, uniform: Tensor, sampling: SamplingTensors) -> Tensor:
     """Returns ids [B] sampled from float32 scores [B, V], which this overwrites. V is a multiple of GROUP."""
     group_max = _split_groups(scores).amax(2)
     if not group_max.amax() < math.inf:
-        group_max = _split_groups(drop_nan_(scores)).amax(2)
+        group_max = _split_groups(replace_nan_(scores)).amax(2)
 
     top_k = sampling.top_k.masked_fill(sampling.temperature == 0, 1)
-    sampling = sampling._replace(temperature=divisor(sampling.temperature), top_k=top_k)
+    sampling = sampling._replace(temperature=temperature_divisor(sampling.temperature), top_k=top_k)
 
     # Rows are batched by method and by size of k, so that one large k does not slow the small ones.
     rows_by_method: dict[tuple[Callable[..., Tensor], bool], list[int]] = {}
@@ -38,7 +38,7 @@ def sample_scores(scores: Tensor, uniform: Tensor, sampling: Sampling) -> Tensor
     return ids.masked_fill_(group_max.amax(1) == -math.inf, -1)
 
 
-def _sample_top_k(scores: Tensor, group_max: Tensor, uniform: Tensor, sampling: Sampling) -> Tensor:
+def _sample_top_k(scores: Tensor, group_max: Tensor, uniform: Tensor, sampling: SamplingTensors) -> Tensor:
     values, ids = _top_k(scores, group_max, int(sampling.top_k.max()))
     weights = _exp_weights(values, values[:, :1], sampling)
     weights.masked_fill_(torch.arange(ids.shape[1], device=ids.device) >= sampling.top_k[:, None], 0)
@@ -47,7 +47,7 @@ def _sample_top_k(scores: Tensor, group_max: Tensor, uniform: Tensor, sampling: 
     return _sample_in_id_order(_apply_min_p_(weights, sampling), ids, uniform)
 
 
-def _sample_top_p(scores: Tensor, group_max: Tensor, uniform: Tensor, sampling: Sampling) -> Tensor:
+def _sample_top_p(scores: Tensor, group_max: Tensor, uniform: Tensor, sampling: SamplingTensors) -> Tensor:
     """Samples rows with top-p alone, from a top-k that grows until it holds the nucleus."""
     row_max = group_max.amax(1, keepdim=True)
     total = _exp_weights(scores, row_max, sampling).sum(1)
@@ -67,7 +67,7 @@ def _sample_top_p(scores: Tensor, group_max: Tensor, uniform: Tensor, sampling: 
     return sampled
 
 
-def _sample_untruncated(scores: Tensor, group_max: Tensor, uniform: Tensor, sampling: Sampling) -> Tensor:
+def _sample_untruncated(scores: Tensor, group_max: Tensor, uniform: Tensor, sampling: SamplingTensors) -> Tensor:
     """Samples rows with no top-k or top-p: first a group by its mass, and then a token within it."""
     weights = scores.sub_(group_max.amax(1, keepdim=True)).div_(sampling.temperature[:, None]).exp_()
     masses = _split_groups(_apply_min_p_(weights, sampling)).sum(2)
@@ -124,7 +124,7 @@ def _split_groups(values: Tensor) -> Tensor:
     return values.unflatten(1, (-1, GROUP))
 
 
-def _exp_weights(scores: Tensor, row_max: Tensor, sampling: Sampling) -> Tensor:
+def _exp_weights(scores: Tensor, row_max: Tensor, sampling: SamplingTensors) -> Tensor:
     """Returns unnormalised probabilities. Subtracting first keeps a tiny temperature from overflowing."""
     return (scores - row_max).div_(sampling.temperature[:, None]).exp_()
 
@@ -135,7 +135,7 @@ def _apply_top_p(weights: Tensor, total: Tensor, top_p: Tensor) -> Tensor:
     return weights.masked_fill((before >= (top_p * total)[:, None]) & (top_p < 1)[:, None], 0)
 
 
-def _apply_min_p_(weights: Tensor, sampling: Sampling) -> Tensor:
+def _apply_min_p_(weights: Tensor, sampling: SamplingTensors) -> Tensor:
     """Zeroes the weights below min_p. The likeliest token's weight must be 1."""
     return weights.masked_fill_(weights < sampling.min_p[:, None], 0) if sampling.min_p.any() else weights
 

@@ -59,6 +59,6 @@ def _rescore_used(scores: Tensor, logits: Tensor, bias: BiasRows, filled: Tensor
     scores[row, token] = logits[row, token] + terms.sum(1)
 
 
-def drop_nan_(scores: Tensor) -> Tensor:
+def replace_nan_(scores: Tensor) -> Tensor:
     """Replaces NaN with -inf, and +inf with the largest float."""
     return scores.nan_to_num_(nan=-math.inf, neginf=-math.inf)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tiltlm_engine.assets.corpus.counting import split_words
+from tiltlm_engine.assets.corpus.builder import split_words
 from tiltlm_engine.assets.corpus.index import Corpus
-from tiltlm_engine.base.errors import RequestError, few
+from tiltlm_engine.base.errors import RequestError, preview
 
 NEARBY_SENTENCES = 5
 MIN_LIFT = 3  # how many times more often than chance a doubtful variant must occur near its word
@@ -47,7 +47,7 @@ def match_context(corpus: Corpus, context: Sequence[str], variants: bool) -> Mat
         if not forms:
             missing.append(phrase)
     if not found:
-        raise RequestError("context", f"the context {few(missing)} occurs nowhere in the corpus")
+        raise RequestError("context", f"the context {preview(missing)} occurs nowhere in the corpus")
     counts = {form: len(found[form]) for form in sorted(found, key=lambda form: (-len(found[form]), form))}
     return Match(np.unique(np.concatenate(list(found.values()))), counts, missing)
 

@@ -7,8 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
+from tiltlm_engine.base.asset_file import DAMAGED, load_errors, read_asset_file, save_asset_file
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.stored import DAMAGED, loading, read_stored, save_stored
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 FORMAT = "tiltlm-corpus"
@@ -41,7 +41,7 @@ class Corpus:
     def word_ids(self) -> dict[str, int]:
         return {word: word_id for word_id, word in enumerate(self.word_text.tobytes().decode().split("\n"))}
 
-    def sentences_holding_tokens(self, sentences: np.ndarray) -> np.ndarray:
+    def sentence_counts(self, sentences: np.ndarray) -> np.ndarray:
         """Returns [V]: for each token, how many of these sentences contain it."""
         counts = np.zeros(len(self.token_counts), np.int64)
         for start in range(0, len(sentences), CHUNK_SENTENCES):
@@ -59,13 +59,13 @@ class Corpus:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the index atomically."""
         tokenizer = {"tokenizer_name": self.tokenizer_name, "tokenizer_fingerprint": self.tokenizer_fingerprint}
-        save_stored(path, FORMAT, {name: getattr(self, name) for name in ARRAYS}, **tokenizer)
+        save_asset_file(path, FORMAT, {name: getattr(self, name) for name in ARRAYS}, **tokenizer)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Corpus":
         """Open an index that `save` or `tiltlm corpus build` wrote."""
-        with loading(path, "corpus index") as file:
-            arrays, metadata = read_stored(file, FORMAT, "numpy")
+        with load_errors(path, "corpus index") as file:
+            arrays, metadata = read_asset_file(file, FORMAT, "numpy")
             corpus = cls(metadata["tokenizer_name"], metadata["tokenizer_fingerprint"], *(arrays[x] for x in ARRAYS))
             with contextlib.suppress(ValueError, TypeError):  # damaged arrays may fail inside numpy
                 if "crc32" in metadata or _is_consistent(corpus):
@@ -90,5 +90,5 @@ def _is_consistent(corpus: Corpus) -> bool:
         return False
     seen = np.zeros(len(corpus.word_ids), bool)
     seen[corpus.words] = True
-    counts = corpus.sentences_holding_tokens(np.arange(corpus.sentences))
+    counts = corpus.sentence_counts(np.arange(corpus.sentences))
     return bool(seen.all() and np.array_equal(counts, corpus.token_sentences) and (corpus.token_counts >= counts).all())

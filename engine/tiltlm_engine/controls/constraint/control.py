@@ -16,10 +16,10 @@ from pydantic import AfterValidator
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import Items, Phrase, Text, param, refuse
 from tiltlm_engine.controls.base import MaskControl, Matcher, OutputContext, Scope, TokenMask, register_control
-from tiltlm_engine.controls.constraint import trial
+from tiltlm_engine.controls.constraint import compiler
 from tiltlm_engine.controls.constraint.sources import rewrite_source
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
-from tiltlm_kernels.sampling.bias import mask_words
+from tiltlm_kernels.sampling.bias import num_mask_words
 
 MAX_BYTES = 256 << 10
 WRAPPERS = ("json_schema", "schema", "function", "parameters", "input_schema")  # of response formats and of tools
@@ -96,7 +96,7 @@ class Constraint(MaskControl):
         matcher = _compilers[vocabulary](field, source if isinstance(source, str) else _compact_json(source))
         if isinstance(matcher, str):
             raise _constraint_error(field, matcher)
-        return GrammarMatcher(matcher, field, mask_words(logit_width(vocabulary.size)))
+        return GrammarMatcher(matcher, field, num_mask_words(logit_width(vocabulary.size)))
 
 
 def from_response_format(value: Any) -> Constraint | None:
@@ -154,13 +154,13 @@ def _compile(tokenizer: Any, field: str, source: str) -> Any:
     except (ValueError, RecursionError) as error:
         return str(error) if isinstance(error, ValueError) else "it is nested too deeply"
     if is_long:  # compiled in a subprocess first, where a stack overflow does no harm
-        command = [sys.executable, "-P", trial.__file__, field]
+        command = [sys.executable, "-P", compiler.__file__, field]
         try:
             if subprocess.run(command, input=source.encode(), capture_output=True, timeout=TRIAL_SECONDS).returncode:
                 return "it is nested too deeply"
         except subprocess.TimeoutExpired:
             return f"it takes more than {TRIAL_SECONDS} seconds to compile"
-    return trial.compiled(tokenizer, field, source)
+    return compiler.compile_matcher(tokenizer, field, source)
 
 
 def _constraint_error(field: str, reason: str, code: str = "invalid_request") -> RequestError:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tiltlm_engine.assets.heads.head import HeadTarget
+from tiltlm_engine.assets.heads import HeadTarget
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import Number, param
 from tiltlm_engine.controls.base import HeadControl, PlanScope, register_control
@@ -21,8 +21,8 @@ from tiltlm_engine.kv_cache.cache import BLOCK_SIZE
 from tiltlm_engine.models.forward_batch import ForwardBatch, flatten_ranges
 from tiltlm_engine.models.graphs import batch_size_bucket
 from tiltlm_kernels import BiasRows
-from tiltlm_kernels.backends import power_of_two
-from tiltlm_kernels.sampling.torch_scores import biased_scores, drop_nan_
+from tiltlm_kernels.backends import next_power_of_2
+from tiltlm_kernels.sampling.torch_scores import biased_scores, replace_nan_
 from tiltlm_kernels.transfer import upload
 
 
@@ -139,7 +139,7 @@ class LookaheadExecutor(ControlExecutor):
         """Runs `counts` candidates for each sequence into `_candidates`, and returns their hidden states."""
         size = batch_size_bucket(len(token_ids)) if self.pads else len(token_ids)
         if size > self._candidates[0].shape[1]:
-            self._allocate_candidates(power_of_two(size))
+            self._allocate_candidates(next_power_of_2(size))
         slots = batch.slots.repeat(counts)
         positions = batch.seq_lens.repeat(counts)
         hidden_states = self._candidates[2][0]
@@ -175,6 +175,6 @@ class LookaheadExecutor(ControlExecutor):
 def _top_candidates(logits: Tensor, bias: BiasRows, settings: _Settings) -> tuple[Tensor, Tensor]:
     """Each row's likeliest token ids under its bias, best first, and which of them pass the cutoff."""
     k = min(int(settings.num_candidates.max()), logits.shape[1])
-    scores, token_ids = drop_nan_(biased_scores(logits, bias, torch.empty_like(logits))).topk(k)
+    scores, token_ids = replace_nan_(biased_scores(logits, bias, torch.empty_like(logits))).topk(k)
     is_likely = (scores >= scores[:, :1] + settings.log_cutoff[:, None]) & (scores > -math.inf)
     return token_ids, is_likely & (torch.arange(k, device=logits.device) < settings.max_rank[:, None])

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated, Literal
 
-from tiltlm_engine.assets.lexicons.lexicon import DIRECTIONS
+from tiltlm_engine.assets.lexicon import DIRECTIONS
 from tiltlm_engine.assets.registry import LexiconSource
-from tiltlm_engine.base.errors import RequestError, few
+from tiltlm_engine.base.errors import RequestError, preview
 from tiltlm_engine.base.fields import Index, Items, OneOrMore, Phrase, param
-from tiltlm_engine.controls.base import HeadControl, PlanScope, register_control, warned
+from tiltlm_engine.controls.base import HeadControl, PlanScope, register_control, warn_once
 from tiltlm_engine.controls.pplm.executor import PPLMExecutor
 from tiltlm_engine.controls.pplm.losses import PPLMPlan
 from tiltlm_engine.controls.pplm.params import PPLMParams
@@ -89,8 +89,8 @@ def _bag(vocabulary: Vocabulary, texts: tuple[str, ...], ids: tuple[int, ...]) -
     encoded = (tokens for i in range(0, len(short), 256) for tokens in vocabulary.encode(short[i : i + 256]))
     single = {word: x[0] for word, x in zip(short, encoded, strict=True) if len(x) == 1 and x[0] < size}
     bag = Counter(ids) + Counter(set(single.values()))
-    left_out = few([word for word in words if word not in single])
+    left_out = preview([word for word in words if word not in single])
     if not bag:
         raise RequestError("words", f"a bag holds only words of one token, and none of these is: {left_out}")
     warning = f"these words are not one token each, and are left out of the bag: {left_out}"
-    return bag, (warned(warning),) if left_out else ()
+    return bag, (warn_once(warning),) if left_out else ()

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tiltlm_engine.assets.lexicons.valences import DIRECTIONS, NEUTRAL
+from tiltlm_engine.assets.lexicon import DIRECTIONS, NEUTRAL
 from tiltlm_engine.controls.executor import ControlBatch, ControlExecutor, ControlSample, ModelContext, tempered_scores
 from tiltlm_engine.controls.head_batch import HeadBatch
 from tiltlm_engine.controls.pplm.losses import HeadLoss, Losses, LossSettings, PPLMPlan, stack_valences
@@ -24,8 +24,8 @@ from tiltlm_engine.models.layers import Logits
 from tiltlm_engine.outputs import Choice, TokenLogprobs
 from tiltlm_kernels import BiasRows, sample_pair
 from tiltlm_kernels.attention import CacheUpdate
-from tiltlm_kernels.backends import power_of_two
-from tiltlm_kernels.sampling.settings import Sampling
+from tiltlm_kernels.backends import next_power_of_2
+from tiltlm_kernels.sampling.settings import SamplingTensors
 from tiltlm_kernels.transfer import upload
 
 BLOCKS_AT_ONCE = 64  # bounds the temporary memory of copying a prompt's blocks
@@ -106,7 +106,7 @@ class PPLMExecutor(ControlExecutor):
         extra: Tensor | None,
         bias: BiasRows,
         uniforms: Tensor,
-        params: Sampling,
+        params: SamplingTensors,
     ) -> ControlSample:
         """Samples a candidate from the unsteered logits and one from their fusion with `extra`; the threshold picks."""
         assert extra is not None
@@ -169,14 +169,14 @@ class PPLMExecutor(ControlExecutor):
         forward = ForwardBatch.build(cache, steering, input_ids, slots.repeat(draft_len), positions.flatten())
         forward.draft_len = draft_len
         if self.pads:
-            forward.pad(power_of_two(len(slots)) * draft_len, self.padding_slot)
+            forward.pad(next_power_of_2(len(slots)) * draft_len, self.padding_slot)
         return forward
 
     def _iteration(
         self, batch: ControlBatch, rows: np.ndarray, logits: Tensor, horizons: np.ndarray, updates: np.ndarray
     ) -> _Iteration:
         """The inputs of `_iterate` for these rows of the batch, of which those with a head come first."""
-        padded = rows[np.arange(power_of_two(len(rows)) if self.pads else len(rows)).clip(max=len(rows) - 1)]
+        padded = rows[np.arange(next_power_of_2(len(rows)) if self.pads else len(rows)).clip(max=len(rows) - 1)]
         indices, head_loss = upload(padded, self.device), None
         slot_indices, positions = batch.slot_indices[indices], batch.seq_lens[rows, None] - 1
         last_tokens = self._forward_batch(self._perturbed, batch.input_ids[indices], batch.slots[rows], positions)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from tiltlm_engine.base.config import EngineConfig
-from tiltlm_engine.base.errors import TiltError, few
+from tiltlm_engine.base.errors import TiltError, preview
 from tiltlm_engine.base.files import refuse_lfs_pointer
 from tiltlm_engine.models.decoder import CausalLM
 from tiltlm_engine.models.families import FAMILIES, FAST_MODELS, fits_fast_path
@@ -66,7 +66,7 @@ def load_weights(auto: Any, name: ModelName, revision: str | None, dtype: torch.
     model, report = from_pretrained(auto, name, revision, dtype=dtype, output_loading_info=True)
     with _load_errors(name):
         if missing := sorted(filter(partial(_is_learned, model), report["missing_keys"])):
-            raise TiltError(f"its files lack the weights {few(missing)}")
+            raise TiltError(f"its files lack the weights {preview(missing)}")
         check_unused(model, report["unexpected_keys"])
     return model
 
@@ -145,7 +145,7 @@ def _is_learned(model: Any, name: str) -> bool:
     return isinstance(getattr(module, attribute), torch.nn.Parameter) and "Sinusoidal" not in type(module).__name__
 
 
-def pinned(name: ModelName) -> tuple[str, str | None]:
+def split_revision(name: ModelName) -> tuple[str, str | None]:
     """Splits `NAME@REVISION` into its parts, unless a folder has that whole name."""
     model, _, revision = os.fspath(name).partition("@")
     return (model, revision) if revision and not os.path.exists(name) else (os.fspath(name), None)

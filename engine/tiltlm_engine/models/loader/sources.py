@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from tiltlm_engine.base.errors import TiltError, few
+from tiltlm_engine.base.errors import TiltError, preview
 from tiltlm_engine.models.loader.weights import WeightSource
 
 IGNORABLE_TENSORS = re.compile(
@@ -85,7 +85,7 @@ def check_unused(model: Any, keys: Iterable[str]) -> None:
         return inside and not (IGNORABLE_TENSORS.search(key) or name in buffers or name.startswith(mtp_layers))
 
     if unused := sorted(filter(is_needed, keys)):
-        raise TiltError(f"{type(model).__name__} would ignore its tensors {few(unused)}, and so give wrong output")
+        raise TiltError(f"{type(model).__name__} would ignore its tensors {preview(unused)}, and so give wrong output")
 
 
 def check_quantisation(model: Any) -> None:

@@ -14,8 +14,8 @@ from tiltlm_engine.text.vocabulary import logit_width
 from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.huge_pages import HugePages
 from tiltlm_kernels.layers import LayerOps
-from tiltlm_kernels.matmul import packed
-from tiltlm_kernels.quantised.rounding import quantise
+from tiltlm_kernels.matmul import pack_weight
+from tiltlm_kernels.quantised.quantiser import quantise
 
 WeightSource = Mapping[str, Callable[[], Tensor]]  # for each name, a function that reads the tensor
 CHUNK_ROWS = 4096  # of an embedding that are converted to float32 at a time
@@ -56,7 +56,7 @@ class WeightLoader:
             parts = [self.source[f"{x}.weight"]().to(self.device, None if bits else self.dtype) for x in modules]
             return transform(torch.cat(parts) if parts[1:] else parts[0].T if self.transposed else parts[0])
 
-        weight = (lambda inputs: self._quantise(read(), bits, inputs)) if bits else packed(read(), self.huge_pages)
+        weight = (lambda inputs: self._quantise(read(), bits, inputs)) if bits else pack_weight(read(), self.huge_pages)
         bias = transform(torch.cat(biases)).contiguous() if biases else None
         return Linear(weight, bias, self.dtype, self.transposes, self.ops.gradient_dtype(self.dtype))
 
@@ -75,11 +75,11 @@ class WeightLoader:
         else:
             if mean is not None:
                 weight = torch.cat([(rows - mean).to(weight.dtype) for rows in weight.split(CHUNK_ROWS)])
-            stored = packed(F.pad(weight, (0, 0, 0, padding)) if padding else weight, self.huge_pages)
+            stored = pack_weight(F.pad(weight, (0, 0, 0, padding)) if padding else weight, self.huge_pages)
         return LMHead(Linear(stored, bias, self.dtype, self.transposes), vocab_size, mean, softcap, plain)
 
     def _quantise(self, weight: Tensor, bits: int, *arguments: Any) -> Any:
-        return self.huge_pages.keep(quantise(weight, bits, self.backend, *arguments))
+        return self.huge_pages.copy_quantised(quantise(weight, bits, self.backend, *arguments))
 
 
 def pack_linears(model: Any) -> Any:
@@ -89,6 +89,6 @@ def pack_linears(model: Any) -> Any:
     for module in model.modules():
         if type(module) in (torch.nn.Linear, Conv1D) and module.weight.is_cpu:
             weight = (module.weight.T if type(module) is Conv1D else module.weight).detach()
-            layer = Linear(packed(weight), module.bias, weight.dtype, TransposeCache())
+            layer = Linear(pack_weight(weight), module.bias, weight.dtype, TransposeCache())
             module.forward = lambda x, layer=layer: layer(x.reshape(-1, x.shape[-1])).unflatten(0, x.shape[:-1])
     return model

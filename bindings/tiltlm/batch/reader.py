@@ -12,7 +12,7 @@ from tiltlm.batch import openai_files
 from tiltlm.batch.columns import Columns, PromptBuilder, row_from_object, take_prompt_from
 from tiltlm.batch.tasks import InputRow
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import STDIN, decompressed, reading
+from tiltlm_engine.base.files import STDIN, decompressed, open_input
 from tiltlm_engine.base.tables import Table
 
 
@@ -36,7 +36,7 @@ class Source:
         return "standard input" if self.path == STDIN else str(self.path)
 
     def open(self) -> contextlib.AbstractContextManager[IO[bytes]]:
-        return reading(self.copy or self.path, since=None if self.copy else self.initial_stat, name=self)
+        return open_input(self.copy or self.path, since=None if self.copy else self.initial_stat, name=self)
 
     def table(self, raw: IO[bytes]) -> Table:
         return Table(raw, self.path, self.format, trust_quotes=self.trust_quotes)
@@ -79,9 +79,9 @@ class Source:
         if not is_list and (is_declared or set(self.prompt_builder.template_columns) - {"prompt"}):
             if self.prompt_builder.template:
                 names = ", ".join(map(repr, self.prompt_builder.template_columns))
-                raise TiltError(f"no header has all of the template's columns, {names} (it {table.beginning()})")
+                raise TiltError(f"no header has all of the template's columns, {names} (it {table.describe()})")
             raise TiltError(
-                f"no column is named {required[0][0]!r} (it {table.beginning()}); choose one with "
+                f"no column is named {required[0][0]!r} (it {table.describe()}); choose one with "
                 "--prompt-column or several with --template, or take each line as a prompt with --format lines"
             )
         for number, line in enumerate([] if is_list else table.head(), 1):

@@ -54,7 +54,7 @@ def panel_chunks(panels: int, inputs: int, on_cpu: bool) -> list[slice]:
     return [slice(start, min(start + size, panels)) for start in range(0, panels, size)]
 
 
-def restored(weight: QuantisedWeight, panels: slice = slice(None)) -> Tensor:
+def dequantise(weight: QuantisedWeight, panels: slice = slice(None)) -> Tensor:
     """Returns these panels' rows of the weight in float32."""
     levels = weight.values[panels].mT.flatten(2, 3)
     if weight.zero_points is not None:
@@ -68,7 +68,7 @@ def transpose(weight: QuantisedWeight) -> QuantisedWeight:
     if weight.backend == "triton" or not weight.values.is_cpu:
         return weight.T
     parts = panel_chunks(len(weight.values), weight.inputs, weight.values.is_cpu)
-    return quantise(torch.cat([restored(weight, part) for part in parts]).T, 8, weight.backend)
+    return quantise(torch.cat([dequantise(weight, part) for part in parts]).T, 8, weight.backend)
 
 
 def _input_importance(calibration: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from tiltlm.batch.tasks import row_seed
-from tiltlm.engine import Engine, all_samples
+from tiltlm.engine import Engine, generate_all
 from tiltlm.evaluation.classifier import Classifier
-from tiltlm.training.labelled import Example
+from tiltlm.training.data import Example
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.requests.request import Request
 
@@ -18,7 +18,7 @@ OPENINGS = (
 )
 
 
-def write_samples(
+def sample_texts(
     engine: Engine, prompts: Sequence[str], count: int, max_tokens: int, seed: int, advance: Callable[[int], object]
 ) -> list[str]:
     """Samples `count` texts, cycling through the prompts. Each text includes its prompt."""
@@ -26,10 +26,10 @@ def write_samples(
         Request(prompt, add_bos=True, max_tokens=max_tokens, seed=row_seed(seed, i))
         for i, prompt in zip(range(count), itertools.cycle(prompts))
     )
-    return [sample.prompt + sample.text for sample in all_samples(engine, requests, lambda: advance(1))]
+    return [sample.prompt + sample.text for sample in generate_all(engine, requests, lambda: advance(1))]
 
 
-def label_samples(classifier: Classifier, texts: Sequence[str], advance: Callable[[int], object]) -> list[Example]:
+def label_texts(classifier: Classifier, texts: Sequence[str], advance: Callable[[int], object]) -> list[Example]:
     """Labels each text with the classifier, and drops the labels that have fewer than two texts."""
     labels = [classifier.labels[index] for index in classifier.logits(texts, advance).argmax(1).tolist()]
     counts = Counter(labels)

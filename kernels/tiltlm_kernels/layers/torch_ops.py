@@ -74,13 +74,13 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, sign: int = 1) -> Tensor:
     return torch.addcmul(x * cos, x.roll(x.shape[2] // 2, 2), sin, value=sign)
 
 
-def apply_steering(x: Tensor, steering: SteeringArgs, adds: bool = True) -> Tensor:
+def apply_steering(x: Tensor, steering: SteeringArgs, with_additions: bool = True) -> Tensor:
     """Returns x with the steering terms applied. With only the ablations, it is its own backward pass."""
     x32, change = x.float(), torch.zeros_like(x, dtype=torch.float32)
     for term in steering.terms.index_select(0, steering.slots)[:, : steering.num_terms].unbind(1):
         vectors, strengths, start_positions, ablates = term.unbind(1)
         directions = steering.directions.index_select(0, vectors.long())
-        scales = strengths * torch.where(ablates > 0, -(directions * x32).sum(1), float(adds))
+        scales = strengths * torch.where(ablates > 0, -(directions * x32).sum(1), float(with_additions))
         active = (steering.positions >= start_positions) & (strengths != 0)
         change += directions.mul_(scales[:, None]).where(active[:, None], 0)
     return change.add_(x32).to(x.dtype)

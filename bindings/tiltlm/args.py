@@ -1,9 +1,10 @@
-"""`EngineArgs`: the engine's options. It imports no torch, so that the CLI can derive its flags from it quickly."""
+"""`EngineArgs` and `ServerLimits`. The CLI derives flags from them, so this imports neither torch nor FastAPI."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from tiltlm_engine.base.fields import Flag, Integer, Params, param
+from tiltlm_engine.base.fields import Flag, Index, Integer, Number, Params, param
+from tiltlm_engine.base.files import MAX_LINE
 
 DEFAULT_MAX_BATCH = {"cpu": 64, "cuda": 256}
 
@@ -22,3 +23,13 @@ class EngineArgs(Params):
     cuda_graphs: Annotated[Flag, param("On CUDA with Triton, replay steps as graphs")] = True
     warm_up: Annotated[Flag, param("On CUDA with Triton, compile and capture before the first request")] = True
     allow_paths: Annotated[Flag, param("Let requests name files, and not only registered assets")] = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerLimits(Params):
+    max_queue: Annotated[Index, param("Samples that may wait beyond a full batch. More get 429")] = 1024
+    max_body: Annotated[Integer, param("Bytes in a body. More get 413", ge=1, le=MAX_LINE)] = MAX_LINE
+    max_reply: Annotated[Integer, param("Bytes that a reply may come to, by an estimate", ge=1)] = 1 << 25
+    max_work: Annotated[Integer | None, param("Token passes that one request may need. Left out: any", ge=1)] = None
+    timeout: Annotated[Number, param("Seconds for a request, its wait included", gt=0, le=1e9)] = 600.0
+    stall_timeout: Annotated[Number, param("Seconds for which a reader may take nothing", gt=0, le=1e9)] = 30.0

@@ -14,12 +14,12 @@ from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import check
 from tiltlm_engine.base.shared_table import SharedTable
 from tiltlm_engine.controls.base import ModelControl, VectorControl
-from tiltlm_engine.controls.bias import BiasMaker, BiasState
+from tiltlm_engine.controls.bias import BiasCache, BiasState
 from tiltlm_engine.controls.builtin import BiasControl, Scope
 from tiltlm_engine.requests.request import Controls
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 from tiltlm_kernels import BiasRows
-from tiltlm_kernels.sampling.bias import mask_words
+from tiltlm_kernels.sampling.bias import num_mask_words
 from tiltlm_kernels.sampling.torch_scores import biased_scores
 from tiltlm_kernels.transfer import upload
 
@@ -37,12 +37,12 @@ def parse_bias_controls(value: Any) -> list[BiasControl]:
     return list(controls)
 
 
-class HostedBias:
+class LogitsBiaser:
     def __init__(self, tokenizer: Any, allow_paths: bool) -> None:
         self.vocabulary = Vocabulary(tokenizer)
         self.assets = Assets(self.vocabulary, allow_paths)
         self._special_ids = frozenset(tokenizer.all_special_ids)
-        self._maker = BiasMaker()
+        self._maker = BiasCache()
         self._tables: dict[torch.device, SharedTable] = {}
 
     def start(
@@ -80,7 +80,7 @@ def upload_bias_rows(table: SharedTable, states: Sequence[BiasState]) -> BiasRow
     table.remove([0])  # the whole batch holds its rows as slot 0
     shape = len(states), max(len(state.terms) for state in states)
     rows, scale, once = np.full(shape, -1, np.int32), np.zeros(shape, np.float32), np.zeros(shape, bool)
-    used = np.zeros((len(states), mask_words(table.values.shape[1])), np.int32)
+    used = np.zeros((len(states), num_mask_words(table.values.shape[1])), np.int32)
     for b, state in enumerate(states):
         for i, term in enumerate(state.terms):
             rows[b, i], scale[b, i], once[b, i] = table.add(0, term.row, term.row.write), term.scale, term.once

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import text_lines
+from tiltlm_engine.base.files import open_lines
 
 FORMAT_VERSION = 1
 LOAD_FORMAT = "tiltlm-load"
@@ -26,14 +26,14 @@ Report = Mapping[str, Any]
 
 def read_report(path: Path, is_load: bool) -> Report:
     _import_scipy_stats()  # fail before the benchmark runs, if it is missing
-    with text_lines(path) as lines:
+    with open_lines(path) as lines:
         try:
             report = json.loads("".join(lines))
             if report["format_version"] != FORMAT_VERSION:
                 raise TiltError(f"it has format version {report['format_version']}; upgrade tiltlm to read it")
             if (report.get("format") == LOAD_FORMAT) != is_load:
                 raise TiltError(f"it was made {'without' if is_load else 'with'} --rate")
-            if not (cases(report) and isinstance(report["hardware"], dict)):
+            if not (rounds_by_case(report) and isinstance(report["hardware"], dict)):
                 raise KeyError
         except TiltError:
             raise
@@ -42,21 +42,21 @@ def read_report(path: Path, is_load: bool) -> Report:
     return report
 
 
-def cases(report: Report) -> dict[str, Sequence[Report]]:
+def rounds_by_case(report: Report) -> dict[str, Sequence[Report]]:
     """Returns the rounds' metrics for each batch size or request rate. The first release stored only their summary."""
     if report.get("format") == LOAD_FORMAT:
-        return {load_case(result["request_rate"]): result["rounds"] for result in report["results"]}
+        return {load_case_name(result["request_rate"]): result["rounds"] for result in report["results"]}
     return {
-        batch_case(x["rows"], x["prompt_tokens"], x["new_tokens"]): x["tiltlm"].get("rounds", [x["tiltlm"]])
+        batch_case_name(x["rows"], x["prompt_tokens"], x["new_tokens"]): x["tiltlm"].get("rounds", [x["tiltlm"]])
         for x in report["results"]
     }
 
 
-def load_case(rate: float | str) -> str:
+def load_case_name(rate: float | str) -> str:
     return f"{float(rate):g} a second"
 
 
-def batch_case(rows: int, prompt_tokens: int, new_tokens: int) -> str:
+def batch_case_name(rows: int, prompt_tokens: int, new_tokens: int) -> str:
     return f"{rows} x {prompt_tokens}+{new_tokens}"
 
 
@@ -66,8 +66,8 @@ def compare(old: Report, new: Report, tolerance: float) -> dict[str, Any]:
     warnings = [f"the hardware differs: {name} was {was}, and is {now}" for name, was, now in pairs if was != now]
     # Other hardware or another torch changes the machine's speed for good, so that change is not normalised away.
     same_setup = not warnings and old.get("versions", {}).get("torch") == new.get("versions", {}).get("torch")
-    old_cases, changes, failing = cases(old), [], []
-    for case, rounds in cases(new).items():
+    old_cases, changes, failing = rounds_by_case(old), [], []
+    for case, rounds in rounds_by_case(new).items():
         for name, confidence in (LOAD_METRICS if new.get("format") == LOAD_FORMAT else BATCH_METRICS).items():
             sides = [[metrics for metrics in side if metrics.get(name)] for side in (old_cases.get(case, []), rounds)]
             if sides[0] and len(sides[1]) > 1:

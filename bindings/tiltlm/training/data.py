@@ -8,7 +8,7 @@ from typing import Any
 
 from tiltlm_engine.base import tables
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.tables import NUMBER, Table, as_number, as_string, open_table, places_named, tell_guess
+from tiltlm_engine.base.tables import NUMBER, Table, find_columns, log_guess, open_table, parse_number, parse_text
 
 TEXT_COLUMNS = ("text", "sentence", "review", "content", "comment", "phrase")
 LABEL_COLUMNS = ("label", "class", "sentiment", "category", "target", "topic")
@@ -26,10 +26,10 @@ def read_texts(path: Path, column: str | None = None, default_names: Sequence[st
         last_line = None if table.format or column else table.obvious_header_line()
         if not table.find_header(names, last_line=last_line) and table.format:
             table.find_separator()
-        name = table.column(names, "--text-column", or_only=not (column and table.format))
+        name = table.column(names, "--text-column", allow_single=not (column and table.format))
         if table.separator and not (table.format and table.has_names):
-            tell_guess(path, f"line {table.header_line} as a header" if table.has_names else "its first row as data")
-        if texts := [text for location, [cell] in table.select(name) if (text := as_string(location, cell))]:
+            log_guess(path, f"line {table.header_line} as a header" if table.has_names else "its first row as data")
+        if texts := [text for location, [cell] in table.select(name) if (text := parse_text(location, cell))]:
             return texts
         raise TiltError("it is empty")
 
@@ -59,12 +59,12 @@ def read_labelled(
             rows = _headerless_rows(table, text_column, label_column, bool(pair))
         if not rows:
             raise TiltError("it holds no examples")
-        if empty := next((location for location, (text, _) in rows if not as_string(location, text)), None):
+        if empty := next((location for location, (text, _) in rows if not parse_text(location, text)), None):
             raise TiltError(f"{empty} has no text")
         names = normalise_labels([(location, label) for location, (_, label) in rows], [*known_labels, *pair])
         if tables.TOTAL.fullmatch(str(rows[-1][1][0]).strip()) and names.count(names[-1]) == 1:
             raise TiltError(f"{rows[-1][0]} is a total, and no example; remove it")
-        return [(as_string(location, text), name) for (location, (text, _)), name in zip(rows, names, strict=True)]
+        return [(parse_text(location, text), name) for (location, (text, _)), name in zip(rows, names, strict=True)]
 
 
 def _split_fasttext_line(line: str) -> list[Any]:
@@ -73,21 +73,21 @@ def _split_fasttext_line(line: str) -> list[Any]:
     return [FASTTEXT_LABEL.sub("", line), None if len(labels) > 1 else "".join(labels)]
 
 
-def plain_label(label: object) -> str:
+def normalise_label(label: object) -> str:
     """Returns the label as stripped text, with one spelling for a whole number: 1.0, `1.` and `1,0` are 1."""
     name = str(label).strip()
     is_float = NUMBER.fullmatch(name) and re.search(r"[.eE−]|,00?$", name)
-    return str(int(as_number(name))) if is_float and as_number(name).is_integer() else name
+    return str(int(parse_number(name))) if is_float and parse_number(name).is_integer() else name
 
 
 def normalise_labels(labels: Sequence[tuple[str, Any]], known: Collection[str] = ()) -> list[str]:
     """Normalises the labels of (location, label) pairs. One that means a missing value is refused, unless `known`."""
-    names = ["" if label is None or isinstance(label, list | dict) else plain_label(label) for _, label in labels]
+    names = ["" if label is None or isinstance(label, list | dict) else normalise_label(label) for _, label in labels]
     distinct = set(names)
     doubtful = {name for name in distinct if MISSING_NUMBER.fullmatch(name)}
     missing = {name for name in distinct if tables.MISSING.fullmatch(name)}
     missing |= doubtful if all(map(NUMBER.fullmatch, distinct - doubtful - missing)) else set()
-    missing -= {name for name in missing if places_named(known, [name])}
+    missing -= {name for name in missing if find_columns(known, [name])}
     for (location, _), name in zip(labels, names, strict=True):
         if name in missing:
             reason = f"only {name!r}, a missing value" if name else "or several"
@@ -98,7 +98,7 @@ def normalise_labels(labels: Sequence[tuple[str, Any]], known: Collection[str] =
 def _pair_rows(table: Table, pair: Sequence[str]) -> Rows:
     """Returns two labelled rows for each pair. One that lacks a side is left out whole, so that the sets stay alike."""
     rows = list(table.select(table.column(pair[:1], "--toward"), table.column(pair[1:], "--away")))
-    if incomplete := {location: None for location, texts in rows if not all(as_string(location, x) for x in texts)}:
+    if incomplete := {location: None for location, texts in rows if not all(parse_text(location, x) for x in texts)}:
         message = "%s: left out %d of %d pairs, which lack a side, the first on %s"
         logging.getLogger("tiltlm").warning(message, table.path, len(incomplete), len(rows), next(iter(incomplete)))
     return [(location, [texts[i], pair[i]]) for location, texts in rows if location not in incomplete for i in (0, 1)]
@@ -108,17 +108,17 @@ def _headerless_rows(table: Table, text: str | None, label: str | None, may_be_p
     """Returns (text, label) rows by column number. By default the labels are the column with the fewest values."""
     rows = list(table.records()) if table.find_separator() else []
     columns = [name for name in table.header if any(row.get(name) != "" for _, row in rows)]
-    known = [x for x in columns if places_named(TEXT_COLUMNS + LABEL_COLUMNS, [str(rows[0][1].get(x))])]
+    known = [x for x in columns if find_columns(TEXT_COLUMNS + LABEL_COLUMNS, [str(rows[0][1].get(x))])]
     has_header = any(all(row.get(x) != rows[0][1][x] for _, row in rows[1:]) for x in known)  # a label would recur
     pair_hint = ", or a pair's two columns with --toward and --away" * may_be_pairs
     is_clear = (len(columns) == 2 or (columns[2:] and text)) and {text, label} <= {*columns, None}
     if not is_clear or (has_header and not (text or label)):
         raise TiltError(
-            f"no header names a text and a label column (it {table.beginning()}); give their names or numbers with "
+            f"no header names a text and a label column (it {table.describe()}); give their names or numbers with "
             f"--text-column and --label-column{pair_hint}, or give one label to all its texts as LABEL=FILE"
         )
     if has_header:
-        tell_guess(table.path, f"{rows.pop(0)[0]} as a header")
+        log_guess(table.path, f"{rows.pop(0)[0]} as a header")
     guessed = not (text and label)
     if not label:
         num_values = {x: len({str(row.get(x)).strip().lower() for _, row in rows}) for x in columns if x != text}
@@ -126,9 +126,9 @@ def _headerless_rows(table: Table, text: str | None, label: str | None, may_be_p
         fitting = [x for x in num_values if 1 < num_values[x] <= len(rows) / 2] if columns[2:] else fewest
         if len(fitting) != 1:
             advice = f"give its number with --label-column{pair_hint}"
-            raise TiltError(f"it is not plain which column holds the labels (it {table.beginning()}); {advice}")
+            raise TiltError(f"it is not plain which column holds the labels (it {table.describe()}); {advice}")
         label = fitting[0]
     text = text or next(name for name in columns if name != label)
     if guessed:
-        tell_guess(table.path, f"column {text} as the text and column {label} as the label, with no header")
+        log_guess(table.path, f"column {text} as the text and column {label} as the label, with no header")
     return [(location, [row.get(text), row.get(label)]) for location, row in rows]

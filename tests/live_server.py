@@ -38,7 +38,7 @@ class HeldBias(BiasControl):
         return [0.0] * scope.vocabulary.size
 
 
-LONG = {"prompt": "The", "max_tokens": 1000, "ignore_eos": True, "controls": [{"type": "held_step"}]}
+LONG_REQUEST = {"prompt": "The", "max_tokens": 1000, "ignore_eos": True, "controls": [{"type": "held_step"}]}
 
 
 def engine_with_assets(**options):
@@ -85,7 +85,7 @@ class LiveServer:
 
 
 @contextlib.contextmanager
-def served(engine=None, parent_app=None, **options):
+def run_server(engine=None, parent_app=None, **options):
     """Runs a server during the block, and yields a `LiveServer`. With `parent_app`, it is mounted at /llm."""
     for gate in GATES.values():
         gate.clear()

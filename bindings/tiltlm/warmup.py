@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tiltlm_engine.assets.heads.head import Head
-from tiltlm_engine.assets.vectors.vector import Vector
+from tiltlm_engine.assets.heads import Head
+from tiltlm_engine.assets.vectors import Vector
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.builtin import PPLM, Guidance, LogitBias, Lookahead, Steer
 from tiltlm_engine.controls.pplm.params import MAX_HORIZON
@@ -27,7 +27,7 @@ from tiltlm_kernels.transfer import download
 PROMPT = [1, 2, 3] * 6  # long enough to take the quantised matmul kernel for large batches
 CHECKED_TOKENS = 4  # one from the prefill, one while capturing, and two replayed
 StepRecord = tuple[np.ndarray, int]  # a step's last logits, and its sampled token
-DRAWS: dict[str, dict[str, Any]] = {
+SAMPLER_CASES: dict[str, dict[str, Any]] = {
     "plain steps": {},
     "biased steps": {"controls": [LogitBias({0: 1.0}, once=True)]},
     "steps with penalties": {"repetition_penalty": 1.5},
@@ -39,13 +39,13 @@ def warm_up(core: Core) -> None:
     runner = core.runner if isinstance(core.runner, ModelRunner) else None
     started, logger = time.perf_counter(), logging.getLogger("tiltlm")
     logger.info("warming up: compiling kernels, which are then kept on disk, and capturing graphs")
-    controls = _model_controls(runner) if runner else {}
-    stages = [(name, partial(_check, core, name, fields)) for name, fields in (controls | DRAWS).items()]
+    controls = _control_cases(runner) if runner else {}
+    stages = [(name, partial(_check_graphs, core, name, fields)) for name, fields in (controls | SAMPLER_CASES).items()]
     if runner and core.config.weights:
         stages.append(("PPLM", partial(_compile_large_backward, core, runner, controls["PPLM"]["controls"][0])))
     if runner:  # a request for logprobs stands for all those that sample outside the forward pass's graph
-        sweeps = DRAWS | {"other steps": {"logprobs": 0}}
-        stages += [(f"{name} of each size", partial(_sweep, core, fields)) for name, fields in sweeps.items()]
+        sweeps = SAMPLER_CASES | {"other steps": {"logprobs": 0}}
+        stages += [(f"{name} of each size", partial(_capture_graphs, core, fields)) for name, fields in sweeps.items()]
     try:
         for number, (name, stage) in enumerate(stages, 1):
             _show_progress(f"warming up, {number} of {len(stages)}: {name}")
@@ -62,7 +62,7 @@ def warm_up(core: Core) -> None:
     logger.info("warmed up in %.1f s", time.perf_counter() - started)
 
 
-def _model_controls(runner: ModelRunner) -> dict[str, dict[str, Any]]:
+def _control_cases(runner: ModelRunner) -> dict[str, dict[str, Any]]:
     """Returns request fields for each control that runs inside the model, with a random head and vector."""
     hidden_size = runner.model.embed_tokens.shape[1]
     weight = torch.randn(2, hidden_size, generator=torch.Generator().manual_seed(0)) / hidden_size
@@ -76,17 +76,17 @@ def _model_controls(runner: ModelRunner) -> dict[str, dict[str, Any]]:
     return {name: {"controls": [control]} for name, control in controls.items()}
 
 
-def _check(core: Core, name: str, fields: dict[str, Any]) -> None:
+def _check_graphs(core: Core, name: str, fields: dict[str, Any]) -> None:
     """Runs a request eagerly and then with CUDA graphs, and turns all graphs off if the results differ."""
     request, runner = Request(PROMPT, max_tokens=CHECKED_TOKENS, ignore_eos=True, seed=0, **fields), core.runner
     if not (isinstance(runner, ModelRunner) and runner.graphs.enabled):
         _run_isolated(core, request)
         return
     with runner.graphs.paused():
-        eager = _steps(core, runner, request)
+        eager = _record_steps(core, runner, request)
     tolerance = torch.finfo(runner.model.dtype).eps ** 0.5
     try:
-        mismatch = _describe_mismatch(eager, _steps(core, runner, request), tolerance)
+        mismatch = _describe_mismatch(eager, _record_steps(core, runner, request), tolerance)
     except RequestError as error:
         if error.code == "out_of_memory":
             raise
@@ -108,7 +108,7 @@ def _describe_mismatch(eager: list[StepRecord], replayed: list[StepRecord], tole
     return None
 
 
-def _steps(core: Core, runner: ModelRunner, request: Request) -> list[StepRecord]:
+def _record_steps(core: Core, runner: ModelRunner, request: Request) -> list[StepRecord]:
     lm_head, logits = runner.model.lm_head, list[np.ndarray]()
     lm_head.probe = probe = torch.zeros(lm_head.vocab_size, dtype=torch.float32, device=runner.device)
     try:
@@ -133,7 +133,7 @@ def _run_isolated(core: Core, request: Request, after_step: Callable[[], object]
         core.restart()
 
 
-def _sweep(core: Core, fields: dict[str, Any]) -> None:
+def _capture_graphs(core: Core, fields: dict[str, Any]) -> None:
     """Captures a graph for each batch size bucket, by running a full batch that shrinks by a bucket each step."""
     max_batch = core.config.max_batch
     sizes = {min(batch_size_bucket(rows), max_batch) for rows in range(1, max_batch + 1)}

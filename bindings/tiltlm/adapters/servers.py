@@ -10,14 +10,14 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from tiltlm.hosts.bias import HostedBias, parse_bias_controls
+from tiltlm.adapters.bias import LogitsBiaser, parse_bias_controls
 from tiltlm.plugins import import_plugin
 from tiltlm_engine.assets.corpus.context import match_context
 from tiltlm_engine.assets.corpus.index import Corpus
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.base.fields import Items, check, refuse
 from tiltlm_engine.base.files import is_safetensors
-from tiltlm_engine.controls.bias import REMEMBERED_ROWS, BiasState
+from tiltlm_engine.controls.bias import MAX_CACHED_ROWS, BiasState
 from tiltlm_engine.controls.builtin import NIWF, PPMI, BiasControl, Valence
 
 
@@ -52,11 +52,11 @@ def validate_arguments(arguments: Mapping[str, Any]) -> None:
             _validate_ppmi_context(paths[name], tuple(control.context), control.variants)
 
 
-def create_server_biaser(tokenizer: Any) -> HostedBias:
+def create_server_biaser(tokenizer: Any) -> LogitsBiaser:
     """Returns a biaser whose requests may name the assets in TILTLM_ASSETS, and no paths."""
     if tokenizer is None:
         raise TiltError("tiltlm's controls need the tokenizer, and the server was started without one")
-    biaser = HostedBias(tokenizer, allow_paths=False)
+    biaser = LogitsBiaser(tokenizer, allow_paths=False)
     for name, path in _load_environment().items():
         biaser.assets.register(name, path)
     return biaser
@@ -65,7 +65,7 @@ def create_server_biaser(tokenizer: Any) -> HostedBias:
 class TrackedSequence:
     """The bias state of a host engine's sequence. Invalid controls set `error`, since nothing may raise mid-batch."""
 
-    def __init__(self, biaser: HostedBias, arguments: Mapping[str, Any], prompt: Sequence[int]) -> None:
+    def __init__(self, biaser: LogitsBiaser, arguments: Mapping[str, Any], prompt: Sequence[int]) -> None:
         self.num_output_tokens = 0
         self.error: str | None = None
         try:
@@ -97,7 +97,7 @@ def _load_environment() -> dict[str, str]:
         raise TiltError("""TILTLM_ASSETS must be JSON such as {"news": "news.safetensors"}""") from None
 
 
-@functools.lru_cache(REMEMBERED_ROWS)
+@functools.lru_cache(MAX_CACHED_ROWS)
 def _validate_ppmi_context(path: str, context: tuple[str, ...], variants: bool) -> None:
     """Raises if the corpus lacks the context. Cached, since it scans the index and blocks the server's front end."""
     if index := _load_index(path):

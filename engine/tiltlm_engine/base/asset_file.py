@@ -13,24 +13,24 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import is_safetensors, refuse_lfs_pointer, replacing
+from tiltlm_engine.base.files import atomic_write, is_safetensors, refuse_lfs_pointer
 
 VERSIONS = {"tiltlm-corpus": "1", "tiltlm-head": "1", "tiltlm-vector": "1"}  # by format
 MAX_HEADER_BYTES = 1 << 24
 DAMAGED = "it is damaged or cut off; fetch or make it again"
 
 
-def save_stored(path: str | os.PathLike[str], format: str, tensors: Mapping[str, Any], **metadata: str) -> None:
+def save_asset_file(path: str | os.PathLike[str], format: str, tensors: Mapping[str, Any], **metadata: str) -> None:
     arrays = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     metadata |= {"format": format, "format_version": VERSIONS[format], "crc32": _checksum(arrays)}
     try:
-        with replacing(Path(path)) as draft:
+        with atomic_write(Path(path)) as draft:
             save_file(arrays, draft, metadata)
     except SafetensorError as error:
         raise TiltError(f"cannot write {path}: {error}") from None
 
 
-def read_stored(path: Path, format: str, framework: str) -> tuple[dict[str, Any], dict[str, str]]:
+def read_asset_file(path: Path, format: str, framework: str) -> tuple[dict[str, Any], dict[str, str]]:
     """Returns the tensors and metadata, after checking the format, its version and the checksum, if there is one."""
     with safe_open(path, framework) as file:
         metadata = file.metadata() or {}
@@ -47,7 +47,7 @@ def read_stored(path: Path, format: str, framework: str) -> tuple[dict[str, Any]
 
 
 @contextlib.contextmanager
-def loading(path: str | os.PathLike[str], kind: str) -> Iterator[Path]:
+def load_errors(path: str | os.PathLike[str], kind: str) -> Iterator[Path]:
     """Checks that the file exists. Errors in the `with` body become a `TiltError` that names it and its `kind`."""
     if not os.path.isfile(path):
         raise TiltError(f"there is no {kind} file {path}")
@@ -59,7 +59,7 @@ def loading(path: str | os.PathLike[str], kind: str) -> Iterator[Path]:
         raise TiltError(f"{path} is not a readable {kind}: {cause}") from None
 
 
-def stored_format(path: Path) -> str | None:
+def read_format(path: Path) -> str | None:
     """Returns a file's format name, or None. It reads only the header, so that it works on a damaged file."""
     if not is_safetensors(path):
         return None

@@ -1,4 +1,4 @@
-"""Builds responses in OpenAI's format, with tiltlm's extra fields beside the standard ones."""
+"""Builds responses and errors in OpenAI's format, with tiltlm's extra fields beside the standard ones."""
 
 import dataclasses
 import itertools
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.outputs import Chunk, Completion
 from tiltlm_engine.requests.prompt_logprobs import LOWEST
 from tiltlm_engine.text.vocabulary import Vocabulary
@@ -16,10 +17,31 @@ from tiltlm_engine.text.vocabulary import Vocabulary
 SAMPLE_FIELDS = "seed", "score", "label", "target", "warnings"
 PROMPT_FIELDS = "prompt_token_ids", "prompt_logprobs", "prompt_top_logprobs"
 LogprobEntry = tuple[int, float, list[tuple[int, float]]]  # token id, its logprob, and that position's top logprobs
+STATUS_BY_CODE = {  # any other code is a client error, and gets 400
+    "invalid_api_key": 401,
+    "cross_site": 403,
+    "model_not_found": 404,
+    "timeout": 408,
+    "body_too_large": 413,
+    "queue_full": 429,
+    "model_failed": 500,
+    "out_of_memory": 503,
+    "engine_stopped": 503,
+}
+ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+
+
+def http_status(error: RequestError) -> int:
+    return STATUS_BY_CODE.get(error.code, 400)
+
+
+def error_body(error: RequestError) -> dict[str, Any]:
+    error_type = ERROR_TYPES.get(http_status(error), "invalid_request_error")
+    return {"error": {"message": error.message, "type": error_type, "param": error.field, "code": error.code}}
 
 
 @dataclass(frozen=True)
-class Reply:
+class ResponseBuilder:
     model: str
     chat: bool
     echo: bool
@@ -35,7 +57,7 @@ class Reply:
             "model": self.model,
         }
 
-    def whole(self, completions: Sequence[Completion]) -> dict[str, Any]:
+    def full_response(self, completions: Sequence[Completion]) -> dict[str, Any]:
         """Returns the body of a non-streaming response, with a choice for each completion."""
         choices = []
         for index, completion in enumerate(completions):

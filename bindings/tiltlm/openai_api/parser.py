@@ -63,8 +63,8 @@ def parse_request(body: bytearray, chat: bool, model: str, ignore_tools: bool) -
     fields = _parse_json_object(body)
     check_model(fields.pop("model", model), model)
     stream, include_usage = _pop_stream_options(fields)
-    fields, echo = translated(fields, chat, ignore_tools)
-    prompts = [None] if chat else prompts_in(fields["prompt"])
+    fields, echo = translate_body(fields, chat, ignore_tools)
+    prompts = [None] if chat else split_prompts(fields["prompt"])
     request = Request.from_dict(with_route_defaults(fields | {"prompt": prompts[0]}))
     if len(prompts) * request.n > MAX_SAMPLES:
         raise RequestError("prompt", f"prompts times n must be at most {MAX_SAMPLES:,}")
@@ -72,7 +72,7 @@ def parse_request(body: bytearray, chat: bool, model: str, ignore_tools: bool) -
     return ApiRequest(requests=requests, chat=chat, stream=stream, include_usage=include_usage, echo=echo)
 
 
-def translated(body: dict[str, Any], chat: bool, ignore_tools: bool) -> tuple[dict[str, Any], bool]:
+def translate_body(body: dict[str, Any], chat: bool, ignore_tools: bool) -> tuple[dict[str, Any], bool]:
     """Returns the body's fields under tiltlm's names, and its `echo` flag. Rejects unsupported parameters."""
     fields = {name: value for name, value in body.items() if value is not None and name != "parallel_tool_calls"}
     for name, choice_field in (("tools", "tool_choice"), ("functions", "function_call")):
@@ -104,7 +104,7 @@ def with_route_defaults(body: dict[str, Any]) -> dict[str, Any]:
     """Returns `Request` fields from a translated body, with OpenAI's defaults, the cache salt and `logit_bias`."""
     fields = {"max_tokens": OPEN_ENDED if "messages" in body else DEFAULT_COMPLETION_TOKENS, **body}
     fields = {name: value for name, value in fields.items() if name not in TENANT_FIELDS}
-    fields["cache_salt"] = tenant(body)
+    fields["cache_salt"] = tenant_cache_salt(body)
     controls = check("controls", fields.get("controls") or [], Controls)
     if (bias := fields.pop("logit_bias", {})) != {}:
         fields["controls"] = [*(fields.get("controls") or ()), {"type": "logit_bias", "bias": _parse_bias(bias).bias}]
@@ -115,7 +115,7 @@ def with_route_defaults(body: dict[str, Any]) -> dict[str, Any]:
     return fields if has_top_k else fields | {"top_k": 0}
 
 
-def tenant(fields: dict[str, Any]) -> str | None:
+def tenant_cache_salt(fields: dict[str, Any]) -> str | None:
     """Returns a cache salt that differs whenever any of `TENANT_FIELDS` does, or None if all are empty."""
     identity = {name: fields[name] for name in TENANT_FIELDS if fields.get(name) not in (None, "")}
     for name in (name for name, value in identity.items() if type(value) not in (str, int)):
@@ -165,7 +165,7 @@ def _translate_message(message: dict[str, Any]) -> dict[str, Any]:
     return {"role": "system" if role == "developer" else role, "content": content, **name_field}
 
 
-def prompts_in(prompt: Any) -> list[Any]:
+def split_prompts(prompt: Any) -> list[Any]:
     """Returns the prompts in a `prompt` field, which holds text, token ids, or a list of either."""
     return prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
 

@@ -14,7 +14,7 @@ from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 BATCH_CHARACTERS = 1 << 20
-REMEMBERED_CHARACTERS = 1 << 23  # of distinct pieces; past this, the piece cache is cleared
+MAX_CACHED_CHARACTERS = 1 << 23  # of distinct pieces; past this, the piece cache is cleared
 
 # Punctuation counts as a word, so that a phrase never spans a comma; a hyphen counts as a space.
 # Chinese and Japanese are written without spaces, so each of their characters stands alone.
@@ -33,7 +33,7 @@ def count_texts(texts: Iterable[str], vocabulary: Vocabulary) -> Corpus:
     pieces = _PieceCache(vocabulary, word_ids)
 
     for sentences in _sentence_batches(texts):
-        if pieces.num_characters > REMEMBERED_CHARACTERS:
+        if pieces.num_characters > MAX_CACHED_CHARACTERS:
             pieces = _PieceCache(vocabulary, word_ids)
         piece_ids, offsets = pieces.split(sentences)
 

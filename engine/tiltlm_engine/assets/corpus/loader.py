@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tiltlm_engine.assets.corpus.counting import count_texts
+from tiltlm_engine.assets.corpus.builder import count_texts
 from tiltlm_engine.assets.corpus.index import FORMAT, Corpus
 from tiltlm_engine.assets.corpus.sentences import unwrap_lines
+from tiltlm_engine.base.asset_file import VERSIONS
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import Text, check
-from tiltlm_engine.base.files import format_suffix, is_safetensors, text_lines
-from tiltlm_engine.base.stored import VERSIONS
-from tiltlm_engine.base.tables import BY_SUFFIX, as_string, open_table, tell_guess
+from tiltlm_engine.base.files import format_suffix, is_safetensors, open_lines
+from tiltlm_engine.base.tables import BY_SUFFIX, log_guess, open_table, parse_text
 from tiltlm_engine.models.loader.pretrained import load_tokenizer
 from tiltlm_engine.text.vocabulary import Vocabulary
 
@@ -102,15 +102,15 @@ def corpus_files(paths: Iterable[Path]) -> tuple[list[Path], list[Path]]:
 def read_texts(path: Path, field: str, on_read: Callable[[int], object]) -> Iterator[str]:
     """Yields the file's lines, or its records' `field`. `on_read` is called with the size of each read in bytes."""
     if format_suffix(path) not in BY_SUFFIX:
-        with text_lines(path, on_read) as lines:
+        with open_lines(path, on_read) as lines:
             yield from unwrap_lines(lines)
         return
     with open_table(path, on_read) as table:
         if table.find_header([field]) and not table.has_names:
-            tell_guess(path, "its first row as text, and not as a header")
+            log_guess(path, "its first row as text, and not as a header")
         is_array_of_texts = table.unit == "row" and not table.has_names
-        for location, [cell] in table.select(table.column([field], "--field", or_only=is_array_of_texts)):
-            yield as_string(location, cell)
+        for location, [cell] in table.select(table.column([field], "--field", allow_single=is_array_of_texts)):
+            yield parse_text(location, cell)
 
 
 def _load_vocabulary(tokenizer: Any) -> Vocabulary:

@@ -9,7 +9,7 @@ ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_sepa
 STACK_BYTES = 1 << 20  # less than the engine's threads have
 
 
-def compiled(tokenizer: Any, field: str, source: str) -> Any:
+def compile_matcher(tokenizer: Any, field: str, source: str) -> Any:
     """Returns llguidance's matcher, or the error message if the source does not compile."""
     from llguidance import LLMatcher, LLParserLimits, grammar_from
 
@@ -30,4 +30,4 @@ if __name__ == "__main__":
 
     threading.stack_size(STACK_BYTES)
     source = sys.stdin.buffer.read().decode()
-    threading.Thread(target=compiled, args=(LLTokenizer("byte"), sys.argv[1], source)).start()
+    threading.Thread(target=compile_matcher, args=(LLTokenizer("byte"), sys.argv[1], source)).start()

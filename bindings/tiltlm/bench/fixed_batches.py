@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tiltlm.bench.breakdown import profile_run
-from tiltlm.bench.limits import logits_reader, record_step_matmuls
+from tiltlm.bench.lower_bounds import logits_reader, record_step_matmuls
 from tiltlm.bench.peer import transformers_timer
 from tiltlm.bench.timing import latency_metrics, median_seconds, run_engine
 from tiltlm.engine import Engine, core_of
@@ -36,7 +36,7 @@ class Workload:
         return [Request.from_dict({"prompt": prompt, "seed": seed, **shared}) for seed, prompt in prompts]
 
 
-def measure(
+def measure_batches(
     engine: Engine,
     workloads: Sequence[Workload],
     load_peer: Callable[[], Any] | None,

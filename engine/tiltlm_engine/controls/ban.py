@@ -130,7 +130,7 @@ class State(NamedTuple):
     partial: bytes = b""  # the first bytes of an incomplete character
 
 
-class Phrases:
+class Automaton:
     def __init__(self, index: TokenIndex, phrases: Collection[str], stems: set[str], stop_ids: frozenset[int]) -> None:
         """`phrases` are normalised. Those also in `stems` match whatever follows them. `stop_ids` end the output."""
         self.index, self._stems = index, stems
@@ -143,7 +143,7 @@ class Phrases:
         # By whether the text is in a word, where only a phrase that begins with no letter can begin.
         self._leading = {False: self._matches(index.leading, whole), True: self._matches(index.leading, symbols)}
         # Thousands of phrases may share a prefix such as "the ", which many states then have.
-        self._by_prefix = functools.lru_cache(MAX_PREFIXES)(lambda x: self._matches(index.leading, self._rests(x)))
+        self._by_prefix = functools.lru_cache(MAX_PREFIXES)(lambda x: self._matches(index.leading, self._suffixes(x)))
         self.mask = functools.lru_cache(MAX_STATES)(self._compute_mask)
 
     def start(self, before: str) -> State:
@@ -153,24 +153,24 @@ class Phrases:
 
     def _compute_mask(self, state: State, is_last: bool) -> TokenMask:
         """Bans the tokens that would make a phrase match, and penalises those after which the word must continue."""
-        banned, costly = np.zeros((2, self._width), bool)
+        banned, penalised = np.zeros((2, self._width), bool)
         is_complete = not self._phrases.isdisjoint(state.prefixes)
         seen = State() if state.partial else state  # as seen by a token that leaves the character invalid
-        for banned_ids, costly_ids in (self._inner, self._leading[seen.in_word], *map(self._by_prefix, seen.prefixes)):
-            banned[banned_ids] = costly[costly_ids] = True
+        for ban_ids, penalty_ids in (self._inner, self._leading[seen.in_word], *map(self._by_prefix, seen.prefixes)):
+            banned[ban_ids] = penalised[penalty_ids] = True
         if is_complete:
             banned[slice(None) if state.partial else self._word_breaks] = True
         if is_complete and is_last:  # half a character would be shown as U+FFFD, which ends the word
             banned[self.index.leading.open.get("", [])] = True
         for token in self.index.continuations if state.partial else ():
             next_state, banned[token] = self.consume(state, self.index.token_bytes[token])
-            costly[token] = not self._phrases.isdisjoint(next_state.prefixes)
+            penalised[token] = not self._phrases.isdisjoint(next_state.prefixes)
         if is_last:
-            banned |= costly
+            banned |= penalised
         mask = np.packbits(~banned, bitorder="little").view(np.int32)
-        return TokenMask(mask, costly=np.flatnonzero(costly & ~banned), cost=COMPLETION_PENALTY)
+        return TokenMask(mask, penalised_ids=np.flatnonzero(penalised & ~banned), penalty=COMPLETION_PENALTY)
 
-    def _rests(self, prefix: str) -> Iterator[tuple[str, str]]:
+    def _suffixes(self, prefix: str) -> Iterator[tuple[str, str]]:
         """Yields (remaining text, phrase) for each phrase that is longer than `prefix` and starts with it."""
         for phrase in _with_prefix(self._sorted, prefix):
             if phrase != prefix:
@@ -200,14 +200,14 @@ class Phrases:
 
     def _matches(self, spans: TokenSpans, suffixes: Iterable[tuple[str, str]]) -> tuple[np.ndarray, np.ndarray]:
         """Given (suffix, phrase) pairs, returns the tokens that match at once, and those that do if the word ends."""
-        banned_ids, costly_ids = set[int](), set[int]()
+        banned_ids, penalised_ids = set[int](), set[int]()
         for suffix, phrase in suffixes:
             if phrase in self._stems:
                 banned_ids.update(*map(spans.open.__getitem__, _with_prefix(spans.sorted_open, suffix)))
             else:
                 banned_ids.update(spans.closed.get(suffix, ()))
-                (costly_ids if _is_letter(phrase[-1]) else banned_ids).update(spans.open.get(suffix, ()))
-        return np.fromiter(banned_ids, np.int64), np.fromiter(costly_ids, np.int64)
+                (penalised_ids if _is_letter(phrase[-1]) else banned_ids).update(spans.open.get(suffix, ()))
+        return np.fromiter(banned_ids, np.int64), np.fromiter(penalised_ids, np.int64)
 
 
 _token_index = functools.lru_cache(4)(TokenIndex)
@@ -216,19 +216,19 @@ _token_index = functools.lru_cache(4)(TokenIndex)
 @functools.lru_cache(16)
 def _compile(
     vocabulary: Vocabulary, phrases: tuple, ignore_case: bool, stop_letters: frozenset[str], stop_ids: frozenset[int]
-) -> Phrases:
+) -> Automaton:
     """Builds the automaton for the phrases, each also in its NFC and NFD forms."""
     forms = {*phrases, *(unicodedata.normalize(form, phrase) for phrase in phrases for form in ("NFC", "NFD"))}
     whole, stems = set[str](), set[str]()
     for form in forms:
         text, is_stem = STEM.subn("", _normalise(form.strip(), ignore_case))
         (stems if is_stem else whole).add(text.replace("\\*", "*"))
-    return Phrases(_token_index(vocabulary, ignore_case, stop_letters), whole | stems, stems, stop_ids)
+    return Automaton(_token_index(vocabulary, ignore_case, stop_letters), whole | stems, stems, stop_ids)
 
 
 @dataclass
 class BanMatcher:
-    automaton: Phrases
+    automaton: Automaton
     state: State
 
     def next_mask(self, is_last: bool) -> TokenMask:

@@ -1,5 +1,0 @@
-"""The old import path of `Workload`."""
-
-from tiltlm.bench.measuring import Workload
-
-__all__ = ["Workload"]
