@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime.jit import KernelInterface
 
-from tiltlm_engine.models import graphs
+from tiltlm_kernels import recorders
 
 aten = torch.ops.aten
 
@@ -85,4 +85,4 @@ class ReplayRecorder:
 
 
 def default_recorder(device, backend):
-    return ReplayRecorder() if backend == "triton" else graphs.default_recorder(device, backend)
+    return ReplayRecorder() if backend == "triton" else recorders.default_recorder(device, backend)

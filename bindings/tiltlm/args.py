@@ -19,7 +19,7 @@ class EngineArgs(Params):
         Integer | None, param("The most samples decoded together. Left out: 64, or 256 on CUDA", ge=1)
     ] = None
     cache_memory: Annotated[Any, param("The KV cache's budget, in bytes or as text such as `2GiB`")] = None
-    prefix_cache: Annotated[Flag, param("Keep finished requests' pages for prompts that begin alike")] = True
+    prefix_cache: Annotated[Flag, param("Keep finished requests' KV blocks for prompts that begin alike")] = True
     cuda_graphs: Annotated[Flag, param("On CUDA with Triton, replay steps as graphs")] = True
     warm_up: Annotated[Flag, param("On CUDA with Triton, compile and capture before the first request")] = True
     allow_paths: Annotated[Flag, param("Let requests name files, and not only registered assets")] = True

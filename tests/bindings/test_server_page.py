@@ -297,7 +297,7 @@ def test_json_of_the_wrong_shape_is_named_and_kept(page):
         cause = {"": "The box is empty", "{": "This is not JSON"}.get(text, "The box takes one object")
         assert page.text_content("#json-error").startswith(cause), text
         assert page.input_value("#json") == text
-    assert generate(page) == [""] and "must be mended" in page.text_content("#status")
+    assert generate(page) == [""] and "must be fixed" in page.text_content("#status")
     page.click("#reset")
     assert not page.text_content("#json-error") and read_request(page)["controls"] == [{"type": "niwf", "strength": 2}]
     assert not generate(page)[-1]

@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves
 from graph_helpers import make_graphs
 from tiltlm import PPLM, Guidance, Lookahead, Request
 from tiltlm.bench.random_models import random_head
-from tiltlm_engine.models.graphs import CudaRecorder, Graphs
+from tiltlm_engine.models.graphs import Graphs
+from tiltlm_kernels.recorders import CudaRecorder
 
 pytest.importorskip("triton")
 from meta_gpu import MetaGpu, step, submit

@@ -11,11 +11,11 @@ from torch.overrides import TorchFunctionMode
 
 from tiltlm.bench.timing import run_steps
 from tiltlm.engine import Engine, core_of
-from tiltlm_engine.models.graphs import CudaRecorder, record_without_gc
 from tiltlm_engine.requests.request import Request
 from tiltlm_engine.runners.model_runner import ModelRunner
 from tiltlm_engine.text.vocabulary import logit_width
 from tiltlm_kernels.matmul import Weight, linear
+from tiltlm_kernels.recorders import CudaRecorder, record_without_gc
 
 
 class MatmulRecorder(TorchFunctionMode):

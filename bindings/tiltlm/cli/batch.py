@@ -118,7 +118,7 @@ def batch(
     else:
         errors.print(printable(f"{stats.summary()}; results are in {output}" + f" and {job.table}" * bool(job.table)))
         if failed:
-            errors.print(f"{failed:,} of its records are errors; mend their rows, and add --retry-failed")
+            errors.print(f"{failed:,} of its records are errors; fix their rows, and add --retry-failed")
     raise typer.Exit(1 if failed else 0)
 
 

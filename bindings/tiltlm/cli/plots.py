@@ -41,7 +41,7 @@ def plot_batches(report: dict[str, Any], path: Path) -> None:
                 if series[0][name]:
                     axes.plot(rows, [result[name][metric] for result in series], style, c=colour, label=name + suffix)
         limits = [result["limit"]["products_ms"] for result in series]
-        panels["between_tokens_p50_ms"].plot(rows, limits, ".:", color=colour, label="products alone" + suffix)
+        panels["between_tokens_p50_ms"].plot(rows, limits, ".:", color=colour, label="matmuls alone" + suffix)
     ticks = sorted({result["rows"] for result in results})
     for metric, axes in panels.items():
         axes.set(xscale="log", yscale="log", xlabel="Rows", title=PANELS[metric])

@@ -8,7 +8,7 @@ SPEED_KEYS = "first_token_ms", *(f"between_tokens_p{percentile}_ms" for percenti
 def bench_lines(report: dict[str, Any]) -> list[str]:
     hardware, results = report["hardware"], report["results"]
     speeds = [["rows", "tokens", "", "first token", "p50", "p95", "p99", "tokens/s", ""]]
-    steps = [["rows", "tokens", *results[0]["step_shares"], "products", "logits read", "memory", "cache"]]
+    steps = [["rows", "tokens", *results[0]["step_shares"], "matmuls", "logits read", "memory", "cache"]]
     for result in results:
         size = [str(result["rows"]), f"{result['prompt_tokens']}+{result['new_tokens']}"]
         speeds.append([*size, "tiltlm", *(f"{result['tiltlm'][key]:,.1f}" for key in SPEED_KEYS), ""])

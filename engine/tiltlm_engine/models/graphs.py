@@ -6,11 +6,9 @@ a shape that is larger than all before it starts a new pool, and the others are 
 
 import contextlib
 import copy
-import gc
 import logging
 import math
-import threading
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, is_dataclass
 from typing import Any, NamedTuple
@@ -20,16 +18,13 @@ import torch
 from torch import Tensor
 
 from tiltlm_kernels.backends import next_power_of_2
-from tiltlm_kernels.tape import Tape
+from tiltlm_kernels.recorders import CaptureInvalidated, Recorder, record_without_gc
 from tiltlm_kernels.transfer import upload, upload_into
 
 MAX_EVENTS = 4096
 Key = tuple[Hashable, ...]
 # It must not modify its inputs, and every other tensor that it uses must keep its address, as weights do.
 Work = Callable[[Any], list[Tensor]]
-Captured = tuple[Callable[[], object], list[Tensor]]  # the replay, and the tensors that it leaves its results in
-_capture_lock = threading.Lock()
-_abandoned: list[torch.cuda.CUDAGraph] = []
 
 
 def batch_size_bucket(rows: int) -> int:
@@ -66,7 +61,7 @@ class _Graph(NamedTuple):
 
 
 class Graphs:
-    def __init__(self, recorder: "Recorder | None", device: torch.device) -> None:
+    def __init__(self, recorder: Recorder | None, device: torch.device) -> None:
         """With no recorder, everything runs eagerly."""
         self._recorder, self._device, self._paused = recorder, device, False
         self.events: deque[GraphEvent] = deque(maxlen=MAX_EVENTS)
@@ -199,79 +194,3 @@ def _flatten(items: Iterable[Any], key: list[Any], arrays: list[Any]) -> None:
             _flatten(vars(item).values(), key, arrays)
         else:
             key += (item,)
-
-
-class CaptureInvalidated(RuntimeError):
-    """CUDA did not complete a capture."""
-
-
-def record_without_gc(recorder: "Recorder", work: Callable[[], list[Tensor]], pool: str = "") -> Captured:
-    """Captures `work` with the garbage collector off, since freeing another engine's graph would break the capture."""
-    with _capture_lock:
-        was_enabled = gc.isenabled()
-        try:
-            gc.disable()
-            return recorder.record(work, pool)
-        finally:
-            if was_enabled:
-                gc.enable()
-
-
-class CudaRecorder:
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._handles = device, defaultdict[str, Any](torch.cuda.graph_pool_handle)
-        # cuBLAS keeps a stream's workspace in the pool of its first capture, so pools must not share a stream.
-        self._streams = defaultdict[str, torch.cuda.Stream](lambda: torch.cuda.Stream(device))
-
-    def record(self, work: Callable[[], list[Tensor]], pool: str) -> Captured:
-        """Captures `work` without running it. A pool's graphs share memory, so one overwrites another's results."""
-        # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.
-        graph, handle = torch.cuda.CUDAGraph(), self._handles[pool]
-        with torch.cuda.device(self._device), torch.cuda.stream(self._streams[pool]):
-            graph.capture_begin(handle, capture_error_mode="thread_local")
-            try:
-                return graph.replay, work()
-            finally:
-                try:
-                    graph.capture_end()
-                except RuntimeError as error:
-                    self._leave_capture_mode(graph, handle)
-                    raise CaptureInvalidated(error.__context__ or error) from error
-
-    def release(self, pool: str) -> None:
-        """Frees a pool whose graphs are gone. The cache is emptied, since a capture cannot use its idle blocks."""
-        self._handles.pop(pool, None)  # the pool was destroyed with its last graph
-        with _capture_lock:
-            torch.cuda.empty_cache()
-
-    def _leave_capture_mode(self, graph: torch.cuda.CUDAGraph, handle: Any) -> None:
-        """Cleans up a failed capture: torch 2.11's `capture_end` throws before it tells the allocators and the RNG."""
-        device = torch.cuda.current_device()
-        with contextlib.suppress(RuntimeError):  # raised where torch has done it
-            torch._C._cuda_endAllocateToPool(device, handle)
-            torch._C._cuda_releasePool(device, handle)
-            _abandoned.append(graph)  # the pinned-memory allocator keeps a pointer to it, which no API removes
-            completed = torch.cuda.CUDAGraph()  # only a completed capture takes the generator out of capture mode
-            completed.capture_begin(capture_error_mode="thread_local")
-            torch.zeros(1, device=self._device)  # torch warns of an empty graph
-            completed.capture_end()
-
-
-class TapeRecorder:
-    """Records CPU operations on a `Tape`. Recording also runs them, and each tape has its own memory."""
-
-    def record(self, work: Callable[[], list[Tensor]], pool: str) -> Captured:
-        tape = Tape()
-        return tape.replay, tape.record(work)
-
-    def release(self, pool: str) -> None:
-        pass
-
-
-Recorder = CudaRecorder | TapeRecorder
-
-
-def default_recorder(device: torch.device, backend: str) -> Recorder | None:
-    if backend == "triton":
-        return CudaRecorder(device) if device.type == "cuda" else None
-    return TapeRecorder() if device.type == "cpu" else None

@@ -44,5 +44,5 @@ class SamplingParams(Params):
     continue_final_message: Annotated[
         Flag | None, param("Go on with a chat's last turn. Left out: if it is the assistant's")
     ] = None
-    cache_salt: Annotated[Text | None, param("Only requests with equal salts share cached pages")] = None
+    cache_salt: Annotated[Text | None, param("Only requests with equal salts share cached KV blocks")] = None
     _fallbacks = FALLBACKS | {"top_k": DEFAULT_TOP_K}

@@ -9,7 +9,7 @@ import {toBatchCommand, toCurl, toPython} from "./recipes.js";
 import {appendReply, initialRequest, newSeed, parseRequest, parseScales, setChat, setMessages, copyStrengths, splitMessages, defaultTopK, withExplicitDefaults} from "./request.js";
 
 const NUMBER_FIELDS = {"tokens": "max_tokens", "temperature": "temperature", "top-k": "top_k", "seed": "seed"};
-const STORAGE_KEY = "tiltlm " + location.pathname, INVALID_JSON = "The JSON must be mended first.";
+const STORAGE_KEY = "tiltlm " + location.pathname, INVALID_JSON = "The JSON must be fixed first.";
 let running = null, untouched = true;
 let lastChat = null, undoJson = null;  // the JSON when "Chat" was last unticked, and before the last action
 let pendingInput = {};  // by id, the state of each field that was typed in while the JSON was broken
