@@ -25,10 +25,10 @@ class Beam:
 class BeamSearch:
     def __init__(self, batch: InputBatch, counters: Counters) -> None:
         self._batch, self._counters = batch, counters
-        self._beams: dict[Sequence, list[Beam]] = {}  # in the order of the sequence's slots
+        self._beams: dict[Sequence, list[Beam]] = {}  # each running search's live beams, in the order of its slots
 
     def advance(self, output: SamplerOutput, finished: list[Sequence]) -> Branches:
-        """Extends each search by a token. Searches that are done are appended to `finished`."""
+        """Extends each search by a token, and returns the forks to make. Ended searches are added to `finished`."""
         branches, previous, self._beams = {}, self._beams, {}
         for sequence in dict.fromkeys(map(self._batch.sequences.__getitem__, output.candidates)):
             request, length = sequence.request, self._batch.num_output_tokens(sequence.slots[0]) + 1
@@ -92,7 +92,7 @@ class BeamSearch:
 
 
 def _last_chunk(request: PreparedRequest, score: float, history: History) -> Chunk:
-    """The result for one finished beam."""
+    """Builds the final output chunk of a finished beam from `history`, a linked list of its tokens, newest first."""
     sequence = Sequence(replace(request, streams=False), 0)
     while history:
         token, history = history

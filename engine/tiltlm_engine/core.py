@@ -54,7 +54,7 @@ class Core:
     _pending: AsyncOutput | None  # the previous step's tokens, under async scheduling
 
     def __init__(self, model: Any, tokenizer: Any, config: EngineConfig) -> None:
-        """`model` is a transformers model, which is never modified."""
+        """Picks the native or the transformers runner for `model`, which is never modified, and builds the rest."""
         model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
         check_quantisation(model)
         self.config = config
@@ -124,7 +124,7 @@ class Core:
         return prepared
 
     def add_request(self, request: PreparedRequest, outbox: list[Chunk], streams: bool) -> None:
-        """Its chunks will be appended to `outbox`: one for each token if it `streams`, or else one for each output."""
+        """Queues a request. `outbox` gets its chunks: one for each token if it `streams`, else one for each output."""
         request.outbox, request.streams, request.num_unfinished = outbox, streams, request.params.n
         self._lock.commands.append(partial(self._add_request, request))
 
@@ -153,7 +153,7 @@ class Core:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._lock.commands or self._requests)
+        return bool(self._lock.commands or self._requests)  # commands: queued adds and cancellations
 
     @property
     def queue_is_short(self) -> bool:
@@ -161,7 +161,7 @@ class Core:
         return len(self.scheduler.waiting) + len(self._lock.commands) < self.config.max_batch
 
     def stats(self) -> Stats:
-        """Takes them under the lock, unless this thread is already inside a step."""
+        """Returns the queue and cache statistics, read under the lock unless this thread is already inside a step."""
         found: list[Stats] = []
         return found[0] if self._run_locked(lambda: found.append(self._stats())) else self._stats()
 
@@ -176,6 +176,7 @@ class Core:
         )
 
     def _run_locked(self, work: Callable[[], object], wait: bool = True) -> bool:
+        """Runs `work` under the engine lock, after a restart if earlier work raised. Returns whether it ran."""
         with deferring_sigint(), torch.inference_mode():
             return self._lock.run(work, self._restart, wait)
 
@@ -207,7 +208,7 @@ class Core:
                 self._pending = sampled
             else:
                 self._process_output(sampled.wait())
-        if self.quota.step_started is not None:
+        if self.quota.step_started is not None:  # this step ran throttled sequences, so its time is charged
             self.quota.end_step()
 
     def _process_output(self, output: SamplerOutput) -> None:
@@ -231,7 +232,7 @@ class Core:
             self._apply_batch_update()
 
     def _fail(self, failures: Failures) -> None:
-        """Ends each request with its error, unless it deserves another try."""
+        """Ends each request with its error. One that a shared KV block may have broken is queued again instead."""
         for request, error in failures.items():
             if request.handle not in self._requests:  # the previous step's output has finished it
                 continue
@@ -267,6 +268,7 @@ class Core:
         request.sequences = []
 
     def _restart(self) -> None:
+        """Saves the running sequences' tokens and rebuilds all other state, from which they then resume."""
         for sequence in self.scheduler.running:
             self.scheduler.save_output(sequence)
         self._requests = {handle: request for handle, request in self._requests.items() if request.num_unfinished}

@@ -31,7 +31,7 @@ class OutputProcessor:
             slots, token_ids = slots[healthy], token_ids[healthy]
         batch.set_pending(slots, token_ids)
         lengths = batch.num_tokens[slots]
-        if not (is_new := lengths > batch.num_known_tokens[slots]).all():  # the others are replaying
+        if not (is_new := lengths > batch.num_known_tokens[slots]).all():  # others redo tokens after preemption
             slots, token_ids, lengths = slots[is_new], token_ids[is_new], lengths[is_new]
 
         for slot in slots[lengths == batch.num_prompt_tokens[slots] + 1].tolist():
@@ -49,7 +49,7 @@ class OutputProcessor:
         self._counters.generated_tokens += len(slots)
         for sequence in finished:
             sequence.finish()
-            self._counters.generated_tokens -= sequence.request.scores_only
+            self._counters.generated_tokens -= sequence.request.scores_only  # max_tokens=0 discards its one token
         return finished, self.beam_search.advance(output, finished) if output.candidates else {}
 
     def fail(self, request: PreparedRequest, error: RequestError) -> None:

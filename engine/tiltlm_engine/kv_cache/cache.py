@@ -34,7 +34,7 @@ def blocks_for(num_tokens: Any) -> Any:
 
 
 def group_layers(specs: Sequence[KVCacheSpec]) -> list[list[int]]:
-    """The layers of each group. The last group of a window may be short, which wastes part of its blocks."""
+    """Splits the layers into equal groups that each have one sliding window. A short last group wastes memory."""
     counts = Counter(spec.sliding_window for spec in specs)
     fewest, most = min(counts.values()), max(counts.values())
     size = most if most < 1.5 * fewest else fewest
@@ -56,8 +56,8 @@ class KVCache:
     def __post_init__(self) -> None:
         groups, self.device, self.block_size = group_layers(self.specs), self.keys.device, self.keys.shape[4]
         placed = sorted((layer, group, i) for group, layers in enumerate(groups) for i, layer in enumerate(layers))
-        self.group_of = [group for _, group, _ in placed]  # by layer
-        self.layers = [LayerCache(self.keys[i], self.values[i]) for *_, i in placed]
+        self.group_of = [group for _, group, _ in placed]  # each layer's group, which shares a block table
+        self.layers = [LayerCache(self.keys[i], self.values[i]) for *_, i in placed]  # i: its index in its group
         self.windows = [self.specs[layers[0]].sliding_window for layers in groups]  # by group
         self.num_blocks, self.block_bytes = self.keys.shape[1] - 1, 2 * self.keys[:, 0].nbytes
         self.ops = load_backend(self.backend, self.device, "attention")
@@ -67,7 +67,7 @@ class KVCache:
     def allocate(
         cls, specs: Sequence[KVCacheSpec], memory: int, max_blocks: int, like: Tensor, *rest: Any
     ) -> "KVCache":
-        """With up to `max_blocks` for each group, in the dtype and on the device of `like`."""
+        """Allocates as many blocks as fit in `memory` bytes, up to `max_blocks` a group, typed and placed as `like`."""
         groups, (_, heads, dim, _) = group_layers(specs), specs[0]
         layers = max(map(len, groups))
         blocks = min(memory // (2 * layers * heads * dim * BLOCK_SIZE * like.itemsize), max_blocks * len(groups)) + 1
@@ -75,7 +75,7 @@ class KVCache:
         return cls(keys, like.new_empty(layers, blocks, heads, BLOCK_SIZE, dim), specs, *rest)
 
     def clear_tables(self) -> None:
-        """The tables have their full width from the start, so that a graph or a tape can point at them."""
+        """Makes empty block tables, at full width from the start so that captured graphs can keep their address."""
         shape = len(self.windows), self.num_rows, self.max_tokens // self.block_size + 2
         self.host_tables = np.zeros((MAX_COPIES, *shape), np.int64)  # the system commits only the pages that are used
         self.block_tables = torch.from_numpy(self.host_tables[0])  # [groups, rows, max blocks]: what the kernels read

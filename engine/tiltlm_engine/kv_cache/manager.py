@@ -1,4 +1,4 @@
-"""The block allocator: a pool with a prefix index, and each sequence's block tables. It holds no tensors."""
+"""The KV block allocator: a ref-counted pool with a prefix cache, and each sequence's block table per layer group."""
 
 import hashlib
 import heapq
@@ -27,10 +27,10 @@ class BlockPool:
 
     def __init__(self, size: int) -> None:
         self.size, self.ref_counts = size, [0] * (size + 1)
-        self.cached: dict[BlockKey, int] = {}
+        self.cached: dict[BlockKey, int] = {}  # the prefix cache: (hash, layer group, has hidden-state sums) to block
         self._key_of: dict[int, BlockKey] = {}
         self._empty = list(range(1, size + 1))  # a heap: taking the lowest leaves the rest of a CPU's memory untouched
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # cached but unreferenced, least recently used first
         self.resident: set[int] = set()  # ever written, and so taking a CPU's memory
 
     @property
@@ -53,7 +53,7 @@ class BlockPool:
             self.ref_counts[block] += 1
 
     def free(self, blocks: Sequence[int], keep_cached: bool) -> None:
-        """Drops a reference to each. The last will be evicted first, as they are no use without those before."""
+        """Drops a reference to each block. Later ones are evicted first, as they are no use without their prefix."""
         for block in reversed(blocks):
             self.ref_counts[block] -= 1
             if not self.ref_counts[block]:
@@ -62,6 +62,7 @@ class BlockPool:
                     self.evict([block])
 
     def cache(self, key: BlockKey, block: int) -> None:
+        """Enters a block in the prefix cache, unless it is the null block 0, or it or its key is already there."""
         if block and key not in self.cached and block not in self._key_of:
             self.cached[key], self._key_of[block] = block, key
 
@@ -97,25 +98,28 @@ class KVCacheManager:
     """A sequence has one block table for each layer group, and may have extra ones that grow and shrink with those."""
 
     def __init__(self, cache: KVCache, max_chunk: int, caches_prefixes: bool) -> None:
-        """`max_chunk` is the most tokens that one sequence runs in a step."""
+        """Manages the pool and block tables of `cache`. `max_chunk` is the most tokens a sequence runs in a step."""
         self.pool, self.block_bytes, self.updates = BlockPool(cache.num_blocks), cache.block_bytes, BlockUpdates()
         self.num_groups = len(cache.windows)
         self.has_windows = any(cache.windows)
         self._caches_prefixes = caches_prefixes
         self.num_blocks, self._num_tables = np.zeros((2, cache.num_rows), np.int64)  # by slot
-        self._by_copy = cache.host_tables
+        self._tables_by_copy = cache.host_tables
         self._tables = cache.host_tables.reshape(-1, *cache.host_tables.shape[2:])  # [copies * groups, slots, blocks]
         # By group: how many blocks attention reads before the current one.
-        self._reach = np.array([[max(blocks_for((window or 1 << 40) - 1), 1)] for window in cache.windows])
-        self._max_held = (self._reach[:, 0] + blocks_for(max_chunk) + 2).tolist()
+        self._window_blocks = np.array([[max(blocks_for((window or 1 << 40) - 1), 1)] for window in cache.windows])
+        self._max_held = (self._window_blocks[:, 0] + blocks_for(max_chunk) + 2).tolist()  # most blocks, by group
 
     def blocks_needed(self, num_tokens: int) -> int:
-        """The most that a sequence of this length holds at once, over all groups."""
+        """The most blocks that a sequence of this length holds at once, over all layer groups."""
         count = blocks_for(num_tokens)
         return sum([min(count, limit) for limit in self._max_held]) if self.has_windows else count
 
     def find_prefix(self, hashes: Sequence[bytes], needs_sums: bool) -> np.ndarray:
-        """[groups, blocks]: the longest cached prefix. A sliding group needs only the blocks in its last window."""
+        """Returns the longest cached prefix as [layer groups, blocks], with 0 for blocks before a sliding window.
+
+        With `needs_sums`, a block counts only if its sum of hidden states, for a classifier's mean, is stored too.
+        """
         cached, get, groups = self.pool.cached, self.pool.cached.get, range(self.num_groups)
         has_first = hashes and ((hashes[0], 0, needs_sums) in cached or (hashes[0], 0, True) in cached)
         if not (has_first or (hashes and self.has_windows)):
@@ -123,23 +127,27 @@ class KVCacheManager:
         found = np.array([[get((x, g, needs_sums)) or get((x, g, True), 0) for x in hashes] for g in groups])
         lengths = np.arange(1, found.shape[1] + 1)
         last_miss = np.maximum.accumulate(lengths * (found == 0), 1)  # as a length, so 0 means none
-        length = np.maximum.reduce(lengths * np.logical_and.reduce(last_miss <= np.maximum(lengths - self._reach, 0)))
-        return found[:, :length] * (lengths[:length] > length - self._reach)
+        is_usable = np.logical_and.reduce(last_miss <= np.maximum(lengths - self._window_blocks, 0))  # by length
+        length = np.maximum.reduce(lengths * is_usable)
+        return found[:, :length] * (lengths[:length] > length - self._window_blocks)
 
     def prefix_of(self, slot: int, position: int) -> np.ndarray | None:
-        """[groups, blocks]: a running sequence's blocks up to the one with `position`, if it still has that window."""
+        """A running sequence's blocks up to `position`, for a fork; None if a sliding window has freed one it needs."""
         last = position // BLOCK_SIZE
-        needed = np.arange(last + 1) >= last - self._reach
+        needed = np.arange(last + 1) >= last - self._window_blocks
         blocks = self._tables[: self.num_groups, slot, : last + 1] * needed
         return blocks if blocks[needed].all() else None
 
     def add(self, prefixes: dict[int, tuple[np.ndarray, int]], num_copies: int) -> None:
-        """Starts each slot on its shared blocks, and gives it new ones up to a length. Extra tables share none."""
+        """Fills new slots' block tables. `prefixes` has each one's cached blocks, and the tokens to make room for.
+
+        Tables past the first of `num_copies` are scratch space for a control such as PPLM, and get only new blocks.
+        """
         for blocks, _ in prefixes.values():  # first, so that no allocation evicts them
             self.pool.share(blocks[blocks > 0].tolist() if blocks.size else ())
         for slot, (blocks, length) in prefixes.items():
             self.num_blocks[slot], self._num_tables[slot] = blocks_for(length), self.num_groups * num_copies
-            tables = self._by_copy[:num_copies, :, slot, : self.num_blocks[slot]]
+            tables = self._tables_by_copy[:num_copies, :, slot, : self.num_blocks[slot]]
             is_new = tables == 0
             is_new[0, :, : blocks.shape[1]], is_new[1:, :, : blocks.shape[1]] = False, blocks > 0
             tables[0, :, : blocks.shape[1]], tables[is_new] = blocks, self._new_blocks(int(np.add.reduce(is_new, None)))
@@ -169,7 +177,7 @@ class KVCacheManager:
     def allocate(self, slots: np.ndarray, starts: np.ndarray, ends: np.ndarray, forked: np.ndarray) -> bool:
         """Gives each slot blocks to write positions [start, end), or returns False if there are too few."""
         new = (ends + BLOCK_SIZE - 1) // BLOCK_SIZE - self.num_blocks[slots]
-        copied = slots[forked & (starts % BLOCK_SIZE > 0)].tolist()
+        copied = slots[forked & (starts % BLOCK_SIZE > 0)].tolist()  # a fork's shared partial block is copied
         if not (copied or np.count_nonzero(new)):
             return True
         counts = new * self._num_tables[slots]
@@ -186,7 +194,7 @@ class KVCacheManager:
         return True
 
     def cache_blocks(self, slot: int, hashes: Sequence[bytes], start: int, end: int, has_sums: bool) -> None:
-        """Adds the blocks that positions [start, end) complete to the prefix index."""
+        """Adds the blocks that positions [start, end) fill to the prefix cache. `has_sums`: of their hidden states."""
         first, last = start // BLOCK_SIZE, end // BLOCK_SIZE
         for group, blocks in enumerate(self._tables[: self.num_groups, slot, first:last].tolist()):
             for block_hash, block in zip(hashes[first:last], blocks, strict=True):
@@ -197,7 +205,7 @@ class KVCacheManager:
         current = (ends - 1) // BLOCK_SIZE
         for row in np.flatnonzero(current > (starts - 1) // BLOCK_SIZE):
             tables = self._tables_of(slots[row])
-            reach = np.resize(self._reach, (len(tables), 1))
+            reach = np.resize(self._window_blocks, (len(tables), 1))
             outside = (np.arange(tables.shape[1]) < current[row] - reach) & (tables > 0)
             self.pool.free(tables[outside].tolist(), self._caches_prefixes)
             tables[outside] = 0
@@ -207,5 +215,5 @@ class KVCacheManager:
         return self._tables[: self._num_tables[slot], slot, : self.num_blocks[slot]]
 
     def _new_blocks(self, count: int) -> list[int]:
-        self.updates.new += (blocks := self.pool.allocate(count))
+        self.updates.new += (blocks := self.pool.allocate(count))  # noted for the runner, which may zero them
         return blocks

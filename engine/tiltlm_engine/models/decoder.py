@@ -44,7 +44,7 @@ class CausalLM:
         ropes = self._ropes(positions)
         for i, layer in enumerate(self.layers):
             residual, x = self._add_norm(residual, branch, layer.input_norm, steering_args)
-            x = layer.mixer(x, batch, ropes)
+            x = layer.mixer(x, batch, ropes)  # attention
             # Last layer: K and V are stored, so only the tokens that need logits go through the MLP.
             if keep is not None and layer is self.layers[-1]:
                 residual, x = residual[keep], x[keep]
@@ -127,6 +127,6 @@ class CausalLM:
     def _add_norm(
         self, residual: Tensor, branch: Tensor | None, norm: Norm | None, steering_args: SteeringArgs | None
     ) -> tuple[Tensor, Tensor]:
-        """The new residual, and the next branch's input. Without a `norm`, the kernel's is discarded."""
+        """Returns residual + branch after any steering, and its norm; with no `norm`, that sum twice."""
         residual, normed = self.ops.add_norm(residual, branch, norm or self.norm, steering_args)
         return residual, normed if norm else residual

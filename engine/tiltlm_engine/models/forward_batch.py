@@ -47,26 +47,29 @@ class ForwardBatch(GraphInput):
         starts: np.ndarray,
         query_lens: np.ndarray | None = None,
     ) -> "ForwardBatch":
-        """Each slot runs `query_lens` tokens from its start position, or one by default."""
+        """Lays out a pass in which each slot runs `query_lens` tokens, by default one, from its start position."""
         num_decodes, tiles, positions, size = len(slots), None, starts, cache.block_size
         if query_lens is not None and (num_decodes := int((query_lens == 1).cumprod().sum())) < len(slots):
             tiles = _query_tiles(cache, query_lens[num_decodes:], num_decodes)
             rows, offsets = flatten_ranges(query_lens)
             slots, positions = slots[rows], starts[rows] + offsets
         indices = np.empty((2 + len(cache.windows), len(slots)), np.int64)
-        indices[0], indices[1] = slots, positions
+        indices[0], indices[1] = slots, positions  # the other rows are each layer group's slot mapping
         indices[2:] = cache.host_tables[0][:, slots, positions // size] * size + positions % size
         return cls(input_ids, indices, num_decodes, tiles, None, cache, cache, steering)
 
     @classmethod
     def without_cache(cls, texts: list[Any], device: torch.device, steering: Steering | None = None) -> "ForwardBatch":
-        """Whole texts, given as token ids. A text's slot is its index."""
+        """A batch that runs whole texts, given as token ids, with no KV cache. A text's slot is its index."""
         lengths = np.array(list(map(len, texts)))
         tiles = in_torch.query_tiles(lengths, 0, 1, torch.float32)
         return cls(np.concatenate(texts), np.stack(flatten_ranges(lengths)), 0, tiles, steering=steering).to(device)
 
     def as_candidates(self, counts: np.ndarray, output: KVCache) -> "ForwardBatch":
-        """The tokens as alternatives, `counts` to a sequence. `output` gets their K and V, a block for each."""
+        """Makes the tokens alternative next tokens, `counts` to a sequence, that attend to its cache, not each other.
+
+        Their K and V go to the scratch cache `output`, a block for each, so the sequences' own stays unchanged.
+        """
         assert self.kv_cache
         self.indices[2:] = np.arange(output.keys.shape[1]).reshape(len(output.windows), -1)[:, : self.num_decodes]
         tiles = _query_tiles(self.kv_cache, counts, 0)
@@ -91,7 +94,7 @@ class ForwardBatch(GraphInput):
 
     @property
     def slots(self) -> Tensor:
-        """[T]: each token's row of the block tables and of the steering terms."""
+        """[T]: each token's sequence, as its row in the block tables and in the steering settings."""
         return self.indices[0]
 
     @property
@@ -100,7 +103,7 @@ class ForwardBatch(GraphInput):
 
     @cached_property
     def slot_mapping(self) -> Tensor:
-        """[groups, T]: block * block size + offset."""
+        """[layer groups, T]: where each token's K and V are written, as block * block size + offset."""
         return self.indices[2 : 2 + len(self.kv_cache.windows if self.kv_cache else ())]
 
     @cached_property
@@ -117,5 +120,6 @@ class ForwardBatch(GraphInput):
 
 
 def _query_tiles(cache: KVCache, query_lens: np.ndarray, first: int) -> np.ndarray:
+    """Splits the queries, which start at token `first`, into the tiles that the prefill attention kernel runs."""
     spec = cache.specs[0]
     return cache.ops.query_tiles(query_lens, first, spec.num_heads // spec.num_kv_heads, cache.keys.dtype)

@@ -1,4 +1,4 @@
-"""Captures a function as a CUDA graph (a tape on a CPU) for each shape of its inputs, and replays it.
+"""Captures a function as a CUDA graph (on a CPU, a tape of native calls) for each input shape, and replays it.
 
 The graphs of one name share a memory pool. A capture can reuse the blocks of a larger one but not of smaller ones, so
 a shape that is larger than all before it starts a new pool, and the others are captured again as they are needed.
@@ -62,7 +62,7 @@ class _Graph(NamedTuple):
 
 class Graphs:
     def __init__(self, recorder: Recorder | None, device: torch.device) -> None:
-        """With no recorder, everything runs eagerly."""
+        """Starts an empty cache of graphs, which `recorder` captures. With no recorder, everything runs eagerly."""
         self._recorder, self._device, self._paused = recorder, device, False
         self.events: deque[GraphEvent] = deque(maxlen=MAX_EVENTS)
         self._graphs: dict[str, dict[Key, _Graph]] = {}  # by name
@@ -124,13 +124,13 @@ class Graphs:
         return [work(inputs) for _ in range(times)][-1]
 
     def _capture(self, name: str, key: Key, inputs: list[Tensor], work: Callable[[], list[Tensor]]) -> _Graph | None:
-        """Returns None if the shape runs eagerly. One that ran out of memory is retried with exponential backoff."""
+        """Captures `work`, or returns None if it must run eagerly. Out of memory, it retries with backoff."""
         assert self._recorder
         self._misses[name, key] += 1
-        if (name, key) in self._uncapturable or self._misses[name, key].bit_count() > 1:
+        if (name, key) in self._uncapturable or self._misses[name, key].bit_count() > 1:  # on miss 1, 2, 4, ...
             return None
         if name in self._graphs and all(_numel(inputs) > _numel(x.inputs) for x in self._graphs[name].values()):
-            self._drop(name)
+            self._drop(name)  # the largest shape so far needs a new memory pool, so the others are captured again
         labels = [
             x if isinstance(x, str) else type(x).__name__ for x in key if isinstance(x, str) or is_dataclass(type(x))
         ]
@@ -156,7 +156,7 @@ class Graphs:
     def _drop(self, name: str) -> None:
         del self._graphs[name]
         if self._recorder:
-            self._recorder.release(name)
+            self._recorder.release(name)  # frees the memory pool that the graphs of this name share
 
     def _input_buffer(self, index: int, array: Tensor | np.ndarray) -> Tensor:
         """Returns a static buffer of the array's shape for argument `index`, shared by graphs of a similar size."""

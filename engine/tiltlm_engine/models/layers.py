@@ -21,42 +21,44 @@ from tiltlm_kernels.matmul import Weight, linear, transpose_weight
 class Module(Protocol):
     """Acts on each token of x [T, features] alone."""
 
-    def __call__(self, x: Tensor) -> Tensor: ...
+    def __call__(self, x: Tensor) -> Tensor: ...  # any layer's forward pass, on each token of x [T, features] alone
 
-    def vjp(self, x: Tensor) -> tuple[Tensor, Backward]: ...
+    def vjp(self, x: Tensor) -> tuple[Tensor, Backward]: ...  # the output, and a map from its gradient to x's
 
 
 class TransposeCache:
     """The transposed weights that backward passes read. On a CPU each is a copy, which is kept only if it fits."""
 
     def __init__(self) -> None:
-        self._limit, self._warned = math.inf, False
-        self._kept: dict[int, Weight] = {}  # by the weight's id
+        self._max_bytes, self._warned = math.inf, False
+        self._transposes: dict[int, Weight] = {}  # transposed weights cached for backward passes, by the weight's id
         self._sizes: dict[int, int] = {}  # bytes of every copy that was asked for, kept or not
 
     @property
     def nbytes(self) -> int:
-        return sum(self._sizes[key] for key in list(self._kept))  # a list, since training may run beside a step
+        return sum(self._sizes[key] for key in list(self._transposes))  # a copy, as another thread may add to it
 
     @property
     def bytes_wanted(self) -> int:
+        """The bytes that it would take to cache every transposed weight that a backward pass has asked for."""
         return sum(list(self._sizes.values()))
 
     def get(self, weight: Any) -> Weight:
-        if (copy := self._kept.get(id(weight))) is None:
+        """Returns the transposed weight for a backward pass, and caches it if it fits the memory budget."""
+        if (copy := self._transposes.get(id(weight))) is None:
             copy = transpose_weight(weight)
             is_view = weight.ndim == 2 and not weight.is_mkldnn if isinstance(copy, Tensor) else copy.transposed
             self._sizes[id(weight)] = size = 0 if is_view else copy.nbytes
-            if self.nbytes + size <= self._limit:
-                self._kept[id(weight)] = copy
+            if self.nbytes + size <= self._max_bytes:
+                self._transposes[id(weight)] = copy
         return copy
 
     def limit_to(self, nbytes: int) -> None:
         """Sets the budget, evicts copies beyond it, and warns once if not all of them fit."""
-        self._limit = nbytes
+        self._max_bytes = nbytes
         if (shortfall := self.bytes_wanted - nbytes) > 0:
             while self.nbytes > nbytes:
-                self._kept.popitem()
+                self._transposes.popitem()
             if not self._warned:
                 self._warned, message = True, "PPLM runs slowly, as its transposed weights need %s more cache_memory"
                 logging.getLogger("tiltlm").warning(message, f"{shortfall:,} bytes")
@@ -73,7 +75,7 @@ class Linear:
     grad_dtype: torch.dtype = torch.float32
 
     def __post_init__(self) -> None:
-        self._needs_calibration = callable(self.weight)
+        self._needs_calibration = callable(self.weight)  # a function that quantises it, given the first input
 
     def __call__(self, x: Tensor, gelu: bool = False) -> Tensor:
         """Applies the layer, followed by a fused tanh GELU if `gelu` is set."""
@@ -127,7 +129,7 @@ class PostNorm:
     ops: LayerOps
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.ops.add_norm(self.module(x), None, self.norm)[1]
+        return self.ops.add_norm(self.module(x), None, self.norm)[1]  # norm(module(x)), with no residual to add
 
     def vjp(self, x: Tensor) -> tuple[Tensor, Backward]:
         out, backward = self.module.vjp(x)
@@ -154,7 +156,7 @@ class Attention:
     ops: LayerOps
 
     def __call__(self, x: Tensor, batch: ForwardBatch, ropes: dict[Any, Rope]) -> Tensor:
-        """x is [T, H], and the result [T, heads * D]. `ropes` has this pass's angles for each rotary embedding."""
+        """Self-attention over the paged cache: x [T, H] to [T, heads * D]. `ropes` has this pass's RoPE angles."""
         group, cache, output = 0, None, None
         if batch.kv_cache and batch.kv_output:
             group, cache = batch.kv_cache.group_of[self.layer], batch.kv_cache.layers[self.layer]
@@ -167,7 +169,7 @@ class Attention:
     def vjp(
         self, x: Tensor, batch: ForwardBatch, ropes: dict[Any, Rope], update: CacheUpdate | None
     ) -> tuple[Tensor, Backward]:
-        """It stores no K or V. With an `update`, the backward pass also takes PPLM's gradient step on the cache."""
+        """Attention that stores no K or V. With `update`, its backward pass takes PPLM's gradient step on the cache."""
         group = batch.kv_cache.group_of[self.layer] if batch.kv_cache else 0
         cache = batch.kv_cache.layers[self.layer] if batch.kv_cache else None
         update = update and CacheUpdate(update.settings, update.norms[self.layer])
@@ -177,6 +179,7 @@ class Attention:
         return out.flatten(1), lambda grad: qkv_backward(rope_backward(backward(grad)))
 
     def _layout(self, ropes: dict[Any, Rope]) -> QKVLayout:
+        """Tells the fused RoPE kernel how to split the QKV output into heads, and which norms and angles to apply."""
         heads, kv_heads, head_dim, _ = self.cache_spec
         rope = ropes[self.rotary] if self.rotary else None
         return QKVLayout([heads, kv_heads, kv_heads], head_dim, self.qk_norms, rope)
@@ -190,7 +193,7 @@ class Logits:
     offsets: Callable[[], Tensor] | None = None  # computes those constants, [B, 1]
 
     def uncentred(self) -> Tensor:
-        """The model's true logits, in float32."""
+        """The true logits in float32: adds back each row's constant, if the LM head took one off for precision."""
         return self.values + self.offsets() if self.offsets else self.values.float()
 
 
@@ -204,10 +207,11 @@ class LMHead:
     probe: Tensor | None = None  # [vocab_size]: if set, receives each call's first row, even from inside a graph
 
     def __call__(self, hidden_states: Tensor) -> Logits:
+        """The LM head. Any `mean` row was taken off its weight for precision, so `Logits` gets a way to add it back."""
         values, mean = self.projection(hidden_states), self.mean
         if self.softcap:
             values[:, : self.vocab_size] = softcap(values[:, : self.vocab_size].float(), self.softcap)
-        if self.probe is not None:
+        if self.probe is not None:  # a buffer from which warm-up checks read the logits, even those of a CUDA graph
             self.probe.copy_(values[0, : self.vocab_size])
         return Logits(values, None if mean is None else lambda: hidden_states.float() @ mean[:, None])
 
@@ -218,9 +222,10 @@ class LMHead:
         return self._times_weight(grad)
 
     def expected_embedding(self, probs: Tensor) -> Tensor:
-        """probs @ weight, for rows that sum to 1."""
+        """The probability-weighted average of the LM head's rows: probs @ weight, for rows of probs that sum to 1."""
         expected = self._times_weight(probs)
-        return expected if self.mean is None else expected.add_(self.mean)
+        return expected if self.mean is None else expected.add_(self.mean)  # the stored weight lacks its mean row
 
     def _times_weight(self, x: Tensor) -> Tensor:
+        """x [B, vocabulary] @ the LM head's weight, from the unpacked weight if there is one, to spare a transpose."""
         return self.projection.backward(x) if self.plain_weight is None else x[:, : self.vocab_size] @ self.plain_weight

@@ -1,4 +1,4 @@
-"""Steering vectors on the device: a table shared by content, and each slot's terms that index it."""
+"""Activation steering: a device table of distinct vectors, and each slot's terms (row, strength, start, ablates)."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -35,13 +35,14 @@ class Steering:
     ablates: bool = False  # whether any term may
 
     def for_layer(self, layer: int, slots: Tensor, positions: Tensor) -> SteeringArgs:
+        """The arguments with which the residual kernel steers these tokens at one layer's output."""
         return SteeringArgs(self.table[:, layer], self.terms, self.num_terms, slots, positions)
 
 
 class SteeringTable:
     def __init__(self, num_slots: int, num_layers: int, hidden_size: int, device: torch.device) -> None:
         self.vectors, self._device = SharedTable((INITIAL_ROWS, num_layers, hidden_size), device), device
-        self._host_terms = np.zeros((num_slots, MAX_VECTORS, 4), np.float32)
+        self._host_terms = np.zeros((num_slots, MAX_VECTORS, 4), np.float32)  # each batch slot's terms
         terms = torch.zeros(self._host_terms.shape, dtype=torch.float32, device=device)
         self._steering = Steering(self.vectors.values, terms, 0)
         self.active: Steering | None = None  # None while no sequence has a vector
@@ -63,21 +64,22 @@ class SteeringTable:
         self._upload(slots)
 
     def fork(self, parents: list[int], children: list[int]) -> None:
-        if self._steering.num_terms:
+        if self._steering.num_terms:  # some sequence has been steered, so each child copies its parent's vectors
             self.vectors.fork(parents, children)
             self._host_terms[children] = self._host_terms[parents]
             self._upload(children)
 
     def remove(self, slots: list[int]) -> None:
         self.vectors.remove(slots)
-        self.active = self._steering if self.vectors.ref_counts else None
+        self.active = self._steering if self.vectors.ref_counts else None  # None lets passes skip steering
 
     def _upload(self, slots: list[int]) -> None:
         self._steering.terms[upload(slots, self._device)] = upload(self._host_terms[slots], self._device)
-        self.active = self._steering if self.vectors.ref_counts else None
+        self.active = self._steering if self.vectors.ref_counts else None  # None lets passes skip steering
 
 
 def _write_directions(term: VectorTerm, row: Tensor) -> None:
+    """Writes a vector's direction for each layer into its [layers, H] table row; as unit vectors for ablation."""
     directions = torch.stack(list(term.directions.values()))
     if term.ablates:  # normalised in float64, where no square overflows or underflows
         directions = torch.nn.functional.normalize(directions.double(), dim=1, eps=1e-300).float()

@@ -34,6 +34,7 @@ class GenerationConfig:
 
     @classmethod
     def of(cls, model: Any, tokenizer: Any, vocab_size: int) -> "GenerationConfig":
+        """Reads a model's stop and beam settings, and its logits processors or an encoder-decoder's defaults."""
         given = {name: value for name, value in model.generation_config.to_dict().items() if value is not None}
         eos = [*_as_list(given.get("eos_token_id")), tokenizer.eos_token_id]
         eos_ids = frozenset(x for x in eos if x is not None and x < vocab_size)

@@ -53,6 +53,10 @@ class InputBatch:
     delayed_bias_terms: Column  # a bit for each term that skips the first output token
 
     def __init__(self, size: int) -> None:
+        """Makes a zeroed array for each annotated field, over `size` sequence slots and one that pads CUDA graphs.
+
+        Slot `aux_offset + slot` is for a second prompt that a control runs beside that sequence's own.
+        """
         self.size, self.aux_offset, self.update = size, size + 1, BatchUpdate()
         self.sequences: dict[int, Sequence] = {}  # by slot
         self.token_ids = np.zeros((2 * self.aux_offset, 1), np.int64)
@@ -74,16 +78,16 @@ class InputBatch:
         return self.num_tokens[slots] - self.num_prompt_tokens[slots]
 
     def output_ids(self, slot: int) -> list[int]:
-        """The slot's generated tokens, without those that it has yet to replay."""
+        """The slot's generated tokens, without those that it has yet to generate again after a preemption."""
         return self.token_ids[slot, self.num_prompt_tokens[slot] : self.num_tokens[slot]].tolist()
 
     def add(self, sequence: Sequence, replay: bool) -> int:
-        """Puts a sequence in a free slot, and returns that. With `replay`, it repeats its output by force."""
+        """Puts a sequence in a free slot, and returns that. With `replay`, it redoes its output token by token."""
         request, params, plan = sequence.request, sequence.request.params, sequence.request.plan
         slot, prompt_len, forced_eos = self._take_slot(sequence), len(request.prompt_ids), request.forced_eos
         group = plan.executor.group if plan else BEAMS if params.num_beams > 1 else PLAIN
         self._start(slot, group, request.prompt_ids, sequence.output_ids, params.max_tokens)
-        if request.aux_prompt_ids:
+        if request.aux_prompt_ids:  # a control's second prompt, which runs in a slot of its own with the same output
             self.has_aux[slot], aux_slot = True, self.aux_offset + slot
             self._start(aux_slot, AUX + group, request.aux_prompt_ids, sequence.output_ids, params.max_tokens)
         if replay:
@@ -102,7 +106,7 @@ class InputBatch:
         self.has_penalties[slot] = penalties != (1, 0, 0)
         for i, term in enumerate(request.bias.terms):
             self.num_bias_terms[slot] += 1
-            self.delayed_bias_terms[slot] |= term.delayed << i
+            self.delayed_bias_terms[slot] |= term.delayed << i  # a bit for each bias that skips the first token
         self.update.added.append(slot)
         return slot
 
@@ -121,12 +125,13 @@ class InputBatch:
         self._in_use[slot], self._slots = False, None
 
     def append_pending(self, slots: np.ndarray) -> None:
-        """Counts a sampled token for each slot that is still in use. `set_pending` gives the tokens later."""
+        """Counts a sampled token that is still on the device, for each live slot. `set_pending` writes it later."""
         slots = slots[self._in_use[slots]]
         self.num_tokens[slots] += 1
         self.is_pending[slots] = True
 
     def set_pending(self, slots: np.ndarray, token_ids: np.ndarray) -> None:
+        """Writes each slot's last token, which was counted when it was sampled and has only now reached the host."""
         self.token_ids[slots, self.num_tokens[slots] - 1], self.is_pending[slots] = token_ids, False
 
     def _start(self, slot: int, group: int, prompt_ids: list[int], output_ids: list[int], max_tokens: int) -> None:

@@ -64,8 +64,8 @@ class PreparedRequest:
         # Enough candidates for each step that a full set of beams goes on even if every beam could also stop.
         self.num_beam_candidates = self.params.num_beams * max(2, 1 + len(self.generation.eos | self.stop_token_ids))
         self.aux_prompt_ids = self.plan.aux_prompt_ids if self.plan else []
-        self.num_cache_copies = 1 + self.plan.extra_blocks if self.plan else 1
-        # The first position in a head's mean. In a chat, a head judges the reply and not the template.
+        self.num_cache_copies = 1 + self.plan.extra_blocks if self.plan else 1  # extra: PPLM's scratch KV
+        # A classifier head averages hidden states from here on. In a chat, it judges the reply and not the template.
         has_head = self.plan and self.plan.head_target
         self.pooling_start = (len(self.prompt_ids) if self.params.messages else 0) if has_head else NEVER
         # The tokens whose text the output continues.
@@ -73,7 +73,7 @@ class PreparedRequest:
         # Under `ignore_eos`, a constrained output takes EOS only once its mask allows nothing else.
         eos = self.stop_token_ids.difference(self.params.stop_token_ids)
         self.deferred_stop_token_ids = eos if self.params.ignore_eos else frozenset()
-        self.extra_keys: dict[int, bytes] = {}  # for the blocks' hashes: the vectors that start to act in each
+        self.extra_keys: dict[int, bytes] = {}  # for prefix hashes: the steering vectors that start in each block
         for term in self.vectors:
             key, block = term.key + struct.pack("dq", term.strength, term.start), term.start // BLOCK_SIZE
             self.extra_keys[block] = self.extra_keys.get(block, b"") + key
@@ -88,20 +88,20 @@ class PreparedRequest:
 
     @property
     def prefill_passes(self) -> int:
-        """Token passes for the prompts. Sequences share all full blocks, but in transformers only an encoder's pass."""
-        if not (self.scope.assets.head_model or self.encoder_ids):
+        """How many tokens the request's prefills run through the model, which a server's `max_work` counts."""
+        if not (self.scope.assets.head_model or self.encoder_ids):  # a causal model in transformers shares no prefill
             return len(self.prompt_ids) * (self.num_sequences * self.params.num_beams + bool(self.prompt_logprobs))
-        aux = len(self.aux_prompt_ids)
+        aux = len(self.aux_prompt_ids)  # a control's second prompt, of which each further output reruns up to a block
         return len(self.input_ids) + aux + (self.num_sequences - 1) * min(aux, BLOCK_SIZE)
 
     @property
     def work(self) -> int:
-        """The most token passes that it takes, which a server's `max_work` limits."""
+        """The most tokens that the request runs through the model, forward or backward, for a server's `max_work`."""
         return self.prefill_passes + self.params.max_tokens * self.passes_per_token
 
     @property
     def logprobs_start(self) -> int:
-        """The first position that must run, cached or not, for the prompt's logprobs."""
+        """The first prompt position still to be scored for `prompt_logprobs`, which must run even if it is cached."""
         return len(self.prompt_logprobs.entries) if self.prompt_logprobs and self.prompt_logprobs.num_missing else NEVER
 
     @property
@@ -143,7 +143,7 @@ class Preprocessor:
         limits: ServingLimits,
         max_tokens_that_fit: Callable[[PreparedRequest, int], int],
     ) -> PreparedRequest:
-        """An open-ended request gets the largest `max_tokens` that the model, the cache and `max_work` allow."""
+        """Validates and resolves a request. An open-ended one gets the largest `max_tokens` that all limits allow."""
         request = self._generation.with_defaults(request)
         _check_sampling(request, limits, self._vocabulary.size)
         if open_ended := request.max_tokens == OPEN_ENDED:
@@ -179,7 +179,7 @@ class Preprocessor:
         scope = Scope(self._vocabulary, self._assets.names_only() if limits.names_only else self._assets, user_text)
         plan, mask_controls = self._plan(request, scope, ids), requests.mask_controls(request)
         bias_controls = [control for control in request.controls if isinstance(control, BiasControl)]
-        # `once` counts the prompt's words only if the output continues that text, and is not about it.
+        # A `once` bias gives no bonus to a used word. Prompt words count as used only if the output continues them.
         is_about_prompt = encoder_ids or request.messages or any(map(reads_prompt, bias_controls))
         is_reply = bool(request.messages) and not continues_last_turn(request)
         terms = self._biases.terms(bias_controls, scope, is_reply)
@@ -225,7 +225,7 @@ class Preprocessor:
         return RequestError(field, f"{known}: {cause} the model's {self._positions:,} positions", "too_long")
 
     def _plan(self, request: Request, scope: Scope, ids: list[int]) -> ControlPlan | None:
-        """The plan of the request's model control, if it has one."""
+        """Resolves the request's control that runs the model itself, such as PPLM, into its executor and its costs."""
         if not (controls := requests.model_controls(request)):
             return None
         if not self._assets.head_model:

@@ -19,7 +19,7 @@ class PromptLogprobs:
 
     @property
     def num_missing(self) -> int:
-        return len(self._token_ids) - 1 - len(self.entries)
+        return len(self._token_ids) - 1 - len(self.entries)  # tokens still to score; the first has no logprob
 
     def add(self, hidden_states: Tensor, lm_head: Callable[[Tensor], Tensor]) -> None:
         """Scores the next tokens, given the hidden states from position `len(entries)` on."""

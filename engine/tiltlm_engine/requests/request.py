@@ -119,15 +119,15 @@ def _check_combinations(request: Request) -> None:
         raise RequestError("n", f"n is {request.n}, but num_beams {request.num_beams} finds only so many outputs")
 
 
-def model_controls(request: Request) -> list[ModelControl]:
+def model_controls(request: Request) -> list[ModelControl]:  # those that run the model themselves, like PPLM
     return [control for control in request.controls if isinstance(control, ModelControl)]
 
 
-def model_control(request: Request) -> ModelControl | None:
+def model_control(request: Request) -> ModelControl | None:  # the first control that runs the model itself
     return next(iter(model_controls(request)), None)
 
 
-def mask_controls(request: Request) -> list[MaskControl]:
+def mask_controls(request: Request) -> list[MaskControl]:  # those that restrict which tokens may come next
     return [control for control in (*request.controls, request.response_format) if isinstance(control, MaskControl)]
 
 
@@ -146,7 +146,7 @@ def effective_top_k(request: Request) -> int:
 
 def effective_add_bos(request: Request) -> bool | None:
     """Returns `add_bos`, or True if a model control needs BOS outside a chat. None adds it only to an empty text."""
-    # A head was trained on text after BOS, but does not score a chat template.
+    # A control's classifier head was trained on text after BOS. In a chat it reads only the reply, so needs none.
     adds = (control := model_control(request)) and control.adds_bos and not request.messages
     return True if request.add_bos is None and adds else request.add_bos
 

@@ -21,13 +21,14 @@ class Sequence:
         self.finished = False  # its last chunk has been delivered
         self.resumed = False  # after a preemption or a restart
         self.shares_blocks = False  # it has read blocks that another sequence wrote
-        self.size_at_preemption = 0  # in its scheduler's unit. It waits for this much room, so that it does not thrash
+        self.size_at_preemption = 0  # KV blocks, or steps in a static batch; it resumes only with this much room
         self._detokenizer: Detokenizer | None = None
         self._pieces: list[str] = []  # the text of each token
         self._num_sent = 0  # tokens that have been streamed
 
     @property
     def is_unfinished(self) -> bool:
+        """Whether it must still run. A beam search that has its `hypotheses` only waits for them to be delivered."""
         return self.request.num_unfinished > 0 and not self.finished and self.hypotheses is None
 
     def append(self, token_id: int) -> bool:
@@ -48,7 +49,7 @@ class Sequence:
         return False
 
     def finish(self) -> None:
-        if self.request.scores_only:
+        if self.request.scores_only:  # max_tokens was 0, so the one token that it sampled is discarded
             self.output_ids, self.logprobs, self._detokenizer = [], [], None
         self.request.finish([self.last_chunk()])
         self.finished = True

@@ -65,6 +65,6 @@ class GraphSampler:
 
 
 def group_slices(groups: np.ndarray) -> dict[int, slice]:
-    """The slice of each value of a sorted array."""
+    """Maps each distinct value of a sorted array to the slice that it occupies."""
     values, starts = np.unique(groups, return_index=True) if groups[0] != groups[-1] else (groups[:1], np.zeros(1, int))
     return dict(zip(values.tolist(), map(slice, starts.tolist(), [*starts[1:].tolist(), len(groups)]), strict=True))

@@ -1,4 +1,4 @@
-"""The model runner: turns a `Schedule` into a `ForwardBatch`, and runs the native model eagerly or from a graph."""
+"""Runs the native model on a `Schedule`, with its steering vectors and the controls that run passes of their own."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ class ModelRunner:
     def __init__(self, model: Any, config: EngineConfig, vocab_size: int, eos: frozenset[int], num_slots: int) -> None:
         self.model, self.config, self.device = build_native_model(model, config, vocab_size), config, config.device
         self._eos, self._is_triton, positions = eos, config.backend == "triton", model_positions(model)
-        self.captures_sampling = self._is_triton  # whether it offers `execute_and_sample`
+        self.captures_sampling = self._is_triton  # whether one CUDA graph can hold a forward pass and its sampling
         use_graphs = config.cuda_graphs or not self._is_triton
         self.graphs = Graphs(default_recorder(self.device, config.backend) if use_graphs else None, self.device)
         specs, like = [layer.mixer.cache_spec for layer in self.model.layers], self.model.norm.weight
@@ -39,7 +39,7 @@ class ModelRunner:
             self.kv_cache = KVCache.allocate(specs, cache_budget(config), max_blocks, like, *layout)
         self._uploaded_slots = b"", torch.empty(0)
 
-    def identity(self, name: str) -> ModelIdentity:
+    def identity(self, name: str) -> ModelIdentity:  # which saved vectors and heads are checked against
         return ModelIdentity.from_embedding(name, len(self.model.layers), self.model.embed_tokens)
 
     def reset(self, batch: InputBatch) -> None:
@@ -52,7 +52,7 @@ class ModelRunner:
         self.steering = SteeringTable(cache.num_rows, len(model.layers), hidden_size, self.device)
         self._context = ModelContext(model, cache, self.steering, self.graphs, self._pooler.sums, self._eos)
         self._executors: dict[int, ControlExecutor] = {}  # by group; each is made when its first sequence comes
-        self._takes_tapes = in_c.supports(cache.values[0, 0])
+        self._can_replay_on_cpu = in_c.supports(cache.values[0, 0])
 
     def add(self, slots: list[int]) -> None:
         """Sets up the steering vectors and the model controls of the sequences that have taken these slots."""
@@ -88,13 +88,13 @@ class ModelRunner:
         ready, hidden_states = results[0]
         if results[1:]:
             ready, hidden_states = np.concatenate([x for x, _ in results]), torch.cat([x for _, x in results])
-        if results[1:] or has_prefill:  # an auxiliary slot sorts as its sequence's does
+        if results[1:] or has_prefill:  # sorts by sampling group, then by age
             order = np.lexsort((batch.priority[ready % batch.aux_offset], batch.group[ready]))
             ready, hidden_states = ready[order], hidden_states.index_select(0, upload(order, self.device))
         if not len(ready):
             return None
         controls = self._control_batches(ready, hidden_states, last_token_ids) if self._executors else {}
-        if ready[-1] >= batch.aux_offset:
+        if ready[-1] >= batch.aux_offset:  # slots of controls' second prompts sort last, and are not sampled
             count = np.count_nonzero(ready < batch.size)
             ready, hidden_states = ready[:count], hidden_states[:count]
         return ModelOutput(ready, self._slot_indices(ready), self.model.lm_head(hidden_states), controls)
@@ -146,29 +146,29 @@ class ModelRunner:
             transposes.limit_to(budget - len(pool.resident) * cache.block_bytes)
 
     def _before_forward(self, slots: np.ndarray, last_token_ids: Tensor) -> list[tuple[np.ndarray, Tensor]]:
-        """Returns the decoding slots whose tokens their controls have already run, with their hidden states."""
+        """Lets controls run their sequences' decode tokens themselves. Returns those slots, with hidden states."""
         results = []
         for group, rows in group_slices(self.batch.group[slots]).items() if len(slots) else ():
-            if group > AUX:  # an auxiliary context takes its sequence's token
+            if group > AUX:  # slots that run a control's second prompt take the token that their sequence sampled
                 last_token_ids[self.batch.aux_offset :] = last_token_ids[: self.batch.aux_offset]
             elif executor := self._executors.get(group):
                 results.append(executor.before_forward(slots[rows], self.batch.num_computed_tokens[slots[rows]]))
         return list(filter(None, results))
 
     def _decode(self, slots: np.ndarray, positions: np.ndarray, last_token_ids: Tensor) -> Tensor:
-        """Runs each slot's last token: from a CUDA graph, from a CPU's tape, or eagerly."""
+        """Returns the hidden state of each slot's last token: from a CUDA graph, a CPU's recorded calls, or eagerly."""
 
         def forward(inputs: Any) -> list[Tensor]:
             inputs[0].input_ids = last_token_ids.index_select(0, inputs[0].slots)
             return [self.model.forward(inputs[0])]
 
         batch, count = ForwardBatch.build(self.kv_cache, self.steering.active, None, slots, positions), len(slots)
-        has_aux = bool(slots[-1] >= self.batch.aux_offset)  # such a batch may be twice as large, so it has its own pool
+        has_aux = bool(slots[-1] >= self.batch.aux_offset)  # controls' second prompts may double the batch
         if self._is_triton:
             batch.pad(min(batch_size_bucket(count), self.batch.size * (1 + has_aux)), self.batch.size)
-        elif count > MAX_TAPED_ROWS or not self._takes_tapes:
+        elif count > MAX_TAPED_ROWS or not self._can_replay_on_cpu:
             return forward([batch.to(self.device)])[0]
-        name = "a pass with auxiliary contexts" if has_aux else "a decode pass"
+        name = "a pass with auxiliary contexts" if has_aux else "a decode pass"  # each has its own memory pool
         return self.graphs.run(name, forward, [batch, torch.get_num_threads()])[0][:count].clone()
 
     def _prefill(
@@ -177,7 +177,7 @@ class ModelRunner:
         """Runs prefills beside the decodes. Returns the slots that reach their last token, and its hidden states."""
         batch, ends = self.batch, starts + query_lens
         prefills = np.flatnonzero(batch.is_prefilling[slots] * (slots < batch.size))
-        # Of each query's last tokens, this many need their hidden states: for a head's mean, and for prompt logprobs.
+        # How many of each query's last hidden states are needed: for a classifier's mean pooling, and for logprobs.
         pooled, scored = np.zeros((2, len(slots)), np.int64)
         logprobs_starts = [batch.sequences[slot].request.logprobs_start for slot in slots[prefills].tolist()]
         pooled[prefills] = ends[prefills] - batch.pooling_start[slots[prefills]]
@@ -195,9 +195,8 @@ class ModelRunner:
             forward.logits_indices = (query_lens.cumsum() - kept)[rows] + offsets
             hidden_states = self.model.forward(forward.to(self.device))
         stops = kept.cumsum()
-        for row in sorted(
-            np.flatnonzero(pooled), key=lambda row: query_lens[row] == 1
-        ):  # writers of shared blocks first
+        # Longer chunks go first, since a one-token chunk may resume from a sum that one of them stores.
+        for row in sorted(np.flatnonzero(pooled), key=lambda row: query_lens[row] == 1):
             self._pooler.add_prefill(slots[row], int(ends[row]), hidden_states[stops[row] - pooled[row] : stops[row]])
         for row in np.flatnonzero(scored):
             if logprobs := batch.sequences[slots[row]].request.prompt_logprobs:
@@ -208,7 +207,7 @@ class ModelRunner:
     def _control_batches(
         self, slots: np.ndarray, hidden_states: Tensor, last_token_ids: Tensor
     ) -> dict[int, ControlBatch]:
-        """Each model control's part of the ready slots, by group."""
+        """Splits the slots that are about to be sampled, and their hidden states, into each control's own batch."""
         batch, slices, controls = self.batch, group_slices(self.batch.group[slots]), {}
         for group in slices.keys() & self._executors.keys():
             members, indices = slots[rows := slices[group]], self._slot_indices(slots[slices[group]])
@@ -216,7 +215,7 @@ class ModelRunner:
             states = hidden_states[rows], hidden_states[slices[AUX + group]] if AUX + group in slices else None
             executor, input_ids = self._executors[group], last_token_ids[indices]
             controls[group] = ControlBatch(executor, rows, members, indices, input_ids, *lengths, *states)
-            self._pooler.add_decodes(controls[group])
+            self._pooler.add_decodes(controls[group])  # adds to the sums for a classifier's mean pooling
         return controls
 
     def _slot_indices(self, slots: np.ndarray) -> Tensor:
@@ -233,31 +232,32 @@ class HiddenStatePooler:
     """
 
     def __init__(self, batch: InputBatch, cache: KVCache, hidden_size: int) -> None:
+        """Keeps each slot's running sum of final hidden states, whose mean a classifier head reads."""
         self._batch, self._cache, self._device = batch, cache, cache.device
         self.sums = torch.zeros(batch.size, hidden_size, dtype=torch.float32, device=cache.device)
-        self._before_last_token = torch.zeros_like(self.sums)  # of each slot's prompt
-        self._by_block = self.sums.new_empty(cache.num_blocks + 1, hidden_size)  # by the first layer group's block
+        self._sums_before_last_token = torch.zeros_like(self.sums)  # of each slot's prompt, for forks to resume from
+        self._sums_by_block = self.sums.new_empty(cache.num_blocks + 1, hidden_size)  # for prefix cache hits
 
     def add(self, slot: int) -> None:
-        """Starts a sum at zero, or where a forked sibling's stood before the prompt's last token."""
+        """Starts a slot's sum of hidden states for mean pooling: at zero, or at its fork parent's sum of the prompt."""
         if (parent := self._batch.parent[slot]) >= 0 and self._batch.pooling_start[slot] == 0:
-            self.sums[slot] = self._before_last_token[parent]
+            self.sums[slot] = self._sums_before_last_token[parent]  # the fork runs the last prompt token itself
         else:
             self.sums[slot].zero_()
 
     def add_prefill(self, slot: int, end: int, hidden_states: Tensor) -> None:
-        """Adds the hidden states of a prefill chunk, which are those of the positions just before `end`."""
+        """Adds the hidden states of a chunk that ends at `end` to the slot's sum, for a classifier's mean pooling."""
         start, table = end - len(hidden_states), self._cache.host_tables[0, 0, slot]
         sums, from_zero = hidden_states.cumsum(0, dtype=torch.float32), self._batch.pooling_start[slot] == 0
         resumes_block = from_zero and start and not start % BLOCK_SIZE
-        sums += self._by_block[table[start // BLOCK_SIZE - 1]] if resumes_block else self.sums[slot]
-        self.sums[slot], self._before_last_token[slot] = sums[-1], sums[-1] - hidden_states[-1]
-        if from_zero:
+        sums += self._sums_by_block[table[start // BLOCK_SIZE - 1]] if resumes_block else self.sums[slot]
+        self.sums[slot], self._sums_before_last_token[slot] = sums[-1], sums[-1] - hidden_states[-1]
+        if from_zero:  # the sum at each full block's end is kept, so that a prefix cache hit can resume from it
             completed = upload(table[start // BLOCK_SIZE : end // BLOCK_SIZE].copy(), self._device)
-            self._by_block[completed] = sums[BLOCK_SIZE - 1 - start % BLOCK_SIZE :: BLOCK_SIZE]
+            self._sums_by_block[completed] = sums[BLOCK_SIZE - 1 - start % BLOCK_SIZE :: BLOCK_SIZE]
 
     def add_decodes(self, control: ControlBatch) -> None:
-        """Adds the last token's hidden state of each sequence that decodes."""
+        """Adds each decoding sequence's newest hidden state to its running sum, for a classifier's mean pooling."""
         pooled = (control.seq_lens > control.pooling_starts) & (self._batch.is_prefilling[control.slots] == 0)
         if pooled.any():
             self.sums[control.slot_indices] += control.hidden_states.where(upload(pooled[:, None], self._device), 0)

@@ -1,4 +1,4 @@
-"""The runner for any other model: it steps transformers' `generate`, one static batch at a time."""
+"""The runner for models with no native implementation: it steps transformers' `generate`, a static batch at a time."""
 
 import copy
 import dataclasses
@@ -56,7 +56,7 @@ class TransformersRunner:
         self._hooks: SteeringHooks | None = None
 
     def identity(self, name: str) -> ModelIdentity | None:
-        """None if the model has no layers that a vector could steer."""
+        """Describes the model for checking that a steering vector fits it; None if it has no layers to steer."""
         layers, config = decoder_layers(self._model), self._model.config.get_text_config(decoder=True)
         if not (layers and hasattr(config, "hidden_size")):
             return None
@@ -65,24 +65,24 @@ class TransformersRunner:
 
     def reset(self, batch: InputBatch) -> None:
         self.batch, self._row_of = batch, dict[int, int]()  # by slot: its row in transformers' batch
-        self.remove([])
+        self.remove([])  # with no rows left, this stops any running `generate`
 
     def add(self, slots: list[int]) -> None:
         """Starts a batch. A beam search has a row for each of its beams from the start."""
         self._requests: list[PreparedRequest] = []  # by row
-        self._spare_rows: dict[int, range] = {}  # by slot: all rows of its sequence
+        self._beam_rows: dict[int, range] = {}  # by slot: all rows of its sequence
         for slot in slots:
             request, first = self.batch.sequences[slot].request, len(self._requests)
-            self._row_of[slot], self._spare_rows[slot] = first, range(first, first + request.params.num_beams)
+            self._row_of[slot], self._beam_rows[slot] = first, range(first, first + request.params.num_beams)
             self._requests += [request] * request.params.num_beams
-        self._token_ids, self._sources = np.zeros(len(self._requests), np.int64), list(range(len(self._requests)))
+        self._token_ids, self._parent_rows = np.zeros(len(self._requests), np.int64), list(range(len(self._requests)))
 
     def fork(self, parents: list[int], children: list[int]) -> None:
         """Each child takes a free row of its sequence, to which the next step copies its parent's cache."""
         for parent, child in zip(parents, children, strict=True):
-            self._spare_rows[child] = self._spare_rows[parent]
-            self._row_of[child] = row = min(set(self._spare_rows[parent]).difference(self._row_of.values()))
-            self._sources[row] = self._row_of[parent]
+            self._beam_rows[child] = self._beam_rows[parent]
+            self._row_of[child] = row = min(set(self._beam_rows[parent]).difference(self._row_of.values()))
+            self._parent_rows[row] = self._row_of[parent]
 
     def remove(self, slots: list[int]) -> None:
         """Forgets these slots, whose rows keep running, and stops `generate` once none is left."""
@@ -104,17 +104,17 @@ class TransformersRunner:
             self._token_ids[rows] = self.batch.token_ids[slots, self.batch.num_tokens[slots] - 1]
             if self._hooks:
                 self._hooks.seq_lens += 1
-            sources, self._sources = self._sources, list(range(len(self._sources)))
+            sources, self._parent_rows = self._parent_rows, list(range(len(self._parent_rows)))
             scores = self._generate.step((self._token_ids.tolist(), sources))
         logits = scores[upload(rows, scores.device), : self._vocab_size]
         padding = logit_width(self._vocab_size) - self._vocab_size
         return ModelOutput(slots, upload(slots, scores.device), Logits(F.pad(logits, (0, padding), value=-math.inf)))
 
     def run_controls(self, output: ModelOutput) -> None:
-        """It runs no model control."""
+        """Does nothing: controls that run the model themselves, such as PPLM, are refused on this runner."""
 
     def rescore(self, groups: list[GroupLogits]) -> None:
-        """It runs no model control."""
+        """Does nothing: controls that rescore logits with passes of their own are refused on this runner."""
 
     def _start_generate(self) -> StepwiseGenerate:
         model, requests = self._model, self._requests
@@ -211,7 +211,7 @@ def _score_prompt(model: Any, request: PreparedRequest, vocab_size: int) -> None
 
 
 def decoder_layers(model: Any) -> Sequence[torch.nn.Module]:
-    """transformers has no one name for them, but they are the decoder's largest `ModuleList`."""
+    """Finds the decoder's layers as its largest `ModuleList`, since transformers has no one name for them."""
     has_encoder = model.config.is_encoder_decoder or model.config.get_text_config() is not model.config
     decoder = model.get_decoder() if has_encoder else model
     lists = [module for module in decoder.modules() if isinstance(module, torch.nn.ModuleList)]
@@ -222,6 +222,7 @@ class SteeringHooks:
     """Forward hooks that apply each row's steering vectors, for as long as one batch runs."""
 
     def __init__(self, model: Any, terms: Sequence[Sequence[VectorTerm]], prompt_lens: Sequence[int]) -> None:
+        """Hooks each steered decoder layer, so that its output gets the steering vectors, `terms`, of each row."""
         layers, config = decoder_layers(model), model.config.get_text_config(decoder=True)
         # Gemma 3n stacks its AltUp streams in front, and attention and the MLP read only the active one.
         self._stream = getattr(config, "altup_active_idx", ...)

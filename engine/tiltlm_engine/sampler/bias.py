@@ -1,4 +1,4 @@
-"""Each slot's bias state on the device: its rows of the shared table, the words that it has used, and its decay."""
+"""Logit biases on the device. A term is one control's bias: a row of a shared table, times a scale that may decay."""
 
 import itertools
 from collections.abc import Sequence
@@ -26,6 +26,7 @@ HASH_BASE = 0x5851F42D4C957F2D  # of the words' polynomial hash. It is odd, so t
 
 class Biases:
     def __init__(self, batch: InputBatch, vocabulary: Vocabulary, config: EngineConfig) -> None:
+        """Allocates the [slots, terms] state. A `once` term gives no bonus to words in its slot's `_used` bitmask."""
         self._batch = batch
         self._vocabulary = vocabulary
         self._device = config.device
@@ -40,16 +41,16 @@ class Biases:
         self._strengths, self._scales = zeros(2, *by_term, dtype=torch.float32)  # before and after decay
         self._once, self._decays = zeros(by_term, dtype=torch.bool), zeros((*by_term, 2), dtype=torch.float64)
         self._used = zeros(batch.size + 1, num_mask_words(width), dtype=torch.int32)
-        self._current_words = zeros(batch.size + 1, 2, dtype=torch.int64)
+        self._current_words = zeros(batch.size + 1, 2, dtype=torch.int64)  # last word's hash, and if it may go on
         self._by_term = [self._rows, self._decay_rows, self._strengths, self._once, self._scales]
-        self._once_slots: set[int] = set()
+        self._slots_with_once: set[int] = set()
         no_terms = (x.new_empty(len(x), 0) for x in (self._rows, self._scales, self._once))
         no_bias = BiasRows(zeros(1, width, dtype=torch.float32), *no_terms, self._used)  # type: ignore[call-arg]
         self._no_bias = lru_cache(4)(lambda count: no_bias.select(slice(count)))
 
     @property
     def table_sizes(self) -> tuple[int, int]:
-        """Part of a CUDA graph's key, since a table that grows also moves."""
+        """The rows in the bias and decay tables. They key a CUDA graph, since a table that grows also moves."""
         return len(self.table.values), len(self._decay_rules.values)
 
     def add(self, slots: np.ndarray) -> None:
@@ -59,7 +60,7 @@ class Biases:
         if not len(biased := slots[self._batch.num_bias_terms[slots] > 0]):
             return
         terms = np.zeros((len(biased), MAX_CONTROLS, 7))  # a column for each tensor of `_by_term`, and two of `_decays`
-        terms[:, :, :2] = -1
+        terms[:, :, :2] = -1  # the columns: bias row, decay row (-1: none), strength, once, decayed scale, decay state
         used, words = np.zeros((len(biased), self._used.shape[1]), np.int32), [""] * len(biased)
         for row, slot in enumerate(biased.tolist()):
             state = self._batch.sequences[slot].request.bias
@@ -70,12 +71,12 @@ class Biases:
             for i, term in enumerate(state.terms):
                 table_row = self.table.add(slot, term.row, term.row.write)
                 terms[row, i, :5] = table_row, -1, term.scale, term.once, term.scale
-                if rule := term.row.decay:
+                if rule := term.row.decay:  # its strength is scaled by a factor that depends on the tokens so far
                     terms[row, i, 1] = self._decay_rules.add(slot, rule, partial(_write_rule, rule))
                     terms[row, i, 4:] = np.float32(term.scale) * np.float32(state.factor(i)), *state.decays[i]
-            if state.used_words:
+            if state.used_words:  # it has a `once` term, which gives no bonus to a word that is already in the text
                 used[row], words[row] = state.used_words.mask, state.used_words.current_word
-                self._once_slots.add(slot)
+                self._slots_with_once.add(slot)
         indices, columns = upload(biased, self._device), upload(terms, self._device)
         for column, tensor in enumerate(self._by_term):
             tensor[indices] = columns[:, :, column].to(tensor.dtype)
@@ -86,7 +87,7 @@ class Biases:
     def fork(self, parents: list[int], children: list[int]) -> None:
         self.table.fork(parents, children)
         self._decay_rules.fork(parents, children)
-        self._once_slots.update(itertools.compress(children, map(self._once_slots.__contains__, parents)))
+        self._slots_with_once.update(itertools.compress(children, map(self._slots_with_once.__contains__, parents)))
         sources, targets = upload([parents, children], self._device)
         for tensor in (*self._by_term, self._decays, self._used, self._current_words):
             tensor[targets] = tensor[sources]
@@ -94,7 +95,7 @@ class Biases:
     def remove(self, slots: list[int]) -> None:
         self.table.remove(slots)
         self._decay_rules.remove(slots)
-        self._once_slots.difference_update(slots)
+        self._slots_with_once.difference_update(slots)
 
     def gather(self, slot_indices: Tensor, num_terms: int) -> BiasRows:
         """The first `num_terms` bias terms of these slots, as the sampling kernel reads them."""
@@ -102,7 +103,7 @@ class Biases:
             return self._no_bias(len(slot_indices))
         tensors = self._rows, self._scales, self._once
         rows, scales, once = (x[:, :num_terms].index_select(0, slot_indices) for x in tensors)
-        reads_used = self._once_slots or self._in_graphs
+        reads_used = self._slots_with_once or self._in_graphs
         used = self._used.index_select(0, slot_indices) if reads_used else self._used[: len(slot_indices)]
         return BiasRows(self.table.values, rows, scales, once, used)
 
@@ -113,19 +114,20 @@ class Biases:
         return replace(bias, scale=bias.scale * upload(active, self._device)) if delayed.any() else bias
 
     def advance(self, slot_indices: Tensor, token_ids: Tensor, num_terms: int) -> None:
-        """Marks the new tokens' words as used, and decays the terms that have a rule."""
-        if self._once_slots or self._in_graphs:
+        """Records the new tokens' words, which `once` terms then stop favouring, and updates the decaying scales."""
+        if self._slots_with_once or self._in_graphs:
             self._ops.mark_used_words_(self._words, self._used, self._current_words, slot_indices, token_ids)
         if self._decay_rules.ref_counts or self._in_graphs:
             decays = DecayState(self._decay_rules.values, self._decay_rows, self._decays, self._strengths, self._scales)
             self._ops.decay_(decays, slot_indices, token_ids, num_terms)
 
     @cached_property
-    def _words(self) -> WordTable:
+    def _words(self) -> WordTable:  # built on first use; finds all tokens that spell the same word
         return word_table(self._vocabulary, self._device)
 
 
 def _write_rule(rule: DecayRule, row: Tensor) -> None:
+    """Fills a decay table row: how much each token decays a bias, and if it starts, keeps or ends a negation."""
     row[: len(rule.gains)] = upload(np.stack([rule.gains, rule.kinds], 1), row.device)
 
 

@@ -22,17 +22,17 @@ class Penalties:
 
     def __init__(self, batch: InputBatch, width: int, config: EngineConfig) -> None:
         self._batch, self._device, self._backend, size = batch, config.device, config.backend, batch.size + 1
-        self._counts = torch.empty(size, width, dtype=torch.int32, device=config.device)  # initialised only where used
-        self._increments = torch.full((size,), IN_OUTPUT, dtype=torch.int32, device=config.device)
+        self._counts = torch.empty(size, width, dtype=torch.int32, device=config.device)  # token counts, set by `add`
+        self._increments = torch.full((size,), IN_OUTPUT, dtype=torch.int32, device=config.device)  # per new token
         self._penalties = upload([NO_PENALTIES] * size, config.device, torch.float32)
-        self._all_rows, self._is_set = torch.arange(size, device=config.device), np.zeros(size, bool)
+        self._all_rows, self._has_penalties_set = torch.arange(size, device=config.device), np.zeros(size, bool)
 
     def add(self, slots: np.ndarray) -> None:
         """Uploads each new sequence's penalties, and counts the tokens of its prompt and of its output so far."""
         batch, width, penalties, indices, counts = self._batch, self._counts.shape[1], [], [], []
         # A slot that had penalties before is written too, since `apply_to_all_` reads every slot.
-        changed = slots[(batch.has_penalties[slots] > 0) | self._is_set[slots]]
-        self._is_set[slots] = batch.has_penalties[slots]
+        changed = slots[(batch.has_penalties[slots] > 0) | self._has_penalties_set[slots]]
+        self._has_penalties_set[slots] = batch.has_penalties[slots]
         for slot in changed.tolist():
             request, params = batch.sequences[slot].request, batch.sequences[slot].request.params
             penalties.append((params.repetition_penalty, params.presence_penalty, params.frequency_penalty))
@@ -47,11 +47,11 @@ class Penalties:
 
     def fork(self, parents: list[int], children: list[int]) -> None:
         if self._batch.has_penalties[parents].any():
-            (sources, targets), self._is_set[children] = upload([parents, children], self._device), True
+            (sources, targets), self._has_penalties_set[children] = upload([parents, children], self._device), True
             self._counts[targets], self._penalties[targets] = self._counts[sources], self._penalties[sources]
 
     def remove(self, slots: list[int]) -> None:
-        """Nothing to do, since `add` resets a slot."""
+        """Does nothing: a freed slot's penalties and token counts are overwritten when `add` reuses it."""
 
     def apply_(self, logits: Tensor, slots: np.ndarray) -> None:
         """Penalises float32 logits in place. `slots` has each row's slot."""
@@ -76,6 +76,7 @@ class CheckpointProcessors:
     """Rules on single tokens become one bias, which a CUDA graph can hold. The others run as transformers' own."""
 
     def __init__(self, generation: GenerationConfig, vocab_size: int, device: torch.device) -> None:
+        """Folds the single-token rules into bias vectors, and keeps the others for transformers' own processors."""
         settings, self._eos = dict(generation.processors), sorted(generation.eos)
         given = settings.pop("sequence_bias", [])
         biases = {tuple(ids): float(bias) for ids, bias in (given.items() if isinstance(given, dict) else given)}

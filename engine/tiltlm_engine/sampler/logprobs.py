@@ -1,4 +1,4 @@
-"""Logprobs and lifts: of sampled tokens, and of the ranked candidates for beams and for unique first tokens."""
+"""Logprobs of sampled tokens and of ranked candidates, and their lifts: steered minus unsteered logprob."""
 
 import math
 

@@ -86,8 +86,8 @@ class Masks:
         for row, state in self._masked(slots):
             for mask in state.masks:
                 bitmask[row] &= mask.bitmask
-            if deferred := state.request.deferred_stop_token_ids:
-                _ban_unless_nothing_else_(bitmask[row], deferred)
+            if deferred := state.request.deferred_stop_token_ids:  # `ignore_eos` holds EOS back while it can
+                _ban_if_others_are_allowed_(bitmask[row], deferred)
         return upload(bitmask, self._device)
 
     def must_stop(self, slots: np.ndarray) -> np.ndarray:
@@ -102,7 +102,7 @@ class Masks:
         return [(row, self.states[slots[row]]) for row in np.flatnonzero(self._batch.has_masks[slots]).tolist()]
 
 
-def _ban_unless_nothing_else_(bitmask: np.ndarray, token_ids: frozenset[int]) -> None:
+def _ban_if_others_are_allowed_(bitmask: np.ndarray, token_ids: frozenset[int]) -> None:
     others = bitmask.view(np.uint32).copy()
     for token_id in token_ids:
         others[token_id // 32] &= ~np.uint32(1 << token_id % 32)

@@ -44,20 +44,22 @@ class SamplingFeatures:
     """Which of the sampler's optional features any of these slots uses."""
 
     def __init__(self, slots: np.ndarray, batch: InputBatch) -> None:
+        """Notes which optional sampling features any of these slots uses, so that a step can skip the others."""
         lengths, any_of = batch.num_tokens[slots], np.logical_or.reduce
         self.num_bias_terms = int(batch.num_bias_terms[slots].max())
         self.penalties = bool(any_of(batch.has_penalties[slots]))
         self.step_controls, self.masks = any_of(batch.has_step_controls[slots]), any_of(batch.has_masks[slots])
         self.logprobs = any_of(batch.needs_logprobs[slots])
         self.length_limits = any_of((lengths < batch.min_len[slots]) | (batch.forced_eos[slots] >= 0))
-        self.replay = any_of(lengths < batch.num_known_tokens[slots])
-        self.unique = any_of(lengths <= batch.unique_at[slots])
+        self.replay = any_of(lengths < batch.num_known_tokens[slots])  # it redoes its output after a preemption
+        self.unique = any_of(lengths <= batch.unique_at[slots])  # `unique_first_token` is still to be chosen
 
 
 class SamplingGroup(SamplingFeatures):
     """The sequences of a step that are sampled in the same way. It is rebuilt only when they change."""
 
     def __init__(self, kind: int, rows: slice, output: ModelOutput, batch: InputBatch, params: SamplingTensors) -> None:
+        """Gathers the settings of `rows`, which are sampled alike: `kind` is beams, plain, or one control's id."""
         self.kind, self.rows, self.slots, self.slot_indices = kind, rows, output.slots[rows], output.slot_indices[rows]
         super().__init__(slots := self.slots, batch)
         self.params = SamplingTensors(*(param.index_select(0, self.slot_indices) for param in params))
@@ -66,7 +68,7 @@ class SamplingGroup(SamplingFeatures):
         self.logprobs_rows = upload(logprobs_rows, self.slot_indices.device) if self.logprobs else None
         self.logprobs_requests = [batch.sequences[slot].request.params for slot in self.logprobs_slots]
         self.lift = any(request.lift for request in self.logprobs_requests)
-        # A throttled sequence's step is timed by the wait for its token.
+        # The next step waits for these tokens if the host needs them, or must time this step for the fair-share quota.
         on_host = kind == BEAMS or self.step_controls or self.masks or self.unique
         self.blocks_next_step = bool(on_host or batch.is_throttled[slots].any())
 
@@ -84,16 +86,16 @@ class Sampler:
         self._params = SamplingTensors(*(torch.zeros(batch.size + 1, dtype=dtype, device=device) for dtype in dtypes))
         self._checkpoint = CheckpointProcessors(generation, vocabulary.size, device) if generation.processors else None
         self._reads_token_ids = bool(self._checkpoint and self._checkpoint.reads_token_ids)
-        self._captures = config.backend == "triton" and not self._reads_token_ids
+        self._can_run_in_graph = config.backend == "triton" and not self._reads_token_ids
         self.biases, self._penalties = Biases(batch, vocabulary, config), Penalties(batch, width, config)
         self.step_controls, self.masks = StepControls(batch), Masks(batch, width, device)
         self._stateful, self._uniforms = (self.biases, self._penalties, self.step_controls, self.masks), Uniforms(batch)
-        self._groups, self._groups_key = list[SamplingGroup](), b""
+        self._groups, self._cached_groups_key = list[SamplingGroup](), b""
         self._failures: Failures = {}  # of the current step
 
     def add(self, slots: list[int]) -> None:
         """Uploads the sampling parameters and the state of the sequences that have taken these slots."""
-        batch, added, self._groups_key = self._batch, np.array(slots), b""
+        batch, added, self._cached_groups_key = self._batch, np.array(slots), b""
         requests, indices = [batch.sequences[slot].request for slot in slots], upload(added, self._device)
         params = np.array([(x.params.temperature, x.top_k, x.params.top_p, x.params.min_p) for x in requests])
         for tensor, values in zip(self._params, upload(params, self._device).T, strict=True):
@@ -108,7 +110,7 @@ class Sampler:
             part.fork(parents, children)
 
     def remove(self, slots: list[int]) -> None:
-        self._groups_key = b""
+        self._cached_groups_key = b""  # the batch has changed, so the next step regroups its rows
         for part in self._stateful:
             part.remove(slots)
 
@@ -119,8 +121,8 @@ class Sampler:
 
     def process_logits(self, output: ModelOutput) -> list[GroupLogits]:
         """Applies the logits processors, and gathers each group's bias. A feature that nobody uses costs nothing."""
-        if (key := output.slots.tobytes()) != self._groups_key:
-            slices, self._groups_key = group_slices(self._batch.group[output.slots]).items(), key
+        if (key := output.slots.tobytes()) != self._cached_groups_key:
+            slices, self._cached_groups_key = group_slices(self._batch.group[output.slots]).items(), key
             self._groups = [SamplingGroup(kind, rows, output, self._batch, self._params) for kind, rows in slices]
         groups, slots, parts, extra_rows, self._failures = self._groups, output.slots, [output.logits], {}, {}
         for kind, control in output.controls.items():
@@ -187,7 +189,7 @@ class Sampler:
         """Sampling for a CUDA graph, or None unless every sequence decodes with only biases and penalties."""
         slots, batch = schedule.slots, self._batch
         is_plain_decode = schedule.num_decodes == len(slots) and not np.count_nonzero(batch.group[slots] != PLAIN)
-        if not (self._captures and is_plain_decode):
+        if not (self._can_run_in_graph and is_plain_decode):
             return None
         features = SamplingFeatures(slots, batch)
         overrides_tokens = features.length_limits or features.replay or features.unique
@@ -222,7 +224,7 @@ class Sampler:
 
     def force_tokens(self, slots: np.ndarray, token_ids: np.ndarray, failures: Failures) -> None:
         """Advances these slots' state by tokens that were chosen outside the sampler."""
-        features, self._groups_key = SamplingFeatures(slots, self._batch), b""
+        features, self._cached_groups_key = SamplingFeatures(slots, self._batch), b""
         slot_indices, on_device = upload(np.stack([slots, token_ids]), self._device)
         self._advance(slot_indices, on_device, features.num_bias_terms, features.penalties)
         self.step_controls.advance(slots, token_ids, failures)
@@ -238,7 +240,7 @@ class Sampler:
             logits[row].fill_(-math.inf)[batch.forced_eos[slots[row]]].fill_(0)
 
     def _unique_first_tokens(self, group: SamplingGroup, logits: GroupLogits) -> dict[int, TokenLogprobs]:
-        """By slot, the token of each sequence that has reached its `unique_first_token`."""
+        """By slot, the first token of each sequence that must begin differently from its request's other outputs."""
         batch, chosen = self._batch, {}
         for row in np.flatnonzero(batch.num_tokens[group.slots] == batch.unique_at[group.slots]).tolist():
             sequence = batch.sequences[slot := int(group.slots[row])]
@@ -251,7 +253,7 @@ class Sampler:
     def _sample_group(
         self, group: SamplingGroup, inputs: GroupLogits, unique: dict[int, TokenLogprobs]
     ) -> list[Tensor]:
-        """Returns the tensors to download: the token ids, and then any logprobs and any notes of the control."""
+        """Samples a group's rows. Returns the token ids, then any logprobs, then any trace data of its control."""
         control, logits, bias, params = inputs.control, inputs.logits, inputs.bias, group.params
         uniforms = upload(self._uniforms.next(group.slots), self._device)
         custom = control.executor.sample(control, logits, inputs.extra, bias, uniforms, params) if control else None
@@ -271,7 +273,7 @@ class Sampler:
         return tensors
 
     def _override_tokens_(self, token_ids: Tensor, slots: np.ndarray, unique: dict[int, TokenLogprobs]) -> None:
-        """A replaying sequence repeats its earlier token, and a unique first token has already been chosen."""
+        """Replaces sampled tokens with fixed ones: those redone after a preemption, and pre-chosen first tokens."""
         batch, lengths = self._batch, self._batch.num_tokens[slots]
         chosen = [unique[slot].token_id if slot in unique else -1 for slot in slots.tolist()]
         forced = np.where(lengths < batch.num_known_tokens[slots], batch.token_ids[slots, lengths], chosen)
@@ -280,7 +282,7 @@ class Sampler:
     def _read_logprobs(
         self, group: SamplingGroup, control: ControlBatch | None, arrays: list[np.ndarray]
     ) -> dict[int, TokenLogprobs]:
-        """By slot, from the downloaded `gather_logprobs` and, after those five, any notes of the control."""
+        """Builds each slot's logprobs from the five arrays of `gather_logprobs`. A sixth is a control's trace data."""
         by_row = to_token_logprobs(group.logprobs_requests, arrays[:5])
         logprobs = {slot: token for slot, [token] in zip(group.logprobs_slots, by_row, strict=True)}
         for slot, notes in zip(group.logprobs_slots, arrays[5].tolist(), strict=True) if arrays[5:] else ():
@@ -301,9 +303,9 @@ class Uniforms:
     """A sequence's k-th token takes the k-th number of its own generator, in any batch and after any preemption."""
 
     def __init__(self, batch: InputBatch) -> None:
-        self._batch, self._buffers = batch, np.zeros((batch.size, 2, UNIFORMS_AT_ONCE), np.float32)
+        self._batch, self._buffers = batch, np.zeros((batch.size, 2, UNIFORMS_AT_ONCE), np.float32)  # drawn ahead
         self._buffered_until = np.zeros(batch.size, np.int64)  # by slot, in output tokens
-        self._generators: dict[int, list[np.random.Generator]] = {}
+        self._generators: dict[int, list[np.random.Generator]] = {}  # by slot: the seeded streams of sampling uniforms
 
     def add(self, slots: np.ndarray) -> None:
         """Seeds each slot's generators, and skips the numbers that a resumed sequence has used."""

@@ -42,6 +42,7 @@ class _LazyRowView(RowView):
 
     @classmethod
     def of(cls, sequence: _SequenceState, index: int) -> RowView:
+        """Makes the view of a sequence that its control at `index` gets, which copies token ids only when read."""
         view = cls.__new__(cls)  # the constructor stays RowView's, which `dataclasses.replace` calls
         vars(view).update(state=sequence.state(index), _sequence=sequence, _length=len(sequence.output_ids))
         return view

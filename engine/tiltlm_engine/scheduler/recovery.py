@@ -35,15 +35,15 @@ class Recovery:
             return {requests[0]: RequestError(None, f"the model failed on this request: {error!r}", "model_failed")}
         del self.suspects[-1:]
         for half in (requests[len(requests) // 2 :], requests[: len(requests) // 2]):
-            group = {sequence: _length(batch, sequence) for sequence in sequences if sequence.request in half}
+            group = {sequence: _tokens_reached(batch, sequence) for sequence in sequences if sequence.request in half}
             self.suspects += [group] if group else []
         return {}
 
     def next_suspects(self, batch: InputBatch) -> bool:
-        """Pops the groups that have got past the failing step. Returns whether another must now run in their place."""
+        """Pops the suspect groups that have got past the failing step. Returns whether the next group must now run."""
         depth = len(self.suspects)
         while self.suspects and all(
-            not sequence.is_unfinished or (sequence.slots and _length(batch, sequence) > length)
+            not sequence.is_unfinished or (sequence.slots and _tokens_reached(batch, sequence) > length)
             for sequence, length in self.suspects[-1].items()
         ):
             self.suspects.pop()
@@ -64,5 +64,5 @@ class Recovery:
             logging.getLogger("tiltlm").warning("memory ran out; going on with %d rows at a time", max_rows)
 
 
-def _length(batch: InputBatch, sequence: Sequence) -> int:
+def _tokens_reached(batch: InputBatch, sequence: Sequence) -> int:
     return int(max(batch.num_tokens[sequence.slots[0]], batch.num_known_tokens[sequence.slots[0]]))

@@ -45,14 +45,14 @@ class Scheduler(ABC):
 
     @property
     @abstractmethod
-    def bytes_used(self) -> int: ...
+    def bytes_used(self) -> int: ...  # of the KV cache, by running sequences
 
     @abstractmethod
     def bytes_needed(self, request: PreparedRequest, max_tokens: int) -> int:
-        """The most cache that one of the request's sequences holds. Thread-safe."""
+        """The most KV cache bytes that one of the request's sequences will hold at once. Thread-safe."""
 
     @abstractmethod
-    def schedule(self) -> Schedule | None: ...
+    def schedule(self) -> Schedule | None: ...  # the next step's sequences and tokens; None if nothing can run
 
     def reset_prefix_cache(self) -> None:  # noqa: B027
         """Evicts the cached blocks that no sequence holds."""
@@ -72,7 +72,7 @@ class Scheduler(ABC):
             bisect.insort(self.waiting, sequence, key=_priority)
 
     def branch(self, sequence: Sequence, parents: list[int]) -> list[int]:
-        """Replaces a sequence's slots with a child of each parent. A parent's first child takes over its slot."""
+        """Gives a beam search one slot for each of `parents`. A parent keeps its slot, and is forked if it repeats."""
         for slot in set(sequence.slots).difference(parents):
             self._free_slot(slot, corrupt=False)
         sequence.slots = [self._fork_slot(slot) if slot in parents[:i] else slot for i, slot in enumerate(parents)]
@@ -102,7 +102,7 @@ class Scheduler(ABC):
 
     def update_after_step(self, schedule: Schedule) -> None:
         batch, slots, ends = self.batch, schedule.slots, schedule.starts + schedule.query_lens
-        batch.num_computed_tokens[slots], batch.parent[slots] = ends, -1
+        batch.num_computed_tokens[slots], batch.parent[slots] = ends, -1  # -1: no longer a fresh fork
         if schedule.num_decodes < len(slots):
             batch.is_prefilling[slots] = ends < batch.num_tokens[slots]
 
@@ -123,7 +123,7 @@ class Scheduler(ABC):
         return sequence.slots[0]
 
     def _dequeue_started(self) -> None:
-        if added := self.batch.update.added:
+        if added := self.batch.update.added:  # drops from `waiting` those that have just been given slots
             end = bisect.bisect(self.waiting, self.batch.sequences[added[-1]].priority, key=_priority)
             self.waiting[:end] = [sequence for sequence in self.waiting[:end] if not sequence.slots]
 
@@ -170,7 +170,7 @@ class PagedScheduler(Scheduler):
             count = needed(prompt_len // BLOCK_SIZE * BLOCK_SIZE)
             count += needed(prompt_len % BLOCK_SIZE + generated) * request.params.num_beams
         else:
-            count = needed(prompt_len + generated) * request.num_cache_copies
+            count = needed(prompt_len + generated) * request.num_cache_copies  # a control may keep extra KV
         count += needed(len(request.aux_prompt_ids) + generated) if request.aux_prompt_ids else 0
         return count * self.blocks.block_bytes
 
@@ -180,7 +180,7 @@ class PagedScheduler(Scheduler):
     def schedule(self) -> Schedule | None:
         batch, blocks = self.batch, self.blocks
         blocks.updates = BlockUpdates()
-        paused = self._quota.fraction < 1 and self._quota.is_paused(batch)
+        paused = self._quota.fraction < 1 and self._quota.is_paused(batch)  # slow controls sit out this step
         decodes, prefills, budget = self._schedule_running(paused)
         if self.waiting:
             self._schedule_waiting(prefills, budget, paused)
@@ -215,7 +215,7 @@ class PagedScheduler(Scheduler):
             decodes = slots[batch.is_prefilling[slots] == 0]
             prefills = dict[int, int]()
             budget = self._recovery.prefill_tokens
-            if len(aux := decodes[batch.has_aux[decodes] > 0]):
+            if len(aux := decodes[batch.has_aux[decodes] > 0]):  # slots that run a control's second prompt
                 decodes = np.concatenate([decodes, aux + batch.aux_offset])
             decodes = decodes[batch.group[decodes].argsort(kind="stable")]
             for slot in slots[batch.is_prefilling[slots] > 0].tolist():
@@ -234,18 +234,18 @@ class PagedScheduler(Scheduler):
             youngest.size_at_preemption = self.blocks.pool.num_free - num_free
 
     def _schedule_waiting(self, prefills: dict[int, int], budget: int, paused: bool) -> None:
-        """Admits sequences in order, and adds their first chunks to `prefills`. Only throttled ones are overtaken."""
+        """Admits waiting sequences in order while they fit, and adds their first chunks to `prefills`."""
         batch, blocks, slots, held_rows = self.batch, self.blocks, self.batch.slots, 0
         # A spare block for each sequence that will grow, so that a newcomer is not preempted at once.
         spare = int(np.count_nonzero(batch.max_len[slots] - 1 > blocks.num_blocks[slots] * BLOCK_SIZE))
         for sequence in self._admissible():
             request, num_beams, plan = sequence.request, sequence.request.params.num_beams, sequence.request.plan
             if plan and plan.quota_weight and (paused := paused or not self._within_quota(request)):
-                continue
+                continue  # a throttled sequence over its fair share may be overtaken
             if self.running and self._num_rows + held_rows + num_beams > self._recovery.max_rows:
                 break
             leader = next((x for x in request.sequences if x.slots), None) if request.params.n > 1 else None
-            if leader and self._waits_for(leader, sequence):
+            if leader and self._waits_for(leader, sequence):  # it will fork a running output of the same request
                 held_rows, spare = held_rows + num_beams, spare + 2
                 continue
             replay = bool(plan and plan.replays)
@@ -268,15 +268,15 @@ class PagedScheduler(Scheduler):
         return ends_in_partial_block and not leader.index and bool(self.batch.is_prefilling[leader.slots[0]])
 
     def _find_prefixes(self, sequence: Sequence, leader: Sequence | None, output_ids: list[int]) -> list[_Prefix]:
-        """The cached part of the sequence's context, and of its auxiliary one. The last token always runs."""
+        """Finds the cached prefix of the sequence, and of any control's second prompt. The last token always runs."""
         request, last = sequence.request, len(sequence.request.prompt_ids) - 1
-        # Hidden states are not cached, except as sums from position 0, so the positions that need them must run.
+        # Positions must run if logprobs or a classifier need their hidden states. Only sums from position 0 are cached.
         needs_sums = request.pooling_start == 0
         limit = min(request.logprobs_start, request.pooling_start or NEVER)
         prefix = self._find_prefix(request, request.prompt_ids + output_ids, request.extra_keys, limit, needs_sums)
         can_fork = last % BLOCK_SIZE and not (output_ids or (needs_sums and leader and leader.resumed))
         if leader and can_fork and not self.batch.is_prefilling[leader.slots[0]]:
-            blocks = self.blocks.prefix_of(leader.slots[0], last)
+            blocks = self.blocks.prefix_of(leader.slots[0], last)  # a sibling can share a partial block too
             prefix = prefix if blocks is None else prefix._replace(num_cached=last, blocks=blocks)
         aux = request.aux_prompt_ids
         return [prefix, self._find_prefix(request, aux + output_ids, {}, NEVER, False)] if aux else [prefix]
@@ -284,7 +284,8 @@ class PagedScheduler(Scheduler):
     def _find_prefix(
         self, request: PreparedRequest, token_ids: list[int], extra_keys: dict[int, bytes], limit: int, needs_sums: bool
     ) -> _Prefix:
-        # A request that shares with no other is rooted at its handle, which is shorter than any salt's hash.
+        """Looks up the cached blocks of the tokens before `limit`. `needs_sums`: with their hidden states' sums."""
+        # Without prefix caching, the hash chain starts from the request's id, so only its own sequences can match.
         root, length = request.hash_root or request.handle.to_bytes(8), len(token_ids)
         hashes = hash_blocks(root, np.array(token_ids), extra_keys) if length >= BLOCK_SIZE else []
         blocks = self.blocks.find_prefix(hashes[: min(length - 1, limit) // BLOCK_SIZE], needs_sums)
@@ -324,7 +325,7 @@ class PagedScheduler(Scheduler):
         """Indexes the blocks that these chunks complete, so that later sequences of the same step can share them."""
         for slot, count in chunks.items():
             if count > 1:  # a lone token takes the decode kernel, which stores K and V while other rows read
-                has_sums = slot < self.batch.size and self.batch.pooling_start[slot] == 0
+                has_sums = slot < self.batch.size and self.batch.pooling_start[slot] == 0  # pooled from position 0
                 start = int(self.batch.num_computed_tokens[slot])
                 self.blocks.cache_blocks(slot, self._hashes[slot], start, start + count, bool(has_sums))
 
@@ -354,9 +355,9 @@ class PagedScheduler(Scheduler):
 
 
 def _chunk_sizes(remaining: list[int], budget: int) -> tuple[list[int], int]:
-    """How many of their remaining tokens a sequence's contexts prefill in this step, and the budget that is left.
+    """Splits the prefill budget over a sequence's prompts (its own, and any control's). Also returns what is left.
 
-    They run their last tokens in the same step. A lone last token is free, as a decode is.
+    The prompts must all end in the same step. A lone last token costs no budget, like a decode.
     """
     if (cost := sum(remaining) - remaining.count(1)) <= budget:
         return remaining, budget - cost

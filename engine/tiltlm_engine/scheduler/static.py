@@ -26,22 +26,22 @@ class StaticScheduler(Scheduler):
     def __init__(self, batch: InputBatch, counters: Counters, recovery: Recovery, limits: CacheLimits) -> None:
         super().__init__(batch, counters, recovery)
         self.bytes_total, self._limits = limits.memory, limits
-        self._height = self._width = 0  # of the padded cache, in which a finished sequence keeps its row
+        self._padded_rows = self._padded_len = 0  # the cache's shape; a finished sequence keeps its row
 
     @property
     def bytes_used(self) -> int:
-        return self._height * self._width * self._limits.token_bytes if self.running else 0
+        return self._padded_rows * self._padded_len * self._limits.token_bytes if self.running else 0
 
     def bytes_needed(self, request: PreparedRequest, max_tokens: int) -> int:
         num_tokens = len(request.encoder_ids) + len(request.prompt_ids) + max_tokens - 1
         return num_tokens * request.params.num_beams * self._limits.token_bytes
 
     def max_tokens_that_fit(self, request: PreparedRequest, limit: int) -> int:
-        return super().max_tokens_that_fit(request, min(limit, OPEN_ENDED_TOKENS))
+        return super().max_tokens_that_fit(request, min(limit, OPEN_ENDED_TOKENS))  # a long output blocks the queue
 
     def schedule(self) -> Schedule | None:
-        batch, self._width = self.batch, self._width + 1
-        if self.bytes_used > self.bytes_total:
+        batch, self._padded_len = self.batch, self._padded_len + 1
+        if self.bytes_used > self.bytes_total:  # the whole batch restarts, with room reserved for longer outputs
             for sequence in list(self.running):
                 generated = int(batch.num_output_tokens(sequence.slots[0]))
                 sequence.size_at_preemption = max(sequence.size_at_preemption, generated)
@@ -72,5 +72,5 @@ class StaticScheduler(Scheduler):
             if not self.running or (similar and fits and has_positions):
                 shortest, longest, max_tokens, reserved_steps = low, high, steps, reserved
                 self._start(sequence, replay=True)
-        self._height, self._width = self._num_rows, longest
+        self._padded_rows, self._padded_len = self._num_rows, longest
         self._dequeue_started()

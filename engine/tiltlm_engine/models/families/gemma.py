@@ -32,11 +32,11 @@ class Gemma3(Qwen):
         return AttentionParams(self.config.query_pre_attn_scalar**-0.5, self.sliding_window(i))
 
     def rotary(self, i: int) -> RotaryEmbedding | None:
-        return self.rotaries.get(None) or self.rotaries[self.config.layer_types[i]]
+        return self.rotaries.get(None) or self.rotaries[self.config.layer_types[i]]  # None: one RoPE for all
 
     def norm(self, name: str) -> Norm:
         norm = super().norm(name)
-        return norm._replace(weight=norm.weight + 1)
+        return norm._replace(weight=norm.weight + 1)  # Gemma's RMSNorm multiplies by 1 + weight
 
 
 class Gemma2(Gemma3):

@@ -16,8 +16,8 @@ class Granite(Llama):
 
     def lm_head(self, model: CausalLM) -> tuple[Tensor, float]:
         weight, scale = super().lm_head(model)[0], 1 / self.config.logits_scaling
-        model.tied &= scale == 1
-        return weight if scale == 1 else weight * scale, 0
+        model.tied &= scale == 1  # a scaled head no longer equals the embedding
+        return weight if scale == 1 else weight * scale, 0  # 0: no soft cap on the logits
 
     def attention_params(self, i: int) -> AttentionParams:
         return AttentionParams(self.config.attention_multiplier)

@@ -64,11 +64,11 @@ class Llama:
         return AttentionParams(self.head_dim**-0.5, self.sliding_window(i))
 
     def sliding_window(self, i: int) -> int | None:
-        """Layer i's window, as in transformers' masks. Its attention modules' own serves only FlashAttention."""
-        return None
+        """Layer i's attention window as transformers' masks apply it, or None for full attention, as in Llama."""
+        return None  # not read from its attention modules, whose own setting serves only FlashAttention
 
     def rotary(self, i: int) -> RotaryEmbedding | None:
-        return self.rotaries.get(None)
+        return self.rotaries.get(None)  # keyed by layer type; None is the RoPE that all layers share
 
     def qk_norms(self, i: int) -> tuple[Norm, Norm] | None:
         q_norm, k_norm = (f"layers.{i}.self_attn.{name}_norm" for name in "qk")
@@ -118,6 +118,7 @@ class Qwen(Llama):
         return self.config.sliding_window if self.config.layer_types[i] == "sliding_attention" else None
 
     def rotary(self, i: int) -> RotaryEmbedding | None:
+        """Layer i's RoPE. SmolLM3 has none in the layers whose entry in `no_rope_layers` is 0."""
         return super().rotary(i) if self.architecture != "SmolLM3ForCausalLM" or self.config.no_rope_layers[i] else None
 
 

@@ -15,7 +15,7 @@ class Olmo2(Llama):
     def layer(self, i: int) -> DecoderLayer:
         out_proj = self._normed(self.output_linear(self.out.format(i)), f"layers.{i}.post_attention_layernorm")
         mlp = self._normed(self.mlp(i), f"layers.{i}.post_feedforward_layernorm")
-        return DecoderLayer(None, self.attention(i), out_proj, None, mlp)
+        return DecoderLayer(None, self.attention(i), out_proj, None, mlp)  # None: no norm before a branch
 
     def qk_norms(self, i: int) -> None:
         """There are no norms over each head; those over all heads are part of `qkv_proj`."""
@@ -35,7 +35,7 @@ class Concat:
     modules: tuple[Module, ...]
 
     def __call__(self, x: Tensor) -> Tensor:
-        return torch.cat([module(x) for module in self.modules], 1)
+        return torch.cat([module(x) for module in self.modules], 1)  # separate Q, K and V projections, as if fused
 
     def vjp(self, x: Tensor) -> tuple[Tensor, Backward]:
         outs, backwards = zip(*(module.vjp(x) for module in self.modules), strict=True)

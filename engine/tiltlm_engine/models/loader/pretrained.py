@@ -65,7 +65,7 @@ def load_weights(auto: Any, name: ModelName, revision: str | None, dtype: torch.
     """Loads a model, and raises if transformers had to initialise a missing weight or drop one that matters."""
     model, report = from_pretrained(auto, name, revision, dtype=dtype, output_loading_info=True)
     with _load_errors(name):
-        if missing := sorted(filter(partial(_is_learned, model), report["missing_keys"])):
+        if missing := sorted(filter(partial(_is_learned_parameter, model), report["missing_keys"])):
             raise TiltError(f"its files lack the weights {preview(missing)}")
         check_unused(model, report["unexpected_keys"])
     return model
@@ -129,7 +129,7 @@ def check_causal(config: Any) -> None:
 
 def model_positions(model: Any) -> int:
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if positions and positions > 0:
+    if positions and positions > 0:  # the context length; a model that states none gets a default
         return positions
     return ENCODER_POSITIONS if model.config.is_encoder_decoder else UNLIMITED_POSITIONS
 
@@ -139,7 +139,7 @@ def from_pretrained(auto: Any, name: ModelName, revision: str | None = None, **o
         return auto.from_pretrained(os.fspath(name), trust_remote_code=False, revision=revision, **options)
 
 
-def _is_learned(model: Any, name: str) -> bool:
+def _is_learned_parameter(model: Any, name: str) -> bool:
     module_name, _, attribute = name.rpartition(".")
     module = model.get_submodule(module_name)
     return isinstance(getattr(module, attribute), torch.nn.Parameter) and "Sinusoidal" not in type(module).__name__

@@ -43,13 +43,13 @@ class WeightLoader:
         return self.tensor(f"{module}.bias") if f"{module}.bias" in self.source else None
 
     def embedding(self, name: str) -> Tensor:
-        """Beside quantised layers it is kept in 16 bits."""
+        """Loads an embedding matrix in the model's dtype, or in 16 bits if the linear layers are quantised."""
         weight = self.source[name]()
         half = torch.bfloat16 if weight.dtype == torch.bfloat16 else torch.float16
         return weight.to(self.device, half if self.bits else self.dtype)
 
     def linear(self, modules: Sequence[str], transform: Callable[[Tensor], Tensor] = lambda rows: rows) -> Linear:
-        """One layer with the outputs of all these. `transform` may permute or scale the rows of its weight and bias."""
+        """Loads these modules as one fused linear layer. `transform` may permute or scale its weight and bias rows."""
         biases, bits = [bias for module in modules if (bias := self.bias(module)) is not None], self.bits
 
         def read() -> Tensor:
@@ -63,11 +63,11 @@ class WeightLoader:
     def lm_head(
         self, weight: Tensor, softcap: float, vocab_size: int, tied: bool, calibration: Tensor | None
     ) -> LMHead:
-        """Rows past `vocab_size` are dropped. `calibration` has typical hidden states, if it is to be quantised."""
+        """Builds the LM head from `vocab_size` rows. `calibration` has typical hidden states, for quantising it."""
         weight, padding, mean = weight[:vocab_size], logit_width(vocab_size) - vocab_size, None
         exact = weight.dtype == torch.float32 and not self.bits
         plain = weight if tied and exact else None
-        if not (exact or softcap):  # GPT-2's logits lie near -100, where 16 bits are coarse, so they are centred
+        if not (exact or softcap):  # 16 bits are coarse near GPT-2's logits of -100, so the mean row comes off
             mean = torch.stack([rows.float().sum(0) for rows in weight.split(CHUNK_ROWS)]).sum(0) / vocab_size
         bias = F.pad(weight.new_zeros(vocab_size, dtype=self.dtype), (0, padding), value=-math.inf)
         if self.bits:  # always 8 bits, since its errors go straight into the logits
