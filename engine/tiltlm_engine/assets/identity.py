@@ -50,7 +50,7 @@ class ModelAsset:
     width: int
 
     @property
-    def model(self) -> str | None:
+    def model(self) -> str | None:  # the name of the model that it was trained for, if recorded
         return self._identity.name if self._identity else None
 
     def _check_compatible(self, model: ModelIdentity) -> None:

@@ -86,7 +86,7 @@ def _read_table(table: Table, column: str | None, guesses: list[str]) -> Entries
         guesses.append(f"line {head[start - 1][0].line} as {'the header' if header else 'a title'}")
     word_col, *others = find_columns(header, WORD_COLUMNS) or [i for i, x in enumerate(cells[first]) if _is_word(x)]
     guesses += [f"column {word_col + 1} as the words"] * bool(others)
-    # From all the first rows, so that an error in the very first does not select the next column.
+    # Judged on several rows, so that a typo in the first row's score does not select another column.
     score_col = _choose_score_column(header, cells[start:], word_col, column)
     if not column and find_columns(header, VALENCE_COLUMNS[:1]) != [score_col]:
         guesses.append(f"column {repr(header[score_col]) if header else score_col + 1} as the valences")
@@ -118,9 +118,9 @@ def _choose_score_column(header: list[str], entries: list[list[str]], word_col: 
         matches = find_columns(header, [requested]) or [i for i in numeric if str(i + 1) == requested]
     else:
         known = [i for name in VALENCE_COLUMNS for i in find_columns(header, [name])]
-        # A data frame's own index has no name.
-        unnamed = [i for i in numeric if header[:1] not in ([""], ["column 1"]) or i]
-        matches = find_columns(header, VALENCE_COLUMNS[:1]) or [i for i in known if i in numeric] or known or unnamed
+        # A first column with no name is a data frame's index, and not a score.
+        non_index = [i for i in numeric if header[:1] not in ([""], ["column 1"]) or i]
+        matches = find_columns(header, VALENCE_COLUMNS[:1]) or [i for i in known if i in numeric] or known or non_index
         matches = matches[:1] if not header and _is_known_layout(entries, word_col, numeric) else matches
     if len(matches) == 1:
         [best] = matches

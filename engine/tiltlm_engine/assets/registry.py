@@ -55,9 +55,9 @@ class Assets:
         takes_heads: bool = False,
     ) -> None:
         self.vocabulary, self._allow_paths, self.identity = vocabulary, allow_paths, identity
-        self.head_model = identity if takes_heads else None  # None if it cannot use a head
-        self._models = {"head": self.head_model, "vector": identity}  # that an asset of each kind must match
-        self._named: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
+        self.head_model = identity if takes_heads else None  # None if this model cannot use a classifier head
+        self._models = {"head": self.head_model, "vector": identity}  # which such an asset must have been trained for
+        self._registered: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
         loaders = {kind: KINDS[kind].load for kind in KINDS} | {"corpus": partial(open_corpus, vocabulary=vocabulary)}
         self._cached_loaders = {kind: lru_cache(CACHE_SIZE)(partial(_load_or_error, loaders[kind])) for kind in KINDS}
         self._valences = lru_cache(CACHE_SIZE)(partial(token_valences, vocabulary))
@@ -76,18 +76,18 @@ class Assets:
         if not opened:
             raise TiltError("; ".join(dict.fromkeys(errors)))
         for candidate, loaded in opened.items():
-            self._named[candidate][name] = loaded
+            self._registered[candidate][name] = loaded
 
     def register_all(self, paths: Mapping[str, Mapping[str, Location]]) -> None:
         """Registers `paths[kind][name]` atomically: all or none. Running requests keep the assets that they have."""
         staged = copy.copy(self)
-        staged._named = self.registered()
+        staged._registered = self.registered()
         for kind, named in paths.items():
             for name, path in named.items():
                 staged.register(name, path, kind)
                 if kind == "lexicon":
                     staged.valences(name)  # raises if it would steer nothing
-        self._named = staged._named
+        self._registered = staged._registered
 
     def names_only(self) -> "Assets":
         """Returns a view of the same assets that refuses paths."""
@@ -97,10 +97,10 @@ class Assets:
 
     def registered(self) -> dict[str, dict[str, Any]]:
         """Returns a copy of the registered assets, by kind and name."""
-        return {kind: dict(named) for kind, named in self._named.items()}
+        return {kind: dict(named) for kind, named in self._registered.items()}
 
     def corpus(self, source: CorpusSource, prompt: str | None = None) -> Corpus:
-        if source != "prompt":
+        if source != "prompt":  # that name makes the request's own text the corpus
             return self.find("corpus", source)
         try:
             return count_texts([prompt or ""], self.vocabulary)
@@ -120,7 +120,7 @@ class Assets:
     def vector(self, source: VectorSource) -> Vector:
         if not self.identity:
             raise RequestError("vector", "this model has no list of blocks that a vector could steer")
-        if source == SENTIMENT and source not in self._named["vector"]:
+        if source == SENTIMENT and source not in self._registered["vector"]:  # a user's own takes precedence
             return self._require_packaged("vector")
         return self.find("vector", source)
 
@@ -135,7 +135,7 @@ class Assets:
 
     def find(self, kind: str, source: Any) -> Any:
         """Returns the asset that a request's `source` names, loading it if that is an allowed path."""
-        named = self._named[kind]
+        named = self._registered[kind]
         try:
             if isinstance(source, str) and source in named:
                 return named[source]
@@ -170,7 +170,7 @@ class Assets:
         return asset
 
 
-def packaged_folder(kind: str) -> Path:
+def packaged_folder(kind: str) -> Path:  # of the heads or vectors that ship with tiltlm
     return Path(__file__).parent / f"{kind}s" / "packaged"
 
 

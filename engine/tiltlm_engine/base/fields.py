@@ -71,6 +71,7 @@ class Params:
     _fallbacks: ClassVar[Mapping[str, Any]] = {}  # the defaults that the engine fills in
 
     def __post_init__(self) -> None:
+        """Validates and converts the fields in place. None takes the default, which may depend on other fields."""
         kind: type = type(self)
         case_defaults = self._cases[self._default_case(vars(self))]
         values = {}
@@ -85,7 +86,7 @@ class Params:
 
     @classmethod
     def _default_case(cls, values: Mapping[str, Any]) -> str:
-        """Returns the key in `_cases` whose defaults apply to these field values, which are not yet validated."""
+        """Names the set of defaults in `_cases` to use, given the raw field values. "" means there is only one set."""
         return ""
 
 
@@ -107,7 +108,7 @@ def declared_fields(kind: type) -> dict[str, DeclaredField]:
 
 
 def defaults(kind: Any) -> dict[str, dict[str, Any]]:
-    """Returns, for each key of a `Params` class's `_cases`, the field defaults that are JSON scalars."""
+    """Returns a `Params` class's scalar field defaults, for each named set of defaults, such as "log" in NIWF."""
     scalars = {x.name: x.default for x in dataclasses.fields(kind) if isinstance(x.default, str | int | float | None)}
     return {case: {**scalars, **kind._fallbacks, **values} for case, values in kind._cases.items()}
 
@@ -143,7 +144,7 @@ def refuse(field: str, expected: str, value: object) -> NoReturn:
 
 
 @functools.cache
-def _class_adapter(kind: type) -> TypeAdapter[Any]:
+def _class_adapter(kind: type) -> TypeAdapter[Any]:  # validates a dict of this dataclass's field values
     return _dict_adapter({name: field.annotation for name, field in declared_fields(kind).items()})
 
 

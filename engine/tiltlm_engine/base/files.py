@@ -28,11 +28,12 @@ class _InputFile(io.FileIO):
 
     def __init__(self, file: IO[bytes], on_read: Callable[[int], object] | None, since: os.stat_result | None) -> None:
         super().__init__(file.fileno(), closefd=False)
-        self._on_read, self._since = on_read, since or os.fstat(self.fileno())
+        self._on_read = on_read  # a progress callback, given the size of each read
+        self._initial_stat = since or os.fstat(self.fileno())  # a read fails if the file has changed since this
 
     def readinto(self, buffer: Any) -> int | None:
         count = super().readinto(buffer)
-        before, now = self._since, os.fstat(self.fileno())
+        before, now = self._initial_stat, os.fstat(self.fileno())
         if stat.S_ISREG(now.st_mode) and (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
             raise TiltError("it was changed or cut short while it was read")
         if self._on_read and count:

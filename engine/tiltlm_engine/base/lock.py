@@ -1,4 +1,4 @@
-"""The engine lock, and the deferral of SIGINT while it is held."""
+"""The lock under which one thread at a time steps the engine and runs queued commands; and the deferral of SIGINT."""
 
 import contextlib
 import signal
@@ -8,14 +8,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-HANDOVER_SECONDS = 1e-4  # locks are not fair, so a thread that steps in a loop sleeps to let the waiting ones in
+HANDOVER_SECONDS = 1e-4
 
 
 class EngineLock:
     def __init__(self) -> None:
-        self.commands: deque[Callable[[], object]] = deque()  # thread-safe; run under the lock, before and after `work`
+        self.commands: deque[Callable[[], object]] = deque()  # queued by any thread, such as "add a request"
         self._lock = threading.RLock()  # reentrant, in case a signal handler raises just after `acquire`
-        self._raised = False
+        self._needs_recovery = False
         self._threads: set[int] = set()  # that hold the lock or wait for it
 
     def run(self, work: Callable[[], object], recover: Callable[[], object], wait: bool) -> bool:
@@ -30,19 +30,19 @@ class EngineLock:
             if not self._lock.acquire(wait):
                 return False
             try:
-                if self._raised:
+                if self._needs_recovery:
                     recover()
-                self._raised = True
+                self._needs_recovery = True  # stays set if anything below raises
                 self._run_commands()
                 work()
                 self._run_commands()
-                self._raised = False
+                self._needs_recovery = False
             finally:
                 self._lock.release()
         finally:
             self._threads.discard(thread)
         if self._threads:
-            time.sleep(HANDOVER_SECONDS)
+            time.sleep(HANDOVER_SECONDS)  # locks are not fair, so give a waiting thread its turn
         return True
 
     def _run_commands(self) -> None:
@@ -52,7 +52,7 @@ class EngineLock:
 
 @contextlib.contextmanager
 def deferring_sigint() -> Iterator[None]:
-    """The handler runs after the block. A second SIGINT is not deferred, so that it can end a block that hangs."""
+    """Delays Ctrl-C until the `with` block ends. A second one is not delayed, so that it can end a block that hangs."""
     handler = threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGINT)
     if not callable(handler):  # no Python handler would run on this thread
         yield

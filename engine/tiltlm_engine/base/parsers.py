@@ -88,8 +88,8 @@ def csv_records(
 ) -> Iterator[tuple[int, list[str], RequestError | None]]:
     """Yields each record that is not empty: its line, counted from `number`, its `width` cells, and any error.
 
-    Most programs write TSV with no quoting, so there a quote that breaks a record is text. Without `trust_quotes`, so
-    is one that would join lines that are each a whole row, unless they are indented with tabs, as code is.
+    Most programs write TSV unquoted, so a TSV record with a broken quote is reread with its quotes as plain text. So is
+    one whose quote joins lines that each look like a whole row, unless `trust_quotes` or they are tab-indented code.
     """
     unread: deque[str] = deque()
 

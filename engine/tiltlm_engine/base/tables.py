@@ -36,7 +36,7 @@ class Table:
         self, raw: IO[bytes], path: Path, format: str | None = None, *, comment: str = "", trust_quotes: bool = False
     ) -> None:
         self.path, self.format = path, format or BY_SUFFIX.get(format_suffix(path))
-        self.header, self.has_names = ["1"], False
+        self.header, self.has_names = ["1"], False  # one numbered column, until a header is found
         self.unit = "line"  # or "row": what a location in the file counts
         self.separator, self.header_line, self._trust_quotes = "", 0, trust_quotes
         self._head: list[str] = []  # the lines read so far
@@ -97,10 +97,10 @@ class Table:
         return [] if self._rows else self._head
 
     def find_header(self, *columns: Sequence[str], last_line: int | None = None, separators: str = "") -> bool:
-        """Adopts a header with one name of each of `columns`, and returns success. Numbered columns need no header."""
+        """Looks for a header line that has one name from each list in `columns`, and uses it. Returns success."""
         if self.has_names:
             return all(map(self._has_column, columns))
-        if all(names[0].isdecimal() for names in columns) and self.find_separator():
+        if all(names[0].isdecimal() for names in columns) and self.find_separator():  # columns asked for by number
             if all(map(self._has_column, columns)) and not self._first_row_is_numbers():
                 return True
             self.header, self.separator = ["1"], ""
@@ -113,7 +113,7 @@ class Table:
         return False
 
     def obvious_header_line(self) -> int:
-        """Returns `last_line` for what may be plain text: its first line if that has no space (`id,text`), else 0."""
+        """Returns the first line's number if it has no space, like `id,text`, so may be a header; 0 if it is prose."""
         return 0 if " " in "".join(self._head[: self.first_line]).strip() else self.first_line
 
     def find_separator(self, separators: str = "", is_row: Callable[[str], Any] = str.strip) -> bool:
@@ -132,7 +132,7 @@ class Table:
         return False
 
     def column(self, names: Sequence[str], flag: str, allow_single: bool = False) -> str:
-        """Returns the one column named `names[0]`, else another of `names`. `allow_single` takes a lone column."""
+        """Returns the column named `names[0]` or a synonym in `names`; with `allow_single`, a table's only column."""
         if allow_single and len(self.header) == 1:
             return self.header[0]
         exact = find_columns(self.header, names[:1])
@@ -191,10 +191,10 @@ class Table:
         return any(all(x.isdecimal() or not x for x in split_line(line, self.separator)) for line in lines)
 
     def _has_column(self, names: Sequence[str]) -> bool:
-        outer = [name.partition(".")[0] for name in names] if self._rows else []
+        outer = [name.partition(".")[0] for name in names] if self._rows else []  # JSON may nest "a.b" in "a"
         return bool(find_columns(self.header, [*names, *outer]))
 
-    def _separators(self, tabs_first: bool = False) -> str:
+    def _separators(self, tabs_first: bool = False) -> str:  # the delimiters to try, likeliest first
         return "\t,;|" if tabs_first or self.format == "tsv" else ",;\t|"
 
     def _set_header(self, names: list[str]) -> None:
@@ -234,7 +234,7 @@ def get_field(record: Mapping[str, Any], name: str) -> Any:
     raise KeyError(name)
 
 
-def cell_text(cell: Any) -> str:
+def cell_text(cell: Any) -> str:  # a null or NaN is empty, and a nested value is JSON
     if cell is None or cell != cell:
         return ""
     return json.dumps(cell, ensure_ascii=False, default=str) if isinstance(cell, list | dict | bool) else str(cell)

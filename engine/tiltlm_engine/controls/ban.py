@@ -1,4 +1,4 @@
-"""The `Ban` control: an automaton follows the output's text, and masks the tokens that would complete a phrase."""
+"""The `Ban` control: an automaton tracks the output's text, and masks tokens that would complete a banned phrase."""
 
 import bisect
 import codecs
@@ -32,8 +32,8 @@ STEM = re.compile(r"(?<=[^\s*\\])\*(?!\S)")  # an asterisk at the end of a word
 
 def _check_phrase(phrase: str) -> str:
     if phrase.isspace():
-        raise ValueError("more than white space")
-    if (stem := STEM.search(phrase)) and phrase[stem.end() :].strip():
+        raise ValueError("more than white space")  # completes the message "phrases must be ..."
+    if (stem := STEM.search(phrase)) and phrase[stem.end() :].strip():  # a stem is a prefix with a wildcard: "run*"
         raise ValueError(r"a stem only in its last word (write \* for an asterisk)")
     return phrase
 
@@ -51,6 +51,7 @@ class Ban(MaskControl):
     ignore_case: Annotated[Flag, param("Whether other letter cases are banned too")] = True
 
     def matcher(self, scope: Scope, output: OutputContext) -> "BanMatcher":
+        # A stop string may cut the output off in mid-word, so its first letter also counts as the end of a word.
         letters = frozenset(filter(_is_letter, (_normalise(stop, self.ignore_case)[0] for stop in output.stop)))
         automaton = _compile(scope.vocabulary, tuple(self.phrases), self.ignore_case, letters, output.stop_token_ids)
         return BanMatcher(automaton, automaton.start(output.before))
@@ -83,33 +84,35 @@ def _with_prefix(ordered: list[str], prefix: str) -> list[str]:
 
 
 class TokenSpans:
-    """Token ids by substring: `closed` if a word boundary follows it in the token, `open` if it ends the token."""
+    """Token ids by the substrings of their text, to find the tokens that would complete a phrase."""
 
     def __init__(self) -> None:
-        self.closed: dict[str, list[int]] = defaultdict(list)
-        self.open: dict[str, list[int]] = defaultdict(list)
+        self.before_boundary: dict[str, list[int]] = defaultdict(list)  # token ids by a substring that ends a word
+        self.at_token_end: dict[str, list[int]] = defaultdict(list)  # token ids by an ending of their text
 
     def add(self, token: int, text: str, start: int, ends: list[int]) -> None:
-        self.open[text[start:]].append(token)
+        """Indexes the token by its text from offset `start`: up to its end, and up to each word boundary in `ends`."""
+        self.at_token_end[text[start:]].append(token)
         for end in ends:
             if end > start:
-                self.closed[text[start:end]].append(token)
+                self.before_boundary[text[start:end]].append(token)
 
     @functools.cached_property
-    def sorted_open(self) -> list[str]:
-        return sorted(self.open)
+    def sorted_endings(self) -> list[str]:  # of token texts, for prefix search by bisection
+        return sorted(self.at_token_end)
 
 
 class TokenIndex:
     """The vocabulary's tokens, indexed by their substrings that start and end at word boundaries."""
 
     def __init__(self, vocabulary: Vocabulary, ignore_case: bool, stop_letters: frozenset[str]) -> None:
+        """Indexes all tokens by their substrings between word boundaries, to look up those that complete a phrase."""
         self.ignore_case = ignore_case
-        self.stop_letters = stop_letters  # before which a stop string may cut the text off
+        self.stop_letters = stop_letters  # the first letters of stop strings, which may cut a word short
         self.token_bytes = [vocabulary.token_bytes(x) if text else b"" for x, text in enumerate(vocabulary.texts)]
-        self.leading, self.inner = TokenSpans(), TokenSpans()  # from a token's first character, and from a later word's
+        self.leading, self.inner = TokenSpans(), TokenSpans()  # substrings from offset 0, and from later word starts
         self.word_breaks: list[int] = []  # tokens that do not continue the previous word
-        self.continuations = [token for token, data in enumerate(self.token_bytes) if data and data[0] & 0xC0 == 0x80]
+        self.utf8_continuations = [x for x, data in enumerate(self.token_bytes) if data and data[0] & 0xC0 == 0x80]
         for token, data in enumerate(self.token_bytes):
             text, partial = _decode_partial(data)
             text = _normalise(text + HALF_CHARACTER * bool(partial and not _may_become_letter(partial)), ignore_case)
@@ -132,7 +135,7 @@ class State(NamedTuple):
 
 class Automaton:
     def __init__(self, index: TokenIndex, phrases: Collection[str], stems: set[str], stop_ids: frozenset[int]) -> None:
-        """`phrases` are normalised. Those also in `stems` match whatever follows them. `stop_ids` end the output."""
+        """Finds the tokens that hold a whole normalised phrase. `stems` need no word end. `stop_ids` end the output."""
         self.index, self._stems = index, stems
         self._phrases, self._sorted = frozenset(phrases), sorted(phrases)
         self._width, self._max_len = logit_width(len(index.token_bytes)), max(map(len, phrases), default=0)
@@ -140,7 +143,7 @@ class Automaton:
         whole = [(phrase, phrase) for phrase in phrases]
         symbols = [(phrase, phrase) for phrase in phrases if not _is_letter(phrase[0])]
         self._inner = self._matches(index.inner, whole)
-        # By whether the text is in a word, where only a phrase that begins with no letter can begin.
+        # Keyed by whether the output is in mid-word, where only a phrase that starts with a non-letter can begin.
         self._leading = {False: self._matches(index.leading, whole), True: self._matches(index.leading, symbols)}
         # Thousands of phrases may share a prefix such as "the ", which many states then have.
         self._by_prefix = functools.lru_cache(MAX_PREFIXES)(lambda x: self._matches(index.leading, self._suffixes(x)))
@@ -152,17 +155,17 @@ class Automaton:
         return State(state.prefixes - self._phrases)
 
     def _compute_mask(self, state: State, is_last: bool) -> TokenMask:
-        """Bans the tokens that would make a phrase match, and penalises those after which the word must continue."""
+        """Bans tokens that complete a phrase. One that does so only if its word then ends is penalised, unless last."""
         banned, penalised = np.zeros((2, self._width), bool)
-        is_complete = not self._phrases.isdisjoint(state.prefixes)
-        seen = State() if state.partial else state  # as seen by a token that leaves the character invalid
+        is_complete = not self._phrases.isdisjoint(state.prefixes)  # a whole phrase, if the word ends here
+        seen = State() if state.partial else state  # most tokens turn a half-written character into U+FFFD
         for ban_ids, penalty_ids in (self._inner, self._leading[seen.in_word], *map(self._by_prefix, seen.prefixes)):
             banned[ban_ids] = penalised[penalty_ids] = True
         if is_complete:
             banned[slice(None) if state.partial else self._word_breaks] = True
         if is_complete and is_last:  # half a character would be shown as U+FFFD, which ends the word
-            banned[self.index.leading.open.get("", [])] = True
-        for token in self.index.continuations if state.partial else ():
+            banned[self.index.leading.at_token_end.get("", [])] = True
+        for token in self.index.utf8_continuations if state.partial else ():
             next_state, banned[token] = self.consume(state, self.index.token_bytes[token])
             penalised[token] = not self._phrases.isdisjoint(next_state.prefixes)
         if is_last:
@@ -199,14 +202,14 @@ class Automaton:
         return i < len(self._sorted) and self._sorted[i].startswith(text)
 
     def _matches(self, spans: TokenSpans, suffixes: Iterable[tuple[str, str]]) -> tuple[np.ndarray, np.ndarray]:
-        """Given (suffix, phrase) pairs, returns the tokens that match at once, and those that do if the word ends."""
+        """For (remaining text, phrase) pairs: the tokens that complete one, and those that do if their word ends."""
         banned_ids, penalised_ids = set[int](), set[int]()
         for suffix, phrase in suffixes:
             if phrase in self._stems:
-                banned_ids.update(*map(spans.open.__getitem__, _with_prefix(spans.sorted_open, suffix)))
+                banned_ids.update(*map(spans.at_token_end.__getitem__, _with_prefix(spans.sorted_endings, suffix)))
             else:
-                banned_ids.update(spans.closed.get(suffix, ()))
-                (penalised_ids if _is_letter(phrase[-1]) else banned_ids).update(spans.open.get(suffix, ()))
+                banned_ids.update(spans.before_boundary.get(suffix, ()))
+                (penalised_ids if _is_letter(phrase[-1]) else banned_ids).update(spans.at_token_end.get(suffix, ()))
         return np.fromiter(banned_ids, np.int64), np.fromiter(penalised_ids, np.int64)
 
 
@@ -231,7 +234,7 @@ class BanMatcher:
     automaton: Automaton
     state: State
 
-    def next_mask(self, is_last: bool) -> TokenMask:
+    def next_mask(self, is_last: bool) -> TokenMask:  # `is_last`: the output ends after this token
         return self.automaton.mask(self.state, is_last)
 
     def advance(self, token: int) -> None:

@@ -62,7 +62,7 @@ class BiasControl(Control):
     _favours_words: ClassVar[bool] = False  # mid-sentence ones, so it skips a chat reply's first token
 
     @property
-    def reads_prompt(self) -> bool:
+    def reads_prompt(self) -> bool:  # of a logit bias; its `once` rule gives no bonus to a word already in the text
         """Whether the vector depends on the request's text. The once rule then counts only the output."""
         return False
 
@@ -78,7 +78,7 @@ class BiasControl(Control):
         return frozenset((x, _hashable(getattr(self, x))) for x in names if x not in ("strength", "once")), scope.prompt
 
     def _decay_rule(self, scope: Scope) -> DecayRule | None:
-        """Returns how its strength decays as the output grows, if it does. Equal `bias_key`s need equal rules."""
+        """Returns how generated tokens weaken the bias, or None if they do not. Equal `bias_key`s need equal rules."""
         return None
 
     def _warnings(self, scope: Scope, has_effect: bool) -> list[str]:
@@ -91,7 +91,8 @@ class VectorControl(Control):
     """Changes the decoder layers' outputs, inside the ordinary forward pass."""
 
     @abstractmethod
-    def term(self, scope: Scope, prompt_tokens: int) -> VectorTerm: ...
+    def term(self, scope: Scope, prompt_tokens: int) -> VectorTerm:
+        """Returns the steering directions by layer, their strength and the first position that they act on."""
 
 
 @dataclass(frozen=True)
@@ -132,11 +133,12 @@ class TokenMask:
 class Matcher(Protocol):
     """One sequence's state under a mask control. Its methods may raise `RequestError`."""
 
-    def next_mask(self, is_last: bool) -> TokenMask: ...
+    def next_mask(self, is_last: bool) -> TokenMask:
+        """Returns the tokens that may come next. `is_last` means that the output ends after that token."""
 
-    def advance(self, token: int) -> None: ...
+    def advance(self, token: int) -> None: ...  # tells a token mask's matcher which token was sampled
 
-    def copy(self) -> Self: ...
+    def copy(self) -> Self: ...  # an independent matcher in the same state, for a sequence that forks
 
 
 @dataclass(frozen=True)
@@ -145,7 +147,7 @@ class MaskControl(Control):
 
     @abstractmethod
     def matcher(self, scope: Scope, output: OutputContext) -> Matcher:
-        """Returns the matcher for an empty output. Slow work belongs here, where it delays no step."""
+        """Returns a new output's state machine, which gives each step's allowed tokens. Slow compiling belongs here."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,10 +175,11 @@ class ModelControl(Control):
         return None
 
     @abstractmethod
-    def plan(self, scope: PlanScope) -> ControlPlan: ...
+    def plan(self, scope: PlanScope) -> ControlPlan:
+        """Resolves a model control for one request: the executor that runs it, and the passes and cache it needs."""
 
 
-def _check_label(value: Any) -> str | int:
+def _check_label(value: Any) -> str | int:  # a classifier head's class, by name or by index
     return check("label", value, Text if isinstance(value, str) else Index)
 
 
@@ -243,7 +246,7 @@ def defaults_key(control: Mapping[str, Any]) -> str | None:
     return f"{name}:{kind._default_case(control)}".removesuffix(":") if kind else None
 
 
-def control_defaults() -> dict[str, dict[str, Any]]:
+def control_defaults() -> dict[str, dict[str, Any]]:  # the field defaults by type, or type and variant: "pplm:bag"
     return {
         f"{name}:{case}".removesuffix(":"): values
         for name, kind in _TYPES.items()
@@ -255,7 +258,7 @@ def type_name(control: Control) -> str:
     return next((name for name, kind in _TYPES.items() if kind is type(control)), type(control).__name__)
 
 
-def reads_prompt(control: Control) -> bool:
+def reads_prompt(control: Control) -> bool:  # whether its logit bias is computed from the request's prompt
     with control_errors(type(control)):
         return isinstance(control, BiasControl) and bool(control.reads_prompt)
 

@@ -1,4 +1,4 @@
-"""The CPU side of bias controls: a cache of their bias vectors, and each sequence's `once` and decay state."""
+"""Logit-bias controls on the CPU: a cache of bias vectors, and each sequence's used words and decay of strength."""
 
 import copy
 import dataclasses
@@ -32,7 +32,7 @@ class BiasRow:
     warnings: tuple[str, ...] = ()
 
     def write(self, dense: Tensor) -> None:
-        """Fills a zeroed row of a table on the device."""
+        """Copies this bias vector, which may be sparse, into `dense`, a zeroed vocabulary-wide row on the device."""
         tokens = self.tokens if isinstance(self.tokens, slice) else upload(self.tokens, dense.device)
         dense[tokens] = upload(self.values, dense.device)
 
@@ -55,11 +55,11 @@ class BiasCache:
     """A thread-safe cache of bias vectors. A thread that needs one which another is computing waits for that alone."""
 
     def __init__(self) -> None:
-        self._entry = functools.lru_cache(MAX_CACHED_ROWS)(lambda key: _Entry())
-        self._lock = threading.RLock()
+        self._entry_for_key = functools.lru_cache(MAX_CACHED_ROWS)(lambda key: _Entry())  # a vector and its own lock
+        self._lock = threading.RLock()  # guards only the lookup, so that different vectors compute in parallel
 
     def terms(self, controls: Sequence[BiasControl], scope: Scope, is_reply: bool) -> list[BiasTerm]:
-        """Returns a term for each control with a non-zero strength. `is_reply`: the output opens a chat reply."""
+        """Returns each active control's bias vector and strength. `is_reply`: the output opens a chat reply."""
         terms = []
         for control in controls:
             with control_errors(type(control)):
@@ -68,7 +68,8 @@ class BiasCache:
             if control.strength < 0 and len(row.banned):
                 raise RequestError("strength", "strength cannot be negative for a bias that bans tokens")
             if control.strength:
-                terms.append(BiasTerm(row, control.strength, control.once, is_reply and control._favours_words))
+                skips_first_token = is_reply and control._favours_words  # its words suit only mid-sentence
+                terms.append(BiasTerm(row, control.strength, control.once, skips_first_token))
         bans = [term.row.banned for term in terms if len(term.row.banned)]
         if bans and len(torch.cat(bans).unique()) == scope.vocabulary.size:
             raise RequestError("bias", "the bias bans every token")
@@ -77,8 +78,8 @@ class BiasCache:
     def _get_row(self, control: BiasControl, scope: Scope) -> BiasRow:
         key = type(control), control.bias_key(scope)
         with self._lock:
-            entry = self._entry(key)
-        with entry.lock:
+            entry = self._entry_for_key(key)
+        with entry.lock:  # threads that need the same vector wait while one computes it
             if not entry.row:
                 entry.row = _compute_row(control, scope)
             return entry.row
@@ -103,14 +104,15 @@ class UsedWords:
     """For `once`: a bit for each token whose word is already in the text."""
 
     def __init__(self, vocabulary: Vocabulary, token_ids: Iterable[int] = ()) -> None:
-        self._vocabulary, self._bits = vocabulary, bytearray(logit_width(vocabulary.size) // 8)
+        """Keeps a bit for each token whose word is already in the text, so that a bias can skip repeated words."""
+        self._vocabulary, self._used_bits = vocabulary, bytearray(logit_width(vocabulary.size) // 8)
         self.current_word = ""  # the word that the latest tokens spell together
         for token_id in token_ids:
             self.add(token_id)
 
     @property
-    def mask(self) -> np.ndarray:
-        return np.frombuffer(self._bits, "<i4")
+    def mask(self) -> np.ndarray:  # int32 words, with a bit set for each token whose word is already in the text
+        return np.frombuffer(self._used_bits, "<i4")
 
     def add(self, token_id: int) -> None:
         """Marks the token's word as used. "Crypt" + "ography" marks both pieces, and the token " cryptography" too."""
@@ -122,37 +124,37 @@ class UsedWords:
         self.current_word = self.current_word + word if continues else word
         for spelling in {word, self.current_word}:
             tokens = vocabulary.tokens_of_word.get(spelling, ())
-            if tokens and not self._bits[tokens[0] >> 3] >> (tokens[0] & 7) & 1:
+            if tokens and not self._used_bits[tokens[0] >> 3] >> (tokens[0] & 7) & 1:
                 for other in tokens:
-                    self._bits[other >> 3] |= 1 << (other & 7)
+                    self._used_bits[other >> 3] |= 1 << (other & 7)
 
 
 class BiasState:
     """One sequence's bias terms, its used words, and each term's decay. The sampler mirrors it on the device."""
 
     def __init__(self, terms: list[BiasTerm], vocabulary: Vocabulary, used: Iterable[int]) -> None:
-        """`used` are the prompt's tokens, if `once` counts them."""
+        """`terms` are a sequence's biases. One with `once` gives no bonus to words in `used` or in the output."""
         self.terms, self.is_first_token = terms, True
         self.used_words = UsedWords(vocabulary, used) if any(term.once for term in terms) else None
-        # By term: the sum of the tokens' gains, and the number of tokens for which a negation still holds.
+        # For each bias that fades: the sentiment gained so far, and for how many more tokens a "not" flips it.
         self.decays = {i: (np.float64(0), np.float64(0)) for i, term in enumerate(terms) if term.row.decay}
 
-    def add(self, token_id: int) -> None:
+    def add(self, token_id: int) -> None:  # records a generated token
         self.is_first_token = False
         if self.used_words:
             self.used_words.add(token_id)
         for i, state in self.decays.items():
             rule = self.terms[i].row.decay
-            if rule and token_id < len(rule.gains):  # a host engine may sample a padding token
+            if rule and token_id < len(rule.gains):  # vLLM or transformers may sample a padding id
                 self.decays[i] = advance_decay(*state, rule.gains[token_id], rule.kinds[token_id])
 
     def factor(self, term: int) -> float:
-        """Returns the decay factor that now multiplies the scale of the term with this index."""
+        """Returns what now multiplies the strength of bias number `term`: its decay, or 1 if it does not decay."""
         return float(decay_factor(*self.decays[term])) if term in self.decays else 1.0
 
     def copy(self) -> "BiasState":
         other = copy.copy(self)
         other.decays, other.used_words = dict(self.decays), copy.copy(self.used_words)
         if other.used_words:
-            other.used_words._bits = other.used_words._bits.copy()
+            other.used_words._used_bits = other.used_words._used_bits.copy()
         return other

@@ -1,4 +1,4 @@
-"""The protocol through which a model control, one that needs more forward passes, takes part in a step."""
+"""Hooks that a decoding step calls on the executor of a control that reruns the model: PPLM, look-ahead, guidance."""
 
 import itertools
 from collections.abc import Callable, Hashable
@@ -87,27 +87,27 @@ class ControlExecutor:
     group: ClassVar[int] = 0  # a step's sequences are sorted by it
 
     def __init_subclass__(cls) -> None:
-        cls.group = next(_groups)
+        cls.group = next(_groups)  # a unique id, by which a step sorts its rows so that each executor's are adjacent
 
     def __init__(self, context: ModelContext) -> None:
         self.model, self.kv_cache, self.steering, graphs, self.hidden_sums, self.eos = context
         self.device, self.padding_slot = self.kv_cache.device, len(self.hidden_sums)
         self.pads = self.kv_cache.backend == "triton"  # its passes are padded to a few shapes, for CUDA graphs
         self.run = graphs.run if self.pads else graphs.run_eagerly
-        self.plans: dict[int, Any] = {}  # by slot
+        self.plans: dict[int, Any] = {}  # each sequence's resolved control settings, by its slot in the batch
         self._cached: dict[Hashable, Any] = {}
 
     def add(self, slot: int, plan: Any, output_ids: list[int]) -> None:
-        """`output_ids` is empty, unless the sequence resumes after a preemption and its plan does not replay."""
+        """Starts serving a sequence. `output_ids` is empty, unless it resumes after a preemption without a replay."""
         self.plans[slot], self._cached = plan, {}
 
-    def remove(self, slots: list[int]) -> None:
+    def remove(self, slots: list[int]) -> None:  # forgets these sequences, and the memoised batch settings
         for slot in self.plans.keys() & slots:
             del self.plans[slot]
             self._cached = {}
 
     def before_forward(self, slots: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, Tensor] | None:
-        """May store some decoding slots' K and V itself, and return those slots and their hidden states."""
+        """May store some slots' K and V itself, so they skip the pass, and return them and their hidden states."""
         return None
 
     def after_forward(self, batch: ControlBatch, logits: Tensor) -> Logits | None:
@@ -127,14 +127,14 @@ class ControlExecutor:
         uniforms: Tensor,
         params: SamplingTensors,
     ) -> ControlSample | None:
-        """May replace the fused sampling. `uniforms` is [B, 2]."""
+        """May sample the tokens itself, from the random `uniforms` [B, 2]. None leaves it to the usual sampler."""
         return None
 
     def commit(self, batch: ControlBatch, token_ids: Tensor) -> None:
         """Updates its state with the sampled tokens."""
 
     def annotate(self, slot: int, token: TokenLogprobs, notes: list[int]) -> TokenLogprobs:
-        """Adds a row's `ControlSample.notes` to its token's logprobs, for requests that ask for those."""
+        """Lets a subclass add to a token's reported logprobs. `notes` are the integers that its `sample` recorded."""
         return token
 
     def cached(self, build: Callable[[list[Any], torch.device], Cached], slots: np.ndarray) -> Cached:

@@ -1,4 +1,4 @@
-"""The `Grounded` control, which stops a strong bias from rearranging an article's words into new claims."""
+"""The `Grounded` control: allows only likely tokens, and those that continue copying a sentence of the prompt."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ from tiltlm_engine.base.fields import Number, param
 from tiltlm_engine.controls.base import RowView, Scope, StepControl, register_control
 from tiltlm_engine.text.vocabulary import Vocabulary
 
-CONTEXT_TOKENS = 3
+CONTEXT_TOKENS = 3  # copying whole n-grams stops a strong bias from rearranging an article's words into new claims
 Context = tuple[int, ...]
 START: Context = (-1,)  # a pseudo-token before each sentence
 State = tuple[Vocabulary, Context]
@@ -27,13 +27,13 @@ class Grounded(StepControl):
     share: Annotated[Number, param("Tokens with this share of the likeliest's probability stay", gt=0, le=1)] = 0.2
 
     def start(self, scope: Scope) -> State:
-        return scope.vocabulary, START
+        return scope.vocabulary, START  # a new sequence's n-gram context is the start of a sentence
 
     def advance(self, state: State, token: int) -> State:
-        return state[0], _next_context(*state, token)
+        return state[0], _next_context(*state, token)  # the vocabulary, and the n-gram context with this token
 
     def adjust(self, logits: Tensor, rows: Sequence[RowView]) -> Tensor:
-        allowed = logits >= logits.amax(1, keepdim=True) + math.log(self.share)
+        allowed = logits >= logits.amax(1, keepdim=True) + math.log(self.share)  # as in min-p sampling
         for row_allowed, row in zip(allowed, rows, strict=True):
             vocabulary, context = row.state
             row_allowed[_continuations(vocabulary, tuple(row.prompt_ids)).get(context, [])] = True

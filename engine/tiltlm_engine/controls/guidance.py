@@ -1,4 +1,4 @@
-"""Classifier-free guidance. The negative prompt runs as an auxiliary context, and the two logits are contrasted."""
+"""Classifier-free guidance: contrasts the logits (p) with those after a negative prompt, `against` (q, or "aux")."""
 
 import math
 from dataclasses import KW_ONLY, dataclass
@@ -60,7 +60,7 @@ class GuidanceExecutor(ControlExecutor):
         self._contrast[:, self.model.lm_head.vocab_size :].zero_()  # the padding's -inf less itself is NaN
 
     def rescore(self, batch: ControlBatch, logits: Tensor, bias: BiasRows) -> Tensor:
-        """Adds the contrast, and drops implausible tokens. They are judged with the bias, so a ban leaves some."""
+        """Adds strength * (log p - log q), and drops tokens that, with the bias added, are far below the best."""
         (strength, log_plausibility), logits = self.cached(_settings, batch.slots), logits.float()
         scores = replace_nan_(biased_scores(logits, bias, torch.empty_like(logits)))
         implausible = scores < scores.amax(1, keepdim=True) + log_plausibility

@@ -17,12 +17,12 @@ class HeadBatch(GraphInput):
     """The distinct heads' weights are concatenated, and each row's bias is -inf outside its own head's classes."""
 
     def __init__(self, targets: Sequence[HeadTarget], device: torch.device, padded: bool = False) -> None:
-        """`padded` rounds the number of classes up, so that few CUDA graphs are needed."""
+        """Concatenates the distinct heads' weights. `padded` rounds the class count up, to need few CUDA graphs."""
         heads = list(dict.fromkeys(target.head for target in targets))
         starts = dict(zip(heads, itertools.accumulate((len(head.labels) for head in heads), initial=0), strict=False))
         weight = torch.cat([head.weight for head in heads])
         weight = F.pad(weight, (0, 0, 0, coarse_bucket(len(weight)) - len(weight) if padded else 0))
-        bias = torch.full((len(targets), len(weight)), -math.inf)
+        bias = torch.full((len(targets), len(weight)), -math.inf)  # -inf hides other heads' classes from a row
         for row, target in enumerate(targets):
             bias[row, starts[target.head] :][: len(target.head.labels)] = target.head.bias
         self._weight, self._bias = upload(weight, device), upload(bias, device)

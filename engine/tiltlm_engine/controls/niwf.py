@@ -38,7 +38,7 @@ class NIWF(BiasControl):
 
     @classmethod
     def _default_case(cls, values: Mapping[str, Any]) -> str:
-        return "additive" if values.get("form") == "additive" else "log"
+        return "additive" if values.get("form") == "additive" else "log"  # each form has its own default strength
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -48,10 +48,10 @@ class NIWF(BiasControl):
             refuse("w1", f"at least w0, {self.w0:g}", self.w1)
 
     @property
-    def reads_prompt(self) -> bool:
+    def reads_prompt(self) -> bool:  # whether word frequencies are counted in the request's own text
         return self.corpus == "prompt"
 
-    def bias_key(self, scope: Scope) -> Hashable:
+    def bias_key(self, scope: Scope) -> Hashable:  # controls with equal keys share one cached bias vector
         corpus = None if self.corpus is None else scope.assets.corpus_key(self.corpus, scope.prompt)
         return corpus, self.form, self.k, self.w0, self.w1
 
@@ -59,6 +59,7 @@ class NIWF(BiasControl):
         return [] if has_effect else ["NIWF has no effect: no word counts as rare; lower k, or give a larger corpus"]
 
     def bias_row(self, scope: Scope) -> Tensor:
+        # A token's weight is clip(largest count / (k * its count), w0, w1), so rarer tokens get more.
         vocabulary, k = scope.vocabulary, self.k or DEFAULT_K[self.form]
         if self.corpus is None:
             counts, largest = _english_frequencies(vocabulary)
@@ -70,7 +71,7 @@ class NIWF(BiasControl):
             if self.form == "log":
                 k = self.k or min(k, largest / counts[counts > 0].min())
             counts = np.pad(counts, (0, max(0, vocabulary.size - len(counts))))[: vocabulary.size]
-            # Line breaks, stray bytes and foreign words would otherwise win the log form's whole bonus.
+            # The log form rewards only word starts that the corpus has, or stray bytes would count as the rarest words.
             eligible[vocabulary.word_starts] |= counts[vocabulary.word_starts] > 0
         with np.errstate(divide="ignore"):
             weights = np.where(eligible, np.clip(largest / (k * counts), self.w0, self.w1), self.w0)

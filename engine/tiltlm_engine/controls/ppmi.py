@@ -40,13 +40,13 @@ class PPMI(BiasControl):
 
     @classmethod
     def _default_case(cls, values: Mapping[str, Any]) -> str:
-        return "prompt" if values.get("corpus") == "prompt" else "corpus"
+        return "prompt" if values.get("corpus") == "prompt" else "corpus"  # a prompt gets laxer defaults
 
     @property
-    def reads_prompt(self) -> bool:
+    def reads_prompt(self) -> bool:  # whether co-occurrences are counted in the request's own text
         return self.corpus == "prompt"
 
-    def bias_key(self, scope: Scope) -> Hashable:
+    def bias_key(self, scope: Scope) -> Hashable:  # controls with equal keys share one cached bias vector
         corpus = scope.assets.corpus_key(self.corpus, scope.prompt)
         return corpus, frozenset(self.context), self.variants, self.min_count, self.include_context
 

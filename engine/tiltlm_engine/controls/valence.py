@@ -34,7 +34,7 @@ class Valence(BiasControl):
     once: bool = True
     _favours_words = True
 
-    def bias_key(self, scope: Scope) -> Hashable:
+    def bias_key(self, scope: Scope) -> Hashable:  # controls with equal keys share one cached bias vector
         return scope.assets.valences(self.lexicon), self.target, self.negation
 
     def bias_row(self, scope: Scope) -> Tensor:
@@ -44,9 +44,9 @@ class Valence(BiasControl):
             tokens = (token for word in NEGATIONS for token in vocabulary.tokens_of_word.get(word, ()))
             negations = [x for x in tokens if vocabulary.texts[x][0] == " " or "'" in vocabulary.texts[x]]
             valences[negations] = NEGATION_VALENCE
-        offset = (DIRECTIONS[self.target] * (valences - NEUTRAL)).clamp(-MAX_OFFSET, MAX_OFFSET)
-        bias = offset.square() / MAX_OFFSET * torch.where(offset < 0, -OPPOSITE_WEIGHT, 1)
-        if self.negation:
+        offset = (DIRECTIONS[self.target] * (valences - NEUTRAL)).clamp(-MAX_OFFSET, MAX_OFFSET)  # > 0 on target
+        bias = offset.square() / MAX_OFFSET * torch.where(offset < 0, -OPPOSITE_WEIGHT, 1)  # opposite words weigh more
+        if self.negation:  # discourages "but" and "however", which would turn the sentiment around
             bias[[token for word in CONTRASTS for token in vocabulary.tokens_of_word.get(word, ())]] = CONTRAST_BIAS
         return bias
 

@@ -26,7 +26,7 @@ def _prefix_window(vocabulary: Vocabulary, prefix_ids: Sequence[int]) -> tuple[l
     """Returns the last few tokens, from a character boundary, and the number of whole characters in their text."""
     window, partial = list(prefix_ids[-CONTEXT_TOKENS:]), list[int]()
     if vocabulary.has_byte_fallback and vocabulary.decode(window).endswith(HALF_CHARACTER):
-        # There, half a character spoils the whole ones before it, so those are counted without it.
+        # Byte fallback decodes a whole run of byte tokens as U+FFFD if it ends mid-character, so set that end aside.
         data = b"".join(vocabulary.token_bytes(token) for token in window if token < vocabulary.size)
         num_complete = len(window) - len(data) + codecs.utf_8_decode(data, "replace", False)[1]
         window, partial = window[:num_complete], window[num_complete:]
@@ -51,7 +51,7 @@ def _stops_with_sentinels(vocabulary: Vocabulary, stops: tuple[str, ...]) -> tup
 
 class Detokenizer:
     def __init__(self, vocabulary: Vocabulary, prefix_ids: Sequence[int], stops: Sequence[str]) -> None:
-        """`prefix_ids` come before the output. A token's leading space, or its first bytes, may depend on them."""
+        """Starts an output after `prefix_ids`, on which its first token's leading space or first bytes may depend."""
         self._decode = vocabulary.decode
         self._stops, self._sentinels = _stops_with_sentinels(vocabulary, tuple(stops)) if stops else ((), {})
         self._window, self._read_offset = _prefix_window(vocabulary, prefix_ids)  # the offset is in characters
@@ -73,7 +73,7 @@ class Detokenizer:
         new_text = decoded.rstrip(HALF_CHARACTER)[self._read_offset :]
         self._read_offset += len(new_text)
         if decoded[-1:] != HALF_CHARACTER:
-            if self._num_complete >= self._max_window:
+            if self._num_complete >= self._max_window:  # drop old tokens, to keep each decode short
                 anchor = self._decode(recent := self._window[self._num_complete :])
                 if anchor and HALF_CHARACTER not in anchor:
                     self._window, self._read_offset = recent, len(anchor)

@@ -27,7 +27,7 @@ class Vocabulary:
     """The tokens that can be sampled: ids 0 to `size` - 1, which both the tokenizer and the model have."""
 
     def __init__(self, tokenizer: Any, model_vocab_size: int | None = None) -> None:
-        """So that they run inside vLLM, the bias controls use no more of `tokenizer` than its protocol offers."""
+        """Wraps a tokenizer. Bias controls also run inside vLLM, so they use only what its tokenizers offer too."""
         self.tokenizer, self.name = tokenizer, getattr(tokenizer, "name_or_path", "")
         self._ids: dict[str, int] = tokenizer.get_vocab()
         self.tokenizer_size = max(self._ids.values()) + 1
@@ -111,7 +111,7 @@ class Vocabulary:
         return [text.removeprefix(" ").casefold() for text in self.texts]
 
     @cached_property
-    def tokens_of_word(self) -> dict[str, list[int]]:
+    def tokens_of_word(self) -> dict[str, list[int]]:  # all ids that spell each word: "cat", " cat", " Cat"
         tokens: dict[str, list[int]] = {}
         for token, word in enumerate(self.words):
             tokens.setdefault(word, []).append(token)

@@ -42,7 +42,7 @@ def count_texts(texts: Iterable[str], vocabulary: Vocabulary) -> Corpus:
         sentence_ids = np.repeat(np.arange(len(sentences)), np.add.reduceat(lengths, offsets))
         pairs = np.sort(sentence_ids * vocab_size + flat)  # each (sentence, token) as one integer
         sentence, token = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], vocab_size)
-        token_sentences += np.bincount(token, minlength=vocab_size)
+        token_sentences += np.bincount(token, minlength=vocab_size)  # how many sentences hold each token
         tokens.extend(token, np.bincount(sentence, minlength=len(sentences)))
 
         flat, lengths = gather_ragged(*pieces.words.arrays(), piece_ids)
@@ -59,31 +59,33 @@ class _RaggedArray:
     """A growing list of integer lists, stored flat. A bytearray grows in place, so the values are never held twice."""
 
     def __init__(self, dtype: type) -> None:
-        self._dtype, self._values, self._lengths = dtype, bytearray(), [np.zeros(1, np.int64)]
+        self._dtype, self._flat_values = dtype, bytearray()  # a ragged array: many integer lists, end to end
+        self._list_lengths = [np.zeros(1, np.int64)]  # the leading 0 makes their cumulative sum the lists' offsets
 
-    def extend(self, values: np.ndarray, lengths: np.ndarray) -> None:
-        self._values += values.astype(self._dtype).tobytes()
-        self._lengths.append(lengths)
+    def extend(self, values: np.ndarray, lengths: np.ndarray) -> None:  # appends lists to the ragged array
+        self._flat_values += values.astype(self._dtype).tobytes()
+        self._list_lengths.append(lengths)
 
-    def extend_lists(self, lists: Sequence[Sequence[int]]) -> None:
+    def extend_lists(self, lists: Sequence[Sequence[int]]) -> None:  # flattens them into the ragged array
         self.extend(np.fromiter(itertools.chain.from_iterable(lists), np.int64), np.fromiter(map(len, lists), np.int64))
 
     def arrays(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns the flat values and the lists' offsets. `extend` fails while the values are referenced."""
-        return np.frombuffer(self._values, self._dtype), np.concatenate(self._lengths).cumsum()
+        return np.frombuffer(self._flat_values, self._dtype), np.concatenate(self._list_lengths).cumsum()
 
 
 class _PieceCache:
     """The tokens and words of each piece of text between spaces. Most pieces recur, so each is tokenised only once."""
 
     def __init__(self, vocabulary: Vocabulary, word_ids: defaultdict[str, int]) -> None:
+        """Starts an empty cache of pieces (the text between spaces), so that each distinct one is tokenised once."""
         self._vocabulary, self._word_ids = vocabulary, word_ids
         self._piece_ids: defaultdict[str, int] = defaultdict(itertools.count().__next__)
-        self.tokens, self.words = _RaggedArray(np.int32), _RaggedArray(np.int32)
+        self.tokens, self.words = _RaggedArray(np.int32), _RaggedArray(np.int32)  # their ids, for each piece
         self.num_characters = 0
 
     def split(self, sentences: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        """Caches the sentences' new pieces. Returns all their piece ids, flat, and each sentence's offset in those."""
+        """Splits at spaces and tokenises unseen pieces. Returns all piece ids, flat, and where each sentence starts."""
         # Tokenizers differ over tabs and runs of spaces, so a sentence with those stays whole.
         splits = self._vocabulary.breaks_at_spaces
         pieces = [s.split(" ") if splits and "  " not in s and s.isprintable() else [s] for s in sentences]

@@ -90,7 +90,7 @@ def _filter_variants(corpus: Corpus, word: str, forms: dict[str, np.ndarray]) ->
     anchors = np.concatenate([forms[form] for form in sure])
     for distance in range(-NEARBY_SENTENCES, NEARBY_SENTENCES + 1):
         near[(anchors + distance).clip(0, corpus.sentences - 1)] = True
-    threshold = min(MIN_LIFT * near.mean(), 0.5)
+    threshold = min(MIN_LIFT * near.mean(), 0.5)  # a multiple of the share that chance would put nearby
     return {form: sentences for form, sentences in forms.items() if form in sure or near[sentences].mean() >= threshold}
 
 
@@ -107,7 +107,7 @@ def _inflections(word: str) -> set[str]:
     return {word, _plural(word)} | singular | derived | doubled
 
 
-def _is_surely_related(word: str, form: str) -> bool:
+def _is_surely_related(word: str, form: str) -> bool:  # the same word but for a plural, or a long common prefix
     same = form in (word, _plural(word)) or word == _plural(form)
     return same or len(os.path.commonprefix([word, form])) >= RELATED_PREFIX_LEN
 

@@ -99,5 +99,5 @@ class HeadTarget:
         return cls(head, matches[0])
 
     @property
-    def label(self) -> str:
+    def label(self) -> str:  # the name of the class to steer toward
         return self.head.labels[self.index]

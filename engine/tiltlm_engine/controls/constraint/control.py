@@ -78,16 +78,16 @@ class Constraint(MaskControl):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if len(self._set_fields) != 1:
+        if len(self._given_fields) != 1:
             raise RequestError("controls", "Constraint takes exactly one of json_schema, regex, choices and grammar")
-        _check_size(self._set_fields[0], self.regex or self.grammar or "".join(self.choices or ()))
+        _check_size(self._given_fields[0], self.regex or self.grammar or "".join(self.choices or ()))
 
     @property
-    def _set_fields(self) -> list[str]:
+    def _given_fields(self) -> list[str]:  # which of json_schema, regex, choices and grammar were given
         return [field.name for field in fields(Constraint) if getattr(self, field.name) is not None]
 
     def matcher(self, scope: Scope, output: OutputContext) -> Matcher:
-        [field] = self._set_fields
+        [field] = self._given_fields
         source, vocabulary = getattr(self, field), scope.vocabulary
         with _compilers_lock:
             if vocabulary not in _compilers:

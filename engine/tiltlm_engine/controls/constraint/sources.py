@@ -33,7 +33,7 @@ def rewrite_source(field: str, source: str) -> str:
     if field == "choices":  # as one terminal, since a rule may have only 2,000 alternatives
         return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, json.loads(source)))
     if field == "regex":
-        shortest_match(source)
+        shortest_match(source)  # raises if it is too long
         return with_ascii_classes(source)
     if field == "grammar":
         return rewrite_grammar(source)
@@ -41,13 +41,14 @@ def rewrite_source(field: str, source: str) -> str:
     return json.dumps(schema)
 
 
-def with_ascii_classes(regex: str) -> str:
+def with_ascii_classes(regex: str) -> str:  # \d, \w and \s would otherwise match all of Unicode
     return re.sub(r"\\(.)", lambda match: f"[[:{ASCII[match[1]]}:]]" if match[1] in ASCII else match[0], regex)
 
 
 def shortest_match(regex: str) -> float:
-    tokens = ("a" if token[0] == "]" else token[0] for token in REGEX_TOKEN.finditer(regex))  # a literal, unlike Lark's
-    return _min_length(tokens, lambda atom: atom[0] not in "+^$")
+    """Returns the length of the regex's shortest match. A lone "]" is a literal here, so it is counted as a letter."""
+    tokens = ("a" if token[0] == "]" else token[0] for token in REGEX_TOKEN.finditer(regex))
+    return _min_length(tokens, lambda atom: atom[0] not in "+^$")  # these add no character, and any other atom one
 
 
 def _min_length(tokens: Iterable[str], atom_length: Callable[[str], float]) -> float:
@@ -59,7 +60,7 @@ def _min_length(tokens: Iterable[str], atom_length: Callable[[str], float]) -> f
         elif token == "|":
             groups[-1].append(0)
         else:
-            if count := COUNT.fullmatch(token):
+            if count := COUNT.fullmatch(token):  # a quantifier, which multiplies the last atom
                 groups[-1][-1] -= last
                 last *= float(count[1] or count[2] or 0)
             else:

@@ -1,4 +1,4 @@
-"""Look-ahead: runs each sequence's likeliest next tokens in one pass, lets a head score them, and keeps the winner."""
+"""Look-ahead: runs the top-k next tokens (candidates), rescores them with a classifier, and keeps the winner's KV."""
 
 import math
 from dataclasses import dataclass, replace
@@ -44,10 +44,11 @@ class Lookahead(LookaheadParams, HeadControl):
             raise RequestError("label", "Lookahead needs a label, such as 'positive'")
 
     @property
-    def top_k(self) -> int:
+    def top_k(self) -> int:  # the request's default, since only the candidates can be sampled
         return self.candidates
 
     def plan(self, scope: PlanScope) -> "LookaheadPlan":
+        """Resolves the head of this and of each other look-ahead in the request, whose scores the executor adds up."""
         heads = [(scope.assets.head_target(x.head, x.label), x) for x in (self, *scope.others)]
         plan = partial(LookaheadPlan, executor=LookaheadExecutor, control=self, passes=self.candidates)
         return plan(head_target=heads[0][0], heads=heads, temperature=scope.temperature)
@@ -63,11 +64,12 @@ class _Settings:
     """A batch's settings, by row."""
 
     def __init__(self, plans: list[LookaheadPlan], device: torch.device) -> None:
+        """Gathers the look-ahead settings of a batch's rows into arrays and device tensors."""
         self.num_candidates = np.array([plan.control.candidates for plan in plans])
         numbers = [(x.control.candidates, x.control.cutoff, x.control.pair_penalty, x.temperature) for x in plans]
         self.max_rank, cutoff, self.pair_penalty, temperature = upload(numbers, device, torch.float32).T
-        self.log_cutoff = temperature.clamp(min=1) * cutoff.log()
-        self.heads: list[Any] = []  # the i-th has each row's i-th head, strength and softness, or a strength of 0
+        self.log_cutoff = temperature.clamp(min=1) * cutoff.log()  # how far below the best logit a candidate may be
+        self.heads: list[Any] = []  # entry i has each row's i-th head; a row with fewer gets a strength of 0
         for i in range(max(len(plan.heads) for plan in plans)):
             targets, controls = zip(*(plan.heads[: i + 1][-1] for plan in plans), strict=True)
             scales = [(x.strength * (i < len(plan.heads)), x.softness) for x, plan in zip(controls, plans, strict=True)]
@@ -80,7 +82,7 @@ class LookaheadExecutor(ControlExecutor):
         num_slots, self._eos = len(self.hidden_sums), upload(list(self.eos), self.device, torch.int64)
         self._output_ids = torch.full((num_slots, 1), -1, device=self.device)  # padded with -1
         self._allocate_candidates(1)
-        # Each slot's last winner has already run, so its K, V and hidden state are kept for the next step.
+        # The candidate that a slot last sampled has already run, so its K, V and hidden state serve the next step.
         self._winners = [x.new_empty(len(x), num_slots, *x.shape[2:]) for x in self._candidates]
         self._has_winner = np.zeros(num_slots, bool)
 
@@ -88,10 +90,10 @@ class LookaheadExecutor(ControlExecutor):
         super().add(slot, plan, output_ids)
         self._reserve_outputs(len(output_ids))
         self._output_ids[slot].fill_(-1)[: len(output_ids)] = upload(output_ids, self.device, torch.int64)
-        self._has_winner[slot] = False
+        self._has_winner[slot] = False  # a new sequence has no candidate whose K and V could be reused
 
     def before_forward(self, slots: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, Tensor] | None:
-        """Stores each winner's K and V in the cache, so that its sequence skips the shared forward pass."""
+        """Stores the K and V of each last sampled candidate in the cache, so its sequence skips the forward pass."""
         slots, positions, cache = slots[self._has_winner[slots]], positions[self._has_winner[slots]], self.kv_cache
         if not len(slots):
             return None
@@ -142,7 +144,7 @@ class LookaheadExecutor(ControlExecutor):
             self._allocate_candidates(next_power_of_2(size))
         slots = batch.slots.repeat(counts)
         positions = batch.seq_lens.repeat(counts)
-        hidden_states = self._candidates[2][0]
+        hidden_states = self._candidates[2][0]  # the output buffer; [0] and [1] receive K and V
         forward = ForwardBatch.build(self.kv_cache, self.steering.active, token_ids, slots, positions)
         forward = forward.as_candidates(counts, self._candidate_cache)
         if self.pads:
@@ -151,7 +153,7 @@ class LookaheadExecutor(ControlExecutor):
         return hidden_states[: len(token_ids)]
 
     def _allocate_candidates(self, size: int) -> None:
-        """Buffers for all graphs: K and V [groups, size, layers, kv heads, D], and hidden states [1, size, H]."""
+        """Allocates the candidates' K and V [cache groups, size, layers, kv heads, D] and states [1, size, H]."""
         cache = self.kv_cache
         (layers, _, heads, _, dim) = self.kv_cache.values.shape
         groups = len(self.kv_cache.windows)

@@ -39,13 +39,14 @@ class PPLM(PPLMParams, HeadControl):
 
     @property
     def top_k(self) -> int:
-        return 10
+        return 10  # the request's default top-k, as in the original PPLM program
 
     @property
-    def has_head(self) -> bool:
+    def has_head(self) -> bool:  # a label alone selects the packaged classifier head
         return self.head is not None or self.label is not None
 
     def plan(self, scope: PlanScope) -> PPLMPlan:
+        """Resolves the head, the bag of words and the target sentiment, and tells the scheduler what a token costs."""
         head = scope.assets.head_target(self.head, self.label) if self.has_head else None
         sentiment = self.target or (_sentiment_of(head.label) if head and self.threshold else None)
         if self.threshold and not sentiment:
@@ -56,12 +57,12 @@ class PPLM(PPLMParams, HeadControl):
         return PPLMPlan(
             executor=PPLMExecutor,
             control=self,
-            passes=2 + 2 * self.iterations * (1 + (self.horizon if head else 0)),
-            quota_weight=max(1, self.iterations / DEFAULT_ITERATIONS),
+            passes=2 + 2 * self.iterations * (1 + (self.horizon if head else 0)),  # model passes for each token
+            quota_weight=max(1, self.iterations / DEFAULT_ITERATIONS),  # its cost in rows, when slow rows are throttled
             extra_blocks=4 // scope.cache_itemsize,  # the perturbed cache is float32
-            replays=True,
+            replays=True,  # after a preemption, every step is repeated to rebuild the perturbed cache
             extra_positions=self.horizon - 1 if head else 0,
-            num_uniforms=2 if self.threshold else 1,
+            num_uniforms=2 if self.threshold else 1,  # a threshold draws a steered and an unsteered token
             traces=scope.trace,
             head_target=head,
             sentiment=sentiment,

@@ -32,9 +32,8 @@ BLOCKS_AT_ONCE = 64  # bounds the temporary memory of copying a prompt's blocks
 
 
 class _Settings:
-    """A batch's settings, by row: on the host for the gradient steps, and on the device for sampling."""
-
     def __init__(self, plans: list[PPLMPlan], device: torch.device) -> None:
+        """Gathers each row's PPLM settings: on the host for the gradient steps, and on the device for sampling."""
         controls = [plan.control for plan in plans]
         self.iterations = np.array([x.iterations if x.step_size else 0 for x in controls])
         self.grad_lengths = np.array([math.inf if x.grad_length is None else x.grad_length for x in controls])
@@ -42,17 +41,17 @@ class _Settings:
         self._step_sizes = np.array([(x.step_size, x.gamma, not x.has_head) for x in controls])
         windows = [(x.window, x.window_side == "oldest", x.decay) for x in controls]
         self._windows, self._oldest, self._decays = np.array(windows).T
-        # Without a threshold, the least change is -inf, so that the steered candidate always wins.
+        # A threshold keeps the steered token only if it gains this much valence over the unsteered one.
         min_changes = [x.min_valence_change if x.threshold else -math.inf for x in controls]
         self.min_change = upload(min_changes, device, torch.float32)
         self.direction = upload([DIRECTIONS[plan.sentiment or "positive"] for plan in plans], device, torch.float32)
         self.gm_scale = upload([x.gm_scale for x in controls], device, torch.float32)
-        # The unsteered candidate takes the number that a plain sequence would. A threshold needs a second one.
+        # Which random number draws the unsteered and the steered token. They differ only under a threshold.
         self.uniform_columns = upload([(0, plan.num_uniforms - 1) for plan in plans], device)
         self.valences = stack_valences(plans, device) if any(plan.valences is not None for plan in plans) else None
 
     def updates(self, num_cached: np.ndarray) -> np.ndarray:
-        """[B, 6]: the settings of a `CacheUpdate`, for rows with this many cached positions."""
+        """`CacheUpdate`'s [B, 6] settings: each row's step size, and the window of cached positions that it moves."""
         windowed = (self._windows > 0) & (self._windows < num_cached)
         lengths = np.where(windowed, self._windows, num_cached)
         starts = np.where(self._oldest, 0, num_cached - lengths)
@@ -71,17 +70,17 @@ class PPLMExecutor(ControlExecutor):
     def __init__(self, context: ModelContext) -> None:
         super().__init__(context)
         num_slots, self._perturbed = len(self.hidden_sums), self.kv_cache.as_float32()
-        self._grad_norms = self.hidden_sums.new_zeros(len(self.model.layers), num_slots + 1)  # see `CacheUpdate`
-        self._valence_sums = torch.zeros(num_slots, dtype=torch.float64, device=self.device)  # over each output
-        self._is_new = np.zeros(num_slots, bool)  # its perturbed cache has not been filled yet
+        self._grad_norms = self.hidden_sums.new_zeros(len(self.model.layers), num_slots + 1)  # [layers, slots]
+        self._valence_sums = torch.zeros(num_slots, dtype=torch.float64, device=self.device)  # of generated tokens
+        self._needs_copy = np.zeros(num_slots, bool)  # its prompt is not yet in the perturbed cache
         self._heads = partial(_head_batch, padded=self.pads)
         self._loss_settings = partial(LossSettings, padded=self.pads)
 
     def add(self, slot: int, plan: PPLMPlan, output_ids: list[int]) -> None:
         super().add(slot, plan, output_ids)
         self._grad_norms[:, slot].zero_()
-        self._valence_sums[slot].zero_()
-        self._is_new[slot] = True
+        self._valence_sums[slot].zero_()  # a new sequence must not inherit the state of the slot's last one
+        self._needs_copy[slot] = True
 
     def after_forward(self, batch: ControlBatch, logits: Tensor) -> Logits:
         """Takes the gradient steps, and returns each last token's logits on its perturbed cache."""
@@ -90,7 +89,7 @@ class PPLMExecutor(ControlExecutor):
         is_active = (batch.seq_lens - batch.prompt_lens < settings.grad_lengths) & (num_cached > 0)
         iterations, updates = settings.iterations * is_active, settings.updates(num_cached)
         heads_first = (settings.horizons == 0).argsort(kind="stable")
-        # A row leaves the batch once its iterations are done.
+        # Rows ask for different numbers of gradient steps, so each drops out once it has had its own.
         for done, until in itertools.pairwise(sorted({0, *iterations.tolist()})):
             rows = heads_first[iterations[heads_first] >= until]
             iteration = self._iteration(batch, rows, logits, settings.horizons, updates)
@@ -108,7 +107,7 @@ class PPLMExecutor(ControlExecutor):
         uniforms: Tensor,
         params: SamplingTensors,
     ) -> ControlSample:
-        """Samples a candidate from the unsteered logits and one from their fusion with `extra`; the threshold picks."""
+        """Draws from `logits`, and from their fusion with the perturbed `extra`. A valence threshold picks one."""
         assert extra is not None
         settings, candidates = self.cached(_Settings, batch.slots), logits.new_empty(len(logits), 2, dtype=torch.int64)
         token_ids = sample_pair(
@@ -136,12 +135,12 @@ class PPLMExecutor(ControlExecutor):
 
         return ControlSample(token_ids, fused_scores, candidates)
 
-    def commit(self, batch: ControlBatch, token_ids: Tensor) -> None:
+    def commit(self, batch: ControlBatch, token_ids: Tensor) -> None:  # sums the output's valence for the loss
         if (valences := self.cached(_Settings, batch.slots).valences) is not None:
             self._valence_sums[batch.slot_indices] += valences.gather(1, token_ids[:, None])[:, 0]
 
     def annotate(self, slot: int, token: TokenLogprobs, notes: list[int]) -> TokenLogprobs:
-        """Adds the trace of both candidates. A token that the threshold left unsteered has no lift."""
+        """Reports both drawn tokens (`notes`) if tracing. Zeroes `lift`, steering's effect, if it was overruled."""
         plan, (unsteered, steered), choice = self.plans[slot], notes, None
         if plan.traces:
             valences = (round(valence, 6) for valence in plan.valences[notes].tolist())
@@ -149,14 +148,14 @@ class PPLMExecutor(ControlExecutor):
         return token._replace(choice=choice, lift=token.lift if token.token_id == steered else 0.0)
 
     def _update_perturbed_cache(self, batch: ControlBatch) -> None:
-        """Points the perturbed cache's tables at the extra blocks, and copies each new sequence's prompt there."""
+        """Fills the block tables of the cache's float32 copy, and copies each new sequence's K and V into it."""
         cache, perturbed, width = self.kv_cache, self._perturbed, blocks_for(int(batch.seq_lens.max()))
         parts = BLOCK_SIZE // perturbed.block_size  # float32 blocks for each of the cache's own
-        # [groups, B, width, 1 + parts]: each block, and then its extra blocks
+        # [groups, B, width, 1 + parts]: each block's id, and then the ids of the blocks that hold its copy
         tables = np.moveaxis(cache.host_tables[: 1 + parts, :, batch.slots, :width], 0, -1)
         perturbed.host_tables[0][:, batch.slots, : width * parts] = tables[..., 1:].reshape(*tables.shape[:2], -1)
         perturbed.upload_tables(batch.slots, width * parts)
-        new, self._is_new[batch.slots] = tables[:, self._is_new[batch.slots]], False
+        new, self._needs_copy[batch.slots] = tables[:, self._needs_copy[batch.slots]], False
         for blocks in upload(new[new[..., 0] > 0], self.device).split(BLOCKS_AT_ONCE) if new.size else ():
             for source, target, axis in ((cache.keys, perturbed.keys, 4), (cache.values, perturbed.values, 3)):
                 target[:, blocks[:, 1:]] = source[:, blocks[:, 0]].unflatten(axis, (parts, -1)).movedim(axis, 2).float()
@@ -164,7 +163,7 @@ class PPLMExecutor(ControlExecutor):
     def _forward_batch(
         self, cache: KVCache, input_ids: Tensor | None, slots: np.ndarray, positions: np.ndarray
     ) -> ForwardBatch:
-        """A run of draft tokens for each slot, at `positions` [B, draft_len]."""
+        """Builds the inputs of an extra forward pass over `cache`, with tokens at `positions` [B, draft_len]."""
         draft_len, steering = positions.shape[1], self.steering.active
         forward = ForwardBatch.build(cache, steering, input_ids, slots.repeat(draft_len), positions.flatten())
         forward.draft_len = draft_len
@@ -175,19 +174,19 @@ class PPLMExecutor(ControlExecutor):
     def _iteration(
         self, batch: ControlBatch, rows: np.ndarray, logits: Tensor, horizons: np.ndarray, updates: np.ndarray
     ) -> _Iteration:
-        """The inputs of `_iterate` for these rows of the batch, of which those with a head come first."""
+        """Builds one gradient step's inputs for `rows`, in which those with a classifier head must come first."""
         padded = rows[np.arange(next_power_of_2(len(rows)) if self.pads else len(rows)).clip(max=len(rows) - 1)]
         indices, head_loss = upload(padded, self.device), None
         slot_indices, positions = batch.slot_indices[indices], batch.seq_lens[rows, None] - 1
         last_tokens = self._forward_batch(self._perturbed, batch.input_ids[indices], batch.slots[rows], positions)
         if horizon := horizons[rows].max():
-            # In a graph every row runs the soft tokens, which costs little while memory bandwidth bounds a pass.
+            # The head scores `horizon` soft tokens (expected embeddings). For a CUDA graph's sake, all rows run them.
             count = len(padded) if self.pads else np.count_nonzero(horizons[rows])
-            soft_positions, judged = positions[:count] + 1 + np.arange(horizon), padded[:count]
+            soft_positions, head_rows = positions[:count] + 1 + np.arange(horizon), padded[:count]
             soft_tokens = self._forward_batch(self.kv_cache, None, batch.slots[rows[:count]], soft_positions)
-            heads, num_pooled = self.cached(self._heads, batch.slots[judged]), batch.seq_lens - batch.pooling_starts
+            heads, num_pooled = self.cached(self._heads, batch.slots[head_rows]), batch.seq_lens - batch.pooling_starts
             sums, states = self.hidden_sums[slot_indices[:count]], batch.hidden_states[indices[:count]]
-            head_loss = HeadLoss(soft_tokens, heads, horizons[judged], num_pooled[judged], sums, states)
+            head_loss = HeadLoss(soft_tokens, heads, horizons[head_rows], num_pooled[head_rows], sums, states)
         settings, generated = self.cached(self._loss_settings, batch.slots[padded]), batch.seq_lens - batch.prompt_lens
         losses = Losses(settings, logits.index_select(0, indices), self._valence_sums[slot_indices], generated[padded])
         return _Iteration(last_tokens, updates[padded], losses, head_loss)
@@ -202,10 +201,10 @@ class PPLMExecutor(ControlExecutor):
         head_grad = inputs.head_loss.gradient(model, probs, hidden_states) if inputs.head_loss else None
         logits_grad = inputs.losses.gradient(logprobs, probs, head_grad, model.lm_head.vocab_size)
         backward(model.lm_head.backward(logits_grad, logits))
-        return []
+        return []  # `run` expects a list of outputs, and the cache was updated in place
 
 
 def _head_batch(plans: list[PPLMPlan], device: torch.device, padded: bool) -> HeadBatch:
-    """A row without a head gets another row's, whose loss its horizon of 0 cancels."""
+    """Batches the rows' classifier heads. A row with none borrows another's as filler, and its loss is masked out."""
     spare = next(plan.head_target for plan in plans if plan.head_target)
     return HeadBatch([plan.head_target or spare for plan in plans], device, padded)

@@ -1,4 +1,4 @@
-"""The gradients of PPLM's losses with respect to the perturbed logits, in closed form."""
+"""Gradients of PPLM's losses with respect to the perturbed logits. A soft token is the expected next embedding."""
 
 import math
 from collections.abc import Mapping
@@ -37,10 +37,10 @@ class HeadLoss(GraphInput):
         heads: HeadBatch,
         horizons: np.ndarray,
         num_pooled: np.ndarray,
-        sums: Tensor,
-        last_states: Tensor,
+        sums: Tensor,  # of each row's `num_pooled` unperturbed hidden states
+        last_states: Tensor,  # the last of those, which `gradient` replaces by the perturbed one
     ) -> None:
-        """`sums` are of each row's `num_pooled` unperturbed hidden states, of which `last_states` are the last."""
+        """Sets up the classifier's loss on the mean hidden state of the text and `horizons` soft tokens after it."""
         self._soft_tokens, self._heads, device = soft_tokens, heads, sums.device
         self._in_horizon = upload(np.arange(horizons.max()) < horizons[:, None], device)[:, :, None]  # [B, horizon, 1]
         self._counts = upload((num_pooled + horizons)[:, None], device)
@@ -48,7 +48,7 @@ class HeadLoss(GraphInput):
         self._earlier_sums = sums - self._pools_last * last_states
 
     def gradient(self, model: CausalLM, probs: Tensor, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-        """With respect to the first rows of `probs`, up to a constant in each; as [B, width] times a scale [B, 1]."""
+        """d(classifier loss)/d(probs) for the rows with a head, up to a constant: [B, width] and its scale [B, 1]."""
         (count, horizon, _), is_tied = self._in_horizon.shape, model.tied and not model.lm_head.softcap
         probs = probs[:count]
         soft_token = model.lm_head.expected_embedding(probs) if is_tied else _expected_embedding(model, probs)
@@ -62,7 +62,7 @@ class HeadLoss(GraphInput):
         return model.lm_head(scaled).values if is_tied else _embedding_logits(model, scaled, probs.shape[1]), scale
 
 
-def _repeat_rows(x: Tensor, times: int) -> Tensor:
+def _repeat_rows(x: Tensor, times: int) -> Tensor:  # like repeat_interleave: one copy for each soft token
     return x[:, None].expand(-1, times, -1).flatten(0, 1).contiguous()
 
 
@@ -95,7 +95,7 @@ class LossSettings(GraphInput):
     """A batch's loss weights and bags, by row. A row that lacks a loss has a weight of 0 for it."""
 
     def __init__(self, plans: list[PPLMPlan], device: torch.device, padded: bool) -> None:
-        """`padded` gives every batch a bag of a rounded size, so that few CUDA graphs are needed."""
+        """Uploads each row's KL, bag-of-words and valence settings. `padded` rounds the bag size for CUDA graphs."""
         self.kl_scale = upload([plan.control.kl_scale for plan in plans], device, torch.float32)[:, None]
         self.bag = self.valence = None
         if padded or any(plan.bag for plan in plans):
@@ -113,6 +113,7 @@ class Losses(GraphInput):
     def __init__(
         self, settings: LossSettings, unperturbed_logits: Tensor, valence_sums: Tensor, num_generated: np.ndarray
     ) -> None:
+        """Keeps what the losses compare with: the unperturbed logprobs for KL, and the output's valence so far."""
         self._settings, self._unperturbed = settings, unperturbed_logits.float().log_softmax(1)
         if settings.valence:
             self._valence_sums = valence_sums[:, None].float()
@@ -146,7 +147,7 @@ def _softmax_backward_(prob_grad: Tensor, probs: Tensor) -> Tensor:
 
 
 def stack_valences(plans: list[PPLMPlan], device: torch.device) -> Tensor:
-    """[B, width]. A row without a lexicon gets another row's, which has no effect on it."""
+    """Returns each row's token valences [B, width]. A row that needs none gets another row's as filler."""
     spare = next(plan.valences for plan in plans if plan.valences is not None)
     rows = [spare if plan.valences is None else plan.valences for plan in plans]
     if all(row is spare for row in rows):

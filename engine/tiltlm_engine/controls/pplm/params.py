@@ -29,4 +29,5 @@ class PPLMParams(Params):
 
     @classmethod
     def _default_case(cls, values: Mapping[str, Any]) -> str:
+        """Names the set of default hyperparameters: those for a bag of words alone, or for a classifier head."""
         return "bag" if values.get("head") is None and values.get("label") is None else "head"
