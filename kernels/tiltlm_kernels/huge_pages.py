@@ -18,7 +18,7 @@ class HugePages:
     """A bump allocator. Most matrices are smaller than one huge page, so they share an arena."""
 
     def __init__(self) -> None:
-        self._free = torch.empty(0, dtype=torch.uint8)
+        self._free_bytes = torch.empty(0, dtype=torch.uint8)  # the rest of the mmap that copies are carved from
 
     def copy_quantised(self, weight: QuantisedWeight) -> QuantisedWeight:
         zeros = None if weight.zero_points is None else self.copy(weight.zero_points)
@@ -30,12 +30,12 @@ class HugePages:
         if not (tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE")):
             return tensor.contiguous()
         size = tensor.nbytes + -tensor.nbytes % CACHE_LINE
-        if size > len(self._free):
+        if size > len(self._free_bytes):
             memory = mmap.mmap(-1, max(size, ARENA_BYTES), flags=mmap.MAP_PRIVATE)
             with contextlib.suppress(OSError):  # Linux may be built without huge pages
                 memory.madvise(mmap.MADV_HUGEPAGE)
-            self._free = torch.frombuffer(memory, dtype=torch.uint8)
-        allocation, self._free = self._free[: tensor.nbytes], self._free[size:]
+            self._free_bytes = torch.frombuffer(memory, dtype=torch.uint8)
+        allocation, self._free_bytes = self._free_bytes[: tensor.nbytes], self._free_bytes[size:]
         return allocation.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 

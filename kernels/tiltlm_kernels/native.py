@@ -48,6 +48,6 @@ def release_omp_threads() -> None:
 
 def disable_omp_threads() -> None:
     """Makes torch single-threaded in the calling thread only, unlike `torch.set_num_threads`."""
-    torch.get_num_threads()  # torch sets a thread's count at its first use, and must not do so later
+    torch.get_num_threads()  # triggers torch's lazy per-thread setup now, which would later undo the 1
     if set_num_threads := getattr(LIBRARY, "omp_set_num_threads", None):
         set_num_threads(1)

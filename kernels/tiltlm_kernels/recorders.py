@@ -35,14 +35,15 @@ def record_without_gc(recorder: "Recorder", work: Callable[[], list[Tensor]], po
 
 class CudaRecorder:
     def __init__(self, device: torch.device) -> None:
-        self._device, self._handles = device, defaultdict[str, Any](torch.cuda.graph_pool_handle)
+        """Starts with no CUDA graph memory pools. Each named pool gets a handle and a capture stream at first use."""
+        self._device, self._pool_handles = device, defaultdict[str, Any](torch.cuda.graph_pool_handle)
         # cuBLAS keeps a stream's workspace in the pool of its first capture, so pools must not share a stream.
         self._streams = defaultdict[str, torch.cuda.Stream](lambda: torch.cuda.Stream(device))
 
     def record(self, work: Callable[[], list[Tensor]], pool: str) -> Captured:
         """Captures `work` without running it. A pool's graphs share memory, so one overwrites another's results."""
         # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.
-        graph, handle = torch.cuda.CUDAGraph(), self._handles[pool]
+        graph, handle = torch.cuda.CUDAGraph(), self._pool_handles[pool]
         with torch.cuda.device(self._device), torch.cuda.stream(self._streams[pool]):
             graph.capture_begin(handle, capture_error_mode="thread_local")
             try:
@@ -56,14 +57,14 @@ class CudaRecorder:
 
     def release(self, pool: str) -> None:
         """Frees a pool whose graphs are gone. The cache is emptied, since a capture cannot use its idle blocks."""
-        self._handles.pop(pool, None)  # the pool was destroyed with its last graph
+        self._pool_handles.pop(pool, None)  # the pool was destroyed with its last graph
         with _capture_lock:
             torch.cuda.empty_cache()
 
     def _leave_capture_mode(self, graph: torch.cuda.CUDAGraph, handle: Any) -> None:
         """Cleans up a failed capture: torch 2.11's `capture_end` throws before it tells the allocators and the RNG."""
         device = torch.cuda.current_device()
-        with contextlib.suppress(RuntimeError):  # raised where torch has done it
+        with contextlib.suppress(RuntimeError):  # raised if this version of torch has already cleaned up
             torch._C._cuda_endAllocateToPool(device, handle)
             torch._C._cuda_releasePool(device, handle)
             _abandoned.append(graph)  # the pinned-memory allocator keeps a pointer to it, which no API removes
@@ -81,13 +82,14 @@ class TapeRecorder:
         return tape.replay, tape.record(work)
 
     def release(self, pool: str) -> None:
-        pass
+        """Frees nothing: unlike CUDA graphs, CPU tapes share no memory pool."""
 
 
 Recorder = CudaRecorder | TapeRecorder
 
 
 def default_recorder(device: torch.device, backend: str) -> Recorder | None:
+    """Returns the recorder for Triton on CUDA or for torch on a CPU. Any other pair gets None, and runs eagerly."""
     if backend == "triton":
         return CudaRecorder(device) if device.type == "cuda" else None
     return TapeRecorder() if device.type == "cpu" else None

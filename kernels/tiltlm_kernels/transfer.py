@@ -18,7 +18,7 @@ def upload_into(target: Tensor, data: np.ndarray | Tensor) -> None:
 
 
 def start_download(tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
-    """Starts one copy to the host, and returns a function that waits for it alone. Integers must be below 2**53."""
+    """Starts a copy to the host, and returns a function that awaits it. Several go as float64, exact below 2**53."""
     if all(tensor.is_cpu for tensor in tensors):
         arrays = [tensor.numpy().copy() for tensor in tensors]
         return lambda: arrays

@@ -69,7 +69,7 @@ class AttentionOps(Protocol):
         params: AttentionParams,
         output: LayerCache | None,
     ) -> Tensor:
-        """Stores k and v in `output` by the slot mapping, and attends. Returns [T, heads, D]."""
+        """Stores k and v in the KV cache `output`, if any, and returns q's attention over `cache`: [T, heads, D]."""
 
     def vjp(
         self,
@@ -80,4 +80,7 @@ class AttentionOps(Protocol):
         params: AttentionParams,
         update: CacheUpdate | None = None,
     ) -> tuple[Tensor, Backward]:
-        """For draft tokens, or without a cache. The backward pass returns dq, dk and dv as one [T, all heads, D]."""
+        """Attends without storing k and v, so for draft tokens or without a cache, and also returns a backward pass.
+
+        That returns dq, dk and dv as one [T, all heads, D], and applies `update`, PPLM's gradient step, to the cache.
+        """

@@ -1,4 +1,4 @@
-"""Paged attention in C, for decode and draft tokens; and the write to the KV cache."""
+"""Calls the C kernels for paged attention (decode tokens, and uncached draft tokens) and for KV cache writes."""
 
 import torch
 from torch import Tensor
@@ -18,12 +18,13 @@ class NativeAttention:
     """Each head of q, k and v must be contiguous, and so must each tensor of the metadata."""
 
     def __init__(self, metadata: AttentionMetadata) -> None:
+        """Converts a forward pass's metadata to the pointers and sizes that every layer passes to the C kernels."""
         self._metadata = metadata  # kept, since only the addresses of its tensors are passed on
         # The backward pass writes scores by position, a whole block at a time.
         self._scratch_width = int(metadata.positions.max()) + BLOCK_SIZE if metadata.draft_len else 0
         addresses = [0 if x is None else x.data_ptr() for x in metadata[:4]]
         width = 0 if metadata.block_tables is None else metadata.block_tables.shape[1]
-        self._layout = [*addresses, width, metadata.draft_len or 1]
+        self._metadata_args = [*addresses, width, metadata.draft_len or 1]
 
     def run(
         self,
@@ -32,16 +33,16 @@ class NativeAttention:
         qkv: tuple[Tensor, Tensor, Tensor],
         cache: LayerCache,
         params: AttentionParams,
-        output: LayerCache | None,
+        output: LayerCache | None,  # the cache that receives k and v
         out: Tensor | None,
-        backward: tuple[int, ...] = (0,) * 7,
+        backward_args: tuple[int, ...] = (0,) * 7,  # six pointers and the scratch width; null in a forward pass
     ) -> None:
         """Calls `paged_attention`, `paged_attention_backward` or `write_kv` on the first `num_tokens` tokens."""
         (q, k, v), stored = qkv, (output or cache).keys
         sizes = [num_tokens, *q.shape[1:], k.shape[1], q.stride(0), k.stride(0), v.stride(0)]
-        sizes += [params.sliding_window or 0, cache.keys.shape[3], stored.shape[3], stored.itemsize, *backward]
+        sizes += [params.sliding_window or 0, cache.keys.shape[3], stored.shape[3], stored.itemsize, *backward_args]
         tensors = [q, k, v, *cache, *(output or _NO_OUTPUT), out]
-        native.call(name, tensors, self._layout + sizes, params.scale, params.softcap, NORM_EPS)
+        native.call(name, tensors, self._metadata_args + sizes, params.scale, params.softcap, NORM_EPS)
 
     def backward(
         self,
@@ -51,7 +52,7 @@ class NativeAttention:
         params: AttentionParams,
         update: CacheUpdate | None,
     ) -> Tensor:
-        """Returns dq, dk and dv as one float32 [T, all heads, D], and applies `update` to the cache."""
+        """Returns dq, dk and dv as one float32 [T, all heads, D], and applies PPLM's `update` to the cache."""
         (num_tokens, heads, dim), kv_heads, grad = qkv[0].shape, qkv[1].shape[1], grad.float().contiguous()
         width = self._scratch_width
         grads = grad.new_zeros(num_tokens, heads + 2 * kv_heads, dim)

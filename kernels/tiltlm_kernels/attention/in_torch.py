@@ -13,7 +13,7 @@ FEW_BLOCKS = 8  # gathering this many costs less than the extra operations of re
 
 
 def query_tiles(query_lens: np.ndarray, first: int, group_size: int, dtype: torch.dtype) -> np.ndarray:
-    """Returns [tiles, 2] for queries that follow token `first`. Here each query is one tile."""
+    """Returns each query's (first token, length), counting from token `first`. Unlike Triton, it splits no query."""
     return np.stack([first + query_lens.cumsum() - query_lens, query_lens], 1)
 
 
@@ -23,8 +23,9 @@ class PagedAttention:
     ROPE_WRITES_KV = False
 
     def __init__(self, metadata: AttentionMetadata) -> None:
+        """Sets up attention for one forward pass. What the first layer prepares is reused by the later ones."""
         self._metadata = metadata
-        self._native: in_c.NativeAttention | bool | None = None  # decided at the first layer
+        self._native: in_c.NativeAttention | bool | None = None  # False if C cannot run; None until the first layer
         self._plans: dict[int | None, list[DecodeAttention | PaddedAttention]] = {}  # by sliding window
 
     def forward(
@@ -36,6 +37,7 @@ class PagedAttention:
         params: AttentionParams,
         output: LayerCache | None,
     ) -> Tensor:
+        """Writes k and v to the cache `output` and attends: decodes and drafts in C if possible, the rest in torch."""
         metadata, out = self._metadata, q.new_empty(q.shape)
         if self._native is None:
             self._native = bool(cache) and in_c.supports(q) and in_c.NativeAttention(metadata)
@@ -52,7 +54,7 @@ class PagedAttention:
             output.keys[blocks, :, :, offsets] = k.to(output.keys.dtype)
             output.values[blocks, :, offsets] = v.to(output.keys.dtype)
         for part in self._plan(q, cache, params.sliding_window):
-            if len(result := part.forward(q, k, v, cache, params).to(q.dtype)) == len(q):
+            if len(result := part.forward(q, k, v, cache, params).to(q.dtype)) == len(q):  # it covers every token
                 return result
             out[part.tokens] = result
         return out
@@ -66,6 +68,8 @@ class PagedAttention:
         params: AttentionParams,
         update: CacheUpdate | None = None,
     ) -> tuple[Tensor, Backward]:
+        """Returns the attention output, without caching k and v, and a function from its gradient to dq, dk and dv."""
+
         def backward(grad: Tensor) -> Tensor:
             if cache and isinstance(self._native, in_c.NativeAttention):
                 return self._native.backward(grad, (q, k, v), cache, params, update)

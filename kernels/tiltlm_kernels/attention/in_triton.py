@@ -19,7 +19,7 @@ TARGET_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
 
 
 def query_tiles(query_lens: np.ndarray, first: int, group_size: int, dtype: torch.dtype) -> np.ndarray:
-    """Returns [tiles, 2] for queries that follow token `first`: one for each program, the longest contexts first."""
+    """Splits queries from token `first` on into a (first token, length) for each program, longest contexts first."""
     size = _block_m(group_size, dtype, tiled=True) // group_size
     counts = -(-query_lens // size)
     queries, ends = np.arange(len(counts)).repeat(counts), first + query_lens.cumsum()
@@ -33,9 +33,10 @@ class PagedAttention:
     ROPE_WRITES_KV = True
 
     def __init__(self, metadata: AttentionMetadata) -> None:
+        """Keeps a forward pass's metadata, and the block-table arguments that every attention kernel takes."""
         assert metadata.block_tables is not None
         self._metadata = metadata
-        self._layout = metadata.block_tables, metadata.block_tables.stride(0), metadata.rows, metadata.positions
+        self._table_args = metadata.block_tables, metadata.block_tables.stride(0), metadata.rows, metadata.positions
 
     def forward(
         self,
@@ -46,7 +47,7 @@ class PagedAttention:
         params: AttentionParams,
         output: LayerCache | None,
     ) -> Tensor:
-        assert cache
+        assert cache  # the RoPE kernel has already stored k and v, so they and `output` go unused
         return self._attend(q, cache, params)[0]
 
     def vjp(
@@ -58,6 +59,7 @@ class PagedAttention:
         params: AttentionParams,
         update: CacheUpdate | None = None,
     ) -> tuple[Tensor, Backward]:
+        """Attends uncached draft tokens, and returns a backward pass that also applies PPLM's `update` to the cache."""
         assert cache and self._metadata.draft_len
         out, lse = self._attend(q, cache, params)
         (num_tokens, heads, dim), kv_heads, draft_len = q.shape, k.shape[1], self._metadata.draft_len
@@ -67,7 +69,7 @@ class PagedAttention:
         options |= {"num_warps": 8, "num_stages": 1, "maxnreg": 255}
 
         def backward(grad: Tensor) -> Tensor:
-            inputs = ((q, out, lse, grad), *cache, *self._layout)
+            inputs = ((q, out, lse, grad), *cache, *self._table_args)
             grads = grad.new_empty(num_tokens, heads + 2 * kv_heads, dim)
             update_args = (*update, update.norms.new_empty(num_tokens, kv_heads + 1)) if update else (None, None, None)
             launch(attention_backward_kernel, grid, q, *inputs, draft_len, *scalars, grads, *update_args, **options)
@@ -79,7 +81,7 @@ class PagedAttention:
         return out, backward
 
     def _attend(self, q: Tensor, cache: LayerCache, params: AttentionParams) -> tuple[Tensor, Tensor | None]:
-        """Returns the output and, for draft tokens outside tiles, each softmax's log-sum-exp in base 2."""
+        """Runs prefill tiles, then decodes (split-KV if few). Returns the output, and untiled drafts' log-sum-exps."""
         (_, heads, dim), kv_heads, metadata = q.shape, cache.keys.shape[1], self._metadata
         num_decodes, draft_len, constants = metadata.num_decodes, metadata.draft_len, _constants(q, cache)
         out = q.new_empty(q.shape)
@@ -93,13 +95,13 @@ class PagedAttention:
                 attention_kernel,
                 (count, kv_heads, splits),
                 q,
-                *(q, *cache, *self._layout, tiles),
+                *(q, *cache, *self._table_args, tiles),
                 *(draft_len, float(params.scale), params.sliding_window or NO_WINDOW, out, lse),
                 **constants,
                 SOFTCAP=params.softcap,
                 BLOCK_M=_block_m(heads // kv_heads, q.dtype, tiled=tiles is not None),
                 num_warps=8 if heavy else 4,
-                num_stages=2 if heavy else 5 if tiles is None else 3,  # reading the block table takes up half of them
+                num_stages=2 if heavy else 5 if tiles is None else 3,  # half of the stages load the block table
                 maxnreg=255,
             )
             try:

@@ -15,7 +15,7 @@ class DecodeAttention:
     """For a pass's first `num_decodes` tokens, whose K and V are already stored."""
 
     def __init__(self, host: AttentionMetadata, heads: int, cache: LayerCache, window: int | None) -> None:
-        """`host` is the metadata on the CPU."""
+        """From the metadata on the CPU, precomputes the cache rows and mask of each (decode token, KV block) pair."""
         assert host.block_tables is not None
         self.tokens, device, (kv_heads, head_dim) = slice(host.num_decodes), cache.keys.device, cache.keys.shape[1:3]
         positions = host.positions[self.tokens]
@@ -33,6 +33,7 @@ class DecodeAttention:
         self._token_of_block, self._num_blocks = upload(tokens, device), upload(last + 1 - first, device)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache | None, params: AttentionParams) -> Tensor:
+        """Attends the decode tokens. q @ K and probs @ V are weighted sums of cache rows, so no block is copied."""
         assert cache
         (_, heads, head_dim), tokens = q.shape, self._token_of_block
         queries = (q[self.tokens] * params.scale).index_select(0, tokens).view(-1, head_dim)

@@ -1,4 +1,4 @@
-"""Attention in torch for queries that are padded to one shape, over gathered copies of their blocks."""
+"""Attention in torch for R queries that are padded to Q tokens, each over a gathered copy of its K keys and values."""
 
 import math
 
@@ -18,7 +18,7 @@ class PaddedAttention:
     def __init__(
         self, host: AttentionMetadata, tiles: np.ndarray, window: int | None, block_size: int, device: torch.device
     ) -> None:
-        """`host` is the metadata on the CPU, and `tiles` has each query's first token and length."""
+        """Prepares padding, KV block ids and the mask from CPU metadata. A tile is a query's (first token, length)."""
         firsts, lengths = tiles.T
         offsets, context_lens = np.arange(lengths.max()), host.positions.numpy()[firsts][:, None]
         indices = firsts[:, None] + np.minimum(offsets, lengths[:, None] - 1)  # padded with the query's last token
@@ -45,7 +45,7 @@ class PaddedAttention:
             self._mask = torch.cat([in_context, among_tokens.expand(len(firsts), -1, -1)], 2)[:, None]
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache | None, params: AttentionParams) -> Tensor:
-        """Returns the output for `tokens`."""
+        """Pads the queries, attends over their cached and new keys, and returns the unpadded [tokens, heads, D]."""
         keys, values = self._keys_and_values(k, v, cache)
         if params.softcap:  # torch's fused attention has none
             probs = self._probs(self._group_queries(q, keys.shape[1]) * params.scale, keys.float(), params.softcap)[0]
@@ -88,6 +88,7 @@ class PaddedAttention:
         return x[self._indices].transpose(1, 2)
 
     def _unpad(self, x: Tensor) -> Tensor:
+        """Flattens [R, heads, Q, D] to [tokens, heads, D], dropping the padding tokens."""
         return x.transpose(1, 2).flatten(0, 1)[self._valid]
 
     def _group_queries(self, q: Tensor, kv_heads: int) -> Tensor:
@@ -110,14 +111,14 @@ class PaddedAttention:
         return scores.unflatten(2, (-1, width)).masked_fill(~mask, -math.inf).flatten(2, 3).softmax(3), scores
 
     def _update_mask(self, update: CacheUpdate) -> Tensor:
-        """Returns the weight of each cached position's gradient, [R, 1, 1, cached keys]."""
+        """Returns PPLM's gradient mask [R, 1, 1, cached keys]: 0 outside a window, and in it 1 or a ramp up to 1."""
         start, length, rises = update.settings[self.tokens, 3:].T[:, :, None]
         ranks = self._key_positions + 1 - start
         weights = torch.where(rises > 0, ranks / length.clamp(min=1), 1)
         return weights.where((ranks > 0) & (ranks <= length), 0)[:, None, None]
 
     def _update_cache(self, cache: LayerCache, update: CacheUpdate, key_grads: Tensor, value_grads: Tensor) -> None:
-        """Subtracts the normalised gradients from the cached keys and values, and stores their norms."""
+        """Takes PPLM's step on the cached keys and values, -= step_size * grad / norm**gamma, and stores the norms."""
         assert self._blocks is not None
         step_size, gamma, keeps_max = update.settings[self.tokens, :3].T
         norms = torch.hypot(key_grads.flatten(1).norm(dim=1), value_grads.flatten(1).norm(dim=1)) + NORM_EPS

@@ -47,14 +47,14 @@ def attention_backward_kernel(
     IEEE: tl.constexpr,
     SOFTCAP: tl.constexpr,
 ) -> None:
-    """Computes dq, dk and dv of one draft token and KV head, and the squared norm of the cache's masked gradient."""
+    """Computes dq, dk and dv for one uncached (draft) token and KV head, and the squared norm of PPLM's KV gradient."""
     token, kv_head, lanes = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK_M)
-    draft_index, columns = tl.program_id(0) % draft_len, tl.arange(0, BLOCK_N)  # the token's index in its run
+    draft_index, columns = tl.program_id(0) % draft_len, tl.arange(0, BLOCK_N)  # index among its row's drafts
     row, position = tl.load(rows + token), tl.load(positions + token).to(tl.int32)
     start = (token * (GROUP_SIZE + 2) + GROUP_SIZE) * (KV_HEADS * HEAD_DIM) + kv_head * HEAD_DIM  # its key's offset
     stride, dims = KV_HEADS * HEAD_DIM, tl.arange(0, BLOCK_D)
 
-    # dk and dv are sums over the token itself and the later draft tokens of its run.
+    # dk and dv are sums over the token itself and the later draft tokens of its sequence.
     dk, dv = tl.zeros((BLOCK_D,), tl.float32), tl.zeros((BLOCK_D,), tl.float32)
     for later in range(tl.minimum(draft_len - draft_index, window)):
         later_query = _load_query(saved, token + later, GROUP_SIZE, KV_HEADS, HEAD_DIM, BLOCK_D, BLOCK_M)
@@ -105,9 +105,9 @@ def cache_update_kernel(
     positions: tensor,
     scale: tensor,
     window: tensor,
-    settings: tensor,
-    norms: tensor,
-    squares: tensor,
+    settings: tensor,  # [T, 6]: step size, gamma, whether the norm is a running maximum, mask start, length and ramp
+    norms: tensor,  # receives each row's gradient norm
+    squares: tensor,  # from the backward kernel: each head's part of the squared norm, and then the norm's floor
     GROUP_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -129,7 +129,7 @@ def cache_update_kernel(
     norm = tl.maximum(norm, tl.load(squares + KV_HEADS))
     if kv_head == 0:
         tl.store(norms + row, norm)
-    # Kept finite, so that a gradient of zero moves nothing.
+    # step_size / norm ** gamma, kept finite so that a gradient of zero moves nothing.
     step = tl.minimum(tl.load(params) * tl.exp2(-tl.load(params + 1) * tl.log2(norm)), FLOAT_MAX)
 
     query = _load_query(saved, token, GROUP_SIZE, KV_HEADS, HEAD_DIM, BLOCK_D, BLOCK_M)
@@ -172,7 +172,7 @@ def _load_query(
 def _draft_key_grads(
     query: tl.tuple, key_ptr: tensor, stride: tensor, scale: tensor, HEAD_DIM: tl.constexpr, SOFTCAP: tl.constexpr
 ) -> tuple[tensor, tensor, tensor]:
-    """As `_probs_and_grads`, for one draft token's key, whose value lies `stride` further on. It also returns k."""
+    """Returns the attention probability, the gradient of q . k, and k, for one uncached key. v is `stride` after k."""
     q, dout, row_lse, delta = query
     dims = tl.arange(0, q.shape[1])[None, :]
     k, v = load_f32(key_ptr + dims, dims < HEAD_DIM), load_f32(key_ptr + stride + dims, dims < HEAD_DIM)
@@ -201,7 +201,7 @@ def _probs_and_grads(
 
 @triton.jit
 def _update_mask(settings: tensor, positions: tensor) -> tensor:
-    """Returns the weight of each position's gradient; see `CacheUpdate`."""
+    """Returns PPLM's gradient mask: 0 outside a window, else 1 or a ramp. `settings[3:6]` is (start, length, ramps)."""
     ranks, length = positions.to(tl.float32) + 1 - tl.load(settings + 3), tl.load(settings + 4)
     weights = tl.where(tl.load(settings + 5) > 0, ranks / tl.maximum(length, 1.0), 1.0)
     return tl.where((ranks > 0) & (ranks <= length), weights, 0.0)

@@ -11,7 +11,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)  # scores are kept in base 2, for `exp
 @triton.jit
 def dot(a: tensor, b: tensor, IEEE: tl.constexpr) -> tensor:
     """Returns a @ b. Float32 operands are rounded to tf32, unless IEEE is set, as it is for a float32 model."""
-    if INTERPRETED:  # its bfloat16 arithmetic is wrong
+    if INTERPRETED:  # Triton's interpreter gets bfloat16 arithmetic wrong
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, input_precision="ieee" if IEEE else "tf32")
 

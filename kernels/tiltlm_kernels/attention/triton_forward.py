@@ -23,8 +23,8 @@ def attention_kernel(
     max_blocks: tensor,
     rows: tensor,
     positions: tensor,
-    tiles: tensor,  # None if each token is a tile
-    draft_len: tensor,  # None if the tokens' K and V are in the cache; see `AttentionMetadata`
+    tiles: tensor,  # [programs, 2]: first token and token count; None for one token a program
+    draft_len: tensor,  # tokens a sequence whose K and V are only in `qkv` (drafts); None if all are in the cache
     scale: tensor,
     window: tensor,
     out: tensor,  # [T, heads, splits, HEAD_DIM]
@@ -51,7 +51,7 @@ def attention_kernel(
     if draft_len is None:
         end = first_pos + count
     else:
-        draft_index = (first % draft_len).to(tl.int32)  # its index in its run
+        draft_index = (first % draft_len).to(tl.int32)  # its index among its sequence's draft tokens
         end = tl.where(count > 0, first_pos - draft_index, 0)
     window_start = tl.maximum(first_pos - window + 1, 0)
     begin = window_start // BLOCK_N * BLOCK_N

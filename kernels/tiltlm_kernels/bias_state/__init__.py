@@ -33,21 +33,26 @@ class BiasStateOps(Protocol):
     """What `in_torch` and `in_triton` both implement. `tokens` has the token just sampled for each of `slots`."""
 
     def mark_used_words_(self, words: WordTable, used: Tensor, current: Tensor, slots: Tensor, tokens: Tensor) -> None:
-        """Sets the bits of the token's word, and of the word that it completes, in the int32 masks `used`.
+        """Records that each sequence (slot) has generated a word, so that a once-only bias stops boosting it.
 
+        In the token bitmasks `used` it sets every token of the new token's word, and of the word that it completes.
         `current` [slots, 2] has the hash of the word that the latest tokens spell, and whether it can continue.
         """
 
     def decay_(self, decay: DecayState, slots: Tensor, tokens: Tensor, num_terms: int) -> None:
-        """Advances each term's decay by one token, and updates its scale. Only the first `num_terms` may decay."""
+        """Fades each slot's first `num_terms` logit biases by its newly sampled token, and rewrites their scales."""
 
 
 def advance_decay(total_gain: Any, negated: Any, gain: Any, kind: Any) -> tuple[Any, Any]:
-    """Returns a term's decay state after one more token. It works on numpy scalars and tensors alike."""
+    """Returns a sentiment bias's (total_gain, negated) after one more token, for numpy scalars or tensors.
+
+    `gain` is the token's sentiment towards the target, and counts in reverse after a word like "not". `negated` is
+    how many more tokens such a negation covers, and `kind` says whether this token starts, keeps or ends one.
+    """
     remaining = (negated - 1).clip(min=0) * (kind == KEEPS_NEGATION)
     return total_gain + gain * (1 - 2 * (negated > 0)), remaining + NEGATION_TOKENS * (kind == STARTS_NEGATION)
 
 
 def decay_factor(total_gain: Any, negated: Any) -> Any:
-    """Returns the multiplier of a term's strength, which is negative during a negation."""
+    """Returns a bias's multiplier: it falls as the text gains the target sentiment, and is negative after a "not"."""
     return (1 - total_gain / FULL_DECAY).clip(MIN_FACTOR, 1) * (1 + (NEGATION_FACTOR - 1) * (negated > 0))

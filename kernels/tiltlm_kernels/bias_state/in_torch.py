@@ -1,4 +1,4 @@
-"""Used-word masks and bias decay: in C on a CPU, and otherwise in torch operations. The tables are contiguous."""
+"""Tracks generated words, which a once-only logit bias skips, and fades biases: in C on a CPU, else in torch."""
 
 import torch
 from torch import Tensor
@@ -8,13 +8,16 @@ from tiltlm_kernels.bias_state import DecayState, WordTable, advance_decay, deca
 
 
 def mark_used_words_(words: WordTable, used: Tensor, current: Tensor, slots: Tensor, tokens: Tensor) -> None:
-    """Extends each slot's current word by its new token, and sets the `used` bits of that word and the token's."""
+    """Extends each slot's current word by its new token, and marks that word and the token's own word as used.
+
+    A word is a rolling hash, and marking it sets the bit of each token that spells it. All tables are contiguous.
+    """
     if native.LIBRARY and slots.is_cpu:
         tensors = [*words[:4], used, current, slots.contiguous(), tokens.contiguous()]
         return native.call("mark_used_words", tensors, [len(slots), len(words.hashes), used.shape[1]])
     token_hash, shift, continues, continuable = words.by_token.index_select(0, tokens).T
-    word_hash, is_open = current.index_select(0, slots).T
-    word_hash = word_hash * shift * (continues & is_open) + token_hash
+    word_hash, can_continue = current.index_select(0, slots).T
+    word_hash = word_hash * shift * (continues & can_continue) + token_hash
     current.index_copy_(0, slots, torch.stack([word_hash, continuable], 1))
     hashes = torch.stack([token_hash, word_hash], 1)
     firsts = torch.searchsorted(words.hashes, hashes).clamp_(max=len(words.hashes) - 1)
@@ -31,6 +34,7 @@ def mark_used_words_(words: WordTable, used: Tensor, current: Tensor, slots: Ten
 
 
 def decay_(decay: DecayState, slots: Tensor, tokens: Tensor, num_terms: int) -> None:
+    """Adds each slot's new token to its biases' decay states, and sets scale = strength * decay. Rule -1 is none."""
     if native.LIBRARY and slots.is_cpu:
         kinds = bias_state.KEEPS_NEGATION, bias_state.STARTS_NEGATION
         sizes = [len(slots), decay.rule_ids.shape[1], decay.table.shape[1], *kinds]

@@ -1,4 +1,4 @@
-"""Used-word masks and bias decay in Triton: one launch each, with one warp for each row."""
+"""Triton kernels that track generated words, which a once-only logit bias skips, and fade biases. One warp a row."""
 
 import triton
 import triton.language as tl
@@ -16,11 +16,13 @@ KEEPS_NEGATION, STARTS_NEGATION = tl.constexpr(bias_state.KEEPS_NEGATION), tl.co
 
 
 def mark_used_words_(words: WordTable, used: Tensor, current_words: Tensor, slots: Tensor, tokens: Tensor) -> None:
+    """Sets, in each slot's token bitmask `used`, the tokens of the word that its newly sampled token completes."""
     sizes = len(words.hashes), used.shape[1]
     launch(used_words_kernel, (len(slots),), slots, words, used, current_words, slots, tokens, *sizes, num_warps=1)
 
 
 def decay_(decay: DecayState, slots: Tensor, tokens: Tensor, num_terms: int) -> None:
+    """Launches one program a sequence (slot), which fades the scales of its logit biases by its new token."""
     sizes = {"TERMS": decay.rule_ids.shape[1], "BLOCK": next_power_of_2(decay.rule_ids.shape[1])}
     launch(decay_kernel, (len(slots),), slots, decay, slots, tokens, decay.table.shape[1], **sizes, num_warps=1)
 
@@ -31,6 +33,7 @@ def used_words_kernel(
 ) -> None:
     """Extends one slot's current word by its new token, and marks that word and the token's word as used."""
     slot, entry = tl.load(slots + tl.program_id(0)), words.by_token + 4 * tl.load(tokens + tl.program_id(0))
+    # An entry is the token's hash, its rolling-hash multiplier, and whether it can join the previous and next token.
     token_hash, current = tl.load(entry), current_words + 2 * slot
     word_hash = tl.load(current) * tl.load(entry + 1) * (tl.load(entry + 2) & tl.load(current + 1)) + token_hash
     tl.debug_barrier()
@@ -61,7 +64,10 @@ def _mark_word(words: WordTable, size: tensor, used: tensor, word_hash: tensor) 
 def decay_kernel(
     decay: DecayState, slots: tensor, tokens: tensor, vocab: tensor, TERMS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """Advances the decay of one slot's bias terms by its new token, and rewrites their scales."""
+    """Adds a new token's sentiment (`gain`) to one slot's totals, and fades its logit biases' scales as those grow.
+
+    For `negated` tokens after a word like "not", the gain counts in reverse and the bias changes sign.
+    """
     terms = tl.load(slots + tl.program_id(0)) * TERMS + tl.arange(0, BLOCK)
     rule_ids = tl.load(decay.rule_ids + terms, mask=tl.arange(0, BLOCK) < TERMS, other=-1)
     entry, mask = decay.table + 2 * (rule_ids * vocab + tl.load(tokens + tl.program_id(0))), rule_ids >= 0

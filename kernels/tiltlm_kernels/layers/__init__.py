@@ -29,7 +29,7 @@ class Rope:
 
     @cached_property
     def cos_sin(self) -> tuple[Tensor, Tensor]:
-        return self.angles.cos(), self.angles.sin()
+        return self.angles.cos(), self.angles.sin()  # of RoPE's angles; computed once for all layers
 
     @cached_property
     def scaled_cos_sin(self) -> list[Tensor]:
@@ -47,6 +47,7 @@ class QKVLayout(NamedTuple):
     rope: Rope | None
 
     def split(self, qkv: Tensor) -> tuple[Tensor, ...]:
+        """Splits a fused QKV projection's output into views q, k and v, each [T, its heads, head_dim]."""
         return qkv.view(qkv.shape[0], -1, self.head_dim).split_with_sizes(self.num_heads, 1)
 
 
@@ -75,17 +76,20 @@ class LayerOps(Protocol):
     """What `in_torch` and `in_triton` both implement. In Triton each function or backward pass is one launch."""
 
     def gradient_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """Returns the dtype of the gradients between the matmuls of a model in `dtype`."""
+        """Returns the dtype in which this backend passes gradients from one matmul to the next, for a `dtype` model."""
 
     def add_norm(
         self, x: Tensor, branch: Tensor | None, norm: Norm, steering: SteeringArgs | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Returns x + branch, steered, and its norm. It may overwrite x. `steering` needs a `branch`."""
+        """Returns the residual x + branch, plus any steering vectors (these need a branch), and its LayerNorm/RMSNorm.
+
+        It may overwrite x.
+        """
 
     def add_norm_vjp(
         self, x: Tensor, branch: Tensor | None, norm: Norm, steering: SteeringArgs | None = None
     ) -> tuple[Tensor, Tensor, NormBackward]:
-        """As `add_norm`, with a backward pass that ends at the steered sum."""
+        """Returns the residual x + branch after steering, its norm, and a backward pass from the norm to that sum."""
 
     def gelu_vjp(self, x: Tensor) -> tuple[Tensor, Backward]:
         """Returns the tanh GELU and its backward pass. They may overwrite x and the gradient."""
@@ -93,10 +97,11 @@ class LayerOps(Protocol):
     def gated_activation(self, x: Tensor, gelu: bool = False) -> Tensor:
         """Returns the SiLU, or the tanh GELU, of the first half of each row of x [T, 2 W], times its second half."""
 
-    def gated_activation_vjp(self, x: Tensor, gelu: bool = False) -> tuple[Tensor, Backward]: ...
+    def gated_activation_vjp(self, x: Tensor, gelu: bool = False) -> tuple[Tensor, Backward]:
+        """Returns SwiGLU or GeGLU of x [T, 2 W], and a function from the output's gradient to x's."""
 
     def apply_rope(self, qkv: Tensor, layout: QKVLayout, kv_write: KVWrite | None) -> tuple[Tensor, ...]:
         """Returns q, k and v [T, their heads, D] after the QK norms and RoPE. With `kv_write` it stores k and v."""
 
     def apply_rope_vjp(self, qkv: Tensor, layout: QKVLayout) -> tuple[tuple[Tensor, ...], Backward]:
-        """As `apply_rope`, with a backward pass that takes dq, dk and dv as one [T, all heads, D]."""
+        """Returns (q, k, v) after the QK norms and RoPE, and a backward pass from their joined gradients to qkv's."""

@@ -11,13 +11,13 @@ from tiltlm_kernels.layers import Backward, KVWrite, Norm, NormBackward, QKVLayo
 
 
 def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32
+    return torch.float32  # this backend's backward passes take float32 gradients, whatever the model's `dtype`
 
 
 def add_norm(
     x: Tensor, branch: Tensor | None, norm: Norm, steering: SteeringArgs | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Returns x + branch, steered, and its norm. It may overwrite x."""
+    """Returns the residual x + branch, plus any steering vectors, and its LayerNorm or RMSNorm. It may overwrite x."""
     if branch is not None and native.supports(x) and x.is_contiguous():
         out = x.new_empty(x.shape)
         if not steering:
@@ -36,13 +36,14 @@ def add_norm(
 def add_norm_vjp(
     x: Tensor, branch: Tensor | None, norm: Norm, steering: SteeringArgs | None = None
 ) -> tuple[Tensor, Tensor, NormBackward]:
+    """Returns the residual x + branch after steering, its norm, and a backward pass from the norm to that sum."""
     x = x if branch is None else x + branch
     x = torch_ops.apply_steering(x, steering) if steering else x
     normed, norm_backward = _norm_vjp(x, norm)
 
     def backward(grad: Tensor, residual_grad: Tensor | None) -> tuple[Tensor, Tensor]:
         total = norm_backward(grad) if residual_grad is None else residual_grad.add_(norm_backward(grad))
-        return total, total
+        return total, total  # in float32 and in the matmuls' gradient dtype, which here is float32 too
 
     return x, normed, backward
 
@@ -51,9 +52,8 @@ def gelu_vjp(x: Tensor) -> tuple[Tensor, Backward]:
     if not native.supports(x):
         return torch_ops.gelu_vjp(x)
     out = _run_in_c("gelu", x, x.new_empty(x.shape))
-    return out, lambda grad: _run_in_c(
-        "gelu_backward", x, x.new_empty(x.shape), operand=grad
-    )  # x's dtype, for a matmul
+    # The gradient comes out in x's dtype, since a matmul reads it next.
+    return out, lambda grad: _run_in_c("gelu_backward", x, x.new_empty(x.shape), operand=grad)
 
 
 def gated_activation(x: Tensor, gelu: bool = False) -> Tensor:

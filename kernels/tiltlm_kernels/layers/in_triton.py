@@ -27,6 +27,7 @@ def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
 def add_norm(
     x: Tensor, branch: Tensor | None, norm: Norm, steering: SteeringArgs | None = None
 ) -> tuple[Tensor, Tensor]:
+    """Returns the residual x + branch, plus any steering vectors, and its LayerNorm or RMSNorm, in one launch."""
     total, out = None if branch is None else torch.empty_like(x), torch.empty_like(x)
     strides = (steering.directions.stride(0), steering.terms.stride(0)) if steering else (0, 0)
     steering_args = steering or (None, None, 0, None, None)
@@ -43,17 +44,17 @@ def add_norm_vjp(
         total = torch.empty_like(x, dtype=torch.float32)
         total_cast = torch.empty_like(x) if gradient_dtype(x.dtype) != total.dtype else None
         _launch_rows(norm_backward_kernel, x, *x.shape, x, *norm, grad, residual_grad, total, total_cast)
-        return total, total if total_cast is None else total_cast
+        return total, total if total_cast is None else total_cast  # for the residual stream, and for the next matmul
 
     return x, normed, backward
 
 
 def gelu_vjp(x: Tensor) -> tuple[Tensor, Backward]:
-    return _activation(x, False, True, None), partial(_activation, x, False, True)
+    return _activation(x, gated=False, gelu=True, grad=None), partial(_activation, x, False, True)
 
 
 def gated_activation(x: Tensor, gelu: bool = False) -> Tensor:
-    return _activation(x, True, gelu, None)
+    return _activation(x, gated=True, gelu=gelu, grad=None)
 
 
 def gated_activation_vjp(x: Tensor, gelu: bool = False) -> tuple[Tensor, Backward]:
@@ -61,6 +62,7 @@ def gated_activation_vjp(x: Tensor, gelu: bool = False) -> tuple[Tensor, Backwar
 
 
 def apply_rope(qkv: Tensor, layout: QKVLayout, kv_write: KVWrite | None) -> tuple[Tensor, ...]:
+    """Returns q, k and v after any QK norms and RoPE. The same launch stores k and v if there is a `kv_write`."""
     out = torch.empty_like(qkv) if layout.rope or layout.qk_norms else None
     if kv_write or out is not None:
         block_size = kv_write.keys.shape[3] if kv_write else 0

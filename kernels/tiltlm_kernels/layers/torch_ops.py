@@ -75,7 +75,10 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, sign: int = 1) -> Tensor:
 
 
 def apply_steering(x: Tensor, steering: SteeringArgs, with_additions: bool = True) -> Tensor:
-    """Returns x with the steering terms applied. With only the ablations, it is its own backward pass."""
+    """Adds each token's steering vectors to x, or projects out those that ablate, from their start positions on.
+
+    Without the additions this map is linear and symmetric, so applied to a gradient it is the backward pass.
+    """
     x32, change = x.float(), torch.zeros_like(x, dtype=torch.float32)
     for term in steering.terms.index_select(0, steering.slots)[:, : steering.num_terms].unbind(1):
         vectors, strengths, start_positions, ablates = term.unbind(1)

@@ -15,7 +15,7 @@ def norm_kernel(
     total: tensor,  # receives x + branch
     out: tensor,
     directions: tensor,  # or None. It and the next four are a `SteeringArgs`
-    terms: tensor,
+    terms: tensor,  # [slots, K, 4]: a steering vector's row in `directions`, strength, first position, 1 to ablate
     num_terms: tensor,
     slots: tensor,
     positions: tensor,
@@ -26,7 +26,7 @@ def norm_kernel(
     WIDTH: tl.constexpr,
     BLOCK_N: tl.constexpr,  # WIDTH, rounded up to a power of two
 ) -> None:
-    """Adds the branch to the residual x, applies the steering terms, and stores that sum and its norm."""
+    """Adds the branch to the residual x, adds or projects out steering vectors, and stores that sum and its norm."""
     rows, columns, mask = program_tile(num_rows, BLOCK_M, WIDTH, BLOCK_N)
     offsets = rows * WIDTH + columns
     hidden = load_f32(x + offsets, mask)

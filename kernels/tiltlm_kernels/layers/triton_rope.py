@@ -70,6 +70,7 @@ def rope_backward_kernel(
     WIDTH: tl.constexpr,  # the head dimension
     BLOCK_N: tl.constexpr,
 ) -> None:
+    """Undoes the rotation on the q and k heads' gradients, then backpropagates through RMSNorm. v's pass through."""
     rows, dims, mask = program_tile(num_rows, BLOCK_M, WIDTH, BLOCK_N)
     tokens, heads = rows // (HEADS + 2 * KV_HEADS), rows % (HEADS + 2 * KV_HEADS)
     dout = load_f32(grad + rows * WIDTH + dims, mask)

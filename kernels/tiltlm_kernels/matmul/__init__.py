@@ -36,7 +36,7 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None = None, gelu: bool = F
     if weight.ndim > 2:  # packed for the C kernels
         return in_c.linear(x, weight, bias, gelu, out_f32)
     if weight.is_mkldnn:
-        # Rows are padded to four sizes an octave, at most 16 apart, so that few kernels serve every batch.
+        # oneDNN builds a kernel for each batch size, so sizes are rounded up: four per doubling, at most 16 apart.
         padding = -len(x) % min(1 << max(len(x).bit_length() - 3, 0), 16)
         padded, op = F.pad(x, (0, 0, 0, padding)) if padding else x, torch.ops.mkldnn._linear_pointwise
         out = op(padded, weight, bias, *(("gelu", [], "tanh") if gelu else ("none", [], "")))[: len(x)]
@@ -60,7 +60,7 @@ def transpose_weight(weight: Weight) -> Weight:
     """Returns the weight for the backward pass. A packed layout serves one direction, so that is a second copy."""
     if isinstance(weight, QuantisedWeight):
         return quantiser.transpose(weight)
-    if weight.ndim > 2:
+    if weight.ndim > 2:  # packed for the C kernels
         return pack_weight(in_c.unpack(weight).T)
     return pack_weight(weight.to_dense().T) if weight.is_mkldnn else weight.T
 

@@ -18,7 +18,7 @@ def supports(weight: Tensor) -> bool:
     """Whether C can multiply by `weight` [outputs, inputs]. On a CPU with AMX, bfloat16 is left to oneDNN."""
     if not native.supports(weight):
         return False
-    if weight.dtype == torch.float32:
+    if weight.dtype == torch.float32:  # outputs are packed in whole groups; without AVX2, C wins only if small
         return len(weight) % F32_PANEL == 0 and (BEST_ISA > 0 or weight.numel() <= SMALL_WEIGHT)
     return (
         hasattr(native.LIBRARY, "matmul_bf16")
@@ -29,18 +29,19 @@ def supports(weight: Tensor) -> bool:
 
 
 def pack(weight: Tensor) -> Tensor:
-    """Returns a view of the weight as panels, in the order that the kernel reads. It must be made contiguous."""
+    """Returns a view of the weight as panels (groups of outputs), in the kernel's order. It must be made contiguous."""
     if weight.dtype == torch.float32:
         return weight.unflatten(0, (-1, F32_PANEL)).transpose(1, 2)  # [panels, inputs, 16]
     return weight.unflatten(0, (-1, BF16_PANEL)).unflatten(2, (-1, 2)).transpose(1, 2)  # [panels, inputs / 2, 32, 2]
 
 
 def unpack(panels: Tensor) -> Tensor:
+    """Restores the plain [outputs, inputs] matrix from the kernel's packed layout, which groups output rows."""
     return panels.transpose(1, 2).reshape(len(panels) * panels.shape[2], -1)
 
 
 def linear(x: Tensor, panels: Tensor, bias: Tensor | None, gelu: bool, out_f32: bool, isa: int = BEST_ISA) -> Tensor:
-    """Returns x @ weight.T + bias for a packed weight. `gelu` fuses the tanh GELU after it."""
+    """Returns x @ weight.T + bias for a weight that `pack` made into `panels`. `gelu` fuses the tanh GELU after it."""
     (rows, inputs), outputs = x.shape, panels.shape[0] * panels.shape[2]
     if inputs * outputs != panels.numel() or x.dtype != panels.dtype:
         width = panels.numel() // outputs

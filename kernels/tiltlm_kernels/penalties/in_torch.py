@@ -1,4 +1,4 @@
-"""The penalties without Triton: in C where that is supported, and otherwise in torch operations."""
+"""Repetition, presence and frequency penalties without Triton: in C where that is supported, else in torch."""
 
 import torch
 from torch import Tensor
@@ -13,6 +13,6 @@ def penalise_(logits: Tensor, rows: Tensor, counts: Tensor, penalties: Tensor, s
         return native.call("penalise", [logits, rows, counts, penalties, slots], sizes)
     scores, token_counts = logits[rows], counts[slots]
     repetition, presence, frequency = penalties[slots].T[:, :, None]
-    repeats = token_counts // IN_OUTPUT
+    repeats = token_counts // IN_OUTPUT  # occurrences in the output; the remainder flags the prompt
     scaled = torch.where(scores < 0, scores * repetition, scores / repetition)
     logits[rows] = (scaled - (presence * (repeats > 0) + frequency * repeats)).where(token_counts > 0, scores)

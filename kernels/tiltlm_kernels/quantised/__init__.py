@@ -26,7 +26,7 @@ class QuantisedWeight:
 
     @property
     def bits(self) -> int:
-        return 8 if self.zero_points is None else 4
+        return 8 if self.zero_points is None else 4  # only the 4-bit format has zero points
 
     @property
     def T(self) -> "QuantisedWeight":

@@ -34,7 +34,7 @@ def linear(x: Tensor, weight: QuantisedWeight, bias: Tensor | None, gelu: bool, 
 @triton.jit(do_not_specialize=["num_rows"])
 def quantised_matmul_kernel(
     x: tensor,
-    values: tensor,
+    values: tensor,  # [panels, blocks, bytes]: a panel is PANEL outputs, and a block BLOCK inputs that share a scale
     scales: tensor,
     zero_points: tensor,  # None in 8 bits
     bias: tensor,  # or None

@@ -1,4 +1,4 @@
-"""Quantises weights to 8 or 4 bits, and dequantises them."""
+"""Quantises weights to 8 or 4 bits, and back. A panel is 16 output rows; a block is 32 inputs that share a scale."""
 
 import torch
 import torch.nn.functional as F
@@ -72,9 +72,9 @@ def transpose(weight: QuantisedWeight) -> QuantisedWeight:
 
 
 def _input_importance(calibration: Tensor) -> Tensor:
-    """Returns each input's mean square, [blocks, BLOCK, 1], with a floor for those that were small by chance."""
+    """Returns each input's weight in the rounding error, [blocks, BLOCK, 1]: its relative mean square activation."""
     squares = calibration.float().nan_to_num(0, 0, 0).square_().mean(0)
-    squares = squares / squares.mean().clamp(min=MIN_SCALE) + 0.01
+    squares = squares / squares.mean().clamp(min=MIN_SCALE) + 0.01  # a floor, as other text may use an idle input
     return F.pad(squares, (0, -len(squares) % BLOCK), value=1e-6).view(-1, BLOCK, 1)
 
 
@@ -109,4 +109,4 @@ def _quantise_int4(blocks: Tensor, importance: Tensor) -> tuple[Tensor, Tensor, 
 
 
 def _round_scale(scale: Tensor) -> Tensor:
-    return scale.clamp_(min=MIN_SCALE).bfloat16().float()
+    return scale.clamp_(min=MIN_SCALE).bfloat16().float()  # the value that will be stored, and never 0

@@ -31,13 +31,13 @@ class BiasRows:
 
 
 def num_mask_words(vocab: int) -> int:
-    return -(-vocab // MASK_BITS)
+    return -(-vocab // MASK_BITS)  # the int32s in a bitmask with one bit for each token
 
 
 def as_bias_rows(bias: Tensor | BiasRows | None, logits: Tensor) -> BiasRows:
     """Validates a bias against its logits, and converts it to the contiguous `BiasRows` that the backends take."""
     (batch, vocab), device = logits.shape, logits.device
-    if not isinstance(bias, BiasRows):
+    if not isinstance(bias, BiasRows):  # a dense bias becomes the table, with one reference of scale 1 for each row
         if bias is not None and bias.shape not in ((vocab,), (batch, vocab)):
             raise ValueError(f"bias must have shape [{vocab}] or [{batch}, {vocab}], not {list(bias.shape)}")
         table = torch.empty(0, vocab, device=device) if bias is None else torch.atleast_2d(bias)

@@ -42,7 +42,10 @@ def _sample_in_torch(logits: Tensor, uniform: Tensor, bias: BiasRows, sampling: 
 def sample_pair(
     clean: Tensor, uniform: Tensor, bias: BiasRows, sampling: SamplingTensors, pair: PairArgs
 ) -> tuple[Tensor, Tensor]:
-    """Returns the chosen ids [B] and both candidates [B, 2]."""
+    """Samples one candidate from the clean logits and one from PPLM's geometric mean of the clean and steered ones.
+
+    The second wins if it moves the valence (sentiment) by over `min_change`. Returns ids [B] and candidates [B, 2].
+    """
     # The fused score is kept multiplied by the temperature, which sampling divides out again.
     clean_weight = temperature_divisor(sampling.temperature) * (1 - pair.gm_scale)
     candidates = torch.empty(len(clean), 2, dtype=torch.int64, device=clean.device)

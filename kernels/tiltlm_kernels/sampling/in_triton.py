@@ -22,8 +22,9 @@ def sample(logits: Tensor, uniform: Tensor, bias: BiasRows, sampling: SamplingTe
 def sample_pair(
     clean: Tensor, uniform: Tensor, bias: BiasRows, sampling: SamplingTensors, pair: PairArgs
 ) -> tuple[Tensor, Tensor]:
+    """Samples a clean and a steered candidate a row. Returns the one chosen by valence (sentiment), and both [B, 2]."""
     ids = torch.empty(len(clean), dtype=torch.int64, device=clean.device)
-    stride = pair.valence.stride(0) if len(clean) > 1 else 0  # a single row's would recompile
+    stride = pair.valence.stride(0) if len(clean) > 1 else 0  # a lone row's stride would cause a recompile
     valence = ValenceArgs(pair.valence, stride, _aligned(pair.direction), _aligned(pair.min_change), ids)
     return ids, _launch(_pack_inputs(clean, pair.steered, pair.gm_scale, bias, sampling), uniform, valence)
 
@@ -31,8 +32,9 @@ def sample_pair(
 def _pack_inputs(
     clean: Tensor, steered: Tensor, gm_scale: Tensor | None, bias: BiasRows, sampling: SamplingTensors
 ) -> Inputs:
+    """Flattens the kernels' arguments into one tuple. Without an `allowed` mask, `used` is an unread stand-in."""
     logits = (clean, clean.stride(0), steered, steered.stride(0), None if gm_scale is None else _aligned(gm_scale))
-    allowed, masked = (bias.used, 0) if bias.allowed is None else (bias.allowed, 16)  # Triton would specialise on 1
+    allowed, masked = (bias.used, 0) if bias.allowed is None else (bias.allowed, 16)  # not 1, which would recompile
     by_row = map(_aligned, (bias.rows, bias.scale, bias.once, bias.used, allowed, *sampling))
     return Inputs._make((clean.shape[1], *logits, bias.table, bias.table.stride(0), *by_row, masked))
 

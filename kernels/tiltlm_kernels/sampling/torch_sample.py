@@ -1,4 +1,4 @@
-"""Top-k, top-p and min-p truncation and inverse-CDF sampling, in torch operations."""
+"""Top-k, top-p, min-p and inverse-CDF sampling in torch. `group_max` is the maximum of each GROUP adjacent scores."""
 
 import math
 from collections.abc import Callable
@@ -141,6 +141,7 @@ def _apply_min_p_(weights: Tensor, sampling: SamplingTensors) -> Tensor:
 
 
 def _sample_in_id_order(weights: Tensor, ids: Tensor, uniform: Tensor) -> Tensor:
+    """Samples one of `ids` by its weight. The CDF runs in token id order, as it does on every backend."""
     ids, order = ids.sort(1)
     weights = weights.gather(1, order)
     return ids.gather(1, _inverse_cdf(weights, uniform[:, None] * weights.cumsum(1)[:, -1:]))[:, 0]

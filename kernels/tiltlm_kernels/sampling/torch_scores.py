@@ -1,4 +1,4 @@
-"""Adds the logit bias and the allowed-token mask to logits, in torch operations."""
+"""Adds logit biases (terms: scaled rows of a shared table) and the allowed-token mask to logits, in torch."""
 
 import math
 
@@ -43,11 +43,12 @@ def add_terms_without_sync_(scores: Tensor, logits: Tensor, bias: BiasRows) -> N
     used = _unpack_bits(bias.used, scores.shape[1])
     for rows, scale, once in zip(bias.rows.T, bias.scale.T[:, :, None], bias.once.T[:, :, None], strict=True):
         term = scale * bias.table[rows.clamp(min=0)]
+        # A `once` bias does not boost tokens that have already been generated (`used`).
         scores += term.masked_fill_((rows[:, None] < 0) | (scale == 0) | (once & used & (term > 0)), 0)
 
 
 def _rescore_used(scores: Tensor, logits: Tensor, bias: BiasRows, filled: Tensor) -> None:
-    """Applies the once rule. Few tokens are used, so they are scored again instead of masking the whole row."""
+    """Recomputes the few already generated (`used`) tokens' scores, without the boost of biases marked `once`."""
     row, word = bias.used.nonzero(as_tuple=True)
     bits = torch.arange(MASK_BITS, dtype=torch.int32, device=row.device)
     entry, bit = (bias.used[row, word, None] >> bits & 1).nonzero(as_tuple=True)

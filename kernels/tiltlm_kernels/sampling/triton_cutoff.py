@@ -1,4 +1,4 @@
-"""Triton device functions that find top-k and top-p cutoffs by bisection, in registers or in a shortlist."""
+"""Triton bisection for top-k and top-p cutoffs, in registers or in a shortlist: each vocabulary tile's candidates."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""The last Triton sampling kernel: one program a row turns the earlier kernels' results into a token."""
+"""The last Triton sampling kernel, which draws each row's token. A group is 64 adjacent tokens, and a tile 4,096."""
 
 import triton
 import triton.language as tl
@@ -21,7 +21,7 @@ def sample_kernel(
     PAIR: tl.constexpr,
     TILES: tl.constexpr,  # the number of tiles, rounded up to a power of two
 ) -> None:
-    """Samples one row's token. With PAIR it samples both candidates, and keeps one by the change in valence."""
+    """Samples one row's token. With PAIR it draws a clean and a steered one, and chooses by valence (sentiment)."""
     row = tl.program_id(0).to(tl.int64)
     if PAIR:
         plain = _sample_dist(inputs, workspace, (num_terms, row, 2 * row), uniforms, False, TILES)
@@ -41,8 +41,8 @@ def sample_kernel(
 def _sample_dist(
     inputs: Inputs, workspace: Workspace, index: tl.tuple, uniforms: tensor, FUSED: tl.constexpr, TILES: tl.constexpr
 ) -> tensor:
-    """Returns one distribution's token. `index` is (the number of bias terms, the row, the distribution)."""
-    _, row, dist = index
+    """Samples a token from the clean logits, or if FUSED from their mix with the steered ones, by top-k's size."""
+    _, row, dist = index  # the number of logit biases, the batch row, and the distribution's row in the workspace
     top_k = row_params(inputs, row)[1]
     uniform = tl.load(uniforms + dist)
     if (top_k > 0) & (top_k <= SMALL_K):
@@ -86,12 +86,12 @@ def _sample_small_top_k(
 def _sample_by_tiles(
     inputs: Inputs, workspace: Workspace, index: tl.tuple, uniform: tensor, FUSED: tl.constexpr, TILES: tl.constexpr
 ) -> tensor:
-    """Picks a tile by its surviving tokens' mass, reads that tile again, and samples within it."""
+    """Samples without a small top-k: picks a tile by its mass after truncation, and then a token within that tile."""
     num_terms, row, dist = index
     temperature, top_k, top_p = row_params(inputs, row)
     row_max, bin_scale, masses = row_stats(inputs, workspace, row, dist, TILES)
     tiles, count, cutoff = tl.arange(0, TILES), tl.cdiv(inputs.vocab, TILE), tl.zeros((), tl.int64)
-    if needs_shortlist(inputs, row):
+    if needs_shortlist(inputs, row):  # the exact cutoff is among the tokens that an earlier kernel listed
         counts = tl.load(workspace.shortlist_len + dist * count + tiles, mask=tiles < count, other=0)
         kept_mass = tl.load(workspace.kept_mass + dist * count + tiles, mask=tiles < count, other=0.0)
         shortlist = workspace.shortlist + dist * count * TILE, counts, row_max, temperature

@@ -1,4 +1,4 @@
-"""The Triton sampling kernels that reduce a row: a scan, and for a large top-k or top-p a histogram and a shortlist.
+"""Triton kernels for a row's score statistics and top-k or top-p cutoff. A group is 64 tokens, and a tile 4,096.
 
 Several programs share a row. A row with min-p alone skips the histogram, and needs only the shortlist kernel's sums.
 """
@@ -18,7 +18,7 @@ def scan_kernel(inputs: Inputs, workspace: Workspace, num_terms: tensor, PAIR: t
     """Scores one tile of one row, and stores its statistics. This is the only pass that every logit takes."""
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
     clean, fused = load_scores(inputs, num_terms, row, tile_groups(tile), PAIR)
-    dist = row * (2 if PAIR else 1)
+    dist = row * (2 if PAIR else 1)  # with PAIR a row has two distributions: clean, and fused with the steered logits
     _store_tile_stats(clean, workspace, dist, row_params(inputs, row))
     if PAIR:
         _store_tile_stats(fused, workspace, dist + 1, row_params(inputs, row))
@@ -55,7 +55,7 @@ def _store_tile_stats(scores: tensor, workspace: Workspace, dist: tensor, params
 def histogram_kernel(
     inputs: Inputs, workspace: Workspace, num_terms: tensor, PAIR: tl.constexpr, TILES: tl.constexpr
 ) -> None:
-    """Adds each token's mass, or 1 under top-k, to the bin of its score."""
+    """Builds a row's histogram of scores, to bracket its cutoff: of token counts for top-k, and of mass for top-p."""
     row = tl.program_id(0).to(tl.int64)
     temperature, top_k, top_p = row_params(inputs, row)
     if needs_histogram(top_k, top_p):
@@ -99,6 +99,7 @@ def shortlist_kernel(
 
 @triton.jit
 def needs_shortlist(inputs: Inputs, row: tensor) -> tensor:
+    """Whether a row needs a pass to find the mass that survives truncation: a large top-k, or top-p or min-p alone."""
     _, top_k, top_p = row_params(inputs, row)
     return needs_histogram(top_k, top_p) | ((top_k == 0) & (tl.load(inputs.min_p + row) > 0))
 
@@ -122,6 +123,7 @@ def row_stats(
 
 @triton.jit
 def load_tile_scores(inputs: Inputs, num_terms: tensor, row: tensor, tile: tensor, FUSED: tl.constexpr) -> tensor:
+    """Returns one tile's biased logits [TILE]: the clean ones, or if FUSED their mix with the steered ones."""
     return tl.reshape(load_scores(inputs, num_terms, row, tile_groups(tile), FUSED)[1], (TILE,))
 
 
@@ -131,7 +133,7 @@ def partition_tile(
 ) -> tuple[tensor, tensor, tensor]:
     """Returns which of a tile's tokens certainly survive, which are shortlisted, and their shortlist indices.
 
-    With a top-k all possible survivors are shortlisted, since top-p may then cut again among them.
+    The shortlist is the cutoff's histogram bin. With a top-k all possible survivors join it, as top-p may cut again.
     """
     bins = _bin_indices(scores, row_max, bin_scale)
     first = tl.where(top_k > 0, 0, cutoff_bin)

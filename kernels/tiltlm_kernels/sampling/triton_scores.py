@@ -1,4 +1,4 @@
-"""Triton device functions that turn logits into scores. Every sampling kernel reads the logits through these."""
+"""Triton device functions that turn logits into scores, by adding the bias. A group is 64 adjacent token ids."""
 
 import triton
 import triton.language as tl
@@ -28,9 +28,9 @@ def row_params(inputs: Inputs, row: tensor) -> tuple[tensor, tensor, tensor]:
 def load_scores(
     inputs: Inputs, num_terms: tensor, row: tensor, groups: tensor, PAIR: tl.constexpr
 ) -> tuple[tensor, tensor]:
-    """Returns the clean and the fused scores [groups, GROUP], -inf past the vocabulary. Without PAIR both are clean."""
+    """Returns biased logits [groups, GROUP], and with PAIR their PPLM mix with the steered ones (else themselves)."""
     ids = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    in_vocab = ids < inputs.vocab
+    in_vocab = ids < inputs.vocab  # the other ids score -inf
     logits = tl.load(inputs.clean + row * inputs.clean_stride + ids, mask=in_vocab)  # in flight during the bias loads
     bias = _load_bias(inputs, num_terms, row, groups, ids, in_vocab)
     clean = _add_bias(logits, in_vocab, bias)
@@ -64,7 +64,7 @@ def _add_bias(logits: tensor, in_vocab: tensor, bias: tensor) -> tensor:
 
 @triton.jit
 def _load_bias(inputs: Inputs, num_terms: tensor, row: tensor, groups: tensor, ids: tensor, in_vocab: tensor) -> tensor:
-    """Returns the sum of the row's bias terms at `ids`, with the once rule, and -inf for disallowed tokens."""
+    """Sums the row's `num_terms` logit biases, each a scaled table row, at `ids`. Disallowed tokens get -inf."""
     bias = tl.zeros(ids.shape, tl.float32)
     slot = row * num_terms
     while slot < (row + 1) * num_terms:
@@ -72,7 +72,7 @@ def _load_bias(inputs: Inputs, num_terms: tensor, row: tensor, groups: tensor, i
         scale = tl.load(inputs.scale + slot)
         if (table_row >= 0) & (scale != 0):
             term = scale * tl.load(inputs.table + table_row * inputs.table_stride + ids, mask=in_vocab).to(tl.float32)
-            if tl.load(inputs.once + slot):
+            if tl.load(inputs.once + slot):  # this bias does not boost tokens that were already generated
                 term = tl.where(_load_mask_bits(inputs.used, inputs, row, groups) & (term > 0), 0.0, term)
             bias += term
         slot += 1

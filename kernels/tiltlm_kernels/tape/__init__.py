@@ -19,7 +19,7 @@ from tiltlm_kernels import native
 class Tape(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self._steps: list[Any] = []  # a callable for a torch operation, or a C kernel and its struct
+        self._steps: list[Any] = []  # to replay: a callable for a torch operation, or a C kernel and its struct
         self._keep_alive: list[Any] = []  # the memory that the steps point to
 
     @classmethod
@@ -62,6 +62,7 @@ def _is_view(result: Tensor, source: Any) -> bool:
 
 
 def _fuse_c_calls(calls: list[Any]) -> Callable[[], object]:
+    """Returns one callable that runs these (C function, argument struct) pairs in order, with no Python between."""
     assert native.LIBRARY
     pointers = (ctypes.c_void_p * (2 * len(calls)))(*(ctypes.cast(x, ctypes.c_void_p) for call in calls for x in call))
     return partial(native.LIBRARY.run_calls, pointers, len(calls))
