@@ -1,4 +1,4 @@
-"""Runs a batch job's tasks on Ray actors. Only the driver reads the input and the assets, and writes the output."""
+"""Runs a batch job on Ray actors. Only the driver opens the input, output and assets (corpora, vectors, etc.)."""
 
 import contextlib
 import functools
@@ -54,7 +54,7 @@ def ray_session(address: str) -> Iterator[None]:
 
 class RayRunner:
     def __init__(self, options: Mapping[str, Any], plugins: list[str], num_workers: int | None) -> None:
-        """`options` are the keyword arguments of `Engine`."""
+        """Sizes the pool of workers, and reads the plug-in files to send them. `options` are `Engine`'s arguments."""
         model = options["model"]
         self._options = {**options, "model": os.path.abspath(model) if os.path.isdir(model) else model}
         self._plugins = {name: Path(name).read_bytes() if name.endswith(".py") else None for name in plugins}
@@ -106,6 +106,7 @@ class RayRunner:
         return {key: self._asset_ref(*key) for key in keys}
 
     def _put_asset(self, kind: str, path: str) -> Any:
+        """Loads an asset file into Ray's object store. On failure it stores the message, for the worker to raise."""
         try:
             return ray.put(self._assets.find(kind, path))
         except RequestError as error:
@@ -113,6 +114,7 @@ class RayRunner:
 
     @functools.cached_property
     def _assets(self) -> Assets:
+        """The driver's loader of asset files. It needs only the tokenizer, so the driver loads no model."""
         return Assets(Vocabulary(load_tokenizer(self._options["model"], self._options["revision"])))
 
 
@@ -120,8 +122,8 @@ class BlockWorker:
     """The Ray actor that holds an engine. It may share no file system with the driver."""
 
     def __init__(self, options: dict[str, Any], plugins: dict[str, bytes | None]) -> None:
-        """`plugins` maps a file's name to its source, and a module's name to None: that must be installed."""
-        self._options, self._plugins, self._fetch = options, plugins, functools.lru_cache(ASSET_CACHE_SIZE)(ray.get)
+        """Stores the actor's `Engine` arguments, and each plug-in file's source (None for an installed module)."""
+        self._options, self._plugins, self._ray_get = options, plugins, functools.lru_cache(ASSET_CACHE_SIZE)(ray.get)
 
     @functools.cached_property
     def _engine(self) -> Engine:
@@ -148,11 +150,12 @@ class BlockWorker:
     def _load_assets(self, controls: Any, assets: AssetRefs) -> None:
         """Replaces each asset path in `controls` with the asset that the driver loaded, or raises its error."""
         for control, kind in asset_references(controls):
-            control[kind] = self._fetch(assets[kind, control[kind]])
+            control[kind] = self._ray_get(assets[kind, control[kind]])
             if isinstance(control[kind], str):
                 raise RequestError(kind, control[kind])
 
     def _build_request(self, fields: dict[str, Any], assets: AssetRefs) -> Request | Completion:
+        """Returns the request with its asset paths replaced by the assets, or a failed completion if it is invalid."""
         if isinstance(request := as_request(fields), Completion) or not any(asset_references(fields.get("controls"))):
             return request
         try:

@@ -27,6 +27,7 @@ class Columns:
     """Maps a table's columns to the request fields that they name. All other columns become `metadata`."""
 
     def __init__(self, header: list[str], prompt_column: str | None, location: str) -> None:
+        """Maps each column to the request field that it names, or None. Raises if two columns mean the same."""
         prompt = _normalise_name(prompt_column or "prompt")
         field_by_column = {name: name for name in FIELDS if name != "prompt"} | {prompt: "prompt"}
         self._fields = {name: field_by_column.get(_normalise_name(name)) for name in header}
@@ -94,6 +95,7 @@ class PromptBuilder:
 
     @property
     def is_chat(self) -> bool:
+        """Whether prompts are sent as chat messages, which a system message implies."""
         return self.chat or self.system is not None
 
     def apply(self, row: InputRow) -> InputRow:
@@ -113,11 +115,11 @@ class PromptBuilder:
         return replace(row, fields=fields)
 
     def reject_empty_cells(self, row: InputRow) -> InputRow:
-        """Sets an error if the template uses an empty cell. The fields stay, since a stored job has their digest."""
+        """Gives the row an error if a template placeholder that has no fallback text would be left empty."""
         for match in PLACEHOLDER.finditer(self.template) if self.template and not row.error else ():
             if match[1] and match[2] is None and not _fill_placeholder(match, row.cells).strip():
                 message = f"the template's column {match[1].strip()!r} is empty; {{{match[1]}:-}} would allow that"
-                return replace(row, error=RequestError("prompt", message))
+                return replace(row, error=RequestError("prompt", message))  # resuming compares `fields`, so they stay
         return row
 
 

@@ -26,12 +26,12 @@ MODEL_FILES = (
     "*.bin",
 )
 SETTINGS = "dtype", "weights", "revision", "by_label", "template", "chat", "system"  # must match to resume
-PROBES, PROBE_BYTES = 256, 1 << 14  # a model's digest samples its files, which are too large to read whole
+NUM_CHUNKS, CHUNK_BYTES = 256, 1 << 14  # sampled from each of a model's files
 RESTART_HINT = "choose another output, or pass --overwrite"
 
 
 def asset_references(controls: Any) -> Iterator[tuple[dict[str, Any], str]]:
-    """Yields (control, field name) for each field that holds an asset's path. `controls` may be any JSON value."""
+    """Yields (control, field name) for each corpus, head, lexicon or vector path in `controls`, any JSON value."""
     for control in controls if isinstance(controls, list | tuple) else ():
         for kind in KINDS if isinstance(control, dict) else ():
             # A plug-in's field may be called "vector" and mean something else.
@@ -45,18 +45,20 @@ class Digests:
     """Computes digests of rows and jobs that cover the files which they name. Each file is read once."""
 
     def __init__(self) -> None:
-        self._for_path = functools.lru_cache(1024)(_asset_digest)
+        self._cached_file_digest = functools.lru_cache(1024)(_asset_digest)
 
     def for_assets(self, controls: Any) -> list[str | None]:
-        return [self._for_path(control[kind]) for control, kind in asset_references(controls)]
+        """Returns a digest of each file that the controls name, or None where it cannot be read."""
+        return [self._cached_file_digest(control[kind]) for control, kind in asset_references(controls)]
 
     def for_row(self, fields: Mapping[str, Any]) -> str:
+        """Returns a digest of a row's request fields and of the files that its controls name."""
         ignored = "id", "user", "safety_identifier", "prompt_cache_key"  # none of them changes a result
         relevant = {name: value for name, value in fields.items() if value is not None and name not in ignored}
         return short_digest([relevant, self.for_assets(fields.get("controls"))])
 
     def describe_job(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the job file's `job` entry. `settings` has `model`, `defaults` and the `SETTINGS`."""
+        """Returns what the job file stores: the settings, this release's defaults, and model and asset digests."""
         job = {name: value for name, value in settings.items() if value is not None}
         assets = self.for_assets(job["defaults"].get("controls"))
         files = {"model_files": _model_digest(Path(job["model"])), "asset_files": assets}
@@ -79,6 +81,7 @@ def write_job(output: Path, job: Mapping[str, Any]) -> None:
 
 
 def read_job(output: Path) -> dict[str, Any]:
+    """Returns the settings of the job that wrote `output`, from the job file beside it, in either format version."""
     try:
         record = json.loads(job_file_path(output).read_bytes())
         version, job = record["format_version"], record["job"]
@@ -127,12 +130,13 @@ def _asset_digest(path: str) -> str | None:
 
 
 def _model_digest(folder: Path) -> str | None:
+    """Hashes evenly spaced chunks of a model folder's files, too large to read whole. None if it has no files."""
     files = sorted({file for pattern in MODEL_FILES for file in folder.glob(pattern) if file.is_file()})
     digest = hashlib.sha256()
     for file in files:
         size = file.stat().st_size
         with file.open("rb") as content:
-            for offset in range(0, size, max(size // PROBES, PROBE_BYTES)):
+            for offset in range(0, size, max(size // NUM_CHUNKS, CHUNK_BYTES)):
                 content.seek(offset)
-                digest.update(content.read(PROBE_BYTES))
+                digest.update(content.read(CHUNK_BYTES))
     return digest.hexdigest()[:16] if files else None

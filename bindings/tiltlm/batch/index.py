@@ -34,7 +34,7 @@ class Index:
         return self._db.execute("INSERT OR IGNORE INTO seen VALUES (?)", [json.dumps(row_id)]).rowcount == 1
 
     def add_record(self, offset: int, length: int, entry: Record, row: int | None) -> None:
-        """Indexes an output line by its byte span. `row` is None for a previous run's line, until a row claims it."""
+        """Indexes an output line by its byte span. `row` is its input row's number, or None if a past run wrote it."""
         record = parse_output_line(entry)[0]
         key, error = json.dumps(record["id"]), record.get("error")
         kind, sample = (error_kind(error), None) if error else (SAMPLE, int(record["index"]))
@@ -45,6 +45,7 @@ class Index:
             self._db.execute("INSERT OR IGNORE INTO finished VALUES (?, ?, NULL)", [key, prompt])
 
     def set_row_digest(self, row_id: Any, digest: str) -> None:
+        """Stores the digest that a finished row's input had in a previous run, to detect an edit on resuming."""
         self._db.execute("UPDATE finished SET digest = ? WHERE id = ?", [digest, json.dumps(row_id)])
 
     def pop_finished(self, row_id: str | int) -> tuple[str | None, str | None] | None:
@@ -55,11 +56,11 @@ class Index:
         return found
 
     def peek_finished_id(self) -> str | None:
-        """Returns the JSON id of any finished row that has not been popped."""
+        """Returns the JSON id of any row that a previous run finished and that is not yet matched to the input."""
         return next((key for (key,) in self._db.execute("SELECT id FROM finished LIMIT 1")), None)
 
     def claim_records(self, row_id: str | int, kind: str, row: int) -> dict[int, int]:
-        """Assigns to `row` all unclaimed samples of its id, or one error. Returns the seeds by sample index."""
+        """Links a past run's samples with this id, or one error, to input row `row`. Returns {sample index: seed}."""
         query = "SELECT offset, sample, seed FROM records WHERE id = ? AND kind = ? AND row IS NULL LIMIT ?"
         found = self._db.execute(query, [json.dumps(row_id), kind, -1 if kind == SAMPLE else 1]).fetchall()
         self._db.executemany("UPDATE records SET row = ? WHERE offset = ?", [(row, offset) for offset, *_ in found])
@@ -73,7 +74,7 @@ class Index:
         return self._db.execute("SELECT offset, length FROM records WHERE kind = ? ORDER BY offset", [SAMPLE])
 
     def spans_in_row_order(self) -> Iterator[tuple[int, int, int | None]]:
-        """Returns each output line's (offset, length, row) in input order. Lines that no row claimed come last."""
+        """Returns each output line's (offset, length, row) in input order. Lines with no input row come last."""
         order = "row IS NULL, row, CASE WHEN row IS NULL THEN 0 ELSE sample END, offset"
         return self._db.execute(f"SELECT offset, length, row FROM records ORDER BY {order}")
 

@@ -80,7 +80,7 @@ def check_controls(engine: Engine, controls: Controls) -> None:
     """Raises if a control that does not depend on the prompt is invalid for this engine."""
     parsed = Request("", controls=controls).controls  # type: ignore[arg-type]
     if prompt_independent := [control for control in parsed if not reads_prompt(control)]:
-        core_of(engine).prepare(Request([0], max_tokens=1, controls=prompt_independent))
+        core_of(engine).prepare(Request([0], max_tokens=1, controls=prompt_independent))  # a dummy prompt
 
 
 @contextlib.contextmanager

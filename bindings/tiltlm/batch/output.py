@@ -29,11 +29,13 @@ class Pipe:
     resumes_version_1, previous_job, num_previous_errors = False, None, 0
 
     def __init__(self, stream: IO[bytes], index: Index, ordered: bool) -> None:
+        """Wraps a stream as the output. If `ordered`, rows that finish early wait in `_pending` for their turn."""
         self.index, self._stream, self._ordered = index, stream, ordered
         self._pending: dict[int, list[Record]] = {}
         self._next_row = 0
 
     def append(self, task: Task, records: list[Record]) -> None:
+        """Writes a row's records: at once, or if ordered, when all earlier input rows have been written."""
         self._pending[task.row.number if self._ordered else self._next_row] = records
         while self._next_row in self._pending:
             self._stream.write(b"".join(map(json_line, self._pending.pop(self._next_row))))
@@ -49,6 +51,7 @@ class Journal:
     """An append-only JSON Lines file, which a crash may have truncated at any byte."""
 
     def __init__(self, path: Path) -> None:
+        """Tracks an append-only JSON Lines file, without opening it yet."""
         self.path = path
         self.size = 0  # bytes of complete lines, as of the last read or write
         self._file: IO[bytes] | None = None
@@ -56,7 +59,7 @@ class Journal:
         self._last_sync = time.monotonic()
 
     def read_entries(self) -> Iterator[tuple[int, int, int, Any]]:
-        """Yields (line number, offset, length, entry). A torn last line is skipped, and `open` truncates it."""
+        """Yields (line number, offset, length, parsed JSON), and skips a last line that a crash cut short."""
         self.size, self._lacks_newline, torn = 0, False, 0  # `torn` is the number of the first line that is not JSON
         if not self.path.exists():
             return
@@ -117,11 +120,12 @@ class OutputFile:
     """A resumable output. Its records alone say what is done; the row digests beside it only detect changed rows."""
 
     def __init__(self, path: Path, index: Index, ordered: bool, overwrite: bool) -> None:
+        """Sets up the output and its side file of input row digests, and reads the job to resume, if any."""
         self.path, self.index, self.overwrite, self._ordered, self._digests = path, index, overwrite, ordered, Digests()
         self._records, self._row_digests = Journal(path), Journal(path.with_name(path.name + ".job.rows"))
         self.previous_job = read_job(path) if not overwrite and path.exists() and path.stat().st_size else None
         self.resumes_version_1 = self.previous_job is not None and self.previous_job["format_version"] == 1
-        self.num_previous_errors, self.tracks_rows = 0, ordered
+        self.num_previous_errors, self.tracks_rows = 0, ordered  # `tracks_rows`: index each new line by its row
 
     def begin(self, settings: Mapping[str, Any], rows: Iterator[InputRow], retry_failed: bool) -> None:
         """Opens the output, after checking that a previous job can be resumed. `rows` are read only for that check."""
@@ -161,7 +165,7 @@ class OutputFile:
                     yield from ((row, record) for record in parse_output_line(json.loads(file.read(length))))
 
     def finish(self) -> None:
-        """Closes the output, and sorts it if ordered. Sorting comes last since a kill would lose held-back records."""
+        """Closes the output, and sorts it if ordered. Rows were written as they finished, so that a kill loses none."""
         self._records.check_unchanged()
         self.close()
         if self._ordered:
@@ -172,6 +176,7 @@ class OutputFile:
         self._records.close()
 
     def _read_records(self) -> None:
+        """Rebuilds the index from the records that are already in the output file."""
         self.index.clear_records()
         for number, offset, length, record in self._records.read_entries():
             try:
@@ -180,6 +185,7 @@ class OutputFile:
                 raise TiltError(f"line {number} of {self.path} is not a batch's record; {RESTART_HINT}") from None
 
     def _read_row_digests(self) -> None:
+        """Loads the previous run's digest of each finished input row into the index, to detect edited rows."""
         with contextlib.suppress(TypeError, ValueError):  # after a damaged line, only prompts are compared
             for *_, (record_id, digest) in self._row_digests.read_entries():
                 self.index.set_row_digest(record_id, str(digest))

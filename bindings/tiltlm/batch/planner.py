@@ -37,7 +37,7 @@ class JobStats:
         self.num_tokens += sum(len(record.get("token_ids", ())) for record in records)
 
     def estimate_total_rows(self) -> int | None:
-        """Assumes that the remaining rows take as many lines each as those read so far."""
+        """Extrapolates the input's row count from the rows per line read so far, up to the job's row limit."""
         lines, line, rows = self.num_lines, self.last_line_read, self.num_rows_read
         estimate = lines and line and rows + max(lines - line, 0) * rows // line
         return min(filter(None, (estimate, self.row_limit)), default=None)
@@ -106,7 +106,7 @@ def _build_task(row: InputRow, defaults: Defaults, index: Index) -> Task:
         error = RequestError("id", "id must be text or a whole number")
     elif not (error and error_kind(error.to_dict()) == UNREADABLE) and not index.mark_seen(row.id):
         error = RequestError("id", f"the id {row.id!r} was used by an earlier row")
-    label_defaults = defaults.get(row.label) or next(iter(defaults.values()))
+    label_defaults = defaults.get(row.label) or next(iter(defaults.values()))  # a label is a class to steer toward
     fields = with_defaults(row.fields, label_defaults, row.base_id) | {"id": row.id}
     try:
         return Task(row, row.id, with_route_defaults(fields) if row.route and not error else fields, error)
@@ -115,12 +115,12 @@ def _build_task(row: InputRow, defaults: Defaults, index: Index) -> Task:
 
 
 def _remaining_work(task: Task, index: Index) -> Task | None:
-    """Claims a previous run's records for the task. Returns what is left of it to run, or None if it is done."""
-    claim = functools.partial(index.claim_records, task.id, row=task.row.number)
+    """Looks the task up in a previous run's output. Returns what is left to run, or None if it finished or failed."""
+    claim_old_records = functools.partial(index.claim_records, task.id, row=task.row.number)
     if task.error and (kind := error_kind(task.error.to_dict())) in (BAD_ID, UNREADABLE):
-        return None if claim(kind) else task
-    seeds = claim(SAMPLE)
-    if claim(FAILED) or (not seeds and task.row.fields.get("id") is None and claim(UNREADABLE)):
+        return None if claim_old_records(kind) else task
+    seeds = claim_old_records(SAMPLE)  # of the samples already written, by sample index
+    if claim_old_records(FAILED) or (not seeds and task.row.fields.get("id") is None and claim_old_records(UNREADABLE)):
         return None
     if not seeds:
         return task

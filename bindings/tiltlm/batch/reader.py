@@ -30,19 +30,21 @@ class Source:
 
     @property
     def is_file(self) -> bool:
+        """Whether the input can be read more than once: it is a regular file, or a pipe that was copied to disk."""
         return self.copy is not None or (self.path != STDIN and self.path.is_file())
 
     def __str__(self) -> str:
         return "standard input" if self.path == STDIN else str(self.path)
 
     def open(self) -> contextlib.AbstractContextManager[IO[bytes]]:
+        """Opens the input, or a pipe's copy on disk. Reads fail if the input has changed since the job began."""
         return open_input(self.copy or self.path, since=None if self.copy else self.initial_stat, name=self)
 
     def table(self, raw: IO[bytes]) -> Table:
         return Table(raw, self.path, self.format, trust_quotes=self.trust_quotes)
 
     def rows(self, limit: int | None = None) -> Iterator[InputRow]:
-        """Yields the first `limit` rows, each once per label unless it is invalid or sets its own controls."""
+        """Yields the first `limit` rows, once per label to steer toward, unless invalid or with their own controls."""
         numbers = itertools.count()
         with self.open() as raw:
             for input_index, input_row in enumerate(itertools.islice(self._parse_rows(self.table(raw)), limit)):
@@ -75,7 +77,7 @@ class Source:
                 raise _ambiguous_format_error(table.header_line)
             yield from self._parse_table_rows(table, is_declared)
             return
-        is_list = table.format == "lines" or (table.format == "jsonl" and table.header == ["1"])
+        is_list = table.format == "lines" or (table.format == "jsonl" and table.header == ["1"])  # one unnamed column
         if not is_list and (is_declared or set(self.prompt_builder.template_columns) - {"prompt"}):
             if self.prompt_builder.template:
                 names = ", ".join(map(repr, self.prompt_builder.template_columns))
@@ -92,6 +94,7 @@ class Source:
             yield InputRow(number, fields, error, fields, unit=table.unit)
 
     def _parse_json_rows(self, table: Table) -> Iterator[InputRow]:
+        """Yields a row per JSON object. After one line in OpenAI's batch format, all are read in that format."""
         is_openai = False
         for line, cells, error in table.rows():
             row = InputRow(line, cells, error, cells, unit=table.unit)
@@ -102,6 +105,7 @@ class Source:
             yield row
 
     def _parse_table_rows(self, table: Table, is_declared: bool) -> Iterator[InputRow]:
+        """Yields a table's rows as request fields. Each has a `guess` to log if the header's presence was assumed."""
         columns = Columns(table.header, self.prompt_column, f"line {table.header_line}" if table.header_line else "it")
         header = None if is_declared else f"line {table.header_line} as a header"
         guess = header if table.has_names else "its first row as data"

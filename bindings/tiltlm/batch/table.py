@@ -34,7 +34,7 @@ def check_table(path: Path, source: Source, output: OutputFile | Pipe) -> None:
     check_writable(path)
     if path.suffix.lower() == ".parquet":
         import_pyarrow()
-    # Version 1 recorded no table digests, so `write_table` recognises its table by comparing cells.
+    # A job file of format 1 has no digests of its tables, so `write_table` recognises one by comparing cells.
     is_unrecorded = output.resumes_version_1 and not _digests_file(output).exists()
     if not (is_unrecorded or _may_replace(path, output)):
         raise TiltError(f"{path} {FOREIGN_FILE_MESSAGE}")
@@ -92,6 +92,7 @@ def _contains_all_cells(new: Path, old: Path) -> bool:
 
 
 def _digests_file(output: OutputFile) -> Path:
+    """Returns the file that lists a hash of each table that this job wrote, so that it replaces no other table."""
     return Path(f"{output.path}.job.tables")
 
 
@@ -108,6 +109,7 @@ def _write_parquet(path: Path, types: dict[str, Any], rows: Iterator[list[Any]])
 
 
 def _rows_with_records(source: Source, output: OutputFile, limit: int | None) -> Iterator[tuple[InputRow, Record]]:
+    """Re-reads the input, and yields each row with each of its output records."""
     groups = itertools.groupby(output.records_by_row(), lambda pair: pair[0])
     for row, (number, group) in zip(source.rows(limit), groups, strict=False):
         if row.number != number:
@@ -130,7 +132,7 @@ def _spreadsheet_cell(cell: Any) -> str:
 
 
 def _cell_type(cell: Any) -> type:
-    return str if type(cell) is int and abs(cell) > 2**53 else type(cell)  # beyond a float64's exact range
+    return str if type(cell) is int and abs(cell) > 2**53 else type(cell)  # text, if a float64 would round it
 
 
 def _arrow_types(source: Source, cell_types: dict[str, set[type]]) -> list[Any]:

@@ -38,6 +38,7 @@ class InputRow:
 
     @property
     def location(self) -> str:
+        """Where the row is in the input, for error messages: "line 7" or "row 7"."""
         return f"{self.unit} {self.line}"
 
     @property
@@ -47,6 +48,7 @@ class InputRow:
 
     @property
     def id(self) -> str | int:
+        """The id in the output. A row that is repeated for each label to steer toward gets the label as a suffix."""
         return f"{self.base_id}:{self.label}" if self.label else self.base_id
 
 
@@ -66,10 +68,10 @@ class Task:
 
 
 def error_kind(error: Mapping[str, Any]) -> str:
-    """Classifies an error record. Only `FAILED` reserves its id; the others may share one with a row that ran."""
+    """Classifies an error record for resuming: the row could not be parsed, its id was bad, or its request failed."""
     if error["field"] is None and error["code"] in ("invalid_json", "invalid_row", "too_long"):
         return UNREADABLE
-    return BAD_ID if error["field"] == "id" else FAILED
+    return BAD_ID if error["field"] == "id" else FAILED  # only a FAILED row is sure to have its id to itself
 
 
 def row_seed(seed: int, key: Any) -> int:

@@ -42,7 +42,7 @@ def profile_run(engine: Engine, requests: Sequence[Request]) -> dict[str, Any]:
     finally:
         core.on_phase_end, core.async_scheduling = saved
     seconds = np.median(step_seconds, 0)  # a step that compiles a kernel or captures a graph should not count
-    # A step control's `start` runs only in the first step, and its `advance` in "other". Both count as "controls".
+    # Per-step controls' setup (`start`) and updates (`advance`, timed in "other") are moved to the "controls" phase.
     advance_seconds = min(control_seconds["advance"] / len(step_seconds), seconds[3])
     seconds += [0, control_seconds["start"] / len(step_seconds) + advance_seconds, 0, -advance_seconds]
     shares = dict(zip(PHASES, (seconds / seconds.sum()).tolist(), strict=True))
@@ -54,7 +54,7 @@ def reset_peak_memory(device: torch.device) -> None:
         torch.cuda.reset_peak_memory_stats(device)
         return
     with contextlib.suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
+        Path("/proc/self/clear_refs").write_text("5")  # resets the process's peak RSS on Linux
 
 
 def peak_bytes(device: torch.device) -> int | None:

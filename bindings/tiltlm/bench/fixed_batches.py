@@ -1,4 +1,4 @@
-"""Benchmarks fixed batches: latency, throughput, a profile and lower bounds, with transformers as the peer."""
+"""Benchmarks fixed batches of random prompts: latency, throughput, a profile, lower bounds and transformers' speed."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ def measure_batches(
     rounds: int,
     advance: Callable[[float], object] = lambda fraction: None,
 ) -> list[dict[str, Any]]:
-    """Returns a report for each workload. `advance` is called with each further fraction of the work that is done."""
+    """Times each workload on the engine and on transformers (the peer). `advance` gets each step of progress."""
     batches = [workload.requests(engine) for workload in workloads]
     for requests in batches:  # one that cannot run is refused before any is timed
         engine.cancel(engine.submit(requests[0]))
@@ -61,16 +61,16 @@ def measure_batches(
     peers = [model and transformers_timer(model, engine, requests) for requests in batches]
     for warm_up in filter(None, peers):
         warm_up()
-    probe, timed = _speed_probe(engine.device), []
+    calibrate, timed = _machine_speed_timer(engine.device), []
     for _ in range(rounds):  # a round runs each batch once on either side, so that all of them meet the same noise
         for requests, peer in zip(batches, peers, strict=True):
-            before, run, after = probe(), run_engine(engine, requests), probe()
+            before, run, after = calibrate(), run_engine(engine, requests), calibrate()
             timed.append((run, {name: (before[name] + after[name]) / 2 for name in before}, peer and peer()))
             advance(fraction)
 
     for index, (result, requests) in enumerate(zip(results, batches, strict=True)):
-        ours, paces, theirs = zip(*timed[index :: len(batches)], strict=True)
-        by_round = [latency_metrics([run]) | {"pace_seconds": pace} for run, pace in zip(ours, paces, strict=True)]
+        ours, calibrations, theirs = zip(*timed[index :: len(batches)], strict=True)
+        by_round = [latency_metrics([run]) | {"pace_seconds": x} for run, x in zip(ours, calibrations, strict=True)]
         result |= {"tiltlm": latency_metrics(ours) | {"rounds": by_round}, "transformers": None, "speedup": None}
         if model:
             only_biases = all(isinstance(control, BiasControl) for control in requests[0].controls)
@@ -86,7 +86,7 @@ def measure_batches(
     return results
 
 
-def _speed_probe(device: torch.device) -> Callable[[], dict[str, float]]:
+def _machine_speed_timer(device: torch.device) -> Callable[[], dict[str, float]]:
     """Returns a function that times a fixed read and a fixed matmul. A shared machine's speed varies by the minute."""
     width = 4096 if device.type == "cuda" else 384
     uncached, square = torch.ones(1 << 26, device=device), torch.ones(width, width, device=device)

@@ -22,11 +22,13 @@ class MatmulRecorder(TorchFunctionMode):
     """Records the input and the weight of every linear layer that runs. Attention's matmuls are left out."""
 
     def __init__(self) -> None:
+        """Starts an empty list of the (input, weight) of each linear layer that runs, to replay and time later."""
         super().__init__()
         self.operands: list[tuple[Tensor, Weight]] = []
         self._inputs: dict[tuple[torch.Size, torch.dtype], Tensor] = {}  # one of each shape, to hold little memory
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Runs each torch call, and records its input and weight if it is a linear layer's matmul."""
         if func in (linear, F.linear):
             self._record(args[0], args[1])
         elif func in (torch.addmm, Tensor.matmul) and args[-1].ndim == args[-2].ndim == 2:
@@ -70,7 +72,7 @@ def as_cuda_graph(work: Callable[[], object], device: torch.device) -> Callable[
     @torch.inference_mode()
     def run() -> list[Tensor]:
         work()
-        return []
+        return []  # the graph recorder expects a list of output tensors
 
     if device.type != "cuda":
         return run

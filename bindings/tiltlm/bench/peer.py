@@ -18,10 +18,11 @@ class TimingStreamer:
     """A streamer that records when each `put` comes: first for the prompts, and then for each step's tokens."""
 
     def __init__(self) -> None:
+        """Starts the clock of a `generate` streamer that records when each step's tokens arrive."""
         self.started, self.times = time.perf_counter(), list[float]()
 
     def put(self, tokens: Tensor) -> None:
-        self.times.append(time.perf_counter() - self.started)
+        self.times.append(time.perf_counter() - self.started)  # `generate` streams the prompts, then each step
 
     def end(self) -> None:
         self.seconds = time.perf_counter() - self.started
@@ -30,7 +31,8 @@ class TimingStreamer:
 def transformers_timer(model: Any, engine: Engine, requests: Sequence[Request]) -> Callable[[], Run]:
     """Returns a function that times `generate` on the requests, which must differ only in their prompts.
 
-    Their biases become one dense add. It pays for no once rule, bias decay, other control or detokenising.
+    Their logit biases become one constant vector. Unlike the engine, it never turns off or decays a bias, runs no
+    other control, and does not detokenise.
     """
     prepared = core_of(engine).prepare(requests[0])
     bias = torch.zeros(model.get_output_embeddings().weight.shape[0])

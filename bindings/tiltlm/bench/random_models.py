@@ -1,4 +1,4 @@
-"""Models of real shapes with random weights, and a tokenizer and head to go with them. Nothing is downloaded."""
+"""Random-weight models of real shapes for benchmarks, with a tokenizer, classifier head and steering vector to fit."""
 
 import itertools
 import os

@@ -25,6 +25,7 @@ Report = Mapping[str, Any]
 
 
 def read_report(path: Path, is_load: bool) -> Report:
+    """Reads an older `tiltlm bench --json` report. It must be of a load test (--rate) exactly if `is_load`."""
     _import_scipy_stats()  # fail before the benchmark runs, if it is missing
     with open_lines(path) as lines:
         try:
@@ -53,6 +54,7 @@ def rounds_by_case(report: Report) -> dict[str, Sequence[Report]]:
 
 
 def load_case_name(rate: float | str) -> str:
+    """Returns the label of a load test's request rate, by which two reports' results are matched."""
     return f"{float(rate):g} a second"
 
 
@@ -85,11 +87,11 @@ def compare(old: Report, new: Report, tolerance: float) -> dict[str, Any]:
 
 
 def _normalised_interval(sides: Sequence[Sequence[Report]], name: str, confidence: float) -> dict[str, Any]:
-    """Returns the ratio's interval normalised by the machine's speed, for a memory-bound or a compute-bound step."""
+    """Returns the new/old ratio's interval, corrected for the machine's speed in each round (`pace_seconds`)."""
     power = -1 if name.endswith("_ms") else 1
     changes = [
         _ratio_interval([[x[name] * x["pace_seconds"][kind] ** power for x in side] for side in sides], confidence)
-        for kind in ("memory", "arithmetic")
+        for kind in ("memory", "arithmetic")  # the step may be bound by either, so the interval covers both
     ]
     return {"low": min(x["low"] for x in changes), "high": max(x["high"] for x in changes), "paced": True}
 

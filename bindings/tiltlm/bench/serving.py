@@ -100,7 +100,7 @@ def highest_good_rate(results: Sequence[Mapping[str, Any]]) -> float | str | Non
     """Returns the highest request rate that meets the latency goals, as every lower rate that was tried does."""
     best = None
     for result in results:
-        if result["good_share"] < MIN_GOOD_SHARE:
+        if result["good_share"] < MIN_GOOD_SHARE:  # the fraction of requests that met every goal
             break
         best = result["request_rate"]
     return best

@@ -50,9 +50,10 @@ class Round:
 
 class EngineTarget:
     def __init__(self, engine: Engine) -> None:
+        """Wraps an in-process engine for a load test, and lists the non-special tokens to draw prompts from."""
         self._engine, self._rng = engine, np.random.default_rng(0)
         self._token_ids = np.setdiff1d(np.arange(core_of(engine).vocabulary.size), engine.tokenizer.all_special_ids)
-        core_of(engine).quota.fraction = 0.5  # PPLM's fair-share quota, as in a server
+        core_of(engine).quota.fraction = 0.5  # as in a server, slow PPLM requests get half the batch, cache and time
 
     def random_prompt(self, tokens: int) -> list[int]:
         return self._rng.choice(self._token_ids, tokens).tolist()
@@ -84,7 +85,7 @@ class EngineTarget:
 
 class ServerTarget:
     def __init__(self, url: str, model: str | None) -> None:
-        """`url` may end in /v1. With no `model`, it is the first that the server lists."""
+        """Checks the server's `url`, which may end in /v1. With no `model`, uses the first that the server lists."""
         self._url, key = urllib.parse.urlsplit(url), os.environ.get("TILTLM_API_KEY", "").strip()
         if self._url.scheme not in ("http", "https") or not self._url.hostname or self._url.username:
             raise TiltError("--url takes an address such as http://127.0.0.1:8000, and TILTLM_API_KEY any key")

@@ -91,7 +91,7 @@ def batch(
         writer = stack.enter_context(open_output(output, source, job.ordered, job.overwrite))
         if job.table:
             check_table(job.table, source, writer)
-        if writer.resumes_version_1:  # its rows must keep their numbers
+        if writer.resumes_version_1:  # a job of that older format read TSV quotes this way, and rows must match
             source = replace(source, trust_quotes=True)
         source = stack.enter_context(spool_to_disk(source)) if writer.previous_job or job.table else source
         rows = open_rows(source, job.limit)

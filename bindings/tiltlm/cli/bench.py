@@ -49,17 +49,18 @@ class LoadFlags:  # a load test's request rates, traffic mix and latency goals
     seed: Annotated[int, Option(min=0, help="For the times, the lengths and the mix.")] = 0
 
     def rates(self) -> list[float]:
+        """Returns --rate's requests per second, sorted, or [] if this is not a load test."""
         if self.rate is None:
             if self != LoadFlags():
                 raise TiltError(f"{LOAD_FLAGS} need --rate")
             return []
         message = f"--rate takes numbers above 0, such as 1,4 or inf, not {self.rate!r}"
-        return sorted(_validate(self.rate.replace(",", " ").split(), Rates, message))
+        return sorted(_parse_as(self.rate.replace(",", " ").split(), Rates, message))
 
     def goals(self) -> dict[str, float]:
         parts = (goal.partition(":") for text in self.goodput or () for goal in text.replace(",", " ").split())
         message = f"--goodput takes ttft, tpot or e2el with milliseconds, such as ttft:500, not {self.goodput}"
-        return _validate({name.lower(): limit_ms for name, _, limit_ms in parts}, Goals, message)
+        return _parse_as({name.lower(): limit_ms for name, _, limit_ms in parts}, Goals, message)
 
     def build_traffic(self, prompt_tokens: list[int], new_tokens: list[int], fields: dict[str, Any]) -> "Traffic":
         """Returns the traffic to send. `fields` are the request fields; a --mix share replaces their controls."""
@@ -86,11 +87,11 @@ class LoadFlags:  # a load test's request rates, traffic mix and latency goals
 
 def _parse_mix_entry(text: str) -> tuple[float, list[Any]]:
     message = f"""--mix takes a share and controls, such as 0.3:{{"type": "niwf"}}, not {text!r}"""
-    share, controls = _validate(text.split(":", 1), MixEntry, message)
+    share, controls = _parse_as(text.split(":", 1), MixEntry, message)
     return share, controls if isinstance(controls, list) else [controls]
 
 
-def _validate(parts: Any, annotation: Any, message: str) -> Any:
+def _parse_as(parts: Any, annotation: Any, message: str) -> Any:
     try:
         return TypeAdapter(annotation).validate_python(parts)
     except ValidationError:
@@ -167,6 +168,8 @@ class _BenchSetup:
         return engine, lambda: load_model(flags.model, engine.dtype, revision=flags.revision).to(engine.device)
 
     def _load_random_model(self) -> tuple["tiltlm.Engine", Callable[[], Any]]:
+        """Returns an engine with random weights, and a function that builds the same model for the baseline."""
+
         from tiltlm.bench.random_models import random_head, random_model, random_vector, synthetic_tokenizer
         from tiltlm.engine import core_of
         from tiltlm_engine.base.config import choose_device, choose_dtype

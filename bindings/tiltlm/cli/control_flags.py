@@ -68,14 +68,14 @@ class AttributeFlags(_MethodParamFlags):
         return [{"type": "pplm", **fields} | ({"threshold": THRESHOLDS[method]} if THRESHOLDS[method] else {})]
 
     def adapt_to_model(self, controls: list[dict[str, Any]], engine: "tiltlm.Engine") -> list[dict[str, Any]]:
-        """Returns the controls, with valence in place of look-ahead for a bare --sentiment on a model with no head."""
+        """If --sentiment is given alone and no classifier head ships for the model, steers with a lexicon instead."""
         from tiltlm.engine import core_of
 
         if self != AttributeFlags(self.sentiment) or not self.sentiment or core_of(engine).assets.packaged("head"):
             return controls
         logging.getLogger("tiltlm").info("this model has no packaged head, so --sentiment uses --method valence")
         index = next(index for index, control in enumerate(controls) if control["type"] == "lookahead")
-        valence = controls[index] | {"type": "valence", "target": controls[index]["label"]}
+        valence = controls[index] | {"type": "valence", "target": controls[index]["label"]}  # the lexicon's control
         del valence["label"]
         return [*controls[:index], valence, *controls[index + 1 :]]
 
@@ -86,7 +86,7 @@ class MultiLabelFlags(AttributeFlags):
     label: Annotated[list[str] | None, Option(help="The head's label, or its index. Repeat it to run each.")] = None  # type: ignore[assignment]
 
     def split_by_label(self) -> dict[str, AttributeFlags]:
-        """Returns single-label flags for each repeated --sentiment or --label, or under "" if neither is repeated."""
+        """Returns {label: flags} for each value of a repeated --sentiment or --label, or else {"": flags}."""
         values = {name: list(dict.fromkeys(getattr(self, name) or [None])) for name in ("sentiment", "label")}
         first = AttributeFlags(**vars(self) | {name: values[name][0] for name in values})
         repeated = [name for name in values if len(values[name]) > 1]
@@ -141,16 +141,16 @@ class ControlFlags:
         if self.ppmi_corpus:
             controls.append({"type": "ppmi", "corpus": self.ppmi_corpus, "context": self.context})
         unscaled = [control for control in vectors if "strength" not in control]
-        with_strength = (
+        takes_strength = (
             [control for control in attributes if control["type"] != "pplm"] or unscaled or guidance or controls
         )
-        with_once = controls + [control for control in attributes if control["type"] == "valence"]
-        if (self.strength is not None and not with_strength) or (self.once is not None and not with_once):
+        takes_once = controls + [control for control in attributes if control["type"] == "valence"]
+        if (self.strength is not None and not takes_strength) or (self.once is not None and not takes_once):
             raise TiltError("--strength and --once need --niwf or --ppmi, or a --method that has them")
-        for control in with_strength if self.strength is not None else ():
+        for control in takes_strength if self.strength is not None else ():
             control["strength"] = control.get("strength", 1) * self.strength  # --method steer has the sentiment's sign
-        for control in with_once:
-            control |= drop_none({"once": self.once})
+        for control in takes_once:
+            control |= drop_none({"once": self.once})  # `once`: no bonus for a word that is already in the text
         if self.logit_bias:
             controls.append({"type": "logit_bias", "bias": dict(map(_parse_logit_bias, self.logit_bias))})
         for module in self.plugin or ():

@@ -1,4 +1,4 @@
-"""The flags that several commands share, and the helpers that turn dataclasses into typer options."""
+"""The flags that several commands share, as dataclasses of engine arguments or sampling fields, and typer helpers."""
 
 import functools
 import importlib.util
@@ -73,7 +73,7 @@ def _flag_field(name: str, schema: dict[str, Any], default_by_case: dict[str, An
     if "items" in schema:
         flag_type, help_text = list[flag_type], f"{help_text} Repeatable."
     elif default is not None and flag_type is not bool:
-        per_case = ", ".join(f"{value} with a {case}" for case, value in default_by_case.items())
+        per_case = ", ".join(f"{value} with a {case}" for case, value in default_by_case.items())  # as "1 with a head"
         help_text += f" Default: {per_case if len(set(default_by_case.values())) > 1 else default}."
     names = FLAG_ALIASES.get(name, [flag_name(name)] if default is False else [])
     metavar = "JSON" if schema.get("type") == "object" else "|".join(schema.get("enum", ())) or None

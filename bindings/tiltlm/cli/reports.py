@@ -6,6 +6,7 @@ SPEED_KEYS = "first_token_ms", *(f"between_tokens_p{percentile}_ms" for percenti
 
 
 def bench_lines(report: dict[str, Any]) -> list[str]:
+    """Formats a fixed-batch benchmark as two tables: speed beside transformers, and where a step's time goes."""
     hardware, results = report["hardware"], report["results"]
     speeds = [["rows", "tokens", "", "first token", "p50", "p95", "p99", "tokens/s", ""]]
     steps = [["rows", "tokens", *results[0]["step_shares"], "matmuls", "logits read", "memory", "cache"]]
@@ -41,6 +42,7 @@ def bench_lines(report: dict[str, Any]) -> list[str]:
 
 
 def load_lines(report: dict[str, Any]) -> list[str]:
+    """Formats a load test as a table of throughput and latency, with a column for each request rate."""
     results, goals = report["results"], report["goodput"]
     rows = [["requests/s", *(f"{float(result['request_rate']):g}" for result in results)]]
     counts = {"completed": ",", "failed": ",", "request_throughput": ".2f", "output_throughput": ",.1f"}
@@ -96,6 +98,7 @@ def rating_lines(report: dict[str, Any]) -> list[str]:
 
 
 def tuning_lines(report: dict[str, Any]) -> list[str]:
+    """Formats each tried strength's effect, fluency and sample text, and then the recommended strength."""
     rows, effect = report["rows"], report["effect"]
     names = [", ".join(f"{strength:g}" for strength in row["strengths"]) for row in rows]
     table = [[", ".join(report["tuned"]), effect["kind"], "perplexity", "", "dist-2", "looping"]]

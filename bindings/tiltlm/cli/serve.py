@@ -97,9 +97,11 @@ def _catch_sighup() -> queue.SimpleQueue[int]:
 
 
 def _reload_loop(registry: "Assets", paths: dict[str, dict[str, str]], hangups: queue.SimpleQueue[int]) -> None:
+    """Reloads the served corpus, head, lexicon and vector files at each SIGHUP, on a background thread."""
+
     from tiltlm_kernels.native import disable_omp_threads
 
-    disable_omp_threads()
+    disable_omp_threads()  # a second OpenMP thread pool would slow decoding
     while hangups.get():
         try:
             registry.register_all(paths)
@@ -141,10 +143,12 @@ class _QueuedHandler(logging.Handler):
     """Queues lines for a writer thread, so that a stalled reader blocks no request. A full queue drops lines."""
 
     def __init__(self, as_json: bool) -> None:
+        """Creates a log handler that queues lines for a writer thread, so that a blocked stderr stalls no request."""
         super().__init__()
         self._as_json, self.lines = as_json, queue.Queue[str | None](MAX_QUEUED_LINES)
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Queues the record as text or JSON, or drops it if the queue is full. `facts` are an access log's fields."""
         timestamp = datetime.datetime.fromtimestamp(record.created, datetime.UTC).isoformat(timespec="milliseconds")
         level, text = record.levelname.lower(), self.format(record)
         entry = {"time": timestamp, "level": level, **getattr(record, "facts", {"message": text})}

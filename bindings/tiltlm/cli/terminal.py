@@ -58,9 +58,10 @@ class Stages:
     state: tuple[str, float, float] = "starting", 0, 1  # the stage's name, the amount done, and its total
 
     def update(self, stage: str, done: float, total: float) -> None:
-        self.state = stage, done, total
+        self.state = stage, done, total  # the progress bar polls this
 
     def advance(self, stage: str, amount: float = 1, total: float = 1) -> None:
+        """Adds `amount` to the progress bar's count, which restarts from zero when the stage's name changes."""
         self.update(stage, amount + (self.state[1] if stage == self.state[0] else 0), total)
 
     def counter(self, stage: str, total: float) -> Callable[..., None]:

@@ -91,7 +91,7 @@ def head_train(
         check_labels(unify_label_case(data.rename_labels([label for _, label in examples])))
 
     with engine.load() as llm, show_stages() as stages:
-        model_for_heads(llm)
+        model_for_heads(llm)  # raises early if the model cannot take a head
         if synth.classifier:
             classifier = Classifier(synth.classifier, llm.device)
             writing, labelling = (stages.counter(name, synth.samples) for name in ("writing", "labelling"))
