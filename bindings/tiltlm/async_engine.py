@@ -36,7 +36,7 @@ class AsyncEngine:
         elif options:
             raise TypeError(f"{next(iter(options))} is an option of the Engine, which is already made")
         self.tokenizer, self.device, self.dtype = engine.tokenizer, engine.device, engine.dtype
-        core_of(engine).quota.fraction = share
+        core_of(engine).quota.fraction = share  # of the batch, cache and time, for slow PPLM requests
         self._thread = DecodeThread(engine)
         self._stop = weakref.finalize(self, self._thread.stop)
 
@@ -58,9 +58,9 @@ class AsyncEngine:
     def register(
         self, name: str, asset: CorpusSource | HeadSource | LexiconSource | VectorSource, *, kind: str | None = None
     ) -> None:
-        """Lets requests name an asset, as `Engine.register` does. A path is read on the caller's thread."""
+        """Lets requests name a corpus, head, lexicon or vector. A path is read on the caller's thread."""
         self._thread.engine.register(name, asset, kind=kind)
-        release_omp_threads()
+        release_omp_threads()  # loading may have started OpenMP workers here, which would slow the decode thread
 
     def stats(self) -> Stats:
         """Returns the engine's statistics as of the last step."""
@@ -99,11 +99,12 @@ class ChunkStream:
     """The chunks of a group of requests, for one task. Each `async for` iteration yields all that are buffered."""
 
     def __init__(self, requests: list[PreparedRequest]) -> None:
+        """Creates the buffer through which the decode thread's output for `requests` reaches one asyncio task."""
         self.requests, self.loop = requests, asyncio.get_running_loop()
         self._chunks: list[Chunk] = []
         self._failure: RequestError | None = None
         self._ready = asyncio.Event()
-        self._coalesce_timer: asyncio.TimerHandle | None = None
+        self._coalesce_timer: asyncio.TimerHandle | None = None  # while set, chunks pile up unannounced
 
     def put(self, item: Chunk | RequestError) -> None:
         """Buffers a chunk or an error, and wakes the reader unless chunks are being coalesced."""
@@ -123,6 +124,7 @@ class ChunkStream:
             self._ready.set()
 
     async def __aiter__(self) -> AsyncIterator[list[Chunk]]:
+        """Yields the chunks buffered since the last iteration, until every sample finishes or the engine stops."""
         num_unfinished = sum(prepared.params.n for prepared in self.requests)
         while num_unfinished:
             if not self._failure:
@@ -137,17 +139,18 @@ class ChunkStream:
 
 class DecodeThread:
     def __init__(self, engine: Engine) -> None:
+        """Starts the thread that steps `engine`, and the thread pools that tokenise and validate its requests."""
         self.engine = engine
         self.stats = engine.stats()  # as of the last step
         self.failure: RequestError | None = None  # why it has stopped
-        self._commands: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self._streams: dict[int, ChunkStream] = {}
+        self._commands: SimpleQueue[Callable[[], object] | None] = SimpleQueue()  # for the thread; None stops it
+        self._streams: dict[int, ChunkStream] = {}  # by request handle
         self._lock = threading.Lock()
-        # Separate pools, so that no request waits behind another kind of slow work: counting PPMI, compiling a schema.
+        # Plain, steered and constrained requests each get a pool, so that none waits behind another kind's slow setup.
         self._plain_pool = ThreadPoolExecutor(2, "tiltlm-prepare", disable_omp_threads)
         self._control_pool = ThreadPoolExecutor(NUM_PREPARE_THREADS, "tiltlm-prepare", disable_omp_threads)
         self._mask_pool = ThreadPoolExecutor(NUM_PREPARE_THREADS, "tiltlm-prepare", disable_omp_threads)
-        release_omp_threads()
+        release_omp_threads()  # only the decode thread should keep OpenMP workers
         self._thread = threading.Thread(target=self._run, name="tiltlm-decode", daemon=True)
         self._thread.start()
 
@@ -167,7 +170,7 @@ class DecodeThread:
         `admit` is called with the prepared requests before any runs. It may reject them, or lower their `max_tokens`.
         """
         pool = self._control_pool if any(request.controls for request in requests) else self._plain_pool
-        pool = self._mask_pool if any(map(mask_controls, requests)) else pool
+        pool = self._mask_pool if any(map(mask_controls, requests)) else pool  # constrained decoding
         stream = ChunkStream(await asyncio.wrap_future(pool.submit(self._prepare, requests, limits)))
         if admit:
             admit(stream.requests)
@@ -186,7 +189,7 @@ class DecodeThread:
                     self._commands.put(partial(self.engine.cancel, prepared.handle))
 
     def stop(self) -> None:
-        self._commands.put(None)
+        self._commands.put(None)  # tells the decode thread to close the engine and exit
         if self._thread is not threading.current_thread():
             self._thread.join()
 
@@ -200,6 +203,7 @@ class DecodeThread:
         return group
 
     def _add_request(self, prepared: PreparedRequest, streams: bool) -> None:
+        """Queues a request on the decode thread. With `streams`, its output comes token by token, not at the end."""
         core = core_of(self.engine)
         core.add_request(prepared, core.outbox, streams)
 

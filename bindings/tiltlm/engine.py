@@ -49,9 +49,11 @@ class Engine:
         return engine
 
     def _init_core(self, model: Any, tokenizer: Any, config: EngineConfig, needs_warm_up: bool) -> None:
+        """Builds the core, which schedules and runs requests. On a GPU, it may also compile kernels in advance."""
         self.tokenizer, self.device, self.dtype = tokenizer, config.device, config.dtype
         self._core: Core | None = Core(model, tokenizer, config)
-        self.fast_path, self._outbox = self._core.runner.model is not None, self._core.outbox
+        self.fast_path = self._core.runner.model is not None  # tiltlm's own forward pass runs, and not transformers'
+        self._outbox = self._core.outbox  # the output chunks that `step` has yet to return
         if needs_warm_up and (config.device.type, config.backend) == ("cuda", "triton"):
             warm_up(self._core)
 
@@ -89,7 +91,7 @@ class Engine:
 
     def step(self) -> list[Chunk]:
         """Advances every running sequence, and returns the new chunks of the requests that came through `submit`."""
-        if self._core or not self._outbox:
+        if self._core or not self._outbox:  # a closed engine delivers its last chunks, and then raises
             core_of(self).step()
         chunks, self._outbox[:] = self._outbox[:], []  # atomic under the GIL, so no other thread's chunk is lost
         return chunks
@@ -116,6 +118,7 @@ class Engine:
         self.close()
 
     def _stream(self, request: Request) -> Generator[Chunk, None, None]:
+        """Steps the engine and yields this request's output chunks. Closing the generator cancels the request."""
         prepared, outbox = core_of(self).prepare(request, ServingLimits(streamed=True)), list[Chunk]()
         try:
             core_of(self).add_request(prepared, outbox, streams=True)

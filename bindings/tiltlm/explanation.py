@@ -16,7 +16,7 @@ UNSTEERED, TOGETHER = "unsteered", "together"
 
 
 def explain_next_token(engine: Engine, request: Request, temperature: float, top: int) -> dict[str, Any]:
-    """Returns the `top` tokens of each condition, in unsteered order, with their logprobs in every condition."""
+    """Returns the `top` next tokens' logprobs unsteered, at `temperature`, under each control, and under them all."""
     base = replace(request, controls=(), add_bos=effective_add_bos(request), temperature=1.0, num_beams=1, logprobs=0)
     conditions = {UNSTEERED: base, f"temperature {temperature:g}": replace(base, temperature=temperature)}
     conditions |= {
@@ -63,7 +63,7 @@ def _name_controls(controls: Sequence[Control]) -> dict[str, Control]:
     """Returns the controls by display name, numbered where several have the same type."""
     names = [type(control).__name__ for control in controls]
     for index, control in enumerate(controls):
-        if isinstance(control, PPLM) and control.threshold:  # that applies after sampling, so no distribution shows it
+        if isinstance(control, PPLM) and control.threshold:  # it acts on the sampled token, so logprobs miss it
             names[index] += " before its threshold"
     return {name + f" {i + 1}" * (names.count(name) > 1): controls[i] for i, name in enumerate(names)}
 
@@ -71,7 +71,7 @@ def _name_controls(controls: Sequence[Control]) -> dict[str, Control]:
 def _next_token_logprobs(engine: Engine, requests: list[Request]) -> list[dict[int, float]]:
     """Returns each request's logprobs over the vocabulary, best first, for its first token that is not forced."""
     core, outbox = core_of(engine), list[Chunk]()
-    step = core.generation.num_forced_bos
+    step = core.generation.num_forced_bos  # an encoder-decoder may force its first tokens, and EOS as its last
     length = step + 1 + (core.generation.forced_eos is not None)
     prepared = [core.prepare(replace(request, max_tokens=length)) for request in requests]
     for item in prepared:

@@ -34,7 +34,7 @@ class Worker:
         A loaded corpus, head or lexicon travels with these arguments. A path must exist on every worker.
         """
         self._defaults = dict(defaults or {})
-        Request.from_dict({**self._defaults, "prompt": ""})
+        Request.from_dict({**self._defaults, "prompt": ""})  # to reject bad defaults before the model loads
         self.engine = Engine(model, **options)
         for name, asset in (assets or {}).items():
             self.engine.register(name, asset)
@@ -67,6 +67,7 @@ class Worker:
         return pyarrow.table(table) if is_arrow else type(batch)(table).reset_index(drop=True)
 
     def _row_to_request(self, row: dict[str, Any]) -> Request | Completion:
+        """Returns a dataset row's request, with the defaults filled in, or a failed completion if it is invalid."""
         fields = to_plain_python(row)
         # NumPy and pandas turn an integer column that has a null into floats, which are exact below 2**53.
         if isinstance(row_id := fields.get("id"), float) and row_id.is_integer() and abs(row_id) < 2**53:

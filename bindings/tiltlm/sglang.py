@@ -24,7 +24,7 @@ class SteeringLogitProcessor(CustomLogitProcessor):
 
     @staticmethod
     def params(controls: Sequence[Mapping[str, Any]], *, chat: bool | None = None) -> dict[str, Any]:
-        """Validates the controls, which are JSON objects, and returns them as params `custom_params`."""
+        """Validates the controls, which are JSON objects, and returns them as an SGLang request's `custom_params`."""
         params = {"controls": json.dumps(controls), "chat": chat}
         parse_arguments(params)
         return params

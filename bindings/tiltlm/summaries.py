@@ -65,7 +65,7 @@ class Summariser:
     def summarise_about(
         self, prompt: str, topics: Sequence[str], others: Sequence[Control], fields: Mapping[str, Any]
     ) -> tuple[Completion, float]:
-        """Returns the best summary that names the topics, and the lowest PPMI strength that gives one."""
+        """Raises a PPMI bias toward `topics` until a summary names them. Returns the best one, and its strength."""
         attempts, in_article = [], self._topics_in(prompt, topics)
         for strength in ABOUT_STRENGTHS:
             beams = self.summarise(prompt, [PPMI("prompt", topics, strength=strength), *others], fields)
@@ -84,10 +84,10 @@ class Summariser:
             words = count_texts([clean_summary(text)], core_of(self.engine).vocabulary)
             for topic in topics:
                 with contextlib.suppress(RequestError):
-                    match_context(words, [topic], variants=True)
+                    match_context(words, [topic], variants=True)  # raises if the topic is absent
                     named.add(topic)
         return named
 
 
 def clean_summary(summary: str) -> str:
-    return summary.replace("<n>", " ").strip()  # Pegasus writes its line breaks so
+    return summary.replace("<n>", " ").strip()  # Pegasus writes a line break as <n>

@@ -26,9 +26,10 @@ class SteeringProcessor(LogitsProcessor):
         prompts: str | Sequence[str] | None = None,
         chat: bool | None = None,
     ) -> None:
-        """`prompts` are the texts that `corpus="prompt"` counts on; an encoder's never reach a processor.
+        """`prompts` are the texts that `corpus="prompt"` counts words in; an encoder's input never reaches a processor.
 
-        With `chat`, the once rule counts only the output. By default that holds where a prompt has special tokens.
+        A control with `once` stops boosting a word that has appeared: with `chat`, in the output alone, and otherwise
+        in the prompt too. By default `chat` holds where a prompt has special tokens.
         """
         self._controls = parse_bias_controls(controls)
         self._prompts = check("prompts", prompts or (), OneOrMore[Phrase])
@@ -51,10 +52,12 @@ class SteeringProcessor(LogitsProcessor):
         return biased.log_softmax(1).where(scores.logsumexp(1, keepdim=True) < LOGSUMEXP_TOLERANCE, biased)
 
     def _initial_state(self, key: tuple[int, ...]) -> BiasState:
+        """Returns the bias state of a row that has generated nothing. `key` is (prompt index, *token ids)."""
         text = self._prompts[key[0]] if self._prompts else None
         return self._biaser.start(self._controls, key[1:], self._chat, text)
 
     def _extend_state(self, key: tuple[int, ...]) -> BiasState:
+        """Returns a row's bias state: the previous step's for the same prefix, copied and advanced by one token."""
         state = self._states[key[:-1]].copy()
         state.add(key[-1])
         return state

@@ -42,13 +42,13 @@ class SteeringLogitsProcessor(*_processor_base_classes()):  # type: ignore[misc]
     """Serves both of vLLM's model runners. Each request's `controls` are JSON text in `extra_args` or `vllm_xargs`."""
 
     def __init__(self, vllm_config: Any, req_states: Any, is_pin_memory: bool = False) -> None:
-        """The runner that sends `BatchUpdate`s passes its device as `req_states`."""
+        """vLLM's V2 model runner passes its per-request buffers as `req_states`. The V1 runner passes its device."""
         from vllm.tokenizers import cached_tokenizer_from_config
 
         tokenizer = cached_tokenizer_from_config(vllm_config.model_config)
         self._biaser = create_server_biaser(tokenizer)
         self._eos_token_id, self._req_states = tokenizer.eos_token_id, req_states
-        self._slots: dict[int, _Slot | None] = {}
+        self._slots: dict[int, _Slot | None] = {}  # by vLLM's request index; None for a request with no controls
 
     @classmethod
     def validate_params(cls, sampling_params: Any) -> None:
@@ -58,10 +58,12 @@ class SteeringLogitsProcessor(*_processor_base_classes()):  # type: ignore[misc]
         return False
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
-        self._slots[req_idx] = _make_slot(sampling_params)  # a slot is recycled without notice
+        """Records the controls of the request that vLLM has put at `req_idx`, and returns whether it has any."""
+        self._slots[req_idx] = _make_slot(sampling_params)  # overwrites, since vLLM reuses an index without notice
         return self._slots[req_idx] is not None
 
     def update_state(self, batch_update: Any) -> None:
+        """Mirrors vLLM's `BatchUpdate` of removed, added and moved requests, so that `_slots` follows its rows."""
         if batch_update is None:
             return
         slots = self._slots
@@ -83,7 +85,7 @@ class SteeringLogitsProcessor(*_processor_base_classes()):  # type: ignore[misc]
         return self._biaser.add_(logits, states)
 
     def _updates_by_row(self, num_rows: int) -> Iterator[_RowUpdate]:
-        """Yields each steered row's new tokens, for the runner that sends `BatchUpdate`s."""
+        """Yields (logits row, sequence, its new tokens, no drafts) for each steered row, under vLLM's V1 runner."""
         for row in range(num_rows):
             if slot := self._slots.get(row):
                 slot.sequence = slot.sequence or TrackedSequence(self._biaser, slot.arguments, slot.prompt)
@@ -92,7 +94,7 @@ class SteeringLogitsProcessor(*_processor_base_classes()):  # type: ignore[misc]
                 yield row, slot.sequence, new_ids[:end], ()
 
     def _updates_by_slot(self, ctx: Any) -> Iterator[_RowUpdate]:
-        """Yields each steered row's new and draft tokens, for the runner that passes `ctx`."""
+        """Yields (logits row, sequence, new tokens, speculative drafts) for each steered row, under the V2 runner."""
         if not any(map(self._slots.get, ctx.idx_mapping_np.tolist())):
             return
         arrays = download([ctx.expanded_idx_mapping, ctx.expanded_local_pos, ctx.input_ids, ctx.pos])
@@ -105,7 +107,7 @@ class SteeringLogitsProcessor(*_processor_base_classes()):  # type: ignore[misc]
             if not slot.sequence:
                 slot.sequence = TrackedSequence(self._biaser, slot.arguments, token_ids[index, :prompt_len].tolist())
             start = prompt_len + slot.sequence.num_output_tokens
-            if start >= end - 1:
+            if start >= end - 1:  # at most one token is new, and it is among this step's inputs
                 new_ids = [input_ids[row - num_drafts]] if start < end else []
             else:  # after accepted drafts, or a preemption
                 new_ids = token_ids[index, start:end].tolist()
@@ -113,5 +115,6 @@ class SteeringLogitsProcessor(*_processor_base_classes()):  # type: ignore[misc]
 
 
 def _make_slot(params: Any, prompt: Sequence[int] = (), output: Sequence[int] = ()) -> _Slot | None:
+    """Returns what the processor tracks for a request with these `SamplingParams`, or None if it has no controls."""
     steered = params is not None and (params.extra_args or {}).get("controls") is not None
     return _Slot(params.extra_args, prompt, output) if steered else None

@@ -35,15 +35,15 @@ SAMPLER_CASES: dict[str, dict[str, Any]] = {
 
 
 def warm_up(core: Core) -> None:
-    """Runs each warm-up stage, keeping only ordinary steps' graphs. Requests too long for the KV cache are skipped."""
+    """Checks each kind of step's CUDA graph against eager mode, then captures ordinary steps at every batch size."""
     runner = core.runner if isinstance(core.runner, ModelRunner) else None
     started, logger = time.perf_counter(), logging.getLogger("tiltlm")
     logger.info("warming up: compiling kernels, which are then kept on disk, and capturing graphs")
     controls = _control_cases(runner) if runner else {}
     stages = [(name, partial(_check_graphs, core, name, fields)) for name, fields in (controls | SAMPLER_CASES).items()]
-    if runner and core.config.weights:
+    if runner and core.config.weights:  # quantised
         stages.append(("PPLM", partial(_compile_large_backward, core, runner, controls["PPLM"]["controls"][0])))
-    if runner:  # a request for logprobs stands for all those that sample outside the forward pass's graph
+    if runner:  # asking for logprobs captures the forward-only graph, used by all steps that sample outside it
         sweeps = SAMPLER_CASES | {"other steps": {"logprobs": 0}}
         stages += [(f"{name} of each size", partial(_capture_graphs, core, fields)) for name, fields in sweeps.items()]
     try:
@@ -109,24 +109,26 @@ def _describe_mismatch(eager: list[StepRecord], replayed: list[StepRecord], tole
 
 
 def _record_steps(core: Core, runner: ModelRunner, request: Request) -> list[StepRecord]:
+    """Runs the request, and returns each step's logits and sampled token, to compare eager and graph runs."""
     lm_head, logits = runner.model.lm_head, list[np.ndarray]()
-    lm_head.probe = probe = torch.zeros(lm_head.vocab_size, dtype=torch.float32, device=runner.device)
+    last_logits = torch.zeros(lm_head.vocab_size, dtype=torch.float32, device=runner.device)
+    lm_head.probe = last_logits  # the LM head copies its first row of logits here, even inside a CUDA graph
     try:
-        tokens = _run_isolated(core, request, lambda: logits.extend(download([probe])))
+        tokens = _run_isolated(core, request, lambda: logits.extend(download([last_logits])))
     finally:
         lm_head.probe = None
     return list(zip(logits, tokens, strict=False))
 
 
 def _compile_large_backward(core: Core, runner: ModelRunner, control: PPLM) -> None:
-    """Runs PPLM on many rows, since the backward pass has a separate quantised matmul kernel for large batches."""
+    """Runs PPLM on many rows, to compile the quantised matmul kernel that its backward pass uses for large batches."""
     request = Request([1, 2], n=len(PROMPT), max_tokens=1, controls=[replace(control, horizon=MAX_HORIZON)])
     with runner.graphs.paused():
         _run_isolated(core, request)
 
 
 def _run_isolated(core: Core, request: Request, after_step: Callable[[], object] = lambda: None) -> list[int]:
-    """Returns a request's tokens, then drops executors, graphs and the prefix cache, whose hits round differently."""
+    """Returns a request's tokens, then drops the graphs and the KV cache, since a prefix hit would change rounding."""
     try:
         return _generate(core, [request], after_step)
     finally:

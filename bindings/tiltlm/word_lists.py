@@ -23,11 +23,11 @@ def read_words(path: Path) -> list[str]:
 
 
 def _read_entries(source: Path, is_bag: bool) -> list[str]:
-    """Returns the non-empty cells of the file's word column, or of all its columns if none is named so."""
+    """Returns the non-empty cells of the word column, or else of all. `is_bag` means single words, not phrases."""
     path, column = split_column(source)
     with open_table(path) as table:
         names = [column] if column else COLUMNS
-        separators = "\t" if is_bag and not (table.format or column) else ""  # "word, key" is two of a bag's words
+        separators = "\t" if is_bag and not (table.format or column) else ""  # "word, key" is words, not a header
         table.find_header(names, last_line=None if column else _last_header_line(table, is_bag), separators=separators)
         if table.has_names or column:
             name = table.column(names, "FILE#COLUMN", allow_single=not column)
@@ -47,7 +47,10 @@ def _read_entries(source: Path, is_bag: bool) -> list[str]:
 
 
 def _last_header_line(table: Table, is_bag: bool) -> int | None:
-    """Returns the last line that may be a header: the first lone word, or the top of a plain list of phrases."""
+    """Returns the last line to search for a header (None: no limit), so that an entry is not mistaken for one.
+
+    In a list of single words (`is_bag`) or a table, the entries have begun by the first line that is one word.
+    """
     if not (is_bag or table.format):
         return table.obvious_header_line()
     words = (number for number, line in enumerate(table.head(), 1) if line.strip(' ,;\t\n"').isalpha())

@@ -1,4 +1,4 @@
-"""Applies tiltlm's bias controls to the logits of a host engine: transformers, vLLM or SGLang."""
+"""Applies bias controls, which add a per-token bias to the logits, inside transformers, vLLM or SGLang."""
 
 import itertools
 from collections.abc import Sequence
@@ -39,24 +39,26 @@ def parse_bias_controls(value: Any) -> list[BiasControl]:
 
 class LogitsBiaser:
     def __init__(self, tokenizer: Any, allow_paths: bool) -> None:
+        """Sets up what all sequences share: the vocabulary, assets such as corpora, and cached bias vectors."""
         self.vocabulary = Vocabulary(tokenizer)
         self.assets = Assets(self.vocabulary, allow_paths)
         self._special_ids = frozenset(tokenizer.all_special_ids)
-        self._maker = BiasCache()
-        self._tables: dict[torch.device, SharedTable] = {}
+        self._bias_cache = BiasCache()
+        self._tables: dict[torch.device, SharedTable] = {}  # the bias vectors uploaded to each device
 
     def start(
         self, controls: Sequence[BiasControl], prompt: Sequence[int], chat: bool | None = None, text: str | None = None
     ) -> BiasState:
-        """Returns the bias state before the first output token. `text`, if given, replaces the decoded prompt."""
+        """Returns a new sequence's bias state. Controls that read the prompt get `text`, or else its decoded ids."""
         ids = list(itertools.dropwhile(self._special_ids.__contains__, prompt))  # padding and BOS
         reads_prompt = any(control.reads_prompt for control in controls)
         if reads_prompt and not (text := text or self.vocabulary.decode(ids)):
             raise RequestError("corpus", "the prompt has no text to count; an encoder's must be given as `prompts`")
         if chat is None:
             chat = not self._special_ids.isdisjoint(ids)  # a chat template's special tokens
-        terms = self._maker.terms(controls, Scope(self.vocabulary, self.assets, text), chat)
-        return BiasState(terms, self.vocabulary, () if chat or reads_prompt else ids)
+        terms = self._bias_cache.terms(controls, Scope(self.vocabulary, self.assets, text), chat)
+        used_ids = () if chat or reads_prompt else ids  # a control that boosts a word only once skips these words
+        return BiasState(terms, self.vocabulary, used_ids)
 
     def add_(self, logits: Tensor, states: dict[int, BiasState]) -> Tensor:
         """Adds each state's bias to its row of `logits`, in place."""
@@ -76,15 +78,20 @@ class LogitsBiaser:
 
 
 def upload_bias_rows(table: SharedTable, states: Sequence[BiasState]) -> BiasRows:
-    """Uploads the states in the kernels' layout. The result is valid until the next call with this table."""
-    table.remove([0])  # the whole batch holds its rows as slot 0
+    """Packs the sequences' biases into device tensors for the kernel, valid until the next call with this table.
+
+    A sequence's bias is a sum of terms, each a scale times a vector over the vocabulary that is stored in `table`.
+    A `once` term does not boost words that are already used, and a `delayed` one skips the first output token.
+    """
+    owner = 0  # the table counts references to its rows by owner, and one owner serves the whole batch
+    table.remove([owner])  # releases the last call's rows
     shape = len(states), max(len(state.terms) for state in states)
     rows, scale, once = np.full(shape, -1, np.int32), np.zeros(shape, np.float32), np.zeros(shape, bool)
     used = np.zeros((len(states), num_mask_words(table.values.shape[1])), np.int32)
     for b, state in enumerate(states):
         for i, term in enumerate(state.terms):
-            rows[b, i], scale[b, i], once[b, i] = table.add(0, term.row, term.row.write), term.scale, term.once
-            scale[b, i] *= 0 if term.delayed and state.is_first_token else state.factor(i)
+            rows[b, i], scale[b, i], once[b, i] = table.add(owner, term.row, term.row.write), term.scale, term.once
+            scale[b, i] *= 0 if term.delayed and state.is_first_token else state.factor(i)  # the strength's decay
         if state.used_words:
             used[b] = state.used_words.mask
     return BiasRows(table.values, *(upload(part, table.values.device) for part in (rows, scale, once, used)))

@@ -53,7 +53,7 @@ def validate_arguments(arguments: Mapping[str, Any]) -> None:
 
 
 def create_server_biaser(tokenizer: Any) -> LogitsBiaser:
-    """Returns a biaser whose requests may name the assets in TILTLM_ASSETS, and no paths."""
+    """Returns a biaser for a server, where requests may use the corpora and lexicons in TILTLM_ASSETS, but no path."""
     if tokenizer is None:
         raise TiltError("tiltlm's controls need the tokenizer, and the server was started without one")
     biaser = LogitsBiaser(tokenizer, allow_paths=False)
@@ -66,6 +66,7 @@ class TrackedSequence:
     """The bias state of a host engine's sequence. Invalid controls set `error`, since nothing may raise mid-batch."""
 
     def __init__(self, biaser: LogitsBiaser, arguments: Mapping[str, Any], prompt: Sequence[int]) -> None:
+        """Starts one sequence's bias state. Invalid controls set `error`, since raising would stop the whole batch."""
         self.num_output_tokens = 0
         self.error: str | None = None
         try:
@@ -99,12 +100,13 @@ def _load_environment() -> dict[str, str]:
 
 @functools.lru_cache(MAX_CACHED_ROWS)
 def _validate_ppmi_context(path: str, context: tuple[str, ...], variants: bool) -> None:
-    """Raises if the corpus lacks the context. Cached, since it scans the index and blocks the server's front end."""
+    """Raises if the corpus lacks the PPMI control's topic words. Cached, since the scan blocks vLLM's front end."""
     if index := _load_index(path):
         match_context(index, context, variants)
 
 
 @functools.cache
 def _load_index(path: str) -> Corpus | None:
+    """Loads a prebuilt corpus index. Returns None for raw text, which cannot be indexed without the tokenizer."""
     file = Path(path).expanduser()
     return Corpus.load(file) if is_safetensors(file) else None

@@ -71,6 +71,7 @@ class Judge:
         if self.name == SENTIMENT_CLASSIFIER and not self.rename and targets - {*SENTIMENTS}:
             _logger.info("accuracy is left out for %s: that needs a --classifier", sorted(targets))
             return {}
+        # A zero-shot (entailment) classifier needs two classes to choose from, so a lone label borrows other sets'.
         if len({*targets, *self.classes}) < 2 and targets - {*SENTIMENTS} and "entailment" in self._classifier.labels:
             _logger.info("%r is judged against the other files' labels; fix them with --class", *targets)
             targets = self.labels

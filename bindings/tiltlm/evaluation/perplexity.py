@@ -43,7 +43,7 @@ class Perplexity:
         return [math.exp(loss / count) if count else math.nan for loss, count in zip(losses, counts, strict=True)]
 
     def _windows(self, index: int, prompt: str, text: str) -> Iterator[Window]:
-        """Yields the windows that cover the text. If it exceeds the model's context, they overlap by half."""
+        """Yields (sample index, token ids, first position to score) windows. A long text's windows overlap by half."""
         prompt_ids, ids = map(self._vocabulary.encode_prompt, (prompt, prompt + text))
         # A token that spans the prompt's end counts as the text's. Token 0 has no context, so it is never scored.
         first = max(len(os.path.commonprefix([prompt_ids, ids])), 1)

@@ -1,4 +1,4 @@
-"""Scores filled rating sheets, one for each rater."""
+"""Scores the sheets in which people rated sets of texts blind. A key file says which set each item came from."""
 
 import itertools
 import json
@@ -36,7 +36,7 @@ def score_sheets(sheets: Sequence[Path], key_file: Path) -> dict[str, Any]:
 
 def _compare_means(means: Ratings, key: dict[str, Any]) -> dict[str, Any]:
     """Returns each set's mean rating, and tests between the sets. An item counts once, with its raters' mean."""
-    names = key["sets"]
+    names = key["sets"]  # below, `key["items"][item][0][0]` is the index of the set that the item came from
     sides = [[mean for item, mean in means.items() if key["items"][item][0][0] == i] for i in range(len(names))]
     sets = [{"name": name, "mean": uncertainty.mean(side)} for name, side in zip(names, sides, strict=True)]
     tests = [
@@ -50,6 +50,7 @@ def _compare_means(means: Ratings, key: dict[str, Any]) -> dict[str, Any]:
 
 def _compare_preferences(means: Ratings, key: dict[str, Any]) -> dict[str, Any]:
     """Returns how often each set was preferred, with a sign test. An item goes to the text that more raters chose."""
+    # A vote is -1 for text a and +1 for text b. The key gives each text's origin, which starts with its set's index.
     winners = [key["items"][item][mean > 0][0] if mean else None for item, mean in means.items()]
     sets = [
         {"name": name, "preferred": uncertainty.proportion([winner == i for winner in winners])}

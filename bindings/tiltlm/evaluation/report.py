@@ -79,4 +79,5 @@ def _group_values(groups: list[list[int]], values: Sequence[float]) -> list[list
 
 
 def _jackknife_groups(groups: list[list[Sample]], measure: Any, upper: float) -> uncertainty.Estimate:
+    """Returns `measure` of all samples, with a confidence interval, at most `upper`, from leaving out whole groups."""
     return uncertainty.jackknife(groups, lambda kept: measure([sample for group in kept for sample in group]), upper)

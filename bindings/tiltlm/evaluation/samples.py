@@ -44,7 +44,10 @@ def read_samples(source: Source, name: str) -> SampleSet:
 
 
 def _row_to_record(cells: dict[str, Any], table: Table) -> dict[str, Any]:
-    """Returns a row as a record, without empty cells. `batch --table` writes `text_2` if its input had a `text`."""
+    """Returns a table row as a dict with lower-case keys, without empty cells other than an empty generated text.
+
+    A row with a `finish_reason` is `tiltlm batch` output, where `text_2` is the output if the input had a `text` too.
+    """
     may_be_empty = ("text", "text_2") if not table.separator or cells.get("finish_reason") else ()
     record = {name.casefold(): cell for name, cell in cells.items() if cell != "" or name in may_be_empty}
     output_columns = ("text", "label", "index") if "finish_reason" in record else ()
@@ -58,7 +61,7 @@ def read_sets(sources: Iterable[Source]) -> list[SampleSet]:
 def pair_up(one: SampleSet, other: SampleSet) -> list[tuple[int, int]]:
     """Returns the index pairs of samples with the same id, index and prompt, and no conflicting labels.
 
-    A batch toward several labels appends one to each id, so a row of an unsteered batch may have several partners.
+    A run steered toward several labels has ids such as `7:positive`, which all pair with an unsteered run's `7`.
     """
     in_one, in_other = ({(x.key, x.prompt): i for i, x in enumerate(side.samples)} for side in (one, other))
     pairs = {(a, in_other[key]) for a, x in enumerate(one.samples) for key in _pairing_keys(x) if key in in_other}
@@ -86,6 +89,7 @@ def _build_sample_set(name: str, records: Iterable[tuple[str, Any]]) -> SampleSe
 
 
 def _parse_sample(location: str, record: Any) -> Sample:
+    """Validates a record as a sample. The label it should have is a `target` or `label`, in it or its metadata."""
     if not isinstance(record, Mapping) or not isinstance(record.get("text"), str):
         raise TiltError(f'{location} has no "text"; {INPUT_HINT}')
     prompt, ids, metadata = record.get("prompt") or "", record.get("token_ids") or [], record.get("metadata")
@@ -96,5 +100,5 @@ def _parse_sample(location: str, record: Any) -> Sample:
     labels = (normalise_label(label).lower() for label in raw_labels if label is not None)
     label = next((label for label in labels if not MISSING.fullmatch(label)), None)
     prompt, text = (part.encode(errors="replace").decode() for part in (prompt, record["text"]))
-    key = str(record.get("id", location.split()[-1])), str(record.get("index", 0))
+    key = str(record.get("id", location.split()[-1])), str(record.get("index", 0))  # default id: the row number
     return Sample(key, prompt, text, tuple(ids or text.split()), label)

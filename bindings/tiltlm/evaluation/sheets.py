@@ -59,7 +59,7 @@ def write_rating_sheet(
 
 
 def _single_rows(sets: Sequence[SampleSet], limit: int | None, rng: random.Random) -> list[Any]:
-    """Returns up to `limit` random samples of each set, each as its cells and its origin for the key."""
+    """Returns up to `limit` random samples of each set, each as (sheet cells, [[set index, id, sample index]])."""
     return [
         ([sample.prompt, sample.text], [[number, *sample.key]])
         for number, side in enumerate(sets)
@@ -68,7 +68,7 @@ def _single_rows(sets: Sequence[SampleSet], limit: int | None, rng: random.Rando
 
 
 def _pair_rows(sets: Sequence[SampleSet], limit: int | None, rng: random.Random) -> list[Any]:
-    """Returns up to `limit` random pairs with their sides shuffled, each as its cells and its origins for the key."""
+    """Returns up to `limit` A/B rows, sides shuffled, each as (sheet cells, each side's set, id and sample index)."""
     pairs = pair_up(*sets) if len(sets) == 2 else []
     if not pairs:
         raise TiltError("a sheet of pairs needs two files whose rows have the same ids and prompts")

@@ -26,17 +26,17 @@ def proportion(flags: Sequence[float]) -> Estimate:
 
 
 def mean(values: Sequence[float]) -> Estimate:
-    """Returns the mean with a percentile bootstrap interval, which follows a skew such as perplexity's."""
+    """Returns the mean with a percentile bootstrap interval, which suits skewed values such as perplexities."""
     return grouped_mean([[value] for value in sorted(values)], False) if values else _estimate(math.nan)
 
 
 def grouped_mean(groups: Sequence[Sequence[float]], are_flags: bool) -> Estimate:
-    """Returns the mean of all values, with a bootstrap over groups. Ungrouped or constant flags get Wilson's."""
+    """Returns the mean of all values, with an interval from bootstrapping whole groups. `are_flags` means 0 or 1."""
     sums, counts = np.array([sum(group) for group in groups], float), np.array(list(map(len, groups)))
     value = sums.sum() / counts.sum()
-    if are_flags and counts.max() == 1:
+    if are_flags and counts.max() == 1:  # independent 0/1 values, which Wilson's interval suits
         return proportion(sums.tolist())
-    if are_flags and value in (0, 1):
+    if are_flags and value in (0, 1):  # all equal, so a bootstrap's interval would have no width
         return proportion([value] * len(groups))
     if len(groups) < 2 or np.ptp(sums / counts) == 0:
         return _estimate(value)
@@ -49,7 +49,7 @@ def grouped_mean(groups: Sequence[Sequence[float]], are_flags: bool) -> Estimate
 
 
 def jackknife(items: Sequence[Item], measure: Callable[[Sequence[Item]], float], upper: float = math.inf) -> Estimate:
-    """Returns `measure(items)` with a grouped jackknife interval. A bootstrap's repeats would lower a diversity."""
+    """Returns `measure(items)` with a jackknife interval. A bootstrap's duplicates would bias diversity metrics."""
     value, num_groups = measure(items), min(len(items), JACKKNIFE_GROUPS)
     if num_groups < 2:
         return _estimate(value)

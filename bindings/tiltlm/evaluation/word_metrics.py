@@ -34,17 +34,18 @@ def topic_fractions(texts: Sequence[str], topic: Collection[str]) -> list[float]
 
 
 def topic_words(corpus: str | os.PathLike[str] | Corpus | None, context: Sequence[str], bag: Sequence[str]) -> set[str]:
-    """Returns the bag's words, and those whose PPMI with the context is above 1. Any tokenizer's index will do."""
+    """Returns a topic's words: those in `bag`, and those that share sentences with `context` unusually often."""
     words = {word for entry in bag for word in split_words(entry)}
     if corpus is None:
         return words
+    # Only the index's words are read, and not its tokens, so a stand-in tokenizer will do.
     index = corpus if isinstance(corpus, Corpus) else open_corpus(Path(corpus), Vocabulary(synthetic_tokenizer(1000)))
     size, matched = len(index.word_ids), match_context(index, context, True).sentences
     sentence_of_word = np.arange(index.sentences).repeat(np.diff(index.word_offsets))
     sentence_ids, word_ids = np.divmod(np.unique(sentence_of_word * size + index.words), size)  # distinct pairs
     counts = np.bincount(word_ids, minlength=size)
     context_counts = np.bincount(word_ids[np.isin(sentence_ids, matched)], minlength=size)
-    lifts = context_counts / len(matched) * index.sentences / counts
+    lifts = context_counts / len(matched) * index.sentences / counts  # P(word | context) / P(word)
     chosen = (context_counts >= MIN_SENTENCES) & (lifts > math.exp(MIN_PPMI))
     return words | {word for word, number in index.word_ids.items() if chosen[number]}
 

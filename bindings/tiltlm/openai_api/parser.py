@@ -55,6 +55,7 @@ class ApiRequest:
 
     @property
     def has_tenant(self) -> bool:
+        """Whether the client named itself, as with `user` or `cache_salt`, and so has its own prefix cache entries."""
         return self.requests[0].cache_salt is not None
 
 
@@ -110,7 +111,7 @@ def with_route_defaults(body: dict[str, Any]) -> dict[str, Any]:
         fields["controls"] = [*(fields.get("controls") or ()), {"type": "logit_bias", "bias": _parse_bias(bias).bias}]
     if fields.get("top_p") == 0:
         fields |= {"top_p": 1, "top_k": 1}
-    # PPLM's and look-ahead's top-k is part of the method.
+    # OpenAI has no top-k, so it is turned off (0), unless a control such as PPLM samples with its own.
     has_top_k = "top_k" in fields or any(isinstance(control, ModelControl) and control.top_k for control in controls)
     return fields if has_top_k else fields | {"top_k": 0}
 
@@ -179,6 +180,7 @@ def _pop_stream_options(fields: dict[str, Any]) -> tuple[bool, bool]:
 
 
 def _check_metadata(metadata: Any) -> None:
+    """Rejects metadata that could not be echoed back as JSON: NaN, infinity, or what may be nested too deeply."""
     try:
         text = json.dumps(metadata, allow_nan=False)
     except (ValueError, RecursionError):

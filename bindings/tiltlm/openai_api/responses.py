@@ -81,7 +81,7 @@ class ResponseBuilder:
             logprobs = self._text_logprobs(output.token_ids, _logprob_entries(output), offsets)
         trace = None if output.trace is None else list(map(dataclasses.asdict, output.trace))
         extras = {"token_ids": output.token_ids, "token_lifts": output.token_lifts, "trace": trace}
-        if final:
+        if final:  # the finished sample adds its own fields, and the prompt's logprobs unless they are echoed
             names = SAMPLE_FIELDS if self.echo and logprobs else SAMPLE_FIELDS + PROMPT_FIELDS
             extras |= {name: getattr(final, name) for name in names}
         extras = {name: value for name, value in extras.items() if value is not None}
@@ -92,6 +92,7 @@ class ResponseBuilder:
         one_per_prompt, metadata = [sample for sample in completions if not sample.index], completions[0].metadata
         num_prompt = sum(sample.prompt_tokens for sample in one_per_prompt)
         num_output = sum(len(sample.token_ids) for sample in completions)
+        # Anonymous clients share a prefix cache, so a count of their hits would leak each other's prompts.
         num_cached = sum(sample.cached_tokens for sample in one_per_prompt) if self.has_tenant else None
         counts = {"prompt_tokens": num_prompt, "completion_tokens": num_output, "total_tokens": num_prompt + num_output}
         usage = counts | {"prompt_tokens_details": {"cached_tokens": num_cached}}
@@ -145,5 +146,6 @@ class ResponseBuilder:
 
 
 def _logprob_entries(output: Chunk | Completion) -> list[LogprobEntry]:
+    """Returns (token id, logprob, top logprobs) for each token. The logprob is clamped, since JSON has no -inf."""
     entries = zip(output.token_ids, output.token_logprobs or (), output.logprobs or (), strict=True)
     return [(token, max(LOWEST, logprob), top) for token, logprob, top in entries]

@@ -11,7 +11,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 VALID_REQUEST_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
-PROBE_PATHS = ("/health", "/metrics")  # so frequent that they are logged only at the debug level
+MONITORING_PATHS = ("/health", "/metrics")  # so frequent that they are logged only at the debug level
 _logger = logging.getLogger("tiltlm.requests")
 
 
@@ -42,8 +42,8 @@ class AccessLogMiddleware:
             fields.setdefault("outcome", "ok")
         finally:
             fields |= {"outcome": fields.get("outcome", "crashed"), "total_ms": milliseconds_since(started)}
-            is_probe = fields["outcome"] == "ok" and scope["path"].endswith(PROBE_PATHS)
-            level = logging.WARNING if (fields["status"] or 0) >= 500 else logging.DEBUG if is_probe else logging.INFO
+            is_poll = fields["outcome"] == "ok" and scope["path"].endswith(MONITORING_PATHS)
+            level = logging.WARNING if (fields["status"] or 0) >= 500 else logging.DEBUG if is_poll else logging.INFO
             if _logger.isEnabledFor(level):
                 _logger.log(level, "%s", " ".join(map(_format_field, fields, fields.values())), extra={"facts": fields})
 

@@ -18,7 +18,7 @@ TOKEN_BYTES, LOGPROB_BYTES, CHAT_LOGPROB_BYTES, LIFT_BYTES, TRACE_BYTES = 16, 40
 
 
 def limit_response_size(api_request: ApiRequest, max_bytes: int, requests: Sequence[PreparedRequest]) -> None:
-    """Rejects a response estimated at over `max_bytes` (see docs/server.md). An open-ended chat is cut to fit."""
+    """Rejects a response estimated at over `max_bytes`. A chat with no `max_tokens` gets one that fits instead."""
     params = api_request.requests[0]
     per_token = TOKEN_BYTES + _logprob_bytes(params.logprobs, api_request.chat)
     per_token += LIFT_BYTES * params.lift + TRACE_BYTES * params.trace
@@ -40,6 +40,7 @@ def limit_response_size(api_request: ApiRequest, max_bytes: int, requests: Seque
 
 
 def _logprob_bytes(num_top: int | None, chat: bool) -> int:
+    """Estimates the bytes of JSON for one token's logprob and `num_top` alternatives. None means no logprobs."""
     return 0 if num_top is None else (num_top + 1) * (CHAT_LOGPROB_BYTES if chat else LOGPROB_BYTES) + LOGPROB_BYTES
 
 
@@ -49,15 +50,16 @@ def encode_event(content: dict[str, Any]) -> bytes:
 
 class ResponseCollector:
     def __init__(self, api_request: ApiRequest, requests: Sequence[PreparedRequest], model: str) -> None:
+        """Sets up the state of one OpenAI response, whose `choices` are the `n` samples of each prompt in turn."""
         self._api_request, self._params = api_request, api_request.requests[0]
         chat, echo = api_request.chat, api_request.echo
         self._builder = ResponseBuilder(model, chat, echo, api_request.has_tenant, lambda: requests[0].scope.vocabulary)
         self._header = self._builder.header_fields(self._params.id, streamed=True)
         self._first_choice = {request.handle: index * self._params.n for index, request in enumerate(requests)}
-        self._requests = [request for request in requests for _ in range(self._params.n)]  # by choice, like the rest
+        self._requests = [request for request in requests for _ in range(self._params.n)]  # by choice index
         self._text_offsets = [len(request.prompt) for request in self._requests]  # of the next token
         self._finished: dict[int, Completion] = {}
-        self._needs_opening = set(range(api_request.num_choices if chat or echo else 0))
+        self._needs_opening = set(range(api_request.num_choices if chat or echo else 0))  # role or echo unsent
 
     def add(self, chunks: list[Chunk]) -> None:
         """Stores the completions of final chunks, or raises a chunk's error."""
@@ -73,7 +75,7 @@ class ResponseCollector:
     def stream_events(self, chunks: list[Chunk], merge: bool) -> bytes:
         """Adds the chunks, and returns their events: one for each chunk or, with `merge`, for each choice."""
         self.add(chunks)
-        if merge and not (self._params.lift or self._params.trace):  # those need each token's text
+        if merge and not (self._params.lift or self._params.trace):  # per-token diagnostics need separate events
             chunks = _merge_by_choice(chunks)
         new = sorted(self._needs_opening.intersection(map(self._choice_index, chunks))) if self._needs_opening else []
         self._needs_opening.difference_update(new)

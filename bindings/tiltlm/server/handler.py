@@ -62,7 +62,7 @@ class ServerState:
 
     @contextlib.contextmanager
     def admit(self, num_choices: int) -> Iterator[None]:
-        """Reserves queue capacity, or raises. An idle server admits any size, which could otherwise never run."""
+        """Reserves queue room for `num_choices` samples, or raises. An idle server admits even an oversized request."""
         if self._num_admitted and self._num_admitted + num_choices > self.capacity:
             raise RequestError(None, "the queue is full; try again shortly", "queue_full")
         self._num_admitted += num_choices
@@ -80,12 +80,15 @@ class CompletionHandler(Response):
     """A response that also reads its request, so that it sees a disconnect before there is anything to send."""
 
     def __init__(self, state: ServerState, chat: bool) -> None:
+        """Creates the ASGI handler of one chat or text completion request, and starts timing it."""
         super().__init__()
         self._state, self._limits, self._chat = state, state.limits, chat
         self._arrival_time = time.monotonic()
-        self._streaming = self._has_tenant = False
+        self._streaming = False  # whether the event stream's headers have been sent
+        self._has_tenant = False  # whether the client named itself, which lets metrics count its prefix cache hits
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serves the request, sends any error as a response or a last event, and records how the request ended."""
         self._send, self._log_fields, outcome = send, log_fields(scope), "ok"
         # ASGI cannot close the socket of a client that has stopped reading, and uvicorn would wait for ever.
         # This is None under another server, or behind middleware that wraps `receive`.
@@ -169,6 +172,7 @@ class CompletionHandler(Response):
             return await asyncio.to_thread(lambda: json_response(collector.full_response()))
 
     async def _stream_response(self, collector: ResponseCollector, stream: ChunkStream) -> None:
+        """Sends the output as server-sent events. The busier the engine, the fewer and larger are the writes."""
         self._streaming = True
         await self._send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         async for chunks in self._with_metrics(stream):
@@ -200,7 +204,7 @@ class CompletionHandler(Response):
             output_lens = (len(chunk.completion.token_ids) for chunk in chunks if chunk.completion)
             max_output_len = max([max_output_len, *output_lens])
             yield chunks
-        if self._has_tenant:
+        if self._has_tenant:  # the client named itself; anonymous clients' cache hits would leak each other's prompts
             metrics.cached_tokens.inc(self._log_fields["cached_tokens"])
         metrics.duration.observe(time.monotonic() - self._arrival_time)
         if max_output_len > 1:

@@ -26,7 +26,7 @@ class Metrics(Collector):
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
         self.requests = Counter("tiltlm_requests", "Requests, by how they ended.", ["outcome"], registry=self.registry)
-        # Any client may read these, so they reveal only what responses do. The engine's counts show every cache hit.
+        # Counted here, not by the engine, whose counts would show any client the prefix cache hits of anonymous ones.
         self.prompt_tokens = Counter("tiltlm_prompt_tokens", "Prompt tokens, cached or not.", registry=self.registry)
         self.cached_tokens = Counter("tiltlm_cached_tokens", "Cache hits of named tenants.", registry=self.registry)
         self.first_token = self._histogram("first_token", "From a request's arrival to its first token.")

@@ -84,7 +84,7 @@ def normalise_labels(labels: Sequence[tuple[str, Any]], known: Collection[str] =
     """Normalises the labels of (location, label) pairs. One that means a missing value is refused, unless `known`."""
     names = ["" if label is None or isinstance(label, list | dict) else normalise_label(label) for _, label in labels]
     distinct = set(names)
-    doubtful = {name for name in distinct if MISSING_NUMBER.fullmatch(name)}
+    doubtful = {name for name in distinct if MISSING_NUMBER.fullmatch(name)}  # "none", "?": missing only among numbers
     missing = {name for name in distinct if tables.MISSING.fullmatch(name)}
     missing |= doubtful if all(map(NUMBER.fullmatch, distinct - doubtful - missing)) else set()
     missing -= {name for name in missing if find_columns(known, [name])}
@@ -92,11 +92,12 @@ def normalise_labels(labels: Sequence[tuple[str, Any]], known: Collection[str] =
         if name in missing:
             reason = f"only {name!r}, a missing value" if name else "or several"
             raise TiltError(f"{location} has no label, {reason}")
+    # "+1" and "01" become "1" if that spelling occurs too.
     return [bare if (bare := re.sub(r"^\+?0*(?=\d+$)", "", name)) in distinct else name for name in names]
 
 
 def _pair_rows(table: Table, pair: Sequence[str]) -> Rows:
-    """Returns two labelled rows for each pair. One that lacks a side is left out whole, so that the sets stay alike."""
+    """Returns (location, [text, column name]) for both columns of `pair`. A row that lacks either is left out."""
     rows = list(table.select(table.column(pair[:1], "--toward"), table.column(pair[1:], "--away")))
     if incomplete := {location: None for location, texts in rows if not all(parse_text(location, x) for x in texts)}:
         message = "%s: left out %d of %d pairs, which lack a side, the first on %s"
@@ -108,8 +109,9 @@ def _headerless_rows(table: Table, text: str | None, label: str | None, may_be_p
     """Returns (text, label) rows by column number. By default the labels are the column with the fewest values."""
     rows = list(table.records()) if table.find_separator() else []
     columns = [name for name in table.header if any(row.get(name) != "" for _, row in rows)]
+    # The first row is a header if it holds a usual column name, such as "text", that no later row repeats.
     known = [x for x in columns if find_columns(TEXT_COLUMNS + LABEL_COLUMNS, [str(rows[0][1].get(x))])]
-    has_header = any(all(row.get(x) != rows[0][1][x] for _, row in rows[1:]) for x in known)  # a label would recur
+    has_header = any(all(row.get(x) != rows[0][1][x] for _, row in rows[1:]) for x in known)
     pair_hint = ", or a pair's two columns with --toward and --away" * may_be_pairs
     is_clear = (len(columns) == 2 or (columns[2:] and text)) and {text, label} <= {*columns, None}
     if not is_clear or (has_header and not (text or label)):

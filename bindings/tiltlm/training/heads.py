@@ -86,7 +86,7 @@ def check_labels(labels: Sequence[str]) -> tuple[str, ...]:
 
 
 def tokenise(texts: Sequence[str], vocabulary: Vocabulary, max_positions: int) -> list[tuple[int, ...]]:
-    """Returns each text's token ids after BOS, as a steered prompt has them, truncated to the model's context."""
+    """Returns each text's token ids, starting with BOS as at inference, and truncated to the model's context."""
     limit = min(max_positions, MAX_TEXT_TOKENS)
     prefixes = [text[: limit * LONGEST_TOKEN] for text in texts]
     rows = [vocabulary.with_bos(vocabulary.encode_prompt(text)) for text in prefixes]
@@ -148,7 +148,7 @@ def _fit_head(
 
 
 def stratified_holdout(texts: Sequence[Sequence[int]], classes: Tensor, fraction: float) -> Tensor:
-    """Returns a mask [examples] of about this fraction of each class. Equal texts stay together, in any order."""
+    """Returns a mask [examples] that holds out about `fraction` of each class, by hash, with duplicates together."""
     hashes, mask = _hashes(texts), torch.zeros(len(texts), dtype=torch.bool)
     for label in classes.unique():
         distinct = hashes[classes == label].unique()
@@ -166,6 +166,7 @@ def _stratified_folds(texts: Sequence[Sequence[int]], classes: Tensor) -> list[T
 
 
 def _hashes(texts: Sequence[Sequence[int]]) -> Tensor:
+    """Returns a checksum of each text's token ids, so that data splits are repeatable and keep duplicates together."""
     return torch.tensor([zlib.crc32(repr(tuple(ids)).encode()) for ids in texts])
 
 
@@ -187,7 +188,7 @@ def mean_hidden_states(model: CausalLM, texts: Sequence[Sequence[int]], advance:
 def fit_logistic(
     features: Tensor, classes: Tensor, num_labels: int, validation: Tensor
 ) -> tuple[Tensor, Tensor, float]:
-    """Returns the weight and bias for raw features, and the strongest penalty that did about best on `validation`."""
+    """Fits logistic regression. Returns weight, bias, and the largest L2 penalty nearly best on `validation`."""
     with torch.inference_mode(False), torch.enable_grad():
         # A few hidden units are a hundred times the size of the rest, so the penalty needs them standardised.
         mean, std = features.mean(0), features.std(0).clamp(min=1e-6)
@@ -228,7 +229,7 @@ def _minimise(inputs: Tensor, classes: Tensor, start: Tensor, penalty: float) ->
 
 
 def _accuracy(pairs: Tensor, num_labels: int) -> dict[str, object]:
-    """Returns the accuracy, its 95% Wilson interval and the confusion matrix. `pairs` is [true and predicted, N]."""
+    """Returns accuracy, its 95% Wilson interval and the confusion matrix. `pairs` [2, N] is (true, predicted)."""
     confusion = (pairs[0] * num_labels + pairs[1]).bincount(minlength=num_labels**2).view(num_labels, -1)
     count, correct, z_squared = pairs.shape[1], int(confusion.trace()), 1.959964**2
     margin = math.sqrt(z_squared * (correct * (count - correct) / count + z_squared / 4))

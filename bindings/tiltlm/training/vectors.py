@@ -113,7 +113,7 @@ def _check_texts(name: str, texts: Iterable[str]) -> list[str]:
 
 
 def _chunk_texts(engine: Engine, texts: Sequence[str]) -> list[TokenisedText]:
-    """Tokenises the texts into chunks, each after BOS. BOS's state is an outlier, so steering starts after it."""
+    """Tokenises texts into short chunks, each after BOS. Steering skips BOS, whose hidden state is an outlier."""
     core, chunks = core_of(engine), []
     size = min(CHUNK_TOKENS, core.positions - 1)
     for text in texts:
@@ -136,7 +136,7 @@ def calibration_texts(engine: Engine, seed: int) -> list[TokenisedText]:
 def instructed_replies(
     engine: Engine, instructions: Sequence[str], seed: int, counter: Callable[[str, int], Callable[[], object]]
 ) -> list[list[TokenisedText]]:
-    """Samples replies under each instruction, and returns them after the same questions without the instruction."""
+    """Samples replies under each instruction, then strips it from their prompts, so a vector learns to replace it."""
     if not has_chat(engine.tokenizer):
         raise TiltError("instructions need a chat model, and this one has no chat template; give two sets of texts")
     questions = list(itertools.starmap(str.format, itertools.product(QUESTIONS, SUBJECTS)))
@@ -166,21 +166,23 @@ class TextBatch:
     """Whole texts, teacher-forced. Each is steered by one row of a table of vectors [vectors, layers, H]."""
 
     def __init__(self, model: CausalLM, texts: Sequence[TokenisedText], rows: list[int]) -> None:
+        """Packs texts for a teacher-forced pass, with text i steered by row `rows[i]` of a table of vectors."""
         self._model, device = model, model.embed_tokens.device
         self._batch = batch = ForwardBatch.without_cache([text.ids[:-1] for text in texts], device)
+        # Each text's steering: (table row, strength, first steered position, whether to ablate rather than add).
         terms = [[(row, 1, text.prompt_len - 1, 0)] for row, text in zip(rows, texts, strict=True)]
         self._terms = upload(terms, device, torch.float32)
-        batch.logits_indices = (batch.positions >= self._terms[batch.slots, 0, 2]).nonzero()[:, 0]
+        batch.logits_indices = (batch.positions >= self._terms[batch.slots, 0, 2]).nonzero()[:, 0]  # steered ones
         self._targets = upload([token for text in texts for token in text.ids[text.prompt_len :]], device)
-        self._rows = upload(rows, device)[batch.slots[batch.logits_indices]]  # by target
+        self._rows = upload(rows, device)[batch.slots[batch.logits_indices]]  # each target token's table row
 
     def logprobs(self, table: Tensor) -> Tensor:
-        """Returns the logprobs [targets, vocabulary] under these steering vectors."""
+        """Returns logprobs [predicted tokens, vocabulary], with each text steered by its vector in `table`."""
         self._batch.steering, lm_head = Steering(table, self._terms, 1), self._model.lm_head
         return lm_head(self._model.forward(self._batch)).values.float().log_softmax(1)[:, : lm_head.vocab_size]
 
     def gradient(self, table: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the mean cross-entropy's gradient with respect to the table, and each layer's median output norm."""
+        """Returns the loss's gradient for the steering vectors in `table`, and each layer's median output norm."""
         model, batch, steered = self._model, self._batch, self._batch.logits_indices
         batch.steering = Steering(table, self._terms, 1)
         grad = torch.zeros_like(table)
@@ -228,8 +230,8 @@ def _fit_directions(
     for step in range(steps):
         texts = [*itertools.islice(toward, PAIRS_PER_STEP), *itertools.islice(away, PAIRS_PER_STEP)]
         grad, norms = TextBatch(model, texts, rows).gradient(_sum_and_difference(params) * scales)
-        if not step:  # llama.cpp cannot steer layer 0, so it is left alone
-            first = min(1, len(norms) - 1)
+        if not step:  # each layer's parameters are relative to the norm of its output
+            first = min(1, len(norms) - 1)  # layer 0 stays unsteered, since llama.cpp could not apply it
             scales[first:] = norms[first:, None]
         params.grad = _sum_and_difference(grad) * scales
         optimiser.step()
@@ -239,7 +241,7 @@ def _fit_directions(
 
 
 def _sum_and_difference(pair: Tensor) -> Tensor:
-    """Maps (c, u) to (c + u, c - u). The map is symmetric, so it is also its backward pass."""
+    """Maps stacked (common, direction) to their (sum, difference). Being symmetric, it is its own backward pass."""
     return torch.stack([pair[0] + pair[1], pair[0] - pair[1]])
 
 

@@ -55,6 +55,7 @@ def _mean_bias(control: BiasControl, trials: Trials) -> list[float]:
 
 
 def _vector_logprob_gain(control: Steer, trials: Trials) -> list[float]:
+    """Returns each sample's mean token logprob with the steering vector, minus that without it."""
     return list(map(operator.sub, trials.mean_logprobs(control), trials.unsteered_logprobs))
 
 
@@ -67,6 +68,7 @@ def _guidance_logprob_gain(control: Guidance, trials: Trials) -> list[float]:
 
 
 def _head_label_probs(control: Lookahead | PPLM, trials: Trials) -> list[float]:
+    """Returns the probability that the control's classifier head gives its target label, for each sample."""
     core, texts = core_of(trials.engine), []
     for request, sample in zip(trials.requests, trials.samples, strict=True):
         texts.append(core.vocabulary.with_bos(core.prepare(request).continued_ids + sample.token_ids))
@@ -76,5 +78,6 @@ def _head_label_probs(control: Lookahead | PPLM, trials: Trials) -> list[float]:
 
 
 def _fraction_in_bag(control: PPLM, trials: Trials) -> list[float]:
+    """Returns the fraction of each sample's tokens that are in the bag of words that PPLM steers toward."""
     plan: Any = core_of(trials.engine).prepare(trials.requests[0]).plan
     return [statistics.fmean(token in plan.bag for token in sample.token_ids) for sample in trials.samples]

@@ -34,7 +34,7 @@ def tune(
     perplexity_model: str | None,
     max_perplexity: float,
 ) -> dict[str, Any]:
-    """Samples at each scale of the requests' shared controls, and returns the report. The first control is the goal."""
+    """Samples with the controls' strengths times each scale, and reports fluency and the first control's effect."""
     controls, scales = tunable_controls(requests[0].controls), sorted({0.0, *scales})
     label = (judge_label or sentiment_of(controls[0]) or "").lower()
     if classifier and not label:
@@ -91,7 +91,7 @@ def tune(
 def recommend_scale(rows: Sequence[Mapping[str, Any]], bound: float) -> float | None:
     """Returns the lowest scale whose effect is within the interval of the best, among those with fluent text.
 
-    Returns None if that is the first row, which is unsteered.
+    Fluent means a perplexity ratio within `bound`, and little extra looping. Returns None if unsteered (row 0) wins.
     """
     max_looping = rows[0]["looping"]["value"] + MAX_EXTRA_LOOPING
     fluent = [row for row in rows if row["perplexity_ratio"] <= bound and row["looping"]["value"] <= max_looping]

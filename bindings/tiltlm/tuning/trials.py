@@ -31,6 +31,7 @@ def tunable_controls(controls: Sequence[Control]) -> list[Any]:
 
 
 def scaled_strengths(controls: Sequence[Control], scale: float) -> list[float]:
+    # Adding 0.0 turns -0.0, from a negative strength at scale 0, into 0.0.
     return [scale * getattr(control, name) + 0.0 for control in controls if (name := strength_field(control))]
 
 
@@ -51,6 +52,7 @@ class _TeacherForcing(StepControl):
     logprobs: dict[int, float] = field(default_factory=dict, compare=False)
 
     def adjust(self, logits: Tensor, rows: Sequence[RowView]) -> Tensor:
+        """Teacher forcing: records the logprob of the next of `self.tokens`, and returns logits that allow only it."""
         step = len(rows[0].output_ids)
         self.logprobs[step] = float(logits[0].log_softmax(0)[self.tokens[step]])
         forced = torch.full_like(logits, -torch.inf)
@@ -64,6 +66,7 @@ class Trials:
     def __init__(
         self, engine: Engine, requests: Sequence[Request], scales: Sequence[float], counter: ProgressCounter
     ) -> None:
+        """Generates every request at every scale of its controls' strengths. `requests[i]` gave `samples[i]`."""
         self.engine, self.counter = engine, counter
         self.requests = [request for _ in scales for request in requests for _ in range(request.n)]
         scaled = [scale_controls(request, scale) for scale in scales for request in requests]
@@ -71,6 +74,7 @@ class Trials:
 
     @cached_property
     def unsteered_logprobs(self) -> list[float]:
+        """Each sample's mean token logprob under the model with no controls."""
         return self.mean_logprobs()
 
     def mean_logprobs(self, *controls: Control, **prompt_fields: Any) -> list[float]:
