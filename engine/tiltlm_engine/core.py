@@ -280,7 +280,7 @@ class Core:
         self.runner.reset(self.batch)
         shared = self.batch, self._counters, self._recovery
         if isinstance(self.runner, ModelRunner):
-            self.scheduler = PagedScheduler(*shared, self.quota, self.runner.kv_cache, self.config.prefix_cache)
+            self.scheduler = PagedScheduler(*shared, self.quota, self.runner.kv_cache)
         else:
             self.scheduler = StaticScheduler(*shared, self.runner.cache_limits)
         self.sampler = Sampler(self.batch, self.vocabulary, self.generation, self.config)

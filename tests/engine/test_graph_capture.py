@@ -172,3 +172,13 @@ def test_graph_memory_after_rising_batch_sizes_equals_that_of_the_largest(kind):
         return gpu.nbytes
 
     assert 0 < pool_bytes([8, 16, 32, 48]) == pool_bytes([48])
+
+
+def test_a_one_token_prompt_joins_a_batch_that_guidance_has_doubled():
+    with MetaGpu().make_core("tiny", max_batch=64) as core:
+        submit(core, [Request([5 + i], controls=[Guidance()], max_tokens=9, ignore_eos=True) for i in range(32)])
+        step(core)
+        batch = core.batch
+        submit(core, [Request([7], max_tokens=9, ignore_eos=True)])
+        step(core)
+        assert core.batch is batch and core.stats().running == 33  # a failed step would have rebuilt the batch

@@ -122,12 +122,21 @@ def test_freeing_blocks_changes_no_output(device, fields, monkeypatch):
     assert outputs[0].token_logprobs == pytest.approx(outputs[1].token_logprobs, abs=1e-3)
 
 
-def test_a_chats_next_turn_hits_the_prefix_cache_although_older_blocks_were_freed():
+@pytest.mark.parametrize("async_scheduling", [False, True])
+@pytest.mark.parametrize(("kept", "cached"), [(120, 176), (100, 160), (30, 96)])
+def test_a_chats_next_turn_hits_the_prefix_cache_wherever_it_leaves_the_reply(kept, cached, async_scheduling):
     engine, prompt = tiny.engine_on("cpu", gemma_model()), tiny.random_prompt(70)
-    [reply] = engine.generate(prompt, max_tokens=60, ignore_eos=True, seed=0)
-    turn = Request(prompt + reply.token_ids + [7], max_tokens=3, seed=0, logprobs=0)
+    core_of(engine).async_scheduling = async_scheduling
+    [reply] = engine.generate(prompt, max_tokens=120, ignore_eos=True, seed=0)
+    turn = Request(prompt + reply.token_ids[:kept] + [7], max_tokens=3, seed=0, logprobs=0)
     [hit], [miss] = engine.generate(turn), tiny.engine_on("cpu", gemma_model()).generate(turn)
-    assert hit.cached_tokens == 128 and hit.token_logprobs == pytest.approx(miss.token_logprobs, abs=1e-4)
+    assert hit.cached_tokens == cached and hit.token_logprobs == pytest.approx(miss.token_logprobs, abs=1e-4)
+
+
+def test_queued_outputs_of_a_request_share_its_prompt_without_prefix_caching():
+    engine = tiny.engine_on("cpu", gemma_model(), max_batch=2, prefix_cache=False)
+    engine.generate(tiny.random_prompt(200), n=6, max_tokens=60, seed=0, ignore_eos=True)
+    assert engine.stats().prompt_tokens <= 200 + 5 * 16
 
 
 def test_a_sequence_may_be_longer_than_the_cache_if_its_windows_fit(monkeypatch):

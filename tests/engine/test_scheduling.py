@@ -49,6 +49,14 @@ def test_a_plain_request_overtakes_pplm_requests_that_are_over_quota(options, it
     assert sorted(steps[0]) == [*range(admitted), 9] and sum(map(len, steps)) == 9 * 2 + 40
 
 
+def test_a_pplm_request_within_its_quota_keeps_its_place_during_a_pause():
+    short = dataclasses.replace(PLAIN_REQUEST, max_tokens=3)
+    steps = handles_by_step(0.5, [PPLM_REQUEST, PLAIN_REQUEST, short, short, PPLM_REQUEST] + [short] * 30, max_batch=4)
+    first_step = next(step for step, handles in enumerate(steps) if 4 in handles)
+    assert first_step == [step for step, handles in enumerate(steps) if 0 in handles][1]  # as the first pause ends
+    assert 5 in steps[3]  # the other freed row is not held
+
+
 @settings(max_examples=10)
 @given(
     st.lists(

@@ -79,7 +79,7 @@ class KVCache:
         shape = len(self.windows), self.num_rows, self.max_tokens // self.block_size + 2
         self.host_tables = np.zeros((MAX_COPIES, *shape), np.int64)  # the system commits only the pages that are used
         self.block_tables = torch.from_numpy(self.host_tables[0])  # [groups, rows, max blocks]: what the kernels read
-        if self.backend == "triton":
+        if self.backend == "triton":  # the line above has freed any earlier device tables
             self.block_tables = torch.zeros(shape, dtype=torch.int64, device=self.device)
 
     def upload_tables(self, rows: np.ndarray, width: int) -> None:

@@ -14,12 +14,11 @@ from tiltlm_engine.kv_cache.cache import BLOCK_SIZE, KVCache, blocks_for
 BlockKey = tuple[bytes, int, bool]
 
 
-def hash_blocks(root: bytes, token_ids: np.ndarray, extra_keys: Mapping[int, bytes]) -> list[bytes]:
-    """A chained hash for each full block. `extra_keys` has, by block, whatever else changes K and V from there on."""
-    data, size, hashes = token_ids.tobytes(), BLOCK_SIZE * token_ids.itemsize, []
-    for block, start in enumerate(range(0, len(data) - size + 1, size)):
-        hashes.append(root := hashlib.sha256(root + data[start : start + size] + extra_keys.get(block, b"")).digest())
-    return hashes
+def hash_blocks(hashes: list[bytes], root: bytes, token_ids: np.ndarray, extra_keys: Mapping[int, bytes]) -> None:
+    """Extends `hashes` to a chained hash for each full block. `extra_keys`, by block, is what else changes K and V."""
+    for block in range(len(hashes), len(token_ids) // BLOCK_SIZE):
+        data = token_ids[block * BLOCK_SIZE : (block + 1) * BLOCK_SIZE].tobytes() + extra_keys.get(block, b"")
+        hashes.append(hashlib.sha256((hashes[-1] if block else root) + data).digest())
 
 
 class BlockPool:
@@ -97,12 +96,11 @@ class BlockUpdates:
 class KVCacheManager:
     """A sequence has one block table for each layer group, and may have extra ones that grow and shrink with those."""
 
-    def __init__(self, cache: KVCache, max_chunk: int, caches_prefixes: bool) -> None:
+    def __init__(self, cache: KVCache, max_chunk: int) -> None:
         """Manages the pool and block tables of `cache`. `max_chunk` is the most tokens a sequence runs in a step."""
         self.pool, self.block_bytes, self.updates = BlockPool(cache.num_blocks), cache.block_bytes, BlockUpdates()
         self.num_groups = len(cache.windows)
         self.has_windows = any(cache.windows)
-        self._caches_prefixes = caches_prefixes
         self.num_blocks, self._num_tables = np.zeros((2, cache.num_rows), np.int64)  # by slot
         self._tables_by_copy = cache.host_tables
         self._tables = cache.host_tables.reshape(-1, *cache.host_tables.shape[2:])  # [copies * groups, slots, blocks]
@@ -200,15 +198,13 @@ class KVCacheManager:
             for block_hash, block in zip(hashes[first:last], blocks, strict=True):
                 self.pool.cache((block_hash, group, has_sums), block)
 
-    def free_outside_windows(self, slots: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:
-        """After positions [start, end) have run, frees the blocks that the last one's sliding windows do not reach."""
-        current = (ends - 1) // BLOCK_SIZE
-        for row in np.flatnonzero(current > (starts - 1) // BLOCK_SIZE):
-            tables = self._tables_of(slots[row])
-            reach = np.resize(self._window_blocks, (len(tables), 1))
-            outside = (np.arange(tables.shape[1]) < current[row] - reach) & (tables > 0)
-            self.pool.free(tables[outside].tolist(), self._caches_prefixes)
-            tables[outside] = 0
+    def free_outside_windows(self, slot: int, position: int, keep_cached: bool) -> None:
+        """Frees the slot's blocks that the sliding windows of the token at `position` do not reach."""
+        tables = self._tables_of(slot)
+        first_needed = position // BLOCK_SIZE - np.resize(self._window_blocks, (len(tables), 1))
+        outside = (np.arange(tables.shape[1]) < first_needed) & (tables > 0)
+        self.pool.free(tables[outside].tolist(), keep_cached)
+        tables[outside] = 0
 
     def _tables_of(self, slot: int) -> np.ndarray:
         """A view of the slot's block tables, as [tables, blocks]."""

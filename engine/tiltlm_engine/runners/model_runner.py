@@ -1,5 +1,6 @@
 """Runs the native model on a `Schedule`, with its steering vectors and the controls that run passes of their own."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -132,10 +133,8 @@ class ModelRunner:
     def _update_cache(self, schedule: Schedule) -> None:
         """Applies the scheduler's block updates. On a CPU, keeps the transposed weights within the memory budget."""
         assert schedule.blocks
-        cache = self.kv_cache
-        updates = schedule.blocks.updates
-        pool = schedule.blocks.pool
-        budget = self.config.cache_memory
+        cache, budget = self.kv_cache, self.config.cache_memory
+        updates, pool = schedule.blocks.updates, schedule.blocks.pool
         if updates.slots:
             cache.upload_tables(slots := np.array(updates.slots), schedule.blocks.num_blocks[slots].max())
             cache.prepare_blocks(updates.new, updates.copies)
@@ -163,7 +162,9 @@ class ModelRunner:
             return [self.model.forward(inputs[0])]
 
         batch, count = ForwardBatch.build(self.kv_cache, self.steering.active, None, slots, positions), len(slots)
-        has_aux = bool(slots[-1] >= self.batch.aux_offset)  # controls' second prompts may double the batch
+        has_aux = bool(
+            np.maximum.reduce(slots) >= self.batch.aux_offset
+        )  # controls' second prompts may double the batch
         if self._is_triton:
             batch.pad(min(batch_size_bucket(count), self.batch.size * (1 + has_aux)), self.batch.size)
         elif count > MAX_TAPED_ROWS or not self._can_replay_on_cpu:
@@ -232,11 +233,13 @@ class HiddenStatePooler:
     """
 
     def __init__(self, batch: InputBatch, cache: KVCache, hidden_size: int) -> None:
-        """Keeps each slot's running sum of final hidden states, whose mean a classifier head reads."""
         self._batch, self._cache, self._device = batch, cache, cache.device
         self.sums = torch.zeros(batch.size, hidden_size, dtype=torch.float32, device=cache.device)
         self._sums_before_last_token = torch.zeros_like(self.sums)  # of each slot's prompt, for forks to resume from
-        self._sums_by_block = self.sums.new_empty(cache.num_blocks + 1, hidden_size)  # for prefix cache hits
+
+    @cached_property
+    def _sums_by_block(self) -> Tensor:  # for prefix cache hits; several percent of the cache's size, so made on use
+        return self.sums.new_empty(self._cache.num_blocks + 1, self.sums.shape[1])
 
     def add(self, slot: int) -> None:
         """Starts a slot's sum of hidden states for mean pooling: at zero, or at its fork parent's sum of the prompt."""

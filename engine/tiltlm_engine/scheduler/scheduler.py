@@ -147,18 +147,12 @@ class PagedScheduler(Scheduler):
     """A sequence takes blocks as it runs. When they run out, the youngest is preempted and later recomputed."""
 
     def __init__(
-        self,
-        batch: InputBatch,
-        counters: Counters,
-        recovery: Recovery,
-        quota: FairShareQuota,
-        cache: KVCache,
-        prefix_cache: bool,
+        self, batch: InputBatch, counters: Counters, recovery: Recovery, quota: FairShareQuota, cache: KVCache
     ) -> None:
         super().__init__(batch, counters, recovery)
-        self.blocks, self._quota = KVCacheManager(cache, recovery.max_prefill_tokens, prefix_cache), quota
+        self.blocks, self._quota = KVCacheManager(cache, recovery.max_prefill_tokens), quota
         self.bytes_total = cache.num_blocks * cache.block_bytes
-        self._hashes: dict[int, list[bytes]] = {}  # by slot: of the full blocks that its prefill covers
+        self._hashes: dict[int, list[bytes]] = {}  # by slot: of its full blocks, as far as they have been hashed
 
     @property
     def bytes_used(self) -> int:
@@ -201,7 +195,11 @@ class PagedScheduler(Scheduler):
             prompt_tokens = (self.batch.num_prompt_tokens[slots] - starts).clip(0, query_lens)
             self._counters.prompt_tokens += int(prompt_tokens.sum())
         if self.blocks.has_windows:
-            self.blocks.free_outside_windows(slots, starts, starts + query_lens)
+            last = starts + query_lens - 1
+            for row in np.flatnonzero(last // BLOCK_SIZE > (starts - 1) // BLOCK_SIZE):  # has entered a new block
+                request = self.batch.sequences[slots[row] % self.batch.aux_offset].request
+                self._cache_output(slots[row], max(starts[row] - 1, 0), last[row])
+                self.blocks.free_outside_windows(slots[row], last[row], bool(request.hash_root) or request.params.n > 1)
 
     def _schedule_running(self, paused: bool) -> tuple[np.ndarray, dict[int, int], int]:
         """Allocates blocks for the running sequences' next tokens, preempting the youngest while there are too few.
@@ -235,15 +233,20 @@ class PagedScheduler(Scheduler):
 
     def _schedule_waiting(self, prefills: dict[int, int], budget: int, paused: bool) -> None:
         """Admits waiting sequences in order while they fit, and adds their first chunks to `prefills`."""
-        batch, blocks, slots, held_rows = self.batch, self.blocks, self.batch.slots, 0
+        batch, blocks, slots, held_rows, over_quota = self.batch, self.blocks, self.batch.slots, 0, False
+        held: list[PreparedRequest] = []  # throttled ones, whose places are kept until the pause ends
         # A spare block for each sequence that will grow, so that a newcomer is not preempted at once.
         spare = int(np.count_nonzero(batch.max_len[slots] - 1 > blocks.num_blocks[slots] * BLOCK_SIZE))
         for sequence in self._admissible():
             request, num_beams, plan = sequence.request, sequence.request.params.num_beams, sequence.request.plan
-            if plan and plan.quota_weight and (paused := paused or not self._within_quota(request)):
+            if plan and plan.quota_weight and (over_quota := over_quota or not self._within_quota([*held, request])):
                 continue  # a throttled sequence over its fair share may be overtaken
             if self.running and self._num_rows + held_rows + num_beams > self._recovery.max_rows:
                 break
+            if paused and plan and plan.quota_weight:
+                held.append(request)
+                held_rows, spare = held_rows + 1, spare + blocks_for(len(request.prompt_ids)) * request.num_cache_copies
+                continue
             leader = next((x for x in request.sequences if x.slots), None) if request.params.n > 1 else None
             if leader and self._waits_for(leader, sequence):  # it will fork a running output of the same request
                 held_rows, spare = held_rows + num_beams, spare + 2
@@ -287,7 +290,7 @@ class PagedScheduler(Scheduler):
         """Looks up the cached blocks of the tokens before `limit`. `needs_sums`: with their hidden states' sums."""
         # Without prefix caching, the hash chain starts from the request's id, so only its own sequences can match.
         root, length = request.hash_root or request.handle.to_bytes(8), len(token_ids)
-        hashes = hash_blocks(root, np.array(token_ids), extra_keys) if length >= BLOCK_SIZE else []
+        hash_blocks(hashes := list[bytes](), root, np.array(token_ids), extra_keys)
         blocks = self.blocks.find_prefix(hashes[: min(length - 1, limit) // BLOCK_SIZE], needs_sums)
         return _Prefix(length, blocks.shape[1] * BLOCK_SIZE, blocks, hashes)
 
@@ -329,6 +332,13 @@ class PagedScheduler(Scheduler):
                 start = int(self.batch.num_computed_tokens[slot])
                 self.blocks.cache_blocks(slot, self._hashes[slot], start, start + count, bool(has_sums))
 
+    def _cache_output(self, slot: int, start: int, end: int) -> None:
+        """Adds the blocks that positions [start, end) have filled to the prefix cache, for a chat's next turn."""
+        sequence = self.batch.sequences.get(slot)  # None for the slot of a control's second prompt
+        if end >= BLOCK_SIZE and sequence and (request := sequence.request).hash_root and not request.uses_beams:
+            hash_blocks(self._hashes[slot], request.hash_root, self.batch.token_ids[slot, :end], request.extra_keys)
+            self.blocks.cache_blocks(slot, self._hashes[slot], start, end, has_sums=False)
+
     def _fork_slot(self, parent: int) -> int:
         self.blocks.fork(parent, child := self.batch.fork(parent))
         return child
@@ -336,20 +346,18 @@ class PagedScheduler(Scheduler):
     def _free_slot(self, slot: int, corrupt: bool) -> None:
         """Adds the slot's full blocks to the prefix cache, and frees them and the slot."""
         batch, sequence, request = self.batch, self.batch.sequences[slot], self.batch.sequences[slot].request
-        end = batch.num_computed_tokens[slot]
-        if end >= BLOCK_SIZE and request.hash_root and not (corrupt or request.uses_beams):  # for a chat's next turn
-            hashes = hash_blocks(request.hash_root, batch.token_ids[slot, :end], request.extra_keys)
-            self.blocks.cache_blocks(slot, hashes, 0, end, has_sums=False)
+        if not corrupt:
+            self._cache_output(slot, 0, batch.num_computed_tokens[slot])
         has_siblings = sequence.finished and request.num_unfinished > 0
         keep_cached = request.hash_root is not None or has_siblings
         for row in [slot, slot + batch.aux_offset][: 1 + batch.has_aux[slot]]:
             self.blocks.remove(row, keep_cached, corrupt)
         batch.remove(slot)
 
-    def _within_quota(self, request: PreparedRequest) -> bool:
-        """Whether the quota allows this throttled request beside those that are running."""
+    def _within_quota(self, newcomers: list[PreparedRequest]) -> bool:
+        """Whether the quota allows these throttled requests beside those that are running."""
         batch, slots = self.batch, self.batch.slots
-        requests = [*(batch.sequences[slot].request for slot in slots[batch.is_throttled[slots] > 0]), request]
+        requests = [*(batch.sequences[slot].request for slot in slots[batch.is_throttled[slots] > 0]), *newcomers]
         cache_share = sum(self.bytes_needed(x, x.params.max_tokens) for x in requests) / self.bytes_total
         return self._quota.allows([x.plan.quota_weight for x in requests if x.plan], cache_share)
 
