@@ -13,9 +13,9 @@ from tiltlm_engine.base.files import atomic_write
 SAVE_SCRIPT = """
 import sys
 from pathlib import Path
-from tiltlm_engine.base.files import replacing
+from tiltlm_engine.base.files import atomic_write
 
-with replacing(Path(sys.argv[1])) as draft:
+with atomic_write(Path(sys.argv[1])) as draft:
     (temporary := draft.with_name(".tmpA1b2C3")).write_text("saved")
     print(flush=True)
     input()
