@@ -26,7 +26,7 @@ def load_backend(backend: str | None, device: torch.device, operation: str = "sa
         module = importlib.import_module(f"tiltlm_kernels.{operation}.in_{backend}")
     except ModuleNotFoundError as error:
         raise ValueError(f"backend {backend!r} needs the package {error.name}") from error
-    compiled = device.type in ("cuda", "meta")  # on the meta device, launches can be counted
+    compiled = device.type in ("cuda", "meta")  # tests use the meta device as a fake GPU
     if backend == "triton" and not compiled and not importlib.import_module("triton").knobs.runtime.interpret:
         raise ValueError(f"backend 'triton' runs on CUDA, or on {device.type} with TRITON_INTERPRET=1 set")
     return module

@@ -17,8 +17,8 @@ def _load_library(name: str) -> ctypes.CDLL | None:
 
 
 LIBRARY = _load_library("_native")  # loaded after torch, so that both use one OpenMP
-QUANTISED_ONLY = _load_library("_quantised")  # on macOS, where the other kernels would have one thread
-LISTENERS: dict[int, Callable[[Any, bytes], None]] = {}  # by thread id; each receives the calls for a `Tape`
+QUANTISED_LIBRARY = _load_library("_quantised")  # on macOS, where the other kernels would have one thread
+TAPE_RECORDERS: dict[int, Callable[[Any, bytes], None]] = {}  # by thread id; each receives the calls for a `Tape`
 OMP_PAUSE_SOFT = 1
 
 
@@ -30,10 +30,10 @@ def call(name: str, tensors: list[Any], sizes: list[int], *floats: float) -> Non
     """Calls a C kernel on a struct: the addresses, `sizes`, whether `tensors[0]` is bfloat16, threads, `floats`."""
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
     integers = [*addresses, *sizes, tensors[0].dtype == torch.bfloat16, torch.get_num_threads()]
-    function = getattr(LIBRARY or QUANTISED_ONLY, name)
+    function = getattr(LIBRARY or QUANTISED_LIBRARY, name)  # macOS builds only the quantised kernels
     function(packed := struct.pack(f"{len(integers)}q{len(floats)}d", *integers, *floats))
-    if LISTENERS and (listener := LISTENERS.get(threading.get_ident())):
-        listener(function, packed)
+    if TAPE_RECORDERS and (record := TAPE_RECORDERS.get(threading.get_ident())):
+        record(function, packed)
 
 
 def release_omp_threads() -> None:

@@ -81,7 +81,10 @@ class PagedAttention:
         return out, backward
 
     def _attend(self, q: Tensor, cache: LayerCache, params: AttentionParams) -> tuple[Tensor, Tensor | None]:
-        """Runs prefill tiles, then decodes (split-KV if few). Returns the output, and untiled drafts' log-sum-exps."""
+        """Attends prefills in query tiles, then decodes (split-KV if few). Returns the output and log-sum-exps.
+
+        The latter are kept only for the backward pass of draft tokens, which attend to the cache but do not enter it.
+        """
         (_, heads, dim), kv_heads, metadata = q.shape, cache.keys.shape[1], self._metadata
         num_decodes, draft_len, constants = metadata.num_decodes, metadata.draft_len, _constants(q, cache)
         out = q.new_empty(q.shape)
@@ -101,7 +104,7 @@ class PagedAttention:
                 SOFTCAP=params.softcap,
                 BLOCK_M=_block_m(heads // kv_heads, q.dtype, tiled=tiles is not None),
                 num_warps=8 if heavy else 4,
-                num_stages=2 if heavy else 5 if tiles is None else 3,  # half of the stages load the block table
+                num_stages=2 if heavy else 5 if tiles is None else 3,  # pipelining hides two dependent loads
                 maxnreg=255,
             )
             try:

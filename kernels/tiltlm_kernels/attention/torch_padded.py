@@ -18,7 +18,11 @@ class PaddedAttention:
     def __init__(
         self, host: AttentionMetadata, tiles: np.ndarray, window: int | None, block_size: int, device: torch.device
     ) -> None:
-        """Prepares padding, KV block ids and the mask from CPU metadata. A tile is a query's (first token, length)."""
+        """Prepares the padding indices, the KV blocks to gather and the attention mask, from metadata on the CPU.
+
+        `tiles` [R, 2] has each query's first index in the flat batch, and its length; `tokens` lists all those indices.
+        Draft tokens are not cached, and each sees at most `draft_len` of them.
+        """
         firsts, lengths = tiles.T
         offsets, context_lens = np.arange(lengths.max()), host.positions.numpy()[firsts][:, None]
         indices = firsts[:, None] + np.minimum(offsets, lengths[:, None] - 1)  # padded with the query's last token
@@ -64,7 +68,10 @@ class PaddedAttention:
         params: AttentionParams,
         update: CacheUpdate | None,
     ) -> Tensor:
-        """Returns dq, dk and dv for `tokens`, as one float32 [tokens, all heads, D]. It recomputes the softmax."""
+        """Returns dq, dk and dv as one float32 [tokens, all heads, D], recomputing the softmax.
+
+        With `update`, it also takes PPLM's gradient step on the cached K and V, within PPLM's window of positions.
+        """
         keys, values = (x.float() for x in self._keys_and_values(k, v, cache))
         (num_rows, width), kv_heads = self._indices.shape, k.shape[1]
         is_valid = torch.zeros(num_rows * width, device=q.device).index_fill_(0, self._valid, 1)
@@ -78,7 +85,7 @@ class PaddedAttention:
         dq = (score_grads @ keys * params.scale).view(num_rows, -1, width, q.shape[2])
         dk, dv = score_grads[..., -width:].mT @ queries, probs[..., -width:].mT @ grad
         if update and cache and self._blocks is not None:
-            mask = self._update_mask(update)
+            mask = self._update_mask(update)  # by cached position; the last score below is the query's own key
             key_grads, value_grads = (score_grads[..., :-1] * mask).mT @ queries, (probs[..., :-1] * mask).mT @ grad
             self._update_cache(cache, update, key_grads, value_grads)
         return self._unpad(torch.cat([dq, dk, dv], 1))

@@ -35,9 +35,9 @@ def attention_backward_kernel(
     scale: tensor,
     window: tensor,
     grads: tensor,  # receives dq, dk and dv, in qkv's shape
-    settings: tensor,  # this and the next two are None without a `CacheUpdate`
-    norms: tensor,
-    squares: tensor,  # [T, KV_HEADS + 1]: receives each head's part of the squared norm, and the norm's floor
+    settings: tensor,  # [T, NUM_SETTINGS]: PPLM's step and window; this and the next two are None without an update
+    norms: tensor,  # [rows]: the gradient's norm in PPLM's previous iteration
+    squares: tensor,  # [T, KV_HEADS + 1]: receives each head's part of the squared norm, and its lower bound
     GROUP_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -90,7 +90,8 @@ def attention_backward_kernel(
     if settings is not None:
         tl.store(squares + token * (KV_HEADS + 1) + kv_head, tl.maximum(tl.sum(square), 0.0))
         if kv_head == 0:  # copied now, since the update overwrites `norms` while its other programs run
-            floor = tl.load(norms + row) * tl.load(settings + token * NUM_SETTINGS + 2)
+            keeps_max_norm = tl.load(settings + token * NUM_SETTINGS + 2)  # 1 if the norm may not fall, else 0
+            floor = tl.load(norms + row) * keeps_max_norm
             tl.store(squares + token * (KV_HEADS + 1) + KV_HEADS, floor)
 
 

@@ -16,7 +16,7 @@ BLOCK_WORDS = 18  # of 32 bits: a block of quantised inputs, with its scale and 
 
 def linear(x: Tensor, weight: QuantisedWeight, bias: Tensor | None, gelu: bool, out_f32: bool) -> Tensor:
     """Returns x @ weight.T + bias. Outside C, the weight is dequantised a few PANELs of rows at a time."""
-    in_c = native.supports(x) or (native.QUANTISED_ONLY is not None and x.is_cpu and x.dtype != torch.float16)
+    in_c = native.supports(x) or (native.QUANTISED_LIBRARY is not None and x.is_cpu and x.dtype != torch.float16)
     if in_c and not weight.transposed:
         return native_linear(x, weight, bias, gelu, out_f32)
     inputs, stored = x.float(), weight.T if weight.transposed else weight
@@ -35,7 +35,7 @@ def linear(x: Tensor, weight: QuantisedWeight, bias: Tensor | None, gelu: bool, 
 @functools.cache
 def supported_isas() -> list[str]:
     """Returns the instruction sets that the C matmul can use on this CPU, the best last."""
-    library = native.LIBRARY or native.QUANTISED_ONLY
+    library = native.LIBRARY or native.QUANTISED_LIBRARY
     return [name for bit, name in enumerate(ISAS) if library and library.supported_isas() >> bit & 1]
 
 

@@ -35,7 +35,10 @@ def num_mask_words(vocab: int) -> int:
 
 
 def as_bias_rows(bias: Tensor | BiasRows | None, logits: Tensor) -> BiasRows:
-    """Validates a bias against its logits, and converts it to the contiguous `BiasRows` that the backends take."""
+    """Validates a bias against its logits, and converts it to the contiguous `BiasRows` that the backends take.
+
+    Each batch row adds a few terms: scaled rows of `table`. A `once` term gives no boost to `used` tokens.
+    """
     (batch, vocab), device = logits.shape, logits.device
     if not isinstance(bias, BiasRows):  # a dense bias becomes the table, with one reference of scale 1 for each row
         if bias is not None and bias.shape not in ((vocab,), (batch, vocab)):
@@ -50,11 +53,11 @@ def as_bias_rows(bias: Tensor | BiasRows | None, logits: Tensor) -> BiasRows:
             rows,
             scale=torch.ones(shape, device=device),
             once=torch.zeros(shape, dtype=torch.bool, device=device),
-            used=torch.empty(batch, num_mask_words(vocab), dtype=torch.int32, device=device),  # unread without `once`
+            used=torch.empty(batch, num_mask_words(vocab), dtype=torch.int32, device=device),
         )
 
-    by_slot, mask = (batch, bias.rows.shape[-1]), (batch, num_mask_words(vocab))
-    shapes = {"table": (len(bias.table), vocab), "rows": by_slot, "scale": by_slot, "once": by_slot, "used": mask}
+    per_term, mask = (batch, bias.rows.shape[-1]), (batch, num_mask_words(vocab))
+    shapes = {"table": (len(bias.table), vocab), "rows": per_term, "scale": per_term, "once": per_term, "used": mask}
     shapes |= {} if bias.allowed is None else {"allowed": mask}
     for name, expected in shapes.items():
         tensor = getattr(bias, name)

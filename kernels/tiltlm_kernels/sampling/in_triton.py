@@ -32,9 +32,10 @@ def sample_pair(
 def _pack_inputs(
     clean: Tensor, steered: Tensor, gm_scale: Tensor | None, bias: BiasRows, sampling: SamplingTensors
 ) -> Inputs:
-    """Flattens the kernels' arguments into one tuple. Without an `allowed` mask, `used` is an unread stand-in."""
+    """Flattens the logits, PPLM's geometric-mean weight, the logit bias and the sampling parameters into one tuple."""
     logits = (clean, clean.stride(0), steered, steered.stride(0), None if gm_scale is None else _aligned(gm_scale))
-    allowed, masked = (bias.used, 0) if bias.allowed is None else (bias.allowed, 16)  # not 1, which would recompile
+    # Without a mask, any bitmask stands in unread. True is 16, since Triton would compile another kernel for a 1.
+    allowed, masked = (bias.used, 0) if bias.allowed is None else (bias.allowed, 16)
     by_row = map(_aligned, (bias.rows, bias.scale, bias.once, bias.used, allowed, *sampling))
     return Inputs._make((clean.shape[1], *logits, bias.table, bias.table.stride(0), *by_row, masked))
 
@@ -45,7 +46,10 @@ def _aligned(tensor: Tensor) -> Tensor:
 
 
 def _launch(inputs: Inputs, uniform: Tensor, valence: ValenceArgs | None) -> Tensor:
-    """Runs the four kernels, and returns one token id for each uniform."""
+    """Runs the four kernels, and returns one token id for each uniform.
+
+    With `valence`, a row has two distributions, the model's and PPLM's, and a sentiment lexicon picks a draw.
+    """
     num_dists, rows, tiles = uniform.numel(), len(uniform), cdiv(inputs.vocab, TILE.value)
     sampled = uniform.new_empty(uniform.shape, dtype=torch.int64)
     if not rows:
@@ -67,8 +71,14 @@ def _launch(inputs: Inputs, uniform: Tensor, valence: ValenceArgs | None) -> Ten
         kept_mass=buffer(tiles),
     )
     # Every kernel must compute the very scores that the scan saw, so none may contract a multiply and an add.
-    options: dict[str, Any] = {"PAIR": valence is not None, "enable_fp_fusion": False, "num_warps": 16, "maxnreg": 128}
-    shared = uniform, inputs, workspace, inputs.rows.shape[1]
+    options: dict[str, Any] = {
+        "PPLM_PAIR": valence is not None,
+        "enable_fp_fusion": False,
+        "num_warps": 16,
+        "maxnreg": 128,
+    }
+    num_terms = inputs.rows.shape[1]  # logit biases in each row
+    shared = uniform, inputs, workspace, num_terms  # `launch` takes its device from the first
     launch(scan_kernel, (rows, tiles), *shared, **options)
     options |= {"TILES": next_power_of_2(tiles), "num_stages": 1}
     histogram_grid = rows, min(tiles, cdiv(HISTOGRAM_PROGRAMS, rows))

@@ -27,15 +27,15 @@ def _unpack_bits(mask: Tensor, vocab: int) -> Tensor:
 
 
 def add_terms_on_cpu_(scores: Tensor, logits: Tensor, bias: BiasRows) -> None:
-    """Adds the bias terms one at a time, with no large temporary. It reads their rows and scales on the host."""
-    filled = (bias.rows >= 0) & (bias.scale != 0)  # [B, S]
-    for rows, scales in zip(bias.rows.where(filled, -1).T.tolist(), bias.scale.T.tolist(), strict=True):
+    """Adds the bias terms one at a time to `scores`, a copy of `logits`, so that no large temporary is needed."""
+    is_active = (bias.rows >= 0) & (bias.scale != 0)  # [B, terms]
+    for rows, scales in zip(bias.rows.where(is_active, -1).T.tolist(), bias.scale.T.tolist(), strict=True):
         terms = list(zip(rows, scales, strict=True))
         for target, (row, scale) in [(scores, terms[0])] if len(set(terms)) == 1 else zip(scores, terms, strict=True):
             if row >= 0:
                 target.add_(bias.table[row], alpha=scale)
-    if (bias.once & filled).any():
-        _rescore_used(scores, logits, bias, filled)
+    if (bias.once & is_active).any():  # a `once` term does not boost tokens that have already been generated
+        _rescore_used(scores, logits, bias, is_active)
 
 
 def add_terms_without_sync_(scores: Tensor, logits: Tensor, bias: BiasRows) -> None:
@@ -47,7 +47,7 @@ def add_terms_without_sync_(scores: Tensor, logits: Tensor, bias: BiasRows) -> N
         scores += term.masked_fill_((rows[:, None] < 0) | (scale == 0) | (once & used & (term > 0)), 0)
 
 
-def _rescore_used(scores: Tensor, logits: Tensor, bias: BiasRows, filled: Tensor) -> None:
+def _rescore_used(scores: Tensor, logits: Tensor, bias: BiasRows, is_active: Tensor) -> None:
     """Recomputes the few already generated (`used`) tokens' scores, without the boost of biases marked `once`."""
     row, word = bias.used.nonzero(as_tuple=True)
     bits = torch.arange(MASK_BITS, dtype=torch.int32, device=row.device)
@@ -55,8 +55,8 @@ def _rescore_used(scores: Tensor, logits: Tensor, bias: BiasRows, filled: Tensor
     row, token = row[entry], (word[entry] * MASK_BITS + bit)
     in_vocab = token < logits.shape[1]
     row, token = row[in_vocab], token[in_vocab]
-    terms = bias.scale[row] * bias.table[bias.rows[row].clamp(min=0), token[:, None]]  # [used tokens, S]
-    terms = torch.where(bias.once[row], terms.clamp(max=0), terms).where(filled[row], 0)
+    terms = bias.scale[row] * bias.table[bias.rows[row].clamp(min=0), token[:, None]]  # [used tokens, terms]
+    terms = torch.where(bias.once[row], terms.clamp(max=0), terms).where(is_active[row], 0)
     scores[row, token] = logits[row, token] + terms.sum(1)
 
 

@@ -32,7 +32,7 @@ class Inputs(NamedTuple):
 
 
 class Workspace(NamedTuple):
-    """Buffers between the kernels. A `dist` is one distribution: a row has one, or two in `sample_pair`."""
+    """Buffers between the kernels. A `dist_id` is one distribution: a row has one, or two in `sample_pair`."""
 
     group_max: Any  # [dists, tiles * TILE / GROUP]
     best_groups: Any  # [dists, SMALL_K]; scratch of `sample_kernel`

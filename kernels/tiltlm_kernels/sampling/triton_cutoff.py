@@ -123,8 +123,9 @@ def _masses_above(shortlist: tl.tuple, cutoff: tensor, min_p: tensor, TILES: tl.
 
 @triton.jit
 def _load_shortlist(shortlist: tl.tuple, start: tensor, TILES: tl.constexpr) -> tuple[tensor, tensor, tensor]:
-    """Returns a block of each tile's shortlist: scores, sort keys (with the index in place of the id) and mask."""
+    """Loads the next block of each vocabulary tile's candidate scores. Returns them, their sort keys and a mask."""
+    scores_ptr, lengths = shortlist[0], shortlist[1]
     offsets = start + tl.arange(0, SHORTLIST_BLOCK // TILES)[None, :]
-    indices, valid = tl.arange(0, TILES)[:, None] * TILE + offsets, offsets < shortlist[1][:, None]
-    scores = tl.load(shortlist[0] + indices, mask=valid, other=NEG_INF)
-    return scores, sort_keys(scores, indices), valid
+    indices, valid = tl.arange(0, TILES)[:, None] * TILE + offsets, offsets < lengths[:, None]
+    scores = tl.load(scores_ptr + indices, mask=valid, other=NEG_INF)
+    return scores, sort_keys(scores, indices), valid  # a tie is broken by position, which is in token order

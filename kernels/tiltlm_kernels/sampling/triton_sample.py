@@ -18,12 +18,12 @@ def sample_kernel(
     uniforms: tensor,
     sampled: tensor,
     valence_args: ValenceArgs,
-    PAIR: tl.constexpr,
+    PPLM_PAIR: tl.constexpr,
     TILES: tl.constexpr,  # the number of tiles, rounded up to a power of two
 ) -> None:
-    """Samples one row's token. With PAIR it draws a clean and a steered one, and chooses by valence (sentiment)."""
+    """Samples one row's token. With PPLM_PAIR it draws a clean and a steered one, and picks by their sentiment."""
     row = tl.program_id(0).to(tl.int64)
-    if PAIR:
+    if PPLM_PAIR:
         plain = _sample_dist(inputs, workspace, (num_terms, row, 2 * row), uniforms, False, TILES)
         fused = _sample_dist(inputs, workspace, (num_terms, row, 2 * row + 1), uniforms, True, TILES)
         tl.store(sampled + 2 * row, plain)
@@ -42,9 +42,9 @@ def _sample_dist(
     inputs: Inputs, workspace: Workspace, index: tl.tuple, uniforms: tensor, FUSED: tl.constexpr, TILES: tl.constexpr
 ) -> tensor:
     """Samples a token from the clean logits, or if FUSED from their mix with the steered ones, by top-k's size."""
-    _, row, dist = index  # the number of logit biases, the batch row, and the distribution's row in the workspace
+    _, row, dist_id = index  # the number of logit biases, the batch row, and the distribution's row in the workspace
     top_k = row_params(inputs, row)[1]
-    uniform = tl.load(uniforms + dist)
+    uniform = tl.load(uniforms + dist_id)
     if (top_k > 0) & (top_k <= SMALL_K):
         token = _sample_small_top_k(inputs, workspace, index, uniform, FUSED, TILES)
     else:
@@ -57,15 +57,15 @@ def _sample_small_top_k(
     inputs: Inputs, workspace: Workspace, index: tl.tuple, uniform: tensor, FUSED: tl.constexpr, TILES: tl.constexpr
 ) -> tensor:
     """Samples from the k groups with the best maxima, which must hold the k best tokens."""
-    num_terms, row, dist = index
+    num_terms, row, dist_id = index
     temperature, top_k, top_p = row_params(inputs, row)
     groups, count = tl.arange(0, TILES * (TILE // GROUP)), tl.cdiv(inputs.vocab, TILE) * (TILE // GROUP)
-    group_max = tl.load(workspace.group_max + dist * count + groups, mask=groups < count, other=NEG_INF)
+    group_max = tl.load(workspace.group_max + dist_id * count + groups, mask=groups < count, other=NEG_INF)
     keys = sort_keys(group_max, groups)
     chosen = (keys >= top_k_cutoff(keys, top_k)).to(tl.int32)
 
     # Compacts the chosen groups in ascending order, through memory.
-    best_groups = workspace.best_groups + dist * SMALL_K
+    best_groups = workspace.best_groups + dist_id * SMALL_K
     tl.store(best_groups + tl.cumsum(chosen, 0) - 1, groups, mask=chosen != 0)
     tl.debug_barrier()
     ranks = tl.arange(0, SMALL_K)
@@ -87,14 +87,14 @@ def _sample_by_tiles(
     inputs: Inputs, workspace: Workspace, index: tl.tuple, uniform: tensor, FUSED: tl.constexpr, TILES: tl.constexpr
 ) -> tensor:
     """Samples without a small top-k: picks a tile by its mass after truncation, and then a token within that tile."""
-    num_terms, row, dist = index
+    num_terms, row, dist_id = index
     temperature, top_k, top_p = row_params(inputs, row)
-    row_max, bin_scale, masses = row_stats(inputs, workspace, row, dist, TILES)
+    row_max, bin_scale, masses = row_stats(inputs, workspace, row, dist_id, TILES)
     tiles, count, cutoff = tl.arange(0, TILES), tl.cdiv(inputs.vocab, TILE), tl.zeros((), tl.int64)
     if needs_shortlist(inputs, row):  # the exact cutoff is among the tokens that an earlier kernel listed
-        counts = tl.load(workspace.shortlist_len + dist * count + tiles, mask=tiles < count, other=0)
-        kept_mass = tl.load(workspace.kept_mass + dist * count + tiles, mask=tiles < count, other=0.0)
-        shortlist = workspace.shortlist + dist * count * TILE, counts, row_max, temperature
+        counts = tl.load(workspace.shortlist_len + dist_id * count + tiles, mask=tiles < count, other=0)
+        kept_mass = tl.load(workspace.kept_mass + dist_id * count + tiles, mask=tiles < count, other=0.0)
+        shortlist = workspace.shortlist + dist_id * count * TILE, counts, row_max, temperature
         min_p = tl.load(inputs.min_p + row)
         cutoff, masses = shortlist_cutoff(shortlist, top_k, top_p, min_p, tl.sum(masses), tl.sum(kept_mass), TILES)
         masses += kept_mass
@@ -104,6 +104,8 @@ def _sample_by_tiles(
     scores = load_tile_scores(inputs, num_terms, row, tile, FUSED)
     weights = apply_min_p(exp_weights(scores, row_max, temperature), inputs, row)
     if needs_shortlist(inputs, row):
-        kept, listed, indices = partition_tile(scores, row_max, bin_scale, tl.load(workspace.cutoff_bin + dist), top_k)
+        kept, listed, indices = partition_tile(
+            scores, row_max, bin_scale, tl.load(workspace.cutoff_bin + dist_id), top_k
+        )
         weights = tl.where(kept | (listed & (sort_keys(scores, tile * TILE + indices) >= cutoff)), weights, 0.0)
     return inverse_cdf(weights, tile * TILE + tl.arange(0, TILE), target - tl.sum(tl.where(tiles < tile, masses, 0.0)))

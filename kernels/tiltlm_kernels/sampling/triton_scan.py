@@ -14,14 +14,16 @@ MASS_UNIT = tl.constexpr(float(1 << 40))  # the best token's mass, in fixed poin
 
 
 @triton.jit(do_not_specialize=["num_terms"])
-def scan_kernel(inputs: Inputs, workspace: Workspace, num_terms: tensor, PAIR: tl.constexpr) -> None:
+def scan_kernel(inputs: Inputs, workspace: Workspace, num_terms: tensor, PPLM_PAIR: tl.constexpr) -> None:
     """Scores one tile of one row, and stores its statistics. This is the only pass that every logit takes."""
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    clean, fused = load_scores(inputs, num_terms, row, tile_groups(tile), PAIR)
-    dist = row * (2 if PAIR else 1)  # with PAIR a row has two distributions: clean, and fused with the steered logits
-    _store_tile_stats(clean, workspace, dist, row_params(inputs, row))
-    if PAIR:
-        _store_tile_stats(fused, workspace, dist + 1, row_params(inputs, row))
+    clean, fused = load_scores(inputs, num_terms, row, tile_groups(tile), PPLM_PAIR)
+    dist_id = row * (
+        2 if PPLM_PAIR else 1
+    )  # with PPLM_PAIR a row has two distributions: clean, and fused with the steered logits
+    _store_tile_stats(clean, workspace, dist_id, row_params(inputs, row))
+    if PPLM_PAIR:
+        _store_tile_stats(fused, workspace, dist_id + 1, row_params(inputs, row))
 
 
 @triton.jit
@@ -36,10 +38,14 @@ def needs_histogram(top_k: tensor, top_p: tensor) -> tensor:
 
 
 @triton.jit
-def _store_tile_stats(scores: tensor, workspace: Workspace, dist: tensor, params: tl.tuple) -> None:
-    """Stores the group maxima for a small top-k, and otherwise the tile's maximum, least group maximum and mass."""
+def _store_tile_stats(scores: tensor, workspace: Workspace, dist_id: tensor, params: tl.tuple) -> None:
+    """Stores one tile's statistics in the workspace's row for this distribution.
+
+    A small top-k needs only each group's maximum. Otherwise they are the tile's maximum, its probability mass, and its
+    smallest group maximum, which sets how far down the top-k histogram reaches.
+    """
     temperature, top_k, top_p = params
-    group_max, index = tl.max(scores, 1), dist * tl.num_programs(1) + tl.program_id(1)
+    group_max, index = tl.max(scores, 1), dist_id * tl.num_programs(1) + tl.program_id(1)
     if (top_k > 0) & (top_k <= SMALL_K):
         tl.store(workspace.group_max + index * (TILE // GROUP) + tl.arange(0, TILE // GROUP), group_max)
     else:
@@ -48,47 +54,48 @@ def _store_tile_stats(scores: tensor, workspace: Workspace, dist: tensor, params
         tl.store(workspace.tile_min + index, tl.min(tl.where(group_max > NEG_INF, group_max, FLOAT_MAX)))
         tl.store(workspace.tile_mass + index, tl.sum(exp_weights(scores, tile_max, temperature)))
         if needs_histogram(top_k, top_p) & (tl.program_id(1) == 0):
-            tl.store(workspace.histogram + dist * BINS + tl.arange(0, BINS), 0)
+            tl.store(workspace.histogram + dist_id * BINS + tl.arange(0, BINS), 0)
 
 
 @triton.jit(do_not_specialize=["num_terms"])
 def histogram_kernel(
-    inputs: Inputs, workspace: Workspace, num_terms: tensor, PAIR: tl.constexpr, TILES: tl.constexpr
+    inputs: Inputs, workspace: Workspace, num_terms: tensor, PPLM_PAIR: tl.constexpr, TILES: tl.constexpr
 ) -> None:
     """Builds a row's histogram of scores, to bracket its cutoff: of token counts for top-k, and of mass for top-p."""
     row = tl.program_id(0).to(tl.int64)
     temperature, top_k, top_p = row_params(inputs, row)
     if needs_histogram(top_k, top_p):
-        for fused in tl.static_range(2 if PAIR else 1):
-            dist = row * (2 if PAIR else 1) + fused
-            row_max, bin_scale, _ = row_stats(inputs, workspace, row, dist, TILES)
+        for fused in tl.static_range(2 if PPLM_PAIR else 1):  # the model's distribution, then its fusion with PPLM's
+            dist_id = row * (2 if PPLM_PAIR else 1) + fused
+            row_max, bin_scale, _ = row_stats(inputs, workspace, row, dist_id, TILES)
             for tile in range(tl.program_id(1), tl.cdiv(inputs.vocab, TILE), tl.num_programs(1)):
                 scores = load_tile_scores(inputs, num_terms, row, tile, fused == 1)
                 bins = _bin_indices(scores, row_max, bin_scale)
                 amounts = tl.where(top_k > 0, 1, (exp_weights(scores, row_max, temperature) * MASS_UNIT).to(tl.int64))
                 # Most of a row lies in the last bin, which is not counted: it holds the cutoff if no other does.
-                tl.atomic_add(workspace.histogram + dist * BINS + bins, amounts, mask=bins < BINS - 1, sem="relaxed")
+                tl.atomic_add(workspace.histogram + dist_id * BINS + bins, amounts, mask=bins < BINS - 1, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["num_terms"])
 def shortlist_kernel(
-    inputs: Inputs, workspace: Workspace, num_terms: tensor, PAIR: tl.constexpr, TILES: tl.constexpr
+    inputs: Inputs, workspace: Workspace, num_terms: tensor, PPLM_PAIR: tl.constexpr, TILES: tl.constexpr
 ) -> None:
     """Finds the cutoff's bin, lists the scores that may be the cutoff, and sums the mass of better ones."""
     row, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(inputs.vocab, TILE)
     temperature, top_k, top_p = row_params(inputs, row)
     if needs_shortlist(inputs, row):
-        for fused in tl.static_range(2 if PAIR else 1):
-            dist = row * (2 if PAIR else 1) + fused
-            row_max, bin_scale, masses = row_stats(inputs, workspace, row, dist, TILES)
+        for fused in tl.static_range(2 if PPLM_PAIR else 1):  # the model's distribution, then its fusion with PPLM's
+            dist_id = row * (2 if PPLM_PAIR else 1) + fused
+            row_max, bin_scale, masses = row_stats(inputs, workspace, row, dist_id, TILES)
+            # The histogram counts tokens for top-k, and mass in fixed point for top-p.
             target = tl.where(top_k > 0, top_k.to(tl.int64), (top_p * tl.sum(masses) * MASS_UNIT).to(tl.int64))
-            reached = tl.cumsum(tl.load(workspace.histogram + dist * BINS + tl.arange(0, BINS)), 0) >= target
+            reached = tl.cumsum(tl.load(workspace.histogram + dist_id * BINS + tl.arange(0, BINS)), 0) >= target
             first_reached = tl.min(tl.where(reached, tl.arange(0, BINS), BINS - 1))
             cutoff_bin = tl.where(needs_histogram(top_k, top_p), first_reached, BINS)
             if tl.program_id(1) == 0:
-                tl.store(workspace.cutoff_bin + dist, cutoff_bin)
+                tl.store(workspace.cutoff_bin + dist_id, cutoff_bin)
             for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
-                scores, index = load_tile_scores(inputs, num_terms, row, tile, fused == 1), dist * tiles + tile
+                scores, index = load_tile_scores(inputs, num_terms, row, tile, fused == 1), dist_id * tiles + tile
                 kept, listed, indices = partition_tile(scores, row_max, bin_scale, cutoff_bin, top_k)
                 tl.store(workspace.shortlist + index * TILE + indices, scores, mask=listed)
                 tl.store(workspace.shortlist_len + index, tl.sum(listed.to(tl.int32)))
@@ -106,16 +113,16 @@ def needs_shortlist(inputs: Inputs, row: tensor) -> tensor:
 
 @triton.jit
 def row_stats(
-    inputs: Inputs, workspace: Workspace, row: tensor, dist: tensor, TILES: tl.constexpr
+    inputs: Inputs, workspace: Workspace, row: tensor, dist_id: tensor, TILES: tl.constexpr
 ) -> tuple[tensor, tensor, tensor]:
-    """Returns a distribution's maximum score, its bins for each unit of score, and each tile's mass."""
+    """Returns a distribution's maximum score, the scale from score to histogram bin, and each tile's mass."""
     temperature, top_k, top_p = row_params(inputs, row)
     tiles, count = tl.arange(0, TILES), tl.cdiv(inputs.vocab, TILE)
-    tile_max = tl.load(workspace.tile_max + dist * count + tiles, mask=tiles < count, other=NEG_INF)
-    lowest = tl.min(tl.load(workspace.tile_min + dist * count + tiles, mask=tiles < count, other=FLOAT_MAX))
-    masses = tl.load(workspace.tile_mass + dist * count + tiles, mask=tiles < count, other=0.0)
+    tile_max = tl.load(workspace.tile_max + dist_id * count + tiles, mask=tiles < count, other=NEG_INF)
+    lowest = tl.min(tl.load(workspace.tile_min + dist_id * count + tiles, mask=tiles < count, other=FLOAT_MAX))
+    masses = tl.load(workspace.tile_mass + dist_id * count + tiles, mask=tiles < count, other=0.0)
     row_max = tl.maximum(tl.max(tile_max), -FLOAT_MAX)
-    # The bins reach as deep as the cutoff is likely to lie. All deeper tokens together weigh less than 1 - p.
+    # The histogram spans the scores where the cutoff may lie: all tokens below `depth` together weigh less than 1 - p.
     depth = temperature * tl.log(inputs.vocab / tl.maximum(1 - top_p, 1e-8))
     span = tl.minimum(tl.maximum(tl.where(top_k > 0, row_max - lowest, depth), 1e-30), 1e36)
     return row_max, (BINS - 2) / span, masses * exp_weights(tile_max, row_max, temperature)
@@ -123,8 +130,9 @@ def row_stats(
 
 @triton.jit
 def load_tile_scores(inputs: Inputs, num_terms: tensor, row: tensor, tile: tensor, FUSED: tl.constexpr) -> tensor:
-    """Returns one tile's biased logits [TILE]: the clean ones, or if FUSED their mix with the steered ones."""
-    return tl.reshape(load_scores(inputs, num_terms, row, tile_groups(tile), FUSED)[1], (TILE,))
+    """Returns one tile's biased logits [TILE]: the model's, or if FUSED their weighted mean with PPLM's."""
+    _, scores = load_scores(inputs, num_terms, row, tile_groups(tile), FUSED)
+    return tl.reshape(scores, (TILE,))
 
 
 @triton.jit

@@ -26,16 +26,16 @@ def row_params(inputs: Inputs, row: tensor) -> tuple[tensor, tensor, tensor]:
 
 @triton.jit
 def load_scores(
-    inputs: Inputs, num_terms: tensor, row: tensor, groups: tensor, PAIR: tl.constexpr
+    inputs: Inputs, num_terms: tensor, row: tensor, groups: tensor, PPLM_PAIR: tl.constexpr
 ) -> tuple[tensor, tensor]:
-    """Returns biased logits [groups, GROUP], and with PAIR their PPLM mix with the steered ones (else themselves)."""
+    """Returns biased logits [groups, GROUP], and their mix with PPLM's steered ones (without those, themselves)."""
     ids = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     in_vocab = ids < inputs.vocab  # the other ids score -inf
     logits = tl.load(inputs.clean + row * inputs.clean_stride + ids, mask=in_vocab)  # in flight during the bias loads
     bias = _load_bias(inputs, num_terms, row, groups, ids, in_vocab)
     clean = _add_bias(logits, in_vocab, bias)
     fused = clean
-    if PAIR:
+    if PPLM_PAIR:
         # Kept multiplied by the temperature, which sampling divides out again. A weight of 0 drops even -inf.
         steered = _add_bias(tl.load(inputs.steered + row * inputs.steered_stride + ids, mask=in_vocab), in_vocab, bias)
         steered_weight = tl.load(inputs.gm_scale + row)

@@ -29,11 +29,11 @@ class Tape(TorchDispatchMode):
     def record(self, function: Callable[[], list[Tensor]]) -> list[Tensor]:
         """Runs `function` and records its operations. It must be idempotent."""
         try:
-            native.LISTENERS[threading.get_ident()] = lambda kernel, args: self._steps.append((kernel, args))
+            native.TAPE_RECORDERS[threading.get_ident()] = lambda kernel, args: self._steps.append((kernel, args))
             with self:
                 results = function()
         finally:
-            native.LISTENERS.pop(threading.get_ident(), None)
+            native.TAPE_RECORDERS.pop(threading.get_ident(), None)
         self._keep_alive.append(self._steps)
         runs = itertools.groupby(self._steps, callable)
         self._steps = [step for is_torch, run in runs for step in (run if is_torch else [_fuse_c_calls(list(run))])]
