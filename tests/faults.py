@@ -61,7 +61,7 @@ def check_blocks(engine):
     holders = Counter(tables[tables > 0].tolist())
     live_slots = {*batch.sequences, *(slot + batch.aux_offset for slot in batch.sequences if batch.has_aux[slot])}
     assert set(tables.nonzero()[2].tolist()) <= live_slots
-    assert all(holders[block] == 1 for block in tables[1:][tables[1:] > 0].tolist())  # extra blocks are never shared
+    assert all(holders[block] == 1 for block in tables[1:][tables[1:] > 0].tolist())  # scratch blocks are never shared
     assert pool.ref_counts == [holders[block] for block in range(pool.size + 1)]
     assert sorted([*holders, *pool._empty, *pool._evictable]) == list(range(1, pool.size + 1))
     assert {block: key for key, block in pool.cached.items()} == pool._key_of

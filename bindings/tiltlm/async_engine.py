@@ -210,7 +210,7 @@ class DecodeThread:
     def _run(self) -> None:
         """The thread's loop: steps the engine until it is stopped or crashes, then fails every open stream."""
         try:
-            while self._run_commands():
+            while self._run_queued_calls():
                 chunks = self.engine.step()
                 self.stats = self.engine.stats()
                 self._dispatch([(stream, chunk) for chunk in chunks if (stream := self._streams.get(chunk.handle))])
@@ -223,7 +223,7 @@ class DecodeThread:
             self.failure, pending = failure, set(self._streams.values())
         self._dispatch([(stream, RequestError(None, failure.message, failure.code)) for stream in pending])
 
-    def _run_commands(self) -> bool:
+    def _run_queued_calls(self) -> bool:
         """Runs queued commands, blocking for more while the engine is idle. Returns False on the stop command."""
         while not (self._commands.empty() and self.engine.has_work):
             if (command := self._commands.get()) is None:

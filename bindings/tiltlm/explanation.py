@@ -12,7 +12,7 @@ from tiltlm_engine.controls.builtin import PPLM, Control
 from tiltlm_engine.outputs import Chunk
 from tiltlm_engine.requests.request import Request, effective_add_bos
 
-UNSTEERED, TOGETHER = "unsteered", "together"
+UNSTEERED, ALL_CONTROLS = "unsteered", "together"
 
 
 def explain_next_token(engine: Engine, request: Request, temperature: float, top: int) -> dict[str, Any]:
@@ -23,7 +23,7 @@ def explain_next_token(engine: Engine, request: Request, temperature: float, top
         name: replace(base, controls=[control]) for name, control in _name_controls(request.controls).items()
     }
     if len(request.controls) > 1:
-        conditions[TOGETHER] = replace(base, controls=request.controls)
+        conditions[ALL_CONTROLS] = replace(base, controls=request.controls)
     by_condition = dict(zip(conditions, _next_token_logprobs(engine, list(conditions.values())), strict=True))
     chosen = {token for logprobs in by_condition.values() for token in list(logprobs)[:top]}
     ranks = {token: rank for rank, token in enumerate(by_condition[UNSTEERED])}
@@ -39,13 +39,14 @@ def explain_next_token(engine: Engine, request: Request, temperature: float, top
 
 
 def plot(report: Mapping[str, Any], path: Path) -> None:
-    """Plots the tokens' logprobs with a line for each condition, and saves the figure."""
+    """Saves a plot of the tokens' logprobs, a line for each condition. It compares single controls, not their mix."""
     from matplotlib.figure import Figure
 
     tokens = report["tokens"]
     figure = Figure(figsize=(max(3 + 0.3 * len(tokens), 6), 4), layout="constrained")
     axes = figure.subplots()
-    for i, name in enumerate(name for name in report["conditions"] if name != TOGETHER):
+    # Condition 0 is unsteered (black), 1 the same at another temperature (faint), and the rest one control each.
+    for i, name in enumerate(name for name in report["conditions"] if name != ALL_CONTROLS):
         values = [token["logprobs"][name] for token in tokens]
         style = ["k.-", "k.--"][i] if i < 2 else "osD^v"[(i - 2) % 5] + ":"
         axes.plot([math.nan if x is None else x for x in values], style, label=name, alpha=0.45 if i == 1 else 1)
@@ -63,7 +64,8 @@ def _name_controls(controls: Sequence[Control]) -> dict[str, Control]:
     """Returns the controls by display name, numbered where several have the same type."""
     names = [type(control).__name__ for control in controls]
     for index, control in enumerate(controls):
-        if isinstance(control, PPLM) and control.threshold:  # it acts on the sampled token, so logprobs miss it
+        # PPLM's threshold may swap the sampled token for an unsteered one, which the logprobs do not show.
+        if isinstance(control, PPLM) and control.threshold:
             names[index] += " before its threshold"
     return {name + f" {i + 1}" * (names.count(name) > 1): controls[i] for i, name in enumerate(names)}
 

@@ -13,8 +13,8 @@ def escape_unprintable(text: str) -> str:
 
 
 def save_figure(figure: Any, path: Path) -> None:
-    with atomic_write(path) as draft:
-        figure.savefig(draft, dpi=110, format=path.suffix[1:].lower())
+    with atomic_write(path) as temp_path:
+        figure.savefig(temp_path, dpi=110, format=path.suffix[1:].lower())
 
 
 def is_figure(path: Path) -> bool:

@@ -69,7 +69,7 @@ class Core:
         else:
             self.runner = TransformersRunner(model, config, self.vocabulary.size)
         identity = self.runner.identity(self.name)
-        self.assets = Assets(self.vocabulary, config.allow_paths, identity, takes_heads=bool(self.runner.model))
+        self.assets = Assets(self.vocabulary, config.allow_paths, identity, is_native=bool(self.runner.model))
         num_embeddings = model.get_input_embeddings().weight.shape[0]
         self._preprocessor = Preprocessor(self.assets, self.generation, self.positions, num_embeddings, config)
         tokenizer.encode("a")  # it initialises itself on first use, which is not thread-safe
@@ -87,7 +87,8 @@ class Core:
     @_locked
     def step(self) -> None:
         """Schedules, runs the model, samples, and processes the outputs."""
-        if self._recovery.suspects and self._recovery.next_suspects(self.batch):
+        # After a step raises, its requests rerun in halves to find the faulty one. Each half starts on an empty batch.
+        if self._recovery.retry_groups and self._recovery.advance_bisection(self.batch):
             self._restart()
         runner, sampler, sampled, failures = self.runner, self.sampler, None, None
         schedule = self.scheduler.schedule()
@@ -108,7 +109,8 @@ class Core:
                     sampled = sampler.sample(groups)
                     self.on_phase_end("draw")
         except Exception as error:
-            failures = self._recovery.blame(error, self.batch, int(schedule.query_lens.max()) if schedule else 0)
+            longest_query = int(schedule.query_lens.max()) if schedule else 0
+            failures = self._recovery.handle_step_error(error, self.batch, longest_query)
         if failures is not None:  # outside the handler, whose traceback holds the pass's memory
             self._restart()
             return self._fail(failures)
@@ -126,20 +128,20 @@ class Core:
     def add_request(self, request: PreparedRequest, outbox: list[Chunk], streams: bool) -> None:
         """Queues a request. `outbox` gets its chunks: one for each token if it `streams`, else one for each output."""
         request.outbox, request.streams, request.num_unfinished = outbox, streams, request.params.n
-        self._lock.commands.append(partial(self._add_request, request))
+        self._lock.queued_calls.append(partial(self._add_request, request))
 
     def cancel(self, handle: int) -> None:
         """Frees the request's resources, and delivers its last chunks. A running step does so as it ends.
 
         It never waits, since it may be called from a finaliser on a thread that the step is waiting for.
         """
-        self._lock.commands.append(partial(self._cancel, handle))
+        self._lock.queued_calls.append(partial(self._cancel, handle))
         self._run_locked(lambda: None, wait=False)
 
     def cancel_all(self, outbox: list[Chunk] | None = None) -> None:
         """Cancels the requests that deliver to this outbox, or every request."""
-        self._lock.commands.append(partial(self._cancel_all, outbox))
-        self._run_locked(lambda: None, wait=outbox is None)
+        self._lock.queued_calls.append(partial(self._cancel_all, outbox))  # whoever next holds the lock runs the queue
+        self._run_locked(lambda: None, wait=outbox is None)  # runs it now; for one outbox, only if the lock is free
 
     def reset_prefix_cache(self) -> None:
         self._run_locked(lambda: self.scheduler.reset_prefix_cache())
@@ -153,12 +155,12 @@ class Core:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._lock.commands or self._requests)  # commands: queued adds and cancellations
+        return bool(self._lock.queued_calls or self._requests)  # the calls add or cancel requests
 
     @property
     def queue_is_short(self) -> bool:
         """Whether a step could admit more sequences than are waiting."""
-        return len(self.scheduler.waiting) + len(self._lock.commands) < self.config.max_batch
+        return len(self.scheduler.waiting) + len(self._lock.queued_calls) < self.config.max_batch
 
     def stats(self) -> Stats:
         """Returns the queue and cache statistics, read under the lock unless this thread is already inside a step."""
@@ -239,9 +241,9 @@ class Core:
             blames_model = error.code != "control_failed"
             for sequence in request.sequences:
                 self.scheduler.remove(sequence, corrupt=blames_model)
-            if blames_model and request.hash_root and any(sequence.shares_blocks for sequence in request.sequences):
+            if blames_model and request.prefix_cache_salt and any(x.shares_blocks for x in request.sequences):
                 # A NaN in another request's prompt may have corrupted a shared block, so it is retried without sharing.
-                request.hash_root, request.first_tokens = None, None
+                request.prefix_cache_salt, request.first_tokens = None, None
                 for sequence in request.sequences:
                     sequence.hypotheses = None
                 self.scheduler.add([sequence for sequence in request.sequences if sequence.is_unfinished])

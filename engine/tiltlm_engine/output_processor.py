@@ -31,7 +31,7 @@ class OutputProcessor:
             slots, token_ids = slots[healthy], token_ids[healthy]
         batch.set_pending(slots, token_ids)
         lengths = batch.num_tokens[slots]
-        if not (is_new := lengths > batch.num_known_tokens[slots]).all():  # others redo tokens after preemption
+        if not (is_new := lengths > batch.len_at_admission[slots]).all():  # others redo tokens after preemption
             slots, token_ids, lengths = slots[is_new], token_ids[is_new], lengths[is_new]
 
         for slot in slots[lengths == batch.num_prompt_tokens[slots] + 1].tolist():

@@ -54,10 +54,10 @@ def test_changed_defaults_do_not_affect_a_resumed_job(run, monkeypatch):
     job = *JOB, "--niwf-corpus", "prompt"
     run(*job, "-o", "whole.jsonl")
     run(*job, "-o", "out.jsonl", "--limit", 1)
-    monkeypatch.setitem(NIWF._cases["log"], "strength", 3.0)
+    monkeypatch.setitem(NIWF._defaults_by_variant["log"], "strength", 3.0)
     monkeypatch.setitem(sampling_params.FALLBACKS, "temperature", 0.5)
     monkeypatch.setitem(sampling_params.SamplingParams._fallbacks, "temperature", 0.5)
-    monkeypatch.setattr(Valence, "_cases", {"": {"strength": 1.0}})
+    monkeypatch.setattr(Valence, "_defaults_by_variant", {"": {"strength": 1.0}})
     run(*job, "-o", "out.jsonl")
     run(*job, "-o", "new.jsonl")
     whole = {record["id"]: record["token_logprobs"] for record in read_records("whole.jsonl")}

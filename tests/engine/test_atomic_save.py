@@ -15,11 +15,11 @@ import sys
 from pathlib import Path
 from tiltlm_engine.base.files import atomic_write
 
-with atomic_write(Path(sys.argv[1])) as draft:
-    (temporary := draft.with_name(".tmpA1b2C3")).write_text("saved")
+with atomic_write(Path(sys.argv[1])) as temp_path:
+    (temporary := temp_path.with_name(".tmpA1b2C3")).write_text("saved")
     print(flush=True)
     input()
-    temporary.replace(draft)
+    temporary.replace(temp_path)
 """
 
 
@@ -31,8 +31,8 @@ def start_paused_save(path):
 
 
 def save(path):
-    with atomic_write(path) as draft:
-        draft.write_text("next")
+    with atomic_write(path) as temp_path:
+        temp_path.write_text("next")
 
 
 @pytest.mark.parametrize("name", ["a", "b"])
@@ -48,8 +48,8 @@ def test_a_save_removes_the_temporary_files_of_killed_saves_but_not_running_ones
 
 
 def test_nested_saves_in_one_process_keep_their_temporary_files(tmp_path):
-    with atomic_write(tmp_path / "a") as draft:
-        draft.write_text("outer")
+    with atomic_write(tmp_path / "a") as temp_path:
+        temp_path.write_text("outer")
         save(tmp_path / "b")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a": "outer", "b": "next"}
 

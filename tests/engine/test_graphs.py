@@ -73,7 +73,7 @@ def test_pplm_on_quantised_weights_matches_the_cpu_without_transposed_copies(dev
     [plain] = cpu_engine.generate(make_request(6, 1, **fields))
     actual, expected, plain = (np.array([value for _, value in x.logprobs[0]]) for x in (actual, expected, plain))
     assert np.linalg.norm(actual - expected) < 0.1 * np.linalg.norm(plain - expected)
-    assert core_of(engine).runner.model.lm_head.projection.transposes.nbytes == 0
+    assert core_of(engine).runner.model.lm_head.projection.transpose_cache.nbytes == 0
 
 
 @pytest.mark.slow

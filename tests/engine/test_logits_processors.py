@@ -89,7 +89,7 @@ def test_single_token_processors_stay_in_the_graph_and_precede_the_penalty(penal
 
 def test_neutral_settings_add_no_logits_processor():
     model = model_with_settings("gpt2", no_repeat_ngram_size=0, encoder_repetition_penalty=1.0, suppress_tokens=[])
-    assert core_of(tiny.engine_for(model)).sampler._checkpoint is None
+    assert core_of(tiny.engine_for(model)).sampler._checkpoint_processors is None
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ def test_with_no_room_for_the_transposes_pplm_gives_the_same_result(weights, cap
 def test_running_sequences_evict_the_transposes():
     engine = make_engine(cache_memory=2 << 20)
     engine.generate([5, 6, 7], **STEERED)
-    transposes = core_of(engine).runner.model.lm_head.projection.transposes
+    transposes = core_of(engine).runner.model.lm_head.projection.transpose_cache
     assert transposes.nbytes > 1 << 20
     [completion] = engine.generate(tiny.random_prompt(1000), max_tokens=2, ignore_eos=True)
     assert len(completion.token_ids) == 2 and transposes.nbytes + resident_cache_bytes(engine) <= 2 << 20

@@ -81,7 +81,7 @@ def upload_bias_rows(table: SharedTable, states: Sequence[BiasState]) -> BiasRow
     """Packs the sequences' biases into device tensors for the kernel, valid until the next call with this table.
 
     A sequence's bias is a sum of terms, each a scale times a vector over the vocabulary that is stored in `table`.
-    A `once` term does not boost words that are already used, and a `delayed` one skips the first output token.
+    A `once` term does not boost words that are already used, and some terms skip the first output token.
     """
     owner = 0  # the table counts references to its rows by owner, and one owner serves the whole batch
     table.remove([owner])  # releases the last call's rows
@@ -91,7 +91,7 @@ def upload_bias_rows(table: SharedTable, states: Sequence[BiasState]) -> BiasRow
     for b, state in enumerate(states):
         for i, term in enumerate(state.terms):
             rows[b, i], scale[b, i], once[b, i] = table.add(owner, term.row, term.row.write), term.scale, term.once
-            scale[b, i] *= 0 if term.delayed and state.is_first_token else state.factor(i)  # the strength's decay
+            scale[b, i] *= 0 if term.skips_first_token and state.is_first_token else state.factor(i)  # its decay
         if state.used_words:
             used[b] = state.used_words.mask
     return BiasRows(table.values, *(upload(part, table.values.device) for part in (rows, scale, once, used)))

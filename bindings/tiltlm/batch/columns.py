@@ -108,7 +108,8 @@ class PromptBuilder:
                 fields["prompt"] = PLACEHOLDER.sub(lambda match: _fill_placeholder(match, row.cells), self.template)
             except RequestError as error:
                 return replace(row, error=error)
-        if self.is_chat and not row.route and fields.get("messages") is None and fields.get("prompt") is not None:
+        wraps_prompt = self.is_chat and not row.openai_route  # a line of an OpenAI batch file chooses its own endpoint
+        if wraps_prompt and fields.get("messages") is None and fields.get("prompt") is not None:
             fields["messages"] = [{"role": "user", "content": fields.pop("prompt")}]
         if self.system is not None and _lacks_system_message(messages := fields.get("messages")):
             fields["messages"] = [{"role": "system", "content": self.system}, *(messages or ())]

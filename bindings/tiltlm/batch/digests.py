@@ -76,8 +76,8 @@ def job_file_path(output: Path) -> Path:
 def write_job(output: Path, job: Mapping[str, Any]) -> None:
     fingerprint = hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
     record = {"format": FORMAT, "format_version": FORMAT_VERSION, "fingerprint": fingerprint, "job": job}
-    with atomic_write(job_file_path(output)) as draft:
-        draft.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+    with atomic_write(job_file_path(output)) as temp_path:
+        temp_path.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 
 
 def read_job(output: Path) -> dict[str, Any]:

@@ -33,15 +33,15 @@ class Index:
         """Records the id, and returns whether it is new."""
         return self._db.execute("INSERT OR IGNORE INTO seen VALUES (?)", [json.dumps(row_id)]).rowcount == 1
 
-    def add_record(self, offset: int, length: int, entry: Record, row: int | None) -> None:
+    def add_record(self, offset: int, length: int, line: Record, row: int | None) -> None:
         """Indexes an output line by its byte span. `row` is its input row's number, or None if a past run wrote it."""
-        record = parse_output_line(entry)[0]
+        record = parse_output_line(line)[0]  # the line itself, or its first choice if it is in OpenAI's batch format
         key, error = json.dumps(record["id"]), record.get("error")
         kind, sample = (error_kind(error), None) if error else (SAMPLE, int(record["index"]))
         values = offset, length, key, kind, sample, json.dumps(record.get("seed")), row
         self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", values)
         if row is None and not error:
-            prompt = short_digest(record["prompt"]) if record is entry else None
+            prompt = short_digest(record["prompt"]) if record is line else None  # OpenAI's format has no prompt
             self._db.execute("INSERT OR IGNORE INTO finished VALUES (?, ?, NULL)", [key, prompt])
 
     def set_row_digest(self, row_id: Any, digest: str) -> None:

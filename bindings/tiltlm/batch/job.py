@@ -100,8 +100,8 @@ def open_rows(source: Source, limit: int | None) -> Iterator[InputRow]:
     rows = source.rows(limit)
     if (first := next(rows, None)) is None:
         raise TiltError(f"{source} has no rows")
-    if first.guess:
-        log_guess(source, first.guess)
+    if first.header_guess:  # what the reader assumed about whether the file has a header
+        log_guess(source, first.header_guess)
     return itertools.chain([first], rows)
 
 
@@ -124,7 +124,7 @@ def run_job(
     ready = _poll_rows(rows, runner.engine) if isinstance(runner, LocalRunner) and not source.is_file else rows
     for task, results in runner.run(plan_tasks(ready, defaults, output.index, output.previous_job, stats)):
         records = task.records_to_write(results)
-        is_openai = task.row.route and not isinstance(runner, DryRunner)
+        is_openai = task.row.openai_route and not isinstance(runner, DryRunner)
         output.append(task, [build_response(task.row, records, model, vocabulary)] if is_openai else records)
         stats.add_row(records)
     if read_errors:

@@ -24,7 +24,7 @@ def parse_request_line(row: InputRow, ignore_tools: bool) -> InputRow:
     """Returns the row with its OpenAI `body` translated to request fields. The body's `model` is ignored."""
     id_fields = {"id": row.fields["custom_id"]} if "custom_id" in row.fields else {}
     if row.error:
-        return replace(row, route=Route())
+        return replace(row, openai_route=Route())
     try:
         chat = "chat" in check("url", row.fields.get("url"), Url)
         check("method", row.fields.get("method", "POST"), Literal["POST"])
@@ -38,13 +38,14 @@ def parse_request_line(row: InputRow, ignore_tools: bool) -> InputRow:
             if others:
                 raise RequestError("prompt", "a batch takes one prompt a line")
     except RequestError as error:
-        return replace(row, fields=id_fields, error=error, route=Route())
-    return replace(row, fields=fields | id_fields, route=Route(chat, echo))
+        return replace(row, fields=id_fields, error=error, openai_route=Route())
+    return replace(row, fields=fields | id_fields, openai_route=Route(chat, echo))
 
 
 def build_response(row: InputRow, records: list[Record], model: str, vocabulary: Callable[[], Vocabulary]) -> Record:
     """Returns a row's response line in OpenAI's batch format. A row with no `custom_id` is identified by `row`."""
-    assert row.route
+    route = row.openai_route
+    assert route
     row_id, tag = records[0]["id"], secrets.token_hex(12)
     has_id = type(row.fields.get("id")) in (str, int)
     id_fields = {"custom_id": row_id} if has_id else {"custom_id": None, "row": row_id}
@@ -52,7 +53,7 @@ def build_response(row: InputRow, records: list[Record], model: str, vocabulary:
         failure = RequestError(**error)
         status, body = http_status(failure), error_body(failure)
     else:
-        reply = ResponseBuilder(model, row.route.chat, row.route.echo, bool(tenant_cache_salt(row.fields)), vocabulary)
+        reply = ResponseBuilder(model, route.chat, route.echo, bool(tenant_cache_salt(row.fields)), vocabulary)
         status, body = 200, reply.full_response([_completion_from_record(record) for record in records])
     response = {"status_code": status, "request_id": f"req_{tag}", "body": body}
     return {"id": f"batch_req_{tag}", **id_fields, "response": response, "error": body.get("error")}

@@ -18,7 +18,7 @@ from tiltlm.batch.openai_files import parse_output_line
 from tiltlm.batch.reader import Source
 from tiltlm.batch.tasks import InputRow, Record, Task
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import MAX_LINE, STDIN, atomic_write, check_output, remove_stale_drafts
+from tiltlm_engine.base.files import MAX_LINE, STDIN, atomic_write, check_output, remove_stale_temp_folders
 
 SYNC_SECONDS = 1.0
 
@@ -110,7 +110,7 @@ class Journal:
 
     def rewrite_with(self, spans: Iterable[tuple[int, int]]) -> None:
         """Atomically replaces the closed file with only the lines at these (offset, length) spans."""
-        with atomic_write(self.path) as draft, self.path.open("rb") as old, draft.open("wb") as new:
+        with atomic_write(self.path) as temp_path, self.path.open("rb") as old, temp_path.open("wb") as new:
             for offset, length in spans:
                 old.seek(offset)
                 new.write(old.read(length).rstrip(b"\r\n") + b"\n")
@@ -139,7 +139,7 @@ class OutputFile:
                 self._records.rewrite_with(self.index.sample_spans())
                 self._read_records()
             self.num_previous_errors = self.index.count_errors()
-        remove_stale_drafts(self.path.parent)
+        remove_stale_temp_folders(self.path.parent)
         self._records.open()
         self._row_digests.open()
         if not self.previous_job:  # after truncating, so that no crash leaves old records under a new job file

@@ -9,7 +9,7 @@ from typing import Any
 
 from tiltlm.batch.index import Index
 from tiltlm.batch.tasks import BAD_ID, FAILED, SAMPLE, UNREADABLE, InputRow, Record, Task, error_kind, with_defaults
-from tiltlm.openai_api.parser import with_route_defaults
+from tiltlm.openai_api.parser import with_openai_defaults
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.base import defaults_key
 from tiltlm_engine.requests.request import all_defaults
@@ -107,9 +107,9 @@ def _build_task(row: InputRow, defaults: Defaults, index: Index) -> Task:
     elif not (error and error_kind(error.to_dict()) == UNREADABLE) and not index.mark_seen(row.id):
         error = RequestError("id", f"the id {row.id!r} was used by an earlier row")
     label_defaults = defaults.get(row.label) or next(iter(defaults.values()))  # a label is a class to steer toward
-    fields = with_defaults(row.fields, label_defaults, row.base_id) | {"id": row.id}
-    try:
-        return Task(row, row.id, with_route_defaults(fields) if row.route and not error else fields, error)
+    fields = with_defaults(row.fields, label_defaults, key=row.id_without_label) | {"id": row.id}  # `key` seeds the row
+    try:  # a line of an OpenAI batch file has an `openai_route`, and gets that API's defaults too
+        return Task(row, row.id, with_openai_defaults(fields) if row.openai_route and not error else fields, error)
     except RequestError as route_error:
         return Task(row, row.id, fields, route_error)
 
@@ -125,7 +125,7 @@ def _remaining_work(task: Task, index: Index) -> Task | None:
     if not seeds:
         return task
     # A response in OpenAI's format has all its samples on one line.
-    if task.row.route or not isinstance(n := task.fields.get("n"), int | float) or len(seeds) >= n:
+    if task.row.openai_route or not isinstance(n := task.fields.get("n"), int | float) or len(seeds) >= n:
         return None
     # The previous run stopped between two samples. Its seed reproduces the missing ones.
     return replace(task, fields=task.fields | {"seed": next(iter(seeds.values()))}, written_samples=frozenset(seeds))

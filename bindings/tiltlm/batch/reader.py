@@ -66,7 +66,7 @@ class Source:
 
     def _parse_rows(self, table: Table) -> Iterator[InputRow]:
         """Detects whether the input is JSON objects, a table with a header or a prompt a line, and yields its rows."""
-        if table.format == "jsonl" and table.has_names:
+        if table.format == "jsonl" and table.has_column_names:
             yield from self._parse_json_rows(table)
             return
         is_declared = bool(table.format or self.prompt_column)
@@ -105,15 +105,18 @@ class Source:
             yield row
 
     def _parse_table_rows(self, table: Table, is_declared: bool) -> Iterator[InputRow]:
-        """Yields a table's rows as request fields. Each has a `guess` to log if the header's presence was assumed."""
-        columns = Columns(table.header, self.prompt_column, f"line {table.header_line}" if table.header_line else "it")
-        header = None if is_declared else f"line {table.header_line} as a header"
-        guess = header if table.has_names else "its first row as data"
+        """Yields a table's rows as request fields. `is_declared`: the file's suffix or a flag says it is a table."""
+        location = f"line {table.header_line}" if table.header_line else "it"  # the subject of an error message
+        columns = Columns(table.header, self.prompt_column, location)
+        # What was assumed about the header, for the log. With no header row, `table.header` numbers the columns.
+        as_header = None if is_declared else f"line {table.header_line} as a header"
+        guess = as_header if table.has_column_names else "its first row as data"
         is_nested = "." in (self.prompt_column or "") and table.format == "parquet"
         for line, cells, parse_error in table.rows():
             fields, error = ({}, parse_error) if parse_error else columns.to_fields(cells)
             cells = {} if parse_error else cells
-            row = InputRow(line, fields, error, cells, unit=table.unit, separator=table.separator or ",", guess=guess)
+            separator = table.separator or ","
+            row = InputRow(line, fields, error, cells, unit=table.unit, separator=separator, header_guess=guess)
             yield take_prompt_from(row, str(self.prompt_column)) if is_nested else row
 
 

@@ -20,7 +20,7 @@ SUFFIXES = ".csv", ".tsv", ".parquet"
 NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?%?|-")  # safe unescaped: never read as a formula
 ARROW_TYPES = {(bool,): "bool", (int,): "int64", (float,): "float64", (float, int): "float64"}
 RESULT_COLUMNS = {"label": "string", "index": "int64", "text": "string", "finish_reason": "string", "error": "string"}
-FOREIGN_FILE_MESSAGE = "exists, and is not this job's, or was edited; move it, or name another table"
+NOT_OUR_TABLE = "exists, and is not this job's, or was edited; move it, or name another table"
 
 
 def check_table(path: Path, source: Source, output: OutputFile | Pipe) -> None:
@@ -34,10 +34,10 @@ def check_table(path: Path, source: Source, output: OutputFile | Pipe) -> None:
     check_writable(path)
     if path.suffix.lower() == ".parquet":
         import_pyarrow()
-    # A job file of format 1 has no digests of its tables, so `write_table` recognises one by comparing cells.
-    is_unrecorded = output.resumes_version_1 and not _digests_file(output).exists()
-    if not (is_unrecorded or _may_replace(path, output)):
-        raise TiltError(f"{path} {FOREIGN_FILE_MESSAGE}")
+    # A job replaces only a table that it wrote, known by a stored hash. Jobs of version 1 stored no hashes.
+    is_checked_later = output.resumes_version_1 and not _digests_file(output).exists()  # by its cells, when writing
+    if not (is_checked_later or _is_replaceable(path, output)):
+        raise TiltError(f"{path} {NOT_OUR_TABLE}")
     output.tracks_rows = True
 
 
@@ -56,22 +56,24 @@ def write_table(path: Path, source: Source, output: OutputFile, limit: int | Non
         [*map(row.cells.get, cell_types), *(_result_cell(record, name) for name in added)]
         for row, record in _rows_with_records(source, output, limit)
     )
-    with atomic_write(path) as draft:
+    with atomic_write(path) as temp_path:
         if path.suffix.lower() == ".parquet":
             types = [*_arrow_types(source, cell_types), *map(RESULT_COLUMNS.get, added)]
             typed = ([_parquet_cell(*pair) for pair in zip(cells, types, strict=True)] for cells in rows)
-            _write_parquet(draft, dict(zip(header, types, strict=True)), typed)
+            _write_parquet(temp_path, dict(zip(header, types, strict=True)), typed)
         else:
             separator = "\t" if path.suffix.lower() == ".tsv" else separator if separator in ",;" else ","
             lines = itertools.chain[list[Any]]([header], rows)
-            write_csv(draft, (map(_spreadsheet_cell, cells) for cells in lines), separator)
-        if not (_may_replace(path, output) or _contains_all_cells(draft, path)):
-            raise TiltError(f"{path} {FOREIGN_FILE_MESSAGE}")
-        with _digests_file(output).open("ab") as digests:  # before the rename, so that no crash leaves it unlisted
-            digests.write(_file_digest(draft))
+            write_csv(temp_path, (map(_spreadsheet_cell, cells) for cells in lines), separator)
+        # Short of --overwrite, a file is replaced only if this job wrote it, or if none of its cells would be lost.
+        if not (_is_replaceable(path, output) or _contains_all_cells(temp_path, path)):
+            raise TiltError(f"{path} {NOT_OUR_TABLE}")
+        # The job knows its own tables by their hashes. This one's is stored before the rename, in case of a crash.
+        with _digests_file(output).open("ab") as digests:
+            digests.write(_file_digest(temp_path))
 
 
-def _may_replace(path: Path, output: OutputFile) -> bool:
+def _is_replaceable(path: Path, output: OutputFile) -> bool:
     """Returns whether `path` is absent, may be overwritten, or is an unedited table that this job wrote."""
     if output.overwrite or not path.exists():
         return True

@@ -33,8 +33,8 @@ class InputRow:
     label: str = ""  # the label to steer toward, in a job that has several
     unit: str = "line"
     separator: str = ","  # of the CSV that it came from
-    guess: str | None = None  # an assumption about the file's header, to report to the user
-    route: Route | None = None
+    header_guess: str | None = None  # an assumption about the file's header, to report to the user
+    openai_route: Route | None = None
 
     @property
     def location(self) -> str:
@@ -42,14 +42,14 @@ class InputRow:
         return f"{self.unit} {self.line}"
 
     @property
-    def base_id(self) -> str | int:
+    def id_without_label(self) -> str | int:
         """The row's `id` field if that is valid, or else its index in the input."""
         return self.fields["id"] if type(self.fields.get("id")) in (str, int) else self.input_index
 
     @property
     def id(self) -> str | int:
         """The id in the output. A row that is repeated for each label to steer toward gets the label as a suffix."""
-        return f"{self.base_id}:{self.label}" if self.label else self.base_id
+        return f"{self.id_without_label}:{self.label}" if self.label else self.id_without_label
 
 
 @dataclass(frozen=True)

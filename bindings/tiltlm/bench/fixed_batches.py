@@ -50,7 +50,7 @@ def measure_batches(
     engine.step()
     fraction = 1 / (len(workloads) * (rounds + 1))
 
-    # These runs also warm the engine up. The peer is loaded after them, so that the memory is the engine's.
+    # These runs also warm the engine up. The peer loads after them, or it would count in their peak memory.
     results = []
     for workload, requests in zip(workloads, batches, strict=True):
         sizes = {name: getattr(workload, name) for name in ("rows", "prompt_tokens", "new_tokens")}
@@ -70,6 +70,7 @@ def measure_batches(
 
     for index, (result, requests) in enumerate(zip(results, batches, strict=True)):
         ours, calibrations, theirs = zip(*timed[index :: len(batches)], strict=True)
+        # "pace_seconds" has the times of a fixed read and matmul, which show how fast the machine was in that round.
         by_round = [latency_metrics([run]) | {"pace_seconds": x} for run, x in zip(ours, calibrations, strict=True)]
         result |= {"tiltlm": latency_metrics(ours) | {"rounds": by_round}, "transformers": None, "speedup": None}
         if model:
@@ -79,7 +80,7 @@ def measure_batches(
                 "rounds": [latency_metrics([run]) for run in theirs],
             }
             result["speedup"] = result["tiltlm"]["tokens_per_second"] / result["transformers"]["tokens_per_second"]
-        result["limit"] = {
+        result["limit"] = {  # lower bounds on a decode step: its weight matmuls alone, and one read of its logits
             "products_ms": 1e3 * median_seconds(record_step_matmuls(engine, requests), engine.device, rounds),
             "logits_read_ms": 1e3 * median_seconds(logits_reader(engine, len(requests)), engine.device, calls=20),
         }

@@ -104,6 +104,7 @@ def _ratio_interval(sides: Sequence[Sequence[float]], confidence: float) -> dict
     margin = _import_scipy_stats().t.ppf((1 + confidence) / 2, dof) * std_error
     change = new.mean() - old.mean()
     logs = {"old": old.mean(), "new": new.mean(), "ratio": change, "low": change - margin, "high": change + margin}
+    # "paced" says whether the interval was corrected for changes in the machine's own speed.
     return {name: math.exp(value) for name, value in logs.items()} | {"confidence": confidence, "paced": False}
 
 

@@ -20,7 +20,7 @@ from tiltlm_engine.base.tables import log_guess
 from tiltlm_engine.controls.lookahead.params import LookaheadParams
 from tiltlm_engine.controls.pplm.params import PPLMParams
 
-THRESHOLDS = {"pplm": None, "pplm-ft": "fixed", "pplm-dt": "dynamic"}
+PPLM_VARIANTS = {"pplm": None, "pplm-ft": "fixed", "pplm-dt": "dynamic"}  # each one's `threshold` field
 SENTIMENTS = ("positive", "negative")
 LIST_SUFFIXES = ".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet"
 _MethodParamFlags: Any = flags_from_fields(LookaheadParams, PPLMParams)
@@ -61,11 +61,12 @@ class AttributeFlags(_MethodParamFlags):
             return [{"type": "steer", "vector": "sentiment", "strength": 1 if sentiment == "positive" else -1}]
         implied = {name: sentiment for name in ("label", "target") if sentiment and name in METHOD_FIELDS[method]}
         fields = implied | fields
-        if method not in THRESHOLDS:
+        if method not in PPLM_VARIANTS:
             return [{"type": method, **fields}]
         if words := fields.pop("word", []) + [word for path in fields.pop("bag", []) for word in read_words(path)]:
             fields["words"] = words
-        return [{"type": "pplm", **fields} | ({"threshold": THRESHOLDS[method]} if THRESHOLDS[method] else {})]
+        # With a threshold, PPLM keeps a steered token only if it has more of the sentiment than an unsteered one.
+        return [{"type": "pplm", **fields} | ({"threshold": PPLM_VARIANTS[method]} if PPLM_VARIANTS[method] else {})]
 
     def adapt_to_model(self, controls: list[dict[str, Any]], engine: "tiltlm.Engine") -> list[dict[str, Any]]:
         """If --sentiment is given alone and no classifier head ships for the model, steers with a lexicon instead."""
@@ -99,7 +100,7 @@ LOOKAHEAD_FIELDS = {"head", "label", *declared_fields(LookaheadParams)}
 PPLM_FIELDS = vars(AttributeFlags()).keys() - declared_fields(LookaheadParams)
 # With no --method, the first that has all the given flags is used.
 METHOD_FIELDS = {"lookahead": LOOKAHEAD_FIELDS, "valence": {"target", "lexicon"}, "steer": set[str]()}
-METHOD_FIELDS |= dict.fromkeys(THRESHOLDS, PPLM_FIELDS)
+METHOD_FIELDS |= dict.fromkeys(PPLM_VARIANTS, PPLM_FIELDS)
 
 
 @dataclass
@@ -136,9 +137,9 @@ class ControlFlags:
         against = [{"role": "user", "content": self.against}] if chat and self.against else self.against
         guidance: list[dict[str, Any]] = [] if against is None else [{"type": "guidance", "against": against}]
         controls = []
-        if self.niwf or self.niwf_corpus or self.niwf_form:
+        if self.niwf or self.niwf_corpus or self.niwf_form:  # NIWF is a bias toward rare words; its form is the formula
             controls.append(drop_none({"type": "niwf", "corpus": self.niwf_corpus, "form": self.niwf_form}))
-        if self.ppmi_corpus:
+        if self.ppmi_corpus:  # PPMI is a bias toward words that occur together with the context's
             controls.append({"type": "ppmi", "corpus": self.ppmi_corpus, "context": self.context})
         unscaled = [control for control in vectors if "strength" not in control]
         takes_strength = (
@@ -148,7 +149,7 @@ class ControlFlags:
         if (self.strength is not None and not takes_strength) or (self.once is not None and not takes_once):
             raise TiltError("--strength and --once need --niwf or --ppmi, or a --method that has them")
         for control in takes_strength if self.strength is not None else ():
-            control["strength"] = control.get("strength", 1) * self.strength  # --method steer has the sentiment's sign
+            control["strength"] = control.get("strength", 1) * self.strength  # a vector toward "negative" starts at -1
         for control in takes_once:
             control |= drop_none({"once": self.once})  # `once`: no bonus for a word that is already in the text
         if self.logit_bias:

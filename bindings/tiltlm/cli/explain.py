@@ -1,4 +1,4 @@
-"""The `tiltlm explain` command: shows how each control changes the next token's logprobs."""
+"""The `tiltlm explain` command: shows how each control, such as NIWF (a rare-word bias), changes the next logprobs."""
 
 import json
 from pathlib import Path
@@ -16,9 +16,10 @@ from tiltlm_engine.base.fields import Number, check
 @with_flag_groups
 def explain(
     prompt: Annotated[str, Argument(help="The text before the token.")],
-    steering: ControlFlags,
-    attribute: AttributeFlags,
+    steering: ControlFlags,  # the flags of logit biases, vectors, guidance and constraints
+    attribute: AttributeFlags,  # the flags that steer toward a sentiment, a classifier's label or a topic
     engine: EngineFlags,
+    # A column (condition) with no control and this temperature shows what merely raising the temperature would do.
     temperature: Annotated[float, Option(help="The higher temperature to show beside the controls.")] = 1.7,
     top: Annotated[int, Option(min=1, max=100, help="The likeliest tokens to take from each condition.")] = 10,
     chat: Chat = False,

@@ -54,7 +54,7 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 def flags_from_fields(*classes: type, skip: Collection[str] = ()) -> Any:
     """Returns a dataclass with a flag per declared field. Unset flags are None, or True if they are on by default."""
     fields = [
-        _flag_field(name, schema, {case: values[name] for case, values in defaults(cls).items() if name in values})
+        _flag_field(name, schema, {key: values[name] for key, values in defaults(cls).items() if name in values})
         for cls in classes
         for name, schema in json_schemas(cls).items()
         if name not in skip
@@ -66,18 +66,20 @@ def flag_name(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
-def _flag_field(name: str, schema: dict[str, Any], default_by_case: dict[str, Any]) -> tuple[str, Any, bool | None]:
+def _flag_field(name: str, schema: dict[str, Any], default_by_variant: dict[str, Any]) -> tuple[str, Any, bool | None]:
     """Returns the (name, annotation, default) of a field's flag, with help text from its JSON Schema."""
     flag_type: Any = FLAG_TYPES.get(schema.get("items", schema).get("type"), str)
-    help_text, default = schema["description"].replace("`", "") + ".", next(iter(default_by_case.values()), None)
+    help_text, default = schema["description"].replace("`", "") + ".", next(iter(default_by_variant.values()), None)
     if "items" in schema:
         flag_type, help_text = list[flag_type], f"{help_text} Repeatable."
     elif default is not None and flag_type is not bool:
-        per_case = ", ".join(f"{value} with a {case}" for case, value in default_by_case.items())  # as "1 with a head"
-        help_text += f" Default: {per_case if len(set(default_by_case.values())) > 1 else default}."
+        # A default may depend on the variant of a method, as in "10 with a head, 3 with a bag" for PPLM's iterations.
+        listed = ", ".join(f"{value} with a {variant}" for variant, value in default_by_variant.items())
+        help_text += f" Default: {listed if len(set(default_by_variant.values())) > 1 else default}."
     names = FLAG_ALIASES.get(name, [flag_name(name)] if default is False else [])
     metavar = "JSON" if schema.get("type") == "object" else "|".join(schema.get("enum", ())) or None
-    return name, Annotated[flag_type | None, Option(*names, help=help_text, metavar=metavar)], default is True or None
+    flag_default = True if default is True else None  # None means not given; a switch that is on by default shows so
+    return name, Annotated[flag_type | None, Option(*names, help=help_text, metavar=metavar)], flag_default
 
 
 _EngineArgFlags: Any = flags_from_fields(EngineArgs, skip=["allow_paths"])

@@ -72,6 +72,7 @@ def comparison_lines(comparison: dict[str, Any]) -> list[str]:
         figures = f"{change['old']:,.2f}", f"{change['new']:,.2f}", f"{change['ratio'] - 1:+.1%}"
         rows.append([change["case"], change["figure"], *figures, interval, "regressed" * change["regressed"]])
     lines = ["", *align_columns(rows), ""]
+    # "paced" means that the interval, but not the change column, was corrected for drift in the machine's own speed.
     if any(change["paced"] for change in comparison["changes"]):
         lines.append("The intervals leave out how much the machine's own speed changed. The changes include it.")
     verdict = "a regression" if comparison["regressed"] else "no regression"

@@ -1,4 +1,4 @@
-"""The `tiltlm summarize` command: summarises an article with an encoder-decoder model, focused on a topic."""
+"""The `tiltlm summarize` command: an encoder-decoder's summary, which logit biases (NIWF, PPMI) focus on a topic."""
 
 import json
 from dataclasses import dataclass
@@ -31,12 +31,15 @@ def summarize(
     article: Annotated[Path, Argument(help="A text file; - is standard input.")],
     search: BeamSearchFlags,
     engine: SummariserFlags,
+    # `about` is a topic for PPMI to favour; by default its strength is raised until the summary mentions the topic.
     about: Annotated[list[str] | None, Option(help="A word or phrase of the article to take up. Repeatable.")] = None,
+    # NIWF favours the rarer words of a text file (PAGE). Its form is the formula: ours (log), or the published one.
     niwf_corpus: Annotated[str | None, Option(metavar="PAGE", help="A text about the topic, for NIWF.")] = None,
     niwf_form: Annotated[str | None, Option(help="log, or the paper's additive. Default: log.")] = None,
     strength: Annotated[
         float | None, Option(help="Default: NIWF's own; for --about, the lowest that names it.")
     ] = None,
+    # `grounded` masks every token that is neither likely nor the next one of a sentence copied from the article.
     grounded: Annotated[bool | None, Option(help="Let the bias act only by copying. Default: with --about.")] = None,
     compare: Annotated[bool, Option("--compare", help="Also print the plain summary.")] = False,
     truncate: Annotated[bool, Option("--truncate", help="Take the beginning of too long an article.")] = False,

@@ -35,7 +35,8 @@ class DataFlags:
     rename: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Rename or merge labels. Repeatable.")] = None
 
     def read_examples(self, sources: list[str], pair: Sequence[str] = ()) -> list[tuple[str, str]]:
-        """Returns (text, label) examples from tables and LABEL=FILE entries. `pair` names a table's paired columns."""
+        """Returns (text, label) examples from tables and LABEL=FILE entries."""
+        # `pair` has two labels. A table may have a column named for each, with two contrasting texts in every row.
         examples, renames = [], parse_renames(self.rename)
         for source in sources:
             label, _, path = source.partition("=")

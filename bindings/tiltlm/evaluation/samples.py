@@ -37,7 +37,7 @@ def read_samples(source: Source, name: str) -> SampleSet:
         records = (record.to_dict() if isinstance(record, Completion) else record for record in source)
         return _build_sample_set(name, ((f"record {number}", record) for number, record in enumerate(records, 1)))
     with open_table(Path(source)) as table:
-        if not table.find_header(["text"]) and not table.has_names:
+        if not table.find_header(["text"]) and not table.has_column_names:
             raise TiltError(f'no column is named "text" (it {table.describe()}); {INPUT_HINT}')
         rows = ((location, _row_to_record(cells, table)) for location, cells in table.records())
         return _build_sample_set(os.fspath(source), rows)
@@ -70,9 +70,9 @@ def pair_up(one: SampleSet, other: SampleSet) -> list[tuple[int, int]]:
 
 
 def _pairing_keys(sample: Sample) -> list[tuple[tuple[str, str], str]]:
-    """Returns the keys under which to look for a partner: with the sample's id, and without its `:label` suffix."""
+    """Returns the keys that find this sample's counterpart in another run, for a paired comparison of the two."""
     sample_id, index = sample.key
-    stem = sample_id.rpartition(":")[0]
+    stem = sample_id.rpartition(":")[0]  # a steered run's id "7:positive" also pairs with an unsteered run's "7"
     return [((name, index), sample.prompt) for name in ([sample_id, stem] if stem and sample.label else [sample_id])]
 
 

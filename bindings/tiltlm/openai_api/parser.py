@@ -66,7 +66,7 @@ def parse_request(body: bytearray, chat: bool, model: str, ignore_tools: bool) -
     stream, include_usage = _pop_stream_options(fields)
     fields, echo = translate_body(fields, chat, ignore_tools)
     prompts = [None] if chat else split_prompts(fields["prompt"])
-    request = Request.from_dict(with_route_defaults(fields | {"prompt": prompts[0]}))
+    request = Request.from_dict(with_openai_defaults(fields | {"prompt": prompts[0]}))
     if len(prompts) * request.n > MAX_SAMPLES:
         raise RequestError("prompt", f"prompts times n must be at most {MAX_SAMPLES:,}")
     requests = [request, *(replace(request, prompt=prompt) for prompt in prompts[1:])]
@@ -101,7 +101,7 @@ def translate_body(body: dict[str, Any], chat: bool, ignore_tools: bool) -> tupl
     return _translate_chat_fields(fields) if chat else fields, echo
 
 
-def with_route_defaults(body: dict[str, Any]) -> dict[str, Any]:
+def with_openai_defaults(body: dict[str, Any]) -> dict[str, Any]:
     """Returns `Request` fields from a translated body, with OpenAI's defaults, the cache salt and `logit_bias`."""
     fields = {"max_tokens": OPEN_ENDED if "messages" in body else DEFAULT_COMPLETION_TOKENS, **body}
     fields = {name: value for name, value in fields.items() if name not in TENANT_FIELDS}

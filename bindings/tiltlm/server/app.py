@@ -45,8 +45,9 @@ def create_app(
     """Returns an application to run or to mount. It takes over an `Engine`, and can share an `AsyncEngine`.
 
     Clients can name only registered corpora, heads and lexicons. The key is by default `TILTLM_API_KEY`'s.
-    `revision` is the model's, for the code that the page writes. `limits` are `max_queue`, `max_body`, `max_reply`,
-    `max_work`, `timeout` and `stall_timeout`, as the flags of `tiltlm serve`.
+    `revision` is the model's Hugging Face revision, which the web page puts in its code examples. `limits` are
+    `max_queue`, `max_body`, `max_reply`, `max_work` (the tokens that one request may run through the model),
+    `timeout` and `stall_timeout`, as the flags of `tiltlm serve`.
     """
     server_limits = ServerLimits(**limits)
     async_engine = engine if isinstance(engine, AsyncEngine) else AsyncEngine(engine)

@@ -23,12 +23,13 @@ def read_texts(path: Path, column: str | None = None, default_names: Sequence[st
     """Reads a table's `column`, or the one with a default name, or its only one; or else the lines of plain text."""
     names = [column] if column else default_names
     with open_table(path) as table:
-        last_line = None if table.format or column else table.obvious_header_line()
+        last_line = None if table.format or column else table.first_line_if_headerlike()
         if not table.find_header(names, last_line=last_line) and table.format:
             table.find_separator()
         name = table.column(names, "--text-column", allow_single=not (column and table.format))
-        if table.separator and not (table.format and table.has_names):
-            log_guess(path, f"line {table.header_line} as a header" if table.has_names else "its first row as data")
+        if table.separator and not (table.format and table.has_column_names):
+            guess = f"line {table.header_line} as a header" if table.has_column_names else "its first row as data"
+            log_guess(path, guess)
         if texts := [text for location, [cell] in table.select(name) if (text := parse_text(location, cell))]:
             return texts
         raise TiltError("it is empty")
@@ -43,16 +44,16 @@ def read_labelled(
 ) -> list[Example]:
     """Reads (text, label) examples. If the table has both columns of `pair`, each text's label is its column's name."""
     texts, labels = [text_column] if text_column else TEXT_COLUMNS, [label_column] if label_column else LABEL_COLUMNS
-    sides = [] if text_column or label_column or any(map(str.isdecimal, pair)) else [[name] for name in pair]
+    pair_columns = [] if text_column or label_column or any(map(str.isdecimal, pair)) else [[x] for x in pair]
     with open_table(path) as table:
         is_fasttext = any(map(FASTTEXT_LABEL.search, list(filter(str.strip, table.head()))[:2]))
-        if not is_fasttext:  # before the header of pairs, since a labelled row may hold both labels of `pair`
+        if not is_fasttext:  # tried first, or a data row that holds both words of `pair` would pass for a header
             table.find_header(texts, labels)
-        if is_fasttext:
+        if is_fasttext:  # an unsplit table has each whole line in its column "1"
             rows = [(location, _split_fasttext_line(line)) for location, [line] in table.select("1")]
-        elif sides and table.find_header(*sides):
+        elif pair_columns and table.find_header(*pair_columns):
             rows = _pair_rows(table, pair)
-        elif table.has_names:
+        elif table.has_column_names:
             flag = "--text-column" + ", or a pair's two with --toward and --away" * bool(pair)
             rows = list(table.select(table.column(texts, flag), table.column(labels, "--label-column")))
         else:

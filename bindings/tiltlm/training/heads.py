@@ -17,7 +17,7 @@ from tiltlm_engine.assets.identity import ModelIdentity
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import Flag, Items, Number, Text, check
 from tiltlm_engine.models.decoder import CausalLM
-from tiltlm_engine.models.families import FAST_MODELS
+from tiltlm_engine.models.families import NATIVE_MODELS
 from tiltlm_engine.models.forward_batch import ForwardBatch
 from tiltlm_engine.text.vocabulary import LONGEST_TOKEN, Vocabulary
 
@@ -60,9 +60,9 @@ def train_head(
 def model_for_heads(engine: Engine) -> tuple[CausalLM, ModelIdentity]:
     """Returns the engine's model and its identity. Raises if the model cannot take a head."""
     core = core_of(engine)
-    if not (core.runner.model and core.assets.head_model):
-        raise TiltError(f"this model cannot take a head; those that can are {FAST_MODELS}")
-    return core.runner.model, core.assets.head_model
+    if not (core.runner.model and core.assets.native_model):
+        raise TiltError(f"this model cannot take a head; those that can are {NATIVE_MODELS}")
+    return core.runner.model, core.assets.native_model
 
 
 def unify_label_case(labels: Sequence[str]) -> list[str]:

@@ -61,6 +61,7 @@ class Lexicon:
         """Read a table of words and numbers. `scale` is the numbers that mean 0 and 1; by default it is inferred.
 
         `column` is the name or the number, from 1, of the one with the valences. The path may end in it, after a "#".
+        With `pieces`, tokens that continue a word are looked up too, and not only those that begin one.
         """
         if scale is not None and (len(scale) != 2 or len({check("scale", end, Number) for end in scale}) != 2):
             raise TiltError(f"scale must be two different numbers, not {scale!r}")

@@ -81,7 +81,7 @@ def _read_table(table: Table, column: str | None, guesses: list[str]) -> Entries
         problem = next((f" ({table.unit} {row.line}: {row.error})" for row, _ in head if row.error), "")
         raise TiltError(f"none of its first {HEADER_LINES} rows is a word and a number{problem}")
     first = is_entry.index(True)
-    start, header = (0, table.header) if table.has_names else _guess_header(cells[:first], cells[first])
+    start, header = (0, table.header) if table.has_column_names else _guess_header(cells[:first], cells[first])
     if start:
         guesses.append(f"line {head[start - 1][0].line} as {'the header' if header else 'a title'}")
     word_col, *others = find_columns(header, WORD_COLUMNS) or [i for i, x in enumerate(cells[first]) if _is_word(x)]
@@ -101,14 +101,15 @@ def _parse_entry(location: str, cells: list[str], word_col: int, score_col: int)
 
 def _guess_header(above: list[list[str]], first: list[str]) -> tuple[int, list[str]]:
     """Given the rows above the first valid entry, returns the row where entries begin, and the header or []."""
-    complete = [i for i, row in enumerate(above) if all(x or not y for x, y in zip(row[1:], first[1:], strict=True))]
-    if known := [i for i in complete if find_columns(above[i], WORD_COLUMNS + VALENCE_COLUMNS)]:
-        return known[-1] + 1, above[known[-1]]  # a bad row right below it is then not taken for a title
-    for i in complete:
+    # The rows that, past column 1, have a cell wherever the entry has one. Any other is taken for a title.
+    full_rows = [i for i, row in enumerate(above) if all(x or not y for x, y in zip(row[1:], first[1:], strict=True))]
+    if known := [i for i in full_rows if find_columns(above[i], WORD_COLUMNS + VALENCE_COLUMNS)]:
+        return known[-1] + 1, above[known[-1]]  # entries begin right below it, so a malformed first one is reported
+    for i in full_rows:
         cells = [x for x, y in zip(above[i], first, strict=True) if x and NUMBER.fullmatch(y)]
         if any(NUMBER.match(x.split()[-1]) or tables.MISSING.fullmatch(x) for x in cells):
             return i, []  # an entry with a typo in its number
-    return len(above), above[-1] if len(above) - 1 in complete else []
+    return len(above), above[-1] if len(above) - 1 in full_rows else []
 
 
 def _choose_score_column(header: list[str], entries: list[list[str]], word_col: int, requested: str | None) -> int:

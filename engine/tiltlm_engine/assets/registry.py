@@ -52,11 +52,11 @@ class Assets:
         vocabulary: Vocabulary,
         allow_paths: bool = True,
         identity: ModelIdentity | None = None,
-        takes_heads: bool = False,
+        is_native: bool = False,
     ) -> None:
         self.vocabulary, self._allow_paths, self.identity = vocabulary, allow_paths, identity
-        self.head_model = identity if takes_heads else None  # None if this model cannot use a classifier head
-        self._models = {"head": self.head_model, "vector": identity}  # which such an asset must have been trained for
+        self.native_model = identity if is_native else None  # None in transformers, where no classifier head can run
+        self._models = {"head": self.native_model, "vector": identity}  # which such an asset must have been trained for
         self._registered: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
         loaders = {kind: KINDS[kind].load for kind in KINDS} | {"corpus": partial(open_corpus, vocabulary=vocabulary)}
         self._cached_loaders = {kind: lru_cache(CACHE_SIZE)(partial(_load_or_error, loaders[kind])) for kind in KINDS}
@@ -89,7 +89,7 @@ class Assets:
                     staged.valences(name)  # raises if it would steer nothing
         self._registered = staged._registered
 
-    def names_only(self) -> "Assets":
+    def without_paths(self) -> "Assets":
         """Returns a view of the same assets that refuses paths."""
         view = copy.copy(self)
         view._allow_paths = False
@@ -118,7 +118,7 @@ class Assets:
         return HeadTarget.from_label(self._require_packaged("head") if head is None else self.find("head", head), label)
 
     def vector(self, source: VectorSource) -> Vector:
-        if not self.identity:
+        if not self.identity:  # the model's description is None if its decoder layers (blocks) could not be found
             raise RequestError("vector", "this model has no list of blocks that a vector could steer")
         if source == SENTIMENT and source not in self._registered["vector"]:  # a user's own takes precedence
             return self._require_packaged("vector")

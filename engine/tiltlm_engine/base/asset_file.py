@@ -24,8 +24,8 @@ def save_asset_file(path: str | os.PathLike[str], format: str, tensors: Mapping[
     arrays = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     metadata |= {"format": format, "format_version": VERSIONS[format], "crc32": _checksum(arrays)}
     try:
-        with atomic_write(Path(path)) as draft:
-            save_file(arrays, draft, metadata)
+        with atomic_write(Path(path)) as temp_path:
+            save_file(arrays, temp_path, metadata)
     except SafetensorError as error:
         raise TiltError(f"cannot write {path}: {error}") from None
 

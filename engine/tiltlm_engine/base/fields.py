@@ -67,17 +67,17 @@ class Params:
     It is not a pydantic dataclass, since a user's plain dataclass that subclasses one would skip validation.
     """
 
-    _cases: ClassVar[Mapping[str, Mapping[str, Any]]] = {"": {}}  # by case, the defaults that depend on other fields
+    _defaults_by_variant: ClassVar[Mapping[str, Mapping[str, Any]]] = {"": {}}  # those that depend on other fields
     _fallbacks: ClassVar[Mapping[str, Any]] = {}  # the defaults that the engine fills in
 
     def __post_init__(self) -> None:
         """Validates and converts the fields in place. None takes the default, which may depend on other fields."""
         kind: type = type(self)
-        case_defaults = self._cases[self._default_case(vars(self))]
+        variant_defaults = self._defaults_by_variant[self._defaults_variant(vars(self))]
         values = {}
         for name, field in declared_fields(kind).items():
             if (value := getattr(self, name)) is None and field.default is not dataclasses.MISSING:
-                if (default := case_defaults.get(name, field.default)) is not None:
+                if (default := variant_defaults.get(name, field.default)) is not None:
                     values[name] = default
             elif value is not field.default:
                 values[name] = value
@@ -85,8 +85,8 @@ class Params:
             object.__setattr__(self, name, value)
 
     @classmethod
-    def _default_case(cls, values: Mapping[str, Any]) -> str:
-        """Names the set of defaults in `_cases` to use, given the raw field values. "" means there is only one set."""
+    def _defaults_variant(cls, values: Mapping[str, Any]) -> str:
+        """Names the set of field defaults to use, given the raw field values. "" means there is only one set."""
         return ""
 
 
@@ -110,7 +110,7 @@ def declared_fields(kind: type) -> dict[str, DeclaredField]:
 def defaults(kind: Any) -> dict[str, dict[str, Any]]:
     """Returns a `Params` class's scalar field defaults, for each named set of defaults, such as "log" in NIWF."""
     scalars = {x.name: x.default for x in dataclasses.fields(kind) if isinstance(x.default, str | int | float | None)}
-    return {case: {**scalars, **kind._fallbacks, **values} for case, values in kind._cases.items()}
+    return {name: {**scalars, **kind._fallbacks, **values} for name, values in kind._defaults_by_variant.items()}
 
 
 def json_schemas(kind: type) -> dict[str, dict[str, Any]]:

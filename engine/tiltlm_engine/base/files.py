@@ -19,13 +19,11 @@ import filelock
 from tiltlm_engine.base.errors import TiltError
 
 MAX_LINE, STDIN = 8 << 20, Path("-")
-LFS_POINTER, DRAFT_PREFIX = b"version https://git-lfs.github.com/spec/v1", ".tiltlm-draft-"
+LFS_POINTER, TEMP_PREFIX = b"version https://git-lfs.github.com/spec/v1", ".tiltlm-draft-"
 _DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".xz": lzma.open}
 
 
 class _InputFile(io.FileIO):
-    """A file that reports progress, and raises on a read if it is a regular file that changed since `since`."""
-
     def __init__(self, file: IO[bytes], on_read: Callable[[int], object] | None, since: os.stat_result | None) -> None:
         super().__init__(file.fileno(), closefd=False)
         self._on_read = on_read  # a progress callback, given the size of each read
@@ -114,38 +112,38 @@ def _checked_lines(stream: IO[str]) -> Iterator[str]:
 
 @contextlib.contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Yields a temporary path (the draft), which atomically replaces `path` if the `with` body succeeds."""
-    remove_stale_drafts(path.parent)
-    # In a folder, because safetensors writes a temporary file of its own beside the draft.
-    folder = path.with_name(DRAFT_PREFIX + secrets.token_hex(4))
-    draft, lock = folder / path.name, filelock.FileLock(f"{folder}.lock")
+    """Yields a temporary path, which atomically replaces `path` if the `with` body succeeds."""
+    remove_stale_temp_folders(path.parent)
+    # In a folder, because safetensors writes a temporary file of its own beside the one it is given.
+    folder = path.with_name(TEMP_PREFIX + secrets.token_hex(4))
+    temp_path, lock = folder / path.name, filelock.FileLock(f"{folder}.lock")
     try:
-        with contextlib.suppress(OSError, NotImplementedError):  # a file system with no locks keeps its stale drafts
+        with contextlib.suppress(OSError, NotImplementedError):  # a file system with no locks keeps its stale folders
             path.parent.stat()  # or filelock would create it
             lock.acquire()
         folder.mkdir()
-        draft.touch()
-        default_mode = draft.stat().st_mode
-        yield draft
-        draft.chmod(default_mode)  # safetensors would leave it readable by its owner alone
-        with draft.open("rb+") as written:
+        temp_path.touch()
+        default_mode = temp_path.stat().st_mode
+        yield temp_path
+        temp_path.chmod(default_mode)  # safetensors would leave it readable by its owner alone
+        with temp_path.open("rb+") as written:
             os.fsync(written.fileno())
-        draft.replace(path)
+        temp_path.replace(path)
     except OSError as error:
         raise TiltError(f"cannot write {path}: {error.strerror or error}") from None
     finally:
-        _remove_draft(folder, lock)
+        _remove_temp_folder(folder, lock)
 
 
-def remove_stale_drafts(parent: Path) -> None:
+def remove_stale_temp_folders(parent: Path) -> None:
     """Deletes the temporary folders of killed writes. A live write holds a lock from before its folder exists."""
-    for folder in parent.glob(DRAFT_PREFIX + "[0-9a-f]" * 8):
+    for folder in parent.glob(TEMP_PREFIX + "[0-9a-f]" * 8):
         with contextlib.suppress(OSError, NotImplementedError):
             (lock := filelock.FileLock(f"{folder}.lock")).acquire(timeout=0)
-            _remove_draft(folder, lock)
+            _remove_temp_folder(folder, lock)
 
 
-def _remove_draft(folder: Path, lock: filelock.BaseFileLock) -> None:
+def _remove_temp_folder(folder: Path, lock: filelock.BaseFileLock) -> None:  # of an atomic write, with its lock file
     shutil.rmtree(folder, ignore_errors=True)
     lock.release()
     with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""The lock under which one thread at a time steps the engine and runs queued commands; and the deferral of SIGINT."""
+"""The lock under which one thread at a time steps the engine and runs queued calls; and the deferral of SIGINT."""
 
 import contextlib
 import signal
@@ -13,9 +13,9 @@ HANDOVER_SECONDS = 1e-4
 
 class EngineLock:
     def __init__(self) -> None:
-        self.commands: deque[Callable[[], object]] = deque()  # queued by any thread, such as "add a request"
-        self._lock = threading.RLock()  # reentrant, in case a signal handler raises just after `acquire`
-        self._needs_recovery = False
+        self.queued_calls: deque[Callable[[], object]] = deque()  # queued by any thread, such as "add a request"
+        self._lock = threading.RLock()  # an RLock can be retaken by a thread that Ctrl-C kept from releasing it
+        self._last_work_raised = False  # if so, the engine's state is rebuilt before the next work runs
         self._threads: set[int] = set()  # that hold the lock or wait for it
 
     def run(self, work: Callable[[], object], recover: Callable[[], object], wait: bool) -> bool:
@@ -30,13 +30,13 @@ class EngineLock:
             if not self._lock.acquire(wait):
                 return False
             try:
-                if self._needs_recovery:
+                if self._last_work_raised:
                     recover()
-                self._needs_recovery = True  # stays set if anything below raises
-                self._run_commands()
+                self._last_work_raised = True  # stays set if anything below raises
+                self._run_queued_calls()
                 work()
-                self._run_commands()
-                self._needs_recovery = False
+                self._run_queued_calls()
+                self._last_work_raised = False
             finally:
                 self._lock.release()
         finally:
@@ -45,9 +45,9 @@ class EngineLock:
             time.sleep(HANDOVER_SECONDS)  # locks are not fair, so give a waiting thread its turn
         return True
 
-    def _run_commands(self) -> None:
-        while self.commands:
-            self.commands.popleft()()
+    def _run_queued_calls(self) -> None:
+        while self.queued_calls:
+            self.queued_calls.popleft()()
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.base.files import MAX_LINE
 
-TOO_LONG = "\0too long\n"  # stands for a line past the limit; no readable line has a NUL
+LONG_LINE_MARKER = "\0too long\n"  # stands for a line past the limit; no readable line has a NUL
 JSON_BLOCK, PARQUET_BLOCK = 1 << 16, 1024  # characters; rows
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
 
@@ -23,18 +23,18 @@ class Row(NamedTuple):
 
 
 def bounded_lines(text: IO[str]) -> Iterator[str]:
-    """Yields the lines, with `TOO_LONG` in place of one past the size limit, which is never held in memory whole."""
+    """Yields the lines, with `LONG_LINE_MARKER` in place of one past the size limit, which is never held whole."""
     for line in iter(lambda: text.readline(MAX_LINE + 1), ""):
         if len(line) > MAX_LINE // 4 and len(line.removesuffix("\n").encode(errors="surrogateescape")) > MAX_LINE:
             while line and not line.endswith("\n"):
                 line = text.readline(1 << 20)
-            line = TOO_LONG
+            line = LONG_LINE_MARKER
         yield line.removeprefix("\ufeff")  # concatenated files have BOMs in the middle
 
 
 def text_error(text: str, code: str = "invalid_row") -> RequestError | None:
-    """Returns the error for text that was too long or is not UTF-8, or None."""
-    if "\0" in text and TOO_LONG.strip() in text:
+    """Returns the error for text that comes from a line past the size limit or is not UTF-8, or None."""
+    if "\0" in text and LONG_LINE_MARKER.strip() in text:  # the reader put this marker, with its NUL, in place of it
         return RequestError(None, f"longer than the limit of {MAX_LINE >> 20} MiB", "too_long")
     if "\0" in text or (not text.isascii() and re.search("[\udc80-\udcff]", text)):
         return RequestError(None, "not UTF-8; save the file as UTF-8", code)

@@ -35,24 +35,25 @@ class Table:
     def __init__(
         self, raw: IO[bytes], path: Path, format: str | None = None, *, comment: str = "", trust_quotes: bool = False
     ) -> None:
+        """Detects the format. `trust_quotes` lets a TSV's quoted cell span lines that each look like a whole row."""
         self.path, self.format = path, format or BY_SUFFIX.get(format_suffix(path))
-        self.header, self.has_names = ["1"], False  # one numbered column, until a header is found
+        self.header, self.has_column_names = ["1"], False  # one numbered column, until a header is found
         self.unit = "line"  # or "row": what a location in the file counts
         self.separator, self.header_line, self._trust_quotes = "", 0, trust_quotes
         self._head: list[str] = []  # the lines read so far
         self.first_line = 0  # the number of the first line that is not blank
         self._raw_header: list[str] = []  # the header's cells, as the file has them
-        self._rows: Iterator[Row] | None = None  # of JSON and Parquet
+        self._structured_rows: Iterator[Row] | None = None  # of JSON and Parquet
         content: Any = decompressed(raw, path)
         if self.format == "parquet":
             self.parquet, self.unit = parsers.open_parquet(content), "row"
             self._set_header(self.parquet.schema_arrow.names)
-            self._rows = self._to_rows(parsers.parquet_records(self.parquet))
+            self._structured_rows = self._to_rows(parsers.parquet_records(self.parquet))
             return
         text = self._text = io.TextIOWrapper(content, "utf-8-sig", "surrogateescape")  # kept, or it would close `raw`
-        # Where no name says that the file is one JSON value, a bracket may also begin a line of text.
-        items = rb'[\]{"[]' if format_suffix(path) == ".json" else rb"[\]{]" if self.format else b"{"
-        if self.format in (None, "jsonl") and re.match(rb"(\xef\xbb\xbf)?\s*\[\s*(%s|$)" % items, content.peek(4096)):
+        # A regex for what follows a JSON array's "[". It is stricter outside .json files, as text may begin with "[".
+        after = rb'[\]{"[]' if format_suffix(path) == ".json" else rb"[\]{]" if self.format else b"{"
+        if self.format in (None, "jsonl") and re.match(rb"(\xef\xbb\xbf)?\s*\[\s*(%s|$)" % after, content.peek(4096)):
             self._open_array(parsers.array_items(text))
         else:
             self._open_lines("\n" if comment and x.startswith(comment) else x for x in parsers.bounded_lines(text))
@@ -65,19 +66,20 @@ class Table:
             return self._open_objects(itertools.starmap(parsers.object_row, numbered))
         self.header = _numbered_columns(len(first[0]) if isinstance(first[0], list) else 1)
         lists = ((number, item if isinstance(item, list) else [item]) for number, item in numbered)
-        self._rows = (Row(number, dict(zip(_numbered_columns(len(x)), x, strict=True))) for number, x in lists)
+        self._structured_rows = (Row(n, dict(zip(_numbered_columns(len(x)), x, strict=True))) for n, x in lists)
 
     def _open_lines(self, lines: Iterator[str]) -> None:
         """Reads up to the first line that is not blank, checks its encoding, and detects JSON Lines."""
         self._lines = lines
         for line in lines:
             self._head.append(line)
-            if line.strip() and line != parsers.TOO_LONG:
+            if line.strip() and line != parsers.LONG_LINE_MARKER:  # which replaces a line past the size limit
                 break
         self.first_line, first = len(self._head), "".join(self._head[-1:])
         opening = "".join(first.strip()[:99].split())
-        if first.startswith(("\udcff", "\udcfe")) or ("\0" in first and first != parsers.TOO_LONG):
+        if first.startswith(("\udcff", "\udcfe")) or ("\0" in first and first != parsers.LONG_LINE_MARKER):
             raise TiltError("this is not UTF-8 text; save it as UTF-8, and give a compressed file by its name")
+        # An array in the file's first 4,096 bytes is opened elsewhere, so here it must follow that much white space.
         if self.format in (None, "jsonl") and opening.startswith("[{"):
             raise TiltError("too much white space stands before its JSON array")
         if self.format == "jsonl" or not opening or (not self.format and opening.startswith('{"')):
@@ -87,23 +89,24 @@ class Table:
     def _open_objects(self, rows: Iterator[Row]) -> None:
         """Sets up rows of JSON objects, with the first one's keys as the header."""
         first = list(itertools.islice(rows, 1))
-        self.header, self.has_names = [name for row in first for name in row.cells], True
-        self._rows = itertools.chain(first, rows)
+        self.header, self.has_column_names = [name for row in first for name in row.cells], True
+        self._structured_rows = itertools.chain(first, rows)
 
     def head(self) -> list[str]:
         """Returns the first lines, in which a header is looked for. JSON and Parquet have none."""
-        if self._rows is None:
+        if self._structured_rows is None:
             self._head += itertools.islice(self._lines, self.first_line + HEADER_LINES - len(self._head))
-        return [] if self._rows else self._head
+        return [] if self._structured_rows else self._head
 
     def find_header(self, *columns: Sequence[str], last_line: int | None = None, separators: str = "") -> bool:
         """Looks for a header line that has one name from each list in `columns`, and uses it. Returns success."""
-        if self.has_names:
+        if self.has_column_names:
             return all(map(self._has_column, columns))
-        if all(names[0].isdecimal() for names in columns) and self.find_separator():  # columns asked for by number
+        if all(names[0].isdecimal() for names in columns) and self.find_separator():
+            # Columns asked for by number need no header, unless the first row names the columns by numbers itself.
             if all(map(self._has_column, columns)) and not self._first_row_is_numbers():
                 return True
-            self.header, self.separator = ["1"], ""
+            self.header, self.separator = ["1"], ""  # undoes the split: back to whole lines, in one column named "1"
         for number, line in enumerate(self.head()[:last_line], 1):
             for separator in separators or self._separators():
                 if all(find_columns(cells := split_line(line, separator), names) for names in columns):
@@ -112,18 +115,18 @@ class Table:
                     return True
         return False
 
-    def obvious_header_line(self) -> int:
+    def first_line_if_headerlike(self) -> int:
         """Returns the first line's number if it has no space, like `id,text`, so may be a header; 0 if it is prose."""
         return 0 if " " in "".join(self._head[: self.first_line]).strip() else self.first_line
 
     def find_separator(self, separators: str = "", is_row: Callable[[str], Any] = str.strip) -> bool:
         """Adopts the first separator that splits most lines into equally many cells. Returns whether one does."""
         lines = list(filter(is_row, self.head()))
-        if not lines or self.has_names:
+        if not lines or self.has_column_names:  # there is nothing to split, or the columns are known already
             return len(self.header) > 1
-        if self.format in ("csv", "tsv"):  # even one column is quoted
-            self.separator, self._raw_header = self._separators()[0], ["1"]
-        for separator in separators or self._separators(all("\t" in line for line in lines)):
+        if self.format in ("csv", "tsv"):  # even if no separator splits it, it is parsed as CSV, to remove its quotes
+            self.separator, self._raw_header = self._separators()[0], ["1"]  # one column, named by its number
+        for separator in separators or self._separators(tabs_first=all("\t" in line for line in lines)):
             widths = [len(line.split("\t") if separator == "\t" else split_line(line, separator)) for line in lines]
             if (width := statistics.mode(widths)) > 1 and 2 * widths.count(width) > len(widths):
                 self.separator = separator
@@ -137,7 +140,8 @@ class Table:
             return self.header[0]
         exact = find_columns(self.header, names[:1])
         found = [self.header[i] for i in exact or [i for x in names for i in find_columns(self.header, [x])]]
-        if not found and (self._has_column(names[:1]) or not self.header):  # a dotted name, or no first row to tell by
+        # "a.b" is a field nested in the column "a". JSON with no first object has no header, so any name may do.
+        if not found and (self._has_column(names[:1]) or not self.header):
             return names[0]
         if len(found) != 1:
             has = f"has {preview(found)}" if found else self.describe()
@@ -148,14 +152,14 @@ class Table:
 
     def describe(self) -> str:
         """Describes the header or the first line, for an error about a missing column."""
-        if self.has_names or self._rows:
+        if self.has_column_names or self._structured_rows:
             return f"has {preview(self.header)}"
         return f"begins {self._head[self.first_line - 1].strip()[:100]!r}"
 
     def rows(self) -> Iterator[Row]:
         """Returns all rows that are not empty, including those with an error."""
-        if self._rows:
-            return self._rows
+        if self._structured_rows:
+            return self._structured_rows
         if not self.separator:
             return (Row(n, {"1": x.removesuffix("\n")}, parsers.text_error(x)) for n, x in self._nonblank_lines())
         lines, width = itertools.chain(self._head[self.header_line :], self._lines), len(self.header)
@@ -191,7 +195,8 @@ class Table:
         return any(all(x.isdecimal() or not x for x in split_line(line, self.separator)) for line in lines)
 
     def _has_column(self, names: Sequence[str]) -> bool:
-        outer = [name.partition(".")[0] for name in names] if self._rows else []  # JSON may nest "a.b" in "a"
+        """Returns whether a column has one of these names. In JSON and Parquet, "a.b" may be nested inside "a" too."""
+        outer = [name.partition(".")[0] for name in names] if self._structured_rows else []
         return bool(find_columns(self.header, [*names, *outer]))
 
     def _separators(self, tabs_first: bool = False) -> str:  # the delimiters to try, likeliest first
@@ -199,7 +204,7 @@ class Table:
 
     def _set_header(self, names: list[str]) -> None:
         self.header = [name.strip() or f"column {i}" for i, name in enumerate(names, 1)]
-        self._raw_header, self.has_names = names, True
+        self._raw_header, self.has_column_names = names, True
 
     def _to_rows(self, records: Iterable[tuple[int, list[Any], Any]]) -> Iterator[Row]:
         """Keys each record's cells by the header. An empty cell of a column with no name is left out."""

@@ -16,7 +16,7 @@ from pydantic import AfterValidator, Field
 
 from tiltlm_engine.base.fields import Flag, OneOrMore, Phrase, param
 from tiltlm_engine.controls.base import MaskControl, OutputContext, Scope, TokenMask, register_control
-from tiltlm_engine.text.detokenizer import HALF_CHARACTER
+from tiltlm_engine.text.detokenizer import REPLACEMENT_CHAR
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 
 # Thai to Myanmar, Khmer, and the scripts of China and Japan put no spaces between words, so each character is one.
@@ -27,13 +27,13 @@ LETTER = re.compile(f"[^\\W_{UNSPACED}]|[{INDIC}]")
 COMPLETION_PENALTY = 8.0
 MAX_STATES, MAX_PREFIXES = 512, 4096  # that an automaton caches
 MAX_PHRASES, MAX_LENGTH = 10_000, 256
-STEM = re.compile(r"(?<=[^\s*\\])\*(?!\S)")  # an asterisk at the end of a word
+WILDCARD = re.compile(r"(?<=[^\s*\\])\*(?!\S)")  # an asterisk at the end of a word
 
 
 def _check_phrase(phrase: str) -> str:
     if phrase.isspace():
         raise ValueError("more than white space")  # completes the message "phrases must be ..."
-    if (stem := STEM.search(phrase)) and phrase[stem.end() :].strip():  # a stem is a prefix with a wildcard: "run*"
+    if (stem := WILDCARD.search(phrase)) and phrase[stem.end() :].strip():  # a stem is a prefix with a wildcard: "run*"
         raise ValueError(r"a stem only in its last word (write \* for an asterisk)")
     return phrase
 
@@ -84,11 +84,10 @@ def _with_prefix(ordered: list[str], prefix: str) -> list[str]:
 
 
 class TokenSpans:
-    """Token ids by the substrings of their text, to find the tokens that would complete a phrase."""
-
     def __init__(self) -> None:
-        self.before_boundary: dict[str, list[int]] = defaultdict(list)  # token ids by a substring that ends a word
-        self.at_token_end: dict[str, list[int]] = defaultdict(list)  # token ids by an ending of their text
+        """An index from a substring to the tokens that contain it, to find those that would complete a phrase."""
+        self.before_boundary: dict[str, list[int]] = defaultdict(list)  # the word ends after it: "cat" in "cat,"
+        self.at_token_end: dict[str, list[int]] = defaultdict(list)  # the token ends after it: "cat" in "-cat"
 
     def add(self, token: int, text: str, start: int, ends: list[int]) -> None:
         """Indexes the token by its text from offset `start`: up to its end, and up to each word boundary in `ends`."""
@@ -98,33 +97,32 @@ class TokenSpans:
                 self.before_boundary[text[start:end]].append(token)
 
     @functools.cached_property
-    def sorted_endings(self) -> list[str]:  # of token texts, for prefix search by bisection
+    def sorted_endings(self) -> list[str]:
+        """The indexed suffixes of tokens' texts. Bisecting them finds those that match a wildcard such as "run*"."""
         return sorted(self.at_token_end)
 
 
 class TokenIndex:
-    """The vocabulary's tokens, indexed by their substrings that start and end at word boundaries."""
-
-    def __init__(self, vocabulary: Vocabulary, ignore_case: bool, stop_letters: frozenset[str]) -> None:
+    def __init__(self, vocabulary: Vocabulary, ignore_case: bool, stop_initials: frozenset[str]) -> None:
         """Indexes all tokens by their substrings between word boundaries, to look up those that complete a phrase."""
         self.ignore_case = ignore_case
-        self.stop_letters = stop_letters  # the first letters of stop strings, which may cut a word short
+        self.stop_initials = stop_initials  # the first letters of stop strings, which may cut a word short
         self.token_bytes = [vocabulary.token_bytes(x) if text else b"" for x, text in enumerate(vocabulary.texts)]
-        self.leading, self.inner = TokenSpans(), TokenSpans()  # substrings from offset 0, and from later word starts
+        self.from_start, self.from_middle = TokenSpans(), TokenSpans()  # substrings from offset 0, and from later words
         self.word_breaks: list[int] = []  # tokens that do not continue the previous word
         self.utf8_continuations = [x for x, data in enumerate(self.token_bytes) if data and data[0] & 0xC0 == 0x80]
         for token, data in enumerate(self.token_bytes):
             text, partial = _decode_partial(data)
-            text = _normalise(text + HALF_CHARACTER * bool(partial and not _may_become_letter(partial)), ignore_case)
-            if not data or (text and (not _is_letter(text[0]) or text[0] in stop_letters)):
+            text = _normalise(text + REPLACEMENT_CHAR * bool(partial and not _may_become_letter(partial)), ignore_case)
+            if not data or (text and (not _is_letter(text[0]) or text[0] in stop_initials)):
                 self.word_breaks.append(token)
             # The offsets inside the text where a phrase may begin, and those where one may end.
             letters, inside = list(map(_is_letter, text)), range(1, len(text))
             starts = [i for i in inside if not (letters[i - 1] and letters[i])]
-            ends = [i for i in inside if i in starts or text[i] in stop_letters]
-            self.leading.add(token, text, 0, ends)
+            ends = [i for i in inside if i in starts or text[i] in stop_initials]
+            self.from_start.add(token, text, 0, ends)
             for start in starts:
-                self.inner.add(token, text, start, ends)
+                self.from_middle.add(token, text, start, ends)
 
 
 class State(NamedTuple):
@@ -135,18 +133,19 @@ class State(NamedTuple):
 
 class Automaton:
     def __init__(self, index: TokenIndex, phrases: Collection[str], stems: set[str], stop_ids: frozenset[int]) -> None:
-        """Finds the tokens that hold a whole normalised phrase. `stems` need no word end. `stop_ids` end the output."""
+        """Finds the tokens that hold a whole phrase. `stems` match in longer words too. `stop_ids` end the output."""
         self.index, self._stems = index, stems
         self._phrases, self._sorted = frozenset(phrases), sorted(phrases)
         self._width, self._max_len = logit_width(len(index.token_bytes)), max(map(len, phrases), default=0)
         self._word_breaks = np.array([*index.word_breaks, *stop_ids], np.int64)
         whole = [(phrase, phrase) for phrase in phrases]
         symbols = [(phrase, phrase) for phrase in phrases if not _is_letter(phrase[0])]
-        self._inner = self._matches(index.inner, whole)
+        self._matches_in_middle = self._matches(index.from_middle, whole)  # the phrase begins inside the token
+        at_start = functools.partial(self._matches, index.from_start)  # matches from a token's first character
         # Keyed by whether the output is in mid-word, where only a phrase that starts with a non-letter can begin.
-        self._leading = {False: self._matches(index.leading, whole), True: self._matches(index.leading, symbols)}
-        # Thousands of phrases may share a prefix such as "the ", which many states then have.
-        self._by_prefix = functools.lru_cache(MAX_PREFIXES)(lambda x: self._matches(index.leading, self._suffixes(x)))
+        self._matches_at_start = {False: at_start(whole), True: at_start(symbols)}
+        # The tokens that complete a begun phrase. Cached, since thousands of phrases may begin with, say, "the ".
+        self._by_prefix = functools.lru_cache(MAX_PREFIXES)(lambda prefix: at_start(self._suffixes(prefix)))
         self.mask = functools.lru_cache(MAX_STATES)(self._compute_mask)
 
     def start(self, before: str) -> State:
@@ -158,13 +157,15 @@ class Automaton:
         """Bans tokens that complete a phrase. One that does so only if its word then ends is penalised, unless last."""
         banned, penalised = np.zeros((2, self._width), bool)
         is_complete = not self._phrases.isdisjoint(state.prefixes)  # a whole phrase, if the word ends here
-        seen = State() if state.partial else state  # most tokens turn a half-written character into U+FFFD
-        for ban_ids, penalty_ids in (self._inner, self._leading[seen.in_word], *map(self._by_prefix, seen.prefixes)):
+        # An incomplete UTF-8 character becomes U+FFFD and resets the match, except under the tokens handled below.
+        before = State() if state.partial else state
+        whole_phrases = self._matches_in_middle, self._matches_at_start[before.in_word]  # within a single token
+        for ban_ids, penalty_ids in (*whole_phrases, *map(self._by_prefix, before.prefixes)):
             banned[ban_ids] = penalised[penalty_ids] = True
         if is_complete:
             banned[slice(None) if state.partial else self._word_breaks] = True
         if is_complete and is_last:  # half a character would be shown as U+FFFD, which ends the word
-            banned[self.index.leading.at_token_end.get("", [])] = True
+            banned[self.index.from_start.at_token_end.get("", [])] = True  # the tokens that hold no whole character
         for token in self.index.utf8_continuations if state.partial else ():
             next_state, banned[token] = self.consume(state, self.index.token_bytes[token])
             penalised[token] = not self._phrases.isdisjoint(next_state.prefixes)
@@ -187,12 +188,12 @@ class Automaton:
         prefixes, in_word, matched = state.prefixes, state.in_word, False
         for character in _normalise(text, self.index.ignore_case):
             continues = in_word and _is_letter(character)
-            ends_word = not continues or character in self.index.stop_letters
+            ends_word = not continues or character in self.index.stop_initials  # a stop string may cut the word here
             matched |= ends_word and not self._phrases.isdisjoint(prefixes)
             longer = {prefix if prefix[-1] == character == " " else prefix + character for prefix in prefixes}
             prefixes = frozenset(filter(self._is_prefix, longer if continues else {*longer, character}))
             in_word = _is_letter(character)
-            matched |= not self._stems.isdisjoint(prefixes)
+            matched |= not self._stems.isdisjoint(prefixes)  # a stem, from a phrase like "run*", needs no word end
         if not self._phrases.isdisjoint(prefixes):
             matched |= not in_word or bool(partial and not _may_become_letter(partial))
         return State(prefixes, in_word, partial), matched
@@ -218,15 +219,16 @@ _token_index = functools.lru_cache(4)(TokenIndex)
 
 @functools.lru_cache(16)
 def _compile(
-    vocabulary: Vocabulary, phrases: tuple, ignore_case: bool, stop_letters: frozenset[str], stop_ids: frozenset[int]
+    vocabulary: Vocabulary, phrases: tuple, ignore_case: bool, stop_initials: frozenset[str], stop_ids: frozenset[int]
 ) -> Automaton:
-    """Builds the automaton for the phrases, each also in its NFC and NFD forms."""
+    """Builds the automaton for the phrases, each also in NFC and NFD. A stem, "run*", bans all words that begin so."""
     forms = {*phrases, *(unicodedata.normalize(form, phrase) for phrase in phrases for form in ("NFC", "NFD"))}
     whole, stems = set[str](), set[str]()
     for form in forms:
-        text, is_stem = STEM.subn("", _normalise(form.strip(), ignore_case))
+        text, is_stem = WILDCARD.subn("", _normalise(form.strip(), ignore_case))
         (stems if is_stem else whole).add(text.replace("\\*", "*"))
-    return Automaton(_token_index(vocabulary, ignore_case, stop_letters), whole | stems, stems, stop_ids)
+    index = _token_index(vocabulary, ignore_case, stop_initials)  # a stop string's first letter may end a word too
+    return Automaton(index, whole | stems, stems, stop_ids)
 
 
 @dataclass

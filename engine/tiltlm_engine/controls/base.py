@@ -42,10 +42,8 @@ class RowView:
 
 @dataclass(frozen=True, eq=False)
 class DecayRule:
-    """By token id, in float32: how much a token decays the bias, and whether it starts, keeps or ends a negation."""
-
-    gains: np.ndarray
-    kinds: np.ndarray
+    sentiments: np.ndarray  # float32, by token id: its sentiment toward the target, by which it decays the bias
+    negation_roles: np.ndarray  # likewise: whether it starts, keeps or ends a negation
 
 
 @dataclass(frozen=True)
@@ -59,11 +57,11 @@ class BiasControl(Control):
 
     strength: Annotated[Number, param("Multiplies the bias")] = 1.0
     once: Annotated[Flag, param("No bonus for a word that is already in the text")] = False
-    _favours_words: ClassVar[bool] = False  # mid-sentence ones, so it skips a chat reply's first token
+    _skips_reply_start: ClassVar[bool] = False  # it favours mid-sentence words, so not a chat reply's first token
 
     @property
-    def reads_prompt(self) -> bool:  # of a logit bias; its `once` rule gives no bonus to a word already in the text
-        """Whether the vector depends on the request's text. The once rule then counts only the output."""
+    def reads_prompt(self) -> bool:  # `once` is the setting that gives no bonus to a word already in the text
+        """Whether this logit bias is computed from the prompt. If so, `once` counts only the output's words as used."""
         return False
 
     @abstractmethod
@@ -152,8 +150,6 @@ class MaskControl(Control):
 
 @dataclass(frozen=True, kw_only=True)
 class PlanScope(Scope):
-    """What a model control may know about its request."""
-
     prompt_ids: list[int]
     temperature: float
     trace: bool
@@ -185,8 +181,6 @@ def _check_label(value: Any) -> str | int:  # a classifier head's class, by name
 
 @dataclass(frozen=True, kw_only=True)
 class HeadControl(ModelControl):
-    """Steers toward a label of a classifier head."""
-
     head: Annotated[HeadSource | None, param("A path, a name or a `Head`. Left out: the packaged one")] = None
     label: Annotated[str | int | None, PlainValidator(_check_label), param("The head's class, by name or index")] = None
 
@@ -243,14 +237,14 @@ def as_control(value: Any) -> Control:
 def defaults_key(control: Mapping[str, Any]) -> str | None:
     """Returns the key in `control_defaults()` for this JSON control, such as "niwf" or "pplm:bag"."""
     kind = _TYPES.get(name) if isinstance(name := control.get("type"), str) else None
-    return f"{name}:{kind._default_case(control)}".removesuffix(":") if kind else None
+    return f"{name}:{kind._defaults_variant(control)}".removesuffix(":") if kind else None
 
 
 def control_defaults() -> dict[str, dict[str, Any]]:  # the field defaults by type, or type and variant: "pplm:bag"
     return {
-        f"{name}:{case}".removesuffix(":"): values
+        f"{name}:{variant}".removesuffix(":"): values
         for name, kind in _TYPES.items()
-        for case, values in defaults(kind).items()
+        for variant, values in defaults(kind).items()
     }
 
 

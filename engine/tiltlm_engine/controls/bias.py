@@ -42,7 +42,7 @@ class BiasTerm:
     row: BiasRow
     scale: float
     once: bool
-    delayed: bool = False  # it skips the first token of a chat reply
+    skips_first_token: bool = False  # it skips the first token of a chat reply
 
 
 @dataclass
@@ -52,8 +52,6 @@ class _Entry:
 
 
 class BiasCache:
-    """A thread-safe cache of bias vectors. A thread that needs one which another is computing waits for that alone."""
-
     def __init__(self) -> None:
         self._entry_for_key = functools.lru_cache(MAX_CACHED_ROWS)(lambda key: _Entry())  # a vector and its own lock
         self._lock = threading.RLock()  # guards only the lookup, so that different vectors compute in parallel
@@ -68,8 +66,8 @@ class BiasCache:
             if control.strength < 0 and len(row.banned):
                 raise RequestError("strength", "strength cannot be negative for a bias that bans tokens")
             if control.strength:
-                skips_first_token = is_reply and control._favours_words  # its words suit only mid-sentence
-                terms.append(BiasTerm(row, control.strength, control.once, skips_first_token))
+                skips_first = is_reply and control._skips_reply_start  # a boosted word would open the reply oddly
+                terms.append(BiasTerm(row, control.strength, control.once, skips_first))  # once: no bonus for repeats
         bans = [term.row.banned for term in terms if len(term.row.banned)]
         if bans and len(torch.cat(bans).unique()) == scope.vocabulary.size:
             raise RequestError("bias", "the bias bans every token")
@@ -101,8 +99,6 @@ def _compute_row(control: BiasControl, scope: Scope) -> BiasRow:
 
 
 class UsedWords:
-    """For `once`: a bit for each token whose word is already in the text."""
-
     def __init__(self, vocabulary: Vocabulary, token_ids: Iterable[int] = ()) -> None:
         """Keeps a bit for each token whose word is already in the text, so that a bias can skip repeated words."""
         self._vocabulary, self._used_bits = vocabulary, bytearray(logit_width(vocabulary.size) // 8)
@@ -136,7 +132,8 @@ class BiasState:
         """`terms` are a sequence's biases. One with `once` gives no bonus to words in `used` or in the output."""
         self.terms, self.is_first_token = terms, True
         self.used_words = UsedWords(vocabulary, used) if any(term.once for term in terms) else None
-        # For each bias that fades: the sentiment gained so far, and for how many more tokens a "not" flips it.
+        # A bias toward a sentiment decays as the output takes on that sentiment, and is reversed just after a "not".
+        # Each such term's state is (the output's sentiment so far, tokens left under a negation).
         self.decays = {i: (np.float64(0), np.float64(0)) for i, term in enumerate(terms) if term.row.decay}
 
     def add(self, token_id: int) -> None:  # records a generated token
@@ -145,8 +142,8 @@ class BiasState:
             self.used_words.add(token_id)
         for i, state in self.decays.items():
             rule = self.terms[i].row.decay
-            if rule and token_id < len(rule.gains):  # vLLM or transformers may sample a padding id
-                self.decays[i] = advance_decay(*state, rule.gains[token_id], rule.kinds[token_id])
+            if rule and token_id < len(rule.sentiments):  # vLLM or transformers may sample a padding id
+                self.decays[i] = advance_decay(*state, rule.sentiments[token_id], rule.negation_roles[token_id])
 
     def factor(self, term: int) -> float:
         """Returns what now multiplies the strength of bias number `term`: its decay, or 1 if it does not decay."""

@@ -31,27 +31,25 @@ class ControlPlan:
     executor: type["ControlExecutor"]
     control: Any = None  # its settings, for the executor
     passes: int  # through the model for each token, forward or backward
-    quota_weight: float = 0  # if its steps are slow enough to be throttled, the rows of the batch that it counts as
-    extra_blocks: int = 0  # that the scheduler allocates for the executor, for each of the sequence's own
+    throttle_weight: float = 0  # if its steps are slow enough to be throttled, the rows of the batch that it counts as
+    scratch_kv_multiplier: int = 0  # scratch blocks that the executor gets for each of the sequence's own
     aux_prompt_ids: list[int] = field(default_factory=list)  # the prompt of an auxiliary context; see `InputBatch`
-    replays: bool = False  # its state depends on every earlier step, so a preempted sequence repeats them all
+    redoes_output: bool = False  # its state depends on every earlier step, so a preempted sequence repeats them all
     extra_positions: int = 0  # that it runs past the sequence's last
     extra_positions_field: str = "horizon"  # the setting that causes those
     num_uniforms: int = 1  # independent random numbers for each token: 1 or 2
-    traces: bool = False  # `annotate` adds a `Choice` to each token
+    traces: bool = False  # `amend_logprobs` adds a `Choice` to each token
     head_target: HeadTarget | None = None  # with one, the runner sums the sequence's hidden states
     sentiment: str | None = None
     warnings: tuple[str, ...] = ()
 
 
 class ModelContext(NamedTuple):
-    """What an executor needs to run the model."""
-
     model: CausalLM
     kv_cache: KVCache
     steering: SteeringTable
     graphs: Graphs
-    hidden_sums: Tensor  # [slots, H] float32: each sequence's final hidden states, summed from its pooling start
+    hidden_state_sums: Tensor  # [slots, H] float32: each sequence's final hidden states, summed from its pooling start
     eos: frozenset[int]
 
 
@@ -75,7 +73,7 @@ class ControlBatch:
 class ControlSample(NamedTuple):
     token_ids: Tensor  # [B]
     scores: Callable[[Tensor], Tensor]  # for the given rows, the scores whose softmax is reported as logprobs
-    notes: Tensor  # [B, any] integers, which are downloaded for `annotate`
+    candidate_ids: Tensor  # [B, any]: the tokens that it chose among, which are downloaded for `amend_logprobs`
 
 
 class ControlExecutor:
@@ -84,34 +82,35 @@ class ControlExecutor:
     The runner calls `before_forward`, `after_forward` and `rescore`, which may run the model. The others may not.
     """
 
-    group: ClassVar[int] = 0  # a step's sequences are sorted by it
+    sampling_group: ClassVar[int] = 0  # a step's sequences are sorted by it
 
     def __init_subclass__(cls) -> None:
-        cls.group = next(_groups)  # a unique id, by which a step sorts its rows so that each executor's are adjacent
+        cls.sampling_group = next(_groups)  # a unique id; a step sorts its rows by it, so each executor's are adjacent
 
     def __init__(self, context: ModelContext) -> None:
-        self.model, self.kv_cache, self.steering, graphs, self.hidden_sums, self.eos = context
-        self.device, self.padding_slot = self.kv_cache.device, len(self.hidden_sums)
-        self.pads = self.kv_cache.backend == "triton"  # its passes are padded to a few shapes, for CUDA graphs
-        self.run = graphs.run if self.pads else graphs.run_eagerly
+        # `hidden_state_sums` [slots, H] has each sequence's final hidden states, summed for a classifier's mean.
+        self.model, self.kv_cache, self.steering, graphs, self.hidden_state_sums, self.eos = context
+        self.device, self.padding_slot = self.kv_cache.device, len(self.hidden_state_sums)  # one past the last slot
+        self.pads_for_graphs = self.kv_cache.backend == "triton"  # padding its passes to a few shapes needs few graphs
+        self.run = graphs.run if self.pads_for_graphs else graphs.run_eagerly
         self.plans: dict[int, Any] = {}  # each sequence's resolved control settings, by its slot in the batch
-        self._cached: dict[Hashable, Any] = {}
+        self._settings_cache: dict[Hashable, Any] = {}
 
     def add(self, slot: int, plan: Any, output_ids: list[int]) -> None:
-        """Starts serving a sequence. `output_ids` is empty, unless it resumes after a preemption without a replay."""
-        self.plans[slot], self._cached = plan, {}
+        """Starts serving a sequence. `output_ids` has the tokens that it kept from before a preemption, if any."""
+        self.plans[slot], self._settings_cache = plan, {}  # the memoised settings were for the old batch
 
     def remove(self, slots: list[int]) -> None:  # forgets these sequences, and the memoised batch settings
         for slot in self.plans.keys() & slots:
             del self.plans[slot]
-            self._cached = {}
+            self._settings_cache = {}
 
     def before_forward(self, slots: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, Tensor] | None:
         """May store some slots' K and V itself, so they skip the pass, and return them and their hidden states."""
         return None
 
     def after_forward(self, batch: ControlBatch, logits: Tensor) -> Logits | None:
-        """May return extra logits for each row, which then go through the same logits processors."""
+        """May return a second set of logits, as PPLM's steered ones. They are processed alike, and go to `sample`."""
         return None
 
     def rescore(self, batch: ControlBatch, logits: Tensor, bias: BiasRows) -> Tensor:
@@ -122,26 +121,26 @@ class ControlExecutor:
         self,
         batch: ControlBatch,
         logits: Tensor,
-        extra: Tensor | None,
+        extra_logits: Tensor | None,  # the second set, from `after_forward`
         bias: BiasRows,
-        uniforms: Tensor,
+        uniforms: Tensor,  # [B, 2] random numbers; the second is for a control that draws two candidates
         params: SamplingTensors,
     ) -> ControlSample | None:
-        """May sample the tokens itself, from the random `uniforms` [B, 2]. None leaves it to the usual sampler."""
+        """May sample the tokens itself. None leaves it to the usual sampler."""
         return None
 
     def commit(self, batch: ControlBatch, token_ids: Tensor) -> None:
         """Updates its state with the sampled tokens."""
 
-    def annotate(self, slot: int, token: TokenLogprobs, notes: list[int]) -> TokenLogprobs:
-        """Lets a subclass add to a token's reported logprobs. `notes` are the integers that its `sample` recorded."""
+    def amend_logprobs(self, slot: int, token: TokenLogprobs, candidate_ids: list[int]) -> TokenLogprobs:
+        """Lets a subclass change what is reported of a token, given the candidates that its `sample` chose among."""
         return token
 
-    def cached(self, build: Callable[[list[Any], torch.device], Cached], slots: np.ndarray) -> Cached:
+    def settings_for(self, build: Callable[[list[Any], torch.device], Cached], slots: np.ndarray) -> Cached:
         """`build(plans, device)` for these slots, memoised until a sequence is added or removed."""
-        if (key := (build, slots.tobytes())) not in self._cached:
-            self._cached[key] = build([self.plans[slot] for slot in slots.tolist()], self.device)
-        return self._cached[key]
+        if (key := (build, slots.tobytes())) not in self._settings_cache:
+            self._settings_cache[key] = build([self.plans[slot] for slot in slots.tolist()], self.device)
+        return self._settings_cache[key]
 
 
 def tempered_scores(logits: Tensor, bias: BiasRows, temperature: Tensor | None) -> Tensor:

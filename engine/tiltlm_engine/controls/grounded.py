@@ -15,7 +15,7 @@ from tiltlm_engine.text.vocabulary import Vocabulary
 
 CONTEXT_TOKENS = 3  # copying whole n-grams stops a strong bias from rearranging an article's words into new claims
 Context = tuple[int, ...]
-START: Context = (-1,)  # a pseudo-token before each sentence
+SENTENCE_START: Context = (-1,)  # a pseudo-token before each sentence
 State = tuple[Vocabulary, Context]
 
 
@@ -27,7 +27,7 @@ class Grounded(StepControl):
     share: Annotated[Number, param("Tokens with this share of the likeliest's probability stay", gt=0, le=1)] = 0.2
 
     def start(self, scope: Scope) -> State:
-        return scope.vocabulary, START  # a new sequence's n-gram context is the start of a sentence
+        return scope.vocabulary, SENTENCE_START  # a new sequence's n-gram context is the start of a sentence
 
     def advance(self, state: State, token: int) -> State:
         return state[0], _next_context(*state, token)  # the vocabulary, and the n-gram context with this token
@@ -43,23 +43,23 @@ class Grounded(StepControl):
 def _next_context(vocabulary: Vocabulary, context: Context, token: int) -> Context:
     """Returns the last few tokens of the current sentence after `token`, starting afresh if that ends a sentence."""
     text = vocabulary.texts[token]
-    if not text or (context == START and text in ('"', "”")):  # a special token, or the quote after a full stop
+    if not text or (context == SENTENCE_START and text in ('"', "”")):  # a special token, or a quote after a full stop
         return context
-    before = "".join(vocabulary.texts[earlier] for earlier in context if earlier not in START)
+    before = "".join(vocabulary.texts[earlier] for earlier in context if earlier not in SENTENCE_START)
     abbreviated = text == "." and re.search(r"( [A-Za-z]{1,2}|\.[A-Za-z])$", before)  # as in "U.S." and "vs."
     ends = re.search(r"[.!?][\"”)\]]*$", text) and not abbreviated
-    return START if ends else (*context, token)[-CONTEXT_TOKENS:]
+    return SENTENCE_START if ends else (*context, token)[-CONTEXT_TOKENS:]
 
 
 @functools.lru_cache(64)
 def _continuations(vocabulary: Vocabulary, prompt_ids: tuple[int, ...]) -> dict[Context, list[int]]:
     """Returns, for each n-gram context in the prompt, the tokens that follow it there."""
     continuations: dict[Context, list[int]] = {}
-    context = START
+    context = SENTENCE_START
     for token in (token for token in prompt_ids if token < vocabulary.size):
         text = vocabulary.texts[token]
-        capitalised = text[:1].isspace() and not text.strip()[:1].islower()  # unlike the rest of "U.S. gallons"
-        if text and (context != START or capitalised):
+        may_open_sentence = text[:1].isspace() and not text.strip()[:1].islower()
+        if text and (context != SENTENCE_START or may_open_sentence):  # else the full stop was an abbreviation's
             continuations.setdefault(context, []).append(token)
         context = _next_context(vocabulary, context, token)
     return continuations

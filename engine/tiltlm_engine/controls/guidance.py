@@ -61,7 +61,7 @@ class GuidanceExecutor(ControlExecutor):
 
     def rescore(self, batch: ControlBatch, logits: Tensor, bias: BiasRows) -> Tensor:
         """Adds strength * (log p - log q), and drops tokens that, with the bias added, are far below the best."""
-        (strength, log_plausibility), logits = self.cached(_settings, batch.slots), logits.float()
+        (strength, log_plausibility), logits = self.settings_for(_settings, batch.slots), logits.float()
         scores = replace_nan_(biased_scores(logits, bias, torch.empty_like(logits)))
         implausible = scores < scores.amax(1, keepdim=True) + log_plausibility
         return logits.addcmul(self._contrast, strength).masked_fill_(implausible, -math.inf)

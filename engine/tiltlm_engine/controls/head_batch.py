@@ -14,8 +14,6 @@ from tiltlm_kernels.transfer import upload
 
 
 class HeadBatch(GraphInput):
-    """The distinct heads' weights are concatenated, and each row's bias is -inf outside its own head's classes."""
-
     def __init__(self, targets: Sequence[HeadTarget], device: torch.device, padded: bool = False) -> None:
         """Concatenates the distinct heads' weights. `padded` rounds the class count up, to need few CUDA graphs."""
         heads = list(dict.fromkeys(target.head for target in targets))

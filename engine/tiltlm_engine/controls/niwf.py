@@ -33,16 +33,16 @@ class NIWF(BiasControl):
     w1: Annotated[Number, param("The greatest weight")] = 1.0
     strength: float = UNSET
     once: bool = True
-    _favours_words = True
-    _cases = {"log": {"strength": 0.5}, "additive": {"strength": 1.0}}
+    _skips_reply_start = True
+    _defaults_by_variant = {"log": {"strength": 0.5}, "additive": {"strength": 1.0}}
 
     @classmethod
-    def _default_case(cls, values: Mapping[str, Any]) -> str:
-        return "additive" if values.get("form") == "additive" else "log"  # each form has its own default strength
+    def _defaults_variant(cls, values: Mapping[str, Any]) -> str:  # names the set of field defaults that applies
+        return "additive" if values.get("form") == "additive" else "log"  # the two formulas for the bonus
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.form == "log" and not self.w0:
+        if self.form == "log" and not self.w0:  # a word's weight w is clipped to [w0, w1]; "log" adds log(w / w0)
             refuse("w0", "greater than 0 in the log form", self.w0)
         if self.w1 < self.w0:
             refuse("w1", f"at least w0, {self.w0:g}", self.w1)
@@ -78,7 +78,7 @@ class NIWF(BiasControl):
         return torch.from_numpy(np.log(weights / self.w0) if self.form == "log" else weights).float()
 
 
-@functools.lru_cache(4)  # it takes over a second, and every k and form shares it
+@functools.lru_cache(4)  # it takes over a second, and depends on none of the control's settings
 def _english_frequencies(vocabulary: Vocabulary) -> tuple[np.ndarray, float]:
     """Returns each token's frequency as a whole English word (0 if it is not one), and the highest frequency."""
     import wordfreq

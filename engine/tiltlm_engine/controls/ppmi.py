@@ -15,11 +15,12 @@ from tiltlm_engine.assets.registry import CorpusSource
 from tiltlm_engine.base.errors import preview
 from tiltlm_engine.base.fields import UNSET, Flag, Index, OneOrMore, Phrase, param
 from tiltlm_engine.controls.base import BiasControl, Scope, register_control
-from tiltlm_engine.text.detokenizer import HALF_CHARACTER
+from tiltlm_engine.text.detokenizer import REPLACEMENT_CHAR
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 MAX_CONTEXTS, MAX_LENGTH = 256, 256
 MIN_SENTENCES = 20  # with fewer, chance decides which words share them
+CORPUS_DEFAULTS, PROMPT_DEFAULTS = {"min_count": 3, "include_context": False}, {"min_count": 1, "include_context": True}
 Context = OneOrMore[Annotated[Phrase, Field(max_length=MAX_LENGTH)]]
 
 
@@ -35,12 +36,12 @@ class PPMI(BiasControl):
     min_count: Annotated[Index, param("b is 0 where n_ct is smaller", le=2**62)] = UNSET
     include_context: Annotated[Flag, param("The context's words, their variants and pieces get a bonus")] = UNSET
     once: bool = True
-    _favours_words = True
-    _cases = {"corpus": {"min_count": 3, "include_context": False}, "prompt": {"min_count": 1, "include_context": True}}
+    _skips_reply_start = True
+    _defaults_by_variant = {"corpus": CORPUS_DEFAULTS, "prompt": PROMPT_DEFAULTS}
 
     @classmethod
-    def _default_case(cls, values: Mapping[str, Any]) -> str:
-        return "prompt" if values.get("corpus") == "prompt" else "corpus"  # a prompt gets laxer defaults
+    def _defaults_variant(cls, values: Mapping[str, Any]) -> str:  # names the set of field defaults that applies
+        return "prompt" if values.get("corpus") == "prompt" else "corpus"  # "prompt": it counts in the request's text
 
     @property
     def reads_prompt(self) -> bool:  # whether co-occurrences are counted in the request's own text
@@ -91,4 +92,4 @@ def ppmi_scores(control: PPMI, corpus: Corpus, match: Match, vocabulary: Vocabul
 
 def _is_wordlike(text: str) -> bool:
     """Returns False for punctuation and markup, which have no topic. A lone space is some words' first token."""
-    return text == " " or HALF_CHARACTER in text or any(map(str.isalnum, text))
+    return text == " " or REPLACEMENT_CHAR in text or any(map(str.isalnum, text))  # U+FFFD: part of a UTF-8 character

@@ -32,7 +32,7 @@ class Valence(BiasControl):
     negation: Annotated[Flag, param("Apply the rules for English negations and contrasts")] = True
     strength: float = 11.5
     once: bool = True
-    _favours_words = True
+    _skips_reply_start = True
 
     def bias_key(self, scope: Scope) -> Hashable:  # controls with equal keys share one cached bias vector
         return scope.assets.valences(self.lexicon), self.target, self.negation

@@ -18,7 +18,7 @@ from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.huge_pages import release_memory
 from tiltlm_kernels.transfer import upload
 
-MAX_COPIES = 3  # block tables for each group: the sequence's own, and two of extra blocks for a control
+NUM_TABLE_SETS = 3  # the sequences' own block tables, and two sets for a control's scratch blocks
 
 
 class KVCacheSpec(NamedTuple):
@@ -76,10 +76,10 @@ class KVCache:
 
     def clear_tables(self) -> None:
         """Makes empty block tables, at full width from the start so that captured graphs can keep their address."""
-        shape = len(self.windows), self.num_rows, self.max_tokens // self.block_size + 2
-        self.host_tables = np.zeros((MAX_COPIES, *shape), np.int64)  # the system commits only the pages that are used
+        shape = len(self.windows), self.num_rows, self.max_tokens // self.block_size + 2  # unwritten pages cost no RAM
+        self.host_tables = np.zeros((NUM_TABLE_SETS, *shape), np.int64)  # sets after the first: PPLM's scratch blocks
         self.block_tables = torch.from_numpy(self.host_tables[0])  # [groups, rows, max blocks]: what the kernels read
-        if self.backend == "triton":  # the line above has freed any earlier device tables
+        if self.backend == "triton":  # replacing `block_tables` above freed the old GPU tensor, before this allocation
             self.block_tables = torch.zeros(shape, dtype=torch.int64, device=self.device)
 
     def upload_tables(self, rows: np.ndarray, width: int) -> None:
@@ -89,8 +89,9 @@ class KVCache:
             self.block_tables[:, upload(rows, self.device), :width] = tables
 
     def as_float32(self) -> "KVCache":
-        """A view of the same blocks, with tables of its own. A 16-bit block then holds half as many tokens."""
+        """A cache that views the same memory as float32, in which a 16-bit block holds half as many tokens."""
         values = self.values.flatten(3).view(torch.float32).unflatten(3, (-1, self.values.shape[4]))
+        # `replace` makes new, empty block tables. The second half of the rows is for negative prompts, so it is cut.
         return replace(self, keys=self.keys.view(torch.float32), values=values, num_rows=self.num_rows // 2)
 
     def prepare_blocks(self, new: list[int], copies: list[tuple[int, int]]) -> None:

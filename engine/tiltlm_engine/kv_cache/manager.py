@@ -94,35 +94,35 @@ class BlockUpdates:
 
 
 class KVCacheManager:
-    """A sequence has one block table for each layer group, and may have extra ones that grow and shrink with those."""
-
     def __init__(self, cache: KVCache, max_chunk: int) -> None:
         """Manages the pool and block tables of `cache`. `max_chunk` is the most tokens a sequence runs in a step."""
         self.pool, self.block_bytes, self.updates = BlockPool(cache.num_blocks), cache.block_bytes, BlockUpdates()
         self.num_groups = len(cache.windows)
         self.has_windows = any(cache.windows)
-        self.num_blocks, self._num_tables = np.zeros((2, cache.num_rows), np.int64)  # by slot
-        self._tables_by_copy = cache.host_tables
-        self._tables = cache.host_tables.reshape(-1, *cache.host_tables.shape[2:])  # [copies * groups, slots, blocks]
+        self.num_blocks, self._num_tables = np.zeros((2, cache.num_rows), np.int64)  # by slot: table length, and count
+        # Set 0 has a sequence's own table for each layer group. Other sets, of PPLM's scratch blocks, grow with it.
+        self._tables_by_set = cache.host_tables
+        self._tables = cache.host_tables.reshape(-1, *cache.host_tables.shape[2:])  # [sets * groups, slots, blocks]
         # By group: how many blocks attention reads before the current one.
         self._window_blocks = np.array([[max(blocks_for((window or 1 << 40) - 1), 1)] for window in cache.windows])
-        self._max_held = (self._window_blocks[:, 0] + blocks_for(max_chunk) + 2).tolist()  # most blocks, by group
+        # By group: the most blocks held at once. The 2 allow for a chunk that starts mid-block, and for late freeing.
+        self._max_held = (self._window_blocks[:, 0] + blocks_for(max_chunk) + 2).tolist()
 
     def blocks_needed(self, num_tokens: int) -> int:
         """The most blocks that a sequence of this length holds at once, over all layer groups."""
         count = blocks_for(num_tokens)
         return sum([min(count, limit) for limit in self._max_held]) if self.has_windows else count
 
-    def find_prefix(self, hashes: Sequence[bytes], needs_sums: bool) -> np.ndarray:
+    def find_prefix(self, hashes: Sequence[bytes], needs_hidden_sums: bool) -> np.ndarray:
         """Returns the longest cached prefix as [layer groups, blocks], with 0 for blocks before a sliding window.
 
-        With `needs_sums`, a block counts only if its sum of hidden states, for a classifier's mean, is stored too.
+        With `needs_hidden_sums`, a block counts only if it has the sum of hidden states, for a classifier's mean.
         """
         cached, get, groups = self.pool.cached, self.pool.cached.get, range(self.num_groups)
-        has_first = hashes and ((hashes[0], 0, needs_sums) in cached or (hashes[0], 0, True) in cached)
+        has_first = hashes and ((hashes[0], 0, needs_hidden_sums) in cached or (hashes[0], 0, True) in cached)
         if not (has_first or (hashes and self.has_windows)):
             return self._tables[: self.num_groups, 0, :0]
-        found = np.array([[get((x, g, needs_sums)) or get((x, g, True), 0) for x in hashes] for g in groups])
+        found = np.array([[get((x, g, needs_hidden_sums)) or get((x, g, True), 0) for x in hashes] for g in groups])
         lengths = np.arange(1, found.shape[1] + 1)
         last_miss = np.maximum.accumulate(lengths * (found == 0), 1)  # as a length, so 0 means none
         is_usable = np.logical_and.reduce(last_miss <= np.maximum(lengths - self._window_blocks, 0))  # by length
@@ -136,16 +136,16 @@ class KVCacheManager:
         blocks = self._tables[: self.num_groups, slot, : last + 1] * needed
         return blocks if blocks[needed].all() else None
 
-    def add(self, prefixes: dict[int, tuple[np.ndarray, int]], num_copies: int) -> None:
+    def add(self, prefixes: dict[int, tuple[np.ndarray, int]], kv_multiplier: int) -> None:
         """Fills new slots' block tables. `prefixes` has each one's cached blocks, and the tokens to make room for.
 
-        Tables past the first of `num_copies` are scratch space for a control such as PPLM, and get only new blocks.
+        Tables past the first of `kv_multiplier` are scratch space for a control such as PPLM, and get only new blocks.
         """
         for blocks, _ in prefixes.values():  # first, so that no allocation evicts them
             self.pool.share(blocks[blocks > 0].tolist() if blocks.size else ())
         for slot, (blocks, length) in prefixes.items():
-            self.num_blocks[slot], self._num_tables[slot] = blocks_for(length), self.num_groups * num_copies
-            tables = self._tables_by_copy[:num_copies, :, slot, : self.num_blocks[slot]]
+            self.num_blocks[slot], self._num_tables[slot] = blocks_for(length), self.num_groups * kv_multiplier
+            tables = self._tables_by_set[:kv_multiplier, :, slot, : self.num_blocks[slot]]
             is_new = tables == 0
             is_new[0, :, : blocks.shape[1]], is_new[1:, :, : blocks.shape[1]] = False, blocks > 0
             tables[0, :, : blocks.shape[1]], tables[is_new] = blocks, self._new_blocks(int(np.add.reduce(is_new, None)))
@@ -191,12 +191,13 @@ class KVCacheManager:
             self.unshare_last_block(slot)
         return True
 
-    def cache_blocks(self, slot: int, hashes: Sequence[bytes], start: int, end: int, has_sums: bool) -> None:
-        """Adds the blocks that positions [start, end) fill to the prefix cache. `has_sums`: of their hidden states."""
+    def cache_blocks(self, slot: int, hashes: Sequence[bytes], start: int, end: int, with_sums: bool = False) -> None:
+        """Adds the blocks that positions [start, end) fill to the prefix cache."""
+        # `with_sums` records that each also has the sum of hidden states up to its end, for a classifier's mean.
         first, last = start // BLOCK_SIZE, end // BLOCK_SIZE
         for group, blocks in enumerate(self._tables[: self.num_groups, slot, first:last].tolist()):
             for block_hash, block in zip(hashes[first:last], blocks, strict=True):
-                self.pool.cache((block_hash, group, has_sums), block)
+                self.pool.cache((block_hash, group, with_sums), block)
 
     def free_outside_windows(self, slot: int, position: int, keep_cached: bool) -> None:
         """Frees the slot's blocks that the sliding windows of the token at `position` do not reach."""

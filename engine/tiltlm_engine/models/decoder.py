@@ -66,16 +66,17 @@ class CausalLM:
     ) -> tuple[Tensor, Backward]:
         """All hidden states, and the backward pass from them to `inputs_embeds` [T, H]. It needs no autograd.
 
-        The norms of `update` are [layers, rows]. `hook` gets each layer's index, steered output, and its gradient.
+        With `update`, the backward pass also takes PPLM's gradient step on the KV cache, and writes that gradient's
+        norms [layers, rows] into `update`. `hook` gets each layer's index, steered output, and its gradient.
         """
         slots, positions, steering = batch.slots, batch.positions, batch.steering
         residual, branch, ropes = self._add_positions(inputs_embeds, positions), None, self._ropes(positions)
 
         def add_norm(
-            x: Tensor, branch: Tensor | None, norm: Norm | None, ends: int
+            x: Tensor, branch: Tensor | None, norm: Norm | None, output_of: int
         ) -> tuple[Tensor, Tensor, NormBackward]:
-            """`_add_norm` with its backward pass. The sum is the output of layer `ends`, unless that is negative."""
-            steering_args = steering.for_layer(ends, slots, positions) if steering and ends >= 0 else None
+            """`_add_norm` with its backward pass. The sum is the output of layer `output_of`, or of none if -1."""
+            steering_args = steering.for_layer(output_of, slots, positions) if steering and output_of >= 0 else None
             x, normed, norm_backward = self.ops.add_norm_vjp(x, branch, norm or self.norm, steering_args)
 
             def backward(grad: Tensor, residual_grad: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -83,8 +84,8 @@ class CausalLM:
                     residual_grad, grad = norm_backward(grad, residual_grad)
                 else:
                     grad = residual_grad.add_(grad).to(grad.dtype)
-                if hook and ends >= 0:
-                    hook(ends, x, residual_grad)
+                if hook and output_of >= 0:
+                    hook(output_of, x, residual_grad)
                 if steering_args and steering and steering.ablates:
                     residual_grad = apply_steering(residual_grad, steering_args, with_additions=False)
                     grad = residual_grad.to(grad.dtype)
@@ -106,9 +107,10 @@ class CausalLM:
         def backward(grad: Tensor) -> Tensor:
             residual_grad, grad = final_norm(grad, None)
             for input_norm, mixer, out_proj, mlp_norm, mlp in reversed(tape):
-                early = mixer(out_proj(grad)) if self.parallel_residual else None  # before `grad` is overwritten
+                attn_grad = mixer(out_proj(grad)) if self.parallel_residual else None  # before `grad` is overwritten
                 residual_grad, grad = mlp_norm(mlp(grad), residual_grad)
-                residual_grad, grad = input_norm(mixer(out_proj(grad)) if early is None else early, residual_grad)
+                attn_grad = mixer(out_proj(grad)) if attn_grad is None else attn_grad
+                residual_grad, grad = input_norm(attn_grad, residual_grad)
             return residual_grad if self.embedding_scale == 1 else residual_grad * self.embedding_scale
 
         return hidden_states, backward

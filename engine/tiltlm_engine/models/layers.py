@@ -19,20 +19,16 @@ from tiltlm_kernels.matmul import Weight, linear, transpose_weight
 
 
 class Module(Protocol):
-    """Acts on each token of x [T, features] alone."""
-
     def __call__(self, x: Tensor) -> Tensor: ...  # any layer's forward pass, on each token of x [T, features] alone
 
     def vjp(self, x: Tensor) -> tuple[Tensor, Backward]: ...  # the output, and a map from its gradient to x's
 
 
 class TransposeCache:
-    """The transposed weights that backward passes read. On a CPU each is a copy, which is kept only if it fits."""
-
     def __init__(self) -> None:
         self._max_bytes, self._warned = math.inf, False
         self._transposes: dict[int, Weight] = {}  # transposed weights cached for backward passes, by the weight's id
-        self._sizes: dict[int, int] = {}  # bytes of every copy that was asked for, kept or not
+        self._sizes: dict[int, int] = {}  # bytes of every one asked for, kept or not; on a CPU each is a copy
 
     @property
     def nbytes(self) -> int:
@@ -71,16 +67,16 @@ class Linear:
     weight: Any  # or, until the first call, a function that quantises it with that call's input for calibration
     bias: Tensor | None
     dtype: torch.dtype
-    transposes: TransposeCache
+    transpose_cache: TransposeCache
     grad_dtype: torch.dtype = torch.float32
 
     def __post_init__(self) -> None:
-        self._needs_calibration = callable(self.weight)  # a function that quantises it, given the first input
+        self._awaits_quantising = callable(self.weight)  # a function that quantises it, given the first input
 
     def __call__(self, x: Tensor, gelu: bool = False) -> Tensor:
         """Applies the layer, followed by a fused tanh GELU if `gelu` is set."""
-        if self._needs_calibration:
-            self.weight, self._needs_calibration = self.weight(x), False
+        if self._awaits_quantising:  # `weight` is still a function, which quantises with `x` as calibration data
+            self.weight, self._awaits_quantising = self.weight(x), False
         return linear(x, self.weight, self.bias, gelu)
 
     def vjp(self, x: Tensor) -> tuple[Tensor, Backward]:
@@ -88,7 +84,7 @@ class Linear:
 
     def backward(self, grad: Tensor) -> Tensor:
         """grad @ weight, in `grad_dtype`."""
-        weight = self.transposes.get(self.weight)
+        weight = self.transpose_cache.get(self.weight)
         if self.dtype != torch.float16:
             return linear(grad.to(self.dtype), weight, out_f32=self.grad_dtype == torch.float32)
         scale = grad.abs().amax(1, keepdim=True).clamp_(min=1e-30)  # gradients underflow in float16
@@ -122,8 +118,6 @@ def _exact_gelu_vjp(x: Tensor) -> tuple[Tensor, Backward]:
 
 @dataclass(frozen=True)
 class PostNorm:
-    """A module followed by a norm."""
-
     module: Module
     norm: Norm
     ops: LayerOps
@@ -187,12 +181,10 @@ class Attention:
 
 @dataclass(frozen=True)
 class Logits:
-    """A centred LM head shifts each row by a constant, which changes no softmax."""
-
-    values: Tensor  # [B, padded vocabulary]
+    values: Tensor  # [B, padded vocabulary]; a centred LM head shifts each row by a constant, which changes no softmax
     offsets: Callable[[], Tensor] | None = None  # computes those constants, [B, 1]
 
-    def uncentred(self) -> Tensor:
+    def unshifted(self) -> Tensor:
         """The true logits in float32: adds back each row's constant, if the LM head took one off for precision."""
         return self.values + self.offsets() if self.offsets else self.values.float()
 

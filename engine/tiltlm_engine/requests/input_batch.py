@@ -1,4 +1,4 @@
-"""`InputBatch`: the running sequences as named arrays by slot, so that a step's host work does not grow with them."""
+"""`InputBatch`: the running sequences as named arrays (columns) by slot, so that a step's host work is vectorised."""
 
 from dataclasses import dataclass, field
 
@@ -6,8 +6,8 @@ import numpy as np
 
 from tiltlm_engine.requests.sequence import Sequence
 
-BEAMS, PLAIN = -1, 0  # sampling groups; any other is the `group` of a control's executor
-AUX = 1 << 20  # added to the group of an auxiliary slot, which thereby sorts last
+BEAMS, PLAIN = -1, 0  # sampling groups; any other is the `sampling_group` of a control's executor
+AUX_GROUP_OFFSET = 1 << 20  # added to the group of an auxiliary slot, which thereby sorts last
 Column = np.ndarray  # int64, by slot
 
 
@@ -22,14 +22,10 @@ class BatchUpdate:
 
 
 class InputBatch:
-    """Slots below `size` hold sequences, and slot `size` pads CUDA graphs. Lengths include the prompt.
-
-    A control may give a sequence an auxiliary context, which has another prompt and the same output. That runs in slot
-    `aux_offset + slot`, and is never sampled.
-    """
+    """Lengths include the prompt. An aux slot has a second prompt and its sequence's output, and is never sampled."""
 
     priority: Column  # lower is older
-    group: Column
+    sampling_group: Column
     parent: Column  # the slot that it was forked from since the last step, or -1
     has_aux: Column
     is_prefilling: Column
@@ -38,11 +34,11 @@ class InputBatch:
     num_tokens: Column  # the last of which has not run yet
     num_computed_tokens: Column  # whose K and V are in the cache
     num_prompt_tokens: Column
-    num_known_tokens: Column  # above `num_tokens` while a preempted sequence replays its output
+    len_at_admission: Column  # above `num_tokens` while a preempted sequence redoes its output
     min_len: Column
     max_len: Column
     pooling_start: Column  # the first position in a classifier head's mean
-    unique_at: Column  # the length at which it takes a token that no sibling has, or -1
+    unique_token_at: Column  # the length at which it takes a token that no sibling has, or -1
     forced_eos: Column  # the token that it must end on at `max_len`, or -1
     needs_text: Column  # it streams or has stop strings, so each token is detokenised at once
     needs_logprobs: Column
@@ -50,14 +46,12 @@ class InputBatch:
     has_penalties: Column
     has_step_controls: Column
     num_bias_terms: Column
-    delayed_bias_terms: Column  # a bit for each term that skips the first output token
+    first_token_skips: Column  # a bit for each bias term that skips the first output token
 
     def __init__(self, size: int) -> None:
-        """Makes a zeroed array for each annotated field, over `size` sequence slots and one that pads CUDA graphs.
-
-        Slot `aux_offset + slot` is for a second prompt that a control runs beside that sequence's own.
-        """
-        self.size, self.aux_offset, self.update = size, size + 1, BatchUpdate()
+        """Makes a zeroed array for each annotated field, over `size` sequence slots and one that pads CUDA graphs."""
+        self.size, self.update = size, BatchUpdate()
+        self.aux_offset = size + 1  # slot `aux_offset + slot` runs that sequence's negative prompt, for guidance
         self.sequences: dict[int, Sequence] = {}  # by slot
         self.token_ids = np.zeros((2 * self.aux_offset, 1), np.int64)
         self.stop_token_ids = np.full((size, 1), -1)  # padded with -1
@@ -81,32 +75,35 @@ class InputBatch:
         """The slot's generated tokens, without those that it has yet to generate again after a preemption."""
         return self.token_ids[slot, self.num_prompt_tokens[slot] : self.num_tokens[slot]].tolist()
 
-    def add(self, sequence: Sequence, replay: bool) -> int:
-        """Puts a sequence in a free slot, and returns that. With `replay`, it redoes its output token by token."""
+    def add(self, sequence: Sequence, redo_output: bool) -> int:
+        """Puts a sequence in a free slot, and returns that. With `redo_output`, it decodes a preempted output anew."""
         request, params, plan = sequence.request, sequence.request.params, sequence.request.plan
         slot, prompt_len, forced_eos = self._take_slot(sequence), len(request.prompt_ids), request.forced_eos
-        group = plan.executor.group if plan else BEAMS if params.num_beams > 1 else PLAIN
+        group = plan.executor.sampling_group if plan else BEAMS if params.num_beams > 1 else PLAIN  # how it is sampled
         self._start(slot, group, request.prompt_ids, sequence.output_ids, params.max_tokens)
-        if request.aux_prompt_ids:  # a control's second prompt, which runs in a slot of its own with the same output
-            self.has_aux[slot], aux_slot = True, self.aux_offset + slot
-            self._start(aux_slot, AUX + group, request.aux_prompt_ids, sequence.output_ids, params.max_tokens)
-        if replay:
+        if request.aux_prompt_ids:  # guidance's negative prompt, which runs in a slot of its own with the same output
+            self.has_aux[slot], aux_slot, aux_group = True, self.aux_offset + slot, AUX_GROUP_OFFSET + group
+            self._start(aux_slot, aux_group, request.aux_prompt_ids, sequence.output_ids, params.max_tokens)
+        if redo_output:
             self.num_tokens[slot] = prompt_len
         if (spare := self.stop_token_ids.shape[1] - len(request.stop_token_ids)) < 0:
             self.stop_token_ids = np.pad(self.stop_token_ids, ((0, 0), (0, -spare)), constant_values=-1)
         self.stop_token_ids[slot] = [*request.stop_token_ids] + [-1] * spare
-        self.priority[slot], self.is_throttled[slot] = sequence.priority, bool(plan and plan.quota_weight)
+        self.priority[slot] = sequence.priority
+        self.is_throttled[slot] = bool(plan and plan.throttle_weight)  # it is slow, so it gets only a share of the time
         self.min_len[slot], self.pooling_start[slot] = prompt_len + params.min_tokens, request.pooling_start
-        self.unique_at[slot] = prompt_len + request.generation.num_forced_bos if params.unique_first_token else -1
+        # The position at which each of the request's `n` outputs must take a different token.
+        self.unique_token_at[slot] = prompt_len + request.generation.num_forced_bos if params.unique_first_token else -1
         self.forced_eos[slot] = -1 if forced_eos is None else forced_eos
         self.needs_text[slot] = request.streams or bool(params.stop)
+        # A request's `lift` (logprob gained by steering) and PPLM's trace are reported along with the logprobs.
         self.needs_logprobs[slot] = params.logprobs is not None or params.lift or bool(plan and plan.traces)
         self.has_masks[slot], self.has_step_controls[slot] = bool(request.matchers), bool(request.step_controls)
         penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
         self.has_penalties[slot] = penalties != (1, 0, 0)
         for i, term in enumerate(request.bias.terms):
             self.num_bias_terms[slot] += 1
-            self.delayed_bias_terms[slot] |= term.delayed << i  # a bit for each bias that skips the first token
+            self.first_token_skips[slot] |= term.skips_first_token << i
         self.update.added.append(slot)
         return slot
 
@@ -135,15 +132,15 @@ class InputBatch:
         self.token_ids[slots, self.num_tokens[slots] - 1], self.is_pending[slots] = token_ids, False
 
     def _start(self, slot: int, group: int, prompt_ids: list[int], output_ids: list[int], max_tokens: int) -> None:
-        """Resets a slot's columns, and writes its tokens."""
+        """Resets a slot's columns, and writes its tokens. Slots of one `group` are sampled in the same way."""
         token_ids, max_len = prompt_ids + output_ids, len(prompt_ids) + max_tokens
-        if max_len > self.token_ids.shape[1]:  # the system commits only the part that is written
-            used = max(self.num_tokens.max(), self.num_known_tokens.max())
+        if max_len > self.token_ids.shape[1]:  # doubling is cheap, as unwritten pages cost no RAM
+            used = max(self.num_tokens.max(), self.len_at_admission.max())  # the latter is larger while one is redone
             narrow, self.token_ids = self.token_ids, np.zeros((len(self.token_ids), 2 * max_len), np.int64)
             self.token_ids[:, :used] = narrow[:, :used]
         self._columns[:, slot], self.num_tokens[slot] = 0, len(token_ids)
-        self.group[slot], self.parent[slot], self.is_prefilling[slot] = group, -1, True
-        self.num_known_tokens[slot], self.num_prompt_tokens[slot] = self.num_tokens[slot], max_len - max_tokens
+        self.sampling_group[slot], self.parent[slot], self.is_prefilling[slot] = group, -1, True
+        self.len_at_admission[slot], self.num_prompt_tokens[slot] = self.num_tokens[slot], max_len - max_tokens
         self.max_len[slot], self.token_ids[slot, : self.num_tokens[slot]] = max_len, token_ids
 
     def _take_slot(self, sequence: Sequence) -> int:

@@ -15,7 +15,7 @@ from tiltlm_engine.controls.bias import BiasCache, BiasState
 from tiltlm_engine.controls.builtin import BiasControl, Constraint, Scope, Steer, StepControl, Valence
 from tiltlm_engine.controls.executor import ControlPlan
 from tiltlm_engine.kv_cache.cache import BLOCK_SIZE
-from tiltlm_engine.models.families import FAST_MODELS
+from tiltlm_engine.models.families import NATIVE_MODELS
 from tiltlm_engine.models.steering import VectorTerm
 from tiltlm_engine.outputs import Chunk, TokenLogprobs
 from tiltlm_engine.requests import request as requests
@@ -46,7 +46,7 @@ class PreparedRequest:
     vectors: list[VectorTerm]
     plan: ControlPlan | None
     prompt_logprobs: PromptLogprobs | None
-    hash_root: bytes | None  # equal for requests that may share blocks; None shares them only among its sequences
+    prefix_cache_salt: bytes | None  # equal for requests that may share blocks; None if prefix caching is off for it
     scores_only: bool = False  # `max_tokens` was 0, so it runs for one token, which is discarded
     # The rest is set while it runs.
     sequences: list[Any] = field(default_factory=list)
@@ -58,13 +58,14 @@ class PreparedRequest:
     first_tokens: list[TokenLogprobs] | None = None  # one for each sequence, under `unique_first_token`
 
     def __post_init__(self) -> None:
+        """Derives what the scheduler and sampler read. `plan` is that of a control that reruns the model, like PPLM."""
         self.input_ids, self.uses_beams = self.encoder_ids or self.prompt_ids, self.params.num_beams > 1
         # One beam search gives all `n` outputs, unless each must begin with a token of its own.
         self.num_sequences = 1 if self.uses_beams and not self.params.unique_first_token else self.params.n
         # Enough candidates for each step that a full set of beams goes on even if every beam could also stop.
         self.num_beam_candidates = self.params.num_beams * max(2, 1 + len(self.generation.eos | self.stop_token_ids))
-        self.aux_prompt_ids = self.plan.aux_prompt_ids if self.plan else []
-        self.num_cache_copies = 1 + self.plan.extra_blocks if self.plan else 1  # extra: PPLM's scratch KV
+        self.aux_prompt_ids = self.plan.aux_prompt_ids if self.plan else []  # guidance's negative prompt
+        self.kv_multiplier = 1 + self.plan.scratch_kv_multiplier if self.plan else 1  # its KV blocks over a plain one's
         # A classifier head averages hidden states from here on. In a chat, it judges the reply and not the template.
         has_head = self.plan and self.plan.head_target
         self.pooling_start = (len(self.prompt_ids) if self.params.messages else 0) if has_head else NEVER
@@ -79,7 +80,7 @@ class PreparedRequest:
             self.extra_keys[block] = self.extra_keys.get(block, b"") + key
         self.forced_eos = None if self.params.ignore_eos else self.generation.forced_eos
         if self.forced_eos is not None and any(self.forced_eos in term.row.banned for term in self.bias.terms):
-            self.forced_eos = None
+            self.forced_eos = None  # a logit bias of -inf bans that token
 
     @property
     def passes_per_token(self) -> int:
@@ -87,17 +88,17 @@ class PreparedRequest:
         return self.num_sequences * self.params.num_beams * (self.plan.passes if self.plan else 1)
 
     @property
-    def prefill_passes(self) -> int:
+    def num_prefill_tokens(self) -> int:
         """How many tokens the request's prefills run through the model, which a server's `max_work` counts."""
-        if not (self.scope.assets.head_model or self.encoder_ids):  # a causal model in transformers shares no prefill
+        if not (self.scope.assets.native_model or self.encoder_ids):  # transformers prefills each row on its own
             return len(self.prompt_ids) * (self.num_sequences * self.params.num_beams + bool(self.prompt_logprobs))
-        aux = len(self.aux_prompt_ids)  # a control's second prompt, of which each further output reruns up to a block
+        aux = len(self.aux_prompt_ids)  # a negative prompt; outputs after the first rerun only its last KV block
         return len(self.input_ids) + aux + (self.num_sequences - 1) * min(aux, BLOCK_SIZE)
 
     @property
     def work(self) -> int:
         """The most tokens that the request runs through the model, forward or backward, for a server's `max_work`."""
-        return self.prefill_passes + self.params.max_tokens * self.passes_per_token
+        return self.num_prefill_tokens + self.params.max_tokens * self.passes_per_token
 
     @property
     def logprobs_start(self) -> int:
@@ -109,7 +110,7 @@ class PreparedRequest:
         warnings = [warning for term in self.bias.terms for warning in term.row.warnings]
         if any(not any(direction.any() for direction in term.directions.values()) for term in self.vectors):
             warnings.append(warn_once("Steer has no effect: its vector is all zeros"))
-        if self.vectors and self.params.lift:
+        if self.vectors and self.params.lift:  # a token's lift is the logprob that it gained; Steer acts in the model
             warnings.append(warn_once("lift leaves out Steer: it is measured from the steered model"))
         return [*warnings, *(self.plan.warnings if self.plan else ())]
 
@@ -152,7 +153,7 @@ class Preprocessor:
         if open_ended:
             most = self._positions - len(prepared.prompt_ids) - (prepared.plan.extra_positions if prepared.plan else 0)
             if limits.max_work:
-                most = min(most, (limits.max_work - prepared.prefill_passes) // prepared.passes_per_token)
+                most = min(most, (limits.max_work - prepared.num_prefill_tokens) // prepared.passes_per_token)
             prepared.params = replace(request, max_tokens=max(max_tokens_that_fit(prepared, most), request.max_tokens))
         return prepared if prepared.params.max_tokens else self._for_scoring_only(prepared)
 
@@ -176,20 +177,23 @@ class Preprocessor:
             raise self._too_long("max_tokens" if len(ids) < self._positions else "prompt", cause)
 
         user_text = "\n".join(turn["content"] for turn in request.messages) if request.messages else prompt
-        scope = Scope(self._vocabulary, self._assets.names_only() if limits.names_only else self._assets, user_text)
+        assets = self._assets.without_paths() if limits.names_only else self._assets  # clients may not name files
+        scope = Scope(self._vocabulary, assets, user_text)
         plan, mask_controls = self._plan(request, scope, ids), requests.mask_controls(request)
         bias_controls = [control for control in request.controls if isinstance(control, BiasControl)]
-        # A `once` bias gives no bonus to a used word. Prompt words count as used only if the output continues them.
-        is_about_prompt = encoder_ids or request.messages or any(map(reads_prompt, bias_controls))
+        # A `once` bias gives no bonus to a word already in the text. An answer or a summary may reuse the prompt's.
+        may_reuse_prompt = encoder_ids or request.messages or any(map(reads_prompt, bias_controls))
         is_reply = bool(request.messages) and not continues_last_turn(request)
         terms = self._biases.terms(bias_controls, scope, is_reply)
-        bias = BiasState(terms, self._vocabulary, () if is_about_prompt else ids)
+        bias = BiasState(terms, self._vocabulary, used=() if may_reuse_prompt else ids)
         vectors = [control.term(scope, len(ids)) for control in request.controls if isinstance(control, VectorControl)]
+        # `lift` asks how far the controls raised each token's logprob. Steer's vectors act inside the forward pass.
         if request.lift and len(vectors) == len(request.controls) and any(term.strength for term in vectors):
             raise RequestError("lift", "lift cannot measure Steer, since the unsteered logits are never computed")
         ignores_eos = request.ignore_eos and not any(isinstance(control, Constraint) for control in mask_controls)
         stop_token_ids = frozenset(() if ignores_eos else eos).union(request.stop_token_ids)
         output = OutputContext("" if encoder_ids or is_reply else prompt, eos, stop_token_ids, request.stop)
+        salt = hashlib.sha256(repr(request.cache_salt).encode()).digest() if self._config.prefix_cache else None
         return PreparedRequest(
             handle=handle,
             params=request,
@@ -206,10 +210,8 @@ class Preprocessor:
             step_controls=[control for control in request.controls if isinstance(control, StepControl)],
             vectors=[term for term in vectors if term.strength],
             plan=plan,
-            prompt_logprobs=None
-            if request.prompt_logprobs is None
-            else self._prompt_logprobs(ids, request.prompt_logprobs),
-            hash_root=hashlib.sha256(repr(request.cache_salt).encode()).digest() if self._config.prefix_cache else None,
+            prompt_logprobs=None if (top_k := request.prompt_logprobs) is None else self._prompt_logprobs(ids, top_k),
+            prefix_cache_salt=salt,
         )
 
     def _prompt_logprobs(self, ids: list[int], top_k: int) -> PromptLogprobs:
@@ -228,8 +230,8 @@ class Preprocessor:
         """Resolves the request's control that runs the model itself, such as PPLM, into its executor and its costs."""
         if not (controls := requests.model_controls(request)):
             return None
-        if not self._assets.head_model:
-            message = f"{type(controls[0]).__name__} cannot run on this model, only on {FAST_MODELS}"
+        if not self._assets.native_model:  # the model runs through transformers, not our own forward pass
+            message = f"{type(controls[0]).__name__} cannot run on this model, only on {NATIVE_MODELS}"
             raise RequestError("controls", message)
 
         def encode(given: Any) -> list[int]:
@@ -242,8 +244,9 @@ class Preprocessor:
             "cache_itemsize": self._config.dtype.itemsize,
         }
         plan = controls[0].plan(PlanScope(**vars(scope), **more, prompt_ids=ids, encode=encode, others=controls[1:]))
-        if len(ids) + request.max_tokens + plan.extra_positions > self._positions:
-            raise self._too_long(name := plan.extra_positions_field, f"the prompt, max_tokens and {name} exceed")
+        if len(ids) + request.max_tokens + plan.extra_positions > self._positions:  # it may run past the last token
+            name = plan.extra_positions_field  # the control's setting that causes that, such as "horizon"
+            raise self._too_long(name, f"the prompt, max_tokens and {name} exceed")
         return plan
 
     def _encode(self, request: Request) -> tuple[str, list[int]]:

@@ -97,8 +97,8 @@ class Sequence:
         if params.logprobs is not None:
             fields["token_logprobs"] = [x.logprob for x in logprobs]
             fields["logprobs"] = [list(x.top) for x in logprobs]
-        if params.lift:
+        if params.lift:  # a token's lift is how far the controls raised its logprob
             fields["token_lifts"] = [x.lift for x in logprobs]
-        if plan and plan.traces:
+        if plan and plan.traces:  # a `choice` has PPLM's steered and unsteered candidate tokens, and which was kept
             fields["trace"] = [x.choice for x in logprobs]
         return fields

@@ -18,7 +18,7 @@ Failures = dict[PreparedRequest, RequestError]
 
 @dataclass
 class ModelOutput:
-    """The sequences that are ready to be sampled, sorted by group."""
+    """The sequences that are ready to be sampled, sorted by sampling group."""
 
     slots: np.ndarray
     slot_indices: Tensor  # `slots`, on the device
@@ -31,9 +31,9 @@ class GroupLogits:
     """One sampling group's logits, after the logits processors."""
 
     control: ControlBatch | None
-    raw: Tensor  # before any processor, if a request asks for its lift
+    raw_logits: Tensor  # before any processor, if a request asks for its lift
     logits: Tensor
-    extra: Tensor | None  # the control's `extra_logits`, processed alike
+    extra_logits: Tensor | None  # the control's second set, such as PPLM's steered logits, processed alike
     bias: BiasRows
 
 

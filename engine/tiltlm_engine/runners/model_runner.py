@@ -1,4 +1,4 @@
-"""Runs the native model on a `Schedule`, with its steering vectors and the controls that run passes of their own."""
+"""Runs the native model and the controls' own passes. An aux slot runs a sequence's negative prompt (guidance)."""
 
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ from tiltlm_engine.models.forward_batch import ForwardBatch, flatten_ranges
 from tiltlm_engine.models.graphs import Graphs, batch_size_bucket
 from tiltlm_engine.models.loader.pretrained import build_native_model, model_positions
 from tiltlm_engine.models.steering import SteeringTable
-from tiltlm_engine.requests.input_batch import AUX, InputBatch
+from tiltlm_engine.requests.input_batch import AUX_GROUP_OFFSET, InputBatch
 from tiltlm_engine.requests.step_outputs import GraphSampler, GroupLogits, ModelOutput, group_slices
 from tiltlm_engine.scheduler.scheduler import Schedule
 from tiltlm_kernels.attention import in_c
@@ -23,7 +23,7 @@ from tiltlm_kernels.recorders import default_recorder
 from tiltlm_kernels.transfer import upload
 
 MAX_TAPED_ROWS = 4  # a tape keeps every layer's activations, which for more rows costs more than it saves
-CONTEXTS_PER_ROW = 4  # caps the cache, which leaves room for controls' extra blocks and for cached prefixes
+CONTEXTS_PER_ROW = 4  # caps the cache, which leaves room for controls' scratch blocks and for cached prefixes
 
 
 class ModelRunner:
@@ -34,11 +34,12 @@ class ModelRunner:
         use_graphs = config.cuda_graphs or not self._is_triton
         self.graphs = Graphs(default_recorder(self.device, config.backend) if use_graphs else None, self.device)
         specs, like = [layer.mixer.cache_spec for layer in self.model.layers], self.model.norm.weight
-        max_blocks = config.max_batch * (CONTEXTS_PER_ROW * 4 // like.itemsize * blocks_for(positions) + 1)
+        contexts = CONTEXTS_PER_ROW * torch.float32.itemsize // like.itemsize  # full-length ones for each sequence
+        max_blocks = config.max_batch * (contexts * blocks_for(positions) + 1)
         with torch.inference_mode():
-            layout = config.backend, 2 * (num_slots + 1), positions
+            layout = config.backend, 2 * (num_slots + 1), positions  # table rows: slots, a padding slot, and aux slots
             self.kv_cache = KVCache.allocate(specs, cache_budget(config), max_blocks, like, *layout)
-        self._uploaded_slots = b"", torch.empty(0)
+        self._uploaded_slots = b"", torch.empty(0)  # caches the last upload of slot ids: their bytes, and the tensor
 
     def identity(self, name: str) -> ModelIdentity:  # which saved vectors and heads are checked against
         return ModelIdentity.from_embedding(name, len(self.model.layers), self.model.embed_tokens)
@@ -51,9 +52,9 @@ class ModelRunner:
         cache.release_memory(range(cache.num_blocks + 1))
         self.batch, self._pooler = batch, HiddenStatePooler(batch, cache, hidden_size)
         self.steering = SteeringTable(cache.num_rows, len(model.layers), hidden_size, self.device)
-        self._context = ModelContext(model, cache, self.steering, self.graphs, self._pooler.sums, self._eos)
-        self._executors: dict[int, ControlExecutor] = {}  # by group; each is made when its first sequence comes
-        self._can_replay_on_cpu = in_c.supports(cache.values[0, 0])
+        self._context = ModelContext(model, cache, self.steering, self.graphs, self._pooler.state_sums, self._eos)
+        self._executors: dict[int, ControlExecutor] = {}  # one for each control class, such as PPLM, made on first use
+        self._can_replay_on_cpu = in_c.supports(cache.values[0, 0])  # the C attention kernel takes this dtype and shape
 
     def add(self, slots: list[int]) -> None:
         """Sets up the steering vectors and the model controls of the sequences that have taken these slots."""
@@ -61,9 +62,9 @@ class ModelRunner:
         self.steering.add(slots, [request.vectors for request in requests])
         for slot, request in zip(slots, requests, strict=True):
             if plan := request.plan:
-                if plan.executor.group not in self._executors:
-                    self._executors[plan.executor.group] = plan.executor(self._context)
-                self._executors[plan.executor.group].add(slot, plan, self.batch.output_ids(slot))
+                if plan.executor.sampling_group not in self._executors:
+                    self._executors[plan.executor.sampling_group] = plan.executor(self._context)
+                self._executors[plan.executor.sampling_group].add(slot, plan, self.batch.output_ids(slot))
                 self._pooler.add(slot)
 
     def fork(self, parents: list[int], children: list[int]) -> None:
@@ -90,12 +91,12 @@ class ModelRunner:
         if results[1:]:
             ready, hidden_states = np.concatenate([x for x, _ in results]), torch.cat([x for _, x in results])
         if results[1:] or has_prefill:  # sorts by sampling group, then by age
-            order = np.lexsort((batch.priority[ready % batch.aux_offset], batch.group[ready]))
+            order = np.lexsort((batch.priority[ready % batch.aux_offset], batch.sampling_group[ready]))
             ready, hidden_states = ready[order], hidden_states.index_select(0, upload(order, self.device))
         if not len(ready):
             return None
         controls = self._control_batches(ready, hidden_states, last_token_ids) if self._executors else {}
-        if ready[-1] >= batch.aux_offset:  # slots of controls' second prompts sort last, and are not sampled
+        if ready[-1] >= batch.aux_offset:  # aux slots sort last, and are not sampled
             count = np.count_nonzero(ready < batch.size)
             ready, hidden_states = ready[:count], hidden_states[:count]
         return ModelOutput(ready, self._slot_indices(ready), self.model.lm_head(hidden_states), controls)
@@ -139,7 +140,7 @@ class ModelRunner:
             cache.upload_tables(slots := np.array(updates.slots), schedule.blocks.num_blocks[slots].max())
             cache.prepare_blocks(updates.new, updates.copies)
         if budget and cache.keys.is_cpu:  # running sequences come first, then the transposes, then cached prefixes
-            transposes = self.model.lm_head.projection.transposes
+            transposes = self.model.lm_head.projection.transpose_cache
             room = max((budget - transposes.bytes_wanted) // cache.block_bytes, pool.size - pool.num_free)
             cache.release_memory(pool.shrink(room))
             transposes.limit_to(budget - len(pool.resident) * cache.block_bytes)
@@ -147,10 +148,10 @@ class ModelRunner:
     def _before_forward(self, slots: np.ndarray, last_token_ids: Tensor) -> list[tuple[np.ndarray, Tensor]]:
         """Lets controls run their sequences' decode tokens themselves. Returns those slots, with hidden states."""
         results = []
-        for group, rows in group_slices(self.batch.group[slots]).items() if len(slots) else ():
-            if group > AUX:  # slots that run a control's second prompt take the token that their sequence sampled
+        for group, rows in group_slices(self.batch.sampling_group[slots]).items() if len(slots) else ():
+            if group > AUX_GROUP_OFFSET:  # aux slots, which lie from `aux_offset` on, take their sequences' last tokens
                 last_token_ids[self.batch.aux_offset :] = last_token_ids[: self.batch.aux_offset]
-            elif executor := self._executors.get(group):
+            elif executor := self._executors.get(group):  # the rows of one control class, such as look-ahead
                 results.append(executor.before_forward(slots[rows], self.batch.num_computed_tokens[slots[rows]]))
         return list(filter(None, results))
 
@@ -162,9 +163,7 @@ class ModelRunner:
             return [self.model.forward(inputs[0])]
 
         batch, count = ForwardBatch.build(self.kv_cache, self.steering.active, None, slots, positions), len(slots)
-        has_aux = bool(
-            np.maximum.reduce(slots) >= self.batch.aux_offset
-        )  # controls' second prompts may double the batch
+        has_aux = bool(np.maximum.reduce(slots) >= self.batch.aux_offset)  # aux slots may double the batch
         if self._is_triton:
             batch.pad(min(batch_size_bucket(count), self.batch.size * (1 + has_aux)), self.batch.size)
         elif count > MAX_TAPED_ROWS or not self._can_replay_on_cpu:
@@ -177,7 +176,7 @@ class ModelRunner:
     ) -> tuple[np.ndarray, Tensor]:
         """Runs prefills beside the decodes. Returns the slots that reach their last token, and its hidden states."""
         batch, ends = self.batch, starts + query_lens
-        prefills = np.flatnonzero(batch.is_prefilling[slots] * (slots < batch.size))
+        prefills = np.flatnonzero(batch.is_prefilling[slots] * (slots < batch.size))  # slots past `size` are aux slots
         # How many of each query's last hidden states are needed: for a classifier's mean pooling, and for logprobs.
         pooled, scored = np.zeros((2, len(slots)), np.int64)
         logprobs_starts = [batch.sequences[slot].request.logprobs_start for slot in slots[prefills].tolist()]
@@ -190,13 +189,14 @@ class ModelRunner:
             hidden_states = self._decode(slots, starts, last_token_ids)
         else:
             forward = ForwardBatch.build(self.kv_cache, self.steering.active, None, slots, starts, query_lens)
-            prompt_ids = upload(batch.token_ids[tuple(forward.indices[:2, num_decodes:])], self.device)
+            slots_and_positions = tuple(forward.indices[:2, num_decodes:])  # of the prefills' tokens
+            prompt_ids = upload(batch.token_ids[slots_and_positions], self.device)
             forward.input_ids = torch.cat([last_token_ids[self._slot_indices(slots[:num_decodes])], prompt_ids])
             rows, offsets = flatten_ranges(kept)
             forward.logits_indices = (query_lens.cumsum() - kept)[rows] + offsets
             hidden_states = self.model.forward(forward.to(self.device))
         stops = kept.cumsum()
-        # Longer chunks go first, since a one-token chunk may resume from a sum that one of them stores.
+        # Longer chunks go first: they store their blocks' sums of hidden states, which a one-token prefix hit reads.
         for row in sorted(np.flatnonzero(pooled), key=lambda row: query_lens[row] == 1):
             self._pooler.add_prefill(slots[row], int(ends[row]), hidden_states[stops[row] - pooled[row] : stops[row]])
         for row in np.flatnonzero(scored):
@@ -209,14 +209,15 @@ class ModelRunner:
         self, slots: np.ndarray, hidden_states: Tensor, last_token_ids: Tensor
     ) -> dict[int, ControlBatch]:
         """Splits the slots that are about to be sampled, and their hidden states, into each control's own batch."""
-        batch, slices, controls = self.batch, group_slices(self.batch.group[slots]), {}
+        batch, slices, controls = self.batch, group_slices(self.batch.sampling_group[slots]), {}
         for group in slices.keys() & self._executors.keys():
-            members, indices = slots[rows := slices[group]], self._slot_indices(slots[slices[group]])
-            lengths = batch.num_tokens[members], batch.num_prompt_tokens[members], batch.pooling_start[members]
-            states = hidden_states[rows], hidden_states[slices[AUX + group]] if AUX + group in slices else None
-            executor, input_ids = self._executors[group], last_token_ids[indices]
-            controls[group] = ControlBatch(executor, rows, members, indices, input_ids, *lengths, *states)
-            self._pooler.add_decodes(controls[group])  # adds to the sums for a classifier's mean pooling
+            rows, aux_group = slices[group], AUX_GROUP_OFFSET + group  # the latter has these sequences' aux slots
+            on_host, on_device = slots[rows], self._slot_indices(slots[rows])
+            lengths = batch.num_tokens[on_host], batch.num_prompt_tokens[on_host], batch.pooling_start[on_host]
+            states = hidden_states[rows], hidden_states[slices[aux_group]] if aux_group in slices else None
+            executor, input_ids = self._executors[group], last_token_ids[on_device]
+            controls[group] = ControlBatch(executor, rows, on_host, on_device, input_ids, *lengths, *states)
+            self._pooler.add_decodes(controls[group])  # sums the hidden states, for a classifier's mean pooling
         return controls
 
     def _slot_indices(self, slots: np.ndarray) -> Tensor:
@@ -227,34 +228,31 @@ class ModelRunner:
 
 
 class HiddenStatePooler:
-    """Sums each sequence's final hidden states from its `pooling_start` on, for a classifier head's mean.
-
-    Sums from position 0 are also kept for each block and each prompt, so that a prefix hit or a fork can resume them.
-    """
-
     def __init__(self, batch: InputBatch, cache: KVCache, hidden_size: int) -> None:
+        """Keeps each slot's sum of final hidden states from its `pooling_start` on, for a classifier head's mean."""
         self._batch, self._cache, self._device = batch, cache, cache.device
-        self.sums = torch.zeros(batch.size, hidden_size, dtype=torch.float32, device=cache.device)
-        self._sums_before_last_token = torch.zeros_like(self.sums)  # of each slot's prompt, for forks to resume from
+        self.state_sums = torch.zeros(batch.size, hidden_size, dtype=torch.float32, device=cache.device)
+        self._sums_before_last_token = torch.zeros_like(self.state_sums)  # a fork of the prompt starts from this
 
     @cached_property
-    def _sums_by_block(self) -> Tensor:  # for prefix cache hits; several percent of the cache's size, so made on use
-        return self.sums.new_empty(self._cache.num_blocks + 1, self.sums.shape[1])
+    def _sums_by_block(self) -> Tensor:  # made on first use, since it takes several percent of the cache's size
+        """The sum of hidden states up to each KV block's end, so that mean pooling can skip a cached prefix."""
+        return self.state_sums.new_empty(self._cache.num_blocks + 1, self.state_sums.shape[1])
 
     def add(self, slot: int) -> None:
         """Starts a slot's sum of hidden states for mean pooling: at zero, or at its fork parent's sum of the prompt."""
         if (parent := self._batch.parent[slot]) >= 0 and self._batch.pooling_start[slot] == 0:
-            self.sums[slot] = self._sums_before_last_token[parent]  # the fork runs the last prompt token itself
+            self.state_sums[slot] = self._sums_before_last_token[parent]  # the fork runs the last prompt token itself
         else:
-            self.sums[slot].zero_()
+            self.state_sums[slot].zero_()
 
     def add_prefill(self, slot: int, end: int, hidden_states: Tensor) -> None:
         """Adds the hidden states of a chunk that ends at `end` to the slot's sum, for a classifier's mean pooling."""
         start, table = end - len(hidden_states), self._cache.host_tables[0, 0, slot]
         sums, from_zero = hidden_states.cumsum(0, dtype=torch.float32), self._batch.pooling_start[slot] == 0
         resumes_block = from_zero and start and not start % BLOCK_SIZE
-        sums += self._sums_by_block[table[start // BLOCK_SIZE - 1]] if resumes_block else self.sums[slot]
-        self.sums[slot], self._sums_before_last_token[slot] = sums[-1], sums[-1] - hidden_states[-1]
+        sums += self._sums_by_block[table[start // BLOCK_SIZE - 1]] if resumes_block else self.state_sums[slot]
+        self.state_sums[slot], self._sums_before_last_token[slot] = sums[-1], sums[-1] - hidden_states[-1]
         if from_zero:  # the sum at each full block's end is kept, so that a prefix cache hit can resume from it
             completed = upload(table[start // BLOCK_SIZE : end // BLOCK_SIZE].copy(), self._device)
             self._sums_by_block[completed] = sums[BLOCK_SIZE - 1 - start % BLOCK_SIZE :: BLOCK_SIZE]
@@ -263,4 +261,5 @@ class HiddenStatePooler:
         """Adds each decoding sequence's newest hidden state to its running sum, for a classifier's mean pooling."""
         pooled = (control.seq_lens > control.pooling_starts) & (self._batch.is_prefilling[control.slots] == 0)
         if pooled.any():
-            self.sums[control.slot_indices] += control.hidden_states.where(upload(pooled[:, None], self._device), 0)
+            new_states = control.hidden_states.where(upload(pooled[:, None], self._device), 0)
+            self.state_sums[control.slot_indices] += new_states

@@ -219,10 +219,8 @@ def decoder_layers(model: Any) -> Sequence[torch.nn.Module]:
 
 
 class SteeringHooks:
-    """Forward hooks that apply each row's steering vectors, for as long as one batch runs."""
-
     def __init__(self, model: Any, terms: Sequence[Sequence[VectorTerm]], prompt_lens: Sequence[int]) -> None:
-        """Hooks each steered decoder layer, so that its output gets the steering vectors, `terms`, of each row."""
+        """Hooks the steered decoder layers for one batch, so their outputs get each row's steering vectors, `terms`."""
         layers, config = decoder_layers(model), model.config.get_text_config(decoder=True)
         # Gemma 3n stacks its AltUp streams in front, and attention and the MLP read only the active one.
         self._stream = getattr(config, "altup_active_idx", ...)

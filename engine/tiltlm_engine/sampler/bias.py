@@ -1,4 +1,4 @@
-"""Logit biases on the device. A term is one control's bias: a row of a shared table, times a scale that may decay."""
+"""Logit biases on the device. A term is one control's bias vector; a `once` term gives no bonus to used words."""
 
 import itertools
 from collections.abc import Sequence
@@ -26,26 +26,29 @@ HASH_BASE = 0x5851F42D4C957F2D  # of the words' polynomial hash. It is odd, so t
 
 class Biases:
     def __init__(self, batch: InputBatch, vocabulary: Vocabulary, config: EngineConfig) -> None:
-        """Allocates the [slots, terms] state. A `once` term gives no bonus to words in its slot's `_used` bitmask."""
+        """Allocates the [slots, terms] state. A term is a row of a shared table, times a scale that may decay."""
         self._batch = batch
         self._vocabulary = vocabulary
         self._device = config.device
         width = logit_width(vocabulary.size)
         self._ops: BiasStateOps = load_backend(config.backend, config.device, "bias_state")
         # A CUDA graph launches the same kernels for any batch, and is captured again whenever a table grows.
-        self._in_graphs = config.backend == "triton"
-        self.table = SharedTable((batch.size + MAX_CONTROLS if self._in_graphs else 16, width), config.device)
-        self._decay_rules = SharedTable((4 if self._in_graphs else 1, width, 2), config.device)
+        self._for_cuda_graphs = config.backend == "triton"
+        self.table = SharedTable((batch.size + MAX_CONTROLS if self._for_cuda_graphs else 16, width), config.device)
+        # A sentiment bias decays. Its rule has each token's (sentiment, role in a negation), and its state has
+        # (the output's sentiment so far, tokens left under a negation).
+        self._decay_rules = SharedTable((4 if self._for_cuda_graphs else 1, width, 2), config.device)
         zeros, by_term = partial(torch.zeros, device=config.device), (batch.size + 1, MAX_CONTROLS)
+        # Each term's row in `table` and in `_decay_rules`, or -1.
         self._rows, self._decay_rows = (zeros(by_term, dtype=dtype) - 1 for dtype in (torch.int32, torch.int64))
         self._strengths, self._scales = zeros(2, *by_term, dtype=torch.float32)  # before and after decay
-        self._once, self._decays = zeros(by_term, dtype=torch.bool), zeros((*by_term, 2), dtype=torch.float64)
-        self._used = zeros(batch.size + 1, num_mask_words(width), dtype=torch.int32)
-        self._current_words = zeros(batch.size + 1, 2, dtype=torch.int64)  # last word's hash, and if it may go on
-        self._by_term = [self._rows, self._decay_rows, self._strengths, self._once, self._scales]
+        self._once, self._decay_states = zeros(by_term, dtype=torch.bool), zeros((*by_term, 2), dtype=torch.float64)
+        self._used_words = zeros(batch.size + 1, num_mask_words(width), dtype=torch.int32)  # a bit for each token
+        self._last_word_states = zeros(batch.size + 1, 2, dtype=torch.int64)  # (its hash, whether it can be extended)
+        self._term_tensors = [self._rows, self._decay_rows, self._strengths, self._once, self._scales]
         self._slots_with_once: set[int] = set()
         no_terms = (x.new_empty(len(x), 0) for x in (self._rows, self._scales, self._once))
-        no_bias = BiasRows(zeros(1, width, dtype=torch.float32), *no_terms, self._used)  # type: ignore[call-arg]
+        no_bias = BiasRows(zeros(1, width, dtype=torch.float32), *no_terms, self._used_words)  # type: ignore[call-arg]
         self._no_bias = lru_cache(4)(lambda count: no_bias.select(slice(count)))
 
     @property
@@ -59,9 +62,9 @@ class Biases:
         self._decay_rows.index_fill_(0, indices, -1)
         if not len(biased := slots[self._batch.num_bias_terms[slots] > 0]):
             return
-        terms = np.zeros((len(biased), MAX_CONTROLS, 7))  # a column for each tensor of `_by_term`, and two of `_decays`
+        terms = np.zeros((len(biased), MAX_CONTROLS, 7))  # columns for `_term_tensors`, and two for `_decay_states`
         terms[:, :, :2] = -1  # the columns: bias row, decay row (-1: none), strength, once, decayed scale, decay state
-        used, words = np.zeros((len(biased), self._used.shape[1]), np.int32), [""] * len(biased)
+        used, words = np.zeros((len(biased), self._used_words.shape[1]), np.int32), [""] * len(biased)
         for row, slot in enumerate(biased.tolist()):
             state = self._batch.sequences[slot].request.bias
             if output_ids := self._batch.output_ids(slot):  # it resumes after a preemption
@@ -78,18 +81,18 @@ class Biases:
                 used[row], words[row] = state.used_words.mask, state.used_words.current_word
                 self._slots_with_once.add(slot)
         indices, columns = upload(biased, self._device), upload(terms, self._device)
-        for column, tensor in enumerate(self._by_term):
+        for column, tensor in enumerate(self._term_tensors):
             tensor[indices] = columns[:, :, column].to(tensor.dtype)
-        self._decays[indices], self._used[indices] = columns[:, :, 5:], upload(used, self._device)
+        self._decay_states[indices], self._used_words[indices] = columns[:, :, 5:], upload(used, self._device)
         current_words = np.stack([hash_words(words)[0], list(map(str.isalpha, words))], 1)
-        self._current_words[indices] = upload(current_words, self._device)
+        self._last_word_states[indices] = upload(current_words, self._device)
 
-    def fork(self, parents: list[int], children: list[int]) -> None:
+    def fork(self, parents: list[int], children: list[int]) -> None:  # copies each parent slot's terms and their state
         self.table.fork(parents, children)
         self._decay_rules.fork(parents, children)
         self._slots_with_once.update(itertools.compress(children, map(self._slots_with_once.__contains__, parents)))
         sources, targets = upload([parents, children], self._device)
-        for tensor in (*self._by_term, self._decays, self._used, self._current_words):
+        for tensor in (*self._term_tensors, self._decay_states, self._used_words, self._last_word_states):
             tensor[targets] = tensor[sources]
 
     def remove(self, slots: list[int]) -> None:
@@ -103,23 +106,23 @@ class Biases:
             return self._no_bias(len(slot_indices))
         tensors = self._rows, self._scales, self._once
         rows, scales, once = (x[:, :num_terms].index_select(0, slot_indices) for x in tensors)
-        reads_used = self._slots_with_once or self._in_graphs
-        used = self._used.index_select(0, slot_indices) if reads_used else self._used[: len(slot_indices)]
+        needs_used = self._slots_with_once or self._for_cuda_graphs  # a graph must suit any batch; else it is unread
+        used = self._used_words.index_select(0, slot_indices) if needs_used else self._used_words[: len(slot_indices)]
         return BiasRows(self.table.values, rows, scales, once, used)
 
-    def without_delayed_terms(self, bias: BiasRows, slots: np.ndarray) -> BiasRows:
+    def skip_first_token_terms(self, bias: BiasRows, slots: np.ndarray) -> BiasRows:
         """Zeroes the terms that skip a reply's first token, in the rows that are about to sample it."""
-        delayed = self._batch.delayed_bias_terms[slots] * (self._batch.num_output_tokens(slots) == 0)
+        delayed = self._batch.first_token_skips[slots] * (self._batch.num_output_tokens(slots) == 0)
         active = delayed[:, None] >> np.arange(bias.scale.shape[1]) & 1 == 0
         return replace(bias, scale=bias.scale * upload(active, self._device)) if delayed.any() else bias
 
     def advance(self, slot_indices: Tensor, token_ids: Tensor, num_terms: int) -> None:
         """Records the new tokens' words, which `once` terms then stop favouring, and updates the decaying scales."""
-        if self._slots_with_once or self._in_graphs:
-            self._ops.mark_used_words_(self._words, self._used, self._current_words, slot_indices, token_ids)
-        if self._decay_rules.ref_counts or self._in_graphs:
-            decays = DecayState(self._decay_rules.values, self._decay_rows, self._decays, self._strengths, self._scales)
-            self._ops.decay_(decays, slot_indices, token_ids, num_terms)
+        if self._slots_with_once or self._for_cuda_graphs:
+            self._ops.mark_used_words_(self._words, self._used_words, self._last_word_states, slot_indices, token_ids)
+        if self._decay_rules.ref_counts or self._for_cuda_graphs:
+            tensors = self._decay_rules.values, self._decay_rows, self._decay_states, self._strengths, self._scales
+            self._ops.decay_(DecayState(*tensors), slot_indices, token_ids, num_terms)
 
     @cached_property
     def _words(self) -> WordTable:  # built on first use; finds all tokens that spell the same word
@@ -127,8 +130,8 @@ class Biases:
 
 
 def _write_rule(rule: DecayRule, row: Tensor) -> None:
-    """Fills a decay table row: how much each token decays a bias, and if it starts, keeps or ends a negation."""
-    row[: len(rule.gains)] = upload(np.stack([rule.gains, rule.kinds], 1), row.device)
+    """Uploads into `row` [V, 2] how each token changes a sentiment bias: its sentiment fades it, and "not" flips it."""
+    row[: len(rule.sentiments)] = upload(np.stack([rule.sentiments, rule.negation_roles], 1), row.device)
 
 
 def hash_words(words: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -141,11 +144,13 @@ def hash_words(words: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def word_table(vocabulary: Vocabulary, device: torch.device) -> WordTable:
-    """The lookup tables with which the device finds all tokens of a word, as `UsedWords` does on the host."""
-    hashes, shifts = hash_words(vocabulary.words)
+    """The lookup tables with which the device finds all tokens that spell a word, from the word's rolling hash."""
+    hashes, shifts = hash_words(vocabulary.words)  # hash(a + b) = hash(a) * shift(b) + hash(b)
+    # For each token: whether it can continue a word (all letters, no space), and whether it can be continued.
     letters = [np.fromiter(map(str.isalpha, texts), np.int64) for texts in (vocabulary.texts, vocabulary.words)]
     padding = (0, logit_width(vocabulary.size) - vocabulary.size), (0, 0)
     by_token = np.pad(np.stack([hashes, shifts, *letters], 1), padding)
     order, counts = hashes.argsort(), np.unique(hashes, return_counts=True)[1]
-    tables = by_token, hashes[order], counts.repeat(counts), np.pad(order, (0, counts.max())), np.arange(counts.max())
+    sorted_tokens, tokens_per_word = np.pad(order, (0, counts.max())), counts.repeat(counts)  # both in hash order
+    tables = by_token, hashes[order], tokens_per_word, sorted_tokens, np.arange(counts.max())  # last: offsets in a word
     return WordTable(*(upload(table, device) for table in tables))

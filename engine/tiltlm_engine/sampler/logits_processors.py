@@ -18,12 +18,13 @@ from tiltlm_kernels.transfer import upload
 
 
 class Penalties:
-    """The repetition, presence and frequency penalties, from each slot's token counts on the device."""
-
     def __init__(self, batch: InputBatch, width: int, config: EngineConfig) -> None:
-        self._batch, self._device, self._backend, size = batch, config.device, config.backend, batch.size + 1
-        self._counts = torch.empty(size, width, dtype=torch.int32, device=config.device)  # token counts, set by `add`
-        self._increments = torch.full((size,), IN_OUTPUT, dtype=torch.int32, device=config.device)  # per new token
+        """Allocates each slot's repetition, presence and frequency penalties, and its token counts, on the device."""
+        self._batch, self._device, self._backend = batch, config.device, config.backend
+        size = batch.size + 1  # the last slot pads CUDA graphs
+        # A token's count is IN_PROMPT (1) if the prompt has it, plus IN_OUTPUT (2) for each time it was generated.
+        self._counts = torch.empty(size, width, dtype=torch.int32, device=config.device)  # set by `add`
+        self._increments = torch.full((size,), IN_OUTPUT, dtype=torch.int32, device=config.device)
         self._penalties = upload([NO_PENALTIES] * size, config.device, torch.float32)
         self._all_rows, self._has_penalties_set = torch.arange(size, device=config.device), np.zeros(size, bool)
 
@@ -56,7 +57,7 @@ class Penalties:
     def apply_(self, logits: Tensor, slots: np.ndarray) -> None:
         """Penalises float32 logits in place. `slots` has each row's slot."""
         rows = np.flatnonzero(self._batch.has_penalties[slots])
-        if len(beams := rows[self._batch.group[slots[rows]] == BEAMS]):  # transformers penalises their logprobs
+        if len(beams := rows[self._batch.sampling_group[slots[rows]] == BEAMS]):  # transformers penalises beam logprobs
             beam_rows = upload(beams, self._device)
             logits[beam_rows] = logits[beam_rows].log_softmax(1)
         row_indices, slot_indices = upload(np.stack([rows, slots[rows]]), self._device)
@@ -73,10 +74,8 @@ class Penalties:
 
 
 class CheckpointProcessors:
-    """Rules on single tokens become one bias, which a CUDA graph can hold. The others run as transformers' own."""
-
     def __init__(self, generation: GenerationConfig, vocab_size: int, device: torch.device) -> None:
-        """Folds the single-token rules into bias vectors, and keeps the others for transformers' own processors."""
+        """Folds single-token rules into biases, which a CUDA graph can hold. The others run as transformers' own."""
         settings, self._eos = dict(generation.processors), sorted(generation.eos)
         given = settings.pop("sequence_bias", [])
         biases = {tuple(ids): float(bias) for ids, bias in (given.items() if isinstance(given, dict) else given)}

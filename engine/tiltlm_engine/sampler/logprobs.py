@@ -38,29 +38,29 @@ def to_token_logprobs(requests: list[Request], arrays: list[np.ndarray]) -> list
     return rows
 
 
-def beam_candidates(requests: list[PreparedRequest], group: GroupLogits) -> list[list[TokenLogprobs]]:
+def beam_candidates(requests: list[PreparedRequest], inputs: GroupLogits) -> list[list[TokenLogprobs]]:
     """Each beam's likeliest next tokens, best first."""
-    logprobs = tempered_scores(group.logits, group.bias, None).log_softmax(1)
+    logprobs = tempered_scores(inputs.logits, inputs.bias, None).log_softmax(1)
     token_ids = logprobs.topk(min(max(x.num_beam_candidates for x in requests), logprobs.shape[1])).indices
-    return _finite_candidates([request.params for request in requests], token_ids, logprobs, group.raw, None)
+    return _download_logprobs([request.params for request in requests], token_ids, logprobs, inputs.raw_logits, None)
 
 
-def unique_first_token(sequence: Sequence, group: GroupLogits, row: slice) -> TokenLogprobs:
+def unique_first_token(sequence: Sequence, inputs: GroupLogits, row: slice) -> TokenLogprobs:
     """The sequence's first token. All `n` are chosen once, from this row, since siblings' logits may round apart."""
     request, n = sequence.request, sequence.request.params.n
     if request.first_tokens is None:
-        request.first_tokens = _choose_first_tokens(request, group, row)
+        request.first_tokens = _choose_distinct_first_tokens(request, inputs, row)
     if (possible := len(request.first_tokens)) < n:
         message = f"unique_first_token needs {n} first tokens, and {possible} are possible"
         raise RequestError("unique_first_token", message)
     return request.first_tokens[sequence.index]
 
 
-def _choose_first_tokens(request: PreparedRequest, group: GroupLogits, row: slice) -> list[TokenLogprobs]:
-    """The `n` likeliest, or a Gumbel top-n sample from the tokens that top-k, top-p and min-p leave."""
-    params, device = request.params, group.logits.device
+def _choose_distinct_first_tokens(request: PreparedRequest, inputs: GroupLogits, row: slice) -> list[TokenLogprobs]:
+    """A different first token for each of the request's `n` outputs: the likeliest, or a Gumbel top-n sample."""
+    params, device = request.params, inputs.logits.device
     temperature = upload([1.0 if request.uses_beams else params.temperature], device)
-    logprobs = tempered_scores(group.logits[row], group.bias.select(row), temperature).log_softmax(1)
+    logprobs = tempered_scores(inputs.logits[row], inputs.bias.select(row), temperature).log_softmax(1)
     values = logprobs[0].double().cpu().numpy()
     ids = np.argsort(-values, kind="stable")[: np.count_nonzero(values > -math.inf)]
     if params.temperature and not request.uses_beams and len(ids):
@@ -70,10 +70,11 @@ def _choose_first_tokens(request: PreparedRequest, group: GroupLogits, row: slic
         ids = np.sort(ids[in_top_p & (probs >= params.min_p)])
         noise = np.random.default_rng(request.seed % 2**64).gumbel(size=len(values))
         ids = ids[np.argsort(-(values + noise)[ids], kind="stable")]
-    return _finite_candidates([params], upload(ids[None, : params.n], device), logprobs, group.raw[row], temperature)[0]
+    chosen = upload(ids[None, : params.n], device)
+    return _download_logprobs([params], chosen, logprobs, inputs.raw_logits[row], temperature)[0]
 
 
-def _finite_candidates(
+def _download_logprobs(
     requests: list[Request], token_ids: Tensor, logprobs: Tensor, raw_logits: Tensor, temperature: Tensor | None
 ) -> list[list[TokenLogprobs]]:
     """Downloads each row's candidates, without those whose probability is 0."""

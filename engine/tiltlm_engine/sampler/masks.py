@@ -66,7 +66,7 @@ class Masks:
         work = [(state, self._batch.output_ids(slots[row])) for row, state in self._masked(slots)]
         self._computing = self._worker.submit(list, itertools.starmap(_MaskState.update, work))
 
-    def apply_costs_(self, logits: Tensor, slots: np.ndarray, failures: Failures) -> None:
+    def apply_soft_penalties_(self, logits: Tensor, slots: np.ndarray, failures: Failures) -> None:
         """Waits for the masks, and lowers the logits of the tokens that they allow only at a cost."""
         self._computing.result()
         costs = []

@@ -41,8 +41,6 @@ UNIFORMS_AT_ONCE = 64  # tokens whose random numbers are generated in one call
 
 
 class SamplingFeatures:
-    """Which of the sampler's optional features any of these slots uses."""
-
     def __init__(self, slots: np.ndarray, batch: InputBatch) -> None:
         """Notes which optional sampling features any of these slots uses, so that a step can skip the others."""
         lengths, any_of = batch.num_tokens[slots], np.logical_or.reduce
@@ -51,25 +49,26 @@ class SamplingFeatures:
         self.step_controls, self.masks = any_of(batch.has_step_controls[slots]), any_of(batch.has_masks[slots])
         self.logprobs = any_of(batch.needs_logprobs[slots])
         self.length_limits = any_of((lengths < batch.min_len[slots]) | (batch.forced_eos[slots] >= 0))
-        self.replay = any_of(lengths < batch.num_known_tokens[slots])  # it redoes its output after a preemption
-        self.unique = any_of(lengths <= batch.unique_at[slots])  # `unique_first_token` is still to be chosen
+        self.redoes_output = any_of(lengths < batch.len_at_admission[slots])  # it decodes a preempted output anew
+        # A request whose `n` outputs must each begin with a different token has yet to choose those.
+        self.unique_first_token = any_of(lengths <= batch.unique_token_at[slots])
 
 
 class SamplingGroup(SamplingFeatures):
-    """The sequences of a step that are sampled in the same way. It is rebuilt only when they change."""
-
     def __init__(self, kind: int, rows: slice, output: ModelOutput, batch: InputBatch, params: SamplingTensors) -> None:
         """Gathers the settings of `rows`, which are sampled alike: `kind` is beams, plain, or one control's id."""
-        self.kind, self.rows, self.slots, self.slot_indices = kind, rows, output.slots[rows], output.slot_indices[rows]
+        self.kind, self.rows = kind, rows
+        self.slots, self.slot_indices = output.slots[rows], output.slot_indices[rows]  # on the host, and on the device
         super().__init__(slots := self.slots, batch)
         self.params = SamplingTensors(*(param.index_select(0, self.slot_indices) for param in params))
-        self.delays_bias = batch.delayed_bias_terms[slots][batch.num_output_tokens(slots) == 0].any()
+        # Some row is at its first output token, and has a logit bias that does not apply there.
+        self.skips_first_bias = batch.first_token_skips[slots][batch.num_output_tokens(slots) == 0].any()
         self.logprobs_slots: list[int] = slots[logprobs_rows := np.flatnonzero(batch.needs_logprobs[slots])].tolist()
         self.logprobs_rows = upload(logprobs_rows, self.slot_indices.device) if self.logprobs else None
         self.logprobs_requests = [batch.sequences[slot].request.params for slot in self.logprobs_slots]
-        self.lift = any(request.lift for request in self.logprobs_requests)
+        self.lift = any(request.lift for request in self.logprobs_requests)  # lift: logprob gained by steering
         # The next step waits for these tokens if the host needs them, or must time this step for the fair-share quota.
-        on_host = kind == BEAMS or self.step_controls or self.masks or self.unique
+        on_host = kind == BEAMS or self.step_controls or self.masks or self.unique_first_token
         self.blocks_next_step = bool(on_host or batch.is_throttled[slots].any())
 
 
@@ -84,8 +83,8 @@ class Sampler:
         self._ops = load_backend(config.backend, device)
         self.last_token_ids = torch.zeros(2 * batch.aux_offset, dtype=torch.int64, device=device)  # by slot
         self._params = SamplingTensors(*(torch.zeros(batch.size + 1, dtype=dtype, device=device) for dtype in dtypes))
-        self._checkpoint = CheckpointProcessors(generation, vocabulary.size, device) if generation.processors else None
-        self._reads_token_ids = bool(self._checkpoint and self._checkpoint.reads_token_ids)
+        processors = CheckpointProcessors(generation, vocabulary.size, device) if generation.processors else None
+        self._checkpoint_processors, self._reads_token_ids = processors, bool(processors and processors.reads_token_ids)
         self._can_run_in_graph = config.backend == "triton" and not self._reads_token_ids
         self.biases, self._penalties = Biases(batch, vocabulary, config), Penalties(batch, width, config)
         self.step_controls, self.masks = StepControls(batch), Masks(batch, width, device)
@@ -121,35 +120,37 @@ class Sampler:
 
     def process_logits(self, output: ModelOutput) -> list[GroupLogits]:
         """Applies the logits processors, and gathers each group's bias. A feature that nobody uses costs nothing."""
-        if (key := output.slots.tobytes()) != self._cached_groups_key:
-            slices, self._cached_groups_key = group_slices(self._batch.group[output.slots]).items(), key
+        if (key := output.slots.tobytes()) != self._cached_groups_key:  # the groups are rebuilt only if the rows change
+            slices, self._cached_groups_key = group_slices(self._batch.sampling_group[output.slots]).items(), key
             self._groups = [SamplingGroup(kind, rows, output, self._batch, self._params) for kind, rows in slices]
         groups, slots, parts, extra_rows, self._failures = self._groups, output.slots, [output.logits], {}, {}
         for kind, control in output.controls.items():
-            if control.extra_logits:  # they are processed as further rows of the batch
+            if control.extra_logits:  # a second set, such as PPLM's steered logits, processed as further rows
                 extra_rows[kind] = slice(len(slots), len(slots) + len(control.slots))
                 slots = np.concatenate([slots, control.slots])
                 parts.append(control.extra_logits)
         features = [(x.lift, x.penalties, x.step_controls, x.masks, x.length_limits) for x in groups]
         lift, penalties, step_controls, masks, length_limits = map(any, zip(*features, strict=True))
-        raw = output.logits.values.clone() if lift else output.logits.values
-        tensors = [x.uncentred() if penalties or step_controls or self._checkpoint else x.values for x in parts]
+        raw = output.logits.values.clone() if lift else output.logits.values  # lift: report the gain over raw logits
+        needs_true_logits = penalties or step_controls or self._checkpoint_processors  # `values` has a shift per row
+        tensors = [x.unshifted() if needs_true_logits else x.values for x in parts]
         logits = torch.cat(tensors) if extra_rows else tensors[0]
-        if self._checkpoint:
-            self._checkpoint.apply_(logits, slots, self._batch)
+        if self._checkpoint_processors:  # those of the model's generation config
+            self._checkpoint_processors.apply_(logits, slots, self._batch)
         if penalties:
             self._penalties.apply_(logits, slots)
         if step_controls:
             self.step_controls.apply_(logits, slots, self._failures)
-        if masks:
-            self.masks.apply_costs_(logits, slots, self._failures)
+        if masks:  # a token mask may lower some tokens' logits, besides banning others
+            self.masks.apply_soft_penalties_(logits, slots, self._failures)
         if length_limits:
             self._apply_length_limits_(logits, slots)
 
         processed = []
         for group in groups:
             bias = self.biases.gather(group.slot_indices, group.num_bias_terms)
-            bias = self.biases.without_delayed_terms(bias, group.slots) if group.delays_bias else bias
+            if group.skips_first_bias:  # some biases do not apply to a chat reply's first token
+                bias = self.biases.skip_first_token_terms(bias, group.slots)
             bias = replace(bias, allowed=self.masks.bitmask(group.slots)) if group.masks else bias
             extra = logits[extra_rows[group.kind]] if group.kind in extra_rows else None
             group_control = output.controls.get(group.kind)
@@ -158,14 +159,14 @@ class Sampler:
 
     def sample(self, processed: list[GroupLogits]) -> AsyncOutput:
         """Launches each group's sampling, and one download of all results. Beams get ranked candidates instead."""
-        failures, candidates, unique, sampled = self._failures, {}, dict[int, TokenLogprobs](), []
+        failures, candidates, first_tokens, sampled = self._failures, {}, dict[int, TokenLogprobs](), []
         for group, logits in zip(self._groups, processed, strict=True):
-            chosen = self._unique_first_tokens(group, logits) if group.unique else {}
+            chosen = self._unique_first_tokens(group, logits) if group.unique_first_token else {}
             if group.kind == BEAMS:
                 ranked = beam_candidates([self._batch.sequences[slot].request for slot in group.slots.tolist()], logits)
                 candidates = dict(zip(group.slots.tolist(), ranked, strict=True)) | {x: [y] for x, y in chosen.items()}
             else:
-                unique |= chosen
+                first_tokens |= chosen
                 sampled.append((group, logits.control, self._sample_group(group, logits, chosen)))
         slots = np.concatenate([self._eos[:0], *(group.slots for group, *_ in sampled)])
         download = start_download([tensor for *_, tensors in sampled for tensor in tensors])
@@ -180,7 +181,7 @@ class Sampler:
             live_ids = np.concatenate(token_ids)[live]
             if self.step_controls.states:
                 self.step_controls.advance(slots[live], live_ids, failures)
-            return SamplerOutput(slots[live], live_ids, logprobs | unique, candidates, failures)
+            return SamplerOutput(slots[live], live_ids, logprobs | first_tokens, candidates, failures)
 
         blocks = any(group.blocks_next_step for group in self._groups)
         return AsyncOutput(slots, wait, self._reads_token_ids or blocks)
@@ -188,19 +189,21 @@ class Sampler:
     def graph_sampler(self, schedule: Schedule) -> GraphSampler | None:
         """Sampling for a CUDA graph, or None unless every sequence decodes with only biases and penalties."""
         slots, batch = schedule.slots, self._batch
-        is_plain_decode = schedule.num_decodes == len(slots) and not np.count_nonzero(batch.group[slots] != PLAIN)
-        if not (self._can_run_in_graph and is_plain_decode):
+        is_plain = schedule.num_decodes == len(slots) and not np.count_nonzero(batch.sampling_group[slots] != PLAIN)
+        if not (self._can_run_in_graph and is_plain):
             return None
         features = SamplingFeatures(slots, batch)
-        overrides_tokens = features.length_limits or features.replay or features.unique
+        # These fix some tokens: by length, when a preempted output is redone, or so that `n` outputs begin differently.
+        overrides_tokens = features.length_limits or features.redoes_output or features.unique_first_token
         if overrides_tokens or features.step_controls or features.masks or features.logprobs:
             return None
         penalties, num_terms = features.penalties, MAX_CONTROLS if features.num_bias_terms or features.penalties else 0
 
         def sample(logits: Logits, indices: Tensor, uniforms: Tensor) -> Tensor:
-            values = logits.uncentred() if penalties or self._checkpoint else logits.values
-            if self._checkpoint:
-                values += self._checkpoint.bias
+            # `logits.values` is shifted by a constant in each row, which is harmless only to a softmax.
+            values = logits.unshifted() if penalties or self._checkpoint_processors else logits.values
+            if self._checkpoint_processors:
+                values += self._checkpoint_processors.bias  # the generation config's bans and biases of single tokens
             if penalties:
                 self._penalties.apply_to_all_(values, indices)
             params = SamplingTensors(*(param.index_select(0, indices) for param in self._params))
@@ -242,7 +245,7 @@ class Sampler:
     def _unique_first_tokens(self, group: SamplingGroup, logits: GroupLogits) -> dict[int, TokenLogprobs]:
         """By slot, the first token of each sequence that must begin differently from its request's other outputs."""
         batch, chosen = self._batch, {}
-        for row in np.flatnonzero(batch.num_tokens[group.slots] == batch.unique_at[group.slots]).tolist():
+        for row in np.flatnonzero(batch.num_tokens[group.slots] == batch.unique_token_at[group.slots]).tolist():
             sequence = batch.sequences[slot := int(group.slots[row])]
             try:
                 chosen[slot] = unique_first_token(sequence, logits, slice(row, row + 1))
@@ -251,43 +254,44 @@ class Sampler:
         return chosen
 
     def _sample_group(
-        self, group: SamplingGroup, inputs: GroupLogits, unique: dict[int, TokenLogprobs]
+        self, group: SamplingGroup, inputs: GroupLogits, first_tokens: dict[int, TokenLogprobs]
     ) -> list[Tensor]:
-        """Samples a group's rows. Returns the token ids, then any logprobs, then any trace data of its control."""
+        """Samples a group's rows. Returns the token ids, then any logprobs, then any tokens its control chose among."""
         control, logits, bias, params = inputs.control, inputs.logits, inputs.bias, group.params
         uniforms = upload(self._uniforms.next(group.slots), self._device)
-        custom = control.executor.sample(control, logits, inputs.extra, bias, uniforms, params) if control else None
+        extra = inputs.extra_logits  # a control that samples for itself, as PPLM does, may have a second set of logits
+        custom = control.executor.sample(control, logits, extra, bias, uniforms, params) if control else None
         token_ids = custom.token_ids if custom else self._ops.sample(logits, uniforms[:, 0].contiguous(), bias, params)
-        if unique or group.replay:
-            self._override_tokens_(token_ids, group.slots, unique)
+        if first_tokens or group.redoes_output:  # tokens fixed by slot in advance, or known from before a preemption
+            self._override_tokens_(token_ids, group.slots, first_tokens)
         valid_ids, tensors = token_ids.clamp(min=0), [token_ids]
         if (rows := group.logprobs_rows) is not None:
             temperature = params.temperature[rows]
             scores = custom.scores(rows) if custom else tempered_scores(logits[rows], bias.select(rows), temperature)
-            logprobs, raw = scores.log_softmax(1), inputs.raw[rows]
+            logprobs, raw = scores.log_softmax(1), inputs.raw_logits[rows]
             tensors += gather_logprobs(group.logprobs_requests, valid_ids[rows, None], logprobs, raw, temperature)
-            tensors += [custom.notes[rows]] if custom else []
+            tensors += [custom.candidate_ids[rows]] if custom else []
         if control:
             control.executor.commit(control, valid_ids)
         self._advance(group.slot_indices, valid_ids, group.num_bias_terms, group.penalties)
         return tensors
 
-    def _override_tokens_(self, token_ids: Tensor, slots: np.ndarray, unique: dict[int, TokenLogprobs]) -> None:
+    def _override_tokens_(self, token_ids: Tensor, slots: np.ndarray, first_tokens: dict[int, TokenLogprobs]) -> None:
         """Replaces sampled tokens with fixed ones: those redone after a preemption, and pre-chosen first tokens."""
         batch, lengths = self._batch, self._batch.num_tokens[slots]
-        chosen = [unique[slot].token_id if slot in unique else -1 for slot in slots.tolist()]
-        forced = np.where(lengths < batch.num_known_tokens[slots], batch.token_ids[slots, lengths], chosen)
+        chosen = [first_tokens[slot].token_id if slot in first_tokens else -1 for slot in slots.tolist()]
+        forced = np.where(lengths < batch.len_at_admission[slots], batch.token_ids[slots, lengths], chosen)
         token_ids[upload(np.flatnonzero(forced >= 0), self._device)] = upload(forced[forced >= 0], self._device)
 
     def _read_logprobs(
         self, group: SamplingGroup, control: ControlBatch | None, arrays: list[np.ndarray]
     ) -> dict[int, TokenLogprobs]:
-        """Builds each slot's logprobs from the five arrays of `gather_logprobs`. A sixth is a control's trace data."""
+        """Builds each slot's logprobs from the five arrays of `gather_logprobs`. A sixth has PPLM's candidates."""
         by_row = to_token_logprobs(group.logprobs_requests, arrays[:5])
         logprobs = {slot: token for slot, [token] in zip(group.logprobs_slots, by_row, strict=True)}
-        for slot, notes in zip(group.logprobs_slots, arrays[5].tolist(), strict=True) if arrays[5:] else ():
-            if control and self._batch.is_pending[slot]:
-                logprobs[slot] = control.executor.annotate(slot, logprobs[slot], notes)
+        for slot, candidate_ids in zip(group.logprobs_slots, arrays[5].tolist(), strict=True) if arrays[5:] else ():
+            if control and self._batch.is_pending[slot]:  # it still awaits this token, so it has not been removed
+                logprobs[slot] = control.executor.amend_logprobs(slot, logprobs[slot], candidate_ids)
         return logprobs
 
     def _advance(self, slot_indices: Tensor, token_ids: Tensor, num_bias_terms: int, penalties: bool) -> None:

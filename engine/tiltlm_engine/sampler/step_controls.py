@@ -17,7 +17,7 @@ from tiltlm_engine.requests.step_outputs import Failures
 from tiltlm_engine.text.vocabulary import Vocabulary
 from tiltlm_kernels.transfer import upload
 
-MAX_COPIED_ITEMS = 32  # in a state that a fork copies
+MAX_CHECKED_ITEMS = 32  # in a state that a fork copies
 _UNSTARTED = object()
 
 
@@ -38,8 +38,6 @@ class _SequenceState:
 
 
 class _LazyRowView(RowView):
-    """Copies `prompt_ids` and `output_ids` only if the control reads them."""
-
     @classmethod
     def of(cls, sequence: _SequenceState, index: int) -> RowView:
         """Makes the view of a sequence that its control at `index` gets, which copies token ids only when read."""
@@ -116,8 +114,8 @@ def _is_immutable(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, str, bytes, Vocabulary)
 
 
-def _are_immutable(values: Collection[Any]) -> bool:
-    return len(values) <= MAX_COPIED_ITEMS and all(map(_is_immutable, values))
+def _are_immutable(values: Collection[Any]) -> bool:  # a long collection is too slow to check, so it counts as mutable
+    return len(values) <= MAX_CHECKED_ITEMS and all(map(_is_immutable, values))
 
 
 def _are_equal(first: StepControl, second: StepControl) -> bool:

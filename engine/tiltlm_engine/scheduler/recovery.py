@@ -16,10 +16,10 @@ class Recovery:
     def __init__(self, max_rows: int, prefill_tokens: int) -> None:
         self.max_rows, self.prefill_tokens = self._configured = max_rows, prefill_tokens  # a step's current limits
         self.max_prefill_tokens, self._num_finished = prefill_tokens, 0
-        # A stack of groups, each sequence with its length when the step raised. The top group runs on its own.
-        self.suspects: list[dict[Sequence, int]] = []
+        # Halves of a failed batch, each sequence with its length at the failure. The last group runs on its own.
+        self.retry_groups: list[dict[Sequence, int]] = []
 
-    def blame(self, error: Exception, batch: InputBatch, longest_query: int) -> Failures:
+    def handle_step_error(self, error: Exception, batch: InputBatch, longest_query: int) -> Failures:
         """Returns the request that fails with this error, once that is certain. All other sequences run again."""
         logging.getLogger("tiltlm").debug("a step failed", exc_info=error)
         sequences = sorted(set(batch.sequences.values()), key=lambda sequence: sequence.priority)
@@ -31,23 +31,23 @@ class Recovery:
                 return {}
             self.max_rows, self.prefill_tokens = self._configured  # the batch's size was not the cause
             return {requests[0]: RequestError(None, f"memory ran out on this request: {error!r}", "out_of_memory")}
-        if self.suspects and len(requests) == 1:
+        if self.retry_groups and len(requests) == 1:
             return {requests[0]: RequestError(None, f"the model failed on this request: {error!r}", "model_failed")}
-        del self.suspects[-1:]
+        del self.retry_groups[-1:]
         for half in (requests[len(requests) // 2 :], requests[: len(requests) // 2]):
-            group = {sequence: _tokens_reached(batch, sequence) for sequence in sequences if sequence.request in half}
-            self.suspects += [group] if group else []
+            group = {sequence: _longest_len(batch, sequence) for sequence in sequences if sequence.request in half}
+            self.retry_groups += [group] if group else []
         return {}
 
-    def next_suspects(self, batch: InputBatch) -> bool:
-        """Pops the suspect groups that have got past the failing step. Returns whether the next group must now run."""
-        depth = len(self.suspects)
-        while self.suspects and all(
-            not sequence.is_unfinished or (sequence.slots and _tokens_reached(batch, sequence) > length)
-            for sequence, length in self.suspects[-1].items()
+    def advance_bisection(self, batch: InputBatch) -> bool:
+        """Pops the retry groups that have got past the failing step. Returns whether the next group must now run."""
+        depth = len(self.retry_groups)
+        while self.retry_groups and all(
+            not sequence.is_unfinished or (sequence.slots and _longest_len(batch, sequence) > length)
+            for sequence, length in self.retry_groups[-1].items()
         ):
-            self.suspects.pop()
-        return 0 < len(self.suspects) < depth
+            self.retry_groups.pop()
+        return 0 < len(self.retry_groups) < depth
 
     def count_finished(self) -> None:
         """Doubles the limits, up to the configured ones, once enough sequences have finished without a fault."""
@@ -64,5 +64,6 @@ class Recovery:
             logging.getLogger("tiltlm").warning("memory ran out; going on with %d rows at a time", max_rows)
 
 
-def _tokens_reached(batch: InputBatch, sequence: Sequence) -> int:
-    return int(max(batch.num_tokens[sequence.slots[0]], batch.num_known_tokens[sequence.slots[0]]))
+def _longest_len(batch: InputBatch, sequence: Sequence) -> int:
+    """The most tokens that the sequence has had. Its current length is less while it redoes a preempted output."""
+    return int(max(batch.num_tokens[sequence.slots[0]], batch.len_at_admission[sequence.slots[0]]))

@@ -1,4 +1,4 @@
-"""The scheduler: a first-come, first-served queue, and continuous batching with chunked prefill over a paged cache."""
+"""Continuous batching, oldest first, with chunked prefill. An aux slot runs a sequence's negative prompt (guidance)."""
 
 import bisect
 from abc import ABC, abstractmethod
@@ -96,7 +96,7 @@ class Scheduler(ABC):
         batch, slot, sequence.resumed = self.batch, sequence.slots[0], True
         # A pending token is dropped, which is safe because its seed will draw it again.
         batch.num_tokens[slot], batch.is_pending[slot] = batch.num_tokens[slot] - batch.is_pending[slot], False
-        has_grown = batch.num_tokens[slot] > batch.num_known_tokens[slot]
+        has_grown = batch.num_tokens[slot] > batch.len_at_admission[slot]
         if has_grown and sequence.is_unfinished and not sequence.request.uses_beams:
             sequence.output_ids = batch.output_ids(slot)
 
@@ -112,13 +112,13 @@ class Scheduler(ABC):
         self._counters.preemptions += 1
 
     def _admissible(self) -> list[Sequence]:
-        """The waiting sequences, oldest first; or, while a fault is being isolated, only the suspects."""
-        suspects = self._recovery.suspects
-        return [x for x in suspects[-1] if x.is_unfinished and not x.slots] if suspects else self.waiting
+        """The waiting sequences, oldest first; or, while a failed step is being bisected, only the half on retry."""
+        groups = self._recovery.retry_groups
+        return [x for x in groups[-1] if x.is_unfinished and not x.slots] if groups else self.waiting
 
-    def _start(self, sequence: Sequence, replay: bool) -> int:
+    def _start(self, sequence: Sequence, redo_output: bool) -> int:
         """Gives a sequence a slot. It stays in `waiting` until `_dequeue_started`."""
-        sequence.slots = [self.batch.add(sequence, replay)]
+        sequence.slots = [self.batch.add(sequence, redo_output)]
         self.running[sequence], self._num_rows = None, self._num_rows + sequence.request.params.num_beams
         return sequence.slots[0]
 
@@ -130,22 +130,18 @@ class Scheduler(ABC):
     def _fork_slot(self, parent: int) -> int:
         return self.batch.fork(parent)
 
-    def _free_slot(self, slot: int, corrupt: bool) -> None:
+    def _free_slot(self, slot: int, corrupt: bool) -> None:  # `corrupt` tells a subclass not to prefix-cache its KV
         self.batch.remove(slot)
 
 
 class _Prefix(NamedTuple):
-    """What the cache already has of a context."""
-
-    num_tokens: int  # in the whole context
+    num_tokens: int  # in the whole context, cached or not
     num_cached: int
     blocks: np.ndarray  # [groups, blocks]
     hashes: list[bytes]  # of the context's full blocks
 
 
 class PagedScheduler(Scheduler):
-    """A sequence takes blocks as it runs. When they run out, the youngest is preempted and later recomputed."""
-
     def __init__(
         self, batch: InputBatch, counters: Counters, recovery: Recovery, quota: FairShareQuota, cache: KVCache
     ) -> None:
@@ -164,7 +160,7 @@ class PagedScheduler(Scheduler):
             count = needed(prompt_len // BLOCK_SIZE * BLOCK_SIZE)
             count += needed(prompt_len % BLOCK_SIZE + generated) * request.params.num_beams
         else:
-            count = needed(prompt_len + generated) * request.num_cache_copies  # a control may keep extra KV
+            count = needed(prompt_len + generated) * request.kv_multiplier  # a control may keep extra KV
         count += needed(len(request.aux_prompt_ids) + generated) if request.aux_prompt_ids else 0
         return count * self.blocks.block_bytes
 
@@ -174,10 +170,10 @@ class PagedScheduler(Scheduler):
     def schedule(self) -> Schedule | None:
         batch, blocks = self.batch, self.blocks
         blocks.updates = BlockUpdates()
-        paused = self._quota.fraction < 1 and self._quota.is_paused(batch)  # slow controls sit out this step
-        decodes, prefills, budget = self._schedule_running(paused)
+        pause_throttled = self._quota.fraction < 1 and self._quota.is_paused(batch)  # slow controls sit out this step
+        decodes, prefills, budget = self._schedule_running(pause_throttled)
         if self.waiting:
-            self._schedule_waiting(prefills, budget, paused)
+            self._schedule_waiting(prefills, budget, pause_throttled)
         slots, query_lens = decodes, np.ones(len(decodes), np.int64)
         if prefills:
             chunks = np.array(list(prefills.items()))
@@ -189,6 +185,7 @@ class PagedScheduler(Scheduler):
         return Schedule(slots, starts, query_lens, len(decodes), blocks) if len(slots) else None
 
     def update_after_step(self, schedule: Schedule) -> None:
+        """Counts the prompt tokens that ran. Prefix-caches and frees the blocks that a sliding window has passed."""
         super().update_after_step(schedule)
         slots, starts, query_lens = schedule.slots, schedule.starts, schedule.query_lens
         if schedule.num_decodes < len(slots):
@@ -197,25 +194,28 @@ class PagedScheduler(Scheduler):
         if self.blocks.has_windows:
             last = starts + query_lens - 1
             for row in np.flatnonzero(last // BLOCK_SIZE > (starts - 1) // BLOCK_SIZE):  # has entered a new block
-                request = self.batch.sequences[slots[row] % self.batch.aux_offset].request
+                request = self.batch.sequences[slots[row] % self.batch.aux_offset].request  # an aux slot's sequence too
                 self._cache_output(slots[row], max(starts[row] - 1, 0), last[row])
-                self.blocks.free_outside_windows(slots[row], last[row], bool(request.hash_root) or request.params.n > 1)
+                keep_cached = request.prefix_cache_salt is not None or request.params.n > 1  # None: caching is off
+                self.blocks.free_outside_windows(slots[row], last[row], keep_cached)
 
-    def _schedule_running(self, paused: bool) -> tuple[np.ndarray, dict[int, int], int]:
+    def _schedule_running(self, pause_throttled: bool) -> tuple[np.ndarray, dict[int, int], int]:
         """Allocates blocks for the running sequences' next tokens, preempting the youngest while there are too few.
 
         Returns the decoding slots, the tokens to prefill by slot, and the token budget that is left.
+        `pause_throttled` leaves out the slow sequences, such as PPLM's, which get only a share of the time.
         """
         batch = self.batch
         while True:
             slots = batch.slots
-            slots = slots[(batch.num_tokens[slots] < batch.max_len[slots]) & (batch.is_throttled[slots] * paused == 0)]
+            may_run = batch.is_throttled[slots] * pause_throttled == 0
+            slots = slots[(batch.num_tokens[slots] < batch.max_len[slots]) & may_run]
             decodes = slots[batch.is_prefilling[slots] == 0]
             prefills = dict[int, int]()
-            budget = self._recovery.prefill_tokens
-            if len(aux := decodes[batch.has_aux[decodes] > 0]):  # slots that run a control's second prompt
+            budget = self._recovery.prefill_tokens  # the configured limit, or less after running out of memory
+            if len(aux := decodes[batch.has_aux[decodes] > 0]):  # these decode after their negative prompt too
                 decodes = np.concatenate([decodes, aux + batch.aux_offset])
-            decodes = decodes[batch.group[decodes].argsort(kind="stable")]
+            decodes = decodes[batch.sampling_group[decodes].argsort(kind="stable")]  # rows sampled alike are adjacent
             for slot in slots[batch.is_prefilling[slots] > 0].tolist():
                 rows = [slot, slot + batch.aux_offset][: 1 + batch.has_aux[slot]]
                 remaining = batch.num_tokens[rows] - batch.num_computed_tokens[rows]
@@ -231,92 +231,96 @@ class PagedScheduler(Scheduler):
             self._preempt(youngest)
             youngest.size_at_preemption = self.blocks.pool.num_free - num_free
 
-    def _schedule_waiting(self, prefills: dict[int, int], budget: int, paused: bool) -> None:
-        """Admits waiting sequences in order while they fit, and adds their first chunks to `prefills`."""
+    def _schedule_waiting(self, prefills: dict[int, int], budget: int, pause_throttled: bool) -> None:
+        """Admits waiting sequences in order while they fit, and adds their first chunks to `prefills`.
+
+        One with a `throttle_weight` is slow, as PPLM's are. It waits while over its quota, or if `pause_throttled`.
+        """
         batch, blocks, slots, held_rows, over_quota = self.batch, self.blocks, self.batch.slots, 0, False
-        held: list[PreparedRequest] = []  # throttled ones, whose places are kept until the pause ends
+        held: list[PreparedRequest] = []  # skipped for `pause_throttled`, with rows and blocks reserved for them
         # A spare block for each sequence that will grow, so that a newcomer is not preempted at once.
         spare = int(np.count_nonzero(batch.max_len[slots] - 1 > blocks.num_blocks[slots] * BLOCK_SIZE))
         for sequence in self._admissible():
             request, num_beams, plan = sequence.request, sequence.request.params.num_beams, sequence.request.plan
-            if plan and plan.quota_weight and (over_quota := over_quota or not self._within_quota([*held, request])):
+            if plan and plan.throttle_weight and (over_quota := over_quota or not self._within_quota([*held, request])):
                 continue  # a throttled sequence over its fair share may be overtaken
             if self.running and self._num_rows + held_rows + num_beams > self._recovery.max_rows:
                 break
-            if paused and plan and plan.quota_weight:
+            if pause_throttled and plan and plan.throttle_weight:
                 held.append(request)
-                held_rows, spare = held_rows + 1, spare + blocks_for(len(request.prompt_ids)) * request.num_cache_copies
+                held_rows, spare = held_rows + 1, spare + blocks_for(len(request.prompt_ids)) * request.kv_multiplier
                 continue
-            leader = next((x for x in request.sequences if x.slots), None) if request.params.n > 1 else None
-            if leader and self._waits_for(leader, sequence):  # it will fork a running output of the same request
-                held_rows, spare = held_rows + num_beams, spare + 2
+            sibling = next((x for x in request.sequences if x.slots), None) if request.params.n > 1 else None
+            if sibling and self._waits_for(sibling, sequence):  # it will fork a running output of the same request
+                held_rows, spare = held_rows + num_beams, spare + 2  # a copy of the last block, and one to grow into
                 continue
-            replay = bool(plan and plan.replays)
-            prefixes = self._find_prefixes(sequence, leader, [] if replay else sequence.output_ids)
+            redo_output = bool(plan and plan.redoes_output)  # after a preemption, it decodes its output anew
+            prefixes = self._find_prefixes(sequence, sibling, [] if redo_output else sequence.output_ids)
             counts, budget = _chunk_sizes([x.num_tokens - x.num_cached for x in prefixes], budget)
             last_position = len(request.prompt_ids) + request.params.max_tokens - 2
             spare += num_beams - 1 + (last_position // BLOCK_SIZE >= blocks_for(prefixes[0].num_tokens))
-            needed = max(self._blocks_to_admit(prefixes, request.num_cache_copies), sequence.size_at_preemption)
+            needed = max(self._blocks_to_admit(prefixes, request.kv_multiplier), sequence.size_at_preemption)
             if not any(counts) or (self.running and needed + spare * blocks.num_groups > blocks.pool.num_free):
                 break
-            prefills |= self._admit(sequence, leader, replay, prefixes, counts)
+            prefills |= self._admit(sequence, sibling, redo_output, prefixes, counts)
         self._dequeue_started()
 
-    def _waits_for(self, leader: Sequence, sequence: Sequence) -> bool:
+    def _waits_for(self, sibling: Sequence, sequence: Sequence) -> bool:
         """Whether a sequence should wait until a running sibling has prefilled their prompt, so as to fork it."""
         request = sequence.request
         if request.logprobs_start < NEVER:  # one sequence scores the prompt for all
             return True
         ends_in_partial_block = (len(request.prompt_ids) - 1) % BLOCK_SIZE > 0 and not sequence.output_ids
-        return ends_in_partial_block and not leader.index and bool(self.batch.is_prefilling[leader.slots[0]])
+        return ends_in_partial_block and not sibling.index and bool(self.batch.is_prefilling[sibling.slots[0]])
 
-    def _find_prefixes(self, sequence: Sequence, leader: Sequence | None, output_ids: list[int]) -> list[_Prefix]:
-        """Finds the cached prefix of the sequence, and of any control's second prompt. The last token always runs."""
+    def _find_prefixes(self, sequence: Sequence, sibling: Sequence | None, output_ids: list[int]) -> list[_Prefix]:
+        """Finds the cached prefix of the sequence, and of any negative prompt. The last token always runs."""
         request, last = sequence.request, len(sequence.request.prompt_ids) - 1
-        # Positions must run if logprobs or a classifier need their hidden states. Only sums from position 0 are cached.
-        needs_sums = request.pooling_start == 0
-        limit = min(request.logprobs_start, request.pooling_start or NEVER)
-        prefix = self._find_prefix(request, request.prompt_ids + output_ids, request.extra_keys, limit, needs_sums)
-        can_fork = last % BLOCK_SIZE and not (output_ids or (needs_sums and leader and leader.resumed))
-        if leader and can_fork and not self.batch.is_prefilling[leader.slots[0]]:
-            blocks = self.blocks.prefix_of(leader.slots[0], last)  # a sibling can share a partial block too
+        # A classifier averages hidden states from `pooling_start` on. If that is 0, blocks may store the running sum.
+        with_sums = request.pooling_start == 0
+        limit = min(request.logprobs_start, request.pooling_start or NEVER)  # later tokens' hidden states are needed
+        prefix = self._find_prefix(request, request.prompt_ids + output_ids, request.extra_keys, limit, with_sums)
+        # `sibling` is a running output of the same request. Once preempted, it no longer has the prompt's sum.
+        can_fork = last % BLOCK_SIZE and not (output_ids or (with_sums and sibling and sibling.resumed))
+        if sibling and can_fork and not self.batch.is_prefilling[sibling.slots[0]]:
+            blocks = self.blocks.prefix_of(sibling.slots[0], last)  # a sibling can share a partial block too
             prefix = prefix if blocks is None else prefix._replace(num_cached=last, blocks=blocks)
         aux = request.aux_prompt_ids
         return [prefix, self._find_prefix(request, aux + output_ids, {}, NEVER, False)] if aux else [prefix]
 
     def _find_prefix(
-        self, request: PreparedRequest, token_ids: list[int], extra_keys: dict[int, bytes], limit: int, needs_sums: bool
+        self, request: PreparedRequest, token_ids: list[int], extra_keys: dict[int, bytes], limit: int, with_sums: bool
     ) -> _Prefix:
-        """Looks up the cached blocks of the tokens before `limit`. `needs_sums`: with their hidden states' sums."""
+        """Looks up the cached blocks before `limit`; `with_sums`, only those that store the sum of hidden states."""
         # Without prefix caching, the hash chain starts from the request's id, so only its own sequences can match.
-        root, length = request.hash_root or request.handle.to_bytes(8), len(token_ids)
+        root, length = request.prefix_cache_salt or request.handle.to_bytes(8), len(token_ids)
         hash_blocks(hashes := list[bytes](), root, np.array(token_ids), extra_keys)
-        blocks = self.blocks.find_prefix(hashes[: min(length - 1, limit) // BLOCK_SIZE], needs_sums)
+        blocks = self.blocks.find_prefix(hashes[: min(length - 1, limit) // BLOCK_SIZE], needs_hidden_sums=with_sums)
         return _Prefix(length, blocks.shape[1] * BLOCK_SIZE, blocks, hashes)
 
-    def _blocks_to_admit(self, prefixes: list[_Prefix], num_copies: int) -> int:
+    def _blocks_to_admit(self, prefixes: list[_Prefix], kv_multiplier: int) -> int:
         """The free blocks that a whole prefill takes: all of its blocks, less the full ones that others hold."""
         total = 0
-        for prefix in prefixes:
-            total += self.blocks.blocks_needed(prefix.num_tokens) * num_copies
-            for block in prefix.blocks[:, : prefix.num_cached // BLOCK_SIZE].flat:
+        for prefix in prefixes:  # one for the prompt, and one for any negative prompt
+            total += self.blocks.blocks_needed(prefix.num_tokens) * kv_multiplier  # above 1 for PPLM's scratch KV
+            for block in prefix.blocks[:, : prefix.num_cached // BLOCK_SIZE].flat:  # [layer groups, blocks]
                 total -= self.blocks.pool.ref_counts[block] > 0
         return total
 
     def _admit(
-        self, sequence: Sequence, leader: Sequence | None, replay: bool, prefixes: list[_Prefix], counts: list[int]
+        self, sequence: Sequence, sibling: Sequence | None, redo_output: bool, prefixes: list[_Prefix], sizes: list[int]
     ) -> dict[int, int]:
-        """Starts a sequence on its cached prefixes, and allocates its first chunks. Returns those by slot."""
-        batch, request, slot = self.batch, sequence.request, self._start(sequence, replay)
+        """Starts a sequence on its prompts' cached `prefixes`. Allocates its first chunks, and returns {slot: size}."""
+        batch, request, slot = self.batch, sequence.request, self._start(sequence, redo_output)  # redo: decode it anew
         chunks, starts = dict[int, int](), {}
-        for row, prefix, count in zip((slot, slot + batch.aux_offset), prefixes, counts, strict=False):
+        for row, prefix, count in zip((slot, slot + batch.aux_offset), prefixes, sizes, strict=False):
             batch.num_computed_tokens[row], self._hashes[row] = prefix.num_cached, prefix.hashes
             starts[row] = (prefix.blocks, prefix.num_cached + count)
             sequence.shares_blocks = sequence.shares_blocks or prefix.num_cached > 0
             chunks |= {row: count} if count else {}
-        self.blocks.add(starts, request.num_cache_copies)
-        if leader and prefixes[0].num_cached % BLOCK_SIZE:
-            batch.parent[slot] = leader.slots[0]
+        self.blocks.add(starts, request.kv_multiplier)  # above 1, it adds scratch blocks for PPLM
+        if sibling and prefixes[0].num_cached % BLOCK_SIZE:  # it forks another output of the same request
+            batch.parent[slot] = sibling.slots[0]
             self.blocks.unshare_last_block(slot)
         if not (sequence.index or sequence.resumed):
             request.cached_tokens += prefixes[0].num_cached
@@ -328,16 +332,17 @@ class PagedScheduler(Scheduler):
         """Indexes the blocks that these chunks complete, so that later sequences of the same step can share them."""
         for slot, count in chunks.items():
             if count > 1:  # a lone token takes the decode kernel, which stores K and V while other rows read
-                has_sums = slot < self.batch.size and self.batch.pooling_start[slot] == 0  # pooled from position 0
+                # If a classifier averages hidden states from position 0, each block's running sum is stored too.
+                has_hidden_sums = slot < self.batch.size and self.batch.pooling_start[slot] == 0  # not an aux slot
                 start = int(self.batch.num_computed_tokens[slot])
-                self.blocks.cache_blocks(slot, self._hashes[slot], start, start + count, bool(has_sums))
+                self.blocks.cache_blocks(slot, self._hashes[slot], start, start + count, bool(has_hidden_sums))
 
     def _cache_output(self, slot: int, start: int, end: int) -> None:
-        """Adds the blocks that positions [start, end) have filled to the prefix cache, for a chat's next turn."""
-        sequence = self.batch.sequences.get(slot)  # None for the slot of a control's second prompt
-        if end >= BLOCK_SIZE and sequence and (request := sequence.request).hash_root and not request.uses_beams:
-            hash_blocks(self._hashes[slot], request.hash_root, self.batch.token_ids[slot, :end], request.extra_keys)
-            self.blocks.cache_blocks(slot, self._hashes[slot], start, end, has_sums=False)
+        """Adds the blocks filled at [start, end) to the prefix cache, for a chat's next turn. No salt turns it off."""
+        request = sequence.request if (sequence := self.batch.sequences.get(slot)) else None  # None for an aux slot
+        if end >= BLOCK_SIZE and request and (salt := request.prefix_cache_salt) and not request.uses_beams:
+            hash_blocks(self._hashes[slot], salt, self.batch.token_ids[slot, :end], request.extra_keys)
+            self.blocks.cache_blocks(slot, self._hashes[slot], start, end)
 
     def _fork_slot(self, parent: int) -> int:
         self.blocks.fork(parent, child := self.batch.fork(parent))
@@ -349,8 +354,8 @@ class PagedScheduler(Scheduler):
         if not corrupt:
             self._cache_output(slot, 0, batch.num_computed_tokens[slot])
         has_siblings = sequence.finished and request.num_unfinished > 0
-        keep_cached = request.hash_root is not None or has_siblings
-        for row in [slot, slot + batch.aux_offset][: 1 + batch.has_aux[slot]]:
+        keep_cached = request.prefix_cache_salt is not None or has_siblings  # None: prefix caching is off
+        for row in [slot, slot + batch.aux_offset][: 1 + batch.has_aux[slot]]:  # the slot, and its aux slot if any
             self.blocks.remove(row, keep_cached, corrupt)
         batch.remove(slot)
 
@@ -359,7 +364,7 @@ class PagedScheduler(Scheduler):
         batch, slots = self.batch, self.batch.slots
         requests = [*(batch.sequences[slot].request for slot in slots[batch.is_throttled[slots] > 0]), *newcomers]
         cache_share = sum(self.bytes_needed(x, x.params.max_tokens) for x in requests) / self.bytes_total
-        return self._quota.allows([x.plan.quota_weight for x in requests if x.plan], cache_share)
+        return self._quota.allows([x.plan.throttle_weight for x in requests if x.plan], cache_share)
 
 
 def _chunk_sizes(remaining: list[int], budget: int) -> tuple[list[int], int]:

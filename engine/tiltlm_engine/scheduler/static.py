@@ -21,8 +21,6 @@ class CacheLimits(NamedTuple):
 
 
 class StaticScheduler(Scheduler):
-    """A batch that outgrows the memory is preempted whole, and its oldest sequences restart with more room each."""
-
     def __init__(self, batch: InputBatch, counters: Counters, recovery: Recovery, limits: CacheLimits) -> None:
         super().__init__(batch, counters, recovery)
         self.bytes_total, self._limits = limits.memory, limits
@@ -48,7 +46,7 @@ class StaticScheduler(Scheduler):
                 self._preempt(sequence)
         if not (is_decode := bool(self.running)):
             self._admit()
-        slots = batch.slots[batch.group[batch.slots].argsort(kind="stable")]
+        slots = batch.slots[batch.sampling_group[batch.slots].argsort(kind="stable")]
         starts = batch.num_computed_tokens[slots]
         return Schedule(slots, starts, batch.num_tokens[slots] - starts, len(slots) * is_decode) if len(slots) else None
 
@@ -64,13 +62,14 @@ class StaticScheduler(Scheduler):
         for sequence in self._admissible()[: 4 * max_rows]:
             params, length = sequence.request.params, len(sequence.request.input_ids)
             low, high, steps = min(shortest, length), max(longest, length), max(max_tokens, params.max_tokens)
-            reserved = max(reserved_steps, min(params.max_tokens, max(INITIAL_STEPS, 2 * sequence.size_at_preemption)))
+            wanted = max(INITIAL_STEPS, 2 * sequence.size_at_preemption)  # twice the tokens it had written, if any
+            reserved = max(reserved_steps, min(params.max_tokens, wanted))  # output tokens a row to keep memory for
             similar = high <= max(2 * low, low + FREE_PADDING) if high + steps <= limits.max_padded_len else high == low
             num_rows = self._num_rows + params.num_beams
             fits = num_rows <= max_rows and num_rows * (high + reserved - 1) * limits.token_bytes <= limits.memory
             has_positions = bool(sequence.request.encoder_ids) or high + steps <= limits.positions
             if not self.running or (similar and fits and has_positions):
                 shortest, longest, max_tokens, reserved_steps = low, high, steps, reserved
-                self._start(sequence, replay=True)
+                self._start(sequence, redo_output=True)  # a preempted one decodes its earlier tokens again
         self._padded_rows, self._padded_len = self._num_rows, longest
         self._dequeue_started()

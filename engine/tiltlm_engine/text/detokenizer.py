@@ -8,15 +8,15 @@ from collections.abc import Sequence
 
 from tiltlm_engine.text.vocabulary import Vocabulary
 
-HALF_CHARACTER = "\ufffd"
-CONTEXT_TOKENS, MAX_SENTINELS = 8, 1024
+REPLACEMENT_CHAR = "\ufffd"
+CONTEXT_TOKENS, MAX_PLACEHOLDERS = 8, 1024
 
 
 def detokenize(vocabulary: Vocabulary, prefix_ids: Sequence[int], tokens: list[int]) -> str:
     """Decodes `tokens` in one call, to the same text as a `Detokenizer` with no stop strings."""
     window, read_offset = _prefix_window(vocabulary, prefix_ids)
     text = vocabulary.decode(window + tokens)[read_offset:]
-    if vocabulary.has_byte_fallback and HALF_CHARACTER in text:  # one bad byte would spoil the good ones beside it
+    if vocabulary.has_byte_fallback and REPLACEMENT_CHAR in text:  # one bad byte would spoil the good ones beside it
         stream = Detokenizer(vocabulary, prefix_ids, ())
         return "".join(map(stream.push, tokens)) + stream.flush()
     return text
@@ -25,38 +25,37 @@ def detokenize(vocabulary: Vocabulary, prefix_ids: Sequence[int], tokens: list[i
 def _prefix_window(vocabulary: Vocabulary, prefix_ids: Sequence[int]) -> tuple[list[int], int]:
     """Returns the last few tokens, from a character boundary, and the number of whole characters in their text."""
     window, partial = list(prefix_ids[-CONTEXT_TOKENS:]), list[int]()
-    if vocabulary.has_byte_fallback and vocabulary.decode(window).endswith(HALF_CHARACTER):
+    if vocabulary.has_byte_fallback and vocabulary.decode(window).endswith(REPLACEMENT_CHAR):
         # Byte fallback decodes a whole run of byte tokens as U+FFFD if it ends mid-character, so set that end aside.
         data = b"".join(vocabulary.token_bytes(token) for token in window if token < vocabulary.size)
         num_complete = len(window) - len(data) + codecs.utf_8_decode(data, "replace", False)[1]
         window, partial = window[:num_complete], window[num_complete:]
-    while (text := vocabulary.decode(window))[:1] == HALF_CHARACTER and len(window) > 1:
+    while (text := vocabulary.decode(window))[:1] == REPLACEMENT_CHAR and len(window) > 1:
         del window[0]
-    return window + partial, len(text.rstrip(HALF_CHARACTER))
+    return window + partial, len(text.rstrip(REPLACEMENT_CHAR))
 
 
 @functools.lru_cache(16)
-def _stops_with_sentinels(vocabulary: Vocabulary, stops: tuple[str, ...]) -> tuple[tuple[str, ...], dict[int, str]]:
-    """Special tokens decode to no text, so each that a stop string names is matched as a surrogate character.
-
-    Returns the stop strings, also in that spelling, and the sentinel character by token id.
-    """
+def _stops_with_placeholders(vocabulary: Vocabulary, stops: tuple[str, ...]) -> tuple[tuple[str, ...], dict[int, str]]:
+    """Returns the stops, also with each special token (which has no text) as a surrogate, and those by token id."""
     named = [(token, name) for token, name in vocabulary.special_names.items() if any(name in stop for stop in stops)]
-    sentinels, rewritten = {}, list(stops)
-    for number, (token, name) in enumerate(sorted(named, key=lambda pair: -len(pair[1]))[:MAX_SENTINELS]):
-        sentinels[token] = chr(0xD800 + number)
-        rewritten = [stop.replace(name, sentinels[token]) for stop in rewritten]
-    return tuple(dict.fromkeys([*stops, *rewritten])), sentinels
+    placeholders, rewritten = {}, list(stops)
+    for number, (token, name) in enumerate(sorted(named, key=lambda pair: -len(pair[1]))[:MAX_PLACEHOLDERS]):
+        placeholders[token] = chr(0xD800 + number)
+        rewritten = [stop.replace(name, placeholders[token]) for stop in rewritten]
+    return tuple(dict.fromkeys([*stops, *rewritten])), placeholders
 
 
 class Detokenizer:
     def __init__(self, vocabulary: Vocabulary, prefix_ids: Sequence[int], stops: Sequence[str]) -> None:
         """Starts an output after `prefix_ids`, on which its first token's leading space or first bytes may depend."""
         self._decode = vocabulary.decode
-        self._stops, self._sentinels = _stops_with_sentinels(vocabulary, tuple(stops)) if stops else ((), {})
+        # A special token decodes to no text, so one that a stop string names is matched by a placeholder character.
+        self._stops, self._placeholders = _stops_with_placeholders(vocabulary, tuple(stops)) if stops else ((), {})
         self._window, self._read_offset = _prefix_window(vocabulary, prefix_ids)  # the offset is in characters
         self._num_complete = len(self._window)  # tokens of the window up to its last whole character
-        # Shortening the window costs a decode. With byte fallback, a bad byte would spoil the good ones before it.
+        # Old tokens are dropped from the window only past this length, since that costs a decode. With byte fallback
+        # they are dropped at once, or one invalid byte would turn the byte tokens before it into U+FFFD too.
         self._max_window = 0 if vocabulary.has_byte_fallback else CONTEXT_TOKENS
         self._held = ""  # text that may be the start of a stop string
         self.stopped = False
@@ -70,15 +69,16 @@ class Detokenizer:
         """Appends a token, and returns the text that can now be emitted."""
         self._window.append(token)
         decoded = self._decode(self._window)
-        new_text = decoded.rstrip(HALF_CHARACTER)[self._read_offset :]
+        new_text = decoded.rstrip(REPLACEMENT_CHAR)[self._read_offset :]
         self._read_offset += len(new_text)
-        if decoded[-1:] != HALF_CHARACTER:
+        if decoded[-1:] != REPLACEMENT_CHAR:  # no partial character. `_num_complete` is the last such window length
             if self._num_complete >= self._max_window:  # drop old tokens, to keep each decode short
-                anchor = self._decode(recent := self._window[self._num_complete :])
-                if anchor and HALF_CHARACTER not in anchor:
-                    self._window, self._read_offset = recent, len(anchor)
+                recent_text = self._decode(recent := self._window[self._num_complete :])
+                if recent_text and REPLACEMENT_CHAR not in recent_text:
+                    self._window, self._read_offset = recent, len(recent_text)
             self._num_complete = len(self._window)
-        return self._apply_stops(new_text + self._sentinels.get(token, ""), final=False) if self._stops else new_text
+        # A special token has no text, so a stop string that names it matches its placeholder character instead.
+        return self._apply_stops(new_text + self._placeholders.get(token, ""), final=False) if self._stops else new_text
 
     def flush(self) -> str:
         """Returns the text that is still held back, once the sequence has finished."""
@@ -96,4 +96,5 @@ class Detokenizer:
         else:
             end = next(i for i in range(len(pending) + 1) if any(stop.startswith(pending[i:]) for stop in self._stops))
         self._held = pending[end:]
-        return re.sub("[\ud800-\udfff]", "", pending[:end]) if self._sentinels else pending[:end]
+        # Surrogates are placeholders that let a stop string match a special token. They are never output.
+        return re.sub("[\ud800-\udfff]", "", pending[:end]) if self._placeholders else pending[:end]

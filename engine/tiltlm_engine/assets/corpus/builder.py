@@ -56,10 +56,8 @@ def count_texts(texts: Iterable[str], vocabulary: Vocabulary) -> Corpus:
 
 
 class _RaggedArray:
-    """A growing list of integer lists, stored flat. A bytearray grows in place, so the values are never held twice."""
-
     def __init__(self, dtype: type) -> None:
-        self._dtype, self._flat_values = dtype, bytearray()  # a ragged array: many integer lists, end to end
+        self._dtype, self._flat_values = dtype, bytearray()  # integer lists, end to end; it grows without a copy
         self._list_lengths = [np.zeros(1, np.int64)]  # the leading 0 makes their cumulative sum the lists' offsets
 
     def extend(self, values: np.ndarray, lengths: np.ndarray) -> None:  # appends lists to the ragged array
@@ -75,10 +73,8 @@ class _RaggedArray:
 
 
 class _PieceCache:
-    """The tokens and words of each piece of text between spaces. Most pieces recur, so each is tokenised only once."""
-
     def __init__(self, vocabulary: Vocabulary, word_ids: defaultdict[str, int]) -> None:
-        """Starts an empty cache of pieces (the text between spaces), so that each distinct one is tokenised once."""
+        """Caches the tokens and words of each piece (text between spaces). Most recur, so each is tokenised once."""
         self._vocabulary, self._word_ids = vocabulary, word_ids
         self._piece_ids: defaultdict[str, int] = defaultdict(itertools.count().__next__)
         self.tokens, self.words = _RaggedArray(np.int32), _RaggedArray(np.int32)  # their ids, for each piece

@@ -106,9 +106,9 @@ def read_texts(path: Path, field: str, on_read: Callable[[int], object]) -> Iter
             yield from unwrap_lines(lines)
         return
     with open_table(path, on_read) as table:
-        if table.find_header([field]) and not table.has_names:
+        if table.find_header([field]) and not table.has_column_names:
             log_guess(path, "its first row as text, and not as a header")
-        is_array_of_texts = table.unit == "row" and not table.has_names
+        is_array_of_texts = table.unit == "row" and not table.has_column_names
         for location, [cell] in table.select(table.column([field], "--field", allow_single=is_array_of_texts)):
             yield parse_text(location, cell)
 

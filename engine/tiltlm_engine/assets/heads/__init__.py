@@ -72,7 +72,7 @@ def _load_state_dict(path: Path) -> Head:
         except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError):
             raise TiltError("it is neither safetensors nor a torch file that holds only tensors") from None
     tensors = state if isinstance(state, Mapping) else {}
-    named = {str(name).rpartition(".")[2]: tensor for name, tensor in tensors.items()}  # the original has mlp.weight
+    named = {str(name).rpartition(".")[2]: tensor for name, tensor in tensors.items()}  # PPLM's files say "mlp.weight"
     if len(tensors) != 2 or named.keys() != {"weight", "bias"}:
         raise TiltError("it must hold one weight and one bias, and nothing else")
     return Head(named["weight"], named["bias"], tuple(map(str, range(len(named["weight"])))))
@@ -80,10 +80,8 @@ def _load_state_dict(path: Path) -> Head:
 
 @dataclass(frozen=True)
 class HeadTarget:
-    """A head, and the class to steer toward."""
-
     head: Head
-    index: int
+    index: int  # of the class to steer toward
 
     @classmethod
     def from_label(cls, head: Head, label: str | int | None) -> "HeadTarget":

@@ -61,8 +61,6 @@ class LookaheadPlan(ControlPlan):
 
 
 class _Settings:
-    """A batch's settings, by row."""
-
     def __init__(self, plans: list[LookaheadPlan], device: torch.device) -> None:
         """Gathers the look-ahead settings of a batch's rows into arrays and device tensors."""
         self.num_candidates = np.array([plan.control.candidates for plan in plans])
@@ -79,7 +77,7 @@ class _Settings:
 class LookaheadExecutor(ControlExecutor):
     def __init__(self, context: ModelContext) -> None:
         super().__init__(context)
-        num_slots, self._eos = len(self.hidden_sums), upload(list(self.eos), self.device, torch.int64)
+        num_slots, self._eos = len(self.hidden_state_sums), upload(list(self.eos), self.device, torch.int64)
         self._output_ids = torch.full((num_slots, 1), -1, device=self.device)  # padded with -1
         self._allocate_candidates(1)
         # The candidate that a slot last sampled has already run, so its K, V and hidden state serve the next step.
@@ -105,25 +103,25 @@ class LookaheadExecutor(ControlExecutor):
 
     def rescore(self, batch: ControlBatch, logits: Tensor, bias: BiasRows) -> Tensor:
         """Returns float32 logits with the heads' bonus on each candidate, and -inf elsewhere."""
-        settings = self.cached(_Settings, batch.slots)
-        logits = self._penalise_repeated_pairs(batch, logits.float(), settings)
-        candidate_ids, is_likely = _top_candidates(logits, bias, settings)
+        settings = self.settings_for(_Settings, batch.slots)
+        logits = self._penalise_repeated_bigrams(batch, logits.float(), settings)
+        candidate_ids, is_likely = _top_candidates(logits, bias, settings)  # likely: within a cutoff of the best one
         counts = settings.num_candidates.clip(max=candidate_ids.shape[1])
-        if logits.is_cpu and not self.pads:  # skipping unlikely ones saves a CPU much work, but would cost a GPU a sync
+        if logits.is_cpu and not self.pads_for_graphs:  # a CPU skips the unlikely ones; on a GPU that would need a sync
             counts = is_likely.sum(1).clamp_(min=1).numpy()
         rows, ranks = upload(np.stack(flatten_ranges(counts)), self.device)
         hidden_states = self._run_candidates(batch, token_ids := candidate_ids[rows, ranks], counts)
         self._candidate_ids, self._first_candidates = candidate_ids, upload(counts.cumsum() - counts, self.device)
 
         lengths = upload(batch.seq_lens + 1 - batch.pooling_starts, self.device, torch.float32)[rows]
-        # An EOS token's hidden state says nothing about the text, so it is left out of the mean.
+        # A head reads the mean hidden state from `pooling_starts` on. EOS's says nothing of the text, so is left out.
         counted = (token_ids[:, None] != self._eos).all(1).float()
-        sums = self.hidden_sums[batch.slot_indices[rows]] + counted[:, None] * hidden_states
+        sums = self.hidden_state_sums[batch.slot_indices[rows]] + counted[:, None] * hidden_states
         scores = logits[rows, token_ids]
         means = sums / (lengths - 1 + counted).clamp(min=1)[:, None]
-        for heads, strengths, softnesses in settings.heads:
-            softness = softnesses[rows]
-            scores += strengths[rows] * lengths * softness * heads.label_logprobs(means, rows, softness)
+        for heads, strengths, head_temperatures in settings.heads:
+            temperature = head_temperatures[rows]
+            scores += strengths[rows] * lengths * temperature * heads.label_logprobs(means, rows, temperature)
         scores = scores.where(is_likely[rows, ranks], -math.inf)
         return torch.full_like(logits, -math.inf).index_put_((rows, token_ids), scores)
 
@@ -139,7 +137,7 @@ class LookaheadExecutor(ControlExecutor):
 
     def _run_candidates(self, batch: ControlBatch, token_ids: Tensor, counts: np.ndarray) -> Tensor:
         """Runs `counts` candidates for each sequence into `_candidates`, and returns their hidden states."""
-        size = batch_size_bucket(len(token_ids)) if self.pads else len(token_ids)
+        size = batch_size_bucket(len(token_ids)) if self.pads_for_graphs else len(token_ids)
         if size > self._candidates[0].shape[1]:
             self._allocate_candidates(next_power_of_2(size))
         slots = batch.slots.repeat(counts)
@@ -147,7 +145,7 @@ class LookaheadExecutor(ControlExecutor):
         hidden_states = self._candidates[2][0]  # the output buffer; [0] and [1] receive K and V
         forward = ForwardBatch.build(self.kv_cache, self.steering.active, token_ids, slots, positions)
         forward = forward.as_candidates(counts, self._candidate_cache)
-        if self.pads:
+        if self.pads_for_graphs:
             forward.pad(size, self.padding_slot)
         self.run("look-ahead's pass", lambda inputs: [hidden_states[:size].copy_(self.model.forward(inputs))], forward)
         return hidden_states[: len(token_ids)]
@@ -160,14 +158,14 @@ class LookaheadExecutor(ControlExecutor):
         keys, values = cache.keys.new_empty(2, layers, groups * size, heads, dim)
         self._candidate_cache = replace(cache, keys=keys[..., None], values=values[:, :, :, None], num_rows=0)
         self._candidates = [x.unflatten(1, (groups, size)).movedim(0, 2) for x in (keys, values)]
-        self._candidates.append(keys.new_empty(1, size, self.hidden_sums.shape[1]))
+        self._candidates.append(keys.new_empty(1, size, self.hidden_state_sums.shape[1]))
 
     def _reserve_outputs(self, length: int) -> None:
         """Widens the table of output tokens, if it cannot hold `length` of them."""
         if length > (width := self._output_ids.shape[1]):
             self._output_ids = F.pad(self._output_ids, (0, 2 * length + 64 - width), value=-1)
 
-    def _penalise_repeated_pairs(self, batch: ControlBatch, logits: Tensor, settings: _Settings) -> Tensor:
+    def _penalise_repeated_bigrams(self, batch: ControlBatch, logits: Tensor, settings: _Settings) -> Tensor:
         """Lowers each token that has followed the last token before, since a head rewards a phrase at every repeat."""
         outputs = self._output_ids[batch.slot_indices, : (batch.seq_lens - batch.prompt_lens).max() + 1]
         followed = (outputs[:, :-1] == batch.input_ids[:, None]) & (outputs[:, 1:] >= 0)

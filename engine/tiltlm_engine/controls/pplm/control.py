@@ -58,13 +58,13 @@ class PPLM(PPLMParams, HeadControl):
             executor=PPLMExecutor,
             control=self,
             passes=2 + 2 * self.iterations * (1 + (self.horizon if head else 0)),  # model passes for each token
-            quota_weight=max(1, self.iterations / DEFAULT_ITERATIONS),  # its cost in rows, when slow rows are throttled
-            extra_blocks=4 // scope.cache_itemsize,  # the perturbed cache is float32
-            replays=True,  # after a preemption, every step is repeated to rebuild the perturbed cache
+            throttle_weight=max(1, self.iterations / DEFAULT_ITERATIONS),  # rows it counts as in a server's quota
+            scratch_kv_multiplier=4 // scope.cache_itemsize,  # a block's float32 copy takes 1 block, or 2 if 16-bit
+            redoes_output=True,  # after a preemption, every step is repeated to rebuild the perturbed cache
             extra_positions=self.horizon - 1 if head else 0,
             num_uniforms=2 if self.threshold else 1,  # a threshold draws a steered and an unsteered token
             traces=scope.trace,
-            head_target=head,
+            head_target=head,  # the classifier, and the class to steer toward
             sentiment=sentiment,
             warnings=warnings,
             bag=bag,

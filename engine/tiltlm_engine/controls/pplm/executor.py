@@ -1,7 +1,4 @@
-"""PPLM's work for one token: gradient steps on a perturbed copy of the KV cache, and sampling from both logits.
-
-That copy lies in each sequence's extra blocks. It is float32, since a step moves a key by less than 16 bits resolve.
-"""
+"""PPLM's work for one token: gradient steps on a perturbed copy of the KV cache, and sampling from both logits."""
 
 import itertools
 import math
@@ -38,43 +35,47 @@ class _Settings:
         self.iterations = np.array([x.iterations if x.step_size else 0 for x in controls])
         self.grad_lengths = np.array([math.inf if x.grad_length is None else x.grad_length for x in controls])
         self.horizons = np.array([x.horizon if x.has_head else 0 for x in controls])
-        self._step_sizes = np.array([(x.step_size, x.gamma, not x.has_head) for x in controls])
+        # The gradient is divided by its norm ** gamma. With a bag of words alone, that is the largest norm so far.
+        self._step_rules = np.array([(x.step_size, x.gamma, not x.has_head) for x in controls])
         windows = [(x.window, x.window_side == "oldest", x.decay) for x in controls]
-        self._windows, self._oldest, self._decays = np.array(windows).T
-        # A threshold keeps the steered token only if it gains this much valence over the unsteered one.
+        self._windows, self._moves_oldest, self._ramps_up = np.array(windows).T
+        # A row with a `threshold` ("fixed" or "dynamic") draws a steered and an unsteered token. It keeps the steered
+        # one only if that is this much further toward the target in valence, a word's sentiment score from 0 to 1.
         min_changes = [x.min_valence_change if x.threshold else -math.inf for x in controls]
         self.min_change = upload(min_changes, device, torch.float32)
         self.direction = upload([DIRECTIONS[plan.sentiment or "positive"] for plan in plans], device, torch.float32)
         self.gm_scale = upload([x.gm_scale for x in controls], device, torch.float32)
-        # Which random number draws the unsteered and the steered token. They differ only under a threshold.
+        # Which of a row's random numbers draw those two tokens: (0, 1) with a threshold, and otherwise (0, 0).
         self.uniform_columns = upload([(0, plan.num_uniforms - 1) for plan in plans], device)
         self.valences = stack_valences(plans, device) if any(plan.valences is not None for plan in plans) else None
 
-    def updates(self, num_cached: np.ndarray) -> np.ndarray:
-        """`CacheUpdate`'s [B, 6] settings: each row's step size, and the window of cached positions that it moves."""
+    def step_settings(self, num_cached: np.ndarray) -> np.ndarray:
+        """Each row's settings for a gradient step on a window of its `num_cached` positions, as [B, 6]."""
         windowed = (self._windows > 0) & (self._windows < num_cached)
         lengths = np.where(windowed, self._windows, num_cached)
-        starts = np.where(self._oldest, 0, num_cached - lengths)
-        return np.column_stack([self._step_sizes, starts, lengths, windowed * self._decays]).astype(np.float32)
+        starts = np.where(self._moves_oldest, 0, num_cached - lengths)
+        # Step size, gamma, whether to use the largest norm so far; window start, length, whether its weights rise to 1.
+        return np.column_stack([self._step_rules, starts, lengths, windowed * self._ramps_up]).astype(np.float32)
 
 
 @dataclass
 class _Iteration(GraphInput):
     last_tokens: ForwardBatch  # on the perturbed cache
-    updates: Any
+    step_settings: Any
     losses: Losses
     head_loss: HeadLoss | None
 
 
 class PPLMExecutor(ControlExecutor):
     def __init__(self, context: ModelContext) -> None:
+        """Allocates each slot's state. The perturbed KV is float32, since 16 bits would round a gradient step away."""
         super().__init__(context)
-        num_slots, self._perturbed = len(self.hidden_sums), self.kv_cache.as_float32()
-        self._grad_norms = self.hidden_sums.new_zeros(len(self.model.layers), num_slots + 1)  # [layers, slots]
-        self._valence_sums = torch.zeros(num_slots, dtype=torch.float64, device=self.device)  # of generated tokens
+        num_slots, self._perturbed = len(self.hidden_state_sums), self.kv_cache.as_float32()
+        self._grad_norms = self.hidden_state_sums.new_zeros(len(self.model.layers), num_slots + 1)  # + 1 for padding
+        self._valence_sums = torch.zeros(num_slots, dtype=torch.float64, device=self.device)  # the output's sentiment
         self._needs_copy = np.zeros(num_slots, bool)  # its prompt is not yet in the perturbed cache
-        self._heads = partial(_head_batch, padded=self.pads)
-        self._loss_settings = partial(LossSettings, padded=self.pads)
+        self._build_heads = partial(_head_batch, padded=self.pads_for_graphs)  # stacks a batch's classifier heads
+        self._build_loss_settings = partial(LossSettings, padded=self.pads_for_graphs)
 
     def add(self, slot: int, plan: PPLMPlan, output_ids: list[int]) -> None:
         super().add(slot, plan, output_ids)
@@ -84,15 +85,15 @@ class PPLMExecutor(ControlExecutor):
 
     def after_forward(self, batch: ControlBatch, logits: Tensor) -> Logits:
         """Takes the gradient steps, and returns each last token's logits on its perturbed cache."""
-        settings, num_cached = self.cached(_Settings, batch.slots), batch.seq_lens - 1
+        settings, num_cached = self.settings_for(_Settings, batch.slots), batch.seq_lens - 1
         self._update_perturbed_cache(batch)
         is_active = (batch.seq_lens - batch.prompt_lens < settings.grad_lengths) & (num_cached > 0)
-        iterations, updates = settings.iterations * is_active, settings.updates(num_cached)
-        heads_first = (settings.horizons == 0).argsort(kind="stable")
+        iterations, step_settings = settings.iterations * is_active, settings.step_settings(num_cached)
+        order = (settings.horizons == 0).argsort(kind="stable")  # rows with a classifier first: others have horizon 0
         # Rows ask for different numbers of gradient steps, so each drops out once it has had its own.
         for done, until in itertools.pairwise(sorted({0, *iterations.tolist()})):
-            rows = heads_first[iterations[heads_first] >= until]
-            iteration = self._iteration(batch, rows, logits, settings.horizons, updates)
+            rows = order[iterations[order] >= until]
+            iteration = self._iteration(batch, rows, logits, settings.horizons, step_settings)
             self.run("PPLM's iteration", self._iterate, iteration, times=until - done)
         last_tokens = self._forward_batch(self._perturbed, batch.input_ids, batch.slots, num_cached[:, None])
         [hidden_states] = self.run("PPLM's last pass", lambda inputs: [self.model.forward(inputs)], last_tokens)
@@ -102,24 +103,26 @@ class PPLMExecutor(ControlExecutor):
         self,
         batch: ControlBatch,
         logits: Tensor,
-        extra: Tensor | None,
+        extra_logits: Tensor | None,  # from the perturbed cache
         bias: BiasRows,
         uniforms: Tensor,
         params: SamplingTensors,
     ) -> ControlSample:
-        """Draws from `logits`, and from their fusion with the perturbed `extra`. A valence threshold picks one."""
-        assert extra is not None
-        settings, candidates = self.cached(_Settings, batch.slots), logits.new_empty(len(logits), 2, dtype=torch.int64)
+        """Draws an unsteered token from `logits`, and a steered one from their fusion with `extra_logits`.
+
+        It keeps the steered one if that gains over `min_change` in valence (sentiment), toward `direction` (+1 or -1).
+        """
+        assert extra_logits is not None
+        settings = self.settings_for(_Settings, batch.slots)
+        candidates, valences = logits.new_empty(len(logits), 2, dtype=torch.int64), settings.valences
         token_ids = sample_pair(
-            logits.float(),  # as under penalties, so that one compiled kernel serves both cases
-            extra.float(),
-            uniforms.gather(1, settings.uniform_columns),
+            logits.float(),  # always float32, so that the kernel is compiled for only one dtype
+            extra_logits.float(),
+            uniforms.gather(1, settings.uniform_columns),  # [B, 2]: a random number for each of the two draws
             gm_scale=settings.gm_scale,
-            valence=torch.full(logits.shape[1:], NEUTRAL, device=self.device)
-            if settings.valences is None
-            else settings.valences,
+            valence=torch.full(logits.shape[1:], NEUTRAL, device=self.device) if valences is None else valences,
             direction=settings.direction,
-            min_change=settings.min_change,
+            min_change=settings.min_change,  # -inf for a row that always keeps the steered token
             bias=bias,
             **params._asdict(),
             candidates=candidates,
@@ -129,21 +132,21 @@ class PPLMExecutor(ControlExecutor):
         def fused_scores(rows: Tensor) -> Tensor:
             """The log of the weighted geometric mean of the steered and the unsteered distribution."""
             row_bias, weight = bias.select(rows), settings.gm_scale[rows, None]
-            steered = tempered_scores(extra[rows], row_bias, params.temperature[rows])
+            steered = tempered_scores(extra_logits[rows], row_bias, params.temperature[rows])
             unsteered = tempered_scores(logits[rows], row_bias, None)
             return (steered * weight).where(weight > 0, 0) + (unsteered * (1 - weight)).where(weight < 1, 0)
 
         return ControlSample(token_ids, fused_scores, candidates)
 
     def commit(self, batch: ControlBatch, token_ids: Tensor) -> None:  # sums the output's valence for the loss
-        if (valences := self.cached(_Settings, batch.slots).valences) is not None:
+        if (valences := self.settings_for(_Settings, batch.slots).valences) is not None:
             self._valence_sums[batch.slot_indices] += valences.gather(1, token_ids[:, None])[:, 0]
 
-    def annotate(self, slot: int, token: TokenLogprobs, notes: list[int]) -> TokenLogprobs:
-        """Reports both drawn tokens (`notes`) if tracing. Zeroes `lift`, steering's effect, if it was overruled."""
-        plan, (unsteered, steered), choice = self.plans[slot], notes, None
+    def amend_logprobs(self, slot: int, token: TokenLogprobs, candidate_ids: list[int]) -> TokenLogprobs:
+        """Adds both candidates if tracing. Zeroes `lift` (logprob gained by steering) unless the steered one won."""
+        plan, (unsteered, steered), choice = self.plans[slot], candidate_ids, None
         if plan.traces:
-            valences = (round(valence, 6) for valence in plan.valences[notes].tolist())
+            valences = (round(valence, 6) for valence in plan.valences[candidate_ids].tolist())
             choice = Choice("unsteered" if token.token_id == unsteered else "steered", unsteered, steered, *valences)
         return token._replace(choice=choice, lift=token.lift if token.token_id == steered else 0.0)
 
@@ -151,7 +154,7 @@ class PPLMExecutor(ControlExecutor):
         """Fills the block tables of the cache's float32 copy, and copies each new sequence's K and V into it."""
         cache, perturbed, width = self.kv_cache, self._perturbed, blocks_for(int(batch.seq_lens.max()))
         parts = BLOCK_SIZE // perturbed.block_size  # float32 blocks for each of the cache's own
-        # [groups, B, width, 1 + parts]: each block's id, and then the ids of the blocks that hold its copy
+        # [groups, B, width, 1 + parts]: each block's id, and then the ids of the scratch blocks that hold its copy
         tables = np.moveaxis(cache.host_tables[: 1 + parts, :, batch.slots, :width], 0, -1)
         perturbed.host_tables[0][:, batch.slots, : width * parts] = tables[..., 1:].reshape(*tables.shape[:2], -1)
         perturbed.upload_tables(batch.slots, width * parts)
@@ -167,33 +170,36 @@ class PPLMExecutor(ControlExecutor):
         draft_len, steering = positions.shape[1], self.steering.active
         forward = ForwardBatch.build(cache, steering, input_ids, slots.repeat(draft_len), positions.flatten())
         forward.draft_len = draft_len
-        if self.pads:
+        if self.pads_for_graphs:
             forward.pad(next_power_of_2(len(slots)) * draft_len, self.padding_slot)
         return forward
 
     def _iteration(
-        self, batch: ControlBatch, rows: np.ndarray, logits: Tensor, horizons: np.ndarray, updates: np.ndarray
+        self, batch: ControlBatch, rows: np.ndarray, logits: Tensor, horizons: np.ndarray, step_settings: np.ndarray
     ) -> _Iteration:
         """Builds one gradient step's inputs for `rows`, in which those with a classifier head must come first."""
-        padded = rows[np.arange(next_power_of_2(len(rows)) if self.pads else len(rows)).clip(max=len(rows) - 1)]
+        size = next_power_of_2(len(rows)) if self.pads_for_graphs else len(rows)
+        padded = rows[np.arange(size).clip(max=len(rows) - 1)]  # repeats the last row
         indices, head_loss = upload(padded, self.device), None
         slot_indices, positions = batch.slot_indices[indices], batch.seq_lens[rows, None] - 1
         last_tokens = self._forward_batch(self._perturbed, batch.input_ids[indices], batch.slots[rows], positions)
         if horizon := horizons[rows].max():
             # The head scores `horizon` soft tokens (expected embeddings). For a CUDA graph's sake, all rows run them.
-            count = len(padded) if self.pads else np.count_nonzero(horizons[rows])
+            count = len(padded) if self.pads_for_graphs else np.count_nonzero(horizons[rows])
             soft_positions, head_rows = positions[:count] + 1 + np.arange(horizon), padded[:count]
             soft_tokens = self._forward_batch(self.kv_cache, None, batch.slots[rows[:count]], soft_positions)
-            heads, num_pooled = self.cached(self._heads, batch.slots[head_rows]), batch.seq_lens - batch.pooling_starts
-            sums, states = self.hidden_sums[slot_indices[:count]], batch.hidden_states[indices[:count]]
+            heads = self.settings_for(self._build_heads, batch.slots[head_rows])
+            num_pooled = batch.seq_lens - batch.pooling_starts  # the tokens whose hidden states the head averages
+            sums, states = self.hidden_state_sums[slot_indices[:count]], batch.hidden_states[indices[:count]]
             head_loss = HeadLoss(soft_tokens, heads, horizons[head_rows], num_pooled[head_rows], sums, states)
-        settings, generated = self.cached(self._loss_settings, batch.slots[padded]), batch.seq_lens - batch.prompt_lens
-        losses = Losses(settings, logits.index_select(0, indices), self._valence_sums[slot_indices], generated[padded])
-        return _Iteration(last_tokens, updates[padded], losses, head_loss)
+        settings = self.settings_for(self._build_loss_settings, batch.slots[padded])
+        sentiment_so_far, generated = self._valence_sums[slot_indices], batch.seq_lens - batch.prompt_lens
+        losses = Losses(settings, logits.index_select(0, indices), sentiment_so_far, generated[padded])
+        return _Iteration(last_tokens, step_settings[padded], losses, head_loss)
 
     def _iterate(self, inputs: _Iteration) -> list[Tensor]:
         """One gradient step on the perturbed cache, which the backward pass takes layer by layer. It needs no sync."""
-        model, batch, update = self.model, inputs.last_tokens, CacheUpdate(inputs.updates, self._grad_norms)
+        model, batch, update = self.model, inputs.last_tokens, CacheUpdate(inputs.step_settings, self._grad_norms)
         hidden_states, backward = model.vjp(batch, model.embed(batch.input_ids), update)
         logits = model.lm_head(hidden_states).values.float()
         logprobs = logits.log_softmax(1)

@@ -29,32 +29,31 @@ class PPLMPlan(ControlPlan):
 
 
 class HeadLoss(GraphInput):
-    """The head's cross-entropy on the mean hidden state, after soft tokens have run on the unperturbed cache."""
-
     def __init__(
         self,
-        soft_tokens: ForwardBatch,
+        soft_tokens: ForwardBatch,  # on the unperturbed cache
         heads: HeadBatch,
         horizons: np.ndarray,
         num_pooled: np.ndarray,
         sums: Tensor,  # of each row's `num_pooled` unperturbed hidden states
         last_states: Tensor,  # the last of those, which `gradient` replaces by the perturbed one
     ) -> None:
-        """Sets up the classifier's loss on the mean hidden state of the text and `horizons` soft tokens after it."""
+        """Sets up the classifier's cross-entropy on the mean hidden state of the text and `horizons` soft tokens."""
         self._soft_tokens, self._heads, device = soft_tokens, heads, sums.device
         self._in_horizon = upload(np.arange(horizons.max()) < horizons[:, None], device)[:, :, None]  # [B, horizon, 1]
         self._counts = upload((num_pooled + horizons)[:, None], device)
-        self._pools_last = upload(num_pooled[:, None] > 0, device)
-        self._earlier_sums = sums - self._pools_last * last_states
+        self._last_in_mean = upload(num_pooled[:, None] > 0, device)
+        self._earlier_sums = sums - self._last_in_mean * last_states
 
     def gradient(self, model: CausalLM, probs: Tensor, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-        """d(classifier loss)/d(probs) for the rows with a head, up to a constant: [B, width] and its scale [B, 1]."""
+        """d(classifier loss)/d(probs), up to a constant in each row: [B, width], and its scale [B, 1]."""
         (count, horizon, _), is_tied = self._in_horizon.shape, model.tied and not model.lm_head.softcap
-        probs = probs[:count]
+        probs = probs[:count]  # the rows that have a classifier come first
         soft_token = model.lm_head.expected_embedding(probs) if is_tied else _expected_embedding(model, probs)
-        ahead, backward = model.vjp(self._soft_tokens, _repeat_rows(soft_token.to(model.dtype), horizon))
-        soft_sums = _sum_rows(ahead.view(count, horizon, -1) * self._in_horizon)
-        sums = self._earlier_sums + self._pools_last * hidden_states[:count] + soft_sums
+        soft_states, backward = model.vjp(self._soft_tokens, _repeat_rows(soft_token.to(model.dtype), horizon))
+        soft_sums = _sum_rows(soft_states.view(count, horizon, -1) * self._in_horizon)  # a row may use fewer of them
+        # The classifier reads the mean hidden state of the earlier tokens, the perturbed last one, and the soft tokens.
+        sums = self._earlier_sums + self._last_in_mean * hidden_states[:count] + soft_sums
         sum_grad = self._heads.loss_gradient(sums / self._counts) / self._counts
         soft_grad = _sum_rows(backward((sum_grad[:, None] * self._in_horizon).flatten(0, 1)).view(count, horizon, -1))
         scale = soft_grad.abs().amax(1, keepdim=True).clamp_(min=1e-30)  # unscaled, it would underflow in float16
@@ -92,12 +91,10 @@ def _embedding_logits(model: CausalLM, x: Tensor, width: int) -> Tensor:
 
 
 class LossSettings(GraphInput):
-    """A batch's loss weights and bags, by row. A row that lacks a loss has a weight of 0 for it."""
-
     def __init__(self, plans: list[PPLMPlan], device: torch.device, padded: bool) -> None:
         """Uploads each row's KL, bag-of-words and valence settings. `padded` rounds the bag size for CUDA graphs."""
         self.kl_scale = upload([plan.control.kl_scale for plan in plans], device, torch.float32)[:, None]
-        self.bag = self.valence = None
+        self.bag = self.valence = None  # if any row has such a loss, those without get a weight of 0 for it
         if padded or any(plan.bag for plan in plans):
             ids = pad_sequence([torch.tensor(list(plan.bag) or [0]) for plan in plans], True)
             counts = pad_sequence([torch.Tensor([*plan.bag.values()] or [1]) for plan in plans], True).log()

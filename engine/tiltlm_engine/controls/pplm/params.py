@@ -25,9 +25,9 @@ class PPLMParams(Params):
     grad_length: Annotated[Index | None, param("After this many tokens the steps stop; their changes stay")] = None
     min_valence_change: Annotated[Number, param("The gain in valence for which a threshold keeps a token")] = 0.01
     valence_weight: Annotated[Number, param("The weight of the dynamic threshold's term", ge=0)] = 2.0
-    _cases = {"head": WITH_HEAD, "bag": BAG_ALONE}
+    _defaults_by_variant = {"head": WITH_HEAD, "bag": BAG_ALONE}
 
     @classmethod
-    def _default_case(cls, values: Mapping[str, Any]) -> str:
+    def _defaults_variant(cls, values: Mapping[str, Any]) -> str:
         """Names the set of default hyperparameters: those for a bag of words alone, or for a classifier head."""
         return "bag" if values.get("head") is None and values.get("label") is None else "head"

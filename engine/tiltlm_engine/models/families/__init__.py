@@ -5,7 +5,7 @@ from typing import Any
 from tiltlm_engine.models.families import gemma, gpt2, gpt_neox, granite, llama, olmo2
 from tiltlm_engine.models.families.llama import TANH_GELUS, get_head_dim, rope_parameters
 
-FAST_MODELS = (
+NATIVE_MODELS = (
     "GPT-2, GPT-NeoX, Gemma 2 and 3, Granite, OLMo 2, Phi-3 and the Llama family (Llama, SmolLM, Mistral, Qwen), "
     "without quantisation, unmerged adapters or hooks"
 )

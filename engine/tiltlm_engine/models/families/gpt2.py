@@ -14,7 +14,7 @@ class GPT2(Llama):
     qkv, out, up, down = ["h.{}.attn.c_attn"], "h.{}.attn.c_proj", ["h.{}.mlp.c_fc"], "h.{}.mlp.c_proj"
 
     def build(self, **options: Any) -> CausalLM:
-        self.loader = replace(self.loader, transposed=True)
+        self.loader = replace(self.loader, source_is_transposed=True)
         return super().build(embed_positions=self.loader.tensor("wpe.weight"))
 
     def attention_params(self, i: int) -> AttentionParams:

@@ -30,8 +30,6 @@ class Olmo2(Llama):
 
 @dataclass(frozen=True)
 class Concat:
-    """Applies several modules to one input, and concatenates their outputs."""
-
     modules: tuple[Module, ...]
 
     def __call__(self, x: Tensor) -> Tensor:

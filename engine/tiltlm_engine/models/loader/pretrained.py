@@ -15,7 +15,7 @@ from tiltlm_engine.base.config import EngineConfig
 from tiltlm_engine.base.errors import TiltError, preview
 from tiltlm_engine.base.files import refuse_lfs_pointer
 from tiltlm_engine.models.decoder import CausalLM
-from tiltlm_engine.models.families import FAMILIES, FAST_MODELS, fits_fast_path
+from tiltlm_engine.models.families import FAMILIES, NATIVE_MODELS, fits_fast_path
 from tiltlm_engine.models.forward_batch import ForwardBatch
 from tiltlm_engine.models.loader import lora
 from tiltlm_engine.models.loader.lora import ModelName
@@ -118,7 +118,7 @@ def build_native_model(model: Any, config: EngineConfig, vocab_size: int) -> Cau
 
 
 def refuse_to_quantise(name: ModelName) -> NoReturn:
-    raise TiltError(f"cannot quantise {name}: weights applies only to {FAST_MODELS}")
+    raise TiltError(f"cannot quantise {name}: weights applies only to {NATIVE_MODELS}")
 
 
 def check_causal(config: Any) -> None:
@@ -162,7 +162,7 @@ def _load_errors(name: ModelName) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub, the file system and each format raise their own kinds
-        cause = re.sub(r":\s*\n\s*", ": ", str(error).strip()).partition("\n")[0]  # a heading keeps its first item
+        cause = re.sub(r":\s*\n\s*", ": ", str(error).strip()).partition("\n")[0]  # line 1, and the next after a ":"
         try:  # only now, since a clone may well leave the files that are not needed unfetched
             for file in sorted(Path(name).glob("*")):
                 refuse_lfs_pointer(file)

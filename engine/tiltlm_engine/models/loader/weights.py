@@ -28,8 +28,8 @@ class WeightLoader:
     dtype: torch.dtype
     backend: str
     bits: int | None  # if the linear layers are quantised
-    transposed: bool = False  # the source's matrices are [in, out]
-    transposes: TransposeCache = field(default_factory=TransposeCache)
+    source_is_transposed: bool = False  # its matrices are [in, out]
+    transpose_cache: TransposeCache = field(default_factory=TransposeCache)
     huge_pages: HugePages = field(default_factory=HugePages)
 
     @property
@@ -54,20 +54,22 @@ class WeightLoader:
 
         def read() -> Tensor:
             parts = [self.source[f"{x}.weight"]().to(self.device, None if bits else self.dtype) for x in modules]
-            return transform(torch.cat(parts) if parts[1:] else parts[0].T if self.transposed else parts[0])
+            return transform(torch.cat(parts) if parts[1:] else parts[0].T if self.source_is_transposed else parts[0])
 
+        # Quantising is deferred: `Linear` calls this function with its first inputs, which calibrate the rounding.
         weight = (lambda inputs: self._quantise(read(), bits, inputs)) if bits else pack_weight(read(), self.huge_pages)
         bias = transform(torch.cat(biases)).contiguous() if biases else None
-        return Linear(weight, bias, self.dtype, self.transposes, self.ops.gradient_dtype(self.dtype))
+        return Linear(weight, bias, self.dtype, self.transpose_cache, self.ops.gradient_dtype(self.dtype))
 
     def lm_head(
         self, weight: Tensor, softcap: float, vocab_size: int, tied: bool, calibration: Tensor | None
     ) -> LMHead:
         """Builds the LM head from `vocab_size` rows. `calibration` has typical hidden states, for quantising it."""
         weight, padding, mean = weight[:vocab_size], logit_width(vocab_size) - vocab_size, None
-        exact = weight.dtype == torch.float32 and not self.bits
-        plain = weight if tied and exact else None
-        if not (exact or softcap):  # 16 bits are coarse near GPT-2's logits of -100, so the mean row comes off
+        is_float32 = weight.dtype == torch.float32 and not self.bits
+        unpacked = weight if tied and is_float32 else None  # the embedding keeps it anyway, and backward can use it
+        # Subtracting the mean row moves the logits toward 0, where 16 bits are precise. GPT-2's lie near -100.
+        if not (is_float32 or softcap):
             mean = torch.stack([rows.float().sum(0) for rows in weight.split(CHUNK_ROWS)]).sum(0) / vocab_size
         bias = F.pad(weight.new_zeros(vocab_size, dtype=self.dtype), (0, padding), value=-math.inf)
         if self.bits:  # always 8 bits, since its errors go straight into the logits
@@ -76,7 +78,7 @@ class WeightLoader:
             if mean is not None:
                 weight = torch.cat([(rows - mean).to(weight.dtype) for rows in weight.split(CHUNK_ROWS)])
             stored = pack_weight(F.pad(weight, (0, 0, 0, padding)) if padding else weight, self.huge_pages)
-        return LMHead(Linear(stored, bias, self.dtype, self.transposes), vocab_size, mean, softcap, plain)
+        return LMHead(Linear(stored, bias, self.dtype, self.transpose_cache), vocab_size, mean, softcap, unpacked)
 
     def _quantise(self, weight: Tensor, bits: int, *arguments: Any) -> Any:
         return self.huge_pages.copy_quantised(quantise(weight, bits, self.backend, *arguments))
