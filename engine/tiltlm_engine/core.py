@@ -72,7 +72,7 @@ class Core:
         self.assets = Assets(self.vocabulary, config.allow_paths, identity, is_native=bool(self.runner.model))
         num_embeddings = model.get_input_embeddings().weight.shape[0]
         self._preprocessor = Preprocessor(self.assets, self.generation, self.positions, num_embeddings, config)
-        tokenizer.encode("a")  # it initialises itself on first use, which is not thread-safe
+        tokenizer.encode("a")  # a tokenizer initialises itself on first use, which is not thread-safe
 
         self.outbox: list[Chunk] = []  # for the requests of a caller that drives `step` itself
         self.quota = FairShareQuota(config.max_batch)

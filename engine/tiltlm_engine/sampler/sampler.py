@@ -88,19 +88,21 @@ class Sampler:
         self._can_run_in_graph = config.backend == "triton" and not self._reads_token_ids
         self.biases, self._penalties = Biases(batch, vocabulary, config), Penalties(batch, width, config)
         self.step_controls, self.masks = StepControls(batch), Masks(batch, width, device)
-        self._stateful, self._uniforms = (self.biases, self._penalties, self.step_controls, self.masks), Uniforms(batch)
+        self._stateful = self.biases, self._penalties, self.step_controls, self.masks
+        self._rngs = Uniforms(batch)
         self._groups, self._cached_groups_key = list[SamplingGroup](), b""
         self._failures: Failures = {}  # of the current step
 
     def add(self, slots: list[int]) -> None:
         """Uploads the sampling parameters and the state of the sequences that have taken these slots."""
-        batch, added, self._cached_groups_key = self._batch, np.array(slots), b""
+        self._cached_groups_key = b""  # the batch has changed, so the next step regroups its rows
+        batch, added = self._batch, np.array(slots)
         requests, indices = [batch.sequences[slot].request for slot in slots], upload(added, self._device)
         params = np.array([(x.params.temperature, x.top_k, x.params.top_p, x.params.min_p) for x in requests])
         for tensor, values in zip(self._params, upload(params, self._device).T, strict=True):
             tensor[indices] = values.to(tensor.dtype)
         self.last_token_ids[indices] = upload(batch.token_ids[added, batch.num_tokens[added] - 1], self._device)
-        for part in (*self._stateful, self._uniforms):
+        for part in (*self._stateful, self._rngs):
             part.add(added)
 
     def fork(self, parents: list[int], children: list[int]) -> None:
@@ -213,7 +215,7 @@ class Sampler:
             return token_ids
 
         kind = "penalised" if penalties else "biased" if num_terms else "plain"
-        return GraphSampler((kind, *self.biases.table_sizes) if num_terms else kind, self._uniforms.next(slots), sample)
+        return GraphSampler((kind, *self.biases.table_sizes) if num_terms else kind, self._rngs.next(slots), sample)
 
     def download(self, slots: np.ndarray, token_ids: Tensor) -> AsyncOutput:
         """Starts the download of the tokens that a `GraphSampler` drew."""
@@ -227,7 +229,8 @@ class Sampler:
 
     def force_tokens(self, slots: np.ndarray, token_ids: np.ndarray, failures: Failures) -> None:
         """Advances these slots' state by tokens that were chosen outside the sampler."""
-        features, self._cached_groups_key = SamplingFeatures(slots, self._batch), b""
+        self._cached_groups_key = b""  # the batch has changed, so the next step regroups its rows
+        features = SamplingFeatures(slots, self._batch)
         slot_indices, on_device = upload(np.stack([slots, token_ids]), self._device)
         self._advance(slot_indices, on_device, features.num_bias_terms, features.penalties)
         self.step_controls.advance(slots, token_ids, failures)
@@ -258,7 +261,7 @@ class Sampler:
     ) -> list[Tensor]:
         """Samples a group's rows. Returns the token ids, then any logprobs, then any tokens its control chose among."""
         control, logits, bias, params = inputs.control, inputs.logits, inputs.bias, group.params
-        uniforms = upload(self._uniforms.next(group.slots), self._device)
+        uniforms = upload(self._rngs.next(group.slots), self._device)
         extra = inputs.extra_logits  # a control that samples for itself, as PPLM does, may have a second set of logits
         custom = control.executor.sample(control, logits, extra, bias, uniforms, params) if control else None
         token_ids = custom.token_ids if custom else self._ops.sample(logits, uniforms[:, 0].contiguous(), bias, params)

@@ -20,7 +20,7 @@ LARK_TOKEN = (
 )
 # What llguidance's GBNF converter gets wrong inside a string or a class.
 MISCONVERTED = re.compile(
-    r"\\(u0[0-9a-fA-F]{3}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4})"  # it strips their leading zeros
+    r"\\(u0[0-9a-fA-F]{3}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4})"  # llguidance strips their leading zeros
     r"|(\\[][]|[\0-\x1f\x7f&~]|(?<=-)-)|\\."  # Lark's strings refuse these, or a regex takes them for set operators
 )
 # llguidance makes a pattern's \d and \w ASCII. \s is narrowed only outside a negated class, to keep outputs valid.

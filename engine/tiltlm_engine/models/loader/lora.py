@@ -50,7 +50,8 @@ def merge(model: Any, name: ModelName, revision: str | None, shapes: dict[str, t
     if (rows := max(saved or [num_tokens, len(embeddings[0].weight)])) != len(embeddings[0].weight):
         model.resize_token_embeddings(rows, mean_resizing=not saved)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*(tie_word_embeddings|unexpected adapter keys)")  # it saves duplicates
+        # peft saves a tied or wrapped weight under two names, and then warns of the spare copy as it loads.
+        warnings.filterwarnings("ignore", "(?s).*(tie_word_embeddings|unexpected adapter keys)")
         warnings.filterwarnings("error", ".*(missing adapter keys|unexpected adapter keys.*lora_)")  # peft would go on
         adapted = PeftModel.from_pretrained(model, os.fspath(name), torch_device="cpu", revision=revision)
         # A merge into a tied matrix would also change the other layers that share it.
