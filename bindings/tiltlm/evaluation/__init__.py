@@ -98,7 +98,10 @@ def evaluate(
 
 
 def score_ratings(*sheets: Location, key: Location | None = None) -> dict[str, Any]:
-    """Returns means, agreement and tests from filled sheets, one for each rater. By default the key lies beside one."""
+    """Returns mean ratings, raters' agreement and significance tests from filled rating sheets, one for each rater.
+
+    `key` is the file that says which set each blinded text came from. By default it is looked for beside the sheets.
+    """
     from tiltlm.evaluation.ratings import score_sheets
 
     paths = [Path(sheet) for sheet in sheets]

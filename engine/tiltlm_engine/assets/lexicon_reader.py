@@ -37,11 +37,11 @@ def read_valences(path: Path, scale: tuple[float, float] | None, column: str | N
 
 
 def _infer_scale(scores: dict[str, float], header: list[str]) -> tuple[float, float]:
-    """Returns the scores that mean 0 and 1. Totals and outliers are left outside, to be reported as errors."""
+    """Infers the lexicon's scale, as (most negative, most positive), ignoring outliers and rows such as "Total"."""
     values = sorted([score for word, score in scores.items() if not tables.TOTAL.fullmatch(word)] or scores.values())
     max_outliers, inside = max(1, len(values) // 100), [value for value in values if abs(value) <= 1]
     if len(values) - len(inside) <= max_outliers and sum(value % 1 > 0 for value in inside) > 1:
-        values = inside
+        values = inside  # nearly all lie in [-1, 1] and some are fractions, so the rest are typing errors
     low, high = values[0], values[-1]
     # An outlier lies beyond a gap that is wider than the range of the rest.
     for cut in range(1, max_outliers + 1) if len(values) >= 8 else ():
