@@ -20,7 +20,10 @@ each_weight_format = pytest.mark.parametrize("weights", [None, "int4"])
 
 def make_engine(**options):
     sizes = {"hidden_size": WIDTH, "intermediate_size": 256, "num_key_value_heads": 4}
-    return tiny.engine_on("cpu", tiny.model("llama", **sizes), dtype="float32", **options)
+    engine = tiny.engine_on("cpu", tiny.model("llama", **sizes), dtype="float32", **options)
+    # A head's table of pooled states is made on first use. Making it now keeps it out of the transposes' count.
+    assert core_of(engine).runner._pooler._sums_by_block.numel()
+    return engine
 
 
 @pytest.fixture(autouse=True, scope="module")
