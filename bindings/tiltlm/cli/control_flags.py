@@ -147,7 +147,7 @@ class ControlFlags:
         )
         takes_once = controls + [control for control in attributes if control["type"] == "valence"]
         if (self.strength is not None and not takes_strength) or (self.once is not None and not takes_once):
-            raise TiltError("--strength and --once need --niwf or --ppmi, or a --method that has them")
+            raise TiltError("--strength and --once need a control that takes them, such as --niwf or --ppmi")
         for control in takes_strength if self.strength is not None else ():
             control["strength"] = control.get("strength", 1) * self.strength  # a vector toward "negative" starts at -1
         for control in takes_once:
