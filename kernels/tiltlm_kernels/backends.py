@@ -1,9 +1,10 @@
-"""Chooses an operation's backend, and launches Triton kernels."""
+"""Chooses an operation's backend, launches Triton kernels, and has the index arithmetic that lays out a launch."""
 
 import importlib.util
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,3 +45,9 @@ def cdiv(numerator: int, denominator: int) -> int:
 
 def next_power_of_2(n: int) -> int:
     return 1 << (n - 1).bit_length()
+
+
+def flatten_ranges(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For rows of these lengths laid end to end: each item's row, and its offset in that row."""
+    rows = np.arange(len(lengths)).repeat(lengths)
+    return rows, np.arange(len(rows)) - (lengths.cumsum() - lengths)[rows]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tiltlm_engine.kv_cache.cache import BLOCK_SIZE, KVCache, blocks_for
+from tiltlm_kernels.backends import flatten_ranges
 
 # A block's hash, its layer group, and whether the runner also has the sum of the hidden states up to its end.
 BlockKey = tuple[bytes, int, bool]
@@ -174,15 +175,14 @@ class KVCacheManager:
 
     def allocate(self, slots: np.ndarray, starts: np.ndarray, ends: np.ndarray, forked: np.ndarray) -> bool:
         """Gives each slot blocks to write positions [start, end), or returns False if there are too few."""
-        new = (ends + BLOCK_SIZE - 1) // BLOCK_SIZE - self.num_blocks[slots]
+        new = blocks_for(ends) - self.num_blocks[slots]
         copied = slots[forked & (starts % BLOCK_SIZE > 0)].tolist()  # a fork's shared partial block is copied
         if not (copied or np.count_nonzero(new)):
             return True
-        counts = new * self._num_tables[slots]
-        owners = slots.repeat(counts)
+        rows, offsets = flatten_ranges(new * self._num_tables[slots])
+        owners = slots[rows]
         if len(owners) + len(copied) * self.num_groups > self.pool.num_free:
             return False
-        offsets = np.arange(len(owners)) - (counts.cumsum() - counts).repeat(counts)
         columns, tables = np.divmod(offsets, self._num_tables[owners])
         self._tables[tables, owners, self.num_blocks[owners] + columns] = self._new_blocks(len(owners))
         self.num_blocks[slots] += new

@@ -13,14 +13,8 @@ from tiltlm_engine.kv_cache.cache import KVCache
 from tiltlm_engine.models.graphs import GraphInput
 from tiltlm_engine.models.steering import Steering
 from tiltlm_kernels.attention import AttentionMetadata, AttentionOps, in_torch
-from tiltlm_kernels.backends import next_power_of_2
+from tiltlm_kernels.backends import flatten_ranges, next_power_of_2
 from tiltlm_kernels.transfer import upload
-
-
-def flatten_ranges(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For rows of these lengths laid end to end: each item's row, and its offset in that row."""
-    rows = np.arange(len(lengths)).repeat(lengths)
-    return rows, np.arange(len(rows)) - (lengths.cumsum() - lengths)[rows]
 
 
 @dataclass

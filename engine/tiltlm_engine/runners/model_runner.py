@@ -11,7 +11,7 @@ from tiltlm_engine.assets.identity import ModelIdentity
 from tiltlm_engine.base.config import EngineConfig, cache_budget
 from tiltlm_engine.controls.executor import ControlBatch, ControlExecutor, ModelContext
 from tiltlm_engine.kv_cache.cache import BLOCK_SIZE, KVCache, blocks_for
-from tiltlm_engine.models.forward_batch import ForwardBatch, flatten_ranges
+from tiltlm_engine.models.forward_batch import ForwardBatch
 from tiltlm_engine.models.graphs import Graphs, batch_size_bucket
 from tiltlm_engine.models.loader.pretrained import build_native_model, model_positions
 from tiltlm_engine.models.steering import SteeringTable
@@ -19,6 +19,7 @@ from tiltlm_engine.requests.input_batch import AUX_GROUP_OFFSET, InputBatch
 from tiltlm_engine.requests.step_outputs import GraphSampler, GroupLogits, ModelOutput, group_slices
 from tiltlm_engine.scheduler.scheduler import Schedule
 from tiltlm_kernels.attention import in_c
+from tiltlm_kernels.backends import flatten_ranges
 from tiltlm_kernels.recorders import default_recorder
 from tiltlm_kernels.transfer import upload
 

@@ -14,8 +14,9 @@ MIN_PREFILL_TOKENS = 16
 
 class Recovery:
     def __init__(self, max_rows: int, prefill_tokens: int) -> None:
-        self.max_rows, self.prefill_tokens = self._configured = max_rows, prefill_tokens  # a step's current limits
-        self.max_prefill_tokens, self._num_finished = prefill_tokens, 0
+        self.max_rows, self.prefill_tokens = max_rows, prefill_tokens  # a step's current limits
+        self._max_batch, self.max_prefill_tokens = max_rows, prefill_tokens  # the configured ones
+        self._num_finished = 0
         # Halves of a failed batch, each sequence with its length at the failure. The last group runs on its own.
         self.retry_groups: list[dict[Sequence, int]] = []
 
@@ -29,7 +30,7 @@ class Recovery:
             if len(sequences) > 1 or MIN_PREFILL_TOKENS < longest_query <= self.prefill_tokens:
                 self._shrink(len(batch.sequences) // 2 if len(sequences) > 1 else self.max_rows, longest_query > 1)
                 return {}
-            self.max_rows, self.prefill_tokens = self._configured  # the batch's size was not the cause
+            self.max_rows, self.prefill_tokens = self._max_batch, self.max_prefill_tokens  # size was not the cause
             return {requests[0]: RequestError(None, f"memory ran out on this request: {error!r}", "out_of_memory")}
         if self.retry_groups and len(requests) == 1:
             return {requests[0]: RequestError(None, f"the model failed on this request: {error!r}", "model_failed")}
@@ -52,9 +53,9 @@ class Recovery:
     def count_finished(self) -> None:
         """Doubles the limits, up to the configured ones, once enough sequences have finished without a fault."""
         self._num_finished += 1
-        if self._num_finished >= CALM_BATCHES * self._configured[0]:
-            self.max_rows = min(2 * self.max_rows, self._configured[0])
-            self.prefill_tokens, self._num_finished = min(2 * self.prefill_tokens, self._configured[1]), 0
+        if self._num_finished >= CALM_BATCHES * self._max_batch:
+            self.max_rows = min(2 * self.max_rows, self._max_batch)
+            self.prefill_tokens, self._num_finished = min(2 * self.prefill_tokens, self.max_prefill_tokens), 0
 
     def _shrink(self, max_rows: int, had_prefill: bool) -> None:
         if had_prefill:

@@ -10,7 +10,7 @@ from triton.runtime.errors import OutOfResources
 from tiltlm_kernels.attention import AttentionMetadata, AttentionParams, CacheUpdate, LayerCache
 from tiltlm_kernels.attention.triton_backward import attention_backward_kernel, cache_update_kernel
 from tiltlm_kernels.attention.triton_forward import MAX_SPLITS, attention_kernel, reduce_splits_kernel
-from tiltlm_kernels.backends import launch, next_power_of_2
+from tiltlm_kernels.backends import flatten_ranges, launch, next_power_of_2
 from tiltlm_kernels.layers import Backward
 
 MIN_DOT_SIZE = 16  # the least size of a `tl.dot` operand
@@ -21,9 +21,9 @@ TARGET_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
 def query_tiles(query_lens: np.ndarray, first: int, group_size: int, dtype: torch.dtype) -> np.ndarray:
     """Splits queries from token `first` on into a (first token, length) for each program, longest contexts first."""
     size = _block_m(group_size, dtype, tiled=True) // group_size
-    counts = -(-query_lens // size)
-    queries, ends = np.arange(len(counts)).repeat(counts), first + query_lens.cumsum()
-    firsts = (ends - query_lens)[queries] + size * (np.arange(len(queries)) - (counts.cumsum() - counts)[queries])
+    queries, tile_indices = flatten_ranges(-(-query_lens // size))
+    ends = first + query_lens.cumsum()
+    firsts = (ends - query_lens)[queries] + size * tile_indices
     return np.stack([firsts, np.minimum(ends[queries] - firsts, size)], 1)[::-1].copy()
 
 

@@ -18,10 +18,10 @@ from tiltlm_engine.controls.executor import ControlBatch, ControlExecutor, Contr
 from tiltlm_engine.controls.head_batch import HeadBatch
 from tiltlm_engine.controls.lookahead.params import LookaheadParams
 from tiltlm_engine.kv_cache.cache import BLOCK_SIZE
-from tiltlm_engine.models.forward_batch import ForwardBatch, flatten_ranges
+from tiltlm_engine.models.forward_batch import ForwardBatch
 from tiltlm_engine.models.graphs import batch_size_bucket
 from tiltlm_kernels import BiasRows
-from tiltlm_kernels.backends import next_power_of_2
+from tiltlm_kernels.backends import flatten_ranges, next_power_of_2
 from tiltlm_kernels.sampling.torch_scores import biased_scores, replace_nan_
 from tiltlm_kernels.transfer import upload
 
