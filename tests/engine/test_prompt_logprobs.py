@@ -5,7 +5,7 @@ import torch
 
 import tiny
 from tiltlm import PPLM, LogitBias, Lookahead, Request, RequestError, Steer
-from tiltlm_engine.models.layers import LMHead
+from tiltlm_engine.models.layers.lm_head import LMHead
 from vector_hooks import decoder_layers, steering_hooks
 
 

@@ -13,7 +13,7 @@ from tiltlm_engine.assets.heads import HeadTarget
 from tiltlm_engine.kv_cache.cache import KVCache
 from tiltlm_engine.models.decoder import CausalLM
 from tiltlm_engine.models.graphs import Graphs
-from tiltlm_engine.models.layers import Logits
+from tiltlm_engine.models.layers.lm_head import Logits
 from tiltlm_engine.models.steering import SteeringTable
 from tiltlm_engine.outputs import TokenLogprobs
 from tiltlm_kernels import BiasRows

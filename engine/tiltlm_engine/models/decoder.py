@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.models.forward_batch import ForwardBatch
-from tiltlm_engine.models.layers import Attention, LMHead, Module, RotaryEmbedding
+from tiltlm_engine.models.layers import Module
+from tiltlm_engine.models.layers.attention import Attention
+from tiltlm_engine.models.layers.lm_head import LMHead
+from tiltlm_engine.models.layers.rope import RotaryEmbedding
 from tiltlm_kernels.attention import CacheUpdate
 from tiltlm_kernels.layers import Backward, LayerOps, Norm, NormBackward, Rope, SteeringArgs
 from tiltlm_kernels.layers.torch_ops import apply_steering

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.executor import ControlBatch
-from tiltlm_engine.models.layers import Logits
+from tiltlm_engine.models.layers.lm_head import Logits
 from tiltlm_engine.outputs import TokenLogprobs
 from tiltlm_engine.requests.prepared import PreparedRequest
 from tiltlm_kernels import BiasRows

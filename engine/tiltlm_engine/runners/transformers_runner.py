@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from tiltlm_engine.assets.identity import ModelIdentity
 from tiltlm_engine.base.config import EngineConfig, cache_budget
-from tiltlm_engine.models.layers import Logits
+from tiltlm_engine.models.layers.lm_head import Logits
 from tiltlm_engine.models.loader.pretrained import model_positions, refuse_to_quantise
 from tiltlm_engine.models.loader.weights import pack_linears
 from tiltlm_engine.models.steering import SteeringTable, VectorTerm

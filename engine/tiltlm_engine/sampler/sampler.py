@@ -11,7 +11,7 @@ from torch import Tensor
 from tiltlm_engine.base.config import EngineConfig
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.executor import ControlBatch, tempered_scores
-from tiltlm_engine.models.layers import Logits
+from tiltlm_engine.models.layers.lm_head import Logits
 from tiltlm_engine.outputs import TokenLogprobs
 from tiltlm_engine.requests.generation_config import GenerationConfig
 from tiltlm_engine.requests.input_batch import BEAMS, PLAIN, InputBatch

@@ -17,7 +17,7 @@ from tiltlm_engine.controls.pplm.losses import HeadLoss, Losses, LossSettings, P
 from tiltlm_engine.kv_cache.cache import BLOCK_SIZE, KVCache, blocks_for
 from tiltlm_engine.models.forward_batch import ForwardBatch
 from tiltlm_engine.models.graphs import GraphInput
-from tiltlm_engine.models.layers import Logits
+from tiltlm_engine.models.layers.lm_head import Logits
 from tiltlm_engine.outputs import Choice, TokenLogprobs
 from tiltlm_kernels import BiasRows, sample_pair
 from tiltlm_kernels.attention import CacheUpdate

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from tiltlm_engine.models.decoder import CausalLM, DecoderLayer
 from tiltlm_engine.models.families.llama import Qwen
-from tiltlm_engine.models.layers import PostNorm, RotaryEmbedding
+from tiltlm_engine.models.layers.norm import PostNorm
+from tiltlm_engine.models.layers.rope import RotaryEmbedding
 from tiltlm_kernels.attention import AttentionParams
 from tiltlm_kernels.layers import Norm
 

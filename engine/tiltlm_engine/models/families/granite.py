@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tiltlm_engine.models.decoder import CausalLM
 from tiltlm_engine.models.families.llama import Llama
-from tiltlm_engine.models.layers import Linear
+from tiltlm_engine.models.layers.linear import Linear
 from tiltlm_kernels.attention import AttentionParams
 
 

@@ -8,7 +8,11 @@ from torch import Tensor
 
 from tiltlm_engine.kv_cache.cache import KVCacheSpec
 from tiltlm_engine.models.decoder import CausalLM, DecoderLayer
-from tiltlm_engine.models.layers import MLP, Attention, Linear, Module, RotaryEmbedding
+from tiltlm_engine.models.layers import Module
+from tiltlm_engine.models.layers.attention import Attention
+from tiltlm_engine.models.layers.linear import Linear
+from tiltlm_engine.models.layers.mlp import MLP
+from tiltlm_engine.models.layers.rope import RotaryEmbedding
 from tiltlm_engine.models.loader.weights import WeightLoader
 from tiltlm_kernels.attention import AttentionParams
 from tiltlm_kernels.layers import Norm

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from tiltlm_engine.models.decoder import DecoderLayer
 from tiltlm_engine.models.families.llama import Llama
-from tiltlm_engine.models.layers import Module, PostNorm
+from tiltlm_engine.models.layers import Module
+from tiltlm_engine.models.layers.norm import PostNorm
 from tiltlm_kernels.layers import Backward
 
 

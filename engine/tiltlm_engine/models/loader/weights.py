@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tiltlm_engine.models.layers import Linear, LMHead, TransposeCache
+from tiltlm_engine.models.layers.linear import Linear, TransposeCache
+from tiltlm_engine.models.layers.lm_head import LMHead
 from tiltlm_engine.text.vocabulary import logit_width
 from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.huge_pages import HugePages
@@ -48,16 +49,33 @@ class WeightLoader:
         half = torch.bfloat16 if weight.dtype == torch.bfloat16 else torch.float16
         return weight.to(self.device, half if self.bits else self.dtype)
 
-    def linear(self, modules: Sequence[str], transform: Callable[[Tensor], Tensor] = lambda rows: rows) -> Linear:
-        """Loads these modules as one fused linear layer. `transform` may permute or scale its weight and bias rows."""
-        biases, bits = [bias for module in modules if (bias := self.bias(module)) is not None], self.bits
+    def read(self, name: str) -> Tensor:
+        """Reads a part of a `matrix`. One that will be quantised keeps the dtype that it was stored in."""
+        return self.source[name]().to(self.device, None if self.bits else self.dtype)
+
+    def matrix(self, name: str, read: Callable[[], Tensor]) -> Any:
+        """Packs the [outputs, inputs] matrix that `read` returns. `name` must be unique in the model.
+
+        Quantising is deferred: the layer gets a function to call with its first inputs, which calibrate the rounding.
+        """
+        if bits := self.bits:
+            return lambda inputs: self._quantise(read(), bits, inputs)
+        return pack_weight(read(), self.huge_pages)
+
+    def linear(
+        self, modules: Sequence[str], transform: Callable[[Tensor], Tensor] = lambda rows: rows, name: str = ""
+    ) -> Linear:
+        """Loads these modules as one fused linear layer. `transform` may select, permute or scale weight and bias rows.
+
+        `name` tells apart two layers that are made from the same first module.
+        """
+        biases = [bias for module in modules if (bias := self.bias(module)) is not None]
 
         def read() -> Tensor:
-            parts = [self.source[f"{x}.weight"]().to(self.device, None if bits else self.dtype) for x in modules]
+            parts = [self.read(f"{module}.weight") for module in modules]
             return transform(torch.cat(parts) if parts[1:] else parts[0].T if self.source_is_transposed else parts[0])
 
-        # Quantising is deferred: `Linear` calls this function with its first inputs, which calibrate the rounding.
-        weight = (lambda inputs: self._quantise(read(), bits, inputs)) if bits else pack_weight(read(), self.huge_pages)
+        weight = self.matrix(name or modules[0], read)
         bias = transform(torch.cat(biases)).contiguous() if biases else None
         return Linear(weight, bias, self.dtype, self.transpose_cache, self.ops.gradient_dtype(self.dtype))
 
