@@ -1,6 +1,7 @@
 """The engine core, which every front end drives. It owns the scheduler, runner, sampler and output processor."""
 
 import itertools
+import logging
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
@@ -12,7 +13,7 @@ from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base.config import EngineConfig
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.lock import EngineLock, deferring_sigint
-from tiltlm_engine.models.families import fits_fast_path
+from tiltlm_engine.models.families import slow_path_reason
 from tiltlm_engine.models.loader.pretrained import model_positions
 from tiltlm_engine.models.loader.sources import check_quantisation
 from tiltlm_engine.output_processor import OutputProcessor
@@ -64,10 +65,12 @@ class Core:
         self.generation = GenerationConfig.of(model, tokenizer, self.vocabulary.size)
         self._num_slots = max(config.max_batch, MAX_BEAMS)  # a lone beam search may be wider than the batch
         self.runner: ModelRunner | TransformersRunner
-        if fits_fast_path(model):
+        if not (reason := slow_path_reason(model)):
             self.runner = ModelRunner(model, config, self.vocabulary.size, self.generation.eos, self._num_slots)
         else:
             self.runner = TransformersRunner(model, config, self.vocabulary.size)
+            if not model.config.is_encoder_decoder:  # for which that is the only path
+                logging.getLogger("tiltlm").warning("%s runs on the slower general path, since %s", self.name, reason)
         identity = self.runner.identity(self.name)
         self.assets = Assets(self.vocabulary, config.allow_paths, identity, is_native=bool(self.runner.model))
         num_embeddings = model.get_input_embeddings().weight.shape[0]

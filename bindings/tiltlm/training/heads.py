@@ -17,7 +17,6 @@ from tiltlm_engine.assets.identity import ModelIdentity
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import Flag, Items, Number, Text, check
 from tiltlm_engine.models.decoder import CausalLM
-from tiltlm_engine.models.families import NATIVE_MODELS
 from tiltlm_engine.models.forward_batch import ForwardBatch
 from tiltlm_engine.text.vocabulary import LONGEST_TOKEN, Vocabulary
 
@@ -61,7 +60,7 @@ def model_for_heads(engine: Engine) -> tuple[CausalLM, ModelIdentity]:
     """Returns the engine's model and its identity. Raises if the model cannot take a head."""
     core = core_of(engine)
     if not (core.runner.model and core.assets.native_model):
-        raise TiltError(f"this model cannot take a head; those that can are {NATIVE_MODELS}")
+        raise TiltError("this model cannot take a head, since it is not on the fast path")
     return core.runner.model, core.assets.native_model
 
 

@@ -18,7 +18,6 @@ from tiltlm_engine.assets.vectors import Vector
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import Integer, Text, check, refuse
 from tiltlm_engine.models.decoder import CausalLM
-from tiltlm_engine.models.families import NATIVE_MODELS
 from tiltlm_engine.models.forward_batch import ForwardBatch
 from tiltlm_engine.models.steering import Steering
 from tiltlm_engine.requests.chat import has_chat
@@ -66,7 +65,7 @@ def train_vector(
     """
     core, seed = core_of(engine), check("seed", seed, Integer, ge=0, le=2**63)
     if not (model := core.runner.model):
-        raise TiltError(f"a vector cannot be trained on this model, only on {NATIVE_MODELS}")
+        raise TiltError("a vector cannot be trained on this model, only on the fast path")
     steps = None if steps is None else check("steps", steps, Integer, ge=1)
 
     def counter(stage: str, total: int) -> Callable[[], object]:

@@ -15,7 +15,6 @@ from tiltlm_engine.controls.bias import BiasCache, BiasState
 from tiltlm_engine.controls.builtin import BiasControl, Constraint, Scope, Steer, StepControl, Valence
 from tiltlm_engine.controls.executor import ControlPlan
 from tiltlm_engine.kv_cache.cache import BLOCK_SIZE
-from tiltlm_engine.models.families import NATIVE_MODELS
 from tiltlm_engine.models.steering import VectorTerm
 from tiltlm_engine.outputs import Chunk, TokenLogprobs
 from tiltlm_engine.requests import request as requests
@@ -231,7 +230,7 @@ class Preprocessor:
         if not (controls := requests.model_controls(request)):
             return None
         if not self._assets.native_model:  # the model runs through transformers, not our own forward pass
-            message = f"{type(controls[0]).__name__} cannot run on this model, only on {NATIVE_MODELS}"
+            message = f"{type(controls[0]).__name__} cannot run on this model, only on one that takes the fast path"
             raise RequestError("controls", message)
 
         def encode(given: Any) -> list[int]:

@@ -5,10 +5,6 @@ from typing import Any
 from tiltlm_engine.models.families import gemma, gpt2, gpt_neox, granite, llama, olmo2
 from tiltlm_engine.models.families.llama import TANH_GELUS, get_head_dim, rope_parameters
 
-NATIVE_MODELS = (
-    "GPT-2, GPT-NeoX, Gemma 2 and 3, Granite, OLMo 2, Phi-3 and the Llama family (Llama, SmolLM, Mistral, Qwen), "
-    "without quantisation, unmerged adapters or hooks"
-)
 FAMILIES: dict[str, type[llama.Llama]] = {
     "LlamaForCausalLM": llama.Llama,
     "MistralForCausalLM": llama.Mistral,
@@ -25,23 +21,30 @@ STATIC_ROPE = ("default", "linear", "llama3", "yarn")  # the other types change 
 PLAIN_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.activations", "transformers.pytorch_utils")
 
 
-def fits_fast_path(model: Any) -> bool:
-    """Whether a family's builder reproduces this transformers model exactly."""
+def slow_path_reason(model: Any) -> str | None:
+    """Why no family's builder reproduces this transformers model exactly, or None if one does."""
+    if not (family := FAMILIES.get(type(model).__name__)):
+        return f"{type(model).__name__} is not one of tiltlm's model families"
     # Quantised layers, adapters, subclasses and hooks all compute something that the weights alone do not tell.
-    for module in model.modules():
+    for name, module in model.named_modules():
         hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-        foreign = [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("transformers.")]
-        if foreign or not type(module).__module__.startswith(PLAIN_MODULES) or "forward" in vars(module):
-            return False
-    config, family = model.config.get_text_config(), FAMILIES.get(type(model).__name__)
-    unusual = any(getattr(config, name, False) for name in ("add_cross_attention", "use_bidirectional_attention"))
-    if not family or unusual or not getattr(config, "is_causal", True):
-        return False
-    guided = getattr(model.generation_config, "guidance_scale", None) not in (None, 1)
-    if guided or model.get_output_embeddings().bias is not None:
-        return False
-    if getattr(config, family.activation_key) not in (*TANH_GELUS, "silu" if family.gated else "gelu"):
-        return False
-    # With partial rotary embeddings, a scale would also reach the dimensions that do not rotate.
-    ropes, head_dim = rope_parameters(model).values(), get_head_dim(config)
-    return all(kind in STATIC_ROPE and (scale == 1 or 2 * len(inv_freq) == head_dim) for kind, inv_freq, scale in ropes)
+        if any(not getattr(x, "__module__", "").startswith("transformers.") for x in hooks) or "forward" in vars(
+            module
+        ):
+            return f"{name or 'the model'} has a hook"
+        if not type(module).__module__.startswith(PLAIN_MODULES):
+            return f"{name or 'the model'} is a {type(module).__module__}.{type(module).__name__}"
+    config = model.config.get_text_config()
+    bidirectional = getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision")
+    if bidirectional or getattr(config, "add_cross_attention", False) or not getattr(config, "is_causal", True):
+        return "its attention is not causal self-attention"
+    if getattr(model.generation_config, "guidance_scale", None) not in (None, 1):
+        return "its generation settings have a guidance_scale"
+    if model.get_output_embeddings().bias is not None:
+        return "its LM head has a bias"
+    if (activation := getattr(config, family.activation_key)) not in (*TANH_GELUS, "silu" if family.gated else "gelu"):
+        return f"its activation is {activation}"
+    for kind, inv_freq, scale in rope_parameters(model).values():
+        if kind not in STATIC_ROPE or (scale != 1 and 2 * len(inv_freq) != get_head_dim(config)):
+            return f"its RoPE is of the type {kind}"
+    return None

@@ -15,7 +15,7 @@ from tiltlm_engine.base.config import EngineConfig
 from tiltlm_engine.base.errors import TiltError, preview
 from tiltlm_engine.base.files import refuse_lfs_pointer
 from tiltlm_engine.models.decoder import CausalLM
-from tiltlm_engine.models.families import FAMILIES, NATIVE_MODELS, fits_fast_path
+from tiltlm_engine.models.families import FAMILIES, slow_path_reason
 from tiltlm_engine.models.forward_batch import ForwardBatch
 from tiltlm_engine.models.loader import lora
 from tiltlm_engine.models.loader.lora import ModelName
@@ -94,7 +94,7 @@ def load_lazily(name: ModelName, dtype: torch.dtype, revision: str | None = None
         refuse_to_quantise(name)
     with _load_errors(name), torch.device("meta"):
         model = _auto_class(config).from_config(config, trust_remote_code=False).eval()
-    if not fits_fast_path(model):
+    if slow_path_reason(model):
         refuse_to_quantise(name)
     with _load_errors(name):
         attach_safetensors(model, name, revision)
@@ -102,7 +102,7 @@ def load_lazily(name: ModelName, dtype: torch.dtype, revision: str | None = None
 
 
 def build_native_model(model: Any, config: EngineConfig, vocab_size: int) -> CausalLM:
-    """Builds our version of a transformers model that `fits_fast_path`, on the engine's device and in its dtype."""
+    """Builds our version of a transformers model that fits the fast path, on the engine's device and in its dtype."""
     bits, calibration = {"int8": 8, "int4": 4}.get(config.weights or ""), None
     loader = WeightLoader(weight_source(model), config.device, config.dtype, config.backend, bits)
     family = FAMILIES[type(model).__name__](model, loader)
@@ -118,7 +118,7 @@ def build_native_model(model: Any, config: EngineConfig, vocab_size: int) -> Cau
 
 
 def refuse_to_quantise(name: ModelName) -> NoReturn:
-    raise TiltError(f"cannot quantise {name}: weights applies only to {NATIVE_MODELS}")
+    raise TiltError(f"cannot quantise {name}: weights applies only to models on the fast path")
 
 
 def check_causal(config: Any) -> None:
