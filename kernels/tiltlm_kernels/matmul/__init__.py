@@ -56,6 +56,16 @@ def pack_weight(weight: Tensor, huge_pages: HugePages | None = None) -> Tensor:
     return weight.contiguous()
 
 
+def sliceable_weight(weight: Weight, backend: str, huge_pages: HugePages) -> Weight:
+    """Returns a packed weight in a layout that this backend can read by ranges of outputs, as experts need."""
+    if isinstance(weight, QuantisedWeight):
+        return weight
+    if weight.is_mkldnn:  # its layout is opaque, so on a CPU with AMX too the C kernel takes over
+        weight = weight.to_dense()
+        return huge_pages.copy(in_c.pack(weight)) if backend == "torch" and in_c.can_multiply(weight) else weight
+    return in_c.unpack(weight).contiguous() if backend == "triton" and weight.ndim > 2 else weight
+
+
 def transpose_weight(weight: Weight) -> Weight:
     """Returns the weight for the backward pass. A packed layout serves one direction, so that is a second copy."""
     if isinstance(weight, QuantisedWeight):

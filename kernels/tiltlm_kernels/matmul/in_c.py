@@ -14,18 +14,24 @@ BEST_ISA = {"AVX2": 1, "AVX512": 2}.get(torch.backends.cpu.get_cpu_capability(),
 SMALL_WEIGHT = 1 << 16  # elements. Up to this, oneDNN's setup takes longer than the whole matmul in plain C
 
 
-def supports(weight: Tensor) -> bool:
-    """Whether C can multiply by `weight` [outputs, inputs]. On a CPU with AMX, bfloat16 is left to oneDNN."""
+def can_multiply(weight: Tensor) -> bool:
+    """Whether C can multiply by `weight` [outputs, inputs] on this CPU. Outputs are packed in whole panels."""
     if not native.supports(weight):
         return False
-    if weight.dtype == torch.float32:  # outputs are packed in whole groups; without AVX2, C wins only if small
-        return len(weight) % F32_PANEL == 0 and (BEST_ISA > 0 or weight.numel() <= SMALL_WEIGHT)
+    if weight.dtype == torch.float32:
+        return len(weight) % F32_PANEL == 0
     return (
         hasattr(native.LIBRARY, "matmul_bf16")
         and len(weight) % BF16_PANEL == weight.shape[1] % 2 == 0
         and torch.cpu._is_avx512_bf16_supported()
-        and not torch.cpu._is_amx_tile_supported()
     )
+
+
+def supports(weight: Tensor) -> bool:
+    """Whether C can multiply by `weight`, and is the fastest. Without AVX2 it wins only if the weight is small."""
+    if weight.dtype == torch.float32:
+        return can_multiply(weight) and (BEST_ISA > 0 or weight.numel() <= SMALL_WEIGHT)
+    return can_multiply(weight) and not torch.cpu._is_amx_tile_supported()  # with AMX, bfloat16 is left to oneDNN
 
 
 def pack(weight: Tensor) -> Tensor:
