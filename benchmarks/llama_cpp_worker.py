@@ -5,12 +5,28 @@ It has a process of its own, since its threads would slow torch's in a shared on
 
 import ctypes
 import functools
+import itertools
 import time
+import weakref
+from typing import NamedTuple
 
 import numpy as np
 
 KINDS = {"int8": "Q8_0", "int4": "Q4_0"}
 BATCH = 2048  # tokens
+
+
+class Settings(NamedTuple):
+    flash_attention: bool
+    unified_cache: bool  # one KV cache for all rows
+
+
+DEFAULTS = Settings(False, False)
+
+
+def candidate_settings(rows):
+    """Returns the settings among which llama.cpp's fastest lies for this many rows."""
+    return list(itertools.starmap(Settings, itertools.product((False, True), (False, True)[:rows])))
 
 
 def quantise(source, target, weights):
@@ -36,14 +52,26 @@ def _model(path):
     return _library().llama_model_load_from_file(str(path).encode(), _library().llama_model_default_params())
 
 
-@functools.cache
-def _context(path, threads, flash, rows):
-    llama = _library()
-    options = llama.llama_context_default_params()
-    options.n_ctx, options.n_batch, options.n_seq_max = max(256 * rows, 1024), BATCH, rows
-    options.n_threads = options.n_threads_batch = threads
-    options.flash_attn_type = int(flash)
-    return llama.llama_init_from_model(_model(path), options), llama.llama_batch_init(BATCH, 0, 1)
+class _Context:
+    """A context and its batch, which are freed with this object."""
+
+    def __init__(self, path, threads, settings, rows):
+        llama = _library()
+        options = llama.llama_context_default_params()
+        options.n_ctx, options.n_batch, options.n_seq_max = max(256 * rows, 1024), BATCH, rows
+        options.n_threads = options.n_threads_batch = threads
+        options.flash_attn_type, options.kv_unified = int(settings.flash_attention), settings.unified_cache
+        self.context, self.batch = llama.llama_init_from_model(_model(path), options), llama.llama_batch_init(BATCH, 0, 1)
+        weakref.finalize(self, llama.llama_free, self.context)
+        weakref.finalize(self, llama.llama_batch_free, self.batch)
+
+
+_last_context = functools.lru_cache(1)(_Context)  # only one is kept, since a hybrid's state for 32 rows is large
+
+
+def _context(path, threads, settings=DEFAULTS, rows=1):
+    kept = _last_context(path, threads, settings, rows)
+    return kept.context, kept.batch
 
 
 def _decode(context, batch, entries):
@@ -55,9 +83,9 @@ def _decode(context, batch, entries):
     assert _library().llama_decode(context, batch) == 0
 
 
-def generate(path, threads, flash, prompts, tokens):
+def generate(path, threads, settings, prompts, tokens):
     """Returns the seconds to sample `tokens` tokens for each prompt, unsteered and with top-k 50."""
-    llama, (context, batch) = _library(), _context(path, threads, flash, len(prompts))
+    llama, (context, batch) = _library(), _context(path, threads, settings, len(prompts))
     llama.llama_memory_clear(llama.llama_get_memory(context), False)
     sampler, length = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params()), len(prompts[0])
     for part in (llama.llama_sampler_init_top_k(50), llama.llama_sampler_init_dist(0)):
@@ -75,13 +103,13 @@ def generate(path, threads, flash, prompts, tokens):
 
 def steer(path, threads, directions):
     """Makes `logits` add these vectors, [layers - 1, H], from layer 1 on, as llama.cpp's tools pass a file's."""
-    flat, (context, _) = np.ascontiguousarray(directions, np.float32), _context(path, threads, False, 1)
+    flat, (context, _) = np.ascontiguousarray(directions, np.float32), _context(path, threads)
     data, (last, width) = flat.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), flat.shape
     assert _library().llama_set_adapter_cvec(context, data, flat.size, width, 1, last) == 0
 
 
 def logits(path, threads, tokens):
-    llama, (context, batch) = _library(), _context(path, threads, False, 1)
+    llama, (context, batch) = _library(), _context(path, threads)
     llama.llama_memory_clear(llama.llama_get_memory(context), False)
     _decode(context, batch, [(token, i, 0, True) for i, token in enumerate(tokens)])
     vocab = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(_model(path)))

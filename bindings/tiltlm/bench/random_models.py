@@ -19,14 +19,27 @@ SIZES = "model_type", "vocab_size", "hidden_size", "num_hidden_layers", "num_att
 SMOL = {"intermediate_size": 1536, "num_key_value_heads": 3, "max_position_embeddings": 8192}
 LLAMA = {"intermediate_size": 14_336, "num_key_value_heads": 8, "max_position_embeddings": 8192}
 SMALL_LLAMA = LLAMA | {"intermediate_size": 8192, "tie_word_embeddings": True}
+HYBRID = {"intermediate_size": 3584, "num_key_value_heads": 2, "head_dim": 256, "tie_word_embeddings": True}
+HYBRID |= {"linear_num_key_heads": 16, "linear_num_value_heads": 16}  # of 128, in three layers out of four
+MIXTURE = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+MIXTURE |= {"num_key_value_heads": 4, "head_dim": 128}
+TINY_HYBRID = HYBRID | {"intermediate_size": 64, "num_key_value_heads": 1, "head_dim": 32, "linear_num_key_heads": 2}
+TINY_HYBRID |= {"linear_num_value_heads": 2, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+TINY_MIXTURE = MIXTURE | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+TINY_MIXTURE |= {"num_key_value_heads": 1, "head_dim": 32}
 SHAPES: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {
     "tiny": (("gpt2", 1000, 32, 2, 2), {}),
+    "tiny-hybrid": (("qwen3_5_text", 1000, 64, 4, 2), TINY_HYBRID),
+    "tiny-moe": (("qwen3_moe", 1000, 64, 2, 2), TINY_MIXTURE),
     "gpt2": (("gpt2", 50_257, 768, 12, 12), {}),
     "gpt2-medium": (("gpt2", 50_257, 1024, 24, 16), {}),
     "gpt2-large": (("gpt2", 50_257, 1280, 36, 20), {}),
     "smollm2-135m": (("llama", 49_152, 576, 30, 9), SMOL | {"tie_word_embeddings": True}),
     "llama-1b": (("llama", 128_256, 2048, 16, 32), SMALL_LLAMA),
     "llama-8b": (("llama", 128_256, 4096, 32, 32), LLAMA),
+    "qwen3.5-0.8b": (("qwen3_5_text", 248_320, 1024, 24, 8), HYBRID),
+    "qwen3-30b-a3b": (("qwen3_moe", 151_936, 2048, 48, 32), MIXTURE),
+    "qwen3-30b-a3b-4-layers": (("qwen3_moe", 151_936, 2048, 4, 32), MIXTURE),
 }
 
 
@@ -43,7 +56,19 @@ def random_model(name: str, dtype: torch.dtype, device: torch.device) -> Any:
     check_causal(config)
     torch.manual_seed(0)
     with device:
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).eval()
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).eval()
+    spread_routing(model)
+    return model
+
+
+def spread_routing(model: Any) -> None:
+    """Makes a mixture's random routers spread tokens evenly over the experts, which is the aim of load balancing.
+
+    Under transformers' small initial embeddings, attention's average over the context swamps the token. A whole text
+    then goes to the same few experts, and a pass reads a fraction of the weights that a trained model's does.
+    """
+    if any(".experts." in name for name, _ in model.named_parameters()):
+        torch.nn.init.normal_(model.get_input_embeddings().weight)
 
 
 def synthetic_tokenizer(size: int) -> Any:
