@@ -61,7 +61,10 @@ class _Context:
         options.n_ctx, options.n_batch, options.n_seq_max = max(256 * rows, 1024), BATCH, rows
         options.n_threads = options.n_threads_batch = threads
         options.flash_attn_type, options.kv_unified = int(settings.flash_attention), settings.unified_cache
-        self.context, self.batch = llama.llama_init_from_model(_model(path), options), llama.llama_batch_init(BATCH, 0, 1)
+        self.context, self.batch = (
+            llama.llama_init_from_model(_model(path), options),
+            llama.llama_batch_init(BATCH, 0, 1),
+        )
         weakref.finalize(self, llama.llama_free, self.context)
         weakref.finalize(self, llama.llama_batch_free, self.batch)
 

@@ -14,7 +14,8 @@ import torch
 from tiltlm import Engine, Head
 from tiltlm.engine import core_of
 from tiltlm.training.data import read_labelled
-from tiltlm.training.heads import mean_hidden_states, model_for_heads, tokenise
+from tiltlm.training.frozen_model import frozen_model
+from tiltlm.training.heads import mean_hidden_states, tokenise
 
 
 def main(head_file, sentences):
@@ -23,7 +24,7 @@ def main(head_file, sentences):
     texts, labels = zip(*((text, label) for text, label in read_labelled(Path(sentences)) if label != "3"), strict=True)
     engine, positive = Engine(head.model, dtype="float32"), torch.tensor([label > "3" for label in labels])
     ids = tokenise(texts, core_of(engine).vocabulary, core_of(engine).positions)
-    features = mean_hidden_states(model_for_heads(engine)[0], ids, lambda tokens: None)
+    features = mean_hidden_states(frozen_model(engine), ids, lambda tokens: None)
     probs = (features @ head.weight.T + head.bias).softmax(1)
     by_side = (probs[:, 3:].sum(1) > probs[:, :2].sum(1)) == positive
     by_class = torch.where(positive, probs.argmax(1) > 2, probs.argmax(1) < 2)

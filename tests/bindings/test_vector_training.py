@@ -8,8 +8,8 @@ import torch.nn.functional as F
 
 import tiny
 from tiltlm import Engine, LogitBias, Steer, TiltError, Vector, train_vector
-from tiltlm.engine import core_of
-from tiltlm.training.vectors import TextBatch, TokenisedText, calibration_texts, instructed_replies, most_distinctive
+from tiltlm.training.frozen_model import TokenisedText, frozen_model
+from tiltlm.training.vectors import calibration_texts, instructed_replies, most_distinctive
 from vector_hooks import decoder_layers, steering_hooks
 
 WATER, CODES = ("lake", "water", "calm"), ("cipher", "key", "database")
@@ -37,8 +37,8 @@ def test_the_gradient_is_autograds(family, settings, device):
         ).backward()
         for hook in hooks:
             hook.remove()
-    native = core_of(tiny.engine_on(device, tiny.model(family, **settings))).runner.model
-    mean, _ = TextBatch(native, texts, rows).gradient(table.detach())
+    native = frozen_model(tiny.engine_on(device, tiny.model(family, **settings)))
+    mean, _ = native.gradient(texts, rows, table.detach())
     torch.testing.assert_close(
         mean * sum(len(text.ids) - text.prompt_len for text in texts), table.grad, atol=1e-3, rtol=1e-3
     )
@@ -110,9 +110,7 @@ def test_bad_input_is_refused(arguments, message):
         train_vector(tiny.engine(), **arguments)
 
 
-def test_models_that_cannot_train_say_so():
-    with pytest.raises(TiltError, match="only on"):
-        train_vector(tiny.engine("gemma"), ["a b"], ["c d"])
+def test_instructions_need_a_chat_model():
     with pytest.raises(TiltError, match="no chat template"):
         train_vector(Engine.from_model(tiny.model(), tiny.sentencepiece_like()), toward_prompt="a", away_prompt="b")
 

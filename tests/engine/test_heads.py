@@ -15,6 +15,7 @@ import tiny
 from tiltlm import PPLM, Engine, Head, RequestError, TiltError, train_head
 from tiltlm.engine import core_of
 from tiltlm.training.data import read_labelled
+from tiltlm.training.frozen_model import frozen_model
 from tiltlm.training.heads import fit_logistic, mean_hidden_states, stratified_holdout
 
 EXAMPLES = [('It is "calm", and blue', "good"), ("A secret", "bad"), ("The lake", "good")]
@@ -37,7 +38,7 @@ def trained_head():
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_features_are_the_mean_of_transformers_hidden_states(family):
     model, texts = tiny.model(family), [tiny.random_prompt(length) for length in [1, 1000, 17, 3, *range(30, 70)]]
-    means = mean_hidden_states(core_of(tiny.engine_for(model)).runner.model, texts, lambda tokens: None)
+    means = mean_hidden_states(frozen_model(tiny.engine_for(model)), texts, lambda tokens: None)
     expected = torch.cat([model.base_model(torch.tensor([text])).last_hidden_state.mean(1) for text in texts])
     assert torch.allclose(means, expected, atol=1e-4)
 
@@ -198,15 +199,10 @@ def test_bad_labelled_text_is_refused_with_the_cause(tmp_path, name, content, me
         read_labelled(tmp_path / name)
 
 
-def test_training_refuses_bad_labels_and_unsupported_models():
-    for family, labels, message in [
-        ("gpt2", "aaaa", "from 2 to 256"),
-        ("gpt2", "aAab", "'b' has only one"),
-        ("gpt2", "ab", "as many labels"),
-        ("gemma", "abab", "Llama family"),
-    ]:
+def test_training_refuses_bad_labels(engine):
+    for labels, message in [("aaaa", "from 2 to 256"), ("aAab", "'b' has only one"), ("ab", "as many labels")]:
         with pytest.raises(TiltError, match=message):
-            train_head(tiny.engine(family), list("wxyz"), labels)
+            train_head(engine, list("wxyz"), labels)
 
 
 @pytest.mark.checkpoint
@@ -215,7 +211,7 @@ def test_the_packaged_head_classifies_sentiment(name):
     engine = Engine(name, dtype="float32")
     texts = ["The soup was cold, and the waiter rude.", "What a delightful, generous book this is."]
     rows = [core_of(engine).vocabulary.with_bos(engine.tokenizer.encode(text)) for text in texts]
-    means = mean_hidden_states(core_of(engine).runner.model, rows, lambda tokens: None)
+    means = mean_hidden_states(frozen_model(engine), rows, lambda tokens: None)
     head = core_of(engine).assets.head_target(None, 0).head
     assert [head.labels[index] for index in (means @ head.weight.T + head.bias).argmax(1)] == ["negative", "positive"]
     [completion] = engine.generate("The lake", controls=[PPLM(label="positive", threshold="dynamic")], max_tokens=2)

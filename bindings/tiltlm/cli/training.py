@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -78,7 +79,7 @@ def head_train(
 ) -> None:
     """Fit a head for a model, and report its accuracy on held-out text."""
     from tiltlm.evaluation.classifier import Classifier
-    from tiltlm.training.heads import check_labels, model_for_heads, train_head, unify_label_case
+    from tiltlm.training.heads import check_labels, train_head, unify_label_case
     from tiltlm.training.synthetic_data import OPENINGS, label_texts, sample_texts
     from tiltlm_engine.assets.heads import FORMAT
     from tiltlm_engine.base.asset_file import read_format
@@ -92,7 +93,8 @@ def head_train(
         check_labels(unify_label_case(data.rename_labels([label for _, label in examples])))
 
     with engine.load() as llm, show_stages() as stages:
-        model_for_heads(llm)  # raises early if the model cannot take a head
+        if not llm.fast_path:
+            logging.getLogger("tiltlm").warning("PPLM and look-ahead, which steer with a head, need the fast path")
         if synth.classifier:
             classifier = Classifier(synth.classifier, llm.device)
             writing, labelling = (stages.counter(name, synth.samples) for name in ("writing", "labelling"))

@@ -5,6 +5,7 @@ import math
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -12,12 +13,11 @@ from torch import Tensor
 
 from tiltlm.engine import Engine, core_of
 from tiltlm.training.data import normalise_labels
+from tiltlm.training.frozen_model import FrozenModel, frozen_model
 from tiltlm_engine.assets.heads import Head
 from tiltlm_engine.assets.identity import ModelIdentity
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import Flag, Items, Number, Text, check
-from tiltlm_engine.models.decoder import CausalLM
-from tiltlm_engine.models.forward_batch import ForwardBatch
 from tiltlm_engine.text.vocabulary import LONGEST_TOKEN, Vocabulary
 
 BATCH_TOKENS = {"cpu": 1024, "cuda": 16_384}
@@ -42,7 +42,7 @@ def train_head(
 
     `held_out` is their fraction, or a flag for each example. `progress` gets the tokens processed and their total.
     """
-    model, identity = model_for_heads(engine)
+    core = core_of(engine)
     texts, labels = [check("texts", text, Text) for text in texts], list(labels)
     strings = {label for label in labels if isinstance(label, str)}  # a string is never taken for a missing value
     names = normalise_labels([(f"the text at index {i}", label) for i, label in enumerate(labels)], strings)
@@ -52,16 +52,8 @@ def train_head(
         held_out = check("held_out", held_out, Number, ge=0, le=0.9)
     if len(texts) != len(names) or (isinstance(held_out, list) and len(held_out) != len(texts)):
         raise TiltError(f"{len(texts):,} texts need as many labels, and as many flags if held_out is a list")
-    ids = tokenise(texts, core_of(engine).vocabulary, core_of(engine).positions)
-    return _fit_head(model, identity, ids, names, held_out, progress or (lambda done, total: None))
-
-
-def model_for_heads(engine: Engine) -> tuple[CausalLM, ModelIdentity]:
-    """Returns the engine's model and its identity. Raises if the model cannot take a head."""
-    core = core_of(engine)
-    if not (core.runner.model and core.assets.native_model):
-        raise TiltError("this model cannot take a head, since it is not on the fast path")
-    return core.runner.model, core.assets.native_model
+    ids, identity = tokenise(texts, core.vocabulary, core.positions), core.assets.identity
+    return _fit_head(frozen_model(engine), identity, ids, names, held_out, progress or (lambda done, total: None))
 
 
 def unify_label_case(labels: Sequence[str]) -> list[str]:
@@ -97,8 +89,8 @@ def tokenise(texts: Sequence[str], vocabulary: Vocabulary, max_positions: int) -
 
 
 def _fit_head(
-    model: CausalLM,
-    identity: ModelIdentity,
+    model: FrozenModel,
+    identity: ModelIdentity | None,
     texts: Sequence[tuple[int, ...]],
     labels: Sequence[str],
     held_out: Sequence[bool] | float,
@@ -143,7 +135,8 @@ def _fit_head(
         report |= {"folds": len(parts), **_accuracy(pairs, len(names))}
     elif num_held_out:
         report |= _accuracy(true_and_predicted(layer, is_held_out), len(names))
-    return Head(weight, bias, names, report, identity)
+    # A model such as OPT-350m projects its final hidden states to another width than its blocks have.
+    return Head(weight, bias, names, report, identity and replace(identity, width=weight.shape[1]))
 
 
 def stratified_holdout(texts: Sequence[Sequence[int]], classes: Tensor, fraction: float) -> Tensor:
@@ -170,18 +163,16 @@ def _hashes(texts: Sequence[Sequence[int]]) -> Tensor:
 
 
 @torch.inference_mode()
-def mean_hidden_states(model: CausalLM, texts: Sequence[Sequence[int]], advance: Callable[[int], object]) -> Tensor:
+def mean_hidden_states(model: FrozenModel, texts: Sequence[Sequence[int]], advance: Callable[[int], object]) -> Tensor:
     """Returns each text's mean final hidden state: float32 [texts, H] on the CPU. `advance` gets token counts."""
-    device, means = model.embed_tokens.device, torch.empty(len(texts), model.embed_tokens.shape[1])
-    remaining = sorted(range(len(texts)), key=lambda i: -len(texts[i]))
+    means, remaining = dict[int, Tensor](), sorted(range(len(texts)), key=lambda i: -len(texts[i]))
     while remaining:
-        size = max(BATCH_TOKENS[device.type] // len(texts[remaining[0]]), 1)
+        size = max(BATCH_TOKENS[model.device.type] // len(texts[remaining[0]]), 1)
         batch, remaining = remaining[:size], remaining[size:]
-        lengths = [len(texts[i]) for i in batch]
-        hidden_states = model.forward(ForwardBatch.without_cache([texts[i] for i in batch], device)).float()
-        means[batch] = torch.stack([states.mean(0) for states in hidden_states.split(lengths)]).cpu()
-        advance(len(hidden_states))
-    return means
+        hidden_states = model.hidden_states([texts[i] for i in batch])
+        means.update(zip(batch, torch.stack([states.float().mean(0) for states in hidden_states]).cpu(), strict=True))
+        advance(sum(map(len, hidden_states)))
+    return torch.stack([means[i] for i in range(len(texts))])
 
 
 def fit_logistic(

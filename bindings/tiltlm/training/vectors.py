@@ -6,23 +6,20 @@ import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tiltlm.batch.tasks import row_seed
 from tiltlm.engine import Engine, core_of, generate_all
+from tiltlm.training.frozen_model import FrozenModel, TokenisedText, frozen_model
 from tiltlm.training.synthetic_data import OPENINGS
 from tiltlm_engine.assets.vectors import Vector
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import Integer, Text, check, refuse
-from tiltlm_engine.models.decoder import CausalLM
-from tiltlm_engine.models.forward_batch import ForwardBatch
-from tiltlm_engine.models.steering import Steering
 from tiltlm_engine.requests.chat import has_chat
 from tiltlm_engine.requests.request import Request
-from tiltlm_kernels.transfer import upload
 
 CHUNK_TOKENS = 64  # a longer text is split into chunks
 MAX_TEXTS = 20_000  # a larger set is subsampled at random
@@ -43,11 +40,6 @@ AMPLE_TEXTS, MAX_KL_FACTOR = 800, 3  # with fewer texts in a set, the target KL 
 SCALING_ROUNDS = 4
 
 
-class TokenisedText(NamedTuple):
-    ids: tuple[int, ...]
-    prompt_len: int  # these ids are not predicted. A vector acts from the last of them on, as in a request
-
-
 def train_vector(
     engine: Engine,
     toward: Iterable[str] | None = None,
@@ -64,8 +56,8 @@ def train_vector(
     `progress` is called with a stage's name, the work done in it, and its total.
     """
     core, seed = core_of(engine), check("seed", seed, Integer, ge=0, le=2**63)
-    if not (model := core.runner.model):
-        raise TiltError("a vector cannot be trained on this model, only on the fast path")
+    if not (identity := core.assets.identity):
+        raise TiltError("a vector cannot be trained on this model, since it has no list of blocks to steer")
     steps = None if steps is None else check("steps", steps, Integer, ge=1)
 
     def counter(stage: str, total: int) -> Callable[[], object]:
@@ -94,14 +86,15 @@ def train_vector(
 
     steps = steps or min(max(math.ceil(EPOCHS * max(map(len, sets)) / PAIRS_PER_STEP), MIN_STEPS), MAX_STEPS)
     with torch.inference_mode(False), torch.no_grad():
-        vector = _fit_directions(model, sets, steps, seed, counter("fitting", steps))
+        model = frozen_model(engine)
+        vector = _fit_directions(model, (identity.layers, identity.width), sets, steps, seed, counter("fitting", steps))
         target_kl = _target_kl(min(map(len, sets)))
         vector *= _find_scale(
             model, vector, calibration_texts(engine, seed), target_kl, counter("scaling", SCALING_ROUNDS)
         )
     directions = {layer: direction for layer, direction in enumerate(vector) if direction.any()}
     report |= {"examples": list(map(len, sets)), "steps": steps, "divergence": round(target_kl, 3)}
-    return Vector(directions, report, core.assets.identity)
+    return Vector(directions, report, identity)
 
 
 def _check_texts(name: str, texts: Iterable[str]) -> list[str]:
@@ -113,13 +106,17 @@ def _check_texts(name: str, texts: Iterable[str]) -> list[str]:
 
 def _chunk_texts(engine: Engine, texts: Sequence[str]) -> list[TokenisedText]:
     """Tokenises texts into short chunks, each after BOS. Steering skips BOS, whose hidden state is an outlier."""
-    core, chunks = core_of(engine), []
-    size = min(CHUNK_TOKENS, core.positions - 1)
+    core, chunks, encoder_ids = core_of(engine), [], ()
+    start = core.vocabulary.with_bos([])
+    if core.generation.decoder_start is not None:  # the decoder writes each chunk for an empty input
+        encoder_ids = tuple(core.vocabulary.encode_prompt("") or start)
+        start = [core.generation.decoder_start, *start[: core.generation.num_forced_bos]]
+    size = min(CHUNK_TOKENS, core.positions - len(start))
     for text in texts:
         ids = engine.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        for chunk in (ids[start : start + size] for start in range(0, len(ids) - 1, size)):
-            with_bos = core.vocabulary.with_bos(chunk)
-            chunks.append(TokenisedText(tuple(with_bos), len(with_bos) - len(chunk) + 1))
+        for chunk in (ids[first : first + size] for first in range(0, len(ids) - 1, size)):
+            prefix = [] if chunk[:1] == start else start
+            chunks.append(TokenisedText((*prefix, *chunk), len(prefix) + 1, encoder_ids))
     return chunks
 
 
@@ -154,52 +151,15 @@ def _generate_texts(
     engine: Engine, requests: Sequence[Request], contexts: Sequence[Request], seed: int, advance: Callable[[], object]
 ) -> list[TokenisedText]:
     """Samples an output for each request, and returns it after the prompt of the matching request in `contexts`."""
-    lengths: dict[str, Any] = {"max_tokens": GENERATED_TOKENS, "min_tokens": GENERATED_TOKENS // 4}
-    seeded = (replace(request, seed=row_seed(seed, i), **lengths) for i, request in enumerate(requests))
+    fields: dict[str, Any] = {"max_tokens": GENERATED_TOKENS, "min_tokens": GENERATED_TOKENS // 4}
+    fields["temperature"] = 1.0  # an encoder-decoder would otherwise search
+    seeded = (replace(request, seed=row_seed(seed, i), **fields) for i, request in enumerate(requests))
     samples = generate_all(engine, seeded, advance)
-    prompts = (core_of(engine).prepare(context).prompt_ids for context in contexts)
-    return [TokenisedText((*ids, *sample.token_ids), len(ids)) for ids, sample in zip(prompts, samples, strict=True)]
-
-
-class TextBatch:
-    """Whole texts, teacher-forced. Each is steered by one row of a table of vectors [vectors, layers, H]."""
-
-    def __init__(self, model: CausalLM, texts: Sequence[TokenisedText], rows: list[int]) -> None:
-        """Packs texts for a teacher-forced pass, with text i steered by row `rows[i]` of a table of vectors."""
-        self._model, device = model, model.embed_tokens.device
-        self._batch = batch = ForwardBatch.without_cache([text.ids[:-1] for text in texts], device)
-        # Each text's steering: (table row, strength, first steered position, whether to ablate rather than add).
-        terms = [[(row, 1, text.prompt_len - 1, 0)] for row, text in zip(rows, texts, strict=True)]
-        self._terms = upload(terms, device, torch.float32)
-        batch.logits_indices = (batch.positions >= self._terms[batch.slots, 0, 2]).nonzero()[:, 0]  # steered ones
-        self._targets = upload([token for text in texts for token in text.ids[text.prompt_len :]], device)
-        self._rows = upload(rows, device)[batch.slots[batch.logits_indices]]  # each target token's table row
-
-    def logprobs(self, table: Tensor) -> Tensor:
-        """Returns logprobs [predicted tokens, vocabulary], with each text steered by its vector in `table`."""
-        self._batch.steering, lm_head = Steering(table, self._terms, 1), self._model.lm_head
-        return lm_head(self._model.forward(self._batch)).values.float().log_softmax(1)[:, : lm_head.vocab_size]
-
-    def gradient(self, table: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the loss's gradient for the steering vectors in `table`, and each layer's median output norm."""
-        model, batch, steered = self._model, self._batch, self._batch.logits_indices
-        batch.steering = Steering(table, self._terms, 1)
-        grad = torch.zeros_like(table)
-        norms = table.new_zeros(table.shape[1])
-        one_hot = torch.eye(len(table), device=table.device)[self._rows].T
-
-        def record(layer: int, output: Tensor, output_grad: Tensor) -> None:
-            grad[:, layer] = one_hot @ output_grad[steered]
-            norms[layer] = output[steered].float().norm(dim=1).quantile(0.5)
-
-        hidden_states, backward = model.vjp(batch, model.embed(batch.input_ids), hook=record)
-        logits = model.lm_head(hidden_states[steered]).values.float()
-        states_grad = torch.zeros_like(hidden_states, dtype=torch.float32)
-        logits_grad = logits.softmax(1)
-        logits_grad[torch.arange(len(logits), device=logits.device), self._targets] -= 1
-        states_grad[steered] = model.lm_head.backward(logits_grad.div_(len(logits)), logits)
-        backward(states_grad)
-        return grad, norms
+    prompts = (core_of(engine).prepare(replace(context, **fields)) for context in contexts)
+    return [
+        TokenisedText((*prompt.prompt_ids, *sample.token_ids), len(prompt.prompt_ids), tuple(prompt.encoder_ids))
+        for prompt, sample in zip(prompts, samples, strict=True)
+    ]
 
 
 def most_distinctive(
@@ -214,21 +174,25 @@ def most_distinctive(
 
 
 def _fit_directions(
-    model: CausalLM, sets: Sequence[Sequence[TokenisedText]], steps: int, seed: int, advance: Callable[[], object]
+    model: FrozenModel,
+    shape: tuple[int, int],
+    sets: Sequence[Sequence[TokenisedText]],
+    steps: int,
+    seed: int,
+    advance: Callable[[], object],
 ) -> Tensor:
-    """Fits u [layers, H] by maximum likelihood: adding c + u makes the first set likely, and c - u the second.
+    """Fits u, of `shape` [layers, H], so that adding c + u makes the first set likely, and c - u the second.
 
     c absorbs what the sets share, such as being reviews. u is averaged over the steps, which lessens their noise.
     """
-    shape, device = (2, len(model.layers), model.embed_tokens.shape[1]), model.embed_tokens.device
-    params = torch.zeros(shape, dtype=torch.float32, device=device)  # c and u, in units of `scales`
-    scales, weighted_sum = torch.zeros_like(params[0]), torch.zeros((), device=device)
+    params = torch.zeros(2, *shape, dtype=torch.float32, device=model.device)  # c and u, in units of `scales`
+    scales, weighted_sum = torch.zeros_like(params[0]), params.new_zeros(())
     optimiser, rng = torch.optim.Adam([params], LEARNING_RATE), random.Random(seed)
     toward, away = (_shuffled_epochs(texts, rng) for texts in sets)
     rows = [0] * PAIRS_PER_STEP + [1] * PAIRS_PER_STEP
     for step in range(steps):
         texts = [*itertools.islice(toward, PAIRS_PER_STEP), *itertools.islice(away, PAIRS_PER_STEP)]
-        grad, norms = TextBatch(model, texts, rows).gradient(_sum_and_difference(params) * scales)
+        grad, norms = model.gradient(texts, rows, _sum_and_difference(params) * scales)
         if not step:  # each layer's parameters are relative to the norm of its output
             first = min(1, len(norms) - 1)  # layer 0 stays unsteered, since llama.cpp could not apply it
             scales[first:] = norms[first:, None]
@@ -255,19 +219,18 @@ def _target_kl(num_examples: int) -> float:
 
 
 def _find_scale(
-    model: CausalLM, vector: Tensor, texts: Sequence[TokenisedText], target_kl: float, advance: Callable[[], object]
+    model: FrozenModel, vector: Tensor, texts: Sequence[TokenisedText], target_kl: float, advance: Callable[[], object]
 ) -> float:
     """Returns the vector's scale at which the mean KL divergence from the unsteered model is `target_kl`.
 
     That makes strength 1 a good setting for any model and attribute. Every other text is steered away from the
     attribute, since a negative strength should work as well.
     """
-    batch = TextBatch(model, texts, [i % 2 for i in range(len(texts))])
-    table = vector * vector.new_tensor([1, -1])[:, None, None]
-    unsteered, scale = batch.logprobs(table * 0), 1.0
+    rows, table = [i % 2 for i in range(len(texts))], vector * vector.new_tensor([1, -1])[:, None, None]
+    unsteered, scale = model.logits(texts, rows, table * 0).log_softmax(1), 1.0
     power, previous, factor = 2.0, 0.0, 1.0  # the divergence grows as some power of the scale: at first, the square
     for _ in range(SCALING_ROUNDS):
-        steered = batch.logprobs(table * scale)
+        steered = model.logits(texts, rows, table * scale).log_softmax(1)
         divergence = float((steered.exp() * (steered - unsteered)).sum(1).mean())
         if not math.isfinite(divergence):
             raise TiltError("the model's hidden states hold NaN or infinity; try --dtype float32")

@@ -11,7 +11,8 @@ import torch
 
 from tiltlm.engine import core_of
 from tiltlm.evaluation.judge import SENTIMENTS
-from tiltlm.training.heads import mean_hidden_states, model_for_heads
+from tiltlm.training.frozen_model import frozen_model
+from tiltlm.training.heads import mean_hidden_states
 from tiltlm.tuning.trials import Trials
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.controls.builtin import PPLM, BiasControl, Guidance, Lookahead, Steer, Valence
@@ -73,7 +74,7 @@ def _head_label_probs(control: Lookahead | PPLM, trials: Trials) -> list[float]:
     for request, sample in zip(trials.requests, trials.samples, strict=True):
         texts.append(core.vocabulary.with_bos(core.prepare(request).continued_ids + sample.token_ids))
     target = core.assets.head_target(control.head, control.label)
-    means = mean_hidden_states(model_for_heads(trials.engine)[0], texts, lambda num_tokens: None)
+    means = mean_hidden_states(frozen_model(trials.engine), texts, lambda num_tokens: None)
     return torch.addmm(target.head.bias, means, target.head.weight.T).softmax(1)[:, target.index].tolist()
 
 

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
 from functools import partial
 from typing import Any, Literal
@@ -40,7 +40,8 @@ class TransformersRunner:
     def __init__(self, model: Any, config: EngineConfig, vocab_size: int) -> None:
         if config.weights:
             refuse_to_quantise(model.name_or_path or type(model).__name__)
-        self._model = model = _shallow_copy(model, config.device, config.dtype)
+        self._original = _shallow_copy(model, config.device, config.dtype)  # never run or hooked, so safe to copy
+        self._model = model = _shallow_copy(self._original, config.device, config.dtype)
         if model.config.is_encoder_decoder and config.device.type == "cpu":  # over twice as fast for BART in bfloat16
             pack_linears(model.get_decoder())
             pack_linears(model.get_output_embeddings())
@@ -62,6 +63,11 @@ class TransformersRunner:
             return None
         identity = ModelIdentity.from_embedding(name, len(layers), self._model.get_input_embeddings().weight.detach())
         return dataclasses.replace(identity, width=config.hidden_size)
+
+    def frozen_copy(self) -> Any:
+        """Thread-safe. A model that shares the weights, and through which autograd runs without giving them a grad."""
+        with torch.inference_mode(False):
+            return _copy_modules(self._original, _frozen_alias)
 
     def reset(self, batch: InputBatch) -> None:
         self.batch, self._row_of = batch, dict[int, int]()  # by slot: its row in transformers' batch
@@ -136,20 +142,38 @@ class TransformersRunner:
 
 def _shallow_copy(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """A copy of the modules, in eval mode, that shares every weight that needs no cast or move."""
+
+    def convert(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, torch.nn.Parameter):  # buffers, such as rotary frequencies, keep their precision
+            return tensor.to(device)
+        cast = dtype if model.dtype != dtype and tensor.is_floating_point() else tensor.dtype
+        return torch.nn.Parameter(tensor.detach().to(device, cast), requires_grad=False)
+
+    is_placed = model.dtype == dtype and model.device == torch.empty(0, device=device).device
+    return _copy_modules(model, (lambda tensor: tensor) if is_placed else convert)
+
+
+def _frozen_alias(tensor: Tensor) -> Tensor:
+    """A tensor on the same memory that needs no grad, and is no inference tensor, which autograd would refuse."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter):  # another library's quantised weight
+        return tensor
+    alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+    return torch.nn.Parameter(alias, requires_grad=False) if isinstance(tensor, torch.nn.Parameter) else alias
+
+
+def _copy_modules(model: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+    """A copy of the modules, in eval mode, that holds `convert` of each tensor."""
     held = tree_leaves([vars(module) for module in model.modules()])  # also tensors in autograd, which cannot be copied
-    weights: dict[int, Any] = {id(tensor): tensor for tensor in held if isinstance(tensor, torch.Tensor)}
-    if model.dtype != dtype or model.device != torch.empty(0, device=device).device:
-        for key, tensor in weights.items():
-            if isinstance(tensor, torch.nn.Parameter):
-                cast = dtype if model.dtype != dtype and tensor.is_floating_point() else tensor.dtype
-                weights[key] = torch.nn.Parameter(tensor.detach().to(device, cast), requires_grad=False)
-            else:  # buffers, such as rotary frequencies, keep their precision
-                weights[key] = tensor.to(device)
+    tensors = {id(tensor): tensor for tensor in held if isinstance(tensor, Tensor)}
+    weights: dict[int, Any] = {key: convert(tensor) for key, tensor in tensors.items()}
     twin = copy.deepcopy(model, weights).eval()  # `weights` now maps each module to its copy too
     for module in model.modules():  # a compiled `forward` is not copied, and would run the caller's modules
         method = getattr(module.forward, "_torchdynamo_orig_callable", None)
         if getattr(method, "__self__", None) is module:
             weights[id(module)].forward = copy.deepcopy(method, weights)
+        if getattr(module, "layers_are_rescaled", None) is False:  # RWKV's first pass would divide the shared weights
+            weights[id(module)].config.rescale_every = 0
     return twin
 
 
@@ -218,13 +242,17 @@ def decoder_layers(model: Any) -> Sequence[torch.nn.Module]:
     return list(max(lists, key=lambda modules: sum(x.numel() for x in modules.parameters()), default=[]))
 
 
+def residual_stream(text_config: Any, layer_output: Tensor) -> Tensor:
+    """The view of a layer's output that is steered: [rows, tokens, H], or [rows, tokens, hyper-connections, H]."""
+    # Gemma 3n stacks its AltUp streams in front, and attention and the MLP read only the active one.
+    return layer_output[getattr(text_config, "altup_active_idx", ...)]
+
+
 class SteeringHooks:
     def __init__(self, model: Any, terms: Sequence[Sequence[VectorTerm]], prompt_lens: Sequence[int]) -> None:
         """Hooks the steered decoder layers for one batch, so their outputs get each row's steering vectors, `terms`."""
-        layers, config = decoder_layers(model), model.config.get_text_config(decoder=True)
-        # Gemma 3n stacks its AltUp streams in front, and attention and the MLP read only the active one.
-        self._stream = getattr(config, "altup_active_idx", ...)
-        self._table = SteeringTable(len(terms), len(layers), config.hidden_size, model.device)
+        layers, self._config = decoder_layers(model), model.config.get_text_config(decoder=True)
+        self._table = SteeringTable(len(terms), len(layers), self._config.hidden_size, model.device)
         self._table.add(list(range(len(terms))), terms)
         self.seq_lens = np.array(prompt_lens)  # including the tokens of the next forward pass
         steered = {layer for row in terms for term in row for layer in term.directions}
@@ -236,8 +264,7 @@ class SteeringHooks:
 
     def _steer(self, layer: int, module: Any, inputs: Any, output: Any) -> None:
         """Applies the vectors, in place, to a layer's output."""
-        # [rows, tokens, H], padded on the left; or [rows, tokens, streams, H] with hyper-connections
-        states = (output[0] if isinstance(output, tuple) else output)[self._stream]
+        states = residual_stream(self._config, output[0] if isinstance(output, tuple | list) else output)  # left-padded
         (rows, tokens), streams = states.shape[:2], states.shape[2:-1].numel()
         positions = upload((self.seq_lens[:, None] + np.arange(-tokens, 0)).repeat(streams), states.device)
         slots, steering = upload(np.arange(rows).repeat(tokens * streams), states.device), self._table.active
