@@ -29,7 +29,10 @@ MODELS = {
     "mistral3": lambda: tiny.multimodal("mistral3"),
     "qwen3_5": lambda: tiny.multimodal("qwen3_5"),
 }
-NAMES = [name if name in ("opt", "mamba", "bart") else pytest.param(name, marks=pytest.mark.slow) for name in MODELS]
+
+
+def model_names(*quick):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in MODELS]
 
 
 def sentences(words):
@@ -77,7 +80,7 @@ def test_both_paths_train_the_same_vector_and_head(tmp_path):
         tiny.engine("gpt2").register("foreign", head)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", model_names("opt", "mamba", "bart"))
 @torch.no_grad()
 def test_a_padded_batch_is_steered_as_requests_are_and_has_the_slope_of_its_loss(name):
     engine, texts, logprobs = general_engine(MODELS[name]()), [], []
@@ -101,7 +104,7 @@ def test_a_padded_batch_is_steered_as_requests_are_and_has_the_slope_of_its_loss
     assert float(rise) == pytest.approx(2 * float((grad * step).sum()), rel=0.03)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", model_names("opt", "mamba"))
 def test_a_trained_vector_steers_and_a_head_classifies(name, tmp_path):
     engine, sets = general_engine(MODELS[name]()), (sentences(WATER), sentences(CODES))
     vector, odds = train_vector(engine, *sets, steps=8), []
