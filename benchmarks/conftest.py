@@ -12,6 +12,9 @@ RATIOS = pytest.StashKey[list[str]]()
 
 def pytest_addoption(parser):
     parser.addoption("--corpus", type=Path, help="a large text file, one document a line (.xz too)")
+    parser.addoption(
+        "--shapes", type=Path, help="a folder that keeps random checkpoints and their GGUF files for reruns"
+    )
     parser.addoption("--pplm-tokens", type=int, default=50, help="tokens a row in the PPLM benchmark")
 
 

@@ -1,12 +1,7 @@
-"""Random checkpoints of real shapes, and their GGUF files, which are written once and kept in a folder.
-
-python benchmarks/random_checkpoints.py FOLDER SHAPE...
-"""
+"""Random checkpoints of real shapes, and their GGUF files, which are written once and kept in a folder."""
 
 import json
 import shutil
-import sys
-from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
@@ -18,16 +13,28 @@ from tiltlm_engine.models.loader.pretrained import load_model
 META = torch.device("meta")
 
 
-def kept_files(shape, folder):
-    """Returns the folder of a shape's bfloat16 checkpoint and its GGUF files by weight format, writing them if new."""
-    if not (kept := folder / shape).exists():
-        draft = folder / f"{shape}.part"
-        shutil.rmtree(draft, ignore_errors=True)
-        save_checkpoint(shape, draft / "checkpoint")
+def checkpoint(shape, folder):
+    """Returns the folder of the shape's checkpoint, in bfloat16."""
+    return _written_once(folder / shape / "checkpoint", lambda draft: save_checkpoint(shape, draft))
+
+
+def gguf_paths(shape, folder):
+    """Returns the GGUF files of the same weights, by weight format."""
+
+    def write(draft):
         with gguf_files.spawn_worker() as pool:
-            gguf_files.quantised_files(load_model(draft / "checkpoint", torch.bfloat16), draft, pool)
-        draft.rename(kept)
-    return kept / "checkpoint", {path.stem: path for path in kept.glob("*.gguf")}
+            gguf_files.quantised_files(load_model(checkpoint(shape, folder), torch.bfloat16), draft, pool)
+
+    return {path.stem: path for path in _written_once(folder / shape / "gguf", write).iterdir()}
+
+
+def _written_once(folder, write):
+    if not folder.exists():
+        shutil.rmtree(draft := folder.with_suffix(".part"), ignore_errors=True)
+        draft.mkdir(parents=True)
+        write(draft)
+        draft.rename(folder)
+    return folder
 
 
 def save_checkpoint(shape, folder):
@@ -47,8 +54,3 @@ def save_checkpoint(shape, folder):
         shard_of |= dict.fromkeys(tensors, f"{part}.safetensors")
         module.to(META)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shard_of}))
-
-
-if __name__ == "__main__":
-    for name in sys.argv[2:]:
-        kept_files(name, Path(sys.argv[1]))

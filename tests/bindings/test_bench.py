@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import tiny
 from tiltlm import PPLM, Engine, LogitBias
@@ -115,7 +116,19 @@ def test_the_lower_bound_runs_all_of_a_steps_matmuls(monkeypatch, dtype, control
         ("gpt2-large", 774_030_080),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", 134_515_008),
         ("llama-8b", 8_030_261_248),
+        ("Qwen/Qwen3.5-0.8B", 752_393_024),  # its language model
+        ("Qwen/Qwen3-30B-A3B", 30_532_122_624),
     ],
 )
 def test_random_models_have_the_real_sizes(name, parameters):
     assert random_model(name, torch.bfloat16, torch.device("meta")).num_parameters() == parameters
+
+
+@torch.no_grad()
+def test_a_random_mixture_spreads_a_text_over_its_experts(tmp_path):
+    sizes = {"hidden_size": 512, "num_hidden_layers": 3, "num_attention_heads": 8, "moe_intermediate_size": 8}
+    transformers.AutoConfig.for_model("qwen3_moe", vocab_size=1000, num_experts=64, **sizes).save_pretrained(tmp_path)
+    model = random_model(str(tmp_path), torch.float32, torch.device("cpu"))
+    for logits in model(torch.arange(256)[None], output_router_logits=True).router_logits:
+        loads = logits.topk(8).indices.flatten().bincount(minlength=64)
+        assert loads.min() > 0 and loads.max() < 3 * loads.float().mean()
