@@ -49,6 +49,13 @@ def reset_log_level():
     logging.getLogger("tiltlm").setLevel(logging.NOTSET)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def shared_cache_folder(tmp_path_factory):
+    """Keeps the fixtures that outlive a test out of the user's cache folder too."""
+    with mock.patch.dict(os.environ, TILTLM_CACHE=str(tmp_path_factory.mktemp("cache"))):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def temporary_cache_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TILTLM_CACHE", str(tmp_path / "cache"))

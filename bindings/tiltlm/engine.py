@@ -27,16 +27,13 @@ class Engine:
     """A model with its KV cache and request queue. Thread-safe: steps from several threads run one at a time."""
 
     def __init__(self, model: str | os.PathLike[str], *, revision: str | None = None, **options: Any) -> None:
-        """Loads `model`, a name on Hugging Face or a folder. `revision` is a commit, a tag or a branch there.
+        """Loads `model`, a name on Hugging Face, a folder, or a GGUF file as `x.gguf` or `repo:x.gguf`.
 
-        `options` are those of `EngineArgs`, such as `device`, `dtype` and `weights`.
+        `revision` is a commit, a tag or a branch on Hugging Face. `options` are those of `EngineArgs`, such as `dtype`.
         """
         args, revision = from_mapping(EngineArgs, options), check("revision", revision, Text | None)
         config = _engine_config(args)
-        if args.weights:
-            loaded = pretrained.load_lazily(model, config.dtype, revision)
-        else:
-            loaded = pretrained.load_model(model, config.dtype, False, revision)
+        loaded = pretrained.load_for_engine(model, config, revision)
         self._init_core(loaded, pretrained.load_tokenizer(model, revision), config, args.warm_up)
 
     @classmethod

@@ -29,14 +29,20 @@ class HugePages:
         """Returns a contiguous copy in huge pages, or just a contiguous tensor where there are none."""
         if not (tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE")):
             return tensor.contiguous()
-        size = tensor.nbytes + -tensor.nbytes % CACHE_LINE
+        return self.allocate(tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+    def allocate(self, nbytes: int) -> Tensor:
+        """Returns uninitialised bytes on the CPU, in huge pages where there are any."""
+        if not hasattr(mmap, "MADV_HUGEPAGE"):
+            return torch.empty(nbytes, dtype=torch.uint8)
+        size = nbytes + -nbytes % CACHE_LINE
         if size > len(self._free_bytes):
             memory = mmap.mmap(-1, max(size, ARENA_BYTES), flags=mmap.MAP_PRIVATE)
             with contextlib.suppress(OSError):  # Linux may be built without huge pages
                 memory.madvise(mmap.MADV_HUGEPAGE)
             self._free_bytes = torch.frombuffer(memory, dtype=torch.uint8)
-        allocation, self._free_bytes = self._free_bytes[: tensor.nbytes], self._free_bytes[size:]
-        return allocation.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        allocation, self._free_bytes = self._free_bytes[:nbytes], self._free_bytes[size:]
+        return allocation
 
 
 def release_memory(tensor: Tensor) -> None:

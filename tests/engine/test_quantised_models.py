@@ -11,7 +11,7 @@ import tiny
 from pplm_autograd import PPLMSettings, ReferencePPLM
 from tiltlm import PPLM, Engine, Head, Lookahead, Request, TiltError, Valence
 from tiltlm.engine import core_of
-from tiltlm_engine.models.loader import sources
+from tiltlm_engine.models.loader import safetensors_files
 from tiltlm_kernels.quantised.quantiser import dequantise
 
 FAMILIES = [
@@ -98,10 +98,10 @@ def test_every_control_is_batch_invariant(weights):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("family", "settings"), FAMILIES[:3])
 def test_loading_reads_each_tensor_once_and_matches_an_in_memory_model(tmp_path, monkeypatch, family, settings, dtype):
-    model, reads, read = tiny.model(family, **settings).to(dtype), [], sources._read_tensor
+    model, reads, read = tiny.model(family, **settings).to(dtype), [], safetensors_files._read_tensor
     model.generation_config.eos_token_id = [0, 7]
     folder = tiny.save_model(tmp_path / "model", model, max_shard_size="40KB")
-    monkeypatch.setattr(sources, "_read_tensor", lambda path, key: reads.append(key) or read(path, key))
+    monkeypatch.setattr(safetensors_files, "_read_tensor", lambda file, key: reads.append(key) or read(file, key))
     monkeypatch.setattr("transformers.PreTrainedModel.from_pretrained", None)
     loaded = Engine(folder, dtype="float32", weights="int4")
     in_memory = tiny.engine_on("cpu", model, dtype="float32", weights="int4")
@@ -128,13 +128,15 @@ def test_unsupported_formats_and_models_are_refused_with_the_cause(tmp_path):
     with pytest.raises(TiltError, match="int8"):
         tiny.engine(weights="int2")
     for name, model in [("gemma", tiny.model("gemma")), ("t5", tiny.seq2seq("t5"))]:
-        with pytest.raises(TiltError, match="cannot quantise .* Llama family"):
+        with pytest.raises(TiltError, match="cannot quantise .* is not one of tiltlm's model families"):
             Engine(tiny.save_model(tmp_path / name, model), weights="int8")
-    (tiny.save_model(tmp_path / "old", tiny.model()) / "model.safetensors").rename(
-        tmp_path / "old" / "pytorch_model.bin"
-    )
-    with pytest.raises(TiltError, match="safetensors"):
-        Engine(tmp_path / "old", weights="int8")
+
+
+def test_weights_in_pytorchs_own_format_are_quantised_too(tmp_path):
+    (tiny.save_model(tmp_path, model := tiny.model("llama")) / "model.safetensors").unlink()
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    expected = tiny.engine_for(model, weights="int8").generate("The lake", **FIELDS)
+    assert Engine(tmp_path, dtype="float32", weights="int8").generate("The lake", **FIELDS) == expected
 
 
 def test_a_head_trained_on_quantised_weights_fits_the_unquantised_model(tmp_path):

@@ -110,6 +110,12 @@ def _checked_lines(stream: IO[str]) -> Iterator[str]:
         yield line
 
 
+def cache_folder() -> Path:
+    """Returns the folder for what can be made again: $TILTLM_CACHE, or else `tiltlm` in the user's cache folder."""
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("TILTLM_CACHE") or Path(user_cache, "tiltlm"))
+
+
 @contextlib.contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yields a temporary path, which atomically replaces `path` if the `with` body succeeds."""

@@ -12,6 +12,7 @@ GPU_CHUNK = 1 << 24
 REFITS = 2
 SEARCH_STEPS, SEARCH_ONE_IN = 8, 6  # in 8 bits: how many scales are tried, and in what fraction of the blocks
 MIN_SCALE = 1e-30
+GRID_TOLERANCE = 0.03  # in steps: above float16's rounding of a level, and below the 1/15 by which a wrong grid misses
 
 
 def quantise(
@@ -34,6 +35,7 @@ def quantise(
     scales = weight.new_empty(*shape, PANEL, dtype=torch.bfloat16)
     zero_points = torch.empty_like(scales, dtype=torch.uint8) if is_int4 else None
     importance = _input_importance(weight.new_ones(1, inputs) if calibration is None else calibration)
+    has_levels = is_int4 and centre is None and fits_int4(weight)
     for panels in panel_chunks(len(values), inputs, weight.is_cpu):
         rows = weight[panels.start * PANEL : panels.stop * PANEL].float()
         rows = rows if centre is None else rows - centre
@@ -42,10 +44,24 @@ def quantise(
         if zero_points is None:
             levels, scale = _quantise_int8(blocks, importance)
         else:
-            levels, scale, zero_point = _quantise_int4(blocks, importance)
+            levels, scale, zero_point = _quantise_int4(blocks, importance, has_levels)
             levels, zero_points[panels] = levels[:, :, :16] + 16 * levels[:, :, 16:], zero_point[:, :, 0]
         values[panels], scales[panels] = levels.unflatten(2, (values.shape[2], -1)).mT, scale[:, :, 0]
     return QuantisedWeight(values, scales, zero_points, outputs, inputs, backend)
+
+
+def fits_int4(weight: Tensor) -> bool:
+    """Whether the weight was already rounded to 16 even levels in each block, as in GGUF's Q4_0 and Q4_K.
+
+    It samples one block of each row. Most must fit in every panel, since a fused matrix may have parts of other types.
+    """
+    if weight.shape[1] < BLOCK:
+        return False
+    rows = torch.arange(len(weight), device=weight.device)
+    blocks = weight[:, : weight.shape[1] // BLOCK * BLOCK].unflatten(1, (-1, BLOCK))
+    sample = blocks[rows, rows % blocks.shape[1]].float()
+    fits = _find_levels(sample)[0].isfinite() | (sample == 0).all(1)
+    return bool(F.pad(fits, (0, -len(fits) % PANEL), value=True).view(-1, PANEL).sum(1).min() > PANEL // 2)
 
 
 def panel_chunks(panels: int, inputs: int, on_cpu: bool) -> list[slice]:
@@ -89,8 +105,11 @@ def _quantise_int8(blocks: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
     return (blocks / scale).round_().clamp_(-127, 127), scale
 
 
-def _quantise_int4(blocks: Tensor, importance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns levels, scales and zero points. From min-max, it alternates rounding and weighted least squares."""
+def _quantise_int4(blocks: Tensor, importance: Tensor, has_levels: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns levels, scales and zero points. From min-max, it alternates rounding and weighted least squares.
+
+    With `has_levels`, a block that already lies on 16 even levels keeps them.
+    """
     low, high = blocks.amin(2, keepdim=True).clamp_(max=0), blocks.amax(2, keepdim=True).clamp_(min=0)
     scale, weights = ((high - low) / 15.3).clamp_(min=MIN_SCALE), importance / importance.sum(1, keepdim=True)
     zero, mean = 7.5 - (high + low) / (2 * scale), (blocks * weights).sum(2, keepdim=True)
@@ -104,8 +123,28 @@ def _quantise_int4(blocks: Tensor, importance: Tensor) -> tuple[Tensor, Tensor, 
         new_zero = mean_level - mean / new_scale
         better = (new_scale > MIN_SCALE) & (new_zero > 0) & (new_zero < 15)
         scale, zero = new_scale.where(better, scale), new_zero.where(better, zero)
+    if has_levels:
+        steps, zeros = (x.view_as(scale) for x in _find_levels(blocks.mT.reshape(-1, BLOCK)))
+        scale, zero = steps.where(steps.isfinite(), scale), zeros.where(steps.isfinite(), zero)
     scale, zero_point = _round_scale(scale), (zero * ZERO_POINT_STEPS).round_().clamp_(0, 255)
     return torch.addcdiv(zero_point / ZERO_POINT_STEPS, blocks, scale).round_().clamp_(0, 15), scale, zero_point
+
+
+def _find_levels(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the scale and zero point of the 16 levels on which each of `blocks` [N, BLOCK] lies, or else NaN."""
+    low, high = blocks.aminmax(dim=1)
+    scales, zeros = torch.full_like(low, torch.nan), torch.full_like(low, torch.nan)
+    left, spans = torch.arange(len(blocks), device=blocks.device), high - low
+    fractions = (blocks - low[:, None]).div_(spans[:, None])
+    for count in range(15, 0, -1):  # of the steps between a block's least and greatest weight
+        levels, scale = fractions * count, spans[left] / count
+        zero = -low[left] / scale
+        shift = (-zero - GRID_TOLERANCE).ceil_().clamp_(min=0)  # the least weight's level, if it is above 0
+        is_even = levels.sub_(levels.round()).abs_().amax(1) < GRID_TOLERANCE
+        found = is_even & (shift + count <= 15) & (zero < 255.5 / ZERO_POINT_STEPS)
+        scales[left[found]], zeros[left[found]] = scale[found], (zero + shift)[found]
+        left, fractions = left[~found], fractions[~found]
+    return scales, zeros
 
 
 def _round_scale(scale: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from tiltlm_engine.assets.corpus.sentences import unwrap_lines
 from tiltlm_engine.base.asset_file import VERSIONS
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import Text, check
-from tiltlm_engine.base.files import format_suffix, is_safetensors, open_lines
+from tiltlm_engine.base.files import cache_folder, format_suffix, is_safetensors, open_lines
 from tiltlm_engine.base.tables import BY_SUFFIX, log_guess, open_table, parse_text
 from tiltlm_engine.models.loader.pretrained import load_tokenizer
 from tiltlm_engine.text.vocabulary import Vocabulary
@@ -50,8 +50,7 @@ def open_corpus(path: Path, vocabulary: Vocabulary) -> Corpus:
             return count_files([path], vocabulary)
         with file.open("rb") as content:
             digest.update(format_suffix(file).encode() + hashlib.file_digest(content, "sha256").digest())
-    default_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tiltlm"
-    cached = Path(os.environ.get("TILTLM_CACHE") or default_cache) / "corpora" / f"{digest.hexdigest()}.safetensors"
+    cached = cache_folder() / "corpora" / f"{digest.hexdigest()}.safetensors"
     log = logging.getLogger("tiltlm")
     if cached.exists():
         try:

@@ -30,6 +30,12 @@ def has_tokenizer(name: ModelName, revision: str | None) -> bool:
     return bool(_find_file(name, revision, "tokenizer_config.json"))
 
 
+def find_files(name: ModelName, revision: str | None) -> list[str]:
+    """Returns the paths of the adapter's config and weights, after any download."""
+    weights = _find_file(name, revision, "adapter_model.safetensors") or _find_file(name, revision, "adapter_model.bin")
+    return list(filter(None, [_find_file(name, revision, "adapter_config.json"), weights]))
+
+
 def tensor_shapes(name: ModelName, revision: str | None) -> dict[str, torch.Size]:
     try:
         from peft import load_peft_weights

@@ -1,11 +1,8 @@
 """Loads a transformers model and its tokenizer from the Hub or a folder."""
 
-import contextlib
 import os
-import re
-from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,13 +10,23 @@ import torch
 
 from tiltlm_engine.base.config import EngineConfig
 from tiltlm_engine.base.errors import TiltError, preview
-from tiltlm_engine.base.files import refuse_lfs_pointer
 from tiltlm_engine.models.decoder import CausalLM
 from tiltlm_engine.models.families import FAMILIES, slow_path_reason
 from tiltlm_engine.models.forward_batch import ForwardBatch
-from tiltlm_engine.models.loader import lora
+from tiltlm_engine.models.loader import lora, safetensors_files
+from tiltlm_engine.models.loader.cache import CacheEntry, file_stamps
+from tiltlm_engine.models.loader.errors import load_errors
 from tiltlm_engine.models.loader.lora import ModelName
-from tiltlm_engine.models.loader.sources import attach_safetensors, check_unused, weight_source
+from tiltlm_engine.models.loader.progress import progress_bar
+from tiltlm_engine.models.loader.sources import (
+    Checkpoint,
+    canonical_name,
+    check_unused,
+    checkpoint_of,
+    loaded_tensors,
+    match_tensors,
+    tie_equal_head,
+)
 from tiltlm_engine.models.loader.weights import WeightLoader
 
 CALIBRATION_ROWS, CALIBRATION_TOKENS = 2, 128
@@ -46,12 +53,12 @@ def load_model(name: ModelName, dtype: torch.dtype, causal_only: bool = True, re
     config = from_pretrained(AutoConfig, *checkpoint)
     if causal_only:
         check_causal(config)
-    with _load_errors(name):
+    with load_errors(name):
         shapes = lora.tensor_shapes(name, revision) if base else {}
     model = load_weights(_auto_class(config, any(".language_model." in key for key in shapes)), *checkpoint, dtype)
     if base:
         num_tokens = len(load_tokenizer(name, revision)) if lora.has_tokenizer(name, revision) else 0
-        with _load_errors(name):
+        with load_errors(name):
             model = lora.merge(model, name, revision, shapes, num_tokens)
     # The native model repacks the matrices but keeps these, which would keep the whole file mapped in memory.
     for module in model.modules():
@@ -64,7 +71,7 @@ def load_model(name: ModelName, dtype: torch.dtype, causal_only: bool = True, re
 def load_weights(auto: Any, name: ModelName, revision: str | None, dtype: torch.dtype) -> Any:
     """Loads a model, and raises if transformers had to initialise a missing weight or drop one that matters."""
     model, report = from_pretrained(auto, name, revision, dtype=dtype, output_loading_info=True)
-    with _load_errors(name):
+    with load_errors(name):
         if missing := sorted(filter(partial(_is_learned_parameter, model), report["missing_keys"])):
             raise TiltError(f"its files lack the weights {preview(missing)}")
         check_unused(model, report["unexpected_keys"])
@@ -83,42 +90,98 @@ def _auto_class(config: Any, multimodal: bool = False) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def load_lazily(name: ModelName, dtype: torch.dtype, revision: str | None = None) -> Any:
-    """Returns a meta-device model whose weights are read one by one to be quantised. An adapter's is loaded whole."""
+def load_for_engine(name: ModelName, engine_config: EngineConfig, revision: str | None = None) -> Any:
+    """Returns a model for `Core`. On the fast path it stays on the meta device, and its `checkpoint` has the weights.
+
+    transformers loads the others whole, as it does an adapter, or weights that are not in safetensors.
+    """
     from transformers import AutoConfig
 
-    if _adapter_base(name, revision):
-        return load_model(name, dtype, False, revision)
-    config = from_pretrained(AutoConfig, name, revision)
-    if config.is_encoder_decoder or getattr(config, "quantization_config", None):
-        refuse_to_quantise(name)
-    with _load_errors(name), torch.device("meta"):
-        model = _auto_class(config).from_config(config, trust_remote_code=False).eval()
-    if slow_path_reason(model):
-        refuse_to_quantise(name)
-    with _load_errors(name):
-        attach_safetensors(model, name, revision)
+    base = _adapter_base(name, revision)
+    config = from_pretrained(AutoConfig, *(base or (name, revision)))
+    with load_errors(name):
+        quantisation = vars(config).pop("quantization_config", None) or {}
+        model = _meta_model(config)
+        model.generation_config = _generation_config(*(base or (name, revision)))
+        reason, method = slow_path_reason(model), quantisation.get("quant_method")
+        if quantisation and method not in safetensors_files.QUANT_METHODS:
+            reason = f"it is already quantised with {method or 'another library'}"
+        files = [] if reason else safetensors_files.find_files(*(base or (name, revision)))
+        stamps = file_stamps([*files, *(lora.find_files(name, revision) if base else ())]) if files else None
+    if reason and engine_config.weights:
+        refuse_to_quantise(name, reason)
+    if base or not files:
+        model = load_model(name, engine_config.dtype, False, revision)
+        model.checkpoint = Checkpoint(loaded_tensors(model), stamps) if stamps and engine_config.weights else None
+        return model
+    with load_errors(name):
+        source = match_tensors(model, safetensors_files.open_tensors(files, quantisation))
+    if not (engine_config.weights or quantisation):  # a quantised head is a copy in any case
+        tie_equal_head(model, source)
+    model.checkpoint = Checkpoint(source, stamps, bool(quantisation))
     return model
+
+
+def _meta_model(config: Any) -> Any:
+    with torch.device("meta"):
+        return _auto_class(config).from_config(config, trust_remote_code=False).eval()
+
+
+def _generation_config(name: ModelName, revision: str | None) -> Any:
+    from transformers import GenerationConfig
+
+    try:
+        return GenerationConfig.from_pretrained(name, revision=revision)
+    except OSError:  # an older checkpoint has these settings in config.json
+        return GenerationConfig.from_pretrained(name, "config.json", revision=revision, _from_model_config=True)
 
 
 def build_native_model(model: Any, config: EngineConfig, vocab_size: int) -> CausalLM:
     """Builds our version of a transformers model that fits the fast path, on the engine's device and in its dtype."""
-    bits, calibration = {"int8": 8, "int4": 4}.get(config.weights or ""), None
-    loader = WeightLoader(weight_source(model), config.device, config.dtype, config.backend, bits)
-    family = FAMILIES[type(model).__name__](model, loader)
-    native = family.build()
-    if bits:  # this pass quantises each layer as it reaches it
-        # Outlier channels hardly depend on the text, so random tokens serve, with low ids likelier as in a text.
-        shape = CALIBRATION_ROWS, min(CALIBRATION_TOKENS, model_positions(model))
-        token_ids = (vocab_size ** np.random.default_rng(0).random(shape)).astype(np.int64)
-        with torch.inference_mode():
-            calibration = native.forward(ForwardBatch.without_cache(list(token_ids), config.device))
-    native.lm_head = loader.lm_head(*family.lm_head(native), vocab_size, native.tied, calibration)
+    checkpoint = checkpoint_of(model)
+    bits = {"int8": 8, "int4": 4}.get(config.weights or "", 8 if checkpoint.is_quantised else None)
+    placement = config.device, config.dtype, config.backend
+    loader = WeightLoader(checkpoint.source, *placement, bits, keeps_int4=not config.weights)
+    if not (bits and checkpoint.file_stamps):
+        return _build(model, loader, vocab_size)
+    variant = [config.weights, str(config.dtype), config.device.type, config.backend]  # they affect the calibration
+    inputs = [checkpoint.file_stamps, model.config.to_json_string(use_diff=False), vocab_size]
+    entry = CacheEntry.of(model.name_or_path, variant, inputs)
+    with entry.lock():
+        loader.quantised.update(cached := entry.read(config.device, config.backend, loader.huge_pages))
+        native = _build(model, loader, vocab_size)
+        if not cached:
+            entry.write(loader.quantised)
     return native
 
 
-def refuse_to_quantise(name: ModelName) -> NoReturn:
-    raise TiltError(f"cannot quantise {name}: weights applies only to models on the fast path")
+def _build(model: Any, loader: WeightLoader, vocab_size: int) -> CausalLM:
+    if loader.quantised:  # from the cache
+        native = FAMILIES[type(model).__name__](model, loader).build()
+        native.lm_head, native.tied = loader.quantised_lm_head(vocab_size)
+        return native
+    sizes = {canonical_name(name, model): tensor.numel() for name, tensor in model.state_dict().items()}
+    with progress_bar("Quantising" if loader.bits else "Loading", sum(sizes[x] for x in loader.source), "") as bar:
+
+        def read_counted(name: str) -> torch.Tensor:
+            bar.update(sizes[name])
+            return loader.source[name]()
+
+        counted = replace(loader, source={name: partial(read_counted, name) for name in loader.source})
+        family, calibration = FAMILIES[type(model).__name__](model, counted), None
+        native = family.build()
+        if loader.bits:  # this pass quantises each layer as it reaches it
+            # Outlier channels hardly depend on the text, so random tokens serve, with low ids likelier as in a text.
+            shape = CALIBRATION_ROWS, min(CALIBRATION_TOKENS, model_positions(model))
+            token_ids = (vocab_size ** np.random.default_rng(0).random(shape)).astype(np.int64)
+            with torch.inference_mode():
+                calibration = native.forward(ForwardBatch.without_cache(list(token_ids), loader.device))
+        native.lm_head = loader.lm_head(*family.lm_head(native), vocab_size, native.tied, calibration)
+    return native
+
+
+def refuse_to_quantise(name: ModelName, reason: str = "it is not on that path") -> NoReturn:
+    raise TiltError(f"cannot quantise {name}: weights applies only to models on the fast path, and {reason}")
 
 
 def check_causal(config: Any) -> None:
@@ -135,7 +198,7 @@ def model_positions(model: Any) -> int:
 
 
 def from_pretrained(auto: Any, name: ModelName, revision: str | None = None, **options: Any) -> Any:
-    with _load_errors(name):
+    with load_errors(name):
         return auto.from_pretrained(os.fspath(name), trust_remote_code=False, revision=revision, **options)
 
 
@@ -152,20 +215,5 @@ def split_revision(name: ModelName) -> tuple[str, str | None]:
 
 
 def _adapter_base(name: ModelName, revision: str | None) -> tuple[str, str | None] | None:
-    with _load_errors(name):
+    with load_errors(name):
         return lora.base_model(name, revision)
-
-
-@contextlib.contextmanager
-def _load_errors(name: ModelName) -> Iterator[None]:
-    """Turns any error in the `with` body into a one-line `TiltError` that names the model."""
-    try:
-        yield
-    except Exception as error:  # the hub, the file system and each format raise their own kinds
-        cause = re.sub(r":\s*\n\s*", ": ", str(error).strip()).partition("\n")[0]  # line 1, and the next after a ":"
-        try:  # only now, since a clone may well leave the files that are not needed unfetched
-            for file in sorted(Path(name).glob("*")):
-                refuse_lfs_pointer(file)
-        except TiltError as pointer:
-            cause = f"{pointer} (the loader said: {cause})"
-        raise TiltError(f"cannot load {name}: {cause}") from error

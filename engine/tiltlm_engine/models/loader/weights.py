@@ -16,7 +16,7 @@ from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.huge_pages import HugePages
 from tiltlm_kernels.layers import LayerOps
 from tiltlm_kernels.matmul import pack_weight
-from tiltlm_kernels.quantised.quantiser import quantise
+from tiltlm_kernels.quantised.quantiser import fits_int4, quantise
 
 WeightSource = Mapping[str, Callable[[], Tensor]]  # for each name, a function that reads the tensor
 CHUNK_ROWS = 4096  # of an embedding that are converted to float32 at a time
@@ -32,6 +32,9 @@ class WeightLoader:
     source_is_transposed: bool = False  # its matrices are [in, out]
     transpose_cache: TransposeCache = field(default_factory=TransposeCache)
     huge_pages: HugePages = field(default_factory=HugePages)
+    keeps_int4: bool = False  # a matrix that 4 bits can hold as it is gets 4, whatever `bits` is
+    # With `bits`: the matrices and embeddings by name, as the cache on disk had them or as they are made.
+    quantised: dict[str, Any] = field(default_factory=dict)
 
     @property
     def ops(self) -> LayerOps:
@@ -45,9 +48,13 @@ class WeightLoader:
 
     def embedding(self, name: str) -> Tensor:
         """Loads an embedding matrix in the model's dtype, or in 16 bits if the linear layers are quantised."""
-        weight = self.source[name]()
-        half = torch.bfloat16 if weight.dtype == torch.bfloat16 else torch.float16
-        return weight.to(self.device, half if self.bits else self.dtype)
+        if not self.bits:
+            return self.tensor(name)
+        if name not in self.quantised:
+            weight = self.source[name]()
+            half = torch.bfloat16 if weight.dtype == torch.bfloat16 else torch.float16
+            self.quantised[name] = weight.to(self.device, half)
+        return self.quantised[name]
 
     def read(self, name: str) -> Tensor:
         """Reads a part of a `matrix`. One that will be quantised keeps the dtype that it was stored in."""
@@ -58,9 +65,17 @@ class WeightLoader:
 
         Quantising is deferred: the layer gets a function to call with its first inputs, which calibrate the rounding.
         """
-        if bits := self.bits:
-            return lambda inputs: self._quantise(read(), bits, inputs)
-        return pack_weight(read(), self.huge_pages)
+        if not (bits := self.bits):
+            return pack_weight(read(), self.huge_pages)
+
+        def quantise_with(inputs: Tensor) -> Any:
+            if name in self.quantised:  # the cache would give both the same weights
+                raise RuntimeError(f"two matrices are named {name}")
+            weight = read()
+            self.quantised[name] = self._quantise(weight, 4 if self.keeps_int4 and fits_int4(weight) else bits, inputs)
+            return self.quantised[name]
+
+        return self.quantised.get(name, quantise_with)
 
     def linear(
         self, modules: Sequence[str], transform: Callable[[Tensor], Tensor] = lambda rows: rows, name: str = ""
@@ -89,14 +104,28 @@ class WeightLoader:
         # Subtracting the mean row moves the logits toward 0, where 16 bits are precise. GPT-2's lie near -100.
         if not (is_float32 or softcap):
             mean = torch.stack([rows.float().sum(0) for rows in weight.split(CHUNK_ROWS)]).sum(0) / vocab_size
-        bias = F.pad(weight.new_zeros(vocab_size, dtype=self.dtype), (0, padding), value=-math.inf)
         if self.bits:  # always 8 bits, since its errors go straight into the logits
-            stored = self._quantise(weight, 8, calibration, mean, padding)
-        else:
-            if mean is not None:
-                weight = torch.cat([(rows - mean).to(weight.dtype) for rows in weight.split(CHUNK_ROWS)])
-            stored = pack_weight(F.pad(weight, (0, 0, 0, padding)) if padding else weight, self.huge_pages)
-        return LMHead(Linear(stored, bias, self.dtype, self.transpose_cache), vocab_size, mean, softcap, unpacked)
+            self.quantised.pop("lm_head.weight", None)
+            self.quantised["lm_head"] = self._quantise(weight, 8, calibration, mean, padding)
+            self.quantised["lm_head.softcap"] = torch.tensor(softcap, dtype=torch.float64)
+            self.quantised["lm_head.tied"] = torch.tensor(tied)
+            self.quantised.update({} if mean is None else {"lm_head.mean": mean})
+            return self.quantised_lm_head(vocab_size)[0]
+        if mean is not None:
+            weight = torch.cat([(rows - mean).to(weight.dtype) for rows in weight.split(CHUNK_ROWS)])
+        packed = pack_weight(F.pad(weight, (0, 0, 0, padding)) if padding else weight, self.huge_pages)
+        return LMHead(self._to_logits(packed, vocab_size), vocab_size, mean, softcap, unpacked)
+
+    def quantised_lm_head(self, vocab_size: int) -> tuple[LMHead, bool]:
+        """Returns the LM head that `quantised` holds, and whether it was made from the embedding."""
+        projection, mean = self._to_logits(self.quantised["lm_head"], vocab_size), self.quantised.get("lm_head.mean")
+        softcap, tied = float(self.quantised["lm_head.softcap"]), bool(self.quantised["lm_head.tied"])
+        return LMHead(projection, vocab_size, mean, softcap, None), tied
+
+    def _to_logits(self, weight: Any, vocab_size: int) -> Linear:
+        bias = torch.zeros(logit_width(vocab_size), dtype=self.dtype, device=self.device)
+        bias[vocab_size:] = -math.inf
+        return Linear(weight, bias, self.dtype, self.transpose_cache)
 
     def _quantise(self, weight: Tensor, bits: int, *arguments: Any) -> Any:
         return self.huge_pages.copy_quantised(quantise(weight, bits, self.backend, *arguments))

@@ -1,0 +1,167 @@
+"""The cache of quantised weights on disk: one safetensors file for each model and precision.
+
+A matrix is four tensors, NAME:values, NAME:scales, NAME:zero_points (only in 4 bits) and NAME:shape. Any other tensor,
+such as the embedding, is stored under its own name.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import logging
+import mmap
+import os
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Self
+
+import filelock
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from tiltlm_engine.base.asset_file import MAX_HEADER_BYTES
+from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.files import atomic_write, cache_folder
+from tiltlm_engine.models.loader.progress import progress_bar
+from tiltlm_kernels import quantised
+from tiltlm_kernels.huge_pages import HugePages
+from tiltlm_kernels.quantised import QuantisedWeight
+
+FORMAT, FORMAT_VERSION = "tiltlm-weights", "1"
+DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "I8": torch.int8, "U8": torch.uint8}
+DTYPES |= {"I64": torch.int64, "F64": torch.float64, "BOOL": torch.bool}
+CHUNK_BYTES = 1 << 20  # read at a time, so that the checksum finds them in the CPU's cache
+Weights = dict[str, Any]  # by name: a `QuantisedWeight` or a tensor
+logger = logging.getLogger("tiltlm")
+
+
+def file_stamps(paths: Iterable[str | os.PathLike[str]]) -> list[Any]:
+    """Describes files without reading them. ctime shows a change even if the size and mtime were kept."""
+    stats = {os.path.realpath(path): os.stat(path) for path in paths}
+    return [[path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for path, stat in stats.items()]
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    path: Path
+    key: str  # a digest of all that the weights depend on. A file with another key is stale
+
+    @classmethod
+    def of(cls, name: str, variant: Any, inputs: Any) -> Self:
+        """Each `variant` of a model has a file of its own. When `inputs` change, that file is replaced."""
+        location = os.path.realpath(name) if os.path.exists(name) else name
+        label = "".join(x if x.isascii() and x.isalnum() else "-" for x in os.path.basename(location))[-60:]
+        path = cache_folder() / "weights" / f"{label}-{_digest([location, variant])[:16]}.safetensors"
+        return cls(path, _digest([variant, inputs, _code_digest()]))
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        """Makes other processes wait for this one's entry. Where locks fail, they only repeat its work."""
+        lock = filelock.FileLock(self.path.with_suffix(".lock"))
+        with contextlib.suppress(OSError, NotImplementedError):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire(timeout=1)
+            except filelock.Timeout:
+                logger.info("waiting for another process that is loading the same weights")
+                lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def read(self, device: torch.device, backend: str, huge_pages: HugePages) -> Weights:
+        """Returns the stored weights, or none if the file is absent, stale or damaged."""
+        if not os.path.isfile(self.path):
+            return {}
+        try:
+            with self.path.open("rb") as file:
+                tensors = _read_tensors(file, self.key, device, huge_pages)
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            logger.warning("quantising again, as %s is damaged or unreadable: %s", self.path, error)
+            return {}
+        weights: Weights = {name: tensor for name, tensor in tensors.items() if ":" not in name}
+        for name in (name.removesuffix(":shape") for name in tensors if name.endswith(":shape")):
+            arrays = tensors[f"{name}:values"], tensors[f"{name}:scales"], tensors.get(f"{name}:zero_points")
+            outputs, inputs = tensors[f"{name}:shape"].tolist()
+            weights[name] = QuantisedWeight(*arrays, outputs, inputs, backend)
+        return weights
+
+    def write(self, weights: Mapping[str, Any]) -> None:
+        """Stores the weights, or warns if it cannot."""
+        tensors = {name: x.cpu().contiguous() for name, x in weights.items() if isinstance(x, Tensor)}
+        for name, weight in weights.items():
+            if isinstance(weight, QuantisedWeight):
+                parts = {"values": weight.values, "scales": weight.scales, "zero_points": weight.zero_points}
+                parts["shape"] = torch.tensor([weight.outputs, weight.inputs])
+                tensors |= {f"{name}:{part}": x.cpu() for part, x in parts.items() if x is not None}
+        checksum = _checksum({name: (x.dtype, x.shape, zlib.crc32(_bytes_of(x))) for name, x in tensors.items()})
+        metadata = {"format": FORMAT, "format_version": FORMAT_VERSION, "key": self.key, "checksum": checksum}
+        try:
+            with atomic_write(self.path) as temp_path:
+                save_file(tensors, temp_path, metadata)
+        except (TiltError, SafetensorError) as error:
+            logger.warning("the quantised weights were not cached: %s", error)
+        else:
+            size = sum(x.nbytes for x in tensors.values()) / 1e6
+            logger.info("later starts reuse the quantised weights in %s (%s MB)", self.path, f"{size:,.0f}")
+
+
+def _read_tensors(file: IO[bytes], key: str, device: torch.device, huge_pages: HugePages) -> dict[str, Tensor]:
+    """Checks and returns a file's tensors, or none if it is stale. safetensors' own reader cannot fill huge pages.
+
+    Every step streams the matrices, so they are copied. The rest is mapped, and only the rows in use take memory.
+    """
+    header_size, size = int.from_bytes(file.read(8), "little"), os.fstat(file.fileno()).st_size
+    header = json.loads(file.read(min(header_size, MAX_HEADER_BYTES)))
+    metadata = header.pop("__metadata__")
+    if (metadata["format"], metadata["format_version"], metadata["key"]) != (FORMAT, FORMAT_VERSION, key):
+        return {}
+    mapping, tensors, summary = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), {}, {}
+    mapped = torch.frombuffer(mapping, dtype=torch.uint8)[8 + header_size :]
+    with progress_bar("Reading quantised weights", size, "B") as bar:
+        for name, info in header.items():
+            (start, end), dtype, shape = info["data_offsets"], DTYPES[info["dtype"]], torch.Size(info["shape"])
+            if not 0 <= start <= end <= len(mapped) or end - start != shape.numel() * dtype.itemsize:
+                raise ValueError(f"{name} does not lie within it")
+            copy = huge_pages.allocate(end - start) if ":" in name and device.type == "cpu" else None
+            file.seek(8 + header_size + start)
+            summary[name] = dtype, shape, _read_crc(file, end - start, copy, bar.update)
+            tensors[name] = mapped[start:end] if copy is None else copy
+    if _checksum(summary) != metadata["checksum"]:
+        raise ValueError("its checksum is wrong")
+    return {name: x.view(summary[name][0]).view(summary[name][1]).to(device) for name, x in tensors.items()}
+
+
+def _read_crc(file: Any, size: int, out: Tensor | None, on_read: Callable[[int], object]) -> int:
+    """Returns the CRC-32 of the next `size` bytes, and keeps them in `out` if that is given."""
+    buffer, crc = memoryview(bytearray(min(size, CHUNK_BYTES))) if out is None else _bytes_of(out), 0
+    for start in range(0, size, CHUNK_BYTES):
+        chunk = buffer[0 if out is None else start :][: min(CHUNK_BYTES, size - start)]
+        on_read(file.readinto(chunk))
+        crc = zlib.crc32(chunk, crc)
+    return crc
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data
+
+
+def _checksum(summary: Mapping[str, tuple[torch.dtype, torch.Size, int]]) -> str:
+    return _digest({name: [str(dtype), list(shape), crc] for name, (dtype, shape, crc) in summary.items()})
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+@functools.cache
+def _code_digest() -> str:
+    """A digest of the source files that lay out and round the matrices, so that no edit can leave an entry stale."""
+    models, kernels = Path(__file__).parents[1], Path(quantised.__file__).parents[1]
+    files = [*models.rglob("*.py"), *kernels.glob("*/__init__.py"), *kernels.glob("quantised/quantiser.*")]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()

@@ -1,0 +1,25 @@
+"""The errors of loading a model."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.base.files import refuse_lfs_pointer
+
+
+@contextlib.contextmanager
+def load_errors(name: str | os.PathLike[str]) -> Iterator[None]:
+    """Turns any error in the `with` body into a one-line `TiltError` that names the model."""
+    try:
+        yield
+    except Exception as error:  # the hub, the file system and each format raise their own kinds
+        cause = re.sub(r":\s*\n\s*", ": ", str(error).strip()).partition("\n")[0]  # line 1, and the next after a ":"
+        try:  # only now, since a clone may well leave the files that are not needed unfetched
+            for file in sorted(Path(name).glob("*")):
+                refuse_lfs_pointer(file)
+        except TiltError as pointer:
+            cause = f"{pointer} (the loader said: {cause})"
+        raise TiltError(f"cannot load {name}: {cause}") from error
