@@ -8,6 +8,8 @@
 #if defined(__x86_64__) && (__GNUC__ >= 10 || __clang_major__ >= 9)
 #include <immintrin.h>
 
+#include "grouped.h"
+
 #define PANEL 32               // outputs: two vectors
 #define TILE 8                 // rows, whose sums fill half the registers
 #define PAIR_BYTES 128         // a panel's weights for two inputs
@@ -71,13 +73,32 @@ BFLOAT16 static void multiply_panel(const MatmulArgs *p, int64_t from, int64_t t
     }
 }
 
-void matmul_bf16(const MatmulArgs *p) {
+// Computes panels [first, last) of the output, for all rows.
+static void multiply_slice(const MatmulArgs *p, int64_t first, int64_t last) {
     const int64_t tiles = (p->rows + TILE - 1) / TILE, blocks = 1 + p->rows * p->pairs * 4 / BLOCK_BYTES;
     const int64_t block = (tiles + blocks - 1) / blocks * TILE;
-#pragma omp parallel num_threads(p->threads)
     for (int64_t from = 0; from < p->rows; from += block)
-#pragma omp for schedule(static) nowait
-        for (int64_t panel_index = 0; panel_index < p->outputs / PANEL; panel_index++)
+        for (int64_t panel_index = first; panel_index < last; panel_index++)
             multiply_panel(p, from, from + block < p->rows ? from + block : p->rows, panel_index);
 }
+
+void matmul_bf16(const MatmulArgs *p) {
+    const int64_t panels = p->outputs / PANEL;
+#pragma omp parallel for num_threads(p->threads)
+    for (int64_t thread = 0; thread < p->threads; thread++)
+        multiply_slice(p, panels * thread / p->threads, panels * (thread + 1) / p->threads);
+}
+
+static void multiply_expert(const GroupedArgs *g, Task t) {
+    const MatmulArgs p = {
+        .x = (const uint32_t *)g->x + t.start * g->inputs / 2,
+        .panels = g->values + t.expert * g->outputs * g->inputs * sizeof(uint16_t),
+        .bias = g->bias ? (const uint16_t *)g->bias + t.expert * g->outputs : 0,
+        .out = (uint16_t *)g->out + t.start * g->outputs,
+        .rows = t.rows, .pairs = g->inputs / 2, .outputs = g->outputs,
+    };
+    multiply_slice(&p, t.first_panel, t.last_panel);
+}
+
+void grouped_matmul_bf16(const GroupedArgs *g) { run_tasks(g, PANEL, multiply_expert); }
 #endif

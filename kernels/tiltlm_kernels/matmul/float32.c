@@ -1,6 +1,7 @@
 // The float32 matmul. in_c.py gives the shapes. Each sum runs over the inputs in order, whatever the batch size.
 
 #include "../numbers.h"
+#include "grouped.h"
 
 #define PANEL 16               // outputs
 #define K_BLOCK 1024           // inputs at a time, so that many rows find their weights in a cache
@@ -108,15 +109,33 @@ VECTORISED static void epilogue(const MatmulArgs *args, int64_t from, int64_t to
     }
 }
 
+// Computes panels [first, last) of the output, for all rows.
+static void multiply_slice(const MatmulArgs *p, int64_t first, int64_t last) {
+    const int64_t chunks = 1 + p->rows * (p->inputs < K_BLOCK ? p->inputs : K_BLOCK) * sizeof(float) / CHUNK_BYTES;
+    for (int64_t chunk = 0; chunk < chunks && p->rows; chunk++) {
+        const int64_t from = p->rows * chunk / chunks, to = p->rows * (chunk + 1) / chunks;
+        multiply_panels(p, from, to, first, last);
+        epilogue(p, from, to, first * PANEL, (last - first) * PANEL);
+    }
+}
+
 void matmul_f32(const MatmulArgs *p) {
     const int64_t threads = p->rows * p->inputs * p->outputs > 1 << 18 ? p->threads : 1, panels = p->outputs / PANEL;
-    const int64_t chunks = 1 + p->rows * (p->inputs < K_BLOCK ? p->inputs : K_BLOCK) * sizeof(float) / CHUNK_BYTES;
 #pragma omp parallel for num_threads(p->threads) if (threads > 1)
     for (int64_t thread = 0; thread < threads; thread++)
-        for (int64_t chunk = 0; chunk < chunks && p->rows; chunk++) {
-            const int64_t from = p->rows * chunk / chunks, to = p->rows * (chunk + 1) / chunks;
-            const int64_t first = panels * thread / threads, last = panels * (thread + 1) / threads;
-            multiply_panels(p, from, to, first, last);
-            epilogue(p, from, to, first * PANEL, (last - first) * PANEL);
-        }
+        multiply_slice(p, panels * thread / threads, panels * (thread + 1) / threads);
 }
+
+static void multiply_expert(const GroupedArgs *g, Task t) {
+    const MatmulArgs p = {
+        .x = (const float *)g->x + t.start * g->inputs,
+        .panels = (const float *)g->values + t.expert * g->outputs * g->inputs,
+        .bias = g->bias ? (const float *)g->bias + t.expert * g->outputs : 0,
+        .out = (float *)g->out + t.start * g->outputs,
+        .rows = t.rows, .inputs = g->inputs, .outputs = g->outputs, .isa = g->isa,
+    };
+    multiply_slice(&p, 2 * t.first_panel, 2 * t.last_panel);
+}
+
+// A task has whole pairs of panels, since AVX-512 multiplies two at a time.
+void grouped_matmul_f32(const GroupedArgs *g) { run_tasks(g, 2 * PANEL, multiply_expert); }

@@ -7,9 +7,11 @@ formats of `matmul` but oneDNN's.
 
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from tiltlm_kernels.matmul import Weight
+from tiltlm_kernels.quantised import QuantisedWeight
 
 ALIGNMENT = 32  # an expert's outputs are a multiple of this, so that no format's panel spans two experts
 
@@ -28,6 +30,15 @@ class Routing(NamedTuple):
     rows: Tensor  # [T, K] int32: where each lies among the sorted rows
     tokens: Tensor  # [T * K] int32: each sorted row's token
     starts: Tensor  # [E + 1] int32: each expert's first row
+
+    @classmethod
+    def empty(cls, logits: Tensor, num_experts: int, top_k: int) -> "Routing":
+        """Allocates the routing of these logits, after checking that it can be made."""
+        if not 0 < top_k <= num_experts <= logits.shape[1]:
+            raise ValueError(f"cannot take {top_k} of {num_experts} experts by {logits.shape[1]} logits")
+        shapes = (len(logits), top_k), (len(logits), top_k), (len(logits) * top_k,), (num_experts + 1,)
+        weights = logits.new_empty(shapes[0], dtype=torch.float32)
+        return cls(weights, *(logits.new_empty(shape, dtype=torch.int32) for shape in shapes))
 
 
 class MoEOps(Protocol):
@@ -65,3 +76,20 @@ class MoEOps(Protocol):
 
         `shared` [T, width] is added too, times the sigmoid of `gates` [T], which may have any stride.
         """
+
+
+def expert_shape(weight: Weight, num_experts: int, x: Tensor, transposed: bool) -> tuple[int, int]:
+    """Returns one expert's outputs and inputs, after checking that `grouped_linear` can multiply x by it."""
+    if isinstance(weight, QuantisedWeight):
+        rows, inputs = weight.outputs, weight.inputs
+    else:
+        rows = len(weight) * (weight.shape[2] if weight.ndim > 2 else 1)  # the C kernels' layouts are in panels
+        inputs = weight.numel() // rows
+        if x.dtype != weight.dtype and not transposed:
+            raise ValueError(f"x must be {weight.dtype}, not {x.dtype}")
+    if rows % (num_experts * ALIGNMENT):
+        raise ValueError(f"{rows} outputs are not a multiple of {ALIGNMENT} for each of {num_experts} experts")
+    outputs = rows // num_experts
+    if x.shape[1] > outputs if transposed else x.shape[1] != inputs:
+        raise ValueError(f"x must have width {outputs if transposed else inputs}, not {x.shape[1]}")
+    return outputs, inputs

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from tiltlm_kernels.layers.torch_ops import GELU_A, GELU_B
 from tiltlm_kernels.matmul import Weight, in_c
-from tiltlm_kernels.moe import Activation, Routing
-from tiltlm_kernels.quantised import PANEL, QuantisedWeight
+from tiltlm_kernels.moe import Activation, Routing, expert_shape
+from tiltlm_kernels.quantised import QuantisedWeight
 from tiltlm_kernels.quantised import in_torch as quantised_in_torch
 
 
@@ -40,18 +40,16 @@ def grouped_linear(
     x: Tensor, weight: Weight, bias: Tensor | None, starts: Tensor, tokens: Tensor | None, transposed: bool
 ) -> Tensor:
     x = x if tokens is None else x.index_select(0, tokens)
-    if isinstance(weight, QuantisedWeight):
-        parts = weight.values, weight.scales, weight.zero_points, weight.inputs
-    else:
-        parts = weight, None, None, weight[0].numel() // (weight.shape[2] if weight.ndim > 2 else 1)
-    return torch.ops.tiltlm.grouped_linear(x, *parts, bias, starts, transposed)
+    shape = expert_shape(weight, len(starts) - 1, x, transposed)
+    parts = (weight, None, None) if isinstance(weight, Tensor) else (weight.values, weight.scales, weight.zero_points)
+    return torch.ops.tiltlm.grouped_linear(x, *parts, *shape, bias, starts, transposed)
 
 
 # It reads `starts` on the host. As an operator it is one step of a `Tape`, which then reads them at each replay.
 torch.library.define(
     "tiltlm::grouped_linear",
-    "(Tensor x, Tensor values, Tensor? scales, Tensor? zero_points, int inputs, Tensor? bias, Tensor starts, "
-    "bool transposed) -> Tensor",
+    "(Tensor x, Tensor values, Tensor? scales, Tensor? zero_points, int outputs, int inputs, Tensor? bias, "
+    "Tensor starts, bool transposed) -> Tensor",
 )
 
 
@@ -61,13 +59,13 @@ def _grouped_linear(
     values: Tensor,
     scales: Tensor | None,
     zero_points: Tensor | None,
+    outputs: int,
     inputs: int,
     bias: Tensor | None,
     starts: Tensor,
     transposed: bool,
 ) -> Tensor:
     size = len(values) // (len(starts) - 1)  # of an expert, in rows or in panels
-    outputs = size * (PANEL if scales is not None else values.shape[2] if values.ndim > 2 else 1)
     out = x.new_empty(len(x), inputs if transposed else outputs)
     x = F.pad(x, (0, outputs - x.shape[1])) if transposed and x.shape[1] < outputs else x
     for expert, (start, end) in enumerate(itertools.pairwise([] if x.is_meta else starts.tolist())):

@@ -16,8 +16,7 @@ BLOCK_WORDS = 18  # of 32 bits: a block of quantised inputs, with its scale and 
 
 def linear(x: Tensor, weight: QuantisedWeight, bias: Tensor | None, gelu: bool, out_f32: bool) -> Tensor:
     """Returns x @ weight.T + bias. Outside C, the weight is dequantised a few PANELs of rows at a time."""
-    in_c = native.supports(x) or (native.QUANTISED_LIBRARY is not None and x.is_cpu and x.dtype != torch.float16)
-    if in_c and not weight.transposed:
+    if runs_in_c(x) and not weight.transposed:
         return native_linear(x, weight, bias, gelu, out_f32)
     inputs, stored = x.float(), weight.T if weight.transposed else weight
     chunks = panel_chunks(len(stored.values), stored.inputs, x.is_cpu)
@@ -30,6 +29,10 @@ def linear(x: Tensor, weight: QuantisedWeight, bias: Tensor | None, gelu: bool, 
     out = out if bias is None else out.add_(bias)
     out = F.gelu(out, approximate="tanh") if gelu else out
     return out if out_f32 else out.to(x.dtype)
+
+
+def runs_in_c(x: Tensor) -> bool:
+    return native.supports(x) or (native.QUANTISED_LIBRARY is not None and x.is_cpu and x.dtype != torch.float16)
 
 
 @functools.cache

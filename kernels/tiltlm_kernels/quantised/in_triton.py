@@ -49,35 +49,57 @@ def quantised_matmul_kernel(
     TRANSPOSED: tl.constexpr,  # panels then run along the inputs, and blocks along the outputs
 ) -> None:
     """Computes one [BLOCK_M, BLOCK_N] tile of x @ weight.T + bias, with an optional GELU."""
-    BYTES: tl.constexpr = BLOCK * PANEL // (1 if zero_points is None else 2)
-    PANELS: tl.constexpr = (BLOCK_K if TRANSPOSED else BLOCK_N) // PANEL
-    BLOCKS: tl.constexpr = (BLOCK_N if TRANSPOSED else BLOCK_K) // BLOCK
+    dtype: tl.constexpr = x.dtype.element_ty
     rows = (tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
-    panels = tl.cdiv(inputs if TRANSPOSED else outputs, PANEL)
-    blocks = tl.cdiv(outputs if TRANSPOSED else inputs, BLOCK)
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for step in range(tl.cdiv(inputs, BLOCK_K)):
-        panel = (tl.arange(0, PANELS) + (step if TRANSPOSED else tl.program_id(1)) * PANELS)[:, None, None]
-        block = (tl.arange(0, BLOCKS) + (tl.program_id(1) if TRANSPOSED else step) * BLOCKS)[None, :, None]
-        tile_ids, mask = panel.to(tl.int64) * blocks + block, (panel < panels) & (block < blocks)
-        packed = tl.load(values + tile_ids * BYTES + tl.arange(0, BYTES)[None, None, :], mask=mask, other=0)
-        scale_offsets = tile_ids * PANEL + tl.arange(0, PANEL)[None, None, :]
-        scale = load_f32(scales + scale_offsets, mask)[:, :, None, :, None]
-        if zero_points is None:
-            weights = tl.reshape(packed, (PANELS, BLOCKS, 16, PANEL, 2)).to(tl.float32) * scale
-            weights = tl.permute(weights.to(x.dtype.element_ty), (1, 2, 4, 0, 3))
-        else:
-            zero = load_f32(zero_points + scale_offsets, mask)[:, :, None, :, None] / ZERO_POINT_STEPS
-            nibbles = tl.reshape(packed, (PANELS, BLOCKS, 4, PANEL, 4))
-            low, high = ((nibbles & 15).to(tl.float32) - zero) * scale, ((nibbles >> 4).to(tl.float32) - zero) * scale
-            weights = tl.permute(tl.join(low, high).to(x.dtype.element_ty), (1, 5, 2, 4, 0, 3))
+        tile = load_weights(
+            values, scales, zero_points, step, tl.program_id(1), inputs, outputs, BLOCK_K, BLOCK_N, TRANSPOSED, dtype
+        )
         columns = (tl.arange(0, BLOCK_K) + step * BLOCK_K)[None, :]
         x_tile = tl.load(x + rows * inputs + columns, mask=(rows < num_rows) & (columns < inputs), other=0)
-        tile = tl.reshape(weights, (BLOCKS * BLOCK, PANELS * PANEL))
-        acc += dot(x_tile, tl.trans(tile) if TRANSPOSED else tile, x.dtype.element_ty == tl.float32)
+        acc += dot(x_tile, tile, dtype == tl.float32)
     out_columns = (tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
     if bias is not None:
         acc += load_f32(bias + out_columns, out_columns < outputs)
     if GELU:
         acc *= tl.sigmoid(acc * (GELU_A + GELU_B * acc * acc))
     tl.store(out + rows * outputs + out_columns, acc, mask=(rows < num_rows) & (out_columns < outputs))
+
+
+@triton.jit
+def load_weights(
+    values: tensor,
+    scales: tensor,
+    zero_points: tensor,
+    tile_k: tensor,  # the tile's index along the inputs
+    tile_n: tensor,  # and along the outputs
+    inputs: tensor,
+    outputs: tensor,
+    BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tensor:
+    """Returns one [BLOCK_K, BLOCK_N] tile of weight.T, dequantised. Past the weight's edges it is 0."""
+    BYTES: tl.constexpr = BLOCK * PANEL // (1 if zero_points is None else 2)
+    PANELS: tl.constexpr = (BLOCK_K if TRANSPOSED else BLOCK_N) // PANEL
+    BLOCKS: tl.constexpr = (BLOCK_N if TRANSPOSED else BLOCK_K) // BLOCK
+    panels = tl.cdiv(inputs if TRANSPOSED else outputs, PANEL)
+    blocks = tl.cdiv(outputs if TRANSPOSED else inputs, BLOCK)
+    panel = (tl.arange(0, PANELS) + (tile_k if TRANSPOSED else tile_n) * PANELS)[:, None, None]
+    block = (tl.arange(0, BLOCKS) + (tile_n if TRANSPOSED else tile_k) * BLOCKS)[None, :, None]
+    tile_ids, mask = panel.to(tl.int64) * blocks + block, (panel < panels) & (block < blocks)
+    packed = tl.load(values + tile_ids * BYTES + tl.arange(0, BYTES)[None, None, :], mask=mask, other=0)
+    scale_offsets = tile_ids * PANEL + tl.arange(0, PANEL)[None, None, :]
+    scale = load_f32(scales + scale_offsets, mask)[:, :, None, :, None]
+    if zero_points is None:
+        weights = tl.reshape(packed, (PANELS, BLOCKS, 16, PANEL, 2)).to(tl.float32) * scale
+        weights = tl.permute(weights.to(DTYPE), (1, 2, 4, 0, 3))
+    else:
+        zero = load_f32(zero_points + scale_offsets, mask)[:, :, None, :, None] / ZERO_POINT_STEPS
+        nibbles = tl.reshape(packed, (PANELS, BLOCKS, 4, PANEL, 4))
+        low, high = ((nibbles & 15).to(tl.float32) - zero) * scale, ((nibbles >> 4).to(tl.float32) - zero) * scale
+        weights = tl.permute(tl.join(low, high).to(DTYPE), (1, 5, 2, 4, 0, 3))
+    tile = tl.reshape(weights, (BLOCKS * BLOCK, PANELS * PANEL))
+    return tl.trans(tile) if TRANSPOSED else tile

@@ -4,10 +4,7 @@
 // they get 16 bits, which loses nearly nothing; beside 4-bit weights they get 8. A row's result depends on no other row.
 
 #include "../numbers.h"
-
-#ifdef __APPLE__
-#include <dispatch/dispatch.h>
-#endif
+#include "../matmul/grouped.h"
 
 #define BLOCK 32
 #define PANEL 16
@@ -175,8 +172,9 @@ INLINE void quantise_block(const float *x, InputBlock *block, bool to_int8) {
     block->scale = absmax / max_level, block->sum = sum * block->scale / 16;
 }
 
-VECTORISED static void quantise_row(const MatmulArgs *p, int64_t row) {
-    const int64_t inputs = p->inputs, blocks = (inputs + BLOCK - 1) / BLOCK, tile = MICROKERNELS[p->isa].rows;
+// The rows of each `tile` are stored side by side.
+VECTORISED static void quantise_row(const MatmulArgs *p, int64_t row, int64_t tile) {
+    const int64_t inputs = p->inputs, blocks = (inputs + BLOCK - 1) / BLOCK;
     const int64_t first = row / tile * tile, stride = p->rows - first < tile ? p->rows - first : tile;
     for (int64_t block = 0; block < blocks; block++) {
         const int64_t start = row * inputs + block * BLOCK, left = inputs - block * BLOCK;
@@ -236,11 +234,45 @@ static void multiply_slice(void *args, size_t thread) {
 
 void matmul_quantised(MatmulArgs *p) {
 #pragma omp parallel for num_threads(p->threads) if (p->rows > 4)
-    for (int64_t row = 0; row < p->rows; row++) quantise_row(p, row);
+    for (int64_t row = 0; row < p->rows; row++) quantise_row(p, row, MICROKERNELS[p->isa].rows);
 #ifdef __APPLE__  // whose compiler has no OpenMP
     dispatch_apply_f(p->threads, dispatch_get_global_queue(DISPATCH_QUEUE_PRIORITY_DEFAULT, 0), p, multiply_slice);
 #else
 #pragma omp parallel for num_threads(p->threads)
     for (int64_t thread = 0; thread < p->threads; thread++) multiply_slice(p, thread);
 #endif
+}
+
+// Copies an expert's quantised rows into tiles, a chunk at a time, and multiplies them by the task's panels.
+static void multiply_expert(const GroupedArgs *g, Task t) {
+    const int64_t blocks = (g->inputs + BLOCK - 1) / BLOCK, tile = MICROKERNELS[g->isa].rows, size = g->bf16 ? 2 : 4;
+    const int64_t first_scale = t.expert * g->outputs * blocks, chunks = (t.rows + g->chunk_rows - 1) / g->chunk_rows;
+    MatmulArgs p = {
+        .values = g->values + first_scale * BLOCK / (g->zero_points ? 2 : 1),
+        .scales = g->scales + first_scale,
+        .zero_points = g->zero_points ? g->zero_points + first_scale : 0,
+        .bias = g->bias ? g->bias + t.expert * g->outputs * size : 0,
+        .quantised_x = (InputBlock *)g->chunks + t.thread * g->chunk_rows * blocks,
+        .inputs = g->inputs, .outputs = g->outputs, .isa = g->isa, .bf16 = g->bf16,
+    };
+    for (int64_t chunk = 0; chunk < chunks; chunk++) {
+        const int64_t start = t.start + t.rows * chunk / chunks;
+        p.rows = t.start + t.rows * (chunk + 1) / chunks - start, p.out = g->out + start * g->outputs * size;
+        for (int64_t row = 0; row < p.rows; row++) {
+            const int64_t first = row / tile * tile, stride = p.rows - first < tile ? p.rows - first : tile;
+            const InputBlock *from = (InputBlock *)g->quantised_x + (g->tokens ? g->tokens[start + row] : start + row) * blocks;
+            for (int64_t block = 0; block < blocks; block++) p.quantised_x[first * blocks + block * stride + row - first] = from[block];
+        }
+        for (int64_t panel = t.first_panel; panel < t.last_panel; panel++) multiply_panel(&p, 0, p.rows, panel);
+    }
+}
+
+// Each row of x is quantised once, however many experts read it.
+void grouped_matmul_quantised(const GroupedArgs *g) {
+    const MatmulArgs p = {
+        .x = g->x, .zero_points = g->zero_points, .quantised_x = g->quantised_x, .rows = g->x_rows, .inputs = g->inputs, .bf16 = g->bf16,
+    };
+#pragma omp parallel for num_threads(g->threads) if (p.rows > 8)
+    for (int64_t row = 0; row < p.rows; row++) quantise_row(&p, row, 1);
+    run_tasks(g, PANEL, multiply_expert);
 }

@@ -39,6 +39,7 @@ class GroupedLinear:
 
     weight: Any  # [E * outputs, inputs]; or, until the first call, a function that quantises it given that call's input
     bias: Tensor | None  # [E, outputs]
+    dtype: torch.dtype
     ops: MoEOps
 
     def __call__(self, x: Tensor, starts: Tensor, tokens: Tensor | None = None) -> Tensor:
@@ -47,7 +48,12 @@ class GroupedLinear:
         return self.ops.grouped_linear(x, self.weight, self.bias, starts, tokens)
 
     def backward(self, grad: Tensor, starts: Tensor, tokens: Tensor | None = None) -> Tensor:
-        return self.ops.grouped_linear(grad, self.weight, None, starts, tokens, transposed=True)
+        """grad @ each row's expert's weight, in the gradient's dtype. It reads the weights where they lie."""
+        if self.dtype != torch.float16:
+            return self.ops.grouped_linear(grad, self.weight, None, starts, tokens, transposed=True)
+        scale = grad.abs().amax(1, keepdim=True).clamp_(min=1e-30)  # gradients underflow in float16
+        out = self.ops.grouped_linear((grad / scale).half(), self.weight, None, starts, tokens, transposed=True)
+        return out * (scale if tokens is None else scale.index_select(0, tokens))
 
 
 @dataclass(frozen=True)
@@ -81,14 +87,13 @@ class Experts:
         expert_scales: Tensor | None = None,
     ) -> "Experts":
         """The readers return [E, 2 I, H], with the gate's rows first, and [E, H, I]. The biases lack the last size."""
-        ops: Any = load_backend("torch", loader.device, "moe")
+        ops: Any = load_backend(loader.backend, loader.device, "moe")
 
         def load_linear(part: str, read: Callable[[], Tensor], bias: Tensor | None) -> GroupedLinear:
             weight = loader.matrix(f"{name}.{part}", lambda: read().flatten(0, 1))
             weight = weight if callable(weight) else sliceable_weight(weight, loader.backend, loader.huge_pages)
-            return GroupedLinear(
-                weight, None if bias is None else bias.to(loader.device, loader.dtype).contiguous(), ops
-            )
+            bias = None if bias is None else bias.to(loader.device, loader.dtype).contiguous()
+            return GroupedLinear(weight, bias, loader.dtype, ops)
 
         # H is padded to ALIGNMENT and I to half of it. The added channels of I are 0 after any activation.
         def pad_gate_up(x: Tensor) -> Tensor:

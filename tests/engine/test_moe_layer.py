@@ -1,5 +1,7 @@
 """The mixture-of-experts layer and its backward pass, against transformers' blocks under autograd."""
 
+import functools
+
 import pytest
 import torch
 import transformers
@@ -15,6 +17,7 @@ from tiltlm_engine.models.layers.mlp import MLP
 from tiltlm_engine.models.layers.moe import Experts, MoE
 from tiltlm_engine.models.loader.weights import WeightLoader
 from tiltlm_kernels.moe import Activation
+from tiltlm_kernels.recorders import TapeRecorder
 
 H, I, E, K = 40, 24, 5, 2  # noqa: E741
 SIZES = {"hidden_size": H, "num_experts_per_tok": K, "experts_implementation": "eager"}
@@ -33,6 +36,7 @@ BLOCKS = {
         transformers.GptOssConfig(**SIZES, intermediate_size=I, num_local_experts=E, swiglu_limit=1.5)
     ),
 }
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 each_backend = pytest.mark.parametrize(
     ("backend", "in_c"),
     [
@@ -57,7 +61,7 @@ def loader_of(module, backend="torch", bits=None, dtype=torch.float32):
 
 def build(family, block, loader):
     """Returns our layer with the weights of transformers' block."""
-    gate_up, down, options, shared = *map(loader.read, ["experts.gate_up_proj", "experts.down_proj"]), {}, None
+    gate_up, down, shared = loader.read("experts.gate_up_proj"), loader.read("experts.down_proj"), None
     options = {"activation": Activation(), "renormalise": family != "qwen3_moe"}
     router, router_bias = (loader.tensor("router.weight" if family == "gpt_oss" else "gate.weight")), None
     if family == "gpt_oss":  # whose matrices are transposed, with the gate's and up's outputs interleaved
@@ -120,7 +124,12 @@ def test_scaled_experts_with_gelu_equal_those_of_gemma_4(backend, in_c):
 @each_backend
 @pytest.mark.parametrize(
     ("bits", "dtype", "max_error"),
-    [(8, torch.float32, 0.02), (4, torch.float32, 0.25), (None, torch.bfloat16, 0.03), (8, torch.float16, 0.02)],
+    [
+        slow(8, torch.float32, 0.02),
+        (4, torch.float32, 0.25),
+        slow(None, torch.bfloat16, 0.03),
+        (8, torch.float16, 0.02),
+    ],
     ids=str,
 )
 def test_fewer_bits_stay_near_transformers(bits, dtype, max_error, backend, in_c):
@@ -132,3 +141,41 @@ def test_fewer_bits_stay_near_transformers(bits, dtype, max_error, backend, in_c
         found = out, backward(grad.to(layer.experts.grad_dtype))
     for ours, theirs in zip(found, by_autograd(block, x, grad), strict=True):
         assert (ours - theirs).norm() < max_error * theirs.norm()
+
+
+@each_backend
+@pytest.mark.parametrize(
+    ("bits", "dtype"), [(8, torch.float32), slow(None, torch.float32), slow(None, torch.bfloat16)], ids=str
+)
+def test_a_replay_follows_new_inputs_to_other_experts(bits, dtype, backend, in_c):
+    block, (x, new_x, grad) = randomised(BLOCKS["qwen3_5_moe"]()), torch.randn(3, 4, H).to(dtype)
+    with tiny.c_kernels(in_c), torch.inference_mode():
+        layer = build("qwen3_5_moe", block, loader_of(block, backend, bits, dtype))
+        grad = grad.to(layer.experts.grad_dtype)
+
+        def work():
+            out, backward = layer.vjp(x)
+            return [out, backward(grad)]
+
+        work()
+        assert not torch.equal(*(layer.router(rows)[:, :E].topk(K).indices for rows in (x, new_x)))
+        recorder = pytest.importorskip("replay").ReplayRecorder() if backend == "triton" else TapeRecorder()
+        replay, results = recorder.record(work, "")
+        x.copy_(new_x)
+        replay()
+        torch.testing.assert_close(results, work(), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # from Triton's interpreter
+@each_backend
+@pytest.mark.parametrize("bits", [None, slow(4)])
+def test_a_row_depends_on_no_other_even_one_of_nan(bits, backend, in_c):
+    block, x, logits = randomised(BLOCKS["gpt_oss"]()), torch.randn(9, H), torch.randn(9, E)
+    with tiny.c_kernels(in_c), torch.inference_mode():
+        experts = build("gpt_oss", block, loader_of(block, backend, bits)).experts
+        clean = experts(x, logits)
+        x[0, 3] = logits[1, 2] = torch.nan
+        out, alone = experts(x, logits), experts(x[-1:], logits[-1:])
+    assert out[:2].isnan().all()
+    tolerance = 0 if in_c else 1e-5  # elsewhere the order of a sum may depend on the batch's size
+    torch.testing.assert_close((out[2:], alone), (clean[2:], clean[-1:]), rtol=tolerance, atol=tolerance)
