@@ -1,9 +1,13 @@
 """The gated delta rule on each backend, against its recurrence in float64 and against transformers' module."""
 
+import functools
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+import tiny
 from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.gated_delta import (
     GatedDeltaParams,
@@ -13,9 +17,11 @@ from tiltlm_kernels.gated_delta import (
     pack_conv_weight,
     state_size,
 )
+from tiltlm_kernels.matmul.in_c import BEST_ISA, ISAS
 from tiltlm_kernels.tape import Tape
 
 ROWS = 5
+CPU = SimpleNamespace(backend="torch", device="cpu", move=lambda value: value)
 TINY, ODD, REAL = (1, 2, 8, 16, 4), (2, 2, 6, 21, 3), (1, 1, 128, 128, 4)  # Hk, Hv, Dk, Dv, W
 
 
@@ -67,7 +73,7 @@ class Layer:
 
     def __init__(self, target, params):
         self.move, heads = target.move, params.num_v_heads
-        self.ops = load_backend(target.backend, torch.device(target.device), "gated_delta")
+        self.gated_delta = load_backend(target.backend, torch.device(target.device), "gated_delta").gated_delta
         self.params = GatedDeltaParams(*map(self.move, params))
         table = self.move(torch.randperm(ROWS * (heads + 1)).view(ROWS, -1))
         states = self.move(torch.full((table.numel(), state_size(params) + 16), torch.nan))
@@ -87,7 +93,7 @@ class Layer:
         )
         segments = [self.move(torch.tensor(stage)) for stage in segments]
         metadata = RecurrentMetadata(self.move(rows), self.move(positions), len(decodes), segments, updates_state)
-        out = self.ops.gated_delta(self.move(x), self.params, self.cache, metadata)
+        out = self.gated_delta(self.move(x), self.params, self.cache, metadata)
         assert out.dtype == x.dtype
         return out.cpu().split([len(piece) for piece in pieces])
 
@@ -130,14 +136,30 @@ def test_prefill_decode_snapshots_and_copies_follow_the_recurrence(target, shape
     assert written.sum() == layer.cache.indices.numel() * state_size(params)
 
 
-def test_candidates_share_a_state_and_leave_it_alone(target):
-    params = make_params(*TINY)
+@pytest.mark.parametrize("shape", [TINY, (1, 1, 32, 32, 4)], ids=str)
+def test_candidates_share_a_state_and_leave_it_alone(target, shape):
+    params = make_params(*shape)
     layer, text, candidates = Layer(target, params), make_text(params, 5), make_text(params, 3)
     layer.run(stages=[[(text, -1, 2)]])
     before = layer.bits()
     out = layer.run([(token, 2, 5) for token in candidates], updates_state=False)
     assert_close(torch.cat(out), torch.stack([formula(torch.cat([text, y[None]]), params)[-1] for y in candidates]))
     assert torch.equal(layer.bits(), before)
+
+
+@tiny.NEEDS_NATIVE
+@pytest.mark.parametrize("isa", range(BEST_ISA + 1), ids=ISAS.__getitem__)
+@pytest.mark.parametrize("shape", [ODD, (1, 2, 40, 64, 4), REAL], ids=str)
+def test_each_instruction_set_follows_the_recurrence_whatever_the_batch(isa, shape):
+    params = make_params(*shape)
+    layer, text = Layer(CPU, params), make_text(params, 21)
+    layer.gated_delta = functools.partial(in_torch.gated_delta, isa=isa)
+    with tiny.c_kernels(True):
+        [prefill] = layer.run(stages=[[(text[:19], -1, 0)]])
+        assert torch.equal(layer.run(stages=[[(text[2:], -1, 2), (text[:19], -1, 1)]])[1], prefill)
+        [step] = layer.run([(text[19], 0, 19)])
+        assert torch.equal(layer.run([(text[0], 2, 19), (text[19], 1, 19)])[1], step)
+        assert_close(torch.cat([prefill, step, *layer.run([(text[20], 0, 20)])]), formula(text, params))
 
 
 def test_keys_that_repeat_and_decays_of_every_size_stay_accurate(target):
