@@ -58,12 +58,20 @@ def check_blocks(engine):
     if not isinstance(core.scheduler, PagedScheduler):
         return
     pool, batch, tables = core.scheduler.blocks.pool, core.batch, core.runner.kv_cache.host_tables
-    holders = Counter(tables[tables > 0].tolist())
+    states = core.runner.kv_cache.state_tables
+    holders = Counter(tables[tables > 0].tolist() + states[states > 0].tolist())
     live_slots = {*batch.sequences, *(slot + batch.aux_offset for slot in batch.sequences if batch.has_aux[slot])}
-    assert set(tables.nonzero()[2].tolist()) <= live_slots
+    assert {*tables.nonzero()[2].tolist(), *states.nonzero()[0].tolist()} <= live_slots
     assert all(holders[block] == 1 for block in tables[1:][tables[1:] > 0].tolist())  # scratch blocks are never shared
     assert pool.ref_counts == [holders[block] for block in range(pool.size + 1)]
     assert sorted([*holders, *pool._empty, *pool._evictable]) == list(range(1, pool.size + 1))
-    assert {block: key for key, block in pool.cached.items()} == pool._key_of
-    assert set(pool._evictable) <= set(pool._key_of) <= {*holders, *pool._evictable}
+    assert {key: block for block, keys in pool._keys_of.items() for key in keys} == pool.cached
+    assert set(pool._evictable) <= set(pool._keys_of) <= {*holders, *pool._evictable}
     assert stats.cache_bytes_used == len(holders) * stats.cache_bytes_total // pool.size
+
+
+def fill_free_blocks_with_nan(engine):
+    """Overwrites every block that neither a sequence nor the prefix cache holds, so that a stale read shows."""
+    cache, pool = core_of(engine).runner.kv_cache, core_of(engine).scheduler.blocks.pool
+    with torch.inference_mode():
+        cache.memory[[0, *pool._empty]] = torch.nan

@@ -28,6 +28,46 @@ _ROPE = {"rope_type": "default", "rope_theta": 300.0}
 _GEMMA = {"head_dim": 16, "sliding_window": 7, "query_pre_attn_scalar": 5, "final_logit_softcapping": 2.0}
 _GEMMA3_ROPE = {"sliding_attention": _ROPE, "full_attention": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}
 GEMMA3 = _GEMMA | {"layer_types": ["sliding_attention", "full_attention"], "rope_parameters": _GEMMA3_ROPE}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 64.0, "original_max_position_embeddings": 16}
+_MIXED_LAYERS = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+QWEN3_5 = {
+    **{"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 16},
+    **{"head_dim": 16, "rope_parameters": _ROPE | {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}},
+}
+_GEMMA4 = _MIXED_LAYERS | {"head_dim": 8, "global_head_dim": 16, "final_logit_softcapping": 2.0}
+_GEMMA4_LARGE = _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_SMALL = {
+    **_GEMMA4,
+    **{"num_hidden_layers": 5, "layer_types": ["sliding_attention", *_MIXED_LAYERS["layer_types"] * 2]},
+    **{"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    **{"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 420},
+}
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 24}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0, 1.5, 2.0],
+    "long_factor": [9.0, 3.0, 5.0],
+}
+LONGROPE = {"rope_parameters": _LONGROPE | {"partial_rotary_factor": 0.75}, "original_max_position_embeddings": 48}
+RECENT_FAMILIES = {  # with settings that are not their defaults
+    "qwen3.5": ("qwen3_5_text", QWEN3_5 | {"attention_bias": True}),
+    "qwen3.5 moe": ("qwen3_5_moe_text", QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 40}),
+    "gemma 4 small": ("gemma4_text", GEMMA4_SMALL),
+    "gemma 4 moe": ("gemma4_text", _GEMMA4_LARGE | _GEMMA4_EXPERTS | {"hidden_size_per_layer_input": 0}),
+    "gemma 4 unified": ("gemma4_unified_text", _GEMMA4_LARGE | {"use_bidirectional_attention": "vision"}),
+    "qwen3 moe": ("qwen3_moe", _EXPERTS | {"norm_topk_prob": False, "mlp_only_layers": [1], "head_dim": 16}),
+    "mixtral": ("mixtral", {"num_local_experts": 3, "sliding_window": 20}),
+    "gpt-oss": (
+        "gpt_oss",
+        _MIXED_LAYERS | {"num_local_experts": 6, "head_dim": 16, "swiglu_limit": 1.2, "rope_parameters": _YARN},
+    ),
+    "olmo 3": ("olmo3", _MIXED_LAYERS | {"rope_parameters": {"sliding_attention": _ROPE, "full_attention": _YARN}}),
+    "ministral 3": ("ministral3", {"head_dim": 16, "rope_parameters": _YARN | {"llama_4_scaling_beta": 0.4}}),
+    "longrope": ("phi3", LONGROPE),
+}
 _GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 1.7}
 NON_LLAMA_FAMILIES = [  # families, with settings that are not their defaults
     ("gemma2", _GEMMA | {"attn_logit_softcapping": 1.5}),
@@ -137,6 +177,12 @@ def assert_logprobs_match(engine, reference, prompt, tolerance=3e-4, **fields):
 def add_weight_noise(hf_model):
     for parameter in hf_model.parameters():  # large enough that positions, biases and norms all show in the logits
         parameter.data += torch.randn_like(parameter) * 0.2
+    for name, buffer in hf_model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.3, 1.2)
+    for name, parameter in hf_model.named_parameters():
+        if name.endswith("A_log"):  # a slow decay, or the recurrent state would hardly matter
+            parameter.data.uniform_(-5, 0)
     return hf_model.eval()
 
 

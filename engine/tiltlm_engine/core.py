@@ -74,7 +74,8 @@ class Core:
         identity = self.runner.identity(self.name)
         self.assets = Assets(self.vocabulary, config.allow_paths, identity, is_native=bool(self.runner.model))
         num_embeddings = model.get_input_embeddings().weight.shape[0]
-        self._preprocessor = Preprocessor(self.assets, self.generation, self.positions, num_embeddings, config)
+        sizes = self.positions, num_embeddings
+        self._preprocessor = Preprocessor(self.assets, self.generation, *sizes, config, self.runner.model)
         tokenizer.encode("a")  # a tokenizer initialises itself on first use, which is not thread-safe
 
         self.outbox: list[Chunk] = []  # for the requests of a caller that drives `step` itself
@@ -285,7 +286,7 @@ class Core:
         self.runner.reset(self.batch)
         shared = self.batch, self._counters, self._recovery
         if isinstance(self.runner, ModelRunner):
-            self.scheduler = PagedScheduler(*shared, self.quota, self.runner.kv_cache)
+            self.scheduler = PagedScheduler(*shared, self.quota, self.runner.kv_cache, self.runner.model.short_rope_len)
         else:
             self.scheduler = StaticScheduler(*shared, self.runner.cache_limits)
         self.sampler = Sampler(self.batch, self.vocabulary, self.generation, self.config)

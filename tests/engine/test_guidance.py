@@ -56,8 +56,7 @@ def test_a_mixed_batch_matches_the_formula(family, config, native, monkeypatch):
     requests = [*mixed_requests(n=2), make_request([CONTROLS[1], Steer(tiny.vector())], 7, n=2)]
     with tiny.c_kernels(native):
         engine = tiny.engine_on("cpu", model, cache_memory=200 * tiny.BLOCK_BYTES)
-        for part in (cache := core_of(engine).runner.kv_cache).keys, cache.values:
-            part.numpy()[:] = math.nan  # as an earlier sequence may leave a block
+        core_of(engine).runner.kv_cache.memory.numpy()[:] = math.nan  # as an earlier sequence may leave a block
         completions = engine.generate(requests + others)
         assert [x.token_ids for x in completions[10:]] == [engine.generate(request)[0].token_ids for request in others]
     for completion in completions[:10]:
@@ -82,8 +81,7 @@ def test_prompts_and_auxiliary_contexts_may_share_kv_blocks(seed, monkeypatch):
     rng, model, text = random.Random(seed), tiny.model("llama"), tiny.tokenizer().encode(tiny.TEXT)
     monkeypatch.setattr("tiltlm_engine.core.CPU_PREFILL_TOKENS", rng.choice([2, 16, 17, 40]))
     engine = tiny.engine_on("cpu", model, cache_memory=rng.choice([12, 40]) * tiny.BLOCK_BYTES, prefix_cache=seed != 0)
-    for part in (cache := core_of(engine).runner.kv_cache).keys, cache.values:
-        part.numpy()[:] = math.nan
+    core_of(engine).runner.kv_cache.memory.numpy()[:] = math.nan
     requests, finished = {}, []
     while len(requests) < 6 or engine.has_work:
         if len(requests) < 6 and rng.random() < 0.6:

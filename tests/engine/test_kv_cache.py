@@ -1,16 +1,15 @@
 """The KV block allocator with sliding windows: which blocks it frees, and that outputs still match transformers."""
 
-import math
 import random
 
 import pytest
 import torch
 
 import tiny
-from faults import check_blocks
+from faults import check_blocks, fill_free_blocks_with_nan
 from tiltlm import PPLM, Guidance, Lookahead, Request
 from tiltlm.engine import core_of
-from tiltlm_engine.kv_cache.cache import KVCacheSpec, group_layers
+from tiltlm_engine.kv_cache.layout import KVCacheSpec, group_layers
 
 WINDOW, HEAD_TARGET = 20, {"head": tiny.head(), "label": "positive"}
 LAYER_TYPES = ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention"]
@@ -19,13 +18,6 @@ LAYER_TYPES = ["sliding_attention", "sliding_attention", "full_attention", "slid
 def gemma_model(**settings):
     defaults = tiny.GEMMA3 | {"sliding_window": WINDOW, "layer_types": LAYER_TYPES, "num_hidden_layers": 4}
     return tiny.model("gemma3_text", **defaults | settings)
-
-
-def fill_free_blocks_with_nan(engine):
-    """Overwrites every block that neither a sequence nor the prefix cache holds, so that a stale read shows."""
-    cache, pool = core_of(engine).runner.kv_cache, core_of(engine).scheduler.blocks.pool
-    with torch.inference_mode():
-        cache.keys[:, [0, *pool._empty]] = cache.values[:, [0, *pool._empty]] = math.nan
 
 
 @pytest.mark.parametrize(
@@ -53,8 +45,8 @@ def test_gemma_3_at_8192_tokens_holds_under_a_third_of_a_full_cache(layers, wind
         meta_gpu.submit(core, [Request([5] * 8189, max_tokens=3, ignore_eos=True)])
         while core.stats().prompt_tokens < 8189:
             meta_gpu.step(core)
-        keys = core.runner.kv_cache.keys
-        fraction = core.stats().cache_bytes_used / (layers * 8192 // 16 * 2 * keys[0, 0].nbytes)
+        keys = core.runner.kv_cache.layers[0].keys
+        fraction = core.stats().cache_bytes_used / (layers * 8192 // 16 * 2 * keys[0].nbytes)
     print(f"{layers} layers: {fraction:.3f}")
     assert 1 / 6 * 0.8 < fraction < 1 / 3
 

@@ -150,5 +150,5 @@ def test_refusals_name_the_field(fields, field):
 def test_lookahead_is_refused_with_pplm_and_on_unsupported_models():
     with pytest.raises(RequestError, match="at most"):
         Request("a", controls=[CONTROLS[0], PPLM(token_ids=[1])])
-    with pytest.raises(RequestError, match="Llama family"):
+    with pytest.raises(RequestError, match="the fast path"):
         tiny.engine("gemma").generate("a", controls=CONTROLS[:1])

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 
 import tiny
 from tiltlm import NIWF, Engine, LogitBias, Request, Scope, TiltError
+from tiltlm.engine import core_of
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -24,11 +25,9 @@ NATIVE_MODELS = [
     ("smollm3", {"no_rope_layer_interval": 2}),
     *tiny.NON_LLAMA_FAMILIES,
 ]
-LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
 FALLBACK_MODELS = [
     ("gemma", {"head_dim": 8}),
     ("opt", {}),
-    ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 512}),
     ("mamba", {}),
     ("gpt2", {"activation_function": "relu"}),
     ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}),
@@ -250,18 +249,16 @@ def test_conflicting_sliding_window_settings_match_transformers(family, settings
     assert completion.prompt_logprobs[1:] + completion.token_logprobs == pytest.approx(expected.tolist(), abs=3e-4)
 
 
-def test_gemma_4_with_mixed_head_sizes_matches_transformers():
-    sizes = {"head_dim": 8, "global_head_dim": 16, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 420}
-    model = tiny.model("gemma4_text", layer_types=["sliding_attention", "full_attention"], **sizes)
-    prompts = [tiny.random_prompt(length) for length in (3, 9)]
-    completions = tiny.engine_for(model).generate(prompts, max_tokens=6, temperature=0, ignore_eos=True)
-    assert [x.token_ids for x in completions] == [hf_greedy(model, prompt, 6, eos_token_id=None) for prompt in prompts]
-
-
 @pytest.mark.parametrize("lengths", [(30, 55), (30, 44), (44, 44)])
-def test_longrope_frequencies_follow_each_sequences_length(lengths):
+@pytest.mark.parametrize("path", ["fast", "async", "general"])
+def test_longrope_frequencies_follow_each_sequences_length(lengths, path):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
     model = tiny.model("phi3", rope_parameters=rope, original_max_position_embeddings=48)
     prompts = [tiny.random_prompt(length, seed) for seed, length in enumerate(lengths)]
-    completions = tiny.engine_for(model).generate(prompts, max_tokens=12, temperature=0, ignore_eos=True)
+    if path == "general":
+        model.lm_head.register_forward_hook(lambda *_: None)
+    engine = tiny.engine_for(model)
+    core_of(engine).async_scheduling |= path == "async"
+    completions = engine.generate(prompts, max_tokens=12, temperature=0, ignore_eos=True)
+    assert engine.fast_path == (path != "general")
     assert [x.token_ids for x in completions] == [hf_greedy(model, prompt, 12, eos_token_id=None) for prompt in prompts]

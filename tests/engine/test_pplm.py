@@ -189,7 +189,9 @@ def test_a_window_of_five_perturbs_five_positions(side, positions):
     engine.submit(make_request(PPLM(token_ids=BAG, window=5, window_side=side), 20))
     engine.step()
     cache = core_of(engine).runner.kv_cache
-    unperturbed, perturbed = cache.values[0, cache.host_tables[:2, 0, 0, :2]].transpose(1, 2).flatten(2, 3)[:, :, :19]
+    unperturbed, perturbed = (
+        cache.layers[0].values[cache.host_tables[:2, 0, 0, :2]].transpose(1, 2).flatten(2, 3)[:, :, :19]
+    )
     assert (perturbed != unperturbed).any(2).any(0).nonzero()[:, 0].tolist() == list(positions)
 
 
@@ -308,7 +310,7 @@ def test_refusals_name_the_field(engine, fields, field, message):
 def test_two_pplm_controls_and_unsupported_models_are_refused():
     with pytest.raises(RequestError, match="at most"):
         Request("a", controls=CONTROLS[:2])
-    with pytest.raises(RequestError, match="the Llama family"):
+    with pytest.raises(RequestError, match="the fast path"):
         tiny.engine("gemma").generate("a", controls=[PPLM(label="positive")])
 
 

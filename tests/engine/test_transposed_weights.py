@@ -43,7 +43,7 @@ def tensor_bytes():
 def resident_cache_bytes(engine):
     """Returns the KV cache's nonzero bytes. Memory that was released to the system reads as zeros."""
     cache = core_of(engine).runner.kv_cache
-    return 4 * int(cache.keys.count_nonzero() + cache.values.count_nonzero())
+    return 4 * int(cache.memory.count_nonzero())
 
 
 @each_weight_format

@@ -8,7 +8,7 @@ import tiny
 from tiltlm_kernels.attention import BLOCK_SIZE, AttentionMetadata, AttentionParams, CacheUpdate, LayerCache
 from tiltlm_kernels.backends import load_backend
 
-SCALE = 0.3
+SCALE, WINDOWS_WITH_SINKS = 0.3, (20, 70)
 shapes = pytest.mark.parametrize(
     ("group", "kv_heads", "dim", "window", "softcap", "dtype"),
     [
@@ -31,6 +31,8 @@ class Case:
     def __init__(self, target, group, kv_heads, dim, window, softcap, dtype, starts, counts, cache_dtype=None):
         torch.manual_seed(sum(starts))
         self.target, self.dtype, self.params = target, dtype, AttentionParams(SCALE, window, softcap)
+        if window in WINDOWS_WITH_SINKS:
+            self.params = self.params._replace(sinks=target.move(2 * torch.randn(group * kv_heads)))
         self.ops = load_backend(target.backend, torch.device(target.device), "attention")
         self.starts, self.counts, self.group = np.array(starts), np.array(counts), group
         self.heads = [group * kv_heads, kv_heads, kv_heads]
@@ -47,14 +49,15 @@ class Case:
             unread |= positions >= starts
         paged = self.dense.masked_fill(unread[:, None, :, None], torch.nan).unflatten(3, (-1, size))
         keys, values = paged.transpose(2, 3).flatten(1, 2)[:, self.tables.flatten().argsort()]
-        self.cache = LayerCache(target.move(keys.mT.contiguous()), target.move(values.contiguous()))
+        memory = target.move(torch.stack([keys.mT.flatten(2), values.flatten(2), values.flatten(2) * torch.nan], 1))
+        self.cache = LayerCache(memory[:, 0].unflatten(2, (dim, size)), memory[:, 1].unflatten(2, (size, dim)))
 
     def attention(self, positions, num_decodes, draft_len=None):
         self.positions = positions = torch.from_numpy(positions)
         rows, size, tiles = torch.from_numpy(self.rows), self.block_size, None
         if num_decodes < len(rows):
             tiles = torch.from_numpy(
-                self.ops.query_tiles(self.counts[num_decodes:], num_decodes, self.group, self.dtype)
+                self.ops.query_tiles(self.counts[num_decodes:], num_decodes, self.group, self.qkv.shape[2], self.dtype)
             )
         slot_mapping = self.tables[rows, positions // size] * size + positions % size
         tensors = map(self.target.move, (self.tables, rows, positions, slot_mapping))
@@ -70,7 +73,7 @@ class Case:
 
     def expected(self, qkv, dense, parallel=False):
         """Computes attention one token at a time. With `parallel`, a token sees no other new token of its sequence."""
-        (q, k, v), (scale, window, softcap), outs = qkv.split(self.heads, 1), self.params, []
+        (q, k, v), (scale, window, softcap, sinks), outs = qkv.split(self.heads, 1), self.params, []
         for token, (row, offset) in enumerate(zip(self.rows, self.offsets, strict=True)):
             new = slice(token if parallel else token - offset, token + 1)
             keys, values = (
@@ -78,9 +81,9 @@ class Case:
                 for old, x in zip(dense, (k, v), strict=True)
             )
             scores = q[token].unflatten(0, (len(keys), -1)) @ keys.mT * scale
-            outs.append(
-                ((softcap * (scores / softcap).tanh() if softcap else scores).softmax(2) @ values).flatten(0, 1)
-            )
+            scores = softcap * (scores / softcap).tanh() if softcap else scores
+            sink = torch.full_like(scores[..., :1], -torch.inf) if sinks is None else sinks.cpu().view(len(keys), -1, 1)
+            outs.append((torch.cat([scores, sink], 2).softmax(2)[..., :-1] @ values).flatten(0, 1))
         return torch.stack(outs)
 
     def assert_close(self, got, expected, times=1):
@@ -165,7 +168,7 @@ def test_runs_of_draft_tokens_and_their_gradients(target, group, kv_heads, dim, 
 @shapes
 def test_whole_texts_and_their_gradients_without_a_cache(torch_target, group, kv_heads, dim, window, softcap, dtype):
     case = Case(torch_target, group, kv_heads, dim, window, softcap, dtype, [0] * 4, [1, 30, 17, 4])
-    rows, positions, tiles = case.rows, case.offsets, case.ops.query_tiles(case.counts, 0, group, dtype)
+    rows, positions, tiles = case.rows, case.offsets, case.ops.query_tiles(case.counts, 0, group, dim, dtype)
     rows, positions, tiles = (torch_target.move(torch.from_numpy(x)) for x in (rows, positions, tiles))
     case.cache = None
     case.assert_vjp(case.ops.PagedAttention(AttentionMetadata(None, rows, positions, None, 0, tiles)))

@@ -91,7 +91,9 @@ def test_activations(triton_target, dtype, rows, width):
 def test_rope_with_the_cache_write(triton_target, dtype, num_heads, dim, block_size, normed, rotary):
     def run(ops, dtype, qkv, grad, weights, angles, kv_write):
         norms = tuple(Norm(weight.clone(), None, 0.01) for weight in weights) if normed else None
-        layout = QKVLayout(num_heads, dim, norms, Rope(angles, 1.2, dtype) if rotary else None)
+        layout = QKVLayout(
+            num_heads, dim, norms, Rope(angles, angles.new_full((dim // 2,), 1.2), dtype) if rotary else None
+        )
         rotated, backward = ops.apply_rope_vjp(qkv, layout)
         grads = backward(grad.to(ops.gradient_dtype(dtype)).unflatten(1, (-1, dim)))
         return ops.apply_rope(qkv, layout, kv_write), kv_write[:2], rotated, grads

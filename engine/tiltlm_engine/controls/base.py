@@ -18,6 +18,7 @@ from tiltlm_engine.assets.registry import Assets, HeadSource
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import Flag, Index, Number, Params, Text, check, defaults, from_mapping, param, refuse
 from tiltlm_engine.controls.executor import ControlPlan
+from tiltlm_engine.models.decoder import CausalLM
 from tiltlm_engine.models.steering import VectorTerm
 from tiltlm_engine.text.vocabulary import Vocabulary
 
@@ -153,7 +154,7 @@ class PlanScope(Scope):
     prompt_ids: list[int]
     temperature: float
     trace: bool
-    cache_itemsize: int  # bytes
+    model: CausalLM
     encode: Callable[[Any], list[int]]  # tokenises text or chat turns in the same way as the prompt
     others: Sequence[Any]  # the request's further controls of this class
 

@@ -1,10 +1,5 @@
-"""The KV cache's tensors and block tables, laid out from each layer's cache spec.
+"""The cache's memory, each layer's view of it, and the tables that say which blocks a sequence has."""
 
-Layers with the same sliding window form groups of equal size, and a block holds `BLOCK_SIZE` tokens of one group's
-layers. So all blocks have one size and come from one pool, and each group has its own block table.
-"""
-
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -13,19 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tiltlm_engine.kv_cache.layout import CacheLayout, KVCacheSpec
 from tiltlm_kernels.attention import BLOCK_SIZE, LayerCache
 from tiltlm_kernels.backends import load_backend
+from tiltlm_kernels.gated_delta import RecurrentCache
 from tiltlm_kernels.huge_pages import release_memory
 from tiltlm_kernels.transfer import upload
 
 NUM_TABLE_SETS = 3  # the sequences' own block tables, and two sets for a control's scratch blocks
-
-
-class KVCacheSpec(NamedTuple):
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    sliding_window: int | None
+MAX_SNAPSHOTS = 2  # of one sequence's recurrent state, in one step
+COPY_BYTES = 1 << 28  # bounds the temporary memory of copying blocks on a GPU
 
 
 def blocks_for(num_tokens: Any) -> Any:
@@ -33,46 +25,46 @@ def blocks_for(num_tokens: Any) -> Any:
     return (num_tokens + BLOCK_SIZE - 1) // BLOCK_SIZE
 
 
-def group_layers(specs: Sequence[KVCacheSpec]) -> list[list[int]]:
-    """Splits the layers into equal groups that each have one sliding window. A short last group wastes memory."""
-    counts = Counter(spec.sliding_window for spec in specs)
-    fewest, most = min(counts.values()), max(counts.values())
-    size = most if most < 1.5 * fewest else fewest
-    by_window = [[i for i, spec in enumerate(specs) if spec.sliding_window == window] for window in counts]
-    return [layers[start : start + size] for layers in by_window for start in range(0, len(layers), size)]
+class BlockView(NamedTuple):
+    """All blocks, as the layer groups with one shape of K and V see them."""
+
+    groups: list[int]
+    keys: Tensor  # [blocks, layers in a group, kv heads, D, block size]
+    values: Tensor  # [blocks, layers in a group, kv heads, block size, D]
 
 
 @dataclass(eq=False)
 class KVCache:
     """Block 0 is never allocated, so 0 in a block table means no block."""
 
-    keys: Tensor  # [layers in a group, blocks, kv heads, D, block size]
-    values: Tensor  # [layers in a group, blocks, kv heads, block size, D]
-    specs: Sequence[KVCacheSpec]  # by layer
+    memory: Tensor  # [blocks, elements]. A block of K and V has its layers in turn, each with its keys first
+    layout: CacheLayout
     backend: str
     num_rows: int  # of a block table
     max_tokens: int  # of a row
+    uses_long_rope: Tensor  # [rows] bool: whether a row's keys are rotated by LongRoPE's frequencies for long contexts
+    block_size: int = BLOCK_SIZE
 
     def __post_init__(self) -> None:
-        groups, self.device, self.block_size = group_layers(self.specs), self.keys.device, self.keys.shape[4]
-        placed = sorted((layer, group, i) for group, layers in enumerate(groups) for i, layer in enumerate(layers))
-        self.group_of = [group for _, group, _ in placed]  # each layer's group, which shares a block table
-        self.layers = [LayerCache(self.keys[i], self.values[i]) for *_, i in placed]  # i: its index in its group
-        self.windows = [self.specs[layers[0]].sliding_window for layers in groups]  # by group
-        self.num_blocks, self.block_bytes = self.keys.shape[1] - 1, 2 * self.keys[:, 0].nbytes
-        self.ops = load_backend(self.backend, self.device, "attention")
+        layout, self.device = self.layout, self.memory.device
+        self.num_blocks, self.block_bytes = len(self.memory) - 1, self.memory[0].nbytes
+        self.windows = [spec.sliding_window for spec in layout.group_specs]  # by group
+        self.layers: dict[int, LayerCache] = {}
+        views: dict[tuple[int, int], BlockView] = {}
+        for group, (layers, spec) in enumerate(zip(layout.groups, layout.group_specs, strict=True)):
+            view = views.setdefault((spec.num_kv_heads, spec.head_dim), self._view(spec))
+            view.groups.append(group)
+            self.layers |= {layer: LayerCache(view.keys[:, i], view.values[:, i]) for i, layer in enumerate(layers)}
+        self.views, self.ops = list(views.values()), load_backend(self.backend, self.device, "attention")
         self.clear_tables()
 
     @classmethod
     def allocate(
-        cls, specs: Sequence[KVCacheSpec], memory: int, max_blocks: int, like: Tensor, *rest: Any
+        cls, layout: CacheLayout, num_blocks: int, like: Tensor, backend: str, num_rows: int, max_tokens: int
     ) -> "KVCache":
-        """Allocates as many blocks as fit in `memory` bytes, up to `max_blocks` a group, typed and placed as `like`."""
-        groups, (_, heads, dim, _) = group_layers(specs), specs[0]
-        layers = max(map(len, groups))
-        blocks = min(memory // (2 * layers * heads * dim * BLOCK_SIZE * like.itemsize), max_blocks * len(groups)) + 1
-        keys = like.new_empty(layers, blocks, heads, dim, BLOCK_SIZE)
-        return cls(keys, like.new_empty(layers, blocks, heads, BLOCK_SIZE, dim), specs, *rest)
+        """Allocates a cache with the dtype and device of `like`."""
+        memory = like.new_empty(num_blocks + 1, layout.block_bytes // like.itemsize)
+        return cls(memory, layout, backend, num_rows, max_tokens, like.new_zeros(num_rows, dtype=torch.bool))
 
     def clear_tables(self) -> None:
         """Makes empty block tables, at full width from the start so that captured graphs can keep their address."""
@@ -82,31 +74,69 @@ class KVCache:
         if self.backend == "triton":  # replacing `block_tables` above freed the old GPU tensor, before this allocation
             self.block_tables = torch.zeros(shape, dtype=torch.int64, device=self.device)
 
+        # The blocks of each row's recurrent state. Row r's snapshots are rows r + num_rows, r + 2 * num_rows and so on.
+        layout, rows = self.layout, (1 + MAX_SNAPSHOTS) * self.num_rows
+        self.state_tables = np.zeros((rows, layout.state_blocks), np.int64)
+        self.recurrent: dict[int, RecurrentCache] = {}  # by layer
+        if rows and layout.state_blocks:
+            states = self.memory.view(torch.float32).view(len(self.memory) * layout.states_per_block, -1)
+            width, heads = layout.state_blocks * layout.states_per_block, layout.state_spec.num_heads
+            self._state_indices = torch.zeros(rows, width, dtype=torch.int64, device=self.device)
+            for layer, indices in zip(layout.state_layers, self._state_indices.split(heads, 1), strict=False):
+                self.recurrent[layer] = RecurrentCache(states, indices)
+
     def upload_tables(self, rows: np.ndarray, width: int) -> None:
         """Copies the first `width` entries of these rows to the device, where Triton reads them."""
         if self.backend == "triton":
             tables = upload(self.host_tables[0][:, rows, :width], self.device)
             self.block_tables[:, upload(rows, self.device), :width] = tables
 
+    def upload_state_tables(self, rows: list[int]) -> None:
+        """Gives the kernels each head's place among these rows' blocks of recurrent state."""
+        count = self.layout.states_per_block
+        indices = (self.state_tables[rows, :, None] * count + np.arange(count)).reshape(len(rows), -1)
+        self._state_indices[upload(rows, self.device)] = upload(indices, self.device)
+
     def as_float32(self) -> "KVCache":
         """A cache that views the same memory as float32, in which a 16-bit block holds half as many tokens."""
-        values = self.values.flatten(3).view(torch.float32).unflatten(3, (-1, self.values.shape[4]))
+        size = self.block_size * self.memory.itemsize // torch.float32.itemsize
         # `replace` makes new, empty block tables. The second half of the rows is for negative prompts, so it is cut.
-        return replace(self, keys=self.keys.view(torch.float32), values=values, num_rows=self.num_rows // 2)
+        return replace(self, memory=self.memory.view(torch.float32), num_rows=self.num_rows // 2, block_size=size)
+
+    def token_buffer(self, num_tokens: int) -> "KVCache":
+        """A new cache with no tables and blocks of one token. Token i of layer group g is block g * num_tokens + i."""
+        memory = self.memory.new_empty(len(self.windows) * num_tokens, self.layout.token_width)
+        return replace(self, memory=memory, num_rows=0, block_size=1)
+
+    def store_tokens(self, buffer: "KVCache", slots: np.ndarray, positions: np.ndarray) -> None:
+        """Copies the K and V of each slot's token in a `token_buffer` to this position of the slot's sequence."""
+        size = len(buffer.memory) // len(self.windows)
+        for view, source in zip(self.views, buffer.views, strict=True):
+            blocks = self.host_tables[0][np.array(view.groups)[:, None], slots, positions // BLOCK_SIZE]
+            indices = np.broadcast_arrays(blocks, positions % BLOCK_SIZE, np.array(view.groups)[:, None] * size + slots)
+            targets, offsets, sources = upload(np.stack(indices), self.device)
+            view.keys[targets, :, :, :, offsets] = source.keys[..., 0][sources]
+            view.values[targets, :, :, offsets] = source.values[:, :, :, 0][sources]
 
     def prepare_blocks(self, new: list[int], copies: list[tuple[int, int]]) -> None:
-        """Zeroes new blocks for torch, where a stale NaN would survive a weight of 0; then copies (source, target)."""
+        """Copies (source, target) in order. Then zeroes new blocks for torch, where a NaN survives a weight of 0."""
+        if self.memory.is_cpu:
+            for source, target in copies:
+                self.memory[target] = self.memory[source]
+        elif copies:  # a target is never a later source or target, so many can go in one launch
+            for pairs in upload(copies, self.device).split(max(COPY_BYTES // self.block_bytes, 1)):
+                self.memory[pairs[:, 1]] = self.memory[pairs[:, 0]]
         if new and self.backend == "torch":
-            blocks = upload(np.array(new), self.device)
-            self.keys.index_fill_(1, blocks, 0)
-            self.values.index_fill_(1, blocks, 0)
-        for source, target in copies:
-            self.keys[:, target], self.values[:, target] = self.keys[:, source], self.values[:, source]
+            self.memory.index_fill_(0, upload(np.array(new), self.device), 0)
 
     def release_memory(self, blocks: Sequence[int]) -> None:
         """On a CPU, gives these blocks' memory back to the system. Their contents are lost."""
         if blocks:
             ordered = np.sort(blocks)
             for run in np.split(ordered, np.flatnonzero(np.diff(ordered) > 1) + 1):
-                for layer in (*self.keys, *self.values):
-                    release_memory(layer[run[0] : run[-1] + 1])
+                release_memory(self.memory[run[0] : run[-1] + 1])
+
+    def _view(self, spec: KVCacheSpec) -> BlockView:
+        layers, size = self.layout.token_width // spec.width, self.block_size
+        heads = self.memory[:, : layers * spec.width * size].unflatten(1, (layers, 2, spec.num_kv_heads, -1))
+        return BlockView([], heads[:, :, 0].unflatten(3, (-1, size)), heads[:, :, 1].unflatten(3, (size, -1)))

@@ -1,97 +1,35 @@
-"""The KV block allocator: a ref-counted pool with a prefix cache, and each sequence's block table per layer group."""
+"""The KV block allocator: each sequence's block table for each layer group, and lookups in the prefix cache."""
 
-import hashlib
-import heapq
-from collections import OrderedDict
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from tiltlm_engine.kv_cache.block_pool import BlockPool, PrefixHashes
 from tiltlm_engine.kv_cache.cache import BLOCK_SIZE, KVCache, blocks_for
 from tiltlm_kernels.backends import flatten_ranges
 
-# A block's hash, its layer group, and whether the runner also has the sum of the hidden states up to its end.
-BlockKey = tuple[bytes, int, bool]
 
+@dataclass
+class Prefix:
+    """The tokens that a sequence starts with, and how much of them is cached."""
 
-def hash_blocks(hashes: list[bytes], root: bytes, token_ids: np.ndarray, extra_keys: Mapping[int, bytes]) -> None:
-    """Extends `hashes` to a chained hash for each full block. `extra_keys`, by block, is what else changes K and V."""
-    for block in range(len(hashes), len(token_ids) // BLOCK_SIZE):
-        data = token_ids[block * BLOCK_SIZE : (block + 1) * BLOCK_SIZE].tobytes() + extra_keys.get(block, b"")
-        hashes.append(hashlib.sha256((hashes[-1] if block else root) + data).digest())
-
-
-class BlockPool:
-    """Reference-counted blocks, numbered from 1. A cached block with no reference stays until it is evicted."""
-
-    def __init__(self, size: int) -> None:
-        self.size, self.ref_counts = size, [0] * (size + 1)
-        self.cached: dict[BlockKey, int] = {}  # the prefix cache: (hash, layer group, has hidden-state sums) to block
-        self._key_of: dict[int, BlockKey] = {}
-        self._empty = list(range(1, size + 1))  # a heap: taking the lowest leaves the rest of a CPU's memory untouched
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # cached but unreferenced, least recently used first
-        self.resident: set[int] = set()  # ever written, and so taking a CPU's memory
-
-    @property
-    def num_free(self) -> int:
-        return len(self._empty) + len(self._evictable)
-
-    def allocate(self, count: int) -> list[int]:
-        while len(self._empty) < count:
-            self.evict([next(iter(self._evictable))])
-        blocks = [heapq.heappop(self._empty) for _ in range(count)]
-        self.resident.update(blocks)
-        for block in blocks:
-            self.ref_counts[block] = 1
-        return blocks
-
-    def share(self, blocks: Sequence[int]) -> None:
-        for block in blocks:
-            if not self.ref_counts[block]:
-                del self._evictable[block]
-            self.ref_counts[block] += 1
-
-    def free(self, blocks: Sequence[int], keep_cached: bool) -> None:
-        """Drops a reference to each block. Later ones are evicted first, as they are no use without their prefix."""
-        for block in reversed(blocks):
-            self.ref_counts[block] -= 1
-            if not self.ref_counts[block]:
-                self._evictable[block] = None
-                if not (keep_cached and block in self._key_of):
-                    self.evict([block])
-
-    def cache(self, key: BlockKey, block: int) -> None:
-        """Enters a block in the prefix cache, unless it is the null block 0, or it or its key is already there."""
-        if block and key not in self.cached and block not in self._key_of:
-            self.cached[key], self._key_of[block] = block, key
-
-    def evict(self, blocks: Sequence[int] | None = None) -> None:
-        """Removes these blocks from the prefix index; by default, all that have no reference."""
-        for block in list(self._evictable) if blocks is None else blocks:
-            if block in self._key_of:
-                del self.cached[self._key_of.pop(block)]
-            if block in self._evictable:
-                del self._evictable[block]
-                heapq.heappush(self._empty, block)
-
-    def shrink(self, max_resident: int) -> list[int]:
-        """Returns free blocks whose memory to release so that `max_resident` remain. Cached ones go last."""
-        if (excess := len(self.resident) - max_resident) <= 0:
-            return []
-        blocks = [*sorted(self.resident.intersection(self._empty), reverse=True), *self._evictable][:excess]
-        self.evict(blocks)
-        self.resident.difference_update(blocks)
-        return blocks
+    token_ids: np.ndarray
+    hashes: PrefixHashes
+    num_cached: int
+    blocks: np.ndarray  # [layer groups, blocks], with 0 before a sliding window. The last may be a partial block
+    state: list[int] = field(default_factory=list)  # the blocks of a snapshot of the recurrent state
+    snapshot_at: list[int] = field(default_factory=list)  # the lengths at which its prefill should take snapshots
 
 
 @dataclass
 class BlockUpdates:
-    """What the runner must do to the cache before the next step."""
+    """What the runner must do to the cache in the next step."""
 
     new: list[int] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target)
     slots: list[int] = field(default_factory=list)  # whose block tables changed
+    state_rows: list[int] = field(default_factory=list)  # the same for the tables of recurrent state
+    snapshots: dict[int, list[tuple[int, int]]] = field(default_factory=dict)  # by slot: each one's length and row
 
 
 class KVCacheManager:
@@ -100,6 +38,8 @@ class KVCacheManager:
         self.pool, self.block_bytes, self.updates = BlockPool(cache.num_blocks), cache.block_bytes, BlockUpdates()
         self.num_groups = len(cache.windows)
         self.has_windows = any(cache.windows)
+        self.state_blocks = cache.layout.state_blocks  # that each sequence holds, whatever its length
+        self.hashes: dict[int, PrefixHashes] = {}  # by slot
         self.num_blocks, self._num_tables = np.zeros((2, cache.num_rows), np.int64)  # by slot: table length, and count
         # Set 0 has a sequence's own table for each layer group. Other sets, of PPLM's scratch blocks, grow with it.
         self._tables_by_set = cache.host_tables
@@ -114,11 +54,18 @@ class KVCacheManager:
         count = blocks_for(num_tokens)
         return sum([min(count, limit) for limit in self._max_held]) if self.has_windows else count
 
-    def find_prefix(self, hashes: Sequence[bytes], needs_hidden_sums: bool) -> np.ndarray:
-        """Returns the longest cached prefix as [layer groups, blocks], with 0 for blocks before a sliding window.
+    def find_prefix(
+        self, token_ids: np.ndarray, hashes: PrefixHashes, limit: int, with_sums: bool, forks: bool
+    ) -> Prefix:
+        """Looks up the longest cached prefix of up to `limit` tokens. `forks` says that others will start alike.
 
-        With `needs_hidden_sums`, a block counts only if it has the sum of hidden states, for a classifier's mean.
+        `with_sums`, a block counts only if it has the sum of hidden states, for a classifier's mean.
         """
+        hashes.extend(token_ids)
+        blocks = self._find_blocks(hashes.blocks[: limit // BLOCK_SIZE], with_sums)
+        return Prefix(token_ids, hashes, blocks.shape[1] * BLOCK_SIZE, blocks)
+
+    def _find_blocks(self, hashes: list[bytes], needs_hidden_sums: bool) -> np.ndarray:
         cached, get, groups = self.pool.cached, self.pool.cached.get, range(self.num_groups)
         has_first = hashes and ((hashes[0], 0, needs_hidden_sums) in cached or (hashes[0], 0, True) in cached)
         if not (has_first or (hashes and self.has_windows)):
@@ -130,38 +77,36 @@ class KVCacheManager:
         length = np.maximum.reduce(lengths * is_usable)
         return found[:, :length] * (lengths[:length] > length - self._window_blocks)
 
-    def prefix_of(self, slot: int, position: int) -> np.ndarray | None:
-        """A running sequence's blocks up to `position`, for a fork; None if a sliding window has freed one it needs."""
-        last = position // BLOCK_SIZE
+    def fork_prefix(self, prefix: Prefix, slot: int, length: int) -> None:
+        """Lengthens `prefix` to a running sequence's first `length` tokens, if that still has the blocks they need."""
+        last = length // BLOCK_SIZE
         needed = np.arange(last + 1) >= last - self._window_blocks
         blocks = self._tables[: self.num_groups, slot, : last + 1] * needed
-        return blocks if blocks[needed].all() else None
+        if blocks[needed].all() and self.hashes[slot].root == prefix.hashes.root:
+            prefix.num_cached, prefix.blocks = length, blocks
 
-    def add(self, prefixes: dict[int, tuple[np.ndarray, int]], kv_multiplier: int) -> None:
-        """Fills new slots' block tables. `prefixes` has each one's cached blocks, and the tokens to make room for.
+    def add(self, prefixes: dict[int, tuple[Prefix, int]], kv_multiplier: int) -> None:
+        """Fills new slots' block tables. `prefixes` has each one's prefix, and the further tokens to make room for.
 
         Tables past the first of `kv_multiplier` are scratch space for a control such as PPLM, and get only new blocks.
         """
-        for blocks, _ in prefixes.values():  # first, so that no allocation evicts them
-            self.pool.share(blocks[blocks > 0].tolist() if blocks.size else ())
-        for slot, (blocks, length) in prefixes.items():
-            self.num_blocks[slot], self._num_tables[slot] = blocks_for(length), self.num_groups * kv_multiplier
+        for prefix, _ in prefixes.values():  # first, so that no allocation evicts them
+            self.pool.share(prefix.blocks[prefix.blocks > 0].tolist() if prefix.blocks.size else ())
+        for slot, (prefix, count) in prefixes.items():
+            blocks, self.hashes[slot] = prefix.blocks, prefix.hashes
+            self.num_blocks[slot] = blocks_for(prefix.num_cached + count)
+            self._num_tables[slot] = self.num_groups * kv_multiplier
             tables = self._tables_by_set[:kv_multiplier, :, slot, : self.num_blocks[slot]]
             is_new = tables == 0
             is_new[0, :, : blocks.shape[1]], is_new[1:, :, : blocks.shape[1]] = False, blocks > 0
             tables[0, :, : blocks.shape[1]], tables[is_new] = blocks, self._new_blocks(int(np.add.reduce(is_new, None)))
+            if prefix.num_cached % BLOCK_SIZE:
+                self._copy_on_write(tables[0, :, blocks.shape[1] - 1])
         self.updates.slots += prefixes
-
-    def unshare_last_block(self, slot: int) -> None:
-        """Copy-on-write, for a slot that is about to write to a partial block that it may share with its parent."""
-        last = self._tables[: self.num_groups, slot, self.num_blocks[slot] - 1]
-        if self.pool.ref_counts[last[0]] > 1:
-            sources, last[:] = last.tolist(), self.pool.allocate(self.num_groups)
-            self.updates.copies += zip(sources, last.tolist(), strict=True)
-            self.pool.free(sources, keep_cached=False)
 
     def fork(self, parent: int, child: int) -> None:
         self.num_blocks[child], self._num_tables[child] = self.num_blocks[parent], self._num_tables[parent]
+        self.hashes[child] = self.hashes[parent]
         self._tables_of(child)[:] = tables = self._tables_of(parent)
         self.pool.share(tables[tables > 0].tolist())
 
@@ -173,30 +118,44 @@ class KVCacheManager:
             self.pool.evict(blocks)
         self.pool.free(blocks, keep_cached)
 
-    def allocate(self, slots: np.ndarray, starts: np.ndarray, ends: np.ndarray, forked: np.ndarray) -> bool:
-        """Gives each slot blocks to write positions [start, end), or returns False if there are too few."""
+    def allocate(
+        self, slots: np.ndarray, starts: np.ndarray, ends: np.ndarray, forked: np.ndarray, reserved: int = 0
+    ) -> bool:
+        """Gives each slot blocks to write positions [start, end), or returns False if `reserved` would not be left."""
         new = blocks_for(ends) - self.num_blocks[slots]
         copied = slots[forked & (starts % BLOCK_SIZE > 0)].tolist()  # a fork's shared partial block is copied
-        if not (copied or np.count_nonzero(new)):
+        if not (copied or reserved or np.count_nonzero(new)):
             return True
         rows, offsets = flatten_ranges(new * self._num_tables[slots])
         owners = slots[rows]
-        if len(owners) + len(copied) * self.num_groups > self.pool.num_free:
+        if len(owners) + len(copied) * self.num_groups + reserved > self.pool.num_free:
             return False
         columns, tables = np.divmod(offsets, self._num_tables[owners])
         self._tables[tables, owners, self.num_blocks[owners] + columns] = self._new_blocks(len(owners))
         self.num_blocks[slots] += new
         self.updates.slots += slots[new > 0].tolist() + copied
         for slot in copied:
-            self.unshare_last_block(slot)
+            self._copy_on_write(self._tables[: self.num_groups, slot, self.num_blocks[slot] - 1])
         return True
 
-    def cache_blocks(self, slot: int, hashes: Sequence[bytes], start: int, end: int, with_sums: bool = False) -> None:
+    def schedule_chunk(self, slot: int, start: int, end: int, with_sums: bool) -> None:
+        """Indexes the blocks that this step's prefill completes, so that later sequences of the step can share them."""
+        self.cache_blocks(slot, start, end, with_sums)
+
+    def finish_step(self) -> None:
+        """Called once the step's forward pass has been launched."""
+
+    def cache_sequence(self, slot: int, token_ids: np.ndarray) -> None:
+        """Adds all that a slot has computed to the prefix cache, just before it is removed."""
+        self.hashes[slot].extend(token_ids)
+        self.cache_blocks(slot, 0, len(token_ids))
+
+    def cache_blocks(self, slot: int, start: int, end: int, with_sums: bool = False) -> None:
         """Adds the blocks that positions [start, end) fill to the prefix cache."""
         # `with_sums` records that each also has the sum of hidden states up to its end, for a classifier's mean.
         first, last = start // BLOCK_SIZE, end // BLOCK_SIZE
         for group, blocks in enumerate(self._tables[: self.num_groups, slot, first:last].tolist()):
-            for block_hash, block in zip(hashes[first:last], blocks, strict=True):
+            for block_hash, block in zip(self.hashes[slot].blocks[first:last], blocks, strict=True):
                 self.pool.cache((block_hash, group, with_sums), block)
 
     def free_outside_windows(self, slot: int, position: int, keep_cached: bool) -> None:
@@ -210,6 +169,17 @@ class KVCacheManager:
     def _tables_of(self, slot: int) -> np.ndarray:
         """A view of the slot's block tables, as [tables, blocks]."""
         return self._tables[: self._num_tables[slot], slot, : self.num_blocks[slot]]
+
+    def _copy_on_write(self, blocks: np.ndarray) -> None:
+        """Makes these entries of a table safe to write to. With no room for copies, cached blocks are taken over."""
+        pool, sources = self.pool, blocks.tolist()
+        if all(map(pool.is_private, sources)):
+            return
+        if pool.num_free < len(sources) and all(pool.ref_counts[block] == 1 for block in sources):
+            return pool.evict(sources)
+        blocks[:] = targets = pool.allocate(len(sources))
+        self.updates.copies += zip(sources, targets, strict=True)
+        pool.free(sources, keep_cached=True)
 
     def _new_blocks(self, count: int) -> list[int]:
         self.updates.new += (blocks := self.pool.allocate(count))  # noted for the runner, which may zero them

@@ -2,28 +2,42 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from tiltlm_engine.models.forward_batch import ForwardBatch
-from tiltlm_engine.models.layers import Module
-from tiltlm_engine.models.layers.attention import Attention
+from tiltlm_engine.models.layers import Context, Mixer, Module
 from tiltlm_engine.models.layers.lm_head import LMHead
-from tiltlm_engine.models.layers.rope import RotaryEmbedding
 from tiltlm_kernels.attention import CacheUpdate
-from tiltlm_kernels.layers import Backward, LayerOps, Norm, NormBackward, Rope, SteeringArgs
+from tiltlm_kernels.layers import Backward, LayerOps, Norm, NormBackward, SteeringArgs
 from tiltlm_kernels.layers.torch_ops import apply_steering
+
+PairBackward = Callable[
+    [Tensor, Tensor], tuple[Tensor, Tensor]
+]  # from the gradients of a residual and a branch to others
+
+
+class Epilogue(Protocol):
+    """What follows a layer's MLP. It maps the residual and the MLP's branch to a new pair, whose sum is the output."""
+
+    def __call__(
+        self, residual: Tensor, branch: Tensor, context: Context, keep: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """`keep` has the indices of these tokens in the batch, or is None if they are all of them."""
+
+    def vjp(self, residual: Tensor, branch: Tensor, context: Context) -> tuple[Tensor, Tensor, PairBackward]: ...
 
 
 @dataclass(frozen=True)
 class DecoderLayer:
     input_norm: Norm | None  # None: the branch reads the residual stream as it is
-    mixer: Attention
+    mixer: Mixer
     out_proj: Module
     mlp_norm: Norm | None
     mlp: Module
+    epilogue: Epilogue | None = None
 
 
 @dataclass
@@ -31,32 +45,38 @@ class CausalLM:
     embed_tokens: Tensor  # [V, H]
     layers: list[DecoderLayer]
     norm: Norm
-    rotaries: list[RotaryEmbedding]
+    context_makers: list[
+        Callable[[ForwardBatch, Tensor], Any]
+    ]  # each gives a pass's `Context` an entry, from its embeddings
     ops: LayerOps
     dtype: torch.dtype  # of the activations and the KV cache
     tied: bool  # the LM head's weight is `embed_tokens`, unscaled
     embed_positions: Tensor | None = None  # [positions, H]
     embedding_scale: float = 1.0
     parallel_residual: bool = False  # the MLP reads the stream before attention has added to it
+    short_rope_len: int | None = None  # with LongRoPE: once a sequence is longer, all its keys change
+    no_cache_gradient: str | None = None  # a layer whose `vjp` serves only whole texts, so that PPLM cannot run
     lm_head: LMHead = field(init=False)  # set last, since quantising it needs a forward pass
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         """Stores the batch's K and V, and returns the hidden states at `logits_indices`, after the final norm."""
         slots, positions, keep, steering_args = batch.slots, batch.positions, batch.logits_indices, None
         residual, branch = self._add_positions(self.embed(batch.input_ids), positions), None
-        ropes = self._ropes(positions)
+        context, kept = {make: make(batch, residual) for make in self.context_makers}, None
         for i, layer in enumerate(self.layers):
             residual, x = self._add_norm(residual, branch, layer.input_norm, steering_args)
-            x = layer.mixer(x, batch, ropes)  # attention
+            x = layer.mixer(x, batch, context)
             # Last layer: K and V are stored, so only the tokens that need logits go through the MLP.
             if keep is not None and layer is self.layers[-1]:
-                residual, x = residual[keep], x[keep]
+                residual, x, kept = residual[keep], x[keep], keep
                 slots, positions = (slots[keep], positions[keep]) if batch.steering else (slots, positions)
                 if not len(residual):
                     return residual
             branch = layer.out_proj(x)
             residual, x = self._add_norm(residual, None if self.parallel_residual else branch, layer.mlp_norm, None)
             branch = layer.mlp(x).add_(branch) if self.parallel_residual else layer.mlp(x)
+            if layer.epilogue:
+                residual, branch = layer.epilogue(residual, branch, context, kept)
             steering_args = batch.steering.for_layer(i, slots, positions) if batch.steering else None
         return self.ops.add_norm(residual, branch, self.norm, steering_args)[1]
 
@@ -73,7 +93,8 @@ class CausalLM:
         norms [layers, rows] into `update`. `hook` gets each layer's index, steered output, and its gradient.
         """
         slots, positions, steering = batch.slots, batch.positions, batch.steering
-        residual, branch, ropes = self._add_positions(inputs_embeds, positions), None, self._ropes(positions)
+        residual, branch = self._add_positions(inputs_embeds, positions), None
+        context = {make: make(batch, residual) for make in self.context_makers}
 
         def add_norm(
             x: Tensor, branch: Tensor | None, norm: Norm | None, output_of: int
@@ -99,17 +120,21 @@ class CausalLM:
         tape: list[tuple[Any, ...]] = []
         for i, layer in enumerate(self.layers):
             residual, x, input_norm = add_norm(residual, branch, layer.input_norm, i - 1)
-            x, mixer = layer.mixer.vjp(x, batch, ropes, update)
+            x, mixer = layer.mixer.vjp(x, batch, context, update)
             mixed, out_proj = layer.out_proj.vjp(x)
             residual, x, mlp_norm = add_norm(residual, None if self.parallel_residual else mixed, layer.mlp_norm, -1)
             branch, mlp = layer.mlp.vjp(x)
             branch = branch + mixed if self.parallel_residual else branch
-            tape.append((input_norm, mixer, out_proj, mlp_norm, mlp))
+            epilogue = None
+            if layer.epilogue:
+                residual, branch, epilogue = layer.epilogue.vjp(residual, branch, context)
+            tape.append((input_norm, mixer, out_proj, mlp_norm, mlp, epilogue))
         _, hidden_states, final_norm = add_norm(residual, branch, self.norm, len(self.layers) - 1)
 
         def backward(grad: Tensor) -> Tensor:
             residual_grad, grad = final_norm(grad, None)
-            for input_norm, mixer, out_proj, mlp_norm, mlp in reversed(tape):
+            for input_norm, mixer, out_proj, mlp_norm, mlp, epilogue in reversed(tape):
+                residual_grad, grad = epilogue(residual_grad, grad) if epilogue else (residual_grad, grad)
                 attn_grad = mixer(out_proj(grad)) if self.parallel_residual else None  # before `grad` is overwritten
                 residual_grad, grad = mlp_norm(mlp(grad), residual_grad)
                 attn_grad = mixer(out_proj(grad)) if attn_grad is None else attn_grad
@@ -125,9 +150,6 @@ class CausalLM:
         """Scales the embeddings, and adds learned positions. Those are clamped because padding tokens have -1."""
         table, embeds = self.embed_positions, embeds if self.embedding_scale == 1 else embeds * self.embedding_scale
         return embeds if table is None else embeds + table.index_select(0, positions.clamp(0, len(table) - 1))
-
-    def _ropes(self, positions: Tensor) -> dict[Any, Rope]:
-        return {x: Rope(positions[:, None, None] * x.inv_freq, x.scale, self.dtype) for x in self.rotaries}
 
     def _add_norm(
         self, residual: Tensor, branch: Tensor | None, norm: Norm | None, steering_args: SteeringArgs | None

@@ -18,7 +18,8 @@ import torch
 from torch import Tensor
 
 from tiltlm_kernels.backends import next_power_of_2
-from tiltlm_kernels.recorders import CaptureInvalidated, Recorder, record_without_gc
+from tiltlm_kernels.recorders import CaptureInvalidated, Recorder, TapeRecorder, record_without_gc
+from tiltlm_kernels.tape import NotReplayable
 from tiltlm_kernels.transfer import upload, upload_into
 
 MAX_EVENTS = 4096
@@ -111,8 +112,7 @@ class Graphs:
         if not graph:
             remaining = iter(buffers)
             inputs = _map_arrays(inputs, lambda _: next(remaining))
-            results, times = work(inputs), times - 1  # this also compiles its kernels, which a capture must not do
-            graph = self._capture(name, key, buffers, lambda: work(inputs))
+            (results, graph), times = self._run_and_capture(name, key, buffers, lambda: work(inputs)), times - 1
         for _ in range(times):
             if graph:
                 graph.replay()
@@ -122,6 +122,21 @@ class Graphs:
     def run_eagerly(self, name: str, work: Work, inputs: Any, times: int = 1) -> list[Tensor]:
         inputs = _map_arrays(inputs, lambda x: upload(x, self._device))
         return [work(inputs) for _ in range(times)][-1]
+
+    def _run_and_capture(
+        self, name: str, key: Key, inputs: list[Tensor], work: Callable[[], list[Tensor]]
+    ) -> tuple[list[Tensor], _Graph | None]:
+        """Runs `work` exactly once, since it may advance a recurrent state. Returns its results, and any graph."""
+        if not isinstance(self._recorder, TapeRecorder):  # the run compiles its kernels, which a capture must not do
+            return work(), self._capture(name, key, inputs, work)
+        results = list[Tensor]()
+
+        def recorded() -> list[Tensor]:
+            results.extend(work())
+            return results
+
+        graph = self._capture(name, key, inputs, recorded)  # which runs it, unless this shape is not to be recorded
+        return results or work(), graph
 
     def _capture(self, name: str, key: Key, inputs: list[Tensor], work: Callable[[], list[Tensor]]) -> _Graph | None:
         """Captures `work`, or returns None if it must run eagerly. Out of memory, it retries with backoff."""
@@ -139,6 +154,8 @@ class Graphs:
         try:
             graph = self._graphs[name][key] = _Graph(inputs, *record_without_gc(self._recorder, work, name))
         except RuntimeError as error:
+            if isinstance(self._recorder, TapeRecorder) and not isinstance(error, NotReplayable):
+                raise  # the work itself failed
             reason, invalidated = str(error).partition("\n")[0], isinstance(error, CaptureInvalidated)
             self._uncapturable |= set() if is_out_of_memory(error) else {(name, key)}
         else:

@@ -31,6 +31,7 @@ class InputBatch:
     is_prefilling: Column
     is_pending: Column  # its last token is still on the device, and not yet in `token_ids`
     is_throttled: Column  # its steps count against the fair-share quota
+    uses_long_rope: Column  # it is past the length that LongRoPE's short frequencies serve
     num_tokens: Column  # the last of which has not run yet
     num_computed_tokens: Column  # whose K and V are in the cache
     num_prompt_tokens: Column

@@ -15,6 +15,7 @@ from tiltlm_engine.controls.bias import BiasCache, BiasState
 from tiltlm_engine.controls.builtin import BiasControl, Constraint, Scope, Steer, StepControl, Valence
 from tiltlm_engine.controls.executor import ControlPlan
 from tiltlm_engine.kv_cache.cache import BLOCK_SIZE
+from tiltlm_engine.models.decoder import CausalLM
 from tiltlm_engine.models.steering import VectorTerm
 from tiltlm_engine.outputs import Chunk, TokenLogprobs
 from tiltlm_engine.requests import request as requests
@@ -131,8 +132,15 @@ class Preprocessor:
     """Thread-safe."""
 
     def __init__(
-        self, assets: Assets, generation: GenerationConfig, positions: int, num_embeddings: int, config: EngineConfig
+        self,
+        assets: Assets,
+        generation: GenerationConfig,
+        positions: int,
+        num_embeddings: int,
+        config: EngineConfig,
+        model: CausalLM | None,
     ) -> None:
+        self._model = model  # None on the general path
         self._vocabulary, self._assets, self._biases, self._config = assets.vocabulary, assets, BiasCache(), config
         self._generation, self._positions, self._num_embeddings = generation, positions, num_embeddings
 
@@ -229,7 +237,7 @@ class Preprocessor:
         """Resolves the request's control that runs the model itself, such as PPLM, into its executor and its costs."""
         if not (controls := requests.model_controls(request)):
             return None
-        if not self._assets.native_model:  # the model runs through transformers, not our own forward pass
+        if not self._model:
             message = f"{type(controls[0]).__name__} cannot run on this model, only on one that takes the fast path"
             raise RequestError("controls", message)
 
@@ -237,11 +245,7 @@ class Preprocessor:
             prompt, messages = (given, None) if isinstance(given, str) else (None, given)
             return self._encode(replace(request, prompt=prompt, messages=messages))[1]
 
-        more: dict[str, Any] = {
-            "temperature": request.temperature,
-            "trace": request.trace,
-            "cache_itemsize": self._config.dtype.itemsize,
-        }
+        more: dict[str, Any] = {"temperature": request.temperature, "trace": request.trace, "model": self._model}
         plan = controls[0].plan(PlanScope(**vars(scope), **more, prompt_ids=ids, encode=encode, others=controls[1:]))
         if len(ids) + request.max_tokens + plan.extra_positions > self._positions:  # it may run past the last token
             name = plan.extra_positions_field  # the control's setting that causes that, such as "horizon"

@@ -21,6 +21,7 @@ class Sequence:
         self.finished = False  # its last chunk has been delivered
         self.resumed = False  # after a preemption or a restart
         self.shares_blocks = False  # it has read blocks that another sequence wrote
+        self.length_reached = 0  # when it outgrew LongRoPE's short frequencies; a beam search keeps no other trace
         self.size_at_preemption = 0  # KV blocks, or steps in a static batch; it resumes only with this much room
         self._detokenizer: Detokenizer | None = None
         self._pieces: list[str] = []  # the text of each token

@@ -11,6 +11,7 @@ from tiltlm_engine.assets.identity import ModelIdentity
 from tiltlm_engine.base.config import EngineConfig, cache_budget
 from tiltlm_engine.controls.executor import ControlBatch, ControlExecutor, ModelContext
 from tiltlm_engine.kv_cache.cache import BLOCK_SIZE, KVCache, blocks_for
+from tiltlm_engine.kv_cache.layout import CacheLayout
 from tiltlm_engine.models.forward_batch import ForwardBatch
 from tiltlm_engine.models.graphs import Graphs, batch_size_bucket
 from tiltlm_engine.models.loader.pretrained import build_native_model, model_positions
@@ -34,12 +35,15 @@ class ModelRunner:
         self.captures_sampling = self._is_triton  # whether one CUDA graph can hold a forward pass and its sampling
         use_graphs = config.cuda_graphs or not self._is_triton
         self.graphs = Graphs(default_recorder(self.device, config.backend) if use_graphs else None, self.device)
-        specs, like = [layer.mixer.cache_spec for layer in self.model.layers], self.model.norm.weight
+        like = self.model.norm.weight
+        layout = CacheLayout([layer.mixer.cache_spec for layer in self.model.layers], like.itemsize)
         contexts = CONTEXTS_PER_ROW * torch.float32.itemsize // like.itemsize  # full-length ones for each sequence
-        max_blocks = config.max_batch * (contexts * blocks_for(positions) + 1)
+        row_blocks = (contexts * blocks_for(positions) + 1) * len(layout.groups) + contexts * layout.state_blocks
+        max_blocks = max(config.max_batch * row_blocks, (num_slots + 1) * layout.state_blocks + row_blocks)
+        num_blocks = min(cache_budget(config) // layout.block_bytes, max_blocks)
         with torch.inference_mode():
-            layout = config.backend, 2 * (num_slots + 1), positions  # table rows: slots, a padding slot, and aux slots
-            self.kv_cache = KVCache.allocate(specs, cache_budget(config), max_blocks, like, *layout)
+            num_rows = 2 * (num_slots + 1)  # of the tables: slots, a padding slot, and aux slots
+            self.kv_cache = KVCache.allocate(layout, num_blocks, like, config.backend, num_rows, positions)
         self._uploaded_slots = b"", torch.empty(0)  # caches the last upload of slot ids: their bytes, and the tensor
 
     def identity(self, name: str) -> ModelIdentity:  # which saved vectors and heads are checked against
@@ -55,7 +59,7 @@ class ModelRunner:
         self.steering = SteeringTable(cache.num_rows, len(model.layers), hidden_size, self.device)
         self._context = ModelContext(model, cache, self.steering, self.graphs, self._pooler.state_sums, self._eos)
         self._executors: dict[int, ControlExecutor] = {}  # one for each control class, such as PPLM, made on first use
-        self._can_replay_on_cpu = in_c.supports(cache.values[0, 0])  # the C attention kernel takes this dtype and shape
+        self._can_replay_on_cpu = all(in_c.supports(view.values[0, 0]) for view in cache.views)  # dtype and head size
 
     def add(self, slots: list[int]) -> None:
         """Sets up the steering vectors and the model controls of the sequences that have taken these slots."""
@@ -85,7 +89,7 @@ class ModelRunner:
             left = ~np.isin(slots, np.concatenate([done for done, _ in results]))
             slots, starts, query_lens = slots[left], starts[left], query_lens[left]
         if has_prefill := schedule.num_decodes < len(schedule.slots):
-            results.append(self._prefill(slots, starts, query_lens, last_token_ids))
+            results.append(self._prefill(slots, starts, query_lens, last_token_ids, schedule))
         elif len(slots):
             results.append((slots, self._decode(slots, starts, last_token_ids)))
         ready, hidden_states = results[0]
@@ -139,8 +143,13 @@ class ModelRunner:
         updates, pool = schedule.blocks.updates, schedule.blocks.pool
         if updates.slots:
             cache.upload_tables(slots := np.array(updates.slots), schedule.blocks.num_blocks[slots].max())
+            if self.model.short_rope_len:
+                cache.uses_long_rope.copy_(upload(self.batch.uses_long_rope > 0, self.device))
+        if updates.state_rows:
+            cache.upload_state_tables(updates.state_rows)
+        if updates.new or updates.copies:
             cache.prepare_blocks(updates.new, updates.copies)
-        if budget and cache.keys.is_cpu:  # running sequences come first, then the transposes, then cached prefixes
+        if budget and cache.memory.is_cpu:  # running sequences come first, then the transposes, then cached prefixes
             transposes = self.model.lm_head.projection.transpose_cache
             room = max((budget - transposes.bytes_wanted) // cache.block_bytes, pool.size - pool.num_free)
             cache.release_memory(pool.shrink(room))
@@ -173,7 +182,7 @@ class ModelRunner:
         return self.graphs.run(name, forward, [batch, torch.get_num_threads()])[0][:count].clone()
 
     def _prefill(
-        self, slots: np.ndarray, starts: np.ndarray, query_lens: np.ndarray, last_token_ids: Tensor
+        self, slots: np.ndarray, starts: np.ndarray, query_lens: np.ndarray, last_token_ids: Tensor, schedule: Schedule
     ) -> tuple[np.ndarray, Tensor]:
         """Runs prefills beside the decodes. Returns the slots that reach their last token, and its hidden states."""
         batch, ends = self.batch, starts + query_lens
@@ -189,7 +198,9 @@ class ModelRunner:
         if ready.all() and query_lens[-1] == 1 and num_decodes + len(prefills) == len(slots):
             hidden_states = self._decode(slots, starts, last_token_ids)
         else:
-            forward = ForwardBatch.build(self.kv_cache, self.steering.active, None, slots, starts, query_lens)
+            assert schedule.blocks
+            layout = slots, starts, query_lens, schedule.blocks.updates.snapshots
+            forward = ForwardBatch.build(self.kv_cache, self.steering.active, None, *layout)
             slots_and_positions = tuple(forward.indices[:2, num_decodes:])  # of the prefills' tokens
             prompt_ids = upload(batch.token_ids[slots_and_positions], self.device)
             forward.input_ids = torch.cat([last_token_ids[self._slot_indices(slots[:num_decodes])], prompt_ids])

@@ -4,13 +4,14 @@ import bisect
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import NamedTuple
 
 import numpy as np
 
 from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.kv_cache.block_pool import PrefixHashes
 from tiltlm_engine.kv_cache.cache import BLOCK_SIZE, KVCache, blocks_for
-from tiltlm_engine.kv_cache.manager import BlockUpdates, KVCacheManager, hash_blocks
+from tiltlm_engine.kv_cache.hybrid import HybridCacheManager
+from tiltlm_engine.kv_cache.manager import BlockUpdates, KVCacheManager, Prefix
 from tiltlm_engine.outputs import Counters
 from tiltlm_engine.requests.input_batch import InputBatch
 from tiltlm_engine.requests.prepared import NEVER, PreparedRequest
@@ -134,21 +135,22 @@ class Scheduler(ABC):
         self.batch.remove(slot)
 
 
-class _Prefix(NamedTuple):
-    num_tokens: int  # in the whole context, cached or not
-    num_cached: int
-    blocks: np.ndarray  # [groups, blocks]
-    hashes: list[bytes]  # of the context's full blocks
-
-
 class PagedScheduler(Scheduler):
     def __init__(
-        self, batch: InputBatch, counters: Counters, recovery: Recovery, quota: FairShareQuota, cache: KVCache
+        self,
+        batch: InputBatch,
+        counters: Counters,
+        recovery: Recovery,
+        quota: FairShareQuota,
+        cache: KVCache,
+        short_rope_len: int | None,
     ) -> None:
+        """`short_rope_len` is the longest sequence that LongRoPE's short frequencies serve, if the model has it."""
         super().__init__(batch, counters, recovery)
-        self.blocks, self._quota = KVCacheManager(cache, recovery.max_prefill_tokens), quota
+        manager = HybridCacheManager if cache.recurrent else KVCacheManager
+        self.blocks, self._quota = manager(cache, recovery.max_prefill_tokens), quota
         self.bytes_total = cache.num_blocks * cache.block_bytes
-        self._hashes: dict[int, list[bytes]] = {}  # by slot: of its full blocks, as far as they have been hashed
+        self._short_rope_len = short_rope_len or NEVER
 
     @property
     def bytes_used(self) -> int:
@@ -157,7 +159,7 @@ class PagedScheduler(Scheduler):
     def bytes_needed(self, request: PreparedRequest, max_tokens: int) -> int:
         needed, prompt_len, generated = self.blocks.blocks_needed, len(request.prompt_ids), max_tokens - 1
         if request.uses_beams:  # which share the prompt's full blocks
-            count = needed(prompt_len // BLOCK_SIZE * BLOCK_SIZE)
+            count = needed(prompt_len // BLOCK_SIZE * BLOCK_SIZE) - self.blocks.state_blocks
             count += needed(prompt_len % BLOCK_SIZE + generated) * request.params.num_beams
         else:
             count = needed(prompt_len + generated) * request.kv_multiplier  # a control may keep extra KV
@@ -171,7 +173,8 @@ class PagedScheduler(Scheduler):
         batch, blocks = self.batch, self.blocks
         blocks.updates = BlockUpdates()
         pause_throttled = self._quota.fraction < 1 and self._quota.is_paused(batch)  # slow controls sit out this step
-        decodes, prefills, budget = self._schedule_running(pause_throttled)
+        sitting_out = self._restart_outgrown() if self._short_rope_len < NEVER else []
+        decodes, prefills, budget = self._schedule_running(pause_throttled, sitting_out)
         if self.waiting:
             self._schedule_waiting(prefills, budget, pause_throttled)
         slots, query_lens = decodes, np.ones(len(decodes), np.int64)
@@ -189,17 +192,40 @@ class PagedScheduler(Scheduler):
         super().update_after_step(schedule)
         slots, starts, query_lens = schedule.slots, schedule.starts, schedule.query_lens
         if schedule.num_decodes < len(slots):
+            self.blocks.finish_step()
             prompt_tokens = (self.batch.num_prompt_tokens[slots] - starts).clip(0, query_lens)
             self._counters.prompt_tokens += int(prompt_tokens.sum())
         if self.blocks.has_windows:
             last = starts + query_lens - 1
             for row in np.flatnonzero(last // BLOCK_SIZE > (starts - 1) // BLOCK_SIZE):  # has entered a new block
                 request = self.batch.sequences[slots[row] % self.batch.aux_offset].request  # an aux slot's sequence too
-                self._cache_output(slots[row], max(starts[row] - 1, 0), last[row])
+                if slots[row] < self.batch.size and _caches_output(request):
+                    self.blocks.hashes[slots[row]].extend(self.batch.token_ids[slots[row], : last[row]])
+                    self.blocks.cache_blocks(slots[row], max(starts[row] - 1, 0), last[row])
                 keep_cached = request.prefix_cache_salt is not None or request.params.n > 1  # None: caching is off
                 self.blocks.free_outside_windows(slots[row], last[row], keep_cached)
 
-    def _schedule_running(self, pause_throttled: bool) -> tuple[np.ndarray, dict[int, int], int]:
+    def _restart_outgrown(self) -> list[int]:
+        """Requeues each sequence that has outgrown LongRoPE's short frequencies, since all its keys then change.
+
+        Returns the slots that must first sit out a step, as their last token has yet to reach the host.
+        """
+        batch, slots = self.batch, self.batch.slots
+        rows = np.concatenate([slots, slots[batch.has_aux[slots] > 0] + batch.aux_offset])
+        lengths, is_short = batch.num_tokens[rows], batch.uses_long_rope[rows] == 0
+        outgrown = (
+            rows[is_short & (lengths > self._short_rope_len) & (lengths < batch.max_len[rows])] % batch.aux_offset
+        )
+        is_pending = batch.is_pending[outgrown] > 0
+        for sequence in dict.fromkeys(map(batch.sequences.__getitem__, outgrown[~is_pending].tolist())):
+            sequence.length_reached = int(batch.num_tokens[sequence.slots[0]])
+            self.remove(sequence)
+            self.add([sequence])
+        return outgrown[is_pending].tolist()
+
+    def _schedule_running(
+        self, pause_throttled: bool, sitting_out: list[int]
+    ) -> tuple[np.ndarray, dict[int, int], int]:
         """Allocates blocks for the running sequences' next tokens, preempting the youngest while there are too few.
 
         Returns the decoding slots, the tokens to prefill by slot, and the token budget that is left.
@@ -207,7 +233,7 @@ class PagedScheduler(Scheduler):
         """
         batch = self.batch
         while True:
-            slots = batch.slots
+            slots = batch.slots[~np.isin(batch.slots, sitting_out)] if sitting_out else batch.slots
             may_run = batch.is_throttled[slots] * pause_throttled == 0
             slots = slots[(batch.num_tokens[slots] < batch.max_len[slots]) & may_run]
             decodes = slots[batch.is_prefilling[slots] == 0]
@@ -256,10 +282,11 @@ class PagedScheduler(Scheduler):
                 continue
             redo_output = bool(plan and plan.redoes_output)  # after a preemption, it decodes its output anew
             prefixes = self._find_prefixes(sequence, sibling, [] if redo_output else sequence.output_ids)
-            counts, budget = _chunk_sizes([x.num_tokens - x.num_cached for x in prefixes], budget)
+            counts, budget = _chunk_sizes([len(x.token_ids) - x.num_cached for x in prefixes], budget)
             last_position = len(request.prompt_ids) + request.params.max_tokens - 2
-            spare += num_beams - 1 + (last_position // BLOCK_SIZE >= blocks_for(prefixes[0].num_tokens))
-            needed = max(self._blocks_to_admit(prefixes, request.kv_multiplier), sequence.size_at_preemption)
+            spare += num_beams - 1 + (last_position // BLOCK_SIZE >= blocks_for(len(prefixes[0].token_ids)))
+            needed = self._blocks_to_admit(prefixes, request.kv_multiplier) + (num_beams - 1) * blocks.state_blocks
+            needed = max(needed, sequence.size_at_preemption)
             if not any(counts) or (self.running and needed + spare * blocks.num_groups > blocks.pool.num_free):
                 break
             prefills |= self._admit(sequence, sibling, redo_output, prefixes, counts)
@@ -270,58 +297,61 @@ class PagedScheduler(Scheduler):
         request = sequence.request
         if request.logprobs_start < NEVER:  # one sequence scores the prompt for all
             return True
-        ends_in_partial_block = (len(request.prompt_ids) - 1) % BLOCK_SIZE > 0 and not sequence.output_ids
-        return ends_in_partial_block and not sibling.index and bool(self.batch.is_prefilling[sibling.slots[0]])
+        # Full blocks can be shared in the step that writes them, but not a partial block or a recurrent state.
+        must_wait = ((len(request.prompt_ids) - 1) % BLOCK_SIZE or self.blocks.state_blocks) and not sequence.output_ids
+        return bool(must_wait and not sibling.index and self.batch.is_prefilling[sibling.slots[0]])
 
-    def _find_prefixes(self, sequence: Sequence, sibling: Sequence | None, output_ids: list[int]) -> list[_Prefix]:
+    def _find_prefixes(self, sequence: Sequence, sibling: Sequence | None, output_ids: list[int]) -> list[Prefix]:
         """Finds the cached prefix of the sequence, and of any negative prompt. The last token always runs."""
-        request, last = sequence.request, len(sequence.request.prompt_ids) - 1
+        request, last, prefixes = sequence.request, len(sequence.request.prompt_ids) - 1, list[Prefix]()
         # A classifier averages hidden states from `pooling_start` on. If that is 0, blocks may store the running sum.
         with_sums = request.pooling_start == 0
         limit = min(request.logprobs_start, request.pooling_start or NEVER)  # later tokens' hidden states are needed
-        prefix = self._find_prefix(request, request.prompt_ids + output_ids, request.extra_keys, limit, with_sums)
+        contexts = [(request.prompt_ids, request.extra_keys, limit, with_sums)]
+        contexts += [(request.aux_prompt_ids, {}, NEVER, False)] if request.aux_prompt_ids else []
+        # Without prefix caching, the hash chain starts from the request's id, so only its own sequences can match.
+        root, forks = request.prefix_cache_salt or request.handle.to_bytes(8), request.num_sequences > 1
+        for (prompt_ids, extra_keys, limit, sums), is_long in zip(
+            contexts, self._uses_long_rope(sequence), strict=False
+        ):
+            token_ids, hashes = np.array(prompt_ids + output_ids), PrefixHashes(root + b"long" * is_long, extra_keys)
+            prefixes.append(self.blocks.find_prefix(token_ids, hashes, min(len(token_ids) - 1, limit), sums, forks))
         # `sibling` is a running output of the same request. Once preempted, it no longer has the prompt's sum.
         can_fork = last % BLOCK_SIZE and not (output_ids or (with_sums and sibling and sibling.resumed))
         if sibling and can_fork and not self.batch.is_prefilling[sibling.slots[0]]:
-            blocks = self.blocks.prefix_of(sibling.slots[0], last)  # a sibling can share a partial block too
-            prefix = prefix if blocks is None else prefix._replace(num_cached=last, blocks=blocks)
-        aux = request.aux_prompt_ids
-        return [prefix, self._find_prefix(request, aux + output_ids, {}, NEVER, False)] if aux else [prefix]
+            self.blocks.fork_prefix(prefixes[0], sibling.slots[0], last)  # a sibling can share a partial block too
+        return prefixes
 
-    def _find_prefix(
-        self, request: PreparedRequest, token_ids: list[int], extra_keys: dict[int, bytes], limit: int, with_sums: bool
-    ) -> _Prefix:
-        """Looks up the cached blocks before `limit`; `with_sums`, only those that store the sum of hidden states."""
-        # Without prefix caching, the hash chain starts from the request's id, so only its own sequences can match.
-        root, length = request.prefix_cache_salt or request.handle.to_bytes(8), len(token_ids)
-        hash_blocks(hashes := list[bytes](), root, np.array(token_ids), extra_keys)
-        blocks = self.blocks.find_prefix(hashes[: min(length - 1, limit) // BLOCK_SIZE], needs_hidden_sums=with_sums)
-        return _Prefix(length, blocks.shape[1] * BLOCK_SIZE, blocks, hashes)
+    def _uses_long_rope(self, sequence: Sequence) -> tuple[bool, bool]:
+        """Whether the sequence, and any negative prompt with its output, is too long for the short frequencies."""
+        request, room = sequence.request, self._short_rope_len - len(sequence.output_ids)
+        is_long = len(request.prompt_ids) > room or sequence.length_reached > self._short_rope_len
+        return is_long, len(request.aux_prompt_ids) > room
 
-    def _blocks_to_admit(self, prefixes: list[_Prefix], kv_multiplier: int) -> int:
+    def _blocks_to_admit(self, prefixes: list[Prefix], kv_multiplier: int) -> int:
         """The free blocks that a whole prefill takes: all of its blocks, less the full ones that others hold."""
         total = 0
         for prefix in prefixes:  # one for the prompt, and one for any negative prompt
-            total += self.blocks.blocks_needed(prefix.num_tokens) * kv_multiplier  # above 1 for PPLM's scratch KV
+            total += self.blocks.blocks_needed(len(prefix.token_ids)) * kv_multiplier  # above 1 for PPLM's scratch KV
             for block in prefix.blocks[:, : prefix.num_cached // BLOCK_SIZE].flat:  # [layer groups, blocks]
                 total -= self.blocks.pool.ref_counts[block] > 0
         return total
 
     def _admit(
-        self, sequence: Sequence, sibling: Sequence | None, redo_output: bool, prefixes: list[_Prefix], sizes: list[int]
+        self, sequence: Sequence, sibling: Sequence | None, redo_output: bool, prefixes: list[Prefix], sizes: list[int]
     ) -> dict[int, int]:
         """Starts a sequence on its prompts' cached `prefixes`. Allocates its first chunks, and returns {slot: size}."""
         batch, request, slot = self.batch, sequence.request, self._start(sequence, redo_output)  # redo: decode it anew
         chunks, starts = dict[int, int](), {}
-        for row, prefix, count in zip((slot, slot + batch.aux_offset), prefixes, sizes, strict=False):
-            batch.num_computed_tokens[row], self._hashes[row] = prefix.num_cached, prefix.hashes
-            starts[row] = (prefix.blocks, prefix.num_cached + count)
+        rows = zip((slot, slot + batch.aux_offset), prefixes, sizes, self._uses_long_rope(sequence), strict=False)
+        for row, prefix, count, is_long in rows:
+            batch.num_computed_tokens[row], batch.uses_long_rope[row] = prefix.num_cached, is_long
+            starts[row] = prefix, count
             sequence.shares_blocks = sequence.shares_blocks or prefix.num_cached > 0
             chunks |= {row: count} if count else {}
         self.blocks.add(starts, request.kv_multiplier)  # above 1, it adds scratch blocks for PPLM
         if sibling and prefixes[0].num_cached % BLOCK_SIZE:  # it forks another output of the same request
             batch.parent[slot] = sibling.slots[0]
-            self.blocks.unshare_last_block(slot)
         if not (sequence.index or sequence.resumed):
             request.cached_tokens += prefixes[0].num_cached
             self._counters.cached_tokens += prefixes[0].num_cached
@@ -335,14 +365,7 @@ class PagedScheduler(Scheduler):
                 # If a classifier averages hidden states from position 0, each block's running sum is stored too.
                 has_hidden_sums = slot < self.batch.size and self.batch.pooling_start[slot] == 0  # not an aux slot
                 start = int(self.batch.num_computed_tokens[slot])
-                self.blocks.cache_blocks(slot, self._hashes[slot], start, start + count, bool(has_hidden_sums))
-
-    def _cache_output(self, slot: int, start: int, end: int) -> None:
-        """Adds the blocks filled at [start, end) to the prefix cache, for a chat's next turn. No salt turns it off."""
-        request = sequence.request if (sequence := self.batch.sequences.get(slot)) else None  # None for an aux slot
-        if end >= BLOCK_SIZE and request and (salt := request.prefix_cache_salt) and not request.uses_beams:
-            hash_blocks(self._hashes[slot], salt, self.batch.token_ids[slot, :end], request.extra_keys)
-            self.blocks.cache_blocks(slot, self._hashes[slot], start, end)
+                self.blocks.schedule_chunk(slot, start, start + count, bool(has_hidden_sums))
 
     def _fork_slot(self, parent: int) -> int:
         self.blocks.fork(parent, child := self.batch.fork(parent))
@@ -351,8 +374,8 @@ class PagedScheduler(Scheduler):
     def _free_slot(self, slot: int, corrupt: bool) -> None:
         """Adds the slot's full blocks to the prefix cache, and frees them and the slot."""
         batch, sequence, request = self.batch, self.batch.sequences[slot], self.batch.sequences[slot].request
-        if not corrupt:
-            self._cache_output(slot, 0, batch.num_computed_tokens[slot])
+        if not corrupt and batch.num_computed_tokens[slot] >= BLOCK_SIZE and _caches_output(request):
+            self.blocks.cache_sequence(slot, batch.token_ids[slot, : batch.num_computed_tokens[slot]])
         has_siblings = sequence.finished and request.num_unfinished > 0
         keep_cached = request.prefix_cache_salt is not None or has_siblings  # None: prefix caching is off
         for row in [slot, slot + batch.aux_offset][: 1 + batch.has_aux[slot]]:  # the slot, and its aux slot if any
@@ -365,6 +388,11 @@ class PagedScheduler(Scheduler):
         requests = [*(batch.sequences[slot].request for slot in slots[batch.is_throttled[slots] > 0]), *newcomers]
         cache_share = sum(self.bytes_needed(x, x.params.max_tokens) for x in requests) / self.bytes_total
         return self._quota.allows([x.plan.throttle_weight for x in requests if x.plan], cache_share)
+
+
+def _caches_output(request: PreparedRequest) -> bool:
+    """Whether its output enters the prefix cache, for a chat's next turn. With no salt, prefix caching is off."""
+    return request.prefix_cache_salt is not None and not request.uses_beams
 
 
 def _chunk_sizes(remaining: list[int], budget: int) -> tuple[list[int], int]:

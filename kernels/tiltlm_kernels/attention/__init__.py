@@ -14,10 +14,14 @@ class AttentionParams(NamedTuple):
     scale: float
     sliding_window: int | None = None
     softcap: float = 0.0  # a scaled score s becomes `softcap * tanh(s / softcap)`; 0 turns it off
+    sinks: Tensor | None = None  # [heads] float32: a further score in each softmax, whose value is 0
 
 
 class LayerCache(NamedTuple):
-    """One layer's blocks. Keys are transposed, so that scores, like the output, are weighted sums of adjacent rows."""
+    """One layer's blocks. Keys are transposed, so that scores, like the output, are weighted sums of adjacent rows.
+
+    Each block is contiguous. Both tensors have one stride from block to block, which is a multiple of D and of 16.
+    """
 
     keys: Tensor  # [blocks, kv heads, D, block size]
     values: Tensor  # [blocks, kv heads, block size, D]

@@ -52,12 +52,13 @@ INLINE void attend_head(const Attention *a, int64_t token, int64_t head, int64_t
         else
             for (int64_t d = 0; d < dim; d += 32) accumulate(scores, from, to, values + d, dim, out + d, 4);
     }
+    if (a->sinks) row_sum += fast_exp(a->sinks[head] - row_max);
     SIMD_FOR(d, dim) store(a->out, (token * a->heads + head) * dim + d, out[d] / row_sum, types.bf16);
 }
 
 INLINE void write_head(const Attention *a, int64_t token, int64_t kv_head, bool bf16) {
     const int64_t dim = a->dim, size = a->output_block_size, slot = a->slot_mapping[token], itemsize = bf16 ? 2 : 4;
-    const int64_t block = (slot / size * a->kv_heads + kv_head) * dim * size, offset = slot % size;
+    const int64_t block = slot / size * a->output_stride + kv_head * dim * size, offset = slot % size;
     const char *k = (const char *)a->k + (token * a->k_stride + kv_head * dim) * itemsize;
     const char *v = (const char *)a->v + (token * a->v_stride + kv_head * dim) * itemsize;
     if (a->output_itemsize == itemsize) {

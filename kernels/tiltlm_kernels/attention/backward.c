@@ -47,6 +47,7 @@ INLINE void backward_head(const Attention *a, int64_t token, int64_t head, int64
         const float weight = fast_exp(p[t] - row_max);
         total += weight, mean += weight * g[t];
     }
+    if (a->sinks) total += fast_exp(a->sinks[head] - row_max);
     const float inverse_total = 1 / total, inverse_cap = cap ? 1 / cap : 0;
     SIMD_FOR(t, count) {
         const float capped = p[t] * inverse_cap;

@@ -38,8 +38,9 @@ class NativeAttention:
         """Calls `paged_attention`, `paged_attention_backward` or `write_kv` on the first `num_tokens` tokens."""
         (q, k, v), stored = qkv, (output or cache).keys
         sizes = [num_tokens, *q.shape[1:], k.shape[1], q.stride(0), k.stride(0), v.stride(0)]
-        sizes += [params.sliding_window or 0, cache.keys.shape[3], stored.shape[3], stored.itemsize, *backward_args]
-        tensors = [q, k, v, *cache, *(output or (None, None)), out]
+        sizes += [params.sliding_window or 0, cache.keys.shape[3], cache.keys.stride(0)]
+        sizes += [stored.shape[3], stored.stride(0), stored.itemsize, *backward_args]
+        tensors = [q, k, v, *cache, *(output or (None, None)), out, params.sinks]
         native.call(name, tensors, self._metadata_args + sizes, params.scale, params.softcap, NORM_EPS)
 
     def backward(

@@ -12,7 +12,7 @@ from tiltlm_kernels.layers import Backward
 FEW_BLOCKS = 8  # gathering this many costs less than the extra operations of reading them in place
 
 
-def query_tiles(query_lens: np.ndarray, first: int, group_size: int, dtype: torch.dtype) -> np.ndarray:
+def query_tiles(query_lens: np.ndarray, first: int, group_size: int, dim: int, dtype: torch.dtype) -> np.ndarray:
     """Returns each query's (first token, length), counting from token `first`. Unlike Triton, it splits no query."""
     return np.stack([first + query_lens.cumsum() - query_lens, query_lens], 1)
 
@@ -46,7 +46,8 @@ class PagedAttention:
                 native.run("paged_attention", q.shape[0], (q, k, v), cache, params, output, out)
                 return out
             # All K and V are stored first, since a row may read a shared block that another fills in this pass.
-            native.run("write_kv", len(q), (q, k, v), cache, params, output, None)
+            if output:
+                native.run("write_kv", len(q), (q, k, v), cache, params, output, None)
             native.run("paged_attention", metadata.num_decodes, (q, k, v), cache, params, None, out)
         elif output and metadata.slot_mapping is not None:
             size = output.keys.shape[3]
@@ -93,7 +94,7 @@ class PagedAttention:
                 parts.append(DecodeAttention(host, q.shape[1], cache, window))
             else:
                 runs = np.full(num_decodes // (host.draft_len or 1), host.draft_len or 1)
-                tiles = np.concatenate([query_tiles(runs, 0, 1, q.dtype), tiles])
+                tiles = np.concatenate([query_tiles(runs, 0, 1, q.shape[2], q.dtype), tiles])
         # Queries share a padded shape only if their lengths, and their contexts' lengths, lie within a factor of two.
         context_blocks = np.maximum((positions[tiles[:, 0]] + tiles[:, 1] - 1) // BLOCK_SIZE, 3)
         buckets = 64 * np.frexp(tiles[:, 1])[1] + np.frexp(context_blocks)[1]

@@ -18,9 +18,9 @@ NO_WINDOW = 1 << 30
 TARGET_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
 
 
-def query_tiles(query_lens: np.ndarray, first: int, group_size: int, dtype: torch.dtype) -> np.ndarray:
+def query_tiles(query_lens: np.ndarray, first: int, group_size: int, dim: int, dtype: torch.dtype) -> np.ndarray:
     """Splits queries from token `first` on into a (first token, length) for each program, longest contexts first."""
-    size = _block_m(group_size, dtype, tiled=True) // group_size
+    size = _block_m(group_size, dim, dtype, tiled=True) // group_size
     queries, tile_indices = flatten_ranges(-(-query_lens // size))
     ends = first + query_lens.cumsum()
     firsts = (ends - query_lens)[queries] + size * tile_indices
@@ -65,7 +65,7 @@ class PagedAttention:
         (num_tokens, heads, dim), kv_heads, draft_len = q.shape, k.shape[1], self._metadata.draft_len
         grid, scalars = (num_tokens, kv_heads), (float(params.scale), params.sliding_window or NO_WINDOW)
         options = _constants(q, cache) | {"IEEE": q.dtype == torch.float32, "SOFTCAP": params.softcap}
-        options["BLOCK_M"] = _block_m(heads // kv_heads, q.dtype, tiled=False)
+        options["BLOCK_M"] = _block_m(heads // kv_heads, dim, q.dtype, tiled=False)
         options |= {"num_warps": 8, "num_stages": 1, "maxnreg": 255}
 
         def backward(grad: Tensor) -> Tensor:
@@ -99,16 +99,16 @@ class PagedAttention:
                 (count, kv_heads, splits),
                 q,
                 *(q, *cache, *self._table_args, tiles),
-                *(draft_len, float(params.scale), params.sliding_window or NO_WINDOW, out, lse),
+                *(draft_len, float(params.scale), params.sliding_window or NO_WINDOW, params.sinks, out, lse),
                 **constants,
                 SOFTCAP=params.softcap,
-                BLOCK_M=_block_m(heads // kv_heads, q.dtype, tiled=tiles is not None),
+                BLOCK_M=_block_m(heads // kv_heads, dim, q.dtype, tiled=tiles is not None),
                 num_warps=8 if heavy else 4,
                 num_stages=2 if heavy else 5 if tiles is None else 3,  # pipelining hides two dependent loads
                 maxnreg=255,
             )
             try:
-                kernel(BLOCK_N=32 if heavy or (tiles is not None and dim > 64) else 64)
+                kernel(BLOCK_N=MIN_DOT_SIZE if dim > 256 else 32 if heavy or (tiles is not None and dim > 64) else 64)
             except OutOfResources:  # raised before the launch, if the tile needs more shared memory than the card has
                 kernel(BLOCK_N=MIN_DOT_SIZE)
 
@@ -126,9 +126,10 @@ class PagedAttention:
         return out, lse
 
 
-def _block_m(group_size: int, dtype: torch.dtype, tiled: bool) -> int:
-    """Returns the (token, query head) rows of one program. Float32 takes twice the registers, so it gets half."""
-    return max(next_power_of_2(group_size), (32 if dtype == torch.float32 else 64) if tiled else MIN_DOT_SIZE)
+def _block_m(group_size: int, dim: int, dtype: torch.dtype, tiled: bool) -> int:
+    """Returns the (token, query head) rows of one program. Float32 and very wide heads take more registers."""
+    rows = MIN_DOT_SIZE if not tiled or dim > 256 else 32 if dtype == torch.float32 else 64
+    return max(next_power_of_2(group_size), rows)
 
 
 def _constants(q: Tensor, cache: LayerCache) -> dict[str, int]:
@@ -137,4 +138,4 @@ def _constants(q: Tensor, cache: LayerCache) -> dict[str, int]:
     if q.stride() != ((heads + 2 * kv_heads) * dim, dim, 1) and len(q) > 1:
         raise ValueError("q, k and v must be views of one [T, all heads, D]")
     sizes = {"HEAD_DIM": dim, "BLOCK_SIZE": block_size, "BLOCK_D": max(next_power_of_2(dim), MIN_DOT_SIZE)}
-    return {"GROUP_SIZE": heads // kv_heads, "KV_HEADS": kv_heads, **sizes}
+    return {"GROUP_SIZE": heads // kv_heads, "KV_HEADS": kv_heads, "BLOCK_STRIDE": cache.keys.stride(0), **sizes}

@@ -8,9 +8,10 @@
 typedef struct {
     const void *q, *k, *v;
     void *key_cache, *value_cache, *key_output, *value_output, *out;
+    const float *sinks;
     const int64_t *block_tables, *rows, *positions, *slot_mapping;
     int64_t max_blocks, draft_len, num_tokens, heads, dim, kv_heads, q_stride, k_stride, v_stride, window;
-    int64_t block_size, output_block_size, output_itemsize;
+    int64_t block_size, block_stride, output_block_size, output_stride, output_itemsize;
     // The backward pass alone reads the next seven.
     const float *grad;
     float *probs, *score_grads;  // [T, heads, scratch_width], indexed by position
@@ -40,7 +41,7 @@ INLINE int64_t window_start(const Attention *a, int64_t position) {
 // The offset in the cache of one KV head's part of the block that holds `position`.
 INLINE int64_t block_offset(const Attention *a, int64_t token, int64_t position, int64_t kv_head, int size) {
     const int64_t block = a->block_tables[a->rows[token] * a->max_blocks + position / size];
-    return (block * a->kv_heads + kv_head) * a->dim * size;
+    return block * a->block_stride + kv_head * a->dim * size;
 }
 
 // query . key for each token of a block.

@@ -24,10 +24,10 @@ class DecodeAttention:
         columns = torch.arange(int(last.max()) + 1)
         tokens, columns = ((columns >= first[:, None]) & (columns <= last[:, None])).nonzero(as_tuple=True)
         blocks = host.block_tables[host.rows[tokens], columns]
-        bags = upload(blocks[:, None] * kv_heads + torch.arange(heads) // (heads // kv_heads), device, torch.int32)
-        self._key_bags, self._value_bags = (
-            bags.view(-1, 1) * size + torch.arange(size, device=device).int() for size in (head_dim, BLOCK_SIZE)
-        )
+        head_offsets = torch.arange(heads) // (heads // kv_heads) * head_dim * BLOCK_SIZE
+        starts = upload(blocks[:, None] * cache.keys.stride(0) + head_offsets, device).view(-1, 1)  # in elements
+        self._key_bags = starts // BLOCK_SIZE + torch.arange(head_dim, device=device)
+        self._value_bags = starts // head_dim + torch.arange(BLOCK_SIZE, device=device)
         distances = (positions[tokens] - columns * BLOCK_SIZE)[:, None, None] - torch.arange(BLOCK_SIZE)
         self._masked = upload((distances < 0) | (distances >= (window or math.inf)), device)
         self._token_of_block, self._num_blocks = upload(tokens, device), upload(last + 1 - first, device)
@@ -37,13 +37,17 @@ class DecodeAttention:
         assert cache
         (_, heads, head_dim), tokens = q.shape, self._token_of_block
         queries = (q[self.tokens] * params.scale).index_select(0, tokens).view(-1, head_dim)
-        keys = cache.keys.view(-1, BLOCK_SIZE)
+        keys = _as_rows(cache.keys)
         scores = F.embedding_bag(self._key_bags, keys, mode="sum", per_sample_weights=queries)
         scores = softcap(scores.view(-1, heads, BLOCK_SIZE).float(), params.softcap)
         scores.masked_fill_(self._masked, -math.inf)
-        probs = scores.sub_(self._reduce(scores.amax(2), "max").index_select(0, tokens)[:, :, None]).exp_()
-        probs /= self._reduce(probs.sum(2), "sum").index_select(0, tokens)[:, :, None]
-        weights, values = probs.view(-1, BLOCK_SIZE).to(q.dtype), cache.values.view(-1, head_dim)
+        row_max = self._reduce(scores.amax(2), "max")
+        probs = scores.sub_(row_max.index_select(0, tokens)[:, :, None]).exp_()
+        row_sum = self._reduce(probs.sum(2), "sum")
+        if params.sinks is not None:
+            row_sum += (params.sinks - row_max).exp_()
+        probs /= row_sum.index_select(0, tokens)[:, :, None]
+        weights, values = probs.view(-1, BLOCK_SIZE).to(q.dtype), _as_rows(cache.values)
         parts = F.embedding_bag(self._value_bags, values, mode="sum", per_sample_weights=weights)
         parts = parts.view(-1, heads, head_dim).float()
         if parts.is_cpu:  # faster there; on a GPU its atomic adds would not be deterministic
@@ -53,3 +57,9 @@ class DecodeAttention:
     def _reduce(self, by_block: Tensor, reduce: str) -> Tensor:
         """Reduces values for each block to values for each token."""
         return torch.segment_reduce(by_block, reduce, lengths=self._num_blocks, unsafe=True)
+
+
+def _as_rows(blocks: Tensor) -> Tensor:
+    """Views the memory from the first block to the last, with what lies between them, as rows of the last dimension."""
+    width, span = blocks.shape[3], (len(blocks) - 1) * blocks.stride(0) + blocks[0].numel()
+    return blocks.as_strided((span // width, width), (width, 1))

@@ -51,8 +51,8 @@ class PaddedAttention:
     def forward(self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache | None, params: AttentionParams) -> Tensor:
         """Pads the queries, attends over their cached and new keys, and returns the unpadded [tokens, heads, D]."""
         keys, values = self._keys_and_values(k, v, cache)
-        if params.softcap:  # torch's fused attention has none
-            probs = self._probs(self._group_queries(q, keys.shape[1]) * params.scale, keys.float(), params.softcap)[0]
+        if params.softcap or params.sinks is not None:  # torch's fused attention has neither
+            probs = self._probs(self._group_queries(q, keys.shape[1]) * params.scale, keys.float(), params)[0]
             return self._unpad((probs @ values.float()).view(len(keys), q.shape[1], -1, q.shape[2]))
         inputs, gqa = (self._pad(q).to(keys.dtype), keys, values, self._mask), q.shape[1] > k.shape[1]
         out = F.scaled_dot_product_attention(*inputs, is_causal=self._mask is None, scale=params.scale, enable_gqa=gqa)
@@ -77,7 +77,7 @@ class PaddedAttention:
         is_valid = torch.zeros(num_rows * width, device=q.device).index_fill_(0, self._valid, 1)
         queries = self._group_queries(q, kv_heads) * params.scale
         grad = (self._pad(grad).float() * is_valid.view(num_rows, 1, -1, 1)).reshape(queries.shape)
-        probs, scores = self._probs(queries, keys, params.softcap)
+        probs, scores = self._probs(queries, keys, params)
         score_grads = (grad @ values.mT).mul_(probs)
         score_grads.addcmul_(probs, score_grads.sum(3, keepdim=True), value=-1)
         if params.softcap:
@@ -110,12 +110,16 @@ class PaddedAttention:
         values = cache.values[self._blocks].transpose(1, 2).flatten(2, 3)
         return torch.cat([keys, self._pad(k)], 2), torch.cat([values, self._pad(v)], 2)
 
-    def _probs(self, queries: Tensor, keys: Tensor, cap: float) -> tuple[Tensor, Tensor]:
+    def _probs(self, queries: Tensor, keys: Tensor, params: AttentionParams) -> tuple[Tensor, Tensor]:
         """Returns the softmax and the unmasked scores, each [R, kv heads, group size * Q, K]."""
-        scores, width = softcap(queries @ keys.mT, cap), self._indices.shape[1]
+        scores, width = softcap(queries @ keys.mT, params.softcap), self._indices.shape[1]
         causal = torch.ones(width, width, dtype=torch.bool, device=keys.device).tril_()
         mask = causal if self._mask is None else self._mask[:, :, None]
-        return scores.unflatten(2, (-1, width)).masked_fill(~mask, -math.inf).flatten(2, 3).softmax(3), scores
+        masked = scores.unflatten(2, (-1, width)).masked_fill(~mask, -math.inf)  # [R, kv heads, group size, Q, K]
+        probs = masked.softmax(4)
+        if params.sinks is not None:  # the keys' share of a softmax that includes the sink
+            probs *= (masked.logsumexp(4, keepdim=True) - params.sinks.view(keys.shape[1], -1, 1, 1)).sigmoid_()
+        return probs.flatten(2, 3), scores
 
     def _update_mask(self, update: CacheUpdate) -> Tensor:
         """Returns PPLM's gradient mask [R, 1, 1, cached keys]: 0 outside a window, and in it 1 or a ramp up to 1."""

@@ -42,6 +42,7 @@ def attention_backward_kernel(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,  # elements from one cache block to the next
     BLOCK_D: tl.constexpr,
     BLOCK_M: tl.constexpr,
     IEEE: tl.constexpr,
@@ -72,7 +73,9 @@ def attention_backward_kernel(
     window_start, end = tl.maximum(position - window + 1, 0), position - draft_index
     for first in range(window_start // BLOCK_N * BLOCK_N, end, BLOCK_N):
         table = block_tables + row * max_blocks
-        offsets = kv_offsets(table, kv_head, first, window_start, end, KV_HEADS, HEAD_DIM, BLOCK_SIZE, BLOCK_N, BLOCK_D)
+        offsets = kv_offsets(
+            table, kv_head, first, window_start, end, BLOCK_STRIDE, HEAD_DIM, BLOCK_SIZE, BLOCK_N, BLOCK_D
+        )
         k, v = _load_kv(keys, values, offsets, first + columns < end)
         visible = (first + columns >= window_start) & (first + columns < end)
         probs, dqk = _probs_and_grads(query, k, v, visible, scale, IEEE, SOFTCAP)
@@ -113,6 +116,7 @@ def cache_update_kernel(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,  # elements from one cache block to the next
     BLOCK_D: tl.constexpr,
     BLOCK_M: tl.constexpr,
     IEEE: tl.constexpr,
@@ -139,7 +143,9 @@ def cache_update_kernel(
     last = tl.minimum(mask_start + tl.load(params + 4).to(tl.int32), end)
     for start in range(tl.maximum(mask_start, window_start) // BLOCK_N * BLOCK_N, last, BLOCK_N):
         table = block_tables + row * max_blocks
-        offsets = kv_offsets(table, kv_head, start, window_start, end, KV_HEADS, HEAD_DIM, BLOCK_SIZE, BLOCK_N, BLOCK_D)
+        offsets = kv_offsets(
+            table, kv_head, start, window_start, end, BLOCK_STRIDE, HEAD_DIM, BLOCK_SIZE, BLOCK_N, BLOCK_D
+        )
         k, v = _load_kv(keys, values, offsets, start + columns < end)
         visible = (start + columns >= window_start) & (start + columns < end)
         probs, dqk = _probs_and_grads(query, k, v, visible, scale, IEEE, SOFTCAP)

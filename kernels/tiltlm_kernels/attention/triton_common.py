@@ -34,7 +34,7 @@ def kv_offsets(
     start: tensor,
     window_start: tensor,  # the first position in the sliding window
     end: tensor,
-    KV_HEADS: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -48,7 +48,7 @@ def kv_offsets(
     columns, dims = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D)
     blocks = start // BLOCK_SIZE + columns // BLOCK_SIZE
     in_use = (blocks * BLOCK_SIZE < end) & (blocks * BLOCK_SIZE + BLOCK_SIZE > window_start)
-    starts = (tl.load(block_table + blocks, mask=in_use, other=0) * KV_HEADS + kv_head) * (HEAD_DIM * BLOCK_SIZE)
+    starts = tl.load(block_table + blocks, mask=in_use, other=0) * BLOCK_STRIDE + kv_head * (HEAD_DIM * BLOCK_SIZE)
     key_offsets = (starts + columns % BLOCK_SIZE)[None, :] + dims[:, None] * BLOCK_SIZE
     value_offsets = (starts + columns % BLOCK_SIZE * HEAD_DIM)[:, None] + dims[None, :]
     key_mask = in_use[None, :] & (dims < HEAD_DIM)[:, None]

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from tiltlm_kernels.attention.triton_common import dot, kv_offsets, load_rows, log2_scores, store_rows
+from tiltlm_kernels.attention.triton_common import LOG2_E, dot, kv_offsets, load_rows, log2_scores, store_rows
 from tiltlm_kernels.sampling.triton_scores import NEG_INF
 
 INITIAL_MAX = tl.constexpr(-1e30)  # the initial row maximum. It is finite, so an empty row makes no NaN
@@ -27,12 +27,14 @@ def attention_kernel(
     draft_len: tensor,  # tokens a sequence whose K and V are only in `qkv` (drafts); None if all are in the cache
     scale: tensor,
     window: tensor,
+    sinks: tensor,  # [heads], or None
     out: tensor,  # [T, heads, splits, HEAD_DIM]
     lse: tensor,  # [T, heads, splits]: receives each softmax's log-sum-exp in base 2, unless it is None
     GROUP_SIZE: tl.constexpr,  # query heads for each KV head
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,  # elements from one cache block to the next
     SOFTCAP: tl.constexpr,
     BLOCK_M: tl.constexpr,  # (token, query head) rows of a program
     BLOCK_N: tl.constexpr,  # keys of one iteration
@@ -69,6 +71,10 @@ def attention_kernel(
     q = load_rows(qkv, tokens * STRIDE + heads * HEAD_DIM, mask, HEAD_DIM, BLOCK_D).to(keys.dtype.element_ty)
     q_pos = (first_pos + (tokens if draft_len is None else 0 * tokens))[:, None]
     row_max, row_sum = tl.full((BLOCK_M,), INITIAL_MAX, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    if sinks is not None:  # the first split starts its softmax with the sink
+        has_sink = mask & (tl.program_id(2) == 0)
+        row_max = tl.where(has_sink, tl.load(sinks + heads, mask=mask, other=0) * LOG2_E, row_max)
+        row_sum = tl.where(has_sink, 1.0, row_sum)
     acc, columns = tl.zeros((BLOCK_M, BLOCK_D), tl.float32), tl.arange(0, BLOCK_N)
 
     if draft_len is not None:
@@ -85,7 +91,7 @@ def attention_kernel(
     block_table = block_tables + tl.load(rows + first) * max_blocks
     for start in range(begin, tl.minimum(begin + split_len, end), BLOCK_N):
         key_offsets, key_mask, value_offsets, value_mask = kv_offsets(
-            block_table, kv_head, start, window_start, end, KV_HEADS, HEAD_DIM, BLOCK_SIZE, BLOCK_N, BLOCK_D
+            block_table, kv_head, start, window_start, end, BLOCK_STRIDE, HEAD_DIM, BLOCK_SIZE, BLOCK_N, BLOCK_D
         )
         k = tl.load(keys + key_offsets, mask=key_mask, other=0)
         v = tl.load(values + value_offsets, mask=value_mask, other=0)

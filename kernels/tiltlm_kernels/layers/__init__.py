@@ -24,17 +24,18 @@ class Norm(NamedTuple):
 @dataclass(frozen=True)
 class Rope:
     angles: Tensor  # [T, 1, D / 2] float32
-    scale: float
+    scale: Tensor | None  # [D / 2] float32: multiplies cos and sin, as YaRN's attention factor does
     dtype: torch.dtype  # the model's
 
     @cached_property
-    def cos_sin(self) -> tuple[Tensor, Tensor]:
-        return self.angles.cos(), self.angles.sin()  # of RoPE's angles; computed once for all layers
+    def cos_sin(self) -> list[Tensor]:
+        """The scaled cos and sin of the angles, computed once for all layers."""
+        return [x if self.scale is None else x.mul_(self.scale) for x in (self.angles.cos(), self.angles.sin())]
 
     @cached_property
-    def scaled_cos_sin(self) -> list[Tensor]:
-        """Returns the scaled cos and sin, each [T, 1, D]. The first half of sin is negated, for `rotate_half`."""
-        cos, sin = (x * self.scale for x in self.cos_sin)
+    def full_cos_sin(self) -> list[Tensor]:
+        """`cos_sin` for a whole head, each [T, 1, D]. The first half of sin is negated, for `rotate_half`."""
+        cos, sin = self.cos_sin
         return [torch.cat(halves, 2).to(self.dtype) for halves in ((cos, cos), (-sin, sin))]
 
 

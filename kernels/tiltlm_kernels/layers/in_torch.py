@@ -92,7 +92,7 @@ def apply_rope_vjp(qkv: Tensor, layout: QKVLayout) -> tuple[tuple[Tensor, ...], 
             return grads.flatten(1)
         dq, dk, dv = layout.split(grads)
         if layout.rope:
-            dq, dk = (torch_ops.rotate(x, *layout.rope.scaled_cos_sin, sign=-1) for x in (dq, dk))
+            dq, dk = (torch_ops.rotate(x, *layout.rope.full_cos_sin, sign=-1) for x in (dq, dk))
         if layout.qk_norms:
             dq, dk = q_backward(dq), k_backward(dk)
         return torch.cat([dq, dk, dv], 1).flatten(1)
@@ -102,10 +102,10 @@ def apply_rope_vjp(qkv: Tensor, layout: QKVLayout) -> tuple[tuple[Tensor, ...], 
 
 def _rotate(x: Tensor, rope: Rope) -> Tensor:
     if not native.supports(x):
-        return torch_ops.rotate(x, *rope.scaled_cos_sin)
+        return torch_ops.rotate(x, *rope.full_cos_sin)
     (tokens, heads, dim), out = x.shape, x.new_empty(x.shape)
     x = x if x.stride()[1:] == (dim, 1) else x.contiguous()
-    native.call("rope", [x, *rope.scaled_cos_sin, None, out], [tokens, heads * dim, x.stride(0), dim], 0)
+    native.call("rope", [x, *rope.full_cos_sin, None, out], [tokens, heads * dim, x.stride(0), dim], 0)
     return out
 
 

@@ -65,8 +65,8 @@ def apply_rope(qkv: Tensor, layout: QKVLayout, kv_write: KVWrite | None) -> tupl
     """Returns q, k and v after any QK norms and RoPE. The same launch stores k and v if there is a `kv_write`."""
     out = torch.empty_like(qkv) if layout.rope or layout.qk_norms else None
     if kv_write or out is not None:
-        block_size = kv_write.keys.shape[3] if kv_write else 0
-        _launch_heads(rope_kernel, qkv, layout, out, *kv_write or [None] * 3, BLOCK_SIZE=block_size)
+        size, stride = (kv_write.keys.shape[3], kv_write.keys.stride(0)) if kv_write else (0, 0)
+        _launch_heads(rope_kernel, qkv, layout, out, *kv_write or [None] * 3, BLOCK_SIZE=size, BLOCK_STRIDE=stride)
     return layout.split(qkv if out is None else out)
 
 
@@ -93,7 +93,7 @@ def _launch_heads(kernel: Any, qkv: Tensor, layout: QKVLayout, *arguments: Any, 
     """Launches a RoPE kernel with one row for each head of each token."""
     (q_heads, kv_heads, _), qk_norms, rope = layout.num_heads, layout.qk_norms, layout.rope
     weights = (qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else (None, None, None)
-    cos_sin = (*rope.cos_sin, float(rope.scale)) if rope else (None, None, None)
+    cos_sin = rope.cos_sin if rope else (None, None)
     constants |= {"HEADS": q_heads, "KV_HEADS": kv_heads}
     rows = len(qkv) * sum(layout.num_heads)
     _launch_rows(kernel, qkv, rows, layout.head_dim, qkv, *weights, *cos_sin, *arguments, **constants)

@@ -13,15 +13,15 @@ def rope_kernel(
     q_weight: tensor,  # this and the next two are None without QK norms
     k_weight: tensor,
     eps: tensor,
-    cos: tensor,  # this and the next two are None without RoPE
+    cos: tensor,  # this and the next are None without RoPE
     sin: tensor,
-    scale: tensor,
     out: tensor,  # None with neither
     keys: tensor,  # this and the next two are a KVWrite, or None
     values: tensor,
     slot_mapping: tensor,
     num_rows: tensor,
     BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,  # elements from one cache block to the next
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -40,14 +40,14 @@ def rope_kernel(
         paired = load_f32(qkv + rows * WIDTH + paired_dims, mask)
         if q_weight is not None:
             paired *= rstd * _norm_weights(q_weight, k_weight, heads < HEADS, paired_dims, dims < WIDTH)
-        x = _rotate(x, paired, cos, sin, tokens, dims, mask, WIDTH) * scale
+        x = _rotate(x, paired, cos, sin, tokens, dims, mask, WIDTH)
     x = tl.where(is_qk, x, original).to(qkv.dtype.element_ty)
     if out is not None:
         tl.store(out + rows * WIDTH + dims, x, mask=mask)
     if slot_mapping is not None:
         slot = tl.load(slot_mapping + tokens, mask=(rows < num_rows) & (heads >= HEADS), other=-1)
         stored, kv_head = mask & (slot >= 0), heads - tl.where(is_qk, HEADS, HEADS + KV_HEADS)
-        start = (slot // BLOCK_SIZE * KV_HEADS + kv_head) * (WIDTH * BLOCK_SIZE)
+        start = slot // BLOCK_SIZE * BLOCK_STRIDE + kv_head * (WIDTH * BLOCK_SIZE)
         tl.store(keys + start + dims * BLOCK_SIZE + slot % BLOCK_SIZE, x, mask=stored & is_qk)
         tl.store(values + start + slot % BLOCK_SIZE * WIDTH + dims, x, mask=stored & (heads >= HEADS + KV_HEADS))
 
@@ -60,7 +60,6 @@ def rope_backward_kernel(
     eps: tensor,
     cos: tensor,
     sin: tensor,
-    scale: tensor,
     grad: tensor,
     out: tensor,
     num_rows: tensor,
@@ -77,7 +76,7 @@ def rope_backward_kernel(
     dx = dout
     if cos is not None:
         paired = load_f32(grad + rows * WIDTH + _paired_dims(dims, WIDTH), mask)
-        dx = _rotate(dout, -paired, cos, sin, tokens, dims, mask, WIDTH) * scale
+        dx = _rotate(dout, -paired, cos, sin, tokens, dims, mask, WIDTH)
     if q_weight is not None:
         x_hat, rstd = normalise(load_f32(qkv + rows * WIDTH + dims, mask), mask, eps, False, WIDTH)
         dx *= _norm_weights(q_weight, k_weight, heads < HEADS, dims, dims < WIDTH)

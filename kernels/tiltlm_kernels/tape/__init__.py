@@ -16,24 +16,31 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tiltlm_kernels import native
 
 
+class NotReplayable(RuntimeError):
+    """The function ran to its end, but did something that a tape cannot repeat."""
+
+
 class Tape(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._steps: list[Any] = []  # to replay: a callable for a torch operation, or a C kernel and its struct
         self._keep_alive: list[Any] = []  # the memory that the steps point to
+        self._host_read: Any = None  # an operation that gave Python a tensor's value
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # otherwise the first recording would import dynamo, which takes seconds
 
     def record(self, function: Callable[[], list[Tensor]]) -> list[Tensor]:
-        """Runs `function` and records its operations. It must be idempotent."""
+        """Runs `function` once, and records its operations."""
         try:
             native.TAPE_RECORDERS[threading.get_ident()] = lambda kernel, args: self._steps.append((kernel, args))
             with self:
                 results = function()
         finally:
             native.TAPE_RECORDERS.pop(threading.get_ident(), None)
+        if self._host_read:
+            raise NotReplayable(f"a tape cannot hold {self._host_read}, which reads a tensor")
         self._keep_alive.append(self._steps)
         runs = itertools.groupby(self._steps, callable)
         self._steps = [step for is_torch, run in runs for step in (run if is_torch else [_fuse_c_calls(list(run))])]
@@ -49,8 +56,8 @@ class Tape(TorchDispatchMode):
         self._keep_alive.append(result := step())
         first = result[0] if isinstance(result, list | tuple) else result
         if not isinstance(first, Tensor):
-            raise RuntimeError(f"a tape cannot hold {func}, which reads a tensor")
-        if func._schema.is_mutable:
+            self._host_read = func
+        elif func._schema.is_mutable:
             self._steps.append(step)
         elif "empty" not in func.name() and not _is_view(first, args[0]):
             self._steps.append(lambda: result.copy_(step()))

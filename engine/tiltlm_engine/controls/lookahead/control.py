@@ -1,7 +1,7 @@
 """Look-ahead: runs the top-k next tokens (candidates), rescores them with a classifier, and keeps the winner's KV."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
 
@@ -17,7 +17,6 @@ from tiltlm_engine.controls.base import HeadControl, PlanScope, register_control
 from tiltlm_engine.controls.executor import ControlBatch, ControlExecutor, ControlPlan, ModelContext
 from tiltlm_engine.controls.head_batch import HeadBatch
 from tiltlm_engine.controls.lookahead.params import LookaheadParams
-from tiltlm_engine.kv_cache.cache import BLOCK_SIZE
 from tiltlm_engine.models.forward_batch import ForwardBatch
 from tiltlm_engine.models.graphs import batch_size_bucket
 from tiltlm_kernels import BiasRows
@@ -81,7 +80,8 @@ class LookaheadExecutor(ControlExecutor):
         self._output_ids = torch.full((num_slots, 1), -1, device=self.device)  # padded with -1
         self._allocate_candidates(1)
         # The candidate that a slot last sampled has already run, so its K, V and hidden state serve the next step.
-        self._winners = [x.new_empty(len(x), num_slots, *x.shape[2:]) for x in self._candidates]
+        self._winners = self.kv_cache.token_buffer(num_slots)
+        self._winner_states = self._candidate_states.new_empty(self.hidden_state_sums.shape)
         self._has_winner = np.zeros(num_slots, bool)
 
     def add(self, slot: int, plan: ControlPlan, output_ids: list[int]) -> None:
@@ -92,14 +92,11 @@ class LookaheadExecutor(ControlExecutor):
 
     def before_forward(self, slots: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, Tensor] | None:
         """Stores the K and V of each last sampled candidate in the cache, so its sequence skips the forward pass."""
-        slots, positions, cache = slots[self._has_winner[slots]], positions[self._has_winner[slots]], self.kv_cache
+        slots, positions = slots[self._has_winner[slots]], positions[self._has_winner[slots]]
         if not len(slots):
             return None
-        tables = cache.host_tables[0][:, slots, positions // BLOCK_SIZE]
-        indices = upload(np.concatenate([[slots, positions % BLOCK_SIZE], tables]), self.device)
-        keys, values, hidden_states = (part[:, indices[0]] for part in self._winners)
-        cache.keys[:, indices[2:], :, :, indices[1]], cache.values[:, indices[2:], :, indices[1]] = keys, values
-        return slots, hidden_states[0]
+        self.kv_cache.store_tokens(self._winners, slots, positions)
+        return slots, self._winner_states[upload(slots, self.device)]
 
     def rescore(self, batch: ControlBatch, logits: Tensor, bias: BiasRows) -> Tensor:
         """Returns float32 logits with the heads' bonus on each candidate, and -inf elsewhere."""
@@ -126,39 +123,38 @@ class LookaheadExecutor(ControlExecutor):
         return torch.full_like(logits, -math.inf).index_put_((rows, token_ids), scores)
 
     def commit(self, batch: ControlBatch, token_ids: Tensor) -> None:
-        """Keeps the sampled candidate's K, V and hidden state."""
-        ranks = (self._candidate_ids == token_ids[:, None]).int().argmax(1)
-        winners = (self._first_candidates + ranks).clamp_(max=self._candidates[0].shape[1] - 1)
-        for kept, candidates in zip(self._winners, self._candidates, strict=True):
-            kept[:, batch.slot_indices] = candidates[:, winners]
-        self._has_winner[batch.slots], num_generated = True, batch.seq_lens - batch.prompt_lens
+        """Keeps the sampled candidate's K, V and hidden state, unless a recurrent state needs the token to run."""
+        num_generated = batch.seq_lens - batch.prompt_lens
         self._reserve_outputs(num_generated.max() + 1)
         self._output_ids[batch.slot_indices, upload(num_generated, self.device)] = token_ids
+        if self.kv_cache.recurrent:
+            return
+        ranks = (self._candidate_ids == token_ids[:, None]).int().argmax(1)
+        winners = (self._first_candidates + ranks).clamp_(max=len(self._candidate_states) - 1)
+        by_group = len(self.kv_cache.windows), -1
+        kept, candidates = (x.memory.unflatten(0, by_group) for x in (self._winners, self._candidates))
+        kept[:, batch.slot_indices] = candidates[:, winners]
+        self._winner_states[batch.slot_indices], self._has_winner[batch.slots] = self._candidate_states[winners], True
 
     def _run_candidates(self, batch: ControlBatch, token_ids: Tensor, counts: np.ndarray) -> Tensor:
         """Runs `counts` candidates for each sequence into `_candidates`, and returns their hidden states."""
         size = batch_size_bucket(len(token_ids)) if self.pads_for_graphs else len(token_ids)
-        if size > self._candidates[0].shape[1]:
+        if size > len(self._candidate_states):
             self._allocate_candidates(next_power_of_2(size))
         slots = batch.slots.repeat(counts)
         positions = batch.seq_lens.repeat(counts)
-        hidden_states = self._candidates[2][0]  # the output buffer; [0] and [1] receive K and V
+        hidden_states = self._candidate_states
         forward = ForwardBatch.build(self.kv_cache, self.steering.active, token_ids, slots, positions)
-        forward = forward.as_candidates(counts, self._candidate_cache)
+        forward = forward.as_candidates(counts, self._candidates)
         if self.pads_for_graphs:
             forward.pad(size, self.padding_slot)
         self.run("look-ahead's pass", lambda inputs: [hidden_states[:size].copy_(self.model.forward(inputs))], forward)
         return hidden_states[: len(token_ids)]
 
     def _allocate_candidates(self, size: int) -> None:
-        """Allocates the candidates' K and V [cache groups, size, layers, kv heads, D] and states [1, size, H]."""
-        cache = self.kv_cache
-        (layers, _, heads, _, dim) = self.kv_cache.values.shape
-        groups = len(self.kv_cache.windows)
-        keys, values = cache.keys.new_empty(2, layers, groups * size, heads, dim)
-        self._candidate_cache = replace(cache, keys=keys[..., None], values=values[:, :, :, None], num_rows=0)
-        self._candidates = [x.unflatten(1, (groups, size)).movedim(0, 2) for x in (keys, values)]
-        self._candidates.append(keys.new_empty(1, size, self.hidden_state_sums.shape[1]))
+        """Allocates the K and V of `size` candidates, and their hidden states."""
+        self._candidates = self.kv_cache.token_buffer(size)
+        self._candidate_states = self.kv_cache.memory.new_empty(size, self.hidden_state_sums.shape[1])
 
     def _reserve_outputs(self, length: int) -> None:
         """Widens the table of output tokens, if it cannot hold `length` of them."""

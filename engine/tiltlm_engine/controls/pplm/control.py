@@ -47,6 +47,11 @@ class PPLM(PPLMParams, HeadControl):
 
     def plan(self, scope: PlanScope) -> PPLMPlan:
         """Resolves the head, the bag of words and the target sentiment, and tells the scheduler what a token costs."""
+        if layer := scope.model.no_cache_gradient:
+            message = (
+                f"PPLM cannot run on this model, as it has no backward pass through {layer}; try Lookahead or Steer"
+            )
+            raise RequestError("controls", message)
         head = scope.assets.head_target(self.head, self.label) if self.has_head else None
         sentiment = self.target or (_sentiment_of(head.label) if head and self.threshold else None)
         if self.threshold and not sentiment:
@@ -59,7 +64,7 @@ class PPLM(PPLMParams, HeadControl):
             control=self,
             passes=2 + 2 * self.iterations * (1 + (self.horizon if head else 0)),  # model passes for each token
             throttle_weight=max(1, self.iterations / DEFAULT_ITERATIONS),  # rows it counts as in a server's quota
-            scratch_kv_multiplier=4 // scope.cache_itemsize,  # a block's float32 copy takes 1 block, or 2 if 16-bit
+            scratch_kv_multiplier=4 // scope.model.dtype.itemsize,  # the blocks that a block's float32 copy takes
             redoes_output=True,  # after a preemption, every step is repeated to rebuild the perturbed cache
             extra_positions=self.horizon - 1 if head else 0,
             num_uniforms=2 if self.threshold else 1,  # a threshold draws a steered and an unsteered token

@@ -159,9 +159,11 @@ class PPLMExecutor(ControlExecutor):
         perturbed.host_tables[0][:, batch.slots, : width * parts] = tables[..., 1:].reshape(*tables.shape[:2], -1)
         perturbed.upload_tables(batch.slots, width * parts)
         new, self._needs_copy[batch.slots] = tables[:, self._needs_copy[batch.slots]], False
-        for blocks in upload(new[new[..., 0] > 0], self.device).split(BLOCKS_AT_ONCE) if new.size else ():
-            for source, target, axis in ((cache.keys, perturbed.keys, 4), (cache.values, perturbed.values, 3)):
-                target[:, blocks[:, 1:]] = source[:, blocks[:, 0]].unflatten(axis, (parts, -1)).movedim(axis, 2).float()
+        for view, copy in zip(cache.views, perturbed.views, strict=True) if new.size else ():
+            pairs = new[view.groups]
+            for blocks in upload(pairs[pairs[..., 0] > 0], self.device).split(BLOCKS_AT_ONCE):
+                for source, target, axis in ((view.keys, copy.keys, 4), (view.values, copy.values, 3)):
+                    target[blocks[:, 1:]] = source[blocks[:, 0]].unflatten(axis, (parts, -1)).movedim(axis, 1).float()
 
     def _forward_batch(
         self, cache: KVCache, input_ids: Tensor | None, slots: np.ndarray, positions: np.ndarray

@@ -2,22 +2,47 @@
 
 from typing import Any
 
-from tiltlm_engine.models.families import gemma, gpt2, gpt_neox, granite, llama, olmo2
-from tiltlm_engine.models.families.llama import TANH_GELUS, get_head_dim, rope_parameters
+from tiltlm_engine.models.families import (
+    gemma,
+    gemma4,
+    gpt2,
+    gpt_neox,
+    gpt_oss,
+    granite,
+    llama,
+    ministral3,
+    mixtral,
+    olmo,
+    qwen3_5,
+)
+from tiltlm_engine.models.families.llama import rope_parameters
 
-FAMILIES: dict[str, type[llama.Llama]] = {
+
+def _and_multimodal(*names: str) -> list[str]:
+    return [f"{name}For{kind}" for name in names for kind in ("CausalLM", "ConditionalGeneration")]
+
+
+FAMILIES: dict[str, type[llama.Llama]] = {  # by transformers' class
     "LlamaForCausalLM": llama.Llama,
-    "MistralForCausalLM": llama.Mistral,
-    "Phi3ForCausalLM": llama.Phi3,
     **dict.fromkeys(("Qwen2ForCausalLM", "Qwen3ForCausalLM", "SmolLM3ForCausalLM"), llama.Qwen),
-    "GraniteForCausalLM": granite.Granite,
-    "Olmo2ForCausalLM": olmo2.Olmo2,
+    "Qwen3MoeForCausalLM": mixtral.Qwen3Moe,
+    **dict.fromkeys(_and_multimodal("Qwen3_5"), qwen3_5.Qwen3_5),
+    **dict.fromkeys(_and_multimodal("Qwen3_5Moe"), qwen3_5.Qwen3_5Moe),
     "Gemma2ForCausalLM": gemma.Gemma2,
-    **dict.fromkeys(("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"), gemma.Gemma3),
+    **dict.fromkeys(_and_multimodal("Gemma3"), gemma.Gemma3),
+    **dict.fromkeys(_and_multimodal("Gemma4", "Gemma4Unified"), gemma4.Gemma4),
+    "GptOssForCausalLM": gpt_oss.GptOss,
+    "MistralForCausalLM": llama.Mistral,
+    **dict.fromkeys(("Ministral3ForCausalLM", "Mistral3ForConditionalGeneration"), ministral3.Ministral3),
+    "MixtralForCausalLM": mixtral.Mixtral,
+    "Phi3ForCausalLM": llama.Phi3,
+    "Olmo2ForCausalLM": olmo.Olmo2,
+    "Olmo3ForCausalLM": olmo.Olmo3,
+    "GraniteForCausalLM": granite.Granite,
     "GPTNeoXForCausalLM": gpt_neox.GPTNeoX,
     "GPT2LMHeadModel": gpt2.GPT2,
 }
-STATIC_ROPE = ("default", "linear", "llama3", "yarn")  # the other types change with the sequence's length
+STATIC_ROPE = ("default", "linear", "llama3", "yarn", "proportional")  # the others change with the sequence's length
 PLAIN_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.activations", "transformers.pytorch_utils")
 
 
@@ -42,9 +67,9 @@ def slow_path_reason(model: Any) -> str | None:
         return "its generation settings have a guidance_scale"
     if model.get_output_embeddings().bias is not None:
         return "its LM head has a bias"
-    if (activation := getattr(config, family.activation_key)) not in (*TANH_GELUS, "silu" if family.gated else "gelu"):
-        return f"its activation is {activation}"
-    for kind, inv_freq, scale in rope_parameters(model).values():
-        if kind not in STATIC_ROPE or (scale != 1 and 2 * len(inv_freq) != get_head_dim(config)):
-            return f"its RoPE is of the type {kind}"
+    if setting := family.unsupported_setting(config):
+        return f"it has {setting}"
+    for layer_type, rope in rope_parameters(model).items():
+        if rope.kind not in STATIC_ROPE and (rope.kind != "longrope" or layer_type):
+            return f"its RoPE is of the type {rope.kind}"
     return None

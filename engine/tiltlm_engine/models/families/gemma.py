@@ -8,12 +8,12 @@ from torch import Tensor
 from tiltlm_engine.models.decoder import CausalLM, DecoderLayer
 from tiltlm_engine.models.families.llama import Qwen
 from tiltlm_engine.models.layers.norm import PostNorm
-from tiltlm_engine.models.layers.rope import RotaryEmbedding
 from tiltlm_kernels.attention import AttentionParams
 from tiltlm_kernels.layers import Norm
 
 
 class Gemma3(Qwen):
+    title = "Gemma 3"
     activation_key, mlp_norm = "hidden_activation", "layers.{}.pre_feedforward_layernorm"
 
     def build(self, **options: Any) -> CausalLM:
@@ -32,14 +32,13 @@ class Gemma3(Qwen):
     def attention_params(self, i: int) -> AttentionParams:
         return AttentionParams(self.config.query_pre_attn_scalar**-0.5, self.sliding_window(i))
 
-    def rotary(self, i: int) -> RotaryEmbedding | None:
-        return self.rotaries.get(None) or self.rotaries[self.config.layer_types[i]]  # None: one RoPE for all
-
     def norm(self, name: str) -> Norm:
         norm = super().norm(name)
         return norm._replace(weight=norm.weight + 1)  # Gemma's RMSNorm multiplies by 1 + weight
 
 
 class Gemma2(Gemma3):
+    title = "Gemma 2"
+
     def attention_params(self, i: int) -> AttentionParams:
         return super().attention_params(i)._replace(softcap=float(self.config.attn_logit_softcapping or 0))

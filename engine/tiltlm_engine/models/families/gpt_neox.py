@@ -9,6 +9,7 @@ from tiltlm_engine.models.families.llama import Llama
 
 
 class GPTNeoX(Llama):
+    title = "GPT-NeoX, Pythia"
     eps_key = "layer_norm_eps"
     gated = False
     grouped_query = False

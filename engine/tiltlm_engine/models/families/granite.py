@@ -11,6 +11,8 @@ from tiltlm_kernels.attention import AttentionParams
 
 
 class Granite(Llama):
+    title = "Granite"
+
     def build(self, **options: Any) -> CausalLM:
         return super().build(embedding_scale=self.config.embedding_multiplier)
 

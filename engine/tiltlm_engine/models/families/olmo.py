@@ -1,4 +1,4 @@
-"""OLMo 2: norms after the branches instead of before them, and QK norms over all heads at once."""
+"""OLMo 2 and 3: norms after the branches instead of before them, and QK norms over all heads at once."""
 
 from dataclasses import dataclass
 
@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.models.decoder import DecoderLayer
-from tiltlm_engine.models.families.llama import Llama
+from tiltlm_engine.models.families.llama import Llama, Qwen
 from tiltlm_engine.models.layers import Module
 from tiltlm_engine.models.layers.norm import PostNorm
 from tiltlm_kernels.layers import Backward
 
 
 class Olmo2(Llama):
+    title = "OLMo 2"
+
     def layer(self, i: int) -> DecoderLayer:
         out_proj = self._normed(self.output_linear(self.out.format(i)), f"layers.{i}.post_attention_layernorm")
         mlp = self._normed(self.mlp(i), f"layers.{i}.post_feedforward_layernorm")
@@ -27,6 +29,10 @@ class Olmo2(Llama):
 
     def _normed(self, module: Module, norm: str) -> Module:
         return PostNorm(module, self.norm(norm), self.loader.ops)
+
+
+class Olmo3(Olmo2, Qwen):
+    title = "OLMo 3"  # which adds sliding layers, as in Qwen
 
 
 @dataclass(frozen=True)
