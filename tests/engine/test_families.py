@@ -48,12 +48,14 @@ def run_traffic(model, native, async_scheduling, monkeypatch, seed=0):
     rng, text, requests, finished = random.Random(seed), tiny.random_prompt(130), {}, []
     with tiny.c_kernels(native):
         core = core_of(tiny.engine_on("cpu", model))
-        memory = int(1.15 * core.scheduler.bytes_needed(core.prepare(Request(text)), 50))
+        memory = int(1.2 * core.scheduler.bytes_needed(core.prepare(Request(text)), 50))
         engine = tiny.engine_on("cpu", model, cache_memory=memory)
         core_of(engine).async_scheduling = async_scheduling
         while len(requests) < 8 or engine.has_work:
-            if len(requests) < 8 and rng.random() < 0.5:
-                prompt, max_tokens = text[: rng.choice([1, 5, 33, 48, 49, 97, 130])], rng.choice([2, 20, 50])
+            if len(requests) < 3 or (len(requests) < 8 and rng.random() < 0.3):
+                prompt, max_tokens = text[: rng.choice([1, 5, 33, 48, 49, 97, 130])], rng.choice([2, 12, 30])
+                if len(requests) < 3:  # these all fit at first, and then outgrow the cache
+                    prompt, max_tokens = text[:5], 50
                 request = Request(prompt, n=2, max_tokens=max_tokens, seed=len(requests), logprobs=5, ignore_eos=True)
                 requests[engine.submit(request)] = request
             finished += [chunk for chunk in engine.step() if chunk.completion]
