@@ -19,6 +19,7 @@ from tiltlm_engine.models.loader import pretrained
 from tiltlm_engine.outputs import Chunk, Completion, Stats
 from tiltlm_engine.requests.request import Request, ServingLimits, copy_request
 from tiltlm_kernels.backends import backend_name, load_backend
+from tiltlm_kernels.huge_pages import trim_heap
 
 Prompt = str | Sequence[int] | Request
 
@@ -35,6 +36,7 @@ class Engine:
         config = _engine_config(args)
         loaded = pretrained.load_for_engine(model, config, revision)
         self._init_core(loaded, pretrained.load_tokenizer(model, revision), config, args.warm_up)
+        trim_heap()  # of what parsing the tokenizer and converting the weights left behind
 
     @classmethod
     def from_model(cls, model: Any, tokenizer: Any, **options: Any) -> Self:

@@ -22,6 +22,7 @@ from tiltlm_engine.models.graphs import batch_size_bucket
 from tiltlm_engine.outputs import Chunk
 from tiltlm_engine.requests.request import Request
 from tiltlm_engine.runners.model_runner import ModelRunner
+from tiltlm_kernels.quantised import QuantisedWeight
 from tiltlm_kernels.transfer import download
 
 PROMPT = [1, 2, 3] * 6  # long enough to take the quantised matmul kernel for large batches
@@ -41,7 +42,7 @@ def warm_up(core: Core) -> None:
     logger.info("warming up: compiling kernels, which are then kept on disk, and capturing graphs")
     controls = _control_cases(runner) if runner else {}
     stages = [(name, partial(_check_graphs, core, name, fields)) for name, fields in (controls | SAMPLER_CASES).items()]
-    if runner and core.config.weights:  # quantised
+    if runner and isinstance(runner.model.lm_head.projection.weight, QuantisedWeight):
         stages.append(("PPLM", partial(_compile_large_backward, core, runner, controls["PPLM"]["controls"][0])))
     if runner:  # asking for logprobs captures the forward-only graph, used by all steps that sample outside it
         sweeps = SAMPLER_CASES | {"other steps": {"logprobs": 0}}

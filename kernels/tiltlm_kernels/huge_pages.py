@@ -51,3 +51,9 @@ def release_memory(tensor: Tensor) -> None:
     size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if tensor.is_cpu and size > 0 and sys.platform == "linux":
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
+def trim_heap() -> None:
+    """Returns to Linux the memory that has been freed, but that glibc's allocator still holds."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

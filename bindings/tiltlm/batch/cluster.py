@@ -56,7 +56,7 @@ class RayRunner:
     def __init__(self, options: Mapping[str, Any], plugins: list[str], num_workers: int | None) -> None:
         """Sizes the pool of workers, and reads the plug-in files to send them. `options` are `Engine`'s arguments."""
         model = options["model"]
-        self._options = {**options, "model": os.path.abspath(model) if os.path.isdir(model) else model}
+        self._options = {**options, "model": os.path.abspath(model) if os.path.exists(model) else model}
         self._plugins = {name: Path(name).read_bytes() if name.endswith(".py") else None for name in plugins}
         self._num_workers, self._resources = _plan_workers(num_workers, options["device"])
         max_batch = options["max_batch"] or DEFAULT_MAX_BATCH["cuda" if self._resources["num_gpus"] else "cpu"]

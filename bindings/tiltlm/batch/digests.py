@@ -11,6 +11,7 @@ from tiltlm_engine.assets.corpus.loader import corpus_files
 from tiltlm_engine.assets.registry import KINDS, SENTIMENT
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import atomic_write, is_safetensors, split_column
+from tiltlm_engine.models.loader.gguf.file import part_names
 from tiltlm_engine.requests.request import all_defaults
 
 FORMAT, FORMAT_VERSION = "tiltlm-batch", 2
@@ -99,7 +100,7 @@ def read_job(output: Path) -> dict[str, Any]:
 
 
 def check_same_job(output: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
-    """Raises if the jobs' settings, model or assets differ. A model folder is compared by its files, so it may move."""
+    """Raises if the jobs' settings, model or assets differ. A local model is compared by its files, so it may move."""
     model_digest = old.get("model_files") and new["model_files"]
     names = [*SETTINGS, *old["defaults"], *new["defaults"]]
     if not model_digest or model_digest != old["model_files"]:
@@ -129,9 +130,10 @@ def _asset_digest(path: str) -> str | None:
     return digest.hexdigest()[:16]
 
 
-def _model_digest(folder: Path) -> str | None:
-    """Hashes evenly spaced chunks of a model folder's files, too large to read whole. None if it has no files."""
-    files = sorted({file for pattern in MODEL_FILES for file in folder.glob(pattern) if file.is_file()})
+def _model_digest(model: Path) -> str | None:
+    """Hashes evenly spaced chunks of a local model's files, too large to read whole. None if it has no files."""
+    in_folder = (file for pattern in MODEL_FILES for file in model.glob(pattern))
+    files = sorted(filter(Path.is_file, {*in_folder, *map(Path, part_names(model))}))
     digest = hashlib.sha256()
     for file in files:
         size = file.stat().st_size

@@ -24,7 +24,7 @@ DEFAULT_MODEL = "openai-community/gpt2"
 FLAG_TYPES = {"boolean": bool, "integer": int, "number": float}  # by JSON Schema type; any other is a string
 FLAG_ALIASES = {"n": ("-n", "--n"), "stop_token_ids": ("--stop-token-id", "--stop-token-ids")}
 PLOT_TYPES = ".png", ".svg", ".pdf"
-Model = Annotated[str, Option("--model", "-m", help="A name on Hugging Face, or a folder.")]
+Model = Annotated[str, Option("--model", "-m", help="A name on Hugging Face, a folder, x.gguf or repo:x.gguf.")]
 Revision = Annotated[str | None, Option(help="The model's commit, tag or branch on Hugging Face.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: CUDA if there is one.")]
 Plugins = Annotated[list[str] | None, Option(metavar="MODULE", help="A module or .py file with controls.")]

@@ -12,7 +12,8 @@ from torch import Tensor
 from tiltlm_engine.base.asset_file import save_asset_file
 from tiltlm_engine.base.errors import TiltError
 
-SAMPLE_SIZE = 16  # rows and columns of the input embedding
+SAMPLE_SIZE = 16  # rows and columns of the input embedding. In a GGUF file, such a row lies within one block
+MAX_ROUNDING_STEPS = 1.5  # more than a half, since llama.cpp's quantisers clip a block's extremes
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +37,17 @@ class ModelIdentity:
         return cls(metadata["model"], int(metadata["model_layers"]), width, sample)
 
     def matches(self, other: "ModelIdentity") -> bool:
-        """Returns whether both are the same model, allowing for the rounding of a 16-bit copy."""
-        same_shape = (self.layers, self.width, self.sample.shape) == (other.layers, other.width, other.sample.shape)
-        return same_shape and torch.allclose(self.sample, other.sample, rtol=0.01, atol=1e-6)
+        """Returns whether both are the same model, allowing for the rounding of a 16-bit or a quantised copy."""
+        if (self.layers, self.width, self.sample.shape) != (other.layers, other.width, other.sample.shape):
+            return False
+        rounding = MAX_ROUNDING_STEPS * (_level_steps(self.sample) + _level_steps(other.sample))
+        return bool(((self.sample - other.sample).abs() <= 0.01 * other.sample.abs() + rounding + 1e-6).all())
+
+
+def _level_steps(sample: Tensor) -> Tensor:
+    """Returns each row's least gap between values, [rows, 1]: a quantised row's step, and next to nothing otherwise."""
+    gaps = sample.sort(1).values.diff(dim=1)
+    return gaps.where(gaps > 0, torch.inf).amin(1, keepdim=True).nan_to_num(posinf=0)
 
 
 class ModelAsset:

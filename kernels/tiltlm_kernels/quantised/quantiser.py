@@ -1,9 +1,13 @@
-"""Quantises weights to 8 or 4 bits, and back. A panel is 16 output rows; a block is 32 inputs that share a scale."""
+"""Quantises weights to 8 or 4 bits, and back. A panel is 16 output rows; a block is 32 inputs that share a scale.
+
+On a CPU, quantiser.c does the same rounding several times faster.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tiltlm_kernels import native
 from tiltlm_kernels.backends import cdiv
 from tiltlm_kernels.quantised import BLOCK, PANEL, ZERO_POINT_STEPS, QuantisedWeight
 
@@ -35,14 +39,25 @@ def quantise(
     scales = weight.new_empty(*shape, PANEL, dtype=torch.bfloat16)
     zero_points = torch.empty_like(scales, dtype=torch.uint8) if is_int4 else None
     importance = _input_importance(weight.new_ones(1, inputs) if calibration is None else calibration)
+    if importance.numel() != shape[1] * BLOCK:
+        raise ValueError(f"calibration must have width {inputs}")
     has_levels = is_int4 and centre is None and fits_int4(weight)
+    searched = importance.amax((1, 2)).topk(cdiv(len(importance), SEARCH_ONE_IN)).indices
+    is_searched = importance.new_zeros(len(importance), dtype=torch.bool).index_fill_(0, searched, True)
     for panels in panel_chunks(len(values), inputs, weight.is_cpu):
-        rows = weight[panels.start * PANEL : panels.stop * PANEL].float()
+        rows, count = weight[panels.start * PANEL : panels.stop * PANEL].float(), panels.stop - panels.start
         rows = rows if centre is None else rows - centre
-        rows = F.pad(rows, (0, -inputs % BLOCK, 0, (panels.stop - panels.start) * PANEL - len(rows)))
+        if rows.shape != (count * PANEL, shape[1] * BLOCK):
+            rows = F.pad(rows, (0, -inputs % BLOCK, 0, count * PANEL - len(rows)))
+        if native.supports(rows):
+            results = [None if x is None else x[panels] for x in (values, scales, zero_points)]
+            native.call(
+                "quantise", [rows.contiguous(), importance, is_searched, *results], [count, shape[1], has_levels]
+            )
+            continue
         blocks = rows.reshape(-1, PANEL, shape[1], BLOCK).permute(0, 2, 3, 1).contiguous()  # [.., BLOCK, PANEL]
         if zero_points is None:
-            levels, scale = _quantise_int8(blocks, importance)
+            levels, scale = _quantise_int8(blocks, importance, searched)
         else:
             levels, scale, zero_point = _quantise_int4(blocks, importance, has_levels)
             levels, zero_points[panels] = levels[:, :, :16] + 16 * levels[:, :, 16:], zero_point[:, :, 0]
@@ -94,10 +109,9 @@ def _input_importance(calibration: Tensor) -> Tensor:
     return F.pad(squares, (0, -len(squares) % BLOCK), value=1e-6).view(-1, BLOCK, 1)
 
 
-def _quantise_int8(blocks: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns levels and absmax scales. Blocks with the most important inputs also try slightly larger scales."""
+def _quantise_int8(blocks: Tensor, importance: Tensor, top: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns levels and absmax scales. The `top` blocks, with the most important inputs, try larger ones too."""
     scale = _round_scale(blocks.abs().amax(2, keepdim=True) / 127)
-    top = importance.amax((1, 2)).topk(cdiv(len(importance), SEARCH_ONE_IN)).indices
     subset, weights = blocks.index_select(1, top), importance.index_select(0, top)
     trials = torch.stack([_round_scale(scale.index_select(1, top) * (1 + step / 64)) for step in range(SEARCH_STEPS)])
     errors = [(subset / x).round_().mul_(x).sub_(subset).square_().mul_(weights).sum(2, keepdim=True) for x in trials]

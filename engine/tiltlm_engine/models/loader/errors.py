@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import refuse_lfs_pointer
+from tiltlm_engine.models.loader.gguf.file import is_gguf
 
 
 @contextlib.contextmanager
@@ -22,4 +23,7 @@ def load_errors(name: str | os.PathLike[str]) -> Iterator[None]:
                 refuse_lfs_pointer(file)
         except TiltError as pointer:
             cause = f"{pointer} (the loader said: {cause})"
+        names = [os.fspath(name), *(file.name for file in Path(name).glob("*.gguf"))]
+        if not is_gguf(name) and any("gguf" in x.lower() for x in names) and not Path(name, "config.json").exists():
+            cause += " (a GGUF model is named by its file, as in folder/file.gguf or owner/repo:file.gguf)"
         raise TiltError(f"cannot load {name}: {cause}") from error

@@ -1,4 +1,4 @@
-"""Loads a transformers model and its tokenizer from the Hub or a folder."""
+"""Loads a transformers model and its tokenizer from the Hub, a folder or a GGUF file."""
 
 import os
 from dataclasses import replace
@@ -16,6 +16,10 @@ from tiltlm_engine.models.forward_batch import ForwardBatch
 from tiltlm_engine.models.loader import lora, safetensors_files
 from tiltlm_engine.models.loader.cache import CacheEntry, file_stamps
 from tiltlm_engine.models.loader.errors import load_errors
+from tiltlm_engine.models.loader.gguf import config as gguf_config
+from tiltlm_engine.models.loader.gguf import tensors as gguf_tensors
+from tiltlm_engine.models.loader.gguf import tokenizer as gguf_tokenizer
+from tiltlm_engine.models.loader.gguf.file import GGUFFile, is_gguf
 from tiltlm_engine.models.loader.lora import ModelName
 from tiltlm_engine.models.loader.progress import progress_bar
 from tiltlm_engine.models.loader.sources import (
@@ -37,6 +41,9 @@ ENCODER_POSITIONS = 4096  # for one such as T5's, which has no limit but memory 
 def load_tokenizer(name: ModelName, revision: str | None = None) -> Any:
     from transformers import AutoTokenizer
 
+    if is_gguf(name):
+        with load_errors(name):
+            return gguf_tokenizer.read_tokenizer(GGUFFile.open(name, revision).metadata, os.fspath(name))
     if (base := _adapter_base(name, revision)) and not lora.has_tokenizer(name, revision):
         name, revision = base
     tokenizer = from_pretrained(AutoTokenizer, name, revision)
@@ -49,6 +56,8 @@ def load_model(name: ModelName, dtype: torch.dtype, causal_only: bool = True, re
     """Loads a transformers model on the CPU. If `name` is a LoRA adapter, it is merged into its base model."""
     from transformers import AutoConfig
 
+    if is_gguf(name):
+        return _with_weights(_open_gguf(name, revision), dtype)
     checkpoint = (base := _adapter_base(name, revision)) or (name, revision)
     config = from_pretrained(AutoConfig, *checkpoint)
     if causal_only:
@@ -97,6 +106,10 @@ def load_for_engine(name: ModelName, engine_config: EngineConfig, revision: str 
     """
     from transformers import AutoConfig
 
+    if is_gguf(name):
+        if reason := slow_path_reason(model := _open_gguf(name, revision)):
+            raise TiltError(f"cannot load {name}: a GGUF model must fit the fast path, and {reason}")
+        return model
     base = _adapter_base(name, revision)
     config = from_pretrained(AutoConfig, *(base or (name, revision)))
     with load_errors(name):
@@ -120,6 +133,29 @@ def load_for_engine(name: ModelName, engine_config: EngineConfig, revision: str 
         tie_equal_head(model, source)
     model.checkpoint = Checkpoint(source, stamps, bool(quantisation))
     return model
+
+
+def _open_gguf(name: ModelName, revision: str | None) -> Any:
+    """Returns a model on the meta device, whose `checkpoint` reads the file."""
+    with load_errors(name):
+        file = GGUFFile.open(name, revision)
+        stamps, config = file_stamps(file.paths), gguf_config.read_config(file)
+        config.name_or_path = os.fspath(name)
+        model = _meta_model(config)
+        model.generation_config = gguf_tokenizer.read_generation_config(file.metadata)
+        source = match_tensors(model, gguf_tensors.open_tensors(file, model))
+    model.checkpoint = Checkpoint(source, stamps, any(x.is_quantised for x in file.tensors.values()))
+    return model
+
+
+def _with_weights(model: Any, dtype: torch.dtype) -> Any:
+    """Returns a transformers model that holds all the weights of a meta-device model's `checkpoint`."""
+    source, paths = model.checkpoint.source, {canonical_name(path, model): path for path in model.state_dict()}
+    tensors = {paths[name]: read().to(dtype).contiguous() for name, read in source.items()}
+    loaded = type(model).from_pretrained(None, config=model.config, state_dict=tensors, dtype=dtype)
+    loaded.name_or_path = loaded.config.name_or_path = model.name_or_path
+    loaded.generation_config = model.generation_config
+    return loaded
 
 
 def _meta_model(config: Any) -> Any:
