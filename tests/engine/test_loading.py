@@ -147,8 +147,7 @@ def test_a_multimodal_model_runs_as_its_language_model(tmp_path, family):
         completions = engine.generate(prompts, num_beams=beams, max_tokens=5, **greedy)
         expected = [model.generate(torch.tensor([x]), num_beams=beams, max_new_tokens=5)[0, len(x) :] for x in prompts]
         assert [completion.token_ids for completion in completions] == [ids.tolist() for ids in expected]
-    with pytest.raises(TiltError, match="cannot quantise"):
-        Engine(tmp_path, weights="int8")
+    assert engine.fast_path == (family != "qwen3_vl")
 
 
 GEMMA3N = {
