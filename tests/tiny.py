@@ -59,7 +59,7 @@ RECENT_FAMILIES = {  # with settings that are not their defaults
     "gemma 4 moe": ("gemma4_text", _GEMMA4_LARGE | _GEMMA4_EXPERTS | {"hidden_size_per_layer_input": 0}),
     "gemma 4 unified": ("gemma4_unified_text", _GEMMA4_LARGE | {"use_bidirectional_attention": "vision"}),
     "qwen3 moe": ("qwen3_moe", _EXPERTS | {"norm_topk_prob": False, "mlp_only_layers": [1], "head_dim": 16}),
-    "mixtral": ("mixtral", {"num_local_experts": 3, "sliding_window": 20}),
+    "mixtral": ("mixtral", {"num_local_experts": 3, "sliding_window": 70}),
     "gpt-oss": (
         "gpt_oss",
         _MIXED_LAYERS | {"num_local_experts": 6, "head_dim": 16, "swiglu_limit": 1.2, "rope_parameters": _YARN},

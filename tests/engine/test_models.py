@@ -146,6 +146,22 @@ def test_the_callers_model_is_not_altered(family, dtype):
     assert all(parameter.requires_grad for parameter in model.parameters())
 
 
+@pytest.mark.parametrize(
+    ("family", "settings", "reason"),
+    [
+        ("opt", {}, "OPTForCausalLM is not one of tiltlm's model families"),
+        ("gpt2", {"activation_function": "relu"}, "it has the activation relu"),
+        (*FALLBACK_MODELS[-1], "its RoPE is of the type dynamic"),
+        ("llama", {}, None),
+    ],
+)
+def test_a_model_on_the_general_path_says_why_once(family, settings, reason, caplog):
+    engine = tiny.engine_for(tiny.model(family, **settings))
+    engine.generate(["A", "B"], max_tokens=2)
+    messages = [record.message.partition(", since ")[2] for record in caplog.records if record.name == "tiltlm"]
+    assert messages == ([reason] if reason else [])
+
+
 def test_a_hooked_model_keeps_its_hook():
     model = tiny.model("llama")
     model.lm_head.register_forward_hook(lambda module, inputs, logits: logits.index_fill(-1, torch.tensor(7), 99))

@@ -88,6 +88,20 @@ def test_a_mixed_batch_matches_autograd(family, config, device):
     assert engine.stats().cache_bytes_used == 0 and all(weight.grad is None for weight in model.parameters())
 
 
+@pytest.mark.parametrize(
+    "device", [*DEVICES, pytest.param("replayed", marks=[*tiny.NEEDS_INTERPRETER, pytest.mark.slow])], indirect=True
+)
+@pytest.mark.parametrize("name", [x for x in tiny.RECENT_FAMILIES if "qwen3.5" not in x and x != "gemma 4 small"])
+def test_recent_families_match_autograd(name, device):
+    family, settings = tiny.RECENT_FAMILIES[name]
+    model = tiny.model(family, **settings, experts_implementation="eager")  # the others take no float64
+    requests = [make_request(CONTROLS[i], length, max_tokens=2) for i, length in ((1, 20), (2, 17))]
+    engine = tiny.engine_on(device, model, max_batch=4)
+    for request, completion in zip(requests, engine.generate(requests), strict=True):
+        assert_matches_reference(make_reference(model, request.prompt, request.controls[0]), completion)
+    assert not any(event.failure for event in core_of(engine).runner.graphs.events)
+
+
 @pytest.mark.parametrize("device", [tiny.REPLAYED], indirect=True)
 @pytest.mark.parametrize(
     ("model", "kinds"),

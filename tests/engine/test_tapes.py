@@ -26,6 +26,12 @@ def test_tapes_match_eager_passes_exactly(family, sizes, options):
     assert [event.failure for event in graphs.events] == [None] * 3
 
 
+@pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"weights": "int4"}], ids=str)
+@pytest.mark.parametrize("name", ["qwen3.5 moe", "gemma 4 small", "gemma 4 moe", "gpt-oss", "ministral 3"])
+def test_tapes_of_recent_families_match_eager_passes_exactly(name, options):
+    test_tapes_match_eager_passes_exactly(*tiny.RECENT_FAMILIES[name], options)
+
+
 def test_guidances_two_contexts_share_one_tape():
     engine, fields = tiny.engine_on("cpu", tiny.model("llama"), prefix_cache=False), {"ignore_eos": True, "logprobs": 3}
     kinds = [[Guidance("a b"), Steer(tiny.vector())], [Guidance()], []]

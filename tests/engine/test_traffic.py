@@ -29,16 +29,22 @@ REQUEST_KINDS = [
     {"controls": [Lookahead(**HEAD_TARGET, candidates=3)], "n": 2},
     {"controls": [PPLM(**HEAD_TARGET, iterations=1, threshold="dynamic", lexicon=tiny.lexicon()[0])], "n": 2},
 ]
-CACHE_MEMORY = {"gpt2": 16 * tiny.BLOCK_BYTES, "opt": 12 * tiny.BLOCK_BYTES}
+CACHE_BLOCKS = {"gpt2": 16, "opt": 12, "qwen3.5": 16, "longrope": 8, "gemma 4 small": 12}  # in GPT-2's size
+NUM_KINDS = {"opt": -3, "qwen3.5": -1, "gemma 4 small": -1}  # the others are refused
+
+
+def make_engine(family, **options):
+    name, settings = tiny.RECENT_FAMILIES.get(family, (family, {}))
+    return tiny.engine_for(tiny.model(name, **settings), **options)
 
 
 @functools.cache
 def reference_engine(family):
-    return tiny.engine(family, prefix_cache=False)
+    return make_engine(family, prefix_cache=False)
 
 
 def random_request(rng, family):
-    kind = rng.choice(REQUEST_KINDS if family == "gpt2" else REQUEST_KINDS[:-3])
+    kind = rng.choice(REQUEST_KINDS[: NUM_KINDS.get(family)])
     prompt = tiny.random_prompt(40, rng.randrange(2))[: rng.choice([3, 16, 17, 33, 40])]
     prompt += [rng.randrange(1, 400)] * rng.randrange(2)
     max_tokens = rng.choice([1, 7, 20] if kind in REQUEST_KINDS[-5:] else [1, 30, 70, 90])
@@ -48,7 +54,10 @@ def random_request(rng, family):
 
 def run_traffic(family, seed, async_scheduling):
     """Runs random requests under faults, and checks their results. Returns how often each kind of event occurred."""
-    rng, engine = random.Random(seed), tiny.engine(family, cache_memory=CACHE_MEMORY[family], max_batch=8)
+    rng, engine = (
+        random.Random(seed),
+        make_engine(family, cache_memory=CACHE_BLOCKS[family] * tiny.BLOCK_BYTES, max_batch=8),
+    )
     core_of(engine).async_scheduling = async_scheduling
     requests, chunks, cancelled, events = {}, defaultdict(list), set(), Counter()
     fault_rate = [1, 0.1][seed % 2]  # each fault empties the cache, which then never runs short
@@ -111,11 +120,12 @@ def check_result(chunks, references, must_fail, cancelled):
         pytest.param("gpt2", range(8), False, marks=pytest.mark.slow),
         pytest.param("gpt2", range(10, 16), True, marks=pytest.mark.slow),
         pytest.param("opt", [4, 5], False, marks=pytest.mark.slow),
+        *(pytest.param(x, range(10), True, marks=pytest.mark.slow) for x in ("qwen3.5", "longrope", "gemma 4 small")),
     ],
 )
 def test_block_accounting_and_results_are_correct_under_random_faults(family, seeds, async_scheduling):
     events = sum((run_traffic(family, seed, async_scheduling) for seed in seeds), Counter())
-    assert events.keys() >= {"faults", "interrupts", "cancels", "preemptions", *(["hits"] if family == "gpt2" else [])}
+    assert events.keys() >= {"faults", "interrupts", "cancels", "preemptions", *(["hits"] if family != "opt" else [])}
 
 
 @pytest.mark.parametrize("async_scheduling", [False, pytest.param(True, marks=pytest.mark.slow)])

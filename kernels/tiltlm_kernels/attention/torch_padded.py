@@ -51,12 +51,13 @@ class PaddedAttention:
     def forward(self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache | None, params: AttentionParams) -> Tensor:
         """Pads the queries, attends over their cached and new keys, and returns the unpadded [tokens, heads, D]."""
         keys, values = self._keys_and_values(k, v, cache)
-        if params.softcap or params.sinks is not None:  # torch's fused attention has neither
+        if params.softcap:  # torch's fused attention has none
             probs = self._probs(self._group_queries(q, keys.shape[1]) * params.scale, keys.float(), params)[0]
             return self._unpad((probs @ values.float()).view(len(keys), q.shape[1], -1, q.shape[2]))
         inputs, gqa = (self._pad(q).to(keys.dtype), keys, values, self._mask), q.shape[1] > k.shape[1]
-        out = F.scaled_dot_product_attention(*inputs, is_causal=self._mask is None, scale=params.scale, enable_gqa=gqa)
-        return self._unpad(out)
+        inputs = inputs if params.sinks is None else _with_sink_key(*inputs, params.sinks / params.scale)
+        out = F.scaled_dot_product_attention(*inputs, is_causal=inputs[3] is None, scale=params.scale, enable_gqa=gqa)
+        return self._unpad(out[..., : q.shape[2]])
 
     def backward(
         self,
@@ -140,3 +141,14 @@ class PaddedAttention:
         for blocks, grads in ((cache.keys.mT, key_grads), (cache.values, value_grads)):
             by_block = (grads * steps).unflatten(2, (self._blocks.shape[1], -1)).transpose(1, 2).flatten(0, 1)
             blocks[self._blocks.flatten()[in_use]] -= by_block[in_use]
+
+
+def _with_sink_key(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scores: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Adds a key that every query sees, with value 0. In a new dimension of the heads, it gets each head's score."""
+    dim, width = q.shape[3], q.shape[2]
+    q, k, v = F.pad(q, (0, 8)), F.pad(k, (0, 8, 0, 1)), F.pad(v, (0, 8, 0, 1))  # 8 keeps the heads aligned
+    q[..., dim], k[:, :, -1, dim] = scores[:, None], 1
+    mask = torch.ones(width, width, dtype=torch.bool, device=q.device).tril_() if mask is None else mask
+    return q, k, v, F.pad(mask, (0, 1), value=True)
