@@ -1,6 +1,7 @@
-"""Writes the manual's tables of fields from their declarations: python scripts/make_reference.py
+"""Writes the manual's tables of fields and of model families from the code: python scripts/make_reference.py
 
 A table stands between `<!-- fields: CLASS -->` and `<!-- end -->`. Names after the class choose its rows.
+The families' starts at `<!-- families -->`.
 """
 
 import dataclasses
@@ -11,9 +12,11 @@ from pathlib import Path
 import tiltlm
 from tiltlm.args import EngineArgs
 from tiltlm_engine.base.fields import LARGEST, declared_fields, defaults, json_schemas
+from tiltlm_engine.models.families import FAMILIES
 
 DOCS = Path(__file__).parents[1] / "docs"
 FIELD_TABLE = re.compile(r"(<!-- fields: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+FAMILY_TABLE = re.compile(r"(<!-- families -->\n).*?(<!-- end -->)", re.DOTALL)
 CASES = {"head": "with a head", "bag": "with a bag alone", "corpus": "on a corpus", "prompt": "on the prompt"}
 CASES |= {"log": "in the log form", "additive": "in the additive form"}
 # pydantic uses the second key of each pair when a validator wraps the type.
@@ -57,10 +60,25 @@ def markdown_table(name, *field_names):
         [f"`{field}`", format_default(cls, field), format_allowed_values(schemas[field]), schemas[field]["description"]]
         for field in field_names or sorted(declared_fields(cls), key=lambda field: field not in cls.__annotations__)
     ]
+    return format_rows(rows)
+
+
+def family_table():
+    rows = [["Family", "Architectures", "Path", "Controls"], ["---"] * 4]
+    for family in dict.fromkeys(FAMILIES.values()):
+        names = ", ".join(f"`{name}`" for name, builder in FAMILIES.items() if builder is family)
+        layers = family.no_cache_gradient
+        rows.append([family.title, names, "Fast", f"All, but no PPLM through {layers}" if layers else "All"])
+    rows.append(["Any other, such as OPT, Mamba and T5", "", "General", "All but PPLM, look-ahead and guidance"])
+    return format_rows(rows)
+
+
+def format_rows(rows):
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 def regenerate_tables(text):
+    text = FAMILY_TABLE.sub(lambda match: f"{match[1]}\n{family_table()}\n{match[2]}", text)
     return FIELD_TABLE.sub(lambda match: f"{match[1]}\n{markdown_table(*match[2].split())}\n{match[3]}", text)
 
 

@@ -72,6 +72,18 @@ def test_a_decode_step_is_one_graph_with_one_small_upload(decode_counts, kind):
         assert 0 < counts["uploaded"] <= 64 * ROWS
 
 
+@pytest.mark.parametrize(("name", "layers", "per_layer"), [("qwen3.5-0.8b", 24, 9), ("qwen3-30b-a3b-4-layers", 4, 18)])
+def test_a_decode_step_of_a_hybrid_or_a_mixture_is_one_graph_too(name, layers, per_layer):
+    with (gpu := MetaGpu()).make_core(name) as core:
+        submit(core, make_requests([{"controls": [VALENCE]}] * ROWS, 80))
+        step(core), step(core)
+        gpu.reset_counts()
+        step(core)
+    print(gpu.in_graphs)
+    assert gpu.replays == 1 and gpu.eager.total() <= 2 and gpu.uploaded_bytes <= 64 * ROWS
+    assert gpu.in_graphs.total() <= per_layer * layers + 25
+
+
 @pytest.mark.parametrize(("kind", "limit"), [("bag", 3281), ("head", 18_950)])
 def test_a_pplm_steps_operations_are_bounded_and_nearly_all_in_graphs(decode_counts, kind, limit):
     [counts] = decode_counts[kind]
