@@ -72,7 +72,7 @@ def test_a_decode_step_is_one_graph_with_one_small_upload(decode_counts, kind):
         assert 0 < counts["uploaded"] <= 64 * ROWS
 
 
-@pytest.mark.parametrize(("name", "layers", "per_layer"), [("qwen3.5-0.8b", 24, 9), ("qwen3-30b-a3b-4-layers", 4, 18)])
+@pytest.mark.parametrize(("name", "layers", "per_layer"), [("qwen3.5-0.8b", 24, 9), ("qwen3-30b-a3b-4-layers", 4, 14)])
 def test_a_decode_step_of_a_hybrid_or_a_mixture_is_one_graph_too(name, layers, per_layer):
     with (gpu := MetaGpu()).make_core(name) as core:
         submit(core, make_requests([{"controls": [VALENCE]}] * ROWS, 80))

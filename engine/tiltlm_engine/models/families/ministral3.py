@@ -37,7 +37,7 @@ class Ministral3(Mistral):
         return model
 
     def attention(self, i: int) -> Attention:
-        return replace(super().attention(i), qkv_hook=self.query_scale and self.query_scale.apply)
+        return replace(super().attention(i), qkv_hook=self.query_scale.apply if self.query_scale else None)
 
 
 @dataclass(frozen=True)
