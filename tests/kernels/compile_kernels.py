@@ -1,7 +1,7 @@
 """Warms an engine up on the meta device and gives it traffic, compiling each Triton launch for an absent GPU.
 
 Usage: python compile_kernels.py CAPABILITY MODEL. Prints one JSON object.
-In place of a model, DTYPE,HEAD_DIM,GROUP,USE compiles attention alone, for prefill, decode or pplm.
+In place of a model, OPERATION,DTYPE,... compiles one operation alone, with the arguments of its function in OPERATIONS.
 """
 
 import functools
@@ -22,6 +22,8 @@ from tiltlm import PPLM, Ban, Guidance, Head, LogitBias, Lookahead, Request, Ste
 from tiltlm.warmup import warm_up
 from tiltlm_kernels.attention import AttentionMetadata, AttentionParams, CacheUpdate, LayerCache
 from tiltlm_kernels.attention.in_triton import PagedAttention
+from tiltlm_kernels.gated_delta import GatedDeltaParams, RecurrentCache, RecurrentMetadata, state_size
+from tiltlm_kernels.gated_delta.in_triton import gated_delta
 
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}  # the limit for one program
 QWEN = {"model_type": "qwen3", "vocab_size": 151_936, "num_attention_heads": 28, "num_key_value_heads": 4}
@@ -114,6 +116,19 @@ def run_attention(dtype, dim, group, use):
         attention.forward(*inputs, None)
 
 
+def run_gated_delta(dtype, heads):
+    """Launches the gated delta rule at Qwen3.5's sizes, with that many value heads, for decode and prefill."""
+    heads, empty = int(heads), functools.partial(torch.empty, device="meta")
+    channels, table = (32 + heads) * 128, empty(64, 4, dtype=torch.int64)
+    params = GatedDeltaParams(empty(4, channels), empty(heads), empty(heads), empty(128), 1e-6, 16, heads, 128, 128)
+    cache = RecurrentCache(empty(99, state_size(params)), empty(4, heads, dtype=torch.int64))
+    x = empty(64, channels + 130 * heads, dtype=getattr(torch, dtype))
+    gated_delta(x, params, cache, RecurrentMetadata(table, table, 2, [table]))
+
+
+OPERATIONS = {"attention": run_attention, "gated_delta": run_gated_delta}
+
+
 def main():
     compiled, limit = {}, SHARED_MEMORY[int(sys.argv[1])]
     triton.runtime.driver.set_active(AbsentGpu())
@@ -125,8 +140,9 @@ def main():
         compiled[binary.hash] = binary
 
     if sys.argv[2] not in MODELS:
+        operation, *arguments = sys.argv[2].split(",")
         with meta_gpu.MetaGpu(compile_only).intercept():
-            run_attention(*sys.argv[2].split(","))
+            OPERATIONS[operation](*arguments)
         return print(json.dumps({"kernels": [describe(kernel) for kernel in compiled.values()]}))
     shape, dtype, changes = MODELS[sys.argv[2]]
     with meta_gpu.MetaGpu(compile_only).make_core(shape, dtype, max_batch=48, num_hidden_layers=2, **changes) as core:

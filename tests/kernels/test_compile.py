@@ -54,10 +54,10 @@ def test_after_the_warm_up_nothing_compiles_and_no_ordinary_step_is_captured(run
 @pytest.mark.parametrize(
     ("capability", "case"),
     [
-        (86, "float32,256,2,prefill"),
-        pytest.param(89, "float32,256,8,pplm", marks=pytest.mark.slow),
-        pytest.param(89, "bfloat16,256,8,pplm", marks=pytest.mark.slow),
-        pytest.param(86, "bfloat16,512,8,prefill", marks=pytest.mark.slow),
+        (86, "attention,float32,256,2,prefill"),
+        pytest.param(89, "attention,float32,256,8,pplm", marks=pytest.mark.slow),
+        pytest.param(89, "attention,bfloat16,256,8,pplm", marks=pytest.mark.slow),
+        pytest.param(86, "attention,bfloat16,512,8,prefill", marks=pytest.mark.slow),
     ],
 )
 def test_wide_heads_fit_the_shared_memory_of_a_consumer_card(capability, case):
@@ -66,5 +66,5 @@ def test_wide_heads_fit_the_shared_memory_of_a_consumer_card(capability, case):
 
 @pytest.mark.slow
 def test_a_card_with_more_shared_memory_keeps_the_larger_tile():
-    [kernel] = report(90, "float32,256,2,prefill")["kernels"]
+    [kernel] = report(90, "attention,float32,256,2,prefill")["kernels"]
     assert kernel["shared"] > SHARED_MEMORY

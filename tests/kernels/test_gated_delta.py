@@ -58,8 +58,8 @@ def formula(x, params):
     return F.rms_norm(torch.stack(outputs), [v_dim], norm_weight, eps).flatten(1) * F.silu(z)
 
 
-def assert_close(got, exact):
-    tolerance = max(torch.finfo(got.dtype).eps, 2e-5)
+def assert_close(got, exact, roundings=1):
+    tolerance = max(torch.finfo(got.dtype).eps * roundings, 2e-5)
     torch.testing.assert_close(got.double().cpu(), exact.double(), rtol=tolerance, atol=tolerance)
 
 
@@ -118,19 +118,20 @@ def test_prefill_decode_snapshots_and_copies_follow_the_recurrence(target, shape
     params = make_params(*shape)
     layer, (a, b, c) = Layer(target, params), (make_text(params, length, dtype) for length in (75, 5, 6))
     exact_a, exact_b, exact_c = (formula(text, params) for text in (a, b, c))
+    check = functools.partial(assert_close, roundings=8 if target.backend == "triton" else 1)  # of its dots' operands
     exact_fork = formula(torch.cat([a[:70], c]), params)[70:]
 
     # Row 3 takes a snapshot of `a` after 70 tokens. The pieces of `b` are shorter than the convolution.
     stages = [[(b[:1], -1, 1), (a[:70], -1, 3)], [(a[70:73], 3, 0), (b[1:3], 1, 1), (c[:2], 3, -1)]]
     expected = [exact_c[:1], exact_b[:1], exact_a[:70], exact_a[70:73], exact_b[1:3], exact_fork[:2]]
-    assert_close(torch.cat(layer.run([(c[0], 2, 0)], stages)), torch.cat(expected))
+    check(torch.cat(layer.run([(c[0], 2, 0)], stages)), torch.cat(expected))
 
     decodes = [(b[3], 1, 3), (a[73], 0, 73), (c[1], 2, 1)]
     out = layer.run(decodes, [[(c[:0], 3, 4)]])
-    assert_close(torch.cat(out), torch.stack([exact_b[3], exact_a[73], exact_c[1]]))
+    check(torch.cat(out), torch.stack([exact_b[3], exact_a[73], exact_c[1]]))
 
     out = layer.run([(a[74], 0, 74), (b[4], 1, 4)], [[(c[2:], 2, 2), (c, 4, 4)]])
-    assert_close(torch.cat(out), torch.cat([exact_a[74:], exact_b[4:], exact_c[2:], exact_fork]))
+    check(torch.cat(out), torch.cat([exact_a[74:], exact_b[4:], exact_c[2:], exact_fork]))
     written = ~layer.cache.states.isnan()
     assert written[layer.cache.indices, : state_size(params)].all()
     assert written.sum() == layer.cache.indices.numel() * state_size(params)
@@ -145,6 +146,22 @@ def test_candidates_share_a_state_and_leave_it_alone(target, shape):
     out = layer.run([(token, 2, 5) for token in candidates], updates_state=False)
     assert_close(torch.cat(out), torch.stack([formula(torch.cat([text, y[None]]), params)[-1] for y in candidates]))
     assert torch.equal(layer.bits(), before)
+
+
+def test_a_padding_token_touches_no_state(triton_target):
+    params = make_params(*TINY)
+    layer, text = Layer(triton_target, params), make_text(params, 1)
+    before = layer.bits()
+    assert layer.run([(text[0] * torch.nan, 0, -1)])[0].isfinite().all()
+    assert torch.equal(layer.bits(), before)
+
+
+@pytest.mark.slow
+def test_more_segments_than_one_block_of_the_search_for_a_chunk(triton_target):
+    params = make_params(1, 1, 8, 8, 4)
+    texts = [make_text(params, {2: 33, 126: 2, 129: 34, 130: 1}.get(index, 0)) for index in range(132)]
+    out = Layer(triton_target, params).run(stages=[[(text, -1, -1) for text in texts]])
+    assert_close(torch.cat(out), torch.cat([formula(text, params) for text in texts if len(text)]))
 
 
 @tiny.NEEDS_NATIVE
