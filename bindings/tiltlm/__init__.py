@@ -9,6 +9,7 @@ if TYPE_CHECKING:  # the public names; `as` tells a type checker that they are e
     from tiltlm.evaluation import evaluate as evaluate
     from tiltlm.evaluation import score_ratings as score_ratings
     from tiltlm.evaluation import write_rating_sheet as write_rating_sheet
+    from tiltlm.presets import Preset as Preset
     from tiltlm.training.heads import train_head as train_head
     from tiltlm.training.vectors import train_vector as train_vector
     from tiltlm_engine.assets.corpus.index import Corpus as Corpus
@@ -46,6 +47,7 @@ else:
         "tiltlm.async_engine": "AsyncEngine",
         "tiltlm.engine": "Engine",
         "tiltlm.evaluation": "evaluate score_ratings write_rating_sheet",
+        "tiltlm.presets": "Preset",
         "tiltlm.training.heads": "train_head",
         "tiltlm.training.vectors": "train_vector",
         "tiltlm_engine.assets.corpus.loader": "Corpus build_corpus corpus_from_texts",
