@@ -7,6 +7,7 @@ llama.cpp's own converter and quantiser write the files. That needs its sources,
 
 import argparse
 import ctypes
+import os
 import subprocess
 import sys
 import tempfile
@@ -51,6 +52,7 @@ def main():
     passages = torch.tensor(tokens).view(-1, 128)
     exact = transformers_logits(options.model, torch.float32, passages)
     with gguf_files.spawn_worker() as pool, tempfile.TemporaryDirectory() as folder:
+        os.environ["TILTLM_CACHE"] = folder
         checkpoint, floats = Path(cached_file(options.model, "config.json")).parent, Path(folder, "F32.gguf")
         converter = [sys.executable, options.sources / "convert_hf_to_gguf.py", checkpoint, "--outtype", "f32"]
         subprocess.run([*converter, "--outfile", floats], check=True, stderr=subprocess.DEVNULL)

@@ -23,7 +23,7 @@ def load_errors(name: str | os.PathLike[str]) -> Iterator[None]:
                 refuse_lfs_pointer(file)
         except TiltError as pointer:
             cause = f"{pointer} (the loader said: {cause})"
-        names = [os.fspath(name), *(file.name for file in Path(name).glob("*.gguf"))]
-        if not is_gguf(name) and any("gguf" in x.lower() for x in names) and not Path(name, "config.json").exists():
+        hints_at_gguf = re.search("(?i)gguf|:I?Q[0-9]", os.fspath(name)) or any(Path(name).glob("*.gguf"))
+        if hints_at_gguf and not is_gguf(name) and not Path(name, "config.json").exists():
             cause += " (a GGUF model is named by its file, as in folder/file.gguf or owner/repo:file.gguf)"
         raise TiltError(f"cannot load {name}: {cause}") from error
