@@ -35,6 +35,25 @@ def start(name, weights):
     return imported - started, loaded - imported, megabytes("VmRSS") - idle, megabytes("VmHWM") - idle
 
 
+def tokenizer_megabytes(name):
+    """Returns what the tokenizer alone adds to an idle process."""
+    import transformers
+
+    from tiltlm_engine.models.loader.pretrained import load_tokenizer
+    from tiltlm_engine.text.vocabulary import Vocabulary
+    from tiltlm_kernels.huge_pages import trim_heap
+
+    _ = transformers.LlamaForCausalLM, transformers.AutoTokenizer
+    idle, _vocabulary = megabytes("VmRSS"), Vocabulary(load_tokenizer(name))
+    trim_heap()
+    return megabytes("VmRSS") - idle
+
+
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 def matrix_megabytes(path):
     from safetensors import safe_open
 
@@ -51,13 +70,13 @@ def main():
     options, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as os.environ["TILTLM_CACHE"]:
         for label in ("First", "Second"):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                imports, load, memory, peak = pool.submit(start, options.model, options.weights).result()
+            imports, load, memory, peak = in_new_process(start, options.model, options.weights)
             rows.append([label, f"{imports:.1f}", f"{load:.2f}", f"{memory:,.0f}", f"{peak:,.0f}"])
         [entry] = Path(os.environ["TILTLM_CACHE"]).glob("weights/*.safetensors")
         print(
             f"Quantised matrices: {matrix_megabytes(entry):,.0f} MB. Their file: {entry.stat().st_size / 1e6:,.0f} MB."
         )
+    print(f"The tokenizer: {in_new_process(tokenizer_megabytes, options.model):,.0f} MB.")
     print(markdown(["Start", "Imports, s", "Loading, s", "Above idle, MB", "At the peak, MB"], rows))
 
 

@@ -139,10 +139,10 @@ VECTORISED static void quantise_tile(const Quantise *p, int64_t tile) {
             inverse[j] = 1 / (scale[j] = round_scale(scale[j]));
             zero[j] = nearest(clamp(zero[j] * ZERO_POINT_STEPS, 0, 255));
         }
-        EACH_INPUT(i) {
-            uint32_t *word = words[i / 4 % 4];
-            const int shift = i % 4 * 8 + i / 16 * 4;
-            EACH_LANE(j) word[j] |= (uint32_t)(int32_t)nearest(clamp(zero[j] / ZERO_POINT_STEPS + w[i][j] * inverse[j], 0, 15)) << shift;
+        EACH_INPUT(i) EACH_LANE(j) w[i][j] = nearest(clamp(zero[j] / ZERO_POINT_STEPS + w[i][j] * inverse[j], 0, 15));
+        for (int word = 0; word < 4; word++) for (int byte = 0; byte < 4; byte++) EACH_LANE(j) {
+            const int32_t nibbles = w[4 * word + byte][j] + 16 * w[4 * word + byte + 16][j];
+            words[word][j] |= (uint32_t)nibbles << 8 * byte;
         }
         memcpy(p->values + tile * sizeof words, words, sizeof words);
         for (int j = 0; j < PANEL; j++) p->zero_points[tile * PANEL + j] = (int32_t)zero[j];

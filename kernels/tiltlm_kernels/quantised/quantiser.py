@@ -70,7 +70,7 @@ def fits_int4(weight: Tensor) -> bool:
 
     It samples one block of each row. Most must fit in every panel, since a fused matrix may have parts of other types.
     """
-    if weight.shape[1] < BLOCK:
+    if weight.shape[1] < BLOCK or (len(weight) > PANEL and not fits_int4(weight[:PANEL])):  # most fail at once
         return False
     rows = torch.arange(len(weight), device=weight.device)
     blocks = weight[:, : weight.shape[1] // BLOCK * BLOCK].unflatten(1, (-1, BLOCK))

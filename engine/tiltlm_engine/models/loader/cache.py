@@ -13,9 +13,10 @@ import mmap
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self
 
 import filelock
 import torch
@@ -79,11 +80,11 @@ class CacheEntry:
         if not os.path.isfile(self.path):
             return {}
         try:
-            with self.path.open("rb") as file:
-                tensors = _read_tensors(file, self.key, device, huge_pages)
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            tensors = _read_tensors(self.path, self.key, device, huge_pages)
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
             logger.warning("quantising again, as %s is damaged or unreadable: %s", self.path, error)
             return {}
+        tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
         weights: Weights = {name: tensor for name, tensor in tensors.items() if ":" not in name}
         for name in (name.removesuffix(":shape") for name in tensors if name.endswith(":shape")):
             arrays = tensors[f"{name}:values"], tensors[f"{name}:scales"], tensors.get(f"{name}:zero_points")
@@ -99,7 +100,7 @@ class CacheEntry:
                 parts = {"values": weight.values, "scales": weight.scales, "zero_points": weight.zero_points}
                 parts["shape"] = torch.tensor([weight.outputs, weight.inputs])
                 tensors |= {f"{name}:{part}": x.cpu() for part, x in parts.items() if x is not None}
-        checksum = _checksum({name: (x.dtype, x.shape, zlib.crc32(_bytes_of(x))) for name, x in tensors.items()})
+        checksum = _checksum(tensors, {name: zlib.crc32(_bytes_of(x)) for name, x in tensors.items()})
         metadata = {"format": FORMAT, "format_version": FORMAT_VERSION, "key": self.key, "checksum": checksum}
         try:
             with atomic_write(self.path) as temp_path:
@@ -111,39 +112,43 @@ class CacheEntry:
             logger.info("later starts reuse the quantised weights in %s (%s MB)", self.path, f"{size:,.0f}")
 
 
-def _read_tensors(file: IO[bytes], key: str, device: torch.device, huge_pages: HugePages) -> dict[str, Tensor]:
+def _read_tensors(path: Path, key: str, device: torch.device, huge_pages: HugePages) -> dict[str, Tensor]:
     """Checks and returns a file's tensors, or none if it is stale. safetensors' own reader cannot fill huge pages.
 
     Every step streams the matrices, so they are copied. The rest is mapped, and only the rows in use take memory.
     """
-    header_size, size = int.from_bytes(file.read(8), "little"), os.fstat(file.fileno()).st_size
-    header = json.loads(file.read(min(header_size, MAX_HEADER_BYTES)))
-    metadata = header.pop("__metadata__")
-    if (metadata["format"], metadata["format_version"], metadata["key"]) != (FORMAT, FORMAT_VERSION, key):
-        return {}
-    mapping, tensors, summary = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), {}, {}
-    mapped = torch.frombuffer(mapping, dtype=torch.uint8)[8 + header_size :]
-    with progress_bar("Reading quantised weights", size, "B") as bar:
+    with path.open("rb") as file:
+        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), MAX_HEADER_BYTES)))
+        data_start, metadata = file.tell(), header.pop("__metadata__")
+        if (metadata["format"], metadata["format_version"], metadata["key"]) != (FORMAT, FORMAT_VERSION, key):
+            return {}
+        mapped = torch.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), dtype=torch.uint8)[data_start:]
+    tensors, crcs = {}, {}
+    with (
+        progress_bar("Reading quantised weights", len(mapped), "B") as bar,
+        ThreadPoolExecutor(torch.get_num_threads()) as pool,
+    ):
         for name, info in header.items():
             (start, end), dtype, shape = info["data_offsets"], DTYPES[info["dtype"]], torch.Size(info["shape"])
             if not 0 <= start <= end <= len(mapped) or end - start != shape.numel() * dtype.itemsize:
                 raise ValueError(f"{name} does not lie within it")
             copy = huge_pages.allocate(end - start) if ":" in name and device.type == "cpu" else None
-            file.seek(8 + header_size + start)
-            summary[name] = dtype, shape, _read_crc(file, end - start, copy, bar.update)
-            tensors[name] = mapped[start:end] if copy is None else copy
-    if _checksum(summary) != metadata["checksum"]:
+            tensors[name] = (mapped[start:end] if copy is None else copy).view(dtype).view(shape)
+            crcs[name] = pool.submit(_read_crc, path, data_start + start, end - start, copy, bar.update)
+    if _checksum(tensors, {name: crc.result() for name, crc in crcs.items()}) != metadata["checksum"]:
         raise ValueError("its checksum is wrong")
-    return {name: x.view(summary[name][0]).view(summary[name][1]).to(device) for name, x in tensors.items()}
+    return tensors
 
 
-def _read_crc(file: Any, size: int, out: Tensor | None, on_read: Callable[[int], object]) -> int:
-    """Returns the CRC-32 of the next `size` bytes, and keeps them in `out` if that is given."""
+def _read_crc(path: Path, offset: int, size: int, out: Tensor | None, on_read: Callable[[int], object]) -> int:
+    """Returns the CRC-32 of a range of the file's bytes, and keeps them in `out` if that is given."""
     buffer, crc = memoryview(bytearray(min(size, CHUNK_BYTES))) if out is None else _bytes_of(out), 0
-    for start in range(0, size, CHUNK_BYTES):
-        chunk = buffer[0 if out is None else start :][: min(CHUNK_BYTES, size - start)]
-        on_read(file.readinto(chunk))
-        crc = zlib.crc32(chunk, crc)
+    with path.open("rb") as file:
+        file.seek(offset)
+        for start in range(0, size, CHUNK_BYTES):
+            chunk = buffer[0 if out is None else start :][: min(CHUNK_BYTES, size - start)]
+            on_read(file.readinto(chunk))
+            crc = zlib.crc32(chunk, crc)
     return crc
 
 
@@ -151,8 +156,8 @@ def _bytes_of(tensor: Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data
 
 
-def _checksum(summary: Mapping[str, tuple[torch.dtype, torch.Size, int]]) -> str:
-    return _digest({name: [str(dtype), list(shape), crc] for name, (dtype, shape, crc) in summary.items()})
+def _checksum(tensors: Mapping[str, Tensor], crcs: Mapping[str, int]) -> str:
+    return _digest({name: [str(x.dtype), list(x.shape), crcs[name]] for name, x in tensors.items()})
 
 
 def _digest(value: Any) -> str:
