@@ -10,7 +10,7 @@ import tiny
 from tiltlm_kernels import native
 from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.huge_pages import HugePages
-from tiltlm_kernels.matmul import pack_weight, sliceable_weight
+from tiltlm_kernels.matmul import in_c, pack_weight, sliceable_weight
 from tiltlm_kernels.moe import Activation, Routing, in_torch
 from tiltlm_kernels.quantised.in_torch import supported_isas
 from tiltlm_kernels.quantised.quantiser import dequantise, quantise
@@ -149,6 +149,14 @@ def test_in_c_a_row_alone_equals_the_row_in_a_crowd_on_any_threads(bits, isa, mo
     for threads in (1, 3):
         torch.set_num_threads(threads)
         assert torch.equal(in_torch.grouped_linear(x, weight, None, starts), torch.cat(alone))
+
+
+@tiny.NEEDS_NATIVE
+def test_the_backward_pass_reads_bfloat16_panels_on_any_cpu(c_kernels):
+    torch.manual_seed(0)
+    weight, grad, (starts, experts) = torch.randn(3, 64, 70).bfloat16(), torch.randn(12, 64), groups([2, 0, 10])
+    out = in_torch.grouped_linear(grad, in_c.pack(weight.flatten(0, 1)).contiguous(), None, starts, None, True)
+    assert_near(out, torch.einsum("ro,roi->ri", grad.double(), weight.double()[experts]), torch.float32)
 
 
 @tiny.NEEDS_NATIVE

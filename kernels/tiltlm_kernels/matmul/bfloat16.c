@@ -100,5 +100,5 @@ static void multiply_expert(const GroupedArgs *g, Task t) {
     multiply_slice(&p, t.first_panel, t.last_panel);
 }
 
-void grouped_matmul_bf16(const GroupedArgs *g) { run_tasks(g, PANEL, multiply_expert); }
+void grouped_matmul_bf16(const GroupedArgs *g) { run_tasks(g, g->outputs / PANEL, multiply_expert); }
 #endif

@@ -1,20 +1,14 @@
 // The float32 matmul. in_c.py gives the shapes. Each sum runs over the inputs in order, whatever the batch size.
 
 #include "../numbers.h"
+#include "float32.h"
 #include "grouped.h"
 
-#define PANEL 16               // outputs
 #define K_BLOCK 1024           // inputs at a time, so that many rows find their weights in a cache
 #define CHUNK_BYTES (1 << 17)  // of rows, which stay in the L2 cache while the panels pass
 #define PREFETCH_BYTES 1536    // how far ahead a lone tile prefetches
 
 typedef float Vec16 __attribute__((vector_size(64), aligned(4), may_alias));
-
-typedef struct {
-    const float *x, *panels, *bias;
-    float *out;
-    int64_t rows, inputs, outputs, gelu, isa, bf16, threads;
-} MatmulArgs;
 
 // Some rows times two vectors of outputs, over one block of the inputs.
 typedef struct {
@@ -109,8 +103,7 @@ VECTORISED static void epilogue(const MatmulArgs *args, int64_t from, int64_t to
     }
 }
 
-// Computes panels [first, last) of the output, for all rows.
-static void multiply_slice(const MatmulArgs *p, int64_t first, int64_t last) {
+void multiply_f32_slice(const MatmulArgs *p, int64_t first, int64_t last) {
     const int64_t chunks = 1 + p->rows * (p->inputs < K_BLOCK ? p->inputs : K_BLOCK) * sizeof(float) / CHUNK_BYTES;
     for (int64_t chunk = 0; chunk < chunks && p->rows; chunk++) {
         const int64_t from = p->rows * chunk / chunks, to = p->rows * (chunk + 1) / chunks;
@@ -123,7 +116,7 @@ void matmul_f32(const MatmulArgs *p) {
     const int64_t threads = p->rows * p->inputs * p->outputs > 1 << 18 ? p->threads : 1, panels = p->outputs / PANEL;
 #pragma omp parallel for num_threads(p->threads) if (threads > 1)
     for (int64_t thread = 0; thread < threads; thread++)
-        multiply_slice(p, panels * thread / threads, panels * (thread + 1) / threads);
+        multiply_f32_slice(p, panels * thread / threads, panels * (thread + 1) / threads);
 }
 
 static void multiply_expert(const GroupedArgs *g, Task t) {
@@ -134,8 +127,8 @@ static void multiply_expert(const GroupedArgs *g, Task t) {
         .out = (float *)g->out + t.start * g->outputs,
         .rows = t.rows, .inputs = g->inputs, .outputs = g->outputs, .isa = g->isa,
     };
-    multiply_slice(&p, 2 * t.first_panel, 2 * t.last_panel);
+    multiply_f32_slice(&p, 2 * t.first_panel, 2 * t.last_panel);
 }
 
 // A task has whole pairs of panels, since AVX-512 multiplies two at a time.
-void grouped_matmul_f32(const GroupedArgs *g) { run_tasks(g, 2 * PANEL, multiply_expert); }
+void grouped_matmul_f32(const GroupedArgs *g) { run_tasks(g, g->outputs / (2 * PANEL), multiply_expert); }

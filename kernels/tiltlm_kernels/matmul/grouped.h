@@ -14,12 +14,12 @@
 
 typedef struct {
     const char *x, *values;
-    const uint16_t *scales;  // this, the next and the two buffers are only for quantised weights
+    const uint16_t *scales;  // this, `zero_points`, `tokens`, `quantised_x` and `chunk_rows` are for quantised weights
     const uint8_t *zero_points;
     const char *bias;
     char *out;
     const int32_t *starts, *tokens;
-    void *quantised_x, *chunks;  // for all rows of x; and for `chunk_rows` of an expert's rows in each thread
+    void *quantised_x, *buffers;  // each thread has a buffer: for `chunk_rows` quantised rows, or for transposed weights
     int64_t x_rows, experts, inputs, outputs, chunk_rows, isa, bf16, threads;
 } GroupedArgs;
 
@@ -54,11 +54,11 @@ static void take_tasks(void *argument, size_t thread) {
     }
 }
 
-// Calls `multiply` on tasks that together cover each expert that has rows. A panel has `panel_outputs` outputs.
-static void run_tasks(const GroupedArgs *g, int64_t panel_outputs, void (*multiply)(const GroupedArgs *, Task)) {
+// Calls `multiply` on tasks that together cover all `panels` of each expert that has rows.
+static void run_tasks(const GroupedArgs *g, int64_t panels, void (*multiply)(const GroupedArgs *, Task)) {
     int64_t cost = 0;
     for (int64_t expert = 0; expert < g->experts; expert++) cost += expert_cost(g, expert);
-    TaskQueue queue = {g, multiply, g->outputs / panel_outputs, 1 + cost / (TASKS_PER_THREAD * g->threads), 0};
+    TaskQueue queue = {g, multiply, panels, 1 + cost / (TASKS_PER_THREAD * g->threads), 0};
 #ifdef __APPLE__  // whose compiler has no OpenMP
     dispatch_apply_f(g->threads, dispatch_get_global_queue(DISPATCH_QUEUE_PRIORITY_DEFAULT, 0), &queue, take_tasks);
 #else

@@ -93,3 +93,8 @@ def expert_shape(weight: Weight, num_experts: int, x: Tensor, transposed: bool) 
     if x.shape[1] > outputs if transposed else x.shape[1] != inputs:
         raise ValueError(f"x must have width {outputs if transposed else inputs}, not {x.shape[1]}")
     return outputs, inputs
+
+
+def weight_tensors(weight: Weight) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Returns a weight's values, scales and zero points. One that is not quantised has only the first."""
+    return (weight, None, None) if isinstance(weight, Tensor) else (weight.values, weight.scales, weight.zero_points)

@@ -1,17 +1,19 @@
 """A mixture of experts without Triton: in C where that is supported, and otherwise in torch operations."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tiltlm_kernels import native
 from tiltlm_kernels.backends import cdiv
 from tiltlm_kernels.matmul import Weight, in_c
-from tiltlm_kernels.moe import Activation, Routing, expert_shape, torch_ops
-from tiltlm_kernels.quantised import QuantisedWeight
+from tiltlm_kernels.moe import Activation, Routing, expert_shape, torch_ops, weight_tensors
+from tiltlm_kernels.quantised import BLOCK, QuantisedWeight
 from tiltlm_kernels.quantised.in_torch import BLOCK_WORDS, ISAS, runs_in_c, supported_isas
 
 CHUNK_WORDS = 1 << 16  # of an expert's quantised rows, which stay in the L2 cache while its panels pass
-TILE_ROWS = 8
+TILE_ROWS = 8  # the most that a quantised microkernel takes
+C_NAMES = {torch.float32: "f32", torch.bfloat16: "bf16"}
 
 
 def route(logits: Tensor, num_experts: int, top_k: int, renormalise: bool, scales: Tensor | None) -> Routing:
@@ -30,29 +32,17 @@ def grouped_linear(
     tokens: Tensor | None = None,
     transposed: bool = False,
 ) -> Tensor:
-    experts, rows = len(starts) - 1, len(x if tokens is None else tokens)
-    outputs, inputs = expert_shape(weight, experts, x, transposed)
-    if transposed or not (
-        runs_in_c(x) if isinstance(weight, QuantisedWeight) else native.supports(x) and weight.ndim > 2
-    ):
-        return torch_ops.grouped_linear(x, weight, bias, starts, tokens, transposed)
-    x, out = x.contiguous(), x.new_empty(rows, outputs)
-    if isinstance(weight, QuantisedWeight):
-        row_words = weight.values.shape[1] * BLOCK_WORDS
-        chunk_rows = min(cdiv(CHUNK_WORDS, row_words * TILE_ROWS) * TILE_ROWS, rows)
-        counts = len(x), torch.get_num_threads() * chunk_rows
-        buffers = [x.new_empty(count * row_words, dtype=torch.int32) for count in counts]
-        tensors = [x, weight.values, weight.scales, weight.zero_points, bias, out, starts, tokens, *buffers]
-        sizes = [len(x), experts, inputs, outputs, chunk_rows, ISAS.index(supported_isas()[-1])]
-        native.call("grouped_matmul_quantised", tensors, sizes)
-        return out
-    if tokens is not None:
-        x, unsorted = x.new_empty(rows, inputs), x
-        native.call("moe_gather", [unsorted, tokens, x], [rows, inputs * x.itemsize])
-    tensors = [x, weight, None, None, bias, out, starts, None, None, None]
-    name = "grouped_matmul_f32" if x.dtype == torch.float32 else "grouped_matmul_bf16"
-    native.call(name, tensors, [rows, experts, inputs, outputs, 0, in_c.BEST_ISA])
-    return out
+    shape, x = expert_shape(weight, len(starts) - 1, x, transposed), x.contiguous()
+    is_packed = isinstance(weight, QuantisedWeight) or weight.ndim > 2
+    if transposed:
+        if is_packed and native.supports(x) and x.dtype == torch.float32:
+            return _backward_in_c(x if tokens is None else _gather(x, tokens), weight, starts, *shape)
+    elif isinstance(weight, QuantisedWeight):
+        if runs_in_c(x):
+            return _quantised_in_c(x, weight, bias, starts, tokens, *shape)
+    elif is_packed and native.supports(x):
+        return _floats_in_c(x if tokens is None else _gather(x, tokens), weight, bias, starts, *shape)
+    return torch_ops.grouped_linear(x, weight, bias, starts, tokens, transposed)
 
 
 def activate(gate_up: Tensor, activation: Activation, grad: Tensor | None = None) -> Tensor:
@@ -74,3 +64,45 @@ def weighted_sum(
         "moe_weighted_sum", tensors, [*routing.rows.shape, width, y.shape[1], 0 if gates is None else gates.stride(0)]
     )
     return out
+
+
+def _gather(x: Tensor, tokens: Tensor) -> Tensor:
+    out = x.new_empty(len(tokens), x.shape[1])
+    native.call("moe_gather", [x, tokens, out], [len(out), x.shape[1] * x.itemsize])
+    return out
+
+
+def _floats_in_c(x: Tensor, panels: Tensor, bias: Tensor | None, starts: Tensor, outputs: int, inputs: int) -> Tensor:
+    out = x.new_empty(len(x), outputs)
+    tensors = [x, panels, None, None, bias, out, starts, None, None, None]
+    sizes = [len(x), len(starts) - 1, inputs, outputs, 0, in_c.BEST_ISA]
+    native.call(f"grouped_matmul_{C_NAMES[x.dtype]}", tensors, sizes)
+    return out
+
+
+def _quantised_in_c(
+    x: Tensor,
+    weight: QuantisedWeight,
+    bias: Tensor | None,
+    starts: Tensor,
+    tokens: Tensor | None,
+    outputs: int,
+    inputs: int,
+) -> Tensor:
+    out, row_words = x.new_empty(len(x if tokens is None else tokens), outputs), cdiv(inputs, BLOCK) * BLOCK_WORDS
+    chunk_rows = min(cdiv(CHUNK_WORDS, row_words * TILE_ROWS) * TILE_ROWS, len(out))
+    buffers = [x.new_empty(n, row_words, dtype=torch.int32) for n in (len(x), torch.get_num_threads() * chunk_rows)]
+    tensors = [x, *weight_tensors(weight), bias, out, starts, tokens, *buffers]
+    sizes = [len(x), len(starts) - 1, inputs, outputs, chunk_rows, ISAS.index(supported_isas()[-1])]
+    native.call("grouped_matmul_quantised", tensors, sizes)
+    return out
+
+
+def _backward_in_c(grad: Tensor, weight: Weight, starts: Tensor, outputs: int, inputs: int) -> Tensor:
+    grad = F.pad(grad, (0, outputs - grad.shape[1])) if grad.shape[1] < outputs else grad
+    out = grad.new_empty(len(grad), inputs + -inputs % BLOCK)
+    buffers = grad.new_empty(torch.get_num_threads(), outputs, BLOCK)
+    tensors = [grad, *weight_tensors(weight), None, out, starts, None, None, buffers]
+    name = "quantised" if isinstance(weight, QuantisedWeight) else C_NAMES[weight.dtype]
+    native.call(f"grouped_backward_{name}", tensors, [len(grad), len(starts) - 1, inputs, outputs, 0, in_c.BEST_ISA])
+    return out[:, :inputs]

@@ -9,7 +9,7 @@ from tiltlm_kernels.backends import cdiv, launch, next_power_of_2
 from tiltlm_kernels.layers.in_triton import GELU_A, GELU_B
 from tiltlm_kernels.layers.triton_norm import load_f32
 from tiltlm_kernels.matmul import Weight
-from tiltlm_kernels.moe import Activation, Routing, expert_shape
+from tiltlm_kernels.moe import Activation, Routing, expert_shape, weight_tensors
 from tiltlm_kernels.moe.triton_matmul import TILE_GROUP, grouped_matmul_kernel
 from tiltlm_kernels.moe.triton_routing import route_kernel, sort_rows_kernel
 from tiltlm_kernels.quantised.in_triton import FEW_ROWS
@@ -38,7 +38,6 @@ def grouped_linear(
     experts, rows = len(starts) - 1, len(x if tokens is None else tokens)
     outputs, inputs = expert_shape(weight, experts, x, transposed)
     outputs, inputs = (inputs, outputs) if transposed else (outputs, inputs)
-    parts = (weight, None, None) if isinstance(weight, Tensor) else (weight.values, weight.scales, weight.zero_points)
     if rows <= FEW_ROWS * experts:  # memory-bound, so many narrow programs, each with many loads in flight
         block_m, block_n, block_k = FEW_ROWS, 32, 256 // x.itemsize
     else:
@@ -51,7 +50,7 @@ def grouped_linear(
     )
     sizes = {"EXPERTS": experts, "X_WIDTH": x.shape[1], "INPUTS": inputs, "OUTPUTS": outputs, "TRANSPOSED": transposed}
     blocks = {"BLOCK_E": next_power_of_2(experts), "BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k}
-    tensors = x.contiguous(), *parts, bias, starts, tokens, out
+    tensors = x.contiguous(), *weight_tensors(weight), bias, starts, tokens, out
     launch(grouped_matmul_kernel, grid, x, *tensors, **sizes, **blocks, num_warps=warps, maxnreg=255)
     return out
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tiltlm_kernels.layers.torch_ops import GELU_A, GELU_B
 from tiltlm_kernels.matmul import Weight, in_c
-from tiltlm_kernels.moe import Activation, Routing, expert_shape
+from tiltlm_kernels.moe import Activation, Routing, expert_shape, weight_tensors
 from tiltlm_kernels.quantised import QuantisedWeight
 from tiltlm_kernels.quantised import in_torch as quantised_in_torch
 
@@ -41,8 +41,7 @@ def grouped_linear(
 ) -> Tensor:
     x = x if tokens is None else x.index_select(0, tokens)
     shape = expert_shape(weight, len(starts) - 1, x, transposed)
-    parts = (weight, None, None) if isinstance(weight, Tensor) else (weight.values, weight.scales, weight.zero_points)
-    return torch.ops.tiltlm.grouped_linear(x, *parts, *shape, bias, starts, transposed)
+    return torch.ops.tiltlm.grouped_linear(x, *weight_tensors(weight), *shape, bias, starts, transposed)
 
 
 # It reads `starts` on the host. As an operator it is one step of a `Tape`, which then reads them at each replay.

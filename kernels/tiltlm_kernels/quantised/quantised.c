@@ -252,7 +252,7 @@ static void multiply_expert(const GroupedArgs *g, Task t) {
         .scales = g->scales + first_scale,
         .zero_points = g->zero_points ? g->zero_points + first_scale : 0,
         .bias = g->bias ? g->bias + t.expert * g->outputs * size : 0,
-        .quantised_x = (InputBlock *)g->chunks + t.thread * g->chunk_rows * blocks,
+        .quantised_x = (InputBlock *)g->buffers + t.thread * g->chunk_rows * blocks,
         .inputs = g->inputs, .outputs = g->outputs, .isa = g->isa, .bf16 = g->bf16,
     };
     for (int64_t chunk = 0; chunk < chunks; chunk++) {
@@ -274,5 +274,5 @@ void grouped_matmul_quantised(const GroupedArgs *g) {
     };
 #pragma omp parallel for num_threads(g->threads) if (p.rows > 8)
     for (int64_t row = 0; row < p.rows; row++) quantise_row(&p, row, 1);
-    run_tasks(g, PANEL, multiply_expert);
+    run_tasks(g, g->outputs / PANEL, multiply_expert);
 }
