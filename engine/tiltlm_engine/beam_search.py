@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field, replace
 
 from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.chat.reply_parser import ReplyParser
 from tiltlm_engine.outputs import Chunk, Counters, TokenLogprobs
+from tiltlm_engine.requests.chat_sequence import new_sequence
 from tiltlm_engine.requests.input_batch import InputBatch
 from tiltlm_engine.requests.prepared import PreparedRequest
 from tiltlm_engine.requests.sequence import Sequence
@@ -18,7 +20,7 @@ History = tuple[TokenLogprobs, "History"] | None  # a linked list, newest first,
 class Beam:
     history: History
     logprob: float
-    detokenizer: Detokenizer | None  # only to detect stop strings
+    detokenizer: Detokenizer | ReplyParser | None  # only to detect stop strings
     hypotheses: list[tuple[float, History]] = field(default_factory=list)  # its search's finished beams, best first
 
 
@@ -93,7 +95,7 @@ class BeamSearch:
 
 def _last_chunk(request: PreparedRequest, score: float, history: History) -> Chunk:
     """Builds the final output chunk of a finished beam from `history`, a linked list of its tokens, newest first."""
-    sequence = Sequence(replace(request, streams=False), 0)
+    sequence = new_sequence(replace(request, streams=False), 0)
     while history:
         token, history = history
         sequence.logprobs.append(token)

@@ -18,12 +18,12 @@ from tiltlm_engine.models.loader.pretrained import model_positions
 from tiltlm_engine.models.loader.sources import check_quantisation
 from tiltlm_engine.output_processor import OutputProcessor
 from tiltlm_engine.outputs import Chunk, Counters, Stats
+from tiltlm_engine.requests.chat_sequence import new_sequence
 from tiltlm_engine.requests.generation_config import GenerationConfig
 from tiltlm_engine.requests.input_batch import BatchUpdate, InputBatch
 from tiltlm_engine.requests.prepared import PreparedRequest, Preprocessor
 from tiltlm_engine.requests.request import Request, ServingLimits
 from tiltlm_engine.requests.sampling_params import MAX_BEAMS
-from tiltlm_engine.requests.sequence import Sequence
 from tiltlm_engine.requests.step_outputs import AsyncOutput, Failures, SamplerOutput
 from tiltlm_engine.runners.model_runner import ModelRunner
 from tiltlm_engine.runners.transformers_runner import TransformersRunner
@@ -187,7 +187,7 @@ class Core:
             return self._lock.run(work, self._restart, wait)
 
     def _add_request(self, request: PreparedRequest) -> None:
-        request.sequences = [Sequence(request, index) for index in range(request.num_sequences)]
+        request.sequences = [new_sequence(request, index) for index in range(request.num_sequences)]
         self._requests[request.handle] = request
         self.scheduler.add(request.sequences)
 
@@ -219,7 +219,9 @@ class Core:
 
     def _process_output(self, output: SamplerOutput) -> None:
         """Delivers a step's tokens, removes the sequences that finish or fail, and forks those that branch."""
-        finished, branches = self.output_processor.process(output)
+        finished, in_new_phase, branches = self.output_processor.process(output)
+        for sequence in in_new_phase:
+            self.scheduler.requeue(sequence)
         for sequence in finished:
             self.scheduler.remove(sequence)
             self._recovery.count_finished()
@@ -234,7 +236,7 @@ class Core:
             self.sampler.force_tokens(slots, token_ids, output.failures)
         if output.failures:
             self._fail(output.failures)
-        if finished or output.failures:
+        if finished or in_new_phase or output.failures:
             self._apply_batch_update()
 
     def _fail(self, failures: Failures) -> None:

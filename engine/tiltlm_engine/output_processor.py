@@ -16,10 +16,10 @@ class OutputProcessor:
     def __init__(self, batch: InputBatch, counters: Counters) -> None:
         self._batch, self._counters, self.beam_search = batch, counters, BeamSearch(batch, counters)
 
-    def process(self, output: SamplerOutput) -> tuple[list[Sequence], Branches]:
-        """Returns the sequences that have finished, and those that branch. It adds to `output.failures`.
+    def process(self, output: SamplerOutput) -> tuple[list[Sequence], list[Sequence], Branches]:
+        """Returns the sequences that have finished, that have entered a new phase, and that branch.
 
-        It makes a Python call only for a sequence that finishes or needs its text.
+        It adds to `output.failures`. It makes a Python call only for a sequence that finishes or needs its text.
         """
         batch, sequences = self._batch, self._batch.sequences
         slots, token_ids, failures = output.slots, output.token_ids, output.failures
@@ -41,7 +41,14 @@ class OutputProcessor:
                 sequences[slot].logprobs.append(output.logprobs[slot])
         needs_text = batch.needs_text[slots] > 0
         pairs = zip(slots[needs_text].tolist(), token_ids[needs_text].tolist(), strict=True)
-        finished = [sequences[slot] for slot, token_id in pairs if sequences[slot].append(token_id)]
+        finished, in_new_phase = [], []
+        for slot, token_id in pairs:
+            phase = (sequence := sequences[slot]).phase
+            if sequence.append(token_id):
+                finished.append(sequence)
+            elif sequence.phase is not phase:  # it may also have dropped its last tokens
+                in_new_phase.append(sequence)
+                self._counters.generated_tokens -= int(batch.num_output_tokens(slot)) - len(sequence.output_ids)
         stops = (token_ids[:, None] == batch.stop_token_ids[slots]).any(1) | (lengths == batch.max_len[slots])
         for slot in slots[stops & ~needs_text].tolist():
             sequences[slot].output_ids = batch.output_ids(slot)
@@ -50,7 +57,7 @@ class OutputProcessor:
         for sequence in finished:
             sequence.finish()
             self._counters.generated_tokens -= sequence.request.scores_only  # max_tokens=0 discards its one token
-        return finished, self.beam_search.advance(output, finished) if output.candidates else {}
+        return finished, in_new_phase, self.beam_search.advance(output, finished) if output.candidates else {}
 
     def fail(self, request: PreparedRequest, error: RequestError) -> None:
         failed = Completion(id=request.params.id, prompt=request.prompt, metadata=request.params.metadata, error=error)

@@ -32,11 +32,14 @@ class Completion:
     id: str | int | None
     index: int = 0
     prompt: str = ""
-    text: str = ""
+    text: str = ""  # of a chat reply: its answer alone
+    reasoning: str | None = None
+    reasoning_tokens: int | None = None
+    tool_calls: list[dict[str, Any]] | None = None  # in OpenAI's shape, as `messages` takes them
     token_ids: list[int] = field(default_factory=list)
     prompt_tokens: int = 0
     cached_tokens: int = field(default=0, compare=False)  # of the prompt, which the prefix cache already had
-    finish_reason: str = "error"  # or "stop", "length", "cancelled"
+    finish_reason: str = "error"  # or "stop", "length", "tool_calls", "cancelled"
     seed: int | None = None
     metadata: Any = None
     label: str | None = None
@@ -45,7 +48,7 @@ class Completion:
     token_logprobs: list[float] | None = None
     logprobs: list[list[tuple[int, float]]] | None = None
     token_lifts: list[float] | None = None
-    trace: list[Choice] | None = None
+    trace: list[Choice | None] | None = None
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: list[float | None] | None = None  # None for the first token, which nothing predicts
     prompt_top_logprobs: list[list[tuple[int, float]] | None] | None = None
@@ -57,7 +60,7 @@ class Completion:
         if self.error:
             return {"id": self.id, "error": self.error.to_dict()}
         record = {name: x for name, x in vars(self).items() if x is not None or name in ("id", "seed", "metadata")}
-        return record | ({"trace": list(map(asdict, self.trace))} if self.trace else {})
+        return record | ({"trace": [x and asdict(x) for x in self.trace]} if self.trace else {})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,11 +70,13 @@ class Chunk:
     handle: int
     index: int
     text: str = ""
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] | None = None  # whole, in the last chunk
     token_ids: list[int] = field(default_factory=list)
     token_logprobs: list[float] | None = None
     logprobs: list[list[tuple[int, float]]] | None = None
     token_lifts: list[float] | None = None
-    trace: list[Choice] | None = None
+    trace: list[Choice | None] | None = None
     finish_reason: str | None = None
     error: RequestError | None = None
     completion: Completion | None = None

@@ -8,7 +8,7 @@ import torch
 
 import tiny
 from faults import check_blocks, fill_free_blocks_with_nan
-from tiltlm import PPLM, Engine, Guidance, Lookahead, Request, RequestError, Steer
+from tiltlm import PPLM, Guidance, Lookahead, Request, RequestError, Steer
 from tiltlm.engine import core_of
 from tiltlm_engine.models.forward_batch import ForwardBatch
 from vector_hooks import steering_hooks

@@ -223,7 +223,7 @@ def _print_vector(vector: "tiltlm.Vector", as_json: bool) -> None:
 
 
 def _print_steered_samples(engine: "tiltlm.Engine", vector: "tiltlm.Vector", seed: int) -> None:
-    from tiltlm_engine.requests.chat import has_chat
+    from tiltlm_engine.chat.template import has_chat
 
     chat = has_chat(engine.tokenizer)
     labels = "unsteered    ", "strength 1   ", "strength -1  "

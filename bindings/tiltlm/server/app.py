@@ -20,8 +20,8 @@ from tiltlm.server.access_log import AccessLogMiddleware, log_fields
 from tiltlm.server.handler import CompletionHandler, ServerState, error_response, json_response
 from tiltlm.server.metrics import Metrics
 from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.chat.template import has_chat
 from tiltlm_engine.controls.builtin import PPLM, Constraint
-from tiltlm_engine.requests.chat import has_chat
 from tiltlm_engine.requests.request import Request as EngineRequest
 from tiltlm_engine.requests.request import all_defaults
 

@@ -18,7 +18,7 @@ from tiltlm.training.synthetic_data import OPENINGS
 from tiltlm_engine.assets.vectors import Vector
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import Integer, Text, check, refuse
-from tiltlm_engine.requests.chat import has_chat
+from tiltlm_engine.chat.template import has_chat
 from tiltlm_engine.requests.request import Request
 
 CHUNK_TOKENS = 64  # a longer text is split into chunks

@@ -3,7 +3,7 @@
 import hashlib
 import heapq
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,8 +14,8 @@ BlockKey = tuple[bytes, int, bool]
 
 
 class PrefixHashes:
-    def __init__(self, root: bytes, extra_keys: Mapping[int, bytes]) -> None:
-        """Chained hashes of one sequence's blocks. `extra_keys`, by block, is what else changes its K and V."""
+    def __init__(self, root: bytes, extra_keys: Sequence[tuple[int, bytes]]) -> None:
+        """Chained hashes of one sequence's blocks. `extra_keys` is what else changes K and V, from a position on."""
         self.root, self._extra_keys, self.blocks = root, extra_keys, list[bytes]()
 
     def extend(self, token_ids: np.ndarray) -> None:
@@ -28,9 +28,15 @@ class PrefixHashes:
         block, offset = divmod(length, BLOCK_SIZE)
         return bytes([offset]) + self._chain(token_ids, block, length) if offset else self.blocks[block - 1]
 
+    def agrees_with(self, other: "PrefixHashes", length: int) -> bool:
+        """Whether equal tokens give both sequences the same K and V before `length`."""
+        ours, theirs = ([key for position, key in x._extra_keys if position < length] for x in (self, other))
+        return self.root == other.root and ours == theirs
+
     def _chain(self, token_ids: np.ndarray, block: int, end: int) -> bytes:
         parent = self.blocks[block - 1] if block else self.root
-        return parent + token_ids[block * BLOCK_SIZE : end].tobytes() + self._extra_keys.get(block, b"")
+        extra = [key for position, key in self._extra_keys if block * BLOCK_SIZE <= position < end]
+        return b"".join([parent, token_ids[block * BLOCK_SIZE : end].tobytes(), *extra])
 
 
 class BlockPool:

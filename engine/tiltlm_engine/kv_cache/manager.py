@@ -82,7 +82,7 @@ class KVCacheManager:
         last = length // BLOCK_SIZE
         needed = np.arange(last + 1) >= last - self._window_blocks
         blocks = self._tables[: self.num_groups, slot, : last + 1] * needed
-        if blocks[needed].all() and self.hashes[slot].root == prefix.hashes.root:
+        if blocks[needed].all() and self.hashes[slot].agrees_with(prefix.hashes, length):
             prefix.num_cached, prefix.blocks = length, blocks
 
     def add(self, prefixes: dict[int, tuple[Prefix, int]], kv_multiplier: int) -> None:

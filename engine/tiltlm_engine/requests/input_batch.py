@@ -35,13 +35,14 @@ class InputBatch:
     num_tokens: Column  # the last of which has not run yet
     num_computed_tokens: Column  # whose K and V are in the cache
     num_prompt_tokens: Column
+    phase_start: Column  # the position of the first token that its present controls choose
     len_at_admission: Column  # above `num_tokens` while a preempted sequence redoes its output
     min_len: Column
     max_len: Column
     pooling_start: Column  # the first position in a classifier head's mean
     unique_token_at: Column  # the length at which it takes a token that no sibling has, or -1
     forced_eos: Column  # the token that it must end on at `max_len`, or -1
-    needs_text: Column  # it streams or has stop strings, so each token is detokenised at once
+    needs_text: Column  # it streams, or its text can stop it or change its phase, so each token is detokenised at once
     needs_logprobs: Column
     has_masks: Column
     has_penalties: Column
@@ -76,33 +77,40 @@ class InputBatch:
         """The slot's generated tokens, without those that it has yet to generate again after a preemption."""
         return self.token_ids[slot, self.num_prompt_tokens[slot] : self.num_tokens[slot]].tolist()
 
+    def phase_ids(self, slot: int) -> list[int]:
+        """Those of `output_ids` that its present controls chose."""
+        return self.token_ids[slot, self.phase_start[slot] : self.num_tokens[slot]].tolist()
+
     def add(self, sequence: Sequence, redo_output: bool) -> int:
         """Puts a sequence in a free slot, and returns that. With `redo_output`, it decodes a preempted output anew."""
-        request, params, plan = sequence.request, sequence.request.params, sequence.request.plan
+        request, params, phase, plan = sequence.request, sequence.request.params, sequence.phase, sequence.phase.plan
         slot, prompt_len, forced_eos = self._take_slot(sequence), len(request.prompt_ids), request.forced_eos
         group = plan.executor.sampling_group if plan else BEAMS if params.num_beams > 1 else PLAIN  # how it is sampled
         self._start(slot, group, request.prompt_ids, sequence.output_ids, params.max_tokens)
-        if request.aux_prompt_ids:  # guidance's negative prompt, which runs in a slot of its own with the same output
+        if phase.aux_prompt_ids:  # guidance's negative prompt, which runs in a slot of its own with the same output
             self.has_aux[slot], aux_slot, aux_group = True, self.aux_offset + slot, AUX_GROUP_OFFSET + group
-            self._start(aux_slot, aux_group, request.aux_prompt_ids, sequence.output_ids, params.max_tokens)
+            self._start(aux_slot, aux_group, phase.aux_prompt_ids, sequence.output_ids, params.max_tokens)
+        self.phase_start[slot] = prompt_len + phase.start
         if redo_output:
-            self.num_tokens[slot] = prompt_len
+            self.num_tokens[slot] = self.phase_start[slot]
         if (spare := self.stop_token_ids.shape[1] - len(request.stop_token_ids)) < 0:
             self.stop_token_ids = np.pad(self.stop_token_ids, ((0, 0), (0, -spare)), constant_values=-1)
         self.stop_token_ids[slot] = [*request.stop_token_ids] + [-1] * spare
         self.priority[slot] = sequence.priority
         self.is_throttled[slot] = bool(plan and plan.throttle_weight)  # it is slow, so it gets only a share of the time
-        self.min_len[slot], self.pooling_start[slot] = prompt_len + params.min_tokens, request.pooling_start
+        self.min_len[slot], self.pooling_start[slot] = prompt_len + params.min_tokens, phase.pooling_start
         # The position at which each of the request's `n` outputs must take a different token.
         self.unique_token_at[slot] = prompt_len + request.generation.num_forced_bos if params.unique_first_token else -1
         self.forced_eos[slot] = -1 if forced_eos is None else forced_eos
-        self.needs_text[slot] = request.streams or bool(params.stop)
+        self.needs_text[slot] = request.streams or request.has_phases or bool(params.stop or params.tools)
         # A request's `lift` (logprob gained by steering) and PPLM's trace are reported along with the logprobs.
-        self.needs_logprobs[slot] = params.logprobs is not None or params.lift or bool(plan and plan.traces)
-        self.has_masks[slot], self.has_step_controls[slot] = bool(request.matchers), bool(request.step_controls)
+        self.needs_logprobs[slot] = (
+            params.logprobs is not None or params.lift or bool(request.plan and request.plan.traces)
+        )
+        self.has_masks[slot], self.has_step_controls[slot] = bool(phase.matchers), bool(phase.step_controls)
         penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
         self.has_penalties[slot] = penalties != (1, 0, 0)
-        for i, term in enumerate(request.bias.terms):
+        for i, term in enumerate(phase.bias.terms):
             self.num_bias_terms[slot] += 1
             self.first_token_skips[slot] |= term.skips_first_token << i
         self.update.added.append(slot)

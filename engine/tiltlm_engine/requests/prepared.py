@@ -1,8 +1,8 @@
 """Preprocessing: validates a request against one model, tokenises its prompt, and resolves its controls."""
 
+import functools
 import hashlib
 import secrets
-import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,6 +10,8 @@ from typing import Any
 from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base.config import EngineConfig
 from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.chat.reply_parser import Region, ReplyParser
+from tiltlm_engine.chat.template import ChatTemplate
 from tiltlm_engine.controls.base import Matcher, OutputContext, PlanScope, VectorControl, reads_prompt, warn_once
 from tiltlm_engine.controls.bias import BiasCache, BiasState
 from tiltlm_engine.controls.builtin import BiasControl, Constraint, Scope, Steer, StepControl, Valence
@@ -19,12 +21,15 @@ from tiltlm_engine.models.decoder import CausalLM
 from tiltlm_engine.models.steering import VectorTerm
 from tiltlm_engine.outputs import Chunk, TokenLogprobs
 from tiltlm_engine.requests import request as requests
-from tiltlm_engine.requests.chat import chat_prompt
+from tiltlm_engine.requests.chat_prompt import call_matcher, chat_prompt, reply_parser
 from tiltlm_engine.requests.generation_config import GenerationConfig
+from tiltlm_engine.requests.phase import Phase
 from tiltlm_engine.requests.prompt_logprobs import PromptLogprobs
 from tiltlm_engine.requests.request import OPEN_ENDED, Request, ServingLimits, continues_last_turn, effective_top_k
+from tiltlm_engine.requests.sampling_params import DEFAULT_TOP_K
 from tiltlm_engine.text.detokenizer import Detokenizer
 
+NO_TOOLS: dict[str, Any] = {"tools": (), "tool_choice": None}
 NEVER = 1 << 40  # a position that no sequence reaches
 
 
@@ -40,13 +45,16 @@ class PreparedRequest:
     seed: int
     top_k: int
     stop_token_ids: frozenset[int]  # with EOS, unless that is ignored
-    bias: BiasState  # each sequence starts from this, and from copies of the matchers
-    matchers: list[Matcher]
+    bias: BiasState
+    bans: list[Matcher]  # every mask but the constraints
+    constraints: list[Matcher]
     step_controls: list[StepControl]
     vectors: list[VectorTerm]
     plan: ControlPlan | None
     prompt_logprobs: PromptLogprobs | None
     prefix_cache_salt: bytes | None  # equal for requests that may share blocks; None if prefix caching is off for it
+    reply_parser: ReplyParser | None = None  # of a chat reply that may hold reasoning or tool calls
+    call_matcher: Matcher | None = None  # constrains those calls
     scores_only: bool = False  # `max_tokens` was 0, so it runs for one token, which is discarded
     # The rest is set while it runs.
     sequences: list[Any] = field(default_factory=list)
@@ -66,21 +74,46 @@ class PreparedRequest:
         self.num_beam_candidates = self.params.num_beams * max(2, 1 + len(self.generation.eos | self.stop_token_ids))
         self.aux_prompt_ids = self.plan.aux_prompt_ids if self.plan else []  # guidance's negative prompt
         self.kv_multiplier = 1 + self.plan.scratch_kv_multiplier if self.plan else 1  # its KV blocks over a plain one's
-        # A classifier head averages hidden states from here on. In a chat, it judges the reply and not the template.
-        has_head = self.plan and self.plan.head_target
-        self.pooling_start = (len(self.prompt_ids) if self.params.messages else 0) if has_head else NEVER
         # The tokens whose text the output continues.
         self.continued_ids = [] if self.params.messages and not continues_last_turn(self.params) else self.prompt_ids
         # Under `ignore_eos`, a constrained output takes EOS only once its mask allows nothing else.
         eos = self.stop_token_ids.difference(self.params.stop_token_ids)
         self.deferred_stop_token_ids = eos if self.params.ignore_eos else frozenset()
-        self.extra_keys: dict[int, bytes] = {}  # for prefix hashes: the steering vectors that start in each block
-        for term in self.vectors:
-            key, block = term.key + struct.pack("dq", term.strength, term.start), term.start // BLOCK_SIZE
-            self.extra_keys[block] = self.extra_keys.get(block, b"") + key
         self.forced_eos = None if self.params.ignore_eos else self.generation.forced_eos
         if self.forced_eos is not None and any(self.forced_eos in term.row.banned for term in self.bias.terms):
             self.forced_eos = None  # a logit bias of -inf bans that token
+        parser, self.forces_call = self.reply_parser, requests.tool_choice(self.params).is_forced
+        # Beams and unique first tokens are chosen together, so they keep one set of controls.
+        is_joint = self.uses_beams or self.params.unique_first_token
+        if is_joint and parser and self.constraints and parser.region is Region.REASONING:
+            raise RequestError(
+                "num_beams", 'a constraint cannot wait for the reasoning here; set reasoning_effort to "none"'
+            )
+        is_steered = self.params.controls and not (self.params.steer_reasoning and not self.params.tools)
+        self.has_phases = bool(parser and (is_steered or self.constraints or self.call_matcher) and not is_joint)
+        region = parser.region if parser and self.has_phases else Region.ANSWER
+        must_call_now = self.forces_call and parser and not parser.can_reason
+        self.first_phase = self.phase(Region.CALLS if must_call_now else region, 0)
+        if parser and self.constraints and self.first_phase.region is Region.ANSWER:
+            parser.start_answer()
+
+    def phase(self, region: Region, start: int, redraws: bool = False) -> Phase:
+        """The controls for a region that begins after `start` output tokens."""
+        position, steers_reasoning = len(self.prompt_ids) + start, self.params.steer_reasoning
+        if region is Region.CALLS or not (region is Region.ANSWER or steers_reasoning):
+            top_k = DEFAULT_TOP_K if self.params.top_k is None else max(self.params.top_k, 0)
+            matchers = [self.call_matcher] if self.call_matcher and region is Region.CALLS else []
+            no_bias = BiasState([], self.scope.vocabulary, ())
+            return Phase(region, start, min(top_k, self.scope.vocabulary.size), no_bias, matchers, [], [], None, NEVER)
+        # A vector that starts with the output starts with the answer, unless it has steered the reasoning.
+        vectors = [
+            replace(x, start=position - 1) if x.start and start and not steers_reasoning else x for x in self.vectors
+        ]
+        # In a chat, a classifier head judges the reply and not the template.
+        pooling_start = (position if self.params.messages else 0) if self.plan and self.plan.head_target else NEVER
+        constraints = self.constraints if region is Region.ANSWER else []
+        controls = self.bias, self.bans + constraints, self.step_controls, vectors, self.plan
+        return Phase(region, start, self.top_k, *controls, pooling_start, redraws and bool(constraints))
 
     @property
     def passes_per_token(self) -> int:
@@ -120,7 +153,9 @@ class PreparedRequest:
         targets = [x.target for x in self.params.controls if isinstance(x, Valence | Steer) and x.target]
         return (self.plan and self.plan.sentiment) or (targets[0] if targets else None)
 
-    def new_detokenizer(self) -> Detokenizer:
+    def new_detokenizer(self) -> Detokenizer | ReplyParser:
+        if self.reply_parser:
+            return self.reply_parser.copy()
         return Detokenizer(self.scope.vocabulary, self.continued_ids, self.params.stop)
 
     def finish(self, last_chunks: list[Chunk]) -> None:
@@ -141,6 +176,7 @@ class Preprocessor:
         model: CausalLM | None,
     ) -> None:
         self._model = model  # None on the general path
+        self._template_for = functools.lru_cache(1)(lambda source: ChatTemplate(assets.vocabulary))
         self._vocabulary, self._assets, self._biases, self._config = assets.vocabulary, assets, BiasCache(), config
         self._generation, self._positions, self._num_embeddings = generation, positions, num_embeddings
 
@@ -164,13 +200,18 @@ class Preprocessor:
             prepared.params = replace(request, max_tokens=max(max_tokens_that_fit(prepared, most), request.max_tokens))
         return prepared if prepared.params.max_tokens else self._for_scoring_only(prepared)
 
+    @property
+    def _template(self) -> ChatTemplate:
+        return self._template_for(str(self._vocabulary.tokenizer.chat_template))  # which a user may replace
+
     def _for_scoring_only(self, prepared: PreparedRequest) -> PreparedRequest:
         """A request with `max_tokens=0` runs as a greedy one for one token, with no control but its vectors."""
         names = "prompt", "messages", "id", "metadata", "n", "logprobs"
         kept = {name: getattr(prepared.params, name) for name in names}
         params = requests.with_fallbacks(Request(**kept, max_tokens=1, temperature=0))
         bias = BiasState([], self._vocabulary, ())
-        return replace(prepared, params=params, scores_only=True, bias=bias, step_controls=[], matchers=[], plan=None)
+        unset: dict[str, Any] = {"step_controls": [], "bans": [], "constraints": [], "plan": None, "reply_parser": None}
+        return replace(prepared, params=params, scores_only=True, bias=bias, **unset)
 
     def _resolve(self, request: Request, handle: int, limits: ServingLimits) -> PreparedRequest:
         """Tokenises the prompt, checks its length, and turns each control into what the engine runs."""
@@ -197,8 +238,20 @@ class Preprocessor:
         # `lift` asks how far the controls raised each token's logprob. Steer's vectors act inside the forward pass.
         if request.lift and len(vectors) == len(request.controls) and any(term.strength for term in vectors):
             raise RequestError("lift", "lift cannot measure Steer, since the unsteered logits are never computed")
-        ignores_eos = request.ignore_eos and not any(isinstance(control, Constraint) for control in mask_controls)
-        stop_token_ids = frozenset(() if ignores_eos else eos).union(request.stop_token_ids)
+        choice, parser = (
+            requests.tool_choice(request),
+            reply_parser(self._template, self._vocabulary, request, prompt, ids),
+        )
+        is_constrained = choice.is_constrained or any(isinstance(control, Constraint) for control in mask_controls)
+        after_calls = choice.functions and self._vocabulary.added_tokens.get(
+            self._template.tool_format(choice).stop_token
+        )
+        ends = (
+            ()
+            if request.ignore_eos and not is_constrained
+            else eos | ({after_calls} if isinstance(after_calls, int) else set())
+        )
+        stop_token_ids = frozenset(ends).union(request.stop_token_ids)
         output = OutputContext("" if encoder_ids or is_reply else prompt, eos, stop_token_ids, request.stop)
         salt = hashlib.sha256(repr(request.cache_salt).encode()).digest() if self._config.prefix_cache else None
         return PreparedRequest(
@@ -213,12 +266,15 @@ class Preprocessor:
             top_k=min(effective_top_k(request), self._vocabulary.size),
             stop_token_ids=stop_token_ids,
             bias=bias,
-            matchers=[control.matcher(scope, output) for control in mask_controls],
+            bans=[x.matcher(scope, output) for x in mask_controls if not isinstance(x, Constraint)],
+            constraints=[x.matcher(scope, output) for x in mask_controls if isinstance(x, Constraint)],
             step_controls=[control for control in request.controls if isinstance(control, StepControl)],
             vectors=[term for term in vectors if term.strength],
             plan=plan,
             prompt_logprobs=None if (top_k := request.prompt_logprobs) is None else self._prompt_logprobs(ids, top_k),
             prefix_cache_salt=salt,
+            reply_parser=parser,
+            call_matcher=call_matcher(self._template, request, scope, output),
         )
 
     def _prompt_logprobs(self, ids: list[int], top_k: int) -> PromptLogprobs:
@@ -243,7 +299,7 @@ class Preprocessor:
 
         def encode(given: Any) -> list[int]:
             prompt, messages = (given, None) if isinstance(given, str) else (None, given)
-            return self._encode(replace(request, prompt=prompt, messages=messages))[1]
+            return self._encode(replace(request, prompt=prompt, messages=messages, **({} if messages else NO_TOOLS)))[1]
 
         more: dict[str, Any] = {"temperature": request.temperature, "trace": request.trace, "model": self._model}
         plan = controls[0].plan(PlanScope(**vars(scope), **more, prompt_ids=ids, encode=encode, others=controls[1:]))
@@ -256,7 +312,11 @@ class Preprocessor:
         """The prompt, or the chat's rendered turns, as text and as token ids."""
         if request.messages and len(request.messages) > self._positions:
             raise self._too_long("messages", "the messages exceed")
-        given = chat_prompt(self._vocabulary.tokenizer, request) if request.prompt is None else request.prompt
+        given = (
+            chat_prompt(self._template, self._vocabulary.tokenizer, request)
+            if request.prompt is None
+            else request.prompt
+        )
         limit = self._positions
         if self._vocabulary.exceeds_tokens(given, limit) if isinstance(given, str) else len(given) > limit:
             raise self._too_long("prompt", "the prompt exceeds")

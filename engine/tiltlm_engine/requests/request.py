@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Annotated, Any
 
-from pydantic import PlainValidator
+from pydantic import BeforeValidator, PlainValidator
 
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import Index, Items, Text, Turn, check, defaults, from_mapping, param, refuse
+from tiltlm_engine.chat.tools import MAX_TOOLS, Tool, ToolChoice, check_tool, normalise_turn, resolve_tool_choice
 from tiltlm_engine.controls.base import MaskControl, ModelControl, control_defaults
 from tiltlm_engine.controls.builtin import Control, as_control
 from tiltlm_engine.controls.constraint.control import Constraint, from_response_format
@@ -16,6 +17,7 @@ from tiltlm_engine.requests.sampling_params import DEFAULT_TOP_K, FALLBACKS, Sam
 
 OPEN_ENDED = 2**62 + 1  # as `max_tokens`: as many as the model, the cache and `max_work` allow
 MAX_CONTROLS = 8
+NO_TOOLS = ToolChoice({}, False, False, False)
 
 
 def _check_prompt(prompt: Any) -> str | tuple[int, ...]:
@@ -50,7 +52,15 @@ class Request(SamplingParams):
         param("Text, which gets the tokenizer's own special tokens; or token ids, taken as they are"),
     ] = None
     _: KW_ONLY
-    messages: Annotated[Items[Turn] | None, param("In place of `prompt`: `{role, content}` turns", min_length=1)] = None
+    messages: Annotated[
+        Items[Annotated[Turn, BeforeValidator(normalise_turn)]] | None,
+        param("In place of `prompt`: `{role, content}` turns", min_length=1),
+    ] = None
+    tools: Annotated[
+        Items[Annotated[Tool, PlainValidator(check_tool)]],
+        param("Functions that a reply may call", max_length=MAX_TOOLS),
+    ] = ()
+    tool_choice: Annotated[Any, param('`"none"`, `"auto"`, `"required"`, a function or `allowed_tools`')] = None
     id: Annotated[RequestId, param("Text or a whole number, copied to the result")] = None
     metadata: Annotated[Any, param("Copied to the result")] = None
     response_format: Annotated[
@@ -107,6 +117,11 @@ def _check_combinations(request: Request) -> None:
         refuse("max_tokens", "at least 1 without prompt_logprobs", 0)
     if request.min_tokens > request.max_tokens:
         refuse("min_tokens", f"at most max_tokens, {request.max_tokens}", request.min_tokens)
+    if tool_choice(request).functions:
+        if not request.messages:
+            raise RequestError("tools", "tools need messages, and not a prompt")
+        if name := "num_beams" if request.num_beams > 1 else "unique_first_token" if request.unique_first_token else "":
+            raise RequestError(name, f"{name} does not work with tools")
     controls = model_controls(request)
     if conflicts := [type(x).__name__ for x in controls[1:] if type(x) is not type(controls[0]) or not x.combines]:
         names = f"{type(controls[0]).__name__} and {conflicts[0]}"
@@ -117,6 +132,12 @@ def _check_combinations(request: Request) -> None:
         raise RequestError(field, f"{field} works with bias controls such as valence, not with {name}")
     if 1 < request.num_beams < request.n and not request.unique_first_token:
         raise RequestError("n", f"n is {request.n}, but num_beams {request.num_beams} finds only so many outputs")
+
+
+def tool_choice(request: Request) -> ToolChoice:
+    if not (request.tools or request.tool_choice):
+        return NO_TOOLS
+    return resolve_tool_choice(request.tools, request.tool_choice, request.parallel_tool_calls)
 
 
 def model_controls(request: Request) -> list[ModelControl]:  # those that run the model themselves, like PPLM
@@ -132,8 +153,8 @@ def mask_controls(request: Request) -> list[MaskControl]:  # those that restrict
 
 
 def continues_last_turn(request: Request) -> bool:
-    """Returns whether the output continues the last chat message. An empty one is never continued."""
-    if not request.messages or not request.messages[-1]["content"]:
+    """Returns whether the output continues the last chat message. One that is empty or has calls never is."""
+    if not request.messages or not request.messages[-1]["content"] or "tool_calls" in request.messages[-1]:
         return False
     explicit = request.continue_final_message
     return request.messages[-1]["role"] == "assistant" if explicit is None else explicit

@@ -1,7 +1,7 @@
 """`SamplingParams`. It imports no torch, so that the command line can derive its flags from it quickly."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from tiltlm_engine.base.fields import UNSET, Flag, Index, Integer, Items, Number, OneOrMore, Params, Phrase, Text, param
 
@@ -44,5 +44,10 @@ class SamplingParams(Params):
     continue_final_message: Annotated[
         Flag | None, param("Go on with a chat's last turn. Left out: if it is the assistant's")
     ] = None
+    reasoning_effort: Annotated[
+        Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None, param("Goes to the chat template")
+    ] = None
+    steer_reasoning: Annotated[Flag, param("Controls act on a chat's reasoning too")] = False
+    parallel_tool_calls: Annotated[Flag, param("A reply may call several tools")] = True
     cache_salt: Annotated[Text | None, param("Only requests with equal salts share cached KV blocks")] = None
     _fallbacks = FALLBACKS | {"top_k": DEFAULT_TOP_K}

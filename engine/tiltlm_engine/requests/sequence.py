@@ -1,6 +1,6 @@
 """`Sequence`: one output of a request. Its tokens and text outlive any slot that it runs in."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from tiltlm_engine.outputs import Chunk, Completion, TokenLogprobs
 from tiltlm_engine.requests.prepared import PreparedRequest
@@ -8,11 +8,18 @@ from tiltlm_engine.requests.sampling_params import MAX_SAMPLES
 from tiltlm_engine.text.detokenizer import Detokenizer, detokenize
 
 
+class SequenceText(NamedTuple):
+    whole: dict[str, Any]  # fields of the `Completion`
+    unsent: dict[str, Any]  # fields of the last `Chunk`
+    stopped: bool  # at a stop string
+
+
 class Sequence:
     """A beam search is one sequence, with a slot for each beam."""
 
     def __init__(self, request: PreparedRequest, index: int) -> None:
         self.request, self.index = request, index
+        self.phase = request.first_phase  # the controls that now act on it
         self.priority = request.handle * MAX_SAMPLES + index  # lower is older
         self.output_ids: list[int] = []  # unless it needs text, its newest tokens are only in the `InputBatch`
         self.logprobs: list[TokenLogprobs] = []  # for each token, if the request asks for them
@@ -35,7 +42,7 @@ class Sequence:
     def append(self, token_id: int) -> bool:
         """Adds a token, detokenises it, and streams it if the request streams. Returns whether it is the last."""
         request, output_ids = self.request, self.output_ids
-        self._detokenizer = detokenizer = self._detokenizer or request.new_detokenizer()
+        self._detokenizer = detokenizer = self._detokenizer or self._new_detokenizer()
         output_ids.append(token_id)
         if token_id in request.stop_token_ids:
             self._pieces.append("")
@@ -59,22 +66,16 @@ class Sequence:
         """The text that has not been streamed yet, with the whole `Completion`."""
         request, params, output_ids = self.request, self.request.params, self.output_ids
         at_stop_token = bool(output_ids) and not cancelled and output_ids[-1] in request.stop_token_ids
-        if self._detokenizer:
-            pieces = [*self._pieces, self._detokenizer.flush()]
-            text, unsent = "".join(pieces), "".join(pieces[self._num_sent :])
-        else:
-            shown = output_ids[:-1] if at_stop_token else output_ids
-            text = unsent = detokenize(request.scope.vocabulary, request.continued_ids, shown)
         is_forced = len(output_ids) == params.max_tokens and request.forced_eos is not None
-        stopped = (at_stop_token and not is_forced) or (self._detokenizer and self._detokenizer.stopped)
-        plan = request.plan
-        scores = request.prompt_logprobs
-        reason = "cancelled" if cancelled else "stop" if stopped else "length"
+        text = self._final_text(output_ids[:-1] if at_stop_token else output_ids, is_cut_off=not at_stop_token)
+        ending = "tool_calls" if text.whole.get("tool_calls") else "stop"
+        reason = "cancelled" if cancelled else ending if (at_stop_token and not is_forced) or text.stopped else "length"
+        plan, scores = request.plan, request.prompt_logprobs
         completion = Completion(
             id=params.id,
             index=self.index,
             prompt=request.prompt,
-            text=text,
+            **text.whole,
             prompt_tokens=len(request.input_ids),
             cached_tokens=request.cached_tokens,
             finish_reason=reason,
@@ -89,7 +90,19 @@ class Sequence:
         )
         fields = self._token_fields(self._num_sent)
         fields.update(finish_reason=reason, completion=completion)
-        return Chunk(handle=request.handle, index=self.index, text=unsent, **fields)
+        return Chunk(handle=request.handle, index=self.index, **text.unsent, **fields)
+
+    def _final_text(self, shown: list[int], is_cut_off: bool) -> SequenceText:
+        """The text of the output's tokens, of which `shown` leaves out a last stop token."""
+        if not self._detokenizer:
+            text = detokenize(self.request.scope.vocabulary, self.request.continued_ids, shown)
+            return SequenceText({"text": text}, {"text": text}, False)
+        pieces = [*self._pieces, self._detokenizer.flush()]
+        unsent = "".join(pieces[self._num_sent :])
+        return SequenceText({"text": "".join(pieces)}, {"text": unsent}, self._detokenizer.stopped)
+
+    def _new_detokenizer(self) -> Detokenizer:
+        return Detokenizer(self.request.scope.vocabulary, self.request.continued_ids, self.request.params.stop)
 
     def _token_fields(self, start: int) -> dict[str, Any]:
         """The fields of a `Chunk` or a `Completion` that have an entry for each token, from `start` on."""

@@ -63,13 +63,13 @@ class ModelRunner:
 
     def add(self, slots: list[int]) -> None:
         """Sets up the steering vectors and the model controls of the sequences that have taken these slots."""
-        requests = [self.batch.sequences[slot].request for slot in slots]
-        self.steering.add(slots, [request.vectors for request in requests])
-        for slot, request in zip(slots, requests, strict=True):
-            if plan := request.plan:
+        phases = [self.batch.sequences[slot].phase for slot in slots]
+        self.steering.add(slots, [phase.vectors for phase in phases])
+        for slot, phase in zip(slots, phases, strict=True):
+            if plan := phase.plan:
                 if plan.executor.sampling_group not in self._executors:
                     self._executors[plan.executor.sampling_group] = plan.executor(self._context)
-                self._executors[plan.executor.sampling_group].add(slot, plan, self.batch.output_ids(slot))
+                self._executors[plan.executor.sampling_group].add(slot, plan, self.batch.phase_ids(slot))
                 self._pooler.add(slot)
 
     def fork(self, parents: list[int], children: list[int]) -> None:
@@ -225,7 +225,7 @@ class ModelRunner:
         for group in slices.keys() & self._executors.keys():
             rows, aux_group = slices[group], AUX_GROUP_OFFSET + group  # the latter has these sequences' aux slots
             on_host, on_device = slots[rows], self._slot_indices(slots[rows])
-            lengths = batch.num_tokens[on_host], batch.num_prompt_tokens[on_host], batch.pooling_start[on_host]
+            lengths = batch.num_tokens[on_host], batch.phase_start[on_host], batch.pooling_start[on_host]
             states = hidden_states[rows], hidden_states[slices[aux_group]] if aux_group in slices else None
             executor, input_ids = self._executors[group], last_token_ids[on_device]
             controls[group] = ControlBatch(executor, rows, on_host, on_device, input_ids, *lengths, *states)

@@ -24,6 +24,7 @@ from tiltlm_engine.models.steering import SteeringTable, VectorTerm
 from tiltlm_engine.requests.generation_config import PROCESSORS
 from tiltlm_engine.requests.input_batch import InputBatch
 from tiltlm_engine.requests.prepared import NEVER, PreparedRequest
+from tiltlm_engine.requests.sequence import Sequence as EngineSequence
 from tiltlm_engine.requests.step_outputs import GroupLogits, ModelOutput
 from tiltlm_engine.runners.stepwise import NEUTRAL_SETTINGS, StepwiseGenerate
 from tiltlm_engine.scheduler.scheduler import Schedule
@@ -75,13 +76,14 @@ class TransformersRunner:
 
     def add(self, slots: list[int]) -> None:
         """Starts a batch. A beam search has a row for each of its beams from the start."""
-        self._requests: list[PreparedRequest] = []  # by row
+        self._sequences: list[EngineSequence] = []  # by row
         self._beam_rows: dict[int, range] = {}  # by slot: all rows of its sequence
         for slot in slots:
-            request, first = self.batch.sequences[slot].request, len(self._requests)
+            request, first = self.batch.sequences[slot].request, len(self._sequences)
             self._row_of[slot], self._beam_rows[slot] = first, range(first, first + request.params.num_beams)
-            self._requests += [request] * request.params.num_beams
-        self._token_ids, self._parent_rows = np.zeros(len(self._requests), np.int64), list(range(len(self._requests)))
+            self._sequences += [self.batch.sequences[slot]] * request.params.num_beams
+        num_rows = len(self._sequences)
+        self._token_ids, self._parent_rows = np.zeros(num_rows, np.int64), list(range(num_rows))
 
     def fork(self, parents: list[int], children: list[int]) -> None:
         """Each child takes a free row of its sequence, to which the next step copies its parent's cache."""
@@ -123,21 +125,22 @@ class TransformersRunner:
         """Does nothing: controls that rescore logits with passes of their own are refused on this runner."""
 
     def _start_generate(self) -> StepwiseGenerate:
-        model, requests = self._model, self._requests
+        model, sequences, requests = self._model, self._sequences, [sequence.request for sequence in self._sequences]
         for request in dict.fromkeys(requests):
             if request.logprobs_start < NEVER:
                 _score_prompt(model, request, self._vocab_size)
-        if any(request.vectors for request in requests):
-            self._hooks = SteeringHooks(model, [x.vectors for x in requests], [len(x.prompt_ids) for x in requests])
+        if any(sequence.phase.vectors for sequence in sequences):
+            lengths = [len(x.request.prompt_ids) + x.phase.start for x in sequences]
+            self._hooks = SteeringHooks(model, [sequence.phase.vectors for sequence in sequences], lengths)
         side, pad_id = "right" if model.config.is_encoder_decoder else "left", model.generation_config.pad_token_id
-        prompts = [torch.tensor(request.input_ids) for request in requests]
+        prompts = [torch.tensor(x.request.input_ids + x.output_ids[: x.phase.start]) for x in sequences]
         pad_id = pad_id if pad_id in range(self._vocab_size) else 0
         input_ids = pad_sequence(prompts, True, pad_id, side).to(model.device)
         mask = pad_sequence(list(map(torch.ones_like, prompts)), True, 0, side).to(model.device)
         inputs: dict[str, Any] = {"input_ids": input_ids, "attention_mask": mask}
         if model.config.is_encoder_decoder:
             inputs["encoder_outputs"] = _encode_distinct(model, input_ids, mask)
-        return StepwiseGenerate(model, inputs, max(request.params.max_tokens for request in requests))
+        return StepwiseGenerate(model, inputs, max(x.request.params.max_tokens - x.phase.start for x in sequences))
 
 
 def _shallow_copy(model: Any, device: torch.device, dtype: torch.dtype) -> Any:

@@ -66,8 +66,8 @@ class Biases:
         terms[:, :, :2] = -1  # the columns: bias row, decay row (-1: none), strength, once, decayed scale, decay state
         used, words = np.zeros((len(biased), self._used_words.shape[1]), np.int32), [""] * len(biased)
         for row, slot in enumerate(biased.tolist()):
-            state = self._batch.sequences[slot].request.bias
-            if output_ids := self._batch.output_ids(slot):  # it resumes after a preemption
+            state = self._batch.sequences[slot].phase.bias
+            if output_ids := self._batch.phase_ids(slot):  # it resumes after a preemption
                 state = state.copy()
                 for token_id in output_ids:
                     state.add(token_id)
@@ -112,7 +112,9 @@ class Biases:
 
     def skip_first_token_terms(self, bias: BiasRows, slots: np.ndarray) -> BiasRows:
         """Zeroes the terms that skip a reply's first token, in the rows that are about to sample it."""
-        delayed = self._batch.first_token_skips[slots] * (self._batch.num_output_tokens(slots) == 0)
+        delayed = self._batch.first_token_skips[slots] * (
+            self._batch.num_tokens[slots] == self._batch.phase_start[slots]
+        )
         active = delayed[:, None] >> np.arange(bias.scale.shape[1]) & 1 == 0
         return replace(bias, scale=bias.scale * upload(active, self._device)) if delayed.any() else bias
 

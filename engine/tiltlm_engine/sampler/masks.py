@@ -48,9 +48,9 @@ class Masks:
 
     def add(self, slots: np.ndarray) -> None:
         for slot in slots[self._batch.has_masks[slots] > 0].tolist():
-            request = self._batch.sequences[slot].request
-            matchers = [matcher.copy() for matcher in request.matchers]
-            self.states[slot] = _MaskState(request, matchers, request.generation.num_forced_bos)
+            request, phase = self._batch.sequences[slot].request, self._batch.sequences[slot].phase
+            matchers = [matcher.copy() for matcher in phase.matchers]
+            self.states[slot] = _MaskState(request, matchers, request.generation.num_forced_bos + phase.start)
 
     def fork(self, parents: list[int], children: list[int]) -> None:
         for parent, child in zip(parents, children, strict=True):

@@ -62,7 +62,9 @@ class SamplingGroup(SamplingFeatures):
         super().__init__(slots := self.slots, batch)
         self.params = SamplingTensors(*(param.index_select(0, self.slot_indices) for param in params))
         # Some row is at its first output token, and has a logit bias that does not apply there.
-        self.skips_first_bias = batch.first_token_skips[slots][batch.num_output_tokens(slots) == 0].any()
+        self.skips_first_bias = batch.first_token_skips[slots][
+            batch.num_tokens[slots] == batch.phase_start[slots]
+        ].any()
         self.logprobs_slots: list[int] = slots[logprobs_rows := np.flatnonzero(batch.needs_logprobs[slots])].tolist()
         self.logprobs_rows = upload(logprobs_rows, self.slot_indices.device) if self.logprobs else None
         self.logprobs_requests = [batch.sequences[slot].request.params for slot in self.logprobs_slots]
@@ -97,8 +99,11 @@ class Sampler:
         """Uploads the sampling parameters and the state of the sequences that have taken these slots."""
         self._cached_groups_key = b""  # the batch has changed, so the next step regroups its rows
         batch, added = self._batch, np.array(slots)
-        requests, indices = [batch.sequences[slot].request for slot in slots], upload(added, self._device)
-        params = np.array([(x.params.temperature, x.top_k, x.params.top_p, x.params.min_p) for x in requests])
+        pairs = [(batch.sequences[slot].request.params, batch.sequences[slot].phase.top_k) for slot in slots]
+        params, indices = (
+            np.array([(x.temperature, top_k, x.top_p, x.min_p) for x, top_k in pairs]),
+            upload(added, self._device),
+        )
         for tensor, values in zip(self._params, upload(params, self._device).T, strict=True):
             tensor[indices] = values.to(tensor.dtype)
         self.last_token_ids[indices] = upload(batch.token_ids[added, batch.num_tokens[added] - 1], self._device)
@@ -322,7 +327,9 @@ class Uniforms:
             if request.uses_beams or not request.params.temperature:
                 self._buffered_until[slot] = NEVER
                 continue
-            keys = [(index,), (index, 0)][: request.plan.num_uniforms if request.plan else 1]
+            phase = self._batch.sequences[slot].phase
+            key = (index, 1, 1) if phase.needs_new_uniforms else (index,)
+            keys = [key, (*key, 0)][: phase.plan.num_uniforms if phase.plan else 1]
             seeds = [np.random.SeedSequence(request.seed % 2**64, spawn_key=key) for key in keys]
             self._generators[slot] = [np.random.Generator(np.random.PCG64(seed)) for seed in seeds]
             for generator in self._generators[slot] if skipped else ():

@@ -60,7 +60,7 @@ class StepControls:
 
     def add(self, slots: np.ndarray) -> None:
         for slot in slots[self._batch.has_step_controls[slots] > 0].tolist():
-            request, output_ids = self._batch.sequences[slot].request, self._batch.output_ids(slot)
+            request, output_ids = self._batch.sequences[slot].request, self._batch.phase_ids(slot)
             unstarted = [_UNSTARTED] * len(request.step_controls)
             self.states[slot] = _SequenceState(request, output_ids, unstarted, self.seconds)
 

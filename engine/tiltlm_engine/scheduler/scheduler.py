@@ -92,6 +92,13 @@ class Scheduler(ABC):
         if self.waiting[index : index + 1] == [sequence]:
             del self.waiting[index]
 
+    def requeue(self, sequence: Sequence) -> None:
+        """Takes a running sequence out, so that it is admitted again with its present `phase` and `output_ids`."""
+        output_ids = sequence.output_ids
+        self.remove(sequence)
+        sequence.output_ids = output_ids
+        self.add([sequence])
+
     def save_output(self, sequence: Sequence) -> None:
         """Copies a running sequence's tokens out of the batch, so that it can resume. A beam search starts again."""
         batch, slot, sequence.resumed = self.batch, sequence.slots[0], True
@@ -202,7 +209,7 @@ class PagedScheduler(Scheduler):
                 if slots[row] < self.batch.size and _caches_output(request):
                     self.blocks.hashes[slots[row]].extend(self.batch.token_ids[slots[row], : last[row]])
                     self.blocks.cache_blocks(slots[row], max(starts[row] - 1, 0), last[row])
-                keep_cached = request.prefix_cache_salt is not None or request.params.n > 1  # None: caching is off
+                keep_cached = request.prefix_cache_salt is not None or request.params.n > 1 or request.has_phases
                 self.blocks.free_outside_windows(slots[row], last[row], keep_cached)
 
     def _restart_outgrown(self) -> list[int]:
@@ -267,7 +274,7 @@ class PagedScheduler(Scheduler):
         # A spare block for each sequence that will grow, so that a newcomer is not preempted at once.
         spare = int(np.count_nonzero(batch.max_len[slots] - 1 > blocks.num_blocks[slots] * BLOCK_SIZE))
         for sequence in self._admissible():
-            request, num_beams, plan = sequence.request, sequence.request.params.num_beams, sequence.request.plan
+            request, num_beams, plan = sequence.request, sequence.request.params.num_beams, sequence.phase.plan
             if plan and plan.throttle_weight and (over_quota := over_quota or not self._within_quota([*held, request])):
                 continue  # a throttled sequence over its fair share may be overtaken
             if self.running and self._num_rows + held_rows + num_beams > self._recovery.max_rows:
@@ -280,12 +287,14 @@ class PagedScheduler(Scheduler):
             if sibling and self._waits_for(sibling, sequence):  # it will fork a running output of the same request
                 held_rows, spare = held_rows + num_beams, spare + 2  # a copy of the last block, and one to grow into
                 continue
-            redo_output = bool(plan and plan.redoes_output)  # after a preemption, it decodes its output anew
-            prefixes = self._find_prefixes(sequence, sibling, [] if redo_output else sequence.output_ids)
+            redo_output, phase = bool(plan and plan.redoes_output), sequence.phase  # it decodes a preempted output anew
+            prefixes = self._find_prefixes(
+                sequence, sibling, sequence.output_ids[: phase.start if redo_output else None]
+            )
             counts, budget = _chunk_sizes([len(x.token_ids) - x.num_cached for x in prefixes], budget)
             last_position = len(request.prompt_ids) + request.params.max_tokens - 2
             spare += num_beams - 1 + (last_position // BLOCK_SIZE >= blocks_for(len(prefixes[0].token_ids)))
-            needed = self._blocks_to_admit(prefixes, request.kv_multiplier) + (num_beams - 1) * blocks.state_blocks
+            needed = self._blocks_to_admit(prefixes, phase.kv_multiplier) + (num_beams - 1) * blocks.state_blocks
             needed = max(needed, sequence.size_at_preemption)
             if not any(counts) or (self.running and needed + spare * blocks.num_groups > blocks.pool.num_free):
                 break
@@ -305,10 +314,10 @@ class PagedScheduler(Scheduler):
         """Finds the cached prefix of the sequence, and of any negative prompt. The last token always runs."""
         request, last, prefixes = sequence.request, len(sequence.request.prompt_ids) - 1, list[Prefix]()
         # A classifier averages hidden states from `pooling_start` on. If that is 0, blocks may store the running sum.
-        with_sums = request.pooling_start == 0
-        limit = min(request.logprobs_start, request.pooling_start or NEVER)  # later tokens' hidden states are needed
-        contexts = [(request.prompt_ids, request.extra_keys, limit, with_sums)]
-        contexts += [(request.aux_prompt_ids, {}, NEVER, False)] if request.aux_prompt_ids else []
+        phase, with_sums = sequence.phase, sequence.phase.pooling_start == 0
+        limit = min(request.logprobs_start, phase.pooling_start or NEVER)  # later tokens' hidden states are needed
+        contexts = [(request.prompt_ids, phase.extra_keys, limit, with_sums)]
+        contexts += [(phase.aux_prompt_ids, [], NEVER, False)] if phase.aux_prompt_ids else []
         # Without prefix caching, the hash chain starts from the request's id, so only its own sequences can match.
         root, forks = request.prefix_cache_salt or request.handle.to_bytes(8), request.num_sequences > 1
         for (prompt_ids, extra_keys, limit, sums), is_long in zip(
@@ -349,7 +358,7 @@ class PagedScheduler(Scheduler):
             starts[row] = prefix, count
             sequence.shares_blocks = sequence.shares_blocks or prefix.num_cached > 0
             chunks |= {row: count} if count else {}
-        self.blocks.add(starts, request.kv_multiplier)  # above 1, it adds scratch blocks for PPLM
+        self.blocks.add(starts, sequence.phase.kv_multiplier)  # above 1, it adds scratch blocks for PPLM
         if sibling and prefixes[0].num_cached % BLOCK_SIZE:  # it forks another output of the same request
             batch.parent[slot] = sibling.slots[0]
         if not (sequence.index or sequence.resumed):
@@ -377,7 +386,8 @@ class PagedScheduler(Scheduler):
         if not corrupt and batch.num_computed_tokens[slot] >= BLOCK_SIZE and _caches_output(request):
             self.blocks.cache_sequence(slot, batch.token_ids[slot, : batch.num_computed_tokens[slot]])
         has_siblings = sequence.finished and request.num_unfinished > 0
-        keep_cached = request.prefix_cache_salt is not None or has_siblings  # None: prefix caching is off
+        goes_on = request.has_phases and not sequence.finished
+        keep_cached = request.prefix_cache_salt is not None or has_siblings or goes_on  # None: prefix caching is off
         for row in [slot, slot + batch.aux_offset][: 1 + batch.has_aux[slot]]:  # the slot, and its aux slot if any
             self.blocks.remove(row, keep_cached, corrupt)
         batch.remove(slot)
@@ -391,8 +401,8 @@ class PagedScheduler(Scheduler):
 
 
 def _caches_output(request: PreparedRequest) -> bool:
-    """Whether its output enters the prefix cache, for a chat's next turn. With no salt, prefix caching is off."""
-    return request.prefix_cache_salt is not None and not request.uses_beams
+    """Whether its output enters the prefix cache, for a chat's next turn or for its own next phase."""
+    return (request.prefix_cache_salt is not None or request.has_phases) and not request.uses_beams
 
 
 def _chunk_sizes(remaining: list[int], budget: int) -> tuple[list[int], int]:

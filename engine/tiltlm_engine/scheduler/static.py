@@ -60,10 +60,11 @@ class StaticScheduler(Scheduler):
         limits, max_rows = self._limits, self._recovery.max_rows
         shortest, longest, max_tokens, reserved_steps = limits.positions, 0, 0, 0
         for sequence in self._admissible()[: 4 * max_rows]:
-            params, length = sequence.request.params, len(sequence.request.input_ids)
-            low, high, steps = min(shortest, length), max(longest, length), max(max_tokens, params.max_tokens)
+            params, length = sequence.request.params, len(sequence.request.input_ids) + sequence.phase.start
+            remaining = params.max_tokens - sequence.phase.start
+            low, high, steps = min(shortest, length), max(longest, length), max(max_tokens, remaining)
             wanted = max(INITIAL_STEPS, 2 * sequence.size_at_preemption)  # twice the tokens it had written, if any
-            reserved = max(reserved_steps, min(params.max_tokens, wanted))  # output tokens a row to keep memory for
+            reserved = max(reserved_steps, min(remaining, wanted))  # output tokens a row to keep memory for
             similar = high <= max(2 * low, low + FREE_PADDING) if high + steps <= limits.max_padded_len else high == low
             num_rows = self._num_rows + params.num_beams
             fits = num_rows <= max_rows and num_rows * (high + reserved - 1) * limits.token_bytes <= limits.memory

@@ -106,6 +106,13 @@ class Vocabulary:
         return dict(zip(ids, self.tokenizer.convert_ids_to_tokens(ids), strict=True))
 
     @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        """The id of each token that was added to the tokenizer's own, special or not, by its name."""
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        added = backend.get_added_tokens_decoder() if backend else {}
+        return {token.content: x for x, token in added.items()} | {name: x for x, name in self.special_names.items()}
+
+    @cached_property
     def words(self) -> list[str]:
         """Each token's word: its text without case or the leading space."""
         return [text.removeprefix(" ").casefold() for text in self.texts]

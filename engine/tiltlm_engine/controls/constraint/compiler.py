@@ -1,5 +1,6 @@
 """Compiles a constraint with llguidance. Run as a script, it shows whether a long one would overflow the stack."""
 
+import re
 import sys
 import threading
 from typing import Any
@@ -29,5 +30,6 @@ if __name__ == "__main__":
     from llguidance import LLTokenizer
 
     threading.stack_size(STACK_BYTES)
-    source = sys.stdin.buffer.read().decode()
+    # A token id that the byte tokenizer lacks would end the trial early.
+    source = re.sub(r"<\[\d+\]>", "<[0]>", sys.stdin.buffer.read().decode())
     threading.Thread(target=compile_matcher, args=(LLTokenizer("byte"), sys.argv[1], source)).start()
