@@ -45,6 +45,7 @@ nav:
       - python.md
       - api.md
       - requests.md
+      - tools.md
       - batch.md
       - server.md
       - evaluation.md

@@ -26,6 +26,7 @@ from tiltlm_kernels.quantised import QuantisedWeight
 from tiltlm_kernels.transfer import download
 
 PROMPT = [1, 2, 3] * 6  # long enough to take the quantised matmul kernel for large batches
+LONG_PROMPT_TOKENS = 1024
 CHECKED_TOKENS = 4  # one from the prefill, one while capturing, and two replayed
 StepRecord = tuple[np.ndarray, int]  # a step's last logits, and its sampled token
 SAMPLER_CASES: dict[str, dict[str, Any]] = {
@@ -44,6 +45,10 @@ def warm_up(core: Core) -> None:
     stages = [(name, partial(_check_graphs, core, name, fields)) for name, fields in (controls | SAMPLER_CASES).items()]
     if runner and isinstance(runner.model.lm_head.projection.weight, QuantisedWeight):
         stages.append(("PPLM", partial(_compile_large_backward, core, runner, controls["PPLM"]["controls"][0])))
+    if runner and runner.model.has_experts:
+        # Experts take other tiles once each has many tokens.
+        length = min(LONG_PROMPT_TOKENS, core.positions - 1)
+        stages.append(("a long prompt", partial(_run_isolated, core, Request([1] * length, max_tokens=1))))
     if runner:  # asking for logprobs captures the forward-only graph, used by all steps that sample outside it
         sweeps = SAMPLER_CASES | {"other steps": {"logprobs": 0}}
         stages += [(f"{name} of each size", partial(_capture_graphs, core, fields)) for name, fields in sweeps.items()]

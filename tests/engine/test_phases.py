@@ -2,13 +2,14 @@
 
 import json
 
+import jsonschema
 import pytest
 import torch
 
 import tiny
 from faults import check_blocks
 from scripted import chat_engine, chat_tokenizer, follow_script
-from tiltlm import PPLM, Ban, Constraint, Engine, Guidance, LogitBias, Lookahead, Request, Steer
+from tiltlm import PPLM, Ban, Constraint, Engine, Guidance, LogitBias, Lookahead, Request, Steer, Valence
 from tiltlm.engine import core_of
 from vector_hooks import decoder_layers, steering_hooks
 
@@ -198,3 +199,34 @@ def test_phases_give_the_same_tokens_in_a_crowd_that_is_preempted(kind, async_sc
     assert [x.token_ids for x in engine.generate(requests)] == expected
     assert engine.stats().preemptions
     check_blocks(engine)
+
+
+@pytest.mark.checkpoint
+def test_a_real_models_forced_calls_are_valid_and_unbent_by_strong_steering():
+    properties = {"order_id": {"type": "string", "maxLength": 12}, "action": {"enum": ["track", "cancel"]}}
+    parameters = {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+    tools = [{"type": "function", "function": {"name": "handle_order", "parameters": parameters}}]
+    engine, questions = (
+        Engine("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32"),
+        ["Where is order {}?", "Cancel order {}."],
+    )
+    controls = [Steer("sentiment", strength=3), Valence("positive", strength=8), Ban(["track", "7"])]
+
+    def run(controls, **fields):
+        turns = [[{"role": "user", "content": questions[i % 2].format(f"A{1000 + 37 * i}")}] for i in range(100)]
+        return engine.generate([Request(messages=x, seed=i, controls=controls, **fields) for i, x in enumerate(turns)])
+
+    forced = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 80}
+    plain, steered = run([], **forced), run(controls, **forced)
+    for reply in steered:
+        [call] = reply.tool_calls
+        jsonschema.validate(json.loads(call["function"]["arguments"]), parameters)
+    assert [x.token_ids for x in plain] == [x.token_ids for x in steered]
+    print(*(x.tool_calls[0]["function"]["arguments"] for x in steered[:6]), sep="\n")
+    answers = zip(run([], max_tokens=6), run(controls, max_tokens=6), strict=True)
+    assert sum(x.token_ids != y.token_ids for x, y in answers) > 90  # the same controls do bend an answer

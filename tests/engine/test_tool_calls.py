@@ -134,6 +134,14 @@ def test_a_reply_that_is_cut_off_or_damaged_anywhere_gives_whole_calls_or_text(n
             assert "A12" in f"{completion.text}{completion.reasoning}{calls}" or name in ("qwen3.5", "harmony"), written
 
 
+@pytest.mark.parametrize("name", ["hermes in pieces", "qwen3.5", "olmo 3"])
+def test_an_argument_may_spell_the_closing_tag(name):
+    tags = "</tool_call></function_calls>"
+    engine = scripted_engine(name, lambda prompt: REPLIES[name][0].replace(" 12, ", tags))
+    completion = generate_both_ways(engine, parallel_tool_calls=False)
+    assert calls_of(completion) == [("get-order", ARGUMENTS | {"note": ARGUMENTS["note"].replace(" 12, ", tags)})]
+
+
 def test_a_malformed_call_is_text_beside_a_good_one():
     bad = '<tool_call>\n{"name": "clock", "arguments": NaN\n</tool_call>'
     completion = generate_both_ways(scripted_engine("hermes", lambda prompt: f"Well.\n{bad}\n{HERMES}"))

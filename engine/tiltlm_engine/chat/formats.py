@@ -67,7 +67,7 @@ _PARAMETER = r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
 _MISTRAL_CALL = _field(rf"\[TOOL_CALLS\]\s*{_NAME}(?:\[CALL_ID\]\s*\w*)?\[ARGS\]", _NAMED)
 HERMES = ToolFormat(
     "<tool_call>",
-    _field("<tool_call>", close="</tool_call>"),
+    _field("<tool_call>", close_pattern=r"</tool_call>\Z"),
     ('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>"),
     separator="\n",
     end="</tool_call>",
@@ -79,7 +79,7 @@ TOOL_FORMATS = {
         _field(
             rf"<tool_call>\s*<function={_NAME}>",
             _NAMED,
-            close_pattern=r"</function>\s*(?:</tool_call>)?",
+            close_pattern=r"</function>\s*(?:</tool_call>)?\Z",
             content="xml-inline",
             content_args={"tag_pattern": _PARAMETER},
         ),

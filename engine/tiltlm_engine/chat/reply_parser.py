@@ -172,8 +172,11 @@ class ReplyParser:
             if self.region is Region.REASONING:
                 self._markers = _markers(self._vocabulary, self._reasoning_format, self._tools, True)
             self._enter(region)
-        if self.region is Region.CALLS and self._choice.is_single and self._tools and self._tools.end:
-            self.stopped = self._tools.end in self._held
+        if self.region is Region.CALLS and self._choice.is_single and (tools := self._tools) and tools.end:
+            is_closed = self._held.rstrip().endswith(tools.end)
+            self.stopped = is_closed and bool(
+                parse_calls(self._held, tools, self._choice, self._response_template, False)[0]
+            )
 
     def _enter(self, region: Region) -> None:
         """An opening from which no marker leads is already the answer."""

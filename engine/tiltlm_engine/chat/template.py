@@ -123,7 +123,7 @@ class ChatTemplate:
 
     @property
     def _renders_calls(self) -> bool:
-        return self._sample_chat.count("sample_tool") > self._sample_prompt.count("sample_tool")
+        return self._sample_chat.count("sample_tool") > self._sample_prompt.count("sample_tool") > 0
 
     def _apply(self, turns: Turns, options: Mapping[str, Any]) -> str | list[int]:
         if _is_mistral_common(self._tokenizer):

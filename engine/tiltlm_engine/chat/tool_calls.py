@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import itertools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from tiltlm_engine.chat.tools import Schema, ToolChoice, properties_of, types_of
 Call = dict[str, str]  # its `name`, and its `arguments` as JSON
 JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 CONSTANTS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
+MAX_ENDS = 8
 QUOTED_KEYWORDS = {"pattern", "format", "minLength", "maxLength"}  # a constrained string with one is written as JSON
 
 
@@ -21,22 +23,44 @@ def parse_calls(
     section: str, syntax: ToolFormat, choice: ToolChoice, response_template: Mapping[str, Any] | None, is_cut_off: bool
 ) -> tuple[list[Call], str]:
     """Parses a reply from its first marker on. Returns the calls, and the text that is left."""
-    own_field = (response_template or {}).get("fields", {}).get("tool_calls")
-    calls, texts, position, marker = list[Call](), [], 0, regex.compile(syntax.marker)
-    while (start := marker.search(section, position)) and not (calls and choice.is_single):
-        # JSON shows by itself whether it is cut off, but a list of keys and values does not.
-        stop, is_whole = len(section), not (is_cut_off and (syntax.keyed or not syntax.call))
-        if syntax.end and (index := section.find(syntax.end, start.end())) >= 0:
-            stop, is_whole = index + len(syntax.end), True
-        elif syntax.separator == "" and not syntax.end and (following := marker.search(section, start.end())):
-            stop = following.start()
-        piece = section[start.start() : stop]
-        found = is_whole and ((own_field and _parse(piece, own_field, choice)) or _parse(piece, syntax.field, choice))
-        calls += found[0] if found else []
-        texts.append(section[position : start.start()].strip() + found[1] if found else section[position:stop])
-        position = stop
+    fields = [(response_template or {}).get("fields", {}).get("tool_calls") or syntax.field, syntax.field]
+    calls, texts, position = list[Call](), [], 0
+    while (start := regex.search(syntax.marker, section, pos=position)) and not (calls and choice.is_single):
+        ends = _possible_ends(section, start.end(), syntax)
+        pieces = (section[start.start() : end] for end in ends)
+        whole = (piece for piece in pieces if _looks_whole(piece, syntax, is_cut_off))
+        if found := next(
+            ((x, parsed) for x in whole for field in fields if (parsed := _parse(x, field, choice))), None
+        ):
+            piece, (new_calls, rest) = found
+            calls += new_calls
+            texts.append(section[position : start.start()].strip() + rest)
+            position = start.start() + len(piece)
+        else:
+            texts.append(section[position : ends[0]])
+            position = ends[0]
     rest = "" if calls and choice.is_single else section[position:].strip()
     return calls[: 1 if choice.is_single else None], "".join([*texts, rest])
+
+
+def _possible_ends(section: str, start: int, syntax: ToolFormat) -> list[int]:
+    """Where the call after a marker may end. There can be several, since a string in it may spell the closing tag."""
+    if syntax.separator is None or (syntax.around[0] and not syntax.end):  # one marker stands before all calls
+        return [len(section)]
+    if not syntax.end or (first := section.find(syntax.end, start)) < 0:
+        following = regex.search(syntax.marker, section, pos=start)
+        return [following.start() if following else len(section)]
+    following = regex.search(syntax.marker, section, pos=first)
+    tags = regex.finditer(regex.escape(syntax.end), section, pos=first, endpos=following and following.start())
+    return [tag.end() for tag in itertools.islice(tags, MAX_ENDS)]
+
+
+def _looks_whole(piece: str, syntax: ToolFormat, is_cut_off: bool) -> bool:
+    """JSON shows by itself whether it is complete, but a list of keys and values has only its closing text."""
+    if not syntax.keyed:
+        return bool(syntax.call) or not is_cut_off
+    text, closing = (x.rstrip().removesuffix(syntax.end).rstrip() for x in (piece, syntax.call[2]))
+    return text.endswith(closing)
 
 
 def _parse(text: str, field: Mapping[str, Any] | None, choice: ToolChoice) -> tuple[list[Call], str] | None:

@@ -54,6 +54,7 @@ class CausalLM:
     embed_positions: Tensor | None = None  # [positions, H]
     embedding_scale: float = 1.0
     parallel_residual: bool = False  # the MLP reads the stream before attention has added to it
+    has_experts: bool = False
     short_rope_len: int | None = None  # with LongRoPE: once a sequence is longer, all its keys change
     no_cache_gradient: str | None = None  # a layer whose `vjp` serves only whole texts, so that PPLM cannot run
     lm_head: LMHead = field(init=False)  # set last, since quantising it needs a forward pass

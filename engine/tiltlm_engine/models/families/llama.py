@@ -56,6 +56,7 @@ class Llama:
         )
         layers, norm = list(map(self.layer, range(self.config.num_hidden_layers))), self.norm(self.final_norm)
         options["short_rope_len"] = next((x.short_len for x in rotaries if isinstance(x, LongRope)), None)
+        options["has_experts"] = any(".experts." in name for name in loader.source)
         options["no_cache_gradient"] = self.no_cache_gradient
         return CausalLM(embedding, layers, norm, [*rotaries], loader.ops, loader.dtype, self.tied, **options)
 
