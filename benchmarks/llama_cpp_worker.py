@@ -49,7 +49,9 @@ def _library():
 
 @functools.cache
 def _model(path):
-    return _library().llama_model_load_from_file(str(path).encode(), _library().llama_model_default_params())
+    options = _library().llama_model_default_params()
+    options.load_mode = _library().LLAMA_LOAD_MODE_NONE  # a mapped expert would be paged in during a timed step
+    return _library().llama_model_load_from_file(str(path).encode(), options)
 
 
 class _Context:

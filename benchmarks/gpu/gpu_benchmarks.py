@@ -1,20 +1,23 @@
 """The benchmarks of gpu_check.py. Each writes a result to its log as soon as it has it."""
 
 import functools
+import gc
 import time
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+import gpu_accuracy
 import gpu_traffic
 import samplers
 from pplm_autograd import PPLMSettings, ReferencePPLM
 from tiltlm import PPLM, BiasControl, Engine, Lexicon, Lookahead, Request, Valence
 from tiltlm.bench.fixed_batches import Workload, measure_batches
-from tiltlm.bench.lower_bounds import as_cuda_graph
+from tiltlm.bench.lower_bounds import as_cuda_graph, record_step_matmuls, state_bytes
+from tiltlm.bench.peer import transformers_timer
 from tiltlm.bench.random_models import random_head, random_model, synthetic_tokenizer
-from tiltlm.bench.timing import median_seconds
+from tiltlm.bench.timing import latency_metrics, median_seconds, run_engine
 from tiltlm.engine import core_of
 from tiltlm_engine.base.config import choose_dtype
 
@@ -35,8 +38,10 @@ class Sizes:
 
 
 MODELS = {"llama": "llama-8b", "gpt2": "gpt2", "pplm": "gpt2-medium"}
+TOY_MODELS = dict.fromkeys(MODELS, "tiny") | {"hybrid": "tiny-hybrid", "moe": "tiny-moe"}
+MODELS |= {"hybrid": "qwen3.5-0.8b", "moe": "qwen3-30b-a3b-4-layers"}
 FULL = Sizes(MODELS, (1, 4, 16, 64, 256, 1024), 131_072, 1 << 30, (1, 32, 256), 50, 512, 256, 256, 0.25, 128)
-TOY = Sizes(dict.fromkeys(MODELS, "tiny"), (1, 4), 1024, 1 << 16, (1, 2, 3), 3, 20, 6, 4, 0.01, 2)
+TOY = Sizes(TOY_MODELS, (1, 4), 1024, 1 << 16, (1, 2, 3), 3, 20, 6, 4, 0.01, 2)
 
 
 @dataclass(frozen=True)
@@ -76,21 +81,19 @@ def build_model(name, sizes, device):
 
 
 def start_engine(name, sizes, device, log):
-    """Returns an engine, the bytes of weights that its step reads, and a lexicon that gives every token a valence."""
+    """Returns an engine, and a lexicon that gives every token a valence."""
     with log.stage("loading and warming up"):
         model = build_model(name, sizes, device)
         tokenizer = synthetic_tokenizer(model.config.vocab_size)
         engine = Engine.from_model(model, tokenizer)
         log.watch(core_of(engine))
-    lookups = {id(x.weight) for x in model.modules() if isinstance(x, torch.nn.Embedding)}
-    weights = [x for x in model.parameters() if id(x) not in lookups or x is model.get_output_embeddings().weight]
     valences = torch.rand(len(tokenizer), generator=torch.Generator().manual_seed(0)).tolist()
     lexicon = Lexicon({word.strip("▁"): valences[token] for word, token in tokenizer.get_vocab().items()})
-    return engine, sum(x.nbytes for x in weights), lexicon
+    return engine, lexicon
 
 
 def time_decode_step(engine, rows, sizes, controls=lambda row: []):
-    """Returns the median seconds of a step once all rows decode, and the mean bytes of KV cache that it reads."""
+    """Returns the median seconds of a step once all rows decode, and the mean tokens that the KV cache holds."""
     core, outbox = core_of(engine), []
     prompts = gpu_traffic.prompts(rows, sizes.prompt_tokens, core.vocabulary.size)
     core.reset_prefix_cache()  # earlier stages had the same prompts
@@ -106,22 +109,29 @@ def time_decode_step(engine, rows, sizes, controls=lambda row: []):
         times.append(time.perf_counter())
     assert not outbox and engine.stats().running == rows, outbox[:1]
     core.cancel_all()
-    cache = core.runner.kv_cache
-    return float(np.median(np.diff(times))), float(tokens) * len(cache.windows) * cache.block_bytes / cache.block_size
+    return float(np.median(np.diff(times))), float(tokens)
+
+
+def steady_step(engine, rows, sizes):
+    """Times a decode step. It reads its weights and K and V, and reads and writes any recurrent state."""
+    seconds, tokens = time_decode_step(engine, rows, sizes)
+    layout = core_of(engine).runner.kv_cache.layout
+    token_width = sum(len(layers) * spec.width for layers, spec in zip(layout.groups, layout.group_specs, strict=True))
+    moved = record_step_matmuls(engine, Workload(rows).requests(engine)).weight_bytes
+    moved += tokens * token_width * engine.dtype.itemsize + 2 * rows * state_bytes(engine)
+    return {"rows": rows, "ms": 1e3 * seconds, "bytes_per_second": moved / seconds}
 
 
 def decoding(name, sizes, device, log):
     """Times decode steps, steering's overhead, mixed traffic and look-ahead; for GPT-2 also against `generate`."""
     log.write(copy_bytes_per_second=copy_bandwidth(sizes, device))
-    engine, weight_bytes, lexicon = start_engine(name, sizes, device, log)
+    engine, lexicon = start_engine(name, sizes, device, log)
     with log.stage("steady steps"):
         for rows in sizes.rows:
-            seconds, cache_bytes = time_decode_step(engine, rows, sizes)
-            speed = (weight_bytes + cache_bytes) / seconds
-            log.write(steps=[{"rows": rows, "ms": 1e3 * seconds, "bytes_per_second": speed}])
+            log.write(steps=[step := steady_step(engine, rows, sizes)])
     with log.stage("different controls"):
         steered = time_decode_step(engine, rows, sizes, lambda row: [RandomBias(row, once=True)])[0]
-        log.write(controls={"rows": rows, "unsteered_ms": 1e3 * seconds, "steered_ms": 1e3 * steered})
+        log.write(controls={"rows": rows, "unsteered_ms": step["ms"], "steered_ms": 1e3 * steered})
     controls, vocab = [Valence("positive", lexicon=lexicon)], len(engine.tokenizer)
     with log.stage("mixed traffic"):
         engine.generate([1], controls=controls, max_tokens=1)  # computes the bias, which the peer has none of
@@ -140,6 +150,37 @@ def decoding(name, sizes, device, log):
             log.write(lockstep=measure_batches(engine, [workload], peer, rounds=3)[0])
 
 
+def each_precision(name, sizes, device, log):
+    """Checks a shape against transformers and times it, unquantised and in 8 and 4 bits."""
+    log.write(copy_bytes_per_second=copy_bandwidth(sizes, device))
+    model = build_model(name, sizes, device)
+    tokenizer = synthetic_tokenizer(model.config.vocab_size)
+    prompts = gpu_traffic.prompts(sizes.rows[1] // 2, sizes.prompt_tokens, len(tokenizer))
+    for weights in (None, "int8", "int4"):
+        label = weights or str(model.dtype).removeprefix("torch.")
+        # To save time, a quantised engine compiles and captures only what these requests need.
+        with log.stage(f"loading, {label}"):
+            engine = Engine.from_model(model, tokenizer, weights=weights, warm_up=not weights)
+        with log.stage(f"running, {label}"), engine:
+            completions = gpu_accuracy.generate(engine, prompts)
+            log.watch(core_of(engine))
+            for rows in sizes.rows[:2]:
+                log.write(steps=[steady_step(engine, rows, sizes) | {"weights": label}])
+            workloads = {"prefill": Workload(1, sizes.prompt_tokens, 2), "decode": Workload(rows, 8, sizes.steps)}
+            for work, workload in workloads.items():
+                requests = workload.requests(engine)
+                timers = {label: functools.partial(run_engine, engine, requests)}
+                if not weights:
+                    timers["transformers"] = transformers_timer(model, engine, requests)
+                for runner, timer in timers.items():  # the first run warms up
+                    log.write(**{work: [{"runner": runner, **latency_metrics([timer() for _ in range(3)][1:])}]})
+        gc.collect()  # the engine's cache, whose memory transformers now needs
+        torch.cuda.empty_cache()
+        with log.stage(f"checking, {label}"):
+            result = gpu_accuracy.compare(model, weights, prompts, completions) | {"weights": label}
+            log.write(accuracy=[result], failed=[] if result["error"] <= result["limit"] else [result])
+
+
 def peer(name, sizes, device, log):
     """Times transformers on the same traffic: eagerly, and then with a static cache and `torch.compile`."""
     model = build_model(name, sizes, device)
@@ -153,7 +194,7 @@ def peer(name, sizes, device, log):
 
 def pplm(sizes, device, log):
     """Times batched PPLM against the one-row autograd version in float32."""
-    engine, _, lexicon = start_engine("pplm", sizes, device, log)
+    engine, lexicon = start_engine("pplm", sizes, device, log)
     model = random_model(sizes.models["pplm"], torch.float32, device)
     head = random_head(model.config.hidden_size)
     control = PPLM(head=head, label="positive", threshold="dynamic", lexicon=lexicon)
@@ -172,5 +213,6 @@ def pplm(sizes, device, log):
 
 
 BENCHMARKS = {"draw": sampling, "pplm": pplm}
+BENCHMARKS |= {_name: functools.partial(each_precision, _name) for _name in ("hybrid", "moe")}
 for _name in ("llama", "gpt2"):
     BENCHMARKS |= {_name: functools.partial(decoding, _name), f"{_name}-peer": functools.partial(peer, _name)}

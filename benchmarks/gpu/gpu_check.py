@@ -23,7 +23,8 @@ HERE = Path(__file__).resolve().parent
 FOLDERS = "kernels", "engine", "bindings", "tests", "benchmarks"
 MINUTES = 7.5
 # The most important first, each with its share of the run's time. It gets less if the earlier ones have left less.
-PARTS = {"tests": 0.3, "llama": 0.3, "draw": 0.1, "gpt2": 0.2, "pplm": 0.2, "gpt2-peer": 0.25, "llama-peer": 0.6}
+PARTS = {"tests": 0.3, "llama": 0.3, "hybrid": 0.2, "moe": 0.2}
+PARTS |= {"draw": 0.1, "gpt2": 0.2, "pplm": 0.2, "gpt2-peer": 0.25, "llama-peer": 0.6}
 
 
 def run_part(name, toy, seconds, on_records):

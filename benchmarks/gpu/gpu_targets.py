@@ -24,6 +24,16 @@ def _headline_metrics(parts):
         if ours and "compiled" in peer:  # at its best, whichever way that is
             best = max(peer[way]["tokens_per_second"] for way in ("eager", "compiled"))
             yield f"Mixed traffic on {name} against transformers", ours["tokens_per_second"] / best, None
+    for name in ("hybrid", "moe"):
+        part = parts.get(name, {})
+        for step in part.get("steps", []):
+            title = f"The {name} step in {step['weights']} at {step['rows']} rows, as a share of the memory bandwidth"
+            yield title, step["bytes_per_second"] / part["copy_bytes_per_second"], None
+        for work in ("prefill", "decode"):
+            runs = {run["runner"]: run for run in part.get(work, [])}
+            for weights, ours in runs.items() if (peer := runs.pop("transformers", None)) else ():
+                metric = "first_token_ms" if work == "prefill" else "between_tokens_p50_ms"
+                yield f"The {name} {work} in {weights} against transformers", peer[metric] / ours[metric], None
 
 
 def targets(parts, judged):

@@ -13,7 +13,7 @@ from tiltlm import PPLM, Engine, LogitBias
 from tiltlm.bench import lower_bounds, timing
 from tiltlm.bench.fixed_batches import Workload
 from tiltlm.bench.peer import transformers_timer
-from tiltlm.bench.random_models import random_model
+from tiltlm.bench.random_models import random_model, synthetic_tokenizer
 
 ROOT = Path(__file__).parents[2]
 SMALL = "--rows", "3,1", "--new-tokens", 4, "--rounds", 1
@@ -101,11 +101,47 @@ def test_the_peer_writes_the_same_tokens_under_the_same_bias(family, monkeypatch
 )
 def test_the_lower_bound_runs_all_of_a_steps_matmuls(monkeypatch, dtype, controls, passes, heads):
     engine, done = tiny.engine(dtype=dtype), []
-    run_matmuls = lower_bounds.record_step_matmuls(engine, Workload(3, 600, 4, controls).requests(engine))
+    recorder = lower_bounds.record_step_matmuls(engine, Workload(3, 600, 4, controls).requests(engine))
     monkeypatch.setattr(lower_bounds, "linear", lambda x, weight: done.append(len(x) * weight.numel()))
-    run_matmuls()
+    recorder.replay()
     body, head = 2 * 12 * 32 * 32, 448 * 32
     assert sum(done) == pytest.approx(3 * (passes * body + heads * head), rel=0.02) and not engine.has_work
+
+
+def random_engine(shape, **options):
+    model = random_model(shape, torch.float32, torch.device("cpu"))
+    return model, Engine.from_model(model, synthetic_tokenizer(1000), **options)
+
+
+@pytest.mark.parametrize("in_c", [True, False])
+@pytest.mark.parametrize(("rows", "experts_read"), [(1, 2), (32, 8)])
+def test_the_lower_bound_has_the_experts_that_a_step_reads(rows, experts_read, in_c):
+    with tiny.c_kernels(in_c):
+        _, engine = random_engine("tiny-moe")
+        recorder = lower_bounds.record_step_matmuls(engine, Workload(rows).requests(engine))
+        shapes = [tuple(product().shape) for product in recorder.products]
+    assert shapes.count((2 * rows, 128)) == shapes.count((2 * rows, 64)) == 2  # gate and up, and down, in each layer
+    attention, router, expert, lm_head = 64 * (128 + 64), 64 * 8, 3 * 64 * 64, 1024 * 64
+    assert recorder.weight_bytes == pytest.approx(
+        4 * (2 * (attention + router + experts_read * expert) + lm_head), rel=0.04
+    )
+
+
+def test_a_hybrids_state_has_the_size_of_transformers():
+    model, engine = random_engine("tiny-hybrid")
+    layers = model(torch.ones(1, 8, dtype=torch.int64)).past_key_values.layers[:3]
+    expected = sum(4 * (x.recurrent_states[0].numel() + x.conv_states[0][..., 1:].numel()) for x in layers)
+    assert lower_bounds.state_bytes(engine) == expected and lower_bounds.state_bytes(tiny.engine()) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", [[], ["--weights", "int8"]], ids=["float32", "int8"])
+@pytest.mark.parametrize("shape", ["tiny-hybrid", "tiny-moe"])
+def test_a_hybrid_and_a_mixture_are_timed_on_the_fast_path(run, shape, weights):
+    flags = "bench", *SMALL, "--model", shape, "--random-weights", *weights, "--vector", "sentiment"
+    report = json.loads(run(*flags, "--json"))
+    assert report["fast_path"] and all(min(x["limit"].values()) > 0 and x["speedup"] > 0 for x in report["results"])
+    assert ("states_ms" in report["results"][0]["limit"]) == ("states" in run(*flags)) == (shape == "tiny-hybrid")
 
 
 @pytest.mark.parametrize(

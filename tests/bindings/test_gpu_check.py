@@ -1,5 +1,6 @@
 """The GPU check, at toy size on a CPU."""
 
+import copy
 import importlib
 import json
 import os
@@ -13,7 +14,9 @@ import psutil
 import pytest
 import torch
 
+import tiny
 from tiltlm import Engine
+from tiltlm.bench.random_models import synthetic_tokenizer
 from tiltlm.engine import core_of
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "gpu" / "gpu_check.py"
@@ -49,7 +52,9 @@ sys.modules["gpu_benchmarks"] = types.SimpleNamespace(BENCHMARKS=parts, TOY=None
 def gpu(monkeypatch):
     """The check's modules."""
     monkeypatch.syspath_prepend(SCRIPT.parent)
-    return SimpleNamespace(**{x: importlib.import_module(f"gpu_{x}") for x in ("check", "part", "tests", "benchmarks")})
+    return SimpleNamespace(
+        **{x: importlib.import_module(f"gpu_{x}") for x in ("check", "part", "tests", "benchmarks", "accuracy")}
+    )
 
 
 def run_check(folder, sitecustomize, *arguments):
@@ -63,7 +68,7 @@ def run_check(folder, sitecustomize, *arguments):
 @pytest.mark.slow
 def test_it_runs_with_only_the_packages_that_it_names(tmp_path):
     """At this size Llama's parts are GPT-2's over again, so one of them is left out."""
-    parts = ["tests", "llama", "draw", "gpt2", "pplm", "gpt2-peer"]
+    parts = ["tests", "llama", "hybrid", "moe", "draw", "gpt2", "pplm", "gpt2-peer"]
     done, report = run_check(tmp_path, f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))", "--toy", *parts)
     assert done.returncode == 0, done.stdout + done.stderr
     assert [(name, part["status"]) for name, part in report["parts"].items()] == [(name, "done") for name in parts]
@@ -71,7 +76,11 @@ def test_it_runs_with_only_the_packages_that_it_names(tmp_path):
     assert tests["failed"] == [] and tests["collected"]
     assert set(tests["passed"] + tests["skipped"]) >= {*tests["collected"]}
     assert any("test_graphs" in name for name in tests["passed"]) and report["hardware"]["cpu"]
-    assert len(report["targets"]) == 8 and all(x["measured"] > 0 and x["met"] is None for x in report["targets"])
+    for name in ("hybrid", "moe"):
+        assert [x["weights"] for x in report["parts"][name]["accuracy"]] == ["float32", "int8", "int4"]
+    assert len(report["targets"]) == 8 + 2 * 12 and all(
+        x["measured"] > 0 and x["met"] is None for x in report["targets"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -96,6 +105,36 @@ def test_the_tests_part_passes_only_if_tests_ran(tmp_path, gpu, body, problem):
         gpu.check.merge_record(part, json.loads(line))
     found = list(gpu.check.find_problems({"parts": {"tests": part}}))
     assert f"tests: {problem}" in found if problem else found == []
+
+
+@pytest.mark.parametrize("weights", [None, pytest.param("int8", marks=pytest.mark.slow), "int4"])
+@pytest.mark.parametrize(
+    ("name", "parameter"), [("hybrid", "1.linear_attn.conv1d.weight"), ("moe", "1.mlp.experts.down_proj")]
+)
+def test_the_comparison_with_transformers_notices_one_wrong_layer(gpu, name, parameter, weights):
+    model = tiny.add_weight_noise(gpu.benchmarks.build_model(name, gpu.benchmarks.TOY, torch.device("cpu")))
+    wrong, prompts = copy.deepcopy(model), [tiny.random_prompt(5), tiny.random_prompt(70)]
+    weight = wrong.model.layers.get_parameter(parameter)
+    weight.data = weight.data.roll(1, 0)
+    for engine_model in (model, wrong):
+        engine = Engine.from_model(engine_model, synthetic_tokenizer(1000), weights=weights)
+        result = gpu.accuracy.compare(model, weights, prompts, gpu.accuracy.generate(engine, prompts))
+        assert (result["error"] <= result["limit"]) == (engine_model is model), result
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", [tiny.REPLAYED], indirect=True)
+@pytest.mark.parametrize("weights", [None, "int8", "int4"])
+@pytest.mark.parametrize("name", ["hybrid", "moe"])
+def test_the_comparison_and_the_steady_step_run_on_tritons_kernels_in_graphs(gpu, name, weights, device):
+    model = tiny.add_weight_noise(gpu.benchmarks.build_model(name, gpu.benchmarks.TOY, torch.device("cpu")))
+    engine = Engine.from_model(model, synthetic_tokenizer(1000), backend="triton", weights=weights, max_batch=2)
+    prompts = [tiny.random_prompt(5), tiny.random_prompt(18)]
+    result = gpu.accuracy.compare(model, weights, prompts, gpu.accuracy.generate(engine, prompts))
+    assert result["error"] <= result["limit"]
+    events = core_of(engine).runner.graphs.events
+    assert events and not any(event.failure for event in events)
+    assert gpu.benchmarks.steady_step(engine, 1, gpu.benchmarks.TOY)["bytes_per_second"] > 0
 
 
 def test_its_engines_have_default_settings(gpu):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tiltlm.bench.breakdown import profile_run
-from tiltlm.bench.lower_bounds import logits_reader, record_step_matmuls
+from tiltlm.bench.lower_bounds import as_cuda_graph, logits_reader, record_step_matmuls, state_bytes, state_updater
 from tiltlm.bench.peer import transformers_timer
 from tiltlm.bench.timing import latency_metrics, median_seconds, run_engine
 from tiltlm.engine import Engine, core_of
@@ -80,11 +80,21 @@ def measure_batches(
                 "rounds": [latency_metrics([run]) for run in theirs],
             }
             result["speedup"] = result["tiltlm"]["tokens_per_second"] / result["transformers"]["tokens_per_second"]
-        result["limit"] = {  # lower bounds on a decode step: its weight matmuls alone, and one read of its logits
-            "products_ms": 1e3 * median_seconds(record_step_matmuls(engine, requests), engine.device, rounds),
-            "logits_read_ms": 1e3 * median_seconds(logits_reader(engine, len(requests)), engine.device, calls=20),
-        }
+        result["limit"] = _lower_bounds(engine, requests, rounds)
     return results
+
+
+def _lower_bounds(engine: Engine, requests: Sequence[Request], rounds: int) -> dict[str, float]:
+    """Times the parts of a decode step that no engine can avoid, each alone."""
+    device, rows = engine.device, len(requests)
+    products = as_cuda_graph(record_step_matmuls(engine, requests).replay, device)
+    bounds = {
+        "products_ms": 1e3 * median_seconds(products, device, rounds),
+        "logits_read_ms": 1e3 * median_seconds(logits_reader(engine, rows), device, calls=20),
+    }
+    if state_bytes(engine):
+        bounds["states_ms"] = 1e3 * median_seconds(state_updater(engine, rows), device, rounds)
+    return bounds
 
 
 def _machine_speed_timer(device: torch.device) -> Callable[[], dict[str, float]]:

@@ -3,13 +3,19 @@
 from typing import Any
 
 SPEED_KEYS = "first_token_ms", *(f"between_tokens_p{percentile}_ms" for percentile in (50, 95, 99)), "tokens_per_second"
+LOWER_BOUNDS = (
+    ("products_ms", "matmuls", ",.2f"),
+    ("states_ms", "states", ",.2f"),
+    ("logits_read_ms", "logits read", ".3f"),
+)
 
 
 def bench_lines(report: dict[str, Any]) -> list[str]:
     """Formats a fixed-batch benchmark as two tables: speed beside transformers, and where a step's time goes."""
     hardware, results = report["hardware"], report["results"]
     speeds = [["rows", "tokens", "", "first token", "p50", "p95", "p99", "tokens/s", ""]]
-    steps = [["rows", "tokens", *results[0]["step_shares"], "matmuls", "logits read", "memory", "cache"]]
+    bounds = [bound for bound in LOWER_BOUNDS if bound[0] in results[0]["limit"]]
+    steps = [["rows", "tokens", *results[0]["step_shares"], *(title for _, title, _ in bounds), "memory", "cache"]]
     for result in results:
         size = [str(result["rows"]), f"{result['prompt_tokens']}+{result['new_tokens']}"]
         speeds.append([*size, "tiltlm", *(f"{result['tiltlm'][key]:,.1f}" for key in SPEED_KEYS), ""])
@@ -17,7 +23,7 @@ def bench_lines(report: dict[str, Any]) -> list[str]:
             speeds[-1][-1] = f"{result['speedup']:.2f}x"
             speeds.append(["", "", "transformers", *(f"{result['transformers'][key]:,.1f}" for key in SPEED_KEYS), ""])
         shares = [f"{share:.0%}" for share in result["step_shares"].values()]
-        limits = [f"{result['limit']['products_ms']:,.2f}", f"{result['limit']['logits_read_ms']:.3f}"]
+        limits = [format(result["limit"][key], spec) for key, _, spec in bounds]
         peaks = result["peak_memory_bytes"], result["peak_cache_bytes"]
         memory = [f"{peak / 1e6:,.0f} MB" if peak else "-" for peak in peaks]
         steps.append([*size, *shares, *limits, *memory])
@@ -36,7 +42,7 @@ def bench_lines(report: dict[str, Any]) -> list[str]:
         *align_columns(speeds),
         *(["transformers ran with the bias controls only."] if bias_only else []),
         "",
-        "The shares of a step, its two limits in ms, and peak memory.",
+        "The shares of a step, its limits in ms, and peak memory.",
         *align_columns(steps),
     ]
 
