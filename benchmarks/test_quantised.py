@@ -33,7 +33,7 @@ def shapes_folder(request, tmp_path_factory):
 
 @pytest.fixture(scope="module", params=[*CHECKPOINTS, *SHAPES])
 def engines(request, tmp_path_factory, shapes_folder):
-    """Yields a function from a weight format to our engine and llama.cpp's `generate`, and the rounds to time."""
+    """Yields a function from a weight format to our engine and llama.cpp's `generate`, and whether the model is large."""
     with gguf_files.spawn_worker() as pool:
         if name := CHECKPOINTS.get(request.param):
             paths = gguf_files.quantised_files(load_model(name, torch.float32), tmp_path_factory.mktemp("gguf"), pool)
@@ -46,21 +46,22 @@ def engines(request, tmp_path_factory, shapes_folder):
             peer = functools.partial(pool.submit, llama_cpp_worker.generate, paths[weights], torch.get_num_threads())
             return Engine(name, device="cpu", weights=weights), lambda *args: peer(*args).result()
 
-        yield pair, 3 if request.param in SHAPES else 9
+        yield pair, request.param in SHAPES
 
 
 @NEEDS_LLAMA_CPP
 @pytest.mark.parametrize("work", WORK)
 @pytest.mark.parametrize("weights", ["int8", "int4"])
 def test_beside_llama_cpp(request, time_against, note, benchmark, engines, weights, work):
-    (pair, rounds), (rows, prompt_tokens, tokens) = engines, WORK[work]
+    (pair, is_large), (rows, prompt_tokens, tokens) = engines, WORK[work]
     (engine, peer), controls = pair(weights), [NIWF()]
+    rounds = 9 if not is_large else 3 if rows == 1 else 2
     workload = Workload(rows, prompt_tokens, tokens, controls)
     requests, prompts = workload.requests(engine), workload.prompts(engine)
 
     def peer_seconds(settings):
         peer(settings, [prompt[:2] for prompt in prompts], 1)  # pages in the weights and the new context
-        return min(peer(settings, prompts, min(tokens, 8)) for _ in range(rounds // 3))
+        return min(peer(settings, prompts, min(tokens, 4 if is_large else 8)) for _ in range(1 if is_large else 3))
 
     settings = min(llama_cpp_worker.candidate_settings(rows), key=peer_seconds)
     peer(settings, prompts, 2)
