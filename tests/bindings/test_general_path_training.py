@@ -15,6 +15,7 @@ from tiltlm.training.heads import mean_hidden_states
 
 WATER, CODES = ("lake", "water", "calm"), ("cipher", "key", "database")
 TEXTS = [TokenisedText(tuple(tiny.random_prompt(x)), y) for x, y in [(9, 2), (3, 1), (20, 17)]]
+FAST_FAMILIES = [("gpt2", {}), *tiny.NON_LLAMA_FAMILIES, *tiny.RECENT_FAMILIES.values()]
 GEMMA_3N = {"vocab_size_per_layer_input": 420, "hidden_size_per_layer_input": 8, "num_kv_shared_layers": 0}
 GEMMA_3N |= {"head_dim": 8, "laurel_rank": 4, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA_3N |= {"activation_sparsity_pattern": [0.0, 0.0]}
@@ -49,7 +50,7 @@ def general_engine(model, **options):
     return engine
 
 
-@pytest.mark.parametrize(("family", "settings"), tiny.slow_except([0, 1], [("gpt2", {}), *tiny.NON_LLAMA_FAMILIES]))
+@pytest.mark.parametrize(("family", "settings"), tiny.slow_except([0, 1], FAST_FAMILIES))
 @torch.no_grad()
 def test_both_paths_give_the_same_gradient_logits_and_features(family, settings):
     model, results = tiny.model(family, **settings), []

@@ -106,7 +106,7 @@ def _check_texts(name: str, texts: Iterable[str]) -> list[str]:
 
 def _chunk_texts(engine: Engine, texts: Sequence[str]) -> list[TokenisedText]:
     """Tokenises texts into short chunks, each after BOS. Steering skips BOS, whose hidden state is an outlier."""
-    core, chunks, encoder_ids = core_of(engine), [], ()
+    core, chunks, encoder_ids = core_of(engine), [], tuple[int, ...]()
     start = core.vocabulary.with_bos([])
     if core.generation.decoder_start is not None:  # the decoder writes each chunk for an empty input
         encoder_ids = tuple(core.vocabulary.encode_prompt("") or start)
