@@ -2,6 +2,8 @@
 
 import functools
 import importlib.util
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -28,12 +30,15 @@ NEEDS_LLAMA_CPP = pytest.mark.skipif(
 
 @pytest.fixture(scope="session")
 def shapes_folder(request, tmp_path_factory):
-    return request.config.getoption("--shapes") or tmp_path_factory.mktemp("shapes")
+    """Yields the folder of the random checkpoints, which also takes the engine's cache of quantised weights."""
+    folder = request.config.getoption("--shapes") or tmp_path_factory.mktemp("shapes")
+    with mock.patch.dict(os.environ, TILTLM_CACHE=str(folder / "cache")):
+        yield folder
 
 
 @pytest.fixture(scope="module", params=[*CHECKPOINTS, *SHAPES])
 def engines(request, tmp_path_factory, shapes_folder):
-    """Yields a function from a weight format to our engine and llama.cpp's `generate`, and whether the model is large."""
+    """Yields a function from a weight format to our engine and llama.cpp's `generate`, and whether it is large."""
     with gguf_files.spawn_worker() as pool:
         if name := CHECKPOINTS.get(request.param):
             paths = gguf_files.quantised_files(load_model(name, torch.float32), tmp_path_factory.mktemp("gguf"), pool)
@@ -88,7 +93,8 @@ def test_llama_cpp_runs_the_same_model(shape, tmp_path):
     torch.testing.assert_close(logits, model(torch.tensor([prompt])).logits[0], atol=0.02, rtol=0)
 
 
-def test_peak_memory_while_loading_and_running(shapes_folder, note):
+def test_peak_memory_while_loading_and_running(shapes_folder, note, monkeypatch, tmp_path):
+    monkeypatch.setenv("TILTLM_CACHE", str(tmp_path))  # so that this is a first start, which quantises
     peaks, folder = [], random_checkpoints.checkpoint("llama-1b", shapes_folder)
     for options in ({"weights": "int4"}, {}):
         with gguf_files.spawn_worker() as pool:
