@@ -187,6 +187,7 @@ def test_every_field_of_the_official_client_is_known(server):
     for path, base, params_type in [
         ("completions", {"prompt": "A"}, types.completion_create_params.CompletionCreateParamsBase),
         ("chat/completions", {"messages": HELLO}, types.chat.completion_create_params.CompletionCreateParamsBase),
+        ("responses", {"input": HELLO}, types.responses.response_create_params.ResponseCreateParamsBase),
     ]:
         for name in params_type.__annotations__:
             assert "has no field" not in json.dumps(server.fetch(f"/v1/{path}", base | {"max_tokens": 1, name: "?"}))
@@ -203,7 +204,7 @@ VALUES = st.recursive(
     ),
     max_leaves=4,
 )
-OPENAI_FIELDS = "model", "best_of", "echo", "logit_bias", "stream", "stream_options"
+OPENAI_FIELDS = "model", "best_of", "echo", "logit_bias", "stream", "stream_options", "functions"
 FIELD_NAMES = [*Request.__dataclass_fields__, *UNSUPPORTED, *OPENAI_FIELDS]
 CONTROL_FIELDS = [(control, name) for [control] in CONTROLS[1:] for name in [*control, "strength", "words"]]
 

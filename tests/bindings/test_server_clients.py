@@ -13,7 +13,8 @@ from live_server import run_server
 from tiltlm_engine.controls.constraint import compiler
 
 HELLO = [{"role": "user", "content": "Hello"}]
-TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": {}}}]
+NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": NO_ARGUMENTS}}]
 
 
 @pytest.fixture(scope="module")
@@ -86,35 +87,39 @@ def test_no_op_values_of_unsupported_fields_are_accepted(server):
     neutral |= {"chat_template_kwargs": {}, "response_format": {"type": "text"}, "add_generation_prompt": True}
     expected = server.fetch("/v1/chat/completions", body)[1]["choices"]
     assert server.fetch("/v1/chat/completions", body | neutral)[1]["choices"] == expected
-    status, response = server.fetch("/v1/chat/completions", body | {"tools": TOOLS})
-    assert status == 400 and "--ignore-tools" in response["error"]["message"]
+    offers = [{"tools": TOOLS}, {"tools": [{"type": "custom"}]}, {"functions": [TOOLS[0]["function"]]}]
     with run_server(ignore_tools=True) as lenient:
-        assert lenient.fetch("/v1/chat/completions", body | {"tools": TOOLS})[1]["choices"] == expected
-        assert lenient.fetch("/v1/chat/completions", body | {"tools": TOOLS, "tool_choice": "required"})[0] == 400
+        for offer in offers:
+            status, response = server.fetch("/v1/chat/completions", body | offer)
+            assert (status, response["error"]["param"]) == (400, *offer)
+            assert response["error"]["message"].count("--ignore-tools") == 1
+            assert lenient.fetch("/v1/chat/completions", body | offer)[1]["choices"] == expected
+        forced = body | {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 200}
+        assert lenient.fetch("/v1/chat/completions", forced)[1]["choices"][0]["finish_reason"] == "tool_calls"
 
 
 LONG_CHAT = [{"role": "user", "content": "lake " * 2000}]
 
 
-def test_a_long_prompt_keeps_the_too_long_code(server):
+def test_an_overflow_has_openais_code_and_is_counted_as_too_long(server):
     message = "prompt is too long.*this model's maximum context length is"
-    with pytest.raises(openai.BadRequestError, match=message) as error:
-        server.client.chat.completions.create(model="tiny", messages=LONG_CHAT)
-    assert error.value.code == "too_long"
+    for create, fields, param in [
+        (server.client.chat.completions.create, {"messages": LONG_CHAT}, "prompt"),
+        (server.client.completions.create, {"prompt": "A", "max_tokens": 5000, "stream": True}, "max_tokens"),
+        (server.client.responses.create, {"input": LONG_CHAT, "truncation": "auto"}, "input"),
+        (server.client.responses.create, {"input": "A", "max_output_tokens": 5000}, "max_output_tokens"),
+    ]:
+        with pytest.raises(openai.BadRequestError, match=message) as error:
+            create(model="tiny", **fields)
+        assert (error.value.code, error.value.param) == ("context_length_exceeded", param)
+    assert b'tiltlm_requests_total{outcome="too_long"} 4.0' in server.fetch("/metrics")[1]
 
 
-def test_langchain_sees_a_context_overflow(server):
-    langchain_openai = pytest.importorskip("langchain_openai")
-    client = langchain_openai.ChatOpenAI(model="tiny", base_url=f"{server.url}/v1", api_key="none")
-    with pytest.raises(pytest.importorskip("langchain_core.exceptions").ContextOverflowError):
-        client.invoke(LONG_CHAT)
-
-
-def test_litellm_sees_a_context_overflow(server, monkeypatch):
-    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")  # or it fetches one as it is imported
-    litellm = pytest.importorskip("litellm")
-    with pytest.raises(litellm.ContextWindowExceededError):
-        litellm.completion("openai/tiny", LONG_CHAT, api_base=f"{server.url}/v1", api_key="none")
+def test_the_limits_on_work_and_on_the_cache_are_no_overflow():
+    with run_server(tiny.engine(cache_memory=60_000), max_work=900) as server:
+        for fields, cause in [({"max_tokens": 10, "n": 100}, "token passes"), ({"max_tokens": 800}, "cache_memory")]:
+            error = server.fetch("/v1/completions", {"prompt": "A", **fields})[1]["error"]
+            assert error["code"] == "too_long" and cause in error["message"]
 
 
 def test_lm_eval_gets_the_scores_of_its_transformers_backend(server, model_folder, tmp_path):

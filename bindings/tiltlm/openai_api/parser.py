@@ -4,16 +4,24 @@ import itertools
 import json
 import re
 import reprlib
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.base.fields import Flag, Index, Integer, Items, Text, check, refuse
+from tiltlm.openai_api.chat_fields import translate_chat_fields, translate_tools
+from tiltlm.openai_api.errors import unsupported
+from tiltlm.openai_api.responses_input import as_chat_body, echoed_fields
+from tiltlm_engine.base.errors import RequestError, preview
+from tiltlm_engine.base.fields import Flag, Index, Text, check, refuse
 from tiltlm_engine.controls.base import ModelControl
 from tiltlm_engine.controls.builtin import LogitBias
 from tiltlm_engine.requests.request import OPEN_ENDED, Controls, Request
 from tiltlm_engine.requests.sampling_params import MAX_LOGPROBS, MAX_SAMPLES
 
+if TYPE_CHECKING:
+    from tiltlm.presets import Preset
+
+Url = Literal["/v1/chat/completions", "/v1/completions", "/v1/responses"]
 DEFAULT_COMPLETION_TOKENS = 16
 MAX_METADATA_BRACKETS = 256  # metadata is serialised back, which fails on deep nesting
 MAX_VALUES, MAX_STRINGS, MAX_BRACKETS = 1_100_000, 280_000, 50_000
@@ -28,12 +36,10 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {  # each with the no-op values that a
     "prediction": (),
     "prompt_cache_options": (),
     "prompt_cache_retention": (),
-    "reasoning_effort": ("none",),
     "service_tier": ("auto", "default"),
     "skip_special_tokens": (True,),
     "store": (False,),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
     "typical_p": (1,),
     "use_beam_search": (False,),
     "verbosity": ("medium",),
@@ -44,10 +50,12 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {  # each with the no-op values that a
 @dataclass(frozen=True, kw_only=True)
 class ApiRequest:
     requests: list[Request]  # one for each prompt
+    model: str  # the served model's name, or a preset's
     chat: bool
     stream: bool
     include_usage: bool
     echo: bool
+    echoed_fields: dict[str, Any] | None  # what a reply of the Responses API repeats; None on the other routes
 
     @property
     def num_choices(self) -> int:
@@ -59,32 +67,41 @@ class ApiRequest:
         return self.requests[0].cache_salt is not None
 
 
-def parse_request(body: bytearray, chat: bool, model: str, ignore_tools: bool) -> ApiRequest:
-    """Parses and validates the body of a completion or chat completion request. It empties `body`."""
-    fields = _parse_json_object(body)
-    check_model(fields.pop("model", model), model)
+def parse_request(
+    body: bytearray, url: Url, model: str, presets: Mapping[str, "Preset"], ignore_tools: bool
+) -> ApiRequest:
+    """Parses and validates the body of a request to `url`. It empties `body`."""
+    fields, chat = _parse_json_object(body), url != "/v1/completions"
+    check_model(requested := fields.pop("model", model), model, presets)
     stream, include_usage = _pop_stream_options(fields)
-    fields, echo = translate_body(fields, chat, ignore_tools)
+    echoed = echoed_fields(fields) if url == "/v1/responses" else None
+    fields, echo = translate_body(as_chat_body(fields) if echoed else fields, chat, ignore_tools)
+    if requested in presets:
+        fields = presets[requested].apply(fields)
     prompts = [None] if chat else split_prompts(fields["prompt"])
     request = Request.from_dict(with_openai_defaults(fields | {"prompt": prompts[0]}))
     if len(prompts) * request.n > MAX_SAMPLES:
         raise RequestError("prompt", f"prompts times n must be at most {MAX_SAMPLES:,}")
     requests = [request, *(replace(request, prompt=prompt) for prompt in prompts[1:])]
-    return ApiRequest(requests=requests, chat=chat, stream=stream, include_usage=include_usage, echo=echo)
+    return ApiRequest(
+        requests=requests,
+        model=requested,
+        chat=chat,
+        stream=stream,
+        include_usage=include_usage,
+        echo=echo,
+        echoed_fields=echoed,
+    )
 
 
 def translate_body(body: dict[str, Any], chat: bool, ignore_tools: bool) -> tuple[dict[str, Any], bool]:
     """Returns the body's fields under tiltlm's names, and its `echo` flag. Rejects unsupported parameters."""
-    fields = {name: value for name, value in body.items() if value is not None and name != "parallel_tool_calls"}
-    for name, choice_field in (("tools", "tool_choice"), ("functions", "function_call")):
-        if fields.pop(name, []) != [] and fields.get(choice_field) != "none" and not ignore_tools:
-            advice = f'set {choice_field} to "none", or run tiltlm with --ignore-tools'
-            raise RequestError(name, f"{name} is not supported by this server; {advice}", "unsupported_parameter")
+    fields = translate_tools({name: value for name, value in body.items() if value is not None}, ignore_tools)
     for name, neutral_values in UNSUPPORTED.items():
         if name in fields and fields.pop(name) not in neutral_values:
-            raise _unsupported(name)
+            raise unsupported(name)
     if fields.pop("best_of", 1) not in (1, fields.get("n")):
-        raise _unsupported("best_of", "best_of other than n")
+        raise unsupported("best_of", "best_of other than n")
     _check_metadata(fields.get("metadata"))
 
     echo = not chat and check("echo", fields.pop("echo", False), Flag)
@@ -98,7 +115,7 @@ def translate_body(body: dict[str, Any], chat: bool, ignore_tools: bool) -> tupl
     if required not in fields or forbidden in fields:
         culprit = forbidden if forbidden in fields else required
         raise RequestError(culprit, f"this route takes {required}, and no {forbidden}")
-    return _translate_chat_fields(fields) if chat else fields, echo
+    return translate_chat_fields(fields) if chat else fields, echo
 
 
 def with_openai_defaults(body: dict[str, Any]) -> dict[str, Any]:
@@ -124,9 +141,11 @@ def tenant_cache_salt(fields: dict[str, Any]) -> str | None:
     return json.dumps(identity) if identity else None
 
 
-def check_model(requested: Any, served: str) -> None:
-    if check("model", requested, Text) != served:
-        raise RequestError("model", f"this server runs {served!r}, not {reprlib.repr(requested)}", "model_not_found")
+def check_model(requested: Any, served: str, presets: Mapping[str, "Preset"]) -> None:
+    if check("model", requested, Text) != served and requested not in presets:
+        others = f" and the presets {preview(list(presets))}" if presets else ""
+        message = f"this server runs {served!r}{others}, not {reprlib.repr(requested)}"
+        raise RequestError("model", message, "model_not_found")
 
 
 def _parse_bias(bias: Any) -> LogitBias:
@@ -134,36 +153,6 @@ def _parse_bias(bias: Any) -> LogitBias:
         return LogitBias(bias)
     except RequestError as error:
         raise RequestError("logit_bias", f"logit_{error}") from None
-
-
-def _translate_chat_fields(fields: dict[str, Any]) -> dict[str, Any]:
-    if "max_completion_tokens" in fields:
-        max_tokens = check("max_completion_tokens", fields.pop("max_completion_tokens"), Integer, ge=1)
-        if fields.setdefault("max_tokens", max_tokens) != max_tokens:
-            raise RequestError("max_tokens", "max_tokens and max_completion_tokens differ; give one of them")
-    if check("logprobs", fields.pop("logprobs", False), Flag):
-        fields["logprobs"] = check("top_logprobs", fields.pop("top_logprobs", 0), Index, le=MAX_LOGPROBS)
-    elif fields.pop("top_logprobs", 0):
-        raise RequestError("top_logprobs", "top_logprobs needs logprobs to be true")
-    messages = [_translate_message(message) for message in check("messages", fields["messages"], Items[dict[str, Any]])]
-    if "add_generation_prompt" in fields:  # vLLM's field, which clients set to false to continue a message
-        continues = not check("add_generation_prompt", fields.pop("add_generation_prompt"), Flag)
-        if fields.setdefault("continue_final_message", continues) != continues:
-            raise _unsupported("add_generation_prompt", "add_generation_prompt equal to continue_final_message")
-    return fields | {"messages": messages}
-
-
-def _translate_message(message: dict[str, Any]) -> dict[str, Any]:
-    """Returns an OpenAI message as a chat template takes it. Rejects tool calls and content other than text."""
-    role, content = message.get("role"), message.get("content")
-    if role in ("tool", "function") or any(message.get(key) for key in ("tool_calls", "function_call", "audio")):
-        raise _unsupported("messages", "a tool call, its result or audio in messages")
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-            raise _unsupported("messages", "content other than text in messages")
-        content = "\n".join(check("messages", part.get("text"), Text) for part in content)
-    name_field = {"name": check("messages", message["name"], Text)} if message.get("name") else {}
-    return {"role": "system" if role == "developer" else role, "content": content, **name_field}
 
 
 def split_prompts(prompt: Any) -> list[Any]:
@@ -175,7 +164,7 @@ def _pop_stream_options(fields: dict[str, Any]) -> tuple[bool, bool]:
     stream = check("stream", fields.pop("stream", False), Flag)
     options = check("stream_options", fields.pop("stream_options", {}), dict[str, Any])
     for name in (name for name, value in options.items() if value and name != "include_usage"):
-        raise _unsupported("stream_options", f"stream_options' {reprlib.repr(name)}")
+        raise unsupported("stream_options", f"stream_options' {reprlib.repr(name)}")
     return stream, check("stream_options", options.get("include_usage") or False, Flag)
 
 
@@ -216,7 +205,3 @@ def _check_json_size(body: bytearray) -> None:
     if num_strings > MAX_STRINGS or num_brackets > MAX_BRACKETS or outside_strings.count(b",") > MAX_VALUES:
         limits = f"{MAX_VALUES:,} values, {MAX_STRINGS:,} strings and {MAX_BRACKETS:,} lists and objects"
         raise RequestError(None, f"the body is past the limits of {limits}", "body_too_large")
-
-
-def _unsupported(field: str, what: str | None = None) -> RequestError:
-    return RequestError(field, f"{what or field} is not supported by this server", "unsupported_parameter")

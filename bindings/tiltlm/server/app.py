@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import time
+from collections.abc import Mapping
 from importlib.resources import files
 from typing import Any
 
@@ -16,10 +17,11 @@ from tiltlm.args import ServerLimits
 from tiltlm.async_engine import AsyncEngine, thread_of
 from tiltlm.engine import Engine, core_of
 from tiltlm.openai_api.parser import check_model
+from tiltlm.presets import Preset, Presets
 from tiltlm.server.access_log import AccessLogMiddleware, log_fields
 from tiltlm.server.handler import CompletionHandler, ServerState, error_response, json_response
 from tiltlm.server.metrics import Metrics
-from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.chat.template import has_chat
 from tiltlm_engine.controls.builtin import PPLM, Constraint
 from tiltlm_engine.requests.request import Request as EngineRequest
@@ -40,11 +42,13 @@ def create_app(
     api_key: str | None = None,
     revision: str | None = None,
     ignore_tools: bool = False,
+    presets: Mapping[str, Preset | str | os.PathLike[str]] | None = None,
     **limits: Any,
 ) -> FastAPI:
     """Returns an application to run or to mount. It takes over an `Engine`, and can share an `AsyncEngine`.
 
     Clients can name only registered corpora, heads and lexicons. The key is by default `TILTLM_API_KEY`'s.
+    `presets` has a `Preset` or its file for each name that clients can choose as their model.
     `revision` is the model's Hugging Face revision, which the web page puts in its code examples. `limits` are
     `max_queue`, `max_body`, `max_reply`, `max_work` (the tokens that one request may run through the model),
     `timeout` and `stall_timeout`, as the flags of `tiltlm serve`.
@@ -57,7 +61,11 @@ def create_app(
         core.prepare(EngineRequest([0], max_tokens=1, controls=[Constraint(regex="a")]))
     capacity = core.config.max_batch + server_limits.max_queue
     metrics = Metrics(async_engine.stats)
-    state = ServerState(async_engine, model_name or core.name, server_limits, metrics, capacity, ignore_tools)
+    if not isinstance(presets, Presets):
+        presets = Presets(presets or {}, thread_of(async_engine).engine)
+    if (model := model_name or core.name) in presets:
+        raise TiltError(f"a preset and the model are both named {model!r}; give one of them another name")
+    state = ServerState(async_engine, model, presets, server_limits, metrics, capacity, ignore_tools)
     page = {file.name: file.read_bytes() for file in (files("tiltlm.server") / "page").iterdir()}
 
     app = FastAPI(title="tiltlm", openapi_url=None)
@@ -107,29 +115,44 @@ def _authenticated_routes(state: ServerState, api_key: str, revision: str | None
             raise RequestError(None, "send the API key as 'Authorization: Bearer KEY'", "invalid_api_key")
 
     routes = APIRouter(dependencies=[Depends(authorise)])
-    model_card = {"id": state.model, "object": "model", "created": int(time.time()), "owned_by": "tiltlm"}
+    created = int(time.time())
+
+    def model_card(name: str) -> dict[str, Any]:
+        card = {"id": name, "object": "model", "created": created, "owned_by": "tiltlm"}
+        return card if name == state.model else card | {"parent": state.model}  # as vLLM marks an adapter
 
     @routes.post("/v1/completions")
     async def create_completion() -> Response:
-        return CompletionHandler(state, chat=False)
+        return CompletionHandler(state, "/v1/completions")
 
     @routes.post("/v1/chat/completions")
     async def create_chat_completion() -> Response:
-        return CompletionHandler(state, chat=True)
+        return CompletionHandler(state, "/v1/chat/completions")
+
+    @routes.post("/v1/responses")
+    async def create_response() -> Response:
+        return CompletionHandler(state, "/v1/responses")
+
+    @routes.api_route("/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"])
+    @routes.api_route("/v1/conversations{rest:path}", methods=["GET", "POST", "DELETE"])
+    async def refuse_stored_state(request: Request) -> Response:
+        route = f"{request.method} {request.url.path}"
+        raise HTTPException(404, f"{route} is not supported by this server, which stores no response or conversation")
 
     @routes.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [model_card]})
+        return json_response({"object": "list", "data": list(map(model_card, [state.model, *state.presets]))})
 
     @routes.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Response:
-        check_model(name, state.model)
-        return json_response(model_card)
+        check_model(name, state.model, state.presets)
+        return json_response(model_card(name))
 
     @routes.get("/v1/assets")
     async def list_assets() -> Response:
         (thread := thread_of(state.engine)).raise_if_stopped()
-        return json_response({"model": state.model, "revision": revision, **_describe_engine(thread.engine)})
+        served = {"model": state.model, "revision": revision, "presets": [{"name": name} for name in state.presets]}
+        return json_response({**served, **_describe_engine(thread.engine)})
 
     @routes.get("/metrics")
     async def metrics() -> Response:

@@ -1,12 +1,15 @@
 """Turns the engine's chunks into a full response or server-sent events, and limits a response's size."""
 
+import abc
 import dataclasses
 import json
 from collections.abc import Sequence
 from typing import Any
 
+from tiltlm.openai_api.errors import error_body
 from tiltlm.openai_api.parser import ApiRequest
-from tiltlm.openai_api.responses import ResponseBuilder
+from tiltlm.openai_api.replies import ReplyBuilder, chat_delta
+from tiltlm.openai_api.responses_output import ResponseWriter
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.outputs import Chunk, Completion
 from tiltlm_engine.requests.prepared import PreparedRequest
@@ -15,12 +18,14 @@ from tiltlm_engine.requests.request import OPEN_ENDED
 DONE_EVENT = b"data: [DONE]\n\n"
 # Estimated bytes of JSON for each token of ordinary length.
 TOKEN_BYTES, LOGPROB_BYTES, CHAT_LOGPROB_BYTES, LIFT_BYTES, TRACE_BYTES = 16, 40, 90, 20, 140
+RESPONSES_STREAM_COPIES = 5  # of the output: in deltas, and as its text, part, item and response are done
 
 
 def limit_response_size(api_request: ApiRequest, max_bytes: int, requests: Sequence[PreparedRequest]) -> None:
     """Rejects a response estimated at over `max_bytes`. A chat with no `max_tokens` gets one that fits instead."""
     params = api_request.requests[0]
     per_token = TOKEN_BYTES + _logprob_bytes(params.logprobs, api_request.chat)
+    per_token *= RESPONSES_STREAM_COPIES if api_request.stream and api_request.echoed_fields else 1
     per_token += LIFT_BYTES * params.lift + TRACE_BYTES * params.trace
     per_token += len(json.dumps(params.id)) if api_request.stream and params.id else 0  # each event repeats it
     per_input = 0 if params.prompt_logprobs is None else TOKEN_BYTES + _logprob_bytes(params.prompt_logprobs, False)
@@ -48,18 +53,15 @@ def encode_event(content: dict[str, Any]) -> bytes:
     return b"data: %s\n\n" % json.dumps(content, separators=(",", ":")).encode()
 
 
-class ResponseCollector:
-    def __init__(self, api_request: ApiRequest, requests: Sequence[PreparedRequest], model: str) -> None:
-        """Sets up the state of one OpenAI response, whose `choices` are the `n` samples of each prompt in turn."""
+class Collector(abc.ABC):
+    """The state of one reply. A subclass gives it an API's format."""
+
+    def __init__(self, api_request: ApiRequest, requests: Sequence[PreparedRequest]) -> None:
         self._api_request, self._params = api_request, api_request.requests[0]
-        chat, echo = api_request.chat, api_request.echo
-        self._builder = ResponseBuilder(model, chat, echo, api_request.has_tenant, lambda: requests[0].scope.vocabulary)
-        self._header = self._builder.header_fields(self._params.id, streamed=True)
+        model, chat, echo = api_request.model, api_request.chat, api_request.echo
+        self._builder = ReplyBuilder(model, chat, echo, api_request.has_tenant, lambda: requests[0].scope.vocabulary)
         self._first_choice = {request.handle: index * self._params.n for index, request in enumerate(requests)}
-        self._requests = [request for request in requests for _ in range(self._params.n)]  # by choice index
-        self._text_offsets = [len(request.prompt) for request in self._requests]  # of the next token
-        self._finished: dict[int, Completion] = {}
-        self._needs_opening = set(range(api_request.num_choices if chat or echo else 0))  # role or echo unsent
+        self._finished: dict[int, Completion] = {}  # by choice: the `n` samples of each prompt in turn
 
     def add(self, chunks: list[Chunk]) -> None:
         """Stores the completions of final chunks, or raises a chunk's error."""
@@ -69,25 +71,84 @@ class ResponseCollector:
             if chunk.completion:
                 self._finished[self._choice_index(chunk)] = chunk.completion
 
-    def full_response(self) -> dict[str, Any]:
-        return self._builder.full_response([self._finished[index] for index in sorted(self._finished)])
-
     def stream_events(self, chunks: list[Chunk], merge: bool) -> bytes:
-        """Adds the chunks, and returns their events: one for each chunk or, with `merge`, for each choice."""
+        """Adds the chunks, and returns the events of each chunk or, with `merge`, of each choice."""
         self.add(chunks)
         if merge and not (self._params.lift or self._params.trace):  # per-token diagnostics need separate events
             chunks = _merge_by_choice(chunks)
-        new = sorted(self._needs_opening.intersection(map(self._choice_index, chunks))) if self._needs_opening else []
-        self._needs_opening.difference_update(new)
-        choices = [*map(self._opening_choice, new), *map(self._delta_choice, chunks)]
-        return b"".join(encode_event({**self._header, "choices": [choice]}) for choice in choices)
+        return self._chunk_events(chunks)
+
+    @abc.abstractmethod
+    def full_response(self) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def final_events(self) -> bytes: ...
+
+    @abc.abstractmethod
+    def error_events(self, error: RequestError) -> bytes: ...
+
+    @abc.abstractmethod
+    def _chunk_events(self, chunks: list[Chunk]) -> bytes: ...
+
+    def _choice_index(self, chunk: Chunk) -> int:
+        return self._first_choice[chunk.handle] + chunk.index
+
+
+def new_collector(api_request: ApiRequest, requests: Sequence[PreparedRequest]) -> Collector:
+    return (ResponsesCollector if api_request.echoed_fields else CompletionsCollector)(api_request, requests)
+
+
+class ResponsesCollector(Collector):
+    def __init__(self, api_request: ApiRequest, requests: Sequence[PreparedRequest]) -> None:
+        super().__init__(api_request, requests)
+        self._writer = ResponseWriter(self._builder, api_request.echoed_fields or {}, self._params.id)
+
+    def full_response(self) -> dict[str, Any]:
+        return self._writer.whole(self._finished[0])
+
+    def final_events(self) -> bytes:
+        self._writer.finish(self._finished[0])
+        return self._take_events()
+
+    def error_events(self, error: RequestError) -> bytes:
+        self._writer.fail(error)
+        return self._take_events()
+
+    def _chunk_events(self, chunks: list[Chunk]) -> bytes:
+        for chunk in chunks:
+            self._writer.write(chunk)
+        return self._take_events()
+
+    def _take_events(self) -> bytes:
+        return b"".join(b"event: %s\n%s" % (x["type"].encode(), encode_event(x)) for x in self._writer.take_events())
+
+
+class CompletionsCollector(Collector):
+    """Collects a completion or a chat completion."""
+
+    def __init__(self, api_request: ApiRequest, requests: Sequence[PreparedRequest]) -> None:
+        super().__init__(api_request, requests)
+        self._header = self._builder.header_fields(self._params.id, streamed=True)
+        self._requests = [request for request in requests for _ in range(self._params.n)]  # by choice index
+        self._text_offsets = [len(request.prompt) for request in self._requests]  # of the next token
+        has_opening = api_request.chat or api_request.echo
+        self._needs_opening = set(range(api_request.num_choices if has_opening else 0))  # role or echo unsent
+
+    def full_response(self) -> dict[str, Any]:
+        return self._builder.full_response([self._finished[index] for index in sorted(self._finished)])
 
     def final_events(self) -> bytes:
         usage = {**self._header, "choices": [], **self._builder.usage_fields(list(self._finished.values()))}
         return (encode_event(usage) if self._api_request.include_usage else b"") + DONE_EVENT
 
-    def _choice_index(self, chunk: Chunk) -> int:
-        return self._first_choice[chunk.handle] + chunk.index
+    def error_events(self, error: RequestError) -> bytes:
+        return encode_event(error_body(error))
+
+    def _chunk_events(self, chunks: list[Chunk]) -> bytes:
+        new = sorted(self._needs_opening.intersection(map(self._choice_index, chunks))) if self._needs_opening else []
+        self._needs_opening.difference_update(new)
+        choices = [*map(self._opening_choice, new), *map(self._delta_choice, chunks)]
+        return b"".join(encode_event({**self._header, "choices": [choice]}) for choice in choices)
 
     def _opening_choice(self, index: int) -> dict[str, Any]:
         """Returns a choice's role or echoed prompt. It is sent with the first chunk, once the prompt is scored."""
@@ -104,12 +165,12 @@ class ResponseCollector:
         offset = self._text_offsets[index := self._choice_index(chunk)]
         if chunk.logprobs is not None:
             self._text_offsets[index] = self._builder.text_offsets(chunk.token_ids, offset)[-1]
-        content = {"delta": {"content": chunk.text}} if self._api_request.chat else {"text": chunk.text}
+        content = {"delta": chat_delta(chunk)} if self._api_request.chat else {"text": chunk.text}
         return self._builder.choice(index, content, chunk, chunk.completion, offset)
 
 
 def _merge_by_choice(chunks: list[Chunk]) -> list[Chunk]:
-    """Returns one chunk for each choice, with the text, tokens and logprobs of its chunks concatenated."""
+    """Returns one chunk for each choice, with the text, reasoning, tokens and logprobs of its chunks concatenated."""
     by_choice: dict[tuple[int, int], list[Chunk]] = {}
     for chunk in chunks:
         by_choice.setdefault((chunk.handle, chunk.index), []).append(chunk)
@@ -117,5 +178,6 @@ def _merge_by_choice(chunks: list[Chunk]) -> list[Chunk]:
     merged = []
     for group in by_choice.values():
         lists: dict[str, Any] = {name: [item for chunk in group for item in getattr(chunk, name)] for name in names}
-        merged.append(dataclasses.replace(group[-1], text="".join(chunk.text for chunk in group), **lists))
+        text, reasoning = "".join(chunk.text for chunk in group), "".join(chunk.reasoning for chunk in group)
+        merged.append(dataclasses.replace(group[-1], text=text, reasoning=reasoning, **lists))
     return merged

@@ -1,10 +1,10 @@
-"""The ASGI handler of one completion request. However the request ends, its KV cache is freed."""
+"""The ASGI handler of one request for text. However the request ends, its KV cache is freed."""
 
 import asyncio
 import contextlib
 import json
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,10 +15,12 @@ from starlette.types import Receive, Scope, Send
 
 from tiltlm.args import ServerLimits
 from tiltlm.async_engine import AsyncEngine, ChunkStream, thread_of
-from tiltlm.openai_api.parser import parse_request
-from tiltlm.openai_api.responses import error_body, http_status
+from tiltlm.openai_api.errors import error_body, http_status, with_openai_code
+from tiltlm.openai_api.parser import Url, parse_request
+from tiltlm.openai_api.responses_input import with_responses_field
+from tiltlm.presets import Preset
 from tiltlm.server.access_log import log_fields, milliseconds_since
-from tiltlm.server.collector import ResponseCollector, encode_event, limit_response_size
+from tiltlm.server.collector import Collector, limit_response_size, new_collector
 from tiltlm.server.metrics import Metrics
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.base import Control, type_name
@@ -54,6 +56,7 @@ def json_response(content: Any, status: int = 200, headers: dict[str, str] | Non
 class ServerState:
     engine: AsyncEngine
     model: str
+    presets: Mapping[str, Preset]
     limits: ServerLimits
     metrics: Metrics
     capacity: int  # in choices: the batch size plus the queue's length
@@ -79,12 +82,12 @@ class _ClientStalled(Exception):
 class CompletionHandler(Response):
     """A response that also reads its request, so that it sees a disconnect before there is anything to send."""
 
-    def __init__(self, state: ServerState, chat: bool) -> None:
-        """Creates the ASGI handler of one chat or text completion request, and starts timing it."""
+    def __init__(self, state: ServerState, url: Url) -> None:
+        """Creates the ASGI handler of one request to `url`, and starts timing it."""
         super().__init__()
-        self._state, self._limits, self._chat = state, state.limits, chat
+        self._state, self._limits, self._url = state, state.limits, url
         self._arrival_time = time.monotonic()
-        self._streaming = False  # whether the event stream's headers have been sent
+        self._streaming: Collector | None = None  # set once the event stream's headers have been sent
         self._has_tenant = False  # whether the client named itself, which lets metrics count its prefix cache hits
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -98,11 +101,12 @@ class CompletionHandler(Response):
                 await response(scope, receive, send)
         except RequestError as error:
             outcome = error.code
+            refusal = with_openai_code(with_responses_field(error) if self._url == "/v1/responses" else error)
             if not self._streaming:
-                await error_response(error)(scope, receive, send)
+                await error_response(refusal)(scope, receive, send)
             else:
                 with contextlib.suppress(_ClientStalled, ClientDisconnect):
-                    await self._write(encode_event(error_body(error)), last=True)
+                    await self._write(self._streaming.error_events(refusal), last=True)
         except ClientDisconnect:
             outcome = "disconnected"
         except _ClientStalled:
@@ -146,10 +150,12 @@ class CompletionHandler(Response):
     async def _generate(self, body: bytearray) -> Response | None:
         """Parses and runs the request. Returns the full response, or None once it has been streamed."""
         state = self._state
-        parse = partial(parse_request, body, self._chat, state.model, state.ignore_tools)
+        parse = partial(parse_request, body, self._url, state.model, state.presets, state.ignore_tools)
         api_request = await asyncio.to_thread(parse) if len(body) > LARGE_BODY_BYTES else parse()
         params = api_request.requests[0]
         self._has_tenant = api_request.has_tenant
+        if api_request.model != state.model:
+            self._log_fields["preset"] = api_request.model
         controls = (*params.controls, params.response_format)
         self._log_fields["controls"] = [type_name(control) for control in controls if isinstance(control, Control)]
         limits = ServingLimits(names_only=True, max_work=self._limits.max_work, streamed=api_request.stream)
@@ -160,7 +166,7 @@ class CompletionHandler(Response):
                 state.metrics.prompt_tokens.inc(prompt_tokens)
                 self._log_fields |= {"prompt_tokens": prompt_tokens, "completion_tokens": 0, "cached_tokens": 0}
                 self._log_fields["prepare_ms"] = milliseconds_since(self._arrival_time)
-                collector = ResponseCollector(api_request, stream.requests, state.model)
+                collector = new_collector(api_request, stream.requests)
                 if api_request.stream:
                     await self._stream_response(collector, stream)
                     return None
@@ -171,9 +177,9 @@ class CompletionHandler(Response):
                 return json_response(collector.full_response())
             return await asyncio.to_thread(lambda: json_response(collector.full_response()))
 
-    async def _stream_response(self, collector: ResponseCollector, stream: ChunkStream) -> None:
+    async def _stream_response(self, collector: Collector, stream: ChunkStream) -> None:
         """Sends the output as server-sent events. The busier the engine, the fewer and larger are the writes."""
-        self._streaming = True
+        self._streaming = collector
         await self._send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         async for chunks in self._with_metrics(stream):
             num_running = self._state.engine.stats().running
