@@ -85,7 +85,7 @@ def test_a_multimodal_checkpoint_loads_without_its_towers_and_spare_layers(tmp_p
         spare += [f"model.language_model.layers.4.self_attn.{x}.weight" for x in ("k_proj", "v_proj", "k_norm")]
     assert_loads_as(save_changed(tmp_path, model, lambda x: x.update({key: torch.ones(4) for key in spare})), model)
     assert reads and all("language_model." in key or key == "lm_head.weight" for key in reads)
-    assert not set(spare) & set(reads)
+    assert not set(spare) & set(reads) and core_of(Engine(tmp_path)).name == str(tmp_path)
 
 
 def source_of(folder):

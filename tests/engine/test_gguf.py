@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import gguf_models
+import manual
 import tiny
 from gguf_models import FOLDER, MODELS, rewrite
 from tiltlm import Engine, Steer, TiltError, Vector
@@ -160,9 +161,11 @@ def test_a_split_file_loads_from_any_part_and_a_missing_part_is_named(tmp_path):
         Engine(first)
 
 
-def test_a_file_may_be_named_within_a_repo_or_lack_its_suffix(tmp_path):
+def test_a_file_may_be_named_within_a_repo_or_lack_its_suffix(tmp_path, monkeypatch):
+    for name, value in manual.make_hub_cache(tmp_path / "hub", {"owner/repo": FOLDER}).items():
+        monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
     expected = Engine(FOLDER / "llama.gguf").generate("The", seed=0, max_tokens=3)
-    for name in (f"{FOLDER}:llama.gguf", shutil.copy(FOLDER / "llama.gguf", tmp_path / "sha256-0123")):
+    for name in ("owner/repo:llama.gguf", shutil.copy(FOLDER / "llama.gguf", tmp_path / "sha256-0123")):
         assert Engine(name).generate("The", seed=0, max_tokens=3) == expected
     with pytest.raises(TiltError, match="named by its file"):
         Engine(FOLDER)

@@ -1,6 +1,7 @@
 """LoRA adapters against peft's unmerged model."""
 
 import copy
+import shutil
 
 import peft
 import pytest
@@ -58,6 +59,14 @@ def test_an_adapter_on_a_tied_matrix_matches_peft_in_other_families(tmp_path, fa
     base = tiny.model(family, tie_word_embeddings=True, **(tiny.GEMMA3 if family == "gemma3_text" else {}))
     adapted = save_adapter(tmp_path, base, target_modules=[target])
     tiny.assert_logprobs_match(Engine(tmp_path / "lora", dtype="float32"), adapted, PROMPT)
+
+
+def test_an_adapter_beside_a_whole_model_is_applied(tmp_path):
+    adapted = save_adapter(tmp_path, tiny.model("llama"), target_modules=["q_proj"])
+    shutil.copytree(tmp_path / "lora", tmp_path / "base", dirs_exist_ok=True)
+    tiny.assert_logprobs_match(Engine(tmp_path / "base", dtype="float32"), adapted, PROMPT)
+    with pytest.raises(TiltError, match="adapter that is not merged"):
+        Engine(tmp_path / "base", weights="int8")
 
 
 def test_an_adapter_elsewhere_leaves_the_matrix_tied(tmp_path):

@@ -1,6 +1,5 @@
 """The quantiser in C and in torch operations, and its recovery of the levels of weights that were already rounded."""
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -8,6 +7,7 @@ import torch
 import tiny
 from tiltlm_kernels.quantised.quantiser import dequantise, fits_int4, quantise
 
+gguf = pytest.importorskip("gguf")  # the GPU check runs without it
 Type = gguf.GGMLQuantizationType
 in_c_and_torch = pytest.mark.parametrize("in_c", [pytest.param(True, marks=tiny.NEEDS_NATIVE), False])
 
@@ -32,7 +32,8 @@ def relative_error(quantised, weight):
 @pytest.mark.parametrize(("kind", "max_error"), [(Type.Q4_0, 0.002), (Type.Q4_1, 0.009), (Type.Q4_K, 0.005)])
 def test_weights_on_16_levels_keep_them(in_c, kind, max_error):
     with tiny.c_kernels(in_c):
-        assert fits_int4(weight := rounded(kind)) and relative_error(quantise(weight, 4, "torch"), weight) < max_error
+        assert fits_int4(weight := rounded(kind))
+        assert relative_error(quantise(weight, 4, "torch", has_levels=True), weight) < max_error
 
 
 def test_finer_weights_do_not_fit_4_bits_even_as_a_small_part_of_a_matrix():

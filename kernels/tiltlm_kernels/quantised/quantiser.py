@@ -26,11 +26,13 @@ def quantise(
     calibration: Tensor | None = None,
     centre: Tensor | None = None,
     padding: int = 0,
+    has_levels: bool = False,
 ) -> QuantisedWeight:
     """Quantises `weight` [outputs, inputs], of any float dtype.
 
     `calibration` has typical rows of x: where they are large, the weights are kept more exactly. `centre` [inputs] is
-    first subtracted from each row of the weight, and `padding` rows of zeros are appended.
+    first subtracted from each row of the weight, and `padding` rows of zeros are appended. `has_levels` is for a weight
+    that `fits_int4`, and keeps its levels in 4 bits.
     """
     outputs, inputs, is_int4 = len(weight) + padding, weight.shape[1], bits == 4
     shape = cdiv(outputs, PANEL), cdiv(inputs, BLOCK)
@@ -41,7 +43,6 @@ def quantise(
     importance = _input_importance(weight.new_ones(1, inputs) if calibration is None else calibration)
     if importance.numel() != shape[1] * BLOCK:
         raise ValueError(f"calibration must have width {inputs}")
-    has_levels = is_int4 and centre is None and fits_int4(weight)
     searched = importance.amax((1, 2)).topk(cdiv(len(importance), SEARCH_ONE_IN)).indices
     is_searched = importance.new_zeros(len(importance), dtype=torch.bool).index_fill_(0, searched, True)
     for panels in panel_chunks(len(values), inputs, weight.is_cpu):

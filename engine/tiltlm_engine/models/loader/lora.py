@@ -26,6 +26,10 @@ def base_model(name: ModelName, revision: str | None) -> tuple[str, str | None] 
     return base, config.get("revision")
 
 
+def has_adapter(name: ModelName, revision: str | None) -> bool:
+    return bool(_find_file(name, revision, "adapter_config.json"))
+
+
 def has_tokenizer(name: ModelName, revision: str | None) -> bool:
     return bool(_find_file(name, revision, "tokenizer_config.json"))
 

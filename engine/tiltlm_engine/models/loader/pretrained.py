@@ -115,10 +115,13 @@ def load_for_engine(name: ModelName, engine_config: EngineConfig, revision: str 
     with load_errors(name):
         quantisation = vars(config).pop("quantization_config", None) or {}
         model = _meta_model(config)
+        model.name_or_path = os.fspath(name)  # the text part of a multimodal config has no name
         model.generation_config = _generation_config(*(base or (name, revision)))
         reason, method = slow_path_reason(model), quantisation.get("quant_method")
         if quantisation and method not in safetensors_files.QUANT_METHODS:
             reason = f"it is already quantised with {method or 'another library'}"
+        if not base and lora.has_adapter(name, revision):  # transformers applies one that lies beside a whole model
+            reason = "it has an adapter that is not merged"
         files = [] if reason else safetensors_files.find_files(*(base or (name, revision)))
         stamps = file_stamps([*files, *(lora.find_files(name, revision) if base else ())]) if files else None
     if reason and engine_config.weights:
@@ -177,7 +180,8 @@ def build_native_model(model: Any, config: EngineConfig, vocab_size: int) -> Cau
     checkpoint = checkpoint_of(model)
     bits = {"int8": 8, "int4": 4}.get(config.weights or "", 8 if checkpoint.is_quantised else None)
     placement = config.device, config.dtype, config.backend
-    loader = WeightLoader(checkpoint.source, *placement, bits, keeps_int4=not config.weights)
+    keeps_int4 = checkpoint.is_quantised and config.weights != "int8"
+    loader = WeightLoader(checkpoint.source, *placement, bits, keeps_int4=keeps_int4)
     if not (bits and checkpoint.file_stamps):
         return _build(model, loader, vocab_size)
     variant = [config.weights, str(config.dtype), config.device.type, config.backend]  # they affect the calibration

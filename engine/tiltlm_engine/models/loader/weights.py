@@ -72,7 +72,8 @@ class WeightLoader:
             if name in self.quantised:  # the cache would give both the same weights
                 raise RuntimeError(f"two matrices are named {name}")
             weight = read()
-            self.quantised[name] = self._quantise(weight, 4 if self.keeps_int4 and fits_int4(weight) else bits, inputs)
+            has_levels = self.keeps_int4 and fits_int4(weight)
+            self.quantised[name] = self._quantise(weight, 4 if has_levels else bits, inputs, has_levels=has_levels)
             return self.quantised[name]
 
         return self.quantised.get(name, quantise_with)
@@ -127,8 +128,8 @@ class WeightLoader:
         bias[vocab_size:] = -math.inf
         return Linear(weight, bias, self.dtype, self.transpose_cache)
 
-    def _quantise(self, weight: Tensor, bits: int, *arguments: Any) -> Any:
-        return self.huge_pages.copy_quantised(quantise(weight, bits, self.backend, *arguments))
+    def _quantise(self, weight: Tensor, bits: int, *arguments: Any, **options: Any) -> Any:
+        return self.huge_pages.copy_quantised(quantise(weight, bits, self.backend, *arguments, **options))
 
 
 def pack_linears(model: Any) -> Any:

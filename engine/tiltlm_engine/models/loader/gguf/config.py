@@ -113,7 +113,7 @@ def _decoder(s: Settings, model_type: str, partial_rope: bool = False) -> Config
 def _rope(s: Settings) -> Config:
     rope = {"rope_type": "default", "rope_theta": s("rope.freq_base", 10000.0)}
     factor, original = s("rope.scaling.factor", 0) or 1.0, s("rope.scaling.original_context_length", None)
-    s.expect("rope.scaling.finetuned", True) if s.architecture == "granite" else s("rope.scaling.finetuned", None)
+    s("rope.scaling.finetuned", None)  # only a record of how the model was trained
     kind = s("rope.scaling.type", "linear")
     if kind == "yarn":
         s.expect("rope.scaling.yarn_ext_factor", 1)
@@ -147,7 +147,7 @@ def _experts(s: Settings) -> Config:
 
 
 def _llama(s: Settings, model_type: str = "llama") -> Config:
-    config = _decoder(s, model_type) | {"mlp_bias": "blk.0.ffn_down.bias" in s.tensors}
+    config: Config = _decoder(s, model_type) | {"mlp_bias": "blk.0.ffn_down.bias" in s.tensors}
     if divisors := s.tensors.pop("rope_freqs.weight", None):
         config["rope_parameters"] = _llama3_rope(config["rope_parameters"], divisors.read())
     experts = {"num_local_experts": s("expert_count", 0), "num_experts_per_tok": s("expert_used_count", 0)}
@@ -169,6 +169,7 @@ def _smollm3(s: Settings) -> Config:
 
 
 def _granite(s: Settings) -> Config:
+    s.expect("rope.scaling.finetuned", True)  # in Granite, False turns RoPE off
     config = _llama(s, "granite")
     return config | {
         "attention_multiplier": s("attention.scale", config["head_dim"] ** -0.5),

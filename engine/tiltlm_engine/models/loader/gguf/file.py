@@ -147,8 +147,11 @@ def _read_header(path: str) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
 def _parse_header(data: mmap.mmap) -> tuple[dict[str, Any], list[tuple[str, tuple[int, ...], int, int]]]:
     """Returns the metadata, and each tensor's name, shape, type and offset."""
 
-    def numbers(code: str, count: int = 1) -> tuple[Any, ...]:
+    def numbers(code: str, count: int) -> tuple[Any, ...]:
         return struct.unpack(f"<{count}{code}", data.read(count * struct.calcsize(code)))
+
+    def number(code: str) -> int:
+        return numbers(code, 1)[0]
 
     def string() -> str:
         return data.read(*struct.unpack("<Q", data.read(8))).decode(errors="replace")
@@ -157,13 +160,13 @@ def _parse_header(data: mmap.mmap) -> tuple[dict[str, Any], list[tuple[str, tupl
         if kind == STRING:
             return [string() for _ in range(count)]
         if kind == ARRAY:
-            return [values(*numbers("I"), *numbers("Q")) for _ in range(count)]
+            return [values(number("I"), number("Q")) for _ in range(count)]
         return list(numbers(NUMBER_CODES[kind], count))
 
     data.seek(len(MAGIC))
-    if (version := numbers("I")[0]) not in VERSIONS:
+    if (version := number("I")) not in VERSIONS:
         raise TiltError(f"it has the GGUF version {version}, and only 2 and 3, little-endian, can be read")
     num_tensors, num_keys = numbers("Q", 2)
-    metadata = {string(): values(*numbers("I"), 1)[0] for _ in range(num_keys)}
-    entries = [(string(), numbers("Q", *numbers("I"))[::-1], *numbers("I"), *numbers("Q")) for _ in range(num_tensors)]
+    metadata = {string(): values(number("I"), 1)[0] for _ in range(num_keys)}
+    entries = [(string(), numbers("Q", number("I"))[::-1], number("I"), number("Q")) for _ in range(num_tensors)]
     return metadata, entries
