@@ -203,6 +203,7 @@ ONES = np.ones(4, np.float32), Type.F32
         ({"llama.rope.dimension_count": 4}, {}, "rope.dimension_count is 4, and only 8"),
         ({"llama.rope.scaling.type": "other"}, {}, "scaling is of the type other"),
         ({"llama.block_count": None}, {}, "lacks the setting llama.block_count"),
+        ({"llama.block_count": 2**30}, {}, "states 1,073,741,824 layers"),
         ({"llama.block_count": 1}, {}, "would ignore its tensors 'blk.1."),
         ({"llama.feed_forward_length": 32}, {}, r"has shape \[24\], and not \[32\]"),
         ({"tokenizer.ggml.pre": "falcon"}, {}, "pre-tokenizer is 'falcon'"),

@@ -14,7 +14,8 @@ from tiltlm_engine.kv_cache.cache import BLOCK_SIZE, KVCache, blocks_for
 from tiltlm_engine.kv_cache.layout import CacheLayout
 from tiltlm_engine.models.forward_batch import ForwardBatch
 from tiltlm_engine.models.graphs import Graphs, batch_size_bucket
-from tiltlm_engine.models.loader.pretrained import build_native_model, model_positions
+from tiltlm_engine.models.loader.builder import build_native_model
+from tiltlm_engine.models.loader.pretrained import model_positions
 from tiltlm_engine.models.steering import SteeringTable
 from tiltlm_engine.requests.input_batch import AUX_GROUP_OFFSET, InputBatch
 from tiltlm_engine.requests.step_outputs import GraphSampler, GroupLogits, ModelOutput, group_slices

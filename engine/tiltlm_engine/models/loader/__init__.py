@@ -1,1 +1,1 @@
-"""Loading: transformers checkpoints, LoRA adapters, and the weights of the native model."""
+"""Loading: checkpoints in safetensors or GGUF, LoRA adapters, the native model's weights, and their cache."""

@@ -1,39 +1,31 @@
 """Loads a transformers model and its tokenizer from the Hub, a folder or a GGUF file."""
 
 import os
-from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 
 from tiltlm_engine.base.config import EngineConfig
 from tiltlm_engine.base.errors import TiltError, preview
-from tiltlm_engine.models.decoder import CausalLM
-from tiltlm_engine.models.families import FAMILIES, slow_path_reason
-from tiltlm_engine.models.forward_batch import ForwardBatch
+from tiltlm_engine.models.families import slow_path_reason
 from tiltlm_engine.models.loader import lora, safetensors_files
-from tiltlm_engine.models.loader.cache import CacheEntry, file_stamps
+from tiltlm_engine.models.loader.cache import file_stamps
 from tiltlm_engine.models.loader.errors import load_errors
 from tiltlm_engine.models.loader.gguf import config as gguf_config
 from tiltlm_engine.models.loader.gguf import tensors as gguf_tensors
 from tiltlm_engine.models.loader.gguf import tokenizer as gguf_tokenizer
 from tiltlm_engine.models.loader.gguf.file import GGUFFile, is_gguf
 from tiltlm_engine.models.loader.lora import ModelName
-from tiltlm_engine.models.loader.progress import progress_bar
 from tiltlm_engine.models.loader.sources import (
     Checkpoint,
     canonical_name,
     check_unused,
-    checkpoint_of,
     loaded_tensors,
     match_tensors,
     tie_equal_head,
 )
-from tiltlm_engine.models.loader.weights import WeightLoader
 
-CALIBRATION_ROWS, CALIBRATION_TOKENS = 2, 128
 UNLIMITED_POSITIONS = 1 << 20
 ENCODER_POSITIONS = 4096  # for one such as T5's, which has no limit but memory that grows with the square
 
@@ -173,51 +165,6 @@ def _generation_config(name: ModelName, revision: str | None) -> Any:
         return GenerationConfig.from_pretrained(name, revision=revision)
     except OSError:  # an older checkpoint has these settings in config.json
         return GenerationConfig.from_pretrained(name, "config.json", revision=revision, _from_model_config=True)
-
-
-def build_native_model(model: Any, config: EngineConfig, vocab_size: int) -> CausalLM:
-    """Builds our version of a transformers model that fits the fast path, on the engine's device and in its dtype."""
-    checkpoint = checkpoint_of(model)
-    bits = {"int8": 8, "int4": 4}.get(config.weights or "", 8 if checkpoint.is_quantised else None)
-    placement = config.device, config.dtype, config.backend
-    keeps_int4 = checkpoint.is_quantised and config.weights != "int8"
-    loader = WeightLoader(checkpoint.source, *placement, bits, keeps_int4=keeps_int4)
-    if not (bits and checkpoint.file_stamps):
-        return _build(model, loader, vocab_size)
-    variant = [config.weights, str(config.dtype), config.device.type, config.backend]  # they affect the calibration
-    inputs = [checkpoint.file_stamps, model.config.to_json_string(use_diff=False), vocab_size]
-    entry = CacheEntry.of(model.name_or_path, variant, inputs)
-    with entry.lock():
-        loader.quantised.update(cached := entry.read(config.device, config.backend, loader.huge_pages))
-        native = _build(model, loader, vocab_size)
-        if not cached:
-            entry.write(loader.quantised)
-    return native
-
-
-def _build(model: Any, loader: WeightLoader, vocab_size: int) -> CausalLM:
-    if loader.quantised:  # from the cache
-        native = FAMILIES[type(model).__name__](model, loader).build()
-        native.lm_head, native.tied = loader.quantised_lm_head(vocab_size)
-        return native
-    sizes = {canonical_name(name, model): tensor.numel() for name, tensor in model.state_dict().items()}
-    with progress_bar("Quantising" if loader.bits else "Loading", sum(sizes[x] for x in loader.source), "") as bar:
-
-        def read_counted(name: str) -> torch.Tensor:
-            bar.update(sizes[name])
-            return loader.source[name]()
-
-        counted = replace(loader, source={name: partial(read_counted, name) for name in loader.source})
-        family, calibration = FAMILIES[type(model).__name__](model, counted), None
-        native = family.build()
-        if loader.bits:  # this pass quantises each layer as it reaches it
-            # Outlier channels hardly depend on the text, so random tokens serve, with low ids likelier as in a text.
-            shape = CALIBRATION_ROWS, min(CALIBRATION_TOKENS, model_positions(model))
-            token_ids = (vocab_size ** np.random.default_rng(0).random(shape)).astype(np.int64)
-            with torch.inference_mode():
-                calibration = native.forward(ForwardBatch.without_cache(list(token_ids), loader.device))
-        native.lm_head = loader.lm_head(*family.lm_head(native), vocab_size, native.tied, calibration)
-    return native
 
 
 def refuse_to_quantise(name: ModelName, reason: str = "it is not on that path") -> NoReturn:

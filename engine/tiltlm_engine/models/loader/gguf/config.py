@@ -28,13 +28,18 @@ GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}
 
 
 class Settings:
-    """An architecture's metadata, without its prefix. It tracks which keys have been read."""
+    """An architecture's metadata, without its prefix. It tracks which keys have been read.
+
+    A tensor that only holds settings, such as RoPE's, is popped from the file's `tensors` as it is read.
+    """
 
     def __init__(self, file: GGUFFile, architecture: str) -> None:
         self.architecture, self.tensors, prefix = architecture, file.tensors, f"{architecture}."
         self._values = {key.removeprefix(prefix): x for key, x in file.metadata.items() if key.startswith(prefix)}
         self.unread = set(self._values)
         self.num_layers = self("block_count") - self("nextn_predict_layers", 0)
+        if not 0 < self.num_layers < len(self.tensors):
+            raise TiltError(f"it states {self.num_layers:,} layers, and has {len(self.tensors):,} tensors")
 
     def __call__(self, key: str, default: Any = REQUIRED) -> Any:
         self.unread.discard(key)

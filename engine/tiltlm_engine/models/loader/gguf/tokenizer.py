@@ -43,8 +43,10 @@ def read_tokenizer(metadata: Mapping[str, Any], name: str) -> Any:
     from transformers import PreTrainedTokenizerFast
 
     settings, tokens, types = _settings(metadata)
-    if (kind := settings.get("model")) not in ("gpt2", "llama", "gemma4") or not tokens:
+    if (kind := settings.get("model")) not in ("gpt2", "llama", "gemma4"):
         raise TiltError(f"its tokenizer is of the kind {kind!r}, and only gpt2, llama and gemma4 can be read")
+    if not tokens:
+        raise TiltError("it lacks the setting tokenizer.ggml.tokens")
     vocab = {token: i for i, token in reversed(list(enumerate(tokens)))}  # a repeated token keeps its first id
     special = {
         key: tokens[i]
