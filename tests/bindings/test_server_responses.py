@@ -245,6 +245,8 @@ def test_a_response_ends_where_its_reply_is_full(stream):
         body = {"input": "Hello", "top_logprobs": 5, "ignore_eos": True, "seed": 0, "stream": stream}
         with server.client.responses.with_streaming_response.create(extra_body=body) as raw:
             assert 30_000 < len(raw.read()) <= 66_000  # a stream also has each event's fixed fields
+        repeated = {"input": "A", "max_output_tokens": 1, "metadata": {"note": "x" * 30_000}, "stream": stream}
+        assert server.fetch("/v1/responses", repeated)[0] == (400 if stream else 200)
 
 
 WORDS = "", "\ud800", "user", "assistant", "message", "reasoning", "function", "function_call", "function_call_output"

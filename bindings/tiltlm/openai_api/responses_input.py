@@ -15,7 +15,7 @@ from tiltlm_engine.base.fields import Items, Text, check, refuse
 NEEDS_STORAGE = "previous_response_id", "conversation", "prompt", "background", "background_options"
 UNSUPPORTED = "access_programs", "context_management", "image", "storage_routing"
 NO_EFFECT = "store", "truncation", "max_tool_calls"  # the last counts only the calls of built-in tools
-ECHOED = {  # the fields that a response repeats, each with its default
+ECHOED: dict[str, Any] = {  # the fields that a response repeats, each with its default
     "instructions": None,
     "max_output_tokens": None,
     "metadata": {},

@@ -94,8 +94,9 @@ class ResponseWriter:
         self._emit_for_part(f"response.{PART_TYPES[item_type]}.delta", **delta)
 
     def _open_item(self, item_type: str) -> None:
-        prefix, own = ("msg", {"role": "assistant"}) if item_type == "message" else ("rs", {"summary": []})
-        self._item = {"id": _new_id(prefix), "type": item_type, "status": "in_progress", "content": [], **own}
+        own: dict[str, Any] = {"role": "assistant"} if item_type == "message" else {"summary": []}
+        item_id = _new_id("msg" if item_type == "message" else "rs")
+        self._item = {"id": item_id, "type": item_type, "status": "in_progress", "content": [], **own}
         self._emit("response.output_item.added", output_index=len(self._items), item=self._item)
         self._emit_for_part("response.content_part.added", part=_part(item_type, "", []))
 

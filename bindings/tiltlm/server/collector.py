@@ -18,21 +18,25 @@ from tiltlm_engine.requests.request import OPEN_ENDED
 DONE_EVENT = b"data: [DONE]\n\n"
 # Estimated bytes of JSON for each token of ordinary length.
 TOKEN_BYTES, LOGPROB_BYTES, CHAT_LOGPROB_BYTES, LIFT_BYTES, TRACE_BYTES = 16, 40, 90, 20, 140
-RESPONSES_STREAM_COPIES = 5  # of the output: in deltas, and as its text, part, item and response are done
+# A stream of the Responses API has the output in its deltas, and again as its text, part, item and response are done.
+# It has the request's echoed fields in `response.created`, `response.in_progress` and the last event.
+OUTPUT_COPIES, ECHO_COPIES = 5, 3
 
 
 def limit_response_size(api_request: ApiRequest, max_bytes: int, requests: Sequence[PreparedRequest]) -> None:
     """Rejects a response estimated at over `max_bytes`. A chat with no `max_tokens` gets one that fits instead."""
     params = api_request.requests[0]
     per_token = TOKEN_BYTES + _logprob_bytes(params.logprobs, api_request.chat)
-    per_token *= RESPONSES_STREAM_COPIES if api_request.stream and api_request.echoed_fields else 1
+    per_token *= OUTPUT_COPIES if api_request.stream and api_request.echoed_fields else 1
     per_token += LIFT_BYTES * params.lift + TRACE_BYTES * params.trace
     per_token += len(json.dumps(params.id)) if api_request.stream and params.id else 0  # each event repeats it
     per_input = 0 if params.prompt_logprobs is None else TOKEN_BYTES + _logprob_bytes(params.prompt_logprobs, False)
     prompt_copies = api_request.echo * (1 if params.logprobs is None else 3)  # also in `tokens` and `top_logprobs`
+    echoed = api_request.echoed_fields
+    echoed_bytes = len(json.dumps(echoed)) * (ECHO_COPIES if api_request.stream else 1) if echoed else 0
     size = 0
     for request in requests:
-        fixed = len(request.input_ids) * per_input
+        fixed = echoed_bytes + len(request.input_ids) * per_input
         fixed += len(json.dumps([request.prompt] * prompt_copies + request.warnings))
         if params.max_tokens == OPEN_ENDED:
             num_fitting = max((max_bytes // params.n - fixed) // per_token, request.params.min_tokens, 1)
