@@ -30,6 +30,7 @@ if TYPE_CHECKING:  # the public names; `as` tells a type checker that they are e
     from tiltlm_engine.controls.builtin import Guidance as Guidance
     from tiltlm_engine.controls.builtin import LogitBias as LogitBias
     from tiltlm_engine.controls.builtin import Lookahead as Lookahead
+    from tiltlm_engine.controls.builtin import Probe as Probe
     from tiltlm_engine.controls.builtin import RowView as RowView
     from tiltlm_engine.controls.builtin import Scope as Scope
     from tiltlm_engine.controls.builtin import Steer as Steer
@@ -55,7 +56,7 @@ else:
         "tiltlm_engine.base.errors": "RequestError TiltError",
         "tiltlm_engine.controls.base": "RowView Scope",
         "tiltlm_engine.controls.builtin": "NIWF PPLM PPMI Ban BiasControl Constraint Grounded Guidance LogitBias "
-        "Lookahead Steer StepControl Valence register_control",
+        "Lookahead Probe Steer StepControl Valence register_control",
         "tiltlm_engine.requests.request": "Request",
         "tiltlm_engine.outputs": "Choice Chunk Completion Stats",
     }

@@ -2,11 +2,14 @@
 
 import itertools
 import logging
+import math
 import numbers
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
+
+from torch import Tensor
 
 from tiltlm.args import DEFAULT_MAX_BATCH, EngineArgs
 from tiltlm.warmup import warm_up
@@ -17,10 +20,12 @@ from tiltlm_engine.base.fields import Text, check, from_mapping, refuse
 from tiltlm_engine.core import Core
 from tiltlm_engine.models.loader import pretrained
 from tiltlm_engine.outputs import Chunk, Completion, Stats
-from tiltlm_engine.requests.request import Request, ServingLimits, copy_request
+from tiltlm_engine.requests.prompt_states import Pool
+from tiltlm_engine.requests.request import Request, ServingLimits, copy_request, hidden_states_request
 from tiltlm_kernels.backends import backend_name, load_backend
 from tiltlm_kernels.huge_pages import trim_heap
 
+MAX_STATES_BYTES = 4 << 30  # of one call's hidden states
 Prompt = str | Sequence[int] | Request
 
 
@@ -68,6 +73,34 @@ class Engine:
     def stream(self, prompt: Prompt | None = None, **fields: Any) -> Generator[Chunk, None, None]:
         """Yields one prompt's chunks as they come. Leaving the loop cancels it, and a failure raises `RequestError`."""
         return self._stream(single_request(prompt, fields))
+
+    def hidden_states(
+        self, texts: Iterable[Any], layers: Sequence[int] | None = None, pool: Pool = None
+    ) -> list[Tensor]:
+        """Returns these blocks' outputs for each text, as float32 [layers, tokens, width] on the CPU.
+
+        A text may also be token ids or a chat's turns. With `pool`, "mean" or "last", each result is [layers, width].
+        """
+        if isinstance(texts, str) or not isinstance(texts, Iterable):
+            refuse("texts", "a list of texts", texts)
+        core, outbox = core_of(self), list[Chunk]()
+        requests = [core.prepare(hidden_states_request(text)) for text in texts]
+        states = [core.read_hidden_states(request, layers, pool) for request in requests]
+        if (size := 4 * sum(math.prod(x.shape) for x in states)) > MAX_STATES_BYTES:
+            advice = "ask for fewer texts or layers at a time, or set pool"
+            raise RequestError(
+                "texts", f"the states would take {size:,} bytes, and the limit is {MAX_STATES_BYTES:,}; {advice}"
+            )
+        try:
+            for request in requests:
+                core.add_request(request, outbox, streams=False)
+            while len(outbox) < len(requests):
+                core_of(self).step()
+        finally:
+            core.cancel_all(outbox)
+        if error := next((chunk.error for chunk in outbox if chunk.error), None):
+            raise error
+        return [x.result() for x in states]
 
     def register(
         self, name: str, asset: CorpusSource | HeadSource | LexiconSource | VectorSource, *, kind: str | None = None

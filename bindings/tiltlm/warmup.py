@@ -15,7 +15,7 @@ import torch
 from tiltlm_engine.assets.heads import Head
 from tiltlm_engine.assets.vectors import Vector
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.controls.builtin import PPLM, Guidance, LogitBias, Lookahead, Steer
+from tiltlm_engine.controls.builtin import PPLM, Guidance, LogitBias, Lookahead, Probe, Steer
 from tiltlm_engine.controls.pplm.params import MAX_HORIZON
 from tiltlm_engine.core import Core
 from tiltlm_engine.models.graphs import batch_size_bucket
@@ -78,6 +78,7 @@ def _control_cases(runner: ModelRunner) -> dict[str, dict[str, Any]]:
         "look-ahead": Lookahead(**head_target),
         "guidance": Guidance("a"),
         "vectors": Steer(Vector({0: weight[0]})),
+        "probes": Steer(Vector({0: weight[0]}), when=Probe(Vector({0: weight[1]}), pool="mean", above=0)),
     }
     return {name: {"controls": [control]} for name, control in controls.items()}
 

@@ -22,6 +22,7 @@ from tiltlm_engine.requests.chat_sequence import new_sequence
 from tiltlm_engine.requests.generation_config import GenerationConfig
 from tiltlm_engine.requests.input_batch import BatchUpdate, InputBatch
 from tiltlm_engine.requests.prepared import PreparedRequest, Preprocessor
+from tiltlm_engine.requests.prompt_states import PromptStates
 from tiltlm_engine.requests.request import Request, ServingLimits
 from tiltlm_engine.requests.sampling_params import MAX_BEAMS
 from tiltlm_engine.requests.step_outputs import AsyncOutput, Failures, SamplerOutput
@@ -112,6 +113,8 @@ class Core:
                     self.on_phase_end("controls")
                     sampled = sampler.sample(groups)
                     self.on_phase_end("draw")
+            if sampled and np.count_nonzero(self.batch.has_probes[sampled.slots]):
+                sampled.readings = runner.download_readings()
         except Exception as error:
             longest_query = int(schedule.query_lens.max()) if schedule else 0
             failures = self._recovery.handle_step_error(error, self.batch, longest_query)
@@ -128,6 +131,10 @@ class Core:
         prepared = self._preprocessor.prepare(request, handle, limits or ServingLimits(), scheduler.max_tokens_that_fit)
         scheduler.check_fits(prepared)
         return prepared
+
+    def read_hidden_states(self, request: PreparedRequest, layers: Any, pool: Any) -> PromptStates:
+        """Makes a prepared `hidden_states_request` gather the prompt's states, and returns what gets them."""
+        return self._preprocessor.read_hidden_states(request, layers, pool)
 
     def add_request(self, request: PreparedRequest, outbox: list[Chunk], streams: bool) -> None:
         """Queues a request. `outbox` gets its chunks: one for each token if it `streams`, else one for each output."""
@@ -207,13 +214,13 @@ class Core:
         """Processes the previous step's tokens while the device runs this one, and this step's if they cannot wait."""
         previous, self._pending = self._pending, None
         if previous:
-            self._process_output(previous.wait())
+            self._process_output(previous.result())
         if sampled:
             self.batch.append_pending(sampled.slots)
             if self.async_scheduling and not sampled.blocks_next_step:
                 self._pending = sampled
             else:
-                self._process_output(sampled.wait())
+                self._process_output(sampled.result())
         if self.quota.step_started is not None:  # this step ran throttled sequences, so its time is charged
             self.quota.end_step()
 

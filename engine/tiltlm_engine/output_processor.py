@@ -3,6 +3,8 @@
 import time
 from functools import partial
 
+import numpy as np
+
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.beam_search import BeamSearch, Branches
 from tiltlm_engine.outputs import Chunk, Completion, Counters
@@ -36,12 +38,19 @@ class OutputProcessor:
 
         for slot in slots[lengths == batch.num_prompt_tokens[slots] + 1].tolist():
             sequences[slot].request.first_token_at = sequences[slot].request.first_token_at or time.monotonic()
+        filtered = []
+        if output.readings is not None:
+            probed = slots[batch.has_probes[slots] > 0].tolist()
+            if filtered := [x for x in probed if sequences[x].add_readings(output.readings[x])]:
+                for slot in filtered:
+                    sequences[slot].output_ids = batch.output_ids(slot)[:-1]
+                slots, token_ids, lengths = (x[~np.isin(slots, filtered)] for x in (slots, token_ids, lengths))
         if output.logprobs:
             for slot in slots[batch.needs_logprobs[slots] > 0].tolist():
                 sequences[slot].logprobs.append(output.logprobs[slot])
         needs_text = batch.needs_text[slots] > 0
         pairs = zip(slots[needs_text].tolist(), token_ids[needs_text].tolist(), strict=True)
-        finished, in_new_phase = [], []
+        finished, in_new_phase = [sequences[slot] for slot in filtered], []
         for slot, token_id in pairs:
             phase = (sequence := sequences[slot]).phase
             if sequence.append(token_id):

@@ -39,7 +39,7 @@ class Completion:
     token_ids: list[int] = field(default_factory=list)
     prompt_tokens: int = 0
     cached_tokens: int = field(default=0, compare=False)  # of the prompt, which the prefix cache already had
-    finish_reason: str = "error"  # or "stop", "length", "tool_calls", "cancelled"
+    finish_reason: str = "error"  # or "stop", "length", "tool_calls", "content_filter", "cancelled"
     seed: int | None = None
     metadata: Any = None
     label: str | None = None
@@ -48,6 +48,7 @@ class Completion:
     token_logprobs: list[float] | None = None
     logprobs: list[list[tuple[int, float]]] | None = None
     token_lifts: list[float] | None = None
+    readings: list[list[float]] | None = None  # for each probe, a number for each token
     trace: list[Choice | None] | None = None
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: list[float | None] | None = None  # None for the first token, which nothing predicts
@@ -76,6 +77,7 @@ class Chunk:
     token_logprobs: list[float] | None = None
     logprobs: list[list[tuple[int, float]]] | None = None
     token_lifts: list[float] | None = None
+    readings: list[list[float]] | None = None  # for each probe, a number for each token
     trace: list[Choice | None] | None = None
     finish_reason: str | None = None
     error: RequestError | None = None

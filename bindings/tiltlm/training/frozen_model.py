@@ -15,7 +15,8 @@ from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.models.decoder import CausalLM
 from tiltlm_engine.models.forward_batch import ForwardBatch
 from tiltlm_engine.models.steering import Steering
-from tiltlm_engine.runners.transformers_runner import TransformersRunner, decoder_layers, residual_stream
+from tiltlm_engine.runners.hooks import decoder_layers, residual_stream
+from tiltlm_engine.runners.transformers_runner import TransformersRunner
 from tiltlm_kernels.transfer import upload
 
 

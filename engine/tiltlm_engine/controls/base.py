@@ -87,11 +87,18 @@ class BiasControl(Control):
 
 @dataclass(frozen=True)
 class VectorControl(Control):
-    """Changes the decoder layers' outputs, inside the ordinary forward pass."""
+    """Changes or reads the decoder layers' outputs, inside the ordinary forward pass."""
 
     @abstractmethod
     def term(self, scope: Scope, prompt_tokens: int) -> VectorTerm:
         """Returns the steering directions by layer, their strength and the first position that they act on."""
+
+
+def resolve_layers(layers: Sequence[int], num_layers: int, field: str = "layers") -> list[int]:
+    """Numbers each block from the start, where a negative one counts from the end."""
+    if outside := [layer for layer in layers if not -num_layers <= layer < num_layers]:
+        raise RequestError(field, f"{field} has {outside[0]}, but this model's blocks end at {num_layers - 1}")
+    return [layer % num_layers for layer in layers]
 
 
 @dataclass(frozen=True)
@@ -180,10 +187,13 @@ def _check_label(value: Any) -> str | int:  # a classifier head's class, by name
     return check("label", value, Text if isinstance(value, str) else Index)
 
 
+Label = Annotated[str | int | None, PlainValidator(_check_label)]
+
+
 @dataclass(frozen=True, kw_only=True)
 class HeadControl(ModelControl):
     head: Annotated[HeadSource | None, param("A path, a name or a `Head`. Left out: the packaged one")] = None
-    label: Annotated[str | int | None, PlainValidator(_check_label), param("The head's class, by name or index")] = None
+    label: Annotated[Label, param("The head's class, by name or index")] = None
 
 
 KINDS = (BiasControl, VectorControl, StepControl, MaskControl, ModelControl)

@@ -12,5 +12,6 @@ from tiltlm_engine.controls.lookahead.control import Lookahead
 from tiltlm_engine.controls.niwf import NIWF
 from tiltlm_engine.controls.pplm.control import PPLM
 from tiltlm_engine.controls.ppmi import PPMI
+from tiltlm_engine.controls.probe import Probe
 from tiltlm_engine.controls.steer import Steer
 from tiltlm_engine.controls.valence import Valence

@@ -67,6 +67,7 @@ class ControlBatch:
     pooling_starts: np.ndarray
     hidden_states: Tensor  # [B, H]: of that token
     aux_hidden_states: Tensor | None  # the same in the auxiliary contexts
+    must_run: np.ndarray  # bool: its next token must take the ordinary pass, for a recurrent state or a probe
     extra_logits: Logits | None = None  # from `after_forward`
 
 

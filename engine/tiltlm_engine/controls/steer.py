@@ -1,17 +1,33 @@
 """The `Steer` control: adds a steering vector to the residual stream, or ablates its direction."""
 
 import hashlib
+import math
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import PlainValidator
 
 from tiltlm_engine.assets.registry import SENTIMENT, VectorSource
 from tiltlm_engine.assets.vectors import MAX_LAYERS
 from tiltlm_engine.base.errors import RequestError
-from tiltlm_engine.base.fields import Integer, Items, Number, param
-from tiltlm_engine.controls.base import Scope, VectorControl, register_control
+from tiltlm_engine.base.fields import Index, Integer, Items, Number, from_mapping, param, refuse
+from tiltlm_engine.controls.base import Scope, VectorControl, register_control, resolve_layers
+from tiltlm_engine.controls.probe import Probe
 from tiltlm_engine.models.steering import VectorTerm
 
+MAX_POSITION = 1 << 30  # past any context
 MAX_STRENGTH = 1e6  # far past any use, and short of an overflow in the norm that follows
+
+
+def _check_probe(value: Any) -> Probe:
+    if isinstance(value, Mapping) and value.get("type", "probe") == "probe":
+        value = from_mapping(Probe, {name: x for name, x in value.items() if name != "type"})
+    if not isinstance(value, Probe):
+        refuse("when", "a probe", value)
+    if value.stop or not value.has_threshold:
+        raise RequestError("when", "the probe in when needs a threshold, above or below, and cannot have stop")
+    return value
 
 
 @register_control("steer")
@@ -28,6 +44,20 @@ class Steer(VectorControl):
     ] = None
     positions: Annotated[Literal["output", "all"], param("From the prompt's last token on, or everywhere")] = "output"
     mode: Annotated[Literal["add", "ablate"], param("Add the vector, or take its direction out")] = "add"
+    when: Annotated[
+        Probe | None, PlainValidator(_check_probe), param("Act only where this probe's condition holds")
+    ] = None
+    tokens: Annotated[
+        Items[Index] | None,
+        param("Act only on the new tokens from the first number up to the second", min_length=2, max_length=2),
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tokens and self.tokens[0] >= self.tokens[1]:
+            refuse("tokens", "a start and a greater end, such as [0, 20]", list(self.tokens))
+        if self.positions == "all" and (self.when or self.tokens):
+            raise RequestError("positions", 'when and tokens choose among the new tokens, so positions cannot be "all"')
 
     @property
     def target(self) -> str | None:
@@ -40,18 +70,20 @@ class Steer(VectorControl):
         vector, model = scope.assets.vector(self.vector), scope.assets.identity
         assert model  # or there would be no vector
         directions = vector._directions
-        layers = tuple(directions) if self.layers is None else _resolve_layers(self.layers, model.layers)
+        layers = (
+            tuple(directions) if self.layers is None else tuple(sorted({*resolve_layers(self.layers, model.layers)}))
+        )
         if len(directions) == 1:  # a lone direction may act anywhere
             directions = dict.fromkeys(layers, *directions.values())
         if missing := set(layers) - directions.keys():
             message = f"the vector has no direction for block {min(missing)}, only for {list(directions)}"
             raise RequestError("layers", message)
         key = hashlib.sha256(vector._digest + repr((layers, self.mode)).encode()).digest()
-        start = 0 if self.positions == "all" else prompt_tokens - 1
-        return VectorTerm(key, {i: directions[i] for i in layers}, self.strength, start, self.mode == "ablate")
-
-
-def _resolve_layers(layers: Items[int], num_layers: int) -> tuple[int, ...]:
-    if outside := [layer for layer in layers if not -num_layers <= layer < num_layers]:
-        raise RequestError("layers", f"layers has {outside[0]}, but this model's blocks end at {num_layers - 1}")
-    return tuple(sorted({layer % num_layers for layer in layers}))
+        start, end = (
+            (min(x, MAX_POSITION) + prompt_tokens - 1 for x in self.tokens)
+            if self.tokens
+            else (prompt_tokens - 1, math.inf)
+        )
+        span = 0 if self.positions == "all" else int(start), self.mode == "ablate", end
+        probe = self.when.resolve(scope, prompt_tokens) if self.when else None
+        return VectorTerm(key, {i: directions[i] for i in layers}, self.strength, *span, probe)

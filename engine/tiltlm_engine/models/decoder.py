@@ -62,7 +62,7 @@ class CausalLM:
     def forward(self, batch: ForwardBatch) -> Tensor:
         """Stores the batch's K and V, and returns the hidden states at `logits_indices`, after the final norm."""
         slots, positions, keep, steering_args = batch.slots, batch.positions, batch.logits_indices, None
-        residual, branch = self._add_positions(self.embed(batch.input_ids), positions), None
+        residual, branch, steering = self._add_positions(self.embed(batch.input_ids), positions), None, batch.steering
         context, kept = {make: make(batch, residual) for make in self.context_makers}, None
         for i, layer in enumerate(self.layers):
             residual, x = self._add_norm(residual, branch, layer.input_norm, steering_args)
@@ -70,7 +70,7 @@ class CausalLM:
             # Last layer: K and V are stored, so only the tokens that need logits go through the MLP.
             if keep is not None and layer is self.layers[-1]:
                 residual, x, kept = residual[keep], x[keep], keep
-                slots, positions = (slots[keep], positions[keep]) if batch.steering else (slots, positions)
+                slots, positions = (slots[keep], positions[keep]) if steering else (slots, positions)
                 if not len(residual):
                     return residual
             branch = layer.out_proj(x)
@@ -78,7 +78,11 @@ class CausalLM:
             branch = layer.mlp(x).add_(branch) if self.parallel_residual else layer.mlp(x)
             if layer.epilogue:
                 residual, branch = layer.epilogue(residual, branch, context, kept)
-            steering_args = batch.steering.for_layer(i, slots, positions) if batch.steering else None
+            steering_args = steering and steering.for_layer(i, slots, positions, reads=not batch.draft_len)
+            if i in batch.layer_outputs:
+                batch.layer_outputs[i] = (
+                    residual + branch if keep is None or kept is keep else residual[keep] + branch[keep]
+                )
         return self.ops.add_norm(residual, branch, self.norm, steering_args)[1]
 
     def vjp(

@@ -35,6 +35,7 @@ class ForwardBatch(GraphInput):
     steering: Steering | None = None
     logits_indices: Any = None  # the tokens whose hidden states are returned; None means all
     segments: Any = ()  # as in `RecurrentMetadata`
+    layer_outputs: Any = ()  # or a dict, whose keys are layers: it receives their outputs at `logits_indices`
 
     @classmethod
     def build(

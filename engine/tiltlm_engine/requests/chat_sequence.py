@@ -55,7 +55,11 @@ class ChatSequence(Sequence):
         redraws = not has_header if region is Region.ANSWER else region is Region.CALLS and bool(request.call_matcher)
         if redraws:
             self._parser, self._num_parsed = self._settled
-            del self.output_ids[self._num_parsed :], self.logprobs[self._num_parsed :]
+            del (
+                self.output_ids[self._num_parsed :],
+                self.logprobs[self._num_parsed :],
+                self.readings[self._num_parsed :],
+            )
         self._settled, self._parser = (self._parser, self._num_parsed), self._parser.copy()
         self.phase = request.phase(region, self._num_parsed, redraws)
         if region is Region.ANSWER and request.constraints:

@@ -44,6 +44,9 @@ class InputBatch:
     forced_eos: Column  # the token that it must end on at `max_len`, or -1
     needs_text: Column  # it streams, or its text can stop it or change its phase, so each token is detokenised at once
     needs_logprobs: Column
+    is_probed: Column  # by a probe of its own or a vector's
+    has_probes: Column  # whose readings are reported
+    has_head_probes: Column
     has_masks: Column
     has_penalties: Column
     has_step_controls: Column
@@ -108,6 +111,8 @@ class InputBatch:
             params.logprobs is not None or params.lift or bool(request.plan and request.plan.traces)
         )
         self.has_masks[slot], self.has_step_controls[slot] = bool(phase.matchers), bool(phase.step_controls)
+        self.is_probed[slot], self.has_probes[slot] = phase.first_read < np.inf, bool(request.probes)
+        self.has_head_probes[slot] = any(term.probe and term.probe.head_target for term in phase.vectors)
         penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
         self.has_penalties[slot] = penalties != (1, 0, 0)
         for i, term in enumerate(phase.bias.terms):

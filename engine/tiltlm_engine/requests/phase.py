@@ -4,8 +4,10 @@ Most outputs have one. A chat reply has one for each region, such as its reasoni
 A sequence enters the next by going through the queue again, as after a preemption, so no other part knows of regions.
 """
 
+import math
 import struct
 from dataclasses import dataclass
+from functools import cached_property
 
 from tiltlm_engine.chat.reply_parser import Region
 from tiltlm_engine.controls.base import Matcher
@@ -40,4 +42,24 @@ class Phase:
     @property
     def extra_keys(self) -> list[tuple[int, bytes]]:
         """For prefix hashes: each steering vector, with the first position whose K and V it changes."""
-        return [(x.start, x.key + struct.pack("dq", x.strength, x.start)) for x in self.vectors]
+        keys = []
+        for term in (x for x in self.vectors if x.directions):
+            probe = term.probe
+            condition = probe.key + repr((probe.pool, probe.above, probe.below, probe.first)).encode() if probe else b""
+            keys.append((term.start, term.key + struct.pack("dqd", term.strength, term.start, term.end) + condition))
+        return keys
+
+    @cached_property
+    def first_read(self) -> float:
+        """The first position that a probe needs, which must run even if it is cached. It is infinite with no probe."""
+        return min((term.first_read for term in self.vectors), default=math.inf)
+
+    @cached_property
+    def reads_prompt(self) -> bool:
+        """Whether a probe reads earlier tokens than the one that it first judges, which must then run after them."""
+        return any(term.probe and term.first_read < term.probe.first for term in self.vectors)
+
+    @property
+    def redoes_output(self) -> bool:
+        """Whether its state depends on every earlier step, so that a preempted sequence repeats them all."""
+        return bool(self.plan and self.plan.redoes_output) or self.first_read < math.inf

@@ -8,11 +8,21 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tiltlm_engine.assets.registry import Assets
+from tiltlm_engine.assets.vectors import MAX_LAYERS
 from tiltlm_engine.base.config import EngineConfig
 from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.base.fields import Integer, Items, check
 from tiltlm_engine.chat.reply_parser import Region, ReplyParser
 from tiltlm_engine.chat.template import ChatTemplate
-from tiltlm_engine.controls.base import Matcher, OutputContext, PlanScope, VectorControl, reads_prompt, warn_once
+from tiltlm_engine.controls.base import (
+    Matcher,
+    OutputContext,
+    PlanScope,
+    VectorControl,
+    reads_prompt,
+    resolve_layers,
+    warn_once,
+)
 from tiltlm_engine.controls.bias import BiasCache, BiasState
 from tiltlm_engine.controls.builtin import BiasControl, Constraint, Scope, Steer, StepControl, Valence
 from tiltlm_engine.controls.executor import ControlPlan
@@ -25,6 +35,7 @@ from tiltlm_engine.requests.chat_prompt import call_matcher, chat_prompt, reply_
 from tiltlm_engine.requests.generation_config import GenerationConfig
 from tiltlm_engine.requests.phase import Phase
 from tiltlm_engine.requests.prompt_logprobs import PromptLogprobs
+from tiltlm_engine.requests.prompt_states import Pool, PromptStates
 from tiltlm_engine.requests.request import OPEN_ENDED, Request, ServingLimits, continues_last_turn, effective_top_k
 from tiltlm_engine.requests.sampling_params import DEFAULT_TOP_K
 from tiltlm_engine.text.detokenizer import Detokenizer
@@ -55,6 +66,7 @@ class PreparedRequest:
     prefix_cache_salt: bytes | None  # equal for requests that may share blocks; None if prefix caching is off for it
     reply_parser: ReplyParser | None = None  # of a chat reply that may hold reasoning or tool calls
     call_matcher: Matcher | None = None  # constrains those calls
+    prompt_states: PromptStates | None = None
     scores_only: bool = False  # `max_tokens` was 0, so it runs for one token, which is discarded
     # The rest is set while it runs.
     sequences: list[Any] = field(default_factory=list)
@@ -89,7 +101,10 @@ class PreparedRequest:
             raise RequestError(
                 "num_beams", 'a constraint cannot wait for the reasoning here; set reasoning_effort to "none"'
             )
-        is_steered = self.params.controls and not (self.params.steer_reasoning and not self.params.tools)
+        self.probes = [term for term in self.vectors if not term.directions]  # those whose readings are reported
+        is_steered = len(self.params.controls) > len(self.probes) and not (
+            self.params.steer_reasoning and not self.params.tools
+        )
         self.has_phases = bool(parser and (is_steered or self.constraints or self.call_matcher) and not is_joint)
         region = parser.region if parser and self.has_phases else Region.ANSWER
         must_call_now = self.forces_call and parser and not parser.can_reason
@@ -100,14 +115,19 @@ class PreparedRequest:
     def phase(self, region: Region, start: int, redraws: bool = False) -> Phase:
         """The controls for a region that begins after `start` output tokens."""
         position, steers_reasoning = len(self.prompt_ids) + start, self.params.steer_reasoning
+        probes = [_moved(term, start) for term in self.probes]  # they come first, so that their readings do
         if region is Region.CALLS or not (region is Region.ANSWER or steers_reasoning):
             top_k = DEFAULT_TOP_K if self.params.top_k is None else max(self.params.top_k, 0)
             matchers = [self.call_matcher] if self.call_matcher and region is Region.CALLS else []
             no_bias = BiasState([], self.scope.vocabulary, ())
-            return Phase(region, start, min(top_k, self.scope.vocabulary.size), no_bias, matchers, [], [], None, NEVER)
+            return Phase(
+                region, start, min(top_k, self.scope.vocabulary.size), no_bias, matchers, [], probes, None, NEVER
+            )
         # A vector that starts with the output starts with the answer, unless it has steered the reasoning.
-        vectors = [
-            replace(x, start=position - 1) if x.start and start and not steers_reasoning else x for x in self.vectors
+        vectors = probes + [
+            _moved(x, start) if x.probe or (x.start and not steers_reasoning) else x
+            for x in self.vectors
+            if x.directions
         ]
         # In a chat, a classifier head judges the reply and not the template.
         pooling_start = (position if self.params.messages else 0) if self.plan and self.plan.head_target else NEVER
@@ -134,16 +154,19 @@ class PreparedRequest:
         return self.num_prefill_tokens + self.params.max_tokens * self.passes_per_token
 
     @property
-    def logprobs_start(self) -> int:
-        """The first prompt position still to be scored for `prompt_logprobs`, which must run even if it is cached."""
+    def first_unread(self) -> int:
+        """The first prompt position whose logprobs or hidden states are still wanted, so that it must run."""
+        if self.prompt_states and not self.prompt_states.is_complete:
+            return self.prompt_states.position
         return len(self.prompt_logprobs.entries) if self.prompt_logprobs and self.prompt_logprobs.num_missing else NEVER
 
     @property
     def warnings(self) -> list[str]:
         warnings = [warning for term in self.bias.terms for warning in term.row.warnings]
-        if any(not any(direction.any() for direction in term.directions.values()) for term in self.vectors):
+        steering = [term for term in self.vectors if term.directions]
+        if any(not any(direction.any() for direction in term.directions.values()) for term in steering):
             warnings.append(warn_once("Steer has no effect: its vector is all zeros"))
-        if self.vectors and self.params.lift:  # a token's lift is the logprob that it gained; Steer acts in the model
+        if steering and self.params.lift:  # a token's lift is the logprob that it gained; Steer acts in the model
             warnings.append(warn_once("lift leaves out Steer: it is measured from the steered model"))
         return [*warnings, *(self.plan.warnings if self.plan else ())]
 
@@ -203,6 +226,21 @@ class Preprocessor:
     @property
     def _template(self) -> ChatTemplate:
         return self._template_for(str(self._vocabulary.tokenizer.chat_template))  # which a user may replace
+
+    def read_hidden_states(self, prepared: PreparedRequest, layers: Any, pool: Any) -> PromptStates:
+        """Makes a request from `hidden_states_request` gather these layers' outputs, by default all."""
+        if not (model := self._assets.identity) or self._generation.decoder_start is not None:
+            raise RequestError(None, "hidden states can be read only from a causal model that has a list of blocks")
+        layers = check(
+            "layers",
+            range(model.layers) if layers is None else layers,
+            Items[Integer],
+            min_length=1,
+            max_length=MAX_LAYERS,
+        )
+        sizes = len(prepared.prompt_ids), resolve_layers(layers, model.layers), model.width
+        prepared.prompt_states, prepared.prompt_logprobs = PromptStates(*sizes, check("pool", pool, Pool)), None
+        return prepared.prompt_states
 
     def _for_scoring_only(self, prepared: PreparedRequest) -> PreparedRequest:
         """A request with `max_tokens=0` runs as a greedy one for one token, with no control but its vectors."""
@@ -269,7 +307,7 @@ class Preprocessor:
             bans=[x.matcher(scope, output) for x in mask_controls if not isinstance(x, Constraint)],
             constraints=[x.matcher(scope, output) for x in mask_controls if isinstance(x, Constraint)],
             step_controls=[control for control in request.controls if isinstance(control, StepControl)],
-            vectors=[term for term in vectors if term.strength],
+            vectors=[term for term in vectors if term.strength or not term.directions],
             plan=plan,
             prompt_logprobs=None if (top_k := request.prompt_logprobs) is None else self._prompt_logprobs(ids, top_k),
             prefix_cache_salt=salt,
@@ -331,6 +369,16 @@ class Preprocessor:
         if max(ids) >= self._num_embeddings:
             raise RequestError("prompt", f"prompt has token {max(ids)}, but the ids end at {self._num_embeddings - 1}")
         return given if isinstance(given, str) else self._vocabulary.decode(ids, special=True), ids
+
+
+def _moved(term: VectorTerm, offset: int) -> VectorTerm:
+    """The term for an output that begins `offset` tokens later."""
+    if not offset:
+        return term
+    probe = term.probe and replace(term.probe, first=term.probe.first + offset)
+    if probe and probe.pool == "prompt" and not term.directions:  # a lone probe has judged the prompt already
+        probe = replace(probe, pool="token")
+    return replace(term, start=term.start + offset, end=term.end + offset, probe=probe)
 
 
 def _check_sampling(request: Request, limits: ServingLimits, vocab_size: int) -> None:

@@ -11,7 +11,7 @@ from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import Index, Items, Text, Turn, check, defaults, from_mapping, param, refuse
 from tiltlm_engine.chat.tools import MAX_TOOLS, Tool, ToolChoice, check_tool, normalise_turn, resolve_tool_choice
 from tiltlm_engine.controls.base import MaskControl, ModelControl, control_defaults
-from tiltlm_engine.controls.builtin import Control, as_control
+from tiltlm_engine.controls.builtin import Control, Probe, as_control
 from tiltlm_engine.controls.constraint.control import Constraint, from_response_format
 from tiltlm_engine.requests.sampling_params import DEFAULT_TOP_K, FALLBACKS, SamplingParams
 
@@ -98,6 +98,12 @@ def all_defaults() -> dict[str, dict[str, Any]]:
     return {"request": defaults(SamplingParams)[""], **control_defaults()}
 
 
+def hidden_states_request(text: Any) -> Request:
+    """A request that only runs a text, token ids, or a chat's turns. It is for `Core.read_hidden_states`."""
+    is_chat = isinstance(text, list | tuple) and bool(text) and isinstance(text[0], Mapping)
+    return Request.from_dict({"messages" if is_chat else "prompt": text, "max_tokens": 0, "prompt_logprobs": 0})
+
+
 def with_fallbacks(request: Request) -> Request:
     """Returns a copy in which each unset sampling field has its fallback value."""
     filled = copy.copy(request)
@@ -122,6 +128,8 @@ def _check_combinations(request: Request) -> None:
             raise RequestError("tools", "tools need messages, and not a prompt")
         if name := "num_beams" if request.num_beams > 1 else "unique_first_token" if request.unique_first_token else "":
             raise RequestError(name, f"{name} does not work with tools")
+    if request.num_beams > 1 and any(isinstance(control, Probe) for control in request.controls):
+        raise RequestError("num_beams", "beams give no readings, so they take a probe only in a vector's when")
     controls = model_controls(request)
     if conflicts := [type(x).__name__ for x in controls[1:] if type(x) is not type(controls[0]) or not x.combines]:
         names = f"{type(controls[0]).__name__} and {conflicts[0]}"

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tiltlm_engine.outputs import Chunk, Completion, TokenLogprobs
 from tiltlm_engine.requests.prepared import PreparedRequest
 from tiltlm_engine.requests.sampling_params import MAX_SAMPLES
@@ -23,6 +25,8 @@ class Sequence:
         self.priority = request.handle * MAX_SAMPLES + index  # lower is older
         self.output_ids: list[int] = []  # unless it needs text, its newest tokens are only in the `InputBatch`
         self.logprobs: list[TokenLogprobs] = []  # for each token, if the request asks for them
+        self.readings: list[tuple[list[float], list[float]]] = []  # for each token: the probes', and their sums so far
+        self.is_filtered = False  # a probe has ended it
         self.hypotheses: list[Chunk] | None = None  # of a beam search that has finished, best first
         self.slots: list[int] = []
         self.finished = False  # its last chunk has been delivered
@@ -38,6 +42,20 @@ class Sequence:
     def is_unfinished(self) -> bool:
         """Whether it must still run. A beam search that has its `hypotheses` only waits for them to be delivered."""
         return self.request.num_unfinished > 0 and not self.finished and self.hypotheses is None
+
+    def add_readings(self, by_term: np.ndarray) -> bool:
+        """Takes the probes' readings for the next token. Returns whether one ends the output before that token."""
+        probes, count = self.request.probes, len(self.readings)
+        readings, values = by_term[: len(probes)].T.tolist()
+        sums = list(map(sum, zip(readings, self.readings[-1][1], strict=True))) if count else readings
+        for term, reading, total, value in zip(probes, readings, sums, values, strict=True):
+            if (probe := term.probe) and probe.stops and not (count and probe.pool == "prompt"):
+                self.is_filtered |= probe.is_met(
+                    {"token": reading, "mean": total / (count + 1), "prompt": value}[probe.pool]
+                )
+        if not self.is_filtered:
+            self.readings.append((readings, sums))
+        return self.is_filtered
 
     def append(self, token_id: int) -> bool:
         """Adds a token, detokenises it, and streams it if the request streams. Returns whether it is the last."""
@@ -58,7 +76,7 @@ class Sequence:
 
     def finish(self) -> None:
         if self.request.scores_only:  # max_tokens was 0, so the one token that it sampled is discarded
-            self.output_ids, self.logprobs, self._detokenizer = [], [], None
+            self.output_ids, self.logprobs, self._detokenizer, self.is_filtered = [], [], None, False
         self.request.finish([self.last_chunk()])
         self.finished = True
 
@@ -70,6 +88,7 @@ class Sequence:
         text = self._final_text(output_ids[:-1] if at_stop_token else output_ids, is_cut_off=not at_stop_token)
         ending = "tool_calls" if text.whole.get("tool_calls") else "stop"
         reason = "cancelled" if cancelled else ending if (at_stop_token and not is_forced) or text.stopped else "length"
+        reason = "content_filter" if self.is_filtered and not cancelled else reason
         plan, scores = request.plan, request.prompt_logprobs
         completion = Completion(
             id=params.id,
@@ -111,6 +130,9 @@ class Sequence:
         if params.logprobs is not None:
             fields["token_logprobs"] = [x.logprob for x in logprobs]
             fields["logprobs"] = [list(x.top) for x in logprobs]
+        if probes := self.request.probes:
+            by_token = [readings for readings, _ in self.readings[start : len(self.output_ids)]]
+            fields["readings"] = [[readings[i] for readings in by_token] for i in range(len(probes))]
         if params.lift:  # a token's lift is how far the controls raised its logprob
             fields["token_lifts"] = [x.lift for x in logprobs]
         if plan and plan.traces:  # a `choice` has PPLM's steered and unsteered candidate tokens, and which was kept

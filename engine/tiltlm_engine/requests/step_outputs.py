@@ -44,6 +44,7 @@ class SamplerOutput:
     logprobs: dict[int, TokenLogprobs]  # by slot, for the requests that ask
     candidates: dict[int, list[TokenLogprobs]]  # by slot, best first, for beams, which are ranked and not sampled
     failures: Failures
+    readings: np.ndarray | None = None  # by slot, as in `Conditions`, if any sequence has a probe
 
 
 @dataclass
@@ -53,6 +54,12 @@ class AsyncOutput:
     slots: np.ndarray
     wait: Callable[[], SamplerOutput]  # it leaves out the slots that have been removed meanwhile
     blocks_next_step: bool  # the host needs the tokens to prepare the next step
+    readings: Callable[[], np.ndarray] | None = None  # awaits those of the same step
+
+    def result(self) -> SamplerOutput:
+        output = self.wait()
+        output.readings = self.readings() if self.readings else None
+        return output
 
 
 @dataclass

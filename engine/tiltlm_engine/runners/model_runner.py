@@ -1,6 +1,6 @@
 """Runs the native model and the controls' own passes. An aux slot runs a sequence's negative prompt (guidance)."""
 
-from functools import cached_property
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,15 @@ from tiltlm_engine.models.loader.builder import build_native_model
 from tiltlm_engine.models.loader.pretrained import model_positions
 from tiltlm_engine.models.steering import SteeringTable
 from tiltlm_engine.requests.input_batch import AUX_GROUP_OFFSET, InputBatch
+from tiltlm_engine.requests.prepared import NEVER
 from tiltlm_engine.requests.step_outputs import GraphSampler, GroupLogits, ModelOutput, group_slices
+from tiltlm_engine.runners.head_probes import HeadProbes
+from tiltlm_engine.runners.pooler import HiddenStatePooler
 from tiltlm_engine.scheduler.scheduler import Schedule
 from tiltlm_kernels.attention import in_c
 from tiltlm_kernels.backends import flatten_ranges
 from tiltlm_kernels.recorders import default_recorder
-from tiltlm_kernels.transfer import upload
+from tiltlm_kernels.transfer import start_download, upload
 
 MAX_TAPED_ROWS = 4  # a tape keeps every layer's activations, which for more rows costs more than it saves
 CONTEXTS_PER_ROW = 4  # caps the cache, which leaves room for controls' scratch blocks and for cached prefixes
@@ -58,6 +61,7 @@ class ModelRunner:
         cache.release_memory(range(cache.num_blocks + 1))
         self.batch, self._pooler = batch, HiddenStatePooler(batch, cache, hidden_size)
         self.steering = SteeringTable(cache.num_rows, len(model.layers), hidden_size, self.device)
+        self._head_probes = HeadProbes(batch, self.steering.conditions.readings, hidden_size)
         self._context = ModelContext(model, cache, self.steering, self.graphs, self._pooler.state_sums, self._eos)
         self._executors: dict[int, ControlExecutor] = {}  # one for each control class, such as PPLM, made on first use
         self._can_replay_on_cpu = all(in_c.supports(view.values[0, 0]) for view in cache.views)  # dtype and head size
@@ -66,6 +70,7 @@ class ModelRunner:
         """Sets up the steering vectors and the model controls of the sequences that have taken these slots."""
         phases = [self.batch.sequences[slot].phase for slot in slots]
         self.steering.add(slots, [phase.vectors for phase in phases])
+        self._head_probes.add(slots)
         for slot, phase in zip(slots, phases, strict=True):
             if plan := phase.plan:
                 if plan.executor.sampling_group not in self._executors:
@@ -75,6 +80,7 @@ class ModelRunner:
 
     def fork(self, parents: list[int], children: list[int]) -> None:
         self.steering.fork(parents, children)
+        self._head_probes.fork(parents, children)
 
     def remove(self, slots: list[int]) -> None:
         self.steering.remove(slots)
@@ -101,6 +107,8 @@ class ModelRunner:
             ready, hidden_states = ready[order], hidden_states.index_select(0, upload(order, self.device))
         if not len(ready):
             return None
+        if np.count_nonzero(batch.has_head_probes[ready]):
+            self._head_probes.read(ready, hidden_states)
         controls = self._control_batches(ready, hidden_states, last_token_ids) if self._executors else {}
         if ready[-1] >= batch.aux_offset:  # aux slots sort last, and are not sampled
             count = np.count_nonzero(ready < batch.size)
@@ -125,6 +133,11 @@ class ModelRunner:
         uniforms[0, :count] = sampler.uniforms.view(np.int64)[:, 0]
         batch.indices = np.concatenate([batch.indices, uniforms])
         return self.graphs.run("a whole step", step, [batch, sampler.key])[0][:count]
+
+    def download_readings(self) -> Callable[[], np.ndarray]:
+        """Starts to copy the probes' readings of this step to the host, by slot. It launches no kernel."""
+        wait = start_download([self.steering.conditions.readings[: self.batch.size]])
+        return lambda: wait()[0]
 
     def run_controls(self, output: ModelOutput) -> None:
         """Lets each model control run its own passes, such as PPLM's gradient steps."""
@@ -188,15 +201,21 @@ class ModelRunner:
         """Runs prefills beside the decodes. Returns the slots that reach their last token, and its hidden states."""
         batch, ends = self.batch, starts + query_lens
         prefills = np.flatnonzero(batch.is_prefilling[slots] * (slots < batch.size))  # slots past `size` are aux slots
-        # How many of each query's last hidden states are needed: for a classifier's mean pooling, and for logprobs.
-        pooled, scored = np.zeros((2, len(slots)), np.int64)
-        logprobs_starts = [batch.sequences[slot].request.logprobs_start for slot in slots[prefills].tolist()]
-        pooled[prefills] = ends[prefills] - batch.pooling_start[slots[prefills]]
-        scored[prefills] = ends[prefills] - logprobs_starts
-        ready, pooled, scored = ends >= batch.num_tokens[slots], pooled.clip(0, query_lens), scored.clip(0, query_lens)
-        kept = np.maximum(np.maximum(pooled, scored), ready)
+        # How many of each query's last hidden states are needed: for a classifier's mean pooling; for the prompt's
+        # logprobs or layer outputs; and by probes, since the last layer runs only for these tokens.
+        sequences, first = [batch.sequences[slot] for slot in slots[prefills].tolist()], np.full((3, len(slots)), NEVER)
+        first[0, prefills] = batch.pooling_start[slots[prefills]]
+        first[1:, prefills] = (
+            [x.request.first_unread for x in sequences],
+            [min(x.phase.first_read, NEVER) for x in sequences],
+        )
+        ready, (pooled, scored, probed) = ends >= batch.num_tokens[slots], (ends - first).clip(0, query_lens)
+        kept = np.maximum.reduce([pooled, scored, probed, ready])
+        layers: dict[int, Any] = {
+            i: None for x in sequences if x.request.prompt_states for i in x.request.prompt_states.layers
+        }
         num_decodes = np.count_nonzero(batch.is_prefilling[slots] == 0)
-        if ready.all() and query_lens[-1] == 1 and num_decodes + len(prefills) == len(slots):
+        if ready.all() and query_lens[-1] == 1 and num_decodes + len(prefills) == len(slots) and not layers:
             hidden_states = self._decode(slots, starts, last_token_ids)
         else:
             assert schedule.blocks
@@ -207,15 +226,22 @@ class ModelRunner:
             forward.input_ids = torch.cat([last_token_ids[self._slot_indices(slots[:num_decodes])], prompt_ids])
             rows, offsets = flatten_ranges(kept)
             forward.logits_indices = (query_lens.cumsum() - kept)[rows] + offsets
+            forward.layer_outputs = layers
             hidden_states = self.model.forward(forward.to(self.device))
         stops = kept.cumsum()
         # Longer chunks go first: they store their blocks' sums of hidden states, which a one-token prefix hit reads.
         for row in sorted(np.flatnonzero(pooled), key=lambda row: query_lens[row] == 1):
             self._pooler.add_prefill(slots[row], int(ends[row]), hidden_states[stops[row] - pooled[row] : stops[row]])
         for row in np.flatnonzero(scored):
-            if logprobs := batch.sequences[slots[row]].request.prompt_logprobs:
-                states = hidden_states[stops[row] - scored[row] : stops[row]]
-                logprobs.add(states, lambda chunk: self.model.lm_head(chunk).values)
+            request, tokens = batch.sequences[slots[row]].request, slice(stops[row] - scored[row], stops[row])
+            if request.prompt_states:
+                request.prompt_states.add({i: outputs[tokens] for i, outputs in layers.items()})
+            elif request.prompt_logprobs:
+                request.prompt_logprobs.add(hidden_states[tokens], lambda chunk: self.model.lm_head(chunk).values)
+        for row in np.flatnonzero(probed * ~ready * batch.has_head_probes[slots]):
+            self._head_probes.add_prompt(
+                slots[row], int(ends[row]), hidden_states[stops[row] - probed[row] : stops[row]]
+            )
         return slots[ready], hidden_states[upload(stops[ready] - 1, self.device)]
 
     def _control_batches(
@@ -228,8 +254,9 @@ class ModelRunner:
             on_host, on_device = slots[rows], self._slot_indices(slots[rows])
             lengths = batch.num_tokens[on_host], batch.phase_start[on_host], batch.pooling_start[on_host]
             states = hidden_states[rows], hidden_states[slices[aux_group]] if aux_group in slices else None
+            must_run = (batch.is_probed[on_host] > 0) | bool(self.kv_cache.recurrent)
             executor, input_ids = self._executors[group], last_token_ids[on_device]
-            controls[group] = ControlBatch(executor, rows, on_host, on_device, input_ids, *lengths, *states)
+            controls[group] = ControlBatch(executor, rows, on_host, on_device, input_ids, *lengths, *states, must_run)
             self._pooler.add_decodes(controls[group])  # sums the hidden states, for a classifier's mean pooling
         return controls
 
@@ -238,41 +265,3 @@ class ModelRunner:
         if (key := slots.tobytes()) != self._uploaded_slots[0] or not key:
             self._uploaded_slots = key, upload(slots.copy(), self.device)
         return self._uploaded_slots[1]
-
-
-class HiddenStatePooler:
-    def __init__(self, batch: InputBatch, cache: KVCache, hidden_size: int) -> None:
-        """Keeps each slot's sum of final hidden states from its `pooling_start` on, for a classifier head's mean."""
-        self._batch, self._cache, self._device = batch, cache, cache.device
-        self.state_sums = torch.zeros(batch.size, hidden_size, dtype=torch.float32, device=cache.device)
-        self._sums_before_last_token = torch.zeros_like(self.state_sums)  # a fork of the prompt starts from this
-
-    @cached_property
-    def _sums_by_block(self) -> Tensor:  # made on first use, since it takes several percent of the cache's size
-        """The sum of hidden states up to each KV block's end, so that mean pooling can skip a cached prefix."""
-        return self.state_sums.new_empty(self._cache.num_blocks + 1, self.state_sums.shape[1])
-
-    def add(self, slot: int) -> None:
-        """Starts a slot's sum of hidden states for mean pooling: at zero, or at its fork parent's sum of the prompt."""
-        if (parent := self._batch.parent[slot]) >= 0 and self._batch.pooling_start[slot] == 0:
-            self.state_sums[slot] = self._sums_before_last_token[parent]  # the fork runs the last prompt token itself
-        else:
-            self.state_sums[slot].zero_()
-
-    def add_prefill(self, slot: int, end: int, hidden_states: Tensor) -> None:
-        """Adds the hidden states of a chunk that ends at `end` to the slot's sum, for a classifier's mean pooling."""
-        start, table = end - len(hidden_states), self._cache.host_tables[0, 0, slot]
-        sums, from_zero = hidden_states.cumsum(0, dtype=torch.float32), self._batch.pooling_start[slot] == 0
-        resumes_block = from_zero and start and not start % BLOCK_SIZE
-        sums += self._sums_by_block[table[start // BLOCK_SIZE - 1]] if resumes_block else self.state_sums[slot]
-        self.state_sums[slot], self._sums_before_last_token[slot] = sums[-1], sums[-1] - hidden_states[-1]
-        if from_zero:  # the sum at each full block's end is kept, so that a prefix cache hit can resume from it
-            completed = upload(table[start // BLOCK_SIZE : end // BLOCK_SIZE].copy(), self._device)
-            self._sums_by_block[completed] = sums[BLOCK_SIZE - 1 - start % BLOCK_SIZE :: BLOCK_SIZE]
-
-    def add_decodes(self, control: ControlBatch) -> None:
-        """Adds each decoding sequence's newest hidden state to its running sum, for a classifier's mean pooling."""
-        pooled = (control.seq_lens > control.pooling_starts) & (self._batch.is_prefilling[control.slots] == 0)
-        if pooled.any():
-            new_states = control.hidden_states.where(upload(pooled[:, None], self._device), 0)
-            self.state_sums[control.slot_indices] += new_states

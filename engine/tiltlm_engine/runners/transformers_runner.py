@@ -3,8 +3,8 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -20,18 +20,17 @@ from tiltlm_engine.base.config import EngineConfig, cache_budget
 from tiltlm_engine.models.layers.lm_head import Logits
 from tiltlm_engine.models.loader.pretrained import model_positions, refuse_to_quantise
 from tiltlm_engine.models.loader.weights import pack_linears
-from tiltlm_engine.models.steering import SteeringTable, VectorTerm
 from tiltlm_engine.requests.generation_config import PROCESSORS
 from tiltlm_engine.requests.input_batch import InputBatch
 from tiltlm_engine.requests.prepared import NEVER, PreparedRequest
 from tiltlm_engine.requests.sequence import Sequence as EngineSequence
 from tiltlm_engine.requests.step_outputs import GroupLogits, ModelOutput
+from tiltlm_engine.runners.hooks import SteeringHooks, decoder_layers, layer_output, mean_stream
 from tiltlm_engine.runners.stepwise import NEUTRAL_SETTINGS, StepwiseGenerate
 from tiltlm_engine.scheduler.scheduler import Schedule
 from tiltlm_engine.scheduler.static import CacheLimits
 from tiltlm_engine.text.vocabulary import logit_width
-from tiltlm_kernels.layers.torch_ops import apply_steering
-from tiltlm_kernels.transfer import upload
+from tiltlm_kernels.transfer import download, upload
 
 
 class TransformersRunner:
@@ -107,16 +106,43 @@ class TransformersRunner:
         slots, rows = schedule.slots, [self._row_of[slot] for slot in schedule.slots.tolist()]
         if self._generate is None:
             self._generate = self._start_generate()
-            scores = self._generate.step(None)
+            with self._reading_prompt_states():
+                scores = self._generate.step(None)
         else:
             self._token_ids[rows] = self.batch.token_ids[slots, self.batch.num_tokens[slots] - 1]
+            sources, self._parent_rows = self._parent_rows, list(range(len(self._parent_rows)))
             if self._hooks:
                 self._hooks.seq_lens += 1
-            sources, self._parent_rows = self._parent_rows, list(range(len(self._parent_rows)))
+                self._hooks.table.copy_probes(sources, self._parent_rows)
             scores = self._generate.step((self._token_ids.tolist(), sources))
         logits = scores[upload(rows, scores.device), : self._vocab_size]
         padding = logit_width(self._vocab_size) - self._vocab_size
         return ModelOutput(slots, upload(slots, scores.device), Logits(F.pad(logits, (0, padding), value=-math.inf)))
+
+    def download_readings(self) -> Callable[[], np.ndarray]:
+        """The probes' readings of this step, by slot."""
+        assert self._hooks
+        [by_row] = download([self._hooks.table.conditions.readings])
+        by_slot = np.zeros((self.batch.size, *by_row.shape[1:]), np.float32)
+        by_slot[list(self._row_of)] = by_row[list(self._row_of.values())]
+        return lambda: by_slot
+
+    @contextmanager
+    def _reading_prompt_states(self) -> Iterator[None]:
+        """Hooks the batch's first pass, for the requests that want their prompts' hidden states."""
+        wanted = [(row, x.request) for row, x in enumerate(self._sequences) if x.request.prompt_states]
+        config, outputs = self._model.config.get_text_config(decoder=True), dict[int, Tensor]()
+
+        def keep(layer: int, _module: Any, _inputs: Any, output: Any) -> None:
+            outputs[layer] = mean_stream(layer_output(config, output)).clone()  # the next layer may write to it
+
+        with ExitStack() as hooks:
+            for i in {i for _, request in wanted if request.prompt_states for i in request.prompt_states.layers}:
+                hooks.enter_context(decoder_layers(self._model)[i].register_forward_hook(partial(keep, i)))
+            yield
+        for row, request in wanted:
+            if (states := request.prompt_states) and not states.is_complete:
+                states.add({i: x[row, states.position - len(request.prompt_ids) :] for i, x in outputs.items()})
 
     def run_controls(self, output: ModelOutput) -> None:
         """Does nothing: controls that run the model themselves, such as PPLM, are refused on this runner."""
@@ -127,11 +153,16 @@ class TransformersRunner:
     def _start_generate(self) -> StepwiseGenerate:
         model, sequences, requests = self._model, self._sequences, [sequence.request for sequence in self._sequences]
         for request in dict.fromkeys(requests):
-            if request.logprobs_start < NEVER:
+            if request.first_unread < NEVER and request.prompt_logprobs:
                 _score_prompt(model, request, self._vocab_size)
         if any(sequence.phase.vectors for sequence in sequences):
             lengths = [len(x.request.prompt_ids) + x.phase.start for x in sequences]
             self._hooks = SteeringHooks(model, [sequence.phase.vectors for sequence in sequences], lengths)
+            for row, sequence in enumerate(sequences):
+                if sequence.phase.reads_prompt:
+                    self._hooks.read_prompt(
+                        model, row, sequence.request.prompt_ids + sequence.output_ids[: sequence.phase.start]
+                    )
         side, pad_id = "right" if model.config.is_encoder_decoder else "left", model.generation_config.pad_token_id
         prompts = [torch.tensor(x.request.input_ids + x.output_ids[: x.phase.start]) for x in sequences]
         pad_id = pad_id if pad_id in range(self._vocab_size) else 0
@@ -234,43 +265,4 @@ def _score_prompt(model: Any, request: PreparedRequest, vocab_size: int) -> None
     with steering, head.register_forward_pre_hook(capture):
         model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
     assert request.prompt_logprobs
-    request.prompt_logprobs.add(captured[0][request.logprobs_start :], logits_of)
-
-
-def decoder_layers(model: Any) -> Sequence[torch.nn.Module]:
-    """Finds the decoder's layers as its largest `ModuleList`, since transformers has no one name for them."""
-    has_encoder = model.config.is_encoder_decoder or model.config.get_text_config() is not model.config
-    decoder = model.get_decoder() if has_encoder else model
-    lists = [module for module in decoder.modules() if isinstance(module, torch.nn.ModuleList)]
-    return list(max(lists, key=lambda modules: sum(x.numel() for x in modules.parameters()), default=[]))
-
-
-def residual_stream(text_config: Any, layer_output: Tensor) -> Tensor:
-    """The view of a layer's output that is steered: [rows, tokens, H], or [rows, tokens, hyper-connections, H]."""
-    # Gemma 3n stacks its AltUp streams in front, and attention and the MLP read only the active one.
-    return layer_output[getattr(text_config, "altup_active_idx", ...)]
-
-
-class SteeringHooks:
-    def __init__(self, model: Any, terms: Sequence[Sequence[VectorTerm]], prompt_lens: Sequence[int]) -> None:
-        """Hooks the steered decoder layers for one batch, so their outputs get each row's steering vectors, `terms`."""
-        layers, self._config = decoder_layers(model), model.config.get_text_config(decoder=True)
-        self._table = SteeringTable(len(terms), len(layers), self._config.hidden_size, model.device)
-        self._table.add(list(range(len(terms))), terms)
-        self.seq_lens = np.array(prompt_lens)  # including the tokens of the next forward pass
-        steered = {layer for row in terms for term in row for layer in term.directions}
-        self._handles = [layers[i].register_forward_hook(partial(self._steer, i)) for i in steered]
-
-    def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-
-    def _steer(self, layer: int, module: Any, inputs: Any, output: Any) -> None:
-        """Applies the vectors, in place, to a layer's output."""
-        states = residual_stream(self._config, output[0] if isinstance(output, tuple | list) else output)  # left-padded
-        (rows, tokens), streams = states.shape[:2], states.shape[2:-1].numel()
-        positions = upload((self.seq_lens[:, None] + np.arange(-tokens, 0)).repeat(streams), states.device)
-        slots, steering = upload(np.arange(rows).repeat(tokens * streams), states.device), self._table.active
-        assert steering
-        steered = apply_steering(states.flatten(0, -2), steering.for_layer(layer, slots, positions))
-        states.copy_(steered.view(states.shape))
+    request.prompt_logprobs.add(captured[0][request.first_unread :], logits_of)

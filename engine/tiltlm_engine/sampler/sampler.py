@@ -197,7 +197,7 @@ class Sampler:
         """Sampling for a CUDA graph, or None unless every sequence decodes with only biases and penalties."""
         slots, batch = schedule.slots, self._batch
         is_plain = schedule.num_decodes == len(slots) and not np.count_nonzero(batch.sampling_group[slots] != PLAIN)
-        if not (self._can_run_in_graph and is_plain):
+        if not (self._can_run_in_graph and is_plain) or np.count_nonzero(batch.has_head_probes[slots]):
             return None
         features = SamplingFeatures(slots, batch)
         # These fix some tokens: by length, when a preempted output is redone, or so that `n` outputs begin differently.

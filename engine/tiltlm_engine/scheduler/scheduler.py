@@ -252,7 +252,7 @@ class PagedScheduler(Scheduler):
             for slot in slots[batch.is_prefilling[slots] > 0].tolist():
                 rows = [slot, slot + batch.aux_offset][: 1 + batch.has_aux[slot]]
                 remaining = batch.num_tokens[rows] - batch.num_computed_tokens[rows]
-                counts, budget = _chunk_sizes(remaining.tolist(), budget)
+                counts, budget = _chunk_sizes(remaining.tolist(), budget, batch.sequences[slot].phase.reads_prompt)
                 prefills |= {row: count for row, count in zip(rows, counts, strict=True) if count}
             scheduled = np.array([*decodes, *prefills]) if prefills else decodes
             starts = batch.num_computed_tokens[scheduled]
@@ -287,11 +287,13 @@ class PagedScheduler(Scheduler):
             if sibling and self._waits_for(sibling, sequence):  # it will fork a running output of the same request
                 held_rows, spare = held_rows + num_beams, spare + 2  # a copy of the last block, and one to grow into
                 continue
-            redo_output, phase = bool(plan and plan.redoes_output), sequence.phase  # it decodes a preempted output anew
+            phase, redo_output = sequence.phase, sequence.phase.redoes_output  # it decodes a preempted output anew
             prefixes = self._find_prefixes(
                 sequence, sibling, sequence.output_ids[: phase.start if redo_output else None]
             )
-            counts, budget = _chunk_sizes([len(x.token_ids) - x.num_cached for x in prefixes], budget)
+            counts, budget = _chunk_sizes(
+                [len(x.token_ids) - x.num_cached for x in prefixes], budget, phase.reads_prompt
+            )
             last_position = len(request.prompt_ids) + request.params.max_tokens - 2
             spare += num_beams - 1 + (last_position // BLOCK_SIZE >= blocks_for(len(prefixes[0].token_ids)))
             needed = self._blocks_to_admit(prefixes, phase.kv_multiplier) + (num_beams - 1) * blocks.state_blocks
@@ -304,7 +306,7 @@ class PagedScheduler(Scheduler):
     def _waits_for(self, sibling: Sequence, sequence: Sequence) -> bool:
         """Whether a sequence should wait until a running sibling has prefilled their prompt, so as to fork it."""
         request = sequence.request
-        if request.logprobs_start < NEVER:  # one sequence scores the prompt for all
+        if request.first_unread < NEVER:  # one sequence scores the prompt for all
             return True
         # Full blocks can be shared in the step that writes them, but not a partial block or a recurrent state.
         must_wait = ((len(request.prompt_ids) - 1) % BLOCK_SIZE or self.blocks.state_blocks) and not sequence.output_ids
@@ -315,7 +317,8 @@ class PagedScheduler(Scheduler):
         request, last, prefixes = sequence.request, len(sequence.request.prompt_ids) - 1, list[Prefix]()
         # A classifier averages hidden states from `pooling_start` on. If that is 0, blocks may store the running sum.
         phase, with_sums = sequence.phase, sequence.phase.pooling_start == 0
-        limit = min(request.logprobs_start, phase.pooling_start or NEVER)  # later tokens' hidden states are needed
+        # The hidden states of later tokens are needed.
+        limit = int(min(request.first_unread, phase.pooling_start or NEVER, phase.first_read))
         contexts = [(request.prompt_ids, phase.extra_keys, limit, with_sums)]
         contexts += [(phase.aux_prompt_ids, [], NEVER, False)] if phase.aux_prompt_ids else []
         # Without prefix caching, the hash chain starts from the request's id, so only its own sequences can match.
@@ -326,7 +329,9 @@ class PagedScheduler(Scheduler):
             token_ids, hashes = np.array(prompt_ids + output_ids), PrefixHashes(root + b"long" * is_long, extra_keys)
             prefixes.append(self.blocks.find_prefix(token_ids, hashes, min(len(token_ids) - 1, limit), sums, forks))
         # `sibling` is a running output of the same request. Once preempted, it no longer has the prompt's sum.
-        can_fork = last % BLOCK_SIZE and not (output_ids or (with_sums and sibling and sibling.resumed))
+        can_fork = last % BLOCK_SIZE and not (
+            output_ids or phase.reads_prompt or (with_sums and sibling and sibling.resumed)
+        )
         if sibling and can_fork and not self.batch.is_prefilling[sibling.slots[0]]:
             self.blocks.fork_prefix(prefixes[0], sibling.slots[0], last)  # a sibling can share a partial block too
         return prefixes
@@ -405,12 +410,13 @@ def _caches_output(request: PreparedRequest) -> bool:
     return (request.prefix_cache_salt is not None or request.has_phases) and not request.uses_beams
 
 
-def _chunk_sizes(remaining: list[int], budget: int) -> tuple[list[int], int]:
+def _chunk_sizes(remaining: list[int], budget: int, holds_last: bool) -> tuple[list[int], int]:
     """Splits the prefill budget over a sequence's prompts (its own, and any control's). Also returns what is left.
 
-    The prompts must all end in the same step. A lone last token costs no budget, like a decode.
+    The prompts must all end in the same step. A lone last token costs no budget, like a decode. With `holds_last`,
+    the last tokens run in a step of their own.
     """
-    if (cost := sum(remaining) - remaining.count(1)) <= budget:
+    if (cost := sum(remaining) - remaining.count(1)) <= (0 if holds_last else budget):
         return remaining, budget - cost
     counts = []
     for count in remaining:

@@ -8,6 +8,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+READING_SCALE = 2.0**20
+NO_LAYER = -2
 Backward = Callable[[Tensor], Tensor]  # maps the output's gradient to the input's
 # Takes the norm output's gradient and the float32 residual's. Returns their sum, in float32 and in `gradient_dtype`.
 NormBackward = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
@@ -60,6 +62,24 @@ class KVWrite(NamedTuple):
     slot_mapping: Tensor  # [T] int64: block * block size + offset, or -1 to skip the token
 
 
+class Conditions(NamedTuple):
+    """When each steering term acts. A term may have a probe, which reads r = d · h at one layer, before any steering.
+
+    A probe's value is its last r or, if it pools, the mean r over the pooled positions so far. The term acts where that
+    lies between two bounds, so it acts nowhere while the value is NaN. Layers below the probe's see the token before's.
+    A pass may have several of a slot's tokens, unless a probe's value at one of them depends on its r at another.
+    """
+
+    # [slots, K, 8] float32: the position at which the term ends; the probe's row of `directions`, and its layer or -1;
+    # `read_from`, the first position whose r is kept; the pooled positions' start and end; and the two bounds.
+    settings: Tensor
+    sums: (
+        Tensor  # [slots, K, 2] int64: the pooled r, times READING_SCALE so that their order is immaterial; their count
+    )
+    readings: Tensor  # [slots, K, 2] float32: the last r that was kept, and the value then
+    layer: int  # whose output h is. With NO_LAYER no probe reads, as for draft tokens
+
+
 class SteeringArgs(NamedTuple):
     """The steering vectors for a decoder layer's output h. All terms are computed from the same h, and summed.
 
@@ -71,6 +91,7 @@ class SteeringArgs(NamedTuple):
     num_terms: int  # how many of a slot's terms are read. One with a strength of 0 does nothing
     slots: Tensor  # [T] int64
     positions: Tensor  # [T] int64
+    conditions: Conditions | None = None
 
 
 class LayerOps(Protocol):

@@ -22,13 +22,16 @@ def add_norm(
         out = x.new_empty(x.shape)
         if not steering:
             return x, _run_in_c("add_norm", x, out, norm, branch)
-        directions, terms, num_terms, slots, positions = steering
-        tensors = [x, norm.weight, norm.bias, branch.contiguous(), out, directions, terms, slots, positions]
-        native.call("add_steer_norm", tensors, [*x.shape, directions.stride(0), terms.shape[1], num_terms], norm.eps)
+        directions, terms, num_terms, slots, positions, conditions = steering
+        *probes, layer = conditions or (None, None, None, 0)
+        tensors = [x, norm.weight, norm.bias, branch.contiguous(), out, directions, terms, slots, positions, *probes]
+        sizes = [*x.shape, directions.stride(0), terms.shape[1], num_terms, layer]
+        native.call("add_steer_norm", tensors, sizes, norm.eps)
         return x, out
     if branch is not None:
         x += branch
     if steering:
+        torch_ops.read_probes(x, steering)
         x = torch_ops.apply_steering(x, steering)
     return x, _run_in_c("norm", x, x.new_empty(x.shape), norm) if native.supports(x) else torch_ops.norm(x, *norm)
 

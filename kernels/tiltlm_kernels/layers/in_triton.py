@@ -29,9 +29,10 @@ def add_norm(
 ) -> tuple[Tensor, Tensor]:
     """Returns the residual x + branch, plus any steering vectors, and its LayerNorm or RMSNorm, in one launch."""
     total, out = None if branch is None else torch.empty_like(x), torch.empty_like(x)
-    strides = (steering.directions.stride(0), steering.terms.stride(0)) if steering else (0, 0)
-    steering_args = steering or (None, None, 0, None, None)
-    _launch_rows(norm_kernel, x, *x.shape, x, branch, *norm, total, out, *steering_args, *strides)
+    strides = (steering.directions.stride(0), steering.terms.shape[1]) if steering else (0, 0)
+    *terms, conditions = steering or (None, None, 0, None, None, None)
+    steering_args = *terms, *(conditions or (None, None, None, 0)), *strides
+    _launch_rows(norm_kernel, x, *x.shape, x, branch, *norm, total, out, *steering_args)
     return x if total is None else total, out
 
 

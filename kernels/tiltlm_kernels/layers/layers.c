@@ -55,15 +55,47 @@ typedef struct {
 } Term;
 
 typedef struct {
+    float end, probe, layer, read_from, pool_start, pool_end, above, below;
+} Condition;
+
+#define READING_SCALE 1048576.0f
+
+typedef struct {
     void *x;
     const void *weight, *bias, *branch;
     void *out;
     const float *directions;
     const Term *terms;
     const int64_t *slots, *positions;
-    int64_t rows, width, direction_stride, term_stride, num_terms, bf16, threads;
+    const Condition *conditions;  // this and the next two are null if no term has one
+    int64_t *sums;
+    float *readings;
+    int64_t rows, width, direction_stride, term_stride, num_terms, layer, bf16, threads;
     double eps;
 } SteerArgs;
+
+// Takes the reading of a term's probe if it is at this layer. Returns whether the term's condition holds.
+INLINE bool condition_holds(const SteerArgs *s, int64_t row, int64_t term, bool bf16) {
+    const Condition c = s->conditions[term];
+    const int64_t position = s->positions[row];
+    if (c.layer < 0) return position < c.end;
+    int64_t *sums = s->sums + 2 * term;
+    float *readings = s->readings + 2 * term, reading = 0;
+    const bool is_pooled = position >= c.pool_start && position < c.pool_end, pools = c.pool_end > c.pool_start;
+    const bool reads = c.layer == s->layer && (is_pooled || position >= c.read_from);
+    if (reads) {
+        const float *direction = s->directions + (int64_t)c.probe * s->direction_stride;
+        SIMD_SUM(reading, t, s->width) reading += direction[t] * load(s->x, row * s->width + t, bf16);
+    }
+    if (reads && is_pooled) {  // other threads have the prompt's other tokens
+        __atomic_fetch_add(sums, llrintf(reading * READING_SCALE), __ATOMIC_RELAXED);
+        __atomic_fetch_add(sums + 1, 1, __ATOMIC_RELAXED);
+    }
+    if (position < c.read_from) return false;
+    const float value = pools ? sums[0] / READING_SCALE / sums[1] : reads ? reading : readings[1];
+    if (reads) readings[0] = reading, readings[1] = value;
+    return position < c.end && value > c.above && value < c.below;
+}
 
 INLINE void add_steer_row(const SteerArgs *s, int64_t row, bool bf16) {
     const int64_t start = row * s->width;
@@ -71,7 +103,8 @@ INLINE void add_steer_row(const SteerArgs *s, int64_t row, bool bf16) {
     float change[s->width];
     SIMD_FOR(t, s->width) store(s->x, start + t, load(s->x, start + t, bf16) + load(s->branch, start + t, bf16), bf16), change[t] = 0;
     for (const Term *term = terms; term < terms + s->num_terms; term++) {
-        if (!term->strength || s->positions[row] < term->first) continue;
+        const bool holds = !s->conditions || condition_holds(s, row, term - s->terms, bf16);
+        if (!holds || !term->strength || s->positions[row] < term->first) continue;
         const float *direction = s->directions + (int64_t)term->vector * s->direction_stride;
         float dot = 0;
         if (term->ablates) SIMD_SUM(dot, t, s->width) dot += direction[t] * load(s->x, start + t, bf16);

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tiltlm_kernels.layers import Backward, SteeringArgs
+from tiltlm_kernels.layers import READING_SCALE, Backward, SteeringArgs
 
 GELU_A = math.sqrt(8 / math.pi)
 GELU_B = 0.044715 * GELU_A
@@ -74,17 +74,49 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, sign: int = 1) -> Tensor:
     return torch.addcmul(x * cos, x.roll(x.shape[2] // 2, 2), sin, value=sign)
 
 
+def read_probes(x: Tensor, steering: SteeringArgs) -> None:
+    """Updates the sums and the readings of the probes at this layer. It reads no tensor on the host."""
+    if not (conditions := steering.conditions):
+        return
+    slots, positions, count = steering.slots, steering.positions[:, None], steering.num_terms
+    settings, sums, readings = (tensor[:, :count] for tensor in conditions[:3])
+    _, probes, layers, read_from, pool_start, pool_end, _, _ = settings.index_select(0, slots).unbind(2)
+    reading = torch.stack([(steering.directions.index_select(0, rows) * x).sum(1) for rows in probes.long().T], 1)
+    is_pooled = (layers == conditions.layer) & (positions >= pool_start) & (positions < pool_end)
+    fixed = (reading * READING_SCALE).nan_to_num(0, 0, 0).round().long()
+    sums.index_add_(0, slots, torch.stack([fixed * is_pooled, is_pooled.long()], 2))
+    is_kept = ((layers == conditions.layer) & (positions >= read_from))[:, :, None]
+    kept = torch.stack([reading, _pooled(sums.index_select(0, slots)).where(pool_end > pool_start, reading)], 2)
+    # At most one token of a slot is kept, so a sum over its tokens selects that one.
+    totals = readings.new_zeros(*readings.shape[:2], 3)
+    totals.index_add_(0, slots, F.pad(kept, (0, 1), value=1).where(is_kept, 0))
+    readings.copy_(totals[:, :, :2].where(totals[:, :, 2:] > 0, readings))
+
+
+def _pooled(sums: Tensor) -> Tensor:
+    return sums[..., 0] / READING_SCALE / sums[..., 1]
+
+
+def _conditions_hold(steering: SteeringArgs, term: int) -> Tensor:
+    assert steering.conditions
+    settings, sums, readings = (x[:, term].index_select(0, steering.slots) for x in steering.conditions[:3])
+    end, _, layer, _, pool_start, pool_end, above, below = settings.unbind(1)
+    value = _pooled(sums).where(pool_end > pool_start, readings[:, 1])
+    return (steering.positions < end) & ((layer < 0) | ((value > above) & (value < below)))
+
+
 def apply_steering(x: Tensor, steering: SteeringArgs, with_additions: bool = True) -> Tensor:
     """Adds each token's steering vectors to x, or projects out those that ablate, from their start positions on.
 
     Without the additions this map is linear and symmetric, so applied to a gradient it is the backward pass.
     """
     x32, change = x.float(), torch.zeros_like(x, dtype=torch.float32)
-    for term in steering.terms.index_select(0, steering.slots)[:, : steering.num_terms].unbind(1):
+    for i, term in enumerate(steering.terms.index_select(0, steering.slots)[:, : steering.num_terms].unbind(1)):
         vectors, strengths, start_positions, ablates = term.unbind(1)
         directions = steering.directions.index_select(0, vectors.long())
         scales = strengths * torch.where(ablates > 0, -(directions * x32).sum(1), float(with_additions))
         active = (steering.positions >= start_positions) & (strengths != 0)
+        active = active & _conditions_hold(steering, i) if steering.conditions else active
         change += directions.mul_(scales[:, None]).where(active[:, None], 0)
     return change.add_(x32).to(x.dtype)
 

@@ -4,8 +4,12 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
+from tiltlm_kernels import layers
 
-@triton.jit(do_not_specialize=["num_rows", "num_terms"], do_not_specialize_on_alignment=["slots", "positions"])
+READING_SCALE = tl.constexpr(layers.READING_SCALE)
+
+
+@triton.jit(do_not_specialize=["num_rows", "num_terms", "layer"], do_not_specialize_on_alignment=["slots", "positions"])
 def norm_kernel(
     x: tensor,
     branch: tensor,  # or None
@@ -19,8 +23,12 @@ def norm_kernel(
     num_terms: tensor,
     slots: tensor,
     positions: tensor,
+    conditions: tensor,  # or None. It and the next three are a `Conditions`
+    sums: tensor,
+    readings: tensor,
+    layer: tensor,
     direction_stride: tensor,
-    slot_stride: tensor,
+    terms_per_slot: tensor,
     num_rows: tensor,
     BLOCK_M: tl.constexpr,  # rows of a program
     WIDTH: tl.constexpr,
@@ -35,15 +43,21 @@ def norm_kernel(
         if directions is not None:
             hidden = rounded.to(tl.float32)
             steered = hidden
-            term = terms + tl.load(slots + rows, mask=rows < num_rows, other=0) * slot_stride
+            index = tl.load(slots + rows, mask=rows < num_rows, other=0) * terms_per_slot
             position = tl.load(positions + rows, mask=rows < num_rows, other=-1)
             for _ in range(num_terms):
+                term = terms + 4 * index
                 strength = tl.load(term + 1)
                 active = mask & (strength != 0) & (position >= tl.load(term + 2))
+                if conditions is not None:
+                    state = conditions + 8 * index, sums + 2 * index, readings + 2 * index
+                    active &= _condition_holds(
+                        state, hidden, directions + columns, direction_stride, mask, position, layer
+                    )
                 direction = load_f32(directions + tl.load(term).to(tl.int64) * direction_stride + columns, active)
                 projection = tl.sum(direction * hidden, 1, keep_dims=True)
                 steered += strength * tl.where(tl.load(term + 3) > 0, -projection, 1.0) * direction
-                term += 4
+                index += 1
             rounded = steered.to(total.dtype.element_ty)
         tl.store(total + offsets, rounded, mask=mask)
         hidden = rounded.to(tl.float32)
@@ -51,6 +65,31 @@ def norm_kernel(
     if bias is not None:
         normed += load_f32(bias + columns, columns < WIDTH)
     tl.store(out + offsets, normed, mask=mask)
+
+
+@triton.jit
+def _condition_holds(
+    state: tl.tuple, hidden: tensor, directions: tensor, stride: tensor, mask: tensor, position: tensor, layer: tensor
+) -> tensor:
+    """Takes the reading of each row's probe if it is at this layer. Returns whether its term's condition holds."""
+    condition, sums, readings = state
+    probe_layer, pool_start, pool_end = tl.load(condition + 2), tl.load(condition + 4), tl.load(condition + 5)
+    is_pooled = (probe_layer == layer) & (position >= pool_start) & (position < pool_end)
+    is_kept = (probe_layer == layer) & (position >= tl.load(condition + 3))
+    direction = load_f32(directions + tl.load(condition + 1).to(tl.int64) * stride, mask & (is_pooled | is_kept))
+    reading = tl.sum(direction * hidden, 1, keep_dims=True)
+    # Atomic, since other programs have a prompt's other tokens.
+    fixed = tl.floor(reading * READING_SCALE + 0.5).to(tl.int64)
+    added = tl.atomic_add(sums, fixed, mask=is_pooled, sem="relaxed") + fixed
+    added_count = tl.atomic_add(sums + 1, 1, mask=is_pooled, sem="relaxed") + 1
+    total = tl.where(is_pooled, added, tl.load(sums)).to(tl.float32)
+    count = tl.where(is_pooled, added_count, tl.load(sums + 1)).to(tl.float32)
+    last = tl.where(is_kept, reading, tl.load(readings + 1))
+    value = tl.where(pool_end > pool_start, total / READING_SCALE / count, last)
+    tl.store(readings, reading, mask=is_kept)
+    tl.store(readings + 1, value, mask=is_kept)
+    is_within = (value > tl.load(condition + 6)) & (value < tl.load(condition + 7))
+    return (position < tl.load(condition)) & ((probe_layer < 0) | is_within)
 
 
 @triton.jit(do_not_specialize=["num_rows"])

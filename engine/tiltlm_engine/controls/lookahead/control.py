@@ -123,18 +123,21 @@ class LookaheadExecutor(ControlExecutor):
         return torch.full_like(logits, -math.inf).index_put_((rows, token_ids), scores)
 
     def commit(self, batch: ControlBatch, token_ids: Tensor) -> None:
-        """Keeps the sampled candidate's K, V and hidden state, unless a recurrent state needs the token to run."""
+        """Keeps the sampled candidate's K, V and hidden state, so that the token need not run again."""
         num_generated = batch.seq_lens - batch.prompt_lens
         self._reserve_outputs(num_generated.max() + 1)
         self._output_ids[batch.slot_indices, upload(num_generated, self.device)] = token_ids
-        if self.kv_cache.recurrent:
+        if batch.must_run.all():
             return
         ranks = (self._candidate_ids == token_ids[:, None]).int().argmax(1)
         winners = (self._first_candidates + ranks).clamp_(max=len(self._candidate_states) - 1)
         by_group = len(self.kv_cache.windows), -1
         kept, candidates = (x.memory.unflatten(0, by_group) for x in (self._winners, self._candidates))
         kept[:, batch.slot_indices] = candidates[:, winners]
-        self._winner_states[batch.slot_indices], self._has_winner[batch.slots] = self._candidate_states[winners], True
+        self._winner_states[batch.slot_indices], self._has_winner[batch.slots] = (
+            self._candidate_states[winners],
+            ~batch.must_run,
+        )
 
     def _run_candidates(self, batch: ControlBatch, token_ids: Tensor, counts: np.ndarray) -> Tensor:
         """Runs `counts` candidates for each sequence into `_candidates`, and returns their hidden states."""
