@@ -42,7 +42,9 @@ def warm_up(core: Core) -> None:
     started, logger = time.perf_counter(), logging.getLogger("tiltlm")
     logger.info("warming up: compiling kernels, which are then kept on disk, and capturing graphs")
     controls = _control_cases(runner) if runner else {}
-    stages = [(name, partial(_check_graphs, core, name, fields)) for name, fields in (controls | SAMPLER_CASES).items()]
+    stages: list[tuple[str, Callable[[], object]]] = [
+        (name, partial(_check_graphs, core, name, fields)) for name, fields in (controls | SAMPLER_CASES).items()
+    ]
     if runner and isinstance(runner.model.lm_head.projection.weight, QuantisedWeight):
         stages.append(("PPLM", partial(_compile_large_backward, core, runner, controls["PPLM"]["controls"][0])))
     if runner and runner.model.has_experts:

@@ -14,7 +14,7 @@ from tiltlm_engine.base.config import EngineConfig
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.lock import EngineLock, deferring_sigint
 from tiltlm_engine.models.families import slow_path_reason
-from tiltlm_engine.models.loader.pretrained import model_positions
+from tiltlm_engine.models.loader.pretrained import model_positions, refuse_to_quantise
 from tiltlm_engine.models.loader.sources import check_quantisation
 from tiltlm_engine.output_processor import OutputProcessor
 from tiltlm_engine.outputs import Chunk, Counters, Stats
@@ -68,6 +68,8 @@ class Core:
         self.runner: ModelRunner | TransformersRunner
         if not (reason := slow_path_reason(model)):
             self.runner = ModelRunner(model, config, self.vocabulary.size, self.generation.eos, self._num_slots)
+        elif config.weights:
+            refuse_to_quantise(self.name, reason)
         else:
             self.runner = TransformersRunner(model, config, self.vocabulary.size)
             if not model.config.is_encoder_decoder:  # for which that is the only path

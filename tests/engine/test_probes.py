@@ -44,7 +44,7 @@ def hooked(model, hook):
 
 
 def reference(model, prompt, output, controls):
-    """Returns the output's logprobs, each probe's readings, and each vector's gates. It reruns the text at each token."""
+    """Returns the output's logprobs, the probes' readings and the vectors' gates. It reruns the text at each token."""
     first, probes = len(prompt) - 1, [x if isinstance(x, Probe) else x.when for x in controls]
     readings, finals, logprobs, gates = [{} for _ in controls], {}, [], [{} for _ in controls]
 
@@ -220,7 +220,7 @@ def test_hidden_states_equal_hooks(kind, device, native, monkeypatch):
 
 def test_hidden_states_survive_preemption(monkeypatch):
     monkeypatch.setattr("tiltlm_engine.core.CPU_PREFILL_TOKENS", 2)
-    engine = tiny.engine_on("cpu", model_of("fast"), cache_memory=7 * 3 * tiny.BLOCK_BYTES // 4)
+    engine = tiny.engine_on("cpu", model_of("fast"), cache_memory=8 * 3 * tiny.BLOCK_BYTES // 4)
     text = tiny.random_prompt(90)
     engine.submit(Request([5], **FIELDS | {"max_tokens": 100}))
     [states], [expected] = (x.hidden_states([text]) for x in (engine, tiny.engine_on("cpu", model_of("fast"))))

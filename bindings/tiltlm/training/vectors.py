@@ -144,7 +144,7 @@ def instructed_replies(
 
 
 def _chat_request(text: str) -> Request:
-    return Request(messages=[{"role": "user", "content": text}])
+    return Request(messages=[{"role": "user", "content": text}], reasoning_effort="none")
 
 
 def _generate_texts(

@@ -78,7 +78,7 @@ class CausalLM:
             branch = layer.mlp(x).add_(branch) if self.parallel_residual else layer.mlp(x)
             if layer.epilogue:
                 residual, branch = layer.epilogue(residual, branch, context, kept)
-            steering_args = steering and steering.for_layer(i, slots, positions, reads=not batch.draft_len)
+            steering_args = steering.for_layer(i, slots, positions, reads=not batch.draft_len) if steering else None
             if i in batch.layer_outputs:
                 batch.layer_outputs[i] = (
                     residual + branch if keep is None or kept is keep else residual[keep] + branch[keep]

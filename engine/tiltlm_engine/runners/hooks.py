@@ -68,8 +68,8 @@ class SteeringHooks:
         positions = self.seq_lens[:, None] + np.arange(-states.shape[1], 0)
 
         def arguments(positions: np.ndarray, streams: int) -> Any:
-            indices = self._rows.repeat(positions.shape[1] * streams), positions.repeat(streams)
-            return steering.for_layer(layer, *(upload(x, states.device) for x in indices), reads=True)
+            slots = upload(self._rows.repeat(positions.shape[1] * streams), states.device)
+            return steering.for_layer(layer, slots, upload(positions.repeat(streams), states.device), reads=True)
 
         if layer in self._probed:
             read = mean_stream(states)[:, self._read_tokens]

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from tiltlm_engine.assets.identity import ModelIdentity
 from tiltlm_engine.base.config import EngineConfig, cache_budget
 from tiltlm_engine.models.layers.lm_head import Logits
-from tiltlm_engine.models.loader.pretrained import model_positions, refuse_to_quantise
+from tiltlm_engine.models.loader.pretrained import model_positions
 from tiltlm_engine.models.loader.weights import pack_linears
 from tiltlm_engine.requests.generation_config import PROCESSORS
 from tiltlm_engine.requests.input_batch import InputBatch
@@ -38,8 +38,6 @@ class TransformersRunner:
     captures_sampling: Literal[False] = False
 
     def __init__(self, model: Any, config: EngineConfig, vocab_size: int) -> None:
-        if config.weights:
-            refuse_to_quantise(model.name_or_path or type(model).__name__)
         self._original = _shallow_copy(model, config.device, config.dtype)  # never run or hooked, so safe to copy
         self._model = model = _shallow_copy(self._original, config.device, config.dtype)
         if model.config.is_encoder_decoder and config.device.type == "cpu":  # over twice as fast for BART in bfloat16

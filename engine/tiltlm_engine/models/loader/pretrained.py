@@ -167,7 +167,7 @@ def _generation_config(name: ModelName, revision: str | None) -> Any:
         return GenerationConfig.from_pretrained(name, "config.json", revision=revision, _from_model_config=True)
 
 
-def refuse_to_quantise(name: ModelName, reason: str = "it is not on that path") -> NoReturn:
+def refuse_to_quantise(name: ModelName, reason: str) -> NoReturn:
     raise TiltError(f"cannot quantise {name}: weights applies only to models on the fast path, and {reason}")
 
 
