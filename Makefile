@@ -13,7 +13,7 @@ demo: .venv/core
 test: .venv/installed
 	$(PYTEST) -m "not slow"
 
-test-all: .venv/installed
+test-all: .venv/clients
 	$(PYTEST)
 
 lint: .venv/installed
@@ -41,3 +41,8 @@ INSTALL_FROM := pyproject.toml setup.py constraints.txt $(wildcard kernels/tiltl
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
 	touch .venv/core $@
+
+.venv/clients: .venv/installed
+	@echo "Installing the client libraries that the slow tests run against the server."
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev,test-clients]"
+	touch $@

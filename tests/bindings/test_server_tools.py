@@ -1,14 +1,18 @@
 """Tests of tool calls and reasoning in chat completions and in OpenAI's batch files, on a scripted model."""
 
 import json
+from pathlib import Path
 
 import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.responses import Response
 
 import shop
+from batches import read_records, write_rows
 from live_server import run_server
 from shop import ANSWER, LAST_THOUGHT, STATUS, THOUGHT
+from tiltlm.batch.openai_files import parse_output_line
 
 TOOL = {"type": "function", "function": shop.FUNCTION}
 OTHER_TOOL = {"type": "function", "function": {"name": "refund"}}
@@ -107,3 +111,34 @@ def test_refusals_name_their_cause(server, fields, param, named):
     with pytest.raises(openai.BadRequestError, match=named) as error:
         chat(server, extra_body=fields)
     assert error.value.param == param
+
+
+def test_batch_files_take_tools_on_both_routes_and_resume(run, monkeypatch):
+    monkeypatch.setattr("tiltlm.cli.flags.EngineFlags.load", lambda *_, **__: shop.engine())
+    flat_tool = {"type": "function", **shop.FUNCTION}
+    bodies = [
+        ("chat/completions", {"messages": QUESTION, "tools": [TOOL]}),
+        ("responses", {"input": QUESTION, "tools": [flat_tool]}),
+        ("responses", {"input": STATUS, "instructions": "Be brief."}),
+        ("responses", {"input": STATUS, "max_output_tokens": 3}),
+        ("responses", {"input": "A", "previous_response_id": "resp_1"}),
+    ]
+    write_rows([{"custom_id": str(k), "url": f"/v1/{url}", "body": body} for k, (url, body) in enumerate(bodies)])
+    job = "batch", "in.jsonl", "-o", "out.jsonl", "--ordered", "--table", "out.csv"
+    run(*job, "--limit", 3)
+    first = read_records()
+    run(*job, status=1)
+    *lines, refused = read_records()
+    assert lines[:3] == first and refused["error"]["param"] == "previous_response_id"
+    assert orders_of(ChatCompletion.model_validate(lines[0]["response"]["body"]).choices[0]) == [17, 4]
+    calls, answer, cut_off = (Response.model_validate(x["response"]["body"], strict=True) for x in lines[1:])
+    assert [item.type for item in calls.output] == ["reasoning", "function_call", "function_call"]
+    assert (answer.output_text, answer.instructions, cut_off.status) == (ANSWER, "Be brief.", "incomplete")
+    samples = [sample for line in lines for sample in parse_output_line(line)]
+    assert [(x["text"], x["finish_reason"], len(x.get("tool_calls", ()))) for x in samples] == [
+        ("", "tool_calls", 2),
+        ("", "tool_calls", 2),
+        (ANSWER, "stop", 0),
+        ("", "length", 0),
+    ]
+    assert ANSWER in Path("out.csv").read_text()

@@ -6,14 +6,15 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from tiltlm.batch.tasks import InputRow, Record, Route
-from tiltlm.openai_api.parser import split_prompts, tenant_cache_salt, translate_body
-from tiltlm.openai_api.responses import ResponseBuilder, error_body, http_status
+from tiltlm.openai_api.errors import error_body, http_status
+from tiltlm.openai_api.parser import Url, split_prompts, tenant_cache_salt, translate_body
+from tiltlm.openai_api.replies import ReplyBuilder
+from tiltlm.openai_api.responses_input import as_chat_body, echoed_fields, with_responses_field
+from tiltlm.openai_api.responses_output import ResponseWriter
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import check, refuse
 from tiltlm_engine.outputs import Choice, Completion
 from tiltlm_engine.text.vocabulary import Vocabulary
-
-Url = Literal["/v1/chat/completions", "/v1/completions"]
 
 
 def is_request_line(fields: dict[str, Any]) -> bool:
@@ -26,12 +27,15 @@ def parse_request_line(row: InputRow, ignore_tools: bool) -> InputRow:
     if row.error:
         return replace(row, openai_route=Route())
     try:
-        chat = "chat" in check("url", row.fields.get("url"), Url)
+        chat = (url := check("url", row.fields.get("url"), Url)) != "/v1/completions"
         check("method", row.fields.get("method", "POST"), Literal["POST"])
         if not isinstance(body := row.fields.get("body"), dict) or body.get("stream"):
             refuse("body", "an object that asks for no stream", body)
         ignored = "model", "stream", "stream_options", "id"
         body = {name: value for name, value in body.items() if name not in ignored}
+        if url == "/v1/responses":
+            echoed_fields(body)  # rejects now what the response could not repeat
+            body = as_chat_body(body)
         fields, echo = translate_body(body, chat, ignore_tools)
         if not chat:
             fields["prompt"], *others = split_prompts(fields["prompt"])
@@ -49,12 +53,17 @@ def build_response(row: InputRow, records: list[Record], model: str, vocabulary:
     row_id, tag = records[0]["id"], secrets.token_hex(12)
     has_id = type(row.fields.get("id")) in (str, int)
     id_fields = {"custom_id": row_id} if has_id else {"custom_id": None, "row": row_id}
+    is_responses = row.cells.get("url") == "/v1/responses"
     if error := records[0].get("error"):
-        failure = RequestError(**error)
+        failure = with_responses_field(RequestError(**error)) if is_responses else RequestError(**error)
         status, body = http_status(failure), error_body(failure)
     else:
-        reply = ResponseBuilder(model, route.chat, route.echo, bool(tenant_cache_salt(row.fields)), vocabulary)
-        status, body = 200, reply.full_response([_completion_from_record(record) for record in records])
+        reply = ReplyBuilder(model, route.chat, route.echo, bool(tenant_cache_salt(row.fields)), vocabulary)
+        status, completions = 200, [_completion_from_record(record) for record in records]
+        if is_responses:
+            body = ResponseWriter(reply, echoed_fields(row.cells["body"]), None).whole(completions[0])
+        else:
+            body = reply.full_response(completions)
     response = {"status_code": status, "request_id": f"req_{tag}", "body": body}
     return {"id": f"batch_req_{tag}", **id_fields, "response": response, "error": body.get("error")}
 
@@ -66,13 +75,29 @@ def parse_output_line(entry: Record) -> list[Record]:
     row_id = entry.get("row", entry["custom_id"])
     if error := entry["error"]:
         return [{"id": row_id, "error": {"code": error["code"], "field": error["param"], "message": error["message"]}}]
-    records = []
-    for choice in entry["response"]["body"]["choices"]:
-        text = choice["text"] if "text" in choice else choice["message"]["content"]
-        records.append({"id": row_id, "index": choice["index"], "text": text, "finish_reason": choice["finish_reason"]})
-    return records
+    body = entry["response"]["body"]
+    samples = map(_sample_of_choice, body["choices"]) if "choices" in body else [_sample_of_response(body)]
+    return [{"id": row_id, **{name: x for name, x in sample.items() if x is not None}} for sample in samples]
+
+
+def _sample_of_choice(choice: Record) -> Record:
+    message = choice["message"] if "message" in choice else {"content": choice["text"]}
+    sample = {"index": choice["index"], "text": message["content"] or "", "finish_reason": choice["finish_reason"]}
+    return sample | {name: message.get(name) for name in ("reasoning", "tool_calls")}
+
+
+def _sample_of_response(response: Record) -> Record:
+    texts = {item["type"]: item["content"][0]["text"] for item in response["output"] if "content" in item}
+    calls = [
+        {"id": item["call_id"], "type": "function", "function": {"name": item["name"], "arguments": item["arguments"]}}
+        for item in response["output"]
+        if item["type"] == "function_call"
+    ]
+    finish_reason = "length" if response["status"] == "incomplete" else "tool_calls" if calls else "stop"
+    sample = {"index": 0, "text": texts.get("message", ""), "finish_reason": finish_reason}
+    return sample | {"reasoning": texts.get("reasoning"), "tool_calls": calls or None}
 
 
 def _completion_from_record(record: Record) -> Completion:
-    trace = record.get("trace") and [Choice(**choice) for choice in record["trace"]]
+    trace = record.get("trace") and [choice and Choice(**choice) for choice in record["trace"]]
     return replace(Completion(**record), id=None, trace=trace)
