@@ -145,7 +145,7 @@ def _check_combinations(request: Request) -> None:
 def tool_choice(request: Request) -> ToolChoice:
     if not (request.tools or request.tool_choice):
         return NO_TOOLS
-    return resolve_tool_choice(request.tools, request.tool_choice, request.parallel_tool_calls)
+    return resolve_tool_choice(request.tools, request.tool_choice, request.parallel_tool_calls is not False)
 
 
 def model_controls(request: Request) -> list[ModelControl]:  # those that run the model themselves, like PPLM

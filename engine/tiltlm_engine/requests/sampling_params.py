@@ -48,6 +48,6 @@ class SamplingParams(Params):
         Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None, param("Goes to the chat template")
     ] = None
     steer_reasoning: Annotated[Flag, param("Controls act on a chat's reasoning too")] = False
-    parallel_tool_calls: Annotated[Flag, param("A reply may call several tools")] = True
+    parallel_tool_calls: Annotated[Flag | None, param("If false, a reply ends after its first call")] = None
     cache_salt: Annotated[Text | None, param("Only requests with equal salts share cached KV blocks")] = None
     _fallbacks = FALLBACKS | {"top_k": DEFAULT_TOP_K}
