@@ -17,7 +17,8 @@ from playwright.sync_api import expect, sync_playwright
 import tiny
 from batches import read_records
 from live_server import register_assets, run_server
-from tiltlm import NIWF, PPMI, Engine, LogitBias, Request, StepControl, register_control
+from scripted import scripted_engine
+from tiltlm import NIWF, PPMI, Engine, LogitBias, Preset, Request, StepControl, register_control
 from tiltlm.tuning.trials import strength_field
 from tiltlm_engine.controls.base import _TYPES
 from tiltlm_engine.requests.request import effective_top_k, without_controls
@@ -166,7 +167,7 @@ def test_both_sides_are_the_engines_text_with_the_lifted_words_marked(page, offl
 
 @pytest.mark.slow
 @pytest.mark.parametrize("chat", [False, True])
-def test_what_is_copied_gives_the_same_text_for_every_method(visit, server, chat, run):
+def test_what_is_copied_gives_the_same_text_for_every_method(visit, server, offline, chat, run):
     page, types = visit(), set()
     page.set_checked("#chat", chat), page.click("#request summary")
     page.fill("#prompt", PROMPT), page.fill("#tokens", "6"), page.fill("#seed", "")
@@ -193,6 +194,10 @@ def test_what_is_copied_gives_the_same_text_for_every_method(visit, server, chat
         exec(page.input_value("#python"), scope := {})
         Path("prompts.txt").write_text(json.dumps({"prompt": PROMPT, "seed": copied["seed"]}))
         run(*shlex.split(page.input_value("#batch").replace("\\\n", ""))[1:], "--overwrite")
+        Path("preset.json").write_text(page.input_value("#preset"))
+        question = {"messages": copied["messages"][-1:]} if chat else {"prompt": PROMPT}
+        preset = Preset.load("preset.json").checked(offline)
+        results.append(offline.generate(**preset.apply(question), seed=copied["seed"])[0].text)
         assert {*results, scope["samples"][0].text, read_records("results.jsonl")[0]["text"]} == {steered}, method
     assert types == {name for name, kind in _TYPES.items() if kind.__module__.startswith("tiltlm_engine")}
 
@@ -489,3 +494,43 @@ def test_the_forms_defaults_match_the_controls(page):
         for box in page.locator("#controls input[type=number]").all():
             name = {"step": "step_size"}.get(box_id := box.get_attribute("id"), box_id)
             assert float(box.get_attribute("placeholder")) == getattr(sent.controls[0], name), method
+
+
+@pytest.mark.slow
+def test_a_downloaded_preset_is_served_with_the_same_text_and_can_be_chosen(visit, chat, offline, tmp_path):
+    chat.fill("#system", PROMPT), chat.select_option("#method", "steer"), chat.fill("#temperature", "0.6")
+    set_json(chat, logit_bias={"9": 3}, user="me", model="tiny", top_k=7)
+    _, steered, _ = generate(chat)
+    chat.click("#export summary"), chat.fill("#preset-name", "shop")
+    with chat.expect_download() as download:
+        chat.click("#download")
+    download.value.save_as(path := tmp_path / download.value.suggested_filename)
+    assert path.name == "shop.json" and "seed" not in json.loads(path.read_text())
+
+    with run_server(presets={"shop": path}) as target:
+        turns = [{"role": "user", "content": "The lake"}]
+        reply = target.client.chat.completions.create(model="shop", messages=turns, seed=3)
+        assert reply.choices[0].message.content == steered
+        page = visit(target, key=None)
+        page.select_option("#served", "shop")
+        page.fill("#prompt", "The lake"), page.fill("#seed", "3"), page.fill("#tokens", "8")
+        assert generate(page) == [offline.generate(messages=turns, seed=3, max_tokens=8, top_k=0)[0].text, steered, ""]
+        assert page.input_value("#python") == page.input_value("#preset") and "Only the" in page.input_value("#batch")
+        page.select_option("#served", "")
+        assert read_request(page)["top_k"] == 50 and "model" not in read_request(page)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("num_beams", [1, 2])
+def test_reasoning_and_calls_are_shown_apart_from_the_answer_as_text(visit, num_beams):
+    call = '<tool_call>\n{"name": "order", "arguments": {"id": 7}}\n</tool_call>'
+    engine = scripted_engine("hermes", lambda prompt: f"<think>{MARKUP}</think>The lake" + call * ("tools:" in prompt))
+    with run_server(engine) as target:
+        page = visit(target, key=None)
+        expect(page.locator("#model")).to_have_text("tiny")
+        page.click("#request summary")
+        tools = [{"type": "function", "function": {"name": "order"}}] * (num_beams == 1)
+        set_json(page, max_tokens=200, num_beams=num_beams, tools=tools, controls=[])
+        assert generate(page) == ["The lake", "The lake", ""]
+        assert page.locator(".reasoning div").all_inner_texts() == [MARKUP] * 2 and not page.locator("img, b").count()
+        assert page.locator(".calls div").all_inner_texts() == ['Calls order({"id": 7})'] * 2 * len(tools)

@@ -6,7 +6,9 @@ const UNREACHABLE = "The server does not answer. Check that `tiltlm serve` is ru
 
 export const routeOf = request => request.messages ? "v1/chat/completions" : "v1/completions";
 
-export let assets = {corpora: [], heads: [], lexicons: [], vectors: [], defaults: {request: {}}};  // until the server has answered
+export let assets = {corpora: [], heads: [], lexicons: [], vectors: [], presets: [], defaults: {request: {}}};  // until the server has answered
+
+export const usesPreset = request => assets.presets.some(({name}) => name === request.model);
 
 export const loadAssets = async () => { assets = await (await fetchApi("v1/assets")).json(); };
 

@@ -18,3 +18,10 @@ export async function copyToClipboard(box) {
     return "The text is selected, so that you can copy it.";
   }
 }
+
+export function download(box, name) {
+  const href = URL.createObjectURL(new Blob([box.value + "\n"], {type: "application/json"}));
+  createElement("a", {href, download: name}).click();
+  URL.revokeObjectURL(href);
+  return "Downloaded.";
+}

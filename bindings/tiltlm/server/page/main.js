@@ -1,15 +1,17 @@
 // The page's entry point: keeps the form in sync with the request's JSON, and runs the request.
-import {assets, loadAssets} from "./api.js";
+import {assets, loadAssets, usesPreset} from "./api.js";
 import {elementId, newControl, showCards} from "./cards.js";
-import {$, copyToClipboard, createElement} from "./dom.js";
+import {$, copyToClipboard, createElement, download} from "./dom.js";
 import {readNumber, toJson} from "./json.js";
 import {unavailableReason, withAssetFilled} from "./methods.js";
 import {showOutputs} from "./outputs.js";
-import {toBatchCommand, toCurl, toPython} from "./recipes.js";
-import {appendReply, initialRequest, newSeed, parseRequest, parseScales, setChat, setMessages, copyStrengths, splitMessages, defaultTopK, withExplicitDefaults} from "./request.js";
+import {toBatchCommand, toCurl, toPreset, toPython} from "./recipes.js";
+import {appendReply, initialRequest, newSeed, parseRequest, parseScales, setChat, setMessages, setPreset, copyStrengths, splitMessages, defaultTopK, withExplicitDefaults} from "./request.js";
 
 const NUMBER_FIELDS = {"tokens": "max_tokens", "temperature": "temperature", "top-k": "top_k", "seed": "seed"};
 const STORAGE_KEY = "tiltlm " + location.pathname, INVALID_JSON = "The JSON must be fixed first.";
+const SERVER_ONLY = 'Only the server has this preset\'s file. Choose "none" as the served preset to get this.';
+const OFFLINE_FORMS = {python: toPython, batch: toBatchCommand, preset: toPreset};
 let running = null, untouched = true;
 let lastChat = null, undoJson = null;  // the JSON when "Chat" was last unticked, and before the last action
 let pendingInput = {};  // by id, the state of each field that was typed in while the JSON was broken
@@ -51,7 +53,7 @@ function render(redraw) {
     if (redraw) showForm(request);
     if (focused) $(focused)?.focus();
     $("curl").value = toCurl(request, !$("key-form").hidden);
-    if (assets.model) [$("python").value, $("batch").value] = [toPython(request), toBatchCommand(request)];
+    for (const [id, convert] of assets.model ? Object.entries(OFFLINE_FORMS) : []) $(id).value = usesPreset(request) ? SERVER_ONLY : convert(request);
   }
   for (const [id, state] of typed) if ($(id)) Object.assign($(id), state).oninput?.();
   return request;
@@ -59,12 +61,14 @@ function render(redraw) {
 
 function showForm(request) {
   const {system, history, prompt} = splitMessages(request), isChat = Boolean(request.messages);
+  $("served-row").hidden = !assets.presets.length;
+  $("served").replaceChildren(new Option("none", ""), ...assets.presets.map(({name}) => new Option(name, name, false, name === request.model)));
   $("chat-row").hidden = !(isChat || assets.chat);
   $("system-field").hidden = $("new-chat").hidden = !($("chat").checked = isChat);
   [$("system").value, $("prompt").value] = [system, prompt ?? ""];
   $("turns").replaceChildren(...history.map(turn => createElement("li", {}, createElement("small", {}, turn.role + ": "), turn.content)));
   for (const [id, key] of Object.entries(NUMBER_FIELDS)) $(id).value = request[key] ?? "";
-  $("temperature").placeholder = assets.defaults.request.temperature ?? "";
+  $("temperature").placeholder = usesPreset(request) ? "" : assets.defaults.request.temperature ?? "";
   $("scales-field").hidden = !$("sweep").checked;
   showCards(request.controls, edit);
 }
@@ -129,6 +133,7 @@ $("chat").oninput = () => edit(request => {
   if (request.messages) lastChat = toJson(request);
   setChat(request, $("chat").checked, lastChat && parseRequest(lastChat));
 }, true);
+$("served").oninput = () => edit(request => setPreset(request, $("served").value), true);
 $("new-chat").onclick = () => edit(request => setMessages(request, {history: [], prompt: $("prompt").value}), true);
 $("undo").onclick = () => undoJson && setJson(undoJson, true);  // a second press undoes the first
 for (const [id, key] of Object.entries(NUMBER_FIELDS)) $(id).oninput = () => edit(request => { request[key] = readNumber($(id)); });
@@ -144,12 +149,14 @@ $("json").oninput = () => {
   if (!render(true)) $("json-error").scrollIntoView({block: "nearest"});
 };
 $("reset").onclick = startOver;
-for (const button of document.querySelectorAll("[data-copy]")) {
+for (const button of document.querySelectorAll("[data-copy], #download")) {
   const status = createElement("small", {role: "status"});
   button.after(status);
   button.onclick = async () => {
-    const isValid = edit(request => Object.assign(request, withExplicitDefaults(request)), true);
-    status.textContent = " " + (isValid ? await copyToClipboard($(button.dataset.copy)) : INVALID_JSON);
+    const request = edit(draft => Object.assign(draft, withExplicitDefaults(draft)), true), box = $(button.dataset.copy ?? "preset");
+    const obstacle = !request ? INVALID_JSON : box.value === SERVER_ONLY && SERVER_ONLY;
+    const fileName = `${$("preset-name").value.trim() || $("preset-name").placeholder}.json`;
+    status.textContent = " " + (obstacle || (button.dataset.copy ? await copyToClipboard(box) : download(box, fileName)));
   };
 }
 

@@ -1,5 +1,5 @@
 // Renders the steered and unsteered outputs side by side, as they stream.
-import {readChoices, sendRequest} from "./api.js";
+import {readChoices, sendRequest, usesPreset} from "./api.js";
 import {elementId} from "./cards.js";
 import {$, createElement} from "./dom.js";
 import {strengthOf} from "./methods.js";
@@ -11,7 +11,7 @@ const UNMARKED = ["steer", "ban", "constraint"];  // a vector reports no lift, a
 export function showOutputs(request, scales, signal, handlers) {
   const stream = !(request.num_beams > 1);  // beam search cannot stream, and so reports no lifts to highlight
   const marks = stream && (Object.keys(request.logit_bias ?? {}).length > 0 || request.controls.some(control => !UNMARKED.includes(control.type)));
-  const panes = [{id: "plain", title: "Unsteered", note: `seed ${request.seed}`, request: unsteered(request)}];
+  const panes = [{id: "plain", title: "Unsteered", note: `${usesPreset(request) ? "no preset, " : ""}seed ${request.seed}`, request: unsteered(request)}];
   for (const [index, scale] of (scales ?? []).entries()) {
     const variant = scaleStrengths(request, scale), strengths = variant.controls.map(strengthOf).filter(Boolean).map(([, value]) => value);
     panes.push({id: `steered-${index + 1}`, title: `${scale} ×`, note: `strength ${strengths.join(", ")}`, request: variant, marks, isSweep: true});
@@ -35,8 +35,9 @@ const renderSection = ({title, note, request, isSweep}, handlers) => createEleme
 function renderSample({id, request}, index, handlers) {
   const output = createElement("span", {id: elementId(id, index)});
   const reply = Object.assign(button("Answer this reply", () => handlers.reply(request, output.textContent)), {hidden: true});
-  const box = createElement("div", {}, createElement("p", {}, createElement("span", {className: "prompt"}, request.prompt), output), reply);
-  return {box, output, reply, text: "", lifted: [], liftPending: false};
+  const reasoning = createElement("details", {className: "reasoning", open: true, hidden: true}, createElement("summary", {}, "Reasoning"), createElement("div"));
+  const answer = createElement("p", {}, createElement("span", {className: "prompt"}, request.prompt), output), calls = createElement("div", {className: "calls"});
+  return {box: createElement("div", {}, reasoning, answer, calls, reply), output, reasoning, calls, reply, text: "", lifted: [], liftPending: false};
 }
 
 async function streamIntoPane(section, pane, response, warnings, handlers) {
@@ -45,8 +46,14 @@ async function streamIntoPane(section, pane, response, warnings, handlers) {
   for await (const choice of readChoices(response)) {
     const newWarnings = (choice.warnings ?? []).filter(text => ![...warnings.children].some(item => item.textContent === text));
     warnings.append(...newWarnings.map(text => createElement("li", {}, text)));
-    const sample = samples[choice.index], delta = choice.text ?? (choice.delta ?? choice.message).content;
+    const sample = samples[choice.index], {content: delta = choice.text, reasoning, tool_calls: calls} = choice.delta ?? choice.message ?? {};
     sample.liftPending ||= (choice.token_lifts ?? []).some(lift => lift >= Math.LN2);
+    if (reasoning) {
+      sample.reasoning.hidden = false;
+      sample.reasoning.lastChild.append(reasoning);
+      sample.liftPending &&= Boolean(delta);  // a lifted token of the reasoning marks no word of the answer
+    }
+    sample.calls.append(...(calls ?? []).map(call => createElement("div", {}, `Calls ${call.function.name}(${call.function.arguments})`)));
     if (!delta) continue;
     sample.text += delta;
     sample.lifted.push(...Array(delta.length).fill(sample.liftPending));

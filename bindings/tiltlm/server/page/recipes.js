@@ -1,5 +1,6 @@
-// Renders the request as Python code, a curl command and a `tiltlm batch` command.
+// Renders the request as Python code, a curl command, a `tiltlm batch` command and a preset.
 import {assets, routeOf} from "./api.js";
+import {toJson} from "./json.js";
 import {splitMessages} from "./request.js";
 
 const CLASS_BY_TYPE = {
@@ -37,25 +38,36 @@ export function toBatchCommand(request) {
   return ["tiltlm batch prompts.txt -o results.jsonl", settings.join(" "), ...cliFlags(["control", controls])].join(" \\\n  ");
 }
 
+// A preset has no seed, or every client would get the same reply. Registered names stay, for this server to look up.
+export function toPreset(request) {
+  const {controls, fields: {prompt, messages, id, metadata, cache_salt, seed, continue_final_message, ...fields}} = toEngineRequest(request);
+  return toJson(Object.fromEntries(definedEntries({system: splitMessages(request).system || null, ...fields, controls})));
+}
+
 // Only the server knows where its files are, so each registered name becomes a path to fill in.
-// Of the fields that only OpenAI has, those that change the text are translated, and the others are left out.
-function toOfflineRequest({controls, logit_bias: bias, ...body}) {
-  const fields = Object.fromEntries(definedEntries(body).filter(([key]) => assets.request_fields.includes(key)));
-  if (typeof fields.logprobs === "boolean") fields.logprobs = fields.logprobs ? body.top_logprobs ?? 0 : null;
-  if (fields.top_p === 0) Object.assign(fields, {top_p: null, top_k: 1});
+function toOfflineRequest(request) {
+  const {controls, fields} = toEngineRequest(request);
   const withPath = ([key, value]) => [key, assets[ASSET_LISTS[key]]?.some(({name}) => name === value) ? `path/to/${value}` : value];
   return {
     model: assets.source, options: {revision: assets.revision, dtype: assets.dtype, weights: assets.weights}, fields,
-    controls: [...controls, ...bias ? [{type: "logit_bias", bias}] : []].map(control => Object.fromEntries(definedEntries(control).map(withPath))),
+    controls: controls.map(control => Object.fromEntries(definedEntries(control).map(withPath))),
   };
+}
+
+// Of the fields that only OpenAI has, those that change the text are translated, and the others are left out.
+function toEngineRequest({controls, logit_bias: bias, ...body}) {
+  const fields = Object.fromEntries(definedEntries(body).filter(([key]) => assets.request_fields.includes(key)));
+  if (typeof fields.logprobs === "boolean") fields.logprobs = fields.logprobs ? body.top_logprobs ?? 0 : null;
+  if (fields.top_p === 0) Object.assign(fields, {top_p: null, top_k: 1});
+  return {fields, controls: [...controls, ...bias ? [{type: "logit_bias", bias}] : []]};
 }
 
 function cliFlags([key, value]) {
   const flag = key.replaceAll("_", "-");
   if (typeof value === "boolean") {
-    return value ? [shellQuote(`--${flag}`)] : ["add_bos", "continue_final_message"].includes(key) ? [`--no-${flag}`] : [];
+    return value ? [shellQuote(`--${flag}`)] : ["add_bos", "continue_final_message", "parallel_tool_calls"].includes(key) ? [`--no-${flag}`] : [];
   }
-  return [value].flat().map(item => `${shellQuote(`--${flag}`)} ${shellQuote(typeof item === "string" ? item : JSON.stringify(item))}`);
+  return (key === "tools" ? [value] : [value].flat()).map(item => `${shellQuote(`--${flag}`)} ${shellQuote(typeof item === "string" ? item : JSON.stringify(item))}`);
 }
 
 const pythonKeywords = object => definedEntries(object).map(([key, value]) =>

@@ -1,5 +1,5 @@
 // Functions that parse and edit the request, which is the page's whole state: it is what is shown, sent and copied.
-import {assets} from "./api.js";
+import {assets, usesPreset} from "./api.js";
 import {againstField} from "./fields.js";
 import {fromJson} from "./json.js";
 import {defaultsOf, methodOf, strengthOf} from "./methods.js";
@@ -36,12 +36,14 @@ export const withExplicitDefaults = request => ({
 
 const findHeadControl = request => request.controls.find(control => ["pplm", "lookahead"].includes(control.type));
 
-export const defaultTopK = (request, control = findHeadControl(request)) =>
+// A served preset has a top-k of its own, which the request's would override.
+export const defaultTopK = (request, control = findHeadControl(request)) => usesPreset(request) ? undefined :
   control ? control.candidates ?? defaultsOf(control).candidates ?? assets.pplm_top_k : assets.defaults.request.top_k;
 
-// Returns the request with no controls, but the same seed, top-k and BOS. Two of OpenAI's fields are controls too.
+// Returns the request with no controls, but the same seed, top-k and BOS. Two of OpenAI's fields and a preset steer too.
 export const unsteered = request => ({
-  ...request.messages ? {} : {add_bos: findHeadControl(request) && true}, ...request, controls: [], logit_bias: undefined, response_format: undefined,
+  ...request.messages ? {} : {add_bos: findHeadControl(request) && true}, ...request,
+  model: undefined, controls: [], logit_bias: undefined, response_format: undefined,
 });
 
 export const scaleStrengths = (request, scale) => ({
@@ -82,6 +84,12 @@ export function setMessages(request, changes) {
   const turn = (index, role, content) => ({...request.messages.at(index)?.role === role && request.messages.at(index), role, content});
   if (!request.messages) request.prompt = prompt;
   else request.messages = [system && turn(0, "system", system), ...history, prompt != null && turn(-1, "user", prompt)].filter(Boolean);
+}
+
+// Chooses a served preset, or none, and clears the settings that would hide what it does.
+export function setPreset(request, name) {
+  if (name && !usesPreset(request)) Object.assign(request, {controls: [], temperature: undefined});
+  request.model = name || undefined;
 }
 
 // Converts between a prompt and a chat. `chat` is the request when it was last a chat, whose history is restored.
