@@ -55,11 +55,11 @@ def raw_post(body, path="/v1/completions"):
     return head.encode() + body
 
 
-async def post(port, body, drop=False):
+async def post(port, body, drop=False, path="/v1/completions"):
     """Returns a completion request's status and the rest of its reply. With `drop`, it hangs up at the first token."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     try:
-        writer.write(raw_post(body))
+        writer.write(raw_post(body, path))
         status = int((await reader.readline()).split()[1])
         return status, await (reader.readuntil(b"data: ") if drop and status == 200 else reader.read())
     finally:
