@@ -63,6 +63,11 @@ class Preset:
         """The system turn of each chat that has none of its own."""
         return self.fields.get("system")
 
+    @property
+    def needs_chat(self) -> bool:
+        """Whether it has a system prompt or tools, which a plain prompt cannot carry."""
+        return bool(self.system or self.fields.get("tools"))
+
     @functools.cached_property
     def controls(self) -> list[Any]:
         """The controls, in which each file that lies where the preset says has its absolute path."""
@@ -141,7 +146,8 @@ class Preset:
             field = blame or error.field
             if index is not None:
                 field = f"controls[{index}]" + (f".{field}" if field not in (None, "controls") else "")
-            raise RequestError(field, f"{self.path or 'the preset'}: {field}: {error}", error.code) from None
+            message = error.message if error.message.startswith(f"{field} ") else f"{field}: {error}"
+            raise RequestError(field, f"{self.path or 'the preset'}: {message}", error.code) from None
 
 
 class Presets(Mapping[str, Preset]):

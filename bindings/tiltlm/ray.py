@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow
 
-from tiltlm.batch.columns import FIELDS, JSON_FIELDS, to_plain_python
-from tiltlm.batch.tasks import as_request, with_defaults
+from tiltlm.batch.columns import FIELDS, is_json_cell, to_plain_python
+from tiltlm.batch.tasks import as_request, check_defaults, with_defaults
 from tiltlm.engine import Engine, iter_completions
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.outputs import Completion
@@ -34,7 +34,7 @@ class Worker:
         A loaded corpus, head or lexicon travels with these arguments. A path must exist on every worker.
         """
         self._defaults = dict(defaults or {})
-        Request.from_dict({**self._defaults, "prompt": ""})  # to reject bad defaults before the model loads
+        check_defaults(self._defaults)  # before the model loads
         self.engine = Engine(model, **options)
         for name, asset in (assets or {}).items():
             self.engine.register(name, asset)
@@ -72,7 +72,7 @@ class Worker:
         # NumPy and pandas turn an integer column that has a null into floats, which are exact below 2**53.
         if isinstance(row_id := fields.get("id"), float) and row_id.is_integer() and abs(row_id) < 2**53:
             fields["id"] = int(row_id)
-        for name in (name for name in JSON_FIELDS if isinstance(fields.get(name), str)):
+        for name in [name for name, cell in fields.items() if isinstance(cell, str) and is_json_cell(name, cell)]:
             try:
                 fields[name] = json.loads(fields[name])
             except ValueError as error:

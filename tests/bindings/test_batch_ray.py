@@ -147,3 +147,16 @@ def test_the_worker_takes_token_ids_and_messages_as_arrays(model_folder):
         ({"messages": messages}, {"messages": [*messages[0]]}),
     ]:
         assert list(worker(batch)["text"]) == [engine.generate(**fields, temperature=0)[0].text]
+
+
+@pytest.mark.slow
+def test_a_preset_gives_the_results_and_the_errors_of_one_machine(local_ray, run, monkeypatch):
+    monkeypatch.setattr(ray, "init", lambda *_, **__: None)  # the fixture's Ray serves
+    monkeypatch.setattr(ray, "shutdown", lambda: None)
+    Path("shop").mkdir(), tiny.vector().save("shop/warm"), write_rows([{"prompt": "The lake"}] * 3)
+    preset = 'system = "Be brief."\nseed = 1\ncontrols = [{ type = "steer", vector = "warm", layers = [1] }]'
+    Path("shop/a.toml").write_text(preset), Path("shop/b.toml").write_text(preset.replace("[1]", "[40]"))
+    job, on_ray = ("batch", "in.jsonl", "--no-prefix-cache", "--preset"), ("-o", "out.jsonl", "--ray", "--workers", 1)
+    assert "b.toml: controls[0].layers: " in run(*job, "shop/b.toml", *on_ray, status=2)
+    run(*job, "shop/a.toml", *on_ray), run(*job, "shop/a.toml", "-o", "local.jsonl")
+    assert sorted_records() == sorted_records("local.jsonl")

@@ -84,11 +84,11 @@ MISTAKES = {
     " \n": "it is empty",
     "temprature = 1": "temprature: .*did you mean 'temperature'",
     'cache_salt = "a"': "cache_salt: a preset has no such field",
-    "system = 3": "system: ",
-    "top_p = 2": "top_p: .*at most 1",
+    "system = 3": "system must be text",
+    "top_p = 2": "top_p must be at most 1",
     "max_tokens = 99999": "max_tokens: ",
-    "stop_token_ids = [99999]": "stop_token_ids: ",
-    '[controls]\ntype = "niwf"': "controls: .*a list",
+    "stop_token_ids = [99999]": "stop_token_ids has token",
+    '[controls]\ntype = "niwf"': "controls must be a list",
     'controls = [{ type = "niwf" }, { type = "bann" }]': r"controls\[1\].type: ",
     'controls = [{ type = "ban", phrase = "a" }]': r"controls\[0\].phrase: .*'phrases'",
     'controls = [{ type = "steer", vector = "absent.gguf" }]': r"controls\[0\].vector: there is no file .*shop.absent",
@@ -99,7 +99,7 @@ MISTAKES = {
     'controls = [{ type = "steer", vector = "sentiment" }]': r"controls\[0\].vector: no sentiment vector",
     'controls = [{ type = "ban", phrases = "a" }, { type = "constraint", regex = "(" }]': r"controls\[1\].regex: ",
     'response_format = { type = "json_object", schema = { type = "thing" } }': "response_format: ",
-    'num_beams = 2\ncontrols = [{ type = "guidance" }]': "num_beams: ",
+    'num_beams = 2\ncontrols = [{ type = "guidance" }]': "num_beams works",
 }
 
 

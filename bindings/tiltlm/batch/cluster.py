@@ -19,6 +19,7 @@ from tiltlm.batch.job import AdaptControls, Controls, check_controls
 from tiltlm.batch.tasks import Record, Task, as_request
 from tiltlm.engine import Engine, iter_completions
 from tiltlm.plugins import import_plugin
+from tiltlm.presets import Preset, asset_finder
 from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.models.loader.pretrained import load_tokenizer
@@ -63,10 +64,12 @@ class RayRunner:
         self._block_rows = BATCHES_PER_BLOCK * max_batch
         self._asset_ref = functools.lru_cache(ASSET_CACHE_SIZE)(self._put_asset)
 
-    def resolve_defaults(self, controls: Controls, adapt: AdaptControls) -> tuple[str, Controls]:
+    def resolve_defaults(self, controls: Controls, adapt: AdaptControls, preset: Preset) -> tuple[str, Controls]:
         """Returns the model's dtype and the default controls adapted to it, from a temporary worker."""
-        worker = self._start_worker()
-        dtype, controls = ray.get(worker.resolve_defaults.remote(controls, adapt, self._asset_refs([controls])))
+        if any(asset_references(preset.controls)):
+            preset = preset.with_assets(asset_finder(self._assets))
+        worker, assets = self._start_worker(), self._asset_refs([controls])
+        dtype, controls = ray.get(worker.resolve_defaults.remote(controls, adapt, preset, assets))
         ray.kill(worker)
         self._options["dtype"] = dtype  # pinned, so that all workers agree, on any hardware and after a restart
         return dtype, controls
@@ -134,8 +137,11 @@ class BlockWorker:
                 import_plugin(name if source is None else str(copy))
         return Engine(**self._options, allow_paths=False)
 
-    def resolve_defaults(self, controls: Controls, adapt: AdaptControls, assets: AssetRefs) -> tuple[str, Controls]:
-        """Returns the model's dtype and the default controls adapted to it. Raises if those are invalid."""
+    def resolve_defaults(
+        self, controls: Controls, adapt: AdaptControls, preset: Preset, assets: AssetRefs
+    ) -> tuple[str, Controls]:
+        """Returns the model's dtype and the default controls adapted to it. Raises if they or the preset fail."""
+        preset.checked(self._engine)
         controls = adapt(controls, self._engine)
         self._load_assets(loaded := [dict(control) for control in controls], assets)
         check_controls(self._engine, loaded)

@@ -11,14 +11,16 @@ from typing import Any
 import numpy as np
 
 from tiltlm.batch.tasks import InputRow
+from tiltlm.presets import lacks_system_turn
 from tiltlm_engine.base.errors import RequestError, TiltError, preview
 from tiltlm_engine.base.fields import refuse
 from tiltlm_engine.base.tables import cell_text, find_columns, get_field
 from tiltlm_engine.requests.request import Request
 
 FIELDS = {field.name for field in dataclasses.fields(Request)} - {"metadata"}
+TOOL_FIELDS = {"tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "steer_reasoning"}
 INTEGER_FIELDS = ("max_tokens", "min_tokens", "n", "seed", "top_k")
-LIST_FIELDS = ("controls", "messages", "stop_token_ids")
+LIST_FIELDS = ("controls", "messages", "stop_token_ids", "tools")
 JSON_FIELDS = (*LIST_FIELDS, "chat_template_kwargs", "response_format")
 PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*?)(?::-([^{}]*))?\}")  # {column}, or {column:-text for an empty cell}
 
@@ -26,10 +28,10 @@ PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*?)(?::-([^{}]*))?\}")  # {column},
 class Columns:
     """Maps a table's columns to the request fields that they name. All other columns become `metadata`."""
 
-    def __init__(self, header: list[str], prompt_column: str | None, location: str) -> None:
+    def __init__(self, header: list[str], prompt_column: str | None, location: str, field_names: set[str]) -> None:
         """Maps each column to the request field that it names, or None. Raises if two columns mean the same."""
         prompt = _normalise_name(prompt_column or "prompt")
-        field_by_column = {name: name for name in FIELDS if name != "prompt"} | {prompt: "prompt"}
+        field_by_column = {name: name for name in field_names if name != "prompt"} | {prompt: "prompt"}
         self._fields = {name: field_by_column.get(_normalise_name(name)) for name in header}
         keys = [self._fields[name] or (name,) for name in header]
         if duplicate := next((name for key, name in zip(keys, header, strict=True) if keys.count(key) > 1), None):
@@ -51,11 +53,11 @@ class Columns:
         return fields, first_error
 
 
-def row_from_object(row: InputRow, prompt_column: str | None) -> InputRow:
+def row_from_object(row: InputRow, prompt_column: str | None, field_names: set[str]) -> InputRow:
     """Treats a JSON object as a table's row: keys that are not request fields move into its `metadata`."""
     prompt_indices = find_columns(row.cells, [prompt_column] if prompt_column else [])
     cells = {name: value for index, (name, value) in enumerate(row.cells.items()) if index not in prompt_indices}
-    field_names = FIELDS - {"prompt"} if prompt_column else FIELDS
+    field_names = field_names - {"prompt"} if prompt_column else field_names
     fields = {name: value for name, value in cells.items() if name in field_names}
     extras = {name: value for name, value in cells.items() if name not in field_names}
     has_metadata = extras.keys() == {"metadata"} or isinstance(extras.get("metadata"), dict)
@@ -111,7 +113,7 @@ class PromptBuilder:
         wraps_prompt = self.is_chat and not row.openai_route  # a line of an OpenAI batch file chooses its own endpoint
         if wraps_prompt and fields.get("messages") is None and fields.get("prompt") is not None:
             fields["messages"] = [{"role": "user", "content": fields.pop("prompt")}]
-        if self.system is not None and _lacks_system_message(messages := fields.get("messages")):
+        if self.system is not None and lacks_system_turn(messages := fields.get("messages")):
             fields["messages"] = [{"role": "system", "content": self.system}, *(messages or ())]
         return replace(row, fields=fields)
 
@@ -138,13 +140,8 @@ def _fill_placeholder(match: re.Match[str], cells: dict[str, Any]) -> str:
     return text if text.strip() or fallback is None else fallback
 
 
-def _lacks_system_message(messages: Any) -> bool:
-    return (
-        isinstance(messages, list)
-        and bool(messages)
-        and isinstance(messages[0], dict)
-        and messages[0].get("role") != "system"
-    )
+def is_json_cell(field: str, cell: str) -> bool:
+    return field in JSON_FIELDS or (field == "tool_choice" and cell.lstrip().startswith("{"))
 
 
 def to_plain_python(value: Any) -> Any:
@@ -175,7 +172,7 @@ def _parse_cell(field: str, cell: str) -> Any:
         return text
     if field == "prompt" or (field == "stop" and not re.match(r'\[\s*["\]]', text)):
         return cell
-    if field in (*JSON_FIELDS, "stop"):
+    if field == "stop" or is_json_cell(field, text):
         try:
             value = json.loads(text)
         except (ValueError, RecursionError) as error:

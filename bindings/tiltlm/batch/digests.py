@@ -63,6 +63,8 @@ class Digests:
         job = {name: value for name, value in settings.items() if value is not None}
         assets = self.for_assets(job["defaults"].get("controls"))
         files = {"model_files": _model_digest(Path(job["model"])), "asset_files": assets}
+        if preset := job.get("preset"):  # with its paths as they are written, so that its folder may move
+            job |= {"preset": dict(preset.fields), "preset_files": self.for_assets(preset.controls)}
         return json.loads(json.dumps({**job, "field_defaults": all_defaults(), **files}))
 
 
@@ -99,19 +101,29 @@ def read_job(output: Path) -> dict[str, Any]:
     raise TiltError(f"{job_file_path(output)} has format version {version}; upgrade tiltlm to resume it")
 
 
+def predates_tools(job: Mapping[str, Any]) -> bool:
+    """Returns whether a job file is from a release whose requests had no fields for tools and reasoning."""
+    return "parallel_tool_calls" not in job["field_defaults"].get("request", {})
+
+
 def check_same_job(output: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
     """Raises if the jobs' settings, model or assets differ. A local model is compared by its files, so it may move."""
     model_digest = old.get("model_files") and new["model_files"]
     names = [*SETTINGS, *old["defaults"], *new["defaults"]]
     if not model_digest or model_digest != old["model_files"]:
         names.insert(0, "model")
-    was, now = {**old, **old["defaults"]}, {**new, **new["defaults"]}
-    if changed := [name for name in names if was.get(name) != now.get(name)]:
+    old_preset, new_preset = (
+        {f"a preset's {name}": x for name, x in job.get("preset", {}).items()} for job in (old, new)
+    )
+    was, now = {**old, **old["defaults"], **old_preset}, {**new, **new["defaults"], **new_preset}
+    if changed := [name for name in (*old_preset, *new_preset, *names) if was.get(name) != now.get(name)]:
         change = f"{changed[0]} {json.dumps(was.get(changed[0]))}, not {json.dumps(now.get(changed[0]))}"
     elif model_digest and model_digest != old["model_files"]:
         change = "a model whose files differ"
     elif old.get("asset_files", new["asset_files"]) != new["asset_files"]:
         change = "a corpus, head, lexicon or vector whose content differs"
+    elif old.get("preset_files", []) != new.get("preset_files", []):
+        change = "a preset that names a file whose content differs"
     else:
         return
     raise TiltError(f"{output} was made with {change}; run it as before, {RESTART_HINT}")

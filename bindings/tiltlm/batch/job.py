@@ -18,6 +18,7 @@ from tiltlm.batch.planner import Defaults, JobStats, plan_tasks
 from tiltlm.batch.reader import Source
 from tiltlm.batch.tasks import InputRow, Record, Task, as_request
 from tiltlm.engine import Engine, core_of, iter_completions
+from tiltlm.presets import Preset
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.base.tables import log_guess
 from tiltlm_engine.controls.base import reads_prompt
@@ -25,9 +26,6 @@ from tiltlm_engine.models.loader.pretrained import load_tokenizer
 from tiltlm_engine.outputs import Completion
 from tiltlm_engine.requests.request import Request
 from tiltlm_engine.text.vocabulary import Vocabulary
-
-if TYPE_CHECKING:
-    pass
 
 if TYPE_CHECKING:
     from tiltlm.batch.cluster import RayRunner
@@ -41,8 +39,9 @@ class LocalRunner:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
 
-    def resolve_defaults(self, controls: Controls, adapt: AdaptControls) -> tuple[str, Controls]:
-        """Returns the model's dtype and the default controls adapted to it. Raises if those are invalid."""
+    def resolve_defaults(self, controls: Controls, adapt: AdaptControls, preset: Preset) -> tuple[str, Controls]:
+        """Returns the model's dtype and the default controls adapted to it. Raises if they or the preset fail."""
+        preset.checked(self.engine)
         controls = adapt(controls, self.engine)
         check_controls(self.engine, controls)
         return str(self.engine.dtype).removeprefix("torch."), controls
@@ -111,6 +110,7 @@ def run_job(
     output: OutputFile | Pipe,
     runner: "LocalRunner | RayRunner",
     defaults: Defaults,
+    preset: Preset,
     stats: JobStats,
     model: str,
     revision: str | None,
@@ -122,7 +122,7 @@ def run_job(
     if source.is_file:
         threading.Thread(target=lambda: setattr(stats, "num_lines", source.count_lines()), daemon=True).start()
     ready = _poll_rows(rows, runner.engine) if isinstance(runner, LocalRunner) and not source.is_file else rows
-    for task, results in runner.run(plan_tasks(ready, defaults, output.index, output.previous_job, stats)):
+    for task, results in runner.run(plan_tasks(ready, defaults, preset, output.index, output.previous_job, stats)):
         records = task.records_to_write(results)
         is_openai = task.row.openai_route and not isinstance(runner, DryRunner)
         output.append(task, [build_response(task.row, records, model, vocabulary)] if is_openai else records)

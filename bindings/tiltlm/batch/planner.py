@@ -10,6 +10,7 @@ from typing import Any
 from tiltlm.batch.index import Index
 from tiltlm.batch.tasks import BAD_ID, FAILED, SAMPLE, UNREADABLE, InputRow, Record, Task, error_kind, with_defaults
 from tiltlm.openai_api.parser import with_openai_defaults
+from tiltlm.presets import Preset
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.base import defaults_key
 from tiltlm_engine.requests.request import all_defaults
@@ -61,7 +62,12 @@ class JobStats:
 
 
 def plan_tasks(
-    rows: Iterable[InputRow | None], defaults: Defaults, index: Index, resumed: Mapping | None, stats: JobStats
+    rows: Iterable[InputRow | None],
+    defaults: Defaults,
+    preset: Preset,
+    index: Index,
+    resumed: Mapping | None,
+    stats: JobStats,
 ) -> Iterator[Task | None]:
     """Yields a task for each row that the `resumed` job has not finished. None (no row ready yet) passes through."""
     changed = _changed_defaults(resumed["field_defaults"]) if resumed else {}
@@ -70,7 +76,7 @@ def plan_tasks(
             yield None
             continue
         stats.num_rows_read, stats.last_line_read = row.number + 1, row.line
-        task = _build_task(row, defaults, index)
+        task = _build_task(row, defaults, preset, index)
         if remaining := _remaining_work(task, index) if resumed else task:
             yield replace(remaining, fields=_pin_defaults(remaining.fields, changed)) if changed else remaining
         else:
@@ -99,8 +105,8 @@ def _pin_defaults(fields: dict[str, Any], defaults: Defaults) -> dict[str, Any]:
     return fill("request", fields)
 
 
-def _build_task(row: InputRow, defaults: Defaults, index: Index) -> Task:
-    """Merges the job's defaults into a row, and checks that its id is valid and unused."""
+def _build_task(row: InputRow, defaults: Defaults, preset: Preset, index: Index) -> Task:
+    """Merges the job's defaults and then its preset into a row, and checks that its id is valid and unused."""
     error = row.error
     if type(row.fields.get("id")) not in (str, int, type(None)):
         error = RequestError("id", "id must be text or a whole number")
@@ -108,6 +114,7 @@ def _build_task(row: InputRow, defaults: Defaults, index: Index) -> Task:
         error = RequestError("id", f"the id {row.id!r} was used by an earlier row")
     label_defaults = defaults.get(row.label) or next(iter(defaults.values()))  # a label is a class to steer toward
     fields = with_defaults(row.fields, label_defaults, key=row.id_without_label) | {"id": row.id}  # `key` seeds the row
+    fields = preset.apply(fields) if preset.fields else fields
     try:  # a line of an OpenAI batch file has an `openai_route`, and gets that API's defaults too
         return Task(row, row.id, with_openai_defaults(fields) if row.openai_route and not error else fields, error)
     except RequestError as route_error:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from tiltlm.batch import openai_files
-from tiltlm.batch.columns import Columns, PromptBuilder, row_from_object, take_prompt_from
+from tiltlm.batch.columns import FIELDS, TOOL_FIELDS, Columns, PromptBuilder, row_from_object, take_prompt_from
 from tiltlm.batch.tasks import InputRow
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import STDIN, decompressed, open_input
@@ -27,6 +27,11 @@ class Source:
     initial_stat: os.stat_result | None = None  # every read checks that the file has not changed since
     copy: Path | None = None  # a piped input, spooled to disk so that it can be read twice
     trust_quotes: bool = False  # a TSV's quotes may join whole rows, as they did in jobs of version 1
+    knows_tools: bool = True  # false in a job that began before requests had `TOOL_FIELDS`, whose rows must not change
+
+    @property
+    def field_names(self) -> set[str]:
+        return FIELDS if self.knows_tools else FIELDS - TOOL_FIELDS
 
     @property
     def is_file(self) -> bool:
@@ -49,6 +54,8 @@ class Source:
         with self.open() as raw:
             for input_index, input_row in enumerate(itertools.islice(self._parse_rows(self.table(raw)), limit)):
                 row = self.prompt_builder.apply(input_row)
+                if self.ignore_tools and row.fields.get("tools") and row.fields.get("tool_choice") in (None, "auto"):
+                    row = replace(row, fields={name: x for name, x in row.fields.items() if name != "tools"})
                 labels = ("",) if row.error or row.fields.get("controls") is not None else self.labels
                 row = self.prompt_builder.reject_empty_cells(row)
                 for label in labels:
@@ -100,14 +107,16 @@ class Source:
             row = InputRow(line, cells, error, cells, unit=table.unit)
             if is_openai := is_openai or openai_files.is_request_line(cells):
                 row = openai_files.parse_request_line(row, self.ignore_tools)
+                if not (self.knows_tools or (row.fields.get("tools") and row.fields.get("tool_choice") != "none")):
+                    row = replace(row, fields={name: x for name, x in row.fields.items() if name not in TOOL_FIELDS})
             elif not error and (self.prompt_builder.template or self.prompt_column):
-                row = row_from_object(row, self.prompt_column)
+                row = row_from_object(row, self.prompt_column, self.field_names)
             yield row
 
     def _parse_table_rows(self, table: Table, is_declared: bool) -> Iterator[InputRow]:
         """Yields a table's rows as request fields. `is_declared`: the file's suffix or a flag says it is a table."""
         location = f"line {table.header_line}" if table.header_line else "it"  # the subject of an error message
-        columns = Columns(table.header, self.prompt_column, location)
+        columns = Columns(table.header, self.prompt_column, location, self.field_names)
         # What was assumed about the header, for the log. With no header row, `table.header` numbers the columns.
         as_header = None if is_declared else f"line {table.header_line} as a header"
         guess = as_header if table.has_column_names else "its first row as data"

@@ -19,7 +19,8 @@ from tiltlm_engine.base.tables import Table, cell_text
 SUFFIXES = ".csv", ".tsv", ".parquet"
 NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?%?|-")  # safe unescaped: never read as a formula
 ARROW_TYPES = {(bool,): "bool", (int,): "int64", (float,): "float64", (float, int): "float64"}
-RESULT_COLUMNS = {"label": "string", "index": "int64", "text": "string", "finish_reason": "string", "error": "string"}
+RESULT_COLUMNS = {"label": "string", "index": "int64", "text": "string"}
+RESULT_COLUMNS |= dict.fromkeys(("reasoning", "tool_calls", "finish_reason", "error"), "string")
 NOT_OUR_TABLE = "exists, and is not this job's, or was edited; move it, or name another table"
 
 

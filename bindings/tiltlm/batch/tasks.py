@@ -87,6 +87,14 @@ def with_defaults(fields: Mapping[str, Any], defaults: Mapping[str, Any], key: A
     return merged | {name: value for name, value in fields.items() if value is not None}
 
 
+def check_defaults(fields: Mapping[str, Any]) -> None:
+    """Raises if no row could have these fields. Without tools here, `tool_choice` is about each row's own."""
+    row = (
+        {"messages": [{"role": "user", "content": ""}]} if fields.get("tools") else {"prompt": "", "tool_choice": None}
+    )
+    Request.from_dict({**fields, **row})
+
+
 def as_request(fields: Mapping[str, Any], error: RequestError | None = None) -> Request | Completion:
     """Returns the request with these fields, or a failed completion if they are invalid or `error` is set."""
     try:

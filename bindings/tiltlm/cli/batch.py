@@ -13,8 +13,8 @@ import typer
 from typer import Argument, Option
 
 import tiltlm
-from tiltlm.cli.control_flags import ControlFlags, MultiLabelFlags
-from tiltlm.cli.flags import Chat, EngineFlags, IgnoreTools, SamplingFlags, with_flag_groups
+from tiltlm.cli.control_flags import ControlFlags, MultiLabelFlags, PresetFile
+from tiltlm.cli.flags import Chat, EngineFlags, IgnoreTools, SamplingFlags, drop_none, with_flag_groups
 from tiltlm.cli.terminal import errors, printable, show_progress
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import check
@@ -37,6 +37,7 @@ class JobFlags:
     template: Annotated[str | None, Option(help='Make each prompt from columns, as in "Describe {name}".')] = None
     chat: Chat = False
     system: Annotated[str | None, Option(help="A system turn before each chat. It implies --chat.")] = None
+    preset: PresetFile = None
     ignore_tools: IgnoreTools = False
     table: Annotated[Path | None, Option(help="Also write the input with its texts: .csv, .tsv or .parquet.")] = None
     limit: Annotated[int | None, Option(min=1, help="Take only so many rows from the top.")] = None
@@ -68,10 +69,12 @@ def batch(
     output: Annotated[Path | None, Option("--output", "-o", help="JSON Lines, one record a sample.")] = None,
 ) -> None:
     """Run a file of requests, or resume one. Flags set defaults that a row can override."""
+    from tiltlm.batch.digests import predates_tools
     from tiltlm.batch.job import open_rows, run_job, spool_to_disk
     from tiltlm.batch.output import OutputFile, open_output
     from tiltlm.batch.planner import JobStats
     from tiltlm.batch.table import check_table, write_table
+    from tiltlm.batch.tasks import check_defaults
 
     if job.workers and not job.ray:
         raise TiltError("--workers needs --ray")
@@ -80,12 +83,14 @@ def batch(
     if not (output := output or (job.table and Path(f"{job.table}.jsonl"))):
         raise TiltError("give the output with -o OUT.jsonl or --table OUT.csv, or only check the input with --dry-run")
     labels = attribute.split_by_label()
+    preset = tiltlm.Preset.load(job.preset) if job.preset else tiltlm.Preset({})
+    job = replace(job, chat=job.chat or preset.needs_chat or bool(sampling.tools))
     source = _build_source(path, job, tuple(labels))
     chat = source.prompt_builder.is_chat
-    shared = sampling.request_fields()
+    shared = drop_none({"seed": preset.fields.get("seed")}) | sampling.request_fields()  # each row derives its own seed
     defaults = {label: shared | {"controls": steering.controls(flags, chat)} for label, flags in labels.items()}
     for fields in defaults.values():  # a bad flag fails the command once, not every row
-        tiltlm.Request.from_dict({**fields, "prompt": ""})
+        check_defaults(preset.apply(fields))
 
     with contextlib.ExitStack() as stack:
         writer = stack.enter_context(open_output(output, source, job.ordered, job.overwrite))
@@ -93,20 +98,29 @@ def batch(
             check_table(job.table, source, writer)
         if writer.resumes_version_1:  # a job of that older format read TSV quotes this way, and rows must match
             source = replace(source, trust_quotes=True)
+        if writer.previous_job and predates_tools(writer.previous_job):
+            source = replace(source, knows_tools=False)
         source = stack.enter_context(spool_to_disk(source)) if writer.previous_job or job.table else source
         rows = open_rows(source, job.limit)
         runner = stack.enter_context(_start_runner(engine, job, steering.plugin or []))
         for label, fields in defaults.items():
-            dtype, fields["controls"] = runner.resolve_defaults(fields["controls"], labels[label].adapt_to_model)
+            dtype, fields["controls"] = runner.resolve_defaults(
+                fields["controls"], labels[label].adapt_to_model, preset
+            )
         if isinstance(writer, OutputFile):
             model = {"model": engine.model, "revision": engine.revision, "dtype": dtype, "weights": engine.weights}
-            prompting = {"template": job.template, "chat": chat or None, "system": job.system}
+            prompting = {
+                "template": job.template,
+                "chat": chat or None,
+                "system": job.system,
+                "preset": job.preset and preset,
+            }
             by_label = None if "" in labels else [[label, fields["controls"]] for label, fields in defaults.items()]
             settings = {**model, **prompting, "defaults": next(iter(defaults.values())), "by_label": by_label}
             writer.begin(settings, source.rows(), job.retry_failed)
         stats = JobStats(job.limit and job.limit * len(labels))
         with _report_early_stop(stats, output), show_progress(stats.progress):
-            run_job(source, rows, writer, runner, defaults, stats, engine.model, engine.revision)
+            run_job(source, rows, writer, runner, defaults, preset, stats, engine.model, engine.revision)
             if isinstance(writer, OutputFile):
                 if job.table:
                     write_table(job.table, source, writer, job.limit)

@@ -23,6 +23,10 @@ from tiltlm_engine.controls.pplm.params import PPLMParams
 PPLM_VARIANTS = {"pplm": None, "pplm-ft": "fixed", "pplm-dt": "dynamic"}  # each one's `threshold` field
 SENTIMENTS = ("positive", "negative")
 LIST_SUFFIXES = ".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet"
+PresetFile = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="A system prompt, controls and settings. Other flags win, or add controls."),
+]
 _MethodParamFlags: Any = flags_from_fields(LookaheadParams, PPLMParams)
 
 
@@ -129,8 +133,12 @@ class ControlFlags:
     control: Annotated[list[str] | None, Option(metavar="JSON", help="Any control, in full. Repeatable.")] = None
     plugin: Plugins = None
 
+    def __post_init__(self) -> None:
+        for module in self.plugin or ():  # first, since a preset may use their controls too
+            import_plugin(module)
+
     def controls(self, attribute: AttributeFlags, chat: bool = False) -> list[dict[str, Any]]:
-        """Returns all the flags' controls, and imports the plug-ins. In a chat, --against becomes a user message."""
+        """Returns all the flags' controls. In a chat, --against becomes a user message."""
         if bool(self.ppmi_corpus) != bool(self.context):
             raise TiltError("--ppmi CORPUS and --context WORD go together")
         attributes, vectors = attribute.controls(), list(map(_parse_vector_flag, self.vector or ()))
@@ -154,8 +162,6 @@ class ControlFlags:
             control |= drop_none({"once": self.once})  # `once`: no bonus for a word that is already in the text
         if self.logit_bias:
             controls.append({"type": "logit_bias", "bias": dict(map(_parse_logit_bias, self.logit_bias))})
-        for module in self.plugin or ():
-            import_plugin(module)
         controls += attributes + vectors + guidance + self._mask_controls()
         return controls + [parse_json_flag("control", text) for text in self.control or ()]
 

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import inspect
+import io
 import json
 import sys
 from collections.abc import Callable, Collection, Mapping
@@ -17,7 +18,7 @@ from tiltlm.args import EngineArgs
 from tiltlm.figures import is_figure
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import defaults, json_schemas
-from tiltlm_engine.base.files import check_output
+from tiltlm_engine.base.files import MAX_LINE, check_output, open_input
 from tiltlm_engine.requests.sampling_params import SamplingParams
 
 DEFAULT_MODEL = "openai-community/gpt2"
@@ -83,7 +84,7 @@ def _flag_field(name: str, schema: dict[str, Any], default_by_variant: dict[str,
 
 
 _EngineArgFlags: Any = flags_from_fields(EngineArgs, skip=["allow_paths"])
-_SamplingParamFlags: Any = flags_from_fields(SamplingParams)
+_SamplingParamFlags: Any = flags_from_fields(SamplingParams, skip=["parallel_tool_calls"])
 
 
 @dataclass
@@ -99,11 +100,39 @@ class EngineFlags(_EngineArgFlags):
 @dataclass
 class SamplingFlags(_SamplingParamFlags):
     response_format: Annotated[str | None, Option(metavar="JSON", help='As OpenAI\'s: {"type": "json_object"}.')] = None
+    tools: Annotated[
+        str | None, Option(metavar="FILE|JSON", help="A list of tools in OpenAI's shape. It implies --chat.")
+    ] = None
+    tool_choice: Annotated[str | None, Option(help="none, auto, required, a function's name, or JSON.")] = None
+    # None unless it is given, so that it overrides no preset, and a job that was begun without it resumes.
+    parallel_tool_calls: Annotated[bool | None, Option(help="A reply may call several tools. Default: on.")] = None
 
     def request_fields(self) -> dict[str, Any]:
+        """Returns the given flags as a request's fields. A file is inlined, so that a batch job detects a change."""
         fields = drop_none(vars(self))
-        json_fields = [name for name in ("chat_template_kwargs", "response_format") if name in fields]
+        json_fields: list[str] = [name for name in ("chat_template_kwargs", "response_format") if name in fields]
+        if self.tools is not None:
+            fields["tools"] = _read_tools(self.tools)
+        if self.tool_choice and self.tool_choice.lstrip().startswith("{"):
+            json_fields.append("tool_choice")
+        elif self.tool_choice not in (None, "none", "auto", "required"):
+            fields["tool_choice"] = {"type": "function", "function": {"name": self.tool_choice}}
         return fields | {name: parse_json_flag(name, fields[name]) for name in json_fields}
+
+
+def _read_tools(entry: str) -> Any:
+    """Returns the tools in a --tools entry, which is JSON or names a file of it. One tool counts as a list of one."""
+    if entry.lstrip().startswith(("[", "{")):
+        tools = parse_json_flag("tools", entry)
+    else:
+        with open_input(Path(entry)) as raw:
+            if len(text := io.TextIOWrapper(raw, encoding="utf-8-sig").read(MAX_LINE + 1)) > MAX_LINE:
+                raise TiltError(f"it is longer than the limit of {MAX_LINE:,} characters")
+            try:
+                tools = json.loads(text)
+            except (ValueError, RecursionError) as error:
+                raise TiltError(f"it is not valid JSON: {error}") from None
+    return [tools] if isinstance(tools, dict) else tools
 
 
 def prompt_field(text: str, chat: bool) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import tiltlm
-from tiltlm.cli.control_flags import AttributeFlags, ControlFlags
+from tiltlm.cli.control_flags import AttributeFlags, ControlFlags, PresetFile
 from tiltlm.cli.flags import Chat, EngineFlags, SamplingFlags, prompt_field, with_flag_groups
 from tiltlm.cli.terminal import Piece, print_sample
 from tiltlm_engine.base.errors import TiltError
@@ -26,22 +26,32 @@ def generate(
     sampling: SamplingFlags,
     engine: EngineFlags,
     chat: Chat = False,
+    system: Annotated[str | None, Option(help="A system turn before each prompt. It implies --chat.")] = None,
+    preset: PresetFile = None,
     compare: Annotated[bool, Option("--compare", help="Also show unsteered text, with the same seed.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON record a sample.")] = False,
 ) -> None:
     """Print steered text."""
     from tiltlm.engine import core_of, generate_all
+    from tiltlm.presets import Preset
     from tiltlm_engine.requests.request import Request, without_controls
 
+    base = Preset.load(preset) if preset else Preset({})
+    chat = chat or system is not None or base.needs_chat or bool(sampling.tools)
     controls = steering.controls(attribute, chat)
-    if compare and not controls:
+    if compare and not (controls or base.controls):
         raise TiltError("--compare needs a control, such as --niwf")
-    fields = {"seed": secrets.randbits(32), "trace": sys.stdout.isatty() and not as_json, **sampling.request_fields()}
+    fields, fallbacks = (
+        sampling.request_fields(),
+        {"seed": secrets.randbits(32), "trace": sys.stdout.isatty() and not as_json},
+    )
     inputs = [{**prompt_field(text, chat), **fields, "id": index} for index, text in enumerate(prompts)]
-    Request.from_dict({**inputs[0], "controls": controls})  # validates the flags before the model loads
+    for row in inputs if system is not None else ():
+        row["messages"].insert(0, {"role": "system", "content": system})
+    Request.from_dict(base.apply({**inputs[0], "controls": controls}))  # validates the flags before the model loads
     with engine.load() as llm:
-        controls = attribute.adapt_to_model(controls, llm)
-        requests = [Request.from_dict({**row, "controls": controls}) for row in inputs]
+        base, controls = base.checked(llm) if preset else base, attribute.adapt_to_model(controls, llm)
+        requests = [Request.from_dict(fallbacks | base.apply({**row, "controls": controls})) for row in inputs]
         completions = generate_all(llm, requests + [without_controls(request) for request in requests if compare])
         shows_prompt = not chat and core_of(llm).generation.decoder_start is None
         vocabulary = core_of(llm).vocabulary
@@ -57,7 +67,17 @@ def generate(
         labelled = [("unsteered  ", baselines[index]), ("steered    ", sample)] if compare else [("", sample)]
         for label, completion in labelled:
             prompt = completion.prompt if shows_prompt else ""
-            print_sample(label, prompt, _mark_steered_words(completion, vocabulary, chat))
+            for line, (heading, pieces) in enumerate(_reply_parts(completion, vocabulary, chat)):
+                print_sample((" " * len(label) if line else label) + heading, prompt, pieces)
+
+
+def _reply_parts(sample: "tiltlm.Completion", vocabulary: "Vocabulary", chat: bool) -> list[tuple[str, list[Piece]]]:
+    """Returns the reasoning, the answer and each tool call that a sample has, with their headings."""
+    parts = [("reasoning: ", [(sample.reasoning, False)])] if sample.reasoning else []
+    if sample.text or not (sample.reasoning or sample.tool_calls):
+        parts.append(("answer:    " if sample.reasoning else "", _mark_steered_words(sample, vocabulary, chat)))
+    functions = (call["function"] for call in sample.tool_calls or ())
+    return parts + [("tool call: ", [(f"{x['name']}({x['arguments']})", False)]) for x in functions]
 
 
 def _mark_steered_words(sample: "tiltlm.Completion", vocabulary: "Vocabulary", chat: bool) -> list[Piece]:
@@ -67,8 +87,10 @@ def _mark_steered_words(sample: "tiltlm.Completion", vocabulary: "Vocabulary", c
     if not sample.trace:
         return [(sample.text, False)]
     detokenizer = Detokenizer(vocabulary, () if chat else vocabulary.tokenizer.encode(sample.prompt), ())
-    changed: list[bool] = []  # for each character
+    written, changed = "", list[bool]()  # the whole output, and a flag for each of its characters
     for token, choice in zip(sample.token_ids, sample.trace, strict=True):
-        changed += [choice.winner == "steered"] * len(detokenizer.push(token))
+        written += (piece := detokenizer.push(token))
+        changed += [bool(choice and choice.winner == "steered")] * len(piece)
+    del changed[: max(written.rfind(sample.text), 0) if sample.reasoning else 0]  # the answer follows the reasoning
     words = re.finditer(r"\w+(?:['’]\w+)*|\W", sample.text)
     return [(word[0], not word[0].isspace() and any(changed[word.start() : word.end()])) for word in words]

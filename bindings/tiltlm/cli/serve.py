@@ -24,6 +24,7 @@ from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import check
 
 if TYPE_CHECKING:
+    from tiltlm.presets import Presets
     from tiltlm_engine.assets.registry import Assets
 
 NAME_PATH = "NAME=PATH"
@@ -41,6 +42,9 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     model_name: Annotated[str | None, Option(help="The model's name for clients. Default: --model.")] = None,
+    preset: Annotated[
+        list[str] | None, Option(metavar=NAME_PATH, help="A preset, which clients choose as their model. Repeatable.")
+    ] = None,
     corpus: Annotated[list[str] | None, Option(metavar=NAME_PATH, help="A corpus for clients. Repeatable.")] = None,
     head: Annotated[list[str] | None, Option(metavar=NAME_PATH, help="A head for clients. Repeatable.")] = None,
     lexicon: Annotated[list[str] | None, Option(metavar=NAME_PATH, help="A lexicon for clients. Repeatable.")] = None,
@@ -63,6 +67,7 @@ def serve(
         raise TiltError(f"the server needs {error.name}; install tiltlm with its `serve` extra") from None
     from tiltlm.async_engine import AsyncEngine
     from tiltlm.engine import core_of
+    from tiltlm.presets import Presets, load_presets
 
     limits = ServerLimits(**vars(limits))
     logs = check("--log-level", log_level.lower(), LogLevel), check("--log-format", log_format.lower(), LogFormat)
@@ -70,14 +75,25 @@ def serve(
     paths = {kind: _parse_named_paths(entries) for kind, entries in asset_flags.items()}
     for module in plugin or ():
         import_plugin(module)
+    name, unchecked = model_name or engine.model, load_presets(_parse_named_paths(preset))
+    if name in unchecked:
+        raise TiltError(f"the model and {unchecked[name].path} are both named {name!r}; use --preset {NAME_PATH}")
     with _bind_socket(host, port) as listener, _server_logging(*logs):  # a busy port fails before loading
         hangups = _catch_sighup()  # before the model loads, or an early SIGHUP would end the process
         llm = engine.load()
         (assets := core_of(llm).assets).register_all(paths)
-        threading.Thread(target=_reload_loop, args=[assets, paths, hangups], name="tiltlm-reload", daemon=True).start()
+        presets = Presets(unchecked, llm)
+        reloaded = assets, paths, hangups, presets
+        threading.Thread(target=_reload_loop, args=reloaded, name="tiltlm-reload", daemon=True).start()
         served = AsyncEngine(llm, pplm_share=pplm_share)
-        name = model_name or engine.model
-        app = create_app(served, model_name=name, revision=engine.revision, ignore_tools=ignore_tools, **vars(limits))
+        app = create_app(
+            served,
+            model_name=name,
+            revision=engine.revision,
+            ignore_tools=ignore_tools,
+            presets=presets,
+            **vars(limits),
+        )
         grace = int(limits.timeout) + 1
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=grace))
         # uvicorn raises the signal again once running requests have finished, which would make that look like a crash.
@@ -96,19 +112,26 @@ def _catch_sighup() -> queue.SimpleQueue[int]:
     return hangups
 
 
-def _reload_loop(registry: "Assets", paths: dict[str, dict[str, str]], hangups: queue.SimpleQueue[int]) -> None:
-    """Reloads the served corpus, head, lexicon and vector files at each SIGHUP, on a background thread."""
-
+def _reload_loop(
+    registry: "Assets",
+    paths: dict[str, dict[str, str]],
+    hangups: queue.SimpleQueue[int],
+    presets: "Presets | None" = None,
+) -> None:
+    """Reloads the assets at each SIGHUP, and then the presets, which may name them. It runs on a background thread."""
     from tiltlm_kernels.native import disable_omp_threads
 
     disable_omp_threads()  # a second OpenMP thread pool would slow decoding
     while hangups.get():
         try:
             registry.register_all(paths)
+            errors = presets.reload() if presets else []
         except Exception as error:  # no bad file may stop the server
             _logger.error("the reload failed, and the old files stay in use: %s", error)
         else:
-            _logger.info("reloaded %d files", sum(map(len, paths.values())))
+            for cause in errors:
+                _logger.error("a preset's reload failed, and the old files stay in use for it: %s", cause)
+            _logger.info("reloaded %d files", sum(map(len, paths.values())) + len(presets or ()) - len(errors))
 
 
 def _parse_named_paths(entries: list[str] | None) -> dict[str, str]:
