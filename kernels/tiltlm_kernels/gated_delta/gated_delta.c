@@ -39,12 +39,12 @@ typedef void Multiply(const Product *);
             }                                                                                        \
     }
 
-// Prefetches a head's columns of one token into the L2 cache. Tokens lie too far apart for the CPU to do so itself.
-INLINE void prefetch_token(const GatedDelta *p, const Head *h, int64_t token) {
+// Prefetches one line of each input and of the output. Tokens lie too far apart for the CPU to do so itself.
+INLINE void prefetch_token(const GatedDelta *p, const Head *h, int64_t token, int64_t column) {
     const int64_t itemsize = p->bf16 ? 2 : 4;
     for (int part = Q; part <= A; part++)
-        for (int64_t byte = 0; byte < h->sizes[part] * itemsize; byte += CACHE_LINE)
-            PREFETCH_L2((const char *)p->x + (token * p->x_stride + h->columns[part]) * itemsize + byte);
+        PREFETCH_L2((const char *)p->x + (token * p->x_stride + h->columns[part] + (part <= Z) * column) * itemsize);
+    PREFETCH_L2((const char *)p->out + ((token * p->v_heads + h->index) * p->v_dim + column) * itemsize);
 }
 
 // Runs `length` tokens from the state `source`, or zeros if it is null, and writes the last state to `target`, if any.
@@ -63,7 +63,6 @@ INLINE void run_segment(const GatedDelta *p, const Head *h, int64_t first, int64
     for (int64_t start = first, end = first + length; start < end; start += CHUNK) {
         const int64_t count = end - start < CHUNK ? end - start : CHUNK;
         for (int64_t t = 0; t < count; t++) {
-            if (start + CHUNK + t < end) prefetch_token(p, h, start + CHUNK + t);
             load_qkv(h, p->x, (start + t) * p->x_stride, p->bf16, window[history + t]);
             compute_qkv(p, h, weights[0], window[t], qkv[t][Q]);
         }
@@ -99,7 +98,12 @@ INLINE void run_segment(const GatedDelta *p, const Head *h, int64_t first, int64
             }
             for (int64_t t = 0; t < count; t++) SIMD_FOR(d, PANEL) deltas[t][column + d] *= from_token[t];
             const float decay = from_start[count - 1];
-            multiply(&(Product){qkv[0][K], deltas[0] + column, panel, decay, width, count, 1, 3 * width, stride});
+            for (int64_t tile = 0; tile < width / CHUNK; tile++) {
+                // The next chunk is prefetched a little with each tile, since a burst would stall.
+                prefetch_token(p, h, start + CHUNK + tile % CHUNK, column + tile / CHUNK * LINE_FLOATS);
+                float *k = qkv[0][K] + tile * CHUNK, *rows = state[tile * CHUNK] + column;
+                multiply(&(Product){k, deltas[0] + column, rows, decay, CHUNK, count, 1, 3 * width, stride});
+            }
         }
         for (int64_t t = 0; t < count; t++) store_output(p, h, start + t, o[t]);
     }

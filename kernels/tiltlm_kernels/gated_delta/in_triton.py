@@ -49,27 +49,19 @@ def _run_segments(
     wide = not ieee and heads * params.v_dim >= 2 * MIN_DOT_SIZE * SCAN_PROGRAMS
     block_n = 2 * MIN_DOT_SIZE if wide else MIN_DOT_SIZE
     solve_options = {"num_warps": 8 if ieee else 2, "num_stages": 2, "maxnreg": 255}
-    scan_options = {"num_warps": 16 if ieee else 4, "num_stages": 2, "maxnreg": 128 if ieee else 255}
+    scan_options = {"num_warps": 8 if ieee else 4, "num_stages": 2, "maxnreg": 255}
 
     for table in metadata.segments:
         segments, chunks = table.contiguous(), count // CHUNK.value + len(table)  # each may end in a short chunk
-        arguments = *x_args, *cache_args, segments, len(table), params.conv_weight, qkv, *shape
-        launch(
-            delta_conv_kernel,
-            (chunks, 2 * params.num_k_heads + heads),
-            x,
-            *arguments,
-            width,
-            max(block_k, block_v),
-            num_warps=8,
-            num_stages=1,
-        )
-        arguments = *x_args, segments, len(table), params.A_log, params.dt_bias, qkv, terms, *shape
-        launch(delta_solve_kernel, (chunks, heads), x, *arguments, **solve_options)
-        arguments = *x_args, *cache_args, segments, qkv, terms, *shape, width, block_w, block_k, block_v, block_n
-        launch(delta_scan_kernel, (len(table), heads, cdiv(params.v_dim, block_n)), x, *arguments, **scan_options)
-    arguments = *x_args, metadata.num_decodes, len(x), params.norm_weight, float(params.eps), qkv, out, *shape, block_v
-    launch(delta_norm_kernel, (cdiv(count * heads, NORM_ROWS.value),), x, *arguments)
+        conv = *x_args, *cache_args, segments, len(table), params.conv_weight, qkv, *shape, width, max(block_k, block_v)
+        launch(delta_conv_kernel, (chunks, 2 * params.num_k_heads + heads), x, *conv, num_warps=8, num_stages=1)
+        solve = *x_args, segments, len(table), params.A_log, params.dt_bias, qkv, terms, *shape
+        launch(delta_solve_kernel, (chunks, heads), x, *solve, **solve_options)
+        scan = *x_args, *cache_args, segments, qkv, terms, *shape, width, block_w, block_k, block_v, block_n
+        launch(delta_scan_kernel, (len(table), heads, cdiv(params.v_dim, block_n)), x, *scan, **scan_options)
+    if count:
+        arguments = *x_args, metadata.num_decodes, len(x), params.norm_weight, float(params.eps), qkv, out, *shape
+        launch(delta_norm_kernel, (cdiv(count * heads, NORM_ROWS.value),), x, *arguments, block_v)
 
 
 def _cache_args(cache: RecurrentCache) -> tuple[Tensor, int, Tensor, int]:

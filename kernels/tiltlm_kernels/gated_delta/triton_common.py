@@ -56,9 +56,8 @@ def load_window(
 def store_history(window: tensor, part: tl.tuple, history: tensor, stride: tensor, WIDTH: tl.constexpr) -> None:
     """Stores a window without its oldest row. If it came from this `history`, a barrier must lie between."""
     taps, dims = tl.arange(0, window.shape[0])[:, None], tl.arange(0, window.shape[1])[None, :]
-    tl.store(
-        history + (taps - 1) * stride + part[1] + dims, window, mask=(taps > 0) & (taps < WIDTH) & (dims < part[2])
-    )
+    mask = (taps > 0) & (taps < WIDTH) & (dims < part[2])
+    tl.store(history + (taps - 1) * stride + part[1] + dims, window, mask=mask)
 
 
 @triton.jit

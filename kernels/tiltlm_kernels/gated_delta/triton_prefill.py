@@ -137,10 +137,8 @@ def delta_solve_kernel(
     q_part, k_part, _ = head_parts(head, K_HEADS, V_HEADS, K_DIM, V_DIM)
     kk, qk = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
     for dim in range(0, K_DIM, CHUNK):  # in square tiles, since whole float32 operands would spill
-        tile, tile_mask = (
-            qkv + first * CHANNELS + dim + (rows * CHANNELS + columns),
-            mask[:, None] & (dim + columns < K_DIM),
-        )
+        tile = qkv + first * CHANNELS + dim + (rows * CHANNELS + columns)
+        tile_mask = mask[:, None] & (dim + columns < K_DIM)
         q, k = tl.load(tile + q_part[0], mask=tile_mask, other=0), tl.load(tile + k_part[0], mask=tile_mask, other=0)
         kk, qk = kk + dot(k, tl.trans(k), IEEE), qk + dot(q, tl.trans(k), IEEE)
 
