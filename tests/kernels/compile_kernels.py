@@ -28,9 +28,23 @@ from tiltlm_kernels.gated_delta.in_triton import gated_delta
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}  # the limit for one program
 QWEN = {"model_type": "qwen3", "vocab_size": 151_936, "num_attention_heads": 28, "num_key_value_heads": 4}
 GEMMA = {"hidden_size": 2304, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
-MODELS = {  # the tests run the first two
+# Two layers of each of these have both of its kinds of mixer. They keep Llama's vocabulary, as GPT-2 does below.
+QWEN35 = {"model_type": "qwen3_5_moe_text", "hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 2}
+QWEN35 |= {"layer_types": ["linear_attention", "full_attention"]}  # its config's defaults are those of 35B-A3B
+GPT_OSS = {"model_type": "gpt_oss", "hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64}
+GPT_OSS |= {"max_position_embeddings": 131_072}
+GEMMA4 = {"model_type": "gemma4_text", "layer_types": ["sliding_attention", "full_attention"]}  # heads of 256 and 512
+GEMMA4_MOE = GEMMA4 | {"hidden_size": 2816, "intermediate_size": 2112, "num_attention_heads": 16}
+GEMMA4_MOE |= {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+GEMMA4_MOE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "hidden_size_per_layer_input": 0}
+GEMMA4_SMALL = GEMMA4 | {"hidden_size": 1536, "num_attention_heads": 8, "num_key_value_heads": 1}
+MODELS = {  # the tests run the first five
     "llama-8b": ("llama-8b", torch.bfloat16, {"weights": "int4"}),  # whose output head has 8 bits
     "gpt2": ("gpt2", torch.float32, {"vocab_size": 128_256}),  # so that Triton reuses Llama's sampling kernels
+    "qwen3.5-moe": ("llama-8b", torch.bfloat16, QWEN35 | {"weights": "int8"}),
+    "gemma4-moe": ("llama-8b", torch.bfloat16, GEMMA4_MOE),
+    "gpt-oss": ("llama-8b", torch.bfloat16, GPT_OSS | {"weights": "int4"}),
+    "gemma4-small": ("llama-8b", torch.bfloat16, GEMMA4_SMALL),
     "gpt2-int8": ("gpt2", torch.float16, {"weights": "int8"}),
     "gpt2-bfloat16": ("gpt2", torch.bfloat16, {}),
     "llama-float32": ("llama-8b", torch.float32, {"vocab_size": 262_144}),
@@ -71,8 +85,9 @@ def describe(kernel):
     return {"name": kernel.name, **usage, "wide_loads": wide_loads, "tensor_cores": "mma" in ptx}
 
 
-def traffic(width):
+def traffic(model):
     """Yields 128 requests of mixed lengths, settings and controls."""
+    width = model.embed_tokens.shape[1]
     rng, heads = random.Random(0), [Head(torch.ones(n, width), torch.zeros(n), "abc"[:n]) for n in (2, 3)]
     valences = [Valence(target, lexicon=meta_gpu.lexicon()) for target in ("positive", "negative")]
     dynamic = {"threshold": "dynamic", "target": "negative", "lexicon": meta_gpu.lexicon(1)}
@@ -90,10 +105,13 @@ def traffic(width):
             {"controls": [Halved(), *biases]},
             {"controls": [Guidance(rng.choice(["", "a b c " * 20])), *biases]},
             {"controls": [Lookahead(**head_args, candidates=rng.choice([3, 10, 64])), *biases]},
+        ]
+        pplm = [
             {"controls": [PPLM(token_ids=list(range(1, rng.choice([3, 40]))), iterations=1), *biases]},
             {"controls": [PPLM(**head_args, iterations=2, horizon=rng.choice([1, 3]))], "repetition_penalty": 1.2},
             {"controls": [PPLM(**head_args, iterations=1, **dynamic)], "trace": True},
         ]
+        others += [] if model.no_cache_gradient else pplm
         fields = {"controls": biases} | rng.choice(plain if number >= 64 else plain + others)
         prompt = [rng.randrange(1, 999) for _ in range(rng.choice([1, 2, 15, 16, 17, rng.randrange(1, 900)]))]
         yield Request(prompt, max_tokens=rng.randrange(2, 24), ignore_eos=True, **fields)
@@ -149,7 +167,7 @@ def main():
         events = core.runner.graphs.events
         warm_up(core)
         num_warm = len(compiled), len(events)
-        meta_gpu.submit(core, traffic(core.runner.model.embed_tokens.shape[1]))
+        meta_gpu.submit(core, traffic(core.runner.model))
         while core.has_work:
             meta_gpu.step(core)
     kernels, graphs = [describe(kernel) for kernel in compiled.values()], [vars(event) for event in events]

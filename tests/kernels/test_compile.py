@@ -10,11 +10,25 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-KERNELS = {"scan", "histogram", "shortlist", "sample", "penalty", "used_words", "decay"}
-KERNELS |= {"attention", "reduce_splits", "attention_backward", "cache_update"}
-KERNELS |= {"norm", "norm_backward", "activation", "rope", "rope_backward", "quantised_matmul"}
+COMMON = {"scan", "histogram", "shortlist", "sample", "penalty", "used_words", "decay"}
+COMMON |= {"attention", "reduce_splits", "norm", "rope"}
+PPLM = {"attention_backward", "cache_update", "norm_backward"}
+GATED_DELTA = {"delta_step", "delta_conv", "delta_solve", "delta_scan", "delta_norm"}
+MOE = {"route", "sort_rows", "grouped_matmul", "expert_activation", "weighted_sum"}
+KERNELS = {
+    "gpt2": COMMON | PPLM | {"activation"},
+    "llama-8b": COMMON | PPLM | {"activation", "rope_backward", "quantised_matmul"},
+    "qwen3.5-moe": COMMON | GATED_DELTA | MOE | {"activation", "quantised_matmul"},
+    "gpt-oss": COMMON | PPLM | MOE | {"rope_backward", "quantised_matmul"},
+}
+NARROW_LOADS = {
+    "used_words_kernel",
+    "decay_kernel",
+    "route_kernel",
+    "sort_rows_kernel",
+}  # they read a few numbers a row
 SHARED_MEMORY = 99 << 10  # the smallest limit for one program from sm_80 on
-runs = pytest.mark.parametrize("run", [(80, "llama-8b"), (90, "llama-8b"), (80, "gpt2")], ids=str)
+runs = pytest.mark.parametrize("run", [*((80, model) for model in KERNELS), (90, "llama-8b")], ids=str)
 
 
 @functools.cache
@@ -33,12 +47,24 @@ def report(capability, model):
 @runs
 def test_every_kernel_compiles_with_no_spill(run):
     kernels = report(*run)["kernels"]
-    assert {x["name"].removesuffix("_kernel") for x in kernels} == KERNELS - (
-        {"rope_backward", "quantised_matmul"} if "gpt2" in run else set()
-    )
+    assert {x["name"].removesuffix("_kernel") for x in kernels} == KERNELS[run[1]]
     assert [x for x in kernels if x["stack"] or x["shared"] > SHARED_MEMORY] == []  # a spill would need a stack
-    assert {x["name"] for x in kernels if not x["wide_loads"]} <= {"used_words_kernel", "decay_kernel"}
-    assert all(x["tensor_cores"] == ("llama-8b" in run) for x in kernels if x["name"] == "attention_kernel")
+    small_tiles = {"attention_backward_kernel"} if "gpt-oss" in run else set()  # 8 bytes a thread, with heads of 64
+    assert {x["name"] for x in kernels if not x["wide_loads"]} <= NARROW_LOADS | small_tiles
+    products = [x for x in kernels if x["name"] in ("attention_kernel", "grouped_matmul_kernel")]
+    assert all(x["tensor_cores"] == ("gpt2" not in run) for x in products)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "dtype", "heads"), [(90, "bfloat16", 16), (90, "float16", 48), (80, "float32", 64)]
+)
+def test_the_gated_delta_rule_compiles_with_no_spill(capability, dtype, heads):
+    kernels = report(capability, f"gated_delta,{dtype},{heads}")["kernels"]
+    assert {x["name"].removesuffix("_kernel") for x in kernels} == GATED_DELTA
+    assert [x for x in kernels if x["stack"] or x["shared"] > SHARED_MEMORY or not x["wide_loads"]] == []
+    on_tensor_cores = {x["name"] for x in kernels if x["tensor_cores"]}
+    assert on_tensor_cores == (set() if dtype == "float32" else {"delta_solve_kernel", "delta_scan_kernel"})
 
 
 @pytest.mark.slow

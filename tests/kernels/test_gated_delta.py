@@ -106,7 +106,7 @@ class Layer:
     [
         (TINY, torch.float32),
         (ODD, torch.bfloat16),
-        (REAL, torch.float32),
+        pytest.param(REAL, torch.float32, marks=pytest.mark.slow),
         pytest.param(ODD, torch.float32, marks=pytest.mark.slow),
         pytest.param((2, 6, 32, 48, 1), torch.float32, marks=pytest.mark.slow),
         pytest.param((1, 2, 128, 128, 4), torch.bfloat16, marks=pytest.mark.slow),
