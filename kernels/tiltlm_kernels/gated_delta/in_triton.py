@@ -48,7 +48,7 @@ def _run_segments(
     ieee = x.dtype == torch.float32
     wide = not ieee and heads * params.v_dim >= 2 * MIN_DOT_SIZE * SCAN_PROGRAMS
     block_n = 2 * MIN_DOT_SIZE if wide else MIN_DOT_SIZE
-    solve_options = {"num_warps": 8 if ieee else 2, "num_stages": 2, "maxnreg": 255}
+    solve_options = {"num_warps": 8 if ieee else 2, "num_stages": 1, "maxnreg": 255}
     scan_options = {"num_warps": 8 if ieee else 4, "num_stages": 2, "maxnreg": 255}
 
     for table in metadata.segments:
