@@ -6,7 +6,7 @@ import json
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option, Typer
 
@@ -171,6 +171,15 @@ def vector_train(
     data: DataFlags,
     engine: EngineFlags,
     sources: Sources = None,
+    method: Annotated[
+        Literal["likelihood", "mean", "pca"],
+        Option(help="mean and pca read each text once, and also suggest a probe. pca needs pairs."),
+    ] = "likelihood",
+    pool: Annotated[
+        Literal["mean", "last"] | None,
+        Option(help="The tokens that mean and pca read. Default: last for pairs that differ only at the end."),
+    ] = None,
+    chat: Annotated[bool, Option("--chat", help="Make each text a user's turn, for mean and pca.")] = False,
     steps: Annotated[int | None, Option(min=1, help="Of 16 texts each. Default: 20 to 100, by the data.")] = None,
     seed: Annotated[int, Option(min=0, help="For the order of the texts, and the samples.")] = 0,
     credit: Credit = None,
@@ -182,13 +191,18 @@ def vector_train(
     instructions = {"toward_prompt": direction.toward_prompt, "away_prompt": direction.away_prompt}
     if list(instructions.values()).count(None) != (2 if sources else 0):
         raise TiltError("give either DATA, such as toward=A.txt away=B.txt, or --toward-prompt and --away-prompt")
+    if chat and method == "likelihood":
+        raise TiltError("--chat is for --method mean and --method pca")
     check_output(output, "a vector", is_vector)
     examples = data.read_examples(sources or [], (direction.toward, direction.away or "away"))
     texts, labels = [text for text, _ in examples], [label for _, label in examples]
-    sets = direction.split_texts(texts, data.rename_labels(labels)) if sources else (None, None)
+    sets: Sequence[Any] = direction.split_texts(texts, data.rename_labels(labels)) if sources else ()
+    if chat:
+        sets = [[prompt_field(text, chat)["messages"] for text in side] for side in sets]
+    settings: dict[str, Any] = {"method": method, "pool": pool, "steps": steps, "seed": seed, **instructions}
     with engine.load() as llm:
         with show_stages() as stages:
-            vector = tiltlm.train_vector(llm, *sets, **instructions, steps=steps, seed=seed, progress=stages.update)
+            vector = tiltlm.train_vector(llm, *sets, **settings, progress=stages.update)
         vector.training |= {"credit": credit} if credit else {}
         vector.save(output)
         _print_vector(vector, as_json)
@@ -217,9 +231,15 @@ def _print_vector(vector: "tiltlm.Vector", as_json: bool) -> None:
     if as_json:
         print(json.dumps(summary))
         return
+    rows, probe = summary.pop("separation", ()), summary.pop("probe", None)
     for name, value in (summary | {"model": vector.model or "not recorded"}).items():
         text = ", ".join(map(str, value)) if isinstance(value, list) else value
-        print(printable(f"{name.replace('_', ' ')}: {text}"))
+        print(printable(f"{name.replace('_', ' ')}: {text:{'.4g' if isinstance(text, float) else ''}}"))
+    if probe:
+        print("\nOn held-out examples:\nblock    AUC  accuracy  effect size  threshold")
+        for row in rows:
+            print("{layer:5}  {auc:.3f}  {accuracy:8.1%}  {effect_size:11.2f}  {threshold:9.5g}".format(**row))
+        print(printable('suggested: Probe(vector, layer={layer}, pool="{pool}", above={above:.5g})'.format(**probe)))
 
 
 def _print_steered_samples(engine: "tiltlm.Engine", vector: "tiltlm.Vector", seed: int) -> None:

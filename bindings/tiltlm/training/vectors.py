@@ -1,4 +1,4 @@
-"""Trains a steering vector: selects or generates its texts, fits it by likelihood, and scales it to a KL divergence."""
+"""Trains a steering vector: selects or generates its texts, fits it, and scales it to a KL divergence."""
 
 import itertools
 import math
@@ -6,13 +6,14 @@ import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from tiltlm.batch.tasks import row_seed
 from tiltlm.engine import Engine, core_of, generate_all
+from tiltlm.training.contrast import TextOrChat, contrast_directions
 from tiltlm.training.frozen_model import FrozenModel, TokenisedText, frozen_model
 from tiltlm.training.synthetic_data import OPENINGS
 from tiltlm_engine.assets.vectors import Vector
@@ -39,12 +40,17 @@ TARGET_KL = 0.19  # nats a token. For sentiment at top-10, that raises the perpl
 AMPLE_TEXTS, MAX_KL_FACTOR = 800, 3  # with fewer texts in a set, the target KL grows by up to this factor
 SCALING_ROUNDS = 4
 
+Method = Literal["likelihood", "mean", "pca"]
+Pool = Literal["mean", "last"] | None
+
 
 def train_vector(
     engine: Engine,
-    toward: Iterable[str] | None = None,
-    away: Iterable[str] | None = None,
+    toward: Iterable[TextOrChat] | None = None,
+    away: Iterable[TextOrChat] | None = None,
     *,
+    method: Method = "likelihood",
+    pool: Pool = None,
     toward_prompt: str | None = None,
     away_prompt: str | None = None,
     steps: int | None = None,
@@ -53,28 +59,31 @@ def train_vector(
 ) -> Vector:
     """Fit a vector from two sets of texts, or from two instructions to a chat model, and scale it.
 
+    The methods "mean" and "pca" read each text once, as its tokens' mean or its last token by `pool`. They also take
+    chats' turns, and take two sets of one size as pairs. `training["probe"]` then has a `Probe`'s suggested fields.
+
     `progress` is called with a stage's name, the work done in it, and its total.
     """
     core, seed = core_of(engine), check("seed", seed, Integer, ge=0, le=2**63)
     if not (identity := core.assets.identity):
         raise TiltError("a vector cannot be trained on this model, since it has no list of blocks to steer")
     steps = None if steps is None else check("steps", steps, Integer, ge=1)
+    method, pool = check("method", method, Method), check("pool", pool, Pool)
+    if method == "likelihood" and pool:
+        raise TiltError("pool is for the methods mean and pca")
+    if method != "likelihood" and (steps or toward_prompt is not None or away_prompt is not None):
+        raise TiltError(f"the method {method} reads two sets of texts once, so it takes no steps and no instructions")
 
     def counter(stage: str, total: int) -> Callable[[], object]:
         counts = itertools.count(1)
         return lambda: progress and progress(stage, next(counts), total)
 
     if toward is not None and away is not None and toward_prompt is None and away_prompt is None:
-        sides = _check_texts("toward", toward), _check_texts("away", away)
-        if set(sides[0]) == set(sides[1]):
-            raise TiltError("toward and away hold the same texts")
-        pools = [_chunk_texts(engine, random.Random(seed).sample(side, min(MAX_TEXTS, len(side)))) for side in sides]
-        for name, pool in zip(("toward", "away"), pools, strict=True):
-            if not pool:
-                raise TiltError(f"{name} has no text of two tokens or more; give whole sentences")
-        limit = (steps or MAX_STEPS) * PAIRS_PER_STEP
-        sets = [most_distinctive(pools[0], pools[1], limit), most_distinctive(pools[1], pools[0], limit)]
-        report: dict[str, Any] = {}
+        sides = _as_list("toward", toward), _as_list("away", away)
+        if method != "likelihood":
+            differences, report = contrast_directions(engine, *sides, method, pool, seed, counter)
+            return _scale_differences(engine, differences, report, seed, counter("scaling", SCALING_ROUNDS))
+        sets, report = _select_texts(engine, *sides, (steps or MAX_STEPS) * PAIRS_PER_STEP, seed), {}
     elif toward_prompt is not None and away_prompt is not None and toward is None and away is None:
         instructions = check("toward_prompt", toward_prompt, Text), check("away_prompt", away_prompt, Text)
         if toward_prompt == away_prompt:
@@ -97,11 +106,42 @@ def train_vector(
     return Vector(directions, report, identity)
 
 
-def _check_texts(name: str, texts: Iterable[str]) -> list[str]:
-    """Validates the argument `name` as a list of texts, and returns those that are not blank, stripped."""
+def _as_list(name: str, texts: Iterable[TextOrChat]) -> list[TextOrChat]:
     if isinstance(texts, str) or not isinstance(texts, Iterable):
         refuse(name, "a list of texts", texts)
-    return [stripped for text in texts if (stripped := check(name, text, Text).strip())]
+    return list(texts)
+
+
+def _scale_differences(
+    engine: Engine, differences: Tensor, report: dict[str, Any], seed: int, advance: Callable[[], object]
+) -> Vector:
+    """Returns the vector of `differences` [layers, H], scaled like a fitted one. The report gains the factor."""
+    target_kl = _target_kl(min(report["examples"]))
+    share = 2 / len(differences)  # where the search starts. Each block's difference includes those of the blocks before
+    with torch.inference_mode(False), torch.no_grad():
+        model = frozen_model(engine)
+        start = differences.to(model.device) * share
+        scale = share * _find_scale(model, start, calibration_texts(engine, seed), target_kl, advance)
+    directions = {layer: direction * scale for layer, direction in enumerate(differences) if direction.any()}
+    report |= {"divergence": round(target_kl, 3), "scale": scale}
+    return Vector(directions, report, core_of(engine).assets.identity)
+
+
+def _select_texts(
+    engine: Engine, toward: Sequence[TextOrChat], away: Sequence[TextOrChat], limit: int, seed: int
+) -> list[list[TokenisedText]]:
+    """Returns up to `limit` chunks of each set's texts, to fit by likelihood."""
+    sides = {
+        name: [stripped for text in texts if (stripped := check(name, text, Text).strip())]
+        for name, texts in (("toward", toward), ("away", away))
+    }
+    if set(sides["toward"]) == set(sides["away"]):
+        raise TiltError("toward and away hold the same texts")
+    pools = [_chunk_texts(engine, random.Random(seed).sample(x, min(MAX_TEXTS, len(x)))) for x in sides.values()]
+    for name, pool in zip(sides, pools, strict=True):
+        if not pool:
+            raise TiltError(f"{name} has no text of two tokens or more; give whole sentences")
+    return [most_distinctive(pools[0], pools[1], limit), most_distinctive(pools[1], pools[0], limit)]
 
 
 def _chunk_texts(engine: Engine, texts: Sequence[str]) -> list[TokenisedText]:
