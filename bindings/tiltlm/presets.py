@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tiltlm.batch.digests import asset_references
+from tiltlm.batch.digests import asset_references, copy_control
 from tiltlm.engine import Engine, core_of
 from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base.errors import RequestError, TiltError, preview
@@ -114,17 +114,17 @@ class Preset:
 
     def _controls_with(self, find: FindAsset) -> list[Any]:
         """Returns copies of the controls, with `find`'s result in place of each file or name."""
-        controls = [dict(x) if isinstance(x, Mapping) else x for x in self.fields.get("controls", ())]
+        controls = list(map(copy_control, self.fields.get("controls", ())))
         for index, control in enumerate(controls):
-            for _, kind in asset_references([control]):
-                path = (self.path.parent if self.path else Path.cwd()) / os.path.expanduser(control[kind])
+            for part, kind in asset_references([control]):
+                path = (self.path.parent if self.path else Path.cwd()) / os.path.expanduser(part[kind])
                 is_file = (os.path.exists if kind == "corpus" else os.path.isfile)(split_column(path)[0])
                 with self._errors(index):
                     try:
-                        control[kind] = find(kind, path if is_file else control[kind])
+                        part[kind] = find(kind, path if is_file else part[kind])
                     except (OSError, ValueError) as error:
                         cause = error if is_file else f"there is no file {path}, and {error}"
-                        raise RequestError(kind, str(cause)) from None
+                        raise RequestError(kind if part is control else f"when.{kind}", str(cause)) from None
         return controls
 
     @staticmethod

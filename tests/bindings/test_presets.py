@@ -151,6 +151,14 @@ def test_equal_controls_share_one_bias_row_and_one_grammar_and_read_no_file(engi
     assert a.bias.terms[0].row is b.bias.terms[0].row and a.vectors[0].key == b.vectors[0].key
 
 
+def test_a_probes_file_is_relative_to_the_preset_too(engine, support):
+    probe = {"vector": "files/warm.safetensors", "layer": 0, "above": 0}
+    fields = {"controls": [{"type": "probe", **probe}, {"type": "steer", "vector": "calm", "when": probe}]}
+    reader, steer = Preset(fields, support).checked(engine).controls
+    assert reader.vector is steer.when.vector and torch.equal(reader.vector.directions[0], tiny.vector().directions[0])
+    assert probe["vector"] == "files/warm.safetensors"
+
+
 def test_too_many_presets_are_refused_before_any_is_read(engine):
     with pytest.raises(TiltError, match="1,025 presets; the limit is 1,024"):
         Presets({str(number): "absent.toml" for number in range(MAX_PRESETS + 1)}, engine)

@@ -14,7 +14,7 @@ from typing import Any
 import ray
 
 from tiltlm.args import DEFAULT_MAX_BATCH
-from tiltlm.batch.digests import asset_references
+from tiltlm.batch.digests import asset_references, copy_control
 from tiltlm.batch.job import AdaptControls, Controls, check_controls
 from tiltlm.batch.tasks import Record, Task, as_request
 from tiltlm.engine import Engine, iter_completions
@@ -143,7 +143,7 @@ class BlockWorker:
         """Returns the model's dtype and the default controls adapted to it. Raises if they or the preset fail."""
         preset.checked(self._engine)
         controls = adapt(controls, self._engine)
-        self._load_assets(loaded := [dict(control) for control in controls], assets)
+        self._load_assets(loaded := list(map(copy_control, controls)), assets)
         check_controls(self._engine, loaded)
         return str(self._engine.dtype).removeprefix("torch."), controls
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -34,12 +35,22 @@ RESTART_HINT = "choose another output, or pass --overwrite"
 def asset_references(controls: Any) -> Iterator[tuple[dict[str, Any], str]]:
     """Yields (control, field name) for each corpus, head, lexicon or vector path in `controls`, any JSON value."""
     for control in controls if isinstance(controls, list | tuple) else ():
-        for kind in KINDS if isinstance(control, dict) else ():
+        if not isinstance(control, dict):
+            continue
+        has_probe = control.get("type") == "steer" and isinstance(control.get("when"), dict)
+        for part, kind in itertools.product([control, control["when"]] if has_probe else [control], KINDS):
             # A plug-in's field may be called "vector" and mean something else.
-            if kind == "vector" and (control.get("type") != "steer" or control.get(kind) == SENTIMENT):
+            if kind == "vector" and (control.get("type") not in ("steer", "probe") or part.get(kind) == SENTIMENT):
                 continue
-            if isinstance(control.get(kind), str) and control[kind] not in ("", "prompt"):
-                yield control, kind
+            if isinstance(part.get(kind), str) and part[kind] not in ("", "prompt"):
+                yield part, kind
+
+
+def copy_control(control: Any) -> Any:
+    """Copies a JSON control, so that what `asset_references` yields can be changed. Loaded assets are not copied."""
+    if not isinstance(control, Mapping):
+        return control
+    return {name: dict(x) if name == "when" and isinstance(x, Mapping) else x for name, x in control.items()}
 
 
 class Digests:
