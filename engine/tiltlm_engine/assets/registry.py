@@ -19,7 +19,9 @@ from tiltlm_engine.assets.corpus.loader import corpus_files, open_corpus
 from tiltlm_engine.assets.heads import Head, HeadTarget
 from tiltlm_engine.assets.identity import ModelIdentity
 from tiltlm_engine.assets.lexicon import Lexicon, embedded_lexicon, token_valences
-from tiltlm_engine.assets.vectors import Vector, is_gguf
+from tiltlm_engine.assets.vectors import Vector, as_vector, is_gguf
+from tiltlm_engine.assets.vectors.directions import Values
+from tiltlm_engine.assets.vectors.sae import sae_files
 from tiltlm_engine.base.errors import RequestError, TiltError, truncate
 from tiltlm_engine.base.fields import check, refuse
 from tiltlm_engine.base.files import is_safetensors, split_column
@@ -35,6 +37,11 @@ SENTIMENT_DATA = {"head": f"--classifier {SENTIMENT_CLASSIFIER}", "vector": "tow
 
 
 def _check_source(kind: str, source: Any) -> Any:
+    if kind == "vector" and isinstance(source, Mapping | Values):  # only the request holds it, and no cache
+        try:
+            return as_vector(source)
+        except TiltError as error:
+            raise RequestError(kind, f"the inline vector cannot be used: {error}") from None
     if not isinstance(source, (str, os.PathLike, KINDS[kind])) or source == "":
         refuse(kind, f"a path, a registered name or a {KINDS[kind].__name__}", source)
     return source
@@ -43,7 +50,9 @@ def _check_source(kind: str, source: Any) -> Any:
 CorpusSource = Annotated[Location | Corpus, PlainValidator(partial(_check_source, "corpus"))]
 HeadSource = Annotated[Location | Head, PlainValidator(partial(_check_source, "head"))]
 LexiconSource = Annotated[Location | Lexicon, PlainValidator(partial(_check_source, "lexicon"))]
-VectorSource = Annotated[Location | Vector, PlainValidator(partial(_check_source, "vector"))]
+VectorSource = Annotated[
+    Location | Vector | Mapping[Any, Any] | Values, PlainValidator(partial(_check_source, "vector"))
+]
 
 
 class Assets:
@@ -62,15 +71,15 @@ class Assets:
         self._cached_loaders = {kind: lru_cache(CACHE_SIZE)(partial(_load_or_error, loaders[kind])) for kind in KINDS}
         self._valences = lru_cache(CACHE_SIZE)(partial(token_valences, vocabulary))
 
-    def register(self, name: str, asset: Location | Corpus | Head | Lexicon | Vector, kind: str | None = None) -> None:
+    def register(self, name: str, asset: VectorSource | Corpus | Head | Lexicon, kind: str | None = None) -> None:
         """Registers the asset under every kind that it loads as. The caller is trusted, so `allow_paths` is ignored."""
         if not isinstance(name, str) or name in ("", "prompt"):
             raise TiltError(f"{name!r} cannot be an asset's name")
         opened, errors = {}, []
         for candidate in _possible_kinds(asset) if kind is None else [check("kind", kind, Literal[*KINDS])]:
-            _check_source(candidate, asset)
+            source = _check_source(candidate, asset)
             try:
-                opened[candidate] = self._open(candidate, asset)
+                opened[candidate] = self._open(candidate, source)
             except TiltError as error:
                 errors.append(str(error))
         if not opened:
@@ -120,7 +129,7 @@ class Assets:
     def vector(self, source: VectorSource) -> Vector:
         if not self.identity:  # the model's description is None if its decoder layers (blocks) could not be found
             raise RequestError("vector", "this model has no list of blocks that a vector could steer")
-        if source == SENTIMENT and source not in self._registered["vector"]:  # a user's own takes precedence
+        if source == SENTIMENT and SENTIMENT not in self._registered["vector"]:  # a user's own takes precedence
             return self._require_packaged("vector")
         return self.find("vector", source)
 
@@ -160,13 +169,15 @@ class Assets:
 
     def _open(self, kind: str, source: Any) -> Any:
         """Loads `source` if it is a path, and checks the asset against the tokenizer or the model."""
-        asset = source if isinstance(source, KINDS[kind]) else self._cached_loaders[kind](*_path_and_stamps(source))
+        is_loaded = isinstance(source, KINDS[kind])
+        asset = source if is_loaded else self._cached_loaders[kind](*_path_and_stamps(kind, source))
         if isinstance(asset, str):
             raise TiltError(asset)
         if isinstance(asset, Corpus):
             asset.check_tokenizer(self.vocabulary)
         elif model := self._models.get(kind):
             asset._check_compatible(model)
+            return asset._for_model(model) if isinstance(asset, Vector) else asset
         return asset
 
 
@@ -182,21 +193,32 @@ def _packaged(kind: str) -> list[Any]:
 def _possible_kinds(asset: Any) -> list[str]:
     """Returns the kinds that an object or a file might be, from its type, suffix or first bytes."""
     if not isinstance(asset, str | os.PathLike):
-        return [kind for kind, loaded in KINDS.items() if isinstance(asset, loaded)] or ["corpus"]
-    path = Path(os.path.expanduser(asset))
+        other = "vector" if isinstance(asset, Mapping | Values) else "corpus"
+        return [kind for kind, loaded in KINDS.items() if isinstance(asset, loaded)] or [other]
+    path, column = split_column(Path(os.path.expanduser(asset)))
     if path.suffix.lower() in (".pt", ".pth"):
-        return ["head"]
-    if split_column(path)[1]:
-        return ["lexicon"]
+        return ["vector"] if column else ["head", "vector"]
+    if path.suffix.lower() == ".npy" or sae_files(path) or (path.is_file() and is_gguf(path)):
+        return ["vector"]
+    if column:
+        return ["vector" if is_safetensors(path) else "lexicon"]
     if is_safetensors(path):
         return ["corpus", "head", "vector"]
-    return ["corpus"] if not path.is_file() else ["vector"] if is_gguf(path) else ["corpus", "lexicon"]
+    return ["corpus", "lexicon"] if path.is_file() else ["corpus"]
 
 
-def _path_and_stamps(source: Location) -> tuple[Path, Stamps]:
+def asset_files(kind: str, path: Path) -> list[Path]:
+    """Returns the files that an asset is read from. A path may be a folder, and may end in `#column` or `#number`."""
+    path = split_column(path)[0]
+    if kind == "vector" and path.is_dir() and not sae_files(path):
+        raise TiltError(f"{path} is a folder with no sae_weights.safetensors, and so no vector")
+    return [x for x in sae_files(path) if kind == "vector" and x.exists()] or corpus_files([path])[0]
+
+
+def _path_and_stamps(kind: str, source: Location) -> tuple[Path, Stamps]:
     """Returns a loaded file's cache key: its absolute path, and the size and mtime of each file under it."""
     path = Path(os.path.expanduser(source)).absolute()
-    files = corpus_files([split_column(path)[0]])[0]
+    files = asset_files(kind, path)
     return path, tuple((file, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files)
 
 

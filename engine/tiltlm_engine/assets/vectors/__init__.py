@@ -1,6 +1,7 @@
-"""`Vector`, a steering vector, and its safetensors and GGUF files. docs/vectors.md describes the formats."""
+"""`Vector`, a steering vector, and its files. docs/vectors.md describes the formats."""
 
 import contextlib
+import copy
 import hashlib
 import json
 import logging
@@ -14,14 +15,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tiltlm_engine.assets.identity import ModelAsset, ModelIdentity, finite_copy
+from tiltlm_engine.assets.identity import ModelAsset, ModelIdentity
+from tiltlm_engine.assets.vectors.directions import MAX_LAYERS as MAX_LAYERS
+from tiltlm_engine.assets.vectors.directions import as_directions, as_rows
+from tiltlm_engine.assets.vectors.sae import read_feature, sae_files
+from tiltlm_engine.assets.vectors.tensor_files import read_tensor_file
 from tiltlm_engine.base.asset_file import load_errors, read_asset_file, read_format
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.fields import Index, check
-from tiltlm_engine.base.files import atomic_write, is_safetensors
+from tiltlm_engine.base.files import atomic_write, is_safetensors, split_column
 
 FORMAT = "tiltlm-vector"
-MAX_LAYERS = 1024
 ARCHITECTURE = "controlvector"  # of llama.cpp's GGUF files, whose `direction.N` is added to layer N's output
 
 
@@ -30,20 +33,18 @@ class Vector(ModelAsset):
 
     _kind = "vector"
     training: dict[str, Any]
+    _num_rows: int | None = None  # of the bare tensor that it came from, which says nothing else of its blocks
 
     def __init__(
         self,
-        directions: Mapping[int, Tensor | np.ndarray],
+        directions: Mapping[Any, Any],
         training: Mapping[str, Any] | None = None,
         _identity: ModelIdentity | None = None,
     ) -> None:
-        if not (isinstance(directions, Mapping) and directions):
+        self._directions = as_directions(directions) if isinstance(directions, Mapping) else {}
+        if not self._directions:
             raise TiltError("a vector needs at least one direction, as {block number: tensor}")
-        layers = [check("a block's number", layer, Index, lt=MAX_LAYERS) for layer in directions]
-        self._directions = dict(sorted(zip(layers, map(_check_direction, layers, directions.values()), strict=True)))
-        if len(widths := {len(direction) for direction in self._directions.values()}) > 1:
-            raise TiltError(f"a vector's directions must have one width, not {sorted(widths)}")
-        self.width = widths.pop()
+        self.width = len(next(iter(self._directions.values())))
         self.training, self._identity = dict(training or {}), _identity  # how it was made, and for which model
         stacked = torch.stack(list(self._directions.values()))
         self._digest = hashlib.sha256(repr(self.layers).encode() + stacked.numpy().tobytes()).digest()
@@ -58,10 +59,13 @@ class Vector(ModelAsset):
 
     @property
     def layers(self) -> list[int]:
-        return list(self._directions)
+        """The blocks that it has directions for. A bare direction, of shape [width], has none."""
+        return [] if self._num_rows == 1 else list(self._directions)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it atomically: as llama.cpp's control vector if the name ends in .gguf, and else as safetensors."""
+        if not self.layers:
+            raise TiltError("the direction has no block to be saved with; end its path with one, such as #12")
         if Path(path).suffix.lower() != ".gguf":
             return self._save(path, FORMAT, {f"direction.{layer}": x for layer, x in self._directions.items()})
         with atomic_write(Path(path)) as temporary:
@@ -69,35 +73,72 @@ class Vector(ModelAsset):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Vector":
-        """Open a file that `save` wrote, or a GGUF control vector."""
-        with load_errors(path, "vector") as file:
-            if is_gguf(file):
-                return cls(_key_by_layer(_read_gguf(file)))
-            if not is_safetensors(file):
-                raise TiltError("it is neither safetensors nor GGUF" if file.stat().st_size else "it is empty")
-            tensors, metadata = read_asset_file(file, FORMAT, "pt")
-            directions = _key_by_layer({name: x for name, x in tensors.items() if name != "embedding_sample"})
-            vector = cls(directions, json.loads(metadata["training"]))
-            vector._identity = ModelIdentity.from_file(metadata, tensors, vector.width)
-            return vector
+        """Open a file that `save` wrote, a GGUF control vector, or a `.pt` or `.npy` tensor.
+
+        `FILE#N` gives only block N. `FOLDER#N` gives feature N of a sparse autoencoder in SAELens's layout.
+        """
+        source, suffix = split_column(Path(path))
+        if suffix is not None and not re.fullmatch(r"\d{1,9}", suffix):
+            raise TiltError(f"there is no vector file {path}, and only a block's or a feature's number may follow #")
+        number = None if suffix is None else int(suffix)
+        if files := sae_files(source):
+            with load_errors(files[1], "vector"):
+                layer, direction, origin = read_feature(files[0], files[1], number)
+                return cls({layer: direction}, origin)
+        with load_errors(source, "vector") as file:
+            vector = cls._read(file)
+            return vector if number is None else vector._only(number)
+
+    @classmethod
+    def _read(cls, file: Path) -> "Vector":
+        if is_gguf(file):
+            return cls(_key_by_layer(_read_gguf(file)))
+        if not is_safetensors(file):
+            return as_vector(read_tensor_file(file))
+        tensors, metadata = read_asset_file(file, FORMAT, "pt")
+        directions = _key_by_layer({name: x for name, x in tensors.items() if name != "embedding_sample"})
+        vector = cls(directions, json.loads(metadata["training"]))
+        vector._identity = ModelIdentity.from_file(metadata, tensors, vector.width)
+        return vector
+
+    def _only(self, layer: int) -> "Vector":
+        """Returns its direction for one block. A lone direction may move to any."""
+        directions = self._directions
+        if len(directions) > 1 and layer not in directions:
+            raise TiltError(f"it has no direction for block {layer}, only for {self.layers}")
+        return Vector({layer: directions.get(layer, directions[min(directions)])}, self.training, self._identity)
+
+    def _for_model(self, model: ModelIdentity) -> "Vector":
+        """Returns the vector itself, or for a bare direction, one that has it at each of the model's blocks."""
+        if self.layers:
+            return self
+        placed = copy.copy(self)
+        placed._directions, placed._num_rows = dict.fromkeys(range(model.layers), self._directions[0]), None
+        return placed
 
     def _check_compatible(self, model: ModelIdentity) -> None:
         super()._check_compatible(model)
-        if (last := self.layers[-1]) >= model.layers:
+        if self._num_rows not in (None, 1, model.layers):
+            hint = "; drop the first if it is the embeddings'" * (self._num_rows == model.layers + 1)
+            raise TiltError(f"the vector has {self._num_rows} rows, and {model.name} has {model.layers} blocks{hint}")
+        if (last := max(self._directions)) >= model.layers:
             raise TiltError(f"the vector steers block {last}, but the blocks of {model.name} end at {model.layers - 1}")
 
 
+def as_vector(values: Any) -> Vector:
+    """Makes a vector from directions by block, from [layers, width], or from a bare direction of shape [width]."""
+    if isinstance(values, Mapping):
+        return Vector(values)
+    vector = Vector(dict(enumerate(rows := as_rows(values))))
+    vector._num_rows = len(rows)
+    return vector
+
+
 def is_vector(path: Path) -> bool:
+    """Returns whether the file is a vector in a format that `Vector.save` writes."""
     with contextlib.suppress(TiltError):
-        return read_format(path) == FORMAT or bool(Vector.load(path))
+        return read_format(path) == FORMAT or (is_gguf(path) and bool(Vector.load(path)))
     return False
-
-
-def _check_direction(layer: int, direction: Any) -> Tensor:
-    if not isinstance(direction, Tensor | np.ndarray) or direction.ndim != 1 or not len(direction):
-        raise TiltError(f"the direction of block {layer} must be a tensor or an array of shape [width]")
-    tensor = torch.tensor(direction) if isinstance(direction, np.ndarray) else direction
-    return finite_copy(tensor, f"the direction of block {layer}")
 
 
 def _key_by_layer(tensors: Mapping[str, Any]) -> dict[int, Any]:
