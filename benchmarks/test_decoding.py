@@ -11,7 +11,7 @@ import wordfreq
 import ctranslate2_worker
 import memory_worker
 from gguf_files import spawn_worker
-from tiltlm import NIWF, Ban, Constraint, Engine, LogitBias, Steer, Valence
+from tiltlm import NIWF, Ban, Constraint, Engine, LogitBias, Probe, Steer, Valence
 from tiltlm.bench.fixed_batches import Workload
 from tiltlm.bench.lower_bounds import record_step_matmuls
 from tiltlm.bench.peer import transformers_timer
@@ -85,6 +85,18 @@ def test_64_different_vectors_beside_none(time_against):
     plain, model = Workload(64).requests(engine), core_of(engine).assets.identity
     vectors = (random_vector(model.layers, model.width, seed) for seed in range(64))
     steered = [dataclasses.replace(x, controls=[Steer(y)]) for x, y in zip(plain, vectors, strict=True)]
+    time_against(lambda: run_engine(engine, steered), lambda: run_engine(engine, plain), rounds=9)
+
+
+def test_64_different_probes_and_conditional_vectors_beside_none(time_against):
+    """Each row reports one probe, and has a vector that another probe turns on for about half of its tokens."""
+    engine = cached_engine(GPT2)
+    plain, model, steered = Workload(64).requests(engine), core_of(engine).assets.identity, []
+    for row, request in enumerate(plain):
+        reported, read, written = (random_vector(model.layers, model.width, 3 * row + i) for i in range(3))
+        when = Probe(read, layer=row % model.layers, above=0.0)
+        controls = [Probe(reported, layer=(row + 5) % model.layers), Steer(written, when=when)]
+        steered.append(dataclasses.replace(request, controls=controls))
     time_against(lambda: run_engine(engine, steered), lambda: run_engine(engine, plain), rounds=9)
 
 

@@ -86,11 +86,7 @@ class Engine:
         core, outbox = core_of(self), list[Chunk]()
         requests = [core.prepare(hidden_states_request(text)) for text in texts]
         states = [core.read_hidden_states(request, layers, pool) for request in requests]
-        if (size := 4 * sum(math.prod(x.shape) for x in states)) > MAX_STATES_BYTES:
-            advice = "ask for fewer texts or layers at a time, or set pool"
-            raise RequestError(
-                "texts", f"the states would take {size:,} bytes, and the limit is {MAX_STATES_BYTES:,}; {advice}"
-            )
+        check_states_size([x.shape for x in states])
         try:
             for request in requests:
                 core.add_request(request, outbox, streams=False)
@@ -212,6 +208,12 @@ def iter_completions(
     finally:
         if pending:
             core.cancel_all(outbox)
+
+
+def check_states_size(shapes: Iterable[Sequence[int]]) -> None:
+    if (size := 4 * sum(map(math.prod, shapes))) > MAX_STATES_BYTES:
+        message = f"the states would take {size:,} bytes, and the limit is {MAX_STATES_BYTES:,}"
+        raise RequestError("texts", f"{message}; ask for fewer texts or layers at a time, or set pool")
 
 
 def generate_all(

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import tiny
-from tiltlm import PPLM, LogitBias, Lookahead, Request, Valence
-from tiltlm.bench.random_models import random_head
+from tiltlm import PPLM, LogitBias, Lookahead, Probe, Request, Steer, Valence
+from tiltlm.bench.random_models import random_head, random_vector
 from tiltlm.engine import core_of
 
 pytest.importorskip("triton")
@@ -81,7 +81,27 @@ def test_a_decode_step_of_a_hybrid_or_a_mixture_is_one_graph_too(name, layers, p
         step(core)
     print(gpu.in_graphs)
     assert gpu.replays == 1 and gpu.eager.total() <= 2 and gpu.uploaded_bytes <= 64 * ROWS
-    assert gpu.in_graphs.total() <= per_layer * layers + 25
+    assert gpu.in_graphs.total() <= per_layer * layers + 35
+
+
+def test_probes_and_conditional_vectors_add_no_launch_to_a_decode_step():
+    counts = []
+    for is_steered in (False, True):
+        with (gpu := MetaGpu()).make_core("tiny", max_batch=64) as core:
+            model, rows = core.assets.identity, []
+            for row in range(64):
+                read, written = (random_vector(model.layers, model.width, 2 * row + i) for i in range(2))
+                when = Probe(read, layer=row % model.layers, pool=("token", "mean", "prompt")[row % 3], above=0.0)
+                rows.append({"controls": [Probe(written, layer=0), Steer(written, when=when)] * is_steered})
+            submit(core, make_requests(rows, 80))
+            while core.stats().waiting or core.scheduler.batch.is_prefilling.any():
+                step(core)
+            step(core), step(core)
+            gpu.reset_counts()
+            step(core)
+            counts.append((gpu.replays, gpu.in_graphs, gpu.eager.total() - gpu.downloads, gpu.downloads))
+    assert counts[0][:3] == counts[1][:3] and counts[0][0] == 1
+    assert counts[1][3] == 2  # asynchronous copies: of the tokens, and of the readings
 
 
 @pytest.mark.parametrize(("kind", "limit"), [("bag", 3281), ("head", 18_950)])

@@ -182,11 +182,10 @@ def test_a_plug_in_cannot_take_a_built_in_types_name(name):
 STEER = Steer(tiny.vector())
 
 
-@pytest.mark.parametrize("family", ["gpt2", "opt"])
-@pytest.mark.parametrize("controls", [[STEER], [STEER, Steer(tiny.vector(1), mode="ablate")]])
-def test_lift_with_only_vectors_is_refused(controls, family):
+@pytest.mark.parametrize(("family", "fields"), [("gpt2", {"num_beams": 2}), ("opt", {})])
+def test_lift_with_only_vectors_is_refused_where_it_cannot_be_measured(family, fields):
     with pytest.raises(RequestError, match="Steer") as excinfo:
-        tiny.engine(family).generate("The lake", controls=controls, lift=True)
+        tiny.engine(family).generate("The lake", controls=[STEER], lift=True, **fields)
     assert excinfo.value.field == "lift"
 
 
@@ -196,12 +195,19 @@ def test_a_vector_of_zero_strength_has_zero_lift(engine):
 
 
 @torch.no_grad()
-def test_another_controls_lift_is_measured_from_the_steered_model():
-    model, prompt, bias = tiny.model(), tiny.random_prompt(5), torch.zeros(len(tiny.tokenizer()))
-    bias[7] = 5
-    [completion] = tiny.engine_on("cpu", model).generate(prompt, controls=[STEER, LogitBias({7: 5})], lift=True, seed=0)
-    with steering_hooks(decoder_layers(model), [STEER], len(prompt)):
-        logits = tiny.output_logits(model, prompt, completion.token_ids)
-    lifts = (logits + bias).log_softmax(1) - logits.log_softmax(1)
-    assert completion.token_lifts == pytest.approx(lifts[range(len(lifts)), completion.token_ids].tolist(), abs=1e-3)
-    assert "lift leaves out Steer" in completion.warnings[0]
+@pytest.mark.parametrize("family", ["gpt2", "opt"])
+@pytest.mark.parametrize("steer", [STEER, Steer(tiny.vector(1), mode="ablate", positions="all")])
+def test_lift_counts_vectors_on_the_fast_path_and_changes_no_token(family, steer):
+    model, prompt, bias = tiny.model(family), tiny.random_prompt(20), torch.zeros(len(tiny.tokenizer()))
+    bias[7], engine = 5, tiny.engine_on("cpu", model)
+    fields = {"controls": [steer, LogitBias({7: 5})], "seed": 0, "temperature": 0.7, "n": 2}
+    completions = engine.generate(prompt, lift=True, **fields)
+    assert [x.token_ids for x in completions] == [x.token_ids for x in engine.generate(prompt, **fields)]
+    for completion in completions:
+        with steering_hooks(decoder_layers(model), [steer], len(prompt)):
+            logits = tiny.output_logits(model, prompt, completion.token_ids)
+        baseline = tiny.output_logits(model, prompt, completion.token_ids) if engine.fast_path else logits
+        lifts = ((logits + bias) / 0.7).log_softmax(1) - (baseline / 0.7).log_softmax(1)
+        expected = lifts[range(len(lifts)), completion.token_ids].tolist()
+        assert completion.token_lifts == pytest.approx(expected, abs=2e-3)
+        assert ("lift leaves out Steer" in str(completion.warnings)) != engine.fast_path

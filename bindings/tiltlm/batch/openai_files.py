@@ -93,7 +93,8 @@ def _sample_of_response(response: Record) -> Record:
         for item in response["output"]
         if item["type"] == "function_call"
     ]
-    finish_reason = "length" if response["status"] == "incomplete" else "tool_calls" if calls else "stop"
+    reason = (response["incomplete_details"] or {}).get("reason", "tool_calls" if calls else "stop")
+    finish_reason = "length" if reason == "max_output_tokens" else reason
     sample = {"index": 0, "text": texts.get("message", ""), "finish_reason": finish_reason}
     return sample | {"reasoning": texts.get("reasoning"), "tool_calls": calls or None}
 

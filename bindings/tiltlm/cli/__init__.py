@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tiltlm.cli import batch, bench, corpus, evaluate, explain, generate, serve, summarize, training, tune
+from tiltlm.cli import batch, bench, corpus, evaluate, explain, generate, serve, states, summarize, training, tune
 from tiltlm.cli.terminal import printable, start_logging
 from tiltlm_engine.base.errors import TiltError, truncate
 
@@ -17,6 +17,7 @@ app.command()(generate.generate)
 app.command()(batch.batch)
 app.command()(summarize.summarize)
 app.command()(explain.explain)
+app.command()(states.states)
 app.command()(tune.tune)
 app.command("eval")(evaluate.evaluate)
 app.command()(bench.bench)

@@ -71,7 +71,7 @@ def parse_request(
     body: bytearray, url: Url, model: str, presets: Mapping[str, "Preset"], ignore_tools: bool
 ) -> ApiRequest:
     """Parses and validates the body of a request to `url`. It empties `body`."""
-    fields, chat = _parse_json_object(body), url != "/v1/completions"
+    fields, chat = parse_json_object(body), url != "/v1/completions"
     check_model(requested := fields.pop("model", model), model, presets)
     stream, include_usage = _pop_stream_options(fields)
     echoed = echoed_fields(fields) if url == "/v1/responses" else None
@@ -178,7 +178,7 @@ def _check_metadata(metadata: Any) -> None:
         raise RequestError("metadata", f"metadata takes finite numbers, and at most {MAX_METADATA_BRACKETS} brackets")
 
 
-def _parse_json_object(body: bytearray) -> dict[str, Any]:
+def parse_json_object(body: bytearray) -> dict[str, Any]:
     """Returns the body's non-null fields. It empties `body`, so that a large one is not held in three copies."""
     _check_json_size(body)
     try:

@@ -63,7 +63,8 @@ class ReplyBuilder:
     def extra_fields(self, output: Chunk | Completion, final: Completion | None) -> dict[str, Any]:
         """Returns the fields that OpenAI's format lacks. `final` is the sample, if `output` is the last of it."""
         trace = None if output.trace is None else [choice and dataclasses.asdict(choice) for choice in output.trace]
-        extras = {"token_ids": output.token_ids, "token_lifts": output.token_lifts, "trace": trace}
+        extras: dict[str, Any] = {"token_ids": output.token_ids, "token_lifts": output.token_lifts, "trace": trace}
+        extras["readings"] = output.readings
         if final:  # the finished sample adds its own fields, and the prompt's logprobs unless they are echoed
             names = SAMPLE_FIELDS if self.echo and output.logprobs is not None else SAMPLE_FIELDS + PROMPT_FIELDS
             extras |= {name: getattr(final, name) for name in names}

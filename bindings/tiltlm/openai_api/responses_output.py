@@ -11,6 +11,7 @@ from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.outputs import Chunk, Completion
 
 Event = dict[str, Any]
+INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}  # by finish reason
 PART_TYPES = {"reasoning": "reasoning_text", "message": "output_text"}  # by type of item
 
 
@@ -56,7 +57,7 @@ class ResponseWriter:
 
     def finish(self, completion: Completion) -> dict[str, Any]:
         """Ends the last text, adds the tool calls, and returns the final response."""
-        status = "incomplete" if completion.finish_reason == "length" else "completed"
+        status = "incomplete" if completion.finish_reason in INCOMPLETE_REASONS else "completed"
         is_answered = completion.text or completion.tool_calls or (completion.reasoning and status == "incomplete")
         has_unsent_logprobs = completion.text and len(self._logprobs) > self._num_logprobs_sent
         if not is_answered or has_unsent_logprobs:
@@ -67,7 +68,7 @@ class ResponseWriter:
         response = self._response | self._reply.extra_fields(completion, completion)
         response |= {"status": status, "output": self._items, "usage": self._usage(completion)}
         if status == "incomplete":
-            response["incomplete_details"] = {"reason": "max_output_tokens"}
+            response["incomplete_details"] = {"reason": INCOMPLETE_REASONS[completion.finish_reason]}
         self._emit(f"response.{status}", response=response)
         return response
 

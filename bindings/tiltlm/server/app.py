@@ -20,6 +20,7 @@ from tiltlm.openai_api.parser import check_model
 from tiltlm.presets import Preset, Presets
 from tiltlm.server.access_log import AccessLogMiddleware, log_fields
 from tiltlm.server.handler import CompletionHandler, ServerState, error_response, json_response
+from tiltlm.server.hidden_states import HiddenStatesHandler
 from tiltlm.server.metrics import Metrics
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.chat.template import has_chat
@@ -42,12 +43,14 @@ def create_app(
     api_key: str | None = None,
     revision: str | None = None,
     ignore_tools: bool = False,
+    hidden_states: bool = False,
     presets: Mapping[str, Preset | str | os.PathLike[str]] | None = None,
     **limits: Any,
 ) -> FastAPI:
     """Returns an application to run or to mount. It takes over an `Engine`, and can share an `AsyncEngine`.
 
     Clients can name only registered corpora, heads and lexicons. The key is by default `TILTLM_API_KEY`'s.
+    `hidden_states` adds /v1/hidden_states.
     `presets` has a `Preset` or its file for each name that clients can choose as their model.
     `revision` is the model's Hugging Face revision, which the web page puts in its code examples. `limits` are
     `max_queue`, `max_body`, `max_reply`, `max_work` (the tokens that one request may run through the model),
@@ -70,7 +73,7 @@ def create_app(
 
     app = FastAPI(title="tiltlm", openapi_url=None)
     app.add_middleware(AccessLogMiddleware)
-    app.include_router(_authenticated_routes(state, key, revision))
+    app.include_router(_authenticated_routes(state, key, revision, hidden_states))
 
     @app.get("/page/{name}")
     async def page_file(name: str) -> Response:
@@ -105,7 +108,7 @@ def create_app(
     return app
 
 
-def _authenticated_routes(state: ServerState, api_key: str, revision: str | None) -> APIRouter:
+def _authenticated_routes(state: ServerState, api_key: str, revision: str | None, hidden_states: bool) -> APIRouter:
     async def authorise(request: Request) -> None:
         if request.headers.get("sec-fetch-site") == "cross-site":  # or any page that a user visits could post here
             raise RequestError(None, "a page on another site may not use this server", "cross_site")
@@ -132,6 +135,12 @@ def _authenticated_routes(state: ServerState, api_key: str, revision: str | None
     @routes.post("/v1/responses")
     async def create_response() -> Response:
         return CompletionHandler(state, "/v1/responses")
+
+    @routes.post("/v1/hidden_states")
+    async def read_hidden_states() -> Response:
+        if not hidden_states:  # from which a client could copy the model's embeddings
+            raise HTTPException(404, "this server gives hidden states only if it is started with --hidden-states")
+        return HiddenStatesHandler(state)
 
     @routes.api_route("/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"])
     @routes.api_route("/v1/conversations{rest:path}", methods=["GET", "POST", "DELETE"])

@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import json
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from tiltlm.openai_api.errors import error_body
@@ -17,7 +18,7 @@ from tiltlm_engine.requests.request import OPEN_ENDED
 
 DONE_EVENT = b"data: [DONE]\n\n"
 # Estimated bytes of JSON for each token of ordinary length.
-TOKEN_BYTES, LOGPROB_BYTES, CHAT_LOGPROB_BYTES, LIFT_BYTES, TRACE_BYTES = 16, 40, 90, 20, 140
+TOKEN_BYTES, LOGPROB_BYTES, CHAT_LOGPROB_BYTES, NUMBER_BYTES, TRACE_BYTES = 16, 40, 90, 20, 140
 # A stream of the Responses API has the output in its deltas, and again as its text, part, item and response are done.
 # It has the request's echoed fields in `response.created`, `response.in_progress` and the last event.
 OUTPUT_COPIES, ECHO_COPIES = 5, 3
@@ -28,7 +29,7 @@ def limit_response_size(api_request: ApiRequest, max_bytes: int, requests: Seque
     params = api_request.requests[0]
     per_token = TOKEN_BYTES + _logprob_bytes(params.logprobs, api_request.chat)
     per_token *= OUTPUT_COPIES if api_request.stream and api_request.echoed_fields else 1
-    per_token += LIFT_BYTES * params.lift + TRACE_BYTES * params.trace
+    per_token += NUMBER_BYTES * (params.lift + len(requests[0].probes)) + TRACE_BYTES * params.trace
     per_token += len(json.dumps(params.id)) if api_request.stream and params.id else 0  # each event repeats it
     per_input = 0 if params.prompt_logprobs is None else TOKEN_BYTES + _logprob_bytes(params.prompt_logprobs, False)
     prompt_copies = api_request.echo * (1 if params.logprobs is None else 3)  # also in `tokens` and `top_logprobs`
@@ -174,7 +175,7 @@ class CompletionsCollector(Collector):
 
 
 def _merge_by_choice(chunks: list[Chunk]) -> list[Chunk]:
-    """Returns one chunk for each choice, with the text, reasoning, tokens and logprobs of its chunks concatenated."""
+    """Returns one chunk for each choice, with the text, reasoning and per-token lists of its chunks concatenated."""
     by_choice: dict[tuple[int, int], list[Chunk]] = {}
     for chunk in chunks:
         by_choice.setdefault((chunk.handle, chunk.index), []).append(chunk)
@@ -182,6 +183,8 @@ def _merge_by_choice(chunks: list[Chunk]) -> list[Chunk]:
     merged = []
     for group in by_choice.values():
         lists: dict[str, Any] = {name: [item for chunk in group for item in getattr(chunk, name)] for name in names}
+        if group[0].readings:  # by probe
+            lists["readings"] = [[*chain(*parts)] for parts in zip(*(x.readings or () for x in group), strict=True)]
         text, reasoning = "".join(chunk.text for chunk in group), "".join(chunk.reasoning for chunk in group)
         merged.append(dataclasses.replace(group[-1], text=text, reasoning=reasoning, **lists))
     return merged

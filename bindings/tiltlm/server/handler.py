@@ -1,13 +1,14 @@
-"""The ASGI handler of one request for text. However the request ends, its KV cache is freed."""
+"""The ASGI handler of one request that runs the model. However the request ends, its KV cache is freed."""
 
+import abc
 import asyncio
 import contextlib
 import json
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -27,6 +28,7 @@ from tiltlm_engine.controls.base import Control, type_name
 from tiltlm_engine.outputs import Chunk
 from tiltlm_engine.requests.request import ServingLimits
 
+Parsed = TypeVar("Parsed")
 LARGE_BODY_BYTES = 1 << 16  # a larger one is parsed on a thread, so as not to block the event loop
 MAX_WRITES_PER_SECOND = 400  # over all streams. Each briefly takes a CPU core from the decode loop
 MERGE_EVENTS_BATCH_SIZE = 16  # from this many running sequences, a choice's tokens in one write share an event
@@ -79,13 +81,13 @@ class _ClientStalled(Exception):
     """The client read nothing for `stall_timeout` seconds."""
 
 
-class CompletionHandler(Response):
+class Handler(Response, abc.ABC):
     """A response that also reads its request, so that it sees a disconnect before there is anything to send."""
 
-    def __init__(self, state: ServerState, url: Url) -> None:
-        """Creates the ASGI handler of one request to `url`, and starts timing it."""
+    def __init__(self, state: ServerState) -> None:
+        """Creates the ASGI handler of one request, and starts timing it."""
         super().__init__()
-        self._state, self._limits, self._url = state, state.limits, url
+        self._state, self._limits = state, state.limits
         self._arrival_time = time.monotonic()
         self._streaming: Collector | None = None  # set once the event stream's headers have been sent
         self._has_tenant = False  # whether the client named itself, which lets metrics count its prefix cache hits
@@ -101,7 +103,7 @@ class CompletionHandler(Response):
                 await response(scope, receive, send)
         except RequestError as error:
             outcome = error.code
-            refusal = with_openai_code(with_responses_field(error) if self._url == "/v1/responses" else error)
+            refusal = with_openai_code(self._translate_error(error))
             if not self._streaming:
                 await error_response(refusal)(scope, receive, send)
             else:
@@ -123,7 +125,7 @@ class CompletionHandler(Response):
         try:
             async with asyncio.timeout(self._limits.timeout):
                 body = await self._read_body(request)
-                generation = asyncio.create_task(self._generate(body))
+                generation = asyncio.create_task(self._respond(body))
                 disconnect = asyncio.create_task(_wait_for_disconnect(request.receive))
                 try:
                     await asyncio.wait([generation, disconnect], return_when=asyncio.FIRST_COMPLETED)
@@ -147,11 +149,46 @@ class CompletionHandler(Response):
                 raise too_large
         return body
 
-    async def _generate(self, body: bytearray) -> Response | None:
+    @abc.abstractmethod
+    async def _respond(self, body: bytearray) -> Response | None:
         """Parses and runs the request. Returns the full response, or None once it has been streamed."""
+
+    @abc.abstractmethod
+    def _translate_error(self, error: RequestError) -> RequestError:
+        """Returns the engine's error with the field's name in this route's body."""
+
+    async def _parse(self, parse: Callable[..., Parsed], body: bytearray, *args: Any) -> Parsed:
+        return await asyncio.to_thread(parse, body, *args) if len(body) > LARGE_BODY_BYTES else parse(body, *args)
+
+    def _count_prompts(self, stream: ChunkStream) -> int:
+        """Records the prepared requests' prompt tokens in the metrics and the log, and returns their number."""
+        prompt_tokens = sum(len(prepared.input_ids) for prepared in stream.requests)
+        self._state.metrics.prompt_tokens.inc(prompt_tokens)
+        self._log_fields |= {"prompt_tokens": prompt_tokens, "completion_tokens": 0, "cached_tokens": 0}
+        self._log_fields["prepare_ms"] = milliseconds_since(self._arrival_time)
+        return prompt_tokens
+
+    async def _write(self, data: bytes, last: bool = False) -> None:
+        try:
+            async with asyncio.timeout(self._limits.stall_timeout):
+                await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+        except TimeoutError:
+            raise _ClientStalled from None
+        except OSError:
+            raise ClientDisconnect from None
+
+
+class CompletionHandler(Handler):
+    def __init__(self, state: ServerState, url: Url) -> None:
+        super().__init__(state)
+        self._url = url
+
+    def _translate_error(self, error: RequestError) -> RequestError:
+        return with_responses_field(error) if self._url == "/v1/responses" else error
+
+    async def _respond(self, body: bytearray) -> Response | None:
         state = self._state
-        parse = partial(parse_request, body, self._url, state.model, state.presets, state.ignore_tools)
-        api_request = await asyncio.to_thread(parse) if len(body) > LARGE_BODY_BYTES else parse()
+        api_request = await self._parse(parse_request, body, self._url, state.model, state.presets, state.ignore_tools)
         params = api_request.requests[0]
         self._has_tenant = api_request.has_tenant
         if api_request.model != state.model:
@@ -162,10 +199,7 @@ class CompletionHandler(Response):
         check_size = partial(limit_response_size, api_request, self._limits.max_reply)
         with state.admit(api_request.num_choices):
             async with thread_of(state.engine).submit(api_request.requests, limits, check_size) as stream:
-                prompt_tokens = sum(len(prepared.input_ids) for prepared in stream.requests)
-                state.metrics.prompt_tokens.inc(prompt_tokens)
-                self._log_fields |= {"prompt_tokens": prompt_tokens, "completion_tokens": 0, "cached_tokens": 0}
-                self._log_fields["prepare_ms"] = milliseconds_since(self._arrival_time)
+                self._count_prompts(stream)
                 collector = new_collector(api_request, stream.requests)
                 if api_request.stream:
                     await self._stream_response(collector, stream)
@@ -186,15 +220,6 @@ class CompletionHandler(Response):
             stream.coalesce(num_running / MAX_WRITES_PER_SECOND)
             await self._write(collector.stream_events(chunks, merge=num_running >= MERGE_EVENTS_BATCH_SIZE))
         await self._write(collector.final_events(), last=True)
-
-    async def _write(self, data: bytes, last: bool = False) -> None:
-        try:
-            async with asyncio.timeout(self._limits.stall_timeout):
-                await self._send({"type": "http.response.body", "body": data, "more_body": not last})
-        except TimeoutError:
-            raise _ClientStalled from None
-        except OSError:
-            raise ClientDisconnect from None
 
     async def _with_metrics(self, stream: ChunkStream) -> AsyncIterator[list[Chunk]]:
         """Yields the stream's chunks, and records latencies and token counts for the metrics and the log."""

@@ -1,4 +1,4 @@
-"""The file format of corpus indexes, heads and vectors: safetensors with a format name, a version and a checksum."""
+"""The file format of corpus indexes, heads, vectors and hidden states: safetensors with a version and a checksum."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import atomic_write, is_safetensors, refuse_lfs_pointer
 
-VERSIONS = {"tiltlm-corpus": "1", "tiltlm-head": "1", "tiltlm-vector": "1"}  # by format
+VERSIONS = {"tiltlm-corpus": "1", "tiltlm-head": "1", "tiltlm-vector": "1", "tiltlm-states": "1"}  # by format
 MAX_HEADER_BYTES = 1 << 24
 DAMAGED = "it is damaged or cut off; fetch or make it again"
 
@@ -37,7 +37,7 @@ def read_asset_file(path: Path, format: str, framework: str) -> tuple[dict[str, 
         if (found := metadata.get("format", "")) not in VERSIONS:
             raise TiltError("tiltlm did not write it")
         if found != format:
-            raise TiltError(f"it is a {found.removeprefix('tiltlm-')}")
+            raise TiltError(f"it is a {found.removeprefix('tiltlm-').replace('states', 'file of hidden states')}")
         if (version := metadata.get("format_version")) != VERSIONS[format]:
             raise TiltError(f"it has format version {version}; upgrade tiltlm to read it")
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is not a dict)

@@ -69,6 +69,7 @@ class ControlBatch:
     aux_hidden_states: Tensor | None  # the same in the auxiliary contexts
     must_run: np.ndarray  # bool: its next token must take the ordinary pass, for a recurrent state or a probe
     extra_logits: Logits | None = None  # from `after_forward`
+    unsteered_logits: Tensor | None = None  # if `after_forward` sets them, lifts are measured from them
 
 
 class ControlSample(NamedTuple):

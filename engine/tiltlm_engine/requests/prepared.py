@@ -23,6 +23,7 @@ from tiltlm_engine.controls.base import (
     resolve_layers,
     warn_once,
 )
+from tiltlm_engine.controls.baseline import BaselineExecutor, baseline_plan
 from tiltlm_engine.controls.bias import BiasCache, BiasState
 from tiltlm_engine.controls.builtin import BiasControl, Constraint, Scope, Steer, StepControl, Valence
 from tiltlm_engine.controls.executor import ControlPlan
@@ -166,7 +167,7 @@ class PreparedRequest:
         steering = [term for term in self.vectors if term.directions]
         if any(not any(direction.any() for direction in term.directions.values()) for term in steering):
             warnings.append(warn_once("Steer has no effect: its vector is all zeros"))
-        if steering and self.params.lift:  # a token's lift is the logprob that it gained; Steer acts in the model
+        if steering and self.params.lift and not (self.plan and self.plan.executor is BaselineExecutor):
             warnings.append(warn_once("lift leaves out Steer: it is measured from the steered model"))
         return [*warnings, *(self.plan.warnings if self.plan else ())]
 
@@ -274,8 +275,11 @@ class Preprocessor:
         bias = BiasState(terms, self._vocabulary, used=() if may_reuse_prompt else ids)
         vectors = [control.term(scope, len(ids)) for control in request.controls if isinstance(control, VectorControl)]
         # `lift` asks how far the controls raised each token's logprob. Steer's vectors act inside the forward pass.
-        if request.lift and len(vectors) == len(request.controls) and any(term.strength for term in vectors):
-            raise RequestError("lift", "lift cannot measure Steer, since the unsteered logits are never computed")
+        if request.lift and any(term.strength for term in vectors):
+            if self._model and not plan and request.num_beams == 1:
+                plan = baseline_plan(ids)
+            elif len(vectors) == len(request.controls):
+                raise RequestError("lift", "lift cannot measure Steer with beams or on the general path")
         choice, parser = (
             requests.tool_choice(request),
             reply_parser(self._template, self._vocabulary, request, prompt, ids),

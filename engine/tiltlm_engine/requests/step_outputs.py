@@ -57,8 +57,9 @@ class AsyncOutput:
     readings: Callable[[], np.ndarray] | None = None  # awaits those of the same step
 
     def result(self) -> SamplerOutput:
+        readings = self.readings() if self.readings else None  # they are copied last, so the host blocks only once
         output = self.wait()
-        output.readings = self.readings() if self.readings else None
+        output.readings = readings
         return output
 
 

@@ -161,7 +161,9 @@ class Sampler:
             bias = replace(bias, allowed=self.masks.bitmask(group.slots)) if group.masks else bias
             extra = logits[extra_rows[group.kind]] if group.kind in extra_rows else None
             group_control = output.controls.get(group.kind)
-            processed.append(GroupLogits(group_control, raw[group.rows], logits[group.rows], extra, bias))
+            unsteered = group_control.unsteered_logits if group_control else None
+            group_raw = raw[group.rows] if unsteered is None else unsteered
+            processed.append(GroupLogits(group_control, group_raw, logits[group.rows], extra, bias))
         return processed
 
     def sample(self, processed: list[GroupLogits]) -> AsyncOutput:
