@@ -17,6 +17,7 @@ shapes = pytest.mark.parametrize(
         (17, 1, 16, 1, 0, torch.float32),
         (2, 1, 64, None, 0, torch.bfloat16),
         (4, 1, 128, 70, 0, torch.float16),
+        pytest.param(2, 1, 160, 40, 0, torch.float32, marks=pytest.mark.slow),  # the backward pass slices it
     ],
     ids=str,
 )

@@ -19,6 +19,7 @@ KERNELS = {
     "gpt2": COMMON | PPLM | {"activation"},
     "llama-8b": COMMON | PPLM | {"activation", "rope_backward", "quantised_matmul"},
     "qwen3.5-moe": COMMON | GATED_DELTA | MOE | {"activation", "quantised_matmul"},
+    "gemma4-moe": COMMON | PPLM | MOE | {"activation", "rope_backward"},
     "gpt-oss": COMMON | PPLM | MOE | {"rope_backward", "quantised_matmul"},
 }
 NARROW_LOADS = {
@@ -84,6 +85,7 @@ def test_after_the_warm_up_nothing_compiles_and_no_ordinary_step_is_captured(run
         pytest.param(89, "attention,float32,256,8,pplm", marks=pytest.mark.slow),
         pytest.param(89, "attention,bfloat16,256,8,pplm", marks=pytest.mark.slow),
         pytest.param(86, "attention,bfloat16,512,8,prefill", marks=pytest.mark.slow),
+        pytest.param(89, "attention,bfloat16,512,16,pplm", marks=pytest.mark.slow),
     ],
 )
 def test_wide_heads_fit_the_shared_memory_of_a_consumer_card(capability, case):

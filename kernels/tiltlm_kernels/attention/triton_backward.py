@@ -14,6 +14,7 @@ from tiltlm_kernels.layers.triton_norm import load_f32
 from tiltlm_kernels.sampling.triton_scores import FLOAT_MAX
 
 BLOCK_N = tl.constexpr(16)  # keys of one iteration
+MAX_SLICE = tl.constexpr(128)  # of a head, in one dot product. A wider one would spill
 NORM_EPS = tl.constexpr(attention.NORM_EPS)
 NUM_SETTINGS = tl.constexpr(6)  # of a row; see CacheUpdate
 NOT_SPECIALISED = {
@@ -49,6 +50,7 @@ def attention_backward_kernel(
     SOFTCAP: tl.constexpr,
 ) -> None:
     """Computes dq, dk and dv for one uncached (draft) token and KV head, and the squared norm of PPLM's KV gradient."""
+    SLICE: tl.constexpr = min(BLOCK_D, MAX_SLICE)
     token, kv_head, lanes = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK_M)
     draft_index, columns = tl.program_id(0) % draft_len, tl.arange(0, BLOCK_N)  # index among its row's drafts
     row, position = tl.load(rows + token), tl.load(positions + token).to(tl.int32)
@@ -66,24 +68,33 @@ def attention_backward_kernel(
     tl.store(grads + start + stride + dims, dv, mask=dims < HEAD_DIM)
 
     query = _load_query(saved, token, GROUP_SIZE, KV_HEADS, HEAD_DIM, BLOCK_D, BLOCK_M)
-    dq = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    pointers = _query_pointers(saved, token, GROUP_SIZE, KV_HEADS, HEAD_DIM, BLOCK_M)
+    dq = tl.zeros((BLOCK_D, BLOCK_M), tl.float32)  # transposed, since the warps divide a product by its rows
     if settings is not None:  # the squared norm of a sum of outer products needs only their factors' Gram matrices
-        q_gram, dout_gram = dot(query[0], tl.trans(query[0]), True), dot(query[1], tl.trans(query[1]), True)
+        q_gram, dout_gram = tl.zeros((BLOCK_M, BLOCK_M), tl.float32), tl.zeros((BLOCK_M, BLOCK_M), tl.float32)
+        for dim in range(0, HEAD_DIM, SLICE):
+            q, dout = _query_slice(pointers, dim, HEAD_DIM, SLICE)
+            q_gram, dout_gram = q_gram + dot(q, tl.trans(q), True), dout_gram + dot(dout, tl.trans(dout), True)
     square = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     window_start, end = tl.maximum(position - window + 1, 0), position - draft_index
     for first in range(window_start // BLOCK_N * BLOCK_N, end, BLOCK_N):
         table = block_tables + row * max_blocks
         offsets = kv_offsets(
+            table, kv_head, first, window_start, end, BLOCK_STRIDE, HEAD_DIM, BLOCK_SIZE, BLOCK_N, SLICE
+        )
+        tile = keys, values, offsets, first + columns < end
+        visible = (first + columns >= window_start) & (first + columns < end)
+        probs, dqk = _probs_and_grads(query, pointers, tile, visible, scale, HEAD_DIM, BLOCK_SIZE, IEEE, SOFTCAP)
+        whole = kv_offsets(
             table, kv_head, first, window_start, end, BLOCK_STRIDE, HEAD_DIM, BLOCK_SIZE, BLOCK_N, BLOCK_D
         )
-        k, v = _load_kv(keys, values, offsets, first + columns < end)
-        visible = (first + columns >= window_start) & (first + columns < end)
-        probs, dqk = _probs_and_grads(query, k, v, visible, scale, IEEE, SOFTCAP)
-        dq += dot(dqk, tl.trans(k), IEEE)
+        dq += dot(_load_kv(keys, values, whole, first + columns < end)[0], tl.trans(dqk), IEEE)
         if settings is not None:
             update_mask = _update_mask(settings + token * NUM_SETTINGS, first + columns)[None, :]
             unmasked = dqk * dot(q_gram, dqk, IEEE) + probs * dot(dout_gram, probs, IEEE)
             square += unmasked * update_mask * update_mask
+    query = _load_query(saved, token, GROUP_SIZE, KV_HEADS, HEAD_DIM, BLOCK_D, BLOCK_M)  # again, to free registers
+    dq = tl.trans(dq)
     for earlier in range(tl.minimum(draft_index + 1, window)):
         key_ptr = saved[0] + start - earlier * (GROUP_SIZE + 2) * stride
         prob, draft_dqk, key = _draft_key_grads(query, key_ptr, stride, scale, HEAD_DIM, SOFTCAP)
@@ -124,6 +135,7 @@ def cache_update_kernel(
     BLOCK_H: tl.constexpr,  # KV_HEADS, rounded up to a power of two
 ) -> None:
     """Recomputes one KV head's cache gradient tile by tile, and subtracts it, masked and normalised, from the cache."""
+    SLICE: tl.constexpr = min(BLOCK_D, MAX_SLICE)
     token = tl.program_id(0).to(tl.int64)
     kv_head = tl.program_id(1)
     heads = tl.arange(0, BLOCK_H)
@@ -138,20 +150,57 @@ def cache_update_kernel(
     step = tl.minimum(tl.load(params) * tl.exp2(-tl.load(params + 1) * tl.log2(norm)), FLOAT_MAX)
 
     query = _load_query(saved, token, GROUP_SIZE, KV_HEADS, HEAD_DIM, BLOCK_D, BLOCK_M)
+    pointers = _query_pointers(saved, token, GROUP_SIZE, KV_HEADS, HEAD_DIM, BLOCK_M)
     window_start = tl.maximum(end - window + 1, 0)
     mask_start = tl.load(params + 3).to(tl.int32)
     last = tl.minimum(mask_start + tl.load(params + 4).to(tl.int32), end)
     for start in range(tl.maximum(mask_start, window_start) // BLOCK_N * BLOCK_N, last, BLOCK_N):
         table = block_tables + row * max_blocks
         offsets = kv_offsets(
-            table, kv_head, start, window_start, end, BLOCK_STRIDE, HEAD_DIM, BLOCK_SIZE, BLOCK_N, BLOCK_D
+            table, kv_head, start, window_start, end, BLOCK_STRIDE, HEAD_DIM, BLOCK_SIZE, BLOCK_N, SLICE
         )
-        k, v = _load_kv(keys, values, offsets, start + columns < end)
+        tile = keys, values, offsets, start + columns < end
         visible = (start + columns >= window_start) & (start + columns < end)
-        probs, dqk = _probs_and_grads(query, k, v, visible, scale, IEEE, SOFTCAP)
+        probs, dqk = _probs_and_grads(query, pointers, tile, visible, scale, HEAD_DIM, BLOCK_SIZE, IEEE, SOFTCAP)
         update_mask = _update_mask(params, start + columns)[None, :]
-        tl.store(keys + offsets[0], k - step * dot(tl.trans(query[0]), dqk * update_mask, IEEE), mask=offsets[1])
-        tl.store(values + offsets[2], v - step * dot(tl.trans(probs * update_mask), query[1], IEEE), mask=offsets[3])
+        for dim in range(0, HEAD_DIM, SLICE):
+            q, dout = _query_slice(pointers, dim, HEAD_DIM, SLICE)
+            part = _slice_offsets(offsets, dim, HEAD_DIM, BLOCK_SIZE)
+            k, v = _load_kv(keys, values, part, tile[3])
+            tl.store(keys + part[0], k - step * dot(tl.trans(q), dqk * update_mask, IEEE), mask=part[1])
+            tl.store(values + part[2], v - step * dot(tl.trans(probs * update_mask), dout, IEEE), mask=part[3])
+
+
+@triton.jit
+def _query_pointers(
+    saved: tl.tuple,
+    token: tensor,
+    GROUP_SIZE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> tuple[tensor, tensor, tensor]:
+    """Returns where each query head's q and output gradient start, and which heads are not padding: [BLOCK_M, 1]."""
+    lanes = tl.arange(0, BLOCK_M)[:, None]
+    starts, width = (tl.program_id(1) * GROUP_SIZE + lanes) * HEAD_DIM, token * (KV_HEADS * HEAD_DIM)
+    return saved[0] + width * (GROUP_SIZE + 2) + starts, saved[3] + width * GROUP_SIZE + starts, lanes < GROUP_SIZE
+
+
+@triton.jit
+def _query_slice(pointers: tl.tuple, dim: tensor, HEAD_DIM: tl.constexpr, SLICE: tl.constexpr) -> tuple[tensor, tensor]:
+    """Loads q and the output's gradient, from `dim` on."""
+    dims = dim + tl.arange(0, SLICE)[None, :]
+    mask = pointers[2] & (dims < HEAD_DIM)
+    return load_f32(pointers[0] + dims, mask), load_f32(pointers[1] + dims, mask)
+
+
+@triton.jit
+def _slice_offsets(
+    offsets: tl.tuple, dim: tensor, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr
+) -> tuple[tensor, tensor, tensor, tensor]:
+    """Moves the `kv_offsets` of a head's first slice to the slice that starts at `dim`."""
+    inside = dim + tl.arange(0, offsets[0].shape[0]) < HEAD_DIM
+    return offsets[0] + dim * BLOCK_SIZE, offsets[1] & inside[:, None], offsets[2] + dim, offsets[3] & inside[None, :]
 
 
 @triton.jit
@@ -197,13 +246,28 @@ def _load_kv(keys: tensor, values: tensor, offsets: tl.tuple, valid: tensor) -> 
 
 @triton.jit
 def _probs_and_grads(
-    query: tl.tuple, k: tensor, v: tensor, visible: tensor, scale: tensor, IEEE: tl.constexpr, SOFTCAP: tl.constexpr
+    query: tl.tuple,
+    pointers: tl.tuple,
+    tile: tl.tuple,  # the arguments of `_load_kv`, for a head's first slice
+    visible: tensor,
+    scale: tensor,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    IEEE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
 ) -> tuple[tensor, tensor]:
     """Returns the attention probabilities and the gradient of q . k, each [BLOCK_M, BLOCK_N]."""
-    q, dout, row_lse, delta = query
-    scores, derivative = log2_scores(dot(q, k, IEEE), scale, SOFTCAP)
+    row_lse, delta = query[2], query[3]
+    keys, values, offsets, valid = tile
+    SLICE: tl.constexpr = offsets[0].shape[0]
+    qk, dprobs = tl.zeros((delta.shape[0], BLOCK_N), tl.float32), tl.zeros((delta.shape[0], BLOCK_N), tl.float32)
+    for dim in range(0, HEAD_DIM, SLICE):
+        q, dout = _query_slice(pointers, dim, HEAD_DIM, SLICE)
+        k, v = _load_kv(keys, values, _slice_offsets(offsets, dim, HEAD_DIM, BLOCK_SIZE), valid)
+        qk, dprobs = qk + dot(q, k, IEEE), dprobs + dot(dout, tl.trans(v), IEEE)
+    scores, derivative = log2_scores(qk, scale, SOFTCAP)
     probs = tl.where(visible[None, :], tl.exp2(scores - row_lse[:, None]), 0.0)
-    return probs, probs * (dot(dout, tl.trans(v), IEEE) - delta[:, None]) * derivative
+    return probs, probs * (dprobs - delta[:, None]) * derivative
 
 
 @triton.jit
