@@ -35,6 +35,7 @@ nav:
       - page.md
       - tuning.md
       - own-attribute.md
+      - conditional-steering.md
       - own-controls.md
       - summaries.md
       - embedding.md
@@ -46,8 +47,10 @@ nav:
       - api.md
       - requests.md
       - tools.md
+      - presets.md
       - batch.md
       - server.md
+      - responses.md
       - evaluation.md
       - bench.md
       - models.md
@@ -56,6 +59,7 @@ nav:
       - Controls:
           - controls.md
           - vectors.md
+          - probes.md
           - sentiment.md
           - guidance.md
           - pplm.md

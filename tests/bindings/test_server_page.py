@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import shlex
 import shutil
@@ -18,7 +19,19 @@ import tiny
 from batches import read_records
 from live_server import register_assets, run_server
 from scripted import scripted_engine
-from tiltlm import NIWF, PPMI, Engine, LogitBias, Preset, Request, StepControl, register_control
+from tiltlm import (
+    NIWF,
+    PPMI,
+    Constraint,
+    Engine,
+    LogitBias,
+    Preset,
+    Probe,
+    Request,
+    Steer,
+    StepControl,
+    register_control,
+)
 from tiltlm.tuning.trials import strength_field
 from tiltlm_engine.controls.base import _TYPES
 from tiltlm_engine.requests.request import effective_top_k, without_controls
@@ -163,6 +176,23 @@ def test_both_sides_are_the_engines_text_with_the_lifted_words_marked(page, offl
     marked = page.locator("#steered mark").all_text_contents()
     assert marked and all(any(word in x for word in ("tables", "index", "query", "a")) for x in marked)
     assert not page.locator("#plain mark").count()
+
+
+def test_a_probe_colours_both_sides_and_each_token_shows_a_vectors_effect(page, offline):
+    controls = [{"type": "steer", "vector": "calm"}, {"type": "probe", "vector": "sentiment", "layer": 0}]
+    set_json(page, controls=[*controls, {"type": "constraint", "regex": "[a-z]{60}"}], max_tokens=12)
+    probe = Probe("sentiment", layer=0)
+    steering = [Steer("calm"), probe, Constraint(regex="[a-z]{60}")]
+    [steered] = offline.generate("The lake", controls=steering, seed=3, max_tokens=12, lift=True)
+    assert generate(page)[1:] == [steered.text, ""] and page.locator("#plain .reading").count()
+    script = "spans => spans.map(span => [span.title, getComputedStyle(span).backgroundColor])"
+    titles, colours = zip(*page.locator("#steered .reading").evaluate_all(script), strict=True)
+    factors, readings = zip(*(map(float, x.split(" times as likely, reading ")) for x in titles), strict=True)
+    assert readings == pytest.approx(steered.readings[0], rel=0.01, abs=1e-4)
+    assert factors == pytest.approx([math.exp(lift) for lift in steered.token_lifts], rel=0.01)
+    opacities = [float(colour.rstrip(")").split(",")[-1]) for _, colour in sorted(zip(readings, colours, strict=True))]
+    assert opacities == sorted(opacities) and opacities[0] < opacities[-1]
+    expect(page.locator("#legend")).to_contain_text("readings run from")
 
 
 @pytest.mark.slow
@@ -488,12 +518,16 @@ def test_a_run_that_failed_offers_no_empty_reply(chat):
 
 
 def test_the_forms_defaults_match_the_controls(page):
+    checked = set()
     for method in select_each_method(page):
         sent = Request.from_dict(read_request(page))
         assert sent.top_k == effective_top_k(replace(sent, top_k=None)), method
         for box in page.locator("#controls input[type=number]").all():
             name = {"step": "step_size"}.get(box_id := box.get_attribute("id"), box_id)
-            assert float(box.get_attribute("placeholder")) == getattr(sent.controls[0], name), method
+            if not box.input_value():
+                assert float(box.get_attribute("placeholder")) == getattr(sent.controls[0], name), method
+                checked.add(name)
+    assert checked >= {"strength", "step_size", "share"}
 
 
 @pytest.mark.slow

@@ -51,6 +51,7 @@ def serve(
     vector: Annotated[list[str] | None, Option(metavar=NAME_PATH, help="A vector for clients. Repeatable.")] = None,
     pplm_share: Annotated[float, Option(help="PPLM's share of the batch, the cache and the time.")] = 0.5,
     ignore_tools: IgnoreTools = False,
+    hidden_states: Annotated[bool, Option("--hidden-states", help="Let clients read /v1/hidden_states.")] = False,
     log_level: Annotated[str, Option(help="debug, info, warning or error. At info, a line for each request.")] = "info",
     log_format: Annotated[str, Option(help="text or json.")] = "text",
     plugin: Plugins = None,
@@ -91,6 +92,7 @@ def serve(
             model_name=name,
             revision=engine.revision,
             ignore_tools=ignore_tools,
+            hidden_states=hidden_states,
             presets=presets,
             **vars(limits),
         )

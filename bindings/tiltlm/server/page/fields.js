@@ -20,6 +20,12 @@ export const selectField = (id, label, keys, options) => ({
   write: (control, value) => keys.forEach(key => { control[key] = JSON.parse(value)[key]; }),
 });
 
+// A field of the probe in a control's `when`.
+export const conditionField = field => ({
+  ...field, id: `when-${field.id}`, label: `Probe: ${field.label.toLowerCase()}`, key: undefined,
+  read: control => field.read(control.when), write: (control, value) => field.write(control.when, value),
+});
+
 export const schemaField = {
   id: "schema", label: "JSON Schema", type: "area",
   read: ({json_schema: value}) => typeof value === "string" ? value : JSON.stringify(value),

@@ -1,6 +1,6 @@
 // The steering methods that the page offers, grouped by goal: each one's fields, hint and initial control.
 import {assets} from "./api.js";
-import {againstField, biasField, listField, numberField, schemaField, selectField, sentimentMagnitude, sentimentSign, signOf, textField} from "./fields.js";
+import {againstField, biasField, conditionField, listField, numberField, schemaField, selectField, sentimentMagnitude, sentimentSign, signOf, textField} from "./fields.js";
 
 const SENTIMENTS = ["positive", "negative"];
 const assetOptions = (items, key) => items.map(({name}) => [name, {[key]: name}]);
@@ -13,10 +13,17 @@ const strength = numberField("strength", "Strength", "strength"), step = numberF
 const label = selectField("label", "Label", ["head", "label"], labelOptions);
 const lexicon = selectField("lexicon", "Lexicon", ["lexicon"], () => [["embedded", {}], ...assetOptions(assets.lexicons, "lexicon")]);
 
+const vector = selectField("vector", "Vector", ["vector"], () => assetOptions(assets.vectors, "vector")), block = numberField("layer", "Block", "layer");
+const pool = selectField("pool", "Reads", ["pool"], () => [["each token", {}], ["the output so far", {pool: "mean"}], ["the prompt", {pool: "prompt"}]]);
+const firstProbe = ({name, layers = []} = assets.vectors[0] ?? {}) => ({vector: name, layer: layers[layers.length >> 1]});
+
 const restartAdvice = flag => `Restart it with ${flag} NAME=PATH.`;
 const checkFastPath = () => !assets.fast_path && "This model does not take the fast path, which this control needs.";
 const checkHead = control => checkFastPath() || control.label === undefined && !labelOptions().length &&
   `This server has no head for its model. Make one with \`tiltlm head train\`. ${restartAdvice("--head")}`;
+
+const checkVector = control => !control.vector && !control.label && !assets.vectors.length &&
+  `This server has no vector of yours. Make one with \`tiltlm vector train\`. ${restartAdvice("--vector")}`;
 
 // Returns the previous control's head and label, or else one with the same sentiment, or else the first.
 function matchingLabel(carried) {
@@ -69,7 +76,7 @@ export const METHODS_BY_GOAL = {
   "Sentiment": [
     {
       id: "sentiment", name: "A sentiment (vector)", hint: "It takes no extra time, and it works in chat.",
-      fields: [sentimentSign, sentimentMagnitude], matches: control => control.type === "steer" && control.vector === "sentiment",
+      fields: [sentimentSign, sentimentMagnitude], matches: control => control.type === "steer" && control.vector === "sentiment" && !control.when,
       create: carried => ({type: "steer", vector: "sentiment", strength: carried.sentiment === "negative" ? -1 : 1}),
       checkAvailable: () => !assets.packaged_vector && !assets.vectors.some(({name}) => name === "sentiment") &&
         "This model has no sentiment vector. Choose valence, which works with any model.",
@@ -85,10 +92,14 @@ export const METHODS_BY_GOAL = {
   "Any attribute": [
     {
       id: "steer", name: "A style or a topic (vector)", hint: "It takes no extra time. A negative strength steers away.",
-      fields: [selectField("vector", "Vector", ["vector"], () => assetOptions(assets.vectors, "vector")), strength],
-      create: () => ({type: "steer", vector: assets.vectors[0]?.name}),
-      assetKey: "vector", checkAvailable: control => !control.vector && !assets.vectors.length &&
-        `This server has no vector of yours. Make one with \`tiltlm vector train\`. ${restartAdvice("--vector")}`,
+      fields: [vector, strength], assetKey: "vector", checkAvailable: checkVector,
+      matches: control => control.type === "steer" && !control.when, create: () => ({type: "steer", vector: assets.vectors[0]?.name}),
+    },
+    {
+      id: "conditional", name: "A vector, only where a probe says so", hint: "Add a probe too, to see which readings to expect.",
+      fields: [vector, strength, ...[vector, block, pool, numberField("above", "Above", "above")].map(conditionField)],
+      assetKey: "vector", checkAvailable: checkVector, matches: control => control.type === "steer" && Boolean(control.when),
+      create: () => ({type: "steer", vector: assets.vectors[0]?.name, when: {...firstProbe(), above: 0}}),
     },
     {
       id: "lookahead", name: "A sentiment or a label (look-ahead)", hint: "It is the most accurate, and a few times slower.",
@@ -99,6 +110,12 @@ export const METHODS_BY_GOAL = {
     {
       id: "guidance", name: "Away from another prompt (guidance)", hint: "It needs no training, and runs both prompts.",
       fields: [againstField, strength], checkAvailable: checkFastPath, create: () => ({type: "guidance", against: ""}),
+    },
+  ],
+  "Reading": [
+    {
+      id: "probe", name: "Nothing: colour the text (probe)", hint: "It changes no token. Point at a token to see its reading.",
+      fields: [vector, block], assetKey: "vector", checkAvailable: checkVector, create: () => ({type: "probe", ...firstProbe()}),
     },
   ],
   "Rules": [

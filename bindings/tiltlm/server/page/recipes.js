@@ -5,7 +5,7 @@ import {splitMessages} from "./request.js";
 
 const CLASS_BY_TYPE = {
   niwf: "NIWF", ppmi: "PPMI", pplm: "PPLM", valence: "Valence", steer: "Steer", guidance: "Guidance",
-  lookahead: "Lookahead", ban: "Ban", constraint: "Constraint", grounded: "Grounded",
+  lookahead: "Lookahead", ban: "Ban", constraint: "Constraint", grounded: "Grounded", probe: "Probe",
 };
 const ASSET_LISTS = {corpus: "corpora", head: "heads", lexicon: "lexicons", vector: "vectors"};
 const shellQuote = text => /^[\w./:=-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`;
@@ -47,10 +47,12 @@ export function toPreset(request) {
 // Only the server knows where its files are, so each registered name becomes a path to fill in.
 function toOfflineRequest(request) {
   const {controls, fields} = toEngineRequest(request);
-  const withPath = ([key, value]) => [key, assets[ASSET_LISTS[key]]?.some(({name}) => name === value) ? `path/to/${value}` : value];
+  const withPath = ([key, value]) => [key, key === "when" ? withPaths(value) :
+    assets[ASSET_LISTS[key]]?.some(({name}) => name === value) ? `path/to/${value}` : value];
+  const withPaths = control => Object.fromEntries(definedEntries(control).map(withPath));
   return {
     model: assets.source, options: {revision: assets.revision, dtype: assets.dtype, weights: assets.weights}, fields,
-    controls: controls.map(control => Object.fromEntries(definedEntries(control).map(withPath))),
+    controls: controls.map(withPaths),
   };
 }
 

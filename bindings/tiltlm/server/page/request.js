@@ -40,10 +40,11 @@ const findHeadControl = request => request.controls.find(control => ["pplm", "lo
 export const defaultTopK = (request, control = findHeadControl(request)) => usesPreset(request) ? undefined :
   control ? control.candidates ?? defaultsOf(control).candidates ?? assets.pplm_top_k : assets.defaults.request.top_k;
 
-// Returns the request with no controls, but the same seed, top-k and BOS. Two of OpenAI's fields and a preset steer too.
+// Returns the request with no controls but its probes, and the same seed, top-k and BOS. Two of OpenAI's fields and a preset steer too.
 export const unsteered = request => ({
   ...request.messages ? {} : {add_bos: findHeadControl(request) && true}, ...request,
-  model: undefined, controls: [], logit_bias: undefined, response_format: undefined,
+  model: undefined, logit_bias: undefined, response_format: undefined,
+  controls: request.controls.filter(control => control.type === "probe").map(probe => ({...probe, stop: undefined})),
 });
 
 export const scaleStrengths = (request, scale) => ({
