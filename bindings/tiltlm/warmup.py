@@ -34,6 +34,7 @@ SAMPLER_CASES: dict[str, dict[str, Any]] = {
     "biased steps": {"controls": [LogitBias({0: 1.0}, once=True)]},
     "steps with penalties": {"repetition_penalty": 1.5},
 }
+DRY_CASE = {"steps with DRY": {"dry_multiplier": 0.8}}  # checked, and captured for a batch size on first use
 
 
 def warm_up(core: Core) -> None:
@@ -43,7 +44,8 @@ def warm_up(core: Core) -> None:
     logger.info("warming up: compiling kernels, which are then kept on disk, and capturing graphs")
     controls = _control_cases(runner) if runner else {}
     stages: list[tuple[str, Callable[[], object]]] = [
-        (name, partial(_check_graphs, core, name, fields)) for name, fields in (controls | SAMPLER_CASES).items()
+        (name, partial(_check_graphs, core, name, fields))
+        for name, fields in (controls | SAMPLER_CASES | DRY_CASE).items()
     ]
     if runner and isinstance(runner.model.lm_head.projection.weight, QuantisedWeight):
         stages.append(("PPLM", partial(_compile_large_backward, core, runner, controls["PPLM"]["controls"][0])))

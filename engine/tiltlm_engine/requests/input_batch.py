@@ -113,8 +113,8 @@ class InputBatch:
         self.has_masks[slot], self.has_step_controls[slot] = bool(phase.matchers), bool(phase.step_controls)
         self.is_probed[slot], self.has_probes[slot] = phase.first_read < np.inf, bool(request.probes)
         self.has_head_probes[slot] = any(term.probe and term.probe.head_target for term in phase.vectors)
-        penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
-        self.has_penalties[slot] = penalties != (1, 0, 0)
+        penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty, params.dry_multiplier
+        self.has_penalties[slot] = penalties != (1, 0, 0, 0)
         for i, term in enumerate(phase.bias.terms):
             self.num_bias_terms[slot] += 1
             self.first_token_skips[slot] |= term.skips_first_token << i

@@ -68,6 +68,7 @@ class PreparedRequest:
     reply_parser: ReplyParser | None = None  # of a chat reply that may hold reasoning or tool calls
     call_matcher: Matcher | None = None  # constrains those calls
     prompt_states: PromptStates | None = None
+    dry_breakers: list[int] = field(default_factory=list)  # the tokens that hold one of DRY's sequence breakers
     scores_only: bool = False  # `max_tokens` was 0, so it runs for one token, which is discarded
     # The rest is set while it runs.
     sequences: list[Any] = field(default_factory=list)
@@ -201,6 +202,7 @@ class Preprocessor:
     ) -> None:
         self._model = model  # None on the general path
         self._template_for = functools.lru_cache(1)(lambda source: ChatTemplate(assets.vocabulary))
+        self._tokens_with = functools.lru_cache(16)(assets.vocabulary.tokens_with)
         self._vocabulary, self._assets, self._biases, self._config = assets.vocabulary, assets, BiasCache(), config
         self._generation, self._positions, self._num_embeddings = generation, positions, num_embeddings
 
@@ -316,6 +318,7 @@ class Preprocessor:
             prompt_logprobs=None if (top_k := request.prompt_logprobs) is None else self._prompt_logprobs(ids, top_k),
             prefix_cache_salt=salt,
             reply_parser=parser,
+            dry_breakers=self._tokens_with(request.dry_sequence_breakers) if request.dry_multiplier else [],
             call_matcher=call_matcher(self._template, request, scope, output),
         )
 

@@ -10,6 +10,7 @@ MAX_SAMPLES, MAX_LOGPROBS, MAX_STOPS, MAX_STOP_TOKENS, MAX_BEAMS = 1024, 20, 16,
 FALLBACKS = {"max_tokens": 32, "min_tokens": 0, "temperature": 1.0, "top_p": 1.0, "repetition_penalty": 1.0}
 FALLBACKS |= {"num_beams": 1}
 DEFAULT_TOP_K = 50
+DRY_WINDOW, MAX_BREAKERS = 2048, 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,15 @@ class SamplingParams(Params):
     repetition_penalty: Annotated[Number, param("As in transformers, over the prompt and the output", gt=0)] = UNSET
     presence_penalty: Annotated[Number, param("As in OpenAI's API, over the output", ge=-2, le=2)] = 0.0
     frequency_penalty: Annotated[Number, param("As in OpenAI's API, over the output", ge=-2, le=2)] = 0.0
+    dry_multiplier: Annotated[Number, param("The DRY penalty on repeating a run of tokens; try 0.8", ge=0, le=100)] = (
+        0.0
+    )
+    dry_base: Annotated[Number, param("Its growth with each further token of the run", ge=1, le=100)] = 1.75
+    dry_allowed_length: Annotated[Integer, param("The longest run that repeats for free", ge=1, le=DRY_WINDOW)] = 2
+    dry_penalty_last_n: Annotated[Integer, param("How many tokens it searches. -1 is all that it can", ge=-1)] = -1
+    dry_sequence_breakers: Annotated[
+        Items[Phrase], param("A token that holds one of these ends a run", max_length=MAX_BREAKERS)
+    ] = ("\n", ":", '"', "*")
     logprobs: Annotated[Index | None, param("Report the drawn token and this many best ones", le=MAX_LOGPROBS)] = None
     prompt_logprobs: Annotated[Index | None, param("The same for the prompt's own tokens", le=MAX_LOGPROBS)] = None
     num_beams: Annotated[Integer, param("Above 1, search with beams and do not sample", ge=1, le=MAX_BEAMS)] = UNSET

@@ -12,6 +12,7 @@ from torch import Tensor
 from tiltlm_engine.base.config import EngineConfig
 from tiltlm_engine.requests.generation_config import GenerationConfig
 from tiltlm_engine.requests.input_batch import BEAMS, InputBatch
+from tiltlm_engine.sampler.dry import Dry
 from tiltlm_engine.text.vocabulary import logit_width
 from tiltlm_kernels.penalties import IN_OUTPUT, IN_PROMPT, NO_PENALTIES, penalise_
 from tiltlm_kernels.transfer import upload
@@ -27,6 +28,12 @@ class Penalties:
         self._increments = torch.full((size,), IN_OUTPUT, dtype=torch.int32, device=config.device)
         self._penalties = upload([NO_PENALTIES] * size, config.device, torch.float32)
         self._all_rows, self._has_penalties_set = torch.arange(size, device=config.device), np.zeros(size, bool)
+        self._dry: Dry | None = None  # made for the first request that uses it
+
+    @property
+    def dry(self) -> Dry | None:
+        """DRY's state, while any sequence has that penalty."""
+        return self._dry if self._dry and self._dry.slots else None
 
     def add(self, slots: np.ndarray) -> None:
         """Uploads each new sequence's penalties, and counts the tokens of its prompt and of its output so far."""
@@ -45,14 +52,21 @@ class Penalties:
             self._penalties[rows] = upload(penalties, self._device, torch.float32)
             self._counts.index_fill_(0, rows, 0)
             self._counts.view(-1).scatter_add_(0, flat_indices, upload(counts, self._device, torch.int32))
+        if with_dry := [slot for slot in changed.tolist() if batch.sequences[slot].request.params.dry_multiplier]:
+            self._dry = self._dry or Dry(batch, width, self._device)
+            self._dry.add(with_dry)
 
     def fork(self, parents: list[int], children: list[int]) -> None:
         if self._batch.has_penalties[parents].any():
             (sources, targets), self._has_penalties_set[children] = upload([parents, children], self._device), True
             self._counts[targets], self._penalties[targets] = self._counts[sources], self._penalties[sources]
+            if dry := self.dry:
+                dry.fork(parents, children)
 
     def remove(self, slots: list[int]) -> None:
-        """Does nothing: a freed slot's penalties and token counts are overwritten when `add` reuses it."""
+        """A freed slot's other penalties and its token counts are overwritten when `add` reuses it."""
+        if dry := self.dry:
+            dry.remove(slots)
 
     def apply_(self, logits: Tensor, slots: np.ndarray) -> None:
         """Penalises float32 logits in place. `slots` has each row's slot."""
@@ -62,15 +76,21 @@ class Penalties:
             logits[beam_rows] = logits[beam_rows].log_softmax(1)
         row_indices, slot_indices = upload(np.stack([rows, slots[rows]]), self._device)
         penalise_(logits, row_indices, self._counts, self._penalties, slot_indices, self._backend)
+        if dry := self.dry:
+            dry.apply_(logits, upload(slots, self._device))
 
     def apply_to_all_(self, logits: Tensor, slot_indices: Tensor) -> None:
         """For a CUDA graph: every row goes to the kernel, which skips those without penalties."""
         penalise_(logits, self._all_rows[: len(logits)], self._counts, self._penalties, slot_indices, self._backend)
+        if dry := self.dry:
+            dry.apply_(logits, slot_indices)
 
     def advance(self, slot_indices: Tensor, token_ids: Tensor) -> None:
         """Counts the new tokens. Slots without penalties count too, which is cheaper than leaving them out."""
         indices = token_ids.add(slot_indices, alpha=self._counts.shape[1])
         self._counts.view(-1).scatter_add_(0, indices, self._increments[: len(token_ids)])
+        if dry := self.dry:
+            dry.advance(slot_indices, token_ids)
 
 
 class CheckpointProcessors:

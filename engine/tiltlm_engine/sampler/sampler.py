@@ -222,6 +222,7 @@ class Sampler:
             return token_ids
 
         kind = "penalised" if penalties else "biased" if num_terms else "plain"
+        kind = "DRY" if penalties and self._penalties.dry else kind
         return GraphSampler((kind, *self.biases.table_sizes) if num_terms else kind, self._rngs.next(slots), sample)
 
     def download(self, slots: np.ndarray, token_ids: Tensor) -> AsyncOutput:

@@ -71,6 +71,10 @@ class Vocabulary:
             return bytes.fromhex(byte[1])
         return bytes(_BYTE_OF[x] for x in piece) if set(piece) <= _BYTE_OF.keys() else text.encode()
 
+    def tokens_with(self, parts: Sequence[str]) -> list[int]:
+        """The tokens whose text holds any of `parts`."""
+        return sorted({token for part in parts for token, text in enumerate(self.texts) if part in text})
+
     def with_bos(self, ids: list[int]) -> list[int]:
         """Prepends BOS unless it is there. A model with no BOS gets EOS, which it saw between documents."""
         tokenizer = self.tokenizer
