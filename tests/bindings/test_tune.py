@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import re
 import statistics
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import tiny
 from tiltlm import PPLM, Guidance, LogitBias, Lookahead, Steer, Valence
 from tiltlm.batch.tasks import row_seed
 from tiltlm.tuning.effects import sentiment_of
-from tiltlm.tuning.report import recommend_scale
+from tiltlm.tuning.report import is_sound, recommendation
 from vector_hooks import decoder_layers, steering_hooks
 
 PROMPTS, FLAGS = ["The lake", "A key"], ["--scales", "2", "-n", 3, "--max-tokens", 6, "--ignore-eos"]
@@ -115,7 +116,116 @@ def test_it_recommends_the_weakest_scale_that_matches_the_best_fluent_one(effect
         {"scale": scale, "effect": {"value": x, "low": x - 0.05}, "perplexity_ratio": y, "looping": {"value": z}}
         for scale, (x, y, z) in enumerate(zip(effects, ratios, looping, strict=True))
     ]
-    assert recommend_scale(rows, 1.25) == expected
+    rows = [row | {"layer": None, "sound": is_sound(row, rows[0], 1.25)} for row in rows]
+    assert recommendation(rows)["recommended"] == expected
+
+
+def test_of_the_weakest_good_cells_it_recommends_the_best_block():
+    cells = [(0, None, 0.5, True), (1, 0, 0.86, True), (1, 1, 0.88, True), (1, 2, 0.99, False), (2, 0, 0.9, True)]
+    rows = [{"scale": s, "layer": n, "effect": {"value": x, "low": x - 0.05}, "sound": ok} for s, n, x, ok in cells]
+    assert recommendation(rows) == {"recommended": 1, "recommended_layer": 1}
+
+
+def test_each_cell_of_the_grid_is_the_vector_at_one_block(tune, run):
+    flags = "prompts.txt", *FLAGS[2:], "--vector", "vector", "--layers", "all", "--scales", "2,1"
+    rows = json.loads(run("tune", *flags, "--json"))["rows"]
+    assert [(row["scale"], row["layer"]) for row in rows] == [(0, None), (1, 0), (1, 1), (2, 0), (2, 1)]
+    for row in rows[1:]:
+        outputs = samples([Steer(tiny.vector(), row["scale"], layers=[row["layer"]])])
+        assert row["effect"]["value"] == pytest.approx(
+            statistics.fmean(map(CASES["--vector vector"][1], outputs)), 1e-3
+        )
+
+
+@pytest.mark.slow
+def test_the_grid_is_printed_and_drawn(tune, run):
+    tiny.vector(0, [1]).save("lone")
+    flags = (
+        "tune",
+        "prompts.txt",
+        *FLAGS[2:],
+        "--vector",
+        "lone",
+        "--layers",
+        "0,-1",
+        "--scales",
+        "1,2",
+        "--max-perplexity",
+        99,
+    )
+    report, lines = json.loads(run(*flags, "--json")), run(*flags, "--plot", "x.svg").splitlines()
+    for row in report["rows"][1:]:
+        cell = re.split(r"\s{3,}", lines[1 + row["layer"]])[int(row["scale"])]
+        assert cell.startswith(f"{row['effect']['value']:.3f} {row['perplexity_ratio']:.2f}x")
+    assert f"Recommended: {report['recommended']:g} at block {report['recommended_layer']}" in lines[-1]
+    assert Path("x.svg").read_text().count("<image") >= 2
+
+
+PAIRS = [("The lake was calm and we saw the\n key", "The lake was calm and we saw the\n road"), ("A\n7)", "A\n8)")]
+
+
+@pytest.mark.parametrize("chat", [False, pytest.param(True, marks=pytest.mark.slow)])
+@torch.no_grad()
+def test_two_choice_pairs_are_scored_as_hooks_score_them(run, chat):
+    Path("pairs.CSV").write_text("\ufeffno,Yes\n" + "".join(f'"{b}","{a}"\n' for a, b in PAIRS), newline="\r\n")
+    tiny.vector().save("vector")
+    model, tokenizer = tiny.model(), tiny.tokenizer()
+    flags = [
+        "pairs.CSV",
+        "--toward",
+        "yes",
+        "--away",
+        "no",
+        "--vector",
+        "vector:0.5",
+        "--scales",
+        2,
+        *["--chat"] * chat,
+    ]
+
+    def encode(text):
+        question, answer = text.split("\n")
+        turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer.strip()}]
+        rendered = tokenizer.apply_chat_template(turns, tokenize=False, continue_final_message=True)
+        return tokenizer.encode(rendered if chat else text)
+
+    def probabilities(pair, row):
+        toward, away = map(encode, pair)
+        shared = next(i for i, (a, b) in enumerate(zip(toward, away, strict=False)) if a != b)
+        steer = Steer(tiny.vector(), row["scale"] / 2, layers=None if row["layer"] is None else [row["layer"]])
+        with steering_hooks(decoder_layers(model), [steer], shared):
+            return model(torch.tensor([toward[:shared]])).logits[0, -1].softmax(0)[[toward[shared], away[shared]]]
+
+    for layers, cells in ((["--layers", "0-1"], [(-2, 0), (-2, 1), (2, 0), (2, 1)]), ([], [(-2, None), (2, None)])):
+        rows = json.loads(run("tune", *flags, *layers, "--json"))["rows"]
+        assert [(row["scale"], row["layer"]) for row in rows] == [(0, None), *cells]
+        for row in rows:
+            both = torch.stack([probabilities(pair, row) for pair in PAIRS])
+            assert row["probability"] == pytest.approx(float((both[:, 0] / both.sum(1)).mean()), abs=1e-4)
+            assert row["answered"] == pytest.approx(float(both.sum(1).mean()), rel=1e-3)
+            assert row["effect"]["value"] == pytest.approx(row["probability"] - rows[0]["probability"])
+            assert row["sound"] == (row["answered"] >= 0.8 * rows[0]["answered"])
+        if chat:
+            assert f"{rows[-1]['effect']['value']:+.1%}" in run("tune", *flags, *layers, "--plot", "x.png")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--niwf --layers all", "--layers needs a vector"),
+        ("--vector vector --layers 3-1", "--layers takes all"),
+        ("--vector vector --layers 2", "blocks end at 1"),
+        ("--vector vector --toward a", "go together"),
+        ("--vector vector --niwf --toward a --away b", "only vectors"),
+        ("--vector vector --toward a --away b", "pair 2 is no two-choice question"),
+        ("--vector vector --toward a --away c", "--away"),
+        ("--vector vector --toward a --away b --chat", "a last line of its own"),
+    ],
+)
+def test_a_sweeps_mistakes_are_named(tune, flags, message):
+    pairs = [{"a": "The 1", "b": "The 2"}, {"a": "The lake", "b": "The " + tiny.TEXT[:80]}]
+    Path("prompts.txt").write_text("\n".join(map(json.dumps, pairs)) if "--toward" in flags else "The")
+    assert message in tune(*flags.split(), status=2)
 
 
 def test_mistakes_are_named(tune):

@@ -6,9 +6,14 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import CenteredNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter
+from matplotlib.ticker import FuncFormatter, LogFormatter
 
+from tiltlm.cli.tuning_table import is_recommended, strengths_label
 from tiltlm.figures import escape_unprintable, save_figure
 
 PANELS = {
@@ -17,6 +22,7 @@ PANELS = {
     "first_token_ms": "To the first token (ms)",
 }
 LOAD_PANELS = {"ttft": "To the first token (ms)", "tpot": "For each later token (ms)", "e2el": "The whole request (ms)"}
+MAX_TICKS = 32
 
 
 def _new_figure(title: str, panels: int) -> Figure:
@@ -82,12 +88,57 @@ def plot_tuning(report: dict[str, Any], path: Path) -> None:
     for row, point in zip(rows, zip(x, y, strict=True), strict=True):
         if row["effect"]["low"] is not None:
             axes.vlines(point[0], row["effect"]["low"], row["effect"]["high"], linewidth=0.7)
-        name = ", ".join(f"{strength:g}" for strength in row["strengths"])
-        axes.annotate(name, point, xytext=(5, -12), textcoords="offset points", fontsize=8)
-        if row["scale"] == report["recommended"]:
+        axes.annotate(strengths_label(row), point, xytext=(5, -12), textcoords="offset points", fontsize=8)
+        if is_recommended(report, row):
             axes.plot(*point, "*", markersize=16, label="recommended")
     axes.axvline(report["bound"], color="grey", linestyle="--", label="the bound on perplexity")
     axes.set_xlabel("Perplexity against unsteered text")
     axes.set_ylabel(f"Effect ({report['effect']['kind']}), with 95% interval")
     axes.legend(loc="lower right")
     save_figure(figure, path)
+
+
+def plot_tuning_grid(report: dict[str, Any], path: Path) -> None:
+    """Plots a heat map of the effect by block and strength. Below it is the perplexity, or each strength's curve."""
+    unsteered, *rows = report["rows"]
+    by_scale = [list(group) for _, group in itertools.groupby(rows, itemgetter("scale"))]
+    figure = Figure(figsize=(9, 6.4), layout="constrained")
+    top, bottom = figure.subplots(2, 1, sharex=True)
+    effects = np.array([[row["effect"]["value"] for row in line] for line in by_scale], float)
+    if "questions" in report:
+        title = f"Change in the wanted answer's probability, in points from {unsteered['probability']:.1%}"
+        _heat_map(top, report, by_scale, 100 * effects, 0, title)
+        for line, values in zip(by_scale, 100 * effects, strict=True):
+            rank = sum(0 < other[0]["scale"] <= abs(line[0]["scale"]) for other in by_scale) / (len(by_scale) / 2)
+            colour = colormaps["RdBu_r"](0.5 + math.copysign(0.1 + 0.35 * rank, line[0]["scale"]))
+            bottom.plot(values, ".-", color=colour, label=strengths_label(line[0]))
+        bottom.set(ylabel=f"Points, over {report['questions']:,} questions")
+        bottom.grid(alpha=0.3)
+        bottom.legend(title="Strength", fontsize=8, loc="upper left", bbox_to_anchor=(1, 1), reverse=True)
+    else:
+        kind, centre = report["effect"]["kind"], unsteered["effect"]["value"]
+        _heat_map(top, report, by_scale, effects, centre, f"Effect ({kind}); unsteered is white")
+        ratios = np.log2([[row["perplexity_ratio"] for row in line] for line in by_scale])
+        bar = _heat_map(bottom, report, by_scale, ratios, 0, "Perplexity against unsteered text")
+        bar.formatter = FuncFormatter(lambda value, _: f"{2**value:.3g}x")
+    names = ["the vector's own" if row["layer"] is None else str(row["layer"]) for row in by_scale[0]]
+    step = math.ceil(len(names) / MAX_TICKS)
+    bottom.set_xticks(range(0, len(names), step), names[::step], fontsize=8)
+    bottom.set_xlabel("Block (★ recommended, × not sound)")
+    save_figure(figure, path)
+
+
+def _heat_map(
+    axes: Axes, report: dict[str, Any], by_scale: list[list[Any]], values: Any, centre: float, title: str
+) -> Any:
+    """Draws `values` [scales, blocks], in white at `centre`, with marks on the cells. Returns the colour bar."""
+    image = axes.imshow(values, cmap="RdBu_r", norm=CenteredNorm(centre), aspect="auto", origin="lower")
+    axes.set_yticks(range(len(by_scale)), [strengths_label(line[0]) for line in by_scale])
+    axes.set(ylabel="Strength", title=title)
+    for y, line in enumerate(by_scale):
+        for x, row in enumerate(line):
+            if is_recommended(report, row):
+                axes.plot(x, y, "*", markersize=13, color="gold", markeredgecolor="black")
+            elif not row["sound"]:
+                axes.plot(x, y, "X", markersize=7, color="black", markeredgecolor="white", markeredgewidth=0.5)
+    return axes.figure.colorbar(image, cax=axes.inset_axes((1.015, 0, 0.02, 1)))

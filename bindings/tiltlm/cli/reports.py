@@ -1,4 +1,4 @@
-"""Formats the reports of `tiltlm bench`, `tiltlm eval --ratings` and `tiltlm tune` as lines of text."""
+"""Formats the reports of `tiltlm bench` and `tiltlm eval --ratings` as lines of text."""
 
 from typing import Any
 
@@ -102,31 +102,6 @@ def rating_lines(report: dict[str, Any]) -> list[str]:
             mann_whitney, t_test = (format_number(test[name], ".2g") for name in ("mann_whitney_p", "t_test_p"))
             lines.append(f"{' against '.join(test['sets'])}: Mann-Whitney p {mann_whitney}, t-test p {t_test}")
     return lines
-
-
-def tuning_lines(report: dict[str, Any]) -> list[str]:
-    """Formats each tried strength's effect, fluency and sample text, and then the recommended strength."""
-    rows, effect = report["rows"], report["effect"]
-    names = [", ".join(f"{strength:g}" for strength in row["strengths"]) for row in rows]
-    table = [[", ".join(report["tuned"]), effect["kind"], "perplexity", "", "dist-2", "looping"]]
-    for name, row in zip(names, rows, strict=True):
-        table.append([name + " *" * (row["scale"] == report["recommended"])])
-        table[-1] += [format_estimate(row["effect"], ".0%" if effect["kind"] == "accuracy" else ".3f")]
-        table[-1] += [format_estimate(row["perplexity"], ".1f"), f"{row['perplexity_ratio']:.2f}x"]
-        table[-1] += [format_estimate(row["dist_2"], ".2f"), format_number(row["looping"]["value"], ".0%")]
-    samples = [[name, " ".join("".join(row["sample"].values()).split())] for name, row in zip(names, rows, strict=True)]
-    notes = [
-        f"{report['samples']:,} samples a strength; 95% intervals are in brackets.",
-        f"{effect['kind'].capitalize()}: {effect['meaning']}.",
-        f"Perplexity: {report['perplexity_model'] or 'the unsteered model'}'s.",
-    ]
-    rule = f"keep the perplexity under {report['bound']:g} times unsteered and do not loop"
-    advice = f"None is recommended: of those that {rule}, none has a clear effect. Try other --scales, or a larger -n."
-    for name, row in zip(names, rows, strict=True):
-        if row["scale"] == report["recommended"]:
-            advice = f"Recommended: {name}. It is the weakest that is about as good as the best of those that {rule}."
-            advice += " It is also the strongest that was tried, so try larger --scales." * (row is rows[-1])
-    return [*align_columns(table), "", *align_columns(samples), "", *notes, "", advice]
 
 
 def format_number(value: float | None, spec: str) -> str:

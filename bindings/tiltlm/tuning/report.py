@@ -1,4 +1,4 @@
-"""Measures the samples of each strength, and recommends one strength."""
+"""Measures the samples of each setting, and recommends one."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from tiltlm.evaluation.judge import classify
 from tiltlm.evaluation.perplexity import Perplexity
 from tiltlm.evaluation.samples import read_samples
 from tiltlm.tuning.effects import effect_measure, sentiment_of
-from tiltlm.tuning.trials import ProgressCounter, Trials, scaled_strengths, strength_field, tunable_controls
+from tiltlm.tuning.trials import ProgressCounter, Trials, grid, scaled_strengths, strength_field, tunable_controls
 from tiltlm_engine.assets.registry import SENTIMENT_CLASSIFIER
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.requests.request import Request
@@ -25,6 +25,7 @@ def tune(
     engine: Engine,
     requests: Sequence[Request],
     scales: Sequence[float],
+    layers: Sequence[int] | None,
     counter: ProgressCounter,
     *,
     classifier: str | None,
@@ -34,8 +35,11 @@ def tune(
     perplexity_model: str | None,
     max_perplexity: float,
 ) -> dict[str, Any]:
-    """Samples with the controls' strengths times each scale, and reports fluency and the first control's effect."""
-    controls, scales = tunable_controls(requests[0].controls), sorted({0.0, *scales})
+    """Samples with the controls' strengths times each scale, and reports fluency and the first control's effect.
+
+    With `layers`, each scale is tried with the vectors at each of those blocks alone.
+    """
+    controls, settings = tunable_controls(requests[0].controls), grid(scales, layers, len(requests))
     label = (judge_label or sentiment_of(controls[0]) or "").lower()
     if classifier and not label:
         raise TiltError("--classifier needs --judge-label: the label that the steered text should get")
@@ -47,7 +51,7 @@ def tune(
         meaning, measure = effect_measure(controls[0])
     scorer = Perplexity(perplexity_model, engine.device) if perplexity_model else None
 
-    trials = Trials(engine, requests, scales, counter)
+    trials = Trials(engine, requests, settings, counter)
     texts = [("" if x.messages else y.prompt, y.text) for x, y in zip(trials.requests, trials.samples, strict=True)]
     if scorer:
         perplexities = scorer.score(texts, counter("scoring", len(texts)))
@@ -59,14 +63,15 @@ def tune(
     else:
         effects = measure(controls[0], trials)
 
-    per_scale, rows = len(texts) // len(scales), list[dict[str, Any]]()
-    for i, scale in enumerate(scales):
-        part = slice(i * per_scale, (i + 1) * per_scale)
+    per_setting, rows = len(texts) // len(settings), list[dict[str, Any]]()
+    for i, (scale, layer) in enumerate(settings):
+        part = slice(i * per_setting, (i + 1) * per_setting)
         samples = read_samples(trials.samples[part], "").samples
         if not (scored := [value for value in perplexities[part] if not math.isnan(value)]):
             raise TiltError(f"at the scale {scale:g} no sample has text to score; set --min-tokens")
         row: dict[str, Any] = {
             "scale": scale,
+            "layer": layer,
             "strengths": scaled_strengths(controls, scale),
             "effect": (uncertainty.proportion if judge_name else uncertainty.mean)(effects[part]),
             "perplexity": uncertainty.mean(scored),
@@ -77,24 +82,33 @@ def tune(
         rows.append(row)
     for row in rows:
         row["perplexity_ratio"] = row["perplexity"]["value"] / rows[0]["perplexity"]["value"]
+    for row in rows:
+        row["sound"] = is_sound(row, rows[0], max_perplexity)
     return {
         "tuned": [f"{type(control).__name__} {strength_field(control)}" for control in controls],
         "effect": {"kind": "accuracy" if judge_name else "own measure", "meaning": meaning},
         "perplexity_model": perplexity_model,
         "bound": max_perplexity,
-        "samples": per_scale,
+        "samples": per_setting,
         "rows": rows,
-        "recommended": recommend_scale(rows, max_perplexity),
+        **recommendation(rows),
     }
 
 
-def recommend_scale(rows: Sequence[Mapping[str, Any]], bound: float) -> float | None:
-    """Returns the lowest scale whose effect is within the interval of the best, among those with fluent text.
+def is_sound(row: Mapping[str, Any], unsteered: Mapping[str, Any], bound: float) -> bool:
+    """Returns whether a setting's text has a perplexity ratio within `bound`, and little extra looping."""
+    max_looping = unsteered["looping"]["value"] + MAX_EXTRA_LOOPING
+    return bool(row["perplexity_ratio"] <= bound and row["looping"]["value"] <= max_looping)
 
-    Fluent means a perplexity ratio within `bound`, and little extra looping. Returns None if unsteered (row 0) wins.
+
+def recommendation(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Of the sound rows whose effect is within the interval of the best, picks the lowest scale, at its best block.
+
+    Both are None if unsteered text wins.
     """
-    max_looping = rows[0]["looping"]["value"] + MAX_EXTRA_LOOPING
-    fluent = [row for row in rows if row["perplexity_ratio"] <= bound and row["looping"]["value"] <= max_looping]
-    best = max((row["effect"] for row in fluent), key=lambda effect: effect["value"])
+    sound = [row for row in rows if row["sound"]]
+    best = max((row["effect"] for row in sound), key=lambda effect: effect["value"])
     threshold = best["value"] if best["low"] is None else best["low"]
-    return next(row["scale"] for row in fluent if row["effect"]["value"] >= threshold) or None
+    good = (row for row in sound if row["effect"]["value"] >= threshold)
+    choice = min(good, key=lambda row: (row["scale"], -row["effect"]["value"]))
+    return {"recommended": choice["scale"] or None, "recommended_layer": choice["layer"]}

@@ -4,18 +4,49 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tiltlm.engine import Engine, generate_all
+from tiltlm.engine import Engine, core_of, generate_all
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.controls.builtin import PPLM, Control, RowView, StepControl
+from tiltlm_engine.controls.base import resolve_layers
+from tiltlm_engine.controls.builtin import PPLM, Control, RowView, Steer, StepControl
 from tiltlm_engine.requests.request import Request, without_controls
 
 PROMPT_FIELDS = "prompt", "messages", "add_bos", "chat_template_kwargs", "continue_final_message"
 ProgressCounter = Callable[[str, int], Callable[..., object]]  # (stage, total) -> its progress callback
+GREEDY = Request("", top_k=1, num_beams=1, min_tokens=0, repetition_penalty=1.0, ignore_eos=True)
+MAX_TRIALS = 1_000_000  # settings times prompts, all of whose results are held in memory
+
+
+class Setting(NamedTuple):
+    scale: float  # of the controls' strengths. 0 is unsteered
+    layer: int | None = None  # the one block at which every vector acts. None leaves each its own
+
+
+def grid(scales: Sequence[float], layers: Sequence[int] | None, num_prompts: int) -> list[Setting]:
+    """Returns unsteered text's setting, and then each scale in order, at each block."""
+    blocks: Sequence[int | None] = layers or [None]
+    settings = [Setting(0.0), *(Setting(scale, layer) for scale in sorted({*scales} - {0}) for layer in blocks)]
+    if len(settings) * num_prompts > MAX_TRIALS:
+        size = f"{len(settings):,} settings for {num_prompts:,} prompts"
+        raise TiltError(f"{size} are over the limit of {MAX_TRIALS:,} trials; give fewer --layers, --scales or prompts")
+    return settings
+
+
+def swept_layers(engine: Engine, controls: Sequence[Control], chosen: Sequence[int]) -> list[int]:
+    """Returns the `chosen` blocks, or if there are none, all those for which every vector has a direction."""
+    assets = core_of(engine).assets
+    vectors = [assets.vector(control.vector) for control in controls if isinstance(control, Steer)]
+    assert assets.identity  # or there would be no vector
+    every = set(range(assets.identity.layers))
+    usable = every.intersection(*(x.layers for x in vectors if x.layers[1:]))  # a lone direction may act anywhere
+    layers = set(resolve_layers(chosen, len(every), "--layers")) or usable
+    if not layers or layers - usable:
+        raise TiltError(f"--layers needs blocks for which every vector has a direction, and those are {sorted(usable)}")
+    return sorted(layers)
 
 
 def strength_field(control: Control) -> str | None:
@@ -35,11 +66,14 @@ def scaled_strengths(controls: Sequence[Control], scale: float) -> list[float]:
     return [scale * getattr(control, name) + 0.0 for control in controls if (name := strength_field(control))]
 
 
-def scale_controls(request: Request, scale: float) -> Request:
-    """Returns the request with its controls' strengths multiplied by `scale`, or unsteered if that is 0."""
+def apply_setting(request: Request, setting: Setting) -> Request:
+    """Returns the request with its controls' strengths scaled and its vectors moved, or unsteered at the scale 0."""
+    scale, layer = setting
     controls = [
         replace(x, **{name: scale * getattr(x, name)}) if (name := strength_field(x)) else x for x in request.controls
     ]
+    if layer is not None:
+        controls = [replace(x, layers=[layer]) if isinstance(x, Steer) else x for x in controls]
     return replace(request, controls=controls) if scale else without_controls(request)
 
 
@@ -61,15 +95,15 @@ class _TeacherForcing(StepControl):
 
 
 class Trials:
-    """`samples` are in the order of the scales. `requests` holds each sample's request, before scaling."""
+    """`samples` are in the order of the settings. `requests` holds each sample's request, before scaling."""
 
     def __init__(
-        self, engine: Engine, requests: Sequence[Request], scales: Sequence[float], counter: ProgressCounter
+        self, engine: Engine, requests: Sequence[Request], settings: Sequence[Setting], counter: ProgressCounter
     ) -> None:
-        """Generates every request at every scale of its controls' strengths. `requests[i]` gave `samples[i]`."""
+        """Generates every request at every setting. `requests[i]` gave `samples[i]`."""
         self.engine, self.counter = engine, counter
-        self.requests = [request for _ in scales for request in requests for _ in range(request.n)]
-        scaled = [scale_controls(request, scale) for scale in scales for request in requests]
+        self.requests = [request for _ in settings for request in requests for _ in range(request.n)]
+        scaled = [apply_setting(request, setting) for setting in settings for request in requests]
         self.samples = generate_all(engine, scaled, counter("writing", len(scaled)))
 
     @cached_property
@@ -80,10 +114,9 @@ class Trials:
     def mean_logprobs(self, *controls: Control, **prompt_fields: Any) -> list[float]:
         """Returns each sample's mean token logprob under `controls`. `prompt_fields` replace its prompt."""
         forced = [_TeacherForcing(i, tuple(sample.token_ids)) for i, sample in enumerate(self.samples)]
-        greedy = Request("", top_k=1, num_beams=1, min_tokens=0, repetition_penalty=1.0, ignore_eos=True)
         requests = []
         for request, control in zip(map(without_controls, self.requests), forced, strict=True):
             prompt = {name: getattr(request, name) for name in PROMPT_FIELDS} | prompt_fields
-            requests.append(replace(greedy, **prompt, max_tokens=len(control.tokens), controls=[*controls, control]))
+            requests.append(replace(GREEDY, **prompt, max_tokens=len(control.tokens), controls=[*controls, control]))
         generate_all(self.engine, requests, self.counter("scoring", len(requests)))
         return [statistics.fmean(control.logprobs.values()) for control in forced]
