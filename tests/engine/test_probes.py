@@ -191,6 +191,18 @@ def test_each_beam_has_its_own_condition(kind):
     assert set().union(*gates) == {True, False}
 
 
+@pytest.mark.parametrize("pool", ["token", "prompt"])
+def test_prompts_that_probes_read_are_prefilled_together(pool):
+    engine, steps = tiny.engine_on("cpu", model_of("fast")), 0
+    controls = [Steer(WRITTEN, when=Probe(READ, layer=2, pool=pool, above=0.0))]
+    for seed in range(20):
+        engine.submit(Request(tiny.random_prompt(8, seed), controls=controls, **FIELDS))
+    while engine.has_work:
+        steps += 1
+        engine.step()
+    assert steps == FIELDS["max_tokens"] + 1  # the prompts' last tokens take a step of their own
+
+
 def test_a_probe_reads_every_part_of_a_chat_reply():
     engine = follow_script(chat_engine("hermes"), lambda prompt: "<think>The lake</think>The road")
     messages, probe = [{"role": "user", "content": "Hello"}], Probe(tiny.vector(1), layer=0)

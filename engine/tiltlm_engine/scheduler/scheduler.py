@@ -422,4 +422,4 @@ def _chunk_sizes(remaining: list[int], budget: int, holds_last: bool) -> tuple[l
     for count in remaining:
         counts.append(min(count - 1, budget))
         budget -= counts[-1]
-    return counts, 0
+    return counts, budget if holds_last else 0
