@@ -16,6 +16,7 @@ from typing import Any
 from tiltlm.batch.digests import asset_references, copy_control
 from tiltlm.engine import Engine, core_of
 from tiltlm_engine.assets.registry import Assets
+from tiltlm_engine.assets.vectors.sae import sae_files
 from tiltlm_engine.base.errors import RequestError, TiltError, preview
 from tiltlm_engine.base.fields import Items, Text, check
 from tiltlm_engine.base.files import MAX_LINE, open_input, split_column
@@ -118,7 +119,8 @@ class Preset:
         for index, control in enumerate(controls):
             for part, kind in asset_references([control]):
                 path = (self.path.parent if self.path else Path.cwd()) / os.path.expanduser(part[kind])
-                is_file = (os.path.exists if kind == "corpus" else os.path.isfile)(split_column(path)[0])
+                source = split_column(path)[0]
+                is_file = os.path.exists(source) if kind == "corpus" else os.path.isfile(source) or sae_files(source)
                 with self._errors(index):
                     try:
                         part[kind] = find(kind, path if is_file else part[kind])

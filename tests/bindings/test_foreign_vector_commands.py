@@ -17,7 +17,7 @@ from tiltlm import Probe, Steer
 VECTOR = tiny.vector(0, [1])
 DIRECTION = VECTOR.directions[1]
 INLINE = {"1": DIRECTION.tolist()}, {"1": base64.b64encode(DIRECTION.numpy().tobytes()).decode()}
-FEATURE = "sae/sae_weights.safetensors#2"
+FEATURE = "sae#2"
 
 
 @pytest.fixture(scope="module")

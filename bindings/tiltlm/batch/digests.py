@@ -10,7 +10,8 @@ from typing import Any
 
 from tiltlm_engine.assets.corpus.loader import corpus_files
 from tiltlm_engine.assets.registry import KINDS, SENTIMENT
-from tiltlm_engine.base.errors import TiltError
+from tiltlm_engine.assets.vectors.sae import sae_files
+from tiltlm_engine.base.errors import TiltError, truncate
 from tiltlm_engine.base.files import atomic_write, is_safetensors, split_column
 from tiltlm_engine.models.loader.gguf.file import part_names
 from tiltlm_engine.requests.request import all_defaults
@@ -128,7 +129,8 @@ def check_same_job(output: Path, old: Mapping[str, Any], new: Mapping[str, Any])
     )
     was, now = {**old, **old["defaults"], **old_preset}, {**new, **new["defaults"], **new_preset}
     if changed := [name for name in (*old_preset, *new_preset, *names) if was.get(name) != now.get(name)]:
-        change = f"{changed[0]} {json.dumps(was.get(changed[0]))}, not {json.dumps(now.get(changed[0]))}"
+        values = (truncate(json.dumps(x.get(changed[0])), 300) for x in (was, now))  # a vector may be inline
+        change = f"{changed[0]} " + ", not ".join(values)
     elif model_digest and model_digest != old["model_files"]:
         change = "a model whose files differ"
     elif old.get("asset_files", new["asset_files"]) != new["asset_files"]:
@@ -143,7 +145,8 @@ def check_same_job(output: Path, old: Mapping[str, Any], new: Mapping[str, Any])
 def _asset_digest(path: str) -> str | None:
     digest = hashlib.sha256()
     try:
-        for file in filter(Path.is_file, corpus_files([split_column(Path(path).expanduser())[0]])[0]):
+        source = split_column(Path(path).expanduser())[0]
+        for file in filter(Path.is_file, sae_files(source) or corpus_files([source])[0]):
             with file.open("rb") as content:
                 if is_safetensors(file):  # its header's order changes from one save to the next
                     content.seek(8 + int.from_bytes(content.read(8), "little"))

@@ -35,7 +35,7 @@ def _check_probe(value: Any) -> Probe:
 class Steer(VectorControl):
     """Adds strength * d to each block's output h, or with `mode="ablate"` takes strength * (d̂ · h) d̂ from it."""
 
-    vector: Annotated[VectorSource, param('A path, a registered name, a `Vector`, or `"sentiment"`')]
+    vector: Annotated[VectorSource, param('A path, a registered name, a `Vector`, numbers by block, or `"sentiment"`')]
     strength: Annotated[Number, param("A negative one steers the other way", ge=-MAX_STRENGTH, le=MAX_STRENGTH)] = 1.0
     _: KW_ONLY
     layers: Annotated[
