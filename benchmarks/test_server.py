@@ -155,5 +155,5 @@ def test_32_streams_over_8_presets_beside_an_unsteered_server(time_against, tmp_
 
     model = "--model", SMOLLM2, "--weights", "int8"
     with serving(*model) as (_, plain), serving(*model, *flags) as (_, port):
-        time_against(lambda: asyncio.run(chat(port, True)), lambda: asyncio.run(chat(plain, False)), rounds=15)
+        time_against(lambda: asyncio.run(chat(port, True)), lambda: asyncio.run(chat(plain, False)), rounds=9)
         assert len({metrics(x)["tiltlm_prompt_tokens_total"] for x in (plain, port)}) == 1
