@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-CAUSAL_MODELS = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+CAUSAL_MODELS = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 

@@ -1,4 +1,4 @@
-"""The README's and the tutorial's examples run as they are written, with no file but the clone's examples."""
+"""The examples of the README and two guides run as they are written, with no file but the clone's examples."""
 
 import contextlib
 import json
@@ -38,7 +38,13 @@ def run_command(tmp_path, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("page", ["README.md", pytest.param("docs/tutorial.md", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        *(pytest.param(f"docs/{x}.md", marks=pytest.mark.slow) for x in ("tutorial", "conditional-steering")),
+    ],
+)
 def test_every_example_runs_on_tiny_models(page, run_command, model_folder, classifier_folder, monkeypatch, capsys):
     models = dict.fromkeys(manual.CAUSAL_MODELS, model_folder) | {manual.CLASSIFIER: classifier_folder}
     settings = manual.make_hub_cache(Path("hub").resolve(), models)

@@ -96,7 +96,7 @@ def test_the_directions_the_report_and_the_probe_match_hooks_and_formulas(method
 
     # The suggested probe stops just those prompts whose pooled state lies past the threshold.
     layer, probe = report["probe"]["layer"], Probe(vector, **report["probe"], stop=True)
-    assert report["separation"][layer]["auc"] >= max(row["auc"] for row in report["separation"]) - 0.01
+    assert report["separation"][layer]["accuracy"] == max(row["accuracy"] for row in report["separation"])
     unit = F.normalize(vector.directions[layer], dim=0).double().numpy()
     readings = [x[layer] @ unit for side in states for x in side]
     expected = [(x.mean() if pool == "mean" else x[-1]) > report["separation"][layer]["threshold"] for x in readings]

@@ -12,6 +12,7 @@ from torch import Tensor
 from tiltlm.engine import Engine, core_of
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.base.fields import Text, check, refuse
+from tiltlm_engine.requests.prompt_states import Pool
 from tiltlm_engine.requests.request import hidden_states_request
 
 MAX_EXAMPLES = 2000  # on a side. Their pooled states are all held in memory, so a larger set is subsampled
@@ -30,7 +31,7 @@ def contrast_directions(
     toward: Sequence[TextOrChat],
     away: Sequence[TextOrChat],
     method: Literal["mean", "pca"],
-    pool: Literal["mean", "last"] | None,
+    pool: Pool,
     seed: int,
     counter: Callable[[str, int], Callable[[], object]],
 ) -> tuple[Tensor, dict[str, Any]]:
@@ -63,8 +64,8 @@ def contrast_directions(
     if not (usable := [layer for layer, direction in enumerate(directions) if direction.any()]):
         raise TiltError("the model's hidden states are the same for toward and away")
     if folds:
-        # Many blocks may separate a small set perfectly, so the effect size settles a tie.
-        best = max(usable, key=lambda layer: (round(scores[layer]["auc"], 2), scores[layer]["effect_size"]))
+        # Many blocks may separate a small set perfectly, so the other scores settle a tie.
+        best = max(usable, key=lambda layer: [scores[layer][name] for name in ("accuracy", "auc", "effect_size")])
         report["separation"] = [{"layer": i, **scores[i], "threshold": thresholds[i]} for i in usable]
         report["probe"] = {"layer": best, "pool": PROBE_POOLS[pool], "above": thresholds[best]}
     else:
@@ -96,9 +97,7 @@ def _differ_only_at_the_end(toward: Sequence[Ids], away: Sequence[Ids]) -> bool:
     return sum(a[:end] == b[:end] for a, b, end in zip(toward, away, ends, strict=True)) > len(toward) / 2
 
 
-def _pooled_states(
-    engine: Engine, texts: Sequence[Ids], pool: Literal["mean", "last"], advance: Callable[[], object]
-) -> Tensor:
+def _pooled_states(engine: Engine, texts: Sequence[Ids], pool: Pool, advance: Callable[[], object]) -> Tensor:
     """Returns float32 [texts, layers, H]."""
     states = []
     for start in range(0, len(texts), TEXTS_PER_CALL):

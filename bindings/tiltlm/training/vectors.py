@@ -20,6 +20,7 @@ from tiltlm_engine.assets.vectors import Vector
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import Integer, Text, check, refuse
 from tiltlm_engine.chat.template import has_chat
+from tiltlm_engine.requests.prompt_states import Pool
 from tiltlm_engine.requests.request import Request
 
 CHUNK_TOKENS = 64  # a longer text is split into chunks
@@ -41,7 +42,6 @@ AMPLE_TEXTS, MAX_KL_FACTOR = 800, 3  # with fewer texts in a set, the target KL 
 SCALING_ROUNDS = 4
 
 Method = Literal["likelihood", "mean", "pca"]
-Pool = Literal["mean", "last"] | None
 
 
 def train_vector(
