@@ -152,6 +152,15 @@ def test_a_large_set_is_subsampled_by_pair_and_read_at_the_end_where_it_differs(
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("differ", [True, False])
+def test_only_sets_that_no_block_separates_get_a_warning(differ, caplog):
+    water = sentences(["lake", "water", "calm"], 200)
+    away = sentences(["cipher", "key", "database"], 100) if differ else water[100:]
+    train_vector(tiny.engine(), water[:100], away, method="mean")
+    assert ("hardly tells the sets apart" in caplog.text) != differ
+
+
+@pytest.mark.slow
 def test_one_pair_gives_a_vector_and_no_probe(caplog):
     vector = train_vector(tiny.engine(), WATER[:1], CODES[:1], method="pca")
     assert vector.layers == [0, 1] and "probe" not in vector.training and "too few" in caplog.text

@@ -19,6 +19,7 @@ MAX_EXAMPLES = 2000  # on a side. Their pooled states are all held in memory, so
 TEXTS_PER_CALL = 32
 ENDING_TOKENS = 3  # pairs that differ only in so many last tokens, such as " (A)" and " (B)", are read at the last
 FOLDS = 5
+WEAK_AUC = 0.7  # below it, the suggested probe comes with a warning
 PCA_RANK, PCA_ITERATIONS = 16, 12
 PROBE_POOLS = {"mean": "prompt", "last": "token"}  # `Probe`'s name for the same pooling of a prompt
 
@@ -48,7 +49,7 @@ def contrast_directions(
     states = [_pooled_states(engine, side, pool, advance) for side in sides]
     openings = [ids[:1] for side in sides for ids in side[:TEXTS_PER_CALL]]
     sinks = _pooled_states(engine, openings, "last", lambda: None).mean(0) if pool == "mean" else None
-    folds = assign_folds(*sides, paired, seed)
+    folds = assign_folds(sides[0], sides[1], paired, seed)
 
     directions, scores, thresholds = [], [], []
     for layer in range(states[0].shape[1]):
@@ -68,6 +69,9 @@ def contrast_directions(
         best = max(usable, key=lambda layer: [scores[layer][name] for name in ("accuracy", "auc", "effect_size")])
         report["separation"] = [{"layer": i, **scores[i], "threshold": thresholds[i]} for i in usable]
         report["probe"] = {"layer": best, "pool": PROBE_POOLS[pool], "above": thresholds[best]}
+        if scores[best]["auc"] < WEAK_AUC:
+            message = "the best block hardly tells the sets apart (AUC %.2f), so the vector may not carry the attribute"
+            logging.getLogger("tiltlm").warning(message, scores[best]["auc"])
     else:
         message = "there are too few distinct examples to hold any out, so the report suggests no probe; it needs %d"
         logging.getLogger("tiltlm").warning(message, FOLDS)
