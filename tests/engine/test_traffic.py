@@ -8,7 +8,7 @@ import pytest
 
 import tiny
 from faults import check_blocks, inject_fault, interrupted_after, run_out_of_memory
-from tiltlm import PPLM, Guidance, LogitBias, Lookahead, Request, Steer, Valence
+from tiltlm import PPLM, Guidance, LogitBias, Lookahead, Probe, Request, Steer, Valence
 from tiltlm.engine import core_of
 
 HEAD_TARGET = {"head": tiny.head(), "label": "positive"}
@@ -29,6 +29,18 @@ REQUEST_KINDS = [
     {"controls": [Lookahead(**HEAD_TARGET, candidates=3)], "n": 2},
     {"controls": [PPLM(**HEAD_TARGET, iterations=1, threshold="dynamic", lexicon=tiny.lexicon()[0])], "n": 2},
 ]
+READ = tiny.vector(3)
+STATEFUL_KINDS = [  # whose state on the device follows from every earlier token
+    {"n": 2, "ignore_eos": True},
+    {"controls": [Probe(READ, layer=1), Probe(READ, layer=0, pool="mean", above=1.5, stop=True)], "n": 2},
+    {"controls": [LogitBias({5: 9, 6: 9})], "dry_multiplier": 1, "n": 2},
+    {"controls": [LogitBias({5: 9, 6: 9})], "dry_multiplier": 1, "num_beams": 2, "max_tokens": 20},
+    {"controls": [Steer(tiny.vector(0), tokens=(3, 20))], "lift": True, "n": 2, "max_tokens": 40},
+    *(
+        {"controls": [Steer(tiny.vector(0), when=Probe(READ, layer=1, pool=pool, above=0.01))], "n": 2}
+        for pool in ("token", "mean", "prompt")
+    ),
+]
 CACHE_BLOCKS = {"gpt2": 16, "opt": 12, "qwen3.5": 16, "longrope": 8, "gemma 4 small": 12}  # in GPT-2's size
 NUM_KINDS = {"opt": -3, "qwen3.5": -1, "gemma 4 small": -1}  # the others are refused
 
@@ -43,16 +55,17 @@ def reference_engine(family):
     return make_engine(family, prefix_cache=False)
 
 
-def random_request(rng, family):
-    kind = rng.choice(REQUEST_KINDS[: NUM_KINDS.get(family)])
+def random_request(rng, kinds):
+    kind = rng.choice(kinds)
     prompt = tiny.random_prompt(40, rng.randrange(2))[: rng.choice([3, 16, 17, 33, 40])]
     prompt += [rng.randrange(1, 400)] * rng.randrange(2)
     max_tokens = rng.choice([1, 7, 20] if kind in REQUEST_KINDS[-5:] else [1, 30, 70, 90])
     salt, must_fail = rng.choice([None, None, "salt"]), rng.random() < 0.08
-    return Request(prompt, seed=rng.randrange(99), max_tokens=max_tokens, cache_salt=salt, metadata=must_fail, **kind)
+    fields = {"seed": rng.randrange(99), "max_tokens": max_tokens, "cache_salt": salt, "metadata": must_fail}
+    return Request(prompt, **fields | kind)
 
 
-def run_traffic(family, seed, async_scheduling):
+def run_traffic(family, seed, async_scheduling, kinds=None):
     """Runs random requests under faults, and checks their results. Returns how often each kind of event occurred."""
     rng, engine = (
         random.Random(seed),
@@ -73,7 +86,7 @@ def run_traffic(family, seed, async_scheduling):
     with inject_fault(engine, fault):
         for step in range(5000):
             while step < 12 and rng.random() < 0.5:
-                request = random_request(rng, family)
+                request = random_request(rng, kinds or REQUEST_KINDS[: NUM_KINDS.get(family)])
                 requests[engine.submit(request)] = request
             new_chunks = []
             interrupts = step < 100 and rng.random() < 0.1 * fault_rate
@@ -111,6 +124,10 @@ def check_result(chunks, references, must_fail, cancelled):
             assert (last.completion.token_ids, last.completion.text) == (expected.token_ids, expected.text)
             assert last.finish_reason == expected.finish_reason
             assert last.completion.token_logprobs == pytest.approx(expected.token_logprobs, abs=1e-3)
+            assert last.completion.token_lifts == pytest.approx(expected.token_lifts, abs=1e-3)
+            for i, readings in enumerate(expected.readings or ()):
+                streamed = [reading for chunk in sequence_chunks for reading in chunk.readings[i]]
+                assert streamed == last.completion.readings[i] == pytest.approx(readings, abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -126,6 +143,13 @@ def check_result(chunks, references, must_fail, cancelled):
 def test_block_accounting_and_results_are_correct_under_random_faults(family, seeds, async_scheduling):
     events = sum((run_traffic(family, seed, async_scheduling) for seed in seeds), Counter())
     assert events.keys() >= {"faults", "interrupts", "cancels", "preemptions", *(["hits"] if family != "opt" else [])}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "async_scheduling"), [("gpt2", False), ("gpt2", True), ("qwen3.5", True)])
+def test_probes_lifts_and_dry_are_correct_under_random_faults(family, async_scheduling):
+    events = sum((run_traffic(family, seed, async_scheduling, STATEFUL_KINDS) for seed in range(6)), Counter())
+    assert events.keys() >= {"faults", "interrupts", "cancels", "preemptions", "hits"}
 
 
 @pytest.mark.parametrize("async_scheduling", [False, pytest.param(True, marks=pytest.mark.slow)])
