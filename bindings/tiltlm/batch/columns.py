@@ -19,8 +19,9 @@ from tiltlm_engine.requests.request import Request
 
 FIELDS = {field.name for field in dataclasses.fields(Request)} - {"metadata"}
 TOOL_FIELDS = {"tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "steer_reasoning"}
+DRY_FIELDS = {name for name in FIELDS if name.startswith("dry_")}  # they came in the same release
 INTEGER_FIELDS = ("max_tokens", "min_tokens", "n", "seed", "top_k")
-LIST_FIELDS = ("controls", "messages", "stop_token_ids", "tools")
+LIST_FIELDS = ("controls", "messages", "stop_token_ids", "tools", "dry_sequence_breakers")
 JSON_FIELDS = (*LIST_FIELDS, "chat_template_kwargs", "response_format")
 PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*?)(?::-([^{}]*))?\}")  # {column}, or {column:-text for an empty cell}
 

@@ -9,7 +9,15 @@ from pathlib import Path
 from typing import IO
 
 from tiltlm.batch import openai_files
-from tiltlm.batch.columns import FIELDS, TOOL_FIELDS, Columns, PromptBuilder, row_from_object, take_prompt_from
+from tiltlm.batch.columns import (
+    DRY_FIELDS,
+    FIELDS,
+    TOOL_FIELDS,
+    Columns,
+    PromptBuilder,
+    row_from_object,
+    take_prompt_from,
+)
 from tiltlm.batch.tasks import InputRow
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import STDIN, decompressed, open_input
@@ -31,7 +39,7 @@ class Source:
 
     @property
     def field_names(self) -> set[str]:
-        return FIELDS if self.knows_tools else FIELDS - TOOL_FIELDS
+        return FIELDS if self.knows_tools else FIELDS - TOOL_FIELDS - DRY_FIELDS
 
     @property
     def is_file(self) -> bool:
