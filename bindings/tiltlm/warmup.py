@@ -34,7 +34,6 @@ SAMPLER_CASES: dict[str, dict[str, Any]] = {
     "biased steps": {"controls": [LogitBias({0: 1.0}, once=True)]},
     "steps with penalties": {"repetition_penalty": 1.5},
 }
-DRY_CASE = {"steps with DRY": {"dry_multiplier": 0.8}}  # checked, and captured for a batch size on first use
 
 
 def warm_up(core: Core) -> None:
@@ -44,8 +43,7 @@ def warm_up(core: Core) -> None:
     logger.info("warming up: compiling kernels, which are then kept on disk, and capturing graphs")
     controls = _control_cases(runner) if runner else {}
     stages: list[tuple[str, Callable[[], object]]] = [
-        (name, partial(_check_graphs, core, name, fields))
-        for name, fields in (controls | SAMPLER_CASES | DRY_CASE).items()
+        (name, partial(_check_graphs, core, name, fields)) for name, fields in (controls | SAMPLER_CASES).items()
     ]
     if runner and isinstance(runner.model.lm_head.projection.weight, QuantisedWeight):
         stages.append(("PPLM", partial(_compile_large_backward, core, runner, controls["PPLM"]["controls"][0])))
@@ -73,7 +71,7 @@ def warm_up(core: Core) -> None:
 
 
 def _control_cases(runner: ModelRunner) -> dict[str, dict[str, Any]]:
-    """Returns request fields for each control that runs inside the model, with a random head and vector."""
+    """Returns request fields for DRY, and for each control that runs in the model, with a random head and vector."""
     hidden_size = runner.model.embed_tokens.shape[1]
     weight = torch.randn(2, hidden_size, generator=torch.Generator().manual_seed(0)) / hidden_size
     head_target: dict[str, Any] = {"head": Head(weight, torch.zeros(2), ("no", "yes")), "label": 1}
@@ -84,7 +82,7 @@ def _control_cases(runner: ModelRunner) -> dict[str, dict[str, Any]]:
         "vectors": Steer(Vector({0: weight[0]})),
         "probes": Steer(Vector({0: weight[0]}), when=Probe(Vector({0: weight[1]}), pool="mean", above=0)),
     }
-    return {name: {"controls": [control]} for name, control in controls.items()}
+    return {name: {"controls": [control]} for name, control in controls.items()} | {"DRY": {"dry_multiplier": 0.8}}
 
 
 def _check_graphs(core: Core, name: str, fields: dict[str, Any]) -> None:

@@ -101,6 +101,7 @@ def test_a_job_resumes_after_a_full_disk(uninterrupted_run, run):
     assert sorted_records() == expected
 
 
+@pytest.mark.slow
 def test_an_output_truncated_at_any_byte_resumes(uninterrupted_run, run):
     expected = uninterrupted_run(mixed_rows(36))
     run(*JOB, status=1)

@@ -36,6 +36,7 @@ def test_the_report_names_the_machine_and_has_every_size(run):
 
 
 @pytest.mark.parametrize("method", ["pplm-dt", "lookahead", "valence"])
+@pytest.mark.slow
 def test_random_weights_take_any_method_with_no_download(run, method):
     table = run("bench", *SMALL, "--model", "tiny", "--random-weights", "--sentiment", "positive", "--method", method)
     assert table.count("8+4") == 4 and ("bias controls only" in table) == (method != "valence")

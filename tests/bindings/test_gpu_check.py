@@ -162,6 +162,7 @@ def test_it_names_the_packages_that_it_lacks(tmp_path):
     assert done.returncode == 2 and "install pydantic, or" in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_part_that_crashes_or_falls_back_is_reported_and_the_others_run(tmp_path):
     pytest.importorskip("triton")
     done, report = run_check(tmp_path, FAILING_PARTS, "--toy", "draw", "gpt2")

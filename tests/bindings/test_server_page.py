@@ -358,6 +358,7 @@ def test_text_streams_and_stop_frees_the_request_and_keeps_the_focus(page, serve
 
 
 @pytest.mark.parametrize("reload", [True, False])
+@pytest.mark.slow
 def test_a_control_takes_the_file_that_the_server_has_gained(visit, reload):
     incomplete = [{"type": "ppmi", "context": ["key"]}, {"type": "steer", "strength": 2}, {"type": "lookahead"}]
     with run_server(engine := tiny.engine()) as target:
@@ -374,6 +375,7 @@ def test_a_control_takes_the_file_that_the_server_has_gained(visit, reload):
     assert read_request(page)["controls"] == [x | y for x, y in zip(incomplete, gained, strict=True)]
 
 
+@pytest.mark.slow
 def test_answering_keeps_the_next_question_and_the_system_message(chat):
     plain, steered, _ = generate(chat)
     chat.fill("#prompt", "And then?"), chat.fill("#system", "Be brief")
@@ -383,6 +385,7 @@ def test_answering_keeps_the_next_question_and_the_system_message(chat):
     assert message_contents(chat) == ["Be brief", "The lake", plain, "The lake"]
 
 
+@pytest.mark.slow
 def test_a_chat_comes_back_when_it_is_ticked_again(chat):
     turns = [{"role": role, "content": role, "name": "A"} for role in ("system", "user", "assistant", "user")]
     guidance = {"type": "guidance", "against": [turns[0], {"role": "user", "content": "B"}]}
@@ -400,6 +403,7 @@ def test_a_system_message_adds_no_turn_after_one_that_is_to_be_continued(chat):
     assert message_contents(chat) == ["C", "A", "B"]
 
 
+@pytest.mark.slow
 def test_using_a_strength_changes_nothing_else(page):
     ppmi = {"type": "ppmi", "corpus": "notes", "context": ["key"], "strength": 2}
     set_json(page, controls=[{"type": "grounded"}, ppmi])
@@ -416,6 +420,7 @@ def test_using_a_strength_changes_nothing_else(page):
 
 
 @pytest.mark.parametrize("reload", [False, True])
+@pytest.mark.slow
 def test_what_is_typed_while_the_json_is_broken_enters_it_once_it_is_fixed(chat, reload):
     before = read_request(chat)
     chat.fill("#json", "{")
@@ -431,6 +436,7 @@ def test_what_is_typed_while_the_json_is_broken_enters_it_once_it_is_fixed(chat,
     assert (chat.input_value("#prompt"), chat.input_value("#strength")) == ("A key", "7")
 
 
+@pytest.mark.slow
 def test_an_action_that_discards_can_be_undone(chat):
     turns = [{"role": role, "content": role} for role in ("user", "assistant", "user")]
     set_json(chat, messages=turns, controls=[{"type": "ban", "phrases": ["lake"]}])
@@ -443,6 +449,7 @@ def test_an_action_that_discards_can_be_undone(chat):
 
 
 @pytest.mark.parametrize(("label", "sign"), [("negative", -1), ("positive", 1)])
+@pytest.mark.slow
 def test_the_sentiments_label_is_what_is_sent(page, label, sign):
     page.select_option("#method", "sentiment"), page.select_option("#target", label=label)
     for typed, size in (("-2", 2), ("0", 0), ("3", 3)):
@@ -460,6 +467,7 @@ def test_openais_fields_do_not_steer_the_unsteered_pane(page, offline, steering)
     assert plain == offline.generate("The lake", seed=3, max_tokens=8)[0].text != steered
 
 
+@pytest.mark.slow
 def test_the_python_runs_whatever_clients_call_the_model(page, offline):
     set_json(page, logit_bias={"9": 3}, echo=True, user="me", model="tiny", n=2, seed=2**64 - 1, stop=["e"])
     exec(page.input_value("#python"), scope := {})
@@ -471,6 +479,7 @@ def test_the_python_runs_whatever_clients_call_the_model(page, offline):
 
 @pytest.mark.parametrize("is_chat", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("fields", [{"n": 3}, {"num_beams": 2}, {"num_beams": 3, "n": 2}])
+@pytest.mark.slow
 def test_every_sample_and_beam_is_shown(chat, offline, is_chat, fields):
     chat.set_checked("#chat", is_chat), set_json(chat, **fields)
     sent = Request.from_dict(read_request(chat))
@@ -492,6 +501,7 @@ def test_a_seed_keeps_all_its_digits(page, offline):
     assert all(str(seed) in page.input_value(box) for box in ("#python", "#curl", "#batch"))
 
 
+@pytest.mark.slow
 def test_an_error_in_the_json_is_shown_beside_the_box_on_a_phone(visit):
     page = visit(width=360)
     generate(page), page.click("#request summary"), page.fill("#json", "{")

@@ -32,6 +32,7 @@ def summarize(run, *flags, **options):
 
 
 @pytest.mark.parametrize("family", ["bart", "pegasus"])
+@pytest.mark.slow
 def test_summaries_are_the_engines(run, family):
     engine = save_model_and_article(tiny.seq2seq(family, num_beams=3, max_length=12))
     [plain] = engine.generate(ARTICLE)

@@ -43,6 +43,7 @@ def test_the_reported_seed_reproduces_a_completion(engine):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.slow
 def test_the_torch_and_triton_backends_give_the_same_tokens():
     pytest.importorskip("triton")
     fields = {"n": 2, "max_tokens": 4, "seed": 0, "controls": [LogitBias({5: 9, 6: 8}, once=True)]}

@@ -131,6 +131,7 @@ class MinimalTokenizer:
 
 
 @pytest.mark.parametrize("control", [NIWF(), NIWF(CORPUS), PPMI("prompt", "lake"), Valence("positive")])
+@pytest.mark.slow
 def test_the_adapters_need_only_vllms_tokenizer_protocol(control):
     adapters = [LogitsBiaser(tokenizer, False) for tokenizer in (MinimalTokenizer(), tiny.tokenizer())]
     prompt = tiny.tokenizer().encode(tiny.TEXT[-90:])

@@ -50,7 +50,9 @@ def engine_greedy(engine, prompts, **fields):
     return [x.token_ids for x in engine.generate(prompts, temperature=0, max_tokens=STEPS, **fields)]
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "olmo2", "opt"])
+@pytest.mark.parametrize(
+    "family", ["llama", *(pytest.param(x, marks=pytest.mark.slow) for x in ("gpt2", "olmo2", "opt"))]
+)
 @pytest.mark.parametrize("name", GENERATION_SETTINGS)
 def test_each_logits_processor_matches_transformers(name, family):
     model, prompts = model_with_settings(family, **{name: GENERATION_SETTINGS[name]}), [*PROMPTS, [5, 5, 6, 6, 7, 7, 5]]
@@ -78,6 +80,7 @@ def test_beam_search_applies_the_logits_processors():
 
 @pytest.mark.parametrize("device", ["cpu", tiny.REPLAYED, tiny.CUDA], indirect=True)
 @pytest.mark.parametrize("penalty", [1.0, 3.0])
+@pytest.mark.slow
 def test_single_token_processors_stay_in_the_graph_and_precede_the_penalty(penalty, device):
     model = model_with_settings("llama", sequence_bias=[[[5], 30.0], [[6], 20.0], [[7], 40.0]], suppress_tokens=[7])
     engine = tiny.engine_on(device, model)

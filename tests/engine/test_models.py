@@ -59,7 +59,7 @@ def test_logits_match_at_every_step(family, settings, device):
 
 
 @pytest.mark.parametrize("device", [tiny.REPLAYED], indirect=True)
-@pytest.mark.parametrize(("family", "settings"), tiny.slow_except([0, 3, 9], NATIVE_MODELS))
+@pytest.mark.parametrize(("family", "settings"), tiny.slow_except([9], NATIVE_MODELS))
 def test_logits_match_on_the_triton_backend(family, settings, device):
     model, prompts = tiny.model(family, **settings), [tiny.random_prompt(length) for length in (1, 15, 40)]
     for completion in tiny.engine_on(device, model).generate(

@@ -73,7 +73,7 @@ def assert_matches_reference(reference, completion, temperature=1.0, bias=0.0, t
 
 
 @pytest.mark.parametrize("device", DEVICES, indirect=True)
-@pytest.mark.parametrize(("family", "config"), MODELS)
+@pytest.mark.parametrize(("family", "config"), tiny.slow_except([0, 1, 4, 7, 11], MODELS))
 def test_a_mixed_batch_matches_autograd(family, config, device):
     model = tiny.model(family, **config)
     lengths = [20, 1, 14, 70, 3, 2, 31, 8, 16]
@@ -109,6 +109,7 @@ def test_recent_families_match_autograd(name, device):
         [4], [(0, [0, 4, 8]), (3, [1, 3, 5]), (4, [2, 6, 7]), (6, [3, 0, 8]), (9, [2, 8, 8]), (11, [2, 8, 8])]
     ),
 )
+@pytest.mark.slow
 def test_replayed_triton_kernels_match_autograd(model, kinds, device):
     model = tiny.model(MODELS[model][0], **MODELS[model][1])
     requests = [make_request(CONTROLS[i], length, max_tokens=3) for i, length in zip(kinds, [15, 32, 1], strict=True)]

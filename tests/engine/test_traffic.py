@@ -152,7 +152,8 @@ def test_probes_lifts_and_dry_are_correct_under_random_faults(family, async_sche
     assert events.keys() >= {"faults", "interrupts", "cancels", "preemptions", "hits"}
 
 
-@pytest.mark.parametrize("async_scheduling", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("async_scheduling", [False, True])
+@pytest.mark.slow
 def test_each_sequence_gives_its_unbatched_output_through_200_preemptions(async_scheduling):
     """Runs the same short prompts in random orders. All are admitted, and most are preempted as they grow."""
     rng, engine = random.Random(0), tiny.engine(cache_memory=40 * tiny.BLOCK_BYTES, max_batch=32)

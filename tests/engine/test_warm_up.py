@@ -44,6 +44,7 @@ def scale_hidden_states_fault(engine, factor):
 
 @graph_devices
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(x, marks=pytest.mark.slow) for x in range(2, 24))])
+@pytest.mark.slow
 def test_graphs_stay_on_in_bfloat16_with_the_prefix_cache(device, seed, plain_steps_only, monkeypatch, caplog):
     model = tiny.model("llama", num_attention_heads=2, num_key_value_heads=1)
     torch.manual_seed(seed)
@@ -106,6 +107,7 @@ def meta_tensor_bytes():
     return sum({x._cdata: x.nbytes() for x in storages}.values())
 
 
+@pytest.mark.slow
 def test_int4_keeps_no_copy_of_the_weights():
     meta_gpu = pytest.importorskip("meta_gpu")
     sizes = {"num_hidden_layers": 1, "vocab_size": 4096}

@@ -88,6 +88,7 @@ def test_after_the_warm_up_nothing_compiles_and_no_ordinary_step_is_captured(run
         pytest.param(89, "attention,bfloat16,512,16,pplm", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_wide_heads_fit_the_shared_memory_of_a_consumer_card(capability, case):
     assert 0 < max(x["shared"] for x in report(capability, case)["kernels"]) <= SHARED_MEMORY
 

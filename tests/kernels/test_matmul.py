@@ -54,6 +54,7 @@ for sizes in (range(1, 451), range(451, 601)):
 
 
 @pytest.mark.skipif(not pack_weight(torch.ones(257, 256)).is_mkldnn, reason="needs oneDNN")
+@pytest.mark.slow
 def test_onednn_keeps_few_kernels_and_builds_none_of_a_models_twice():
     """In a new process, since oneDNN reads its limit once. Its log lists each kernel that it builds."""
     env = {name: x for name, x in os.environ.items() if "CACHE_CAPACITY" not in name}
