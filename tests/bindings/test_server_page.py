@@ -188,8 +188,8 @@ def test_a_probe_colours_both_sides_and_each_token_shows_a_vectors_effect(page, 
     script = "spans => spans.map(span => [span.title, getComputedStyle(span).backgroundColor])"
     titles, colours = zip(*page.locator("#steered .reading").evaluate_all(script), strict=True)
     factors, readings = zip(*(map(float, x.split(" times as likely, reading ")) for x in titles), strict=True)
-    assert readings == pytest.approx(steered.readings[0], rel=0.01, abs=1e-4)
-    assert factors == pytest.approx([math.exp(lift) for lift in steered.token_lifts], rel=0.01)
+    assert readings == pytest.approx(steered.readings[0][1:], rel=0.01, abs=1e-4)
+    assert factors == pytest.approx([math.exp(lift) for lift in steered.token_lifts[:-1]], rel=0.01)
     opacities = [float(colour.rstrip(")").split(",")[-1]) for _, colour in sorted(zip(readings, colours, strict=True))]
     assert opacities == sorted(opacities) and opacities[0] < opacities[-1]
     expect(page.locator("#legend")).to_contain_text("readings run from")

@@ -52,19 +52,21 @@ async function streamIntoPane(section, pane, response, warnings, scale, handlers
     const sample = samples[choice.index], {content: delta = choice.text, reasoning, tool_calls: calls} = choice.delta ?? choice.message ?? {};
     // A token's text may come with a later token's, as when it holds half of a character.
     for (const lift of choice.token_lifts ?? []) sample.pending.lift = Math.max(lift, sample.pending.lift ?? -Infinity);
-    sample.pending.reading = choice.readings?.[0].at(-1) ?? sample.pending.reading;
+    // A reading comes with the token that was drawn from its position, and so is of the token before.
+    const [reading] = choice.readings?.[0] ?? [], previous = sample.tokens.at(-1);
+    if (previous && reading != null && previous.reading == null) scale.include(previous.reading = reading);
     if (reasoning) {
       sample.reasoning.hidden = false;
       sample.reasoning.lastChild.append(reasoning);
       if (!delta) sample.pending = {};  // a lifted token of the reasoning marks no word of the answer
     }
     sample.calls.append(...(calls ?? []).map(call => createElement("div", {}, `Calls ${call.function.name}(${call.function.arguments})`)));
-    if (!delta) continue;
-    scale.include(sample.pending.reading);
-    sample.text += delta;
-    sample.tokens.push(...Array(delta.length).fill(sample.pending));
-    sample.pending = {};
+    if (delta) {
+      sample.text += delta;
+      sample.tokens.push(...Array(delta.length).fill(sample.pending));
+      sample.pending = {};
+    }
     sample.output.replaceChildren(...renderTokens(sample.text, sample.tokens));
-    sample.reply.hidden = !pane.request.messages;
+    sample.reply.hidden = !(pane.request.messages && sample.text);
   }
 }
