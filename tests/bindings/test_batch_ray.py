@@ -110,7 +110,7 @@ def test_an_error_on_a_worker_keeps_its_message(local_ray, tmp_path, monkeypatch
     monkeypatch.setattr(ray, "shutdown", lambda: None)
     cluster = RayRunner({"model": str(tmp_path), "device": "cpu", "max_batch": 2}, [], 1)
     with pytest.raises(TiltError, match="^cannot load"), ray_session("local"):
-        cluster.resolve_defaults([], lambda controls, engine: controls)
+        cluster.resolve_defaults([], lambda controls, engine: controls, None)
 
 
 @pytest.mark.slow
