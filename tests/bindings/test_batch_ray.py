@@ -13,7 +13,7 @@ import pytest
 import tiny
 from batches import mixed_rows, sorted_records, write_rows
 from http_load import until
-from tiltlm import NIWF, RequestError, TiltError, corpus_from_texts
+from tiltlm import NIWF, Preset, RequestError, TiltError, corpus_from_texts
 from tiltlm.batch.tasks import Task, row_seed
 from tiltlm.cli.batch import add_default_ray_address
 from tiltlm.ray import Worker
@@ -110,7 +110,7 @@ def test_an_error_on_a_worker_keeps_its_message(local_ray, tmp_path, monkeypatch
     monkeypatch.setattr(ray, "shutdown", lambda: None)
     cluster = RayRunner({"model": str(tmp_path), "device": "cpu", "max_batch": 2}, [], 1)
     with pytest.raises(TiltError, match="^cannot load"), ray_session("local"):
-        cluster.resolve_defaults([], lambda controls, engine: controls, None)
+        cluster.resolve_defaults([], lambda controls, engine: controls, Preset({}))
 
 
 @pytest.mark.slow
