@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import difflib
 import functools
-import io
 import json
 import os
 import tomllib
@@ -19,7 +18,7 @@ from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.assets.vectors.sae import sae_files
 from tiltlm_engine.base.errors import RequestError, TiltError, preview
 from tiltlm_engine.base.fields import Items, Text, check
-from tiltlm_engine.base.files import MAX_LINE, open_input, split_column
+from tiltlm_engine.base.files import open_input, read_text, split_column
 from tiltlm_engine.controls.base import as_control, reads_prompt
 from tiltlm_engine.requests.request import MAX_CONTROLS, Request, ServingLimits
 
@@ -49,14 +48,14 @@ class Preset:
             with self._errors(index):
                 as_control(control)
         with self._errors():
-            self._probe(self.fields)
+            self._smallest_request(self.fields)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Preset":
         """Reads a TOML or JSON file. A mistake raises `TiltError`, which names the file and the field."""
         path = Path(os.path.expanduser(path)).absolute()
         with open_input(path) as raw:
-            fields = _parse(io.TextIOWrapper(raw, encoding="utf-8-sig").read(MAX_LINE + 1), path.suffix.lower())
+            fields = _parse(read_text(raw), path.suffix.lower())
         return cls(fields, path)
 
     @property
@@ -100,7 +99,7 @@ class Preset:
         controls = [as_control(x) for x in self.with_assets(find or asset_finder(core.assets)).controls]
 
         def prepare(fields: Mapping[str, Any]) -> None:
-            core.prepare(self._probe(fields), ServingLimits(names_only=True))
+            core.prepare(self._smallest_request(fields), ServingLimits(names_only=True))
 
         fixed = [control for control in controls if not reads_prompt(control)]  # the others need a real prompt
         for index, control in enumerate(controls):
@@ -130,7 +129,7 @@ class Preset:
         return controls
 
     @staticmethod
-    def _probe(fields: Mapping[str, Any]) -> Request:
+    def _smallest_request(fields: Mapping[str, Any]) -> Request:
         """Returns the smallest request that has these fields of a preset."""
         given = {name: value for name, value in fields.items() if name != "system" and value is not None}
         turns = [{"role": "system", "content": fields["system"]}] if fields.get("system") else []
@@ -204,8 +203,6 @@ def lacks_system_turn(messages: Any) -> bool:
 
 
 def _parse(text: str, suffix: str) -> dict[str, Any]:
-    if len(text) > MAX_LINE:
-        raise TiltError(f"it is longer than the limit of {MAX_LINE:,} characters")
     if "\0" in text or not text.strip():
         raise TiltError("it is not UTF-8 text; save it as UTF-8" if text.strip() else "it is empty")
     is_json = suffix == ".json" or text.lstrip().startswith("{")  # which no TOML does

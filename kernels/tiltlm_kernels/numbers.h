@@ -12,6 +12,7 @@
 #endif
 #define CACHE_LINE 64  // bytes
 #define INLINE static inline __attribute__((always_inline))
+#define UNROLLED(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < (count); index++)
 #define SIMD_FOR(index, count) _Pragma("omp simd") for (int64_t index = 0; index < (count); index++)
 #define PRAGMA(text) _Pragma(#text)
 #define SIMD_SUM(sum, index, count) PRAGMA(omp simd reduction(+ : sum)) for (int64_t index = 0; index < (count); index++)
@@ -26,6 +27,7 @@ INLINE float load(const void *data, int64_t index, bool bf16) {
 }
 
 typedef float Vec8 __attribute__((vector_size(32), aligned(4), may_alias));
+typedef float Vec16 __attribute__((vector_size(64), aligned(4), may_alias));
 
 // Rounds to the nearest bfloat16, with ties to even.
 INLINE void store(void *data, int64_t index, float value, bool bf16) {

@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import inspect
-import io
 import json
 import sys
 from collections.abc import Callable, Collection, Mapping
@@ -18,7 +17,7 @@ from tiltlm.args import EngineArgs
 from tiltlm.figures import is_figure
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import defaults, json_schemas
-from tiltlm_engine.base.files import MAX_LINE, check_output, open_input
+from tiltlm_engine.base.files import check_output, open_input, read_text
 from tiltlm_engine.requests.sampling_params import SamplingParams
 
 DEFAULT_MODEL = "openai-community/gpt2"
@@ -84,7 +83,7 @@ def _flag_field(name: str, schema: dict[str, Any], default_by_variant: dict[str,
 
 
 _EngineArgFlags: Any = flags_from_fields(EngineArgs, skip=["allow_paths"])
-_SamplingParamFlags: Any = flags_from_fields(SamplingParams, skip=["parallel_tool_calls"])
+_SamplingParamFlags: Any = flags_from_fields(SamplingParams)
 
 
 @dataclass
@@ -104,8 +103,6 @@ class SamplingFlags(_SamplingParamFlags):
         str | None, Option(metavar="FILE|JSON", help="A list of tools in OpenAI's shape. It implies --chat.")
     ] = None
     tool_choice: Annotated[str | None, Option(help="none, auto, required, a function's name, or JSON.")] = None
-    # None unless it is given, so that it overrides no preset, and a job that was begun without it resumes.
-    parallel_tool_calls: Annotated[bool | None, Option(help="A reply may call several tools. Default: on.")] = None
 
     def request_fields(self) -> dict[str, Any]:
         """Returns the given flags as a request's fields. A file is inlined, so that a batch job detects a change."""
@@ -126,8 +123,7 @@ def _read_tools(entry: str) -> Any:
         tools = parse_json_flag("tools", entry)
     else:
         with open_input(Path(entry)) as raw:
-            if len(text := io.TextIOWrapper(raw, encoding="utf-8-sig").read(MAX_LINE + 1)) > MAX_LINE:
-                raise TiltError(f"it is longer than the limit of {MAX_LINE:,} characters")
+            text = read_text(raw)
             try:
                 tools = json.loads(text)
             except (ValueError, RecursionError) as error:

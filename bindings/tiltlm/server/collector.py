@@ -43,10 +43,14 @@ def limit_response_size(api_request: ApiRequest, max_bytes: int, requests: Seque
             num_fitting = max((max_bytes // params.n - fixed) // per_token, request.params.min_tokens, 1)
             request.params = dataclasses.replace(request.params, max_tokens=min(request.params.max_tokens, num_fitting))
         size += params.n * (fixed + request.params.max_tokens * per_token)
+    advice = "ask for fewer prompts, samples, tokens or logprobs"
+    check_reply_size(size, max_bytes, "n" if params.n > 1 else "max_tokens", advice)
+
+
+def check_reply_size(size: int, max_bytes: int, field: str, advice: str) -> None:
     if size > max_bytes:
-        advice = "ask for fewer prompts, samples, tokens or logprobs, or run the server with a higher --max-reply"
         message = f"the reply could take {size:,} bytes, and the limit is {max_bytes:,}; {advice}"
-        raise RequestError("n" if params.n > 1 else "max_tokens", message, "reply_too_large")
+        raise RequestError(field, f"{message}, or run the server with a higher --max-reply", "reply_too_large")
 
 
 def _logprob_bytes(num_top: int | None, chat: bool) -> int:

@@ -12,6 +12,7 @@ from torch import Tensor
 from tiltlm.async_engine import thread_of
 from tiltlm.engine import core_of
 from tiltlm.openai_api.parser import TENANT_FIELDS, check_model, parse_json_object, split_prompts, tenant_cache_salt
+from tiltlm.server.collector import check_reply_size
 from tiltlm.server.handler import Handler, json_response
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import Params, from_mapping, param
@@ -40,10 +41,7 @@ class HiddenStatesHandler(Handler):
         def admit(prepared: list[PreparedRequest]) -> None:
             states.extend(core_of(thread.engine).read_hidden_states(x, body.layers, body.pool) for x in prepared)
             size = math.ceil(sum(math.prod(x.shape) for x in states) * NUMBER_BYTES[body.encoding_format])
-            if size > (limit := self._limits.max_reply):
-                advice = "ask for fewer texts or layers, set pool, or run the server with a higher --max-reply"
-                message = f"the reply could take {size:,} bytes, and the limit is {limit:,}; {advice}"
-                raise RequestError("input", message, "reply_too_large")
+            check_reply_size(size, self._limits.max_reply, "input", "ask for fewer texts or layers, set pool")
 
         limits = ServingLimits(names_only=True, max_work=self._limits.max_work)
         with state.admit(len(requests)):

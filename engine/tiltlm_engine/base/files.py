@@ -63,6 +63,13 @@ def open_input(
         raise TiltError(f"{name}: {getattr(error, 'strerror', None) or error}") from None
 
 
+def read_text(raw: IO[bytes]) -> str:
+    """Returns the whole text of a small file that `open_input` opened."""
+    if len(text := io.TextIOWrapper(raw, encoding="utf-8-sig").read(MAX_LINE + 1)) > MAX_LINE:
+        raise TiltError(f"it is longer than the limit of {MAX_LINE:,} characters")
+    return text
+
+
 def refuse_lfs_pointer(path: str | os.PathLike[str]) -> None:
     """Raises if `path` is a regular file that is a Git LFS pointer. Meant for files that a library opens."""
     if os.path.isfile(path):

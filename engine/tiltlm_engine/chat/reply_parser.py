@@ -11,7 +11,7 @@ import regex
 from tiltlm_engine.chat.formats import ReasoningFormat, ToolFormat
 from tiltlm_engine.chat.tool_calls import Call, parse_calls
 from tiltlm_engine.chat.tools import ToolChoice
-from tiltlm_engine.text.detokenizer import Detokenizer, StopStrings
+from tiltlm_engine.text.detokenizer import REPLACEMENT_CHAR, Detokenizer, StopStrings
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 TOKENS_AT_ONCE = 64  # of a finished reply, where they hold no marker
@@ -128,7 +128,7 @@ class ReplyParser:
             run, markers, detokenizer = tokens[start : start + TOKENS_AT_ONCE], self._markers[self.region], None
             if self.region is not Region.OPENING and markers.special_tokens.keys().isdisjoint(run):
                 text = (detokenizer := self._detokenizer.copy()).push(*run)
-            if detokenizer and "\ufffd" not in text and not markers.pattern.search(self._held + text):
+            if detokenizer and REPLACEMENT_CHAR not in text and not markers.pattern.search(self._held + text):
                 self._detokenizer = detokenizer
                 self.reasoning_tokens += len(run) * (self.region is Region.REASONING)
                 self._feed(text)

@@ -10,7 +10,7 @@ from typing import Any
 import regex
 
 from tiltlm_engine.chat.formats import ToolFormat
-from tiltlm_engine.chat.tools import Schema, ToolChoice, properties_of, types_of
+from tiltlm_engine.chat.tools import Schema, ToolChoice, branches_of, properties_of, types_of
 
 Call = dict[str, str]  # its `name`, and its `arguments` as JSON
 JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
@@ -94,9 +94,8 @@ def _parse(text: str, field: Mapping[str, Any] | None, choice: ToolChoice) -> tu
 
 def is_plain_string(schema: Schema, root: Schema) -> bool:
     """Whether a parameter is a string, or null, whose value a syntax without escapes writes as it is."""
-    branches = [x for key in ("anyOf", "oneOf") if isinstance(schema.get(key), list) for x in schema[key]]
     is_plain = QUOTED_KEYWORDS.isdisjoint(schema) and all(
-        isinstance(x, dict) and x.keys() <= {"type"} for x in branches
+        isinstance(x, dict) and x.keys() <= {"type"} for x in branches_of(schema)
     )
     return is_plain and types_of(schema, root) - {"null"} == {"string"}
 

@@ -113,11 +113,15 @@ def properties_of(parameters: Schema) -> tuple[dict[str, Schema], list[Any]]:
     return {key: _dereference(x, parameters) for key, x in pairs}, required if isinstance(required, list) else []
 
 
+def branches_of(schema: Schema) -> list[Any]:
+    """The alternatives of a union, which are none if the schema is not one."""
+    return [x for key in ("anyOf", "oneOf") if isinstance(schema.get(key), list) for x in schema[key]]
+
+
 def types_of(schema: Schema, root: Schema) -> set[str]:
     """The JSON types that a schema, or a branch of its union, declares. With none, it allows any."""
-    branches = [x for key in ("anyOf", "oneOf") if isinstance(schema.get(key), list) for x in schema[key]]
     types = set[str]()
-    for node in (schema, *(_dereference(branch, root) for branch in branches)):
+    for node in (schema, *(_dereference(branch, root) for branch in branches_of(schema))):
         declared = node.get("type")
         types.update(x for x in (declared if isinstance(declared, list) else [declared]) if isinstance(x, str))
     return types

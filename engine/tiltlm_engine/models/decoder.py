@@ -14,9 +14,8 @@ from tiltlm_kernels.attention import CacheUpdate
 from tiltlm_kernels.layers import Backward, LayerOps, Norm, NormBackward, SteeringArgs
 from tiltlm_kernels.layers.torch_ops import apply_steering
 
-PairBackward = Callable[
-    [Tensor, Tensor], tuple[Tensor, Tensor]
-]  # from the gradients of a residual and a branch to others
+# From the gradients of a residual and a branch to those of the pair that they were computed from.
+PairBackward = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Epilogue(Protocol):
@@ -45,9 +44,8 @@ class CausalLM:
     embed_tokens: Tensor  # [V, H]
     layers: list[DecoderLayer]
     norm: Norm
-    context_makers: list[
-        Callable[[ForwardBatch, Tensor], Any]
-    ]  # each gives a pass's `Context` an entry, from its embeddings
+    # Each gives a pass's `Context` an entry, from its embeddings.
+    context_makers: list[Callable[[ForwardBatch, Tensor], Any]]
     ops: LayerOps
     dtype: torch.dtype  # of the activations and the KV cache
     tied: bool  # the LM head's weight is `embed_tokens`, unscaled

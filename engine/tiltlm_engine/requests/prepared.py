@@ -41,7 +41,7 @@ from tiltlm_engine.requests.request import OPEN_ENDED, Request, ServingLimits, c
 from tiltlm_engine.requests.sampling_params import DEFAULT_TOP_K
 from tiltlm_engine.text.detokenizer import Detokenizer
 
-NO_TOOLS: dict[str, Any] = {"tools": (), "tool_choice": None}
+TOOL_FIELDS_UNSET: dict[str, Any] = {"tools": (), "tool_choice": None}
 NEVER = 1 << 40  # a position that no sequence reaches
 
 
@@ -344,7 +344,9 @@ class Preprocessor:
 
         def encode(given: Any) -> list[int]:
             prompt, messages = (given, None) if isinstance(given, str) else (None, given)
-            return self._encode(replace(request, prompt=prompt, messages=messages, **({} if messages else NO_TOOLS)))[1]
+            return self._encode(
+                replace(request, prompt=prompt, messages=messages, **({} if messages else TOOL_FIELDS_UNSET))
+            )[1]
 
         more: dict[str, Any] = {"temperature": request.temperature, "trace": request.trace, "model": self._model}
         plan = controls[0].plan(PlanScope(**vars(scope), **more, prompt_ids=ids, encode=encode, others=controls[1:]))

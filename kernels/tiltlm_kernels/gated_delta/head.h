@@ -10,10 +10,8 @@
 #define PREFETCH_L2(address) __builtin_prefetch(address, 0, 2)
 #define ALIGNED __attribute__((aligned(CACHE_LINE)))
 #define PANELS(start, width) for (int64_t start = 0; start < (width); start += PANEL)
-#define UNROLLED(index, count) _Pragma("GCC unroll 8") for (int index = 0; index < (count); index++)
 
 typedef float Vec4 __attribute__((vector_size(16), aligned(4), may_alias));
-typedef float Vec16 __attribute__((vector_size(64), aligned(4), may_alias));
 
 typedef struct {
     int64_t first, length, source, target;

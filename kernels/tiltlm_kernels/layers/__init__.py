@@ -73,9 +73,8 @@ class Conditions(NamedTuple):
     # [slots, K, 8] float32: the position at which the term ends; the probe's row of `directions`, and its layer or -1;
     # `read_from`, the first position whose r is kept; the pooled positions' start and end; and the two bounds.
     settings: Tensor
-    sums: (
-        Tensor  # [slots, K, 2] int64: the pooled r, times READING_SCALE so that their order is immaterial; their count
-    )
+    # [slots, K, 2] int64: the pooled r, times READING_SCALE so that their order is immaterial, and their count
+    sums: Tensor
     readings: Tensor  # [slots, K, 2] float32: the last r that was kept, and the value then
     layer: int  # whose output h is. With NO_LAYER no probe reads, as for draft tokens
 

@@ -8,8 +8,6 @@
 #define CHUNK_BYTES (1 << 17)  // of rows, which stay in the L2 cache while the panels pass
 #define PREFETCH_BYTES 1536    // how far ahead a lone tile prefetches
 
-typedef float Vec16 __attribute__((vector_size(64), aligned(4), may_alias));
-
 // Some rows times two vectors of outputs, over one block of the inputs.
 typedef struct {
     const float *x, *weights;
@@ -20,7 +18,6 @@ typedef struct {
     bool accumulate;                    // the output holds the sums of the earlier input blocks
 } Tile;
 
-#define UNROLLED(index, count) _Pragma("GCC unroll 8") for (int index = 0; index < (count); index++)
 #define CASE(name, count, limit) case count: if (count <= limit) name##_rows(t, count); break;
 #define SUM_TILE(name, target, Vector, limit)                                                                 \
     target INLINE void name##_rows(const Tile *args, int rows) {                                              \

@@ -18,7 +18,6 @@ typedef enum { FLOAT32, BFLOAT16, INT8, INT4 } Format;
 typedef int32_t Indices __attribute__((vector_size(32)));
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Indices){__VA_ARGS__})
 #endif
-#define UNROLLED(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < (count); index++)
 
 // Both have rows of PANEL floats.
 INLINE void transpose_8x8(const float *from, float *to) {

@@ -2,7 +2,6 @@
 // having defined its name, its target, its vectors and the operations on them.
 
 #define PARTS (PANEL / LANES)  // vectors to a panel
-#define UNROLLED(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < (count); index++)
 #define IN_REGISTER(sum) __asm__("" : "+v"(sum))  // or gcc reorders the additions, and runs out of registers
 
 TARGET INLINE void NAMED(sum_rows)(const Tile *t, float sums[][PANEL], int rows, bool is_int4) {

@@ -31,7 +31,6 @@ export class ReadingScale {
   }
 
   include(reading) {
-    if (reading == null) return;
     [this.#low, this.#high] = [Math.min(this.#low, reading), Math.max(this.#high, reading)];
     for (const {style} of this.sections) {
       style.setProperty("--low", this.#low);
