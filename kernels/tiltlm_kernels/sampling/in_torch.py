@@ -1,4 +1,4 @@
-"""`sample` and `sample_pair` in torch operations, on any device. On a CPU, `sample` uses C for the rows that it can."""
+"""`sample` and `sample_pair` in torch operations, on any device. On a CPU, `sample` uses C where it can."""
 
 import threading
 from collections.abc import Iterator
@@ -13,7 +13,6 @@ from tiltlm_kernels.sampling.torch_sample import GROUP, sample_scores
 from tiltlm_kernels.sampling.torch_scores import biased_scores, replace_nan_
 
 CHUNK_SCORES = 1 << 22  # rows go in chunks of 16 MiB of scores, which a CPU's cache holds
-NOT_SAMPLED = -2  # the C kernel's id for a row that is not greedy and has no top-k of at most 256
 _thread_local = threading.local()
 
 
@@ -24,9 +23,6 @@ def sample(logits: Tensor, uniform: Tensor, bias: BiasRows, sampling: SamplingTe
     ids = torch.empty(len(logits), dtype=torch.int64, device=logits.device)
     tensors = [logits, uniform, bias.table, bias.rows, bias.scale, bias.once, bias.used, bias.allowed, *sampling, ids]
     native.call("sample", tensors, [*logits.shape, logits.stride(0), bias.table.stride(0), bias.rows.shape[1]])
-    if remaining := (ids.numpy() == NOT_SAMPLED).nonzero()[0].tolist():
-        rows = remaining if len(remaining) < len(ids) else slice(None)
-        ids[rows] = _sample_in_torch(logits[rows], uniform[rows], bias.select(rows), sampling.select(rows))
     return ids
 
 

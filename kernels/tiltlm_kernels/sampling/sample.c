@@ -1,14 +1,14 @@
-// Fused sampling for a small top-k, in one pass over the logits. __init__.py and bias.py give the shapes.
+// Fused sampling. A small top-k takes one pass over the logits. __init__.py and bias.py give the shapes.
 
 #include <float.h>
 #include <math.h>
+#include <stdlib.h>
 
 #include "../numbers.h"
 
 #define MAX_K 256
 #define CHUNK 1024  // tokens that are scored together, and stay in the L1 cache
 #define WORD 32     // tokens to a word of the used mask
-#define NOT_SAMPLED -2
 
 typedef struct {
     const void *logits;
@@ -155,13 +155,94 @@ INLINE int64_t sample_top_k(const TopK *top, float temperature, float top_p, flo
     return last;
 }
 
+// Sets to 0 the weights of all but the best tokens: the fewest that reach `target`, in mass or else in number.
+// Ties go to the lower id. A token whose score is -inf counts for nothing.
+INLINE void keep_best(const float *scores, float *weights, int64_t width, float row_max, double target, bool by_mass) {
+    int32_t bits;
+    memcpy(&bits, &row_max, sizeof bits);
+    // Bisection over the floats: the tokens that reach `low` meet the target, and those that reach `high` do not.
+    int64_t low = sort_key(0xFF7FFFFF), high = (int64_t)sort_key(bits) + 1, num_low = width, num_high = 0;  // -FLT_MAX
+    double reached = 0;
+    while (high - low > 1 && num_low - num_high > 1) {
+        const int64_t middle = low + (high - low) / 2;
+        const float pivot = key_to_float(middle);
+        double mass = 0;
+        int count = 0;
+        for (int64_t first = 0; first < width; first += CHUNK) {
+            float sum = 0;
+#pragma omp simd reduction(+ : sum, count)
+            for (int64_t t = first; t < first + CHUNK; t++) {
+                const float weight = weights[t];
+                sum += scores[t] >= pivot ? weight : 0, count += scores[t] >= pivot;
+            }
+            mass += sum;
+        }
+        const double amount = by_mass ? mass : count;
+        if (count && amount >= target) low = middle, num_low = count;
+        else high = middle, num_high = count, reached = amount;
+    }
+    const float lowest = key_to_float(low), above = key_to_float(high);
+    SIMD_FOR(t, width) weights[t] = scores[t] >= lowest ? weights[t] : 0;
+    if (num_low - num_high <= 1) return;
+    for (int64_t t = 0; t < width; t++) {
+        if (scores[t] < lowest || scores[t] >= above) continue;
+        if (num_high++ && reached >= target) weights[t] = 0;
+        reached += by_mass ? weights[t] : 1;
+    }
+}
+
+INLINE double total_mass(const float *weights, int64_t width) {
+    double mass = 0;
+    SIMD_SUM(mass, t, width) mass += weights[t];
+    return mass;
+}
+
+// Samples a row that has no top-k, or one above MAX_K. `scores` has room for its scores and its weights, `width` each.
+INLINE int64_t sample_whole_row(const SampleArgs *a, int64_t row, float temperature, float *scores, int64_t width, bool bf16) {
+    float *weights = scores + width, row_max = -INFINITY;
+    for (int64_t first = 0; first < a->vocab; first += CHUNK)
+        biased_scores(a, row, first, a->vocab - first < CHUNK ? a->vocab - first : CHUNK, scores + first, bf16);
+    for (int64_t t = a->vocab; t < width; t++) scores[t] = -INFINITY;
+#pragma omp simd reduction(max : row_max)
+    for (int64_t t = 0; t < width; t++) {
+        const float score = scores[t] > FLT_MAX ? FLT_MAX : scores[t] == scores[t] ? scores[t] + 0.0f : -INFINITY;
+        scores[t] = score, row_max = score > row_max ? score : row_max;
+    }
+    if (row_max == -INFINITY) return -1;
+    SIMD_FOR(t, width) weights[t] = fast_exp((scores[t] - row_max) / temperature);
+    const float top_p = a->top_p[row], min_p = a->min_p[row];
+    if (a->top_k[row] > 0 && a->top_k[row] < a->vocab) keep_best(scores, weights, width, row_max, a->top_k[row], false);
+    if (top_p < 1) keep_best(scores, weights, width, row_max, top_p * total_mass(weights, width), true);
+    if (min_p > 0) SIMD_FOR(t, width) weights[t] = weights[t] < min_p ? 0 : weights[t];
+
+    // The inverse CDF, in id order: first the chunk, and then the token.
+    const double target = a->uniform[row] * total_mass(weights, width);
+    double cumulative = 0, before = 0;
+    int64_t chunk = 0, last = -1;
+    for (int64_t first = 0; first < width && cumulative <= target; first += CHUNK) {
+        const double mass = total_mass(weights + first, CHUNK);
+        if (mass > 0) chunk = first, before = cumulative, cumulative += mass;
+    }
+    for (int64_t t = chunk; t < chunk + CHUNK && before <= target; t++)
+        if (weights[t] > 0) before += weights[t], last = t;
+    return last;
+}
+
 VECTORISED static int64_t sample_row(const SampleArgs *args, int64_t row) {
     const SampleArgs a = *args;
+    const float temperature = fminf(fmaxf(a.temperature[row], 1e-30f), 1e30f);
     TopK top;
     top.count = 0, top.k = a.temperature[row] == 0 ? 1 : a.top_k[row];
-    if (top.k < 1 || top.k > MAX_K) return NOT_SAMPLED;
+    if (top.k < 1 || top.k > MAX_K) {
+        const int64_t width = (a.vocab + CHUNK - 1) / CHUNK * CHUNK;
+        float *scores = malloc(2 * width * sizeof *scores);
+        if (!scores) return -1;
+        const int64_t id = a.bf16 ? sample_whole_row(&a, row, temperature, scores, width, true)
+                                  : sample_whole_row(&a, row, temperature, scores, width, false);
+        return free(scores), id;
+    }
     a.bf16 ? find_top_k(&a, row, &top, true) : find_top_k(&a, row, &top, false);
-    return sample_top_k(&top, fminf(fmaxf(a.temperature[row], 1e-30f), 1e30f), a.top_p[row], a.min_p[row], a.uniform[row]);
+    return sample_top_k(&top, temperature, a.top_p[row], a.min_p[row], a.uniform[row]);
 }
 
 void sample(const SampleArgs *a) {
