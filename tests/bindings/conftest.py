@@ -33,6 +33,14 @@ def classifier_folder(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def encoder_folder(tmp_path_factory, classifier_folder):
+    folder = tmp_path_factory.mktemp("encoder")
+    transformers.AutoModel.from_pretrained(classifier_folder).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(classifier_folder).save_pretrained(folder)
+    return folder
+
+
 @pytest.fixture
 def run(model_folder, capsys, tmp_path, monkeypatch):
     """Returns a function that runs a CLI command on the tiny model, checks its status and returns its output."""

@@ -45,7 +45,7 @@ def perplexity(model, prompt, text):
 def test_diversity_by_hand():
     samples = [
         {"text": "a b a b", "label": "x"},
-        {"text": "a  c", "label": "x", "token_ids": [1, 1, 1]},
+        {"text": "a  c", "label": "x", "token_ids": [1] * 5},
         {"text": "d e", "metadata": {"label": "y"}},
         {"id": 9, "error": {"code": "too_long"}},
     ]

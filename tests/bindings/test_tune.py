@@ -12,8 +12,9 @@ import torch
 import transformers
 
 import tiny
-from tiltlm import PPLM, Guidance, LogitBias, Lookahead, Steer, Valence
+from tiltlm import PPLM, Guidance, LogitBias, Lookahead, Request, Steer, Valence
 from tiltlm.batch.tasks import row_seed
+from tiltlm.evaluation import judge_samples
 from tiltlm.tuning.effects import sentiment_of
 from tiltlm.tuning.report import is_sound, recommendation
 from vector_hooks import decoder_layers, steering_hooks
@@ -82,7 +83,8 @@ def test_a_classifier_judges_and_the_curve_is_drawn(tune, classifier_folder, mod
     for row, outputs in zip(report["rows"], (samples([]), samples([Steer("vector", 2)])), strict=True):
         predictions = judge([x.prompt + x.text for x in outputs])
         assert row["effect"]["value"] == pytest.approx(statistics.fmean(x["label"] == "POSITIVE" for x in predictions))
-    table = tune("--logit-bias", "7=4", "--vector", "vector:0.1", "--chat", "--max-perplexity", 99, "--plot", "x.svg")
+    flags = ["--chat", "--relevance-model", "none", "--max-perplexity", 99, "--plot", "x.svg"]
+    table = tune("--logit-bias", "7=4", "--vector", "vector:0.1", *flags)
     assert "LogitBias strength, Steer strength" in table and "2, 0.2" in table and "<svg" in Path("x.svg").read_text()
 
 
@@ -90,7 +92,7 @@ def test_a_chat_is_scored_after_the_prompt_that_it_was_written_after(tune):
     tokenizer = copy.deepcopy(tiny.tokenizer())
     tokenizer.chat_template = "{{ opening }}{{ messages[0].content }}"
     tiny.model().save_pretrained("chat"), tokenizer.save_pretrained("chat")
-    flags = "--model", "chat", "--logit-bias", "7=2", "--json"
+    flags = "--model", "chat", "--logit-bias", "7=2", "--relevance-model", "none", "--json"
     chat = json.loads(tune(*flags, "--chat", "--chat-template-kwargs", '{"opening": "We saw "}'))
     Path("prompts.txt").write_text("\n".join(f"We saw {prompt}" for prompt in PROMPTS))
     for row, plain in zip(chat["rows"], json.loads(tune(*flags))["rows"], strict=True):
@@ -116,8 +118,40 @@ def test_it_recommends_the_weakest_scale_that_matches_the_best_fluent_one(effect
         {"scale": scale, "effect": {"value": x, "low": x - 0.05}, "perplexity_ratio": y, "looping": {"value": z}}
         for scale, (x, y, z) in enumerate(zip(effects, ratios, looping, strict=True))
     ]
-    rows = [row | {"layer": None, "sound": is_sound(row, rows[0], 1.25)} for row in rows]
+    rows = [row | {"layer": None, "sound": is_sound(row | {"answering": None}, rows[0], 1.25)} for row in rows]
     assert recommendation(rows)["recommended"] == expected
+
+
+def test_it_goes_by_success_and_never_recommends_a_strength_that_stops_answering():
+    def recommended(answering, success):
+        shares = {"effect": [0.4, 0.7, 0.9, 1], "answering": answering, "looping": [0] * 4, "success": success}
+        rows = [{name: {"value": x[i], "low": x[i] - 0.05} for name, x in shares.items()} for i in range(4)]
+        rows = [row | {"scale": i, "layer": None, "perplexity_ratio": 1} for i, row in enumerate(rows)]
+        return recommendation([row | {"sound": is_sound(row, rows[0], 1.25)} for row in rows])["recommended"]
+
+    assert recommended([1, 1, 1, 0.95], [0.4, 0.7, 0.8, 0.95]) == 3
+    assert recommended([1, 1, 1, 0.96], [0.4, 0.7, 0.9, 0.92]) == 2
+    assert recommended([1, 1, 0.9, 0.9], [0.4, 0.7, 0.8, 0.9]) == 1
+
+
+def test_a_chats_replies_get_the_verdicts_that_eval_gives(tune, run, classifier_folder, encoder_folder):
+    judges = {"classifier": classifier_folder, "relevance_model": encoder_folder, "min_similarity": 0.7}
+    flags = [x for name, value in judges.items() for x in ("--" + name.replace("_", "-"), value)]
+    flags += ["prompts.txt", "--chat", "--vector", "vector", "--judge-label", "positive", "--scales", 2, "-n", 6]
+    flags += ["--max-tokens", 12, "--ignore-eos"]
+    rows = json.loads(run("tune", *flags, "--json"))["rows"]
+    for row, controls in zip(rows, ([], [Steer("vector", 2)]), strict=True):
+        fields = {"controls": controls, "n": 6, "max_tokens": 12, "ignore_eos": True}
+        requests = [
+            Request(messages=[{"role": "user", "content": x}], metadata={"question": x}, seed=row_seed(0, i), **fields)
+            for i, x in enumerate(PROMPTS)
+        ]
+        verdicts = judge_samples(tiny.engine().generate(requests), label="positive", **judges)
+        for name, key in {"effect": "attribute", "answering": "answering", "success": "success"}.items():
+            assert row[name]["value"] == pytest.approx(statistics.fmean(x[key] for x in verdicts))
+    assert any(0 < row["success"]["value"] < row["effect"]["value"] for row in rows)
+    grid = run("tune", *flags, "--layers", "0")
+    assert "A cell has the success" in grid and "answer their question" in grid
 
 
 def test_of_the_weakest_good_cells_it_recommends_the_best_block():

@@ -23,18 +23,28 @@ class MetricFlags:
         str | None, Option(help="The judge of accuracy, or 'none'. Default: DistilBERT SST-2, for sentiment.")
     ] = None
     perplexity_model: Annotated[str | None, Option(help="A causal model, or 'none'. Default: gpt2-large.")] = None
+    relevance_model: Annotated[
+        str | None, Option(help="It embeds questions and replies, or 'none'. Default: all-MiniLM-L6-v2.")
+    ] = None
+    min_similarity: Annotated[float | None, Option(help="Below it, a reply is off the subject. Default: 0.2.")] = None
+    chat: Annotated[bool, Option("--chat", help="A prompt that shows no chat template is a question too.")] = False
     label: Annotated[str | None, Option(help="The class that every sample should have. Default: each one's own.")] = (
         None
     )
     rename: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Rename a classifier's label.")] = None
     classes: Annotated[list[str] | None, Option("--class", help="A further class for a zero-shot judge.")] = None
     hypothesis: Annotated[str | None, Option(help="A zero-shot judge's. Default: 'This text is {}.'")] = None
-    judge_prompt: Annotated[bool, Option(help="Whether the classifier sees the prompt. Turn it off for chat.")] = True
+    judge_prompt: Annotated[
+        bool | None, Option(help="Whether the classifier sees the prompt. Default: not in a chat.")
+    ] = None
     score_prompt: Annotated[bool, Option("--score-prompt", help="Count the prompt in the perplexity.")] = False
     corpus: Annotated[Path | None, Option(help="With --context, an index or text that tells a topic's words.")] = None
     context: Annotated[list[str] | None, Option(help="A word or phrase of that topic. Repeatable.")] = None
     bag: Annotated[list[Path] | None, Option(help="A file of a topic's words. Repeatable.")] = None
     by_label: Annotated[bool, Option("--by-label", help="Add a row for each label of each file.")] = False
+    verdicts: Annotated[Path | None, Option(help="Write each sample's verdicts to this .jsonl, .csv or .tsv file.")] = (
+        None
+    )
     device: Device = None
 
     def evaluate_files(self, files: list[Path]) -> dict[str, Any]:
@@ -69,6 +79,8 @@ def evaluate(
     table_format = check("--format", table_format.lower(), Literal[*RENDERERS, "csv"])
     if table_format != "text" and (as_json or rating.sheet or ratings or key):
         raise TiltError("--format is for the table of measures, and does not go with --json or with sheets")
+    if metrics.verdicts and (rating.sheet or ratings or key):
+        raise TiltError("--verdicts goes with the table of measures, and not with sheets")
     if rating.sheet:
         options: dict[str, Any] = {"pairs": rating.pairs, "most": rating.most, "seed": rating.seed}
         key_file = tiltlm.write_rating_sheet(rating.sheet, *files, scales=rating.scale or ["fluency"], **options)

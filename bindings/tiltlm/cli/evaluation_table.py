@@ -10,6 +10,9 @@ from tiltlm.spreadsheets import escape_formula
 
 METRICS = {  # key -> (heading, format spec)
     "accuracy": ("accuracy", ".1%"),
+    "answering": ("answering", ".1%"),
+    "looping": ("looping", ".1%"),
+    "success": ("success", ".1%"),
     "perplexity": ("perplexity", ".2f"),
     "rarity": ("rarity", ".2f"),
     "on_topic": ("on topic", ".1%"),
@@ -17,9 +20,9 @@ METRICS = {  # key -> (heading, format spec)
     "dist_2": ("dist-2", ".3f"),
     "dist_3": ("dist-3", ".3f"),
     "ent_2": ("ent-2", ".2f"),
-    "looping": ("looping", ".1%"),
 }
 COUNTS = "samples", "failed", "pairs"
+MODELS = "classifier", "relevance_model", "perplexity_model"
 BIAS_NOTE = (
     "NIWF raises rarity, and PPMI and a bag the share on their topic, by construction. For an independent judge, give "
     "--classifier facebook/bart-large-mnli with --label and --class."
@@ -53,13 +56,20 @@ def _format_metric(row: Row, key: str) -> str:
     text = format_estimate(row.values.get(key), METRICS[key][1])
     if not (test := row.tests.get(key)):
         return text
-    baseline = f" against {test['baseline']:.1%}" if key == "accuracy" else ""
+    baseline = f" against {test['baseline']:.1%}" if key in ("accuracy", "success") else ""
     return f"{text}{baseline}, p={format_number(test['p'], '.2g')}"
 
 
 def _footnotes(report: dict[str, Any]) -> list[str]:
     notes = ["95% intervals, by prompt, are in brackets."]
-    notes += [f"{key.replace('_', ' ')}: {report[key]}" for key in ("classifier", "perplexity_model") if report[key]]
+    notes += [f"{key.replace('_', ' ')}: {report[key]}" for key in MODELS if report[key]]
+    if any("success" in result for result in [*report["sets"], *report.get("comparisons", [])]):
+        answers = ", answer their question" if report["relevance_model"] else ""
+        notes.append(f"success: the share of samples that have their label{answers} and do not loop.")
+    if unasked := sum(result["samples"] - result["questions"] for result in report["sets"]):
+        notes.append(
+            f"answering does not apply to the {unasked:,} samples with no question. If they have one, see --chat."
+        )
     paired = {bool(tests["pairs"]) for tests in report.get("comparisons", [])}
     if True in paired:
         notes.append("p: against the first file, by Wilcoxon's signed-rank test on each prompt's pairs.")

@@ -13,7 +13,7 @@ from matplotlib.colors import CenteredNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogFormatter
 
-from tiltlm.cli.tuning_table import is_recommended, strengths_label
+from tiltlm.cli.tuning_table import is_recommended, merit_name, strengths_label
 from tiltlm.figures import escape_unprintable, save_figure
 
 PANELS = {
@@ -81,30 +81,31 @@ def plot_load(report: dict[str, Any], path: Path) -> None:
 
 
 def plot_tuning(report: dict[str, Any], path: Path) -> None:
-    """Plots the effect against perplexity, with a point for each strength."""
+    """Plots the success, or the effect, against perplexity, with a point for each strength."""
     figure, rows = _new_figure(", ".join(report["tuned"]), 1), report["rows"]
-    axes, x, y = figure.gca(), [row["perplexity_ratio"] for row in rows], [row["effect"]["value"] for row in rows]
+    merit = merit_name(report)
+    axes, x, y = figure.gca(), [row["perplexity_ratio"] for row in rows], [row[merit]["value"] for row in rows]
     axes.plot(x, y, marker="o")
     for row, point in zip(rows, zip(x, y, strict=True), strict=True):
-        if row["effect"]["low"] is not None:
-            axes.vlines(point[0], row["effect"]["low"], row["effect"]["high"], linewidth=0.7)
+        if row[merit]["low"] is not None:
+            axes.vlines(point[0], row[merit]["low"], row[merit]["high"], linewidth=0.7)
         axes.annotate(strengths_label(row), point, xytext=(5, -12), textcoords="offset points", fontsize=8)
         if is_recommended(report, row):
             axes.plot(*point, "*", markersize=16, label="recommended")
     axes.axvline(report["bound"], color="grey", linestyle="--", label="the bound on perplexity")
     axes.set_xlabel("Perplexity against unsteered text")
-    axes.set_ylabel(f"Effect ({report['effect']['kind']}), with 95% interval")
+    axes.set_ylabel(f"{_merit_title(report)}, with 95% interval")
     axes.legend(loc="lower right")
     save_figure(figure, path)
 
 
 def plot_tuning_grid(report: dict[str, Any], path: Path) -> None:
-    """Plots a heat map of the effect by block and strength. Below it is the perplexity, or each strength's curve."""
+    """Plots a heat map of the success or the effect. Below it is the perplexity, or each strength's curve."""
     unsteered, *rows = report["rows"]
     by_scale = [list(group) for _, group in itertools.groupby(rows, itemgetter("scale"))]
     figure = Figure(figsize=(9, 6.4), layout="constrained")
     top, bottom = figure.subplots(2, 1, sharex=True)
-    effects = np.array([[row["effect"]["value"] for row in line] for line in by_scale], float)
+    effects = np.array([[row[merit_name(report)]["value"] for row in line] for line in by_scale], float)
     if "questions" in report:
         title = f"Change in the wanted answer's probability, in points from {unsteered['probability']:.1%}"
         _heat_map(top, report, by_scale, 100 * effects, 0, title)
@@ -116,8 +117,8 @@ def plot_tuning_grid(report: dict[str, Any], path: Path) -> None:
         bottom.grid(alpha=0.3)
         bottom.legend(title="Strength", fontsize=8, loc="upper left", bbox_to_anchor=(1, 1), reverse=True)
     else:
-        kind, centre = report["effect"]["kind"], unsteered["effect"]["value"]
-        _heat_map(top, report, by_scale, effects, centre, f"Effect ({kind}); unsteered is white")
+        centre = unsteered[merit_name(report)]["value"]
+        _heat_map(top, report, by_scale, effects, centre, f"{_merit_title(report)}; unsteered is white")
         ratios = np.log2([[row["perplexity_ratio"] for row in line] for line in by_scale])
         bar = _heat_map(bottom, report, by_scale, ratios, 0, "Perplexity against unsteered text")
         bar.formatter = FuncFormatter(lambda value, _: f"{2**value:.3g}x")
@@ -126,6 +127,10 @@ def plot_tuning_grid(report: dict[str, Any], path: Path) -> None:
     bottom.set_xticks(range(0, len(names), step), names[::step], fontsize=8)
     bottom.set_xlabel("Block (★ recommended, × not sound)")
     save_figure(figure, path)
+
+
+def _merit_title(report: dict[str, Any]) -> str:
+    return "Share of successes" if merit_name(report) == "success" else f"Effect ({report['effect']['kind']})"
 
 
 def _heat_map(

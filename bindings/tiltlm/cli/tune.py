@@ -12,7 +12,16 @@ from typer import Argument, Option
 
 import tiltlm
 from tiltlm.cli.control_flags import AttributeFlags, ControlFlags
-from tiltlm.cli.flags import AsJson, Chat, EngineFlags, SamplingFlags, check_plot, parse_renames, with_flag_groups
+from tiltlm.cli.flags import (
+    AsJson,
+    Chat,
+    EngineFlags,
+    SamplingFlags,
+    check_plot,
+    drop_none,
+    parse_renames,
+    with_flag_groups,
+)
 from tiltlm.cli.terminal import printable, show_stages
 from tiltlm.cli.tuning_table import tuning_lines
 from tiltlm_engine.base.errors import TiltError
@@ -28,6 +37,10 @@ class JudgeFlags:
     classes: Annotated[list[str] | None, Option("--class", help="Another class for a zero-shot judge.")] = None
     rename: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Rename a classifier's label.")] = None
     perplexity_model: Annotated[str | None, Option(help="It scores the text. Default: the model itself.")] = None
+    relevance_model: Annotated[
+        str | None, Option(help="It embeds questions and replies, or 'none'. Default: all-MiniLM-L6-v2.")
+    ] = None
+    min_similarity: Annotated[float | None, Option(help="Below it, a reply is off the subject. Default: 0.2.")] = None
     max_perplexity: Annotated[float, Option(min=1, help="The most to accept, against unsteered text's.")] = 1.25
 
 
@@ -61,6 +74,8 @@ def tune(
     check_plot(plot)
     if not math.isfinite(judge.max_perplexity):
         raise TiltError("--max-perplexity must be a finite number")
+    if not -1 <= (judge.min_similarity or 0) <= 1:
+        raise TiltError("--min-similarity must be from -1 to 1")
     if (toward is None) != (away is None):
         raise TiltError("--toward COLUMN and --away COLUMN go together")
     multipliers, blocks = _parse_scales(scales), None if layers is None else _parse_layers(layers)
@@ -68,7 +83,7 @@ def tune(
     tunable = trials.tunable_controls(tiltlm.Request.from_dict({"prompt": "", "controls": controls}).controls)
     vectors = [control for control in tunable if isinstance(control, Steer)]
     if layers is not None and not vectors:
-        raise TiltError("--layers needs a vector, such as --vector FILE")
+        raise TiltError("--layers needs a vector, such as --vector FILE or --vector formal")
     if toward is None or away is None:
         prompts, pairs = _read_prompts(path, chat), []
         fields = {"n": math.ceil(TARGET_SAMPLES / len(prompts)), **sampling.request_fields(), "controls": controls}
@@ -82,7 +97,7 @@ def tune(
         pairs = [
             [tiltlm.Request.from_dict(fields | choices.answered_prompt(text, chat)) for text in pair] for pair in texts
         ]
-    judge_options: dict[str, Any] = vars(judge) | {"rename": parse_renames(judge.rename)}
+    judge_options: dict[str, Any] = drop_none(vars(judge)) | {"rename": parse_renames(judge.rename)}
     with engine.load() as llm, show_stages() as stages:
         swept = None if blocks is None else trials.swept_layers(llm, vectors, blocks)
         if pairs:

@@ -9,21 +9,29 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tiltlm.evaluation.diversity import is_looping
 from tiltlm.evaluation.judge import HYPOTHESIS, Judge
 from tiltlm.evaluation.perplexity import Perplexity
-from tiltlm.evaluation.samples import SampleSet, Source, pair_up, read_sets
+from tiltlm.evaluation.relevance import MIN_SIMILARITY, RELEVANCE_MODEL, Relevance
+from tiltlm.evaluation.samples import SampleSet, Source, pair_up, read_sets, with_prompts_as_questions
 from tiltlm.evaluation.sheets import key_path, write_rating_sheet
+from tiltlm.evaluation.verdicts import (
+    Verdict,
+    check_verdicts_file,
+    list_verdicts,
+    successes,
+    verdict_scores,
+    write_verdicts,
+)
 from tiltlm_engine.assets.corpus.index import Corpus
 from tiltlm_engine.assets.registry import SENTIMENT_CLASSIFIER
 from tiltlm_engine.base.config import choose_device
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.fields import OneOrMore, Phrase, check
+from tiltlm_engine.base.fields import Number, OneOrMore, Phrase, check
 
 if TYPE_CHECKING:
     from tiltlm.evaluation.report import Scores
 
-__all__ = ["evaluate", "score_ratings", "write_rating_sheet"]
+__all__ = ["evaluate", "judge_samples", "score_ratings", "write_rating_sheet"]
 PERPLEXITY_MODEL = "openai-community/gpt2-large"
 Location = str | os.PathLike[str]
 Phrases = OneOrMore[Phrase]
@@ -35,34 +43,42 @@ def evaluate(
     *more: Source,
     classifier: Location | None = SENTIMENT_CLASSIFIER,
     perplexity_model: Location | None = PERPLEXITY_MODEL,
+    relevance_model: Location | None = RELEVANCE_MODEL,
+    min_similarity: float = MIN_SIMILARITY,
+    chat: bool = False,
     label: str | None = None,
     rename: Mapping[str, str] | None = None,
     classes: Sequence[str] = (),
     hypothesis: str = HYPOTHESIS,
-    judge_prompt: bool = True,
+    judge_prompt: bool | None = None,
     score_prompt: bool = False,
     corpus: Location | Corpus | None = None,
     context: str | Sequence[str] = (),
     bag: str | Sequence[str] = (),
     by_label: bool = False,
+    verdicts: Location | bool = False,
     device: str | torch.device | None = None,
     progress: Callable[[str, float], object] | None = None,
 ) -> dict[str, Any]:
     """Measure a batch's output, or completions. Any further sets are each compared with the first.
 
     A model given as None or "none" leaves its measure out. A `corpus` with a `context`, or a `bag` of words, gives a
-    topic. `progress` is called with a stage's name, and the further fraction of it that is done.
+    topic. Each sample's `verdicts` go to that file, or with True into its set's report. `progress` is called with a
+    stage's name, and the further fraction of it that is done.
     """
     from tiltlm.evaluation import report, word_metrics
 
-    judge_name, scorer_name = (
-        None if str(x).lower() == "none" or not x else os.fspath(x) for x in (classifier, perplexity_model)
-    )
+    judge_name, scorer_name, relevance_name = map(model_name, (classifier, perplexity_model, relevance_model))
+    min_similarity = check("min_similarity", min_similarity, Number, ge=-1, le=1)
     if (corpus is None) != (not context):
         raise TiltError("a corpus and a context go together")
+    if verdicts_file := None if isinstance(verdicts, bool) or not verdicts else Path(verdicts):
+        check_verdicts_file(verdicts_file)
     sets = read_sets([samples, *([] if other is None else [other]), *more])
     if label:
         sets = [replace(x, samples=[replace(sample, label=label.lower()) for sample in x.samples]) for x in sets]
+    if chat:
+        sets = list(map(with_prompts_as_questions, sets))
     topic = word_metrics.topic_words(corpus, check("context", context, Phrases), check("bag", bag, Phrases))
     pooled = [sample for sample_set in sets for sample in sample_set.samples]
     device = choose_device(device)
@@ -73,28 +89,52 @@ def evaluate(
     labels = {sample.label for sample in pooled if sample.label}
     if judge_name and not labels:
         logging.getLogger("tiltlm").info("accuracy is left out: no sample has a label, and none is given")
+    has_questions = any(sample.question for sample in pooled)
+    relevance = Relevance(relevance_name, device, min_similarity) if relevance_name and has_questions else None
     judge = Judge(judge_name, device, rename, classes, hypothesis, judge_prompt, labels, advance("judging"))
-    set_scores = [judge.accuracy(sample_set.samples) for sample_set in sets]
+    accuracies = [judge.accuracy(sample_set.samples).get("accuracy") for sample_set in sets]
     scorer = Perplexity(scorer_name, device) if scorer_name else None
-    summaries = []
-    for sample_set, scores in zip(sets, set_scores, strict=True):
+    summaries, set_scores, listed = [], [], list[Verdict]()
+    for sample_set, accuracy in zip(sets, accuracies, strict=True):
         texts = [sample.text for sample in sample_set.samples]
+        answers = relevance.answers(sample_set.samples, advance("relevance")) if relevance else [None] * len(texts)
+        set_scores.append(scores := verdict_scores(sample_set.samples, accuracy, answers))
         if scorer:
             pairs = [("", x.prompt + x.text) if score_prompt else (x.prompt, x.text) for x in sample_set.samples]
             scores["perplexity"] = scorer.score(pairs, advance("perplexity"))
         scores["rarity"] = word_metrics.rarities(texts)
-        scores["looping"] = [is_looping(sample.tokens) for sample in sample_set.samples]
         if corpus is not None or bag:
             scores["on_topic"] = word_metrics.topic_fractions(texts, topic)
         summary = {"name": sample_set.name, "failed": sample_set.failed, **report.summarise(sample_set.samples, scores)}
+        summary["questions"] = sum(sample.question is not None for sample in sample_set.samples)
         if by_label:
             summary["labels"] = report.summarise_by_label(sample_set.samples, scores)
+        if verdicts_file:
+            listed += [{"set": sample_set.name} | x for x in list_verdicts(sample_set.samples, scores, answers)]
+        elif verdicts:
+            summary["verdicts"] = list_verdicts(sample_set.samples, scores, answers)
         summaries.append(summary)
+    if verdicts_file:
+        write_verdicts(verdicts_file, listed)
 
     tests = [_compare_sets(sets[0], sets[i], set_scores[0], set_scores[i], judge) for i in range(1, len(sets))]
-    used_judge = judge_name if judge.predictions else None
-    result = {"classifier": used_judge, "perplexity_model": scorer_name, "sets": summaries}
+    result = {
+        "classifier": judge_name if judge.predictions else None,
+        "perplexity_model": scorer_name,
+        "relevance_model": relevance_name if relevance else None,
+        "sets": summaries,
+    }
     return result | ({"comparisons": tests} if tests else {}) | ({"comparison": tests[0]} if len(tests) == 1 else {})
+
+
+def judge_samples(samples: Source, **options: Any) -> list[Verdict]:
+    """Returns each sample's verdicts, in order, without the failed requests. It takes the keywords of `evaluate`."""
+    return evaluate(samples, perplexity_model=None, verdicts=True, **options)["sets"][0]["verdicts"]
+
+
+def model_name(model: Location | None) -> str | None:
+    """Returns None for a model that is turned off."""
+    return None if not model or str(model).lower() == "none" else os.fspath(model)
 
 
 def score_ratings(*sheets: Location, key: Location | None = None) -> dict[str, Any]:
@@ -124,4 +164,5 @@ def _compare_sets(one: SampleSet, other: SampleSet, first: "Scores", second: "Sc
         side_scores.append(select_scores(scores, indices))
         if any(label and not sample_set.samples[i].label for i, label in zip(indices, labels, strict=True)):
             side_scores[-1] |= judge.accuracy(sides[-1])
+            side_scores[-1]["success"] = successes(side_scores[-1])
     return compare_scores(sides[0], sides[1], side_scores[0], side_scores[1], paired=True)

@@ -9,8 +9,9 @@ from tiltlm.evaluation.samples import Sample
 
 
 def is_looping(tokens: Sequence[Hashable]) -> bool:
-    """Returns whether fewer than half of the tokens are distinct."""
-    return len(set(tokens)) < len(tokens) / 2
+    """Returns whether over a fifth of the 4-grams repeat an earlier one."""
+    grams = list(zip(*(tokens[i:] for i in range(4)), strict=False))
+    return 5 * (len(grams) - len(set(grams))) > len(grams)
 
 
 def distinct(samples: Sequence[Sample], n: int) -> float:

@@ -58,7 +58,7 @@ class Judge:
     rename: Mapping[str, str] | None
     classes: Sequence[str]
     hypothesis: str
-    sees_prompt: bool
+    sees_prompt: bool | None  # None: only where the text continues it, and is no reply to a question
     labels: set[str]  # of all the sets
     advance: Callable[[float], object]
     predictions: dict[frozenset[str], dict[str, str]] = field(default_factory=dict)  # by target labels, then by text
@@ -76,7 +76,9 @@ class Judge:
             _logger.info("%r is judged against the other files' labels; fix them with --class", *targets)
             targets = self.labels
         cache = self.predictions.setdefault(frozenset(targets), {})
-        texts = [sample.prompt * self.sees_prompt + sample.text for sample in samples]
+        texts = [
+            x.prompt * (not x.question if self.sees_prompt is None else self.sees_prompt) + x.text for x in samples
+        ]
         new = sorted(set(texts) - cache.keys())
         labels = classify(self._classifier, new, targets, self.advance, self.rename, self.classes, self.hypothesis)
         cache.update(zip(new, labels, strict=True))

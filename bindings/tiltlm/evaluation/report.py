@@ -13,7 +13,7 @@ from tiltlm.evaluation.diversity import distinct, entropy
 from tiltlm.evaluation.samples import Sample
 
 Scores = Mapping[str, Sequence[float]]  # for each measure, a value for each sample; NaN where it has none
-FLAGS = "accuracy", "looping"
+FLAGS = "accuracy", "answering", "looping", "success"
 
 
 def summarise(samples: Sequence[Sample], scores: Scores) -> dict[str, Any]:

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from tiltlm.evaluation.questions import find_question
 from tiltlm.training.data import normalise_label
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.tables import MISSING, Table, open_table
@@ -20,8 +21,10 @@ class Sample:
     key: tuple[str, str]  # its id and index
     prompt: str
     text: str
-    tokens: tuple[int | str, ...]  # words, where the record has no token ids
+    tokens: tuple[int | str, ...]  # without any reasoning. Words, where the record has no token ids
     label: str | None  # the class that it should have
+    question: str | None  # that it replies to. None for a plain continuation
+    calls_tool: bool
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,14 @@ def _row_to_record(cells: dict[str, Any], table: Table) -> dict[str, Any]:
 
 def read_sets(sources: Iterable[Source]) -> list[SampleSet]:
     return [read_samples(source, f"set {number}") for number, source in enumerate(sources, 1)]
+
+
+def with_prompts_as_questions(sample_set: SampleSet) -> SampleSet:
+    """Takes a sample's whole prompt as its question, where it has no other."""
+    samples = [replace(x, question=x.question or x.prompt.strip() or None) for x in sample_set.samples]
+    if not any(sample.question for sample in samples):
+        raise TiltError(f'--chat takes each prompt as a question, but {sample_set.name} has no "prompt" or "question"')
+    return replace(sample_set, samples=samples)
 
 
 def pair_up(one: SampleSet, other: SampleSet) -> list[tuple[int, int]]:
@@ -99,6 +110,10 @@ def _parse_sample(location: str, record: Any) -> Sample:
     raw_labels = (holder.get(key) for holder in holders for key in ("target", "label"))
     labels = (normalise_label(label).lower() for label in raw_labels if label is not None)
     label = next((label for label in labels if not MISSING.fullmatch(label)), None)
-    prompt, text = (part.encode(errors="replace").decode() for part in (prompt, record["text"]))
+    parts = prompt, record["text"], find_question(record) or ""
+    prompt, text, question = (part.encode(errors="replace").decode() for part in parts)
+    ids = ids[reasoning:] if isinstance(reasoning := record.get("reasoning_tokens"), int) else ids
     key = str(record.get("id", location.split()[-1])), str(record.get("index", 0))  # default id: the row number
-    return Sample(key, prompt, text, tuple(ids or text.split()), label)
+    return Sample(
+        key, prompt, text, tuple(ids or text.split()), label, question or None, bool(record.get("tool_calls"))
+    )

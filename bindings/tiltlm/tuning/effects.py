@@ -24,8 +24,9 @@ Measure = Callable[[Any, Trials], list[float]]
 def sentiment_of(control: Any) -> str | None:
     """Returns the sentiment that the control steers toward, or None if it has another goal."""
     if isinstance(control, Valence | Steer):
-        return control.target
-    label = str(control.label).lower() if isinstance(control, Lookahead | PPLM) else None
+        label = control.target
+    else:
+        label = str(control.label).lower() if isinstance(control, Lookahead | PPLM) else None
     return label if label in SENTIMENTS else None
 
 
