@@ -14,6 +14,7 @@ import transformers
 import tiny
 from tiltlm import PPLM, Guidance, LogitBias, Lookahead, Request, Steer, Valence
 from tiltlm.batch.tasks import row_seed
+from tiltlm.cli.flags import EngineFlags
 from tiltlm.evaluation import judge_samples
 from tiltlm.tuning.effects import sentiment_of
 from tiltlm.tuning.report import is_sound, recommendation
@@ -169,6 +170,19 @@ def test_each_cell_of_the_grid_is_the_vector_at_one_block(tune, run):
         assert row["effect"]["value"] == pytest.approx(
             statistics.fmean(map(CASES["--vector vector"][1], outputs)), 1e-3
         )
+
+
+@pytest.mark.slow
+def test_a_vector_that_is_named_and_no_file_is_swept_in_a_chat(tune, encoder_folder, monkeypatch):
+    def load_with_a_name(flags, load=EngineFlags.load):
+        (engine := load(flags)).register("formal", tiny.vector())
+        return engine
+
+    monkeypatch.setattr(EngineFlags, "load", load_with_a_name)
+    flags = "--chat", "--layers", "all", "--relevance-model", encoder_folder, "--json"
+    named = json.loads(tune("--vector", "formal", *flags))
+    assert named == json.loads(tune("--vector", "vector", *flags))
+    assert all(row["answering"] and not row["success"] for row in named["rows"])
 
 
 @pytest.mark.slow

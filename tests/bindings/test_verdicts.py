@@ -148,9 +148,10 @@ def test_the_verdicts_file_keeps_text_as_text_and_replaces_only_verdicts(run, en
     assert "not with sheets" in run(*command, "v.csv", "--sheet", "s.csv", status=2)
 
 
-def test_mistakes_are_named(model_folder):
-    with pytest.raises(TiltError, match="not a sentence-embedding model"):
-        judge_samples(replies(0), relevance_model=model_folder)
+def test_mistakes_are_named(model_folder, classifier_folder):
+    for folder in (model_folder, classifier_folder):
+        with pytest.raises(TiltError, match="not a sentence-embedding model"):
+            judge_samples(replies(0), relevance_model=folder)
     with pytest.raises(TiltError, match="min_similarity"):
         judge_samples(replies(0), min_similarity=float("nan"))
     with pytest.raises(TiltError, match="takes each prompt as a question"):

@@ -33,11 +33,13 @@ def tuning_lines(report: Report) -> list[str]:
             notes += [
                 f"Answering: the share that are no refusal, and that {report['relevance_model']} finds on the subject."
             ]
+        else:
+            notes += ["Answering is not measured: it needs chat prompts and a relevance model."]
         if rows[0]["success"]:
             answer = ", answer their question" if rows[0]["answering"] else ""
             notes += [f"Success: the share that have the label{answer} and do not loop. The choice goes by it."]
-        faults = "loop or fail to answer" if rows[0]["answering"] else "loop"
-        rule = f"keep the perplexity under {report['bound']:g} times unsteered and {faults} hardly more often"
+        faults = "loops or non-answers" if rows[0]["answering"] else "loops"
+        rule = f"keep the perplexity under {report['bound']:g} times unsteered and add few {faults}"
         remedy = "a larger -n"
         if has_layers:
             unsteered = _merit(report, rows[0])

@@ -63,7 +63,8 @@ class Relevance:
         except TiltError as error:
             raise TiltError(f"{name} is not a sentence-embedding model, or cannot be read: {error}") from None
         self._tokenizer, self._min_similarity = load_tokenizer(*split_revision(name)), min_similarity
-        if model.config.is_encoder_decoder or not self._tokenizer.pad_token:
+        is_classifier = any(x.endswith("Classification") for x in model.config.architectures or ())  # or a reranker
+        if is_classifier or model.config.is_encoder_decoder or not self._tokenizer.pad_token:
             raise TiltError(f"{name} is not a sentence-embedding model, such as {RELEVANCE_MODEL}")
         self._model = pack_linears(model.to(device).eval())
 
