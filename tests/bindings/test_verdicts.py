@@ -118,7 +118,7 @@ def test_with_no_question_success_goes_by_the_rest(run, classifier_folder):
     assert all(x["answering"] is None and x["success"] == (x["attribute"] and not x["looping"]) for x in verdicts)
     assert any(x["attribute"] and x["looping"] for x in verdicts)
     write_rows(records)
-    assert "does not apply to the 28 samples with no question" in run("eval", "in.jsonl", *NO_MODELS)
+    assert "does not apply to samples with no question (28 here)" in run("eval", "in.jsonl", *NO_MODELS)
 
 
 def test_a_tool_call_is_not_judged_as_an_answer(encoder_folder):

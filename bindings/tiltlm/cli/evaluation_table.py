@@ -67,9 +67,7 @@ def _footnotes(report: dict[str, Any]) -> list[str]:
         answers = ", answer their question" if report["relevance_model"] else ""
         notes.append(f"success: the share of samples that have their label{answers} and do not loop.")
     if unasked := sum(result["samples"] - result["questions"] for result in report["sets"]):
-        notes.append(
-            f"answering does not apply to the {unasked:,} samples with no question. If they have one, see --chat."
-        )
+        notes.append(f"answering does not apply to samples with no question ({unasked:,} here). For chats, see --chat.")
     paired = {bool(tests["pairs"]) for tests in report.get("comparisons", [])}
     if True in paired:
         notes.append("p: against the first file, by Wilcoxon's signed-rank test on each prompt's pairs.")
