@@ -36,6 +36,7 @@ if TYPE_CHECKING:  # the public names; `as` tells a type checker that they are e
     from tiltlm_engine.controls.builtin import Steer as Steer
     from tiltlm_engine.controls.builtin import StepControl as StepControl
     from tiltlm_engine.controls.builtin import Valence as Valence
+    from tiltlm_engine.controls.builtin import Verify as Verify
     from tiltlm_engine.controls.builtin import register_control as register_control
     from tiltlm_engine.outputs import Choice as Choice
     from tiltlm_engine.outputs import Chunk as Chunk
@@ -56,7 +57,7 @@ else:
         "tiltlm_engine.base.errors": "RequestError TiltError",
         "tiltlm_engine.controls.base": "RowView Scope",
         "tiltlm_engine.controls.builtin": "NIWF PPLM PPMI Ban BiasControl Constraint Grounded Guidance LogitBias "
-        "Lookahead Probe Steer StepControl Valence register_control",
+        "Lookahead Probe Steer StepControl Valence Verify register_control",
         "tiltlm_engine.requests.request": "Request",
         "tiltlm_engine.outputs": "Choice Chunk Completion Stats",
     }

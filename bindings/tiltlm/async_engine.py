@@ -58,7 +58,7 @@ class AsyncEngine:
     def register(
         self, name: str, asset: CorpusSource | HeadSource | LexiconSource | VectorSource, *, kind: str | None = None
     ) -> None:
-        """Lets requests name a corpus, head, lexicon or vector. A path is read on the caller's thread."""
+        """Lets requests name a corpus, head, lexicon, vector or classifier. A path is read on the caller's thread."""
         self._thread.engine.register(name, asset, kind=kind)
         release_omp_threads()  # loading may have started OpenMP workers here, which would slow the decode thread
 

@@ -101,8 +101,14 @@ class Engine:
     def register(
         self, name: str, asset: CorpusSource | HeadSource | LexiconSource | VectorSource, *, kind: str | None = None
     ) -> None:
-        """Lets requests name a corpus, head, lexicon or vector: a loaded one, or a path that is read now."""
-        core_of(self).assets.register(name, asset, kind)
+        """Lets requests name a corpus, head, lexicon or vector: a loaded one, or a path that is read now.
+
+        With `kind="classifier"`, it loads a text classifier from Hugging Face or a folder, for `Verify`.
+        """
+        if kind == "classifier":
+            core_of(self).classifiers.register(name, asset)
+        else:
+            core_of(self).assets.register(name, asset, kind)
 
     def submit(self, request: Request) -> int:
         """Queues a request and returns its handle, or raises `RequestError`."""

@@ -14,18 +14,21 @@ from typing import Any
 
 from tiltlm.batch.digests import asset_references, copy_control
 from tiltlm.engine import Engine, core_of
+from tiltlm_engine.assets.classifier import Classifiers
 from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.assets.vectors.sae import sae_files
 from tiltlm_engine.base.errors import RequestError, TiltError, preview
 from tiltlm_engine.base.fields import Items, Text, check
 from tiltlm_engine.base.files import open_input, read_text, split_column
 from tiltlm_engine.controls.base import as_control, reads_prompt
+from tiltlm_engine.controls.judge import JudgeControl, MissingLabel
 from tiltlm_engine.requests.request import MAX_CONTROLS, Request, ServingLimits
 
 MAX_PRESETS = 1024
 PER_REQUEST_FIELDS = {"prompt", "messages", "id", "metadata", "cache_salt"}
 FIELDS = {"system", *(field.name for field in dataclasses.fields(Request))} - PER_REQUEST_FIELDS
 CHAT_FIELDS = "system", "tools", "chat_template_kwargs", "reasoning_effort"  # they act through the chat template
+FOLDER_KINDS = "corpus", "classifier"  # which may be folders
 FindAsset = Callable[[str, str | Path], Any]  # (kind, registered name or path) -> the loaded asset
 
 
@@ -96,15 +99,20 @@ class Preset:
         Biases are computed and constraints compiled on the way, so the first request finds them in the caches.
         """
         core = core_of(engine)
-        controls = [as_control(x) for x in self.with_assets(find or asset_finder(core.assets)).controls]
+        controls = [
+            as_control(x) for x in self.with_assets(find or asset_finder(core.assets, core.classifiers)).controls
+        ]
 
         def prepare(fields: Mapping[str, Any]) -> None:
-            core.prepare(self._smallest_request(fields), ServingLimits(names_only=True))
+            with contextlib.suppress(MissingLabel):  # which a request's own controls may give
+                core.prepare(self._smallest_request(fields), ServingLimits(names_only=True))
 
         fixed = [control for control in controls if not reads_prompt(control)]  # the others need a real prompt
-        for index, control in enumerate(controls):
+        # A judge comes last, and with the others, since it may take its label from them.
+        for index, control in sorted(enumerate(controls), key=lambda pair: isinstance(pair[1], JudgeControl)):
             with self._errors(index):
-                prepare({"controls": [control] if control in fixed else []})
+                alone = [control] if control in fixed else []
+                prepare({"controls": fixed if isinstance(control, JudgeControl) else alone})
         for name in filter(self.fields.get, (*CHAT_FIELDS, "response_format")):  # whose errors name other fields
             with self._errors(blame=name):
                 prepare({name: self.fields[name], "tool_choice": "none" if name == "tools" else None})
@@ -119,7 +127,9 @@ class Preset:
             for part, kind in asset_references([control]):
                 path = (self.path.parent if self.path else Path.cwd()) / os.path.expanduser(part[kind])
                 source = split_column(path)[0]
-                is_file = os.path.exists(source) if kind == "corpus" else os.path.isfile(source) or sae_files(source)
+                is_file = (
+                    os.path.exists(source) if kind in FOLDER_KINDS else os.path.isfile(source) or sae_files(source)
+                )
                 with self._errors(index):
                     try:
                         part[kind] = find(kind, path if is_file else part[kind])
@@ -157,12 +167,13 @@ class Presets(Mapping[str, Preset]):
     def __init__(self, sources: Mapping[str, Preset | str | os.PathLike[str]], engine: Engine) -> None:
         """`sources` has a preset or its file for each name. The first one with a mistake raises `TiltError`."""
         self._engine, self._sources = engine, load_presets(sources)
-        find = asset_finder(core_of(engine).assets)
+        find = asset_finder(core_of(engine).assets, core_of(engine).classifiers)
         self._checked = {name: preset.checked(engine, find) for name, preset in self._sources.items()}
 
     def reload(self) -> list[TiltError]:
         """Reads the presets and their files again. Returns the error of each one that stays as it was."""
-        find, errors = asset_finder(core_of(self._engine).assets), []
+        core, errors = core_of(self._engine), []
+        find = asset_finder(core.assets, core.classifiers)
         for name, source in self._sources.items():
             try:
                 self._checked[name] = (Preset.load(source.path) if source.path else source).checked(self._engine, find)
@@ -190,10 +201,20 @@ def load_presets(sources: Mapping[str, Preset | str | os.PathLike[str]]) -> dict
     return {name: x if isinstance(x, Preset) else Preset.load(x) for name, x in sources.items()}
 
 
-def asset_finder(assets: Assets) -> FindAsset:
-    """Returns a function that opens a `Path` once, whatever `allow_paths` says, and looks text up as a name."""
+def asset_finder(assets: Assets, classifiers: Classifiers | None) -> FindAsset:
+    """Returns a function that opens a `Path` once, whatever `allow_paths` says, and looks text up as a name.
+
+    A classifier's name may be one on Hugging Face. With no `classifiers`, it stays a name.
+    """
     named = assets.without_paths()
-    return functools.cache(lambda kind, x: assets._open(kind, x) if isinstance(x, Path) else named.find(kind, x))  # noqa: SLF001
+
+    @functools.cache
+    def find(kind: str, source: str | Path) -> Any:
+        if kind == "classifier":
+            return classifiers.find(source, may_load=True) if classifiers else str(source)
+        return assets._open(kind, source) if isinstance(source, Path) else named.find(kind, source)  # noqa: SLF001
+
+    return find
 
 
 def lacks_system_turn(messages: Any) -> bool:

@@ -3,12 +3,13 @@
 import itertools
 import logging
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from tiltlm_engine.assets.classifier import Classifiers
 from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base.config import EngineConfig
 from tiltlm_engine.base.errors import TiltError
@@ -26,6 +27,7 @@ from tiltlm_engine.requests.prompt_states import PromptStates
 from tiltlm_engine.requests.request import Request, ServingLimits
 from tiltlm_engine.requests.sampling_params import MAX_BEAMS
 from tiltlm_engine.requests.step_outputs import AsyncOutput, Failures, SamplerOutput
+from tiltlm_engine.resampling import Resampler
 from tiltlm_engine.runners.model_runner import ModelRunner
 from tiltlm_engine.runners.transformers_runner import TransformersRunner
 from tiltlm_engine.sampler.sampler import Sampler
@@ -36,17 +38,6 @@ from tiltlm_engine.scheduler.static import StaticScheduler
 from tiltlm_engine.text.vocabulary import Vocabulary
 
 CPU_PREFILL_TOKENS, GPU_PREFILL_TOKENS = 512, 4096  # a step's budget
-
-
-def _locked(method: Callable[["Core"], None]) -> Callable[["Core"], None]:
-    """Makes a method run under the engine lock."""
-
-    @wraps(method)
-    def locked(core: "Core") -> None:
-        if not core._run_locked(partial(method, core)):
-            raise TiltError("a control cannot generate with the engine that is running it")
-
-    return locked
 
 
 class Core:
@@ -77,8 +68,9 @@ class Core:
         identity = self.runner.identity(self.name)
         self.assets = Assets(self.vocabulary, config.allow_paths, identity, is_native=bool(self.runner.model))
         num_embeddings = model.get_input_embeddings().weight.shape[0]
-        sizes = self.positions, num_embeddings
-        self._preprocessor = Preprocessor(self.assets, self.generation, *sizes, config, self.runner.model)
+        self.classifiers = Classifiers(config.device)
+        known = self.assets, self.classifiers, self.generation, self.positions, num_embeddings
+        self._preprocessor = Preprocessor(*known, config, self.runner.model)
         tokenizer.encode("a")  # a tokenizer initialises itself on first use, which is not thread-safe
 
         self.outbox: list[Chunk] = []  # for the requests of a caller that drives `step` itself
@@ -87,12 +79,28 @@ class Core:
         self.async_scheduling = self.runner.captures_sampling  # launch a step before reading the last one
         self._requests: dict[int, PreparedRequest] = {}  # by handle
         self._handles, self._counters, self._lock = itertools.count(), Counters(), EngineLock()
+        self._resampler = Resampler(self._handles, self.positions)
         prefill_tokens = CPU_PREFILL_TOKENS if config.device.type == "cpu" else GPU_PREFILL_TOKENS
         self._recovery = Recovery(config.max_batch, prefill_tokens)
         self._run_locked(self._build_parts)
 
-    @_locked
     def step(self) -> None:
+        """Advances every running sequence. With none, it waits briefly for a judge, and holds no lock meanwhile."""
+        if not self._run_locked(self._step):
+            raise TiltError("a control cannot generate with the engine that is running it")
+        if self._resampler.jobs and not (self._requests or self._lock.queued_calls):
+            self._resampler.wait()
+
+    def _step(self) -> None:
+        self._run_batch()
+        if self._resampler.requests:
+            update = self._resampler.advance(self.prepare)
+            for handle in update.cancelled:
+                self._cancel(handle)
+            for request in update.added:
+                self._add_request(request)
+
+    def _run_batch(self) -> None:
         """Schedules, runs the model, samples, and processes the outputs."""
         # After a step raises, its requests rerun in halves to find the faulty one. Each half starts on an empty batch.
         if self._recovery.retry_groups and self._recovery.advance_bisection(self.batch):
@@ -168,12 +176,13 @@ class Core:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._lock.queued_calls or self._requests)  # the calls add or cancel requests
+        return bool(self._lock.queued_calls or self._requests or self._resampler.requests)  # calls add or cancel some
 
     @property
     def queue_is_short(self) -> bool:
-        """Whether a step could admit more sequences than are waiting."""
-        return len(self.scheduler.waiting) + len(self._lock.queued_calls) < self.config.max_batch
+        """Whether a step could admit more sequences than are waiting, for a slot or for a judge."""
+        num_waiting = len(self.scheduler.waiting) + len(self._lock.queued_calls) + len(self._resampler.jobs)
+        return num_waiting < self.config.max_batch
 
     def stats(self) -> Stats:
         """Returns the queue and cache statistics, read under the lock unless this thread is already inside a step."""
@@ -196,6 +205,7 @@ class Core:
             return self._lock.run(work, self._restart, wait)
 
     def _add_request(self, request: PreparedRequest) -> None:
+        request = self._resampler.add(request)
         request.sequences = [new_sequence(request, index) for index in range(request.num_sequences)]
         self._requests[request.handle] = request
         self.scheduler.add(request.sequences)
@@ -267,6 +277,8 @@ class Core:
                 self._forget(request)
 
     def _cancel(self, handle: int) -> None:
+        for child in self._resampler.cancel(handle):
+            self._cancel(child)
         if request := self._requests.get(handle):
             for sequence in request.sequences:
                 self.scheduler.remove(sequence)
@@ -275,7 +287,7 @@ class Core:
             self._apply_batch_update()
 
     def _cancel_all(self, outbox: list[Chunk] | None) -> None:
-        for handle, request in list(self._requests.items()):
+        for handle, request in [*self._resampler.requests.items(), *self._requests.items()]:
             if outbox is None or request.outbox is outbox:
                 self._cancel(handle)
 

@@ -45,6 +45,9 @@ class Completion:
     label: str | None = None
     target: str | None = None
     score: float | None = None  # in beam search
+    verified: bool | None = None  # whether it passed `Verify`
+    verify_score: float | None = None
+    attempts: int | None = None  # that `Verify` drew, this one and those that it dropped
     token_logprobs: list[float] | None = None
     logprobs: list[list[tuple[int, float]]] | None = None
     token_lifts: list[float] | None = None

@@ -17,7 +17,7 @@ from tiltlm.args import DEFAULT_MAX_BATCH
 from tiltlm.batch.digests import asset_references, copy_control
 from tiltlm.batch.job import AdaptControls, Controls, check_controls
 from tiltlm.batch.tasks import Record, Task, as_request
-from tiltlm.engine import Engine, iter_completions
+from tiltlm.engine import Engine, core_of, iter_completions
 from tiltlm.plugins import import_plugin
 from tiltlm.presets import Preset, asset_finder
 from tiltlm_engine.assets.registry import Assets
@@ -62,12 +62,13 @@ class RayRunner:
         self._num_workers, self._resources = _plan_workers(num_workers, options["device"])
         max_batch = options["max_batch"] or DEFAULT_MAX_BATCH["cuda" if self._resources["num_gpus"] else "cpu"]
         self._block_rows = BATCHES_PER_BLOCK * max_batch
+        self._workers: list[Any] = []  # kept for the next `run`
         self._asset_ref = functools.lru_cache(ASSET_CACHE_SIZE)(self._put_asset)
 
     def resolve_defaults(self, controls: Controls, adapt: AdaptControls, preset: Preset) -> tuple[str, Controls]:
         """Returns the model's dtype and the default controls adapted to it, from a temporary worker."""
         if any(asset_references(preset.controls)):
-            preset = preset.with_assets(asset_finder(self._assets))
+            preset = preset.with_assets(asset_finder(self._assets, None))
         worker, assets = self._start_worker(), self._asset_refs([controls])
         dtype, controls = ray.get(worker.resolve_defaults.remote(controls, adapt, preset, assets))
         ray.kill(worker)
@@ -78,7 +79,8 @@ class RayRunner:
         """Hands a block of tasks to each idle worker, and yields each task with its records as blocks finish."""
         blocks = self._split_into_blocks(filter(None, tasks))
         first_blocks = list(itertools.islice(blocks, self._num_workers))
-        blocks, workers = itertools.chain(first_blocks, blocks), [self._start_worker() for _ in first_blocks]
+        self._workers += [self._start_worker() for _ in first_blocks[len(self._workers) :]]
+        blocks, workers = itertools.chain(first_blocks, blocks), self._workers
         # A worker gets its first block once it has started, so none waits on a worker that Ray cannot place.
         calls: dict[Any, tuple[Any, list[Task]]] = {worker.run.remote("[]", {}): (worker, []) for worker in workers}
         next_block = next(blocks, None)
@@ -110,6 +112,8 @@ class RayRunner:
 
     def _put_asset(self, kind: str, path: str) -> Any:
         """Loads an asset file into Ray's object store. On failure it stores the message, for the worker to raise."""
+        if kind == "classifier":  # each worker loads it, as it does the model
+            return ray.put(os.path.abspath(path) if os.path.exists(path) else path)
         try:
             return ray.put(self._assets.find(kind, path))
         except RequestError as error:
@@ -141,10 +145,9 @@ class BlockWorker:
         self, controls: Controls, adapt: AdaptControls, preset: Preset, assets: AssetRefs
     ) -> tuple[str, Controls]:
         """Returns the model's dtype and the default controls adapted to it. Raises if they or the preset fail."""
-        preset.checked(self._engine)
-        controls = adapt(controls, self._engine)
+        preset, controls = preset.checked(self._engine), adapt(controls, self._engine)
         self._load_assets(loaded := list(map(copy_control, controls)), assets)
-        check_controls(self._engine, loaded)
+        check_controls(self._engine, loaded, preset)
         return str(self._engine.dtype).removeprefix("torch."), controls
 
     def run(self, block: str, assets: AssetRefs) -> str:
@@ -157,7 +160,9 @@ class BlockWorker:
         """Replaces each asset path in `controls` with the asset that the driver loaded, or raises its error."""
         for control, kind in asset_references(controls):
             control[kind] = self._ray_get(assets[kind, control[kind]])
-            if isinstance(control[kind], str):
+            if kind == "classifier":
+                control[kind] = core_of(self._engine).classifiers.find(control[kind], may_load=True)
+            elif isinstance(control[kind], str):
                 raise RequestError(kind, control[kind])
 
     def _build_request(self, fields: dict[str, Any], assets: AssetRefs) -> Request | Completion:

@@ -28,16 +28,18 @@ MODEL_FILES = (
     "*.safetensors",
     "*.bin",
 )
-SETTINGS = "dtype", "weights", "revision", "by_label", "template", "chat", "system"  # must match to resume
+SETTINGS = "dtype", "weights", "revision", "by_label", "template", "chat", "system", "unique"  # must match to resume
 NUM_CHUNKS, CHUNK_BYTES = 256, 1 << 14  # sampled from each of a model's files
 RESTART_HINT = "choose another output, or pass --overwrite"
 
 
 def asset_references(controls: Any) -> Iterator[tuple[dict[str, Any], str]]:
-    """Yields (control, field name) for each corpus, head, lexicon or vector path in `controls`, any JSON value."""
+    """Yields (control, field name) for each asset's path and classifier's name in `controls`, any JSON value."""
     for control in controls if isinstance(controls, list | tuple) else ():
         if not isinstance(control, dict):
             continue
+        if control.get("type") == "verify" and isinstance(control.get("classifier"), str) and control["classifier"]:
+            yield control, "classifier"
         has_probe = control.get("type") == "steer" and isinstance(control.get("when"), dict)
         for part, kind in itertools.product([control, control["when"]] if has_probe else [control], KINDS):
             # A plug-in's field may be called "vector" and mean something else.
@@ -62,7 +64,7 @@ class Digests:
 
     def for_assets(self, controls: Any) -> list[str | None]:
         """Returns a digest of each file that the controls name, or None where it cannot be read."""
-        return [self._cached_file_digest(control[kind]) for control, kind in asset_references(controls)]
+        return [self._cached_file_digest(kind, control[kind]) for control, kind in asset_references(controls)]
 
     def for_row(self, fields: Mapping[str, Any]) -> str:
         """Returns a digest of a row's request fields and of the files that its controls name."""
@@ -134,7 +136,7 @@ def check_same_job(output: Path, old: Mapping[str, Any], new: Mapping[str, Any])
     elif model_digest and model_digest != old["model_files"]:
         change = "a model whose files differ"
     elif old.get("asset_files", new["asset_files"]) != new["asset_files"]:
-        change = "a corpus, head, lexicon or vector whose content differs"
+        change = "a corpus, head, lexicon, vector or classifier whose content differs"
     elif old.get("preset_files", []) != new.get("preset_files", []):
         change = "a preset that names a file whose content differs"
     else:
@@ -142,9 +144,11 @@ def check_same_job(output: Path, old: Mapping[str, Any], new: Mapping[str, Any])
     raise TiltError(f"{output} was made with {change}; run it as before, {RESTART_HINT}")
 
 
-def _asset_digest(path: str) -> str | None:
+def _asset_digest(kind: str, path: str) -> str | None:
     digest = hashlib.sha256()
     try:
+        if kind == "classifier":
+            return _model_digest(Path(path).expanduser())
         source = split_column(Path(path).expanduser())[0]
         for file in filter(Path.is_file, sae_files(source) or corpus_files([source])[0]):
             with file.open("rb") as content:

@@ -12,11 +12,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tiltlm.batch.duplicates import TextSet
 from tiltlm.batch.openai_files import build_response
 from tiltlm.batch.output import OutputFile, Pipe
 from tiltlm.batch.planner import Defaults, JobStats, plan_tasks
 from tiltlm.batch.reader import Source
 from tiltlm.batch.tasks import InputRow, Record, Task, as_request
+from tiltlm.batch.unique import UniqueRunner
 from tiltlm.engine import Engine, core_of, iter_completions
 from tiltlm.presets import Preset
 from tiltlm_engine.base.errors import RequestError, TiltError
@@ -41,9 +43,8 @@ class LocalRunner:
 
     def resolve_defaults(self, controls: Controls, adapt: AdaptControls, preset: Preset) -> tuple[str, Controls]:
         """Returns the model's dtype and the default controls adapted to it. Raises if they or the preset fail."""
-        preset.checked(self.engine)
-        controls = adapt(controls, self.engine)
-        check_controls(self.engine, controls)
+        preset, controls = preset.checked(self.engine), adapt(controls, self.engine)
+        check_controls(self.engine, controls, preset)
         return str(self.engine.dtype).removeprefix("torch."), controls
 
     def run(self, tasks: Iterable[Task | None]) -> Iterator[tuple[Task, list[Record]]]:
@@ -75,9 +76,9 @@ class DryRunner(LocalRunner):
                 yield task, []
 
 
-def check_controls(engine: Engine, controls: Controls) -> None:
-    """Raises if a control that does not depend on the prompt is invalid for this engine."""
-    parsed = Request("", controls=controls).controls  # type: ignore[arg-type]
+def check_controls(engine: Engine, controls: Controls, preset: Preset) -> None:
+    """Raises if a control that does not depend on the prompt is invalid for this engine, after the checked preset's."""
+    parsed = Request("", controls=controls and [*preset.controls, *controls]).controls
     if prompt_independent := [control for control in parsed if not reads_prompt(control)]:
         core_of(engine).prepare(Request([0], max_tokens=1, controls=prompt_independent))  # a dummy prompt
 
@@ -114,6 +115,7 @@ def run_job(
     stats: JobStats,
     model: str,
     revision: str | None,
+    unique: bool = False,
 ) -> None:
     """Runs the rows that are not done yet, and appends their records to `output`. The caller calls its `finish`."""
     vocabulary = functools.cache(lambda: Vocabulary(load_tokenizer(model, revision)))
@@ -122,11 +124,15 @@ def run_job(
     if source.is_file:
         threading.Thread(target=lambda: setattr(stats, "num_lines", source.count_lines()), daemon=True).start()
     ready = _poll_rows(rows, runner.engine) if isinstance(runner, LocalRunner) and not source.is_file else rows
-    for task, results in runner.run(plan_tasks(ready, defaults, preset, output.index, output.previous_job, stats)):
-        records = task.records_to_write(results)
-        is_openai = task.row.openai_route and not isinstance(runner, DryRunner)
-        output.append(task, [build_response(task.row, records, model, vocabulary)] if is_openai else records)
-        stats.add_row(records)
+    tasks = plan_tasks(ready, defaults, preset, output.index, output.previous_job, stats)
+    with contextlib.closing(TextSet()) as texts:
+        for text in output.previous_texts() if unique and isinstance(output, OutputFile) else ():
+            texts.add(text)
+        for task, results in (UniqueRunner(runner.run, texts) if unique else runner).run(tasks):
+            records = task.records_to_write(results)
+            is_openai = task.row.openai_route and not isinstance(runner, DryRunner)
+            output.append(task, [build_response(task.row, records, model, vocabulary)] if is_openai else records)
+            stats.add_row(records)
     if read_errors:
         raise read_errors[0]
 

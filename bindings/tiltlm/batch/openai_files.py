@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal
 
-from tiltlm.batch.tasks import InputRow, Record, Route
+from tiltlm.batch.tasks import VERIFY_FIELDS, InputRow, Record, Route
 from tiltlm.openai_api.errors import error_body, http_status
 from tiltlm.openai_api.parser import Url, split_prompts, tenant_cache_salt, translate_body
 from tiltlm.openai_api.replies import ReplyBuilder
@@ -15,6 +15,8 @@ from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import check, refuse
 from tiltlm_engine.outputs import Choice, Completion
 from tiltlm_engine.text.vocabulary import Vocabulary
+
+EXTRA_FIELDS = *VERIFY_FIELDS, "duplicate"  # of a choice or a response, which tables show
 
 
 def is_request_line(fields: dict[str, Any]) -> bool:
@@ -64,6 +66,8 @@ def build_response(row: InputRow, records: list[Record], model: str, vocabulary:
             body = ResponseWriter(reply, echoed_fields(row.cells["body"]), None).whole(completions[0])
         else:
             body = reply.full_response(completions)
+        for sample, record in zip(body.get("choices", [body]), records, strict=False):
+            sample |= {"duplicate": True} if "duplicate" in record else {}
     response = {"status_code": status, "request_id": f"req_{tag}", "body": body}
     return {"id": f"batch_req_{tag}", **id_fields, "response": response, "error": body.get("error")}
 
@@ -76,7 +80,8 @@ def parse_output_line(entry: Record) -> list[Record]:
     if error := entry["error"]:
         return [{"id": row_id, "error": {"code": error["code"], "field": error["param"], "message": error["message"]}}]
     body = entry["response"]["body"]
-    samples = map(_sample_of_choice, body["choices"]) if "choices" in body else [_sample_of_response(body)]
+    as_sample = _sample_of_choice if "choices" in body else _sample_of_response
+    samples = [as_sample(x) | {name: x.get(name) for name in EXTRA_FIELDS} for x in body.get("choices", [body])]
     return [{"id": row_id, **{name: x for name, x in sample.items() if x is not None}} for sample in samples]
 
 
@@ -101,4 +106,4 @@ def _sample_of_response(response: Record) -> Record:
 
 def _completion_from_record(record: Record) -> Completion:
     trace = record.get("trace") and [choice and Choice(**choice) for choice in record["trace"]]
-    return replace(Completion(**record), id=None, trace=trace)
+    return replace(Completion(**{name: x for name, x in record.items() if name != "duplicate"}), id=None, trace=trace)

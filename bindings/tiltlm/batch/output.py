@@ -155,6 +155,11 @@ class OutputFile:
             self.index.add_record(offset, len(line), record, task.row.number)
             offset += len(line)
 
+    def previous_texts(self) -> Iterator[str]:
+        """Yields the text of each sample that is in the output already."""
+        for *_, line in Journal(self.path).read_entries():
+            yield from (record["text"] for record in parse_output_line(line) if record.get("text"))
+
     def records_by_row(self) -> Iterator[tuple[int, Record]]:
         """Yields (row number, record) in input order. It needs `tracks_rows`, and must be called before `finish`."""
         self._records.check_unchanged()

@@ -28,6 +28,8 @@ class JobStats:
     num_finished: int = 0  # rows in this run, including the failed ones
     num_failed: int = 0
     num_truncated: int = 0  # samples that ended at max_tokens
+    num_unverified: int = 0  # samples of which no attempt passed
+    num_duplicates: int = 0  # samples that stayed near-duplicates
     num_tokens: int = 0
     start_time: float = field(default_factory=time.monotonic)
 
@@ -35,6 +37,8 @@ class JobStats:
         self.num_finished += 1
         self.num_failed += any("error" in record for record in records)
         self.num_truncated += sum(record.get("finish_reason") == "length" for record in records)
+        self.num_unverified += sum(record.get("verified") is False for record in records)
+        self.num_duplicates += sum("duplicate" in record for record in records)
         self.num_tokens += sum(len(record.get("token_ids", ())) for record in records)
 
     def estimate_total_rows(self) -> int | None:
@@ -47,7 +51,9 @@ class JobStats:
         skipped = f" ({self.num_skipped:,} more were done before)" if self.num_skipped else ""
         truncated = f" (max_tokens cut off {self.num_truncated:,} of the texts)" if self.num_truncated else ""
         tokens = f"{self.num_tokens:,} tokens{truncated}, {self.num_tokens / self._elapsed_seconds():,.0f} tokens/s"
-        return f"{self.num_finished:,} rows{skipped}, {self.num_failed:,} failed, {tokens}"
+        flawed = {"not verified": self.num_unverified, "near-duplicate": self.num_duplicates}
+        flaws = "".join(f", {count:,} text{'s' * (count > 1)} {flaw}" for flaw, count in flawed.items() if count)
+        return f"{self.num_finished:,} rows{skipped}, {self.num_failed:,} failed{flaws}, {tokens}"
 
     def progress(self) -> tuple[str, int, int | None]:
         """Returns the summary with the time left, the number of rows done, and the estimated total."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from tiltlm.batch.output import OutputFile, Pipe
 from tiltlm.batch.reader import Source
-from tiltlm.batch.tasks import InputRow, Record
+from tiltlm.batch.tasks import VERIFY_FIELDS, InputRow, Record
 from tiltlm.spreadsheets import escape_formula, write_csv
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import atomic_write, check_writable, open_input
@@ -20,7 +20,9 @@ SUFFIXES = ".csv", ".tsv", ".parquet"
 NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?%?|-")  # safe unescaped: never read as a formula
 ARROW_TYPES = {(bool,): "bool", (int,): "int64", (float,): "float64", (float, int): "float64"}
 RESULT_COLUMNS = {"label": "string", "index": "int64", "text": "string"}
-RESULT_COLUMNS |= dict.fromkeys(("reasoning", "tool_calls", "finish_reason", "error"), "string")
+RESULT_COLUMNS |= dict.fromkeys(("reasoning", "tool_calls", "finish_reason"), "string")
+RESULT_COLUMNS |= {"verified": "bool", "verify_score": "float64", "attempts": "int64", "duplicate": "bool"}
+RESULT_COLUMNS |= {"error": "string"}
 NOT_OUR_TABLE = "exists, and is not this job's, or was edited; move it, or name another table"
 
 
@@ -49,6 +51,7 @@ def write_table(path: Path, source: Source, output: OutputFile, limit: int | Non
     for row, record in _rows_with_records(source, output, limit):
         separator = row.separator
         used.update(name for name in RESULT_COLUMNS if record.get(name))
+        used.update(VERIFY_FIELDS if "attempts" in record else ())  # even if every text failed
         for name, cell in row.cells.items():
             cell_types.setdefault(name, set()).update([] if cell is None else [_cell_type(cell)])
     added = [name for name in RESULT_COLUMNS if name in used]
@@ -121,6 +124,8 @@ def _rows_with_records(source: Source, output: OutputFile, limit: int | None) ->
 
 
 def _result_cell(record: Record, name: str) -> Any:
+    if name == "duplicate":
+        return name in record
     return record["error"]["message"] if name == "error" and name in record else record.get(name)
 
 

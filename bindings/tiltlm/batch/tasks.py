@@ -12,6 +12,7 @@ from tiltlm_engine.requests.request import Request
 
 Record = dict[str, Any]
 SAMPLE, FAILED, BAD_ID, UNREADABLE = "sample", "failed", "bad id", "unreadable"
+VERIFY_FIELDS = "verified", "verify_score", "attempts"
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Task:
     fields: dict[str, Any]
     error: RequestError | None  # set if the row is already known to be invalid
     written_samples: frozenset[int] = frozenset()  # the sample indices that a previous run wrote
+    redraw: tuple[int, int] | None = None  # if it replaces a near-duplicate: that sample's index, and its draws so far
 
     def records_to_write(self, results: list[Record]) -> list[Record]:
         """Returns the samples that are not in the output yet, or the error prefixed with the row's location."""

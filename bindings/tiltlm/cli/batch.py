@@ -16,6 +16,7 @@ import tiltlm
 from tiltlm.cli.control_flags import ControlFlags, MultiLabelFlags, PresetFile
 from tiltlm.cli.flags import Chat, EngineFlags, IgnoreTools, SamplingFlags, drop_none, with_flag_groups
 from tiltlm.cli.terminal import errors, printable, show_progress
+from tiltlm.cli.verify_flags import VerifyFlags
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.fields import check
 from tiltlm_engine.base.files import STDIN
@@ -43,6 +44,7 @@ class JobFlags:
     limit: Annotated[int | None, Option(min=1, help="Take only so many rows from the top.")] = None
     dry_run: Annotated[bool, Option("--dry-run", help="Print the rows' errors, and generate nothing.")] = False
     ordered: Annotated[bool, Option("--ordered", help="Leave the records in the input's order.")] = False
+    unique: Annotated[bool, Option("--unique", help="Draw near-duplicates of earlier texts again.")] = False
     retry_failed: Annotated[bool, Option("--retry-failed", help="Run the rows that failed before again.")] = False
     overwrite: Annotated[bool, Option("--overwrite", help="Drop the output's records, and start anew.")] = False
     ray: Annotated[str | None, Option(metavar="[ADDRESS]", help="Run on Ray; with no address, a local one.")] = None
@@ -63,6 +65,7 @@ def batch(
     path: Annotated[Path, Argument(metavar="IN", help="JSON, CSV, TSV, Parquet or a prompt a line; - is stdin.")],
     steering: ControlFlags,
     attribute: MultiLabelFlags,
+    verify: VerifyFlags,
     sampling: SamplingFlags,
     engine: EngineFlags,
     job: JobFlags,
@@ -79,7 +82,7 @@ def batch(
     if job.workers and not job.ray:
         raise TiltError("--workers needs --ray")
     if job.dry_run:
-        output, job = STDIN, replace(job, table=None, ray=None)
+        output, job = STDIN, replace(job, table=None, ray=None, unique=False)
     if not (output := output or (job.table and Path(f"{job.table}.jsonl"))):
         raise TiltError("give the output with -o OUT.jsonl or --table OUT.csv, or only check the input with --dry-run")
     labels = attribute.split_by_label()
@@ -88,7 +91,8 @@ def batch(
     source = _build_source(path, job, tuple(labels))
     chat = source.prompt_builder.is_chat
     shared = drop_none({"seed": preset.fields.get("seed")}) | sampling.request_fields()  # each row derives its own seed
-    defaults = {label: shared | {"controls": steering.controls(flags, chat)} for label, flags in labels.items()}
+    controls = {label: steering.controls(flags, chat) + verify.controls() for label, flags in labels.items()}
+    defaults = {label: shared | {"controls": controls[label]} for label in labels}
     for fields in defaults.values():  # a bad flag fails the command once, not every row
         check_defaults(preset.apply(fields))
 
@@ -117,10 +121,10 @@ def batch(
             }
             by_label = None if "" in labels else [[label, fields["controls"]] for label, fields in defaults.items()]
             settings = {**model, **prompting, "defaults": next(iter(defaults.values())), "by_label": by_label}
-            writer.begin(settings, source.rows(), job.retry_failed)
+            writer.begin(settings | {"unique": job.unique or None}, source.rows(), job.retry_failed)
         stats = JobStats(job.limit and job.limit * len(labels))
         with _report_early_stop(stats, output), show_progress(stats.progress):
-            run_job(source, rows, writer, runner, defaults, preset, stats, engine.model, engine.revision)
+            run_job(source, rows, writer, runner, defaults, preset, stats, engine.model, engine.revision, job.unique)
             if isinstance(writer, OutputFile):
                 if job.table:
                     write_table(job.table, source, writer, job.limit)

@@ -11,7 +11,8 @@ from typer import Argument, Option
 import tiltlm
 from tiltlm.cli.control_flags import AttributeFlags, ControlFlags, PresetFile
 from tiltlm.cli.flags import Chat, EngineFlags, SamplingFlags, prompt_field, with_flag_groups
-from tiltlm.cli.terminal import Piece, print_sample
+from tiltlm.cli.terminal import Piece, errors, print_sample
+from tiltlm.cli.verify_flags import VerifyFlags
 from tiltlm_engine.base.errors import TiltError
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ def generate(
     prompts: Annotated[list[str], Argument(metavar="PROMPT...", help="Each is continued on its own.")],
     steering: ControlFlags,
     attribute: AttributeFlags,
+    verify: VerifyFlags,
     sampling: SamplingFlags,
     engine: EngineFlags,
     chat: Chat = False,
@@ -38,7 +40,7 @@ def generate(
 
     base = Preset.load(preset) if preset else Preset({})
     chat = chat or system is not None or base.needs_chat or bool(sampling.tools)
-    controls = steering.controls(attribute, chat)
+    controls = steering.controls(attribute, chat) + verify.controls()
     if compare and not (controls or base.controls):
         raise TiltError("--compare needs a control, such as --niwf")
     fields, fallbacks = (
@@ -69,6 +71,13 @@ def generate(
             prompt = completion.prompt if shows_prompt else ""
             for line, (heading, pieces) in enumerate(_reply_parts(completion, vocabulary, chat)):
                 print_sample((" " * len(label) if line else label) + heading, prompt, pieces)
+        if sample.verified is False:
+            errors.print(_describe_failure(sample))
+
+
+def _describe_failure(sample: "tiltlm.Completion") -> str:
+    best = "none had any text" if sample.verify_score is None else f"the best scored {sample.verify_score:.2f}"
+    return f"not verified: {sample.attempts} attempt{'s' * (sample.attempts != 1)} failed, and {best}"
 
 
 def _reply_parts(sample: "tiltlm.Completion", vocabulary: "Vocabulary", chat: bool) -> list[tuple[str, list[Piece]]]:

@@ -49,6 +49,9 @@ def serve(
     head: Annotated[list[str] | None, Option(metavar=NAME_PATH, help="A head for clients. Repeatable.")] = None,
     lexicon: Annotated[list[str] | None, Option(metavar=NAME_PATH, help="A lexicon for clients. Repeatable.")] = None,
     vector: Annotated[list[str] | None, Option(metavar=NAME_PATH, help="A vector for clients. Repeatable.")] = None,
+    classifier: Annotated[
+        list[str] | None, Option(metavar="NAME=MODEL", help="A text classifier for clients' Verify. Repeatable.")
+    ] = None,
     pplm_share: Annotated[float, Option(help="PPLM's share of the batch, the cache and the time.")] = 0.5,
     ignore_tools: IgnoreTools = False,
     hidden_states: Annotated[bool, Option("--hidden-states", help="Let clients read /v1/hidden_states.")] = False,
@@ -74,6 +77,7 @@ def serve(
     logs = check("--log-level", log_level.lower(), LogLevel), check("--log-format", log_format.lower(), LogFormat)
     asset_flags = {"corpus": corpus, "head": head, "lexicon": lexicon, "vector": vector}
     paths = {kind: _parse_named_paths(entries) for kind, entries in asset_flags.items()}
+    classifiers = _parse_named_paths(classifier)
     for module in plugin or ():
         import_plugin(module)
     name, unchecked = model_name or engine.model, load_presets(_parse_named_paths(preset))
@@ -83,6 +87,8 @@ def serve(
         hangups = _catch_sighup()  # before the model loads, or an early SIGHUP would end the process
         llm = engine.load()
         (assets := core_of(llm).assets).register_all(paths)
+        for classifier_name, source in classifiers.items():
+            llm.register(classifier_name, source, kind="classifier")
         presets = Presets(unchecked, llm)
         reloaded = assets, paths, hangups, presets
         threading.Thread(target=_reload_loop, args=reloaded, name="tiltlm-reload", daemon=True).start()

@@ -13,7 +13,7 @@ from tiltlm_engine.outputs import Chunk, Completion
 from tiltlm_engine.requests.prompt_logprobs import LOWEST
 from tiltlm_engine.text.vocabulary import Vocabulary
 
-SAMPLE_FIELDS = "seed", "score", "label", "target", "warnings"
+SAMPLE_FIELDS = "seed", "score", "label", "target", "warnings", "verified", "verify_score", "attempts"
 PROMPT_FIELDS = "prompt_token_ids", "prompt_logprobs", "prompt_top_logprobs"
 LogprobEntry = tuple[int, float, list[tuple[int, float]]]  # token id, its logprob, and that position's top logprobs
 

@@ -49,7 +49,7 @@ def create_app(
 ) -> FastAPI:
     """Returns an application to run or to mount. It takes over an `Engine`, and can share an `AsyncEngine`.
 
-    Clients can name only registered corpora, heads and lexicons. The key is by default `TILTLM_API_KEY`'s.
+    Clients can name only registered assets and classifiers. The key is by default `TILTLM_API_KEY`'s.
     `hidden_states` adds /v1/hidden_states.
     `presets` has a `Preset` or its file for each name that clients can choose as their model.
     `revision` is the model's Hugging Face revision, which the web page puts in its code examples. `limits` are
@@ -179,6 +179,7 @@ def _describe_engine(engine: Engine) -> dict[str, Any]:
         "heads": [{"name": name, "labels": list(head.labels)} for name, head in registered["head"].items()],
         "lexicons": [{"name": name} for name in registered["lexicon"]],
         "vectors": [{"name": name, "layers": vector.layers} for name, vector in registered["vector"].items()],
+        "classifiers": [{"name": name, "labels": x.labels} for name, x in core.classifiers.registered.items()],
         "defaults": to_jsonable_python(all_defaults(), inf_nan_mode="null"),  # a plug-in's may be infinite
         "request_fields": list(EngineRequest.__dataclass_fields__),
         "pplm_top_k": PPLM(label=0).top_k,

@@ -1,4 +1,4 @@
-"""The base classes of controls (bias, vector, step, mask and model), and the registry of their JSON type names."""
+"""The base classes of controls (bias, vector, step, mask, model and output), and the registry of their JSON types."""
 
 import contextlib
 import dataclasses
@@ -196,7 +196,12 @@ class HeadControl(ModelControl):
     label: Annotated[Label, param("The head's class, by name or index")] = None
 
 
-KINDS = (BiasControl, VectorControl, StepControl, MaskControl, ModelControl)
+@dataclass(frozen=True)
+class OutputControl(Control):
+    """Acts on finished outputs, and on no step. A request has one at most."""
+
+
+KINDS = (BiasControl, VectorControl, StepControl, MaskControl, ModelControl, OutputControl)
 
 
 def _hashable(value: Any) -> Hashable:
@@ -277,7 +282,7 @@ def control_errors(kind: type) -> Iterator[None]:
         raise control_failure(kind, error)  # noqa: B904 (it sets the cause)
 
 
-def control_failure(kind: type, error: BaseException) -> RequestError:
+def control_failure(kind: type | str, error: BaseException) -> RequestError:
     """Returns the request's error for anything that its control raised, even `SystemExit`. Re-raises Ctrl-C."""
     if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
         raise error
@@ -286,7 +291,7 @@ def control_failure(kind: type, error: BaseException) -> RequestError:
     description = type(error).__name__
     with contextlib.suppress(Exception):  # a user's `__repr__` may raise too
         description = repr(error)
-    failure = RequestError("controls", f"{kind.__name__} raised {description}", "control_failed")
+    failure = RequestError("controls", f"{getattr(kind, '__name__', kind)} raised {description}", "control_failed")
     failure.__cause__ = error
     return failure
 

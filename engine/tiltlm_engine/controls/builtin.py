@@ -15,3 +15,4 @@ from tiltlm_engine.controls.ppmi import PPMI
 from tiltlm_engine.controls.probe import Probe
 from tiltlm_engine.controls.steer import Steer
 from tiltlm_engine.controls.valence import Valence
+from tiltlm_engine.controls.verify import Verify

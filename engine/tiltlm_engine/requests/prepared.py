@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tiltlm_engine.assets.classifier import Classifiers
 from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.assets.vectors import MAX_LAYERS
 from tiltlm_engine.base.config import EngineConfig
@@ -27,6 +28,7 @@ from tiltlm_engine.controls.baseline import BaselineExecutor, baseline_plan
 from tiltlm_engine.controls.bias import BiasCache, BiasState
 from tiltlm_engine.controls.builtin import BiasControl, Constraint, Scope, Steer, StepControl, Valence
 from tiltlm_engine.controls.executor import ControlPlan
+from tiltlm_engine.controls.judge import JudgeScope, Verification
 from tiltlm_engine.kv_cache.cache import BLOCK_SIZE
 from tiltlm_engine.models.decoder import CausalLM
 from tiltlm_engine.models.steering import VectorTerm
@@ -70,6 +72,7 @@ class PreparedRequest:
     prompt_states: PromptStates | None = None
     dry_breakers: list[int] = field(default_factory=list)  # the tokens that hold one of DRY's sequence breakers
     scores_only: bool = False  # `max_tokens` was 0, so it runs for one token, which is discarded
+    verification: Verification | None = None  # with one, other requests run in its place: see `resampling.py`
     # The rest is set while it runs.
     sequences: list[Any] = field(default_factory=list)
     outbox: list[Chunk] = field(default_factory=list)
@@ -137,18 +140,42 @@ class PreparedRequest:
         controls = self.bias, self.bans + constraints, self.step_controls, vectors, self.plan
         return Phase(region, start, self.top_k, *controls, pooling_start, redraws and bool(constraints))
 
+    def boosted(self, factor: float) -> "PreparedRequest":
+        """A copy whose added vectors, and whose biases toward a sentiment, are `factor` times as strong."""
+        bias = self.bias.copy()
+        bias.terms = [replace(x, scale=x.scale * factor) if x.row.decay else x for x in bias.terms]
+        vectors = [x if x.ablates else replace(x, strength=x.strength * factor) for x in self.vectors]
+        return replace(self, bias=bias, vectors=vectors)
+
+    @property
+    def max_attempts(self) -> int:
+        """How often each output may be drawn. It is once where another draw could not differ, or be unique."""
+        params, verification = self.params, self.verification
+        if not verification or self.uses_beams or params.unique_first_token or not params.temperature:
+            return 1
+        return verification.attempts
+
+    @property
+    def num_judged(self) -> int:
+        """The most texts that a judge reads. Each counts as one pass through the model, whatever the judge."""
+        return self.params.n * self.max_attempts if self.verification else 0
+
     @property
     def passes_per_token(self) -> int:
         """Token passes through the model, forward or backward, for one more token of every output."""
-        return self.num_sequences * self.params.num_beams * (self.plan.passes if self.plan else 1)
+        passes = self.num_sequences * self.params.num_beams * (self.plan.passes if self.plan else 1)
+        return passes * self.max_attempts + self.num_judged
 
     @property
     def num_prefill_tokens(self) -> int:
         """How many tokens the request's prefills run through the model, which a server's `max_work` counts."""
+        length, redraws = len(self.input_ids), self.params.n * (self.max_attempts - 1)
+        judged = self.num_judged * length if self.verification and self.verification.prefix else 0
         if not (self.scope.assets.native_model or self.encoder_ids):  # transformers prefills each row on its own
-            return len(self.prompt_ids) * (self.num_sequences * self.params.num_beams + bool(self.prompt_logprobs))
+            return length * (self.num_sequences * self.params.num_beams + bool(self.prompt_logprobs) + redraws) + judged
         aux = len(self.aux_prompt_ids)  # a negative prompt; outputs after the first rerun only its last KV block
-        return len(self.input_ids) + aux + (self.num_sequences - 1) * min(aux, BLOCK_SIZE)
+        rerun = length if self.encoder_ids else min(length, BLOCK_SIZE)  # of the prompt, by a new attempt
+        return length + aux + (self.num_sequences - 1 + redraws) * min(aux, BLOCK_SIZE) + redraws * rerun + judged
 
     @property
     def work(self) -> int:
@@ -194,13 +221,14 @@ class Preprocessor:
     def __init__(
         self,
         assets: Assets,
+        classifiers: Classifiers,
         generation: GenerationConfig,
         positions: int,
         num_embeddings: int,
         config: EngineConfig,
         model: CausalLM | None,
     ) -> None:
-        self._model = model  # None on the general path
+        self._model, self._classifiers = model, classifiers  # the model is None on the general path
         self._template_for = functools.lru_cache(1)(lambda source: ChatTemplate(assets.vocabulary))
         self._tokens_with = functools.lru_cache(16)(assets.vocabulary.tokens_with)
         self._vocabulary, self._assets, self._biases, self._config = assets.vocabulary, assets, BiasCache(), config
@@ -218,7 +246,11 @@ class Preprocessor:
         _check_sampling(request, limits, self._vocabulary.size)
         if open_ended := request.max_tokens == OPEN_ENDED:
             request = replace(request, max_tokens=max(request.min_tokens, 1))
+        if judges := requests.judge_controls(request):  # each attempt runs as the request would without them
+            request = requests.with_fields(request, controls=tuple(x for x in request.controls if x is not judges[0]))
         prepared = self._resolve(request, handle, limits)
+        if judges and request.max_tokens:
+            prepared.verification = judges[0].verification(self._judge_scope(prepared, limits))
         if open_ended:
             most = self._positions - len(prepared.prompt_ids) - (prepared.plan.extra_positions if prepared.plan else 0)
             if limits.max_work:
@@ -244,6 +276,22 @@ class Preprocessor:
         sizes = len(prepared.prompt_ids), resolve_layers(layers, model.layers), model.width
         prepared.prompt_states, prepared.prompt_logprobs = PromptStates(*sizes, check("pool", pool, Pool)), None
         return prepared.prompt_states
+
+    def _judge_scope(self, prepared: PreparedRequest, limits: ServingLimits) -> JudgeScope:
+        request, plan, scope = prepared.params, prepared.plan, prepared.scope
+        given = request.messages[-1]["content"] if request.messages and continues_last_turn(request) else ""
+        continues_prompt = not (request.messages or prepared.encoder_ids)
+        text = scope.prompt if isinstance(request.prompt, str | None) else self._vocabulary.decode(prepared.input_ids)
+        may_load = self._config.allow_paths and not limits.names_only
+        return JudgeScope(
+            **vars(scope),
+            label=plan.head_target.label if plan and plan.head_target else None,
+            sentiment=prepared.sentiment,
+            continues_prompt=continues_prompt,
+            with_prompt=f"{text}" if continues_prompt or given else f"{text}\n",
+            without_prompt=given,
+            find_classifier=functools.partial(self._classifiers.find, may_load=may_load),
+        )
 
     def _for_scoring_only(self, prepared: PreparedRequest) -> PreparedRequest:
         """A request with `max_tokens=0` runs as a greedy one for one token, with no control but its vectors."""

@@ -13,6 +13,7 @@ from tiltlm_engine.chat.tools import MAX_TOOLS, Tool, ToolChoice, check_tool, no
 from tiltlm_engine.controls.base import MaskControl, ModelControl, control_defaults
 from tiltlm_engine.controls.builtin import Control, Probe, as_control
 from tiltlm_engine.controls.constraint.control import Constraint, from_response_format
+from tiltlm_engine.controls.judge import JudgeControl
 from tiltlm_engine.requests.sampling_params import DEFAULT_TOP_K, FALLBACKS, SamplingParams
 
 OPEN_ENDED = 2**62 + 1  # as `max_tokens`: as many as the model, the cache and `max_work` allow
@@ -106,16 +107,19 @@ def hidden_states_request(text: Any) -> Request:
 
 def with_fallbacks(request: Request) -> Request:
     """Returns a copy in which each unset sampling field has its fallback value."""
-    filled = copy.copy(request)
-    vars(filled).update({name: value for name, value in FALLBACKS.items() if getattr(request, name) is None})
-    return filled
+    return with_fields(request, **{name: value for name, value in FALLBACKS.items() if getattr(request, name) is None})
+
+
+def with_fields(request: Request, **fields: Any) -> Request:
+    """Returns a copy with these fields, and validates nothing."""
+    other = copy.copy(request)
+    vars(other).update(fields)
+    return other
 
 
 def copy_request(request: Request, request_id: str | int, prompt: Any = None) -> Request:
     """Returns a copy with another id and optionally another prompt, without validating the other fields again."""
-    other = copy.copy(request)
-    vars(other).update(id=request_id, prompt=request.prompt if prompt is None else _check_prompt(prompt))
-    return other
+    return with_fields(request, id=request_id, prompt=request.prompt if prompt is None else _check_prompt(prompt))
 
 
 def _check_combinations(request: Request) -> None:
@@ -130,6 +134,8 @@ def _check_combinations(request: Request) -> None:
             raise RequestError(name, f"{name} does not work with tools")
     if request.num_beams > 1 and any(isinstance(control, Probe) for control in request.controls):
         raise RequestError("num_beams", "beams give no readings, so they take a probe only in a vector's when")
+    if judge_controls(request)[1:]:
+        raise RequestError("controls", "a request takes one Verify at most")
     controls = model_controls(request)
     if conflicts := [type(x).__name__ for x in controls[1:] if type(x) is not type(controls[0]) or not x.combines]:
         names = f"{type(controls[0]).__name__} and {conflicts[0]}"
@@ -154,6 +160,10 @@ def model_controls(request: Request) -> list[ModelControl]:  # those that run th
 
 def model_control(request: Request) -> ModelControl | None:  # the first control that runs the model itself
     return next(iter(model_controls(request)), None)
+
+
+def judge_controls(request: Request) -> list[JudgeControl]:  # those that judge finished samples
+    return [control for control in request.controls if isinstance(control, JudgeControl)]
 
 
 def mask_controls(request: Request) -> list[MaskControl]:  # those that restrict which tokens may come next
