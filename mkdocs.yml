@@ -64,6 +64,7 @@ nav:
           - guidance.md
           - pplm.md
           - constraints.md
+          - verify.md
       - Files:
           - tables.md
           - corpora.md

@@ -194,7 +194,10 @@ class Resampler:
             if job := self.jobs.pop(output, None):
                 job.is_cancelled = True
         request.finish(list(map(last_chunk, outputs)))
-        return [x.child for x in outputs if x.child is not None and self._children.pop(x.child, None)]
+        children = sorted(self._children.keys() & {output.child for output in outputs})
+        for handle in children:
+            del self._children[handle]
+        return children
 
 
 def _with_verdict(chunk: Chunk, output: Output, verified: bool | None) -> Chunk:

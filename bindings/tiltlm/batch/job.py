@@ -78,7 +78,7 @@ class DryRunner(LocalRunner):
 
 def check_controls(engine: Engine, controls: Controls, preset: Preset) -> None:
     """Raises if a control that does not depend on the prompt is invalid for this engine, after the checked preset's."""
-    parsed = Request("", controls=controls and [*preset.controls, *controls]).controls
+    parsed = Request("", controls=controls and [*preset.controls, *controls]).controls  # type: ignore[arg-type]
     if prompt_independent := [control for control in parsed if not reads_prompt(control)]:
         core_of(engine).prepare(Request([0], max_tokens=1, controls=prompt_independent))  # a dummy prompt
 
