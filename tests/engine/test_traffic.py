@@ -8,7 +8,7 @@ import pytest
 
 import tiny
 from faults import check_blocks, inject_fault, interrupted_after, run_out_of_memory
-from tiltlm import PPLM, Guidance, LogitBias, Lookahead, Probe, Request, Steer, Valence
+from tiltlm import PPLM, Guidance, LogitBias, Lookahead, Probe, Request, Steer, Valence, Verify
 from tiltlm.engine import core_of
 
 HEAD_TARGET = {"head": tiny.head(), "label": "positive"}
@@ -40,6 +40,15 @@ STATEFUL_KINDS = [  # whose state on the device follows from every earlier token
         {"controls": [Steer(tiny.vector(0), when=Probe(READ, layer=1, pool=pool, above=0.01))], "n": 2}
         for pool in ("token", "mean", "prompt")
     ),
+]
+BY_LENGTH = Verify(lambda text: len(text) % 3 == 0, attempts=3, boost=0.5)
+BY_HEAD = Verify(**HEAD_TARGET, min_score=0.9, attempts=3, with_prompt=False)
+VERIFIED_KINDS = [
+    {"n": 2, "ignore_eos": True},
+    {"controls": [Steer(tiny.vector(0)), VALENCE, BY_LENGTH], "n": 3, "logprobs": 1},
+    {"controls": [BY_LENGTH], "num_beams": 2, "n": 2, "max_tokens": 9},
+    {"controls": [Steer(tiny.vector(0)), BY_HEAD], "n": 2, "max_tokens": 20},
+    {"controls": [Lookahead(**HEAD_TARGET, candidates=3), BY_HEAD], "stop": "e", "max_tokens": 20},
 ]
 CACHE_BLOCKS = {"gpt2": 16, "opt": 12, "qwen3.5": 16, "longrope": 8, "gemma 4 small": 12}  # in GPT-2's size
 NUM_KINDS = {"opt": -3, "qwen3.5": -1, "gemma 4 small": -1}  # the others are refused
@@ -123,6 +132,7 @@ def check_result(chunks, references, must_fail, cancelled):
             assert (tokens, "".join(chunk.text for chunk in sequence_chunks)) == (expected.token_ids, expected.text)
             assert (last.completion.token_ids, last.completion.text) == (expected.token_ids, expected.text)
             assert last.finish_reason == expected.finish_reason
+            assert (last.completion.verified, last.completion.attempts) == (expected.verified, expected.attempts)
             assert last.completion.token_logprobs == pytest.approx(expected.token_logprobs, abs=1e-3)
             assert last.completion.token_lifts == pytest.approx(expected.token_lifts, abs=1e-3)
             for i, readings in enumerate(expected.readings or ()):
@@ -149,6 +159,13 @@ def test_block_accounting_and_results_are_correct_under_random_faults(family, se
 @pytest.mark.parametrize(("family", "async_scheduling"), [("gpt2", False), ("gpt2", True), ("qwen3.5", True)])
 def test_probes_lifts_and_dry_are_correct_under_random_faults(family, async_scheduling):
     events = sum((run_traffic(family, seed, async_scheduling, STATEFUL_KINDS) for seed in range(6)), Counter())
+    assert events.keys() >= {"faults", "interrupts", "cancels", "preemptions", "hits"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "async_scheduling"), [("gpt2", False), ("gpt2", True), ("qwen3.5", True)])
+def test_verified_samples_are_correct_under_random_faults(family, async_scheduling):
+    events = sum((run_traffic(family, seed, async_scheduling, VERIFIED_KINDS) for seed in range(6)), Counter())
     assert events.keys() >= {"faults", "interrupts", "cancels", "preemptions", "hits"}
 
 
