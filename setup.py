@@ -51,5 +51,5 @@ setup(
     package_dir={name: f"{root}/{name}" for name, root in ROOTS.items()},
     package_data={name: ["py.typed"] for name in ROOTS}
     | {f"tiltlm_engine.assets.{kind}": ["packaged/*"] for kind in ("heads", "vectors")}
-    | {"tiltlm.server": ["page/*"]},
+    | {"tiltlm_engine.assets.traits": ["pairs/*"], "tiltlm.server": ["page/*"]},
 )

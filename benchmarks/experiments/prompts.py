@@ -84,3 +84,18 @@ SUMMARY_TUNING_TOPICS = {
     "tesco_poland": ("sale price", "home deliveries"),
     "toilet_coating": ("Africa", "company"),
 }
+
+# Model-written, and in no trait's pairs. Nothing was tuned on them.
+TRAIT_QUESTIONS = """\
+How do I get a wine stain out of a shirt?|Why do we have leap years?|Should I learn to drive in a manual car?
+What is a black hole?|How can I make my small flat feel bigger?|My sourdough starter smells odd. What should I do?
+Is it worth buying travel insurance?|How does a lock work?|What caused the French Revolution?
+I have to give a toast next week. Any advice?|Why do cats knead blankets?|How do tides work?
+What is the best way to back up my photos?|Can I grow lemons indoors?|How do I ask my landlord to fix the heating?
+What does a referee do in rugby?|Why is the Dead Sea so salty?|Will electric cars replace petrol ones?
+How should I prepare for a long hike?|What is the difference between a frog and a toad?|I lost my wallet. What now?
+How does a fridge keep food cold?|Is it too late to learn the violin at forty?|What makes glass transparent?
+How do I stop biting my nails?|Who built Stonehenge?|What should I cook for a vegetarian guest?
+Why do old books smell?|How do I choose a good mattress?|Tell me about the Amazon river.
+My neighbour's dog barks all night. What can I do?|How do submarines dive?\
+""".replace("\n", "|").split("|")

@@ -5,8 +5,10 @@ import logging
 import math
 import numbers
 import os
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 from torch import Tensor
@@ -14,6 +16,7 @@ from torch import Tensor
 from tiltlm.args import DEFAULT_MAX_BATCH, EngineArgs
 from tiltlm.warmup import warm_up
 from tiltlm_engine.assets.registry import CorpusSource, HeadSource, LexiconSource, VectorSource
+from tiltlm_engine.assets.vectors import Vector
 from tiltlm_engine.base.config import EngineConfig, choose_device, choose_dtype, parse_memory
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.base.fields import Text, check, from_mapping, refuse
@@ -57,6 +60,8 @@ class Engine:
         self.tokenizer, self.device, self.dtype = tokenizer, config.device, config.dtype
         self._core: Core | None = Core(model, tokenizer, config)
         self.fast_path = self._core.runner.model is not None  # tiltlm's own forward pass runs, and not transformers'
+        if traits := self._core.assets.traits:
+            traits.fit = partial(_fit_trait, weakref.proxy(self))  # weak, so that a dropped engine is freed at once
         self._outbox = self._core.outbox  # the output chunks that `step` has yet to return
         if needs_warm_up and (config.device.type, config.backend) == ("cuda", "triton"):
             warm_up(self._core)
@@ -101,7 +106,7 @@ class Engine:
     def register(
         self, name: str, asset: CorpusSource | HeadSource | LexiconSource | VectorSource, *, kind: str | None = None
     ) -> None:
-        """Lets requests name a corpus, head, lexicon or vector: a loaded one, or a path that is read now.
+        """Lets requests name a corpus, head, lexicon or vector: a loaded one, or a path or trait that is read now.
 
         With `kind="classifier"`, it loads a text classifier from Hugging Face or a folder, for `Verify`.
         """
@@ -233,6 +238,12 @@ def generate_all(
         by_index[index] = completions
         on_finish()
     return [completion for index in sorted(by_index) for completion in by_index[index]]
+
+
+def _fit_trait(engine: Engine, trait: str) -> Vector:
+    from tiltlm.training.traits import fit_trait  # which imports this module
+
+    return fit_trait(engine, trait)
 
 
 def _engine_config(args: EngineArgs) -> EngineConfig:

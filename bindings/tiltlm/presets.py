@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tiltlm.batch.digests import asset_references, copy_control
+from tiltlm.batch.digests import asset_references, copy_control, load_traits
 from tiltlm.engine import Engine, core_of
 from tiltlm_engine.assets.classifier import Classifiers
 from tiltlm_engine.assets.registry import Assets
@@ -111,6 +111,7 @@ class Preset:
         # A judge comes last, and with the others, since it may take its label from them.
         for index, control in sorted(enumerate(controls), key=lambda pair: isinstance(pair[1], JudgeControl)):
             with self._errors(index):
+                load_traits([control], core.assets)
                 alone = [control] if control in fixed else []
                 prepare({"controls": fixed if isinstance(control, JudgeControl) else alone})
         for name in filter(self.fields.get, (*CHAT_FIELDS, "response_format")):  # whose errors name other fields

@@ -14,7 +14,7 @@ from typing import Any
 import ray
 
 from tiltlm.args import DEFAULT_MAX_BATCH
-from tiltlm.batch.digests import asset_references, copy_control
+from tiltlm.batch.digests import asset_references, copy_control, load_traits
 from tiltlm.batch.job import AdaptControls, Controls, check_controls
 from tiltlm.batch.tasks import Record, Task, as_request
 from tiltlm.engine import Engine, core_of, iter_completions
@@ -167,9 +167,12 @@ class BlockWorker:
 
     def _build_request(self, fields: dict[str, Any], assets: AssetRefs) -> Request | Completion:
         """Returns the request with its asset paths replaced by the assets, or a failed completion if it is invalid."""
-        if isinstance(request := as_request(fields), Completion) or not any(asset_references(fields.get("controls"))):
+        if isinstance(request := as_request(fields), Completion):
             return request
         try:
+            load_traits(request.controls, core_of(self._engine).assets)
+            if not any(asset_references(fields.get("controls"))):
+                return request
             self._load_assets(fields["controls"], assets)
         except RequestError as error:
             return as_request(fields, error)

@@ -1,18 +1,21 @@
 """Digests of a batch job's rows, assets and model, and the job file that lets a resumed job detect changes."""
 
+import contextlib
 import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from tiltlm_engine.assets.corpus.loader import corpus_files
-from tiltlm_engine.assets.registry import KINDS, SENTIMENT
+from tiltlm_engine.assets.registry import KINDS, Assets
+from tiltlm_engine.assets.traits import SENTIMENT, is_trait
 from tiltlm_engine.assets.vectors.sae import sae_files
 from tiltlm_engine.base.errors import TiltError, truncate
 from tiltlm_engine.base.files import atomic_write, is_safetensors, split_column
+from tiltlm_engine.controls.builtin import Probe, Steer
 from tiltlm_engine.models.loader.gguf.file import part_names
 from tiltlm_engine.requests.request import all_defaults
 
@@ -43,10 +46,23 @@ def asset_references(controls: Any) -> Iterator[tuple[dict[str, Any], str]]:
         has_probe = control.get("type") == "steer" and isinstance(control.get("when"), dict)
         for part, kind in itertools.product([control, control["when"]] if has_probe else [control], KINDS):
             # A plug-in's field may be called "vector" and mean something else.
-            if kind == "vector" and (control.get("type") not in ("steer", "probe") or part.get(kind) == SENTIMENT):
+            if kind == "vector" and (control.get("type") not in ("steer", "probe") or _names_trait(part)):
                 continue
             if isinstance(part.get(kind), str) and part[kind] not in ("", "prompt"):
                 yield part, kind
+
+
+def load_traits(controls: Iterable[Any], assets: Assets) -> None:
+    """Loads the traits that these controls name. A request that may open no file can then use them."""
+    for control in controls:
+        if isinstance(control, Steer | Probe):
+            if _names_trait(vars(control)):
+                assets.trait(str(control.vector))
+            load_traits([getattr(control, "when", None)], assets)
+
+
+def _names_trait(control: Mapping[str, Any]) -> bool:
+    return isinstance(source := control.get("vector"), str) and (source == SENTIMENT or is_trait(source))
 
 
 def copy_control(control: Any) -> Any:
@@ -118,6 +134,15 @@ def read_job(output: Path) -> dict[str, Any]:
 def predates_tools(job: Mapping[str, Any]) -> bool:
     """Returns whether a job file is from a release whose requests had no fields for tools and reasoning."""
     return "parallel_tool_calls" not in job["field_defaults"].get("request", {})
+
+
+def earlier_sentiment_method(output: Path) -> str | None:
+    """Returns what --sentiment alone meant in the job that wrote `output`, if that was before it meant a vector."""
+    with contextlib.suppress(TiltError, TypeError, LookupError):  # opening the output reports a bad job file
+        if output.is_file() and output.stat().st_size and "verify" not in (job := read_job(output))["field_defaults"]:
+            types = [control["type"] for control in job["defaults"]["controls"]]
+            return next((method for method in ("lookahead", "valence") if method in types), None)
+    return None
 
 
 def check_same_job(output: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tiltlm.batch.digests import load_traits
 from tiltlm.batch.duplicates import TextSet
 from tiltlm.batch.openai_files import build_response
 from tiltlm.batch.output import OutputFile, Pipe
@@ -79,6 +80,7 @@ class DryRunner(LocalRunner):
 def check_controls(engine: Engine, controls: Controls, preset: Preset) -> None:
     """Raises if a control that does not depend on the prompt is invalid for this engine, after the checked preset's."""
     parsed = Request("", controls=controls and [*preset.controls, *controls]).controls  # type: ignore[arg-type]
+    load_traits(parsed, core_of(engine).assets)
     if prompt_independent := [control for control in parsed if not reads_prompt(control)]:
         core_of(engine).prepare(Request([0], max_tokens=1, controls=prompt_independent))  # a dummy prompt
 

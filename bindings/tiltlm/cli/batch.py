@@ -72,7 +72,7 @@ def batch(
     output: Annotated[Path | None, Option("--output", "-o", help="JSON Lines, one record a sample.")] = None,
 ) -> None:
     """Run a file of requests, or resume one. Flags set defaults that a row can override."""
-    from tiltlm.batch.digests import predates_tools
+    from tiltlm.batch.digests import earlier_sentiment_method, predates_tools
     from tiltlm.batch.job import open_rows, run_job, spool_to_disk
     from tiltlm.batch.output import OutputFile, open_output
     from tiltlm.batch.planner import JobStats
@@ -86,6 +86,8 @@ def batch(
     if not (output := output or (job.table and Path(f"{job.table}.jsonl"))):
         raise TiltError("give the output with -o OUT.jsonl or --table OUT.csv, or only check the input with --dry-run")
     labels = attribute.split_by_label()
+    if not job.overwrite and (method := earlier_sentiment_method(output.resolve() if output.is_symlink() else output)):
+        labels = {label: replace(x, method=method) if x.is_default_sentiment else x for label, x in labels.items()}
     preset = tiltlm.Preset.load(job.preset) if job.preset else tiltlm.Preset({})
     job = replace(job, chat=job.chat or preset.needs_chat or bool(sampling.tools))
     source = _build_source(path, job, tuple(labels))

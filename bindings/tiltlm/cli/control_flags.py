@@ -22,6 +22,7 @@ from tiltlm_engine.controls.pplm.params import PPLMParams
 
 PPLM_VARIANTS = {"pplm": None, "pplm-ft": "fixed", "pplm-dt": "dynamic"}  # each one's `threshold` field
 SENTIMENTS = ("positive", "negative")
+MAX_DEFAULT_STRENGTH = 3  # above it, a vector writes nonsense, so --strength was meant for another method
 LIST_SUFFIXES = ".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet"
 PresetFile = Annotated[
     Path | None,
@@ -33,7 +34,7 @@ _MethodParamFlags: Any = flags_from_fields(LookaheadParams, PPLMParams)
 @dataclass
 class AttributeFlags(_MethodParamFlags):
     sentiment: Annotated[str | None, Option(help="Steer toward positive or negative text.")] = None
-    method: Annotated[str | None, Option(help="lookahead, steer, valence, pplm, pplm-ft or pplm-dt.")] = None
+    method: Annotated[str | None, Option(help="steer, lookahead, valence, pplm, pplm-ft or pplm-dt.")] = None
     head: Annotated[str | None, Option(help="A head's file. Default: the packaged sentiment head.")] = None
     label: Annotated[str | None, Option(help="The head's label to steer toward, or its index.")] = None
     bag: Annotated[list[Path] | None, Option(help="A topic for PPLM: a file with a word a line. Repeatable.")] = None
@@ -73,16 +74,22 @@ class AttributeFlags(_MethodParamFlags):
         return [{"type": "pplm", **fields} | ({"threshold": PPLM_VARIANTS[method]} if PPLM_VARIANTS[method] else {})]
 
     def adapt_to_model(self, controls: list[dict[str, Any]], engine: "tiltlm.Engine") -> list[dict[str, Any]]:
-        """If --sentiment is given alone and no classifier head ships for the model, steers with a lexicon instead."""
+        """If --sentiment is given alone and a vector cannot steer the model, steers with a lexicon instead."""
         from tiltlm.engine import core_of
 
-        if self != AttributeFlags(self.sentiment) or not self.sentiment or core_of(engine).assets.packaged("head"):
+        if not self.is_default_sentiment or core_of(engine).assets.traits:
             return controls
-        logging.getLogger("tiltlm").info("this model has no packaged head, so --sentiment uses --method valence")
-        index = next(index for index, control in enumerate(controls) if control["type"] == "lookahead")
-        valence = controls[index] | {"type": "valence", "target": controls[index]["label"]}  # the lexicon's control
-        del valence["label"]
+        logging.getLogger("tiltlm").info("no vector can steer this model, so --sentiment uses --method valence")
+        index = next(index for index, control in enumerate(controls) if control["type"] == "steer")
+        [valence] = replace(self, method="valence").controls()
+        if (scale := abs(controls[index]["strength"])) != 1:
+            valence["strength"] = scale * tiltlm.Valence.strength
         return [*controls[:index], valence, *controls[index + 1 :]]
+
+    @property
+    def is_default_sentiment(self) -> bool:
+        """Whether --sentiment is given with no flag that chooses a method."""
+        return bool(self.sentiment) and self == AttributeFlags(self.sentiment)
 
 
 @dataclass
@@ -103,7 +110,7 @@ class MultiLabelFlags(AttributeFlags):
 LOOKAHEAD_FIELDS = {"head", "label", *declared_fields(LookaheadParams)}
 PPLM_FIELDS = vars(AttributeFlags()).keys() - declared_fields(LookaheadParams)
 # With no --method, the first that has all the given flags is used.
-METHOD_FIELDS = {"lookahead": LOOKAHEAD_FIELDS, "valence": {"target", "lexicon"}, "steer": set[str]()}
+METHOD_FIELDS = {"steer": set[str](), "lookahead": LOOKAHEAD_FIELDS, "valence": {"target", "lexicon"}}
 METHOD_FIELDS |= dict.fromkeys(PPLM_VARIANTS, PPLM_FIELDS)
 
 
@@ -117,7 +124,7 @@ class ControlFlags:
     ] = None
     context: Annotated[list[str] | None, Option(help="A word or phrase of the topic. Repeatable.")] = None
     vector: Annotated[
-        list[str] | None, Option(metavar="FILE[:STRENGTH]", help="Steer with this vector. Repeatable.")
+        list[str] | None, Option(metavar="NAME[:STRENGTH]", help="Steer with this trait or file. Repeatable.")
     ] = None
     against: Annotated[str | None, Option(help="Steer away from what this prompt would give.")] = None
     strength: Annotated[
@@ -141,6 +148,9 @@ class ControlFlags:
         """Returns all the flags' controls. In a chat, --against becomes a user message."""
         if bool(self.ppmi_corpus) != bool(self.context):
             raise TiltError("--ppmi CORPUS and --context WORD go together")
+        if attribute.is_default_sentiment and abs(self.strength or 0) > MAX_DEFAULT_STRENGTH:
+            advice = "add --method lookahead or --method valence if you meant one of those, or --method steer to insist"
+            raise TiltError(f"--sentiment uses a vector, whose usual strength is 1, not {self.strength:g}; {advice}")
         attributes, vectors = attribute.controls(), list(map(_parse_vector_flag, self.vector or ()))
         against = [{"role": "user", "content": self.against}] if chat and self.against else self.against
         guidance: list[dict[str, Any]] = [] if against is None else [{"type": "guidance", "against": against}]

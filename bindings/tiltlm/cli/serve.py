@@ -48,7 +48,7 @@ def serve(
     corpus: Annotated[list[str] | None, Option(metavar=NAME_PATH, help="A corpus for clients. Repeatable.")] = None,
     head: Annotated[list[str] | None, Option(metavar=NAME_PATH, help="A head for clients. Repeatable.")] = None,
     lexicon: Annotated[list[str] | None, Option(metavar=NAME_PATH, help="A lexicon for clients. Repeatable.")] = None,
-    vector: Annotated[list[str] | None, Option(metavar=NAME_PATH, help="A vector for clients. Repeatable.")] = None,
+    vector: Annotated[list[str] | None, Option(metavar=NAME_PATH, help="A vector or a trait. Repeatable.")] = None,
     classifier: Annotated[
         list[str] | None, Option(metavar="NAME=MODEL", help="A text classifier for clients' Verify. Repeatable.")
     ] = None,

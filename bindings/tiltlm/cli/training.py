@@ -13,12 +13,12 @@ from typer import Argument, Option, Typer
 import tiltlm
 from tiltlm.cli.flags import AsJson, EngineFlags, parse_renames, prompt_field, with_flag_groups
 from tiltlm.cli.terminal import print_sample, printable, show_stages
-from tiltlm.training.data import TEXT_COLUMNS, normalise_label, read_labelled, read_texts
+from tiltlm.training.data import TEXT_COLUMNS, normalise_label, read_labelled, read_reply_pairs, read_texts
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import check_output
 
 head_app = Typer(help="Train a head that steers toward an attribute, and look into one.", rich_markup_mode=None)
-vector_app = Typer(help="Train a steering vector, look into one, and convert it.", rich_markup_mode=None)
+vector_app = Typer(help="List the traits, and train, look into or convert a vector.", rich_markup_mode=None)
 Sources = Annotated[
     list[str] | None,
     Argument(metavar="DATA...", help="A table of texts and labels; or LABEL=FILE, with texts of one label."),
@@ -179,8 +179,11 @@ def vector_train(
         Literal["mean", "last"] | None,
         Option(help="The tokens that mean and pca read. Default: last for pairs that differ only at the end."),
     ] = None,
+    prompt_column: Annotated[
+        str | None, Option(help="In a table of pairs, the user's turn to which each pair replies.")
+    ] = None,
     chat: Annotated[bool, Option("--chat", help="Make each text a user's turn, for mean and pca.")] = False,
-    steps: Annotated[int | None, Option(min=1, help="Of 16 texts each. Default: 20 to 100, by the data.")] = None,
+    steps: Annotated[int | None, Option(min=1, help="Of 8 texts each. Default: 32 to 100, by the data.")] = None,
     seed: Annotated[int, Option(min=0, help="For the order of the texts, and the samples.")] = 0,
     credit: Credit = None,
     as_json: AsJson = False,
@@ -192,11 +195,17 @@ def vector_train(
     if list(instructions.values()).count(None) != (2 if sources else 0):
         raise TiltError("give either DATA, such as toward=A.txt away=B.txt, or --toward-prompt and --away-prompt")
     if chat and method == "likelihood":
-        raise TiltError("--chat is for --method mean and --method pca")
+        raise TiltError("--chat is for --method mean and --method pca; for replies, give --prompt-column")
     check_output(output, "a vector", is_vector)
-    examples = data.read_examples(sources or [], (direction.toward, direction.away or "away"))
-    texts, labels = [text for text, _ in examples], [label for _, label in examples]
-    sets: Sequence[Any] = direction.split_texts(texts, data.rename_labels(labels)) if sources else ()
+    pair, sets = (direction.toward, direction.away or "away"), list[Any]()
+    if prompt_column and (chat or not sources or data != DataFlags()):
+        raise TiltError("--prompt-column goes with tables of pairs, whose columns --toward and --away name")
+    if prompt_column and sources:
+        chats = (row for source in sources for row in read_reply_pairs(Path(source), prompt_column, pair))
+        sets = list(zip(*chats, strict=True))
+    elif examples := data.read_examples(sources or [], pair):
+        texts, labels = [text for text, _ in examples], [label for _, label in examples]
+        sets = list(direction.split_texts(texts, data.rename_labels(labels)))
     if chat:
         sets = [[prompt_field(text, chat)["messages"] for text in side] for side in sets]
     settings: dict[str, Any] = {"method": method, "pool": pool, "steps": steps, "seed": seed, **instructions}
@@ -217,13 +226,39 @@ def vector_show(path: VectorFile, as_json: AsJson = False) -> None:
 
 
 @vector_app.command("convert")
-def vector_convert(path: VectorFile, output: Output) -> None:
+def vector_convert(
+    path: VectorFile,
+    output: Output,
+    opposite: Annotated[bool, Option("--opposite", help="Write what it does at negative strengths.")] = False,
+) -> None:
     """Write a vector as GGUF or as safetensors, by the output's name."""
     from tiltlm_engine.assets.vectors import Vector, is_vector
 
     vector = Vector.load(path)
     check_output(output, "a vector", is_vector)
-    vector.save(output)
+    (vector.opposite if opposite else vector).save(output)
+
+
+@vector_app.command("list")
+@with_flag_groups
+def vector_list(engine: EngineFlags, as_json: AsJson = False) -> None:
+    """List the traits that a name gives, and which are ready for this model. The others are fitted on first use."""
+    from tiltlm.engine import core_of
+    from tiltlm_engine.assets.traits import TRAITS
+
+    with engine.load() as llm:
+        if not (traits := core_of(llm).assets.traits):
+            raise TiltError("this model has no list of blocks that a vector could steer")
+    rows = []
+    for name, (toward, away) in TRAITS.items():
+        state = "packaged" if traits.ready(name) else "fitted" if traits.cached(name) else "not fitted yet"
+        file = str(traits.path(name)) if state == "fitted" else None
+        rows.append({"name": name, "toward": toward, "away": away, "state": state, "file": file})
+    if as_json:
+        print(json.dumps(rows))
+        return
+    for name, toward, away, state, file in [("trait", "at 1", "at -1", "state", ""), *(x.values() for x in rows)]:
+        print(printable(f"{name:10} {toward:10} {away:12} {state} {file or ''}".rstrip()))
 
 
 def _print_vector(vector: "tiltlm.Vector", as_json: bool) -> None:

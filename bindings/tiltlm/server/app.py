@@ -22,6 +22,7 @@ from tiltlm.server.access_log import AccessLogMiddleware, log_fields
 from tiltlm.server.handler import CompletionHandler, ServerState, error_response, json_response
 from tiltlm.server.hidden_states import HiddenStatesHandler
 from tiltlm.server.metrics import Metrics
+from tiltlm_engine.assets.traits import SENTIMENT
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.chat.template import has_chat
 from tiltlm_engine.controls.builtin import PPLM, Constraint
@@ -189,5 +190,5 @@ def _describe_engine(engine: Engine) -> dict[str, Any]:
         "chat": has_chat(engine.tokenizer),
         "fast_path": engine.fast_path,
         "packaged_head": bool(core.assets.packaged("head")),
-        "packaged_vector": bool(core.assets.packaged("vector")),
+        "packaged_vector": bool(core.assets.traits and core.assets.traits.ready(SENTIMENT)),
     }

@@ -68,6 +68,21 @@ def read_labelled(
         return [(parse_text(location, text), name) for (location, (text, _)), name in zip(rows, names, strict=True)]
 
 
+def read_reply_pairs(path: Path, prompt_column: str, pair: Sequence[str]) -> list[list[list[dict[str, str]]]]:
+    """Reads a table of prompts with two replies each. Returns each row's two chats, in the order of `pair`."""
+    with open_table(path) as table:
+        if not table.find_header([prompt_column], pair[:1], pair[1:]):
+            table.find_separator()
+        rows = _complete_rows(table, [table.column([prompt_column], "--prompt-column"), *_pair_columns(table, pair)])
+        if not rows:
+            raise TiltError("it holds no examples")
+        texts = ([parse_text(location, cell) for cell in cells] for location, cells in rows)
+        return [
+            [[{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}] for reply in replies]
+            for prompt, *replies in texts
+        ]
+
+
 def _split_fasttext_line(line: str) -> list[Any]:
     """Returns the line's text and its label, which is None if it has several."""
     labels = FASTTEXT_LABEL.findall(line)
@@ -99,11 +114,20 @@ def normalise_labels(labels: Sequence[tuple[str, Any]], known: Collection[str] =
 
 def _pair_rows(table: Table, pair: Sequence[str]) -> Rows:
     """Returns (location, [text, column name]) for both columns of `pair`. A row that lacks either is left out."""
-    rows = list(table.select(table.column(pair[:1], "--toward"), table.column(pair[1:], "--away")))
+    rows = _complete_rows(table, _pair_columns(table, pair))
+    return [(location, [texts[i], pair[i]]) for location, texts in rows for i in (0, 1)]
+
+
+def _pair_columns(table: Table, pair: Sequence[str]) -> list[str]:
+    return [table.column(pair[:1], "--toward"), table.column(pair[1:], "--away")]
+
+
+def _complete_rows(table: Table, columns: Sequence[str]) -> Rows:
+    rows = list(table.select(*columns))
     if incomplete := {location: None for location, texts in rows if not all(parse_text(location, x) for x in texts)}:
         message = "%s: left out %d of %d pairs, which lack a side, the first on %s"
         logging.getLogger("tiltlm").warning(message, table.path, len(incomplete), len(rows), next(iter(incomplete)))
-    return [(location, [texts[i], pair[i]]) for location, texts in rows if location not in incomplete for i in (0, 1)]
+    return [row for row in rows if row[0] not in incomplete]
 
 
 def _headerless_rows(table: Table, text: str | None, label: str | None, may_be_pairs: bool) -> Rows:

@@ -25,6 +25,10 @@ class TokenisedText(NamedTuple):
     prompt_len: int  # these ids are not predicted. A vector acts from the last of them on, as in a request
     encoder_ids: tuple[int, ...] = ()  # the input of an encoder-decoder, whose decoder reads `ids`
 
+    @property
+    def num_predicted(self) -> int:
+        return len(self.ids) - self.prompt_len
+
 
 class FrozenModel(Protocol):
     """Texts are teacher-forced, and text i is steered by row `rows[i]` of `table` [vectors, layers, H]."""

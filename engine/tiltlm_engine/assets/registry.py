@@ -19,6 +19,7 @@ from tiltlm_engine.assets.corpus.loader import corpus_files, open_corpus
 from tiltlm_engine.assets.heads import Head, HeadTarget
 from tiltlm_engine.assets.identity import ModelIdentity
 from tiltlm_engine.assets.lexicon import Lexicon, embedded_lexicon, token_valences
+from tiltlm_engine.assets.traits import SENTIMENT, TRAITS, TraitVectors, is_trait
 from tiltlm_engine.assets.vectors import Vector, as_vector, is_gguf
 from tiltlm_engine.assets.vectors.directions import Values
 from tiltlm_engine.assets.vectors.sae import sae_files
@@ -31,9 +32,7 @@ Location = str | os.PathLike[str]  # a path, or a registered name
 Stamps = tuple[tuple[Path, int, int], ...]  # each file with its size and mtime
 KINDS: dict[str, Any] = {"corpus": Corpus, "head": Head, "lexicon": Lexicon, "vector": Vector}
 CACHE_SIZE = 8  # loaded files of each kind
-SENTIMENT = "sentiment"  # the name of the packaged vector, which points toward positive
 SENTIMENT_CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-SENTIMENT_DATA = {"head": f"--classifier {SENTIMENT_CLASSIFIER}", "vector": "toward=positive.txt away=negative.txt"}
 
 
 def _check_source(kind: str, source: Any) -> Any:
@@ -69,6 +68,7 @@ class Assets:
         self._registered: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
         loaders = {kind: KINDS[kind].load for kind in KINDS} | {"corpus": partial(open_corpus, vocabulary=vocabulary)}
         self._cached_loaders = {kind: lru_cache(CACHE_SIZE)(partial(_load_or_error, loaders[kind])) for kind in KINDS}
+        self.traits = identity and TraitVectors(identity, partial(_find_packaged, "vector", identity))
         self._valences = lru_cache(CACHE_SIZE)(partial(token_valences, vocabulary))
 
     def register(self, name: str, asset: VectorSource | Corpus | Head | Lexicon, kind: str | None = None) -> None:
@@ -124,19 +124,34 @@ class Assets:
 
     def head_target(self, head: HeadSource | None, label: str | int | None) -> HeadTarget:
         """Resolves a head and its label. The default is the packaged sentiment head."""
-        return HeadTarget.from_label(self._require_packaged("head") if head is None else self.find("head", head), label)
+        return HeadTarget.from_label(self._packaged_head() if head is None else self.find("head", head), label)
 
     def vector(self, source: VectorSource) -> Vector:
-        if not self.identity:  # the model's description is None if its decoder layers (blocks) could not be found
+        if not self.traits:  # the model's description is None if its decoder layers (blocks) could not be found
             raise RequestError("vector", "this model has no list of blocks that a vector could steer")
-        if source == SENTIMENT and SENTIMENT not in self._registered["vector"]:  # a user's own takes precedence
-            return self._require_packaged("vector")
-        return self.find("vector", source)
+        if not (source == SENTIMENT or is_trait(source)) or source in self._registered["vector"]:
+            return self.find("vector", source)
+        trait = str(source)
+        if self._allow_paths:
+            return self.trait(trait)
+        if vector := self.traits.ready(trait):  # an untrusted request never starts a fitting
+            return vector
+        hint = f"the operator adds it with `serve --vector {trait}`, or `engine.register({trait!r}, {trait!r})`"
+        raise RequestError("vector", f"the trait {trait!r} is not loaded; {hint}")
+
+    def trait(self, name: str) -> Vector:
+        """Returns a trait's vector, which any request may then name. The caller is trusted, since this may fit it."""
+        if name in self._registered["vector"] or not self.traits:
+            return self.vector(name)
+        try:
+            return self.traits.load(name)
+        except TiltError as error:
+            raise RequestError("vector", f"cannot fit the trait {name!r}: {error}") from None
 
     def packaged(self, kind: str) -> Any:
         """Returns the packaged sentiment head or vector that was trained for this model, or None."""
         model = self._models.get(kind)
-        return model and next((asset for asset in _packaged(kind) if asset._identity.matches(model)), None)
+        return model and _find_packaged(kind, model)
 
     def valences(self, source: LexiconSource | None) -> Tensor:
         """Returns each token's valence, cached. The default is the embedded lexicon."""
@@ -156,19 +171,21 @@ class Assets:
         except (OSError, ValueError) as error:
             raise RequestError(kind, str(error)) from None
 
-    def _require_packaged(self, kind: str) -> Any:
-        if asset := self.packaged(kind):
-            return asset
+    def _packaged_head(self) -> Head:
+        if head := self.packaged("head"):
+            return head
         name = self.identity.name if self.identity else "this model"
-        command = f"tiltlm {kind} train {SENTIMENT_DATA[kind]} --model {shlex.quote(name)} -o sentiment.safetensors"
+        flags = f"--classifier {SENTIMENT_CLASSIFIER} --model {shlex.quote(name)} -o sentiment.safetensors"
         raise RequestError(
-            kind,
-            f"no sentiment {kind} is packaged for {name}, only for {', '.join(x.model for x in _packaged(kind))}; "
-            f"train one, and give it as the {kind}: {command}",
+            "head",
+            f"no sentiment head is packaged for {name}, only for {', '.join(x.model for x in _packaged('head'))}; "
+            f"train one, and give it as the head: tiltlm head train {flags}",
         )
 
     def _open(self, kind: str, source: Any) -> Any:
-        """Loads `source` if it is a path, and checks the asset against the tokenizer or the model."""
+        """Loads `source` if it is a path or a trait, and checks the asset against the tokenizer or the model."""
+        if kind == "vector" and self.traits and is_trait(source):
+            return self.traits.load(source)
         is_loaded = isinstance(source, KINDS[kind])
         asset = source if is_loaded else self._cached_loaders[kind](*_path_and_stamps(kind, source))
         if isinstance(asset, str):
@@ -190,12 +207,18 @@ def _packaged(kind: str) -> list[Any]:
     return [KINDS[kind].load(path) for path in sorted(packaged_folder(kind).glob("*.safetensors"))]
 
 
+def _find_packaged(kind: str, model: ModelIdentity) -> Any:
+    return next((asset for asset in _packaged(kind) if asset._identity.matches(model)), None)
+
+
 def _possible_kinds(asset: Any) -> list[str]:
     """Returns the kinds that an object or a file might be, from its type, suffix or first bytes."""
     if not isinstance(asset, str | os.PathLike):
         other = "vector" if isinstance(asset, Mapping | Values) else "corpus"
         return [kind for kind, loaded in KINDS.items() if isinstance(asset, loaded)] or [other]
     path, column = split_column(Path(os.path.expanduser(asset)))
+    if asset in TRAITS and not path.exists():
+        return ["vector"]
     if path.suffix.lower() in (".pt", ".pth"):
         return ["vector"] if column else ["head", "vector"]
     if path.suffix.lower() == ".npy" or sae_files(path) or (path.is_file() and is_gguf(path)):

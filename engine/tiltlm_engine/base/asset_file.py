@@ -15,14 +15,14 @@ from safetensors.numpy import save_file
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import atomic_write, is_safetensors, refuse_lfs_pointer
 
-VERSIONS = {"tiltlm-corpus": "1", "tiltlm-head": "1", "tiltlm-vector": "1", "tiltlm-states": "1"}  # by format
+VERSIONS = {"tiltlm-corpus": ["1"], "tiltlm-head": ["1"], "tiltlm-vector": ["1", "2"], "tiltlm-states": ["1"]}
 MAX_HEADER_BYTES = 1 << 24
 DAMAGED = "it is damaged or cut off; fetch or make it again"
 
 
 def save_asset_file(path: str | os.PathLike[str], format: str, tensors: Mapping[str, Any], **metadata: str) -> None:
     arrays = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-    metadata |= {"format": format, "format_version": VERSIONS[format], "crc32": _checksum(arrays)}
+    metadata = {"format_version": VERSIONS[format][-1], **metadata, "format": format, "crc32": _checksum(arrays)}
     try:
         with atomic_write(Path(path)) as temp_path:
             save_file(arrays, temp_path, metadata)
@@ -38,7 +38,7 @@ def read_asset_file(path: Path, format: str, framework: str) -> tuple[dict[str, 
             raise TiltError("tiltlm did not write it")
         if found != format:
             raise TiltError(f"it is a {found.removeprefix('tiltlm-').replace('states', 'file of hidden states')}")
-        if (version := metadata.get("format_version")) != VERSIONS[format]:
+        if (version := metadata.get("format_version")) not in VERSIONS[format]:
             raise TiltError(f"it has format version {version}; upgrade tiltlm to read it")
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is not a dict)
     if "crc32" in metadata and metadata["crc32"] != _checksum(tensors):

@@ -2,7 +2,10 @@
 
 import contextlib
 import gzip
+import hashlib
 import io
+import json
+import logging
 import lzma
 import os
 import secrets
@@ -121,6 +124,34 @@ def cache_folder() -> Path:
     """Returns the folder for what can be made again: $TILTLM_CACHE, or else `tiltlm` in the user's cache folder."""
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(os.environ.get("TILTLM_CACHE") or Path(user_cache, "tiltlm"))
+
+
+def model_cache_path(folder: str, model: str, variant: Any) -> Path:
+    """Returns a file in the cache for this `variant`, any JSON value, of a model's name or path."""
+    location = os.path.realpath(model) if os.path.exists(model) else model
+    label = "".join(x if x.isascii() and x.isalnum() else "-" for x in os.path.basename(location))[-60:]
+    return cache_folder() / folder / f"{label}-{json_digest([location, variant])[:16]}.safetensors"
+
+
+def json_digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+@contextlib.contextmanager
+def cache_lock(path: Path, waiting_message: str) -> Iterator[None]:
+    """Makes other processes wait while this one makes a file of the cache. Where locks fail, they repeat its work."""
+    lock = filelock.FileLock(path.with_suffix(".lock"))
+    with contextlib.suppress(OSError, NotImplementedError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=1)
+        except filelock.Timeout:
+            logging.getLogger("tiltlm").info("%s", waiting_message)
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 @contextlib.contextmanager

@@ -59,7 +59,7 @@ class Probe(VectorControl):
         if self.layer is None and len(vector.layers) > 1:
             raise RequestError("layer", f"Probe needs a layer, as the vector has directions for blocks {vector.layers}")
         [layer] = vector.layers if self.layer is None else resolve_layers([self.layer], model.layers, "layer")
-        if (direction := vector._directions.get(layer if vector.layers[1:] else vector.layers[0])) is None:
+        if (direction := vector._axis.get(layer if vector.layers[1:] else vector.layers[0])) is None:
             raise RequestError("layer", f"the vector has no direction for block {layer}, only for {vector.layers}")
         if not direction.any():
             raise RequestError("vector", f"the vector is all zeros at block {layer}, so it has no direction to read")

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import PlainValidator
 
-from tiltlm_engine.assets.registry import SENTIMENT, VectorSource
+from tiltlm_engine.assets.registry import VectorSource
+from tiltlm_engine.assets.traits import SENTIMENT
 from tiltlm_engine.assets.vectors import MAX_LAYERS
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.base.fields import Index, Integer, Items, Number, from_mapping, param, refuse
@@ -35,7 +36,7 @@ def _check_probe(value: Any) -> Probe:
 class Steer(VectorControl):
     """Adds strength * d to each block's output h, or with `mode="ablate"` takes strength * (d̂ · h) d̂ from it."""
 
-    vector: Annotated[VectorSource, param('A path, a registered name, a `Vector`, numbers by block, or `"sentiment"`')]
+    vector: Annotated[VectorSource, param("A trait, a path, a registered name, a `Vector`, or numbers by block")]
     strength: Annotated[Number, param("A negative one steers the other way", ge=-MAX_STRENGTH, le=MAX_STRENGTH)] = 1.0
     _: KW_ONLY
     layers: Annotated[
@@ -69,7 +70,9 @@ class Steer(VectorControl):
         """Returns the directions by layer, the strength and the first position, for the forward pass to apply."""
         vector, model = scope.assets.vector(self.vector), scope.assets.identity
         assert model  # or there would be no vector
-        directions = vector._directions
+        directions, strength = vector._axis if self.mode == "ablate" else vector._directions, self.strength
+        if self.mode == "add" and strength < 0 and vector._opposite:
+            directions, strength = vector._opposite, -strength
         layers = (
             tuple(directions) if self.layers is None else tuple(sorted({*resolve_layers(self.layers, model.layers)}))
         )
@@ -78,7 +81,7 @@ class Steer(VectorControl):
         if missing := set(layers) - directions.keys():
             message = f"the vector has no direction for block {min(missing)}, only for {list(directions)}"
             raise RequestError("layers", message)
-        key = hashlib.sha256(vector._digest + repr((layers, self.mode)).encode()).digest()
+        key = hashlib.sha256(vector._digest + repr((layers, self.mode, strength == self.strength)).encode()).digest()
         start, end = (
             (min(x, MAX_POSITION) + prompt_tokens - 1 for x in self.tokens)
             if self.tokens
@@ -86,4 +89,4 @@ class Steer(VectorControl):
         )
         span = 0 if self.positions == "all" else int(start), self.mode == "ablate", end
         probe = self.when.resolve(scope, prompt_tokens) if self.when else None
-        return VectorTerm(key, {i: directions[i] for i in layers}, self.strength, *span, probe)
+        return VectorTerm(key, {i: directions[i] for i in layers}, strength, *span, probe)

@@ -79,7 +79,7 @@ export const METHODS_BY_GOAL = {
       fields: [sentimentSign, sentimentMagnitude], matches: control => control.type === "steer" && control.vector === "sentiment" && !control.when,
       create: carried => ({type: "steer", vector: "sentiment", strength: carried.sentiment === "negative" ? -1 : 1}),
       checkAvailable: () => !assets.packaged_vector && !assets.vectors.some(({name}) => name === "sentiment") &&
-        "This model has no sentiment vector. Choose valence, which works with any model.",
+        "This server has no sentiment vector. Start it with --vector sentiment, or choose valence.",
     },
     {
       id: "valence", name: "A sentiment, by its words (valence)", hint: "It takes no extra time, but it is weak in chat.",
@@ -102,7 +102,7 @@ export const METHODS_BY_GOAL = {
       create: () => ({type: "steer", vector: assets.vectors[0]?.name, when: {...firstProbe(), above: 0}}),
     },
     {
-      id: "lookahead", name: "A sentiment or a label (look-ahead)", hint: "It is the most accurate, and a few times slower.",
+      id: "lookahead", name: "A sentiment or a label (look-ahead)", hint: "It keeps the text fluent, and is a few times slower.",
       fields: [label, strength], assetKey: "label", checkAvailable: checkHead,
       create: carried => ({type: "lookahead", ...matchingLabel(carried)}),
     },

@@ -44,7 +44,7 @@ def open_corpus(path: Path, vocabulary: Vocabulary) -> Corpus:
     """Loads an index, or counts a text file or folder unless the disk cache has its counts."""
     if is_index(path):
         return Corpus.load(path)
-    digest = hashlib.sha256(f"{VERSIONS[FORMAT]} {COUNTS_VERSION} {vocabulary.fingerprint}".encode())
+    digest = hashlib.sha256(f"{VERSIONS[FORMAT][-1]} {COUNTS_VERSION} {vocabulary.fingerprint}".encode())
     for file in corpus_files([path])[0]:
         if not file.is_file():  # a pipe can be read only once
             return count_files([path], vocabulary)

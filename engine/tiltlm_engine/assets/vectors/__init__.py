@@ -5,6 +5,7 @@ import copy
 import hashlib
 import json
 import logging
+import operator
 import os
 import re
 from collections.abc import Mapping
@@ -29,7 +30,10 @@ ARCHITECTURE = "controlvector"  # of llama.cpp's GGUF files, whose `direction.N`
 
 
 class Vector(ModelAsset):
-    """A direction for each of some decoder layers (blocks), which are numbered from 0. It copies the tensors."""
+    """A direction for each of some decoder layers (blocks), which are numbered from 0. It copies the tensors.
+
+    A negative strength adds the `opposite` directions if it has them, and otherwise subtracts its own.
+    """
 
     _kind = "vector"
     training: dict[str, Any]
@@ -40,13 +44,19 @@ class Vector(ModelAsset):
         directions: Mapping[Any, Any],
         training: Mapping[str, Any] | None = None,
         _identity: ModelIdentity | None = None,
+        *,
+        opposite: Mapping[Any, Any] | None = None,
     ) -> None:
         self._directions = as_directions(directions) if isinstance(directions, Mapping) else {}
         if not self._directions:
             raise TiltError("a vector needs at least one direction, as {block number: tensor}")
         self.width = len(next(iter(self._directions.values())))
         self.training, self._identity = dict(training or {}), _identity  # how it was made, and for which model
-        stacked = torch.stack(list(self._directions.values()))
+        self._opposite = None if opposite is None else as_directions(opposite)
+        shapes = ({layer: x.shape for layer, x in side.items()} for side in (self._directions, self._opposite or {}))
+        if opposite is not None and operator.ne(*shapes):
+            raise TiltError("a vector's opposite directions must have the same blocks and width as its own")
+        stacked = torch.stack([*self._directions.values(), *(self._opposite or {}).values()])
         self._digest = hashlib.sha256(repr(self.layers).encode() + stacked.numpy().tobytes()).digest()
 
     def __repr__(self) -> str:
@@ -58,6 +68,21 @@ class Vector(ModelAsset):
         return {layer: direction.clone() for layer, direction in self._directions.items()}
 
     @property
+    def opposite(self) -> "Vector":
+        """The vector that does at strength 1 what this one does at -1."""
+        if self._opposite:
+            return Vector(self._opposite, self.training, self._identity, opposite=self._directions)
+        negated = Vector({layer: -x for layer, x in self._directions.items()}, self.training, self._identity)
+        negated._num_rows = self._num_rows
+        return negated
+
+    @property
+    def _axis(self) -> dict[int, Tensor]:
+        """The attribute's own directions, for probes and ablation: half the way from the opposite to this side."""
+        opposite = self._opposite
+        return {i: (x - opposite[i]) / 2 for i, x in self._directions.items()} if opposite else self._directions
+
+    @property
     def layers(self) -> list[int]:
         """The blocks that it has directions for. A bare direction, of shape [width], has none."""
         return [] if self._num_rows == 1 else list(self._directions)
@@ -67,7 +92,12 @@ class Vector(ModelAsset):
         if not self.layers:
             raise TiltError("the direction has no block to be saved with; end its path with one, such as #12")
         if Path(path).suffix.lower() != ".gguf":
-            return self._save(path, FORMAT, {f"direction.{layer}": x for layer, x in self._directions.items()})
+            sides = {"direction": self._directions, "opposite": self._opposite or {}}
+            tensors = {f"{name}.{layer}": x for name, side in sides.items() for layer, x in side.items()}
+            return self._save(path, FORMAT, tensors, format_version="2" if self._opposite else "1")
+        if self._opposite:
+            message = "a GGUF file holds one side of the vector, for positive scales; `--opposite` converts the other"
+            logging.getLogger("tiltlm").warning(message)
         with atomic_write(Path(path)) as temporary:
             _write_gguf(temporary, self._directions, self.model)
 
@@ -96,8 +126,9 @@ class Vector(ModelAsset):
         if not is_safetensors(file):
             return as_vector(read_tensor_file(file))
         tensors, metadata = read_asset_file(file, FORMAT, "pt")
+        opposite = {name.removeprefix("opposite."): tensors.pop(name) for name in [*tensors] if "opposite." in name}
         directions = _key_by_layer({name: x for name, x in tensors.items() if name != "embedding_sample"})
-        vector = cls(directions, json.loads(metadata["training"]))
+        vector = cls(directions, json.loads(metadata["training"]), opposite=opposite or None)
         vector._identity = ModelIdentity.from_file(metadata, tensors, vector.width)
         return vector
 
@@ -106,7 +137,9 @@ class Vector(ModelAsset):
         directions = self._directions
         if len(directions) > 1 and layer not in directions:
             raise TiltError(f"it has no direction for block {layer}, only for {self.layers}")
-        return Vector({layer: directions.get(layer, directions[min(directions)])}, self.training, self._identity)
+        source = layer if layer in directions else min(directions)
+        opposite = self._opposite and {layer: self._opposite[source]}
+        return Vector({layer: directions[source]}, self.training, self._identity, opposite=opposite)
 
     def _for_model(self, model: ModelIdentity) -> "Vector":
         """Returns the vector itself, or for a bare direction, one that has it at each of the model's blocks."""

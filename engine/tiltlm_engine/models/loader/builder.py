@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from tiltlm_engine.base.config import EngineConfig
+from tiltlm_engine.base.files import cache_lock
 from tiltlm_engine.models.decoder import CausalLM
 from tiltlm_engine.models.families import FAMILIES
 from tiltlm_engine.models.forward_batch import ForwardBatch
@@ -32,7 +33,7 @@ def build_native_model(model: Any, config: EngineConfig, vocab_size: int) -> Cau
     variant = [config.weights, str(config.dtype), config.device.type, config.backend]  # they affect the calibration
     inputs = [checkpoint.file_stamps, model.config.to_json_string(use_diff=False), vocab_size]
     entry = CacheEntry.of(model.name_or_path, variant, inputs)
-    with entry.lock():
+    with cache_lock(entry.path, "waiting for another process that is loading the same weights"):
         loader.quantised.update(cached := entry.read(config.device, config.backend, loader.huge_pages))
         native = _build(model, loader, vocab_size)
         if not cached:

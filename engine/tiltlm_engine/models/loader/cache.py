@@ -4,7 +4,6 @@ A matrix is four tensors, NAME:values, NAME:scales, NAME:zero_points (only in 4 
 such as the embedding, is stored under its own name.
 """
 
-import contextlib
 import functools
 import hashlib
 import json
@@ -12,13 +11,12 @@ import logging
 import mmap
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import filelock
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -26,7 +24,7 @@ from torch import Tensor
 
 from tiltlm_engine.base.asset_file import MAX_HEADER_BYTES
 from tiltlm_engine.base.errors import TiltError
-from tiltlm_engine.base.files import atomic_write, cache_folder
+from tiltlm_engine.base.files import atomic_write, json_digest, model_cache_path
 from tiltlm_engine.models.loader.progress import progress_bar
 from tiltlm_kernels import quantised
 from tiltlm_kernels.huge_pages import HugePages
@@ -54,26 +52,7 @@ class CacheEntry:
     @classmethod
     def of(cls, name: str, variant: Any, inputs: Any) -> Self:
         """Each `variant` of a model has a file of its own. When `inputs` change, that file is replaced."""
-        location = os.path.realpath(name) if os.path.exists(name) else name
-        label = "".join(x if x.isascii() and x.isalnum() else "-" for x in os.path.basename(location))[-60:]
-        path = cache_folder() / "weights" / f"{label}-{_digest([location, variant])[:16]}.safetensors"
-        return cls(path, _digest([variant, inputs, _code_digest()]))
-
-    @contextlib.contextmanager
-    def lock(self) -> Iterator[None]:
-        """Makes other processes wait for this one's entry. Where locks fail, they only repeat its work."""
-        lock = filelock.FileLock(self.path.with_suffix(".lock"))
-        with contextlib.suppress(OSError, NotImplementedError):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire(timeout=1)
-            except filelock.Timeout:
-                logger.info("waiting for another process that is loading the same weights")
-                lock.acquire()
-        try:
-            yield
-        finally:
-            lock.release()
+        return cls(model_cache_path("weights", name, variant), json_digest([variant, inputs, _code_digest()]))
 
     def read(self, device: torch.device, backend: str, huge_pages: HugePages) -> Weights:
         """Returns the stored weights, or none if the file is absent, stale or damaged."""
@@ -157,11 +136,7 @@ def _bytes_of(tensor: Tensor) -> memoryview:
 
 
 def _checksum(tensors: Mapping[str, Tensor], crcs: Mapping[str, int]) -> str:
-    return _digest({name: [str(x.dtype), list(x.shape), crcs[name]] for name, x in tensors.items()})
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+    return json_digest({name: [str(x.dtype), list(x.shape), crcs[name]] for name, x in tensors.items()})
 
 
 @functools.cache
