@@ -12,7 +12,11 @@ def steering_hooks(layers, controls, prompt_length):
         hidden = output[0] if isinstance(output, tuple) else output
         steered = hidden.clone()
         for control in controls:
-            directions = control.vector.directions
+            directions, opposite = control.vector.directions, control.vector.opposite.directions
+            if control.mode == "ablate":
+                directions = {layer: x - opposite[layer] for layer, x in directions.items()}
+            elif control.strength < 0:
+                directions = {layer: -x for layer, x in opposite.items()}
             if index in (control.layers or directions):
                 direction = directions.get(index, next(iter(directions.values()))).to(hidden)
                 start = prompt_length - 1 if control.positions == "output" and prompt_length else 0

@@ -107,7 +107,7 @@ def test_with_no_method_the_flags_and_the_model_choose_one(run):
         ("--head head --sentiment positive --strength 3", Lookahead(head="head", label="positive", strength=3)),
         ("--sentiment negative --lexicon words.csv --no-once", Valence("negative", lexicon="words.csv", once=False)),
         ("--head head --label 0 --iterations 1", PPLM(head="head", label=0, iterations=1)),
-        ("--sentiment positive --strength 30", Valence("positive", strength=30)),  # this model has no packaged head
+        ("--sentiment positive --target positive --strength 30", Valence("positive", strength=30)),
     ]:
         [expected] = tiny.engine().generate("The", controls=[control], seed=0, max_tokens=8, logprobs=3)
         record = json.loads(

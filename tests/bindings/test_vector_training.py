@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import tiny
 from tiltlm import Engine, LogitBias, Steer, TiltError, Vector, train_vector
 from tiltlm.training.frozen_model import TokenisedText, frozen_model
-from tiltlm.training.vectors import calibration_texts, instructed_replies, most_distinctive
+from tiltlm.training.texts import calibration_texts, instructed_replies, most_distinctive, select_texts
 from vector_hooks import decoder_layers, steering_hooks
 
 WATER, CODES = ("lake", "water", "calm"), ("cipher", "key", "database")
@@ -57,12 +57,14 @@ def test_it_points_toward_the_first_set_and_moves_the_model_as_far_as_it_says(op
         vector = train_vector(
             engine, sentences(WATER), iter(sentences(CODES)), progress=lambda name, *done: stages.update({name: done})
         )
-    assert vector.layers == [1] and vector.training["examples"] == [40, 40] and stages["fitting"] == (20, 20)
+    assert vector.layers == [1] and vector.training["examples"] == [40, 40] and stages["fitting"] == (32, 32)
     water, codes = ([tiny.tokenizer().encode(f" {word}")[0] for word in words] for words in (WATER, CODES))
-    divergences = []
+    divergences, ends = [], (vector.directions[1], vector.opposite.directions[1])
+    assert (ends[0] + ends[1]).any()
+    vector_axis = Vector({1: (ends[0] - ends[1]) / 2})  # which is what was scaled
     for i, text in enumerate(calibration_texts(engine, 0)):
         sign = (-1) ** i
-        plain, steered = logprobs(model, text, []), logprobs(model, text, [Steer(vector, sign)])
+        plain, steered = logprobs(model, text, []), logprobs(model, text, [Steer(vector_axis, sign)])
         assert sign * (steered - plain)[:, water].mean() > sign * (steered - plain)[:, codes].mean()
         divergences += F.kl_div(plain, steered, reduction="none", log_target=True).sum(1).tolist()
     assert sum(divergences) / len(divergences) == pytest.approx(vector.training["divergence"], rel=0.1)
@@ -85,6 +87,29 @@ def test_of_too_many_texts_it_takes_those_that_tell_the_sets_apart():
     ]
 
 
+def test_each_side_makes_its_own_replies_likelier_than_one_direction_would():
+    def chats(words):
+        return [[{"role": "user", "content": "A"}, {"role": "assistant", "content": x}] for x in sentences(words)]
+
+    model, engine, sides = tiny.model(), tiny.engine(), (chats(WATER), chats(CODES))
+    vector = train_vector(engine, *sides, steps=8)
+    axis = Vector({1: (vector.directions[1] - vector.opposite.directions[1]) / 2})
+    for sign, texts in zip((1, -1), select_texts(engine, *sides, 4, 0), strict=True):
+        assert engine.tokenizer.decode(texts[0].ids[: texts[0].prompt_len]) == "user: A<end>assistant:"
+        losses = [
+            sum(F.nll_loss(logprobs(model, x, [Steer(v, sign)]), torch.tensor(x.ids[x.prompt_len :])) for x in texts)
+            for v in (vector, axis)
+        ]
+        assert losses[0] < losses[1]
+
+
+@pytest.mark.parametrize(("long", "ends"), [("the key and the cipher " * 3, [True, False]), ("the key", [False] * 2)])
+def test_only_a_much_shorter_side_learns_where_replies_end(long, ends):
+    engine, user = tiny.engine(), {"role": "user", "content": "A"}
+    sides = ([[user, {"role": "assistant", "content": x}]] for x in ("the lake", long))
+    assert [x.ids[-1] == engine.tokenizer.eos_token_id for [x] in select_texts(engine, *sides, 4, 0)] == ends
+
+
 def test_replies_to_instructions_are_set_after_the_bare_questions():
     engine = tiny.engine()
     one, other = instructed_replies(engine, ["Be calm.", "Be loud."], 0, lambda stage, total: lambda: None)
@@ -101,6 +126,7 @@ def test_replies_to_instructions_are_set_after_the_bare_questions():
         ({"toward": ["a b"], "away": [None]}, "away must be text"),
         ({"toward": ["a b"], "away": ["a b "]}, "the same texts"),
         ({"toward": ["a b"], "away": ["", "a"]}, "away has no text"),
+        ({"toward": ["a b"], "away": [[{"role": "user", "content": "c d"}]]}, "text 1 of away is a chat"),
         ({"toward_prompt": "x", "away_prompt": "x"}, "the same"),
         ({"toward": ["a b"], "away": ["c d"], "steps": 0}, "steps must be"),
     ],

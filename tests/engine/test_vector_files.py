@@ -10,12 +10,13 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import save_file
 
 import gguf_files
 import llama_cpp_worker
 import tiny
-from tiltlm import RequestError, Steer, TiltError, Vector
+from tiltlm import Probe, Request, RequestError, Steer, TiltError, Vector
 from tiltlm.engine import core_of
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -51,6 +52,39 @@ def test_the_stored_file_of_format_1_opens():
     vector = Vector.load(STORED / "vector-v1.safetensors")
     assert vectors_equal(vector, tiny.vector(0)) and (vector.model, vector.training) == ("tiny", {"examples": 2})
     tiny.engine().register("old", vector)
+
+
+def two_sided_vector():
+    return Vector(tiny.vector(0).directions, {"examples": 2}, opposite=tiny.vector(1).directions)
+
+
+def test_the_stored_file_of_format_2_opens():
+    vector = Vector.load(STORED / "vector-v2.safetensors")
+    assert vectors_equal(vector, tiny.vector(0)) and vectors_equal(vector.opposite, tiny.vector(1))
+    assert vectors_equal(Vector.load(f"{STORED}/vector-v2.safetensors#1").opposite, Vector({1: vector._opposite[1]}))
+
+
+def test_only_a_vector_with_an_opposite_needs_format_2_and_gguf_keeps_one_side(tmp_path, caplog):
+    for vector, version in (tiny.vector(0), "1"), (two_sided_vector(), "2"):
+        vector.save(path := tmp_path / "v")
+        assert safe_open(path, "pt").metadata()["format_version"] == version
+        assert vectors_equal(Vector.load(path).opposite, vector.opposite)
+    vector.opposite.save(path := tmp_path / "v.gguf")
+    assert torch.equal(Vector.load(path).directions[1], tiny.vector(1).directions[1]) and "one side" in caplog.text
+    with pytest.raises(TiltError, match="same blocks and width"):
+        Vector({0: torch.ones(4)}, opposite={1: torch.ones(4)})
+
+
+def test_a_negative_strength_adds_the_opposite_and_ablation_and_probes_take_the_axis():
+    vector, engine, (one, other) = two_sided_vector(), tiny.engine(), (tiny.vector(x).directions for x in (0, 1))
+    axis = Vector({layer: one[layer] - other[layer] for layer in one})
+    cases = [(Steer(vector, 2), Steer(Vector(one), 2)), (Steer(vector, -2), Steer(Vector(other), 2))]
+    cases += [[Steer(x, mode="ablate") for x in (vector, axis)], [Probe(x, layer=1) for x in (vector, axis)]]
+    requests = [Request("The", controls=[x], seed=0, logprobs=0, max_tokens=5) for case in cases for x in case]
+    samples = engine.generate(requests)  # in one batch, where both sides share the table of vectors
+    for ours, expected in zip(samples[::2], samples[1::2], strict=True):
+        assert ours.token_logprobs == pytest.approx(expected.token_logprobs, abs=1e-4)
+    assert samples[-2].readings[0] == pytest.approx(samples[-1].readings[0], abs=1e-4)
 
 
 def test_a_vector_copies_its_tensors():
