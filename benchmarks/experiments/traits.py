@@ -13,7 +13,7 @@ from prompts import TRAIT_QUESTIONS
 from sentiment_report import markdown
 from tiltlm import Engine, Request, Steer
 from tiltlm.evaluation import judge_samples
-from tiltlm.evaluation.classifier import Classifier
+from tiltlm_engine.assets.classifier import Classifier
 from tiltlm_engine.assets.registry import SENTIMENT_CLASSIFIER
 
 SAMPLING = {"temperature": 0.7, "top_p": 0.9, "top_k": 0, "max_tokens": 120}

@@ -74,7 +74,7 @@ def test_a_batch_does_not_resume_with_another_vector(run):
     tiny.vector(0).save("v")
     run(*(job := ["batch", "notes.txt", "-o", "out.jsonl", "--vector", "v", "--max-tokens", 2]), "--limit", 1)
     tiny.vector(1).save("v")
-    assert "vector whose content differs" in run(*job, status=2)
+    assert "whose content differs" in run(*job, status=2)
 
 
 def test_bench_has_a_vector_for_random_weights(run):

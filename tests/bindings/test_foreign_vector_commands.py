@@ -55,7 +55,7 @@ def test_batch_rows_take_inline_vectors_and_a_job_notices_a_changed_feature(run,
     assert [json.loads(line)["text"] for line in Path("out.jsonl").read_text().splitlines()] == [expected] * 3
     run(*(job := ["batch", "notes.txt", "-o", "more.jsonl", "--vector", FEATURE, "--max-tokens", 2]), "--limit", 1)
     save_file({"W_dec": torch.ones(3, 32)}, "sae/sae_weights.safetensors")
-    assert "vector whose content differs" in run(*job, status=2)
+    assert "whose content differs" in run(*job, status=2)
 
 
 @pytest.mark.slow

@@ -96,7 +96,7 @@ MISTAKES = {
     'controls = [{ type = "steer", vector = "wide" }]': r"controls\[0\].vector: .*width",
     'controls = [{ type = "steer", vector = "files/words.csv" }]': r"controls\[0\].vector: .*neither",
     'controls = [{ type = "steer", vector = "calm", layers = [40] }]': r"controls\[0\].layers: ",
-    'controls = [{ type = "steer", vector = "sentiment" }]': r"controls\[0\].vector: no sentiment vector",
+    'controls = [{ type = "steer", vector = "nice" }]': r"controls\[0\].vector: there is no file",
     'controls = [{ type = "ban", phrases = "a" }, { type = "constraint", regex = "(" }]': r"controls\[1\].regex: ",
     'response_format = { type = "json_object", schema = { type = "thing" } }': "response_format: ",
     'num_beams = 2\ncontrols = [{ type = "guidance" }]': "num_beams works",

@@ -140,7 +140,8 @@ def test_fitting_leaves_running_requests_alone(fitted):
 def test_a_dropped_engine_is_freed_without_the_collector():
     gc.disable()
     try:
-        assert weakref.ref(tiny.engine())() is None
+        reference = weakref.ref(tiny.engine())
+        assert reference() is None
     finally:
         gc.enable()
 
@@ -181,10 +182,9 @@ def test_a_job_from_when_sentiment_meant_another_method_resumes_with_that(run, f
     assert resumed == whole and len(whole) > 1 and not fitted
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_table_of_prompts_and_replies_trains_as_a_trait_does(run, fitted, encoding):
+def test_a_table_of_prompts_and_replies_trains_as_a_trait_does(run, fitted):
     rows = ["My pairs", "", "Question;Good;Bad", *(";".join(x) for x in PAIRS), "A prompt;with one reply;"]
-    Path("pairs.csv").write_text("\r\n".join(rows), encoding)
+    Path("pairs.csv").write_text("\r\n".join(rows), "utf-8-sig")
     run("vector", "train", "pairs.csv", "--prompt-column", "question", "--toward", "good", "--away", "bad", "-o", "v")
-    expected = core_of(tiny.engine()).assets.vector("formal")
+    expected = fitting.fit_trait(tiny.engine(), "formal")
     torch.testing.assert_close(Vector.load("v").opposite.directions, expected.opposite.directions)

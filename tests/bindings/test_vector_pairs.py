@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import tiny
 from tiltlm import Engine, Probe, Request, Steer, TiltError, Vector, train_vector
 from tiltlm.training import contrast
-from tiltlm.training.vectors import calibration_texts
+from tiltlm.training.texts import calibration_texts
 from vector_hooks import decoder_layers, steering_hooks
 
 

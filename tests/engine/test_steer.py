@@ -150,7 +150,6 @@ def test_a_steered_request_shares_the_kv_blocks_that_its_vector_does_not_change(
     ("fields", "field", "message"),
     [
         ({"vector": 3}, "vector", "a path, a registered name or a Vector"),
-        ({"vector": "sentiment"}, "vector", "tiltlm vector train"),
         ({"vector": Vector({0: torch.ones(31)})}, "vector", "width 31"),
         ({"vector": Vector({2: torch.ones(32)})}, "vector", "end at 1"),
         ({"layers": [2]}, "layers", "end at 1"),

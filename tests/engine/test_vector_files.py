@@ -152,7 +152,7 @@ def test_our_gguf_has_the_model_hint_that_repeng_requires(tmp_path):
         (lambda path: path.write_text(tiny.LFS_POINTER), "Git LFS pointer.*git lfs pull"),
         (lambda path: tiny.head().save(path), "it is a head"),
         (lambda path: save_file({"a": torch.ones(2)}, path), "did not write it"),
-        (lambda path: save_file({}, path, {"format": "tiltlm-vector", "format_version": "2"}), "upgrade"),
+        (lambda path: save_file({}, path, {"format": "tiltlm-vector", "format_version": "3"}), "upgrade"),
         (lambda path: write_repeng_gguf(path, {"a": np.ones(2, np.float32)}, "llama"), "architecture is llama"),
         (lambda path: write_repeng_gguf(path, {"direction.-1": np.ones(2, np.float32)}), "direction.-1"),
         (lambda path: write_repeng_gguf(path, {"direction.1": np.ones((2, 2), np.float32)}), "shape"),
