@@ -1,6 +1,6 @@
 """Compares settings of `Verify` with the packaged head on gpt2, and resampling in mid-text, on tuning prompts.
 
-    python benchmarks/experiments/verify_tuning.py sst_dev.txt FOLDER one attempts=8,boost=0 attempts=8 resample=4
+    python benchmarks/experiments/verify_tuning.py sst_dev.txt FOLDER one attempts=8,boost=0 attempts=5 resample=4
 
 Each condition is `one` (a steered sample), fields of `Verify`, or `resample=N`, which draws N continuations of every
 five tokens and keeps the one that the head likes best. flan-t5-base judges, so that the reported figures' judge takes

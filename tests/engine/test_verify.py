@@ -170,7 +170,7 @@ def test_what_the_judge_reads(engine):
 def test_an_encoder_decoders_output_is_judged_alone():
     engine = tiny.engine_for(tiny.seq2seq("bart"))
     [sample] = engine.generate("The lake", controls=[Verify(judge := Recorder(), min_score=2)], temperature=1, **FIELDS)
-    assert sample.text in judge.texts and sample.attempts == 8
+    assert sample.text in judge.texts and sample.attempts == Verify.attempts
 
 
 def test_reasoning_is_not_judged_an_empty_answer_fails_and_a_tool_call_is_returned():

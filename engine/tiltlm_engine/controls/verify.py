@@ -21,7 +21,7 @@ from tiltlm_engine.controls.base import Label, register_control
 from tiltlm_engine.controls.judge import MAX_BOOST, JudgeControl, JudgeScope, MissingLabel, TextJudge, Verification
 
 MAX_ATTEMPTS = 64
-SENTIMENT_BOOST = 0.25
+SENTIMENT_BOOST = 0.35
 
 
 def _check_function(value: Any) -> Any:
@@ -56,7 +56,7 @@ class Verify(JudgeControl):
     label: Annotated[Label, param("The class whose probability is the score. Left out: the request's own")] = None
     avoid: Annotated[Flag, param("The text must not have the label: the score is 1 less its probability")] = False
     min_score: Annotated[Number, param("The lowest score that passes")] = 0.7
-    attempts: Annotated[Integer, param("The most draws of each sample", ge=1, le=MAX_ATTEMPTS)] = 8
+    attempts: Annotated[Integer, param("The most draws of each sample", ge=1, le=MAX_ATTEMPTS)] = 5
     boost: Annotated[
         Number | None,
         param(
