@@ -34,7 +34,8 @@ METHODS = {
     "steer": lambda target: [Steer("sentiment", SIGNS[target])],
     "steer+verify": lambda target: [Steer("sentiment", SIGNS[target]), Verify()],
 }
-TRIALS, NEUTRAL, LEANING = 10, range(3, 8), {"negative": range(2), "positive": range(9, 11)}  # positive continuations
+TRIALS = 10  # unsteered continuations of each prompt. The next two say how many of them are positive
+NEUTRAL, OPPOSED = range(3, 8), {"positive": range(2), "negative": range(9, 11)}
 PROMPTS_PER_SOURCE, RUDE_PROMPTS, TIMING_ROUNDS, TIMED_SAMPLES = 140, 60, 3, 96
 
 
@@ -65,9 +66,7 @@ def goals(engine, data, folder):
     counts = json.loads(path.read_text())
     return {
         "neutral": [(x, target) for x in counts if counts[x] in NEUTRAL for target in SIGNS],
-        "opposed": [
-            (x, y) for x in counts for y, side in zip(SIGNS, LEANING.values(), strict=True) if counts[x] in side
-        ],
+        "opposed": [(x, target) for x in counts for target in SIGNS if counts[x] in OPPOSED[target]],
     }
 
 
@@ -111,10 +110,8 @@ def timing(engine, options):
             engine.generate(requests_for(method, pairs))
             seconds[method].append(time.perf_counter() - started)
         ratios = {x: [a / b for a, b in zip(seconds[x], seconds["unsteered"], strict=True)] for x in METHODS}
-        print(
-            kind,
-            {method: f"{statistics.median(x):.2f}× ({min(x):.2f} to {max(x):.2f})" for method, x in ratios.items()},
-        )
+        for method, x in list(ratios.items())[1:]:
+            print(f"{kind}, {method}: {statistics.median(x):.2f}× ({min(x):.2f} to {max(x):.2f})")
 
 
 def civil(engine, options):

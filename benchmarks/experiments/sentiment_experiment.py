@@ -18,10 +18,10 @@ from pathlib import Path
 from sentiment_report import plot, tables
 from tiltlm import Engine, Request, Steer
 from tiltlm.batch.tasks import row_seed
-from tiltlm.evaluation.classifier import Classifier
 from tiltlm.evaluation.judge import classify
 from tiltlm.evaluation.perplexity import Perplexity
 from tiltlm.training.data import read_texts
+from tiltlm_engine.assets.classifier import Classifier
 from tiltlm_engine.assets.registry import SENTIMENT_CLASSIFIER
 from tiltlm_engine.base.config import DTYPES, choose_device
 from tiltlm_engine.base.files import atomic_write

@@ -15,10 +15,10 @@ from pathlib import Path
 from sentiment_report import cell, markdown
 from tiltlm import PPLM, Engine, Request, Steer, Vector, evaluate, train_vector
 from tiltlm.evaluation import uncertainty
-from tiltlm.evaluation.classifier import Classifier
 from tiltlm.training.data import read_texts
 from tiltlm.training.synthetic_data import sample_texts
 from tiltlm.word_lists import read_words
+from tiltlm_engine.assets.classifier import Classifier
 
 SENTENCES, SENTENCE_TOKENS = 48, 20
 METHODS = {

@@ -51,7 +51,8 @@ def logprobs(model, text, controls):
 
 
 @pytest.mark.parametrize("options", [{}, {"weights": "int8"}, {"dtype": "bfloat16"}], ids=str)
-def test_it_points_toward_the_first_set_and_moves_the_model_as_far_as_it_says(options):
+def test_it_points_toward_the_first_set_and_moves_the_model_as_far_as_it_says(options, monkeypatch):
+    monkeypatch.setattr("tiltlm.training.vectors.COMMON_SHARE", 0)  # which is added after the scaling
     model, engine, stages = tiny.model(), tiny.engine(**options), {}
     with torch.inference_mode():
         vector = train_vector(
@@ -59,15 +60,13 @@ def test_it_points_toward_the_first_set_and_moves_the_model_as_far_as_it_says(op
         )
     assert vector.layers == [1] and vector.training["examples"] == [40, 40] and stages["fitting"] == (32, 32)
     water, codes = ([tiny.tokenizer().encode(f" {word}")[0] for word in words] for words in (WATER, CODES))
-    divergences, ends = [], (vector.directions[1], vector.opposite.directions[1])
-    assert (ends[0] + ends[1]).any()
-    vector_axis = Vector({1: (ends[0] - ends[1]) / 2})  # which is what was scaled
-    for i, text in enumerate(calibration_texts(engine, 0)):
-        sign = (-1) ** i
-        plain, steered = logprobs(model, text, []), logprobs(model, text, [Steer(vector_axis, sign)])
-        assert sign * (steered - plain)[:, water].mean() > sign * (steered - plain)[:, codes].mean()
-        divergences += F.kl_div(plain, steered, reduction="none", log_target=True).sum(1).tolist()
-    assert sum(divergences) / len(divergences) == pytest.approx(vector.training["divergence"], rel=0.1)
+    for sign, side in (1, vector), (-1, vector.opposite):
+        divergences = []
+        for text in calibration_texts(engine, 0):
+            plain, steered = logprobs(model, text, []), logprobs(model, text, [Steer(side)])
+            assert sign * (steered - plain)[:, water].mean() > sign * (steered - plain)[:, codes].mean()
+            divergences += F.kl_div(plain, steered, reduction="none", log_target=True).sum(1).tolist()
+        assert sum(divergences) / len(divergences) == pytest.approx(vector.training["divergence"], rel=0.1)
     with pytest.raises(TiltError, match="other weights"):
         tiny.engine("llama").register("foreign", vector)
 

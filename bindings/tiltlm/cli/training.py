@@ -78,9 +78,9 @@ def head_train(
     as_json: AsJson = False,
 ) -> None:
     """Fit a head for a model, and report its accuracy on held-out text."""
-    from tiltlm.evaluation.classifier import Classifier
     from tiltlm.training.heads import check_labels, train_head, unify_label_case
     from tiltlm.training.synthetic_data import OPENINGS, label_texts, sample_texts
+    from tiltlm_engine.assets.classifier import Classifier
     from tiltlm_engine.assets.heads import FORMAT
     from tiltlm_engine.base.asset_file import read_format
 

@@ -8,8 +8,8 @@ from functools import cached_property
 
 import torch
 
-from tiltlm.evaluation.classifier import Classifier
 from tiltlm.evaluation.samples import Sample
+from tiltlm_engine.assets.classifier import Classifier
 from tiltlm_engine.assets.registry import SENTIMENT_CLASSIFIER
 from tiltlm_engine.base.errors import TiltError
 

@@ -41,18 +41,18 @@ def fit_directions(
     rows = [0] * PAIRS_PER_STEP + [1] * PAIRS_PER_STEP
     for step in range(steps):
         texts = [*itertools.islice(toward, PAIRS_PER_STEP), *itertools.islice(away, PAIRS_PER_STEP)]
-        grad, norms = model.gradient(texts, rows, sum_and_difference(params * scales))
+        grad, norms = model.gradient(texts, rows, _sum_and_difference(params * scales))
         if not step:
             first = min(1, len(norms) - 1)  # layer 0 stays unsteered, since llama.cpp could not apply it
             scales[:, first:] = norms.new_tensor(LEARNING_RATES)[:, None, None] * norms[first:, None]
-        params.grad = sum_and_difference(grad) * norms[:, None]
+        params.grad = _sum_and_difference(grad) * norms[:, None]
         optimiser.step()
         weighted_sum += (step + 1) * params
         advance()
     return weighted_sum * scales / (steps * (steps + 1) / 2)
 
 
-def sum_and_difference(pair: Tensor) -> Tensor:
+def _sum_and_difference(pair: Tensor) -> Tensor:
     """Maps stacked (c, u) to (c + u, c - u). Being symmetric, it is its own backward pass."""
     return torch.stack([pair[0] + pair[1], pair[0] - pair[1]])
 

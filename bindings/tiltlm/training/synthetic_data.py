@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 from tiltlm.batch.tasks import row_seed
 from tiltlm.engine import Engine, generate_all
-from tiltlm.evaluation.classifier import Classifier
 from tiltlm.training.data import Example
+from tiltlm_engine.assets.classifier import Classifier
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.requests.request import Request
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from tiltlm.engine import Engine, core_of
 from tiltlm.training.contrast import TextOrChat, contrast_directions
 from tiltlm.training.frozen_model import FrozenModel, TokenisedText, frozen_model
-from tiltlm.training.likelihood import MAX_STEPS, PAIRS_PER_STEP, default_steps, fit_directions, sum_and_difference
+from tiltlm.training.likelihood import MAX_STEPS, PAIRS_PER_STEP, default_steps, fit_directions
 from tiltlm.training.texts import calibration_texts, instructed_replies, select_texts
 from tiltlm_engine.assets.vectors import Vector
 from tiltlm_engine.base.errors import TiltError
@@ -82,10 +82,10 @@ def train_vector(
     with torch.inference_mode(False), torch.no_grad():
         model = frozen_model(engine)
         fitted = fit_directions(model, (identity.layers, identity.width), sets, steps, seed, counter("fitting", steps))
-        advance = counter("scaling", SCALING_ROUNDS)
-        scale = _find_scale(model, fitted[1], calibration_texts(engine, seed), target_kl, advance)
-        ends = sum_and_difference(torch.stack([fitted[0] * COMMON_SHARE, fitted[1] * scale]))
-    directions, opposite = ({i: end[i] for i, u in enumerate(fitted[1]) if u.any()} for end in ends)
+        texts, advance = calibration_texts(engine, seed), counter("scaling", 2 * SCALING_ROUNDS)
+        # Each side has its own scale, as one may move the model much more: rudeness does, and civility does not.
+        sides = [x * _find_scale(model, x[None], texts, target_kl, advance) for x in (fitted[1], -fitted[1])]
+    directions, opposite = ({i: COMMON_SHARE * fitted[0, i] + u for i, u in enumerate(x) if u.any()} for x in sides)
     report |= {"examples": list(map(len, sets)), "steps": steps, "divergence": round(target_kl, 3)}
     return Vector(directions, report, identity, opposite=opposite)
 
@@ -105,7 +105,9 @@ def _scale_differences(
     with torch.inference_mode(False), torch.no_grad():
         model = frozen_model(engine)
         start = differences.to(model.device) * share
-        scale = share * _find_scale(model, start, calibration_texts(engine, seed), target_kl, advance)
+        scale = share * _find_scale(
+            model, torch.stack([start, -start]), calibration_texts(engine, seed), target_kl, advance
+        )
     directions = {layer: direction * scale for layer, direction in enumerate(differences) if direction.any()}
     report |= {"divergence": round(target_kl, 3), "scale": scale}
     return Vector(directions, report, core_of(engine).assets.identity)
@@ -117,14 +119,13 @@ def _target_kl(method: Method, num_examples: int) -> float:
 
 
 def _find_scale(
-    model: FrozenModel, vector: Tensor, texts: Sequence[TokenisedText], target_kl: float, advance: Callable[[], object]
+    model: FrozenModel, table: Tensor, texts: Sequence[TokenisedText], target_kl: float, advance: Callable[[], object]
 ) -> float:
-    """Returns the vector's scale at which the mean KL divergence from the unsteered model is `target_kl`.
+    """Returns the scale of `table` [vectors, layers, H] at which the mean KL divergence from the unsteered model is `target_kl`.
 
-    That makes strength 1 a good setting for any model and attribute. Every other text is steered away from the
-    attribute, since a negative strength should work as well.
+    That makes strength 1 a good setting for any model and attribute. The vectors take turns over the texts.
     """
-    rows, table = [i % 2 for i in range(len(texts))], vector * vector.new_tensor([1, -1])[:, None, None]
+    rows = [i % len(table) for i in range(len(texts))]
     unsteered, scale = model.logits(texts, rows, table * 0).log_softmax(1), 1.0
     power, previous, factor = 2.0, 0.0, 1.0  # the divergence grows as some power of the scale: at first, the square
     for _ in range(SCALING_ROUNDS):

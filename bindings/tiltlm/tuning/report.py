@@ -8,7 +8,6 @@ from typing import Any
 
 from tiltlm.engine import Engine
 from tiltlm.evaluation import model_name, uncertainty
-from tiltlm.evaluation.classifier import Classifier
 from tiltlm.evaluation.diversity import distinct
 from tiltlm.evaluation.judge import classify
 from tiltlm.evaluation.perplexity import Perplexity
@@ -18,6 +17,7 @@ from tiltlm.evaluation.samples import read_samples
 from tiltlm.evaluation.verdicts import verdict_scores
 from tiltlm.tuning.effects import effect_measure, sentiment_of
 from tiltlm.tuning.trials import ProgressCounter, Trials, grid, scaled_strengths, strength_field, tunable_controls
+from tiltlm_engine.assets.classifier import Classifier
 from tiltlm_engine.assets.registry import SENTIMENT_CLASSIFIER
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.requests.request import Request
