@@ -58,6 +58,7 @@ nav:
       - scheduling.md
       - Controls:
           - controls.md
+          - traits.md
           - vectors.md
           - probes.md
           - sentiment.md

@@ -105,9 +105,8 @@ def _scale_differences(
     with torch.inference_mode(False), torch.no_grad():
         model = frozen_model(engine)
         start = differences.to(model.device) * share
-        scale = share * _find_scale(
-            model, torch.stack([start, -start]), calibration_texts(engine, seed), target_kl, advance
-        )
+        both_ways = torch.stack([start, -start])
+        scale = share * _find_scale(model, both_ways, calibration_texts(engine, seed), target_kl, advance)
     directions = {layer: direction * scale for layer, direction in enumerate(differences) if direction.any()}
     report |= {"divergence": round(target_kl, 3), "scale": scale}
     return Vector(directions, report, core_of(engine).assets.identity)
@@ -121,7 +120,7 @@ def _target_kl(method: Method, num_examples: int) -> float:
 def _find_scale(
     model: FrozenModel, table: Tensor, texts: Sequence[TokenisedText], target_kl: float, advance: Callable[[], object]
 ) -> float:
-    """Returns the scale of `table` [vectors, layers, H] at which the mean KL divergence from the unsteered model is `target_kl`.
+    """Returns the scale of `table` [vectors, layers, H] at which its mean KL divergence is `target_kl`.
 
     That makes strength 1 a good setting for any model and attribute. The vectors take turns over the texts.
     """
