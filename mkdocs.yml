@@ -10,23 +10,6 @@ validation:
   anchors: warn
 markdown_extensions:
   - toc: {permalink: true}
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [bindings, engine, kernels]
-          options:
-            preload_modules: [tiltlm_engine]
-            show_root_heading: true
-            show_root_full_path: false
-            show_source: false
-            show_bases: false
-            show_signature_annotations: true
-            separate_signature: true
-            merge_init_into_class: true
-            members_order: source
-            heading_level: 3
 nav:
   - index.md
   - tutorial.md

@@ -1,22 +1,27 @@
-"""Writes the manual's tables of fields and of model families from the code: python scripts/make_reference.py
+"""Writes the manual's reference from the code: python scripts/make_reference.py
 
 A table stands between `<!-- fields: CLASS -->` and `<!-- end -->`. Names after the class choose its rows.
-The families' starts at `<!-- families -->`.
+The families' starts at `<!-- families -->`, and a list of signatures and docstrings at `<!-- api: NAMES -->`.
 """
 
 import dataclasses
+import inspect
 import json
+import pkgutil
 import re
+from functools import cached_property
 from pathlib import Path
 
 import tiltlm
 from tiltlm.args import EngineArgs
 from tiltlm_engine.base.fields import LARGEST, declared_fields, defaults, json_schemas
+from tiltlm_engine.controls.base import _TYPES
 from tiltlm_engine.models.families import FAMILIES
 
 DOCS = Path(__file__).parents[1] / "docs"
 FIELD_TABLE = re.compile(r"(<!-- fields: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 FAMILY_TABLE = re.compile(r"(<!-- families -->\n).*?(<!-- end -->)", re.DOTALL)
+API_LIST = re.compile(r"(<!-- api: ([\w. ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 CASES = {"head": "with a head", "bag": "with a bag alone", "corpus": "on a corpus", "prompt": "on the prompt"}
 CASES |= {"log": "in the log form", "additive": "in the additive form"}
 # pydantic uses the second key of each pair when a validator wraps the type.
@@ -73,11 +78,44 @@ def family_table():
     return format_rows(rows)
 
 
+def format_signature(name, function):
+    """Returns a call with its defaults. The annotations hold validators, so the tables of fields say the types."""
+    parameters = [
+        x.replace(annotation=x.empty)
+        for x in inspect.signature(function).parameters.values()
+        if x.name != "self" and not x.name.startswith("_")
+    ]
+    return "async " * inspect.iscoroutinefunction(function) + f"{name}{inspect.Signature(parameters)}"
+
+
+def describe_members(cls):
+    """Yields a list item for each public method and property that tiltlm documents, inherited ones included."""
+    owners = [x for x in cls.__mro__ if x.__module__.startswith("tiltlm")]
+    for name in dict.fromkeys(name for owner in owners for name in vars(owner) if not name.startswith("_")):
+        member = getattr(cls, name)
+        if (isinstance(member, property | cached_property) or inspect.isroutine(member)) and member.__doc__:
+            title = name if isinstance(member, property | cached_property) else format_signature(name, member)
+            yield f"- `{title}`: {' '.join(member.__doc__.split())}\n"
+
+
+def api_entry(name):
+    value = pkgutil.resolve_name(f"tiltlm.{name}")
+    is_error = inspect.isclass(value) and issubclass(value, Exception)
+    call = "" if is_error else f"```text\n{format_signature(name.rpartition('.')[2], value)}\n```\n\n"
+    # A built-in control's methods are hooks for the engine, and not for its user.
+    is_builtin = value in _TYPES.values()
+    members = "".join(describe_members(value)) if inspect.isclass(value) and not is_builtin else ""
+    constructor = vars(value).get("__init__")  # whose docstring describes the arguments
+    text = "\n\n".join(inspect.cleandoc(x.__doc__) for x in (value, constructor) if x and x.__doc__)
+    return f"### {name}\n\n{call}{text}\n\n{members}".rstrip() + "\n\n"
+
+
 def format_rows(rows):
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 def regenerate_tables(text):
+    text = API_LIST.sub(lambda match: f"{match[1]}\n{''.join(map(api_entry, match[2].split()))}{match[3]}", text)
     text = FAMILY_TABLE.sub(lambda match: f"{match[1]}\n{family_table()}\n{match[2]}", text)
     return FIELD_TABLE.sub(lambda match: f"{match[1]}\n{markdown_table(*match[2].split())}\n{match[3]}", text)
 

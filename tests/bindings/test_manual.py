@@ -75,7 +75,7 @@ def test_the_readmes_first_two_outputs_are_real(run_command):
 
 def test_the_reference_lists_every_public_name_and_the_guide_has_its_examples_code():
     listed = (manual.ROOT / "docs/api.md").read_text().splitlines()
-    assert [name for name in tiltlm.__all__ if f"::: tiltlm.{name}" not in listed] == []
+    assert [name for name in tiltlm.__all__ if f"### {name}" not in listed] == []
     _, example = manual.read_code_blocks("docs/own-controls.md")[0]
     assert example == (manual.ROOT / "examples/my_controls.py").read_text()
 
