@@ -4,7 +4,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-re
 # Python compiles only the modules that it imports, which takes far less time than pip compiling them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint docs bench
+.PHONY: demo test test-all lint docs bench wheel
 
 demo: .venv/core
 	@echo "Loading GPT-2. The first time, that downloads 550 MB."
@@ -27,6 +27,11 @@ docs: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/pytest benchmarks --benchmark-columns=min,median,max,rounds $(ARGS)
+
+wheel: .venv/installed
+	rm -rf build
+	$(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheel .
+	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --plat manylinux_2_28_x86_64 --only-plat --wheel-dir dist build/wheel/*.whl
 
 INSTALL_FROM := pyproject.toml setup.py constraints.txt $(wildcard kernels/tiltlm_kernels/*.h kernels/tiltlm_kernels/*/*.[ch])
 

@@ -18,7 +18,9 @@ NATIVE = Extension(
     "tiltlm_kernels._native",
     sorted(glob("kernels/tiltlm_kernels/*/*.c")),
     extra_compile_args=["-O3", "-g0", "-fopenmp", "-fno-trapping-math"],
-    extra_link_args=["-fopenmp"],
+    # It links no OpenMP, and takes torch's as it loads: one that a wheel bundled would compete for the cores.
+    # It also uses nothing of Python, so one wheel serves every version.
+    py_limited_api="bdist_wheel" in sys.argv,
     **OPTIONS,
 )
 QUANTISED_ONLY = Extension(
@@ -45,6 +47,7 @@ class ParallelBuild(build_ext):
 
 
 setup(
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
     cmdclass={"build_ext": ParallelBuild},
     ext_modules=EXTENSIONS.get(sys.platform, []) if sys.maxsize > 2**32 else [],
     packages=[package for root in ROOTS.values() for package in find_packages(root)],

@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import struct
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,8 @@ def _load_library(name: str) -> ctypes.CDLL | None:
     return ctypes.CDLL(spec.origin) if spec else None
 
 
-LIBRARY = _load_library("_native")  # loaded after torch, so that both use one OpenMP
+OPENMP = ctypes.CDLL(None) if sys.platform == "linux" else None  # the process's symbols, with torch's OpenMP runtime
+LIBRARY = _load_library("_native") if hasattr(OPENMP, "GOMP_parallel") else None
 QUANTISED_LIBRARY = _load_library("_quantised")  # on macOS, where the other kernels would have one thread
 TAPE_RECORDERS: dict[int, Callable[[Any, bytes], None]] = {}  # by thread id; each receives the calls for a `Tape`
 OMP_PAUSE_SOFT = 1
@@ -42,12 +44,12 @@ def release_omp_threads() -> None:
     Each calling thread gets a team. Once their threads outnumber the cores, they sleep between operations instead of
     spinning, which slows decoding by a seventh. So only the decode thread should keep one.
     """
-    if pause := getattr(LIBRARY, "omp_pause_resource_all", None):
+    if pause := getattr(OPENMP, "omp_pause_resource_all", None):
         pause(OMP_PAUSE_SOFT)
 
 
 def disable_omp_threads() -> None:
     """Makes torch single-threaded in the calling thread only, unlike `torch.set_num_threads`."""
     torch.get_num_threads()  # triggers torch's lazy per-thread setup now, which would later undo the 1
-    if set_num_threads := getattr(LIBRARY, "omp_set_num_threads", None):
+    if set_num_threads := getattr(OPENMP, "omp_set_num_threads", None):
         set_num_threads(1)

@@ -31,7 +31,7 @@ def bench_lines(report: dict[str, Any]) -> list[str]:
     weights = ", random weights" if report["random_weights"] else ""
     quantised = f", with {report['weights']} weights in tiltlm alone" if report.get("weights") else ""
     controls = ", ".join(control["type"] for control in report["controls"]) or "none"
-    loops = "with the C loops" if report["c_loops"] else "without the C loops, which need gcc at install"
+    loops = "with the C loops" if report["c_loops"] else "without the C loops, which need the wheel or gcc"
     bias_only = any(result["transformers"] and not result["transformers"]["has_all_controls"] for result in results)
     return [
         f"{report['model']}{weights}, {report['dtype']}{quantised}; controls: {controls}",
