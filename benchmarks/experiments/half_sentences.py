@@ -86,8 +86,9 @@ def samples_of(engine, path, requests):
 def sentiment(engine, options):
     rows, reports = [], {}
     for kind, pairs in goals(engine, options.data, options.folder).items():
-        for method in METHODS:
-            records = samples_of(engine, options.folder / f"{kind}-{method}.jsonl", requests_for(method, pairs * 2))
+        for method in options.methods if kind in options.kinds else ():
+            path = options.folder / f"{kind}-{method}-{options.samples}.jsonl"
+            records = samples_of(engine, path, requests_for(method, pairs * options.samples))
             [report] = evaluate(records, perplexity_model=options.perplexity_model, verdicts=True)["sets"]
             reports[method] = report
             sides = [statistics.mean(x["attribute"] for x in report["verdicts"] if x["label"] == y) for y in SIGNS]
@@ -136,6 +137,9 @@ def main():
     parser.add_argument("experiment", choices=experiments)
     parser.add_argument("data", type=Path)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--kinds", nargs="+", default=["neutral", "opposed"], help="of prompts")
+    parser.add_argument("--methods", nargs="+", default=METHODS, help="unsteered comes first")
+    parser.add_argument("--samples", type=int, default=2, help="of each prompt and target")
     parser.add_argument("--perplexity-model", default="openai-community/gpt2-medium")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
