@@ -257,8 +257,8 @@ def vector_list(engine: EngineFlags, as_json: AsJson = False) -> None:
     if as_json:
         print(json.dumps(rows))
         return
-    for name, toward, away, state, file in [("trait", "at 1", "at -1", "state", ""), *(x.values() for x in rows)]:
-        print(printable(f"{name:10} {toward:10} {away:12} {state} {file or ''}".rstrip()))
+    for row in [{"name": "trait", "toward": "at 1", "away": "at -1", "state": "state", "file": None}, *rows]:
+        print(printable("{name:10} {toward:10} {away:12} {state}".format(**row) + f" {row['file'] or ''}".rstrip()))
 
 
 def _print_vector(vector: "tiltlm.Vector", as_json: bool) -> None:

@@ -84,8 +84,8 @@ def train_vector(
         fitted = fit_directions(model, (identity.layers, identity.width), sets, steps, seed, counter("fitting", steps))
         texts, advance = calibration_texts(engine, seed), counter("scaling", 2 * SCALING_ROUNDS)
         # Each side has its own scale, as one may move the model much more: rudeness does, and civility does not.
-        sides = [x * _find_scale(model, x[None], texts, target_kl, advance) for x in (fitted[1], -fitted[1])]
-    directions, opposite = ({i: COMMON_SHARE * fitted[0, i] + u for i, u in enumerate(x) if u.any()} for x in sides)
+        scaled = [x * _find_scale(model, x[None], texts, target_kl, advance) for x in (fitted[1], -fitted[1])]
+    directions, opposite = ({i: COMMON_SHARE * fitted[0, i] + u for i, u in enumerate(x) if u.any()} for x in scaled)
     report |= {"examples": list(map(len, sets)), "steps": steps, "divergence": round(target_kl, 3)}
     return Vector(directions, report, identity, opposite=opposite)
 
