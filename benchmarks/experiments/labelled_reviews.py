@@ -24,7 +24,7 @@ from tiltlm_engine.base.config import choose_device
 
 LABELS = ("positive", "negative")
 TEMPLATE = "You bought the {name}, a {kind}. Write your review of it, in two sentences."
-SETTINGS = ["--sentiment", "positive", "--sentiment", "negative", "-n", "5", "--max-tokens", "80", "--seed", "0"]
+SETTINGS = ["--sentiment", "positive", "--sentiment", "negative", "-n", "5", "--max-tokens", "160", "--seed", "0"]
 SETTINGS += ["--verify", SENTIMENT_CLASSIFIER, "--min-score", "0.99", "--attempts", "8", "--unique"]
 
 

@@ -86,13 +86,14 @@ def test_of_too_many_texts_it_takes_those_that_tell_the_sets_apart():
     ]
 
 
-def test_each_side_makes_its_own_replies_likelier_than_one_direction_would():
+def test_each_side_makes_its_replies_likelier_than_the_attribute_alone_would(monkeypatch):
     def chats(words):
         return [[{"role": "user", "content": "A"}, {"role": "assistant", "content": x}] for x in sentences(words)]
 
     model, engine, sides = tiny.model(), tiny.engine(), (chats(WATER), chats(CODES))
     vector = train_vector(engine, *sides, steps=8)
-    axis = Vector({1: (vector.directions[1] - vector.opposite.directions[1]) / 2})
+    monkeypatch.setattr("tiltlm.training.vectors.COMMON_SHARE", 0)
+    axis = train_vector(engine, *sides, steps=8)
     for sign, texts in zip((1, -1), select_texts(engine, *sides, 4, 0), strict=True):
         assert engine.tokenizer.decode(texts[0].ids[: texts[0].prompt_len]) == "user: A<end>assistant:"
         losses = [
