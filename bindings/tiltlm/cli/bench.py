@@ -181,7 +181,7 @@ class _BenchSetup:
         tokenizer = synthetic_tokenizer(model.get_output_embeddings().weight.shape[0])
         options = {name: value for name, value in vars(self.flags).items() if name not in ("model", "revision")}
         engine = tiltlm.Engine.from_model(model, tokenizer, **options)
-        if shape := core_of(engine).assets.native_model:  # no packaged head or vector fits random weights
+        if shape := core_of(engine).assets.identity:  # random weights have no packaged head, and need no fitted trait
             engine.register("random", random_head(shape.width))
             engine.register("sentiment", random_vector(shape.layers, shape.width))
         for control in self.controls:
