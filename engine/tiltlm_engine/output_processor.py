@@ -1,13 +1,12 @@
 """Appends sampled tokens to their sequences, detects stops, and delivers chunks to each request's outbox."""
 
 import time
-from functools import partial
 
 import numpy as np
 
 from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.beam_search import BeamSearch, Branches
-from tiltlm_engine.outputs import Chunk, Completion, Counters
+from tiltlm_engine.outputs import Counters
 from tiltlm_engine.requests.input_batch import InputBatch
 from tiltlm_engine.requests.prepared import PreparedRequest
 from tiltlm_engine.requests.sequence import Sequence
@@ -69,9 +68,7 @@ class OutputProcessor:
         return finished, in_new_phase, self.beam_search.advance(output, finished) if output.candidates else {}
 
     def fail(self, request: PreparedRequest, error: RequestError) -> None:
-        failed = Completion(id=request.params.id, prompt=request.prompt, metadata=request.params.metadata, error=error)
-        last_chunk = partial(Chunk, handle=request.handle, finish_reason="error", error=error, completion=failed)
-        request.finish([last_chunk(index=sequence.index) for sequence in _undelivered(request)])
+        request.finish([request.error_chunk(error, sequence.index) for sequence in _undelivered(request)])
 
     def cancel(self, request: PreparedRequest) -> None:
         request.finish([sequence.last_chunk(cancelled=True) for sequence in _undelivered(request)])

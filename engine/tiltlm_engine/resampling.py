@@ -15,7 +15,7 @@ from tiltlm_engine.base.errors import RequestError
 from tiltlm_engine.controls.head_score import HeadScore, PendingScore
 from tiltlm_engine.controls.judge import Verification
 from tiltlm_engine.controls.judge_threads import Job, JudgeThreads
-from tiltlm_engine.outputs import Chunk, Completion
+from tiltlm_engine.outputs import Chunk
 from tiltlm_engine.requests.prepared import PreparedRequest
 from tiltlm_engine.requests.request import Request, with_fields
 from tiltlm_engine.requests.sequence import Sequence
@@ -133,7 +133,8 @@ class Resampler:
         if isinstance(score, float) and math.isnan(score):
             score = RequestError(None, "Verify's judge gave a score that is NaN", "control_failed")
         if isinstance(score, RequestError):
-            update.cancelled += self._fail(request, score)
+            error = score
+            update.cancelled += self._end(request, lambda x: request.error_chunk(error, x.index))
             return
         score = -math.inf if score is None else 1 - score if verification.avoids else score
         if score > output.best_score or not output.best:
@@ -179,11 +180,6 @@ class Resampler:
         request.finish([_with_verdict(output.best, output, verified)])
         if not self._outputs[handle]:
             del self._outputs[handle], self.requests[handle]
-
-    def _fail(self, request: PreparedRequest, error: RequestError) -> list[int]:
-        failed = Completion(id=request.params.id, prompt=request.prompt, metadata=request.params.metadata, error=error)
-        last = Chunk(handle=request.handle, index=0, finish_reason="error", error=error, completion=failed)
-        return self._end(request, lambda output: replace(last, index=output.index))
 
     def _end(self, request: PreparedRequest, last_chunk: Callable[[Output], Chunk]) -> list[int]:
         """Gives each undelivered output its last chunk, and returns the handles of the children that must stop."""

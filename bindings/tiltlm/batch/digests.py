@@ -11,10 +11,10 @@ from typing import Any
 
 from tiltlm_engine.assets.corpus.loader import corpus_files
 from tiltlm_engine.assets.registry import KINDS, Assets
-from tiltlm_engine.assets.traits import SENTIMENT, is_trait
+from tiltlm_engine.assets.traits import is_trait_in_request
 from tiltlm_engine.assets.vectors.sae import sae_files
 from tiltlm_engine.base.errors import TiltError, truncate
-from tiltlm_engine.base.files import atomic_write, is_safetensors, split_column
+from tiltlm_engine.base.files import atomic_write, is_safetensors, json_digest, split_column
 from tiltlm_engine.controls.builtin import Probe, Steer
 from tiltlm_engine.models.loader.gguf.file import part_names
 from tiltlm_engine.requests.request import all_defaults
@@ -46,7 +46,9 @@ def asset_references(controls: Any) -> Iterator[tuple[dict[str, Any], str]]:
         has_probe = control.get("type") == "steer" and isinstance(control.get("when"), dict)
         for part, kind in itertools.product([control, control["when"]] if has_probe else [control], KINDS):
             # A plug-in's field may be called "vector" and mean something else.
-            if kind == "vector" and (control.get("type") not in ("steer", "probe") or _names_trait(part)):
+            if kind == "vector" and (
+                control.get("type") not in ("steer", "probe") or is_trait_in_request(part.get(kind))
+            ):
                 continue
             if isinstance(part.get(kind), str) and part[kind] not in ("", "prompt"):
                 yield part, kind
@@ -56,13 +58,9 @@ def load_traits(controls: Iterable[Any], assets: Assets) -> None:
     """Loads the traits that these controls name. A request that may open no file can then use them."""
     for control in controls:
         if isinstance(control, Steer | Probe):
-            if _names_trait(vars(control)):
+            if is_trait_in_request(control.vector):
                 assets.trait(str(control.vector))
             load_traits([getattr(control, "when", None)], assets)
-
-
-def _names_trait(control: Mapping[str, Any]) -> bool:
-    return isinstance(source := control.get("vector"), str) and (source == SENTIMENT or is_trait(source))
 
 
 def copy_control(control: Any) -> Any:
@@ -99,7 +97,7 @@ class Digests:
 
 
 def short_digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+    return json_digest(value)[:16]
 
 
 def job_file_path(output: Path) -> Path:
@@ -107,8 +105,7 @@ def job_file_path(output: Path) -> Path:
 
 
 def write_job(output: Path, job: Mapping[str, Any]) -> None:
-    fingerprint = hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
-    record = {"format": FORMAT, "format_version": FORMAT_VERSION, "fingerprint": fingerprint, "job": job}
+    record = {"format": FORMAT, "format_version": FORMAT_VERSION, "fingerprint": json_digest(job), "job": job}
     with atomic_write(job_file_path(output)) as temp_path:
         temp_path.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tiltlm.evaluation.judge import HYPOTHESIS, Judge
+from tiltlm.evaluation.judge import Judge
 from tiltlm.evaluation.perplexity import Perplexity
 from tiltlm.evaluation.relevance import MIN_SIMILARITY, RELEVANCE_MODEL, Relevance
 from tiltlm.evaluation.samples import SampleSet, Source, pair_up, read_sets, with_prompts_as_questions
@@ -22,6 +22,7 @@ from tiltlm.evaluation.verdicts import (
     verdict_scores,
     write_verdicts,
 )
+from tiltlm_engine.assets.classifier import HYPOTHESIS
 from tiltlm_engine.assets.corpus.index import Corpus
 from tiltlm_engine.assets.registry import SENTIMENT_CLASSIFIER
 from tiltlm_engine.base.config import choose_device

@@ -9,12 +9,11 @@ from functools import cached_property
 import torch
 
 from tiltlm.evaluation.samples import Sample
-from tiltlm_engine.assets.classifier import Classifier
+from tiltlm_engine.assets.classifier import HYPOTHESIS, Classifier
 from tiltlm_engine.assets.registry import SENTIMENT_CLASSIFIER
 from tiltlm_engine.base.errors import TiltError
 
 SENTIMENTS = ("negative", "positive")
-HYPOTHESIS = "This text is {}."
 _logger = logging.getLogger("tiltlm")
 
 

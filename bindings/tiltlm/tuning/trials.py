@@ -38,10 +38,8 @@ def grid(scales: Sequence[float], layers: Sequence[int] | None, num_prompts: int
 
 def swept_layers(engine: Engine, controls: Sequence[Control], chosen: Sequence[int]) -> list[int]:
     """Returns the `chosen` blocks, or if there are none, all those for which every vector has a direction."""
-    core, steers = core_of(engine), [Steer(control.vector) for control in controls if isinstance(control, Steer)]
-    core.prepare(replace(GREEDY, prompt=[0], max_tokens=1, controls=steers))  # a trait has no vector until first used
-    assets = core.assets
-    vectors = [assets.vector(steer.vector) for steer in steers]
+    assets = core_of(engine).assets
+    vectors = [assets.vector(control.vector) for control in controls if isinstance(control, Steer)]
     assert assets.identity  # or there would be no vector
     every = set(range(assets.identity.layers))
     usable = every.intersection(*(x.layers for x in vectors if x.layers[1:]))  # a lone direction may act anywhere

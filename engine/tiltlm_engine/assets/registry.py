@@ -19,7 +19,7 @@ from tiltlm_engine.assets.corpus.loader import corpus_files, open_corpus
 from tiltlm_engine.assets.heads import Head, HeadTarget
 from tiltlm_engine.assets.identity import ModelIdentity
 from tiltlm_engine.assets.lexicon import Lexicon, embedded_lexicon, token_valences
-from tiltlm_engine.assets.traits import SENTIMENT, TRAITS, TraitVectors, is_trait
+from tiltlm_engine.assets.traits import TRAITS, TraitVectors, is_trait, is_trait_in_request
 from tiltlm_engine.assets.vectors import Vector, as_vector, is_gguf
 from tiltlm_engine.assets.vectors.directions import Values
 from tiltlm_engine.assets.vectors.sae import sae_files
@@ -68,7 +68,7 @@ class Assets:
         self._registered: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
         loaders = {kind: KINDS[kind].load for kind in KINDS} | {"corpus": partial(open_corpus, vocabulary=vocabulary)}
         self._cached_loaders = {kind: lru_cache(CACHE_SIZE)(partial(_load_or_error, loaders[kind])) for kind in KINDS}
-        self.traits = identity and TraitVectors(identity, partial(_find_packaged, "vector", identity))
+        self.traits = identity and TraitVectors(identity, cache(partial(_find_packaged, "vector", identity)))
         self._valences = lru_cache(CACHE_SIZE)(partial(token_valences, vocabulary))
 
     def register(self, name: str, asset: VectorSource | Corpus | Head | Lexicon, kind: str | None = None) -> None:
@@ -129,7 +129,7 @@ class Assets:
     def vector(self, source: VectorSource) -> Vector:
         if not self.traits:  # the model's description is None if its decoder layers (blocks) could not be found
             raise RequestError("vector", "this model has no list of blocks that a vector could steer")
-        if not (source == SENTIMENT or is_trait(source)) or source in self._registered["vector"]:
+        if not is_trait_in_request(source) or source in self._registered["vector"]:
             return self.find("vector", source)
         trait = str(source)
         if self._allow_paths:

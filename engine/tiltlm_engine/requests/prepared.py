@@ -32,7 +32,7 @@ from tiltlm_engine.controls.judge import JudgeScope, Verification
 from tiltlm_engine.kv_cache.cache import BLOCK_SIZE
 from tiltlm_engine.models.decoder import CausalLM
 from tiltlm_engine.models.steering import VectorTerm
-from tiltlm_engine.outputs import Chunk, TokenLogprobs
+from tiltlm_engine.outputs import Chunk, Completion, TokenLogprobs
 from tiltlm_engine.requests import request as requests
 from tiltlm_engine.requests.chat_prompt import call_matcher, chat_prompt, reply_parser
 from tiltlm_engine.requests.generation_config import GenerationConfig
@@ -139,6 +139,11 @@ class PreparedRequest:
         constraints = self.constraints if region is Region.ANSWER else []
         controls = self.bias, self.bans + constraints, self.step_controls, vectors, self.plan
         return Phase(region, start, self.top_k, *controls, pooling_start, redraws and bool(constraints))
+
+    def error_chunk(self, error: RequestError, index: int) -> Chunk:
+        """The last chunk of an output that failed."""
+        failed = Completion(id=self.params.id, prompt=self.prompt, metadata=self.params.metadata, error=error)
+        return Chunk(handle=self.handle, index=index, finish_reason="error", error=error, completion=failed)
 
     def boosted(self, factor: float) -> "PreparedRequest":
         """A copy whose added vectors, and whose biases toward a sentiment, are `factor` times as strong."""

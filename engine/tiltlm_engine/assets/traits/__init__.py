@@ -47,6 +47,11 @@ def is_trait(source: Any) -> bool:
     return isinstance(source, str) and source in TRAITS and not (os.path.isfile(source) or sae_files(Path(source)))
 
 
+def is_trait_in_request(source: Any) -> bool:
+    """As `is_trait`, but no file displaces `sentiment`, which --sentiment and a result's target rely on."""
+    return isinstance(source, str) and (source == SENTIMENT or is_trait(source))
+
+
 class TraitVectors:
     """One model's trait vectors: packaged, cached on disk, or fitted by `fit`. Thread-safe."""
 
