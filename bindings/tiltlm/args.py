@@ -20,6 +20,7 @@ class EngineArgs(Params):
     ] = None
     cache_memory: Annotated[Any, param("The KV cache's budget, in bytes or as text such as `2GiB`")] = None
     prefix_cache: Annotated[Flag, param("Keep finished requests' KV blocks for prompts that begin alike")] = True
+    speculate: Annotated[Flag, param("Draft tokens from the text so far, and verify them in one pass")] = True
     cuda_graphs: Annotated[Flag, param("On CUDA with Triton, replay steps as graphs")] = True
     warm_up: Annotated[Flag, param("On CUDA with Triton, compile and capture before the first request")] = True
     allow_paths: Annotated[Flag, param("Let requests name files, and not only registered assets")] = True

@@ -262,6 +262,7 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
         args.cuda_graphs,
         args.prefix_cache,
         args.weights,
+        args.speculate,
     )
 
 

@@ -100,6 +100,8 @@ class Stats:
     generated_tokens: int
     cached_tokens: int = 0  # of prompts, which the prefix cache had
     preemptions: int = 0
+    drafted_tokens: int = 0  # that speculative decoding has put through the model
+    accepted_tokens: int = 0  # those of them that were then drawn
 
 
 @dataclass
@@ -110,3 +112,5 @@ class Counters:
     generated_tokens: int = 0
     cached_tokens: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0

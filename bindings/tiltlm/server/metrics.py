@@ -16,7 +16,12 @@ GAUGES = {
     "cache_bytes_total": ("cache_capacity_bytes", "The KV cache's budget."),
     "bias_rows": ("bias_rows", "Rows of the bias table that running requests use."),
 }
-COUNTERS = {"generated_tokens": "Tokens drawn.", "preemptions": "Times that a sample gave up its cache to another."}
+COUNTERS = {
+    "generated_tokens": "Tokens drawn.",
+    "preemptions": "Times that a sample gave up its cache to another.",
+    "drafted_tokens": "Speculative tokens that were put through the model.",
+    "accepted_tokens": "Speculative tokens that were then drawn.",
+}
 
 
 class Metrics(Collector):

@@ -24,6 +24,7 @@ class EngineConfig:
     cuda_graphs: bool
     prefix_cache: bool = True
     weights: str | None = None
+    speculate: bool = True
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
