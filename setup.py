@@ -25,7 +25,7 @@ NATIVE = Extension(
 )
 QUANTISED_ONLY = Extension(
     "tiltlm_kernels._quantised",
-    ["kernels/tiltlm_kernels/quantised/quantised.c"],
+    [f"kernels/tiltlm_kernels/{x}.c" for x in ("cpu/isas", "quantised/quantised", "quantised/microkernels")],
     extra_compile_args=["-O3", "-fopenmp-simd"],
     **OPTIONS,
 )

@@ -5,7 +5,9 @@
 #include <string.h>
 
 // One copy for each instruction set, chosen when the library loads.
-#if defined(__x86_64__) && defined(__GLIBC__)
+#if defined(__x86_64__) && defined(__GLIBC__) && __GNUC__ >= 12
+#define VECTORISED __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
+#elif defined(__x86_64__) && defined(__GLIBC__)
 #define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define VECTORISED
@@ -16,6 +18,10 @@
 #define SIMD_FOR(index, count) _Pragma("omp simd") for (int64_t index = 0; index < (count); index++)
 #define PRAGMA(text) _Pragma(#text)
 #define SIMD_SUM(sum, index, count) PRAGMA(omp simd reduction(+ : sum)) for (int64_t index = 0; index < (count); index++)
+
+INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t cdiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // `bf16` is a constant wherever this is inlined, so the enclosing loop has no branch.
 INLINE float load(const void *data, int64_t index, bool bf16) {
@@ -59,3 +65,34 @@ INLINE float softcap_tanh(float x, float cap) { return 1 - 2 / (1 + fast_exp(2 *
 #define GELU_A 1.5957691216f
 #define GELU_B (0.044715f * GELU_A)
 INLINE float gelu_gate(float x) { return 1 / (1 + fast_exp(-x * (GELU_A + GELU_B * x * x))); }
+
+// The nearest integer, for |x| under 2^22.
+INLINE int32_t nearest_int(float x) {
+    const float shifted = x + 12582912.0f;
+    int32_t bits;
+    memcpy(&bits, &shifted, sizeof bits);
+    return (uint32_t)bits - 0x4B400000;
+}
+
+// The largest magnitude, or NaN if there is one: as integers, magnitudes keep their order, and NaN is the largest.
+INLINE float absmax(const float *x, int64_t count) {
+    typedef int32_t __attribute__((may_alias)) Bits;
+    int32_t largest = 0;
+    PRAGMA(omp simd reduction(max : largest))
+    for (int64_t i = 0; i < count; i++) {
+        const int32_t magnitude = ((const Bits *)x)[i] & INT32_MAX;
+        largest = magnitude > largest ? magnitude : largest;
+    }
+    float result;
+    memcpy(&result, &largest, sizeof result);
+    return result;
+}
+
+// Runs `statement` for each index. With one thread it makes no call into OpenMP, which would cost a microsecond.
+#define PARALLEL_FOR(index, count, threads, statement)                       \
+    if ((threads) == 1) {                                                    \
+        for (int64_t index = 0; index < (count); index++) statement;         \
+    } else {                                                                 \
+        PRAGMA(omp parallel for num_threads(threads))                        \
+        for (int64_t index = 0; index < (count); index++) statement;         \
+    }

@@ -56,7 +56,7 @@ def test_logits_match_transformers_on_the_dequantised_weights(family, settings, 
         logprobs = tiny.output_logits(reference, prompt, completion.token_ids).log_softmax(1)
         for expected, top_logprobs in zip(logprobs, completion.logprobs, strict=True):
             ids, values = map(list, zip(*top_logprobs, strict=True))
-            assert values == pytest.approx(expected[ids].tolist(), abs=0.04 if weights == "int8" else 0.15)
+            assert values == pytest.approx(expected[ids].tolist(), abs=0.15)  # C rounds the inputs too
 
 
 @pytest.mark.slow

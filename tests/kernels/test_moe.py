@@ -12,7 +12,7 @@ from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.huge_pages import HugePages
 from tiltlm_kernels.matmul import in_c, pack_weight, sliceable_weight
 from tiltlm_kernels.moe import Activation, Routing, in_torch
-from tiltlm_kernels.quantised.in_torch import supported_isas
+from tiltlm_kernels.quantised.in_torch import ISAS
 from tiltlm_kernels.quantised.quantiser import dequantise, quantise
 
 DTYPES = torch.float32, torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)
@@ -121,7 +121,7 @@ def test_each_row_is_multiplied_by_its_expert(target, bits, dtype, counts, input
     bias = torch.randn(len(counts), outputs).to(dtype) if gathered else None
     out = run(target, "grouped_linear", x, weight, bias, starts, tokens if gathered else None)
     exact = torch.einsum("ri,roi->ro", x.double()[tokens] if gathered else x.double(), exact_weight[experts])
-    atol = 0.03 if target.native and bits == 4 else 1e-4  # C quantises x
+    atol = 0.03 if target.native and bits else 1e-4  # C quantises x
     assert_near(out, exact + bias[experts] if gathered else exact, dtype, atol)
 
     # The backward pass, with a gradient that lacks the padding's columns.
@@ -133,7 +133,7 @@ def test_each_row_is_multiplied_by_its_expert(target, bits, dtype, counts, input
 
 @tiny.NEEDS_NATIVE
 @pytest.mark.parametrize("bits", [8, 4])
-@pytest.mark.parametrize("isa", supported_isas())
+@pytest.mark.parametrize("isa", ISAS, indirect=True)
 def test_in_c_a_row_alone_equals_the_row_in_a_crowd_on_any_threads(bits, isa, monkeypatch, c_kernels):
     torch.manual_seed(0)
     monkeypatch.setattr(in_torch, "supported_isas", lambda: [isa])
@@ -145,7 +145,7 @@ def test_in_c_a_row_alone_equals_the_row_in_a_crowd_on_any_threads(bits, isa, mo
         for row, e in zip(x, experts, strict=True)
     ]
     exact = torch.einsum("ri,roi->ro", x.double(), dequantise(weight).double().view(4, 96, 100)[experts])
-    assert_near(torch.cat(alone), exact, torch.float32, 0.03 if bits == 4 else 1e-4)
+    assert_near(torch.cat(alone), exact, torch.float32, 0.03)
     for threads in (1, 3):
         torch.set_num_threads(threads)
         assert torch.equal(in_torch.grouped_linear(x, weight, None, starts), torch.cat(alone))
@@ -164,7 +164,7 @@ def test_the_quantised_products_need_only_the_library_that_macos_builds(monkeypa
     torch.manual_seed(0)
     arguments = torch.randn(4, 64), quantise(torch.randn(64, 64), 4, "torch"), None, groups([1, 3])[0]
     expected = in_torch.grouped_linear(*arguments)
-    names = "supported_isas", "grouped_matmul_quantised"
+    names = "cpu_isas", "grouped_matmul_quantised"
     library = type("Library", (), {name: getattr(native.LIBRARY, name) for name in names})
     monkeypatch.setattr(native, "QUANTISED_LIBRARY", library)
     with tiny.c_kernels(False):

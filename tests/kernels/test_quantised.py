@@ -12,13 +12,7 @@ from tiltlm_kernels.quantised import in_torch
 from tiltlm_kernels.quantised.quantiser import dequantise, quantise
 
 any_bits = pytest.mark.parametrize("bits", [8, 4])
-each_instruction_set = pytest.mark.parametrize(
-    "isa",
-    [
-        pytest.param(name, marks=pytest.mark.skipif(name not in in_torch.supported_isas(), reason=f"needs {name} in C"))
-        for name in in_torch.ISAS
-    ],
-)
+each_instruction_set = pytest.mark.parametrize("isa", in_torch.ISAS, indirect=True)
 
 
 def case(rows, inputs, outputs, bits, dtype=torch.float32, backend="torch"):
@@ -81,7 +75,7 @@ def test_the_sizes_are_8_5_and_4_75_bits_a_weight():
 @any_bits
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_c_follows_the_formula(isa, bits, dtype):
-    shapes = [(0, 32, 16), (1, 1, 1), *((rows, 70, 37) for rows in range(1, 10)), (45, 6400, 48)]
+    shapes = [(0, 32, 16), (1, 1, 1), *((rows, 70, 37) for rows in (*range(1, 10), 16, 17)), (45, 6400, 48)]
     for number, shape in enumerate(shapes):
         (x, weight, bias), gelu, out_f32 = case(*shape, bits, dtype), number % 2, number % 3 == 0
         x, bias = exactly_quantisable(x), bias if number % 4 else None
@@ -95,7 +89,7 @@ def test_the_c_follows_the_formula(isa, bits, dtype):
 @each_instruction_set
 @any_bits
 def test_the_largest_sums_do_not_overflow_and_a_nan_stays_in_its_row(isa, bits):
-    x, weight = torch.tensor([[1.0] * 64, [-1e-20] * 64, [0] * 64, [1] * 63 + [torch.nan]]), torch.ones(16, 64)
+    x, weight = torch.tensor([[1.0] * 64, [-1e-20] * 64, [0] * 64, [1] * 63 + [torch.nan]] * 2), torch.ones(16, 64)
     weight = quantise(weight, bits, "torch")
     out = in_torch.native_linear(x, weight, None, False, False, isa)
     torch.testing.assert_close(out.double(), exact(x, weight, None, False), rtol=1e-6, atol=0, equal_nan=True)
@@ -110,7 +104,7 @@ def test_every_backend(target, bits, dtype, rows, inputs, outputs, gelu):
     x, weight, bias = case(rows, inputs, outputs, bits, dtype, target.backend)
     moved = dataclasses.replace(weight, **{name: target.move(value) for name, value in vars(weight).items()})
     out = linear(target.move(x), moved, target.move(bias), gelu).cpu()
-    tolerance = 0.03 if target.native and bits == 4 else 1e-4 + 6 * torch.finfo(dtype).eps  # C quantises x
+    tolerance = 0.03 if target.native and dtype != torch.float16 else 1e-4 + 6 * torch.finfo(dtype).eps  # C quantises x
     torch.testing.assert_close(out.double(), exact(x, weight, bias, gelu), rtol=tolerance, atol=tolerance)
 
 

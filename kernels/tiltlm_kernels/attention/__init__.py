@@ -21,6 +21,7 @@ class LayerCache(NamedTuple):
     """One layer's blocks. Keys are transposed, so that scores, like the output, are weighted sums of adjacent rows.
 
     Each block is contiguous. Both tensors have one stride from block to block, which is a multiple of D and of 16.
+    The C kernels also take a dtype that is not the queries'. `int8_cache` describes that dtype.
     """
 
     keys: Tensor  # [blocks, kv heads, D, block size]

@@ -1,97 +1,228 @@
-// Paged attention for decode and draft tokens, and the write to the KV cache.
+// Paged flash attention for decode, prefill and draft tokens. It reads the cache in place.
+//
+// A task is a tile of one row's tokens, with all the query heads of one KV head. Each chunk of keys gets a softmax of
+// its own, and the chunks are merged in order. So a token's result is the same in any tile, and whether or not a long
+// row's chunks are split among threads.
 
-#include "paged.h"
+#include <float.h>
+#include <math.h>
+#include <stdatomic.h>
+#include <stdlib.h>
 
-// out += weights @ values, for `count` vectors of eight floats. It is a constant, so the sums stay in registers.
-INLINE void accumulate(const float *weights, int from, int to, const float *values, int64_t dim, float *out, int count) {
-    Vec8 sums[4];
-    for (int i = 0; i < count; i++) sums[i] = ((Vec8 *)out)[i];
-    for (int t = from; t < to; t++)
-        for (int i = 0; i < count; i++) sums[i] += weights[t] * ((const Vec8 *)(values + t * dim))[i];
-    for (int i = 0; i < count; i++) ((Vec8 *)out)[i] = sums[i];
+#include "../cpu/amx.h"
+#include "flash.h"
+
+#define TILE_ELEMENTS 16384  // of a tile's queries, which stay in the L2 cache with their states
+#define TASKS_PER_THREAD 4   // at least, where the rows can be cut that finely
+#define SPLIT_CHUNKS 4       // of a task of a split tile
+#define MAX_SPLIT_ROWS 48    // which bounds the memory for its chunks' states
+#define MIN_PARALLEL_WORK 4096  // keys times rows. Less is quicker without other threads
+
+typedef struct {
+    int64_t token, count, kv_head, from, to;  // [from, to) has the positions that any of its tokens reads
+    float *parts;                             // if it is split: [chunks, rows, STATE_WIDTH]
+} Tile;
+
+typedef struct {
+    const Tile *tile;
+    int64_t first_chunk, end_chunk;
+} Task;
+
+INLINE int64_t group_size(const Attention *a) { return a->heads / a->kv_heads; }
+INLINE int64_t padded_dim(const Attention *a) { return cdiv(a->dim, ALIGNMENT) * ALIGNMENT; }
+INLINE int64_t num_chunks(const Tile *tile) { return tile->from < tile->to ? cdiv(tile->to, CHUNK) - tile->from / CHUNK : 0; }
+
+// Looks up the blocks of a chunk, and returns their number. `offsets` is indexed as the whole chunk's blocks.
+static int64_t find_blocks(const Attention *a, const Tile *tile, int64_t start, int64_t *offsets, int64_t *first) {
+    const int shift = __builtin_ctz(a->cache.block_size);
+    const int64_t end = (min(tile->to - start, CHUNK) + a->cache.block_size - 1) >> shift;
+    *first = max(tile->from - start, 0) >> shift;
+    for (int64_t i = *first; i < end; i++) offsets[i] = block_offset(a, tile->token, (start >> shift) + i, tile->kv_head);
+    return end - *first;
 }
 
-// An online softmax over the token itself, the draft tokens before it, and then the cache a block at a time.
-INLINE void attend_head(const Attention *a, int64_t token, int64_t head, int64_t kv_head, Types types) {
-    const int64_t dim = a->dim, position = a->positions[token], size = types.block_size;
-    const int64_t first = window_start(a, position), end = position - token % a->draft_len;
-    float query[dim], out[dim], row_max = 0, row_sum = 1, scale = a->scale, cap = a->softcap;
-#pragma omp simd reduction(+ : row_max)
-    for (int64_t d = 0; d < dim; d++) {
-        query[d] = load(a->q, token * a->q_stride + head * dim + d, types.bf16) * scale;
-        row_max += query[d] * load(a->k, token * a->k_stride + kv_head * dim + d, types.bf16);
-        out[d] = load(a->v, token * a->v_stride + kv_head * dim + d, types.bf16);
-    }
-    if (cap) row_max = cap * softcap_tanh(row_max, cap);
-    for (int64_t earlier = position - 1, draft = token - 1; earlier >= end && earlier >= first; earlier--, draft--) {
-        float score = 0, previous = row_max;
-        SIMD_SUM(score, d, dim) score += query[d] * load(a->k, draft * a->k_stride + kv_head * dim + d, types.bf16);
-        if (cap) score = cap * softcap_tanh(score, cap);
-        row_max = score > row_max ? score : row_max;
-        const float rescale = fast_exp(previous - row_max), weight = fast_exp(score - row_max);
-        row_sum = row_sum * rescale + weight;
-        SIMD_FOR(d, dim) out[d] = out[d] * rescale + weight * load(a->v, draft * a->v_stride + kv_head * dim + d, types.bf16);
-    }
-    for (int64_t start = first - first % size; start < end && first < end; start += size) {
-        const int64_t block = block_offset(a, token, start, kv_head, size);
-        const int from = start < first ? first - start : 0, to = end - start < size ? end - start : size;
-        float scores[BLOCK_SIZE], previous = row_max;
-        block_scores(a, query, block, scores, types);
-        if (cap) SIMD_FOR(t, size) scores[t] = cap * softcap_tanh(scores[t], cap);
-        for (int t = from; t < to; t++) row_max = scores[t] > row_max ? scores[t] : row_max;
-        const float rescale = fast_exp(previous - row_max), *values = (float *)a->value_cache + block;
-        SIMD_FOR(t, size) scores[t] = fast_exp(scores[t] - row_max);
-        row_sum *= rescale;
-        for (int t = from; t < to; t++) row_sum += scores[t];
-        SIMD_FOR(d, dim) out[d] *= rescale;
-        if (types.bf16_cache || dim % 8)
-            for (int t = from; t < to; t++)
-                SIMD_FOR(d, dim) out[d] += scores[t] * load(a->value_cache, block + t * dim + d, types.bf16_cache);
-        else if (dim % 32)
-            for (int64_t d = 0; d < dim; d += 8) accumulate(scores, from, to, values + d, dim, out + d, 1);
-        else
-            for (int64_t d = 0; d < dim; d += 32) accumulate(scores, from, to, values + d, dim, out + d, 4);
-    }
-    if (a->sinks) row_sum += fast_exp(a->sinks[head] - row_max);
-    SIMD_FOR(d, dim) store(a->out, (token * a->heads + head) * dim + d, out[d] / row_sum, types.bf16);
+static void start_prefetch(const Attention *a, const Tile *tile, int64_t start, Prefetcher *p) {
+    int64_t offsets[CHUNK / 4], first;
+    const int64_t count = tile ? find_blocks(a, tile, start, offsets, &first) : 0, dtype = a->cache.dtype;
+    p->count = 2 * count, p->part = p->offset = 0, p->part_bytes = stored_dim(a->dim, dtype) * a->cache.block_size * dtype;
+    for (int64_t i = 0; i < count; i++)
+        p->parts[2 * i] = a->cache.keys + offsets[first + i] * dtype, p->parts[2 * i + 1] = a->cache.values + offsets[first + i] * dtype;
 }
 
-INLINE void write_head(const Attention *a, int64_t token, int64_t kv_head, bool bf16) {
-    const int64_t dim = a->dim, size = a->output_block_size, slot = a->slot_mapping[token], itemsize = bf16 ? 2 : 4;
-    const int64_t block = slot / size * a->output_stride + kv_head * dim * size, offset = slot % size;
-    const char *k = (const char *)a->k + (token * a->k_stride + kv_head * dim) * itemsize;
-    const char *v = (const char *)a->v + (token * a->v_stride + kv_head * dim) * itemsize;
-    if (a->output_itemsize == itemsize) {
-        for (int64_t d = 0; d < dim; d++)
-            memcpy((char *)a->key_output + (block + d * size + offset) * itemsize, k + d * itemsize, itemsize);
-        memcpy((char *)a->value_output + (block + offset * dim) * itemsize, v, dim * itemsize);
-        return;
+VECTORISED static void pack_queries(const Attention *a, const Tile *tile, int per_word, Word *queries) {
+    const int64_t group = group_size(a), dim = a->dim, words = padded_dim(a) / per_word;
+    const void *q = a->q;
+    const bool bf16 = a->bf16;
+    if (dim < padded_dim(a)) memset(queries, 0, tile->count * group * words * sizeof *queries);
+    for (int64_t token = tile->token; token < tile->token + tile->count; token++)
+        for (int64_t head = 0; head < group; head++, queries += words) {
+            const int64_t start = token * a->q_stride + (tile->kv_head * group + head) * dim;
+            if (per_word == 2) memcpy(queries, (const uint16_t *)q + start, dim * sizeof(uint16_t));
+            else SIMD_FOR(d, dim) ((float *)queries)[d] = load(q, start + d, bf16);
+        }
+}
+
+static void clear_states(float *states, int64_t rows, int64_t dim) {
+    memset(states, 0, rows * STATE_WIDTH(dim) * sizeof *states);
+    for (int64_t row = 0; row < rows; row++) SIMD_FOR(i, MAX_LANES) states[row * STATE_WIDTH(dim) + dim + MAX_LANES + i] = -FLT_MAX;
+}
+
+// Adds a draft token's attention to itself and to the drafts before it, which are not in the cache.
+INLINE void attend_drafts(const Attention *a, int64_t token, int64_t head, float *out, float *row_max, float *row_sum) {
+    const int64_t dim = a->dim, position = a->positions[token], kv = head / group_size(a) * dim;
+    const float cap = a->softcap;
+    const bool bf16 = a->bf16;
+    for (int64_t draft = token - position + max(window_start(a, token), cache_end(a, token)); draft <= token; draft++) {
+        float score = 0, previous = *row_max;
+        SIMD_SUM(score, d, dim) score += load(a->q, token * a->q_stride + head * dim + d, bf16) * load(a->k, draft * a->k_stride + kv + d, bf16);
+        score = cap ? cap * softcap_tanh(score * a->scale, cap) : score * a->scale;
+        *row_max = score > previous ? score : previous;
+        const float rescale = fast_exp(previous - *row_max), weight = fast_exp(score - *row_max);
+        *row_sum = *row_sum * rescale + weight;
+        SIMD_FOR(d, dim) out[d] = out[d] * rescale + weight * load(a->v, draft * a->v_stride + kv + d, bf16);
     }
-    for (int64_t d = 0; d < dim; d++) ((float *)a->key_output)[block + d * size + offset] = load(k, d, bf16);
-    SIMD_FOR(d, dim) ((float *)a->value_output)[block + offset * dim + d] = load(v, d, bf16);
 }
 
-INLINE void attend_group(const Attention *a, int64_t token, int64_t kv_head, Types types) {
-    const int64_t group = a->heads / a->kv_heads;
-    for (int64_t head = kv_head * group; head < (kv_head + 1) * group; head++) attend_head(a, token, head, kv_head, types);
-    if (a->key_output) write_head(a, token, kv_head, types.bf16);  // now, while the last block is in the CPU's cache
-}
-
-VECTORISED static void attend_one(const Attention *args, int64_t token, int64_t kv_head) {
+VECTORISED static void write_output(const Attention *args, const Tile *tile, float *state) {
     const Attention a = *args;  // a local copy, so that the compiler knows that no store aliases it
-    DISPATCH(a, attend_group, &a, token, kv_head);
+    const int64_t group = group_size(&a), dim = padded_dim(&a);
+    for (int64_t token = tile->token; token < tile->token + tile->count; token++)
+        for (int64_t head = tile->kv_head * group; head < (tile->kv_head + 1) * group; head++, state += STATE_WIDTH(dim)) {
+            float row_max = state[dim + MAX_LANES] * (a.softcap ? 1 : a.scale), row_sum = 0;
+            SIMD_SUM(row_sum, i, MAX_LANES) row_sum += state[dim + i];
+            if (a.draft_len) attend_drafts(&a, token, head, state, &row_max, &row_sum);
+            if (a.sinks) row_sum += fast_exp(a.sinks[head] - row_max);
+            const float inverse = a.positions[token] < 0 ? 0 : 1 / row_sum;
+            SIMD_FOR(d, a.dim) store(a.out, (token * a.heads + head) * a.dim + d, state[d] * inverse, a.bf16);
+        }
+}
+
+// Computes the softmax states of the tile's rows [row, row + rows) over one packed chunk.
+static void attend_strip(const Attention *a, const Tile *tile, Chunk *chunk, int64_t start, const Word *queries,
+                         int64_t row, int64_t rows, float *parts) {
+    const FlashKernels *kernels = FLASH_KERNELS + a->isa;
+    const int64_t group = group_size(a), dim = chunk->padded_dim, shift = kernels->per_word - 1, words = dim >> shift;
+    int64_t token = tile->token + row / group, head = row % group;
+    const int64_t first = max(window_start(a, token) - start, chunk->from) & -ALIGNMENT;
+    const int64_t end = min(cache_end(a, tile->token + (row + rows - 1) / group) - start, chunk->to);
+    const int64_t last = max((end + ALIGNMENT - 1) & -ALIGNMENT, first);
+    float scores[MAX_STRIP][CHUNK] __attribute__((aligned(CACHE_LINE)));
+    kernels->gemm(&(Gemm){queries + row * words, chunk->keys + first, scores[0] + first, words, CHUNK, CHUNK, rows, words, last - first}, &chunk->next);
+    for (int64_t i = 0; i < rows; i++) {
+        const int64_t from = window_start(a, token) - start, to = cache_end(a, token) - start;
+        kernels->softmax(a, chunk, scores[i], first, last, from, to, parts + i * STATE_WIDTH(dim) + dim);
+        if (++head == group) head = 0, token++;
+    }
+    const Word *probs = (Word *)scores + (first >> shift), *values = chunk->values + (first >> shift) * dim;
+    kernels->gemm(&(Gemm){probs, values, parts, CHUNK, dim, STATE_WIDTH(dim), rows, (last - first) >> shift, dim}, &chunk->next);
+}
+
+// `next` is the task that this thread runs afterwards, if any.
+static void run_task(const Attention *a, const Task *task, const Task *next) {
+    const FlashKernels *kernels = FLASH_KERNELS + a->isa;
+    const Tile *tile = task->tile;
+    const int64_t rows = tile->count * group_size(a), dim = padded_dim(a), words = dim / kernels->per_word, width = STATE_WIDTH(dim);
+    Word queries[(rows + MAX_STRIP) * words] __attribute__((aligned(CACHE_LINE)));
+    Word packed[2][CHUNK * words] __attribute__((aligned(CACHE_LINE)));
+    float states[rows * width] __attribute__((aligned(CACHE_LINE))), parts[MAX_STRIP * width] __attribute__((aligned(CACHE_LINE)));
+    Chunk chunk;
+    chunk.keys = packed[0], chunk.values = packed[1], chunk.padded_dim = dim;
+    if (a->dim < dim) memset(packed, 0, sizeof packed);
+    pack_queries(a, tile, kernels->per_word, queries);
+    if (!tile->parts) clear_states(states, rows, dim);
+
+    for (int64_t index = task->first_chunk; index < task->end_chunk; index++) {
+        const int64_t start = index * CHUNK;
+        int64_t first_block;
+        chunk.from = max(tile->from - start, 0), chunk.to = min(tile->to - start, CHUNK);
+        find_blocks(a, tile, start, chunk.offsets, &first_block);
+        if (index + 1 < task->end_chunk) start_prefetch(a, tile, start + CHUNK, &chunk.next);
+        else start_prefetch(a, next && next->first_chunk < next->end_chunk ? next->tile : 0, next ? next->first_chunk * CHUNK : 0, &chunk.next);
+        kernels->pack(a, &chunk);
+        for (int64_t row = 0; row < rows; row += kernels->strip) {
+            const int64_t count = min(rows - row, kernels->strip);
+            attend_strip(a, tile, &chunk, start, queries, row, count, parts);
+            if (tile->parts) memcpy(tile->parts + ((index - tile->from / CHUNK) * rows + row) * width, parts, count * width * sizeof *parts);
+            else kernels->merge(a, states + row * width, parts, count, dim);
+        }
+    }
+    if (!tile->parts) write_output(a, tile, states);
+}
+
+static void merge_split_tile(const Attention *a, const Tile *tile) {
+    const int64_t rows = tile->count * group_size(a), dim = padded_dim(a), size = rows * STATE_WIDTH(dim);
+    float states[size] __attribute__((aligned(CACHE_LINE)));
+    clear_states(states, rows, dim);
+    for (int64_t i = 0; i < num_chunks(tile); i++) FLASH_KERNELS[a->isa].merge(a, states, tile->parts + i * size, rows, dim);
+    write_output(a, tile, states);
+}
+
+// Cuts the queries into tiles, for each KV head. Later tokens read more keys, so they come first. Returns the count.
+static int64_t make_tiles(const Attention *a, Tile *tiles) {
+    const int64_t run = max(a->draft_len, 1), decodes = a->num_decodes / run, group = group_size(a);
+    const int64_t shared_out = max(cdiv(a->num_tokens * a->kv_heads, TASKS_PER_THREAD * a->threads), MAX_SPLIT_ROWS / group);
+    const int64_t max_tokens = max(min(TILE_ELEMENTS / (group * padded_dim(a)), shared_out), 1);
+    int64_t count = 0;
+    for (int64_t i = decodes + a->num_tiles - 1; i >= 0; i--) {
+        const int64_t first = i < decodes ? i * run : a->query_tiles[2 * (i - decodes)];
+        const int64_t length = i < decodes ? run : a->query_tiles[2 * (i - decodes) + 1];
+        for (int64_t offset = (cdiv(length, max_tokens) - 1) * max_tokens; offset >= 0; offset -= max_tokens) {
+            const int64_t token = first + offset, tokens = min(length - offset, max_tokens);
+            for (int64_t kv_head = 0; kv_head < a->kv_heads; kv_head++)
+                tiles[count++] = (Tile){token, tokens, kv_head, window_start(a, token), cache_end(a, token + tokens - 1)};
+        }
+    }
+    return count;
+}
+
+static void *allocate(size_t bytes) {
+    void *memory = aligned_alloc(CACHE_LINE, cdiv(bytes + 1, CACHE_LINE) * CACHE_LINE);
+    if (!memory) abort();
+    return memory;
 }
 
 void paged_attention(const Attention *a) {
-    const int64_t chunk = chunk_size(a, a->num_tokens);
-#pragma omp parallel for schedule(dynamic, chunk) num_threads(a->threads)
-    for (int64_t i = 0; i < a->num_tokens * a->kv_heads; i++) attend_one(a, i / a->kv_heads, i % a->kv_heads);
-}
+    if (a->output.keys) write_kv(a);  // first, since a row may read a shared block that another fills in this pass
+    const int64_t group = group_size(a), width = STATE_WIDTH(padded_dim(a));
+    Tile *tiles = allocate(a->num_tokens * a->kv_heads * sizeof *tiles);
+    const int64_t num_tiles = make_tiles(a, tiles);
+    int64_t work = 0, chunks = 0, num_tasks = 0, num_split = 0;
+    for (Tile *tile = tiles; tile < tiles + num_tiles; tile++)
+        work += (max(tile->to - tile->from, 0) + ALIGNMENT) * tile->count * group, chunks += num_chunks(tile);
+    const int64_t threads = work < MIN_PARALLEL_WORK ? 1 : a->threads;
 
-void write_kv(const Attention *args) {
-    const Attention a = *args;
-#pragma omp parallel for schedule(static) num_threads(a.threads)
-    for (int64_t i = 0; i < a.num_tokens * a.kv_heads; i++)  // by head first, since a block's tokens share its lines
-        a.bf16 ? write_head(&a, i % a.num_tokens, i / a.num_tokens, true)
-               : write_head(&a, i % a.num_tokens, i / a.num_tokens, false);
+    // A tile is split if it would otherwise keep one thread busy while the others wait.
+    Task *tasks = allocate((num_tiles + chunks / SPLIT_CHUNKS) * sizeof *tasks);
+    for (Tile *tile = tiles; tile < tiles + num_tiles; tile++) {
+        const int64_t first = tile->from / CHUNK, count = num_chunks(tile), rows = tile->count * group;
+        const bool is_long = count > SPLIT_CHUNKS && count * CHUNK * rows * 2 * TASKS_PER_THREAD * threads > work;
+        if (threads > 1 && is_long && rows <= MAX_SPLIT_ROWS) tile->parts = malloc(count * rows * width * sizeof(float));
+        const int64_t splits = tile->parts ? cdiv(count, SPLIT_CHUNKS) : 1;
+        for (int64_t i = 0; i < splits; i++) tasks[num_tasks++] = (Task){tile, first + count * i / splits, first + count * (i + 1) / splits};
+        num_split += tile->parts != 0;
+    }
+
+    _Atomic int64_t queue = threads;
+#pragma omp parallel num_threads(threads) if (threads > 1)
+    {
+#ifdef X86
+        static const TileConfig WHOLE_TILES = {1, .row_bytes = {[0 ... 7] = 4 * AMX_WORDS}, .rows = {[0 ... 7] = AMX_ROWS}};
+        if (FLASH_KERNELS[a->isa].uses_amx) configure_tiles(&WHOLE_TILES);
+#endif
+        // A thread takes its next task before it runs this one, so as to prefetch it.
+#pragma omp for schedule(static) nowait
+        for (int64_t first = 0; first < threads; first++)
+            for (int64_t i = first, next; i < num_tasks; i = next)
+                next = queue++, run_task(a, tasks + i, next < num_tasks ? tasks + next : 0);
+#ifdef X86
+        if (FLASH_KERNELS[a->isa].uses_amx) release_tiles();
+#endif
+        if (num_split) {
+#pragma omp barrier
+#pragma omp for schedule(static) nowait
+            for (int64_t i = 0; i < num_tiles; i++)
+                if (tiles[i].parts) merge_split_tile(a, tiles + i), free(tiles[i].parts);
+        }
+    }
+    free(tasks), free(tiles);
 }

@@ -37,19 +37,13 @@ class PagedAttention:
         params: AttentionParams,
         output: LayerCache | None,
     ) -> Tensor:
-        """Writes k and v to the cache `output` and attends: decodes and drafts in C if possible, the rest in torch."""
-        metadata, out = self._metadata, q.new_empty(q.shape)
+        """Writes k and v to the cache `output`, and attends. C needs a cache."""
         if self._native is None:
-            self._native = bool(cache) and in_c.supports(q) and in_c.NativeAttention(metadata)
-        if cache and isinstance(native := self._native, in_c.NativeAttention):
-            if metadata.draft_len or metadata.query_tiles is None:
-                native.run("paged_attention", q.shape[0], (q, k, v), cache, params, output, out)
-                return out
-            # All K and V are stored first, since a row may read a shared block that another fills in this pass.
-            if output:
-                native.run("write_kv", len(q), (q, k, v), cache, params, output, None)
-            native.run("paged_attention", metadata.num_decodes, (q, k, v), cache, params, None, out)
-        elif output and metadata.slot_mapping is not None:
+            self._native = bool(cache) and in_c.supports(q) and in_c.NativeAttention(self._metadata)
+        if cache and isinstance(self._native, in_c.NativeAttention):
+            return self._native.forward((q, k, v), cache, params, output)
+        metadata, out = self._metadata, q.new_empty(q.shape)
+        if output and metadata.slot_mapping is not None:
             size = output.keys.shape[3]
             blocks, offsets = metadata.slot_mapping // size, metadata.slot_mapping % size
             output.keys[blocks, :, :, offsets] = k.to(output.keys.dtype)
@@ -83,13 +77,13 @@ class PagedAttention:
         return self.forward(q, k, v, cache, params, None), backward
 
     def _plan(self, q: Tensor, cache: LayerCache | None, window: int | None) -> list[DecodeAttention | PaddedAttention]:
-        """Returns the torch attention objects that cover the tokens that C does not run. They are cached by window."""
+        """Returns the torch attention objects that cover the tokens. They are cached by window."""
         if window in self._plans:
             return self._plans[window]
         host = AttentionMetadata(*(x.cpu() if isinstance(x, Tensor) else x for x in self._metadata))  # type: ignore[arg-type]
         positions, num_decodes, parts = host.positions.numpy(), host.num_decodes, self._plans.setdefault(window, [])
         tiles = np.zeros((0, 2), np.int64) if host.query_tiles is None else host.query_tiles.numpy()
-        if num_decodes and not self._native:
+        if num_decodes:
             if cache and not host.draft_len and (positions[:num_decodes] // BLOCK_SIZE + 1).sum() > FEW_BLOCKS:
                 parts.append(DecodeAttention(host, q.shape[1], cache, window))
             else:

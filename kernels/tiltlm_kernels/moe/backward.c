@@ -61,12 +61,9 @@ INLINE void load_tile(const GroupedArgs *g, int64_t panel, int64_t block, Format
         prefetch(g->values + (index + ahead) * bytes, bytes), prefetch(g->scales + (index + ahead) * PANEL, 1);
         SIMD_FOR(o, PANEL) scales[o] = load(g->scales, index * PANEL + o, true);
         // An output's values for consecutive inputs share a little-endian word.
-        if (format == INT8) UNROLLED(pair, BLOCK / 2) {
-            const int16_t *words = (const int16_t *)(g->values + index * bytes) + pair * PANEL;
-            int32_t wide[PANEL];
-            SIMD_FOR(o, PANEL) wide[o] = words[o];
-            SIMD_FOR(o, PANEL) tile[2 * pair][o] = ((int32_t)((uint32_t)wide[o] << 24) >> 24) * scales[o];
-            SIMD_FOR(o, PANEL) tile[2 * pair + 1][o] = (wide[o] >> 8) * scales[o];
+        if (format == INT8) UNROLLED(quad, BLOCK / 4) UNROLLED(byte, 4) {
+            const uint32_t *words = (const uint32_t *)(g->values + index * bytes) + quad * PANEL;
+            SIMD_FOR(o, PANEL) tile[4 * quad + byte][o] = ((int32_t)(words[o] << (24 - 8 * byte)) >> 24) * scales[o];
         } else {
             prefetch(g->zero_points + (index + ahead) * PANEL, 1);
             SIMD_FOR(o, PANEL) zeros[o] = g->zero_points[index * PANEL + o] / 16.0f;

@@ -9,10 +9,9 @@ from tiltlm_kernels.backends import cdiv
 from tiltlm_kernels.matmul import Weight, in_c
 from tiltlm_kernels.moe import Activation, Routing, expert_shape, torch_ops, weight_tensors
 from tiltlm_kernels.quantised import BLOCK, QuantisedWeight
-from tiltlm_kernels.quantised.in_torch import BLOCK_WORDS, ISAS, runs_in_c, supported_isas
+from tiltlm_kernels.quantised.in_torch import BLOCK_WORDS, ISAS, TILE_ROWS, input_buffer, runs_in_c, supported_isas
 
 CHUNK_WORDS = 1 << 16  # of an expert's quantised rows, which stay in the L2 cache while its panels pass
-TILE_ROWS = 8  # the most that a quantised microkernel takes
 C_NAMES = {torch.float32: "f32", torch.bfloat16: "bf16"}
 
 
@@ -91,7 +90,7 @@ def _quantised_in_c(
 ) -> Tensor:
     out, row_words = x.new_empty(len(x if tokens is None else tokens), outputs), cdiv(inputs, BLOCK) * BLOCK_WORDS
     chunk_rows = min(cdiv(CHUNK_WORDS, row_words * TILE_ROWS) * TILE_ROWS, len(out))
-    buffers = [x.new_empty(n, row_words, dtype=torch.int32) for n in (len(x), torch.get_num_threads() * chunk_rows)]
+    buffers = [input_buffer(n, inputs) for n in (len(x), torch.get_num_threads() * chunk_rows)]
     tensors = [x, *weight_tensors(weight), bias, out, starts, tokens, *buffers]
     sizes = [len(x), len(starts) - 1, inputs, outputs, chunk_rows, ISAS.index(supported_isas()[-1])]
     native.call("grouped_matmul_quantised", tensors, sizes)

@@ -14,8 +14,8 @@ ZERO_POINT_STEPS = 16  # a zero point is stored in sixteenths of a value
 
 @dataclass(frozen=True)
 class QuantisedWeight:
-    # In 8 bits, int8 [panels, blocks, 16, PANEL, 2]: each output's weights for a pair of inputs lie side by side.
-    # In 4 bits, uint8 [panels, blocks, 4, PANEL, 4], for four inputs. The high nibbles are of the inputs 16 further on.
+    # In 8 bits, int8 [panels, blocks, 8, PANEL, 4]: each output's weights for four inputs lie side by side.
+    # In 4 bits, uint8 [panels, blocks, 4, PANEL, 4]. The high nibbles are of the inputs 16 further on.
     values: Tensor
     scales: Tensor  # [panels, blocks, PANEL] bfloat16
     zero_points: Tensor | None  # the same shape in uint8; None in 8 bits

@@ -6,12 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tiltlm_kernels import native
-from tiltlm_kernels.quantised import PANEL, QuantisedWeight
-from tiltlm_kernels.quantised.quantiser import dequantise, panel_chunks
+from tiltlm_kernels import cpu, native
+from tiltlm_kernels.backends import cdiv
+from tiltlm_kernels.quantised import BLOCK, PANEL, QuantisedWeight
+from tiltlm_kernels.quantised.quantiser import dequantise, panel_chunks, quantise
 
-ISAS = "plain", "avx2", "avx-vnni", "avx512", "avx512-vnni"  # instruction sets, the best last
-BLOCK_WORDS = 18  # of 32 bits: a block of quantised inputs, with its scale and its sum
+ISAS = "plain", "avx2", "avx-vnni", "avx512", "avx512-vnni", "amx"  # instruction sets, the best last
+BLOCK_WORDS = 10  # of 32 bits: a block of quantised inputs, with its scale and its sum
+TILE_ROWS = 16  # the most that a microkernel takes
 
 
 def linear(x: Tensor, weight: QuantisedWeight, bias: Tensor | None, gelu: bool, out_f32: bool) -> Tensor:
@@ -38,19 +40,31 @@ def runs_in_c(x: Tensor) -> bool:
 @functools.cache
 def supported_isas() -> list[str]:
     """Returns the instruction sets that the C matmul can use on this CPU, the best last."""
-    library = native.LIBRARY or native.QUANTISED_LIBRARY
-    return [name for bit, name in enumerate(ISAS) if library and library.supported_isas() >> bit & 1]
+    return cpu.usable_isas(ISAS, _amx_is_right)
+
+
+def input_buffer(num_rows: int, inputs: int) -> Tensor:
+    """Returns room for rows of x in 8 bits. AMX reads a whole tile's rows, even past the last."""
+    return torch.empty((num_rows * cdiv(inputs, BLOCK) + TILE_ROWS) * BLOCK_WORDS, dtype=torch.int32, device="cpu")
 
 
 def native_linear(
     x: Tensor, weight: QuantisedWeight, bias: Tensor | None, gelu: bool, out_f32: bool, isa: str | None = None
 ) -> Tensor:
     """Runs the matmul in C, which also quantises x. `isa` defaults to the best that this CPU has."""
-    if isa and isa not in supported_isas():
-        raise ValueError(f"this CPU has {', '.join(supported_isas())}, and not {isa}")
+    if isa and isa not in cpu.available_isas():
+        raise ValueError(f"this CPU has {', '.join(cpu.available_isas())}, and not {isa}")
     out = x.new_empty(len(x), weight.outputs, dtype=torch.float32 if out_f32 else x.dtype)
-    quantised_x = x.new_empty(len(x) * weight.values.shape[1] * BLOCK_WORDS, dtype=torch.int32)
-    tensors = [x.contiguous(), weight.values, weight.scales, weight.zero_points, bias, out, quantised_x]
+    tensors = [x.contiguous(), weight.values, weight.scales, weight.zero_points, bias, out, input_buffer(*x.shape)]
     isa_index = ISAS.index(isa or supported_isas()[-1])
     native.call("matmul_quantised", tensors, [*x.shape, weight.outputs, gelu, out_f32, isa_index])
     return out
+
+
+def _amx_is_right() -> bool:
+    """Whether AMX gives the same bits as AVX-512, for a whole tile and a part of one, in both formats."""
+    x, weight = (torch.arange(75 * 160, device="cpu") ** 2 % 997 / 500 - 1).float().view(75, 160).split([27, 48])
+    return all(
+        torch.equal(*(native_linear(x, quantised, None, False, False, isa) for isa in ("amx", "avx512-vnni")))
+        for quantised in (quantise(weight, bits, "torch") for bits in (8, 4))
+    )

@@ -94,7 +94,7 @@ def load_weights(
     scale_offsets = tile_ids * PANEL + tl.arange(0, PANEL)[None, None, :]
     scale = load_f32(scales + scale_offsets, mask)[:, :, None, :, None]
     if zero_points is None:
-        weights = tl.reshape(packed, (PANELS, BLOCKS, 16, PANEL, 2)).to(tl.float32) * scale
+        weights = tl.reshape(packed, (PANELS, BLOCKS, 8, PANEL, 4)).to(tl.float32) * scale
         weights = tl.permute(weights.to(DTYPE), (1, 2, 4, 0, 3))
     else:
         zero = load_f32(zero_points + scale_offsets, mask)[:, :, None, :, None] / ZERO_POINT_STEPS

@@ -148,14 +148,13 @@ VECTORISED static void quantise_tile(const Quantise *p, int64_t tile) {
         for (int j = 0; j < PANEL; j++) p->zero_points[tile * PANEL + j] = (int32_t)zero[j];
     } else {
         fit_int8(w, importance, p->searched[block], low, high, scale);
-        uint16_t pairs[BLOCK / 2][PANEL];
+        uint32_t words[BLOCK / 4][PANEL] = {0};  // an output's four bytes for four inputs
         EACH_LANE(j) inverse[j] = 1 / scale[j];
-        for (int i = 0; i < BLOCK; i += 2) EACH_LANE(j) {
-            const int32_t even = nearest(clamp(w[i][j] * inverse[j], -127, 127));
-            const int32_t odd = nearest(clamp(w[i + 1][j] * inverse[j], -127, 127));
-            pairs[i / 2][j] = (even & 255) | (odd & 255) << 8;
+        EACH_INPUT(i) EACH_LANE(j) {
+            const int32_t level = nearest(clamp(w[i][j] * inverse[j], -127, 127));
+            words[i / 4][j] |= (uint32_t)(level & 255) << 8 * (i % 4);
         }
-        memcpy(p->values + tile * sizeof pairs, pairs, sizeof pairs);
+        memcpy(p->values + tile * sizeof words, words, sizeof words);
     }
     EACH_LANE(j) store(p->scales, tile * PANEL + j, scale[j] + poison[j], true);
 }

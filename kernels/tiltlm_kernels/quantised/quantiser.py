@@ -36,8 +36,7 @@ def quantise(
     """
     outputs, inputs, is_int4 = len(weight) + padding, weight.shape[1], bits == 4
     shape = cdiv(outputs, PANEL), cdiv(inputs, BLOCK)
-    tile, dtype = ((4, PANEL, 4), torch.uint8) if is_int4 else ((16, PANEL, 2), torch.int8)
-    values = weight.new_empty(*shape, *tile, dtype=dtype)
+    values = weight.new_empty(*shape, bits, PANEL, 4, dtype=torch.uint8 if is_int4 else torch.int8)
     scales = weight.new_empty(*shape, PANEL, dtype=torch.bfloat16)
     zero_points = torch.empty_like(scales, dtype=torch.uint8) if is_int4 else None
     importance = _input_importance(weight.new_ones(1, inputs) if calibration is None else calibration)
