@@ -17,6 +17,7 @@ from tiltlm_engine.core import Core
 from tiltlm_engine.runners import model_runner
 
 META = torch.device("meta")
+TENSORS_PER_LAUNCH = 64  # of torch's multi-tensor copy
 tokenizer = functools.cache(synthetic_tokenizer)
 
 
@@ -41,7 +42,9 @@ class MetaGpu(OpInterceptor):
         on_host, device = [x for x in tensors if x.is_cpu and x.ndim], kwargs.get("device")
         if not (any(x.is_meta for x in tensors) or device == META):
             return func(*args, **kwargs)
-        if "empty" not in func.name():
+        if func is aten._foreach_copy_.default:
+            self._counts[func.name()] += -(-len(args[0]) // TENSORS_PER_LAUNCH)
+        elif "empty" not in func.name():
             self._counts[func.name()] += 1
         if func is aten._to_copy.default and device and device.type == "cpu":
             self.downloads += 1
@@ -77,14 +80,26 @@ class MetaGpu(OpInterceptor):
         pass
 
     @contextlib.contextmanager
-    def make_core(self, name, dtype=torch.bfloat16, max_batch=32, graphs=True, weights=None, **overrides):
+    def make_core(
+        self,
+        name,
+        dtype=torch.bfloat16,
+        max_batch=32,
+        graphs=True,
+        weights=None,
+        speculate=False,
+        cache_memory=1 << 34,
+        **overrides,
+    ):
         """Yields a `Core` on this fake GPU, for the benchmark's model shape of this name."""
         sizes, extra_fields = SHAPES[name]
         fields = dict(zip(SIZES, sizes, strict=True)) | extra_fields | {"bos_token_id": 0, "eos_token_id": 0}
         hf_config = transformers.AutoConfig.for_model(**fields | overrides)
         with META:
             model = transformers.AutoModelForCausalLM.from_config(hf_config, dtype=dtype)
-        config = EngineConfig(META, dtype, "triton", max_batch, 1 << 34, True, graphs, weights=weights)
+        config = EngineConfig(
+            META, dtype, "triton", max_batch, cache_memory, True, graphs, weights=weights, speculate=speculate
+        )
         with mock.patch.object(model_runner, "default_recorder", lambda device, backend: self), self.intercept():
             core = Core(model.eval(), tokenizer(model.config.vocab_size), config)
             self.strict = True

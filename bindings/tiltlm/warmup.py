@@ -27,7 +27,7 @@ from tiltlm_kernels.transfer import download
 
 PROMPT = [1, 2, 3] * 6  # long enough to take the quantised matmul kernel for large batches
 LONG_PROMPT_TOKENS = 1024
-CHECKED_TOKENS = 4  # one from the prefill, one while capturing, and two replayed
+CHECKED_TOKENS = 4  # one from the replayed prefill, one while capturing, and two replayed
 StepRecord = tuple[np.ndarray, int]  # a step's last logits, and its sampled token
 SAMPLER_CASES: dict[str, dict[str, Any]] = {
     "plain steps": {},
@@ -51,7 +51,9 @@ def warm_up(core: Core) -> None:
         # Experts take other tiles once each has many tokens.
         length = min(LONG_PROMPT_TOKENS, core.positions - 1)
         stages.append(("a long prompt", partial(_run_isolated, core, Request([1] * length, max_tokens=1))))
-    if runner:  # asking for logprobs captures the forward-only graph, used by all steps that sample outside it
+    if runner:
+        stages.append(("prompts of each size", partial(_capture_prefills, core, runner)))
+        # Asking for logprobs captures the forward-only graph, used by all steps that sample outside it
         sweeps = SAMPLER_CASES | {"other steps": {"logprobs": 0}}
         stages += [(f"{name} of each size", partial(_capture_graphs, core, fields)) for name, fields in sweeps.items()]
     try:
@@ -123,6 +125,9 @@ def _record_steps(core: Core, runner: ModelRunner, request: Request) -> list[Ste
     last_logits = torch.zeros(lm_head.vocab_size, dtype=torch.float32, device=runner.device)
     lm_head.probe = last_logits  # the LM head copies its first row of logits here, even inside a CUDA graph
     try:
+        if runner.graphs.enabled:  # a shape's first use runs eagerly
+            _generate(core, [replace(request, max_tokens=1)])
+            core.reset_prefix_cache()
         tokens = _run_isolated(core, request, lambda: logits.extend(download([last_logits])))
     finally:
         lm_head.probe = None
@@ -144,12 +149,19 @@ def _run_isolated(core: Core, request: Request, after_step: Callable[[], object]
         core.restart()
 
 
+def _capture_prefills(core: Core, runner: ModelRunner) -> None:
+    runner.capture_prefills(core.sampler.last_token_ids)
+
+
 def _capture_graphs(core: Core, fields: dict[str, Any]) -> None:
     """Captures a graph for each batch size bucket, by running a full batch that shrinks by a bucket each step."""
     max_batch = core.config.max_batch
     sizes = {min(batch_size_bucket(rows), max_batch) for rows in range(1, max_batch + 1)}
     lengths = [1 + sum(row < size for size in sizes) for row in range(max_batch)]
     _generate(core, [Request([1], max_tokens=length, ignore_eos=True, temperature=0, **fields) for length in lengths])
+    # The graph that samples after a prefill has been captured for the whole batch, and now is for each smaller one.
+    for power in reversed(range((max_batch - 1).bit_length())):
+        _generate(core, [Request([1], max_tokens=1, temperature=0, **fields)] * 2**power)
 
 
 def _generate(core: Core, requests: Sequence[Request], after_step: Callable[[], object] = lambda: None) -> list[int]:

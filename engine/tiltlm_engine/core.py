@@ -14,6 +14,7 @@ from tiltlm_engine.assets.registry import Assets
 from tiltlm_engine.base.config import EngineConfig
 from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.lock import EngineLock, deferring_sigint
+from tiltlm_engine.base.staged_writes import StagedWrites
 from tiltlm_engine.models.families import slow_path_reason
 from tiltlm_engine.models.loader.pretrained import model_positions, refuse_to_quantise
 from tiltlm_engine.models.loader.sources import check_quantisation
@@ -33,7 +34,7 @@ from tiltlm_engine.runners.transformers_runner import TransformersRunner
 from tiltlm_engine.sampler.sampler import Sampler
 from tiltlm_engine.scheduler.quota import FairShareQuota
 from tiltlm_engine.scheduler.recovery import Recovery
-from tiltlm_engine.scheduler.scheduler import PagedScheduler, Scheduler
+from tiltlm_engine.scheduler.scheduler import PagedScheduler, Schedule, Scheduler
 from tiltlm_engine.scheduler.static import StaticScheduler
 from tiltlm_engine.text.vocabulary import Vocabulary
 
@@ -56,9 +57,11 @@ class Core:
         self.vocabulary = Vocabulary(tokenizer, model.get_output_embeddings().weight.shape[0])
         self.generation = GenerationConfig.of(model, tokenizer, self.vocabulary.size)
         self._num_slots = max(config.max_batch, MAX_BEAMS)  # a lone beam search may be wider than the batch
+        prefill_tokens = CPU_PREFILL_TOKENS if config.device.type == "cpu" else GPU_PREFILL_TOKENS
         self.runner: ModelRunner | TransformersRunner
         if not (reason := slow_path_reason(model)):
-            self.runner = ModelRunner(model, config, self.vocabulary.size, self.generation.eos, self._num_slots)
+            sizes = self.vocabulary.size, self._num_slots, prefill_tokens
+            self.runner = ModelRunner(model, config, self.generation.eos, *sizes)
         elif config.weights:
             refuse_to_quantise(self.name, reason)
         else:
@@ -80,7 +83,6 @@ class Core:
         self._requests: dict[int, PreparedRequest] = {}  # by handle
         self._handles, self._counters, self._lock = itertools.count(), Counters(), EngineLock()
         self._resampler = Resampler(self._handles, self.positions)
-        prefill_tokens = CPU_PREFILL_TOKENS if config.device.type == "cpu" else GPU_PREFILL_TOKENS
         self._recovery = Recovery(config.max_batch, prefill_tokens)
         self._run_locked(self._build_parts)
 
@@ -101,18 +103,24 @@ class Core:
                 self._add_request(request)
 
     def _run_batch(self) -> None:
-        """Schedules, runs the model, samples, and processes the outputs."""
         # After a step raises, its requests rerun in halves to find the faulty one. Each half starts on an empty batch.
         if self._recovery.retry_groups and self._recovery.advance_bisection(self.batch):
             self._restart()
-        runner, sampler, sampled, failures = self.runner, self.sampler, None, None
         schedule = self.scheduler.schedule()
+        # An accepted speculative token is a plain decode step whose logits exist, so every control sees it as one.
+        while self._run_schedule(schedule) and schedule and schedule.spec_token_ids:
+            if not (schedule := self.scheduler.schedule_accepted(schedule)):
+                break
+
+    def _run_schedule(self, schedule: Schedule | None) -> bool:
+        """Runs the model, samples, and processes the outputs. Returns False if that failed and the core restarted."""
+        runner, sampler, sampled, failures = self.runner, self.sampler, None, None
         try:
             self._apply_batch_update()
             graph_sampler = sampler.graph_sampler(schedule) if schedule and self.async_scheduling else None
             if schedule and graph_sampler and runner.captures_sampling:
                 token_ids = runner.execute_and_sample(schedule, sampler.last_token_ids, graph_sampler)
-                sampled = sampler.download(schedule.slots, token_ids)
+                sampled = sampler.download(graph_sampler.slots, token_ids)
             elif schedule:
                 sampler.start_masks(schedule.slots)
                 if output := runner.execute(schedule, sampler.last_token_ids):
@@ -130,10 +138,14 @@ class Core:
             failures = self._recovery.handle_step_error(error, self.batch, longest_query)
         if failures is not None:  # outside the handler, whose traceback holds the pass's memory
             self._restart()
-            return self._fail(failures)
+            self._fail(failures)
+            return False
         if schedule:
             self.scheduler.update_after_step(schedule)
+        if schedule and sampled and schedule.spec_token_ids:
+            sampled.blocks_next_step = True
         self._collect(sampled)
+        return True
 
     def prepare(self, request: Request, limits: ServingLimits | None = None) -> PreparedRequest:
         """Tokenises and validates a request, and computes its biases. It does not wait for a running step."""
@@ -306,12 +318,15 @@ class Core:
     def _build_parts(self) -> None:
         """Builds a new batch, scheduler, sampler and output processor, and queues every unfinished sequence."""
         self.batch, self._pending = InputBatch(self._num_slots), None
-        self.runner.reset(self.batch)
+        # With Triton, what the runner and the sampler upload of new sequences waits for the runner's next pass.
+        writes = StagedWrites(is_deferred=bool(self.runner.model) and self.config.backend == "triton")
+        self.runner.reset(self.batch, writes)
         shared = self.batch, self._counters, self._recovery
         if isinstance(self.runner, ModelRunner):
-            self.scheduler = PagedScheduler(*shared, self.quota, self.runner.kv_cache, self.runner.model.short_rope_len)
+            model_facts = self.runner.kv_cache, self.runner.model.short_rope_len, self.runner.step_costs
+            self.scheduler = PagedScheduler(*shared, self.quota, *model_facts)
         else:
             self.scheduler = StaticScheduler(*shared, self.runner.cache_limits)
-        self.sampler = Sampler(self.batch, self.vocabulary, self.generation, self.config)
+        self.sampler = Sampler(self.batch, self.vocabulary, self.generation, self.config, writes)
         self.output_processor = OutputProcessor(self.batch, self._counters)
         self.scheduler.add([x for request in self._requests.values() for x in request.sequences if x.is_unfinished])

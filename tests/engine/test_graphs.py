@@ -25,7 +25,8 @@ def test_whole_step_graphs_match_eager_as_sequences_finish_and_grow(device, capl
     once = LogitBias({5: 9, 6: 9, 7: 9}, once=True)
     penalised, top_p = make_request(3, 4, frequency_penalty=2.0), make_request(28, 12, top_k=0, top_p=0.9)
     requests = [penalised, make_request(13, 8, VALENCE, once), top_p]
-    assert assert_matches_eager(small_engine(device), requests) == {"a whole step": 3} and not caplog.text
+    expected = {"a prefill pass": 1, "sampling after a prefill": 1, "a whole step": 3}
+    assert assert_matches_eager(small_engine(device), requests) == expected and not caplog.text
 
 
 @graph_devices
@@ -44,14 +45,15 @@ def test_a_graph_is_recaptured_when_the_bias_table_grows(device):
     with torch.inference_mode():
         for key in range(biases.table_sizes[0]):
             biases.table.add(-1, key, lambda entry: None)
-    assert assert_matches_eager(engine, [make_request(3, 4, LogitBias({8: 20}))]) == {"a whole step": 2}
+    expected = {"a prefill pass": 1, "sampling after a prefill": 2, "a whole step": 2}
+    assert assert_matches_eager(engine, [make_request(3, 4, LogitBias({8: 20}))]) == expected
 
 
 @graph_devices
 def test_lookahead_graphs_match_eager(device, caplog):
     requests = [make_request(length, 4, Lookahead(**HEAD_TARGET, candidates=3), logprobs=3) for length in (3, 14)]
     graphs = assert_matches_eager(small_engine(device), [*requests, make_request(4, 4)])
-    assert graphs == {"look-ahead's pass": 1, "a decode pass": 1}
+    assert graphs == {"a prefill pass": 1, "look-ahead's pass": 1, "a decode pass": 1}
     assert not caplog.text
 
 
@@ -91,7 +93,8 @@ def test_graphs_are_recaptured_after_a_failed_step(device):
     engine, faults = small_engine(device), [1]
     engine.generate(make_request(3, 4))
     with inject_fault(engine, lambda rows: faults and faults.pop() / 0):
-        assert assert_matches_eager(engine, [make_request(4, 4)]) == {"a whole step": 2}
+        graphs = assert_matches_eager(engine, [make_request(4, 4, min_tokens=1)])  # which samples outside a graph
+    assert graphs["a prefill pass"] == graphs["a whole step"] == 2
 
 
 @graph_devices

@@ -9,7 +9,7 @@ import torch
 
 import tiny
 from faults import check_blocks
-from tiltlm import PPLM, Guidance, LogitBias, Request, RequestError, Steer
+from tiltlm import PPLM, Guidance, LogitBias, Probe, Request, RequestError, Steer
 from tiltlm.engine import core_of
 from vector_hooks import decoder_layers, steering_hooks
 
@@ -136,3 +136,20 @@ def test_two_guidance_controls_or_too_small_a_cache_are_refused():
         Request("a", controls=CONTROLS[:2])
     with pytest.raises(RequestError, match="cache"):
         tiny.engine(cache_memory=2 * tiny.BLOCK_BYTES).generate("a", max_tokens=2, controls=CONTROLS[1:2])
+
+
+@pytest.mark.parametrize(
+    ("family", "others"),
+    [("longrope", []), ("mixtral", [Steer(tiny.vector(), when=Probe(tiny.vector(3), layer=1, above=0.0))])],
+    ids=["a negative prompt that outgrows LongRoPE first", "a probe that redoes the output"],
+)
+def test_a_restart_changes_no_logprob(family, others):
+    name, settings = tiny.RECENT_FAMILIES[family]
+    engine, guidance = tiny.engine_for(tiny.model(name, **settings)), Guidance(" lake" * 40)
+    request = Request([5, 6], controls=[guidance, *others], max_tokens=24, ignore_eos=True, seed=0, logprobs=0)
+    [expected] = engine.generate(request)
+    engine.submit(request)
+    for _ in range(20):
+        engine.step()
+    core_of(engine).restart()
+    assert tiny.drain(engine)[-1].completion.token_logprobs == pytest.approx(expected.token_logprobs, abs=1e-3)

@@ -18,7 +18,13 @@ from tiltlm_engine.controls.pplm.executor import PPLMExecutor
 def plain_steps_only(monkeypatch):
     monkeypatch.setattr(warmup, "_control_cases", lambda model: {})
     monkeypatch.setattr(warmup, "_capture_graphs", lambda core, fields: None)
+    monkeypatch.setattr(warmup, "_capture_prefills", lambda core, runner: None)
     monkeypatch.setattr(warmup, "SAMPLER_CASES", {"plain steps": {}})
+
+
+@pytest.fixture(autouse=True)
+def few_prefill_buckets(monkeypatch):
+    monkeypatch.setattr("tiltlm_engine.core.CPU_PREFILL_TOKENS", 32)
 
 
 def inject_capture_fault(engine, monkeypatch, fault):
@@ -125,7 +131,7 @@ def test_the_warm_up_resets_the_stats_and_captures_every_ordinary_step(device, c
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     warm_up(core_of(engine))
     assert engine.stats() == small_engine(device, max_batch=2).stats() and not caplog.text
-    assert "warming up, 1 of 13: PPLM" in capsys.readouterr().err
+    assert "warming up, 1 of 14: PPLM" in capsys.readouterr().err
     captures = len(graphs_of(engine).events)
     biased, penalised = make_request(3, 3, LogitBias({5: 2})), make_request(2, 4, presence_penalty=1.0)
     assert_matches_eager(engine, [biased, penalised, make_request(5, 3)])

@@ -120,6 +120,8 @@ def bench(
     batch_sizes = _parse_sizes("rows", rows, 1)
     sizes = batch_sizes, _parse_sizes("prompt-tokens", prompt_tokens, 1), _parse_sizes("new-tokens", new_tokens, 2)
     check_plot(plot)
+    if not load.url and (random_weights or not load.prompts):
+        engine.speculate = False  # text that follows random tokens or weights often loops, which would flatter it
     setup = _BenchSetup(engine, attribute, steering.controls(attribute), top_k, rounds, random_weights)
     rates = load.rates()
 
@@ -211,6 +213,7 @@ class _BenchSetup:
                 "backend": backend_name(self.flags.backend, engine.device),
                 "c_loops": native.LIBRARY is not None and engine.device.type == "cpu",
                 "fast_path": engine.fast_path,
+                "speculate": self.flags.speculate,
             }
         header |= {"controls": self.controls, "top_k": self.top_k, "rounds": self.rounds}
         return header | describe_machine(engine.device if engine else torch.device("cpu"))

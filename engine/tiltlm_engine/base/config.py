@@ -10,7 +10,7 @@ from tiltlm_kernels.matmul import cpu_has_bfloat16
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 CPU_CACHE_MEMORY = 4 << 30
-GPU_CACHE_SHARE = 0.5  # of the memory that is free once the weights are loaded; activations take the rest
+GPU_CACHE_SHARE = 0.5  # of the free memory, on the general path, whose cache is copied as it grows
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def choose_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch
 
 
 def cache_budget(config: EngineConfig) -> int:
-    """The KV cache's size in bytes. On a GPU, call it after loading the weights."""
+    """The KV cache's size in bytes, where no peak is measured. On a GPU, call it after loading the weights."""
     if config.cache_memory or config.device.type != "cuda":
         return config.cache_memory or CPU_CACHE_MEMORY
     return int(torch.cuda.mem_get_info(config.device)[0] * GPU_CACHE_SHARE)

@@ -6,12 +6,14 @@ from collections.abc import Callable, Hashable, Iterable
 import torch
 from torch import Tensor
 
+from tiltlm_engine.base.staged_writes import IMMEDIATE, StagedWrites
+
 
 class SharedTable:
     """It doubles when every row is in use. An unused row keeps its contents until another key needs it."""
 
-    def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
-        self.values = torch.zeros(shape, dtype=torch.float32, device=device)
+    def __init__(self, shape: tuple[int, ...], device: torch.device, writes: StagedWrites = IMMEDIATE) -> None:
+        self.values, self._writes = torch.zeros(shape, dtype=torch.float32, device=device), writes
         self.ref_counts: Counter[Hashable] = Counter()
         self._row_of: dict[Hashable, int] = {}
         self._keys_by_slot: dict[int, list[Hashable]] = {}  # a slot is a sequence's index in the batch
@@ -21,10 +23,11 @@ class SharedTable:
         if key not in self._row_of:
             row = len(self._row_of)
             if len(self.ref_counts) == len(self.values):
+                self._writes.flush()
                 self.values = torch.cat([self.values, torch.empty_like(self.values)])  # all in use: double it
             elif row == len(self.values):
                 row = self._row_of.pop(next(old for old in self._row_of if old not in self.ref_counts))  # evict one
-            write(self.values[row].zero_())
+            self._writes.fill(self.values[row], write)
             self._row_of[key] = row
         self.ref_counts[key] += 1
         self._keys_by_slot.setdefault(slot, []).append(key)

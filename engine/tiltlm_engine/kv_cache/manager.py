@@ -122,7 +122,7 @@ class KVCacheManager:
         self, slots: np.ndarray, starts: np.ndarray, ends: np.ndarray, forked: np.ndarray, reserved: int = 0
     ) -> bool:
         """Gives each slot blocks to write positions [start, end), or returns False if `reserved` would not be left."""
-        new = blocks_for(ends) - self.num_blocks[slots]
+        new = np.maximum(blocks_for(ends) - self.num_blocks[slots], 0)  # rejected speculative tokens may leave a block
         copied = slots[forked & (starts % BLOCK_SIZE > 0)].tolist()  # a fork's shared partial block is copied
         if not (copied or reserved or np.count_nonzero(new)):
             return True

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tiltlm_engine.kv_cache.cache import KVCache
+from tiltlm_engine.kv_cache.cache import MAX_SNAPSHOTS, KVCache
 from tiltlm_engine.models.graphs import GraphInput
 from tiltlm_engine.models.steering import Steering
 from tiltlm_kernels.attention import AttentionMetadata, AttentionOps, in_torch
@@ -42,7 +43,7 @@ class ForwardBatch(GraphInput):
         cls,
         cache: KVCache,
         steering: Steering | None,
-        input_ids: Tensor | None,
+        input_ids: Tensor | np.ndarray | None,
         slots: np.ndarray,
         starts: np.ndarray,
         query_lens: np.ndarray | None = None,
@@ -91,6 +92,36 @@ class ForwardBatch(GraphInput):
             self.num_decodes = size
         else:
             self.query_tiles = [np.pad(x, ((0, next_power_of_2(len(x)) - len(x)), (0, 0))) for x in self.query_tiles]
+
+    def pad_prefill(self, num_decodes: int, num_others: int, max_chunks: int, padding_slot: int) -> None:
+        """Pads the decodes and the other tokens, each to its size, and the tiles and segments to their bounds.
+
+        The last decode must be padding. The empty tiles start there, and so read no block.
+        """
+        cache = self.kv_cache
+        assert cache
+        shift, count = num_decodes - self.num_decodes, len(self.input_ids)
+        places = np.arange(count) + shift * (np.arange(count) >= self.num_decodes)
+        padded = np.full((1 + len(self.indices), num_decodes + num_others), -1)
+        padded[0], padded[1] = 0, padding_slot
+        padded[0, places], padded[1:, places] = self.input_ids, self.indices
+        self.input_ids, self.indices, self.num_decodes = padded[0], padded[1:], num_decodes
+
+        def pad_table(table: np.ndarray | None, size: int, filler: tuple[int, ...]) -> np.ndarray:
+            rows = np.tile(filler, (size, 1))
+            if table is not None:
+                rows[: len(table)] = table
+                rows[: len(table), 0] += shift
+            return rows
+
+        sizes = [len(x) + max_chunks - 1 for x in _query_tiles(cache, np.array([num_others]), 0)]
+        self.query_tiles = [
+            pad_table(x, size, (num_decodes - 1, 0))
+            for x, size in zip(self.query_tiles or repeat(None), sizes, strict=False)
+        ]
+        if cache.recurrent:
+            pieces = [*self.segments, *[None] * (1 + MAX_SNAPSHOTS - len(self.segments))]
+            self.segments = [pad_table(x, max_chunks, (num_decodes, 0, -1, -1)) for x in pieces]
 
     def to(self, device: torch.device) -> "ForwardBatch":
         """Uploads its arrays, in place."""

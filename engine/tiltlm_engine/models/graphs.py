@@ -2,12 +2,12 @@
 
 The graphs of one name share a memory pool. A capture can reuse the blocks of a larger one but not of smaller ones, so
 a shape that is larger than all before it starts a new pool, and the others are captured again as they are needed.
+A caller whose shapes are many, or grow geometrically, can keep the pool instead.
 """
 
 import contextlib
 import copy
 import logging
-import math
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, is_dataclass
@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tiltlm_engine.base.staged_writes import byte_offsets, pack
 from tiltlm_kernels.backends import next_power_of_2
 from tiltlm_kernels.recorders import CaptureInvalidated, Recorder, TapeRecorder, record_without_gc
 from tiltlm_kernels.tape import NotReplayable
@@ -55,8 +56,39 @@ def is_out_of_memory(error: Exception) -> bool:
     return in_message or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
+class _Inputs:
+    """A graph's static inputs. Those that come from numpy arrays are views of one buffer, and take one upload."""
+
+    def __init__(self, arrays: list[Any], buffer: Callable[[int, torch.dtype, int], Tensor]) -> None:
+        """`buffer` returns memory for an argument's index, a dtype and a number of elements."""
+        self._offsets = byte_offsets([x for x in arrays if type(x) is np.ndarray])
+        self._packed, offsets = buffer(-1, torch.uint8, self._offsets[-1]), iter(self._offsets)
+        self.tensors = [
+            self._packed[next(offsets) :][: x.nbytes].view(torch.as_tensor(x).dtype).view(x.shape)
+            if type(x) is np.ndarray
+            else buffer(i, x.dtype, x.numel()).view(x.shape)
+            for i, x in enumerate(arrays)
+        ]
+        is_in_place = self._packed.is_cpu and all(type(x) is np.ndarray for x in arrays)
+        self._host_views = [x.numpy() for x in self.tensors] if is_in_place else None
+
+    def load(self, arrays: list[Any]) -> None:
+        if self._host_views:
+            for view, array in zip(self._host_views, arrays, strict=True):
+                view[...] = array
+            return
+        if on_host := [x for x in arrays if type(x) is np.ndarray]:
+            self._packed.copy_(pack(on_host, self._offsets, self._packed.device), non_blocking=True)
+        for tensor, array in zip(self.tensors, arrays, strict=True):
+            if type(array) is not np.ndarray:
+                upload_into(tensor, array)
+
+    def numel(self) -> int:
+        return sum(x.numel() for x in self.tensors)
+
+
 class _Graph(NamedTuple):
-    inputs: list[Tensor]
+    inputs: _Inputs
     replay: Callable[[], object]
     outputs: list[Tensor]
 
@@ -96,23 +128,27 @@ class Graphs:
         for name in list(self._graphs):
             self._drop(name)
 
-    def run(self, name: str, work: Work, inputs: Any, times: int = 1) -> list[Tensor]:
+    def run(self, name: str, work: Work, inputs: Any, times: int = 1, keeps_pool: bool = False) -> list[Tensor]:
         """Runs `work(inputs)` `times` times, from a graph if it can. The results are valid until the next call.
 
-        `work` gets each numpy array of the inputs as a tensor on the device.
+        `work` gets each numpy array of the inputs as a tensor on the device. With `keeps_pool`, a larger shape drops
+        no graph.
         """
         if self._paused or not self._recorder:
             return self.run_eagerly(name, work, inputs, times)
         leaves, arrays = list[Hashable](), list[Any]()
         _flatten((inputs,), leaves, arrays)
         graph = self._graphs.get(name, {}).get(key := tuple(leaves))
-        buffers = graph.inputs if graph else [self._input_buffer(i, x) for i, x in enumerate(arrays)]
-        for buffer, array in zip(buffers, arrays, strict=True):
-            upload_into(buffer, array)
+        buffers = graph.inputs if graph else _Inputs(arrays, self._input_buffer)
+        buffers.load(arrays)
         if not graph:
-            remaining = iter(buffers)
+            remaining = iter(buffers.tensors)
             inputs = _map_arrays(inputs, lambda _: next(remaining))
-            (results, graph), times = self._run_and_capture(name, key, buffers, lambda: work(inputs)), times - 1
+            # The run and the capture each get a copy, since `work` may set its fields or cache what it computes.
+            results, graph = self._run_and_capture(
+                name, key, buffers, lambda: work(_map_arrays(inputs, lambda x: x)), keeps_pool
+            )
+            times -= 1
         for _ in range(times):
             if graph:
                 graph.replay()
@@ -124,32 +160,36 @@ class Graphs:
         return [work(inputs) for _ in range(times)][-1]
 
     def _run_and_capture(
-        self, name: str, key: Key, inputs: list[Tensor], work: Callable[[], list[Tensor]]
+        self, name: str, key: Key, inputs: _Inputs, work: Callable[[], list[Tensor]], keeps_pool: bool
     ) -> tuple[list[Tensor], _Graph | None]:
         """Runs `work` exactly once, since it may advance a recurrent state. Returns its results, and any graph."""
         if not isinstance(self._recorder, TapeRecorder):  # the run compiles its kernels, which a capture must not do
-            return work(), self._capture(name, key, inputs, work)
+            return work(), self._capture(name, key, inputs, work, keeps_pool)
         results = list[Tensor]()
 
         def recorded() -> list[Tensor]:
             results.extend(work())
             return results
 
-        graph = self._capture(name, key, inputs, recorded)  # which runs it, unless this shape is not to be recorded
+        # This runs it, unless this shape is not to be recorded. Tapes share no memory, so none is dropped.
+        graph = self._capture(name, key, inputs, recorded, keeps_pool=True)
         return results or work(), graph
 
-    def _capture(self, name: str, key: Key, inputs: list[Tensor], work: Callable[[], list[Tensor]]) -> _Graph | None:
+    def _capture(
+        self, name: str, key: Key, inputs: _Inputs, work: Callable[[], list[Tensor]], keeps_pool: bool
+    ) -> _Graph | None:
         """Captures `work`, or returns None if it must run eagerly. Out of memory, it retries with backoff."""
         assert self._recorder
         self._misses[name, key] += 1
         if (name, key) in self._uncapturable or self._misses[name, key].bit_count() > 1:  # on miss 1, 2, 4, ...
             return None
-        if name in self._graphs and all(_numel(inputs) > _numel(x.inputs) for x in self._graphs[name].values()):
+        others = self._graphs.get(name)
+        if others is not None and not keeps_pool and all(inputs.numel() > x.inputs.numel() for x in others.values()):
             self._drop(name)  # the largest shape so far needs a new memory pool, so the others are captured again
         labels = [
             x if isinstance(x, str) else type(x).__name__ for x in key if isinstance(x, str) or is_dataclass(type(x))
         ]
-        shape = " ".join([*dict.fromkeys(labels), *(str(list(x.shape)) for x in inputs)])
+        shape = " ".join([*dict.fromkeys(labels), *(str(list(x.shape)) for x in inputs.tensors)])
         self._graphs.setdefault(name, {})
         try:
             graph = self._graphs[name][key] = _Graph(inputs, *record_without_gc(self._recorder, work, name))
@@ -175,16 +215,11 @@ class Graphs:
         if self._recorder:
             self._recorder.release(name)  # frees the memory pool that the graphs of this name share
 
-    def _input_buffer(self, index: int, array: Tensor | np.ndarray) -> Tensor:
-        """Returns a static buffer of the array's shape for argument `index`, shared by graphs of a similar size."""
-        count, dtype = math.prod(array.shape), torch.as_tensor(array).dtype
+    def _input_buffer(self, index: int, dtype: torch.dtype, count: int) -> Tensor:
+        """Returns static memory for argument `index`, which graphs of a similar size share."""
         if (key := (index, dtype, next_power_of_2(count))) not in self._buffers:
             self._buffers[key] = torch.empty(key[2], dtype=dtype, device=self._device)
-        return self._buffers[key][:count].view(array.shape)
-
-
-def _numel(inputs: list[Tensor]) -> int:
-    return sum(x.numel() for x in inputs)
+        return self._buffers[key][:count]
 
 
 def _map_arrays(value: Any, function: Callable[[Any], Tensor]) -> Any:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.base.shared_table import SharedTable
+from tiltlm_engine.base.staged_writes import IMMEDIATE, StagedWrites
 from tiltlm_kernels.layers import NO_LAYER, Conditions, SteeringArgs
 from tiltlm_kernels.transfer import upload
 
@@ -82,8 +83,11 @@ class Steering:
 
 
 class SteeringTable:
-    def __init__(self, num_slots: int, num_layers: int, hidden_size: int, device: torch.device) -> None:
-        self.vectors, self._device = SharedTable((INITIAL_ROWS, num_layers, hidden_size), device), device
+    def __init__(
+        self, num_slots: int, num_layers: int, hidden_size: int, device: torch.device, writes: StagedWrites = IMMEDIATE
+    ) -> None:
+        self.vectors = SharedTable((INITIAL_ROWS, num_layers, hidden_size), device, writes)
+        self._device, self._writes = device, writes
         self._host_terms = np.zeros((num_slots, MAX_VECTORS, 4 + len(NO_CONDITION)), np.float32)  # with conditions
         self._host_terms[:, :, 4:] = NO_CONDITION
         zeros = partial(torch.zeros, num_slots, MAX_VECTORS, dtype=torch.float32, device=device)
@@ -107,10 +111,10 @@ class SteeringTable:
         sizes = max(old.num_terms, *map(len, terms)), old.ablates or ablates, bool(old.conditions or has_condition)
         if old.table is not self.vectors.values or sizes != (old.num_terms, old.ablates, bool(old.conditions)):
             self._steering = Steering(self.vectors.values, old.terms, *sizes[:2], self.conditions if sizes[2] else None)
-        indices = self._upload(slots)
+        self._upload(slots)
         if self._steering.conditions:
-            self.conditions.sums.index_fill_(0, indices, 0)
-            self.conditions.readings.index_fill_(0, indices, math.nan)
+            self._writes.write_rows(self.conditions.sums, slots, 0)
+            self._writes.write_rows(self.conditions.readings, slots, math.nan)
 
     def fork(self, parents: list[int], children: list[int]) -> None:
         if self._steering.num_terms:  # some sequence has been steered, so each child copies its parent's vectors
@@ -118,6 +122,7 @@ class SteeringTable:
             self._slots.update(child for parent, child in zip(parents, children, strict=True) if parent in self._slots)
             self._host_terms[children] = self._host_terms[parents]
             self._upload(children)
+            self._writes.flush()  # a child may be freed, and its slot written again, before the next pass
             self.copy_probes(parents, children)
 
     def copy_probes(self, sources: list[int], targets: list[int]) -> None:
@@ -144,14 +149,11 @@ class SteeringTable:
         read_from = probe.first if probe.pool == "prompt" else term.first_read
         return *settings, probe_row, probe.layer, read_from, *probe.pooled, probe.above, probe.below
 
-    def _upload(self, slots: list[int]) -> Tensor:
-        """Returns `slots` on the device."""
-        indices, terms = upload(slots, self._device), upload(self._host_terms[slots], self._device)
-        self._steering.terms[indices] = terms[:, :, :4]
+    def _upload(self, slots: list[int]) -> None:
+        self._writes.write_rows(self._steering.terms, slots, self._host_terms[slots, :, :4])
         if self._steering.conditions:
-            self.conditions.settings[indices] = terms[:, :, 4:]
+            self._writes.write_rows(self.conditions.settings, slots, self._host_terms[slots, :, 4:])
         self.active = self._steering if self._slots else None
-        return indices
 
 
 def _write(by_layer: Mapping[int, Tensor], as_unit_vectors: bool, row: Tensor) -> None:

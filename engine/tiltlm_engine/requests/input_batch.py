@@ -47,6 +47,7 @@ class InputBatch:
     is_probed: Column  # by a probe of its own or a vector's
     has_probes: Column  # whose readings are reported
     has_head_probes: Column
+    can_speculate: Column
     has_masks: Column
     has_penalties: Column
     has_step_controls: Column
@@ -92,7 +93,8 @@ class InputBatch:
         self._start(slot, group, request.prompt_ids, sequence.output_ids, params.max_tokens)
         if phase.aux_prompt_ids:  # guidance's negative prompt, which runs in a slot of its own with the same output
             self.has_aux[slot], aux_slot, aux_group = True, self.aux_offset + slot, AUX_GROUP_OFFSET + group
-            self._start(aux_slot, aux_group, phase.aux_prompt_ids, sequence.output_ids, params.max_tokens)
+            output_ids = sequence.output_ids[: phase.start if redo_output else None]
+            self._start(aux_slot, aux_group, phase.aux_prompt_ids, output_ids, params.max_tokens)
         self.phase_start[slot] = prompt_len + phase.start
         if redo_output:
             self.num_tokens[slot] = self.phase_start[slot]
@@ -113,6 +115,7 @@ class InputBatch:
         self.has_masks[slot], self.has_step_controls[slot] = bool(phase.matchers), bool(phase.step_controls)
         self.is_probed[slot], self.has_probes[slot] = phase.first_read < np.inf, bool(request.probes)
         self.has_head_probes[slot] = any(term.probe and term.probe.head_target for term in phase.vectors)
+        self.can_speculate[slot] = phase.can_speculate
         penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty, params.dry_multiplier
         self.has_penalties[slot] = penalties != (1, 0, 0, 0)
         for i, term in enumerate(phase.bias.terms):

@@ -59,6 +59,13 @@ class Phase:
         """Whether a probe reads earlier tokens than the one that it first judges, which must then run after them."""
         return any(term.probe and term.first_read < term.probe.first for term in self.vectors)
 
+    @cached_property
+    def can_speculate(self) -> bool:
+        """Whether several of its tokens may run in one pass. A probe's state goes from each token to the next, unless
+        it is only a vector's condition on the prompt."""
+        probed = [(term, term.probe) for term in self.vectors if term.probe]
+        return not self.plan and all(x.directions and y.pool == "prompt" and not y.head_target for x, y in probed)
+
     @property
     def redoes_output(self) -> bool:
         """Whether its state depends on every earlier step, so that a preempted sequence repeats them all."""

@@ -68,8 +68,9 @@ class GraphSampler:
     """Sampling that a CUDA graph can capture together with the forward pass."""
 
     key: Hashable  # equal whenever `sample` launches the same kernels on the same tensors
-    uniforms: np.ndarray  # [B, 2] float32
-    sample: Callable[[Logits, Tensor, Tensor], Tensor]  # (logits, slot indices, uniforms) to token ids
+    slots: np.ndarray  # [B]: those that reach their last token in this step
+    inputs: list[np.ndarray]  # each with a row for each of them, and zeros in padding rows
+    sample: Callable[..., Tensor]  # from the logits, the slot indices and those inputs, to token ids
 
 
 def group_slices(groups: np.ndarray) -> dict[int, slice]:

@@ -1,6 +1,7 @@
 """Runs the native model and the controls' own passes. An aux slot runs a sequence's negative prompt (guidance)."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,13 @@ from torch import Tensor
 
 from tiltlm_engine.assets.identity import ModelIdentity
 from tiltlm_engine.base.config import EngineConfig, cache_budget
+from tiltlm_engine.base.staged_writes import StagedWrites
 from tiltlm_engine.controls.executor import ControlBatch, ControlExecutor, ModelContext
 from tiltlm_engine.kv_cache.cache import BLOCK_SIZE, KVCache, blocks_for
 from tiltlm_engine.kv_cache.layout import CacheLayout
 from tiltlm_engine.models.forward_batch import ForwardBatch
 from tiltlm_engine.models.graphs import Graphs, batch_size_bucket
+from tiltlm_engine.models.layers.lm_head import Logits
 from tiltlm_engine.models.loader.builder import build_native_model
 from tiltlm_engine.models.loader.pretrained import model_positions
 from tiltlm_engine.models.steering import SteeringTable
@@ -21,10 +24,14 @@ from tiltlm_engine.requests.input_batch import AUX_GROUP_OFFSET, InputBatch
 from tiltlm_engine.requests.prepared import NEVER
 from tiltlm_engine.requests.step_outputs import GraphSampler, GroupLogits, ModelOutput, group_slices
 from tiltlm_engine.runners.head_probes import HeadProbes
+from tiltlm_engine.runners.memory_profile import measure_cache_budget
 from tiltlm_engine.runners.pooler import HiddenStatePooler
+from tiltlm_engine.runners.prefill_graphs import ON_DEVICE, PrefillGraphs, gather_input_ids
+from tiltlm_engine.runners.step_costs import estimate_costs
+from tiltlm_engine.scheduler.ngram_proposer import MAX_VOCAB_SIZE
 from tiltlm_engine.scheduler.scheduler import Schedule
 from tiltlm_kernels.attention import in_c
-from tiltlm_kernels.backends import flatten_ranges
+from tiltlm_kernels.backends import flatten_ranges, next_power_of_2
 from tiltlm_kernels.recorders import default_recorder
 from tiltlm_kernels.transfer import start_download, upload
 
@@ -33,7 +40,15 @@ CONTEXTS_PER_ROW = 4  # caps the cache, which leaves room for controls' scratch 
 
 
 class ModelRunner:
-    def __init__(self, model: Any, config: EngineConfig, vocab_size: int, eos: frozenset[int], num_slots: int) -> None:
+    def __init__(
+        self,
+        model: Any,
+        config: EngineConfig,
+        eos: frozenset[int],
+        vocab_size: int,
+        num_slots: int,
+        prefill_tokens: int,
+    ) -> None:
         self.model, self.config, self.device = build_native_model(model, config, vocab_size), config, config.device
         self._eos, self._is_triton, positions = eos, config.backend == "triton", model_positions(model)
         self.captures_sampling = self._is_triton  # whether one CUDA graph can hold a forward pass and its sampling
@@ -44,23 +59,36 @@ class ModelRunner:
         contexts = CONTEXTS_PER_ROW * torch.float32.itemsize // like.itemsize  # full-length ones for each sequence
         row_blocks = (contexts * blocks_for(positions) + 1) * len(layout.groups) + contexts * layout.state_blocks
         max_blocks = max(config.max_batch * row_blocks, (num_slots + 1) * layout.state_blocks + row_blocks)
-        num_blocks = min(cache_budget(config) // layout.block_bytes, max_blocks)
+        num_rows = 2 * (num_slots + 1)  # of the tables: slots, a padding slot, and aux slots
+        allocate = partial(
+            KVCache.allocate, layout, like=like, backend=config.backend, num_rows=num_rows, max_tokens=positions
+        )
         with torch.inference_mode():
-            num_rows = 2 * (num_slots + 1)  # of the tables: slots, a padding slot, and aux slots
-            self.kv_cache = KVCache.allocate(layout, num_blocks, like, config.backend, num_rows, positions)
+            if config.cache_memory or self.device.type == "cpu":
+                budget = cache_budget(config)
+            else:
+                budget = measure_cache_budget(self.model, allocate(0), num_slots, prefill_tokens)
+            self.kv_cache = cache = allocate(min(budget // layout.block_bytes, max_blocks))
+            # A recurrent state cannot be taken back to before a rejected token.
+            speculates = config.speculate and not cache.recurrent and len(self.model.embed_tokens) <= MAX_VOCAB_SIZE
+            self.step_costs = estimate_costs(self.model, cache) if speculates else None
+            self._prefill_graphs = None
+            if self._is_triton and self.graphs.enabled:
+                self._prefill_graphs = PrefillGraphs(self.model, cache, self.graphs, num_slots, prefill_tokens)
+        self._spec_logits: tuple[Logits, dict[int, int]]  # of the last verification; by slot, a row less its position
         self._uploaded_slots = b"", torch.empty(0)  # caches the last upload of slot ids: their bytes, and the tensor
 
     def identity(self, name: str) -> ModelIdentity:  # which saved vectors and heads are checked against
         return ModelIdentity.from_embedding(name, len(self.model.layers), self.model.embed_tokens)
 
-    def reset(self, batch: InputBatch) -> None:
+    def reset(self, batch: InputBatch, writes: StagedWrites) -> None:
         """Starts over with a new batch, an empty cache and no graphs."""
         model, cache, hidden_size = self.model, self.kv_cache, self.model.embed_tokens.shape[1]
         self.graphs.clear()
         cache.clear_tables()
         cache.release_memory(range(cache.num_blocks + 1))
-        self.batch, self._pooler = batch, HiddenStatePooler(batch, cache, hidden_size)
-        self.steering = SteeringTable(cache.num_rows, len(model.layers), hidden_size, self.device)
+        self.batch, self._writes, self._pooler = batch, writes, HiddenStatePooler(batch, cache, hidden_size)
+        self.steering = SteeringTable(cache.num_rows, len(model.layers), hidden_size, self.device, writes)
         self._head_probes = HeadProbes(batch, self.steering.conditions.readings, hidden_size)
         self._context = ModelContext(model, cache, self.steering, self.graphs, self._pooler.state_sums, self._eos)
         self._executors: dict[int, ControlExecutor] = {}  # one for each control class, such as PPLM, made on first use
@@ -90,19 +118,24 @@ class ModelRunner:
     def execute(self, schedule: Schedule, last_token_ids: Tensor) -> ModelOutput | None:
         """Runs one forward pass. Returns the logits of the sequences that have reached their last token, if any has."""
         slots, starts, query_lens, batch = schedule.slots, schedule.starts, schedule.query_lens, self.batch
+        if schedule.is_verified:
+            return self._verified_output(slots, starts)
         self._update_cache(schedule)
+        if schedule.spec_token_ids:
+            return self._verify(schedule, last_token_ids)
         results = self._before_forward(slots[: schedule.num_decodes], last_token_ids) if self._executors else []
         if results:  # a control has already run these sequences' tokens
             left = ~np.isin(slots, np.concatenate([done for done, _ in results]))
             slots, starts, query_lens = slots[left], starts[left], query_lens[left]
         if has_prefill := schedule.num_decodes < len(schedule.slots):
-            results.append(self._prefill(slots, starts, query_lens, last_token_ids, schedule))
+            ready, states, rows = self._prefill(slots, starts, query_lens, last_token_ids, schedule)
+            results.append((ready, states[upload(rows, self.device)] if len(rows) else states[:0]))
         elif len(slots):
             results.append((slots, self._decode(slots, starts, last_token_ids)))
         ready, hidden_states = results[0]
         if results[1:]:
             ready, hidden_states = np.concatenate([x for x, _ in results]), torch.cat([x for _, x in results])
-        if results[1:] or has_prefill:  # sorts by sampling group, then by age
+        if len(ready) > 1 and (results[1:] or has_prefill):  # sorts by sampling group, then by age
             order = np.lexsort((batch.priority[ready % batch.aux_offset], batch.sampling_group[ready]))
             ready, hidden_states = ready[order], hidden_states.index_select(0, upload(order, self.device))
         if not len(ready):
@@ -116,23 +149,28 @@ class ModelRunner:
         return ModelOutput(ready, self._slot_indices(ready), self.model.lm_head(hidden_states), controls)
 
     def execute_and_sample(self, schedule: Schedule, last_token_ids: Tensor, sampler: GraphSampler) -> Tensor:
-        """A decode step's forward pass, LM head and sampling as one CUDA graph. Returns the token ids."""
+        """Returns the tokens of `sampler.slots`. A decode step is one CUDA graph, and any other step is two."""
+        if schedule.num_decodes < len(schedule.slots):
+            return self._prefill_and_sample(schedule, last_token_ids, sampler)
 
         def step(inputs: Any) -> list[Tensor]:
-            batch, slots = inputs[0], inputs[0].slots
+            (batch, sampler_inputs, _), slots = inputs, inputs[0].slots
             # The graph enters a new block in the tables itself, which saves an upload.
             self.kv_cache.block_tables[:, slots, batch.positions // BLOCK_SIZE] = batch.slot_mapping // BLOCK_SIZE
             batch.input_ids = last_token_ids.index_select(0, slots)
-            logits = self.model.lm_head(self.model.forward(batch))
-            return [sampler.sample(logits, slots, batch.indices[-1].view(torch.float32).view(-1, 2))]
+            return [sampler.sample(self.model.lm_head(self.model.forward(batch)), slots, *sampler_inputs)]
 
         count = len(schedule.slots)
         batch = ForwardBatch.build(self.kv_cache, self.steering.active, None, schedule.slots, schedule.starts)
-        batch.pad(min(batch_size_bucket(count), self.batch.size), self.batch.size)
-        uniforms = np.zeros((1, batch.num_decodes), np.int64)  # two float32 in each, so that they share the upload
-        uniforms[0, :count] = sampler.uniforms.view(np.int64)[:, 0]
-        batch.indices = np.concatenate([batch.indices, uniforms])
-        return self.graphs.run("a whole step", step, [batch, sampler.key])[0][:count]
+        batch.pad(size := min(batch_size_bucket(count), self.batch.size), self.batch.size)
+        inputs = [batch, [_padded(x, size) for x in sampler.inputs], sampler.key]
+        return self.graphs.run("a whole step", step, inputs)[0][:count]
+
+    def capture_prefills(self, last_token_ids: Tensor) -> None:
+        """Captures the graph of every bucket of prompt tokens, for batches without steering vectors."""
+        if self._prefill_graphs and self.graphs.enabled:
+            with torch.inference_mode():
+                self._prefill_graphs.capture(last_token_ids, self.config.max_batch)
 
     def download_readings(self) -> Callable[[], np.ndarray]:
         """Starts to copy the probes' readings of this step to the host, by slot. It launches no kernel."""
@@ -150,15 +188,62 @@ class ModelRunner:
             if group.control:
                 group.logits = group.control.executor.rescore(group.control, group.logits, group.bias)
 
+    def _prefill_and_sample(self, schedule: Schedule, last_token_ids: Tensor, sampler: GraphSampler) -> Tensor:
+        """Sampling has a graph of its own, or each bucket of tokens would need one for each kind of sampling."""
+
+        def sample(inputs: Any) -> list[Tensor]:
+            rows, slots, sampler_inputs, _ = inputs
+            return [sampler.sample(self.model.lm_head(hidden_states.index_select(0, rows)), slots, *sampler_inputs)]
+
+        self._update_cache(schedule)
+        layout = schedule.slots, schedule.starts, schedule.query_lens
+        slots, hidden_states, rows = self._prefill(*layout, last_token_ids, schedule)
+        size = min(next_power_of_2(len(slots)), self.batch.size)
+        sampler_inputs = [_padded(x, size) for x in sampler.inputs]
+        inputs = [_padded(rows, size, rows[0]), _padded(slots, size, self.batch.size), sampler_inputs, sampler.key]
+        if self._prefill_graphs and hidden_states is self._prefill_graphs.hidden_states:
+            return self.graphs.run("sampling after a prefill", sample, inputs, keeps_pool=True)[0][: len(slots)]
+        return self.graphs.run_eagerly("sampling after a prefill", sample, inputs)[0][: len(slots)]
+
+    def _verify(self, schedule: Schedule, last_token_ids: Tensor) -> ModelOutput:
+        """Runs each slot's last token and its speculative ones, and keeps all their logits. Returns the first ones."""
+        slots, starts = schedule.slots, schedule.starts
+        queries = [[ON_DEVICE, *schedule.spec_token_ids.get(slot, ())] for slot in slots.tolist()]
+        query_lens, input_ids = np.array([*map(len, queries)]), np.concatenate(queries)
+        forward = ForwardBatch.build(self.kv_cache, self.steering.active, input_ids, slots, starts, query_lens)
+        if self._prefill_graphs:
+            rows, num_decodes = np.arange(len(input_ids)), forward.num_decodes
+            rows[num_decodes:] += self._prefill_graphs.run(forward, last_token_ids)
+            hidden_states = self._prefill_graphs.hidden_states[upload(rows, self.device)]
+        else:
+            forward.input_ids = gather_input_ids(forward.to(self.device), last_token_ids)
+            hidden_states = self.model.forward(forward)
+        first_rows = query_lens.cumsum() - query_lens
+        if np.count_nonzero(self.batch.has_head_probes[slots]):
+            self._head_probes.read(slots, hidden_states[upload(first_rows, self.device)])
+        offsets = dict(zip(slots.tolist(), (first_rows - starts).tolist(), strict=True))
+        self._spec_logits = self.model.lm_head(hidden_states), offsets
+        return self._verified_output(slots, starts)
+
+    def _verified_output(self, slots: np.ndarray, positions: np.ndarray) -> ModelOutput:
+        logits, offsets = self._spec_logits
+        rows = [offsets[slot] + position for slot, position in zip(slots.tolist(), positions.tolist(), strict=True)]
+        selected = logits.select(upload(rows, self.device) if rows[1:] else slice(rows[0], rows[0] + 1))
+        return ModelOutput(slots, self._slot_indices(slots), selected)
+
     def _update_cache(self, schedule: Schedule) -> None:
-        """Applies the scheduler's block updates. On a CPU, keeps the transposed weights within the memory budget."""
+        """Applies the block updates and staged writes. On a CPU, keeps the transposed weights within the budget."""
         assert schedule.blocks
         cache, budget = self.kv_cache, self.config.cache_memory
         updates, pool = schedule.blocks.updates, schedule.blocks.pool
         if updates.slots:
-            cache.upload_tables(slots := np.array(updates.slots), schedule.blocks.num_blocks[slots].max())
+            for slot in dict.fromkeys(updates.slots) if self._is_triton else ():  # torch reads the host's tables
+                width = schedule.blocks.num_blocks[slot]
+                for table, host_table in zip(cache.block_tables, cache.host_tables[0], strict=True):
+                    self._writes.write(table[slot, :width], host_table[slot, :width])
             if self.model.short_rope_len:
-                cache.uses_long_rope.copy_(upload(self.batch.uses_long_rope > 0, self.device))
+                self._writes.write(cache.uses_long_rope, self.batch.uses_long_rope > 0)
+        self._writes.flush()
         if updates.state_rows:
             cache.upload_state_tables(updates.state_rows)
         if updates.new or updates.copies:
@@ -197,8 +282,9 @@ class ModelRunner:
 
     def _prefill(
         self, slots: np.ndarray, starts: np.ndarray, query_lens: np.ndarray, last_token_ids: Tensor, schedule: Schedule
-    ) -> tuple[np.ndarray, Tensor]:
-        """Runs prefills beside the decodes. Returns the slots that reach their last token, and its hidden states."""
+    ) -> tuple[np.ndarray, Tensor, np.ndarray]:
+        """Runs prefills beside the decodes. Returns the slots that reach their last token, hidden states, and the
+        rows of those that belong to these tokens."""
         batch, ends = self.batch, starts + query_lens
         prefills = np.flatnonzero(batch.is_prefilling[slots] * (slots < batch.size))  # slots past `size` are aux slots
         # How many of each query's last hidden states are needed: for a classifier's mean pooling; for the prompt's
@@ -215,20 +301,24 @@ class ModelRunner:
             i: None for x in sequences if x.request.prompt_states for i in x.request.prompt_states.layers
         }
         num_decodes = np.count_nonzero(batch.is_prefilling[slots] == 0)
-        if ready.all() and query_lens[-1] == 1 and num_decodes + len(prefills) == len(slots) and not layers:
+        graphs, stops = None if layers else self._prefill_graphs, kept.cumsum()
+        is_like_decodes = ready.all() and query_lens[-1] == 1 and num_decodes + len(prefills) == len(slots)
+        if is_like_decodes and not (layers or graphs):
             hidden_states = self._decode(slots, starts, last_token_ids)
         else:
             assert schedule.blocks
             layout = slots, starts, query_lens, schedule.blocks.updates.snapshots
             forward = ForwardBatch.build(self.kv_cache, self.steering.active, None, *layout)
-            slots_and_positions = tuple(forward.indices[:2, num_decodes:])  # of the prefills' tokens
-            prompt_ids = upload(batch.token_ids[slots_and_positions], self.device)
-            forward.input_ids = torch.cat([last_token_ids[self._slot_indices(slots[:num_decodes])], prompt_ids])
-            rows, offsets = flatten_ranges(kept)
-            forward.logits_indices = (query_lens.cumsum() - kept)[rows] + offsets
-            forward.layer_outputs = layers
-            hidden_states = self.model.forward(forward.to(self.device))
-        stops = kept.cumsum()
+            forward.input_ids = batch.token_ids[forward.slots, forward.positions]
+            forward.input_ids[:num_decodes] = ON_DEVICE
+            if graphs:  # which keep every token's hidden state
+                stops, first_moved, hidden_states = query_lens.cumsum(), forward.num_decodes, graphs.hidden_states
+                stops[first_moved:] += graphs.run(forward, last_token_ids)
+            else:
+                rows, offsets = flatten_ranges(kept)
+                forward.logits_indices, forward.layer_outputs = (query_lens.cumsum() - kept)[rows] + offsets, layers
+                forward.input_ids = gather_input_ids(forward.to(self.device), last_token_ids)
+                hidden_states = self.model.forward(forward)
         # Longer chunks go first: they store their blocks' sums of hidden states, which a one-token prefix hit reads.
         for row in sorted(np.flatnonzero(pooled), key=lambda row: query_lens[row] == 1):
             self._pooler.add_prefill(slots[row], int(ends[row]), hidden_states[stops[row] - pooled[row] : stops[row]])
@@ -242,7 +332,7 @@ class ModelRunner:
             self._head_probes.add_prompt(
                 slots[row], int(ends[row]), hidden_states[stops[row] - probed[row] : stops[row]]
             )
-        return slots[ready], hidden_states[upload(stops[ready] - 1, self.device)]
+        return slots[ready], hidden_states, stops[ready] - 1
 
     def _control_batches(
         self, slots: np.ndarray, hidden_states: Tensor, last_token_ids: Tensor
@@ -265,3 +355,9 @@ class ModelRunner:
         if (key := slots.tobytes()) != self._uploaded_slots[0] or not key:
             self._uploaded_slots = key, upload(slots.copy(), self.device)
         return self._uploaded_slots[1]
+
+
+def _padded(array: np.ndarray, size: int, filler: int = 0) -> np.ndarray:
+    padded = np.full((size, *array.shape[1:]), filler, array.dtype)
+    padded[: len(array)] = array
+    return padded

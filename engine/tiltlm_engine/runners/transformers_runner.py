@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from tiltlm_engine.assets.identity import ModelIdentity
 from tiltlm_engine.base.config import EngineConfig, cache_budget
+from tiltlm_engine.base.staged_writes import StagedWrites
 from tiltlm_engine.models.layers.lm_head import Logits
 from tiltlm_engine.models.loader.pretrained import model_positions
 from tiltlm_engine.models.loader.weights import pack_linears
@@ -67,7 +68,7 @@ class TransformersRunner:
         with torch.inference_mode(False):
             return _copy_modules(self._original, _frozen_alias)
 
-    def reset(self, batch: InputBatch) -> None:
+    def reset(self, batch: InputBatch, writes: StagedWrites) -> None:
         self.batch, self._row_of = batch, dict[int, int]()  # by slot: its row in transformers' batch
         self.remove([])  # with no rows left, this stops any running `generate`
 

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from tiltlm_engine.base.config import EngineConfig
 from tiltlm_engine.base.shared_table import SharedTable
+from tiltlm_engine.base.staged_writes import StagedWrites
 from tiltlm_engine.controls.base import DecayRule
 from tiltlm_engine.requests.input_batch import InputBatch
 from tiltlm_engine.requests.request import MAX_CONTROLS
@@ -25,19 +25,21 @@ HASH_BASE = 0x5851F42D4C957F2D  # of the words' polynomial hash. It is odd, so t
 
 
 class Biases:
-    def __init__(self, batch: InputBatch, vocabulary: Vocabulary, config: EngineConfig) -> None:
+    def __init__(self, batch: InputBatch, vocabulary: Vocabulary, config: EngineConfig, writes: StagedWrites) -> None:
         """Allocates the [slots, terms] state. A term is a row of a shared table, times a scale that may decay."""
-        self._batch = batch
+        self._batch, self._writes = batch, writes
         self._vocabulary = vocabulary
         self._device = config.device
         width = logit_width(vocabulary.size)
         self._ops: BiasStateOps = load_backend(config.backend, config.device, "bias_state")
         # A CUDA graph launches the same kernels for any batch, and is captured again whenever a table grows.
         self._for_cuda_graphs = config.backend == "triton"
-        self.table = SharedTable((batch.size + MAX_CONTROLS if self._for_cuda_graphs else 16, width), config.device)
+        self.table = SharedTable(
+            (batch.size + MAX_CONTROLS if self._for_cuda_graphs else 16, width), config.device, writes
+        )
         # A sentiment bias decays. Its rule has each token's (sentiment, role in a negation), and its state has
         # (the output's sentiment so far, tokens left under a negation).
-        self._decay_rules = SharedTable((4 if self._for_cuda_graphs else 1, width, 2), config.device)
+        self._decay_rules = SharedTable((4 if self._for_cuda_graphs else 1, width, 2), config.device, writes)
         zeros, by_term = partial(torch.zeros, device=config.device), (batch.size + 1, MAX_CONTROLS)
         # Each term's row in `table` and in `_decay_rules`, or -1.
         self._rows, self._decay_rows = (zeros(by_term, dtype=dtype) - 1 for dtype in (torch.int32, torch.int64))
@@ -58,9 +60,10 @@ class Biases:
 
     def add(self, slots: np.ndarray) -> None:
         """Uploads each new sequence's bias terms, with its used words and decays so far."""
-        self._rows.index_fill_(0, indices := upload(slots, self._device), -1)
-        self._decay_rows.index_fill_(0, indices, -1)
-        if not len(biased := slots[self._batch.num_bias_terms[slots] > 0]):
+        write_rows, is_biased = self._writes.write_rows, self._batch.num_bias_terms[slots] > 0
+        for tensor in () if is_biased.all() else (self._rows, self._decay_rows):
+            write_rows(tensor, slots[~is_biased], -1)
+        if not len(biased := slots[is_biased]):
             return
         terms = np.zeros((len(biased), MAX_CONTROLS, 7))  # columns for `_term_tensors`, and two for `_decay_states`
         terms[:, :, :2] = -1  # the columns: bias row, decay row (-1: none), strength, once, decayed scale, decay state
@@ -80,12 +83,11 @@ class Biases:
             if state.used_words:  # it has a `once` term, which gives no bonus to a word that is already in the text
                 used[row], words[row] = state.used_words.mask, state.used_words.current_word
                 self._slots_with_once.add(slot)
-        indices, columns = upload(biased, self._device), upload(terms, self._device)
         for column, tensor in enumerate(self._term_tensors):
-            tensor[indices] = columns[:, :, column].to(tensor.dtype)
-        self._decay_states[indices], self._used_words[indices] = columns[:, :, 5:], upload(used, self._device)
-        current_words = np.stack([hash_words(words)[0], list(map(str.isalpha, words))], 1)
-        self._last_word_states[indices] = upload(current_words, self._device)
+            write_rows(tensor, biased, terms[:, :, column])
+        write_rows(self._decay_states, biased, terms[:, :, 5:])
+        write_rows(self._used_words, biased, used)
+        write_rows(self._last_word_states, biased, np.stack([hash_words(words)[0], list(map(str.isalpha, words))], 1))
 
     def fork(self, parents: list[int], children: list[int]) -> None:  # copies each parent slot's terms and their state
         self.table.fork(parents, children)
@@ -110,13 +112,11 @@ class Biases:
         used = self._used_words.index_select(0, slot_indices) if needs_used else self._used_words[: len(slot_indices)]
         return BiasRows(self.table.values, rows, scales, once, used)
 
-    def skip_first_token_terms(self, bias: BiasRows, slots: np.ndarray) -> BiasRows:
-        """Zeroes the terms that skip a reply's first token, in the rows that are about to sample it."""
-        delayed = self._batch.first_token_skips[slots] * (
-            self._batch.num_tokens[slots] == self._batch.phase_start[slots]
-        )
-        active = delayed[:, None] >> np.arange(bias.scale.shape[1]) & 1 == 0
-        return replace(bias, scale=bias.scale * upload(active, self._device)) if delayed.any() else bias
+    def skipped_terms(self, slots: np.ndarray, num_terms: int) -> np.ndarray:
+        """[len(slots), num_terms] bool: the terms that skip a reply's first token, in the rows that now sample it."""
+        batch = self._batch
+        skips = batch.first_token_skips[slots] * (batch.num_tokens[slots] == batch.phase_start[slots])
+        return skips[:, None] >> np.arange(num_terms) & 1 > 0
 
     def advance(self, slot_indices: Tensor, token_ids: Tensor, num_terms: int) -> None:
         """Records the new tokens' words, which `once` terms then stop favouring, and updates the decaying scales."""

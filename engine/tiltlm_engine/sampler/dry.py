@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tiltlm_engine.base.staged_writes import StagedWrites
 from tiltlm_engine.requests.input_batch import InputBatch
 from tiltlm_engine.requests.sampling_params import DRY_WINDOW
 from tiltlm_kernels.transfer import upload
@@ -16,7 +17,8 @@ class Dry:
     """Column k of `history` is the token k places before the newest. That of `runs` is how many of the newest tokens
     equal those just before that place, so that drawing column k's token would extend the run."""
 
-    def __init__(self, batch: InputBatch, width: int, device: torch.device) -> None:
+    def __init__(self, batch: InputBatch, width: int, device: torch.device, writes: StagedWrites) -> None:
+        self._writes = writes
         self._batch, self._device, size = batch, device, batch.size + 1  # the last slot pads CUDA graphs
         self._history = torch.full((size, DRY_WINDOW), NO_TOKEN, dtype=torch.int32, device=device)
         self._runs = torch.zeros_like(self._history)
@@ -38,10 +40,9 @@ class Dry:
             states[1, row] = _find_runs(states[0, row])
             window = DRY_WINDOW if params.dry_penalty_last_n < 0 else min(params.dry_penalty_last_n, DRY_WINDOW)
             settings.append((params.dry_multiplier, np.log(params.dry_base), params.dry_allowed_length, window))
-        indices = upload(slots, self._device)
-        self._history[indices], self._runs[indices] = upload(states, self._device)
-        self._is_breaker[indices] = upload(is_breaker, self._device)
-        self._settings[indices] = upload(settings, self._device, torch.float32)
+        tensors = self._history, self._runs, self._is_breaker, self._settings
+        for tensor, values in zip(tensors, (*states, is_breaker, settings), strict=True):
+            self._writes.write_rows(tensor, slots, values)
         self.slots.update(slots)
 
     def fork(self, parents: list[int], children: list[int]) -> None:

@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor
 
 from tiltlm_engine.base.config import EngineConfig
+from tiltlm_engine.base.staged_writes import StagedWrites
 from tiltlm_engine.requests.generation_config import GenerationConfig
 from tiltlm_engine.requests.input_batch import BEAMS, InputBatch
 from tiltlm_engine.sampler.dry import Dry
@@ -19,9 +20,9 @@ from tiltlm_kernels.transfer import upload
 
 
 class Penalties:
-    def __init__(self, batch: InputBatch, width: int, config: EngineConfig) -> None:
+    def __init__(self, batch: InputBatch, width: int, config: EngineConfig, writes: StagedWrites) -> None:
         """Allocates each slot's repetition, presence and frequency penalties, and its token counts, on the device."""
-        self._batch, self._device, self._backend = batch, config.device, config.backend
+        self._batch, self._device, self._backend, self._writes = batch, config.device, config.backend, writes
         size = batch.size + 1  # the last slot pads CUDA graphs
         # A token's count is IN_PROMPT (1) if the prompt has it, plus IN_OUTPUT (2) for each time it was generated.
         self._counts = torch.empty(size, width, dtype=torch.int32, device=config.device)  # set by `add`
@@ -37,23 +38,20 @@ class Penalties:
 
     def add(self, slots: np.ndarray) -> None:
         """Uploads each new sequence's penalties, and counts the tokens of its prompt and of its output so far."""
-        batch, width, penalties, indices, counts = self._batch, self._counts.shape[1], [], [], []
+        batch, width = self._batch, self._counts.shape[1]
         # A slot that had penalties before is written too, since `apply_to_all_` reads every slot.
         changed = slots[(batch.has_penalties[slots] > 0) | self._has_penalties_set[slots]]
         self._has_penalties_set[slots] = batch.has_penalties[slots]
         for slot in changed.tolist():
             request, params = batch.sequences[slot].request, batch.sequences[slot].request.params
-            penalties.append((params.repetition_penalty, params.presence_penalty, params.frequency_penalty))
-            prompt_ids, output_ids = [x for x in set(request.prompt_ids) if x < width], batch.output_ids(slot)
-            indices.append(slot * width + np.array(prompt_ids + output_ids, np.int64))
-            counts += [IN_PROMPT] * len(prompt_ids) + [IN_OUTPUT] * len(output_ids)
-        if penalties:
-            rows, flat_indices = upload(changed, self._device), upload(np.concatenate(indices), self._device)
-            self._penalties[rows] = upload(penalties, self._device, torch.float32)
-            self._counts.index_fill_(0, rows, 0)
-            self._counts.view(-1).scatter_add_(0, flat_indices, upload(counts, self._device, torch.int32))
+            penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
+            counts, prompt_ids = np.zeros(width, np.int32), np.array(request.prompt_ids)
+            counts[prompt_ids[prompt_ids < width]] = IN_PROMPT
+            np.add.at(counts, batch.output_ids(slot), IN_OUTPUT)
+            self._writes.write(self._penalties[slot], penalties)
+            self._writes.write(self._counts[slot], counts)
         if with_dry := [slot for slot in changed.tolist() if batch.sequences[slot].request.params.dry_multiplier]:
-            self._dry = self._dry or Dry(batch, width, self._device)
+            self._dry = self._dry or Dry(batch, width, self._device, self._writes)
             self._dry.add(with_dry)
 
     def fork(self, parents: list[int], children: list[int]) -> None:
@@ -106,7 +104,7 @@ class CheckpointProcessors:
         singles = {ids[0]: value for ids, value in biases.items() if len(ids) == 1 and 0 <= ids[0] < vocab_size}
         bias[0, list(singles)] = list(singles.values())
         bias[1, [x for x in settings.pop("begin_suppress_tokens", []) if 0 <= x < vocab_size]] = -math.inf
-        self.bias, self._first_token_bias = upload(bias, device)
+        (self.bias, self._first_token_bias), self.biases_first_token = upload(bias, device), bool(bias[1].any())
         longer = {ids: value for ids, value in biases.items() if len(ids) > 1 and max(ids) < vocab_size}
         self._sequence_bias = transformers.SequenceBiasLogitsProcessor(longer) if longer else None
         self._settings, self.reads_token_ids = settings, bool(settings or longer)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tiltlm_engine.base.config import EngineConfig
 from tiltlm_engine.base.errors import RequestError
+from tiltlm_engine.base.staged_writes import StagedWrites
 from tiltlm_engine.controls.executor import ControlBatch, tempered_scores
 from tiltlm_engine.models.layers.lm_head import Logits
 from tiltlm_engine.outputs import TokenLogprobs
@@ -33,6 +34,7 @@ from tiltlm_engine.sampler.masks import Masks
 from tiltlm_engine.sampler.step_controls import StepControls
 from tiltlm_engine.scheduler.scheduler import Schedule
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
+from tiltlm_kernels import BiasRows
 from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.sampling.settings import SamplingTensors
 from tiltlm_kernels.transfer import start_download, upload
@@ -76,9 +78,14 @@ class SamplingGroup(SamplingFeatures):
 
 class Sampler:
     def __init__(
-        self, batch: InputBatch, vocabulary: Vocabulary, generation: GenerationConfig, config: EngineConfig
+        self,
+        batch: InputBatch,
+        vocabulary: Vocabulary,
+        generation: GenerationConfig,
+        config: EngineConfig,
+        writes: StagedWrites,
     ) -> None:
-        device = config.device
+        device, self._writes = config.device, writes
         width = logit_width(vocabulary.size)
         dtypes = (torch.float32, torch.int32, torch.float32, torch.float32)
         self._batch, self._device, self._eos = batch, device, np.array(sorted(generation.eos), np.int64)
@@ -88,7 +95,8 @@ class Sampler:
         processors = CheckpointProcessors(generation, vocabulary.size, device) if generation.processors else None
         self._checkpoint_processors, self._reads_token_ids = processors, bool(processors and processors.reads_token_ids)
         self._can_run_in_graph = config.backend == "triton" and not self._reads_token_ids
-        self.biases, self._penalties = Biases(batch, vocabulary, config), Penalties(batch, width, config)
+        self.biases = Biases(batch, vocabulary, config, writes)
+        self._penalties = Penalties(batch, width, config, writes)
         self.step_controls, self.masks = StepControls(batch), Masks(batch, width, device)
         self._stateful = self.biases, self._penalties, self.step_controls, self.masks
         self._rngs = Uniforms(batch)
@@ -100,13 +108,10 @@ class Sampler:
         self._cached_groups_key = b""  # the batch has changed, so the next step regroups its rows
         batch, added = self._batch, np.array(slots)
         pairs = [(batch.sequences[slot].request.params, batch.sequences[slot].phase.top_k) for slot in slots]
-        params, indices = (
-            np.array([(x.temperature, top_k, x.top_p, x.min_p) for x, top_k in pairs]),
-            upload(added, self._device),
-        )
-        for tensor, values in zip(self._params, upload(params, self._device).T, strict=True):
-            tensor[indices] = values.to(tensor.dtype)
-        self.last_token_ids[indices] = upload(batch.token_ids[added, batch.num_tokens[added] - 1], self._device)
+        params = np.array([(x.temperature, top_k, x.top_p, x.min_p) for x, top_k in pairs])
+        for tensor, values in zip(self._params, params.T, strict=True):
+            self._writes.write_rows(tensor, added, values)
+        self._writes.write_rows(self.last_token_ids, added, batch.token_ids[added, batch.num_tokens[added] - 1])
         for part in (*self._stateful, self._rngs):
             part.add(added)
 
@@ -157,7 +162,8 @@ class Sampler:
         for group in groups:
             bias = self.biases.gather(group.slot_indices, group.num_bias_terms)
             if group.skips_first_bias:  # some biases do not apply to a chat reply's first token
-                bias = self.biases.skip_first_token_terms(bias, group.slots)
+                skipped = self.biases.skipped_terms(group.slots, group.num_bias_terms)
+                bias = _without_terms(bias, upload(skipped, self._device)) if skipped.any() else bias
             bias = replace(bias, allowed=self.masks.bitmask(group.slots)) if group.masks else bias
             extra = logits[extra_rows[group.kind]] if group.kind in extra_rows else None
             group_control = output.controls.get(group.kind)
@@ -196,11 +202,16 @@ class Sampler:
         return AsyncOutput(slots, wait, self._reads_token_ids or blocks)
 
     def graph_sampler(self, schedule: Schedule) -> GraphSampler | None:
-        """Sampling for a CUDA graph, or None unless every sequence decodes with only biases and penalties."""
-        slots, batch = schedule.slots, self._batch
-        is_plain = schedule.num_decodes == len(slots) and not np.count_nonzero(batch.sampling_group[slots] != PLAIN)
-        if not (self._can_run_in_graph and is_plain) or np.count_nonzero(batch.has_head_probes[slots]):
+        """Sampling for a CUDA graph, or None unless the step samples, and with no more than biases and penalties."""
+        slots, batch, has_prefill = schedule.slots, self._batch, schedule.num_decodes < len(schedule.slots)
+        if not self._can_run_in_graph or schedule.spec_token_ids or schedule.is_verified:
             return None
+        if np.count_nonzero(batch.sampling_group[slots] != PLAIN) or np.count_nonzero(batch.has_head_probes[slots]):
+            return None
+        if has_prefill:
+            slots = slots[schedule.starts + schedule.query_lens >= batch.num_tokens[slots]]
+            if not len(slots) or (self._checkpoint_processors and self._checkpoint_processors.biases_first_token):
+                return None
         features = SamplingFeatures(slots, batch)
         # These fix some tokens: by length, when a preempted output is redone, or so that `n` outputs begin differently.
         overrides_tokens = features.length_limits or features.redoes_output or features.unique_first_token
@@ -208,7 +219,7 @@ class Sampler:
             return None
         penalties, num_terms = features.penalties, MAX_CONTROLS if features.num_bias_terms or features.penalties else 0
 
-        def sample(logits: Logits, indices: Tensor, uniforms: Tensor) -> Tensor:
+        def sample(logits: Logits, indices: Tensor, uniforms: Tensor, skipped: Tensor | None = None) -> Tensor:
             # `logits.values` is shifted by a constant in each row, which is harmless only to a softmax.
             values = logits.unshifted() if penalties or self._checkpoint_processors else logits.values
             if self._checkpoint_processors:
@@ -217,13 +228,16 @@ class Sampler:
                 self._penalties.apply_to_all_(values, indices)
             params = SamplingTensors(*(param.index_select(0, indices) for param in self._params))
             bias = self.biases.gather(indices, num_terms)
-            token_ids = self._ops.sample(values, uniforms[:, 0].contiguous(), bias, params)
+            bias = bias if skipped is None else _without_terms(bias, skipped)
+            token_ids = self._ops.sample(values, uniforms, bias, params)
             self._advance(indices, token_ids.clamp(min=0), num_terms, penalties)
             return token_ids
 
         kind = "penalised" if penalties else "biased" if num_terms else "plain"
         kind = "DRY" if penalties and self._penalties.dry else kind
-        return GraphSampler((kind, *self.biases.table_sizes) if num_terms else kind, self._rngs.next(slots), sample)
+        inputs = [self._rngs.next(slots)[:, 0]]
+        inputs += [self.biases.skipped_terms(slots, num_terms)] if has_prefill and num_terms else []
+        return GraphSampler((kind, *self.biases.table_sizes) if num_terms else kind, slots, inputs, sample)
 
     def download(self, slots: np.ndarray, token_ids: Tensor) -> AsyncOutput:
         """Starts the download of the tokens that a `GraphSampler` drew."""
@@ -312,6 +326,10 @@ class Sampler:
             self.biases.advance(slot_indices, token_ids, num_bias_terms)
         if penalties:
             self._penalties.advance(slot_indices, token_ids)
+
+
+def _without_terms(bias: BiasRows, skipped: Tensor) -> BiasRows:
+    return replace(bias, scale=bias.scale.masked_fill(skipped, 0))
 
 
 class Uniforms:

@@ -2,7 +2,7 @@
 
 import bisect
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 import numpy as np
@@ -18,6 +18,7 @@ from tiltlm_engine.requests.prepared import NEVER, PreparedRequest
 from tiltlm_engine.requests.sequence import Sequence
 from tiltlm_engine.scheduler.quota import FairShareQuota
 from tiltlm_engine.scheduler.recovery import Recovery
+from tiltlm_engine.scheduler.speculation import SpecTokenIds, Speculator, StepCosts
 
 _priority = attrgetter("priority")
 
@@ -31,6 +32,8 @@ class Schedule:
     query_lens: np.ndarray
     num_decodes: int
     blocks: KVCacheManager | None = None  # with the `updates` to apply first
+    spec_token_ids: SpecTokenIds = field(default_factory=dict)  # they run too, but `query_lens` leaves them out
+    is_verified: bool = False  # its tokens were speculative ones of the last pass, so their logits exist
 
 
 class Scheduler(ABC):
@@ -54,6 +57,19 @@ class Scheduler(ABC):
 
     @abstractmethod
     def schedule(self) -> Schedule | None: ...  # the next step's sequences and tokens; None if nothing can run
+
+    def schedule_accepted(self, schedule: Schedule) -> Schedule | None:
+        """A decode step for the sequences that have drawn their first speculative token in `schedule`, if any has."""
+        batch, accepted = self.batch, {}
+        for slot, (token_id, *later) in schedule.spec_token_ids.items():
+            if slot in batch.sequences and batch.token_ids.item(slot, batch.num_tokens.item(slot) - 1) == token_id:
+                accepted[slot] = later
+        if not (count := len(accepted)):
+            return None
+        self._counters.accepted_tokens += count
+        slots, remaining = np.array([*accepted]), {slot: later for slot, later in accepted.items() if later}
+        starts, query_lens = batch.num_computed_tokens[slots], schedule.query_lens[:count]
+        return Schedule(slots, starts, query_lens, count, schedule.blocks, remaining, is_verified=True)
 
     def reset_prefix_cache(self) -> None:  # noqa: B027
         """Evicts the cached blocks that no sequence holds."""
@@ -151,13 +167,18 @@ class PagedScheduler(Scheduler):
         quota: FairShareQuota,
         cache: KVCache,
         short_rope_len: int | None,
+        step_costs: StepCosts | None,
     ) -> None:
-        """`short_rope_len` is the longest sequence that LongRoPE's short frequencies serve, if the model has it."""
+        """`short_rope_len` is the longest sequence that LongRoPE's short frequencies serve, if the model has it.
+
+        Without `step_costs`, it does not speculate.
+        """
         super().__init__(batch, counters, recovery)
         manager = HybridCacheManager if cache.recurrent else KVCacheManager
         self.blocks, self._quota = manager(cache, recovery.max_prefill_tokens), quota
         self.bytes_total = cache.num_blocks * cache.block_bytes
         self._short_rope_len = short_rope_len or NEVER
+        self._speculator = step_costs and Speculator(batch, step_costs, self._short_rope_len)
 
     @property
     def bytes_used(self) -> int:
@@ -192,7 +213,9 @@ class PagedScheduler(Scheduler):
         if self._quota.fraction < 1 and batch.is_throttled[slots].any():
             self._quota.step_started = self._quota.clock()
         starts = batch.num_computed_tokens[slots]
-        return Schedule(slots, starts, query_lens, len(decodes), blocks) if len(slots) else None
+        if not len(slots):
+            return None
+        return Schedule(slots, starts, query_lens, len(decodes), blocks, {} if prefills else self._speculate(slots))
 
     def update_after_step(self, schedule: Schedule) -> None:
         """Counts the prompt tokens that ran. Prefix-caches and frees the blocks that a sliding window has passed."""
@@ -212,6 +235,20 @@ class PagedScheduler(Scheduler):
                 keep_cached = request.prefix_cache_salt is not None or request.params.n > 1 or request.has_phases
                 self.blocks.free_outside_windows(slots[row], last[row], keep_cached)
 
+    def _speculate(self, slots: np.ndarray) -> SpecTokenIds:
+        """Proposes tokens for a small step of decodes, and allocates their blocks. They never preempt a sequence."""
+        speculator = self._speculator
+        if not speculator or len(slots) > speculator.costs.max_rows or self._recovery.retry_groups:
+            return {}
+        if not (spec_token_ids := speculator.propose(slots)):
+            return {}
+        slots, counts = np.array([[*spec_token_ids], [*map(len, spec_token_ids.values())]])
+        starts = self.batch.num_tokens[slots]
+        if not self.blocks.allocate(slots, starts, starts + counts, np.zeros(len(slots), bool)):
+            return {}
+        self._counters.drafted_tokens += int(counts.sum())
+        return spec_token_ids
+
     def _restart_outgrown(self) -> list[int]:
         """Requeues each sequence that has outgrown LongRoPE's short frequencies, since all its keys then change.
 
@@ -219,7 +256,8 @@ class PagedScheduler(Scheduler):
         """
         batch, slots = self.batch, self.batch.slots
         rows = np.concatenate([slots, slots[batch.has_aux[slots] > 0] + batch.aux_offset])
-        lengths, is_short = batch.num_tokens[rows], batch.uses_long_rope[rows] == 0
+        lengths = batch.num_prompt_tokens[rows] + batch.num_output_tokens(rows % batch.aux_offset)
+        is_short = batch.uses_long_rope[rows] == 0
         outgrown = (
             rows[is_short & (lengths > self._short_rope_len) & (lengths < batch.max_len[rows])] % batch.aux_offset
         )
@@ -395,6 +433,8 @@ class PagedScheduler(Scheduler):
         keep_cached = request.prefix_cache_salt is not None or has_siblings or goes_on  # None: prefix caching is off
         for row in [slot, slot + batch.aux_offset][: 1 + batch.has_aux[slot]]:  # the slot, and its aux slot if any
             self.blocks.remove(row, keep_cached, corrupt)
+        if self._speculator:
+            self._speculator.remove(slot)
         batch.remove(slot)
 
     def _within_quota(self, newcomers: list[PreparedRequest]) -> bool:

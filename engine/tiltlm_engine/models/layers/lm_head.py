@@ -1,6 +1,5 @@
 """The LM head, and the logits that it returns."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -12,11 +11,14 @@ from tiltlm_kernels.layers.torch_ops import softcap
 @dataclass(frozen=True)
 class Logits:
     values: Tensor  # [B, padded vocabulary]; a centred LM head shifts each row by a constant, which changes no softmax
-    offsets: Callable[[], Tensor] | None = None  # computes those constants, [B, 1]
+    shift: tuple[Tensor, Tensor] | None = None  # the hidden states and the mean row, whose products are those constants
+
+    def select(self, rows: slice | Tensor) -> "Logits":
+        return Logits(self.values[rows], self.shift and (self.shift[0][rows], self.shift[1]))
 
     def unshifted(self) -> Tensor:
         """The true logits in float32: adds back each row's constant, if the LM head took one off for precision."""
-        return self.values + self.offsets() if self.offsets else self.values.float()
+        return self.values + self.shift[0].float() @ self.shift[1][:, None] if self.shift else self.values.float()
 
 
 @dataclass
@@ -35,7 +37,7 @@ class LMHead:
             values[:, : self.vocab_size] = softcap(values[:, : self.vocab_size].float(), self.softcap)
         if self.probe is not None:  # a buffer from which warm-up checks read the logits, even those of a CUDA graph
             self.probe.copy_(values[0, : self.vocab_size])
-        return Logits(values, None if mean is None else lambda: hidden_states.float() @ mean[:, None])
+        return Logits(values, None if mean is None else (hidden_states, mean))
 
     def backward(self, grad: Tensor, logits: Tensor) -> Tensor:
         """The hidden states' gradient. Each row of `grad` must sum to 0, as it does after a softmax."""
