@@ -1,14 +1,29 @@
 """Chooses an operation's backend, launches Triton kernels, and has the index arithmetic that lays out a launch."""
 
+import functools
 import importlib.util
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 BACKENDS = ("triton", "torch")
+
+
+class GpuLimits(NamedTuple):
+    capability: int  # 90 for sm_90
+    shared_memory: int  # bytes, for one program
+
+
+@functools.cache
+def gpu_limits(device: torch.device) -> GpuLimits:
+    """Describes a tensor's GPU. Triton's interpreter, and the meta device, get the smallest card from sm_80 on."""
+    if device.type != "cuda":
+        return GpuLimits(86, 99 << 10)
+    card = torch.cuda.get_device_properties(device)
+    return GpuLimits(10 * card.major + card.minor, getattr(card, "shared_memory_per_block_optin", 64 << 10))
 
 
 def backend_name(backend: str | None, device: torch.device) -> str:

@@ -67,7 +67,7 @@ def decode_counts():
 @pytest.mark.parametrize("kind", ["plain", "biased"])
 def test_a_decode_step_is_one_graph_with_one_small_upload(decode_counts, kind):
     for counts in decode_counts[kind]:
-        assert 9 * LAYERS < counts["eager"] + counts["in_graphs"] <= 10 * LAYERS
+        assert 10 * LAYERS < counts["eager"] + counts["in_graphs"] <= 11 * LAYERS
         assert counts["replays"] == 1 and counts["eager"] + counts["replays"] <= 3
         assert 0 < counts["uploaded"] <= 64 * ROWS
 

@@ -2,6 +2,7 @@
 
 Usage: python compile_kernels.py CAPABILITY MODEL. Prints one JSON object.
 In place of a model, OPERATION,DTYPE,... compiles one operation alone, with the arguments of its function in OPERATIONS.
+A plus sign joins several of those.
 """
 
 import functools
@@ -20,12 +21,13 @@ from triton.runtime.errors import OutOfResources
 import meta_gpu
 from tiltlm import PPLM, Ban, Guidance, Head, LogitBias, Lookahead, Request, Steer, StepControl, Valence, Vector
 from tiltlm.warmup import warm_up
-from tiltlm_kernels.attention import AttentionMetadata, AttentionParams, CacheUpdate, LayerCache
+from tiltlm_kernels.attention import AttentionMetadata, AttentionParams, CacheUpdate, LayerCache, in_triton
 from tiltlm_kernels.attention.in_triton import PagedAttention
+from tiltlm_kernels.backends import GpuLimits
 from tiltlm_kernels.gated_delta import GatedDeltaParams, RecurrentCache, RecurrentMetadata, state_size
 from tiltlm_kernels.gated_delta.in_triton import gated_delta
 
-SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}  # the limit for one program
+SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}  # the limit for one program
 QWEN = {"model_type": "qwen3", "vocab_size": 151_936, "num_attention_heads": 28, "num_key_value_heads": 4}
 GEMMA = {"hidden_size": 2304, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 # Two layers of each of these have both of its kinds of mixer. They keep Llama's vocabulary, as GPT-2 does below.
@@ -82,7 +84,8 @@ def describe(kernel):
     ptx = kernel.asm["ptx"]
     wide_loads = len(re.findall(r"ld\.global\S*\.v4\.b32|cp\.async\S* .*0x10,", ptx))
     usage = {"registers": registers, "stack": stack, "shared": kernel.metadata.shared}
-    return {"name": kernel.name, **usage, "wide_loads": wide_loads, "tensor_cores": "mma" in ptx}
+    instructions = {"wide_loads": wide_loads, "tensor_cores": "mma" in ptx, "wgmma": "wgmma.mma_async" in ptx}
+    return {"name": kernel.name, **usage, **instructions}
 
 
 def traffic(model):
@@ -117,15 +120,16 @@ def traffic(model):
         yield Request(prompt, max_tokens=rng.randrange(2, 24), ignore_eos=True, **fields)
 
 
-def run_attention(dtype, dim, group, use):
-    """Launches paged attention on meta tensors, for prefill, decode or PPLM."""
+def run_attention(dtype, dim, group, use, extra=""):
+    """Launches paged attention on meta tensors, as `use` names. `extra` may be softcap or sinks."""
     dtype, dim, group = getattr(torch, dtype), int(dim), int(group)
     empty = functools.partial(torch.empty, device="meta")
     cache_dtype, size = (torch.float32, 4 * dtype.itemsize) if use == "pplm" else (dtype, 16)
     cache = LayerCache(empty(8, 2, dim, size, dtype=cache_dtype), empty(8, 2, size, dim, dtype=cache_dtype))
-    inputs = *empty(64, (group + 2) * 2, dim, dtype=dtype).split([2 * group, 2, 2], 1), cache, AttentionParams(1)
+    params = AttentionParams(1, None, 50.0 * (extra == "softcap"), empty(2 * group) if extra == "sinks" else None)
+    inputs = *empty(64, (group + 2) * 2, dim, dtype=dtype).split([2 * group, 2, 2], 1), cache, params
     tables, rows, tiles = (empty(shape, dtype=torch.int64) for shape in [(4, 8), (64,), (4, 2)])
-    layout = {"pplm": (64, None, 1), "prefill": (0, tiles), "decode": (64,)}[use]
+    layout = {"pplm": (64, None, 1), "prefill": (0, tiles), "candidates": (0, tiles, 1), "decode": (64,)}[use]
     attention = PagedAttention(AttentionMetadata(tables, rows, rows, None, *layout))
     if use == "pplm":
         out, backward = attention.vjp(*inputs, CacheUpdate(empty(64, 6), empty(9)))
@@ -148,20 +152,22 @@ OPERATIONS = {"attention": run_attention, "gated_delta": run_gated_delta}
 
 
 def main():
-    compiled, limit = {}, SHARED_MEMORY[int(sys.argv[1])]
+    compiled, too_large, limit = {}, set(), SHARED_MEMORY[int(sys.argv[1])]
     triton.runtime.driver.set_active(AbsentGpu())
+    in_triton.gpu_limits = lambda device: GpuLimits(int(sys.argv[1]), limit)
 
     def compile_only(kernel, grid, *arguments, **options):
         binary = kernel.warmup(*arguments, grid=grid, **options)
         if binary.metadata.shared > limit:  # as Triton does when it loads a kernel
+            too_large.add(binary.hash)
             raise OutOfResources(binary.metadata.shared, limit, "shared memory")
         compiled[binary.hash] = binary
 
     if sys.argv[2] not in MODELS:
-        operation, *arguments = sys.argv[2].split(",")
         with meta_gpu.MetaGpu(compile_only).intercept():
-            OPERATIONS[operation](*arguments)
-        return print(json.dumps({"kernels": [describe(kernel) for kernel in compiled.values()]}))
+            for operation, *arguments in (case.split(",") for case in sys.argv[2].split("+")):
+                OPERATIONS[operation](*arguments)
+        return print(json.dumps({"kernels": list(map(describe, compiled.values())), "too_large": len(too_large)}))
     shape, dtype, changes = MODELS[sys.argv[2]]
     with meta_gpu.MetaGpu(compile_only).make_core(shape, dtype, max_batch=48, num_hidden_layers=2, **changes) as core:
         events = core.runner.graphs.events
@@ -171,7 +177,7 @@ def main():
         while core.has_work:
             meta_gpu.step(core)
     kernels, graphs = [describe(kernel) for kernel in compiled.values()], [vars(event) for event in events]
-    report = {"kernels": kernels[: num_warm[0]], "later_kernels": kernels[num_warm[0] :]}
+    report = {"kernels": kernels[: num_warm[0]], "later_kernels": kernels[num_warm[0] :], "too_large": len(too_large)}
     print(
         json.dumps(
             report | {"graphs": graphs[: num_warm[1]], "later_graphs": graphs[num_warm[1] :], "ended": len(core.outbox)}

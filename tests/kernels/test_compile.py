@@ -49,7 +49,9 @@ def report(capability, model):
 def test_every_kernel_compiles_with_no_spill(run):
     kernels = report(*run)["kernels"]
     assert {x["name"].removesuffix("_kernel") for x in kernels} == KERNELS[run[1]]
-    assert [x for x in kernels if x["stack"] or x["shared"] > SHARED_MEMORY] == []  # a spill would need a stack
+    # A spill would need a stack. Only attention's tiles are sized for the card.
+    too_large = [x for x in kernels if x["shared"] > SHARED_MEMORY and x["name"] != "attention_kernel"]
+    assert [x for x in kernels if x["stack"]] == too_large == [] and report(*run)["too_large"] == 0
     small_tiles = {"attention_backward_kernel"} if "gpt-oss" in run else set()  # 8 bytes a thread, with heads of 64
     assert {x["name"] for x in kernels if not x["wide_loads"]} <= NARROW_LOADS | small_tiles
     products = [x for x in kernels if x["name"] in ("attention_kernel", "grouped_matmul_kernel")]
@@ -94,6 +96,19 @@ def test_wide_heads_fit_the_shared_memory_of_a_consumer_card(capability, case):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 86, 89, 90])
+def test_attentions_tiles_fit_each_card_with_no_spill(capability):
+    shapes = ["bfloat16,64,8,{},sinks", "bfloat16,128,4,{}", "float16,128,7,{}", "bfloat16,256,2,{},softcap"]
+    cases = [f"attention,{shape.format(use)}" for shape in shapes for use in ("decode", "prefill", "candidates")]
+    found = report(capability, "+".join(cases))
+    kernels = [x for x in found["kernels"] if x["name"] == "attention_kernel"]
+    assert len(kernels) == len(cases) and found["too_large"] == 0
+    assert [x for x in found["kernels"] if x["stack"] or not x["wide_loads"]] == []
+    assert all(x["tensor_cores"] for x in kernels)
+    assert [x["wgmma"] for x in kernels] == [capability == 90 and "decode" not in case for case in cases]
+
+
+@pytest.mark.slow
 def test_a_card_with_more_shared_memory_keeps_the_larger_tile():
-    [kernel] = report(90, "attention,float32,256,2,prefill")["kernels"]
+    kernel, _ = report(90, "attention,float32,256,2,prefill")["kernels"]
     assert kernel["shared"] > SHARED_MEMORY

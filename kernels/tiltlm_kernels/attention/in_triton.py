@@ -9,18 +9,26 @@ from triton.runtime.errors import OutOfResources
 
 from tiltlm_kernels.attention import AttentionMetadata, AttentionParams, CacheUpdate, LayerCache
 from tiltlm_kernels.attention.triton_backward import attention_backward_kernel, cache_update_kernel
-from tiltlm_kernels.attention.triton_forward import MAX_SPLITS, attention_kernel, reduce_splits_kernel
-from tiltlm_kernels.backends import flatten_ranges, launch, next_power_of_2
+from tiltlm_kernels.attention.triton_forward import attention_kernel
+from tiltlm_kernels.attention.triton_splits import (
+    DECODE_SPLITS,
+    NO_SPLITS,
+    Splits,
+    prefill_splits,
+    reduce_splits_kernel,
+)
+from tiltlm_kernels.attention.triton_tiles import MIN_DOT_SIZE, decode_config, prefill_config, tile_rows
+from tiltlm_kernels.backends import cdiv, flatten_ranges, gpu_limits, launch, next_power_of_2
 from tiltlm_kernels.layers import Backward
 
-MIN_DOT_SIZE = 16  # the least size of a `tl.dot` operand
 NO_WINDOW = 1 << 30
-TARGET_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
+WORKER_PROGRAMS = 512  # for the further splits of long rows: about four for each multiprocessor of a large GPU
+REDUCE_PROGRAMS = 16  # at least, for each head: when tiles are few, several programs share the tokens of each
 
 
 def query_tiles(query_lens: np.ndarray, first: int, group_size: int, dim: int, dtype: torch.dtype) -> np.ndarray:
     """Splits queries from token `first` on into a (first token, length) for each program, longest contexts first."""
-    size = _block_m(group_size, dim, dtype, tiled=True) // group_size
+    size = tile_rows(group_size, dim, dtype) // group_size
     queries, tile_indices = flatten_ranges(-(-query_lens // size))
     ends = first + query_lens.cumsum()
     firsts = (ends - query_lens)[queries] + size * tile_indices
@@ -48,7 +56,12 @@ class PagedAttention:
         output: LayerCache | None,
     ) -> Tensor:
         assert cache  # the RoPE kernel has already stored k and v, so they and `output` go unused
-        return self._attend(q, cache, params)[0]
+        metadata, out, window = self._metadata, q.new_empty(q.shape), params.sliding_window or NO_WINDOW
+        if metadata.query_tiles is not None:
+            self._attend(q, cache, params, out, metadata.query_tiles, prefill_splits(len(q), window))
+        if metadata.num_decodes:
+            self._attend(q, cache, params, out, None, DECODE_SPLITS)
+        return out
 
     def vjp(
         self,
@@ -61,11 +74,12 @@ class PagedAttention:
     ) -> tuple[Tensor, Backward]:
         """Attends uncached draft tokens, and returns a backward pass that also applies PPLM's `update` to the cache."""
         assert cache and self._metadata.draft_len
-        out, lse = self._attend(q, cache, params)
+        out = q.new_empty(q.shape)
+        lse = self._attend(q, cache, params, out, None, NO_SPLITS)
         (num_tokens, heads, dim), kv_heads, draft_len = q.shape, k.shape[1], self._metadata.draft_len
         grid, scalars = (num_tokens, kv_heads), (float(params.scale), params.sliding_window or NO_WINDOW)
         options = _constants(q, cache) | {"IEEE": q.dtype == torch.float32, "SOFTCAP": params.softcap}
-        options["BLOCK_M"] = _block_m(heads // kv_heads, dim, q.dtype, tiled=False)
+        options["BLOCK_M"] = decode_config(heads // kv_heads, dim, q.dtype).block_m
         options |= {"num_warps": 8, "num_stages": 1, "maxnreg": 255}
 
         def backward(grad: Tensor) -> Tensor:
@@ -80,56 +94,46 @@ class PagedAttention:
 
         return out, backward
 
-    def _attend(self, q: Tensor, cache: LayerCache, params: AttentionParams) -> tuple[Tensor, Tensor | None]:
-        """Attends prefills in query tiles, then decodes (split-KV if few). Returns the output and log-sum-exps.
-
-        The latter are kept only for the backward pass of draft tokens, which attend to the cache but do not enter it.
-        """
-        (_, heads, dim), kv_heads, metadata = q.shape, cache.keys.shape[1], self._metadata
-        num_decodes, draft_len, constants = metadata.num_decodes, metadata.draft_len, _constants(q, cache)
-        out = q.new_empty(q.shape)
-        lse = q.new_empty(q.shape[:2], dtype=torch.float32) if draft_len and num_decodes else None
-
-        def run(count: int, splits: int, tiles: Tensor | None, out: Tensor, lse: Tensor | None) -> None:
-            # The sizes are the largest that spill no register on sm_80.
-            heavy = cache.keys.dtype == torch.float32 or dim > 128
-            kernel = partial(
-                launch,
-                attention_kernel,
-                (count, kv_heads, splits),
-                q,
-                *(q, *cache, *self._table_args, tiles),
-                *(draft_len, float(params.scale), params.sliding_window or NO_WINDOW, params.sinks, out, lse),
-                **constants,
-                SOFTCAP=params.softcap,
-                BLOCK_M=_block_m(heads // kv_heads, dim, q.dtype, tiled=tiles is not None),
-                num_warps=8 if heavy else 4,
-                num_stages=2 if heavy else 5 if tiles is None else 3,  # pipelining hides two dependent loads
-                maxnreg=255,
-            )
-            try:
-                kernel(BLOCK_N=MIN_DOT_SIZE if dim > 256 else 32 if heavy or (tiles is not None and dim > 64) else 64)
-            except OutOfResources:  # raised before the launch, if the tile needs more shared memory than the card has
-                kernel(BLOCK_N=MIN_DOT_SIZE)
-
-        if metadata.query_tiles is not None:
-            run(len(metadata.query_tiles), 1, metadata.query_tiles, out, lse)
-        can_split = num_decodes and not draft_len
-        splits = min(TARGET_PROGRAMS // (num_decodes * kv_heads), MAX_SPLITS.value) if can_split else 1
-        if splits > 1:
-            parts, part_lse = (q.new_empty(num_decodes * heads, splits, x, dtype=torch.float32) for x in (dim, 1))
-            run(num_decodes, splits, None, parts, part_lse)
+    def _attend(
+        self, q: Tensor, cache: LayerCache, params: AttentionParams, out: Tensor, tiles: Tensor | None, splits: Splits
+    ) -> Tensor:
+        """Writes the attention of `tiles`, or else of the decodes, to `out`. Returns each split's log-sum-exp."""
+        (num_tokens, heads, dim), kv_heads, metadata = q.shape, cache.keys.shape[1], self._metadata
+        shape = heads // kv_heads, dim, cache.keys.dtype
+        if tiles is None:
+            num_tiles = num_tokens = metadata.num_decodes
+            config, programs_per_tile = decode_config(*shape), 1
+        else:
+            num_tiles, config = len(tiles), prefill_config(*shape, gpu_limits(q.device), bool(metadata.draft_len))
+            programs_per_tile = cdiv(tile_rows(*shape), config.block_m)
+        num_workers = min(cdiv(WORKER_PROGRAMS, kv_heads), num_tiles * (splits.max_count - 1))
+        lse = q.new_empty(num_tokens, heads, splits.max_count, dtype=torch.float32)
+        parts = lse.new_empty(*lse.shape, dim) if num_workers else lse  # without workers, nothing is written to it
+        layout = tiles, metadata.draft_len, params.sliding_window or NO_WINDOW, *splits
+        constants = _constants(q, cache)
+        attend = partial(
+            launch,
+            attention_kernel,
+            ((num_workers + num_tiles) * kv_heads * programs_per_tile,),
+            q,
+            *(q, *cache, *self._table_args, *layout, num_tiles, float(params.scale), params.sinks, out, parts, lse),
+            **constants,
+            SOFTCAP=params.softcap,
+            PROGRAMS_PER_TILE=programs_per_tile,
+            BLOCK_M=config.block_m,
+            num_warps=config.num_warps,
+            num_stages=config.num_stages,
+            maxnreg=255,
+        )
+        try:
+            attend(BLOCK_N=config.block_n)
+        except OutOfResources:  # raised before the launch, if the tile needs more shared memory than the card has
+            attend(BLOCK_N=MIN_DOT_SIZE)
+        if num_workers:
+            grid = num_tiles, heads, 1 if tiles is None else cdiv(REDUCE_PROGRAMS, num_tiles)
             sizes = {"HEAD_DIM": dim, "BLOCK_D": constants["BLOCK_D"]}
-            launch(reduce_splits_kernel, (num_decodes * heads,), q, parts, part_lse, splits, out, **sizes)
-        elif num_decodes:
-            run(num_decodes, 1, None, out, lse)
-        return out, lse
-
-
-def _block_m(group_size: int, dim: int, dtype: torch.dtype, tiled: bool) -> int:
-    """Returns the (token, query head) rows of one program. Float32 and very wide heads take more registers."""
-    rows = MIN_DOT_SIZE if not tiled or dim > 256 else 32 if dtype == torch.float32 else 64
-    return max(next_power_of_2(group_size), rows)
+            launch(reduce_splits_kernel, grid, q, metadata.positions, *layout, out, parts, lse, **sizes)
+        return lse
 
 
 def _constants(q: Tensor, cache: LayerCache) -> dict[str, int]:
