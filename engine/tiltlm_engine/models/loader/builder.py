@@ -15,7 +15,8 @@ from tiltlm_engine.models.forward_batch import ForwardBatch
 from tiltlm_engine.models.loader.cache import CacheEntry
 from tiltlm_engine.models.loader.pretrained import model_positions
 from tiltlm_engine.models.loader.progress import progress_bar
-from tiltlm_engine.models.loader.sources import canonical_name, checkpoint_of
+from tiltlm_engine.models.loader.sharing import is_shareable
+from tiltlm_engine.models.loader.sources import canonical_name, checkpoint_of, named_tensors
 from tiltlm_engine.models.loader.weights import WeightLoader
 
 CALIBRATION_ROWS, CALIBRATION_TOKENS = 2, 128
@@ -27,7 +28,9 @@ def build_native_model(model: Any, config: EngineConfig, vocab_size: int) -> Cau
     bits = {"int8": 8, "int4": 4}.get(config.weights or "", 8 if checkpoint.is_quantised else None)
     placement = config.device, config.dtype, config.backend
     keeps_int4 = checkpoint.is_quantised and config.weights != "int8"
-    loader = WeightLoader(checkpoint.source, *placement, bits, keeps_int4=keeps_int4)
+    tensors = {} if bits or checkpoint is getattr(model, "checkpoint", None) else named_tensors(model)
+    shared = {name: x for name, x in tensors.items() if is_shareable(x, config.device, config.dtype)}
+    loader = WeightLoader(checkpoint.source, *placement, bits, keeps_int4=keeps_int4, shared=shared)
     if not (bits and checkpoint.file_stamps):
         return _build(model, loader, vocab_size)
     variant = [config.weights, str(config.dtype), config.device.type, config.backend]  # they affect the calibration

@@ -36,8 +36,12 @@ def checkpoint_of(model: Any) -> Checkpoint:
 
 def loaded_tensors(model: Any) -> WeightSource:
     """Returns a reader for each parameter and persistent buffer that text generation uses."""
-    tensors = model.state_dict().items()
-    return {canonical_name(name, model): x.detach for name, x in tensors if not IGNORABLE_TENSORS.search(name)}
+    return {name: x.detach for name, x in named_tensors(model).items()}
+
+
+def named_tensors(model: Any) -> dict[str, Tensor]:
+    tensors = model.state_dict(keep_vars=True).items()  # a detached one would keep the memory that its parameter left
+    return {canonical_name(name, model): x for name, x in tensors if not IGNORABLE_TENSORS.search(name)}
 
 
 def match_tensors(model: Any, readers: WeightSource) -> WeightSource:

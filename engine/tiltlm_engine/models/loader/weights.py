@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tiltlm_engine.models.layers.linear import Linear, TransposeCache
 from tiltlm_engine.models.layers.lm_head import LMHead
+from tiltlm_engine.models.loader.sharing import share_matrix
 from tiltlm_engine.text.vocabulary import logit_width
 from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.huge_pages import HugePages
@@ -35,6 +36,7 @@ class WeightLoader:
     keeps_int4: bool = False  # a matrix that 4 bits can hold as it is gets 4, whatever `bits` is
     # With `bits`: the matrices and embeddings by name, as the cache on disk had them or as they are made.
     quantised: dict[str, Any] = field(default_factory=dict)
+    shared: Mapping[str, Tensor] = field(default_factory=dict)  # a loaded model's parameters that are read in place
 
     @property
     def ops(self) -> LayerOps:
@@ -85,13 +87,20 @@ class WeightLoader:
 
         `name` tells apart two layers that are made from the same first module.
         """
+        names = [f"{module}.weight" for module in modules]
         biases = [bias for module in modules if (bias := self.bias(module)) is not None]
 
-        def read() -> Tensor:
-            parts = [self.read(f"{module}.weight") for module in modules]
-            return transform(torch.cat(parts) if parts[1:] else parts[0].T if self.source_is_transposed else parts[0])
+        def arrange(matrix: Tensor) -> Tensor:
+            return transform(matrix.T if self.source_is_transposed else matrix)
 
-        weight = self.matrix(name or modules[0], read)
+        def read() -> Tensor:
+            parts = list(map(self.read, names))
+            return arrange(torch.cat(parts) if parts[1:] else parts[0])
+
+        if all(x in self.shared for x in names):
+            weight = share_matrix([self.shared[x] for x in names], arrange)
+        else:
+            weight = self.matrix(name or modules[0], read)
         bias = transform(torch.cat(biases)).contiguous() if biases else None
         return Linear(weight, bias, self.dtype, self.transpose_cache, self.ops.gradient_dtype(self.dtype))
 
@@ -112,9 +121,12 @@ class WeightLoader:
             self.quantised["lm_head.tied"] = torch.tensor(tied)
             self.quantised.update({} if mean is None else {"lm_head.mean": mean})
             return self.quantised_lm_head(vocab_size)[0]
+        if padding or mean is not None:
+            weight = F.pad(weight, (0, 0, 0, padding))  # a copy, even with no padding
         if mean is not None:
-            weight = torch.cat([(rows - mean).to(weight.dtype) for rows in weight.split(CHUNK_ROWS)])
-        packed = pack_weight(F.pad(weight, (0, 0, 0, padding)) if padding else weight, self.huge_pages)
+            for rows in weight[:vocab_size].split(CHUNK_ROWS):
+                rows.sub_(mean)
+        packed = pack_weight(weight, self.huge_pages)
         return LMHead(self._to_logits(packed, vocab_size), vocab_size, mean, softcap, unpacked)
 
     def quantised_lm_head(self, vocab_size: int) -> tuple[LMHead, bool]:
