@@ -9,7 +9,9 @@ import numpy as np
 import torch
 
 import gpu_accuracy
+import gpu_tiles
 import gpu_traffic
+import gpu_vllm
 import samplers
 from pplm_autograd import PPLMSettings, ReferencePPLM
 from tiltlm import PPLM, BiasControl, Engine, Lexicon, Lookahead, Request, Valence
@@ -20,6 +22,7 @@ from tiltlm.bench.random_models import random_head, random_model, synthetic_toke
 from tiltlm.bench.timing import latency_metrics, median_seconds, run_engine
 from tiltlm.engine import core_of
 from tiltlm_engine.base.config import choose_dtype
+from vector_hooks import decoder_layers
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,26 @@ class Sizes:
     requests: int
     arrival_seconds: float
     peer_rows: int
+    steady_seconds: float  # over which the same requests arrive steadily
+    long_prompts: tuple[int, int]
+    matmul_size: int
+    tile_heads: tuple[tuple[int, int], ...]  # KV heads and head size
+    tile_configs: int
 
 
+ENGINE_OPTIONS = {"speculate": False}  # random weights repeat themselves, so drafts would be accepted too often
 MODELS = {"llama": "llama-8b", "gpt2": "gpt2", "pplm": "gpt2-medium"}
 TOY_MODELS = dict.fromkeys(MODELS, "tiny") | {"hybrid": "tiny-hybrid", "moe": "tiny-moe"}
 MODELS |= {"hybrid": "qwen3.5-0.8b", "moe": "qwen3-30b-a3b-4-layers"}
-FULL = Sizes(MODELS, (1, 4, 16, 64, 256, 1024), 131_072, 1 << 30, (1, 32, 256), 50, 512, 256, 256, 0.25, 128)
-TOY = Sizes(TOY_MODELS, (1, 4), 1024, 1 << 16, (1, 2, 3), 3, 20, 6, 4, 0.01, 2)
+FULL = Sizes(
+    *(MODELS, (1, 4, 16, 64, 256, 1024), 131_072, 1 << 30, (1, 32, 256), 50, 512, 256, 256, 0.25, 128),
+    steady_seconds=8,
+    long_prompts=(4096, 32_000),
+    matmul_size=8192,
+    tile_heads=((8, 128), (8, 64), (4, 256)),
+    tile_configs=len(gpu_tiles.CONFIGS),
+)
+TOY = Sizes(TOY_MODELS, (1, 4), 1024, 1 << 16, (1, 2, 3), 3, 20, 6, 4, 0.01, 2, 0.05, (24, 60), 64, ((1, 16),), 1)
 
 
 @dataclass(frozen=True)
@@ -58,6 +74,18 @@ def copy_bandwidth(sizes, device):
     """Returns the memory bandwidth of a device copy, in bytes read and written a second."""
     source, copy = torch.ones(2, sizes.copied_bytes, dtype=torch.uint8, device=device)
     return 2 * copy.nbytes / median_seconds(as_cuda_graph(lambda: copy.copy_(source), device), device, calls=20)
+
+
+def matmul_speed(sizes, dtype, device):
+    """Returns the FLOP/s of a large matmul."""
+    a, b = torch.randn(2, sizes.matmul_size, sizes.matmul_size, dtype=dtype, device=device)
+    return 2 * sizes.matmul_size**3 / median_seconds(lambda: a @ b.T, device, calls=10)
+
+
+def prefill_flops(model, tokens):
+    """Counts a prompt's matmuls and causal attention. The last layer is left out, as most of its work can be."""
+    config, weights = model.config, sum(x.numel() for x in decoder_layers(model)[0].parameters())
+    return (config.num_hidden_layers - 1) * (2 * weights * tokens + 2 * config.hidden_size * tokens**2)
 
 
 @torch.inference_mode()
@@ -80,22 +108,29 @@ def build_model(name, sizes, device):
     return random_model(sizes.models[name], choose_dtype(None, device), device)
 
 
+def allow_long_prompts(model, sizes):
+    """Raises the limit on positions, which costs a model with RoPE nothing."""
+    if hasattr(model.config, "rope_parameters"):
+        model.config.max_position_embeddings = sizes.long_prompts[-1] + 4 * sizes.steps
+    return model
+
+
 def start_engine(name, sizes, device, log):
     """Returns an engine, and a lexicon that gives every token a valence."""
     with log.stage("loading and warming up"):
-        model = build_model(name, sizes, device)
+        model = allow_long_prompts(build_model(name, sizes, device), sizes)
         tokenizer = synthetic_tokenizer(model.config.vocab_size)
-        engine = Engine.from_model(model, tokenizer)
+        engine = Engine.from_model(model, tokenizer, **ENGINE_OPTIONS)
         log.watch(core_of(engine))
     valences = torch.rand(len(tokenizer), generator=torch.Generator().manual_seed(0)).tolist()
     lexicon = Lexicon({word.strip("▁"): valences[token] for word, token in tokenizer.get_vocab().items()})
     return engine, lexicon
 
 
-def time_decode_step(engine, rows, sizes, controls=lambda row: []):
+def time_decode_step(engine, rows, sizes, controls=lambda row: [], prompts=None):
     """Returns the median seconds of a step once all rows decode, and the mean tokens that the KV cache holds."""
     core, outbox = core_of(engine), []
-    prompts = gpu_traffic.prompts(rows, sizes.prompt_tokens, core.vocabulary.size)
+    prompts = prompts or gpu_traffic.prompts(rows, sizes.prompt_tokens, core.vocabulary.size)
     core.reset_prefix_cache()  # earlier stages had the same prompts
     prefilled = engine.stats().prompt_tokens + sum(map(len, prompts))
     for row, prompt in enumerate(prompts):
@@ -112,9 +147,9 @@ def time_decode_step(engine, rows, sizes, controls=lambda row: []):
     return float(np.median(np.diff(times))), float(tokens)
 
 
-def steady_step(engine, rows, sizes):
+def steady_step(engine, rows, sizes, prompts=None):
     """Times a decode step. It reads its weights and K and V, and reads and writes any recurrent state."""
-    seconds, tokens = time_decode_step(engine, rows, sizes)
+    seconds, tokens = time_decode_step(engine, rows, sizes, prompts=prompts)
     layout = core_of(engine).runner.kv_cache.layout
     token_width = sum(len(layers) * spec.width for layers, spec in zip(layout.groups, layout.group_specs, strict=True))
     moved = record_step_matmuls(engine, Workload(rows).requests(engine)).weight_bytes
@@ -123,7 +158,7 @@ def steady_step(engine, rows, sizes):
 
 
 def decoding(name, sizes, device, log):
-    """Times decode steps, steering's overhead, mixed traffic and look-ahead; for GPT-2 also against `generate`."""
+    """Times decode steps, steering's overhead, traffic and look-ahead; for GPT-2 also against `generate`."""
     log.write(copy_bytes_per_second=copy_bandwidth(sizes, device))
     engine, lexicon = start_engine(name, sizes, device, log)
     with log.stage("steady steps"):
@@ -133,10 +168,14 @@ def decoding(name, sizes, device, log):
         steered = time_decode_step(engine, rows, sizes, lambda row: [RandomBias(row, once=True)])[0]
         log.write(controls={"rows": rows, "unsteered_ms": step["ms"], "steered_ms": 1e3 * steered})
     controls, vocab = [Valence("positive", lexicon=lexicon)], len(engine.tokenizer)
-    with log.stage("mixed traffic"):
-        engine.generate([1], controls=controls, max_tokens=1)  # computes the bias, which the peer has none of
-        core_of(engine).reset_prefix_cache()
-        log.write(traffic=gpu_traffic.through_the_engine(engine, gpu_traffic.arrivals(sizes, vocab, 0), controls))
+    run_traffic = functools.partial(gpu_traffic.through_the_engine, engine, controls)
+    gpu_traffic.time_scenarios(sizes, vocab, run_traffic, log, long_prompts=name == "llama")
+    if name == "llama":
+        with log.stage("limits of long prompts"):
+            shape = random_model(sizes.models[name], engine.dtype, torch.device("meta"))
+            log.write(matmul_flops_per_second=matmul_speed(sizes, engine.dtype, device))
+            log.write(prefill_flops={f"prompt of {x}": prefill_flops(shape, x) for x in sizes.long_prompts})
+            log.write(long_step=steady_step(engine, sizes.rows[1], sizes, gpu_traffic.one_long_row(sizes, vocab)))
     with log.stage("look-ahead"):
         lookahead = Lookahead(head=random_head(core_of(engine).assets.identity.width), label="positive")
         seconds = time_decode_step(engine, sizes.rows[1], sizes, lambda row: [lookahead])[0]
@@ -160,7 +199,7 @@ def each_precision(name, sizes, device, log):
         label = weights or str(model.dtype).removeprefix("torch.")
         # To save time, a quantised engine compiles and captures only what these requests need.
         with log.stage(f"loading, {label}"):
-            engine = Engine.from_model(model, tokenizer, weights=weights, warm_up=not weights)
+            engine = Engine.from_model(model, tokenizer, weights=weights, warm_up=not weights, **ENGINE_OPTIONS)
         with log.stage(f"running, {label}"), engine:
             completions = gpu_accuracy.generate(engine, prompts)
             log.watch(core_of(engine))
@@ -192,6 +231,13 @@ def peer(name, sizes, device, log):
             log.write(**{mode: gpu_traffic.through_transformers(model, timed, sizes, mode == "compiled")})
 
 
+def vllm_peer(sizes, device, log):
+    if not gpu_vllm.is_installed():
+        return log.write(absent="vLLM")
+    shape = random_model(sizes.models["llama"], choose_dtype(None, device), torch.device("meta"))
+    gpu_vllm.measure(allow_long_prompts(shape, sizes), sizes, log)
+
+
 def pplm(sizes, device, log):
     """Times batched PPLM against the one-row autograd version in float32."""
     engine, lexicon = start_engine("pplm", sizes, device, log)
@@ -212,7 +258,7 @@ def pplm(sizes, device, log):
     log.write(result=result | {"baseline_tokens_per_second": baseline, "speedup": speedup})
 
 
-BENCHMARKS = {"draw": sampling, "pplm": pplm}
+BENCHMARKS = {"draw": sampling, "pplm": pplm, "vllm": vllm_peer, "tiles": gpu_tiles.sweep}
 BENCHMARKS |= {_name: functools.partial(each_precision, _name) for _name in ("hybrid", "moe")}
 for _name in ("llama", "gpt2"):
     BENCHMARKS |= {_name: functools.partial(decoding, _name), f"{_name}-peer": functools.partial(peer, _name)}

@@ -21,10 +21,10 @@ from gpu_targets import targets
 
 HERE = Path(__file__).resolve().parent
 FOLDERS = "kernels", "engine", "bindings", "tests", "benchmarks"
-MINUTES = 7.5
+MINUTES = 9
 # The most important first, each with its share of the run's time. It gets less if the earlier ones have left less.
-PARTS = {"tests": 0.3, "llama": 0.3, "hybrid": 0.2, "moe": 0.2}
-PARTS |= {"draw": 0.1, "gpt2": 0.2, "pplm": 0.2, "gpt2-peer": 0.25, "llama-peer": 0.6}
+PARTS = {"tests": 0.3, "llama": 0.34, "hybrid": 0.18, "moe": 0.18}
+PARTS |= {"draw": 0.1, "vllm": 0.5, "gpt2": 0.2, "pplm": 0.2, "tiles": 0.3, "gpt2-peer": 0.2, "llama-peer": 0.5}
 
 
 def run_part(name, toy, seconds, on_records):
@@ -60,7 +60,7 @@ def merge_record(part, record):
 def find_problems(report):
     """Yields a line for each part that did not finish, and for its failures, fallbacks and warnings."""
     for name, part in report["parts"].items():
-        if part["status"] != "done":
+        if part["status"] != "done" and "absent" not in part:
             yield f"{name}: {part['status']}"
         if name == "tests" and len(passed := part.get("passed", [])) <= len(part.get("collected", [])) / 2:
             yield f"tests: only {len(passed)} of {len(part.get('collected', []))} passed"
@@ -78,7 +78,7 @@ def main():
     options, started = parser.parse_intermixed_args(), time.monotonic()
     if unknown := [name for name in options.parts if name not in PARTS]:
         parser.error(f"there is no part {unknown[0]}; choose among {', '.join(PARTS)}")
-    report = {"format_version": 2, "toy": options.toy}
+    report = {"format_version": 3, "toy": options.toy}
     report["parts"] = {name: {"status": "not run, for lack of time"} for name in options.parts or PARTS}
 
     def write():
@@ -102,6 +102,9 @@ def main():
 
         part["status"] = "running"
         part.update(status=run_part(name, options.toy, seconds, on_records), seconds=time.monotonic() - began)
+        if "absent" in part:
+            part["status"] = f"skipped, since {part['absent']} is not installed"
+            print(f"{name}: {part['status']}")
         write()
         if "cannot_run" in part:
             parser.error(part["cannot_run"])

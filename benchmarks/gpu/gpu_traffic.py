@@ -1,4 +1,4 @@
-"""Requests of mixed lengths that arrive over time, for the engine and for transformers."""
+"""Requests of mixed lengths that arrive over time, for the engine and for its peers."""
 
 import time
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from transformers import GenerationConfig
 
 from tiltlm import Request
 from tiltlm.bench.peer import TimingStreamer
+from tiltlm.engine import core_of
 
 TOP_P = 0.9  # with no top-k, as OpenAI's clients ask
 
@@ -30,10 +31,33 @@ def prompts(count, longest, vocab, seed=0):
     return [rng.integers(1, vocab, length).tolist() for length in lengths(count, longest, seed)]
 
 
-def arrivals(sizes, vocab, seed):
-    times = np.sort(np.random.default_rng(seed).random(sizes.requests)) * sizes.arrival_seconds
+def arrivals(sizes, vocab, seed, seconds=None):
+    """Returns requests at uniformly random times, which makes a Poisson process. By default they come in a burst."""
+    times = np.sort(np.random.default_rng(seed + 100).random(sizes.requests)) * (seconds or sizes.arrival_seconds)
     prompt_ids = prompts(len(times), sizes.prompt_tokens, vocab, seed)
     return list(map(Arrival, times.tolist(), prompt_ids, lengths(len(times), sizes.new_tokens, 9)))
+
+
+def long_prompt(length, vocab):
+    return np.random.default_rng(length).integers(1, vocab, length).tolist()
+
+
+def one_long_row(sizes, vocab):
+    """Returns the prompts of a batch with one very long row among short ones."""
+    return [long_prompt(sizes.long_prompts[-1], vocab), *prompts(sizes.rows[1] - 1, sizes.prompt_tokens, vocab)]
+
+
+def time_scenarios(sizes, vocab, run_traffic, log, long_prompts=True):
+    """Logs the metrics of each kind of traffic, which `run_traffic` serves from an empty prefix cache."""
+    scenarios = {"burst": arrivals(sizes, vocab, 0), "steady": arrivals(sizes, vocab, 0, sizes.steady_seconds)}
+    if long_prompts:
+        scenarios |= {f"prompt of {x}": [Arrival(0, long_prompt(x, vocab), sizes.steps)] for x in sizes.long_prompts}
+        scenarios["one long row"] = [Arrival(0, x, 2 * sizes.steps) for x in one_long_row(sizes, vocab)]
+    with log.stage("warming up on traffic"):
+        run_traffic(arrivals(sizes, vocab, 1))
+    for name, traffic in scenarios.items():
+        with log.stage(name):
+            log.write(traffic=[{"scenario": name, **run_traffic(traffic)}])
 
 
 def traffic_metrics(traffic, first_token_times, seconds):
@@ -42,21 +66,38 @@ def traffic_metrics(traffic, first_token_times, seconds):
     return percentiles | {"tokens_per_second": sum(arrival.tokens for arrival in traffic) / seconds}
 
 
-def through_the_engine(engine, traffic, controls):
-    """Sends the traffic to the engine, streaming every token as text, and returns its TTFT and throughput."""
+def run(traffic, submit, step):
+    """Submits each request when it is due, and returns the throughput, the TTFT and the time between tokens.
+
+    `submit` returns a request's id, and `step` an id and a count of new tokens for each request that has any.
+    """
+    token_times, missing, started = {}, sum(arrival.tokens for arrival in traffic), time.perf_counter()
+    while missing > 0:
+        while (i := len(token_times)) < len(traffic) and traffic[i].seconds <= time.perf_counter() - started:
+            token_times[submit(traffic[i])] = []
+        outputs, now = step(), time.perf_counter() - started
+        for request_id, count in outputs:
+            token_times[request_id] += [now] * count
+            missing -= count
+    assert list(map(len, token_times.values())) == [arrival.tokens for arrival in traffic]
+    gaps = 1e3 * np.concatenate([np.diff(times) for times in token_times.values()])
+    metrics = traffic_metrics(traffic, [times[0] for times in token_times.values()], now)
+    metrics |= {f"between_tokens_p{rank}_ms": float(np.percentile(gaps, rank)) for rank in (50, 99)}
+    return metrics | {"between_tokens_mean_ms": float(gaps.mean())}
+
+
+def through_the_engine(engine, controls, traffic):
+    """Runs the traffic through the engine, which streams every token as text."""
     settings = {"controls": controls, "top_k": 0, "top_p": TOP_P, "ignore_eos": True, "seed": 0}
-    handles, first_token_at, num_generated, started = [], {}, 0, time.perf_counter()
-    while len(handles) < len(traffic) or engine.has_work:
-        while len(handles) < len(traffic) and (x := traffic[len(handles)]).seconds <= time.perf_counter() - started:
-            handles.append(engine.submit(Request(x.prompt, max_tokens=x.tokens, **settings)))
-        for chunk in engine.step():
-            if chunk.error:
-                raise chunk.error
-            first_token_at.setdefault(chunk.handle, time.perf_counter() - started)
-            num_generated += len(chunk.token_ids)
-    seconds = time.perf_counter() - started
-    assert num_generated == sum(arrival.tokens for arrival in traffic)
-    return traffic_metrics(traffic, [first_token_at[handle] for handle in handles], seconds)
+
+    def step():
+        chunks = engine.step()
+        if error := next((chunk.error for chunk in chunks if chunk.error), None):
+            raise error
+        return [(chunk.handle, len(chunk.token_ids)) for chunk in chunks]
+
+    core_of(engine).reset_prefix_cache()
+    return run(traffic, lambda x: engine.submit(Request(x.prompt, max_tokens=x.tokens, **settings)), step)
 
 
 @torch.no_grad()

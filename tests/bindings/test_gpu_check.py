@@ -1,5 +1,6 @@
 """The GPU check, at toy size on a CPU."""
 
+import contextlib
 import copy
 import importlib
 import json
@@ -13,6 +14,7 @@ from unittest import mock
 import psutil
 import pytest
 import torch
+import transformers
 
 import tiny
 from tiltlm import Engine
@@ -52,9 +54,18 @@ sys.modules["gpu_benchmarks"] = types.SimpleNamespace(BENCHMARKS=parts, TOY=None
 def gpu(monkeypatch):
     """The check's modules."""
     monkeypatch.syspath_prepend(SCRIPT.parent)
-    return SimpleNamespace(
-        **{x: importlib.import_module(f"gpu_{x}") for x in ("check", "part", "tests", "benchmarks", "accuracy")}
-    )
+    pytest.importorskip("triton")
+    names = "check", "part", "tests", "benchmarks", "accuracy", "targets", "traffic", "tiles"
+    return SimpleNamespace(**{x: importlib.import_module(f"gpu_{x}") for x in names})
+
+
+def run_here(gpu, name):
+    """Runs a part at toy size in this process, and returns its report."""
+    part = {}
+    log = mock.MagicMock(write=lambda **record: gpu.check.merge_record(part, record))
+    log.stage = lambda name: contextlib.nullcontext()
+    gpu.benchmarks.BENCHMARKS[name](gpu.benchmarks.TOY, torch.device("cpu"), log)
+    return part
 
 
 def run_check(folder, sitecustomize, *arguments):
@@ -68,7 +79,7 @@ def run_check(folder, sitecustomize, *arguments):
 @pytest.mark.slow
 def test_it_runs_with_only_the_packages_that_it_names(tmp_path):
     """At this size Llama's parts are GPT-2's over again, so one of them is left out."""
-    parts = ["tests", "llama", "hybrid", "moe", "draw", "gpt2", "pplm", "gpt2-peer"]
+    parts = ["tests", "llama", "hybrid", "moe", "draw", "gpt2", "pplm", "tiles", "gpt2-peer"]
     done, report = run_check(tmp_path, f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))", "--toy", *parts)
     assert done.returncode == 0, done.stdout + done.stderr
     assert [(name, part["status"]) for name, part in report["parts"].items()] == [(name, "done") for name in parts]
@@ -78,7 +89,7 @@ def test_it_runs_with_only_the_packages_that_it_names(tmp_path):
     assert any("test_graphs" in name for name in tests["passed"]) and report["hardware"]["cpu"]
     for name in ("hybrid", "moe"):
         assert [x["weights"] for x in report["parts"][name]["accuracy"]] == ["float32", "int8", "int4"]
-    assert len(report["targets"]) == 8 + 2 * 12 and all(
+    assert len(report["targets"]) == 13 + 2 * 12 and all(
         x["measured"] > 0 and x["met"] is None for x in report["targets"]
     )
 
@@ -137,11 +148,81 @@ def test_the_comparison_and_the_steady_step_run_on_tritons_kernels_in_graphs(gpu
     assert gpu.benchmarks.steady_step(engine, 1, gpu.benchmarks.TOY)["bytes_per_second"] > 0
 
 
-def test_its_engines_have_default_settings(gpu):
+class FakeVllm:
+    """The part of vLLM's documented interface that the check uses. Each step gives each request one token."""
+
+    def __init__(self, model, *, dtype, load_format, skip_tokenizer_init, enable_prefix_caching):
+        self.config, self.llm_engine, self.left = transformers.AutoConfig.from_pretrained(model), self, {}
+        assert load_format == "dummy" and self.config.architectures and isinstance(getattr(torch, dtype), torch.dtype)
+        assert os.environ["VLLM_NO_USAGE_STATS"] == "1"
+
+    def add_request(self, request_id, prompt, params):
+        assert isinstance(request_id, str) and params.output_kind == "delta" and params.ignore_eos
+        assert len(prompt["prompt_token_ids"]) + params.max_tokens <= self.config.max_position_embeddings
+        self.left[request_id] = params.max_tokens
+
+    def has_unfinished_requests(self):
+        return bool(self.left)
+
+    def step(self):
+        assert self.left, "vLLM would wait for ever"
+        outputs = [SimpleNamespace(request_id=x, outputs=[SimpleNamespace(token_ids=[1])]) for x in self.left]
+        self.left = {x: count - 1 for x, count in self.left.items() if count > 1}
+        return outputs
+
+
+def test_vllm_gets_the_same_traffic_and_each_kind_has_a_target(gpu, monkeypatch):
+    vllm = SimpleNamespace(LLM=FakeVllm, SamplingParams=SimpleNamespace, __version__="0")
+    kinds = SimpleNamespace(RequestOutputKind=SimpleNamespace(DELTA="delta"))
+    monkeypatch.setitem(sys.modules, "vllm", vllm)
+    monkeypatch.setitem(sys.modules, "vllm.sampling_params", kinds)
+    monkeypatch.setitem(gpu.benchmarks.TOY.models, "llama", "tiny-moe")  # it has RoPE, so its positions are raised
+    with mock.patch.dict(os.environ), mock.patch.object(gpu.traffic, "run", wraps=gpu.traffic.run) as run:
+        parts = {name: run_here(gpu, name) for name in ("llama", "vllm")}
+    traffic = [call.args[0] for call in run.call_args_list]
+    assert len(traffic) == 12 and traffic[:6] == traffic[6:]
+    targets = gpu.targets.targets(parts, judged=True)
+    assert len(targets) == 7 + 8 and all(x["measured"] > 0 and x["met"] is not None for x in targets)
+
+
+@pytest.mark.slow
+def test_vllm_is_skipped_where_it_is_absent(tmp_path):
+    done, report = run_check(tmp_path, "import sys; sys.modules['vllm'] = None", "--toy", "vllm")
+    assert done.returncode == 0 and "vllm: skipped, since vLLM is not installed" in done.stdout
+    assert report["parts"]["vllm"]["status"].startswith("skipped") and report["targets"] == []
+
+
+def test_the_time_between_tokens_is_taken_within_each_request(gpu, monkeypatch):
+    """A step takes a second. The second request is due after two, and gets two tokens in its second step."""
+    clock, steps = [0], iter([[("a", 1)], [("a", 1)], [("b", 1)], [("b", 2)], [("a", 1)]])
+    monkeypatch.setattr(gpu.traffic, "time", SimpleNamespace(perf_counter=lambda: clock[-1]))
+    traffic, ids = [gpu.traffic.Arrival(0, [1], 3), gpu.traffic.Arrival(1.5, [1], 3)], iter("ab")
+    metrics = gpu.traffic.run(traffic, lambda arrival: next(ids), lambda: clock.append(len(clock)) or next(steps))
+    assert metrics["between_tokens_mean_ms"] == (1000 + 3000 + 1000 + 0) / 4
+    assert metrics["first_token_p50_ms"] == (1000 + 1500) / 2 and metrics["tokens_per_second"] == 6 / 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", [pytest.param(x, marks=tiny.NEEDS_INTERPRETER) for x in ("too_large", "failed")])
+def test_the_sweep_reports_a_tile_that_does_not_fit_or_is_wrong(gpu, monkeypatch, fault):
+    launch = gpu.tiles.launch
+
+    def faulty_launch(kernel, grid, *arguments, **options):
+        if options.get("BLOCK_M") == 128 and fault == "too_large":
+            raise gpu.tiles.OutOfResources(2, 1, "shared memory")
+        launch(kernel, grid, *arguments, **options | ({"SOFTCAP": 0.1} if options.get("BLOCK_M") == 128 else {}))
+
+    monkeypatch.setattr(gpu.tiles, "launch", faulty_launch)
+    part = run_here(gpu, "tiles")
+    assert [x["block_m"] for x in part[fault]] == [128] and part["tiles"][0]["is_default"]
+    assert len(part["tiles"]) == 1 + (fault == "failed")
+
+
+def test_its_engines_have_default_settings_but_do_not_speculate(gpu):
     log = mock.MagicMock()
     engine, *_ = gpu.benchmarks.start_engine("llama", gpu.benchmarks.TOY, torch.device("cpu"), log)
     model = gpu.benchmarks.build_model("llama", gpu.benchmarks.TOY, torch.device("cpu"))
-    assert core_of(engine).config == core_of(Engine.from_model(model, engine.tokenizer)).config
+    assert core_of(engine).config == core_of(Engine.from_model(model, engine.tokenizer, speculate=False)).config
     log.watch.assert_called_once_with(core_of(engine))
 
 
