@@ -161,7 +161,9 @@ def test_the_launches_and_their_scratch_memory_are_bounded_whatever_the_lengths(
     launches, empty = [], lambda *shape, dtype=torch.bfloat16: torch.empty(shape, dtype=dtype, device="meta")
     tokens, tiles = empty(rows * count, dtype=torch.int64), in_triton.query_tiles(np.full(rows, count), 0, 4, 128, None)
     layout = (rows, None) if count == 1 else (0, empty(*tiles.shape, dtype=torch.int64))
-    attention = in_triton.PagedAttention(AttentionMetadata(tokens[None], tokens, tokens, None, *layout))
+    attention = in_triton.PagedAttention(
+        AttentionMetadata(empty(9, 8192, dtype=torch.int64), tokens, tokens, None, *layout)
+    )
     qkv, cache = empty(rows * count, 48, 128), LayerCache(empty(9, 8, 128, 16), empty(9, 8, 16, 128))
     with MetaGpu(lambda kernel, grid, *args, **options: launches.append((grid, args, options))).intercept():
         attention.forward(*qkv.split([32, 8, 8], 1), cache, PARAMS, None)

@@ -106,6 +106,7 @@ class PagedAttention:
         else:
             num_tiles, config = len(tiles), prefill_config(*shape, gpu_limits(q.device), bool(metadata.draft_len))
             programs_per_tile = cdiv(tile_rows(*shape), config.block_m)
+        splits = splits.for_rows_up_to(self._table_args[0].shape[1] * cache.keys.shape[3])
         num_workers = min(cdiv(WORKER_PROGRAMS, kv_heads), num_tiles * (splits.max_count - 1))
         lse = q.new_empty(num_tokens, heads, splits.max_count, dtype=torch.float32)
         parts = lse.new_empty(*lse.shape, dim) if num_workers else lse  # without workers, nothing is written to it

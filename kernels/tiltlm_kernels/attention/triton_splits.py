@@ -28,6 +28,10 @@ class Splits(NamedTuple):
     min_len: int  # a tile gets a split for every so many keys,
     max_count: int  # up to this many
 
+    def for_rows_up_to(self, length: int) -> "Splits":
+        """Drops the splits that no row can have. Two stay, so that the same kernels run whatever the length."""
+        return Splits(self.min_len, min(self.max_count, max(cdiv(length, self.min_len), 2)))
+
 
 NO_SPLITS = Splits(MIN_SPLIT_LEN, 1)
 DECODE_SPLITS = Splits(MIN_SPLIT_LEN, MAX_SPLITS.value)  # the same in any batch, and so is each bit of a row's output
