@@ -90,7 +90,8 @@ def short_splits(monkeypatch):
     """Scales the splits down, so that rows of a hundred tokens have several, and each worker takes more than one."""
     monkeypatch.setattr(in_triton, "DECODE_SPLITS", triton_splits.Splits(24, 5))
     monkeypatch.setattr(in_triton, "prefill_splits", lambda *args: triton_splits.Splits(24, 5))
-    monkeypatch.setattr(in_triton, "WORKER_PROGRAMS", 3)
+    monkeypatch.setattr(in_triton, "DECODE_WORKERS", 3)
+    monkeypatch.setattr(in_triton, "PREFILL_WORKERS", 1)
 
 
 @pytest.mark.parametrize(
@@ -112,6 +113,13 @@ def test_no_program_reads_much_of_one_long_row_among_short_ones(keys_read, lengt
 def test_a_short_row_is_one_programs_work_and_padding_reads_nothing(keys_read, count):
     counts = keys_read(Batch([512 - count, 3], [count] * 2, dtype=torch.bfloat16), 2 * (count == 1), padding=2)
     assert sorted(counts.values()) == [16, 512]
+
+
+@pytest.mark.usefixtures("short_splits")
+def test_padding_tiles_add_no_programs(keys_read):
+    batch = Batch([3], [5], group=1, dtype=torch.float16)
+    grids = [{grid for grid, _ in keys_read(batch, padding=padding)} for padding in (3, 9)]
+    assert grids[0] == grids[1]
 
 
 @pytest.mark.usefixtures("short_splits")

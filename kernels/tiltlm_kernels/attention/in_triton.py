@@ -22,7 +22,8 @@ from tiltlm_kernels.backends import cdiv, flatten_ranges, gpu_limits, launch, ne
 from tiltlm_kernels.layers import Backward
 
 NO_WINDOW = 1 << 30
-WORKER_PROGRAMS = 512  # for the further splits of long rows: about four for each multiprocessor of a large GPU
+# Programs beyond those that short rows need, for the splits of long ones: two waves on a large GPU.
+DECODE_WORKERS, PREFILL_WORKERS = 512, 256
 REDUCE_PROGRAMS = 16  # at least, for each head: when tiles are few, several programs share the tokens of each
 
 
@@ -100,22 +101,25 @@ class PagedAttention:
         """Writes the attention of `tiles`, or else of the decodes, to `out`. Returns each split's log-sum-exp."""
         (num_tokens, heads, dim), kv_heads, metadata = q.shape, cache.keys.shape[1], self._metadata
         shape = heads // kv_heads, dim, cache.keys.dtype
+        splits = splits.for_rows_up_to(self._table_args[0].shape[1] * cache.keys.shape[3])
         if tiles is None:
             num_tiles = num_tokens = metadata.num_decodes
             config, programs_per_tile = decode_config(*shape), 1
+            num_groups = num_tiles + min(cdiv(DECODE_WORKERS, kv_heads), num_tiles * (splits.max_count - 1))
         else:
-            num_tiles, config = len(tiles), prefill_config(*shape, gpu_limits(q.device), bool(metadata.draft_len))
-            programs_per_tile = cdiv(tile_rows(*shape), config.block_m)
-        splits = splits.for_rows_up_to(self._table_args[0].shape[1] * cache.keys.shape[3])
-        num_workers = min(cdiv(WORKER_PROGRAMS, kv_heads), num_tiles * (splits.max_count - 1))
+            config = prefill_config(*shape, gpu_limits(q.device), bool(metadata.draft_len))
+            num_tiles, rows = len(tiles), tile_rows(heads // kv_heads, dim, q.dtype)
+            programs_per_tile = cdiv(rows, config.block_m)
+            full_tiles = cdiv((num_tokens - metadata.num_decodes) * (heads // kv_heads), rows)
+            num_groups = min(full_tiles + cdiv(PREFILL_WORKERS, kv_heads), num_tiles * splits.max_count)
         lse = q.new_empty(num_tokens, heads, splits.max_count, dtype=torch.float32)
-        parts = lse.new_empty(*lse.shape, dim) if num_workers else lse  # without workers, nothing is written to it
+        parts = lse.new_empty(*lse.shape, dim) if splits.max_count > 1 else lse  # with one split it goes unused
         layout = tiles, metadata.draft_len, params.sliding_window or NO_WINDOW, *splits
         constants = _constants(q, cache)
         attend = partial(
             launch,
             attention_kernel,
-            ((num_workers + num_tiles) * kv_heads * programs_per_tile,),
+            (num_groups * kv_heads * programs_per_tile,),  # a group of programs takes one split at a time
             q,
             *(q, *cache, *self._table_args, *layout, num_tiles, float(params.scale), params.sinks, out, parts, lse),
             **constants,
@@ -130,7 +134,7 @@ class PagedAttention:
             attend(BLOCK_N=config.block_n)
         except OutOfResources:  # raised before the launch, if the tile needs more shared memory than the card has
             attend(BLOCK_N=MIN_DOT_SIZE)
-        if num_workers:
+        if splits.max_count > 1:
             grid = num_tiles, heads, 1 if tiles is None else cdiv(REDUCE_PROGRAMS, num_tiles)
             sizes = {"HEAD_DIM": dim, "BLOCK_D": constants["BLOCK_D"]}
             launch(reduce_splits_kernel, grid, q, metadata.positions, *layout, out, parts, lse, **sizes)

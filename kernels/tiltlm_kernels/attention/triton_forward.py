@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language import tensor
 
 from tiltlm_kernels.attention.triton_common import LOG2_E, dot, kv_offsets, load_rows, log2_scores, store_rows
-from tiltlm_kernels.attention.triton_splits import NOT_SPECIALISED, count_splits, find_further_split, load_tile
+from tiltlm_kernels.attention.triton_splits import NOT_SPECIALISED, count_splits, find_split, load_tile
 from tiltlm_kernels.sampling.triton_scores import NEG_INF
 
 INITIAL_MAX = tl.constexpr(-1e30)  # the initial row maximum. It is finite, so an empty row makes no NaN
@@ -44,23 +44,25 @@ def attention_kernel(
 ) -> None:
     """Attends tiles of one sequence's tokens, for one KV head's query heads.
 
-    The last `num_tiles` groups of programs take the first split of a tile each. Those before them are workers,
-    which share all further splits round-robin, and return at once if there are none.
+    Workers share the splits round-robin, and return at once if none is left. A padding tile has no split. A decode's
+    first split needs no search: it has programs of its own, which follow the workers in the grid.
     """
     IEEE: tl.constexpr = qkv.dtype.element_ty == tl.float32
     STRIDE: tl.constexpr = (GROUP_SIZE + 2) * KV_HEADS * HEAD_DIM
     PROGRAMS: tl.constexpr = KV_HEADS * PROGRAMS_PER_TILE  # of one tile or worker
     program, kv_head = tl.program_id(0) // PROGRAMS, tl.program_id(0) // PROGRAMS_PER_TILE % KV_HEADS
     first_lane = tl.program_id(0) % PROGRAMS_PER_TILE * BLOCK_M
-    num_workers, stop = tl.num_programs(0) // PROGRAMS - num_tiles, program + 1
+    num_workers = tl.num_programs(0) // PROGRAMS - (num_tiles if tiles is None else 0)
+    tile, split, stop = program - num_workers, 0, program + 1
     if program < num_workers:
-        stop = find_further_split(0, num_tiles, positions, tiles, draft_len, window, min_split_len, max_splits)[2]
+        tile, split, stop = find_split(
+            program, num_tiles, positions, tiles, draft_len, window, min_split_len, max_splits
+        )
 
     # Values that were hoisted out of this loop would stay in registers through the inner one.
     for index in tl.range(program, stop, tl.maximum(num_workers, 1), disable_licm=True):
-        tile, split = program - num_workers, 0
-        if program < num_workers:
-            tile, split, _ = find_further_split(
+        if index > program:
+            tile, split, _ = find_split(
                 index, num_tiles, positions, tiles, draft_len, window, min_split_len, max_splits
             )
         first, count, first_pos, window_start, end = load_tile(tile, positions, tiles, draft_len, window)

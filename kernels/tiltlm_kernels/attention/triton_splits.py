@@ -67,7 +67,7 @@ def count_splits(start: tensor, end: tensor, min_split_len: tensor, max_splits: 
 
 
 @triton.jit
-def find_further_split(
+def find_split(
     index: tensor,
     num_tiles: tensor,
     positions: tensor,
@@ -77,15 +77,17 @@ def find_further_split(
     min_split_len: tensor,
     max_splits: tensor,
 ) -> tuple[tensor, tensor, tensor]:
-    """Numbers every split but each tile's first. Returns the tile and split of number `index`, and their total."""
+    """Numbers the splits that workers take. Returns the tile and split of number `index`, and their total."""
+    FIRST_SPLIT: tl.constexpr = 1 if tiles is None else 0
     found, total = 0, 0  # found is tile * MAX_SPLITS + split
     for first_tile in range(0, num_tiles, SCAN_BLOCK):
         ids = first_tile + tl.arange(0, SCAN_BLOCK)
-        _, _, _, start, end = load_tile(tl.minimum(ids, num_tiles - 1), positions, tiles, draft_len, window)
-        further = tl.where(ids < num_tiles, count_splits(start, end, min_split_len, max_splits) - 1, 0)
-        split = index + 1 - (total + tl.cumsum(further, 0) - further)
-        found += tl.sum(tl.where((split > 0) & (split <= further), ids * MAX_SPLITS + split, 0))
-        total += tl.sum(further)
+        _, count, _, start, end = load_tile(tl.minimum(ids, num_tiles - 1), positions, tiles, draft_len, window)
+        num_splits = count_splits(start, end, min_split_len, max_splits) - FIRST_SPLIT
+        num_splits = tl.where((ids < num_tiles) & (count > 0), num_splits, 0)
+        rank = index - (total + tl.cumsum(num_splits, 0) - num_splits)
+        found += tl.sum(tl.where((rank >= 0) & (rank < num_splits), ids * MAX_SPLITS + FIRST_SPLIT + rank, 0))
+        total += tl.sum(num_splits)
     return found // MAX_SPLITS, found % MAX_SPLITS, total
 
 

@@ -38,5 +38,7 @@ def prefill_config(group_size: int, dim: int, dtype: torch.dtype, gpu: GpuLimits
         return KernelConfig(128 if is_large and not drafts else 64, 32, 8, 3)
     if is_large:
         return KernelConfig(128, 128 if dim <= 64 else 64, 8, 5)
-    # Five stages prefetch twice as far as three. Either way, two programs fit a multiprocessor.
-    return KernelConfig(64, 64 if dim <= 64 else 32, 4, 5 if gpu.shared_memory >= 128 << 10 else 3)
+    # Five stages prefetch twice as far as three, and are taken where two such programs fit a multiprocessor.
+    if dim <= 64:
+        return KernelConfig(64, 64, 4, 5)
+    return KernelConfig(64, 32, 4, 5 if gpu.shared_memory >= 128 << 10 else 3)
