@@ -222,6 +222,15 @@ def test_the_proposer_continues_an_occurrence_of_the_longest_suffix():
                 for length in range(1, MAX_NGRAM + 1)
             }
             ends = next((x for x in reversed(matches.values()) if x), [])
-            assert bool(proposer.chances(1, 0)) == bool(ends)
-            assert not ends or proposer.propose(5) in [(tokens[end:] * 5)[:5] for end in ends]
+            if matches[2]:  # a shorter match may give way to the guess that one token has replaced another
+                assert proposer.chances(1, 0) and proposer.propose(5) in [(tokens[end:] * 5)[:5] for end in ends]
+            assert len(proposer.propose(count := len(proposer.chances(5, 0)))) == count
             proposer.append(token), tokens.append(token)
+
+
+@pytest.mark.parametrize(("change", "resumed"), [([9], [5, 6]), ([9, 8, 5], [6, 7])], ids=["a substitution", "a phrase"])
+def test_the_proposer_resumes_a_copy_where_it_left_off(change, resumed):
+    proposer = NgramProposer([1, 2, 3, 4, 0, 5, 6, 7, *range(20, 40), 5, 11, 12])
+    for token in [1, 2, 3, 4, *change]:
+        proposer.append(token)
+    assert proposer.propose(2) == resumed

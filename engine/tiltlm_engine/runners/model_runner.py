@@ -207,18 +207,27 @@ class ModelRunner:
 
     def _verify(self, schedule: Schedule, last_token_ids: Tensor) -> ModelOutput:
         """Runs each slot's last token and its speculative ones, and keeps all their logits. Returns the first ones."""
+
+        def run(inputs: Any) -> list[Tensor]:
+            inputs[0].input_ids = gather_input_ids(inputs[0], last_token_ids)
+            return [self.model.forward(inputs[0])]
+
         slots, starts = schedule.slots, schedule.starts
         queries = [[ON_DEVICE, *schedule.spec_token_ids.get(slot, ())] for slot in slots.tolist()]
         query_lens, input_ids = np.array([*map(len, queries)]), np.concatenate(queries)
+        first_rows = query_lens.cumsum() - query_lens
         forward = ForwardBatch.build(self.kv_cache, self.steering.active, input_ids, slots, starts, query_lens)
         if self._prefill_graphs:
             rows, num_decodes = np.arange(len(input_ids)), forward.num_decodes
             rows[num_decodes:] += self._prefill_graphs.run(forward, last_token_ids)
             hidden_states = self._prefill_graphs.hidden_states[upload(rows, self.device)]
+        elif not self._is_triton and self._can_replay_on_cpu:
+            # With every row as a tile, there is one tape for each number of tokens.
+            tiles = _padded(np.stack([first_rows, query_lens], 1), MAX_TAPED_ROWS)
+            forward.num_decodes, forward.query_tiles = 0, [tiles] * len(forward.query_tiles)
+            [hidden_states] = self.graphs.run("a verification pass", run, [forward, torch.get_num_threads()])
         else:
-            forward.input_ids = gather_input_ids(forward.to(self.device), last_token_ids)
-            hidden_states = self.model.forward(forward)
-        first_rows = query_lens.cumsum() - query_lens
+            [hidden_states] = run([forward.to(self.device)])
         if np.count_nonzero(self.batch.has_head_probes[slots]):
             self._head_probes.read(slots, hidden_states[upload(first_rows, self.device)])
         offsets = dict(zip(slots.tolist(), (first_rows - starts).tolist(), strict=True))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import is_dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tiltlm_engine.kv_cache.cache import BLOCK_SIZE, KVCache
@@ -26,13 +27,15 @@ class Machine(NamedTuple):
     max_tokens: int
 
 
-# A tape keeps every layer's activations, which bounds a CPU's tokens.
-CPU = Machine(40e9, {"float32": 120e9, "16 bits": 240e9, "quantised": 400e9}, 100e9, 1e-4, 1e-5, 1e-4, 4, 8)
+# The products partly overlap the reading of the weights, so their rates are above a CPU's peak. A tape keeps every
+# layer's activations, which bounds its tokens.
+CPU = Machine(40e9, {"float32": 400e9, "16 bits": 500e9, "quantised": 1000e9}, 100e9, 1e-4, 1e-5, 1e-4, 4, 8)
 GPU = Machine(2e12, {"float32": 20e12, "16 bits": 200e12, "quantised": 100e12}, 100e12, 0, 3e-4, 1e-3, 8, 32)
 
 
 def estimate_costs(model: CausalLM, cache: KVCache) -> StepCosts:
     machine, shared_bytes, token = CPU if cache.memory.is_cpu else GPU, 0, 0.0
+    slowdown = 2 if machine is CPU and torch.backends.cpu.get_cpu_capability() != "AVX512" else 1  # narrower vectors
     for linear, share in _linears([model.layers, model.lm_head]):
         if isinstance(weight := linear.weight, Tensor):
             kind, size = "float32" if weight.itemsize == 4 else "16 bits", weight.numel()
@@ -40,7 +43,7 @@ def estimate_costs(model: CausalLM, cache: KVCache) -> StepCosts:
         else:
             kind, size, nbytes = "quantised", weight.inputs * weight.outputs, weight.nbytes
         # Each token reads experts of its own.
-        token += share * (size / machine.products[kind] + (share < 1) * nbytes / machine.bandwidth)
+        token += share * (slowdown * size / machine.products[kind] + (share < 1) * nbytes / machine.bandwidth)
         shared_bytes += (share == 1) * nbytes
     layout = cache.layout
     full = [
