@@ -44,6 +44,8 @@ def inject_fault(engine, fault):
         fault([sequences[slot].request.params for slot in schedule.slots if slot in sequences])
         return output
 
+    if core_of(engine).config.backend == "torch":  # or a tape would replace `execute`
+        core_of(engine).captures_sampling = False
     return mock.patch.object(runner, "execute", execute_with_fault)
 
 

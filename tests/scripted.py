@@ -114,7 +114,7 @@ def follow_script(engine, script, margin=100):
                 output.logits.values[row, token] += margin
         return output
 
-    core.runner.execute = scripted
+    core.runner.execute, core.captures_sampling = scripted, False
     return engine
 
 

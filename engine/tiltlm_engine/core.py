@@ -79,7 +79,9 @@ class Core:
         self.outbox: list[Chunk] = []  # for the requests of a caller that drives `step` itself
         self.quota = FairShareQuota(config.max_batch)
         self.on_phase_end: Callable[[str], None] = lambda phase: None  # for profiling
-        self.async_scheduling = self.runner.captures_sampling  # launch a step before reading the last one
+        self.captures_sampling = True  # where it can, one graph or tape holds a pass and its sampling
+        # Launch a step before reading the last one.
+        self.async_scheduling = isinstance(self.runner, ModelRunner) and config.backend == "triton"
         self._requests: dict[int, PreparedRequest] = {}  # by handle
         self._handles, self._counters, self._lock = itertools.count(), Counters(), EngineLock()
         self._resampler = Resampler(self._handles, self.positions)
@@ -117,8 +119,13 @@ class Core:
         runner, sampler, sampled, failures = self.runner, self.sampler, None, None
         try:
             self._apply_batch_update()
-            graph_sampler = sampler.graph_sampler(schedule) if schedule and self.async_scheduling else None
-            if schedule and graph_sampler and runner.captures_sampling:
+            if (
+                schedule
+                and self.captures_sampling
+                and isinstance(runner, ModelRunner)
+                and runner.can_capture_sampling(schedule)
+                and (graph_sampler := sampler.graph_sampler(schedule))
+            ):
                 token_ids = runner.execute_and_sample(schedule, sampler.last_token_ids, graph_sampler)
                 sampled = sampler.download(graph_sampler.slots, token_ids)
             elif schedule:
@@ -319,7 +326,7 @@ class Core:
         """Builds a new batch, scheduler, sampler and output processor, and queues every unfinished sequence."""
         self.batch, self._pending = InputBatch(self._num_slots), None
         # With Triton, what the runner and the sampler upload of new sequences waits for the runner's next pass.
-        writes = StagedWrites(is_deferred=bool(self.runner.model) and self.config.backend == "triton")
+        writes = StagedWrites(is_deferred=isinstance(self.runner, ModelRunner) and self.config.backend == "triton")
         self.runner.reset(self.batch, writes)
         shared = self.batch, self._counters, self._recovery
         if isinstance(self.runner, ModelRunner):

@@ -32,11 +32,11 @@ class OutputProcessor:
             slots, token_ids = slots[healthy], token_ids[healthy]
         batch.set_pending(slots, token_ids)
         lengths = batch.num_tokens[slots]
-        if not (is_new := lengths > batch.len_at_admission[slots]).all():  # others redo tokens after preemption
-            slots, token_ids, lengths = slots[is_new], token_ids[is_new], lengths[is_new]
+        if np.count_nonzero((since_admission := lengths - batch.len_at_admission[slots]) < 2):
+            slots, token_ids, lengths = (x[since_admission > 0] for x in (slots, token_ids, lengths))  # not redone
+            for slot in slots[lengths == batch.num_prompt_tokens[slots] + 1].tolist():
+                sequences[slot].request.first_token_at = sequences[slot].request.first_token_at or time.monotonic()
 
-        for slot in slots[lengths == batch.num_prompt_tokens[slots] + 1].tolist():
-            sequences[slot].request.first_token_at = sequences[slot].request.first_token_at or time.monotonic()
         filtered = []
         if output.readings is not None:
             probed = slots[batch.has_probes[slots] > 0].tolist()
@@ -57,10 +57,11 @@ class OutputProcessor:
             elif sequence.phase is not phase:  # it may also have dropped its last tokens
                 in_new_phase.append(sequence)
                 self._counters.generated_tokens -= int(batch.num_output_tokens(slot)) - len(sequence.output_ids)
-        stops = (token_ids[:, None] == batch.stop_token_ids[slots]).any(1) | (lengths == batch.max_len[slots])
-        for slot in slots[stops & ~needs_text].tolist():
-            sequences[slot].output_ids = batch.output_ids(slot)
-            finished.append(sequences[slot])
+        is_stop, is_last = token_ids[:, None] == batch.stop_token_ids[slots], lengths == batch.max_len[slots]
+        if np.count_nonzero(is_stop) or np.count_nonzero(is_last):
+            for slot in slots[(is_stop.any(1) | is_last) & ~needs_text].tolist():
+                sequences[slot].output_ids = batch.output_ids(slot)
+                finished.append(sequences[slot])
         self._counters.generated_tokens += len(slots)
         for sequence in finished:
             sequence.finish()

@@ -41,7 +41,7 @@ def record_logits(engine):
             ].clone()
         return output
 
-    core.runner.execute = recording
+    core.runner.execute, core.captures_sampling = recording, False
     return logits
 
 
@@ -85,6 +85,7 @@ def test_a_vector_steers_the_answer_and_leaves_no_trace_in_the_call(kind, option
 def test_a_new_phase_does_not_run_the_reasoning_again(kind, prefix_cache):
     engine = make_engine([THINKING, "The lake"], kind, prefix_cache=prefix_cache)
     runner, counts, execute = core_of(engine).runner, [], core_of(engine).runner.execute
+    core_of(engine).captures_sampling = False
     runner.execute = lambda schedule, ids: counts.append(int(schedule.query_lens.sum())) or execute(schedule, ids)
     [reply] = engine.generate(**ASKED, tools=[CLOCK], controls=[STEER])
     assert (
@@ -176,7 +177,7 @@ def test_a_constraints_first_token_is_drawn_without_regard_to_the_dropped_one():
         output.logits.values.fill_(-30)[:, [think, a, b]] = torch.tensor([0.5, 0.25, 0.25]).log()
         return output
 
-    runner.execute = fixed_logits
+    runner.execute, core_of(engine).captures_sampling = fixed_logits, False
     replies = engine.generate(**ASKED | {"n": 200, "max_tokens": 1}, controls=[Constraint(choices=["a", "b"])])
     counts = [sum(reply.token_ids == [token] for reply in replies) for token in (think, a, b)]
     assert counts == pytest.approx([100, 50, 50], abs=22)

@@ -228,9 +228,22 @@ def test_the_proposer_continues_an_occurrence_of_the_longest_suffix():
             proposer.append(token), tokens.append(token)
 
 
-@pytest.mark.parametrize(("change", "resumed"), [([9], [5, 6]), ([9, 8, 5], [6, 7])], ids=["a substitution", "a phrase"])
+@pytest.mark.parametrize(
+    ("change", "resumed"), [([9], [5, 6]), ([9, 8, 5], [6, 7])], ids=["a substitution", "a phrase"]
+)
 def test_the_proposer_resumes_a_copy_where_it_left_off(change, resumed):
     proposer = NgramProposer([1, 2, 3, 4, 0, 5, 6, 7, *range(20, 40), 5, 11, 12])
     for token in [1, 2, 3, 4, *change]:
         proposer.append(token)
     assert proposer.propose(2) == resumed
+
+
+@tiny.NEEDS_NATIVE
+@pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"weights": "int8"}], ids=str)
+def test_on_a_cpu_verification_changes_no_bit_and_has_a_tape_for_each_length(options):
+    engine, plain = (make_engine("llama", speculate=x, **options) for x in (True, False))
+    requests = [Request(FAVOURED, controls=[FEW_TOKENS], max_tokens=30 + 9 * i, seed=i, logprobs=2) for i in range(3)]
+    assert engine.generate(requests) == plain.generate(requests)
+    assert_both_outcomes(engine, 5)
+    tapes = [x for x in graphs_of(engine).events if x.name == "a verification pass"]
+    assert 0 < len(tapes) < EAGER.max_tokens and not any(x.failure for x in tapes)

@@ -1,12 +1,13 @@
 """Tapes, which replay a CPU's small decode passes as CUDA graphs do a GPU's."""
 
+import random
 import sys
 
 import pytest
 import torch
 
 import tiny
-from tiltlm import Guidance, Request, Steer
+from tiltlm import Guidance, LogitBias, Request, Steer, Valence
 from tiltlm.engine import core_of
 from tiltlm_kernels.tape import Tape
 
@@ -30,6 +31,32 @@ def test_tapes_match_eager_passes_exactly(family, sizes, options):
 @pytest.mark.parametrize("name", ["qwen3.5 moe", "gemma 4 small", "gemma 4 moe", "gpt-oss", "ministral 3"])
 def test_tapes_of_recent_families_match_eager_passes_exactly(name, options):
     test_tapes_match_eager_passes_exactly(*tiny.RECENT_FAMILIES[name], options)
+
+
+@pytest.mark.parametrize("options", [{}, {"weights": "int4"}], ids=str)
+def test_whole_step_tapes_draw_the_tokens_of_the_eager_sampler(options):
+    engine, rng = tiny.engine_on("cpu", tiny.model("llama"), speculate=False, **options), random.Random(0)
+    biases = [
+        LogitBias({5: 7, 6: 7}),
+        LogitBias({7: 9, 8: 9}, once=True),
+        Valence("positive", lexicon=tiny.lexicon()[0]),
+    ]
+    others = [{}, {"top_p": 0.8}, {"frequency_penalty": 0.7}, {"dry_multiplier": 1.0}, {"min_tokens": 4}]
+    requests = [
+        Request(
+            [5, 6],
+            controls=rng.sample(biases, rng.randrange(4)),
+            max_tokens=rng.randrange(6, 24),
+            seed=seed,
+            **rng.choice(others),
+        )
+        for seed in range(18)
+    ]
+    batches = [requests[start : start + size] for start, size in [*((i, 1) for i in range(8)), (8, 3), (11, 7)]]
+    taped, events = [*map(engine.generate, batches)], core_of(engine).runner.graphs.events
+    assert sum(x.name == "a whole step" for x in events) > 5 and not any(x.failure for x in events)
+    core_of(engine).captures_sampling = False
+    assert [*map(engine.generate, batches)] == taped
 
 
 def test_guidances_two_contexts_share_one_tape():

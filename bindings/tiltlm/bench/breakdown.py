@@ -29,8 +29,9 @@ def profile_run(engine: Engine, requests: Sequence[Request]) -> dict[str, Any]:
     reset_peak_memory(engine.device)
     control_seconds = core.sampler.step_controls.seconds
     control_seconds.clear()
-    saved = core.on_phase_end, core.async_scheduling
-    core.on_phase_end, core.async_scheduling = end_phase, False  # a step that is one graph has no phases to time
+    saved = core.on_phase_end, core.async_scheduling, core.captures_sampling
+    # A step that is one graph has no phases to time.
+    core.on_phase_end, core.async_scheduling, core.captures_sampling = end_phase, False, False
     try:
         for _ in run_steps(engine, requests):
             end_phase("other")
@@ -40,7 +41,7 @@ def profile_run(engine: Engine, requests: Sequence[Request]) -> dict[str, Any]:
             peak_cache_bytes, num_prefilled = max(peak_cache_bytes, stats.cache_bytes_used), stats.prompt_tokens
             end_phase("start")
     finally:
-        core.on_phase_end, core.async_scheduling = saved
+        core.on_phase_end, core.async_scheduling, core.captures_sampling = saved
     seconds = np.median(step_seconds, 0)  # a step that compiles a kernel or captures a graph should not count
     # Per-step controls' setup (`start`) and updates (`advance`, timed in "other") are moved to the "controls" phase.
     advance_seconds = min(control_seconds["advance"] / len(step_seconds), seconds[3])

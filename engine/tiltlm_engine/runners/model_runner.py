@@ -51,7 +51,6 @@ class ModelRunner:
     ) -> None:
         self.model, self.config, self.device = build_native_model(model, config, vocab_size), config, config.device
         self._eos, self._is_triton, positions = eos, config.backend == "triton", model_positions(model)
-        self.captures_sampling = self._is_triton  # whether one CUDA graph can hold a forward pass and its sampling
         use_graphs = config.cuda_graphs or not self._is_triton
         self.graphs = Graphs(default_recorder(self.device, config.backend) if use_graphs else None, self.device)
         like = self.model.norm.weight
@@ -148,20 +147,32 @@ class ModelRunner:
             ready, hidden_states = ready[:count], hidden_states[:count]
         return ModelOutput(ready, self._slot_indices(ready), self.model.lm_head(hidden_states), controls)
 
+    def can_capture_sampling(self, schedule: Schedule) -> bool:
+        """Whether `execute_and_sample` can run this step. Speculative tokens are sampled a position at a time."""
+        if schedule.spec_token_ids or schedule.is_verified:
+            return False
+        is_taped = self._can_replay_on_cpu and schedule.num_decodes == len(schedule.slots) <= MAX_TAPED_ROWS
+        return self._is_triton or is_taped
+
     def execute_and_sample(self, schedule: Schedule, last_token_ids: Tensor, sampler: GraphSampler) -> Tensor:
-        """Returns the tokens of `sampler.slots`. A decode step is one CUDA graph, and any other step is two."""
+        """Returns the tokens of `sampler.slots`. A decode step is one graph or tape, and any other is two graphs."""
         if schedule.num_decodes < len(schedule.slots):
             return self._prefill_and_sample(schedule, last_token_ids, sampler)
 
         def step(inputs: Any) -> list[Tensor]:
-            (batch, sampler_inputs, _), slots = inputs, inputs[0].slots
-            # The graph enters a new block in the tables itself, which saves an upload.
-            self.kv_cache.block_tables[:, slots, batch.positions // BLOCK_SIZE] = batch.slot_mapping // BLOCK_SIZE
+            (batch, sampler_inputs, *_), slots = inputs, inputs[0].slots
+            if self._is_triton:  # the graph enters a new block in the tables itself, which saves an upload
+                self.kv_cache.block_tables[:, slots, batch.positions // BLOCK_SIZE] = batch.slot_mapping // BLOCK_SIZE
             batch.input_ids = last_token_ids.index_select(0, slots)
             return [sampler.sample(self.model.lm_head(self.model.forward(batch)), slots, *sampler_inputs)]
 
         count = len(schedule.slots)
         batch = ForwardBatch.build(self.kv_cache, self.steering.active, None, schedule.slots, schedule.starts)
+        if not self._is_triton:
+            self._update_cache(schedule)
+            return self.graphs.run("a whole step", step, [batch, sampler.inputs, sampler.key, torch.get_num_threads()])[
+                0
+            ]
         batch.pad(size := min(batch_size_bucket(count), self.batch.size), self.batch.size)
         inputs = [batch, [_padded(x, size) for x in sampler.inputs], sampler.key]
         return self.graphs.run("a whole step", step, inputs)[0][:count]
@@ -207,11 +218,6 @@ class ModelRunner:
 
     def _verify(self, schedule: Schedule, last_token_ids: Tensor) -> ModelOutput:
         """Runs each slot's last token and its speculative ones, and keeps all their logits. Returns the first ones."""
-
-        def run(inputs: Any) -> list[Tensor]:
-            inputs[0].input_ids = gather_input_ids(inputs[0], last_token_ids)
-            return [self.model.forward(inputs[0])]
-
         slots, starts = schedule.slots, schedule.starts
         queries = [[ON_DEVICE, *schedule.spec_token_ids.get(slot, ())] for slot in slots.tolist()]
         query_lens, input_ids = np.array([*map(len, queries)]), np.concatenate(queries)
@@ -222,12 +228,15 @@ class ModelRunner:
             rows[num_decodes:] += self._prefill_graphs.run(forward, last_token_ids)
             hidden_states = self._prefill_graphs.hidden_states[upload(rows, self.device)]
         elif not self._is_triton and self._can_replay_on_cpu:
+            input_ids[first_rows] = last_token_ids.numpy()[slots]
             # With every row as a tile, there is one tape for each number of tokens.
             tiles = _padded(np.stack([first_rows, query_lens], 1), MAX_TAPED_ROWS)
             forward.num_decodes, forward.query_tiles = 0, [tiles] * len(forward.query_tiles)
-            [hidden_states] = self.graphs.run("a verification pass", run, [forward, torch.get_num_threads()])
+            inputs = [forward, torch.get_num_threads()]
+            [hidden_states] = self.graphs.run("a verification pass", lambda x: [self.model.forward(x[0])], inputs)
         else:
-            [hidden_states] = run([forward.to(self.device)])
+            forward.input_ids = gather_input_ids(forward.to(self.device), last_token_ids)
+            hidden_states = self.model.forward(forward)
         if np.count_nonzero(self.batch.has_head_probes[slots]):
             self._head_probes.read(slots, hidden_states[upload(first_rows, self.device)])
         offsets = dict(zip(slots.tolist(), (first_rows - starts).tolist(), strict=True))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,7 +36,6 @@ from tiltlm_kernels.transfer import download, upload
 
 class TransformersRunner:
     model = None  # it has no native model
-    captures_sampling: Literal[False] = False
 
     def __init__(self, model: Any, config: EngineConfig, vocab_size: int) -> None:
         self._original = _shallow_copy(model, config.device, config.dtype)  # never run or hooked, so safe to copy

@@ -58,6 +58,12 @@ class Biases:
         """The rows in the bias and decay tables. They key a CUDA graph, since a table that grows also moves."""
         return len(self.table.values), len(self._decay_rules.values)
 
+    @property
+    def graph_key(self) -> tuple[int, ...]:
+        """All that `gather` and `advance` depend on, besides their arguments."""
+        in_use = () if self._for_cuda_graphs else (bool(self._slots_with_once), bool(self._decay_rules.ref_counts))
+        return *self.table_sizes, *in_use
+
     def add(self, slots: np.ndarray) -> None:
         """Uploads each new sequence's bias terms, with its used words and decays so far."""
         write_rows, is_biased = self._writes.write_rows, self._batch.num_bias_terms[slots] > 0

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -94,18 +95,19 @@ class Sampler:
         self._params = SamplingTensors(*(torch.zeros(batch.size + 1, dtype=dtype, device=device) for dtype in dtypes))
         processors = CheckpointProcessors(generation, vocabulary.size, device) if generation.processors else None
         self._checkpoint_processors, self._reads_token_ids = processors, bool(processors and processors.reads_token_ids)
-        self._can_run_in_graph = config.backend == "triton" and not self._reads_token_ids
+        self._is_triton = config.backend == "triton"
         self.biases = Biases(batch, vocabulary, config, writes)
         self._penalties = Penalties(batch, width, config, writes)
         self.step_controls, self.masks = StepControls(batch), Masks(batch, width, device)
         self._stateful = self.biases, self._penalties, self.step_controls, self.masks
         self._rngs = Uniforms(batch)
         self._groups, self._cached_groups_key = list[SamplingGroup](), b""
+        self._graph_samplers: dict[bytes, tuple[Hashable, Callable[..., Tensor]] | None] = {}  # by the step's slots
         self._failures: Failures = {}  # of the current step
 
     def add(self, slots: list[int]) -> None:
         """Uploads the sampling parameters and the state of the sequences that have taken these slots."""
-        self._cached_groups_key = b""  # the batch has changed, so the next step regroups its rows
+        self._forget_groups()
         batch, added = self._batch, np.array(slots)
         pairs = [(batch.sequences[slot].request.params, batch.sequences[slot].phase.top_k) for slot in slots]
         params = np.array([(x.temperature, top_k, x.top_p, x.min_p) for x, top_k in pairs])
@@ -121,7 +123,7 @@ class Sampler:
             part.fork(parents, children)
 
     def remove(self, slots: list[int]) -> None:
-        self._cached_groups_key = b""  # the batch has changed, so the next step regroups its rows
+        self._forget_groups()
         for part in self._stateful:
             part.remove(slots)
 
@@ -204,20 +206,38 @@ class Sampler:
     def graph_sampler(self, schedule: Schedule) -> GraphSampler | None:
         """Sampling for a CUDA graph, or None unless the step samples, and with no more than biases and penalties."""
         slots, batch, has_prefill = schedule.slots, self._batch, schedule.num_decodes < len(schedule.slots)
-        if not self._can_run_in_graph or schedule.spec_token_ids or schedule.is_verified:
-            return None
-        if np.count_nonzero(batch.sampling_group[slots] != PLAIN) or np.count_nonzero(batch.has_head_probes[slots]):
-            return None
         if has_prefill:
-            slots = slots[schedule.starts + schedule.query_lens >= batch.num_tokens[slots]]
-            if not len(slots) or (self._checkpoint_processors and self._checkpoint_processors.biases_first_token):
+            if not self._are_plain(slots) or (
+                self._checkpoint_processors and self._checkpoint_processors.biases_first_token
+            ):
                 return None
-        features = SamplingFeatures(slots, batch)
-        # These fix some tokens: by length, when a preempted output is redone, or so that `n` outputs begin differently.
-        overrides_tokens = features.length_limits or features.redoes_output or features.unique_first_token
-        if overrides_tokens or features.step_controls or features.masks or features.logprobs:
+            slots = slots[schedule.starts + schedule.query_lens >= batch.num_tokens[slots]]
+        if (slots_key := slots.tobytes()) not in self._graph_samplers:  # most steps have the slots of the one before
+            features = SamplingFeatures(slots, batch) if len(slots) and self._are_plain(slots) else None
+            if not features or features.step_controls or features.masks or features.logprobs:
+                self._graph_samplers[slots_key] = None
+            # For a while, these fix some tokens: by length, to redo a preempted output, or so that outputs differ.
+            elif not (features.length_limits or features.redoes_output or features.unique_first_token):
+                self._graph_samplers[slots_key] = self._graph_function(features)
+        if not (found := self._graph_samplers.get(slots_key)):
             return None
-        penalties, num_terms = features.penalties, MAX_CONTROLS if features.num_bias_terms or features.penalties else 0
+        (key, sample), inputs = found, [self._rngs.next(slots)[:, 0]]
+        if has_prefill and key != "plain":
+            inputs.append(self.biases.skipped_terms(slots, MAX_CONTROLS))
+        return GraphSampler(key, slots, inputs, sample)
+
+    def _are_plain(self, slots: np.ndarray) -> bool:
+        batch = self._batch
+        has_others = np.count_nonzero(batch.sampling_group[slots] != PLAIN) or np.count_nonzero(
+            batch.has_head_probes[slots]
+        )
+        return not (has_others or self._reads_token_ids)
+
+    def _graph_function(self, features: SamplingFeatures) -> tuple[Hashable, Callable[..., Tensor]]:
+        """Returns the `key` and `sample` of a `GraphSampler`. With Triton, few keys serve every batch."""
+        penalties, num_terms = features.penalties, features.num_bias_terms
+        if self._is_triton and (num_terms or penalties):
+            num_terms = MAX_CONTROLS
 
         def sample(logits: Logits, indices: Tensor, uniforms: Tensor, skipped: Tensor | None = None) -> Tensor:
             # `logits.values` is shifted by a constant in each row, which is harmless only to a softmax.
@@ -235,9 +255,7 @@ class Sampler:
 
         kind = "penalised" if penalties else "biased" if num_terms else "plain"
         kind = "DRY" if penalties and self._penalties.dry else kind
-        inputs = [self._rngs.next(slots)[:, 0]]
-        inputs += [self.biases.skipped_terms(slots, num_terms)] if has_prefill and num_terms else []
-        return GraphSampler((kind, *self.biases.table_sizes) if num_terms else kind, slots, inputs, sample)
+        return (kind, num_terms, *self.biases.graph_key) if num_terms else kind, sample
 
     def download(self, slots: np.ndarray, token_ids: Tensor) -> AsyncOutput:
         """Starts the download of the tokens that a `GraphSampler` drew."""
@@ -251,11 +269,15 @@ class Sampler:
 
     def force_tokens(self, slots: np.ndarray, token_ids: np.ndarray, failures: Failures) -> None:
         """Advances these slots' state by tokens that were chosen outside the sampler."""
-        self._cached_groups_key = b""  # the batch has changed, so the next step regroups its rows
+        self._forget_groups()
         features = SamplingFeatures(slots, self._batch)
         slot_indices, on_device = upload(np.stack([slots, token_ids]), self._device)
         self._advance(slot_indices, on_device, features.num_bias_terms, features.penalties)
         self.step_controls.advance(slots, token_ids, failures)
+
+    def _forget_groups(self) -> None:
+        """The batch has changed, so the next step regroups its rows."""
+        self._cached_groups_key, self._graph_samplers = b"", {}
 
     def _apply_length_limits_(self, logits: Tensor, slots: np.ndarray) -> None:
         """Bans stop tokens before `min_tokens`, and forces a checkpoint's `forced_eos_token_id` at `max_tokens`."""
@@ -359,8 +381,8 @@ class Uniforms:
     def next(self, slots: np.ndarray) -> np.ndarray:
         """[len(slots), 2]: the random numbers for each slot's next token. The second is for controls that need two."""
         generated = self._batch.num_output_tokens(slots)
-        for slot in (exhausted := slots[generated >= self._buffered_until[slots]]).tolist():
+        for slot in slots[generated >= self._buffered_until[slots]].tolist():
+            self._buffered_until[slot] += UNIFORMS_AT_ONCE
             for stream, generator in enumerate(self._generators[slot]):
                 generator.random(dtype=np.float32, out=self._buffers[slot, stream])
-        self._buffered_until[exhausted] += UNIFORMS_AT_ONCE
         return self._buffers[slots, :, generated % UNIFORMS_AT_ONCE]

@@ -21,7 +21,9 @@ class NgramProposer:
         self._hits, self._tries = ([[0.0] * len(x) for x in PRIOR] for _ in range(2))  # indexed as `PRIOR`
         self._length = self._end = 0  # of the earlier occurrence that the text's end matches
         self._resumes = False
-        self._copy_ends: tuple[int, int] | None = None  # of the last copied run: at its source, and where it was written
+        self._copy_ends: tuple[int, int] | None = (
+            None  # of the last copied run: at its source, and where it was written
+        )
         self._search()
 
     def append(self, token_id: int) -> None:
@@ -36,7 +38,7 @@ class NgramProposer:
             self._copy_ends = self._end, len(self.text)
 
     def chances(self, limit: int, least: float) -> list[float]:
-        """For up to `limit` next tokens, the chance that each and all before it are drawn, while that is over `least`."""
+        """For up to `limit` tokens, the chance that each and all before it are drawn, while it exceeds `least`."""
         chances, chance, length = list[float](), 1.0, self._length
         hits, tries, prior = self._hits[self._resumes], self._tries[self._resumes], PRIOR[self._resumes]
         while len(chances) < limit:

@@ -178,7 +178,9 @@ class PagedScheduler(Scheduler):
         self.blocks, self._quota = manager(cache, recovery.max_prefill_tokens), quota
         self.bytes_total = cache.num_blocks * cache.block_bytes
         self._short_rope_len = short_rope_len or NEVER
-        self._speculator = step_costs and Speculator(batch, step_costs, self._short_rope_len)
+        self.speculator = step_costs and Speculator(batch, step_costs, self._short_rope_len)
+        # If the last step was of plain decodes alone, and left no sequence out: `batch.slots` then, and its layout.
+        self._steady: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
 
     @property
     def bytes_used(self) -> int:
@@ -200,6 +202,8 @@ class PagedScheduler(Scheduler):
     def schedule(self) -> Schedule | None:
         batch, blocks = self.batch, self.blocks
         blocks.updates = BlockUpdates()
+        if steady := self._repeat_decodes():
+            return steady
         pause_throttled = self._quota.fraction < 1 and self._quota.is_paused(batch)  # slow controls sit out this step
         sitting_out = self._restart_outgrown() if self._short_rope_len < NEVER else []
         decodes, prefills, budget = self._schedule_running(pause_throttled, sitting_out)
@@ -215,7 +219,21 @@ class PagedScheduler(Scheduler):
         starts = batch.num_computed_tokens[slots]
         if not len(slots):
             return None
+        is_steady = not prefills and len(slots) == len(batch.slots) and self._short_rope_len == NEVER
+        is_steady = is_steady and not np.count_nonzero(batch.sampling_group[slots])
+        self._steady = (batch.slots, slots, query_lens) if is_steady else None
         return Schedule(slots, starts, query_lens, len(decodes), blocks, {} if prefills else self._speculate(slots))
+
+    def _repeat_decodes(self) -> Schedule | None:
+        """Most steps run the plain decodes of the one before. Returns None if anything else may have to be done."""
+        batch = self.batch
+        if self.waiting or not self._steady or self._steady[0] is not batch.slots:
+            return None
+        _, slots, query_lens = self._steady
+        starts = batch.num_computed_tokens[slots]
+        if np.count_nonzero(starts % BLOCK_SIZE * (batch.max_len[slots] - 1 - starts)) < len(slots):
+            return None  # a sequence enters a new block, or has drawn its last token
+        return Schedule(slots, starts, query_lens, len(slots), self.blocks, self._speculate(slots))
 
     def update_after_step(self, schedule: Schedule) -> None:
         """Counts the prompt tokens that ran. Prefix-caches and frees the blocks that a sliding window has passed."""
@@ -237,7 +255,7 @@ class PagedScheduler(Scheduler):
 
     def _speculate(self, slots: np.ndarray) -> SpecTokenIds:
         """Proposes tokens for a small step of decodes, and allocates their blocks. They never preempt a sequence."""
-        speculator = self._speculator
+        speculator = self.speculator
         if not speculator or len(slots) > speculator.costs.max_rows or self._recovery.retry_groups:
             return {}
         if not (spec_token_ids := speculator.propose(slots)):
@@ -433,8 +451,8 @@ class PagedScheduler(Scheduler):
         keep_cached = request.prefix_cache_salt is not None or has_siblings or goes_on  # None: prefix caching is off
         for row in [slot, slot + batch.aux_offset][: 1 + batch.has_aux[slot]]:  # the slot, and its aux slot if any
             self.blocks.remove(row, keep_cached, corrupt)
-        if self._speculator:
-            self._speculator.remove(slot)
+        if self.speculator:
+            self.speculator.remove(slot)
         batch.remove(slot)
 
     def _within_quota(self, newcomers: list[PreparedRequest]) -> bool:
