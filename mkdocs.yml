@@ -39,6 +39,7 @@ nav:
       - models.md
       - weights.md
       - scheduling.md
+      - speculation.md
       - Controls:
           - controls.md
           - traits.md

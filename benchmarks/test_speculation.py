@@ -64,21 +64,24 @@ def chat(text, seed, **fields):
     return Request(messages=[{"role": "user", "content": text}], seed=seed, **{"max_tokens": 120} | fields)
 
 
-def rewrites(**fields):
-    tasks = (f"Rewrite this paragraph in a {tone} tone.\n\n{text}" for tone, text in PARAGRAPHS)
-    return [chat(task, seed, **fields) for seed, task in enumerate(tasks)]
+def rewrites(tone=None, instruction="", **fields):
+    """A request for each paragraph: in this tone, or else in the one that is furthest from its own."""
+    tasks = (f"Rewrite this paragraph in a {tone or far} tone.{instruction}\n\n{text}" for far, text in PARAGRAPHS)
+    return [chat(task, seed, **{"temperature": 0} | fields) for seed, task in enumerate(tasks)]
 
 
-def many_rows():
-    return [dataclasses.replace(rewrites(temperature=0.7, max_tokens=24)[row % 6], seed=row) for row in range(32)]
+def one_at_a_time(requests):
+    return [[request] for request in requests]
 
 
 CASES = {  # each is a list of batches
-    "rewrite": [[x] for x in rewrites(temperature=0)],
-    "rewrite-sampled": [[x] for x in rewrites(temperature=0.7)],
-    "rewrite-steered": [[x] for x in rewrites(temperature=0, controls=[NIWF()])],
-    "free": [[chat(topic, seed, max_tokens=80)] for seed, topic in enumerate(TOPICS)],
-    "32-rows": [many_rows()] * 2,
+    **{tone: one_at_a_time(rewrites(tone)) for tone in ("formal", "friendly", "cheerful")},
+    "furthest": one_at_a_time(rewrites()),
+    "light": one_at_a_time(rewrites(instruction=" Change as few words as you can.")),
+    "sampled": one_at_a_time(rewrites("formal", temperature=0.7)),
+    "steered": one_at_a_time(rewrites("formal", controls=[NIWF()])),
+    "free": one_at_a_time(chat(topic, seed, max_tokens=80) for seed, topic in enumerate(TOPICS)),
+    "crowd": [[dataclasses.replace(rewrites(temperature=0.7, max_tokens=24)[i % 6], seed=i) for i in range(32)]] * 2,
 }
 
 
@@ -130,8 +133,8 @@ def test_beside_plain_decoding(engine, note, case):
     whole, decoding = (plain / ours for plain, ours in zip(seconds[False], seconds[True], strict=True))
     drafted, accepted = after.drafted_tokens - before.drafted_tokens, after.accepted_tokens - before.accepted_tokens
     note(
-        f"{whole:.2f} times as fast, and {decoding:.2f} after the first token; {tokens / seconds[True][0]:.1f} tokens "
-        f"a second; {tokens} tokens, {copied / tokens:.0%} of them copied; {accepted} accepted of {drafted} drafted; "
-        f"{num_same} of {num_samples} samples the same"
+        f"{seconds[True][0]:.2f} s against {seconds[False][0]:.2f} s: {whole:.2f} times as fast, "
+        f"and {decoding:.2f} after the first token; {tokens} tokens, {copied / tokens:.0%} of them copied; "
+        f"{accepted} accepted of {drafted} drafted; {num_same} of {num_samples} samples the same"
     )
-    assert num_same == num_samples or "float32" not in str(engine.dtype) or core.config.weights
+    assert num_same == num_samples

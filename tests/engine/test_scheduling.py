@@ -24,6 +24,7 @@ def handles_by_step(quota, requests, **options):
         now[0] += (phase == "model") * (10 if core.quota.step_started is not None else 1)
 
     core.quota.fraction, core.quota.clock, core.on_phase_end = quota, lambda: now[0], tick
+    core.captures_sampling = False  # a step that is one tape has no phases
     for request in requests:
         engine.submit(request)
     steps = []

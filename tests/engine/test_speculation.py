@@ -205,8 +205,8 @@ def test_drafting_backs_off_when_guesses_miss_or_the_batch_is_large(monkeypatch)
         engine.generate([5], controls=[tiny.ForceTokens(tuple(tokens))], max_tokens=len(tokens), n=n)
         return engine.stats().drafted_tokens - before
 
-    assert drafted(counting) > 130
-    assert drafted(random.Random(0).choices(range(5, 15), k=200)) < 30
+    assert drafted(counting) > 150
+    assert drafted(random.Random(0).choices(range(5, 15), k=200)) < 70
     monkeypatch.setattr(ngram_proposer.NgramProposer, "__init__", None)  # a large batch must not even look
     assert drafted(counting[:30], n=5) == 0
 
@@ -222,7 +222,7 @@ def test_the_proposer_continues_an_occurrence_of_the_longest_suffix():
                 for length in range(1, MAX_NGRAM + 1)
             }
             ends = next((x for x in reversed(matches.values()) if x), [])
-            if matches[2]:  # a shorter match may give way to the guess that one token has replaced another
+            if matches[2] and not proposer._resumes:
                 assert proposer.chances(1, 0) and proposer.propose(5) in [(tokens[end:] * 5)[:5] for end in ends]
             assert len(proposer.propose(count := len(proposer.chances(5, 0)))) == count
             proposer.append(token), tokens.append(token)

@@ -72,7 +72,10 @@ def test_guidances_two_contexts_share_one_tape():
 
 def test_an_extra_quantised_layer_adds_no_python_call_to_a_step():
     def count_calls(num_layers):
-        engine, events = tiny.engine_on("cpu", tiny.model("llama", num_hidden_layers=num_layers), weights="int8"), []
+        engine, events = (
+            tiny.engine_on("cpu", tiny.model("llama", num_hidden_layers=num_layers), weights="int8", speculate=False),
+            [],
+        )
         forced = tiny.ForceTokens((5,) * 9)
         engine.submit(Request([5, 6], max_tokens=9, temperature=0, ignore_eos=True, controls=[forced]))
         for _ in range(6):

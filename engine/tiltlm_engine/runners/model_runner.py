@@ -16,7 +16,6 @@ from tiltlm_engine.kv_cache.cache import BLOCK_SIZE, KVCache, blocks_for
 from tiltlm_engine.kv_cache.layout import CacheLayout
 from tiltlm_engine.models.forward_batch import ForwardBatch
 from tiltlm_engine.models.graphs import Graphs, batch_size_bucket
-from tiltlm_engine.models.layers.lm_head import Logits
 from tiltlm_engine.models.loader.builder import build_native_model
 from tiltlm_engine.models.loader.pretrained import model_positions
 from tiltlm_engine.models.steering import SteeringTable
@@ -28,6 +27,7 @@ from tiltlm_engine.runners.memory_profile import measure_cache_budget
 from tiltlm_engine.runners.pooler import HiddenStatePooler
 from tiltlm_engine.runners.prefill_graphs import ON_DEVICE, PrefillGraphs, gather_input_ids
 from tiltlm_engine.runners.step_costs import estimate_costs
+from tiltlm_engine.runners.verifier import Verifier
 from tiltlm_engine.scheduler.ngram_proposer import MAX_VOCAB_SIZE
 from tiltlm_engine.scheduler.scheduler import Schedule
 from tiltlm_kernels.attention import in_c
@@ -74,7 +74,6 @@ class ModelRunner:
             self._prefill_graphs = None
             if self._is_triton and self.graphs.enabled:
                 self._prefill_graphs = PrefillGraphs(self.model, cache, self.graphs, num_slots, prefill_tokens)
-        self._spec_logits: tuple[Logits, dict[int, int]]  # of the last verification; by slot, a row less its position
         self._uploaded_slots = b"", torch.empty(0)  # caches the last upload of slot ids: their bytes, and the tensor
 
     def identity(self, name: str) -> ModelIdentity:  # which saved vectors and heads are checked against
@@ -92,6 +91,8 @@ class ModelRunner:
         self._context = ModelContext(model, cache, self.steering, self.graphs, self._pooler.state_sums, self._eos)
         self._executors: dict[int, ControlExecutor] = {}  # one for each control class, such as PPLM, made on first use
         self._can_replay_on_cpu = all(in_c.supports(view.values[0, 0]) for view in cache.views)  # dtype and head size
+        tapes = self.graphs if self._can_replay_on_cpu and not self._is_triton else None
+        self._verifier = Verifier(model, cache, self._prefill_graphs, tapes)
 
     def add(self, slots: list[int]) -> None:
         """Sets up the steering vectors and the model controls of the sequences that have taken these slots."""
@@ -117,11 +118,9 @@ class ModelRunner:
     def execute(self, schedule: Schedule, last_token_ids: Tensor) -> ModelOutput | None:
         """Runs one forward pass. Returns the logits of the sequences that have reached their last token, if any has."""
         slots, starts, query_lens, batch = schedule.slots, schedule.starts, schedule.query_lens, self.batch
-        if schedule.is_verified:
-            return self._verified_output(slots, starts)
-        self._update_cache(schedule)
-        if schedule.spec_token_ids:
+        if schedule.spec_token_ids or schedule.is_verified:
             return self._verify(schedule, last_token_ids)
+        self._update_cache(schedule)
         results = self._before_forward(slots[: schedule.num_decodes], last_token_ids) if self._executors else []
         if results:  # a control has already run these sequences' tokens
             left = ~np.isin(slots, np.concatenate([done for done, _ in results]))
@@ -217,37 +216,14 @@ class ModelRunner:
         return self.graphs.run_eagerly("sampling after a prefill", sample, inputs)[0][: len(slots)]
 
     def _verify(self, schedule: Schedule, last_token_ids: Tensor) -> ModelOutput:
-        """Runs each slot's last token and its speculative ones, and keeps all their logits. Returns the first ones."""
-        slots, starts = schedule.slots, schedule.starts
-        queries = [[ON_DEVICE, *schedule.spec_token_ids.get(slot, ())] for slot in slots.tolist()]
-        query_lens, input_ids = np.array([*map(len, queries)]), np.concatenate(queries)
-        first_rows = query_lens.cumsum() - query_lens
-        forward = ForwardBatch.build(self.kv_cache, self.steering.active, input_ids, slots, starts, query_lens)
-        if self._prefill_graphs:
-            rows, num_decodes = np.arange(len(input_ids)), forward.num_decodes
-            rows[num_decodes:] += self._prefill_graphs.run(forward, last_token_ids)
-            hidden_states = self._prefill_graphs.hidden_states[upload(rows, self.device)]
-        elif not self._is_triton and self._can_replay_on_cpu:
-            input_ids[first_rows] = last_token_ids.numpy()[slots]
-            # With every row as a tile, there is one tape for each number of tokens.
-            tiles = _padded(np.stack([first_rows, query_lens], 1), MAX_TAPED_ROWS)
-            forward.num_decodes, forward.query_tiles = 0, [tiles] * len(forward.query_tiles)
-            inputs = [forward, torch.get_num_threads()]
-            [hidden_states] = self.graphs.run("a verification pass", lambda x: [self.model.forward(x[0])], inputs)
-        else:
-            forward.input_ids = gather_input_ids(forward.to(self.device), last_token_ids)
-            hidden_states = self.model.forward(forward)
-        if np.count_nonzero(self.batch.has_head_probes[slots]):
-            self._head_probes.read(slots, hidden_states[upload(first_rows, self.device)])
-        offsets = dict(zip(slots.tolist(), (first_rows - starts).tolist(), strict=True))
-        self._spec_logits = self.model.lm_head(hidden_states), offsets
-        return self._verified_output(slots, starts)
-
-    def _verified_output(self, slots: np.ndarray, positions: np.ndarray) -> ModelOutput:
-        logits, offsets = self._spec_logits
-        rows = [offsets[slot] + position for slot, position in zip(slots.tolist(), positions.tolist(), strict=True)]
-        selected = logits.select(upload(rows, self.device) if rows[1:] else slice(rows[0], rows[0] + 1))
-        return ModelOutput(slots, self._slot_indices(slots), selected)
+        """Returns the logits of a step with speculative tokens, or of accepted ones, for which no pass runs."""
+        slots = schedule.slots
+        if not schedule.is_verified:
+            self._update_cache(schedule)
+            hidden_states = self._verifier.run(schedule, self.steering.active, last_token_ids)
+            if np.count_nonzero(self.batch.has_head_probes[slots]):
+                self._head_probes.read(slots, hidden_states[self._verifier.rows(schedule)])
+        return ModelOutput(slots, self._slot_indices(slots), self._verifier.logits(schedule))
 
     def _update_cache(self, schedule: Schedule) -> None:
         """Applies the block updates and staged writes. On a CPU, keeps the transposed weights within the budget."""
