@@ -11,6 +11,7 @@ from tiltlm.bench.random_models import random_model, spread_routing, synthetic_t
 from tiltlm_engine.models.loader.pretrained import load_model
 
 META = torch.device("meta")
+MAX_POSITIONS = 32_768
 
 
 def checkpoint(shape, folder):
@@ -40,6 +41,7 @@ def _written_once(folder, write):
 def save_checkpoint(shape, folder):
     """Initialises and saves a layer at a time, so that memory never holds the whole model."""
     model, shard_of = random_model(shape, torch.bfloat16, META), {}
+    model.config.max_position_embeddings = MAX_POSITIONS
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
     synthetic_tokenizer(model.config.vocab_size).save_pretrained(folder)

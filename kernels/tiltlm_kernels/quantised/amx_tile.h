@@ -8,7 +8,7 @@
 #define STAGES 4  // buffers of each kind
 
 AMX_TARGET INLINE void sum_panel_amx(const Tile *t, TileSums sums, int panel, bool is_int4) {
-    const int64_t blocks = t->blocks, rows = t->rows, first = panel * t->second_panel, step_bytes = t->prefetch_step;
+    const int64_t blocks = t->blocks, rows = t->rows, first = panel * t->second_panel, step_bytes = t->prefetch_step / 2;
     const int64_t block_bytes = BLOCK * PANEL / (is_int4 ? 2 : 1);
     const char *values = t->values + first * block_bytes;
     Ints unpacked[STAGES][BLOCK / 4], dots[STAGES][AMX_ROWS];
@@ -18,7 +18,7 @@ AMX_TARGET INLINE void sum_panel_amx(const Tile *t, TileSums sums, int panel, bo
         const int64_t unpacking = scaled + 3, multiplied = scaled + 2;
         if (unpacking < blocks) {
             for (int64_t line = 0; line < step_bytes; line += CACHE_LINE)
-                __builtin_prefetch(values + t->prefetch_ahead + unpacking * step_bytes + line);
+                __builtin_prefetch(t->prefetch + (panel * blocks + unpacking) * step_bytes + line);
             if (is_int4) UNROLLED(quad, 4) {
                 const Ints bytes = LOAD(values + unpacking * block_bytes + quad * PANEL * 4);
                 unpacked[unpacking % STAGES][quad] = bytes & _mm512_set1_epi8(15);

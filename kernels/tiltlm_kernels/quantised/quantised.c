@@ -8,7 +8,7 @@
 #include "../matmul/grouped.h"
 
 #define CHUNK_BYTES (1 << 18)  // of quantised rows, which stay in the L2 cache while the panels pass
-#define PREFETCH_BYTES 1536    // how far ahead a lone tile prefetches
+#define MAX_RANGES 4           // of tasks that one thread looks at
 #define MAX_SERIAL_ROWS 4      // are quantised by one thread
 
 typedef struct {
@@ -70,12 +70,12 @@ VECTORISED static void multiply_tiles(const MatmulArgs *args, int64_t from, int6
     const int64_t first = panel * PANEL, count = min(p.outputs - first, panels * PANEL);
     Tile t = {.values = p.values + start * block_bytes, .scales = p.scales + start * PANEL, .blocks = blocks};
     t.zero_points = p.zero_points ? p.zero_points + start * PANEL : 0, t.second_panel = (panels - 1) * blocks;
-    t.prefetch_ahead = 2 * blocks * block_bytes, t.prefetch_step = cdiv(block_bytes, tiles);
+    t.prefetch = t.values + 2 * blocks * block_bytes, t.prefetch_step = cdiv(2 * block_bytes, tiles);
     for (int64_t i = 2 * blocks * PANEL; i < 4 * blocks * PANEL; i += CACHE_LINE / 2) {
         __builtin_prefetch(t.scales + i);
         if (t.zero_points && i % CACHE_LINE == 0) __builtin_prefetch(t.zero_points + i);
     }
-    for (int64_t row = from; row < to; row += size, t.prefetch_ahead += blocks * t.prefetch_step) {
+    for (int64_t row = from; row < to; row += size, t.prefetch += blocks * t.prefetch_step) {
         _Alignas(CACHE_LINE) TileSums sums;
         t.x = p.quantised_x + row * blocks, t.rows = min(to - row, size);
         MICROKERNELS[p.isa].sum_tile(&t, sums);
@@ -87,35 +87,64 @@ VECTORISED static void multiply_tiles(const MatmulArgs *args, int64_t from, int6
     }
 }
 
-// Multiplies all rows by panels [first, last).
-static void multiply_panels(const MatmulArgs *p, int64_t first, int64_t last) {
-    const int64_t size = MICROKERNELS[p->isa].rows, row_bytes = cdiv(p->inputs, BLOCK) * sizeof(InputBlock);
-    const int64_t chunk = cdiv(cdiv(p->rows, size), 1 + p->rows * row_bytes / CHUNK_BYTES) * size;
+static void start_tiles(const MatmulArgs *p) {
 #ifdef X86
     // Two each of sums, inputs and weights.
     static const TileConfig TILES = {1, .row_bytes = {64, 64, BLOCK, BLOCK, 64, 64}, .rows = {16, 16, 16, 16, BLOCK / 4, BLOCK / 4}};
-    const bool uses_amx = p->isa == AMX && p->rows >= MIN_AMX_ROWS;
-    if (uses_amx) configure_tiles(&TILES);
+    if (p->isa == AMX && p->rows >= MIN_AMX_ROWS) configure_tiles(&TILES);
 #endif
-    for (int64_t from = 0; from < p->rows; from += chunk)
-        for (int64_t panel = first; panel < last; panel += 2) multiply_tiles(p, from, min(from + chunk, p->rows), panel, min(last - panel, 2));
+}
+
+static void end_tiles(const MatmulArgs *p) {
 #ifdef X86
-    if (uses_amx) release_tiles();
+    if (p->isa == AMX && p->rows >= MIN_AMX_ROWS) release_tiles();
 #endif
 }
 
-static void multiply_slice(void *args, size_t thread) {
-    const MatmulArgs *p = args;
-    const int64_t panels = cdiv(p->outputs, PANEL), pairs = cdiv(panels, 2);
-    multiply_panels(p, pairs * thread / p->threads * 2, min(pairs * (thread + 1) / p->threads * 2, panels));
+// A task is a chunk of rows times two panels. Each thread has a range of them, which it reads as one stream.
+typedef struct {
+    _Alignas(2 * CACHE_LINE) _Atomic uint64_t range;  // its next task, and above that its end
+} TaskRange;
+
+typedef struct {
+    const MatmulArgs *args;
+    TaskRange *ranges;
+    int64_t panels, chunk_rows;
+} Matmul;
+
+// Takes the first task of a thread's own range, or the last of another's. Returns -1 if none is left.
+INLINE int64_t take_task(TaskRange *tasks, bool is_own) {
+    for (uint64_t range = tasks->range; (uint32_t)range < range >> 32;)
+        if (atomic_compare_exchange_weak(&tasks->range, &range, is_own ? range + 1 : range - (1ull << 32)))
+            return is_own ? (uint32_t)range : (range >> 32) - 1;
+    return -1;
 }
 
-void matmul_quantised(MatmulArgs *p) {
-    PARALLEL_FOR(row, p->rows, p->rows > MAX_SERIAL_ROWS ? p->threads : 1, quantise_row(p, row, MICROKERNELS[p->isa].rows));
+// A thread that has finished helps the next ones, since cores do not get equal shares of the bandwidth.
+static void multiply_tasks(void *matmul, size_t thread) {
+    const Matmul m = *(Matmul *)matmul;
+    const int64_t pairs = cdiv(m.panels, 2), threads = m.args->threads;
+    start_tiles(m.args);
+    for (int64_t i = 0, task; i < min(threads, MAX_RANGES); i++)
+        while ((task = take_task(m.ranges + (thread + i) % threads, i == 0)) >= 0) {
+            const int64_t from = task / pairs * m.chunk_rows, panel = task % pairs * 2;
+            multiply_tiles(m.args, from, min(from + m.chunk_rows, m.args->rows), panel, min(m.panels - panel, 2));
+        }
+    end_tiles(m.args);
+}
+
+void matmul_quantised(const MatmulArgs *p) {
+    if (!p->rows) return;
+    const int64_t size = MICROKERNELS[p->isa].rows, bytes = p->rows * cdiv(p->inputs, BLOCK) * sizeof(InputBlock);
+    PARALLEL_FOR(row, p->rows, p->rows > MAX_SERIAL_ROWS ? p->threads : 1, quantise_row(p, row, size));
+    TaskRange ranges[p->threads];
+    Matmul m = {p, ranges, cdiv(p->outputs, PANEL), cdiv(cdiv(p->rows, size), cdiv(bytes, CHUNK_BYTES)) * size};
+    const int64_t tasks = cdiv(p->rows, m.chunk_rows) * cdiv(m.panels, 2);
+    for (int64_t i = 0; i < p->threads; i++) atomic_init(&ranges[i].range, tasks * i / p->threads | tasks * (i + 1) / p->threads << 32);
 #ifdef __APPLE__  // whose compiler has no OpenMP
-    dispatch_apply_f(p->threads, dispatch_get_global_queue(DISPATCH_QUEUE_PRIORITY_DEFAULT, 0), p, multiply_slice);
+    dispatch_apply_f(p->threads, dispatch_get_global_queue(DISPATCH_QUEUE_PRIORITY_DEFAULT, 0), &m, multiply_tasks);
 #else
-    PARALLEL_FOR(thread, p->threads, p->threads, multiply_slice(p, thread));
+    PARALLEL_FOR(thread, p->threads, p->threads, multiply_tasks(&m, thread));
 #endif
 }
 
@@ -139,7 +168,9 @@ static void multiply_expert(const GroupedArgs *g, Task t) {
             InputBlock *to = p.quantised_x + row_start(row, p.rows, MICROKERNELS[g->isa].rows, blocks, &stride);
             for (int64_t block = 0; block < blocks; block++) to[block * stride] = from[block];
         }
-        multiply_panels(&p, 2 * t.first_panel, 2 * t.last_panel);
+        start_tiles(&p);
+        for (int64_t pair = t.first_panel; pair < t.last_panel; pair++) multiply_tiles(&p, 0, p.rows, 2 * pair, 2);
+        end_tiles(&p);
     }
 }
 

@@ -27,8 +27,9 @@ typedef struct {
     const uint16_t *scales;
     const uint8_t *zero_points;
     int64_t rows, blocks;
-    int64_t second_panel;                   // its distance from the first, in blocks. 0 if there is none
-    int64_t prefetch_ahead, prefetch_step;  // in bytes: where prefetching starts in each panel, and how far it goes for a block
+    int64_t second_panel;  // its distance from the first, in blocks. 0 if there is none
+    const char *prefetch;  // the tile prefetches from here, `prefetch_step` bytes for each block of inputs
+    int64_t prefetch_step;
 } Tile;
 
 typedef float TileSums[MAX_TILE_ROWS][TILE_OUTPUTS];

@@ -4,16 +4,15 @@
 #define IN_REGISTER(sum) __asm__("" : "+v"(sum))  // or gcc reorders the additions, and runs out of registers
 
 TARGET INLINE void NAMED(sum_rows)(const Tile *t, TileSums sums, int pass, int rows, bool is_int4) {
-    const int64_t blocks = t->blocks, block_bytes = BLOCK * PANEL / (is_int4 ? 2 : 1), step_bytes = t->prefetch_step;
+    const int64_t blocks = t->blocks, block_bytes = BLOCK * PANEL / (is_int4 ? 2 : 1), step_bytes = t->prefetch_step * LANES / PANEL;
     const int64_t first = pass * t->second_panel, value_gap = LANES < PANEL ? 4 * LANES : t->second_panel * block_bytes;
     const int64_t scale_gap = LANES < PANEL ? LANES : t->second_panel * PANEL;
-    const char *values = t->values + first * block_bytes, *prefetch = values + t->prefetch_ahead;
+    const char *values = t->values + first * block_bytes, *prefetch = t->prefetch + pass * blocks * step_bytes;
     const InputBlock *x = t->x;
     Floats totals[ROWS][2];
     UNROLLED(row, rows) UNROLLED(part, 2) totals[row][part] = (Floats){0};
     for (int64_t block = first; block < first + blocks; block++, x += rows, values += block_bytes, prefetch += step_bytes) {
-        for (int64_t line = 0; line < step_bytes; line += CACHE_LINE)
-            UNROLLED(panel, 2 * LANES / PANEL) __builtin_prefetch(prefetch + panel * value_gap + line);
+        for (int64_t line = 0; line < step_bytes; line += CACHE_LINE) __builtin_prefetch(prefetch + line);
         Ints dots[ROWS][2];
         UNROLLED(row, rows) UNROLLED(part, 2) dots[row][part] = is_int4 ? (Ints){0} : INT8_START(x[row].offset);
         UNROLLED(step, BLOCK / 4) {
