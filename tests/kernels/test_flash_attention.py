@@ -90,9 +90,9 @@ def test_random_shapes_in_random_chunks_follow_the_formula(isa):
 def test_a_token_has_the_same_bits_in_a_prefill_and_alone_with_its_row_split(isa, window):
     torch.manual_seed(0)
     for dtypes in dtypes_of(isa):
-        text = Text(isa, 1100, 2, 1, 32, AttentionParams(0.3, window), *dtypes)
+        text = Text(isa, 1100, 2, 2, 64, AttentionParams(0.3, window), *dtypes)
         in_prefill = text.run(0, 1100)
-        for start, end in [(1099, 1100), (1020, 1029), (640, 641), (5, 6)]:
+        for start, end in [(1099, 1100), (1020, 1025), (1020, 1029), (640, 641), (5, 6)]:
             assert torch.equal(text.run(start, end), in_prefill[start:end])
 
 

@@ -9,7 +9,6 @@
 #define TILE_ROWS 6
 #define TILE_VECTORS 2
 #define PER_WORD 1
-#define TO_WORDS(even, odd) ((void)sizeof(odd), even)
 #define DOT(sum, left, right) ((sum) + (left) * (right))
 #define STORE_PROBS(to, low, high) AT(to) = low, AT((to) + LANES) = high
 
@@ -51,26 +50,30 @@ typedef uint16_t Halves4 __attribute__((vector_size(8), aligned(1), may_alias));
 #include "flash_template.h"
 
 #undef PER_WORD
-#undef TO_WORDS
 #undef DOT
 #undef STORE_PROBS
 #define NAMED(name) name##_avx512_bf16
 #define TARGET __attribute__((target("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")))
 #define PER_WORD 2
-#define TO_WORDS(even, odd) (Floats)((__v16su)(even) >> 16 | (__v16su)(odd))  // both are exact in bfloat16
+// Indices of 16-bit elements: lane i gets `first + i * step`, and above it the same element of the second operand.
+#define PAIR_INDICES(first, step, second) (__m512i)(((Ints){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * step + first) * 0x10001 + (second << 16))
+#define LOAD_HALF(from) _mm512_castsi256_si512(_mm256_loadu_si256((const void *)(from)))
+#define INTERLEAVE_BF16(even, odd) (Floats) _mm512_permutex2var_epi16(LOAD_HALF(even), PAIR_INDICES(0, 1, 32), LOAD_HALF(odd))
+#define INTERLEAVE_FLOATS(even, odd) /* which are exact in bfloat16 */ \
+    (Floats) _mm512_permutex2var_epi16((__m512i)(even), PAIR_INDICES(1, 2, 32), (__m512i)(odd))
 #define DOT(sum, left, right) _mm512_dpbf16_ps(sum, (__m512bh)(left), (__m512bh)(right))
 #define STORE_PROBS(to, low, high) AT(to) = (Floats)_mm512_cvtne2ps_pbh(high, low)
 #include "flash_template.h"
 
 // Two tiles of columns by one or two of rows. The buffers have room for whole tiles, whose further rows go unused.
-static void gemm_amx(const Gemm *g, Prefetcher *next) {
+static void gemm_amx(const Gemm *g, Chunk *chunk) {
     const int64_t a_bytes = g->a_stride * sizeof(Word), b_bytes = g->b_stride * sizeof(Word), c_bytes = g->c_stride * sizeof(float);
     const bool has_two = g->rows > AMX_ROWS;
     for (int64_t column = 0; column < g->columns; column += 2 * AMX_WORDS) {
         TILE_ZERO(0), TILE_ZERO(1), TILE_ZERO(2), TILE_ZERO(3);
         for (int64_t k = 0; k < g->depth; k += AMX_WORDS) {
             const Word *b = g->b + k * g->b_stride + column;
-            prefetch_piece(next, 1024);
+            prefetch_piece(&chunk->next, 1024);
             TILE_LOAD(4, g->a + k, a_bytes), TILE_LOAD(6, b, b_bytes), TILE_DOT(tdpbf16ps, 0, 4, 6);
             TILE_LOAD(7, b + AMX_WORDS, b_bytes), TILE_DOT(tdpbf16ps, 1, 4, 7);
             if (!has_two) continue;
@@ -84,11 +87,11 @@ static void gemm_amx(const Gemm *g, Prefetcher *next) {
 #endif
 
 const FlashKernels FLASH_KERNELS[] = {
-    {pack_plain, gemm_plain, softmax_plain, merge_plain, 1, 4, 12},
+    {pack_plain, gemm_plain, 0, softmax_plain, merge_plain, 1, 4, 12},
 #ifdef X86
-    {pack_avx2, gemm_avx2, softmax_avx2, merge_avx2, 1, 8, 12},
-    {pack_avx512, gemm_avx512, softmax_avx512, merge_avx512, 1, 16, 12},
-    {pack_avx512_bf16, gemm_avx512_bf16, softmax_avx512_bf16, merge_avx512_bf16, 2, 16, 12},
-    {pack_avx512_bf16, gemm_amx, softmax_avx512_bf16, merge_avx512_bf16, 2, 16, 2 * AMX_ROWS, .uses_amx = true},
+    {pack_avx2, gemm_avx2, gemm_in_place_avx2, softmax_avx2, merge_avx2, 1, 8, 12},
+    {pack_avx512, gemm_avx512, gemm_in_place_avx512, softmax_avx512, merge_avx512, 1, 16, 12},
+    {pack_avx512_bf16, gemm_avx512_bf16, gemm_in_place_avx512_bf16, softmax_avx512_bf16, merge_avx512_bf16, 2, 16, 12},
+    {pack_avx512_bf16, gemm_amx, 0, softmax_avx512_bf16, merge_avx512_bf16, 2, 16, 2 * AMX_ROWS, .uses_amx = true},
 #endif
 };

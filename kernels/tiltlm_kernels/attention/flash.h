@@ -1,6 +1,7 @@
 // The microkernels of flash attention, which flash.c compiles for each instruction set.
 //
-// A chunk of one KV head's keys and values is packed once, and then multiplied by all the query rows of a tile.
+// A chunk of one KV head's keys and values is packed once, and then multiplied by all the query rows of a tile. For the
+// few rows of a decode that would cost more than the products, so they convert a whole chunk as they read it.
 // The matmuls work on words of 32 bits. A word is one float32, or two bfloat16 that are adjacent along the sum.
 
 #include "paged.h"
@@ -27,7 +28,7 @@ INLINE void prefetch_piece(Prefetcher *p, int64_t bytes) {
         const char *part = p->parts[p->part];
         const int64_t end = min(p->offset + bytes, p->part_bytes);
         int64_t offset = p->offset;
-        for (; offset < end; offset += CACHE_LINE) __builtin_prefetch(part + offset, 0, 2);
+        for (; offset < end; offset += CACHE_LINE) __builtin_prefetch(part + offset);
         bytes -= offset - p->offset;
         if (offset < p->part_bytes) p->offset = offset;
         else p->offset = 0, p->part++;
@@ -35,13 +36,18 @@ INLINE void prefetch_piece(Prefetcher *p, int64_t bytes) {
 }
 
 typedef struct {
-    Word *keys;    // [padded dim in words, CHUNK]
-    Word *values;  // [CHUNK in words, padded dim]
+    const char *cached_keys, *cached_values;  // its KV head's part of block 0
+    int64_t offsets[CHUNK / 4];               // of its blocks from there, in bytes
+    int64_t from, to;                         // the keys that are read
+    int64_t dim, padded_dim, dtype;
+    bool is_in_place;                              // if so, `pack` takes only the scales
+    Word *keys;                                    // [padded dim in words, CHUNK]
+    Word *values;                                  // [CHUNK in words, padded dim]
     float key_scales[CHUNK], value_scales[CHUNK];  // of an int8 cache
-    int64_t offsets[CHUNK / 4];                    // of its blocks in the cache
-    int64_t from, to, padded_dim;                  // keys [from, to) of the chunk are read
     Prefetcher next;
 } Chunk;
+
+typedef enum { PACKED, KEYS, VALUES } Operand;  // where a matmul reads b: from a buffer, or from the chunk's blocks
 
 // c [rows, columns] = a [rows, depth] @ b [depth, columns]. Depth is a multiple of 16 words, and columns of ALIGNMENT.
 typedef struct {
@@ -52,7 +58,8 @@ typedef struct {
 
 typedef struct {
     void (*pack)(const Attention *, Chunk *);
-    void (*gemm)(const Gemm *, Prefetcher *);
+    void (*gemm)(const Gemm *, Chunk *);
+    void (*gemm_in_place)(const Gemm *, Chunk *, Operand);  // null where there is none. It gives the same bits
     // Turns one row's scores [first, last) into probabilities, in place. It sees keys [from, to) of them.
     void (*softmax)(const Attention *, const Chunk *, float *scores, int first, int last, int from, int to, float *state_tail);
     void (*merge)(const Attention *, float *states, const float *parts, int64_t rows, int64_t padded_dim);

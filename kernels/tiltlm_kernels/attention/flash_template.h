@@ -16,36 +16,41 @@ TARGET INLINE Floats NAMED(load_lanes)(const char *from, int64_t count, int dtyp
     return AT(from);
 }
 
+// Loads a vector of words from one row of the cache, or from that and the next.
+TARGET INLINE Floats NAMED(load_words)(const char *row, int64_t stride, int64_t count, int dtype) {
+#if PER_WORD == 2
+    if (dtype == BFLOAT16 && count >= LANES) return INTERLEAVE_BF16(row, row + stride);
+    return INTERLEAVE_FLOATS(NAMED(load_lanes)(row, count, dtype), NAMED(load_lanes)(row + stride, count, dtype));
+#else
+    return NAMED(load_lanes)(row, count, dtype);
+#endif
+}
+
 TARGET INLINE void NAMED(pack_keys)(const char *keys, Word *to, int64_t dim, int size, int dtype) {
     for (int64_t d = 0; d < dim; d += PER_WORD, keys += PER_WORD * size * dtype, to += CHUNK) {
         if (size < LANES) memcpy(to, keys, size * dtype);  // only a float32 cache has such small blocks
-        else UNROLLED(part, size / LANES) {
-            const char *even = keys + part * LANES * dtype, *odd = even + size * dtype;
-            AT(to + part * LANES) = TO_WORDS(NAMED(load_lanes)(even, LANES, dtype), NAMED(load_lanes)(odd, LANES, dtype));
-        }
+        else UNROLLED(part, size / LANES) AT(to + part * LANES) = NAMED(load_words)(keys + part * LANES * dtype, size * dtype, LANES, dtype);
     }
 }
 
 TARGET INLINE void NAMED(pack_values)(const char *values, Word *to, int64_t dim, int64_t padded_dim, int size, int dtype) {
     const int64_t stride = stored_dim(dim, dtype) * dtype;
     for (int t = 0; t < size; t += PER_WORD, values += PER_WORD * stride, to += padded_dim) {
-        const char *even = values, *odd = values + stride;
         int64_t d = 0;
-        for (; d + LANES <= dim; d += LANES, even += LANES * dtype, odd += LANES * dtype)
-            AT(to + d) = TO_WORDS(NAMED(load_lanes)(even, LANES, dtype), NAMED(load_lanes)(odd, LANES, dtype));
-        if (d < dim) AT(to + d) = TO_WORDS(NAMED(load_lanes)(even, dim - d, dtype), NAMED(load_lanes)(odd, dim - d, dtype));
+        for (; d + LANES <= dim; d += LANES) AT(to + d) = NAMED(load_words)(values + d * dtype, stride, LANES, dtype);
+        if (d < dim) AT(to + d) = NAMED(load_words)(values + d * dtype, stride, dim - d, dtype);
     }
 }
 
-TARGET INLINE void NAMED(pack_blocks)(const Attention *a, Chunk *chunk, int size, int dtype) {
-    const int64_t dim = a->dim, padded_dim = chunk->padded_dim, piece = chunk->next.part_bytes / 2;
+TARGET INLINE void NAMED(pack_blocks)(Chunk *chunk, int size, int dtype) {
+    const int64_t dim = chunk->dim, padded_dim = chunk->padded_dim;
     for (int64_t start = chunk->from / size * size; start < chunk->to; start += size) {
-        const char *keys = a->cache.keys + chunk->offsets[start / size] * dtype;
-        const char *values = a->cache.values + chunk->offsets[start / size] * dtype;
-        prefetch_piece(&chunk->next, piece);
-        NAMED(pack_keys)(keys, chunk->keys + start, dim, size, dtype);
-        prefetch_piece(&chunk->next, piece);
-        NAMED(pack_values)(values, chunk->values + start / PER_WORD * padded_dim, dim, padded_dim, size, dtype);
+        const char *keys = chunk->cached_keys + chunk->offsets[start / size], *values = chunk->cached_values + chunk->offsets[start / size];
+        if (!chunk->is_in_place) {
+            prefetch_piece(&chunk->next, dim * size * dtype);
+            NAMED(pack_keys)(keys, chunk->keys + start, dim, size, dtype);
+            NAMED(pack_values)(values, chunk->values + start / PER_WORD * padded_dim, dim, padded_dim, size, dtype);
+        }
         if (dtype != INT8) continue;
         SIMD_FOR(t, size) chunk->key_scales[start + t] = load_scale(keys + t, dim, size);
         for (int t = 0; t < size; t++) chunk->value_scales[start + t] = load_scale(values + t * (dim + SCALE_BYTES), dim, 1);
@@ -63,27 +68,39 @@ TARGET INLINE void NAMED(clear_values)(Chunk *chunk, int64_t from, int64_t to) {
 }
 
 TARGET static void NAMED(pack)(const Attention *a, Chunk *chunk) {
-    if (a->cache.dtype == INT8) NAMED(pack_blocks)(a, chunk, BLOCK_SIZE, INT8);
-    else if (a->cache.dtype == BFLOAT16) NAMED(pack_blocks)(a, chunk, BLOCK_SIZE, BFLOAT16);
+    if (a->cache.dtype == INT8) NAMED(pack_blocks)(chunk, BLOCK_SIZE, INT8);
+    else if (a->cache.dtype == BFLOAT16) NAMED(pack_blocks)(chunk, BLOCK_SIZE, BFLOAT16);
 #if PER_WORD == 1
-    else if (a->cache.block_size == BLOCK_SIZE) NAMED(pack_blocks)(a, chunk, BLOCK_SIZE, FLOAT32);
-    else if (a->cache.block_size == BLOCK_SIZE / 2) NAMED(pack_blocks)(a, chunk, BLOCK_SIZE / 2, FLOAT32);
-    else NAMED(pack_blocks)(a, chunk, BLOCK_SIZE / 4, FLOAT32);
+    else if (a->cache.block_size == BLOCK_SIZE) NAMED(pack_blocks)(chunk, BLOCK_SIZE, FLOAT32);
+    else if (a->cache.block_size == BLOCK_SIZE / 2) NAMED(pack_blocks)(chunk, BLOCK_SIZE / 2, FLOAT32);
+    else NAMED(pack_blocks)(chunk, BLOCK_SIZE / 4, FLOAT32);
 #endif
     NAMED(clear_values)(chunk, chunk->from & -ALIGNMENT, chunk->from);
     NAMED(clear_values)(chunk, chunk->to, (chunk->to + ALIGNMENT - 1) & -ALIGNMENT);
 }
 
-TARGET INLINE void NAMED(gemm_tile)(const Gemm *g, Prefetcher *next, int64_t row, int64_t column, int rows, int vectors) {
-    const int64_t a_stride = g->a_stride, b_stride = g->b_stride, c_stride = g->c_stride;
-    const Word *a = g->a + row * a_stride, *b = g->b + column;
+TARGET INLINE void NAMED(gemm_tile)(const Gemm *g, Chunk *chunk, int64_t row, int64_t column, int rows, int vectors,
+                                    Operand operand, int dtype) {
+    const int steps = operand == PACKED ? 16 : BLOCK_SIZE / PER_WORD;
+    const int64_t a_stride = g->a_stride, c_stride = g->c_stride;
+    // From one row of b to the next, in bytes. A word of the cache is made of PER_WORD rows.
+    const int64_t b_stride = operand == PACKED ? g->b_stride * sizeof(Word) : (operand == KEYS ? BLOCK_SIZE : stored_dim(chunk->dim, dtype)) * dtype;
+    const Word *a = g->a + row * a_stride;
+    const char *b[TILE_VECTORS];
     Floats sums[TILE_ROWS][TILE_VECTORS];
     UNROLLED(i, rows) UNROLLED(j, vectors) sums[i][j] = (Floats){0};
-    for (int64_t left = g->depth; left > 0; left -= 16) {
-        prefetch_piece(next, 8 * vectors * LANES * sizeof(Word) / 2 * PER_WORD);
-        PRAGMA(GCC unroll 2) for (int step = 0; step < 16; step++, a++, b += b_stride) {
+    for (int64_t k = 0; k < g->depth; k += steps) {
+        UNROLLED(j, vectors) {
+            const uint64_t n = column + j * LANES;
+            if (operand == PACKED) b[j] = (const char *)(g->b + n) + k * b_stride;
+            if (operand == KEYS) b[j] = chunk->cached_keys + chunk->offsets[n / BLOCK_SIZE] + n % BLOCK_SIZE * dtype + k * PER_WORD * b_stride;
+            if (operand == VALUES) b[j] = chunk->cached_values + chunk->offsets[k / steps] + n * dtype;
+        }
+        prefetch_piece(&chunk->next, BLOCK_SIZE * vectors * LANES * dtype);
+        PRAGMA(GCC unroll 2) for (int step = 0; step < steps; step++, a++) {
             Floats right[TILE_VECTORS];
-            UNROLLED(j, vectors) right[j] = AT(b + j * LANES);
+            UNROLLED(j, vectors)
+                right[j] = operand == PACKED ? AT(b[j] + step * b_stride) : NAMED(load_words)(b[j] + step * PER_WORD * b_stride, b_stride, LANES, dtype);
             UNROLLED(i, rows) {
                 const Floats left = (Floats)((int32_t)a[i * a_stride] + (Ints){0});
                 UNROLLED(j, vectors) sums[i][j] = DOT(sums[i][j], left, right[j]);
@@ -94,18 +111,26 @@ TARGET INLINE void NAMED(gemm_tile)(const Gemm *g, Prefetcher *next, int64_t row
     UNROLLED(i, rows) UNROLLED(j, vectors) AT(c + i * c_stride + j * LANES) = sums[i][j];
 }
 
-TARGET INLINE void NAMED(gemm_columns)(const Gemm *g, Prefetcher *next, int64_t column, int vectors) {
-    for (int64_t row = 0; row < g->rows; row += TILE_ROWS) switch (min(g->rows - row, TILE_ROWS)) {
-#define CASE(rows) case rows: NAMED(gemm_tile)(g, next, row, column, rows, vectors); break;
+TARGET INLINE void NAMED(gemm_columns)(const Gemm *g, Chunk *chunk, int64_t column, int vectors, Operand operand, int dtype) {
+    const int tile_rows = operand == PACKED ? TILE_ROWS : 4;  // converting takes registers
+    for (int64_t row = 0; row < g->rows; row += tile_rows) switch (min(g->rows - row, tile_rows)) {
+#define CASE(rows) case rows: if (rows <= tile_rows) NAMED(gemm_tile)(g, chunk, row, column, rows, vectors, operand, dtype); break;
         CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
     }
 }
 
-TARGET static void NAMED(gemm)(const Gemm *g, Prefetcher *next) {
+TARGET static void NAMED(gemm)(const Gemm *g, Chunk *chunk) {
     int64_t column = 0;
     for (; column + TILE_VECTORS * LANES <= g->columns; column += TILE_VECTORS * LANES)
-        NAMED(gemm_columns)(g, next, column, TILE_VECTORS);
-    if (TILE_VECTORS * LANES > ALIGNMENT && column < g->columns) NAMED(gemm_columns)(g, next, column, ALIGNMENT / LANES);
+        NAMED(gemm_columns)(g, chunk, column, TILE_VECTORS, PACKED, BFLOAT16);
+    if (TILE_VECTORS * LANES > ALIGNMENT && column < g->columns) NAMED(gemm_columns)(g, chunk, column, ALIGNMENT / LANES, PACKED, BFLOAT16);
+}
+
+TARGET __attribute__((unused)) static void NAMED(gemm_in_place)(const Gemm *g, Chunk *chunk, Operand operand) {
+#define IN_PLACE(dtype) \
+    (operand == KEYS ? NAMED(gemm_columns)(g, chunk, column, TILE_VECTORS, KEYS, dtype) : NAMED(gemm_columns)(g, chunk, column, TILE_VECTORS, VALUES, dtype))
+    for (int64_t column = 0; column < g->columns; column += TILE_VECTORS * LANES)
+        chunk->dtype == INT8 ? IN_PLACE(INT8) : chunk->dtype == BFLOAT16 || PER_WORD == 2 ? IN_PLACE(BFLOAT16) : IN_PLACE(FLOAT32);
 }
 
 // 2^x for x <= 0. It is exactly 1 at 0 and 0 below -127, and keeps a NaN. `rough` is within 1e-4, for bfloat16.
