@@ -21,8 +21,7 @@ class HugePages:
         self._free_bytes = torch.empty(0, dtype=torch.uint8)  # the rest of the mmap that copies are carved from
 
     def copy_quantised(self, weight: QuantisedWeight) -> QuantisedWeight:
-        zeros = None if weight.zero_points is None else self.copy(weight.zero_points)
-        return replace(weight, values=self.copy(weight.values), scales=self.copy(weight.scales), zero_points=zeros)
+        return replace(weight, **{name: self.copy(x) for name, x in weight.tensors.items()})  # type: ignore[arg-type]
 
     @torch.inference_mode()
     def copy(self, tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Engines on quantised weights, against transformers on the same rounded weights."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from pplm_autograd import PPLMSettings, ReferencePPLM
 from tiltlm import PPLM, Engine, Head, Lookahead, Request, TiltError, Valence
 from tiltlm.engine import core_of
 from tiltlm_engine.models.loader import safetensors_files
+from tiltlm_kernels.quantised.in_torch import runs_in_c
 from tiltlm_kernels.quantised.quantiser import dequantise
 
 FAMILIES = [
@@ -27,6 +29,15 @@ FIELDS = {"max_tokens": 4, "ignore_eos": True, "seed": 0, "logprobs": 10}
 each_weight_format = pytest.mark.parametrize("weights", ["int8", "int4"])
 
 
+def round_inputs(input_scales, module, inputs):
+    """Rounds a layer's inputs to 8 bits in blocks of 32, as the C matmul does, and passes their gradient through."""
+    [x] = inputs
+    blocks = (x * input_scales).split(32, -1)
+    steps = [block.abs().amax(-1, keepdim=True) / 127 for block in blocks]
+    rounded = torch.cat([(block / step).round() * step for block, step in zip(blocks, steps, strict=True)], -1)
+    return x + (rounded / input_scales - x).detach()
+
+
 @torch.no_grad()
 def with_dequantised_weights(model, engine):
     """Returns a float64 copy of the model with the engine's dequantised weights, each checked against the original."""
@@ -40,6 +51,8 @@ def with_dequantised_weights(model, engine):
                 rounded, rows = rows[: len(weight)], rows[len(weight) :]
                 assert 0 < (rounded - weight).norm() < (0.01 if linear.weight.bits == 8 else 0.11) * weight.norm()
                 weight.copy_(rounded)
+                if runs_in_c(linear.weight.scales.to(engine.dtype)):
+                    module.register_forward_pre_hook(functools.partial(round_inputs, linear.weight.input_scales))
     assert not modules
     return reference
 
@@ -56,7 +69,7 @@ def test_logits_match_transformers_on_the_dequantised_weights(family, settings, 
         logprobs = tiny.output_logits(reference, prompt, completion.token_ids).log_softmax(1)
         for expected, top_logprobs in zip(logprobs, completion.logprobs, strict=True):
             ids, values = map(list, zip(*top_logprobs, strict=True))
-            assert values == pytest.approx(expected[ids].tolist(), abs=0.15)  # C rounds the inputs too
+            assert values == pytest.approx(expected[ids].tolist(), abs=0.06)  # for the LM head's rounding
 
 
 @pytest.mark.slow
@@ -74,9 +87,9 @@ def test_the_triton_and_torch_backends_sample_the_same_tokens(device):
 def test_pplm_matches_autograd(family, weights, dtype):
     model, head, prompt = tiny.model(family), tiny.head(), tiny.random_prompt(10)
     engine = tiny.engine_on("cpu", model, weights=weights, dtype=dtype)
-    control = PPLM(head=head, label=1, step_size=0.5, kl_scale=0, iterations=1)
+    control = PPLM(head=head, label=1, step_size=1.5, kl_scale=0, iterations=1)
     [completion] = engine.generate(prompt, controls=[control], max_tokens=1, logprobs=20)
-    settings = PPLMSettings(1, 0.5, 1.0, 0.95, 0, kl_scale=0)
+    settings = PPLMSettings(1, 1.5, 1.0, 0.95, 0, kl_scale=0)
     reference = ReferencePPLM(with_dequantised_weights(model, engine), prompt, settings, (head.weight, head.bias, 1))
     unperturbed, steered = reference.next_logits()
     ids, values = map(list, zip(*completion.logprobs[0], strict=True))

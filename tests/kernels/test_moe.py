@@ -41,7 +41,8 @@ def stored(target, weight, bits):
     if not bits:
         packed = pack_weight(target.move(weight.flatten(0, 1)))
         return sliceable_weight(packed, target.backend, HugePages()), weight.double()
-    quantised = quantise(weight.flatten(0, 1), bits, target.backend)
+    calibration = torch.linspace(0.7, 1.4, weight.shape[2])[None]  # so that the inputs have scales of their own
+    quantised = quantise(weight.flatten(0, 1), bits, target.backend, calibration)
     moved = dataclasses.replace(quantised, **{name: target.move(value) for name, value in vars(quantised).items()})
     return moved, dequantise(quantised).double().view(weight.shape)
 

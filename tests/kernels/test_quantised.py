@@ -56,6 +56,19 @@ def test_the_weights_of_large_inputs_are_kept_more_exactly(bits):
     assert calibrated < 0.6 * uncalibrated
 
 
+@tiny.NEEDS_NATIVE
+@pytest.mark.parametrize(("bits", "most"), [(8, 0.3), (4, 0.6)])
+def test_a_large_input_does_not_take_the_precision_of_its_block(bits, most):
+    torch.manual_seed(0)
+    sizes = torch.ones(70).index_fill(0, torch.tensor([3, 66]), 100)
+    weight, (calibration, x) = torch.randn(48, 70) / sizes, torch.randn(2, 64, 70) * sizes
+    plain, smoothed = (
+        (in_torch.native_linear(x, quantised, None, False, False) - exact(x, quantised, None, False)).norm()
+        for quantised in (quantise(weight, bits, "torch", samples) for samples in (None, calibration))
+    )
+    assert smoothed < most * plain
+
+
 @any_bits
 def test_blocks_of_zeros_of_one_sign_and_of_any_size(bits):
     line = torch.linspace(0.5, 1, 32)

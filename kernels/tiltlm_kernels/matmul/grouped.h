@@ -14,8 +14,9 @@
 
 typedef struct {
     const char *x, *values;
-    const uint16_t *scales;  // this, `zero_points`, `tokens`, `quantised_x` and `chunk_rows` are for quantised weights
+    const uint16_t *scales;  // this, the next two, `tokens`, `quantised_x` and `chunk_rows` are for quantised weights
     const uint8_t *zero_points;
+    const float *input_scales;
     const char *bias;
     char *out;
     const int32_t *starts, *tokens;

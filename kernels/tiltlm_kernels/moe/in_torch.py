@@ -73,7 +73,7 @@ def _gather(x: Tensor, tokens: Tensor) -> Tensor:
 
 def _floats_in_c(x: Tensor, panels: Tensor, bias: Tensor | None, starts: Tensor, outputs: int, inputs: int) -> Tensor:
     out = x.new_empty(len(x), outputs)
-    tensors = [x, panels, None, None, bias, out, starts, None, None, None]
+    tensors = [x, panels, None, None, None, bias, out, starts, None, None, None]
     sizes = [len(x), len(starts) - 1, inputs, outputs, 0, in_c.BEST_ISA]
     native.call(f"grouped_matmul_{C_NAMES[x.dtype]}", tensors, sizes)
     return out
@@ -91,7 +91,7 @@ def _quantised_in_c(
     out, row_words = x.new_empty(len(x if tokens is None else tokens), outputs), cdiv(inputs, BLOCK) * BLOCK_WORDS
     chunk_rows = min(cdiv(CHUNK_WORDS, row_words * TILE_ROWS) * TILE_ROWS, len(out))
     buffers = [input_buffer(n, inputs) for n in (len(x), torch.get_num_threads() * chunk_rows)]
-    tensors = [x, *weight_tensors(weight), bias, out, starts, tokens, *buffers]
+    tensors = [x, *weight_tensors(weight), weight.input_scales, bias, out, starts, tokens, *buffers]
     sizes = [len(x), len(starts) - 1, inputs, outputs, chunk_rows, ISAS.index(supported_isas()[-1])]
     native.call("grouped_matmul_quantised", tensors, sizes)
     return out
@@ -101,7 +101,8 @@ def _backward_in_c(grad: Tensor, weight: Weight, starts: Tensor, outputs: int, i
     grad = F.pad(grad, (0, outputs - grad.shape[1])) if grad.shape[1] < outputs else grad
     out = grad.new_empty(len(grad), inputs + -inputs % BLOCK)
     buffers = grad.new_empty(torch.get_num_threads(), outputs, BLOCK)
-    tensors = [grad, *weight_tensors(weight), None, out, starts, None, None, buffers]
+    tensors = [grad, *weight_tensors(weight), None, None, out, starts, None, None, buffers]
     name = "quantised" if isinstance(weight, QuantisedWeight) else C_NAMES[weight.dtype]
     native.call(f"grouped_backward_{name}", tensors, [len(grad), len(starts) - 1, inputs, outputs, 0, in_c.BEST_ISA])
-    return out[:, :inputs]
+    input_scales = weight.input_scales if isinstance(weight, QuantisedWeight) else None
+    return out[:, :inputs] if input_scales is None else out[:, :inputs] * input_scales

@@ -41,14 +41,15 @@ def grouped_linear(
 ) -> Tensor:
     x = x if tokens is None else x.index_select(0, tokens)
     shape = expert_shape(weight, len(starts) - 1, x, transposed)
-    return torch.ops.tiltlm.grouped_linear(x, *weight_tensors(weight), *shape, bias, starts, transposed)
+    input_scales = weight.input_scales if isinstance(weight, QuantisedWeight) else None
+    return torch.ops.tiltlm.grouped_linear(x, *weight_tensors(weight), input_scales, *shape, bias, starts, transposed)
 
 
 # It reads `starts` on the host. As an operator it is one step of a `Tape`, which then reads them at each replay.
 torch.library.define(
     "tiltlm::grouped_linear",
-    "(Tensor x, Tensor values, Tensor? scales, Tensor? zero_points, int outputs, int inputs, Tensor? bias, "
-    "Tensor starts, bool transposed) -> Tensor",
+    "(Tensor x, Tensor values, Tensor? scales, Tensor? zero_points, Tensor? input_scales, int outputs, int inputs, "
+    "Tensor? bias, Tensor starts, bool transposed) -> Tensor",
 )
 
 
@@ -58,6 +59,7 @@ def _grouped_linear(
     values: Tensor,
     scales: Tensor | None,
     zero_points: Tensor | None,
+    input_scales: Tensor | None,
     outputs: int,
     inputs: int,
     bias: Tensor | None,
@@ -76,7 +78,7 @@ def _grouped_linear(
             out[start:end] = F.linear(x[start:end], matrix.T if transposed else matrix, expert_bias)
         else:
             zeros = None if zero_points is None else zero_points[part]
-            weight = QuantisedWeight(values[part], scales[part], zeros, outputs, inputs, "torch")
+            weight = QuantisedWeight(values[part], scales[part], zeros, outputs, inputs, "torch", input_scales)
             weight = weight.T if transposed else weight
             out[start:end] = quantised_in_torch.linear(x[start:end], weight, expert_bias, False, False)
     return out

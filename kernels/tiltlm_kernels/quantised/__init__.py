@@ -22,6 +22,7 @@ class QuantisedWeight:
     outputs: int
     inputs: int
     backend: str  # of its matmuls
+    input_scales: Tensor | None = None  # [inputs] float32: a further factor of each input's weights. Never in Triton
     transposed: bool = False  # a view: `outputs` and `inputs` are swapped, and the tensors are as they were stored
 
     @property
@@ -34,4 +35,9 @@ class QuantisedWeight:
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for x in (self.values, self.scales, self.zero_points) if x is not None)
+        return sum(x.nbytes for x in self.tensors.values())
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """Its tensors, by the name of their field."""
+        return {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}

@@ -55,7 +55,16 @@ def native_linear(
     if isa and isa not in cpu.available_isas():
         raise ValueError(f"this CPU has {', '.join(cpu.available_isas())}, and not {isa}")
     out = x.new_empty(len(x), weight.outputs, dtype=torch.float32 if out_f32 else x.dtype)
-    tensors = [x.contiguous(), weight.values, weight.scales, weight.zero_points, bias, out, input_buffer(*x.shape)]
+    tensors = [
+        x.contiguous(),
+        weight.values,
+        weight.scales,
+        weight.zero_points,
+        weight.input_scales,
+        bias,
+        out,
+        input_buffer(*x.shape),
+    ]
     isa_index = ISAS.index(isa or supported_isas()[-1])
     native.call("matmul_quantised", tensors, [*x.shape, weight.outputs, gelu, out_f32, isa_index])
     return out

@@ -16,6 +16,7 @@ typedef struct {
     const char *values;
     const uint16_t *scales;
     const uint8_t *zero_points;
+    const float *input_scales;
     const void *bias;
     void *out;
     InputBlock *quantised_x;  // [tiles, blocks, rows of the tile]
@@ -50,6 +51,8 @@ VECTORISED static void quantise_row(const MatmulArgs *args, int64_t row, int64_t
         if (left < BLOCK) SIMD_FOR(k, BLOCK) x[k] = k < left ? load(p.x, start + k, p.bf16) : 0;
         else if (p.bf16) SIMD_FOR(k, BLOCK) x[k] = load(p.x, start + k, true);
         else SIMD_FOR(k, BLOCK) x[k] = load(p.x, start + k, false);
+        if (p.input_scales && left < BLOCK) SIMD_FOR(k, left) x[k] *= p.input_scales[block * BLOCK + k];
+        else if (p.input_scales) SIMD_FOR(k, BLOCK) x[k] *= p.input_scales[block * BLOCK + k];
         quantise_block(x, to, p.zero_points);
     }
 }
@@ -177,7 +180,8 @@ static void multiply_expert(const GroupedArgs *g, Task t) {
 // Each row of x is quantised once, however many experts read it. A task's panels are pairs here.
 void grouped_matmul_quantised(const GroupedArgs *g) {
     const MatmulArgs p = {
-        .x = g->x, .zero_points = g->zero_points, .quantised_x = g->quantised_x, .rows = g->x_rows, .inputs = g->inputs, .bf16 = g->bf16,
+        .x = g->x, .zero_points = g->zero_points, .input_scales = g->input_scales, .quantised_x = g->quantised_x,
+        .rows = g->x_rows, .inputs = g->inputs, .bf16 = g->bf16,
     };
     PARALLEL_FOR(row, p.rows, p.rows > MAX_SERIAL_ROWS ? g->threads : 1, quantise_row(&p, row, 1));
     run_tasks(g, g->outputs / TILE_OUTPUTS, multiply_expert);

@@ -14,6 +14,9 @@ from tiltlm_kernels.quantised import BLOCK, PANEL, ZERO_POINT_STEPS, QuantisedWe
 CPU_CHUNK = 1 << 19  # weights at a time, so that the temporaries stay in a CPU's cache
 GPU_CHUNK = 1 << 24
 REFITS = 2
+# SmoothQuant's alpha, by bits: an input is divided by its RMS to this power, and its weights are multiplied by that.
+# Otherwise one large input would take the precision of the rest of its block, since the C matmul rounds x too.
+SMOOTHING = {8: 0.6, 4: 0.25}
 SEARCH_STEPS, SEARCH_ONE_IN = 8, 6  # in 8 bits: how many scales are tried, and in what fraction of the blocks
 MIN_SCALE = 1e-30
 GRID_TOLERANCE = 0.03  # in steps: above float16's rounding of a level, and below the 1/15 by which a wrong grid misses
@@ -42,11 +45,16 @@ def quantise(
     importance = _input_importance(weight.new_ones(1, inputs) if calibration is None else calibration)
     if importance.numel() != shape[1] * BLOCK:
         raise ValueError(f"calibration must have width {inputs}")
+    input_scales = None
+    if calibration is not None and backend == "torch" and not has_levels:  # Triton does not round the inputs
+        input_scales = importance.flatten()[:inputs] ** (-SMOOTHING[bits] / 2)
+        importance.view(-1)[:inputs] *= input_scales.square()
     searched = importance.amax((1, 2)).topk(cdiv(len(importance), SEARCH_ONE_IN)).indices
     is_searched = importance.new_zeros(len(importance), dtype=torch.bool).index_fill_(0, searched, True)
     for panels in panel_chunks(len(values), inputs, weight.is_cpu):
         rows, count = weight[panels.start * PANEL : panels.stop * PANEL].float(), panels.stop - panels.start
         rows = rows if centre is None else rows - centre
+        rows = rows if input_scales is None else rows / input_scales
         if rows.shape != (count * PANEL, shape[1] * BLOCK):
             rows = F.pad(rows, (0, -inputs % BLOCK, 0, count * PANEL - len(rows)))
         if native.supports(rows):
@@ -62,7 +70,7 @@ def quantise(
             levels, scale, zero_point = _quantise_int4(blocks, importance, has_levels)
             levels, zero_points[panels] = levels[:, :, :16] + 16 * levels[:, :, 16:], zero_point[:, :, 0]
         values[panels], scales[panels] = levels.unflatten(2, (values.shape[2], -1)).mT, scale[:, :, 0]
-    return QuantisedWeight(values, scales, zero_points, outputs, inputs, backend)
+    return QuantisedWeight(values, scales, zero_points, outputs, inputs, backend, input_scales)
 
 
 def fits_int4(weight: Tensor) -> bool:
@@ -91,7 +99,8 @@ def dequantise(weight: QuantisedWeight, panels: slice = slice(None)) -> Tensor:
     if weight.zero_points is not None:
         levels = torch.cat([levels & 15, levels >> 4], 2) - weight.zero_points[panels, :, None] / ZERO_POINT_STEPS
     rows = (levels * weight.scales[panels, :, None].float()).permute(0, 3, 1, 2).flatten(2).flatten(0, 1)
-    return rows[: weight.outputs - (panels.start or 0) * PANEL, : weight.inputs]
+    rows = rows[: weight.outputs - (panels.start or 0) * PANEL, : weight.inputs]
+    return rows if weight.input_scales is None else rows * weight.input_scales
 
 
 def transpose(weight: QuantisedWeight) -> QuantisedWeight:

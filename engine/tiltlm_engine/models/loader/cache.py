@@ -68,7 +68,7 @@ class CacheEntry:
         for name in (name.removesuffix(":shape") for name in tensors if name.endswith(":shape")):
             arrays = tensors[f"{name}:values"], tensors[f"{name}:scales"], tensors.get(f"{name}:zero_points")
             outputs, inputs = tensors[f"{name}:shape"].tolist()
-            weights[name] = QuantisedWeight(*arrays, outputs, inputs, backend)
+            weights[name] = QuantisedWeight(*arrays, outputs, inputs, backend, tensors.get(f"{name}:input_scales"))
         return weights
 
     def write(self, weights: Mapping[str, Any]) -> None:
@@ -76,9 +76,8 @@ class CacheEntry:
         tensors = {name: x.cpu().contiguous() for name, x in weights.items() if isinstance(x, Tensor)}
         for name, weight in weights.items():
             if isinstance(weight, QuantisedWeight):
-                parts = {"values": weight.values, "scales": weight.scales, "zero_points": weight.zero_points}
-                parts["shape"] = torch.tensor([weight.outputs, weight.inputs])
-                tensors |= {f"{name}:{part}": x.cpu() for part, x in parts.items() if x is not None}
+                parts = weight.tensors | {"shape": torch.tensor([weight.outputs, weight.inputs])}
+                tensors |= {f"{name}:{part}": x.cpu() for part, x in parts.items()}
         checksum = _checksum(tensors, {name: zlib.crc32(_bytes_of(x)) for name, x in tensors.items()})
         metadata = {"format": FORMAT, "format_version": FORMAT_VERSION, "key": self.key, "checksum": checksum}
         try:
