@@ -174,9 +174,9 @@ def assert_logprobs_match(engine, reference, prompt, tolerance=3e-4, **fields):
         assert values == pytest.approx(expected[list(tokens)].tolist(), abs=tolerance)
 
 
-def add_weight_noise(hf_model):
+def add_weight_noise(hf_model, size=0.2):
     for parameter in hf_model.parameters():  # large enough that positions, biases and norms all show in the logits
-        parameter.data += torch.randn_like(parameter) * 0.2
+        parameter.data += torch.randn_like(parameter) * size
     for name, buffer in hf_model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.3, 1.2)

@@ -19,6 +19,10 @@ class EngineArgs(Params):
         Integer | None, param("The most samples decoded together. Left out: 64, or 256 on CUDA", ge=1)
     ] = None
     cache_memory: Annotated[Any, param("The KV cache's budget, in bytes or as text such as `2GiB`")] = None
+    kv_cache_dtype: Annotated[
+        Literal["float32", "bfloat16", "int8"] | None,
+        param("Of K and V on a CPU. Left out: bfloat16 beside quantised weights, and otherwise `dtype`"),
+    ] = None
     prefix_cache: Annotated[Flag, param("Keep finished requests' KV blocks for prompts that begin alike")] = True
     speculate: Annotated[Flag, param("Draft tokens from the text so far, and verify them in one pass")] = True
     cuda_graphs: Annotated[Flag, param("On CUDA with Triton, replay steps as graphs")] = True

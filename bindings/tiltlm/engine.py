@@ -17,7 +17,7 @@ from tiltlm.args import DEFAULT_MAX_BATCH, EngineArgs
 from tiltlm.warmup import warm_up
 from tiltlm_engine.assets.registry import CorpusSource, HeadSource, LexiconSource, VectorSource
 from tiltlm_engine.assets.vectors import Vector
-from tiltlm_engine.base.config import EngineConfig, choose_device, choose_dtype, parse_memory
+from tiltlm_engine.base.config import KV_CACHE_DTYPES, EngineConfig, choose_device, choose_dtype, parse_memory
 from tiltlm_engine.base.errors import RequestError, TiltError
 from tiltlm_engine.base.fields import Text, check, from_mapping, refuse
 from tiltlm_engine.core import Core
@@ -263,6 +263,7 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
         args.prefix_cache,
         args.weights,
         args.speculate,
+        KV_CACHE_DTYPES[args.kv_cache_dtype] if args.kv_cache_dtype else None,
     )
 
 

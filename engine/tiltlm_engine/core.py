@@ -64,6 +64,8 @@ class Core:
             self.runner = ModelRunner(model, config, self.generation.eos, *sizes)
         elif config.weights:
             refuse_to_quantise(self.name, reason)
+        elif config.kv_cache_dtype not in (None, config.dtype):
+            raise TiltError(f"{self.name} takes no kv_cache_dtype but its dtype, since {reason}")
         else:
             self.runner = TransformersRunner(model, config, self.vocabulary.size)
             if not model.config.is_encoder_decoder:  # for which that is the only path

@@ -123,7 +123,8 @@ def test_the_tests_part_passes_only_if_tests_ran(tmp_path, gpu, body, problem):
     ("name", "parameter"), [("hybrid", "1.linear_attn.conv1d.weight"), ("moe", "1.mlp.experts.down_proj")]
 )
 def test_the_comparison_with_transformers_notices_one_wrong_layer(gpu, name, parameter, weights):
-    model = tiny.add_weight_noise(gpu.benchmarks.build_model(name, gpu.benchmarks.TOY, torch.device("cpu")))
+    model = gpu.benchmarks.build_model(name, gpu.benchmarks.TOY, torch.device("cpu"))
+    tiny.add_weight_noise(model, 0.1)  # with more, 4 bits alone would change the hybrid's logits beyond recognition
     wrong, prompts = copy.deepcopy(model), [tiny.random_prompt(5), tiny.random_prompt(70)]
     weight = wrong.model.layers.get_parameter(parameter)
     weight.data = weight.data.roll(1, 0)

@@ -113,7 +113,8 @@ def test_fp8_weights_are_multiplied_by_their_scales_and_stay_in_8_bits(tmp_path,
         weight = source[path.removeprefix("model.")]().float()
         torch.testing.assert_close(weight, parameter, rtol=1 / 15, atol=1e-4)  # FP8 has 3 bits of mantissa
         parameter.copy_(weight)
-    tiny.assert_logprobs_match(engine := Engine(tmp_path, dtype="float32"), model, PROMPT, 0.1)
+    with tiny.c_kernels(False):  # which would round the inputs too
+        tiny.assert_logprobs_match(engine := Engine(tmp_path, dtype="float32"), model, PROMPT, 0.1)
     assert core_of(engine).runner.model.layers[0].out_proj.weight.bits == 8
 
 

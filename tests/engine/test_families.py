@@ -93,7 +93,7 @@ def test_logprobs_match_on_the_triton_backend(name, device):
 
 
 @each_family
-@pytest.mark.parametrize(("options", "tolerance"), [({"dtype": "bfloat16"}, 0.1), ({"weights": "int8"}, 0.05)], ids=str)
+@pytest.mark.parametrize(("options", "tolerance"), [({"dtype": "bfloat16"}, 0.1), ({"weights": "int8"}, 0.1)], ids=str)
 def test_lower_precision_stays_close(name, options, tolerance):
     model, prompt = model_of(name), tiny.random_prompt(30)
     [completion] = tiny.engine_on("cpu", model, **options).generate(

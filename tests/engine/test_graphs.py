@@ -69,10 +69,11 @@ def test_pplm_graphs_match_eager_as_sequences_join_finish_and_grow(device, caplo
 def test_pplm_on_quantised_weights_matches_the_cpu_without_transposed_copies(device):
     fields = {"temperature": 0, "logprobs": 5, "top_k": 0}
     steered = make_request(6, 1, PPLM(**HEAD_TARGET, step_size=0.5, iterations=1), **fields)
-    engine, cpu_engine = (small_engine(x, weights="int8") for x in (device, "cpu"))
-    [actual] = engine.generate(steered)
-    [expected] = cpu_engine.generate(steered)
-    [plain] = cpu_engine.generate(make_request(6, 1, **fields))
+    with tiny.c_kernels(False):  # which would round the inputs too
+        engine, cpu_engine = (small_engine(x, weights="int8") for x in (device, "cpu"))
+        [actual] = engine.generate(steered)
+        [expected] = cpu_engine.generate(steered)
+        [plain] = cpu_engine.generate(make_request(6, 1, **fields))
     actual, expected, plain = (np.array([value for _, value in x.logprobs[0]]) for x in (actual, expected, plain))
     assert np.linalg.norm(actual - expected) < 0.1 * np.linalg.norm(plain - expected)
     assert core_of(engine).runner.model.lm_head.projection.transpose_cache.nbytes == 0

@@ -50,7 +50,8 @@ def save_adapter(folder, base, vocab_size=None, tokenizer=None, **settings):
 def test_an_adapter_on_a_tied_matrix_changes_only_the_targeted_layer(tmp_path, settings):
     adapted = save_adapter(tmp_path, tiny.model("llama", tie_word_embeddings=True), **settings)
     tiny.assert_logprobs_match(Engine(tmp_path / "lora", dtype="float32"), adapted, PROMPT)
-    tiny.assert_logprobs_match(Engine(tmp_path / "lora", dtype="float32", weights="int8"), adapted, PROMPT, 0.15)
+    with tiny.c_kernels(False):  # which would round the inputs too
+        tiny.assert_logprobs_match(Engine(tmp_path / "lora", dtype="float32", weights="int8"), adapted, PROMPT, 0.15)
     tiny.assert_logprobs_match(tiny.engine_for(adapted), adapted, PROMPT)
 
 

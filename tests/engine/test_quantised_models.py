@@ -13,7 +13,6 @@ from pplm_autograd import PPLMSettings, ReferencePPLM
 from tiltlm import PPLM, Engine, Head, Lookahead, Request, TiltError, Valence
 from tiltlm.engine import core_of
 from tiltlm_engine.models.loader import safetensors_files
-from tiltlm_kernels.quantised.in_torch import runs_in_c
 from tiltlm_kernels.quantised.quantiser import dequantise
 
 FAMILIES = [
@@ -42,6 +41,7 @@ def round_inputs(input_scales, module, inputs):
 def with_dequantised_weights(model, engine):
     """Returns a float64 copy of the model with the engine's dequantised weights, each checked against the original."""
     reference = copy.deepcopy(model).double()
+    (embedding := reference.get_input_embeddings().weight).copy_(embedding.half())  # the engine keeps 16 bits
     modules = [x for x in reference.base_model.modules() if isinstance(x, Conv1D | torch.nn.Linear)]
     for layer in core_of(engine).runner.model.layers:
         for linear in (layer.mixer.qkv_proj, layer.out_proj, layer.mlp.up_proj, layer.mlp.down_proj):
@@ -51,8 +51,10 @@ def with_dequantised_weights(model, engine):
                 rounded, rows = rows[: len(weight)], rows[len(weight) :]
                 assert 0 < (rounded - weight).norm() < (0.01 if linear.weight.bits == 8 else 0.11) * weight.norm()
                 weight.copy_(rounded)
-                if runs_in_c(linear.weight.scales.to(engine.dtype)):
-                    module.register_forward_pre_hook(functools.partial(round_inputs, linear.weight.input_scales))
+                if linear.weight.input_scales is not None:
+                    module.register_forward_pre_hook(
+                        functools.partial(round_inputs, linear.weight.input_scales.clone())
+                    )
     assert not modules
     return reference
 
@@ -63,13 +65,16 @@ def with_dequantised_weights(model, engine):
 @torch.no_grad()
 def test_logits_match_transformers_on_the_dequantised_weights(family, settings, weights, device):
     model, prompts = tiny.model(family, **settings), [tiny.random_prompt(length) for length in (1, 16, 40)]
-    engine = tiny.engine_on(device, model, weights=weights)
-    reference = with_dequantised_weights(model, engine)
+    engine = tiny.engine_on(device, model, weights=weights, kv_cache_dtype="float32")
+    reference, head = with_dequantised_weights(model, engine), core_of(engine).runner.model.lm_head.projection.weight
+    reference.lm_head.weight = torch.nn.Parameter(dequantise(head)[: len(model.lm_head.weight)].cpu().double())
+    if head.input_scales is not None:
+        reference.lm_head.register_forward_pre_hook(functools.partial(round_inputs, head.input_scales))
     for prompt, completion in zip(prompts, engine.generate(prompts, **FIELDS), strict=True):
         logprobs = tiny.output_logits(reference, prompt, completion.token_ids).log_softmax(1)
         for expected, top_logprobs in zip(logprobs, completion.logprobs, strict=True):
             ids, values = map(list, zip(*top_logprobs, strict=True))
-            assert values == pytest.approx(expected[ids].tolist(), abs=0.06)  # for the LM head's rounding
+            assert values == pytest.approx(expected[ids].tolist(), abs=0.04)  # an input may round the other way
 
 
 @pytest.mark.slow

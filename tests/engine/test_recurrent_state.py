@@ -99,12 +99,12 @@ def test_a_nan_leaves_no_snapshot_behind():
     assert torch.tensor(engine.generate([7] * 75 + [6], **fields)[0].token_logprobs).isfinite().all()
 
 
-@pytest.mark.parametrize("itemsize", [2, 4])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize(
     ("layers", "kv_heads", "heads"), [(24, 2, 16), (40, 2, 32), (64, 4, 48)], ids=["0.8B", "35B", "27B"]
 )
-def test_blocks_waste_under_a_tenth_on_qwen3_5s_shapes(layers, kv_heads, heads, itemsize):
+def test_blocks_waste_under_a_tenth_on_qwen3_5s_shapes(layers, kv_heads, heads, dtype):
     state, kv = StateSpec(heads, 128 * 128 + 3 * 384), KVCacheSpec(8, kv_heads, 256, None)
-    layout = CacheLayout([state, state, state, kv] * (layers // 4), itemsize)
-    assert 1 <= layout.block_bytes / (layers // 4 * 16 * kv.width * itemsize) < 1.1
+    layout = CacheLayout([state, state, state, kv] * (layers // 4), dtype)
+    assert 1 <= layout.block_bytes / (layers // 4 * 16 * kv.width * dtype.itemsize) < 1.1
     assert 1 <= layout.state_blocks * layout.block_bytes / (layers * 3 * heads * state.head_size) < 1.1

@@ -72,7 +72,7 @@ def test_graphs_match_forward_hooks_as_steered_sequences_join_and_finish(device)
     assert not any(event.failure for event in core_of(engine).runner.graphs.events)
 
 
-@pytest.mark.parametrize(("options", "tolerance"), [({"dtype": "bfloat16"}, 0.4), ({"weights": "int8"}, 0.15)], ids=str)
+@pytest.mark.parametrize(("options", "tolerance"), [({"dtype": "bfloat16"}, 0.4), ({"weights": "int8"}, 0.25)], ids=str)
 def test_bfloat16_and_int8_match_forward_hooks(options, tolerance):
     completions = tiny.engine("llama", **options).generate(mixed_requests())
     assert_matches_hooks(tiny.model("llama"), mixed_requests(), completions, tolerance)

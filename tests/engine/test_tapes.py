@@ -93,3 +93,18 @@ def test_an_extra_quantised_layer_adds_no_python_call_to_a_step():
 def test_a_tape_refuses_work_that_reads_a_tensors_value():
     with pytest.raises(RuntimeError, match="reads a tensor"), torch.inference_mode():
         Tape().record(lambda x=torch.ones(2): [x * x.sum().item()])  # noqa: B008
+
+
+def test_a_replayed_gather_follows_its_inputs_and_refuses_an_index_out_of_range():
+    table, indices, tape = torch.arange(24.0).view(4, 6), torch.tensor([2, 0]), Tape()
+    gathers = [(table, 0), (table[:, :3], 0), (table[:, 1], 0), (table.T, 0), (table, 1)]
+    results = tape.record(lambda: [source.index_select(dim, indices) for source, dim in gathers])
+    indices[0], table[3] = 3, -table[3]
+    tape.replay()
+    assert all(
+        torch.equal(x, source.index_select(dim, indices)) for x, (source, dim) in zip(results, gathers, strict=True)
+    )
+    (tape := Tape()).record(lambda: [table.index_select(0, indices)])
+    indices[0] = 4
+    with pytest.raises(IndexError):
+        tape.replay()

@@ -43,14 +43,14 @@ def tensor_bytes():
 def resident_cache_bytes(engine):
     """Returns the KV cache's nonzero bytes. Memory that was released to the system reads as zeros."""
     cache = core_of(engine).runner.kv_cache
-    return 4 * int(cache.memory.count_nonzero())
+    return cache.memory.itemsize * int(cache.memory.count_nonzero())
 
 
 @each_weight_format
 def test_the_transposes_and_a_full_prefix_cache_stay_within_cache_memory(weights, caplog):
     budget = 4 << 20
     engine = make_engine(cache_memory=budget, weights=weights)
-    engine.generate([tiny.random_prompt(512, seed) for seed in range(5)], max_tokens=1)
+    engine.generate([tiny.random_prompt(512, seed) for seed in range(10)], max_tokens=1)
     assert resident_cache_bytes(engine) > 0.95 * budget
     before = tensor_bytes()
     engine.generate([5, 6, 7], **STEERED)

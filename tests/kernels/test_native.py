@@ -85,5 +85,5 @@ def test_rope_is_a_complex_multiplication(dtype):
     qkv, angles = torch.randn(4, 5, 12).to(dtype), torch.randn(4, 1, 6)
     cos, sin = ((1.5 * x).to(dtype).double() for x in (angles.cos(), angles.sin()))
     exact = torch.complex(*qkv[:, :4].double().chunk(2, 2)) * torch.complex(cos, sin)
-    q, k, _ = in_torch.apply_rope(qkv, QKVLayout([3, 1, 1], 12, None, Rope(angles, torch.tensor(1.5), dtype)), None)
+    q, k, _ = in_torch.apply_rope(qkv, QKVLayout([3, 1, 1], 12, None, Rope(angles, torch.full((6,), 1.5), dtype)), None)
     assert_rounded(torch.cat([q, k], 1), torch.cat([exact.real, exact.imag], 2))

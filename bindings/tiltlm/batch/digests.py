@@ -31,7 +31,8 @@ MODEL_FILES = (
     "*.safetensors",
     "*.bin",
 )
-SETTINGS = "dtype", "weights", "revision", "by_label", "template", "chat", "system", "unique"  # must match to resume
+# These must match to resume.
+SETTINGS = "dtype", "weights", "kv_cache_dtype", "revision", "by_label", "template", "chat", "system", "unique"
 NUM_CHUNKS, CHUNK_BYTES = 256, 1 << 14  # sampled from each of a model's files
 RESTART_HINT = "choose another output, or pass --overwrite"
 

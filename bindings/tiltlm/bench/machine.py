@@ -15,7 +15,7 @@ PACKAGES = "tiltlm", "torch", "triton", "transformers"
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
     hardware = {
-        "cpu": _cpu_name(),
+        "cpu": cpu_name(),
         "cpu_threads": torch.get_num_threads(),
         "cpu_instructions": torch.backends.cpu.get_cpu_capability(),
         "cpu_has_bfloat16": cpu_has_bfloat16(),
@@ -30,7 +30,7 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
     }
 
 
-def _cpu_name() -> str:
+def cpu_name() -> str:
     """Returns the CPU's name with its family and model, since a virtual machine's may cover several generations."""
     info = Path("/proc/cpuinfo")
     fields = dict(re.findall(r"^(.+?)\t+: (.*)$", info.read_text(), re.MULTILINE)) if info.exists() else {}

@@ -20,7 +20,7 @@ BATCH_METRICS |= dict.fromkeys(("first_token_ms", "between_tokens_p95_ms", "betw
 LOAD_METRICS = {"output_throughput": 0.95, "median_tpot_ms": 0.95}
 LOAD_METRICS |= dict.fromkeys(("median_ttft_ms", "median_e2el_ms", "p99_ttft_ms", "p99_itl_ms", "p99_e2el_ms"), 0.999)
 HARDWARE = "cpu", "cpu_threads", "gpu"
-SETTINGS = "model", "device", "dtype", "weights", "controls", "top_k", "traffic"
+SETTINGS = "model", "device", "dtype", "weights", "kv_cache_dtype", "controls", "top_k", "traffic"
 Report = Mapping[str, Any]
 
 

@@ -115,6 +115,7 @@ def batch(
             )
         if isinstance(writer, OutputFile):
             model = {"model": engine.model, "revision": engine.revision, "dtype": dtype, "weights": engine.weights}
+            model |= drop_none({"kv_cache_dtype": engine.kv_cache_dtype})
             prompting = {
                 "template": job.template,
                 "chat": chat or None,

@@ -210,6 +210,7 @@ class _BenchSetup:
                 "device": str(engine.device),
                 "dtype": str(engine.dtype).removeprefix("torch."),
                 "weights": self.flags.weights,
+                "kv_cache_dtype": self.flags.kv_cache_dtype,
                 "backend": backend_name(self.flags.backend, engine.device),
                 "c_loops": native.LIBRARY is not None and engine.device.type == "cpu",
                 "fast_path": engine.fast_path,

@@ -9,6 +9,7 @@ from tiltlm_engine.base.errors import TiltError
 from tiltlm_kernels.matmul import cpu_has_bfloat16
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+KV_CACHE_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "int8": torch.int8}
 CPU_CACHE_MEMORY = 4 << 30
 GPU_CACHE_SHARE = 0.5  # of the free memory, on the general path, whose cache is copied as it grows
 
@@ -25,6 +26,7 @@ class EngineConfig:
     prefix_cache: bool = True
     weights: str | None = None
     speculate: bool = True
+    kv_cache_dtype: torch.dtype | None = None
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:

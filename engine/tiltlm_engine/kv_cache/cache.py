@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tiltlm_engine.base.staged_writes import StagedWrites
 from tiltlm_engine.kv_cache.layout import CacheLayout, KVCacheSpec
 from tiltlm_kernels.attention import BLOCK_SIZE, LayerCache
 from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.gated_delta import RecurrentCache
-from tiltlm_kernels.huge_pages import release_memory
+from tiltlm_kernels.huge_pages import HugePages, release_memory
 from tiltlm_kernels.transfer import upload
 
-NUM_TABLE_SETS = 3  # the sequences' own block tables, and two sets for a control's scratch blocks
 MAX_SNAPSHOTS = 2  # of one sequence's recurrent state, in one step
 COPY_BYTES = 1 << 28  # bounds the temporary memory of copying blocks on a GPU
 
@@ -60,16 +60,21 @@ class KVCache:
 
     @classmethod
     def allocate(
-        cls, layout: CacheLayout, num_blocks: int, like: Tensor, backend: str, num_rows: int, max_tokens: int
+        cls, layout: CacheLayout, num_blocks: int, device: torch.device, backend: str, num_rows: int, max_tokens: int
     ) -> "KVCache":
-        """Allocates a cache with the dtype and device of `like`."""
-        memory = like.new_empty(num_blocks + 1, layout.block_bytes // like.itemsize)
-        return cls(memory, layout, backend, num_rows, max_tokens, like.new_zeros(num_rows, dtype=torch.bool))
+        nbytes = (num_blocks + 1) * layout.block_bytes
+        if device.type == "cpu":
+            memory = HugePages().allocate(nbytes)
+        else:
+            memory = torch.empty(nbytes, dtype=torch.uint8, device=device)
+        memory = memory.view(layout.dtype).view(num_blocks + 1, -1)
+        return cls(memory, layout, backend, num_rows, max_tokens, memory.new_zeros(num_rows, dtype=torch.bool))
 
     def clear_tables(self) -> None:
         """Makes empty block tables, at full width from the start so that captured graphs can keep their address."""
         shape = len(self.windows), self.num_rows, self.max_tokens // self.block_size + 2  # unwritten pages cost no RAM
-        self.host_tables = np.zeros((NUM_TABLE_SETS, *shape), np.int64)  # sets after the first: PPLM's scratch blocks
+        num_sets = 1 + torch.float32.itemsize // self.memory.itemsize  # the sequences' own, and PPLM's scratch blocks
+        self.host_tables = np.zeros((num_sets, *shape), np.int64)
         self.block_tables = torch.from_numpy(self.host_tables[0])  # [groups, rows, max blocks]: what the kernels read
         if self.backend == "triton":  # replacing `block_tables` above freed the old GPU tensor, before this allocation
             self.block_tables = torch.zeros(shape, dtype=torch.int64, device=self.device)
@@ -91,21 +96,21 @@ class KVCache:
             tables = upload(self.host_tables[0][:, rows, :width], self.device)
             self.block_tables[:, upload(rows, self.device), :width] = tables
 
-    def upload_state_tables(self, rows: list[int]) -> None:
+    def write_state_tables(self, rows: list[int], writes: StagedWrites) -> None:
         """Gives the kernels each head's place among these rows' blocks of recurrent state."""
-        count = self.layout.states_per_block
+        rows, count = list(set(rows)), self.layout.states_per_block
         indices = (self.state_tables[rows, :, None] * count + np.arange(count)).reshape(len(rows), -1)
-        self._state_indices[upload(rows, self.device)] = upload(indices, self.device)
+        writes.write_rows(self._state_indices, rows, indices)
 
     def as_float32(self) -> "KVCache":
-        """A cache that views the same memory as float32, in which a 16-bit block holds half as many tokens."""
+        """A cache that views the same memory as float32, in which a narrower block holds fewer tokens."""
         size = self.block_size * self.memory.itemsize // torch.float32.itemsize
         # `replace` makes new, empty block tables. The second half of the rows is for negative prompts, so it is cut.
         return replace(self, memory=self.memory.view(torch.float32), num_rows=self.num_rows // 2, block_size=size)
 
     def token_buffer(self, num_tokens: int) -> "KVCache":
         """A new cache with no tables and blocks of one token. Token i of layer group g is block g * num_tokens + i."""
-        memory = self.memory.new_empty(len(self.windows) * num_tokens, self.layout.token_width)
+        memory = self.memory.new_empty(len(self.windows) * num_tokens, self.layout.stored_token_width)
         return replace(self, memory=memory, num_rows=0, block_size=1)
 
     def store_tokens(self, buffer: "KVCache", slots: np.ndarray, positions: np.ndarray) -> None:
@@ -118,16 +123,16 @@ class KVCache:
             view.keys[targets, :, :, :, offsets] = source.keys[..., 0][sources]
             view.values[targets, :, :, offsets] = source.values[:, :, :, 0][sources]
 
-    def prepare_blocks(self, new: list[int], copies: list[tuple[int, int]]) -> None:
-        """Copies (source, target) in order. Then zeroes new blocks for torch, where a NaN survives a weight of 0."""
+    def prepare_blocks(self, to_zero: list[int], copies: list[tuple[int, int]]) -> None:
+        """Copies (source, target) in order. Then zeroes blocks, since in torch a NaN survives a weight of 0."""
         if self.memory.is_cpu:
             for source, target in copies:
                 self.memory[target] = self.memory[source]
         elif copies:  # a target is never a later source or target, so many can go in one launch
             for pairs in upload(copies, self.device).split(max(COPY_BYTES // self.block_bytes, 1)):
                 self.memory[pairs[:, 1]] = self.memory[pairs[:, 0]]
-        if new and self.backend == "torch":
-            self.memory.index_fill_(0, upload(np.array(new), self.device), 0)
+        if to_zero:
+            self.memory.index_fill_(0, upload(np.array(to_zero), self.device), 0)
 
     def release_memory(self, blocks: Sequence[int]) -> None:
         """On a CPU, gives these blocks' memory back to the system. Their contents are lost."""
@@ -138,5 +143,6 @@ class KVCache:
 
     def _view(self, spec: KVCacheSpec) -> BlockView:
         layers, size = self.layout.token_width // spec.width, self.block_size
-        heads = self.memory[:, : layers * spec.width * size].unflatten(1, (layers, 2, spec.num_kv_heads, -1))
+        heads = self.memory[:, : layers * spec.stored_width(self.memory.dtype) * size]
+        heads = heads.unflatten(1, (layers, 2, spec.num_kv_heads, -1))
         return BlockView([], heads[:, :, 0].unflatten(3, (-1, size)), heads[:, :, 1].unflatten(3, (size, -1)))

@@ -9,7 +9,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from tiltlm_kernels.attention import BLOCK_SIZE
+from tiltlm_kernels.attention.int8_cache import stored_dim
 from tiltlm_kernels.backends import cdiv
 
 
@@ -22,6 +25,9 @@ class KVCacheSpec(NamedTuple):
     @property
     def width(self) -> int:
         return 2 * self.num_kv_heads * self.head_dim  # the elements of one token's K and V
+
+    def stored_width(self, dtype: torch.dtype) -> int:
+        return 2 * self.num_kv_heads * stored_dim(self.head_dim, dtype)  # with an int8 cache's scales
 
 
 class StateSpec(NamedTuple):
@@ -47,9 +53,9 @@ def group_layers(specs: Sequence[CacheSpec]) -> list[list[int]]:
 
 
 class CacheLayout:
-    def __init__(self, specs: Sequence[CacheSpec], itemsize: int) -> None:
-        """Sizes a block for layers with these specs, and K and V of `itemsize` bytes."""
-        self.groups = group_layers(specs)
+    def __init__(self, specs: Sequence[CacheSpec], dtype: torch.dtype) -> None:
+        """Sizes a block for layers with these specs, and K and V in `dtype`."""
+        self.groups, self.dtype = group_layers(specs), dtype
         kv_specs = {i: spec for i, spec in enumerate(specs) if isinstance(spec, KVCacheSpec)}
         self.group_specs = [kv_specs[layers[0]] for layers in self.groups]
         self.group_of = {layer: group for group, layers in enumerate(self.groups) for layer in layers}
@@ -58,9 +64,10 @@ class CacheLayout:
         self.tile_shapes = list(dict.fromkeys(shapes))
         self.tile_shape_of = list(map(self.tile_shapes.index, shapes))  # by group
         self.token_width = max(sum(kv_specs[layer].width for layer in layers) for layers in self.groups)
+        self.stored_token_width = max(self.token_width // x.width * x.stored_width(dtype) for x in self.group_specs)
         # The attention kernels need a block stride that is a multiple of each head size, and of 16.
         alignment = 4 * math.lcm(16, *(spec.head_dim for spec in self.group_specs))  # bytes
-        self.block_bytes = cdiv(BLOCK_SIZE * self.token_width * itemsize, alignment) * alignment
+        self.block_bytes = cdiv(BLOCK_SIZE * self.stored_token_width * dtype.itemsize, alignment) * alignment
 
         states = {i: spec for i, spec in enumerate(specs) if isinstance(spec, StateSpec)}
         self.state_layers, self.state_spec = list(states), next(iter(states.values()), StateSpec(0, 0))

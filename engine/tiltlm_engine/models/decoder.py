@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from tiltlm_engine.kv_cache.layout import KVCacheSpec
 from tiltlm_engine.models.forward_batch import ForwardBatch
 from tiltlm_engine.models.layers import Context, Mixer, Module
 from tiltlm_engine.models.layers.lm_head import LMHead
-from tiltlm_kernels.attention import CacheUpdate
+from tiltlm_kernels.attention import CacheUpdate, in_c
 from tiltlm_kernels.layers import Backward, LayerOps, Norm, NormBackward, SteeringArgs
 from tiltlm_kernels.layers.torch_ops import apply_steering
 
@@ -47,7 +49,7 @@ class CausalLM:
     # Each gives a pass's `Context` an entry, from its embeddings.
     context_makers: list[Callable[[ForwardBatch, Tensor], Any]]
     ops: LayerOps
-    dtype: torch.dtype  # of the activations and the KV cache
+    dtype: torch.dtype  # of the activations
     tied: bool  # the LM head's weight is `embed_tokens`, unscaled
     embed_positions: Tensor | None = None  # [positions, H]
     embedding_scale: float = 1.0
@@ -55,7 +57,14 @@ class CausalLM:
     has_experts: bool = False
     short_rope_len: int | None = None  # with LongRoPE: once a sequence is longer, all its keys change
     no_cache_gradient: str | None = None  # a layer whose `vjp` serves only whole texts, so that PPLM cannot run
+    kv_cache_dtype: torch.dtype = field(init=False)
     lm_head: LMHead = field(init=False)  # set last, since quantising it needs a forward pass
+
+    @cached_property
+    def attends_in_c(self) -> bool:
+        """Whether the C attention kernels take its device, its dtype and all its head sizes."""
+        specs = [spec for layer in self.layers if isinstance(spec := layer.mixer.cache_spec, KVCacheSpec)]
+        return all(in_c.supports(self.norm.weight.new_empty(0, x.num_heads, x.head_dim)) for x in specs)
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         """Stores the batch's K and V, and returns the hidden states at `logits_indices`, after the final norm."""

@@ -30,7 +30,6 @@ from tiltlm_engine.runners.step_costs import estimate_costs
 from tiltlm_engine.runners.verifier import Verifier
 from tiltlm_engine.scheduler.ngram_proposer import MAX_VOCAB_SIZE
 from tiltlm_engine.scheduler.scheduler import Schedule
-from tiltlm_kernels.attention import in_c
 from tiltlm_kernels.backends import flatten_ranges, next_power_of_2
 from tiltlm_kernels.recorders import default_recorder
 from tiltlm_kernels.transfer import start_download, upload
@@ -53,14 +52,20 @@ class ModelRunner:
         self._eos, self._is_triton, positions = eos, config.backend == "triton", model_positions(model)
         use_graphs = config.cuda_graphs or not self._is_triton
         self.graphs = Graphs(default_recorder(self.device, config.backend) if use_graphs else None, self.device)
-        like = self.model.norm.weight
-        layout = CacheLayout([layer.mixer.cache_spec for layer in self.model.layers], like.itemsize)
-        contexts = CONTEXTS_PER_ROW * torch.float32.itemsize // like.itemsize  # full-length ones for each sequence
+        layout = CacheLayout([layer.mixer.cache_spec for layer in self.model.layers], self.model.kv_cache_dtype)
+        contexts = (
+            CONTEXTS_PER_ROW * torch.float32.itemsize // layout.dtype.itemsize
+        )  # full-length ones for each sequence
         row_blocks = (contexts * blocks_for(positions) + 1) * len(layout.groups) + contexts * layout.state_blocks
         max_blocks = max(config.max_batch * row_blocks, (num_slots + 1) * layout.state_blocks + row_blocks)
         num_rows = 2 * (num_slots + 1)  # of the tables: slots, a padding slot, and aux slots
         allocate = partial(
-            KVCache.allocate, layout, like=like, backend=config.backend, num_rows=num_rows, max_tokens=positions
+            KVCache.allocate,
+            layout,
+            device=self.device,
+            backend=config.backend,
+            num_rows=num_rows,
+            max_tokens=positions,
         )
         with torch.inference_mode():
             if config.cache_memory or self.device.type == "cpu":
@@ -90,8 +95,7 @@ class ModelRunner:
         self._head_probes = HeadProbes(batch, self.steering.conditions.readings, hidden_size)
         self._context = ModelContext(model, cache, self.steering, self.graphs, self._pooler.state_sums, self._eos)
         self._executors: dict[int, ControlExecutor] = {}  # one for each control class, such as PPLM, made on first use
-        self._can_replay_on_cpu = all(in_c.supports(view.values[0, 0]) for view in cache.views)  # dtype and head size
-        tapes = self.graphs if self._can_replay_on_cpu and not self._is_triton else None
+        tapes = self.graphs if self.model.attends_in_c and not self._is_triton else None
         self._verifier = Verifier(model, cache, self._prefill_graphs, tapes)
 
     def add(self, slots: list[int]) -> None:
@@ -150,7 +154,7 @@ class ModelRunner:
         """Whether `execute_and_sample` can run this step. Speculative tokens are sampled a position at a time."""
         if schedule.spec_token_ids or schedule.is_verified:
             return False
-        is_taped = self._can_replay_on_cpu and schedule.num_decodes == len(schedule.slots) <= MAX_TAPED_ROWS
+        is_taped = self.model.attends_in_c and schedule.num_decodes == len(schedule.slots) <= MAX_TAPED_ROWS
         return self._is_triton or is_taped
 
     def execute_and_sample(self, schedule: Schedule, last_token_ids: Tensor, sampler: GraphSampler) -> Tensor:
@@ -169,9 +173,8 @@ class ModelRunner:
         batch = ForwardBatch.build(self.kv_cache, self.steering.active, None, schedule.slots, schedule.starts)
         if not self._is_triton:
             self._update_cache(schedule)
-            return self.graphs.run("a whole step", step, [batch, sampler.inputs, sampler.key, torch.get_num_threads()])[
-                0
-            ]
+            inputs = [batch, sampler.inputs, sampler.key, torch.get_num_threads()]
+            return self.graphs.run("a whole step", step, inputs)[0]
         batch.pad(size := min(batch_size_bucket(count), self.batch.size), self.batch.size)
         inputs = [batch, [_padded(x, size) for x in sampler.inputs], sampler.key]
         return self.graphs.run("a whole step", step, inputs)[0][:count]
@@ -237,11 +240,11 @@ class ModelRunner:
                     self._writes.write(table[slot, :width], host_table[slot, :width])
             if self.model.short_rope_len:
                 self._writes.write(cache.uses_long_rope, self.batch.uses_long_rope > 0)
-        self._writes.flush()
         if updates.state_rows:
-            cache.upload_state_tables(updates.state_rows)
+            cache.write_state_tables(updates.state_rows, self._writes)
+        self._writes.flush()
         if updates.new or updates.copies:
-            cache.prepare_blocks(updates.new, updates.copies)
+            cache.prepare_blocks([] if self._is_triton or self.model.attends_in_c else updates.new, updates.copies)
         if budget and cache.memory.is_cpu:  # running sequences come first, then the transposes, then cached prefixes
             transposes = self.model.lm_head.projection.transpose_cache
             room = max((budget - transposes.bytes_wanted) // cache.block_bytes, pool.size - pool.num_free)
@@ -269,7 +272,7 @@ class ModelRunner:
         has_aux = bool(np.maximum.reduce(slots) >= self.batch.aux_offset)  # aux slots may double the batch
         if self._is_triton:
             batch.pad(min(batch_size_bucket(count), self.batch.size * (1 + has_aux)), self.batch.size)
-        elif count > MAX_TAPED_ROWS or not self._can_replay_on_cpu:
+        elif count > MAX_TAPED_ROWS or not self.model.attends_in_c:
             return forward([batch.to(self.device)])[0]
         name = "a pass with auxiliary contexts" if has_aux else "a decode pass"  # each has its own memory pool
         return self.graphs.run(name, forward, [batch, torch.get_num_threads()])[0][:count].clone()

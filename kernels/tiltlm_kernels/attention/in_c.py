@@ -29,6 +29,8 @@ class NativeAttention:
     def __init__(self, metadata: AttentionMetadata, isa: str | None = None) -> None:
         """Converts a forward pass's metadata to pointers and sizes. `isa` defaults to the best that this CPU has."""
         self._metadata, self._isa = metadata, isa  # the former is kept, since only its tensors' addresses are passed on
+        # Only passes of draft tokens have a backward pass, whose scratch rows hold a score for each cached position.
+        self._scratch_width = int(metadata.positions.max()) + BLOCK_SIZE if metadata.draft_len else 0
         tables, tiles = metadata.block_tables, metadata.query_tiles
         assert tables is not None
         tensors = tables, metadata.rows, metadata.positions, metadata.slot_mapping, tiles
@@ -63,10 +65,6 @@ class NativeAttention:
         addresses = *(0 if x is None else x.data_ptr() for x in tensors), width
         self._run("paged_attention_backward", qkv, cache, params, None, grads, addresses)
         return grads
-
-    @functools.cached_property
-    def _scratch_width(self) -> int:
-        return int(self._metadata.positions.max()) + BLOCK_SIZE  # a score for each cached position
 
     def _run(
         self,

@@ -8,6 +8,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from tiltlm_kernels import native
+
 READING_SCALE = 2.0**20
 NO_LAYER = -2
 Backward = Callable[[Tensor], Tensor]  # maps the output's gradient to the input's
@@ -37,6 +39,11 @@ class Rope:
     @cached_property
     def full_cos_sin(self) -> list[Tensor]:
         """`cos_sin` for a whole head, each [T, 1, D]. The first half of sin is negated, for `rotate_half`."""
+        if native.supports(like := self.angles.new_empty(0, dtype=self.dtype)):  # one call in place of seven
+            rows, _, half_dim = self.angles.shape
+            tables = list(like.new_empty(2, rows, 1, 2 * half_dim))
+            native.call("rope_cos_sin", [*tables, self.angles.contiguous(), self.scale], [rows, half_dim])
+            return tables
         cos, sin = self.cos_sin
         return [torch.cat(halves, 2).to(self.dtype) for halves in ((cos, cos), (-sin, sin))]
 

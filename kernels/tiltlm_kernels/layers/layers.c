@@ -177,3 +177,20 @@ INLINE void rope_row(const RowArgs *r, int64_t row, int64_t in, int64_t out, boo
     }
 }
 ROW_KERNEL(rope)
+
+typedef struct {
+    void *cos, *sin;
+    const float *angles, *scale;
+    int64_t rows, half_dim, bf16, threads;
+} CosSinArgs;
+
+static void cos_sin_row(const CosSinArgs *r, int64_t row) {
+    for (int64_t t = 0, i = 2 * row * r->half_dim; t < r->half_dim; t++, i++) {
+        const float angle = r->angles[row * r->half_dim + t], scale = r->scale ? r->scale[t] : 1;
+        const float cosine = cosf(angle) * scale, sine = sinf(angle) * scale;
+        store(r->cos, i, cosine, r->bf16), store(r->cos, i + r->half_dim, cosine, r->bf16);
+        store(r->sin, i, -sine, r->bf16), store(r->sin, i + r->half_dim, sine, r->bf16);
+    }
+}
+
+void rope_cos_sin(const CosSinArgs *r) { PARALLEL_FOR(row, r->rows, r->rows > 8 ? r->threads : 1, cos_sin_row(r, row)); }

@@ -8,8 +8,8 @@ from tiltlm_kernels import native
 from tiltlm_kernels.backends import cdiv
 from tiltlm_kernels.matmul import Weight, in_c
 from tiltlm_kernels.moe import Activation, Routing, expert_shape, torch_ops, weight_tensors
-from tiltlm_kernels.quantised import BLOCK, QuantisedWeight
-from tiltlm_kernels.quantised.in_torch import BLOCK_WORDS, ISAS, TILE_ROWS, input_buffer, runs_in_c, supported_isas
+from tiltlm_kernels.quantised import BLOCK, QuantisedWeight, runs_in_c
+from tiltlm_kernels.quantised.in_torch import BLOCK_WORDS, ISAS, TILE_ROWS, input_buffer, supported_isas
 
 CHUNK_WORDS = 1 << 16  # of an expert's quantised rows, which stay in the L2 cache while its panels pass
 C_NAMES = {torch.float32: "f32", torch.bfloat16: "bf16"}

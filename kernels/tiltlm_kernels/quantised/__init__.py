@@ -6,7 +6,10 @@ Each output has a scale for each block of 32 inputs. In 8 bits a weight is `scal
 
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
+
+from tiltlm_kernels import native
 
 BLOCK, PANEL = 32, 16  # inputs, and outputs
 ZERO_POINT_STEPS = 16  # a zero point is stored in sixteenths of a value
@@ -22,7 +25,7 @@ class QuantisedWeight:
     outputs: int
     inputs: int
     backend: str  # of its matmuls
-    input_scales: Tensor | None = None  # [inputs] float32: a further factor of each input's weights. Never in Triton
+    input_scales: Tensor | None = None  # [inputs] float32: a further factor of each input's weights. Only for C
     transposed: bool = False  # a view: `outputs` and `inputs` are swapped, and the tensors are as they were stored
 
     @property
@@ -41,3 +44,8 @@ class QuantisedWeight:
     def tensors(self) -> dict[str, Tensor]:
         """Its tensors, by the name of their field."""
         return {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
+
+
+def runs_in_c(x: Tensor) -> bool:
+    """Whether the torch backend multiplies these inputs in C, which rounds them to 8 bits."""
+    return native.supports(x) or (native.QUANTISED_LIBRARY is not None and x.is_cpu and x.dtype != torch.float16)

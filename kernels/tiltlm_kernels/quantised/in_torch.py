@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tiltlm_kernels import cpu, native
 from tiltlm_kernels.backends import cdiv
-from tiltlm_kernels.quantised import BLOCK, PANEL, QuantisedWeight
+from tiltlm_kernels.quantised import BLOCK, PANEL, QuantisedWeight, runs_in_c
 from tiltlm_kernels.quantised.quantiser import dequantise, panel_chunks, quantise
 
 ISAS = "plain", "avx2", "avx-vnni", "avx512", "avx512-vnni", "amx"  # instruction sets, the best last
@@ -31,10 +31,6 @@ def linear(x: Tensor, weight: QuantisedWeight, bias: Tensor | None, gelu: bool, 
     out = out if bias is None else out.add_(bias)
     out = F.gelu(out, approximate="tanh") if gelu else out
     return out if out_f32 else out.to(x.dtype)
-
-
-def runs_in_c(x: Tensor) -> bool:
-    return native.supports(x) or (native.QUANTISED_LIBRARY is not None and x.is_cpu and x.dtype != torch.float16)
 
 
 @functools.cache

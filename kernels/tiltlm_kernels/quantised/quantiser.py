@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tiltlm_kernels import native
 from tiltlm_kernels.backends import cdiv
-from tiltlm_kernels.quantised import BLOCK, PANEL, ZERO_POINT_STEPS, QuantisedWeight
+from tiltlm_kernels.quantised import BLOCK, PANEL, ZERO_POINT_STEPS, QuantisedWeight, runs_in_c
 
 CPU_CHUNK = 1 << 19  # weights at a time, so that the temporaries stay in a CPU's cache
 GPU_CHUNK = 1 << 24
@@ -46,7 +46,7 @@ def quantise(
     if importance.numel() != shape[1] * BLOCK:
         raise ValueError(f"calibration must have width {inputs}")
     input_scales = None
-    if calibration is not None and backend == "torch" and not has_levels:  # Triton does not round the inputs
+    if calibration is not None and backend == "torch" and runs_in_c(calibration) and not has_levels:
         input_scales = importance.flatten()[:inputs] ** (-SMOOTHING[bits] / 2)
         importance.view(-1)[:inputs] *= input_scales.square()
     searched = importance.amax((1, 2)).topk(cdiv(len(importance), SEARCH_ONE_IN)).indices

@@ -5,11 +5,13 @@ Consecutive calls of C kernels are replayed in one call, with no Python between 
 
 import ctypes
 import itertools
+import struct
 import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -26,6 +28,7 @@ class Tape(TorchDispatchMode):
         self._steps: list[Any] = []  # to replay: a callable for a torch operation, or a C kernel and its struct
         self._keep_alive: list[Any] = []  # the memory that the steps point to
         self._host_read: Any = None  # an operation that gave Python a tensor's value
+        self._is_out_of_range = ctypes.c_int64()  # set by a gather in C
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -49,6 +52,9 @@ class Tape(TorchDispatchMode):
     def replay(self) -> None:
         for step in self._steps:
             step()
+        if self._is_out_of_range:
+            self._is_out_of_range.value = 0
+            raise IndexError("index out of range in index_select")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Runs a torch operation and records a step that repeats it, unless it only allocates or makes a view."""
@@ -59,9 +65,27 @@ class Tape(TorchDispatchMode):
             self._host_read = func
         elif func._schema.is_mutable:
             self._steps.append(step)
+        elif func is torch.ops.aten.index_select.default and _gathers_rows(*args):
+            # With caches that the weights have just flushed, torch's dispatch takes far longer than the copy.
+            source, _, indices = args
+            self._keep_alive.append(args)
+            addresses = (
+                result.data_ptr(),
+                source.data_ptr(),
+                indices.data_ptr(),
+                ctypes.addressof(self._is_out_of_range),
+            )
+            sizes = len(indices), len(source), source.stride(0) * source.itemsize, source[0].nbytes
+            self._steps.append((native.LIBRARY and native.LIBRARY.gather_rows, struct.pack("8q", *addresses, *sizes)))
         elif "empty" not in func.name() and not _is_view(first, args[0]):
             self._steps.append(lambda: result.copy_(step()))
         return result
+
+
+def _gathers_rows(source: Tensor, dim: int, indices: Tensor) -> bool:
+    """Whether this `index_select` copies contiguous rows, which C can do."""
+    has_rows = dim == 0 and source.ndim > 0 and len(source) > 0 and source[0].is_contiguous()
+    return bool(native.LIBRARY) and has_rows and indices.dtype == torch.int64 and indices.stride() == (1,)
 
 
 def _is_view(result: Tensor, source: Any) -> bool:

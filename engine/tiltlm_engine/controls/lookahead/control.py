@@ -157,7 +157,7 @@ class LookaheadExecutor(ControlExecutor):
     def _allocate_candidates(self, size: int) -> None:
         """Allocates the K and V of `size` candidates, and their hidden states."""
         self._candidates = self.kv_cache.token_buffer(size)
-        self._candidate_states = self.kv_cache.memory.new_empty(size, self.hidden_state_sums.shape[1])
+        self._candidate_states = self.model.norm.weight.new_empty(size, self.hidden_state_sums.shape[1])
 
     def _reserve_outputs(self, length: int) -> None:
         """Widens the table of output tokens, if it cannot hold `length` of them."""

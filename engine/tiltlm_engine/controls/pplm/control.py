@@ -64,7 +64,7 @@ class PPLM(PPLMParams, HeadControl):
             control=self,
             passes=2 + 2 * self.iterations * (1 + (self.horizon if head else 0)),  # model passes for each token
             throttle_weight=max(1, self.iterations / DEFAULT_ITERATIONS),  # rows it counts as in a server's quota
-            scratch_kv_multiplier=4 // scope.model.dtype.itemsize,  # the blocks that a block's float32 copy takes
+            scratch_kv_multiplier=4 // scope.model.kv_cache_dtype.itemsize,  # the blocks of a block's float32 copy
             redoes_output=True,  # after a preemption, every step is repeated to rebuild the perturbed cache
             extra_positions=self.horizon - 1 if head else 0,
             num_uniforms=2 if self.threshold else 1,  # a threshold draws a steered and an unsteered token

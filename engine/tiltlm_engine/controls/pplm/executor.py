@@ -21,6 +21,7 @@ from tiltlm_engine.models.layers.lm_head import Logits
 from tiltlm_engine.outputs import Choice, TokenLogprobs
 from tiltlm_kernels import BiasRows, sample_pair
 from tiltlm_kernels.attention import CacheUpdate
+from tiltlm_kernels.attention.int8_cache import to_float
 from tiltlm_kernels.backends import next_power_of_2
 from tiltlm_kernels.sampling.settings import SamplingTensors
 from tiltlm_kernels.transfer import upload
@@ -162,8 +163,8 @@ class PPLMExecutor(ControlExecutor):
         for view, copy in zip(cache.views, perturbed.views, strict=True) if new.size else ():
             pairs = new[view.groups]
             for blocks in upload(pairs[pairs[..., 0] > 0], self.device).split(BLOCKS_AT_ONCE):
-                for source, target, axis in ((view.keys, copy.keys, 4), (view.values, copy.values, 3)):
-                    target[blocks[:, 1:]] = source[blocks[:, 0]].unflatten(axis, (parts, -1)).movedim(axis, 1).float()
+                for source, target in ((view.keys.mT, copy.keys.mT), (view.values, copy.values)):  # [.., tokens, D]
+                    target[blocks[:, 1:]] = to_float(source[blocks[:, 0]]).unflatten(3, (parts, -1)).movedim(3, 1)
 
     def _forward_batch(
         self, cache: KVCache, input_ids: Tensor | None, slots: np.ndarray, positions: np.ndarray

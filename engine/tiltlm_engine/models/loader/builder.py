@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from tiltlm_engine.base.config import EngineConfig
+from tiltlm_engine.base.errors import TiltError
 from tiltlm_engine.base.files import cache_lock
 from tiltlm_engine.models.decoder import CausalLM
 from tiltlm_engine.models.families import FAMILIES
@@ -18,12 +19,32 @@ from tiltlm_engine.models.loader.progress import progress_bar
 from tiltlm_engine.models.loader.sharing import is_shareable
 from tiltlm_engine.models.loader.sources import canonical_name, checkpoint_of, named_tensors
 from tiltlm_engine.models.loader.weights import WeightLoader
+from tiltlm_kernels.quantised import QuantisedWeight
 
 CALIBRATION_ROWS, CALIBRATION_TOKENS = 2, 128
 
 
 def build_native_model(model: Any, config: EngineConfig, vocab_size: int) -> CausalLM:
     """Builds our version of a transformers model that fits the fast path, on the engine's device and in its dtype."""
+    native = _load(model, config, vocab_size)
+    native.kv_cache_dtype = _kv_cache_dtype(native, config)
+    return native
+
+
+def _kv_cache_dtype(model: CausalLM, config: EngineConfig) -> torch.dtype:
+    """Only the C attention kernels take a cache whose dtype is not the activations'."""
+    if config.backend == "torch" and model.attends_in_c:
+        is_quantised = isinstance(model.lm_head.projection.weight, QuantisedWeight)
+        return config.kv_cache_dtype or (torch.bfloat16 if is_quantised else config.dtype)
+    if config.kv_cache_dtype not in (None, config.dtype):
+        raise TiltError(
+            "a kv_cache_dtype that differs from dtype needs the C loops: a CPU with the torch backend, "
+            "float32 or bfloat16, and a head size that is a multiple of 4"
+        )
+    return config.dtype
+
+
+def _load(model: Any, config: EngineConfig, vocab_size: int) -> CausalLM:
     checkpoint = checkpoint_of(model)
     bits = {"int8": 8, "int4": 4}.get(config.weights or "", 8 if checkpoint.is_quantised else None)
     placement = config.device, config.dtype, config.backend
