@@ -1,8 +1,10 @@
 """pytest options and fixtures for timing tiltlm against a peer, and the summary of their ratios."""
 
+import os
 import statistics
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,8 +15,12 @@ RATIOS = pytest.StashKey[list[str]]()
 def pytest_addoption(parser):
     parser.addoption("--corpus", type=Path, help="a large text file, one document a line (.xz too)")
     parser.addoption(
-        "--shapes", type=Path, help="a folder that keeps random checkpoints and their GGUF files for reruns"
+        "--shapes", type=Path, help="a folder that keeps random checkpoints, the peers' files and their trials"
     )
+    parser.addoption(
+        "--llama-cpp", type=Path, action="append", default=[], help="a CMake build of it or of ik_llama.cpp"
+    )
+    parser.addoption("--openvino", type=Path, help="a virtual environment with openvino-genai, optimum-intel and nncf")
     parser.addoption("--pplm-tokens", type=int, default=50, help="tokens a row in the PPLM benchmark")
 
 
@@ -28,6 +34,14 @@ def pytest_terminal_summary(terminalreporter, config):
     terminalreporter.section(f"beside the peers ({cpu}, {device}, torch {torch.__version__})")
     for line in config.stash[RATIOS]:
         terminalreporter.line(line)
+
+
+@pytest.fixture(scope="session")
+def shapes_folder(request, tmp_path_factory):
+    """Yields the folder of the random checkpoints, which also takes the engine's cache of quantised weights."""
+    folder = request.config.getoption("--shapes") or tmp_path_factory.mktemp("shapes")
+    with mock.patch.dict(os.environ, TILTLM_CACHE=str(folder / "cache")):
+        yield folder
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ from safetensors.torch import save_file
 
 import gguf_files
 from tiltlm.bench.random_models import random_model, spread_routing, synthetic_tokenizer
-from tiltlm_engine.models.loader.pretrained import load_model
 
 META = torch.device("meta")
 MAX_POSITIONS = 32_768
@@ -19,14 +18,14 @@ def checkpoint(shape, folder):
     return _written_once(folder / shape / "checkpoint", lambda draft: save_checkpoint(shape, draft))
 
 
-def gguf_paths(shape, folder):
-    """Returns the GGUF files of the same weights, by weight format."""
+def write_gguf(load, folder):
+    """Writes the GGUF files of the model that `load` returns, unless the folder has them."""
 
     def write(draft):
         with gguf_files.spawn_worker() as pool:
-            gguf_files.quantised_files(load_model(checkpoint(shape, folder), torch.bfloat16), draft, pool)
+            gguf_files.quantised_files(load(), draft, pool)
 
-    return {path.stem: path for path in _written_once(folder / shape / "gguf", write).iterdir()}
+    _written_once(folder / "gguf", write)
 
 
 def _written_once(folder, write):

@@ -21,7 +21,7 @@ from tiltlm.engine import core_of
 from tiltlm_engine.models.loader.pretrained import load_model
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-cached_engine = functools.cache(Engine)
+cached_engine = functools.cache(functools.partial(Engine, speculate=False))  # text after random tokens often loops
 
 
 def steered(engine, rows):

@@ -12,7 +12,7 @@ SETTINGS = {"top_k": 10, "add_bos": True, "max_tokens": 50, "min_tokens": 50}
 
 @pytest.fixture(scope="module", params=["gpt2", "gpt2-medium"])
 def engine(request):
-    with Engine(f"openai-community/{request.param}", prefix_cache=False) as engine:
+    with Engine(f"openai-community/{request.param}", prefix_cache=False, speculate=False) as engine:
         yield engine
 
 
