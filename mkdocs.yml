@@ -62,4 +62,6 @@ nav:
       - cpu.md
       - gpu.md
       - measurements.md
+      - quality.md
+      - papers.md
       - contributing.md
