@@ -119,11 +119,13 @@ def test_beside_the_fastest_peer(note, peers, bandwidth, shapes_folder, name, we
             for side in set(sides.values()) - prefilled if phase == "decode" else ():
                 side.seconds("prefill", context)
             prefilled.update(sides.values())
+            is_memory_bound = phase == "decode" and rows == 1 and name == "llama-1b"
             tokens, times, rates = context if phase == "prefill" else model.steps, {x: [] for x in sides}, []
             for _ in range(rounds[phase]):
                 for label, side in sides.items():
                     times[label].append(side.seconds(phase, tokens))
-                    rates.append(bandwidth.bytes_per_second())
+                    if label in ours and is_memory_bound:
+                        rates.append(bandwidth.bytes_per_second())
 
             peer = min(sides.keys() - ours.keys(), key=lambda label: statistics.median(times[label]))
             note(
@@ -133,8 +135,8 @@ def test_beside_the_fastest_peer(note, peers, bandwidth, shapes_folder, name, we
             for i, label in enumerate(ours):
                 ratio = statistics.median(theirs / mine for mine, theirs in zip(times[label], times[peer], strict=True))
                 line = f"{phase}: {label} is {ratio:.2f} times as fast as {peer}"
-                if phase == "decode" and rows == 1 and name == "llama-1b":
-                    read, limits = ours[label].step_bytes(tokens) * tokens, rates[i :: len(sides)]
+                if is_memory_bound:
+                    read, limits = ours[label].step_bytes(tokens) * tokens, rates[i :: len(ours)]
                     share = statistics.median(read / x / rate for x, rate in zip(times[label], limits, strict=True))
                     line += f", and reads at {share:.0%} of {statistics.median(limits) / 1e9:.1f} GB/s"
                 note(line)
