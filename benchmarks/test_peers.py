@@ -100,10 +100,8 @@ def test_beside_the_fastest_peer(note, peers, bandwidth, shapes_folder, name, we
     ours = {"tiltlm": Ours(engine_of(model, None), rows)}
     if context >= 4096:
         ours["with an int8 cache"] = Ours(engine_of(model, "int8"), rows)
-    rounds = {
-        "prefill": 9 if name == SMALL and context < 4096 else 3 if name == SMALL or context < 4096 else 1,
-        "decode": 15 if rows == 1 else 7,
-    }
+    prefill_rounds = 1 if context > 4096 else 9 if name == SMALL and context == 512 else 3
+    rounds = {"prefill": prefill_rounds, "decode": 15 if rows == 1 else 7}
 
     with contextlib.ExitStack() as stack:
         start = functools.cache(

@@ -79,6 +79,7 @@ def main():
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--weights", nargs="+", choices=["int8", "int4"])
+    parser.add_argument("--kv-cache-dtype", help="of tiltlm alone")
     parser.add_argument("--passages", type=int, default=16, help="of 128 tokens, from the start of the text")
     options, rows = parser.parse_args(), []
     text, num_tokens = " ".join(read_texts(options.text)), options.passages * 128
@@ -89,7 +90,7 @@ def main():
         passages = torch.tensor(tokens).view(-1, 128)
         exact = transformers_logits(name, torch.float32, passages)
         for weights in options.weights or [None]:
-            with Engine(name, dtype=options.dtype, weights=weights) as engine:
+            with Engine(name, dtype=options.dtype, weights=weights, kv_cache_dtype=options.kv_cache_dtype) as engine:
                 cells = distance(exact, engine_logits(engine, passages))
                 rows.append([name, f"tiltlm {weights or ''}".strip(), *cells])
         if not options.weights:

@@ -74,6 +74,8 @@ def random_request(rng):
     fields |= {"controls": rng.sample(CONTROLS, rng.randrange(3))} | (
         rng.choice(NEVER_DRAFT) if rng.random() < 0.15 else {}
     )
+    if all(control in fields["controls"] for control in CONTROLS[-2:]):  # together they can rule out every token
+        fields["controls"].remove(CONTROLS[-1])
     if "num_beams" in fields:
         fields = {name: fields[name] for name in ("seed", "max_tokens", "num_beams", "controls")}
     prompt = tiny.random_prompt(rng.randrange(1, 24), rng.randrange(3)) + rng.choices(FAVOURED, k=rng.randrange(9))

@@ -173,8 +173,8 @@ class ModelRunner:
         batch = ForwardBatch.build(self.kv_cache, self.steering.active, None, schedule.slots, schedule.starts)
         if not self._is_triton:
             self._update_cache(schedule)
-            inputs = [batch, sampler.inputs, sampler.key, torch.get_num_threads()]
-            return self.graphs.run("a whole step", step, inputs)[0]
+            taped = batch, sampler.inputs, sampler.key, torch.get_num_threads()
+            return self.graphs.run("a whole step", step, taped)[0]
         batch.pad(size := min(batch_size_bucket(count), self.batch.size), self.batch.size)
         inputs = [batch, [_padded(x, size) for x in sampler.inputs], sampler.key]
         return self.graphs.run("a whole step", step, inputs)[0][:count]
