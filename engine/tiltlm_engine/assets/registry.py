@@ -68,7 +68,7 @@ class Assets:
         self._registered: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
         loaders = {kind: KINDS[kind].load for kind in KINDS} | {"corpus": partial(open_corpus, vocabulary=vocabulary)}
         self._cached_loaders = {kind: lru_cache(CACHE_SIZE)(partial(_load_or_error, loaders[kind])) for kind in KINDS}
-        self.traits = identity and TraitVectors(identity, cache(partial(_find_packaged, "vector", identity)))
+        self.traits = TraitVectors(identity, cache(partial(_find_packaged, "vector", identity))) if identity else None
         self._valences = lru_cache(CACHE_SIZE)(partial(token_valences, vocabulary))
 
     def register(self, name: str, asset: VectorSource | Corpus | Head | Lexicon, kind: str | None = None) -> None:
