@@ -36,7 +36,7 @@ def submit(dtype, tokens):
 
 def matmul_seconds(dtype):
     """Returns the seconds of one step's weight matmuls."""
-    return median_seconds(record_step_matmuls(engine(dtype), requests(2)), DEVICE, rounds=3)
+    return median_seconds(record_step_matmuls(engine(dtype), requests(2)).replay, DEVICE, rounds=3)
 
 
 def run_steps(dtype, steps):

@@ -42,7 +42,7 @@ def test_beside_its_matmuls_alone(time_against, name, rows):
     """The peer is one step's matmuls for each token, so it has no prefill."""
     engine = cached_engine(name)
     requests = Workload(rows, prompt_tokens=1, controls=[NIWF()]).requests(engine)
-    matmuls = record_step_matmuls(engine, requests)
+    matmuls = record_step_matmuls(engine, requests).replay
     time_against(
         lambda: run_engine(engine, requests), lambda: [matmuls() for _ in range(Workload.new_tokens)], rounds=5
     )
