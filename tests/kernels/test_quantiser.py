@@ -47,9 +47,9 @@ def test_finer_weights_do_not_fit_4_bits_even_as_a_small_part_of_a_matrix():
 def test_c_rounds_as_torch_does(bits):
     torch.manual_seed(0)
     weight, calibration, centre = torch.randn(300, 70).T, torch.randn(9, 300) * torch.rand(300) ** 3, torch.randn(300)
-    with tiny.c_kernels(False):
-        expected = dequantise(quantise(weight, bits, "torch", calibration, centre, 20))
-    actual = dequantise(quantise(weight, bits, "torch", calibration, centre, 20))
+    with tiny.c_kernels(False):  # both are for Triton, since weights for the C matmul are also smoothed
+        expected = dequantise(quantise(weight, bits, "triton", calibration, centre, 20))
+    actual = dequantise(quantise(weight, bits, "triton", calibration, centre, 20))
     assert (actual != expected).float().mean() < 0.005  # sums in another order may tip a rounding
 
 
