@@ -144,7 +144,7 @@ def test_the_smaller_tile_of_a_card_with_less_shared_memory(triton_target, monke
     test_decode_and_prefill_store_their_tokens_and_attend(
         triton_target, 3, 2, 24, 20, 0, torch.float32, [64, 0, 13], [1, 37, 20]
     )
-    assert block_ns == [32, 16, 32, 16, None]  # prefill, decode, and the reduction of its splits
+    assert block_ns == [16, 32, 16, None]  # prefill, decode twice, and the reduction of its splits
 
 
 def test_a_padding_token_reads_no_block(triton_target):

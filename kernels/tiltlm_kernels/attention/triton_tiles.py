@@ -31,7 +31,7 @@ def decode_config(group_size: int, dim: int, dtype: torch.dtype) -> KernelConfig
 
 def prefill_config(group_size: int, dim: int, dtype: torch.dtype, gpu: GpuLimits, drafts: bool) -> KernelConfig:
     if dtype == torch.float32 or dim > 256:
-        return decode_config(group_size, dim, dtype)._replace(block_m=tile_rows(group_size, dim, dtype))
+        return KernelConfig(tile_rows(group_size, dim, dtype), MIN_DOT_SIZE, 8, 2)
     # From sm_90 on, tensor cores read K and V from shared memory, which leaves the registers for larger tiles.
     is_large = gpu.capability >= 90 and gpu.shared_memory >= 227 << 10
     if dim > 128:  # drafts also hold their own K and V in registers
