@@ -1,8 +1,8 @@
 // Paged flash attention for decode, prefill and draft tokens. It reads the cache in place.
 //
-// A task is a tile of one row's tokens, with all the query heads of one or all KV heads. Each chunk of keys gets a softmax of
-// its own, and the chunks are merged in order. So a token's result is the same in any tile, and whether or not a long
-// row's chunks are split among threads.
+// A task is a tile of one row's tokens, with all the query heads of some KV heads. Each chunk of keys gets a softmax of
+// its own. The chunks of a segment are merged in order, and then the segments. So a token's result is the same in any
+// tile, and whether or not a long row's segments are split among threads.
 
 #include <float.h>
 #include <math.h>
@@ -12,6 +12,7 @@
 #include "../cpu/amx.h"
 #include "flash.h"
 
+#define SEGMENT (4 * CHUNK)  // keys, starting at a multiple of this
 #define TILE_ELEMENTS 16384  // of a tile's queries, which stay in the L2 cache with their states
 #define TASKS_PER_THREAD 4   // at least, where the rows can be cut that finely
 #define FEW_ROWS 48          // up to which a tile mostly waits for memory
@@ -20,32 +21,37 @@
 typedef struct {
     int64_t token, count, kv_head, kv_heads;  // the first and the number of each. A KV head has `count` * group rows
     int64_t from, to;                         // the positions that any of its tokens reads
-    float *parts;                             // if it is split: [chunks, KV heads, rows, STATE_WIDTH]
+    float *parts;                             // if it is split: [segments, KV heads, rows, STATE_WIDTH]
 } Tile;
 
 typedef struct {
     const Tile *tile;
-    int64_t first_chunk, end_chunk;
+    int64_t from, to;  // positions: the tile's, or those of some of its segments
 } Task;
+
+typedef struct {
+    const Task *tasks;
+    int64_t count;
+    _Atomic int64_t next;
+} TaskQueue;
 
 INLINE int64_t group_size(const Attention *a) { return a->heads / a->kv_heads; }
 INLINE int64_t padded_dim(const Attention *a) { return cdiv(a->dim, ALIGNMENT) * ALIGNMENT; }
-INLINE int64_t num_chunks(const Tile *tile) { return tile->from < tile->to ? cdiv(tile->to, CHUNK) - tile->from / CHUNK : 0; }
+INLINE int64_t num_segments(const Tile *tile) { return tile->from < tile->to ? cdiv(tile->to, SEGMENT) - tile->from / SEGMENT : 0; }
 
-// Looks up the blocks of a chunk, and returns their number. `offsets`, in bytes, is indexed as the whole chunk's blocks.
-static int64_t find_blocks(const Attention *a, const Tile *tile, int64_t start, int64_t *offsets, int64_t *first) {
-    const int shift = __builtin_ctz(a->cache.block_size);
-    const int64_t end = (min(tile->to - start, CHUNK) + a->cache.block_size - 1) >> shift;
-    *first = max(tile->from - start, 0) >> shift;
-    for (int64_t i = *first; i < end; i++) offsets[i] = block_offset(a, tile->token, (start >> shift) + i, tile->kv_head) * a->cache.dtype;
-    return end - *first;
+static const Task *take_task(TaskQueue *queue) {
+    const int64_t index = queue->next++;
+    return index < queue->count ? queue->tasks + index : 0;
 }
 
-static void start_prefetch(const Attention *a, const Tile *tile, int64_t start, Prefetcher *p) {
-    int64_t offsets[CHUNK / 4], first;
-    const int64_t count = tile ? find_blocks(a, tile, start, offsets, &first) : 0, dtype = a->cache.dtype;
-    p->count = 2 * count, p->part = p->offset = 0, p->part_bytes = tile ? head_offset(&a->cache, 0, tile->kv_heads, a->dim) * dtype : 0;
-    for (int64_t i = 0; i < count; i++) p->parts[2 * i] = a->cache.keys + offsets[first + i], p->parts[2 * i + 1] = a->cache.values + offsets[first + i];
+// Looks up the blocks of a tile's chunk, and returns its first KV head. Blocks that are not read get an offset of 0.
+static Blocks find_blocks(const Attention *a, const Tile *tile, int64_t start, int64_t *offsets) {
+    const int shift = __builtin_ctz(a->cache.block_size);
+    const int64_t end = (min(tile->to - start, CHUNK) + a->cache.block_size - 1) >> shift;
+    memset(offsets, 0, (CHUNK >> shift) * sizeof *offsets);
+    for (int64_t i = max(tile->from - start, 0) >> shift; i < end; i++)
+        offsets[i] = block_offset(a, tile->token, (start >> shift) + i, tile->kv_head) * a->cache.dtype;
+    return (Blocks){a->cache.keys, a->cache.values, offsets};
 }
 
 VECTORISED static void pack_queries(const Attention *a, const Tile *tile, int64_t kv_head, int per_word, Word *queries) {
@@ -109,7 +115,7 @@ static void attend_strip(const Attention *a, const Tile *tile, Chunk *chunk, int
     const int64_t last = max((end + ALIGNMENT - 1) & -ALIGNMENT, first);
     float scores[MAX_STRIP][CHUNK] __attribute__((aligned(CACHE_LINE)));
     const Gemm qk = {queries + row * words, chunk->keys + first, scores[0] + first, words, CHUNK, CHUNK, rows, words, last - first};
-    chunk->is_in_place ? kernels->gemm_in_place(&qk, chunk, KEYS) : kernels->gemm(&qk, chunk);
+    chunk->is_in_place ? kernels->gemm_in_place(&qk, chunk, KEYS) : kernels->gemm(&qk);
     for (int64_t i = 0; i < rows; i++) {
         const int64_t from = window_start(a, token) - start, to = cache_end(a, token) - start;
         kernels->softmax(a, chunk, scores[i], first, last, from, to, parts + i * STATE_WIDTH(dim) + dim);
@@ -117,18 +123,18 @@ static void attend_strip(const Attention *a, const Tile *tile, Chunk *chunk, int
     }
     const Word *probs = (Word *)scores + (first >> shift), *values = chunk->values + (first >> shift) * dim;
     const Gemm pv = {probs, values, parts, CHUNK, dim, STATE_WIDTH(dim), rows, (last - first) >> shift, dim};
-    chunk->is_in_place ? kernels->gemm_in_place(&pv, chunk, VALUES) : kernels->gemm(&pv, chunk);
+    chunk->is_in_place ? kernels->gemm_in_place(&pv, chunk, VALUES) : kernels->gemm(&pv);
 }
 
-// `next` is the task that this thread runs afterwards, if any.
-static void run_task(const Attention *a, const Task *task, const Task *next) {
+// Returns this thread's next task, if any. It takes that just before the end, so as to prefetch it.
+static const Task *run_task(const Attention *a, const Task *task, TaskQueue *queue) {
     const FlashKernels *kernels = FLASH_KERNELS + a->isa;
     const Tile *tile = task->tile;
     const int64_t rows = tile->count * group_size(a), dim = padded_dim(a), words = dim / kernels->per_word, width = STATE_WIDTH(dim);
     const int64_t all_rows = tile->kv_heads * rows;
     Word queries[(all_rows + MAX_STRIP) * words] __attribute__((aligned(CACHE_LINE)));
     Word packed[2][CHUNK * words] __attribute__((aligned(CACHE_LINE)));
-    float states[all_rows * width] __attribute__((aligned(CACHE_LINE))), parts[MAX_STRIP * width] __attribute__((aligned(CACHE_LINE)));
+    _Alignas(CACHE_LINE) float states[all_rows * width], later_states[all_rows * width], parts[MAX_STRIP * width];
     Chunk chunk;
     chunk.keys = packed[0], chunk.values = packed[1], chunk.dim = a->dim, chunk.padded_dim = dim, chunk.dtype = a->cache.dtype;
     const bool can_read_in_place = kernels->gemm_in_place && rows <= kernels->strip && a->dim % 64 == 0 && a->cache.block_size == BLOCK_SIZE;
@@ -136,40 +142,46 @@ static void run_task(const Attention *a, const Task *task, const Task *next) {
     for (int64_t i = 0; i < tile->kv_heads; i++) pack_queries(a, tile, tile->kv_head + i, kernels->per_word, queries + i * rows * words);
     if (!tile->parts) clear_states(states, all_rows, dim);
 
-    for (int64_t index = task->first_chunk; index < task->end_chunk; index++) {
-        const int64_t start = index * CHUNK;
-        int64_t first_block;
+    int64_t offsets[2][CHUNK / 4];  // a block has 4 tokens or more
+    const int64_t head_bytes = head_offset(&a->cache, 0, 1, a->dim) * chunk.dtype, first = task->from / CHUNK * CHUNK;
+    const Task *next = task->from < task->to ? 0 : take_task(queue);
+    chunk.next = find_blocks(a, tile, first, offsets[first / CHUNK % 2]);
+    for (int64_t start = first; start < task->to && task->from < task->to; start += CHUNK) {
+        const int64_t index = start / SEGMENT - tile->from / SEGMENT, is_last = start + CHUNK >= task->to;
+        float *segment = tile->parts ? tile->parts + index * all_rows * width : index ? later_states : states;
+        if (segment != states && (start == first || start % SEGMENT == 0)) clear_states(segment, all_rows, dim);
         chunk.from = max(tile->from - start, 0), chunk.to = min(tile->to - start, CHUNK);
         chunk.is_in_place = can_read_in_place && chunk.to - chunk.from == CHUNK;
-        find_blocks(a, tile, start, chunk.offsets, &first_block);
-        if (index + 1 < task->end_chunk) start_prefetch(a, tile, start + CHUNK, &chunk.next);
-        else start_prefetch(a, next && next->first_chunk < next->end_chunk ? next->tile : 0, next ? next->first_chunk * CHUNK : 0, &chunk.next);
         for (int64_t head = 0; head < tile->kv_heads; head++) {
-            const int64_t head_bytes = head_offset(&a->cache, 0, head, a->dim) * chunk.dtype;
-            chunk.cached_keys = a->cache.keys + head_bytes, chunk.cached_values = a->cache.values + head_bytes;
+            int64_t *next_offsets = offsets[(start / CHUNK + 1) % 2];
+            chunk.blocks = chunk.next;
+            if (head + 1 < tile->kv_heads) chunk.next.keys += head_bytes, chunk.next.values += head_bytes;
+            else if (!is_last) chunk.next = find_blocks(a, tile, start + CHUNK, next_offsets);
+            else if ((next = take_task(queue))) chunk.next = find_blocks(a, next->tile, next->from / CHUNK * CHUNK, next_offsets);
             kernels->pack(a, &chunk);
             for (int64_t row = 0; row < rows; row += kernels->strip) {
-                const int64_t count = min(rows - row, kernels->strip), state = (head * rows + row) * width;
+                const int64_t count = min(rows - row, kernels->strip);
                 attend_strip(a, tile, &chunk, start, queries + head * rows * words, row, count, parts);
-                if (tile->parts) memcpy(tile->parts + (index - tile->from / CHUNK) * all_rows * width + state, parts, count * width * sizeof *parts);
-                else kernels->merge(a, states + state, parts, count, dim);
+                kernels->merge(a, segment + (head * rows + row) * width, parts, count, dim);
             }
         }
+        if (segment == later_states && (is_last || (start + CHUNK) % SEGMENT == 0)) kernels->merge(a, states, segment, all_rows, dim);
     }
     if (!tile->parts) write_output(a, tile, states);
+    return next;
 }
 
 static void merge_split_tile(const Attention *a, const Tile *tile) {
     const int64_t rows = tile->kv_heads * tile->count * group_size(a), dim = padded_dim(a), size = rows * STATE_WIDTH(dim);
     float states[size] __attribute__((aligned(CACHE_LINE)));
     clear_states(states, rows, dim);
-    for (int64_t i = 0; i < num_chunks(tile); i++) FLASH_KERNELS[a->isa].merge(a, states, tile->parts + i * size, rows, dim);
+    for (int64_t i = 0; i < num_segments(tile); i++) FLASH_KERNELS[a->isa].merge(a, states, tile->parts + i * size, rows, dim);
     write_output(a, tile, states);
 }
 
 // Cuts the queries into tiles, and returns their number. Later tokens read more keys, so they come first.
-// With `joins_heads`, a tile of few rows takes all KV heads, since they are adjacent in memory.
-static int64_t make_tiles(const Attention *a, bool joins_heads, Tile *tiles) {
+// A tile of few rows takes `joined` KV heads, since they are adjacent in memory.
+static int64_t make_tiles(const Attention *a, int64_t joined, Tile *tiles) {
     const int64_t run = max(a->draft_len, 1), decodes = a->num_decodes / run, group = group_size(a);
     const int64_t shared_out = max(cdiv(a->num_tokens * a->kv_heads, TASKS_PER_THREAD * a->threads), FEW_ROWS / group);
     const int64_t max_tokens = max(min(TILE_ELEMENTS / (group * padded_dim(a)), shared_out), 1);
@@ -180,9 +192,9 @@ static int64_t make_tiles(const Attention *a, bool joins_heads, Tile *tiles) {
         for (int64_t offset = (cdiv(length, max_tokens) - 1) * max_tokens; offset >= 0; offset -= max_tokens) {
             const int64_t token = first + offset, tokens = min(length - offset, max_tokens);
             const bool is_small = tokens * group <= FEW_ROWS && tokens * a->heads * padded_dim(a) <= 2 * TILE_ELEMENTS;
-            const int64_t kv_heads = joins_heads && is_small ? a->kv_heads : 1;
+            const int64_t kv_heads = is_small ? joined : 1;
             for (int64_t kv_head = 0; kv_head < a->kv_heads; kv_head += kv_heads)
-                tiles[count++] = (Tile){token, tokens, kv_head, kv_heads, window_start(a, token), cache_end(a, token + tokens - 1)};
+                tiles[count++] = (Tile){token, tokens, kv_head, min(kv_heads, a->kv_heads - kv_head), window_start(a, token), cache_end(a, token + tokens - 1)};
         }
     }
     return count;
@@ -202,35 +214,35 @@ void paged_attention(const Attention *a) {
     if (a->output.keys) write_kv(a);  // first, since a row may read a shared block that another fills in this pass
     const int64_t group = group_size(a), width = STATE_WIDTH(padded_dim(a));
     Tile *tiles = allocate(a->num_tokens * a->kv_heads * sizeof *tiles);
-    int64_t num_tiles = make_tiles(a, true, tiles), work = 0, chunks = 0, num_tasks = 0, num_split = 0;
-    for (Tile *tile = tiles; tile < tiles + num_tiles; tile++) work += tile_work(a, tile), chunks += num_chunks(tile);
+    int64_t num_tiles = make_tiles(a, a->kv_heads, tiles), work = 0, segments = 0, num_tasks = 0, num_split = 0;
+    for (Tile *tile = tiles; tile < tiles + num_tiles; tile++) work += tile_work(a, tile), segments += num_segments(tile);
     const int64_t threads = work < MIN_PARALLEL_WORK ? 1 : a->threads;
-    if (threads > 1 && chunks < TASKS_PER_THREAD * threads) num_tiles = make_tiles(a, false, tiles);
+    if (threads > 1 && segments < TASKS_PER_THREAD * threads)
+        num_tiles = make_tiles(a, cdiv(a->kv_heads, cdiv(TASKS_PER_THREAD * threads, max(segments, 1))), tiles);
 
     // A tile is split if it would otherwise keep one thread busy while the others wait.
     const int64_t task_work = threads > 1 ? work / (TASKS_PER_THREAD * threads) + 1 : work + 1;
     Task *tasks = allocate((num_tiles + TASKS_PER_THREAD * threads) * sizeof *tasks);
     for (Tile *tile = tiles; tile < tiles + num_tiles; tile++) {
-        const int64_t first = tile->from / CHUNK, count = num_chunks(tile), rows = tile->count * group;
+        const int64_t first = tile->from / SEGMENT, count = num_segments(tile), rows = tile->count * group;
         int64_t splits = rows <= FEW_ROWS ? min(cdiv(tile_work(a, tile), task_work), count) : 1;
-        if (splits > 1) tile->parts = malloc(count * tile->kv_heads * rows * width * sizeof(float));
+        if (splits > 1) tile->parts = aligned_alloc(CACHE_LINE, count * tile->kv_heads * rows * width * sizeof(float));
         if (tile->parts) num_split++;
         else splits = 1;
-        for (int64_t i = 0; i < splits; i++) tasks[num_tasks++] = (Task){tile, first + count * i / splits, first + count * (i + 1) / splits};
+        for (int64_t i = 0; i < splits; i++) {
+            const int64_t from = (first + count * i / splits) * SEGMENT, to = (first + count * (i + 1) / splits) * SEGMENT;
+            tasks[num_tasks++] = (Task){tile, max(from, tile->from), min(to, tile->to)};
+        }
     }
 
-    _Atomic int64_t queue = threads;
+    TaskQueue queue = {tasks, num_tasks, 0};
 #pragma omp parallel num_threads(threads) if (threads > 1)
     {
 #ifdef X86
         static const TileConfig WHOLE_TILES = {1, .row_bytes = {[0 ... 7] = 4 * AMX_WORDS}, .rows = {[0 ... 7] = AMX_ROWS}};
         if (FLASH_KERNELS[a->isa].uses_amx) configure_tiles(&WHOLE_TILES);
 #endif
-        // A thread takes its next task before it runs this one, so as to prefetch it.
-#pragma omp for schedule(static) nowait
-        for (int64_t first = 0; first < threads; first++)
-            for (int64_t i = first, next; i < num_tasks; i = next)
-                next = queue++, run_task(a, tasks + i, next < num_tasks ? tasks + next : 0);
+        for (const Task *task = take_task(&queue); task;) task = run_task(a, task, &queue);
 #ifdef X86
         if (FLASH_KERNELS[a->isa].uses_amx) release_tiles();
 #endif

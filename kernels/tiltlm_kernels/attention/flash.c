@@ -66,14 +66,13 @@ typedef uint16_t Halves4 __attribute__((vector_size(8), aligned(1), may_alias));
 #include "flash_template.h"
 
 // Two tiles of columns by one or two of rows. The buffers have room for whole tiles, whose further rows go unused.
-static void gemm_amx(const Gemm *g, Chunk *chunk) {
+static void gemm_amx(const Gemm *g) {
     const int64_t a_bytes = g->a_stride * sizeof(Word), b_bytes = g->b_stride * sizeof(Word), c_bytes = g->c_stride * sizeof(float);
     const bool has_two = g->rows > AMX_ROWS;
     for (int64_t column = 0; column < g->columns; column += 2 * AMX_WORDS) {
         TILE_ZERO(0), TILE_ZERO(1), TILE_ZERO(2), TILE_ZERO(3);
         for (int64_t k = 0; k < g->depth; k += AMX_WORDS) {
             const Word *b = g->b + k * g->b_stride + column;
-            prefetch_piece(&chunk->next, 1024);
             TILE_LOAD(4, g->a + k, a_bytes), TILE_LOAD(6, b, b_bytes), TILE_DOT(tdpbf16ps, 0, 4, 6);
             TILE_LOAD(7, b + AMX_WORDS, b_bytes), TILE_DOT(tdpbf16ps, 1, 4, 7);
             if (!has_two) continue;
@@ -87,11 +86,11 @@ static void gemm_amx(const Gemm *g, Chunk *chunk) {
 #endif
 
 const FlashKernels FLASH_KERNELS[] = {
-    {pack_plain, gemm_plain, 0, softmax_plain, merge_plain, 1, 4, 12},
+    {pack_plain, gemm_plain, 0, softmax_plain, merge_plain, 1, 12},
 #ifdef X86
-    {pack_avx2, gemm_avx2, gemm_in_place_avx2, softmax_avx2, merge_avx2, 1, 8, 12},
-    {pack_avx512, gemm_avx512, gemm_in_place_avx512, softmax_avx512, merge_avx512, 1, 16, 12},
-    {pack_avx512_bf16, gemm_avx512_bf16, gemm_in_place_avx512_bf16, softmax_avx512_bf16, merge_avx512_bf16, 2, 16, 12},
-    {pack_avx512_bf16, gemm_amx, 0, softmax_avx512_bf16, merge_avx512_bf16, 2, 16, 2 * AMX_ROWS, .uses_amx = true},
+    {pack_avx2, gemm_avx2, gemm_in_place_avx2, softmax_avx2, merge_avx2, 1, 12},
+    {pack_avx512, gemm_avx512, gemm_in_place_avx512, softmax_avx512, merge_avx512, 1, 12},
+    {pack_avx512_bf16, gemm_avx512_bf16, gemm_in_place_avx512_bf16, softmax_avx512_bf16, merge_avx512_bf16, 2, 12},
+    {pack_avx512_bf16, gemm_amx, 0, softmax_avx512_bf16, merge_avx512_bf16, 2, 2 * AMX_ROWS, .uses_amx = true},
 #endif
 };

@@ -17,34 +17,25 @@
 
 typedef uint32_t __attribute__((may_alias)) Word;
 
-// The next chunk's memory. It is fetched a piece at a time while this chunk is computed, so that the two overlap.
-typedef struct {
-    const char *parts[2 * CHUNK / 4];  // the keys of each block, and then their values. A block has 4 tokens or more
-    int64_t count, part_bytes, part, offset;
-} Prefetcher;
-
-INLINE void prefetch_piece(Prefetcher *p, int64_t bytes) {
-    while (bytes > 0 && p->part < p->count) {
-        const char *part = p->parts[p->part];
-        const int64_t end = min(p->offset + bytes, p->part_bytes);
-        int64_t offset = p->offset;
-        for (; offset < end; offset += CACHE_LINE) __builtin_prefetch(part + offset);
-        bytes -= offset - p->offset;
-        if (offset < p->part_bytes) p->offset = offset;
-        else p->offset = 0, p->part++;
-    }
+INLINE void prefetch(const char *start, int64_t bytes) {
+    UNROLLED(line, cdiv(bytes, CACHE_LINE)) __builtin_prefetch(start + line * CACHE_LINE);
 }
 
+// Where one KV head of a chunk lies in the cache.
 typedef struct {
-    const char *cached_keys, *cached_values;  // its KV head's part of block 0
-    int64_t offsets[CHUNK / 4];               // of its blocks from there, in bytes
-    int64_t from, to;                         // the keys that are read
+    const char *keys, *values;  // its part of block 0
+    const int64_t *offsets;     // of the chunk's blocks from there, in bytes
+} Blocks;
+
+typedef struct {
+    Blocks blocks;
+    Blocks next;       // what is read after this. Each read prefetches the same place there, so that the two overlap
+    int64_t from, to;  // the keys that are read
     int64_t dim, padded_dim, dtype;
     bool is_in_place;                              // if so, `pack` takes only the scales
     Word *keys;                                    // [padded dim in words, CHUNK]
     Word *values;                                  // [CHUNK in words, padded dim]
     float key_scales[CHUNK], value_scales[CHUNK];  // of an int8 cache
-    Prefetcher next;
 } Chunk;
 
 typedef enum { PACKED, KEYS, VALUES } Operand;  // where a matmul reads b: from a buffer, or from the chunk's blocks
@@ -58,12 +49,12 @@ typedef struct {
 
 typedef struct {
     void (*pack)(const Attention *, Chunk *);
-    void (*gemm)(const Gemm *, Chunk *);
-    void (*gemm_in_place)(const Gemm *, Chunk *, Operand);  // null where there is none. It gives the same bits
+    void (*gemm)(const Gemm *);
+    void (*gemm_in_place)(const Gemm *, const Chunk *, Operand);  // null where there is none. It gives the same bits
     // Turns one row's scores [first, last) into probabilities, in place. It sees keys [from, to) of them.
     void (*softmax)(const Attention *, const Chunk *, float *scores, int first, int last, int from, int to, float *state_tail);
     void (*merge)(const Attention *, float *states, const float *parts, int64_t rows, int64_t padded_dim);
-    int per_word, lanes, strip;  // `strip` is the query rows that go through both matmuls together
+    int per_word, strip;  // `strip` is the query rows that go through both matmuls together
     bool uses_amx;
 } FlashKernels;
 

@@ -45,10 +45,13 @@ TARGET INLINE void NAMED(pack_values)(const char *values, Word *to, int64_t dim,
 TARGET INLINE void NAMED(pack_blocks)(Chunk *chunk, int size, int dtype) {
     const int64_t dim = chunk->dim, padded_dim = chunk->padded_dim;
     for (int64_t start = chunk->from / size * size; start < chunk->to; start += size) {
-        const char *keys = chunk->cached_keys + chunk->offsets[start / size], *values = chunk->cached_values + chunk->offsets[start / size];
+        const int64_t offset = chunk->blocks.offsets[start / size], next = chunk->next.offsets[start / size];
+        const char *keys = chunk->blocks.keys + offset, *values = chunk->blocks.values + offset;
+        if (dtype == INT8) prefetch(chunk->next.keys + next + dim * size, SCALE_BYTES * size);
         if (!chunk->is_in_place) {
-            prefetch_piece(&chunk->next, dim * size * dtype);
+            prefetch(chunk->next.keys + next, dim * size * dtype);
             NAMED(pack_keys)(keys, chunk->keys + start, dim, size, dtype);
+            prefetch(chunk->next.values + next, stored_dim(dim, dtype) * size * dtype);
             NAMED(pack_values)(values, chunk->values + start / PER_WORD * padded_dim, dim, padded_dim, size, dtype);
         }
         if (dtype != INT8) continue;
@@ -79,25 +82,28 @@ TARGET static void NAMED(pack)(const Attention *a, Chunk *chunk) {
     NAMED(clear_values)(chunk, chunk->to, (chunk->to + ALIGNMENT - 1) & -ALIGNMENT);
 }
 
-TARGET INLINE void NAMED(gemm_tile)(const Gemm *g, Chunk *chunk, int64_t row, int64_t column, int rows, int vectors,
+TARGET INLINE void NAMED(gemm_tile)(const Gemm *g, const Chunk *chunk, int64_t row, int64_t column, int rows, int vectors,
                                     Operand operand, int dtype) {
     const int steps = operand == PACKED ? 16 : BLOCK_SIZE / PER_WORD;
     const int64_t a_stride = g->a_stride, c_stride = g->c_stride;
     // From one row of b to the next, in bytes. A word of the cache is made of PER_WORD rows.
     const int64_t b_stride = operand == PACKED ? g->b_stride * sizeof(Word) : (operand == KEYS ? BLOCK_SIZE : stored_dim(chunk->dim, dtype)) * dtype;
     const Word *a = g->a + row * a_stride;
-    const char *b[TILE_VECTORS];
+    const char *b[TILE_VECTORS], *next[TILE_VECTORS];
     Floats sums[TILE_ROWS][TILE_VECTORS];
     UNROLLED(i, rows) UNROLLED(j, vectors) sums[i][j] = (Floats){0};
     for (int64_t k = 0; k < g->depth; k += steps) {
         UNROLLED(j, vectors) {
             const uint64_t n = column + j * LANES;
+#define KEY_AT(blocks) (blocks).keys + (blocks).offsets[n / BLOCK_SIZE] + n % BLOCK_SIZE * dtype + k * PER_WORD * b_stride
+#define VALUE_AT(blocks) (blocks).values + (blocks).offsets[k / steps] + n * dtype
             if (operand == PACKED) b[j] = (const char *)(g->b + n) + k * b_stride;
-            if (operand == KEYS) b[j] = chunk->cached_keys + chunk->offsets[n / BLOCK_SIZE] + n % BLOCK_SIZE * dtype + k * PER_WORD * b_stride;
-            if (operand == VALUES) b[j] = chunk->cached_values + chunk->offsets[k / steps] + n * dtype;
+            if (operand == KEYS) b[j] = KEY_AT(chunk->blocks), next[j] = KEY_AT(chunk->next);
+            if (operand == VALUES) b[j] = VALUE_AT(chunk->blocks), next[j] = VALUE_AT(chunk->next);
         }
-        prefetch_piece(&chunk->next, BLOCK_SIZE * vectors * LANES * dtype);
         PRAGMA(GCC unroll 2) for (int step = 0; step < steps; step++, a++) {
+            if (operand == KEYS) UNROLLED(j, vectors) prefetch(next[j] + step * PER_WORD * b_stride, 1);
+            if (operand == VALUES) UNROLLED(t, PER_WORD) prefetch(next[0] + (step * PER_WORD + t) * b_stride, vectors * LANES * dtype);
             Floats right[TILE_VECTORS];
             UNROLLED(j, vectors)
                 right[j] = operand == PACKED ? AT(b[j] + step * b_stride) : NAMED(load_words)(b[j] + step * PER_WORD * b_stride, b_stride, LANES, dtype);
@@ -111,7 +117,7 @@ TARGET INLINE void NAMED(gemm_tile)(const Gemm *g, Chunk *chunk, int64_t row, in
     UNROLLED(i, rows) UNROLLED(j, vectors) AT(c + i * c_stride + j * LANES) = sums[i][j];
 }
 
-TARGET INLINE void NAMED(gemm_columns)(const Gemm *g, Chunk *chunk, int64_t column, int vectors, Operand operand, int dtype) {
+TARGET INLINE void NAMED(gemm_columns)(const Gemm *g, const Chunk *chunk, int64_t column, int vectors, Operand operand, int dtype) {
     const int tile_rows = operand == PACKED ? TILE_ROWS : 4;  // converting takes registers
     for (int64_t row = 0; row < g->rows; row += tile_rows) switch (min(g->rows - row, tile_rows)) {
 #define CASE(rows) case rows: if (rows <= tile_rows) NAMED(gemm_tile)(g, chunk, row, column, rows, vectors, operand, dtype); break;
@@ -119,14 +125,14 @@ TARGET INLINE void NAMED(gemm_columns)(const Gemm *g, Chunk *chunk, int64_t colu
     }
 }
 
-TARGET static void NAMED(gemm)(const Gemm *g, Chunk *chunk) {
+TARGET static void NAMED(gemm)(const Gemm *g) {
     int64_t column = 0;
     for (; column + TILE_VECTORS * LANES <= g->columns; column += TILE_VECTORS * LANES)
-        NAMED(gemm_columns)(g, chunk, column, TILE_VECTORS, PACKED, BFLOAT16);
-    if (TILE_VECTORS * LANES > ALIGNMENT && column < g->columns) NAMED(gemm_columns)(g, chunk, column, ALIGNMENT / LANES, PACKED, BFLOAT16);
+        NAMED(gemm_columns)(g, 0, column, TILE_VECTORS, PACKED, BFLOAT16);
+    if (TILE_VECTORS * LANES > ALIGNMENT && column < g->columns) NAMED(gemm_columns)(g, 0, column, ALIGNMENT / LANES, PACKED, BFLOAT16);
 }
 
-TARGET __attribute__((unused)) static void NAMED(gemm_in_place)(const Gemm *g, Chunk *chunk, Operand operand) {
+TARGET __attribute__((unused)) static void NAMED(gemm_in_place)(const Gemm *g, const Chunk *chunk, Operand operand) {
 #define IN_PLACE(dtype) \
     (operand == KEYS ? NAMED(gemm_columns)(g, chunk, column, TILE_VECTORS, KEYS, dtype) : NAMED(gemm_columns)(g, chunk, column, TILE_VECTORS, VALUES, dtype))
     for (int64_t column = 0; column < g->columns; column += TILE_VECTORS * LANES)
