@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tiltlm_kernels.tape import Tape
+from tiltlm_kernels.tape import MemoryPool, Tape
 
 Captured = tuple[Callable[[], object], list[Tensor]]  # the replay, and the tensors that it leaves its results in
 _capture_lock = threading.Lock()
@@ -75,14 +75,16 @@ class CudaRecorder:
 
 
 class TapeRecorder:
-    """Records CPU operations on a `Tape`. Recording also runs them, and each tape has its own memory."""
+    def __init__(self) -> None:
+        self._pools = defaultdict[str, MemoryPool](lambda: MemoryPool(list))
 
     def record(self, work: Callable[[], list[Tensor]], pool: str) -> Captured:
-        tape = Tape()
+        """Runs `work` and records it. A pool's tapes share memory, so one overwrites another's results."""
+        tape = Tape(self._pools[pool])
         return tape.replay, tape.record(work)
 
     def release(self, pool: str) -> None:
-        """Frees nothing: unlike CUDA graphs, CPU tapes share no memory pool."""
+        self._pools.pop(pool, None)
 
 
 Recorder = CudaRecorder | TapeRecorder

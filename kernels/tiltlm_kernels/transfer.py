@@ -9,8 +9,9 @@ from torch import Tensor
 
 
 def upload(data: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """Copies numbers, an array or a tensor to the device, without synchronising."""
-    return _pin_for_cuda(torch.as_tensor(data, dtype=dtype), device).to(device, non_blocking=device.type != "cpu")
+    """Copies numbers, an array or a tensor to the device, without synchronising. The result is contiguous."""
+    tensor = torch.as_tensor(data, dtype=dtype).contiguous()
+    return _pin_for_cuda(tensor, device).to(device, non_blocking=device.type != "cpu")
 
 
 def upload_into(target: Tensor, data: np.ndarray | Tensor) -> None:

@@ -60,7 +60,9 @@ def test_calls_per_sequence_per_step_are_bounded(kind, run, limit):
 )
 def test_a_late_step_costs_no_more_than_an_early_one(fields):
     engine = tiny.engine(prefix_cache=False)
-    _, first, second, third = (count_calls(run_with_generate, engine, 2, tokens, fields) for tokens in (2, 2, 66, 130))
+    _, first, second, third = (
+        count_calls(run_with_generate, engine, 2, tokens, fields) for tokens in (130, 2, 66, 130)
+    )
     assert third - second < 1.1 * (second - first)
 
 

@@ -31,6 +31,7 @@ REQUESTS = [
 def test_an_engine_still_works_after_an_interrupt_inside_generate(family, tries):
     engine, threads = tiny.engine(family, cache_memory="1MB"), threading.active_count()
     requests = REQUESTS if engine.fast_path else REQUESTS[:3]
+    engine.generate(requests)  # a shape is recorded at its second use, which makes many more calls
     expected = engine.generate(requests)
     with interrupted_after(10**9) as remaining:
         engine.generate(requests)

@@ -1,5 +1,6 @@
-"""Tapes, which replay a CPU's small decode passes as CUDA graphs do a GPU's."""
+"""Tapes, which replay a CPU's decode passes as CUDA graphs do a GPU's."""
 
+import functools
 import random
 import sys
 
@@ -9,7 +10,7 @@ import torch
 import tiny
 from tiltlm import Guidance, LogitBias, Request, Steer, Valence
 from tiltlm.engine import core_of
-from tiltlm_kernels.tape import Tape
+from tiltlm_kernels.tape import MemoryPool, Tape
 
 pytestmark = tiny.NEEDS_NATIVE
 WIDE = {"hidden_size": 320, "intermediate_size": 252}  # 252 fills no strip, so some matmuls run in torch
@@ -62,7 +63,7 @@ def test_whole_step_tapes_draw_the_tokens_of_the_eager_sampler(options):
 def test_guidances_two_contexts_share_one_tape():
     engine, fields = tiny.engine_on("cpu", tiny.model("llama"), prefix_cache=False), {"ignore_eos": True, "logprobs": 3}
     kinds = [[Guidance("a b"), Steer(tiny.vector())], [Guidance()], []]
-    requests = [Request([5, 6], controls=x, max_tokens=20 + row, seed=0, **fields) for row, x in enumerate(kinds)]
+    requests = [Request([5, 6], controls=x, max_tokens=20 + 3 * row, seed=0, **fields) for row, x in enumerate(kinds)]
     with (graphs := core_of(engine).runner.graphs).paused():
         eager = engine.generate(requests)
     assert engine.generate(requests) == eager
@@ -108,3 +109,33 @@ def test_a_replayed_gather_follows_its_inputs_and_refuses_an_index_out_of_range(
     indices[0] = 4
     with pytest.raises(IndexError):
         tape.replay()
+
+
+def test_tapes_reuse_freed_memory_and_share_their_pool():
+    def work(x):
+        kept = x.sin()[1:]  # a view keeps its base's memory from being reused
+        for _ in range(20):
+            x = x.cos().add_(1)
+        return [x[1:] + kept]
+
+    pool, inputs = MemoryPool(list), [torch.zeros(size) for size in (1000, 900)]
+    tapes = [Tape(pool) for _ in inputs]
+    outputs = [tape.record(functools.partial(work, x)) for tape, x in zip(tapes, inputs, strict=True)]
+    assert {size: len(blocks) for size, blocks in pool.items()} == {4096: 3}
+    for tape, x, [out] in [*zip(tapes, inputs, outputs, strict=True)] * 2:
+        x.normal_()
+        tape.replay()
+        assert torch.equal(out, work(x)[0])
+
+
+def test_a_crowd_is_replayed_with_memory_that_does_not_grow_with_the_layers():
+    def pool_bytes(num_layers):
+        engine = tiny.engine_on("cpu", tiny.model("llama", num_hidden_layers=num_layers), weights="int8")
+        requests = [Request([5, 6 + row], max_tokens=4 + row // 10 * 4, ignore_eos=True, seed=0) for row in range(30)]
+        with (graphs := core_of(engine).runner.graphs).paused():
+            eager = [x.token_ids for x in engine.generate(requests)]
+        assert [x.token_ids for x in engine.generate(requests)] == eager
+        assert [(x.name, x.failure) for x in graphs.events] == [("a whole step", None)] * 3
+        return sum(size * len(blocks) for size, blocks in graphs._recorder._pools["a whole step"].items())
+
+    assert pool_bytes(6) == pool_bytes(3)

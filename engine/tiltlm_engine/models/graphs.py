@@ -24,6 +24,7 @@ from tiltlm_kernels.tape import NotReplayable
 from tiltlm_kernels.transfer import upload, upload_into
 
 MAX_EVENTS = 4096
+EAGER_RUNS = 1  # of a shape, before it is recorded on a tape
 Key = tuple[Hashable, ...]
 # It must not modify its inputs, and every other tensor that it uses must keep its address, as weights do.
 Work = Callable[[Any], list[Tensor]]
@@ -101,6 +102,7 @@ class Graphs:
         self._graphs: dict[str, dict[Key, _Graph]] = {}  # by name
         self._buffers: dict[Hashable, Tensor] = {}  # static inputs, which graphs share
         self._misses: Counter[tuple[str, Key]] = Counter()  # the uses of a shape that had no graph
+        self._eager_runs: Counter[tuple[str, Key]] = Counter()
         self._uncapturable: set[tuple[str, Key]] = set()
 
     @property
@@ -165,13 +167,17 @@ class Graphs:
         """Runs `work` exactly once, since it may advance a recurrent state. Returns its results, and any graph."""
         if not isinstance(self._recorder, TapeRecorder):  # the run compiles its kernels, which a capture must not do
             return work(), self._capture(name, key, inputs, work, keeps_pool)
+        # An eager run comes first, so that what `work` makes once and keeps does not lie in the tapes' shared memory.
+        if self._eager_runs[name, key] < EAGER_RUNS:
+            self._eager_runs[name, key] += 1
+            return work(), None
         results = list[Tensor]()
 
         def recorded() -> list[Tensor]:
             results.extend(work())
             return results
 
-        # This runs it, unless this shape is not to be recorded. Tapes share no memory, so none is dropped.
+        # This runs it, unless this shape is not to be recorded. A pool of tapes grows, so none is dropped.
         graph = self._capture(name, key, inputs, recorded, keeps_pool=True)
         return results or work(), graph
 

@@ -34,7 +34,7 @@ from tiltlm_kernels.backends import flatten_ranges, next_power_of_2
 from tiltlm_kernels.recorders import default_recorder
 from tiltlm_kernels.transfer import start_download, upload
 
-MAX_TAPED_ROWS = 4  # a tape keeps every layer's activations, which for more rows costs more than it saves
+MAX_TAPED_ROWS = 64  # each number of rows has a tape of its own, and Python's share of a larger step is small
 CONTEXTS_PER_ROW = 4  # caps the cache, which leaves room for controls' scratch blocks and for cached prefixes
 
 
