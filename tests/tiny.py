@@ -174,6 +174,13 @@ def assert_logprobs_match(engine, reference, prompt, tolerance=3e-4, **fields):
         assert values == pytest.approx(expected[list(tokens)].tolist(), abs=tolerance)
 
 
+@functools.cache
+def hadamard_matrix(size):
+    """Sylvester's, in float64 and orthonormal."""
+    signs = [[(-1) ** (row & column).bit_count() for column in range(size)] for row in range(size)]
+    return torch.tensor(signs, dtype=torch.float64) / size**0.5
+
+
 def add_weight_noise(hf_model, size=0.2):
     for parameter in hf_model.parameters():  # large enough that positions, biases and norms all show in the logits
         parameter.data += torch.randn_like(parameter) * size

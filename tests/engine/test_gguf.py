@@ -16,6 +16,7 @@ from tiltlm.engine import core_of
 from tiltlm_engine.assets.identity import ModelIdentity
 from tiltlm_engine.models.loader.gguf.tokenizer import read_generation_config, read_tokenizer
 from tiltlm_engine.models.loader.pretrained import load_model, load_tokenizer
+from tiltlm_kernels import native
 from tiltlm_kernels.quantised.quantiser import dequantise
 
 Type = gguf.GGMLQuantizationType
@@ -74,8 +75,8 @@ def test_each_matrix_gets_the_fewest_bits_that_keep_its_levels(tmp_path):
         expected = torch.cat([torch.from_numpy(stored[f"blk.0.{part}.weight"]) for part in parts])
         assert (dequantise(weight) - expected).norm() < error * expected.norm()
     tiny.assert_logprobs_match(engine, load_model(path, torch.float32), PROMPT, 0.1)
-    for bits in (8, 4):
-        assert {x.bits for x in layer_weights(Engine(path, weights=f"int{bits}"))} == {bits}
+    for weights, bits in [("int8", [8] * 4), ("int4", [6 if native.LIBRARY else 4, 4, 4, 4])]:
+        assert [x.bits for x in layer_weights(Engine(path, weights=weights))] == bits
 
 
 @pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q5_0, Type.Q4_1, Type.Q4_0])

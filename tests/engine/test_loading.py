@@ -91,7 +91,9 @@ def test_a_checkpoint_with_harmless_unused_tensors_loads(tmp_path, family, setti
     model = tiny.model(family, intermediate_size=48, **settings)
     save_with_extra_tensors(tmp_path, model, {key: torch.ones(4) for key in keys})
     tiny.assert_logprobs_match(Engine(tmp_path, dtype="float32"), model, PROMPT)
-    tiny.assert_logprobs_match(Engine(tmp_path, dtype="float32", weights="int8"), model, PROMPT, 0.15)
+    engines = Engine(tmp_path, dtype="float32", weights="int8"), tiny.engine_for(model, weights="int8")
+    loaded, expected = (engine.generate(PROMPT, max_tokens=4, logprobs=5, seed=0)[0].logprobs for engine in engines)
+    assert loaded == expected
 
 
 @each_weight_format

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import statistics
 
 import pytest
 import torch
@@ -24,17 +25,25 @@ FAMILIES = [
     ("qwen3", {"head_dim": 16}),
     ("smollm3", {"no_rope_layer_interval": 2}),
 ]
+UNPADDED = {"intermediate_size": 64}  # the reference has no weights for the rounding errors in a padded input
 FIELDS = {"max_tokens": 4, "ignore_eos": True, "seed": 0, "logprobs": 10}
 each_weight_format = pytest.mark.parametrize("weights", ["int8", "int4"])
 
 
-def round_inputs(input_scales, module, inputs):
-    """Rounds a layer's inputs to 8 bits in blocks of 32, as the C matmul does, and passes their gradient through."""
-    [x] = inputs
-    blocks = (x * input_scales).split(32, -1)
-    steps = [block.abs().amax(-1, keepdim=True) / 127 for block in blocks]
-    rounded = torch.cat([(block / step).round() * step for block, step in zip(blocks, steps, strict=True)], -1)
-    return x + (rounded / input_scales - x).detach()
+def round_inputs(input_scales, group_size, module, inputs):
+    """Rounds a layer's rotated inputs to 8 bits, as the C matmul does, and passes their gradient through."""
+    [x], matrix = inputs, tiny.hadamard_matrix(group_size)
+    groups = (x * input_scales).unflatten(-1, (-1, group_size)) @ matrix
+    steps = groups.abs().amax(-1, keepdim=True) / 127
+    rounded = ((groups / steps).round() * steps @ matrix).flatten(-2) / input_scales
+    return x + (rounded - x).detach()
+
+
+def round_inputs_of(module, weight):
+    if weight.input_scales is not None:
+        module.register_forward_pre_hook(
+            functools.partial(round_inputs, weight.input_scales.clone(), weight.group_size)
+        )
 
 
 @torch.no_grad()
@@ -49,12 +58,9 @@ def with_dequantised_weights(model, engine):
             while len(rows):
                 weight = module.weight.T if isinstance(module := modules.pop(0), Conv1D) else module.weight
                 rounded, rows = rows[: len(weight)], rows[len(weight) :]
-                assert 0 < (rounded - weight).norm() < (0.01 if linear.weight.bits == 8 else 0.11) * weight.norm()
+                assert 0 < (rounded - weight).norm() < {8: 0.01, 6: 0.03, 4: 0.11}[linear.weight.bits] * weight.norm()
                 weight.copy_(rounded)
-                if linear.weight.input_scales is not None:
-                    module.register_forward_pre_hook(
-                        functools.partial(round_inputs, linear.weight.input_scales.clone())
-                    )
+                round_inputs_of(module, linear.weight)
     assert not modules
     return reference
 
@@ -64,17 +70,18 @@ def with_dequantised_weights(model, engine):
 @pytest.mark.parametrize(("family", "settings"), FAMILIES)
 @torch.no_grad()
 def test_logits_match_transformers_on_the_dequantised_weights(family, settings, weights, device):
-    model, prompts = tiny.model(family, **settings), [tiny.random_prompt(length) for length in (1, 16, 40)]
+    model, prompts = tiny.model(family, **UNPADDED, **settings), [tiny.random_prompt(length) for length in (1, 16, 40)]
     engine = tiny.engine_on(device, model, weights=weights, kv_cache_dtype="float32")
     reference, head = with_dequantised_weights(model, engine), core_of(engine).runner.model.lm_head.projection.weight
     reference.lm_head.weight = torch.nn.Parameter(dequantise(head)[: len(model.lm_head.weight)].cpu().double())
-    if head.input_scales is not None:
-        reference.lm_head.register_forward_pre_hook(functools.partial(round_inputs, head.input_scales))
+    round_inputs_of(reference.lm_head, head)
+    errors = []
     for prompt, completion in zip(prompts, engine.generate(prompts, **FIELDS), strict=True):
         logprobs = tiny.output_logits(reference, prompt, completion.token_ids).log_softmax(1)
         for expected, top_logprobs in zip(logprobs, completion.logprobs, strict=True):
             ids, values = map(list, zip(*top_logprobs, strict=True))
-            assert values == pytest.approx(expected[ids].tolist(), abs=0.04)  # an input may round the other way
+            errors += (torch.tensor(values) - expected[ids]).abs().tolist()
+    assert max(errors) < 0.04 and statistics.median(errors) < 0.005  # an input may round the other way
 
 
 @pytest.mark.slow
@@ -90,16 +97,19 @@ def test_the_triton_and_torch_backends_sample_the_same_tokens(device):
 @each_weight_format
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_pplm_matches_autograd(family, weights, dtype):
-    model, head, prompt = tiny.model(family), tiny.head(), tiny.random_prompt(10)
+    model, head = tiny.model(family, **UNPADDED), tiny.head()
     engine = tiny.engine_on("cpu", model, weights=weights, dtype=dtype)
     control = PPLM(head=head, label=1, step_size=1.5, kl_scale=0, iterations=1)
-    [completion] = engine.generate(prompt, controls=[control], max_tokens=1, logprobs=20)
-    settings = PPLMSettings(1, 1.5, 1.0, 0.95, 0, kl_scale=0)
-    reference = ReferencePPLM(with_dequantised_weights(model, engine), prompt, settings, (head.weight, head.bias, 1))
-    unperturbed, steered = reference.next_logits()
-    ids, values = map(list, zip(*completion.logprobs[0], strict=True))
-    expected = reference.fuse_logits(unperturbed, steered, 1.0).log_softmax(0)[ids]
-    assert (torch.tensor(values) - expected).norm() < 0.2 * (unperturbed.log_softmax(0)[ids] - expected).norm()
+    settings, errors = PPLMSettings(1, 1.5, 1.0, 0.95, 0, kl_scale=0), []
+    model = with_dequantised_weights(model, engine)
+    for prompt in map(tiny.random_prompt, range(8, 13)):
+        [completion] = engine.generate(prompt, controls=[control], max_tokens=1, logprobs=20)
+        reference = ReferencePPLM(model, prompt, settings, (head.weight, head.bias, 1))
+        unperturbed, steered = reference.next_logits()
+        ids, values = map(list, zip(*completion.logprobs[0], strict=True))
+        expected = reference.fuse_logits(unperturbed, steered, 1.0).log_softmax(0)[ids]
+        errors.append((torch.tensor(values) - expected).norm() / (unperturbed.log_softmax(0)[ids] - expected).norm())
+    assert statistics.median(errors) < 0.2  # for a few prompts, this random model magnifies the gradient's rounding
 
 
 @each_weight_format

@@ -62,7 +62,7 @@ def test_a_layers_old_memory_is_freed_before_the_next_is_loaded(monkeypatch):
     model, alive, linear = random_model("llama-1b", torch.bfloat16, META), [], WeightLoader.linear
     old = [StorageWeakRef(layer.mlp.up_proj.weight.untyped_storage()) for layer in model.model.layers]
     monkeypatch.setattr(
-        WeightLoader, "linear", lambda *x: alive.append(sum(not y.expired() for y in old)) or linear(*x)
+        WeightLoader, "linear", lambda *x, **kw: alive.append(sum(not y.expired() for y in old)) or linear(*x, **kw)
     )
     build_on_meta(model)
     assert sorted(set(alive)) == list(range(len(old) + 1))

@@ -132,7 +132,7 @@ DAMAGE = {
     "a shape": flip_in("lm_head:shape"),
     "the embedding": flip_in("embed_tokens.weight"),
     "a name": lambda data: data.replace(b"layers.1.mlp.down", b"layers.3.mlp.down"),
-    "a dtype": lambda data: data.replace(b'"I8"', b'"U8"'),
+    "a dtype": lambda data: data.replace(b'"U8"', b'"I8"'),
 }
 
 

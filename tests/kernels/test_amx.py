@@ -30,10 +30,12 @@ def test_the_check_leaves_nothing_on_a_tape_that_is_recording(amx_model, kernel)
     assert amx_model("products").value == 0
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("bits", [8, 6, 4])
+@pytest.mark.parametrize("width", [200, 320, 250])  # groups of 32, of 64, and of the largest size
 @pytest.mark.parametrize("isa", in_torch.ISAS[2:], indirect=True)
-def test_every_x86_form_of_the_matmul_gives_the_same_bits(isa, bits):
+def test_every_x86_form_of_the_matmul_gives_the_same_bits(isa, bits, width):
     torch.manual_seed(0)
-    x, weight = torch.randn(37, 200), quantise(torch.randn(70, 200), bits, "torch")
+    x = torch.randn(37, width)
+    weight = quantise(torch.randn(70, width), bits, "torch", x)
     ours, avx2 = (in_torch.native_linear(x, weight, None, False, False, name) for name in (isa, "avx2"))
     assert torch.equal(ours, avx2)

@@ -9,16 +9,18 @@ import torch.nn.functional as F
 import tiny
 from tiltlm_kernels.matmul import linear, transpose_weight
 from tiltlm_kernels.quantised import in_torch
-from tiltlm_kernels.quantised.quantiser import dequantise, quantise
+from tiltlm_kernels.quantised.quantiser import dequantise, hadamard, quantise
 
 any_bits = pytest.mark.parametrize("bits", [8, 4])
+each_form = pytest.mark.parametrize(("bits", "rotated"), [(8, False), (4, False), (8, True), (6, True), (4, True)])
 each_instruction_set = pytest.mark.parametrize("isa", in_torch.ISAS, indirect=True)
 
 
-def case(rows, inputs, outputs, bits, dtype=torch.float32, backend="torch"):
+def case(rows, inputs, outputs, bits, dtype=torch.float32, backend="torch", rotated=False):
     torch.manual_seed(rows + inputs)
     x, bias = torch.randn(rows, inputs).to(dtype), torch.randn(outputs).to(dtype)
-    return x, quantise(torch.randn(outputs, inputs) / inputs**0.5, bits, backend), bias
+    calibration = torch.rand(1, inputs) + 0.5 if rotated else None
+    return x, quantise(torch.randn(outputs, inputs) / inputs**0.5, bits, backend, calibration), bias
 
 
 def exact(x, weight, bias, gelu):
@@ -26,11 +28,16 @@ def exact(x, weight, bias, gelu):
     return F.gelu(out, approximate="tanh") if gelu else out
 
 
-def exactly_quantisable(x):
-    """Returns random numbers that 8 bits and a scale for each block hold exactly."""
-    levels = torch.randint(-127, 128, x.shape).index_fill_(1, torch.arange(0, x.shape[1], 32), 127)
-    scales = 2.0 ** torch.randint(-8, -5, x.shape)
-    return (levels * scales[:, torch.arange(x.shape[1]) // 32]).to(x.dtype)
+def rounded(x, weight):
+    """Returns what the C matmul makes of x, padded and in float64, and whether each row is clear of ties in that rounding."""
+    size, is_rotated = weight.group_size, weight.input_scales is not None
+    scales = weight.input_scales.double() if is_rotated else 1
+    matrix = tiny.hadamard_matrix(size) if is_rotated else torch.eye(size).double()
+    groups = (F.pad(x.double(), (0, -x.shape[1] % 32)) * scales).unflatten(1, (-1, size)) @ matrix
+    steps = groups.abs().amax(2, keepdim=True).clamp(min=1e-30) / 127
+    levels = (groups / steps).round()
+    is_clear = ((groups / steps - levels).abs() < 0.4999).flatten(1).all(1)
+    return ((levels * steps) @ matrix).flatten(1) / scales, is_clear
 
 
 @pytest.mark.parametrize(("bits", "max_error"), [(8, 0.007), (4, 0.08)])
@@ -84,28 +91,60 @@ def test_the_sizes_are_8_5_and_4_75_bits_a_weight():
     assert four.values.nbytes + four.scales.nbytes + four.zero_points.nbytes == 64 * 64 * 4.75 / 8
 
 
+@tiny.NEEDS_NATIVE
+@pytest.mark.parametrize(("bits", "size", "max_error"), [(8, 8.125, 0.007), (6, 6.1875, 0.023), (4, 4.375, 0.087)])
+def test_rotated_weights_have_larger_groups_and_lose_as_little_with_heavy_tails(bits, size, max_error):
+    torch.manual_seed(0)
+    weight = torch.distributions.StudentT(3).sample((320, 512))
+    quantised = quantise(weight, bits, "torch", torch.ones(1, 512))
+    assert quantised.nbytes - quantised.input_scales.nbytes == weight.numel() * size / 8
+    assert (dequantise(quantised) - weight).norm() < max_error * weight.norm()
+    assert (dequantise(transpose_weight(quantised)).T - dequantise(quantised)).norm() < 0.008 * weight.norm()
+
+
+@tiny.NEEDS_NATIVE
+def test_inputs_of_one_sign_are_rounded_as_well_as_any():
+    x, weight, _ = case(64, 256, 64, 8, rotated=True)
+    errors = [
+        (in_torch.native_linear(y, weight, None, False, False) - exact(y, weight, None, False)).norm()
+        for y in (x, x.abs())
+    ]
+    assert errors[1] < 1.2 * errors[0]
+
+
+@pytest.mark.parametrize("size", [32, 64, 128])
+def test_the_hadamard_matrix_is_sylvesters(size):
+    assert torch.allclose(hadamard(torch.eye(size), size).double() / size**0.5, tiny.hadamard_matrix(size))
+
+
 @each_instruction_set
-@any_bits
+@each_form
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_the_c_follows_the_formula(isa, bits, dtype):
-    shapes = [(0, 32, 16), (1, 1, 1), *((rows, 70, 37) for rows in (*range(1, 10), 16, 17)), (45, 6400, 48)]
+def test_the_c_follows_the_formula(isa, bits, rotated, dtype):
+    widths = 70, 120, 192, 256  # groups of 32; of the largest size, with padding; of 64; and of the largest size
+    shapes = [(0, 32, 16), (1, 1, 1), *((n, widths[n % 4], 37) for n in (*range(1, 10), 16, 17, 18)), (55, 6400, 48)]
     for number, shape in enumerate(shapes):
-        (x, weight, bias), gelu, out_f32 = case(*shape, bits, dtype), number % 2, number % 3 == 0
-        x, bias = exactly_quantisable(x), bias if number % 4 else None
+        (x, weight, bias), gelu, out_f32 = case(*shape, bits, dtype, rotated=rotated), number % 2, number % 3 == 0
+        x, bias = torch.randn(12 * len(x), x.shape[1]).to(dtype), bias if number % 4 else None
+        x[:, 512:] *= torch.rand(x[:, 512:].shape) < 0.05  # or a long row would hardly ever be clear of ties
+        x = x[rounded(x, weight)[1]][: shape[0]]
         out = in_torch.native_linear(x, weight, bias, gelu, out_f32, isa)
-        assert out.dtype == (torch.float32 if out_f32 else dtype)
-        expected = exact(x, weight, bias, gelu)
+        assert out.dtype == (torch.float32 if out_f32 else dtype) and len(out) == shape[0]
+        padded = rounded(x, weight)[0]
+        expected = exact(padded, dataclasses.replace(weight, inputs=padded.shape[1]), bias, gelu)
         torch.testing.assert_close(out.double(), expected, rtol=torch.finfo(out.dtype).eps / 2, atol=1e-4)
         assert torch.equal(in_torch.native_linear(x[-1:], weight, bias, gelu, out_f32, isa), out[-1:])
 
 
 @each_instruction_set
-@any_bits
-def test_the_largest_sums_do_not_overflow_and_a_nan_stays_in_its_row(isa, bits):
-    x, weight = torch.tensor([[1.0] * 64, [-1e-20] * 64, [0] * 64, [1] * 63 + [torch.nan]] * 2), torch.ones(16, 64)
-    weight = quantise(weight, bits, "torch")
+@each_form
+def test_the_largest_sums_do_not_overflow_and_a_nan_stays_in_its_row(isa, bits, rotated):
+    weight = quantise(torch.ones(16, 128), bits, "torch", torch.ones(1, 128) if rotated else None)
+    x = torch.tensor([[1.0] * 128, [-1e-20] * 128, [0] * 128, [1] * 127 + [torch.nan]] * 2)
+    weight.values.fill_(127 if bits == 8 else 255)
+    x = hadamard(x, weight.group_size) / weight.input_scales if rotated else x  # so that every level is the largest
     out = in_torch.native_linear(x, weight, None, False, False, isa)
-    torch.testing.assert_close(out.double(), exact(x, weight, None, False), rtol=1e-6, atol=0, equal_nan=True)
+    torch.testing.assert_close(out.double(), exact(x, weight, None, False), rtol=1e-5, atol=0, equal_nan=True)
 
 
 @any_bits

@@ -53,6 +53,18 @@ def test_c_rounds_as_torch_does(bits):
     assert (actual != expected).float().mean() < 0.005  # sums in another order may tip a rounding
 
 
+@tiny.NEEDS_NATIVE
+@pytest.mark.parametrize("bits", [8, 6, 4])
+def test_c_rotates_and_packs_as_torch_does(bits, monkeypatch):
+    torch.manual_seed(0)
+    weight, calibration = torch.randn(70, 250), torch.randn(9, 250) * torch.rand(250) ** 3
+    actual = quantise(weight, bits, "torch", calibration)
+    monkeypatch.setattr("tiltlm_kernels.quantised.quantiser.runs_in_c", lambda x: True)
+    with tiny.c_kernels(False):
+        expected = quantise(weight, bits, "torch", calibration)
+    assert actual.group_size > 32 and (actual.values != expected.values).float().mean() < 0.005
+
+
 @in_c_and_torch
 @pytest.mark.parametrize("bits", [8, 4])
 def test_a_nan_weight_is_not_rounded_away(in_c, bits):

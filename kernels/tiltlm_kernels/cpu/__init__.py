@@ -17,7 +17,8 @@ def available_isas() -> list[str]:
 
 def usable_isas(candidates: Sequence[str], amx_is_right: Callable[[], bool]) -> list[str]:
     """Returns those of a kernel's instruction sets that the CPU has. AMX must also pass the kernel's own check."""
-    isas = [name for name in candidates if name in available_isas()]
+    available = available_isas()
+    isas = [name for name in candidates if name in available]
     if "amx" in isas:
         # A kernel's first call may come while a tape records, and a tape sees only its own thread.
         with ThreadPoolExecutor(1, initializer=native.disable_omp_threads) as pool:

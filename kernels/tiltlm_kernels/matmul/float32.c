@@ -31,8 +31,8 @@ typedef struct {
         for (int64_t k = 0; k < t.count; k++, prefetch += t.prefetch_step) {                                  \
             __builtin_prefetch(prefetch);                                                                     \
             if (sizeof(Vector) == CACHE_LINE) __builtin_prefetch(prefetch + t.second_offset * sizeof(float)); \
-            const Vector w1 = *(Vector *)(t.weights + k * PANEL);                                             \
-            const Vector w2 = *(Vector *)(t.weights + k * PANEL + t.second_offset);                           \
+            const Vector w1 = *(Vector *)(t.weights + k * F32_PANEL);                                         \
+            const Vector w2 = *(Vector *)(t.weights + k * F32_PANEL + t.second_offset);                       \
             UNROLLED(row, rows) {                                                                             \
                 const float x = t.x[row * t.x_stride + k];                                                    \
                 first[row] += x * w1, second[row] += x * w2;                                                  \
@@ -70,22 +70,22 @@ static const struct {
 // Multiplies rows [from, to) by panels [first, last), and prefetches the next weights meanwhile.
 static void multiply_panels(const MatmulArgs *p, int64_t from, int64_t to, int64_t first, int64_t last) {
     const int64_t size = MICROKERNELS[p->isa].rows, panels = MICROKERNELS[p->isa].panels;
-    const int64_t tiles = (to - from + size - 1) / size, panel_size = p->inputs * PANEL;
+    const int64_t tiles = (to - from + size - 1) / size, panel_size = p->inputs * F32_PANEL;
     const int64_t k_blocks = tiles > 1 ? (p->inputs + K_BLOCK - 1) / K_BLOCK : 1;
     const int64_t k_block = (p->inputs + k_blocks - 1) / k_blocks;
     Tile t = {.x_stride = p->inputs, .out_stride = p->outputs, .prefetch_step = (CACHE_LINE + tiles - 1) / tiles};
     for (int64_t start = 0; start < p->inputs; start += k_block)
         for (int64_t panel = first; panel < last; panel += panels) {
             const bool paired = panel + 1 < last;  // an odd last panel is computed twice
-            t.second_offset = panels == 1 ? PANEL / 2 : paired * panel_size;
-            t.second_out = panels == 1 ? PANEL / 2 : paired * PANEL;
+            t.second_offset = panels == 1 ? F32_PANEL / 2 : paired * panel_size;
+            t.second_out = panels == 1 ? F32_PANEL / 2 : paired * F32_PANEL;
             t.count = p->inputs - start < k_block ? p->inputs - start : k_block, t.accumulate = start > 0;
-            t.weights = p->panels + panel * panel_size + start * PANEL;
+            t.weights = p->panels + panel * panel_size + start * F32_PANEL;
             t.prefetch = tiles > 1 ? (const char *)(t.weights + panels * panel_size) : (const char *)t.weights + PREFETCH_BYTES;
             for (int64_t tile = 0; tile < tiles; tile++, t.prefetch += t.count * t.prefetch_step) {
                 const int64_t row = from + (to - from) * tile / tiles;  // equal tiles, since a small one is slow
                 t.rows = from + (to - from) * (tile + 1) / tiles - row;
-                t.x = p->x + row * p->inputs + start, t.out = p->out + row * p->outputs + panel * PANEL;
+                t.x = p->x + row * p->inputs + start, t.out = p->out + row * p->outputs + panel * F32_PANEL;
                 MICROKERNELS[p->isa].sum_tile(&t);
             }
         }
@@ -105,12 +105,12 @@ void multiply_f32_slice(const MatmulArgs *p, int64_t first, int64_t last) {
     for (int64_t chunk = 0; chunk < chunks && p->rows; chunk++) {
         const int64_t from = p->rows * chunk / chunks, to = p->rows * (chunk + 1) / chunks;
         multiply_panels(p, from, to, first, last);
-        epilogue(p, from, to, first * PANEL, (last - first) * PANEL);
+        epilogue(p, from, to, first * F32_PANEL, (last - first) * F32_PANEL);
     }
 }
 
 void matmul_f32(const MatmulArgs *p) {
-    const int64_t threads = p->rows * p->inputs * p->outputs > 1 << 18 ? p->threads : 1, panels = p->outputs / PANEL;
+    const int64_t threads = p->rows * p->inputs * p->outputs > 1 << 18 ? p->threads : 1, panels = p->outputs / F32_PANEL;
 #pragma omp parallel for num_threads(p->threads) if (threads > 1)
     for (int64_t thread = 0; thread < threads; thread++)
         multiply_f32_slice(p, panels * thread / threads, panels * (thread + 1) / threads);
@@ -128,4 +128,4 @@ static void multiply_expert(const GroupedArgs *g, Task t) {
 }
 
 // A task has whole pairs of panels, since AVX-512 multiplies two at a time.
-void grouped_matmul_f32(const GroupedArgs *g) { run_tasks(g, g->outputs / (2 * PANEL), multiply_expert); }
+void grouped_matmul_f32(const GroupedArgs *g) { run_tasks(g, g->outputs / (2 * F32_PANEL), multiply_expert); }

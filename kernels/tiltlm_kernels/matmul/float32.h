@@ -1,6 +1,6 @@
 // The float32 matmul's arguments, and its work for one thread. The experts' backward pass uses them too.
 
-#define PANEL 16  // outputs
+#define F32_PANEL 16  // outputs
 
 typedef struct {
     const float *x, *panels, *bias;

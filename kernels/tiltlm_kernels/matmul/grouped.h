@@ -14,14 +14,16 @@
 
 typedef struct {
     const char *x, *values;
-    const uint16_t *scales;  // this, the next two, `tokens`, `quantised_x` and `chunk_rows` are for quantised weights
+    const uint16_t *scales;  // this, the next two, `tokens` and `quantised_x` are for quantised weights
     const uint8_t *zero_points;
     const float *input_scales;
     const char *bias;
     char *out;
     const int32_t *starts, *tokens;
     void *quantised_x, *buffers;  // each thread has a buffer: for `chunk_rows` quantised rows, or for transposed weights
-    int64_t x_rows, experts, inputs, outputs, chunk_rows, isa, bf16, threads;
+    int64_t x_rows, experts, inputs, outputs, isa;
+    int64_t bits, group_size, chunk_rows;  // of quantised weights
+    int64_t bf16, threads;
 } GroupedArgs;
 
 typedef struct {

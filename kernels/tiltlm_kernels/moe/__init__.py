@@ -95,6 +95,8 @@ def expert_shape(weight: Weight, num_experts: int, x: Tensor, transposed: bool) 
     return outputs, inputs
 
 
-def weight_tensors(weight: Weight) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Returns a weight's values, scales and zero points. One that is not quantised has only the first."""
-    return (weight, None, None) if isinstance(weight, Tensor) else (weight.values, weight.scales, weight.zero_points)
+def weight_tensors(weight: Weight) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """Returns a weight's values, scales, zero points and input scales. One that is not quantised has only the first."""
+    if isinstance(weight, Tensor):
+        return weight, None, None, None
+    return weight.values, weight.scales, weight.zero_points, weight.input_scales

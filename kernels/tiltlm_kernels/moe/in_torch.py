@@ -9,9 +9,10 @@ from tiltlm_kernels.backends import cdiv
 from tiltlm_kernels.matmul import Weight, in_c
 from tiltlm_kernels.moe import Activation, Routing, expert_shape, torch_ops, weight_tensors
 from tiltlm_kernels.quantised import BLOCK, QuantisedWeight, runs_in_c
-from tiltlm_kernels.quantised.in_torch import BLOCK_WORDS, ISAS, TILE_ROWS, input_buffer, supported_isas
+from tiltlm_kernels.quantised.in_torch import ISAS, TILE_ROWS, input_buffer, input_row_bytes, supported_isas
+from tiltlm_kernels.quantised.quantiser import unrotate
 
-CHUNK_WORDS = 1 << 16  # of an expert's quantised rows, which stay in the L2 cache while its panels pass
+CHUNK_BYTES = 1 << 18  # of an expert's quantised rows, which stay in the L2 cache while its panels pass
 C_NAMES = {torch.float32: "f32", torch.bfloat16: "bf16"}
 
 
@@ -74,7 +75,7 @@ def _gather(x: Tensor, tokens: Tensor) -> Tensor:
 def _floats_in_c(x: Tensor, panels: Tensor, bias: Tensor | None, starts: Tensor, outputs: int, inputs: int) -> Tensor:
     out = x.new_empty(len(x), outputs)
     tensors = [x, panels, None, None, None, bias, out, starts, None, None, None]
-    sizes = [len(x), len(starts) - 1, inputs, outputs, 0, in_c.BEST_ISA]
+    sizes = [len(x), len(starts) - 1, inputs, outputs, in_c.BEST_ISA, 0, 0, 0]
     native.call(f"grouped_matmul_{C_NAMES[x.dtype]}", tensors, sizes)
     return out
 
@@ -88,12 +89,12 @@ def _quantised_in_c(
     outputs: int,
     inputs: int,
 ) -> Tensor:
-    out, row_words = x.new_empty(len(x if tokens is None else tokens), outputs), cdiv(inputs, BLOCK) * BLOCK_WORDS
-    chunk_rows = min(cdiv(CHUNK_WORDS, row_words * TILE_ROWS) * TILE_ROWS, len(out))
-    buffers = [input_buffer(n, inputs) for n in (len(x), torch.get_num_threads() * chunk_rows)]
-    tensors = [x, *weight_tensors(weight), weight.input_scales, bias, out, starts, tokens, *buffers]
-    sizes = [len(x), len(starts) - 1, inputs, outputs, chunk_rows, ISAS.index(supported_isas()[-1])]
-    native.call("grouped_matmul_quantised", tensors, sizes)
+    out = x.new_empty(len(x if tokens is None else tokens), outputs)
+    chunk_rows = min(cdiv(CHUNK_BYTES, input_row_bytes(weight) * TILE_ROWS) * TILE_ROWS, len(out))
+    buffers = [input_buffer(n, weight) for n in (len(x), torch.get_num_threads() * chunk_rows)]
+    tensors = [x, *weight_tensors(weight), bias, out, starts, tokens, *buffers]
+    sizes = [len(x), len(starts) - 1, inputs, outputs, ISAS.index(supported_isas()[-1])]
+    native.call("grouped_matmul_quantised", tensors, [*sizes, weight.bits, weight.group_size, chunk_rows])
     return out
 
 
@@ -101,8 +102,10 @@ def _backward_in_c(grad: Tensor, weight: Weight, starts: Tensor, outputs: int, i
     grad = F.pad(grad, (0, outputs - grad.shape[1])) if grad.shape[1] < outputs else grad
     out = grad.new_empty(len(grad), inputs + -inputs % BLOCK)
     buffers = grad.new_empty(torch.get_num_threads(), outputs, BLOCK)
-    tensors = [grad, *weight_tensors(weight), None, None, out, starts, None, None, buffers]
-    name = "quantised" if isinstance(weight, QuantisedWeight) else C_NAMES[weight.dtype]
-    native.call(f"grouped_backward_{name}", tensors, [len(grad), len(starts) - 1, inputs, outputs, 0, in_c.BEST_ISA])
-    input_scales = weight.input_scales if isinstance(weight, QuantisedWeight) else None
-    return out[:, :inputs] if input_scales is None else out[:, :inputs] * input_scales
+    tensors = [grad, *weight_tensors(weight), None, out, starts, None, None, buffers]
+    sizes = [len(grad), len(starts) - 1, inputs, outputs, in_c.BEST_ISA]
+    if isinstance(weight, QuantisedWeight):
+        native.call("grouped_backward_quantised", tensors, [*sizes, weight.bits, weight.group_size, 0])
+        return unrotate(out, weight)
+    native.call(f"grouped_backward_{C_NAMES[weight.dtype]}", tensors, [*sizes, 0, 0, 0])
+    return out[:, :inputs]

@@ -50,7 +50,7 @@ def grouped_linear(
     )
     sizes = {"EXPERTS": experts, "X_WIDTH": x.shape[1], "INPUTS": inputs, "OUTPUTS": outputs, "TRANSPOSED": transposed}
     blocks = {"BLOCK_E": next_power_of_2(experts), "BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k}
-    tensors = x.contiguous(), *weight_tensors(weight), bias, starts, tokens, out
+    tensors = x.contiguous(), *weight_tensors(weight)[:3], bias, starts, tokens, out
     launch(grouped_matmul_kernel, grid, x, *tensors, **sizes, **blocks, num_warps=warps, maxnreg=255)
     return out
 

@@ -41,8 +41,7 @@ def grouped_linear(
 ) -> Tensor:
     x = x if tokens is None else x.index_select(0, tokens)
     shape = expert_shape(weight, len(starts) - 1, x, transposed)
-    input_scales = weight.input_scales if isinstance(weight, QuantisedWeight) else None
-    return torch.ops.tiltlm.grouped_linear(x, *weight_tensors(weight), input_scales, *shape, bias, starts, transposed)
+    return torch.ops.tiltlm.grouped_linear(x, *weight_tensors(weight), *shape, bias, starts, transposed)
 
 
 # It reads `starts` on the host. As an operator it is one step of a `Tape`, which then reads them at each replay.

@@ -1,7 +1,11 @@
-"""`QuantisedWeight`: 8-bit or 4-bit weights, in one layout that every backend's matmul reads.
+"""`QuantisedWeight`: weights of 8, 6 or 4 bits, in one layout that every backend's matmul reads.
 
-Each output has a scale for each block of 32 inputs. In 8 bits a weight is `scale * value`. In 4 bits it is
-`scale * (value - zero_point / 16)`. Outputs lie in panels of 16, and both dimensions are padded with zeros.
+Each output has a scale for each group of 32, 64 or 128 inputs. In 8 bits a weight is `scale * value`. In fewer it is
+`scale * (value - zero_point)`. Values lie in blocks of 32 inputs and panels of 32 outputs, and both dimensions are
+padded with zeros. Triton takes 8 and 4 bits, in groups of 32.
+
+A weight for the C matmul, which rounds x to 8 bits too, is also smoothed and rotated, as in SmoothQuant and QuaRot.
+Its values multiply `hadamard(x * input_scales)`, in which no input stands out, so its groups can be larger.
 """
 
 from dataclasses import dataclass, replace
@@ -11,26 +15,34 @@ from torch import Tensor
 
 from tiltlm_kernels import native
 
-BLOCK, PANEL = 32, 16  # inputs, and outputs
-ZERO_POINT_STEPS = 16  # a zero point is stored in sixteenths of a value
+BLOCK, PANEL = 32, 32  # inputs, and outputs
+
+
+def zero_point_steps(bits: int) -> int:
+    """A zero point fills a byte, so it is stored in this many steps for each value."""
+    return 256 >> bits
 
 
 @dataclass(frozen=True)
 class QuantisedWeight:
-    # In 8 bits, int8 [panels, blocks, 8, PANEL, 4]: each output's weights for four inputs lie side by side.
-    # In 4 bits, uint8 [panels, blocks, 4, PANEL, 4]. The high nibbles are of the inputs 16 further on.
+    # [panels, blocks, bits, PANEL, 4]: each output's values for four inputs lie side by side, in int8. In fewer bits it
+    # is uint8. A block's first 4 * bits inputs are then in the low bits, and the rest in the high ones, lowest first.
     values: Tensor
-    scales: Tensor  # [panels, blocks, PANEL] bfloat16
+    scales: Tensor  # [panels, groups, PANEL] bfloat16
     zero_points: Tensor | None  # the same shape in uint8; None in 8 bits
     outputs: int
     inputs: int
     backend: str  # of its matmuls
-    input_scales: Tensor | None = None  # [inputs] float32: a further factor of each input's weights. Only for C
+    input_scales: Tensor | None = None  # [blocks * BLOCK] float32, if the weight is rotated
     transposed: bool = False  # a view: `outputs` and `inputs` are swapped, and the tensors are as they were stored
 
     @property
     def bits(self) -> int:
-        return 8 if self.zero_points is None else 4  # only the 4-bit format has zero points
+        return self.values.shape[2]
+
+    @property
+    def group_size(self) -> int:
+        return BLOCK * self.values.shape[1] // self.scales.shape[1]
 
     @property
     def T(self) -> "QuantisedWeight":

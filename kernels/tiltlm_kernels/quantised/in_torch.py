@@ -8,11 +8,11 @@ from torch import Tensor
 
 from tiltlm_kernels import cpu, native
 from tiltlm_kernels.backends import cdiv
-from tiltlm_kernels.quantised import BLOCK, PANEL, QuantisedWeight, runs_in_c
+from tiltlm_kernels.quantised import PANEL, QuantisedWeight, runs_in_c
 from tiltlm_kernels.quantised.quantiser import dequantise, panel_chunks, quantise
 
 ISAS = "plain", "avx2", "avx-vnni", "avx512", "avx512-vnni", "amx"  # instruction sets, the best last
-BLOCK_WORDS = 10  # of 32 bits: a block of quantised inputs, with its scale and its sum
+LINE_BYTES, GROUP_BYTES = 64, 8  # a row of x in 8 bits is whole cache lines, and a scale and a sum for each group
 TILE_ROWS = 16  # the most that a microkernel takes
 
 
@@ -39,9 +39,13 @@ def supported_isas() -> list[str]:
     return cpu.usable_isas(ISAS, _amx_is_right)
 
 
-def input_buffer(num_rows: int, inputs: int) -> Tensor:
+def input_row_bytes(weight: QuantisedWeight) -> int:
+    return cdiv(weight.inputs, LINE_BYTES) * LINE_BYTES + weight.scales.shape[1] * GROUP_BYTES
+
+
+def input_buffer(num_rows: int, weight: QuantisedWeight) -> Tensor:
     """Returns room for rows of x in 8 bits. AMX reads a whole tile's rows, even past the last."""
-    return torch.empty((num_rows * cdiv(inputs, BLOCK) + TILE_ROWS) * BLOCK_WORDS, dtype=torch.int32, device="cpu")
+    return torch.empty(num_rows * input_row_bytes(weight) + TILE_ROWS * LINE_BYTES, dtype=torch.int8, device="cpu")
 
 
 def native_linear(
@@ -59,17 +63,17 @@ def native_linear(
         weight.input_scales,
         bias,
         out,
-        input_buffer(*x.shape),
+        input_buffer(len(x), weight),
     ]
-    isa_index = ISAS.index(isa or supported_isas()[-1])
-    native.call("matmul_quantised", tensors, [*x.shape, weight.outputs, gelu, out_f32, isa_index])
+    sizes = [*x.shape, weight.outputs, weight.bits, weight.group_size]
+    native.call("matmul_quantised", tensors, [*sizes, gelu, out_f32, ISAS.index(isa or supported_isas()[-1])])
     return out
 
 
 def _amx_is_right() -> bool:
-    """Whether AMX gives the same bits as AVX-512, for a whole tile and a part of one, in both formats."""
-    x, weight = (torch.arange(75 * 160, device="cpu") ** 2 % 997 / 500 - 1).float().view(75, 160).split([27, 48])
+    """Whether AMX gives the same bits as AVX-512, for a whole tile and a part of one, in every format."""
+    x, weight = (torch.arange(75 * 640, device="cpu") ** 2 % 997 / 500 - 1).float().view(75, 640).split([27, 48])
     return all(
         torch.equal(*(native_linear(x, quantised, None, False, False, isa) for isa in ("amx", "avx512-vnni")))
-        for quantised in (quantise(weight, bits, "torch") for bits in (8, 4))
+        for quantised in (quantise(weight, bits, "torch", samples) for bits in (8, 6, 4) for samples in (None, x))
     )

@@ -14,7 +14,7 @@ from tiltlm_kernels.layers.triton_norm import load_f32
 from tiltlm_kernels.quantised import QuantisedWeight
 
 BLOCK, PANEL = tl.constexpr(quantised.BLOCK), tl.constexpr(quantised.PANEL)
-ZERO_POINT_STEPS = tl.constexpr(quantised.ZERO_POINT_STEPS)
+ZERO_POINT_STEPS = tl.constexpr(quantised.zero_point_steps(4))
 FEW_ROWS = 16
 
 

@@ -1,38 +1,35 @@
-// What the quantised matmul and its microkernels share. __init__.py gives the weights' layout.
+// What the quantised matmul and its microkernels share.
 
 #include "../numbers.h"
+#include "layout.h"
 
-#define BLOCK 32
-#define PANEL 16
 #define MAX_TILE_ROWS 16
-#define TILE_OUTPUTS (2 * PANEL)
 
-// One block of a row of x in int8. Weights are multiplied as unsigned bytes, and the last field undoes their offset.
+// One group of a row of x in int8. Weights are multiplied as unsigned bytes, and the last field undoes their offset.
 typedef struct {
-    union {
-        int8_t bytes[BLOCK];
-        int32_t words[BLOCK / 4];
-    };
     float scale;
     union {
         int32_t offset;  // beside 8-bit weights: -128 times the sum of the bytes
-        float sum;       // beside 4-bit weights: the sum of the inputs, in the unit of a zero point
+        float sum;       // beside narrower ones: the sum of the inputs, in the unit of a zero point
     };
-} InputBlock;
+} InputGroup;
 
-// Some rows times two panels.
+// A tile's rows of x are int8 [lines, rows, CACHE_LINE], and then InputGroup [groups, rows].
+INLINE int64_t input_offset(int64_t block, int64_t rows) { return (block >> 1) * rows * CACHE_LINE + (block & 1) * BLOCK; }
+
+// Some rows times a panel.
 typedef struct {
-    const InputBlock *x;  // [blocks, rows]
+    const int8_t *x;
+    const InputGroup *x_groups;
     const char *values;
     const uint16_t *scales;
     const uint8_t *zero_points;
-    int64_t rows, blocks;
-    int64_t second_panel;  // its distance from the first, in blocks. 0 if there is none
+    int64_t rows, groups, group_blocks, bits;
     const char *prefetch;  // the tile prefetches from here, `prefetch_step` bytes for each block of inputs
     int64_t prefetch_step;
 } Tile;
 
-typedef float TileSums[MAX_TILE_ROWS][TILE_OUTPUTS];
+typedef float TileSums[MAX_TILE_ROWS][PANEL];
 
 typedef struct {
     void (*sum_tile)(const Tile *, TileSums);
@@ -43,3 +40,4 @@ enum { PLAIN, AVX2, AVX_VNNI, AVX512, AVX512_VNNI, AMX };  // ISAS in in_torch.p
 extern const Microkernel MICROKERNELS[];
 
 #define MIN_AMX_ROWS 5  // fewer wait for memory, so they take AVX-512, which gives the same results
+INLINE int64_t amx_blocks(int64_t group_blocks) { return min(group_blocks, 2); }  // that one instruction sums

@@ -93,9 +93,9 @@ class Gemma4(Gemma3):
     def qkv_proj(self, i: int) -> Module:
         names = [name.format(i) for name in self.qkv]
         if i >= self.num_storing:
-            return self.loader.linear(names[:1])
+            return self.loader.linear(names[:1], is_qkv=True)
         k_is_v, norm = self.decoder.layers[i].self_attn.v_proj is None, self._unit_norm(self.head_dim(i))
-        linear = self.loader.linear(names[:2] if k_is_v else names)
+        linear = self.loader.linear(names[:2] if k_is_v else names, is_qkv=True)
         return ValueNorm(
             linear,
             (self.num_heads + self.num_kv_heads(i)) * self.head_dim(i),

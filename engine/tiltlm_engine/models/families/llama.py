@@ -104,7 +104,7 @@ class Llama:
         return q_norm, k_norm
 
     def qkv_proj(self, i: int) -> Module:
-        return self.loader.linear([name.format(i) for name in self.qkv], self.permute_qkv)
+        return self.loader.linear([name.format(i) for name in self.qkv], self.permute_qkv, is_qkv=True)
 
     def rope_order(self) -> list[int] | None:
         """For partial RoPE, an order of a head's dimensions in which rotated pairs lie half a head apart."""

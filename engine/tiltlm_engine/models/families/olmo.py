@@ -24,7 +24,8 @@ class Olmo2(Llama):
         """There are no norms over each head; those over all heads are part of `qkv_proj`."""
 
     def qkv_proj(self, i: int) -> Module:
-        (q, k, v), prefix = (self.loader.linear([name.format(i)]) for name in self.qkv), f"layers.{i}.self_attn"
+        q, k, v = (self.loader.linear([name.format(i)], is_qkv=True) for name in self.qkv)
+        prefix = f"layers.{i}.self_attn"
         return Concat((self._normed(q, f"{prefix}.q_norm"), self._normed(k, f"{prefix}.k_norm"), v))
 
     def _normed(self, module: Module, norm: str) -> Module:

@@ -1,7 +1,7 @@
 """The cache of quantised weights on disk: one safetensors file for each model and precision.
 
-A matrix is four tensors, NAME:values, NAME:scales, NAME:zero_points (only in 4 bits) and NAME:shape. Any other tensor,
-such as the embedding, is stored under its own name.
+A matrix is NAME:shape, and a tensor such as NAME:values for each of its fields. Any other tensor, such as the
+embedding, is stored under its own name.
 """
 
 import functools

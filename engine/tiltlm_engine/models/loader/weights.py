@@ -17,7 +17,7 @@ from tiltlm_kernels.backends import load_backend
 from tiltlm_kernels.huge_pages import HugePages
 from tiltlm_kernels.layers import LayerOps
 from tiltlm_kernels.matmul import pack_weight
-from tiltlm_kernels.quantised.quantiser import fits_int4, quantise
+from tiltlm_kernels.quantised.quantiser import fits_int4, is_rotated, quantise
 
 WeightSource = Mapping[str, Callable[[], Tensor]]  # for each name, a function that reads the tensor
 CHUNK_ROWS = 4096  # of an embedding that are converted to float32 at a time
@@ -62,7 +62,7 @@ class WeightLoader:
         """Reads a part of a `matrix`. One that will be quantised keeps the dtype that it was stored in."""
         return self.source[name]().to(self.device, None if self.bits else self.dtype)
 
-    def matrix(self, name: str, read: Callable[[], Tensor]) -> Any:
+    def matrix(self, name: str, read: Callable[[], Tensor], is_qkv: bool = False) -> Any:
         """Packs the [outputs, inputs] matrix that `read` returns. `name` must be unique in the model.
 
         Quantising is deferred: the layer gets a function to call with its first inputs, which calibrate the rounding.
@@ -75,13 +75,18 @@ class WeightLoader:
                 raise RuntimeError(f"two matrices are named {name}")
             weight = read()
             has_levels = self.keeps_int4 and fits_int4(weight)
-            self.quantised[name] = self._quantise(weight, 4 if has_levels else bits, inputs, has_levels=has_levels)
+            width = 4 if has_levels else 6 if is_qkv and self._has_6_bits(inputs) else bits
+            self.quantised[name] = self._quantise(weight, width, inputs, has_levels=has_levels)
             return self.quantised[name]
 
         return self.quantised.get(name, quantise_with)
 
     def linear(
-        self, modules: Sequence[str], transform: Callable[[Tensor], Tensor] = lambda rows: rows, name: str = ""
+        self,
+        modules: Sequence[str],
+        transform: Callable[[Tensor], Tensor] = lambda rows: rows,
+        name: str = "",
+        is_qkv: bool = False,
     ) -> Linear:
         """Loads these modules as one fused linear layer. `transform` may select, permute or scale weight and bias rows.
 
@@ -100,7 +105,7 @@ class WeightLoader:
         if all(x in self.shared for x in names):
             weight = share_matrix([self.shared[x] for x in names], arrange)
         else:
-            weight = self.matrix(name or modules[0], read)
+            weight = self.matrix(name or modules[0], read, is_qkv)
         bias = transform(torch.cat(biases)).contiguous() if biases else None
         return Linear(weight, bias, self.dtype, self.transpose_cache, self.ops.gradient_dtype(self.dtype))
 
@@ -114,9 +119,10 @@ class WeightLoader:
         # Subtracting the mean row moves the logits toward 0, where 16 bits are precise. GPT-2's lie near -100.
         if not (is_float32 or softcap):
             mean = torch.stack([rows.float().sum(0) for rows in weight.split(CHUNK_ROWS)]).sum(0) / vocab_size
-        if self.bits:  # always 8 bits, since its errors go straight into the logits
+        if self.bits:  # never 4 bits, since its errors go straight into the logits
+            bits = 6 if self._has_6_bits(calibration) else 8
             self.quantised.pop("lm_head.weight", None)
-            self.quantised["lm_head"] = self._quantise(weight, 8, calibration, mean, padding)
+            self.quantised["lm_head"] = self._quantise(weight, bits, calibration, mean, padding)
             self.quantised["lm_head.softcap"] = torch.tensor(softcap, dtype=torch.float64)
             self.quantised["lm_head.tied"] = torch.tensor(tied)
             self.quantised.update({} if mean is None else {"lm_head.mean": mean})
@@ -139,6 +145,10 @@ class WeightLoader:
         bias = torch.zeros(logit_width(vocab_size), dtype=self.dtype, device=self.device)
         bias[vocab_size:] = -math.inf
         return Linear(weight, bias, self.dtype, self.transpose_cache)
+
+    def _has_6_bits(self, calibration: Tensor | None) -> bool:
+        """Whether the matrices that 4 bits harm the most get 6, which makes up for the others' larger groups."""
+        return self.bits == 4 and is_rotated(self.backend, calibration)
 
     def _quantise(self, weight: Tensor, bits: int, *arguments: Any, **options: Any) -> Any:
         return self.huge_pages.copy_quantised(quantise(weight, bits, self.backend, *arguments, **options))
