@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tiltlm.bench.machine import cpu_name
 
 HOPELESS = 1.5  # a peer that takes this many times the best time, in both phases, tries no further settings
+CLEARLY_SLOWER = 1.25  # than the best, in the search
 LONG_CONTEXT = 2048  # from which a trial takes so long that only the cache's type is varied
 
 
@@ -64,6 +65,13 @@ def search(peers, model, rows, context):
 
 def fastest(trials, phase):
     return min(trials, key=lambda trial: trial.seconds[phase])
+
+
+def finalists(trials, phase, count):
+    """Returns each peer's best trial and the best `count` of all, less the clearly slower, since times are noisy."""
+    ranked = sorted(trials, key=lambda trial: trial.seconds[phase])
+    peers, limit = [trial.peer for trial in ranked], CLEARLY_SLOWER * ranked[0].seconds[phase]
+    return [x for i, x in enumerate(ranked) if (i < count or x.peer not in peers[:i]) and x.seconds[phase] < limit]
 
 
 def _trial(peer, model, rows, context, settings):

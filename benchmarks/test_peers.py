@@ -109,10 +109,7 @@ def test_beside_the_fastest_peer(note, peers, bandwidth, shapes_folder, name, we
         )
         prefilled = set()
         for phase in ["decode"] if context < 512 else ["prefill"] if context == 512 else ["prefill", "decode"]:
-            # The search's times are noisy, so each peer's best runs again unless it was clearly slower.
-            bests = [peer_search.fastest([x for x in trials if x.peer is peer], phase) for peer in peers]
-            limit = 1.25 * peer_search.fastest(trials, phase).seconds[phase]
-            bests = [x for x in bests if x.seconds[phase] < limit]
+            bests = peer_search.finalists(trials, phase, 3 if context <= 512 else 1)
             sides = ours | {f"{x.peer.name} {tuple(x.settings)}": start(x.peer, x.settings) for x in bests}
             for side in set(sides.values()) - prefilled if phase == "decode" else ():
                 side.seconds("prefill", context)
