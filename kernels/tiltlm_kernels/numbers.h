@@ -35,6 +35,14 @@ INLINE float load(const void *data, int64_t index, bool bf16) {
 typedef float Vec8 __attribute__((vector_size(32), aligned(4), may_alias));
 typedef float Vec16 __attribute__((vector_size(64), aligned(4), may_alias));
 
+// Picks eight lanes of two Vec8.
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+typedef int32_t Indices __attribute__((vector_size(32)));
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Indices){__VA_ARGS__})
+#endif
+
 // Rounds to the nearest bfloat16, with ties to even.
 INLINE void store(void *data, int64_t index, float value, bool bf16) {
     uint32_t bits;

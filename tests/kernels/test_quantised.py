@@ -29,7 +29,7 @@ def exact(x, weight, bias, gelu):
 
 
 def rounded(x, weight):
-    """Returns what the C matmul makes of x, padded and in float64, and whether each row is clear of ties in that rounding."""
+    """Returns what the C matmul makes of x, padded and in float64, and whether each row is clear of ties."""
     size, is_rotated = weight.group_size, weight.input_scales is not None
     scales = weight.input_scales.double() if is_rotated else 1
     matrix = tiny.hadamard_matrix(size) if is_rotated else torch.eye(size).double()
@@ -92,7 +92,7 @@ def test_the_sizes_are_8_5_and_4_75_bits_a_weight():
 
 
 @tiny.NEEDS_NATIVE
-@pytest.mark.parametrize(("bits", "size", "max_error"), [(8, 8.125, 0.007), (6, 6.1875, 0.023), (4, 4.375, 0.087)])
+@pytest.mark.parametrize(("bits", "size", "max_error"), [(8, 8.0625, 0.0075), (6, 6.1875, 0.023), (4, 4.375, 0.087)])
 def test_rotated_weights_have_larger_groups_and_lose_as_little_with_heavy_tails(bits, size, max_error):
     torch.manual_seed(0)
     weight = torch.distributions.StudentT(3).sample((320, 512))
@@ -121,7 +121,7 @@ def test_the_hadamard_matrix_is_sylvesters(size):
 @each_form
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_c_follows_the_formula(isa, bits, rotated, dtype):
-    widths = 70, 120, 192, 256  # groups of 32; of the largest size, with padding; of 64; and of the largest size
+    widths = 70, 120, 192, 256  # in groups of up to 32, 128, 64 and 256. The first two are padded
     shapes = [(0, 32, 16), (1, 1, 1), *((n, widths[n % 4], 37) for n in (*range(1, 10), 16, 17, 18)), (55, 6400, 48)]
     for number, shape in enumerate(shapes):
         (x, weight, bias), gelu, out_f32 = case(*shape, bits, dtype, rotated=rotated), number % 2, number % 3 == 0

@@ -6,11 +6,11 @@ A row's result does not depend on the other rows. One row in float32 runs nearly
 import torch
 from torch import Tensor
 
-from tiltlm_kernels import native
+from tiltlm_kernels import cpu, native
 
 F32_PANEL, BF16_PANEL = 16, 32  # outputs that are packed together, in float32 and in bfloat16
 ISAS = "plain", "avx2", "avx512"  # the float32 kernel's instruction sets
-BEST_ISA = {"AVX2": 1, "AVX512": 2}.get(torch.backends.cpu.get_cpu_capability(), 0)
+BEST_ISA = max((ISAS.index(name) for name in cpu.available_isas() if name in ISAS), default=0)
 SMALL_WEIGHT = 1 << 16  # elements. Up to this, oneDNN's setup takes longer than the whole matmul in plain C
 
 

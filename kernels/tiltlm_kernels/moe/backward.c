@@ -12,13 +12,6 @@
 
 typedef enum { FLOAT32, BFLOAT16, QUANTISED } Format;
 
-#ifdef __clang__
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-typedef int32_t Indices __attribute__((vector_size(32)));
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Indices){__VA_ARGS__})
-#endif
-
 // Both have rows of F32_PANEL floats.
 INLINE void transpose_8x8(const float *from, float *to) {
     Vec8 pairs[8], quads[8];

@@ -1,6 +1,6 @@
 """`QuantisedWeight`: weights of 8, 6 or 4 bits, in one layout that every backend's matmul reads.
 
-Each output has a scale for each group of 32, 64 or 128 inputs. In 8 bits a weight is `scale * value`. In fewer it is
+Each output has a scale for each group of 32 to 256 inputs. In 8 bits a weight is `scale * value`. In fewer it is
 `scale * (value - zero_point)`. Values lie in blocks of 32 inputs and panels of 32 outputs, and both dimensions are
 padded with zeros. Triton takes 8 and 4 bits, in groups of 32.
 

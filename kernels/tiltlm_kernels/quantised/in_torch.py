@@ -72,7 +72,7 @@ def native_linear(
 
 def _amx_is_right() -> bool:
     """Whether AMX gives the same bits as AVX-512, for a whole tile and a part of one, in every format."""
-    x, weight = (torch.arange(75 * 640, device="cpu") ** 2 % 997 / 500 - 1).float().view(75, 640).split([27, 48])
+    x, weight = (torch.arange(75 * 1280, device="cpu") ** 2 % 997 / 500 - 1).float().view(75, 1280).split([27, 48])
     return all(
         torch.equal(*(native_linear(x, quantised, None, False, False, isa) for isa in ("amx", "avx512-vnni")))
         for quantised in (quantise(weight, bits, "torch", samples) for bits in (8, 6, 4) for samples in (None, x))

@@ -2,7 +2,7 @@
 
 #define BLOCK 32
 #define PANEL 32
-#define MAX_GROUP_SIZE 128
+#define MAX_GROUP_SIZE 256
 
 #define BLOCK_BYTES(bits) (BLOCK * PANEL * (bits) / 8)
 #define ZERO_POINT_STEPS(bits) (256 >> (bits))

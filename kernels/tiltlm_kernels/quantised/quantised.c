@@ -8,6 +8,7 @@
 #include "../matmul/grouped.h"
 
 #define CHUNK_BYTES (5 << 16)  // of quantised rows, which stay in the L2 cache while the panels pass
+#define SPAN 2048              // inputs that are quantised together
 #define MAX_RANGES 4           // of tasks that one thread looks at
 #define SHARES 4               // a thread takes this fraction of a range's remaining tasks
 #define MAX_SERIAL_ROWS 4      // are quantised by one thread
@@ -41,38 +42,45 @@ INLINE QuantisedRow find_row(const MatmulArgs *p, int64_t row, int64_t size) {
     return (QuantisedRow){tile + index * CACHE_LINE, (InputGroup *)(tile + num_lines(p) * tile_rows * CACHE_LINE) + index, tile_rows};
 }
 
-// The fast Walsh-Hadamard transform, in the form whose stages are all alike, so that each is one vectorised loop.
+// The fast Walsh-Hadamard transform: three stages within each vector, and the rest between vectors.
 INLINE void hadamard(float *x, int size) {
-    UNROLLED(stage, __builtin_ctz(size)) {
-        float y[MAX_GROUP_SIZE];
-        PRAGMA(GCC unroll 16) for (int first = 0; first < size / 2; first += 16) SIMD_FOR(k, 16) {
-            const int i = first + k;
-            y[i] = x[2 * i] + x[2 * i + 1], y[i + size / 2] = x[2 * i] - x[2 * i + 1];
-        }
-        memcpy(x, y, size * sizeof *x);
+    Vec8 v[MAX_GROUP_SIZE / 8];
+    PRAGMA(GCC unroll 32) for (int i = 0; i < size / 8; i++) {
+        Vec8 a = ((Vec8 *)x)[i];
+        a = a * (Vec8){1, -1, 1, -1, 1, -1, 1, -1} + SHUFFLE(a, a, 1, 0, 3, 2, 5, 4, 7, 6);
+        a = a * (Vec8){1, 1, -1, -1, 1, 1, -1, -1} + SHUFFLE(a, a, 2, 3, 0, 1, 6, 7, 4, 5);
+        v[i] = a * (Vec8){1, 1, 1, 1, -1, -1, -1, -1} + SHUFFLE(a, a, 4, 5, 6, 7, 0, 1, 2, 3);
     }
+    UNROLLED(stage, __builtin_ctz(size / 8)) UNROLLED(pair, size / 16) {
+        const int span = 1 << stage, i = pair / span * 2 * span + pair % span;
+        const Vec8 a = v[i], b = v[i + span];
+        v[i] = a + b, v[i + span] = a - b;
+    }
+    PRAGMA(GCC unroll 32) for (int i = 0; i < size / 8; i++) ((Vec8 *)x)[i] = v[i];
 }
 
-INLINE void quantise_groups(const MatmulArgs *p, int64_t row, QuantisedRow to, int size) {
-    for (int64_t group = 0; group * size < p->inputs; group++) {
-        const int64_t start = row * p->inputs + group * size, left = p->inputs - group * size;
-        _Alignas(CACHE_LINE) float x[MAX_GROUP_SIZE];
-        if (left < size) SIMD_FOR(k, size) x[k] = k < left ? load(p->x, start + k, p->bf16) : 0;
-        else if (p->bf16) SIMD_FOR(k, size) x[k] = load(p->x, start + k, true);
-        else SIMD_FOR(k, size) x[k] = load(p->x, start + k, false);
-        if (p->input_scales) {
-            SIMD_FOR(k, size) x[k] *= p->input_scales[group * size + k];
-            hadamard(x, size);
-        }
-        const float largest = absmax(x, size), inverse = largest > 1e-30f ? 127 / largest : 0;  // a NaN reaches the scale
+// Quantises up to SPAN inputs. Each step is a long chain for one group, so it is done for all before the next begins.
+INLINE void quantise_span(const MatmulArgs *p, int64_t row, int64_t first, QuantisedRow to, int size) {
+    const int64_t count = min(p->inputs - first, SPAN), groups = cdiv(count, size), start = row * p->inputs + first;
+    _Alignas(CACHE_LINE) float x[SPAN], largest[SPAN / BLOCK], inverses[SPAN / BLOCK];
+    if (p->bf16) SIMD_FOR(k, count) x[k] = load(p->x, start + k, true);
+    else SIMD_FOR(k, count) x[k] = load(p->x, start + k, false);
+    for (int64_t k = count; k < groups * size; k++) x[k] = 0;
+    if (p->input_scales) {
+        SIMD_FOR(k, groups * size) x[k] *= p->input_scales[first + k];
+        for (int64_t group = 0; group < groups; group++) hadamard(x + group * size, size);
+    }
+    for (int64_t group = 0; group < groups; group++) largest[group] = absmax(x + group * size, size);
+    SIMD_FOR(group, groups) inverses[group] = largest[group] > 1e-30f ? 127 / largest[group] : 0;  // a NaN reaches the scale
+    for (int64_t group = 0; group < groups; group++) {
         int32_t levels[MAX_GROUP_SIZE], sum = 0;
-        SIMD_SUM(sum, k, size) sum += levels[k] = nearest_int(x[k] * inverse);
+        SIMD_SUM(sum, k, size) sum += levels[k] = nearest_int(x[group * size + k] * inverses[group]);
         UNROLLED(block, size / BLOCK) {
-            int8_t *bytes = to.bytes + input_offset(group * (size / BLOCK) + block, to.tile_rows);
+            int8_t *bytes = to.bytes + input_offset((first + group * size) / BLOCK + block, to.tile_rows);
             SIMD_FOR(k, BLOCK) bytes[k] = levels[block * BLOCK + k];
         }
-        InputGroup *header = to.groups + group * to.tile_rows;
-        header->scale = largest * (1 / 127.0f);
+        InputGroup *header = to.groups + (first / size + group) * to.tile_rows;
+        header->scale = largest[group] * (1 / 127.0f);
         if (p->bits < 8) header->sum = sum * header->scale / ZERO_POINT_STEPS(p->bits);
         else header->offset = -128u * sum;
     }
@@ -81,9 +89,10 @@ INLINE void quantise_groups(const MatmulArgs *p, int64_t row, QuantisedRow to, i
 VECTORISED static void quantise_row(const MatmulArgs *args, int64_t row, int64_t tile_rows) {
     const MatmulArgs p = *args;
     const QuantisedRow to = find_row(&p, row, tile_rows);
-    if (p.group_size == 128) quantise_groups(&p, row, to, 128);
-    else if (p.group_size == 64) quantise_groups(&p, row, to, 64);
-    else quantise_groups(&p, row, to, 32);
+    for (int64_t first = 0; first < p.inputs; first += SPAN) switch (p.group_size) {
+#define CASE(size) case size: quantise_span(&p, row, first, to, size); break;
+        CASE(32) CASE(64) CASE(128) CASE(256)
+    }
 }
 
 INLINE void epilogue(const MatmulArgs *p, float *sums, int64_t row, int64_t first, int64_t count, bool bf16) {
