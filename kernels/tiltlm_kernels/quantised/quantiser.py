@@ -16,6 +16,7 @@ GPU_CHUNK = 1 << 24
 REFITS = 2
 CLIPPED_STEPS = 0.01  # for each weight of a group: how far the first fit's levels fall short of the weights' range
 ROTATED_GROUP_SIZES = {8: 256, 6: 128, 4: 64}  # by bits, where the number of inputs allows
+SMOOTHING = 0.4  # SmoothQuant's alpha. It is under a half since the calibration's tokens are not those of a text
 SAMPLED_ROWS = 1024  # at least, from which the size of each input's weights is estimated
 SEARCH_STEPS, SEARCH_ONE_IN = 8, 6  # in 8 bits: how many scales are tried, and in what fraction of the groups
 MIN_SCALE = 1e-30
@@ -156,12 +157,12 @@ def _mean_squares(x: Tensor) -> Tensor:
 
 
 def _smoothing_factors(weight: Tensor, centre: Tensor | None, input_squares: Tensor) -> Tensor:
-    """Returns `input_scales`. They give an input and its weights the same size, which makes the error least.
+    """Returns `input_scales`. They give an input and its weights about the same size, where the error is least.
 
     Their signs are random, or the Hadamard transform would gather inputs of one sign into a single large one.
     """
     rows = weight[:: max(len(weight) // SAMPLED_ROWS, 1)].float()
-    factors = (_mean_squares(rows if centre is None else rows - centre) / input_squares) ** 0.25
+    factors = _mean_squares(rows if centre is None else rows - centre) ** 0.25 / input_squares ** (SMOOTHING / 2)
     signs = torch.randint(2, factors.shape, generator=torch.Generator().manual_seed(0), device="cpu") * 2 - 1
     return F.pad(factors * signs, (0, -len(factors) % BLOCK), value=1)
 
