@@ -1,5 +1,6 @@
 """Tapes, which replay a CPU's decode passes as CUDA graphs do a GPU's."""
 
+import copy
 import functools
 import random
 import sys
@@ -139,3 +140,11 @@ def test_a_crowd_is_replayed_with_memory_that_does_not_grow_with_the_layers():
         return sum(size * len(blocks) for size, blocks in graphs._recorder._pools["a whole step"].items())
 
     assert pool_bytes(6) == pool_bytes(3)
+
+
+def test_a_plain_step_of_a_quantised_llama_is_one_call_into_c():
+    model = copy.deepcopy(tiny.model("llama")).bfloat16()
+    engine = tiny.engine_on("cpu", model, weights="int8", dtype="bfloat16", speculate=False)
+    engine.generate([5, 6], max_tokens=5, ignore_eos=True, controls=[LogitBias({7: 1}, once=True)])
+    [graph] = core_of(engine).runner.graphs._graphs["a whole step"].values()
+    assert len(graph.replay.__self__._steps) == 1

@@ -10,7 +10,7 @@ from tiltlm_engine.controls.bias import BiasRow, BiasState, BiasTerm, UsedWords
 from tiltlm_engine.sampler.bias import word_table
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 from tiltlm_kernels.backends import load_backend
-from tiltlm_kernels.bias_state import DecayState
+from tiltlm_kernels.bias_state import DecayState, store_tokens_
 
 
 @pytest.mark.parametrize("tokenizer", [tiny.tokenizer(), tiny.sentencepiece_like()], ids=["bytes", "pieces"])
@@ -58,3 +58,11 @@ def test_decay_and_negation_match_the_host(target):
             factors.add(reference.factor(0))
         torch.testing.assert_close(decay.scales.cpu(), expected, rtol=1e-6, atol=0)
     assert min(factors) < 0 and {0.4, 1} <= factors
+
+
+@pytest.mark.parametrize("in_c", [True, False])
+def test_a_failed_token_is_stored_as_0(in_c):
+    last_tokens, (slots, tokens) = torch.full((5,), 9), torch.tensor([[3, 7], [0, -1], [1, 2]]).T
+    with tiny.c_kernels(in_c):
+        assert store_tokens_(last_tokens, slots, tokens).tolist() == [7, 0, 2]
+    assert last_tokens.tolist() == [0, 2, 9, 7, 9]

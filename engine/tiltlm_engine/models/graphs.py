@@ -24,7 +24,6 @@ from tiltlm_kernels.tape import NotReplayable
 from tiltlm_kernels.transfer import upload, upload_into
 
 MAX_EVENTS = 4096
-EAGER_RUNS = 1  # of a shape, before it is recorded on a tape
 Key = tuple[Hashable, ...]
 # It must not modify its inputs, and every other tensor that it uses must keep its address, as weights do.
 Work = Callable[[Any], list[Tensor]]
@@ -102,7 +101,7 @@ class Graphs:
         self._graphs: dict[str, dict[Key, _Graph]] = {}  # by name
         self._buffers: dict[Hashable, Tensor] = {}  # static inputs, which graphs share
         self._misses: Counter[tuple[str, Key]] = Counter()  # the uses of a shape that had no graph
-        self._eager_runs: Counter[tuple[str, Key]] = Counter()
+        self._has_run: set[tuple[str, Key]] = set()  # eagerly, which comes before a tape
         self._uncapturable: set[tuple[str, Key]] = set()
 
     @property
@@ -126,7 +125,7 @@ class Graphs:
 
     def clear(self) -> None:
         """Drops all graphs and input buffers. Call it before replacing any tensor that the graphs read."""
-        self._buffers, self._misses = {}, Counter()
+        self._buffers, self._misses, self._has_run = {}, Counter(), set()
         for name in list(self._graphs):
             self._drop(name)
 
@@ -168,8 +167,8 @@ class Graphs:
         if not isinstance(self._recorder, TapeRecorder):  # the run compiles its kernels, which a capture must not do
             return work(), self._capture(name, key, inputs, work, keeps_pool)
         # An eager run comes first, so that what `work` makes once and keeps does not lie in the tapes' shared memory.
-        if self._eager_runs[name, key] < EAGER_RUNS:
-            self._eager_runs[name, key] += 1
+        if (name, key) not in self._has_run:
+            self._has_run.add((name, key))
             return work(), None
         results = list[Tensor]()
 

@@ -27,8 +27,7 @@ class Machine(NamedTuple):
     max_tokens: int
 
 
-# The products partly overlap the reading of the weights, so their rates are above a CPU's peak. A tape keeps every
-# layer's activations, which bounds its tokens.
+# The products partly overlap the reading of the weights, so their rates are above a CPU's peak.
 CPU = Machine(40e9, {"float32": 400e9, "16 bits": 500e9, "quantised": 1000e9}, 100e9, 1e-4, 1e-5, 1e-4, 4, 8)
 GPU = Machine(2e12, {"float32": 20e12, "16 bits": 200e12, "quantised": 100e12}, 100e12, 0, 3e-4, 1e-3, 8, 32)
 

@@ -37,6 +37,7 @@ from tiltlm_engine.scheduler.scheduler import Schedule
 from tiltlm_engine.text.vocabulary import Vocabulary, logit_width
 from tiltlm_kernels import BiasRows
 from tiltlm_kernels.backends import load_backend
+from tiltlm_kernels.bias_state import store_tokens_
 from tiltlm_kernels.sampling.settings import SamplingTensors
 from tiltlm_kernels.transfer import start_download, upload
 
@@ -250,7 +251,7 @@ class Sampler:
             bias = self.biases.gather(indices, num_terms)
             bias = bias if skipped is None else _without_terms(bias, skipped)
             token_ids = self._ops.sample(values, uniforms, bias, params)
-            self._advance(indices, token_ids.clamp(min=0), num_terms, penalties)
+            self._advance(indices, store_tokens_(self.last_token_ids, indices, token_ids), num_terms, penalties)
             return token_ids
 
         kind = "penalised" if penalties else "biased" if num_terms else "plain"
@@ -272,6 +273,7 @@ class Sampler:
         self._forget_groups()
         features = SamplingFeatures(slots, self._batch)
         slot_indices, on_device = upload(np.stack([slots, token_ids]), self._device)
+        self.last_token_ids.index_copy_(0, slot_indices, on_device)
         self._advance(slot_indices, on_device, features.num_bias_terms, features.penalties)
         self.step_controls.advance(slots, token_ids, failures)
 
@@ -320,6 +322,7 @@ class Sampler:
             tensors += [custom.candidate_ids[rows]] if custom else []
         if control:
             control.executor.commit(control, valid_ids)
+        self.last_token_ids.index_copy_(0, group.slot_indices, valid_ids)
         self._advance(group.slot_indices, valid_ids, group.num_bias_terms, group.penalties)
         return tensors
 
@@ -342,8 +345,7 @@ class Sampler:
         return logprobs
 
     def _advance(self, slot_indices: Tensor, token_ids: Tensor, num_bias_terms: int, penalties: bool) -> None:
-        """Updates each slot's device state with its new token."""
-        self.last_token_ids.index_copy_(0, slot_indices, token_ids)
+        """Updates each slot's biases and penalties with its new token."""
         if num_bias_terms:
             self.biases.advance(slot_indices, token_ids, num_bias_terms)
         if penalties:

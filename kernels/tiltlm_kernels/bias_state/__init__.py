@@ -1,8 +1,11 @@
-"""Updates each slot's logit bias after a token is sampled: marks its word as used, and decays the bias terms."""
+"""Updates each slot after a token is sampled: stores the token, marks its word as used, and decays the bias terms."""
 
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
+
+from tiltlm_kernels import native
 
 FULL_DECAY, MIN_FACTOR = 3.0, 0.4
 NEGATION_TOKENS, NEGATION_FACTOR = 3, -0.5
@@ -41,6 +44,16 @@ class BiasStateOps(Protocol):
 
     def decay_(self, decay: DecayState, slots: Tensor, tokens: Tensor, num_terms: int) -> None:
         """Fades each slot's first `num_terms` logit biases by its newly sampled token, and rewrites their scales."""
+
+
+def store_tokens_(last_tokens: Tensor, slots: Tensor, tokens: Tensor) -> Tensor:
+    """Writes each slot's token to `last_tokens`, and returns the tokens. One that failed, as -1, becomes 0."""
+    if not (native.LIBRARY and tokens.is_cpu):
+        last_tokens.index_copy_(0, slots, valid := tokens.clamp(min=0))
+        return valid
+    valid = torch.empty_like(tokens := tokens.contiguous())
+    native.call("store_tokens", [last_tokens, slots.contiguous(), tokens, valid], [len(slots)])
+    return valid
 
 
 def advance_decay(total_gain: Any, negated: Any, gain: Any, kind: Any) -> tuple[Any, Any]:

@@ -1,6 +1,16 @@
-// Used-word masks and bias decay. __init__.py gives the shapes and the constants.
+// Last tokens, used-word masks and bias decay. __init__.py gives the shapes and the constants.
 
 #include "../numbers.h"
+
+typedef struct {
+    int64_t *last_tokens;
+    const int64_t *slots, *tokens;
+    int64_t *valid, rows, bf16, threads;
+} StoreArgs;
+
+void store_tokens(const StoreArgs *s) {
+    for (int64_t row = 0; row < s->rows; row++) s->last_tokens[s->slots[row]] = s->valid[row] = max(s->tokens[row], 0);
+}
 
 typedef struct {
     const uint64_t *by_token;

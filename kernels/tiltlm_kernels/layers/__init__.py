@@ -48,6 +48,15 @@ class Rope:
         return [torch.cat(halves, 2).to(self.dtype) for halves in ((cos, cos), (-sin, sin))]
 
 
+def rope_angles(positions: Tensor, inv_freq: Tensor) -> Tensor:
+    """Returns `Rope.angles`. In C it spares a tape a call into torch, whose code the weights have evicted."""
+    if not (native.supports(inv_freq) and inv_freq.dtype == torch.float32):
+        return positions[:, None, None] * inv_freq
+    angles = inv_freq.new_empty(len(positions), 1, len(inv_freq))
+    native.call("rope_angles", [angles, positions.contiguous(), inv_freq.contiguous()], [len(positions), len(inv_freq)])
+    return angles
+
+
 class QKVLayout(NamedTuple):
     """The heads of a fused QKV projection, and what is applied to q and k: first RMSNorm, and then RoPE."""
 

@@ -179,6 +179,17 @@ INLINE void rope_row(const RowArgs *r, int64_t row, int64_t in, int64_t out, boo
 ROW_KERNEL(rope)
 
 typedef struct {
+    float *angles;
+    const int64_t *positions;
+    const float *inv_freq;
+    int64_t rows, half_dim, bf16, threads;
+} AngleArgs;
+
+void rope_angles(const AngleArgs *r) {
+    for (int64_t row = 0; row < r->rows; row++) SIMD_FOR(t, r->half_dim) r->angles[row * r->half_dim + t] = r->positions[row] * r->inv_freq[t];
+}
+
+typedef struct {
     void *cos, *sin;
     const float *angles, *scale;
     int64_t rows, half_dim, bf16, threads;

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tiltlm_engine.models.forward_batch import ForwardBatch
-from tiltlm_kernels.layers import Rope
+from tiltlm_kernels.layers import Rope, rope_angles
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,7 +15,7 @@ class RotaryEmbedding:
     scale: Tensor | None  # the same shape; 1 for those
 
     def __call__(self, batch: ForwardBatch, embeds: Tensor) -> Rope:
-        return Rope(batch.positions[:, None, None] * self.inv_freq, self.scale, embeds.dtype)
+        return Rope(rope_angles(batch.positions, self.inv_freq), self.scale, embeds.dtype)
 
 
 @dataclass(frozen=True, eq=False)
