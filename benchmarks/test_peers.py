@@ -109,7 +109,8 @@ def test_beside_the_fastest_peer(note, peers, bandwidth, shapes_folder, name, we
         )
         prefilled = set()
         for phase in ["decode"] if context < 512 else ["prefill"] if context == 512 else ["prefill", "decode"]:
-            bests = peer_search.finalists(trials, phase, 3 if context <= 512 else 1)
+            is_quick = context <= (4096 if phase == "decode" else 512)
+            bests = peer_search.finalists(trials, phase, 3 if is_quick else 1)
             sides = ours | {f"{x.peer.name} {tuple(x.settings)}": start(x.peer, x.settings) for x in bests}
             for side in set(sides.values()) - prefilled if phase == "decode" else ():
                 side.seconds("prefill", context)
