@@ -29,11 +29,11 @@ def generate(engine, prompts):
 
 
 @torch.no_grad()
-def compare(model, weights, prompts, completions):
+def compare(model, weights, prompts, completions, head_bits=8):
     """Returns the root mean square error of the completions' top log-probabilities, in nats, and its limit."""
     ours = torch.tensor([[value for _, value in top] for completion in completions for top in completion.logprobs])
     exact = _logprobs(copy.deepcopy(model).float(), prompts, completions)
-    rounded = _logprobs(_round_weights(copy.deepcopy(model), weights), prompts, completions)
+    rounded = _logprobs(_round_weights(copy.deepcopy(model), weights, head_bits), prompts, completions)
     error, own_error = (float((x - exact).square().mean().sqrt()) for x in (ours, rounded))
     return {"error": error, "limit": MAX_RATIO * own_error + FLOAT32_ERROR}
 
@@ -51,12 +51,13 @@ def _logprobs(model, prompts, completions):
     return torch.cat(rows)
 
 
-def _round_weights(model, weights):
-    """Rounds each matrix to the nearest of its blocks' levels, in place. The LM head keeps 8 bits, as the engine's."""
+def _round_weights(model, weights, head_bits):
+    """Rounds each matrix to the nearest of its blocks' levels, in place. The embeddings get `head_bits`."""
     for name, parameter in model.named_parameters() if weights else ():
         if parameter.ndim > 1 and parameter.shape[-1] % BLOCK == 0:
             blocks = parameter.float().unflatten(-1, (-1, BLOCK))
             low, high = blocks.aminmax(dim=-1, keepdim=True)
-            step = (high - low).clamp(min=1e-30) / (15 if weights == "int4" and ".layers." in name else 255)
+            bits = head_bits if ".layers." not in name else 4 if weights == "int4" else 8
+            step = (high - low).clamp(min=1e-30) / (2**bits - 1)
             parameter.copy_((((blocks - low) / step).round() * step + low).flatten(-2))
     return model

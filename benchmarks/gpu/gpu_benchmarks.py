@@ -202,6 +202,7 @@ def each_precision(name, sizes, device, log):
             engine = Engine.from_model(model, tokenizer, weights=weights, warm_up=not weights, **ENGINE_OPTIONS)
         with log.stage(f"running, {label}"), engine:
             completions = gpu_accuracy.generate(engine, prompts)
+            head_bits = core_of(engine).runner.model.lm_head.projection.weight.bits if weights else 8
             log.watch(core_of(engine))
             for rows in sizes.rows[:2]:
                 log.write(steps=[steady_step(engine, rows, sizes) | {"weights": label}])
@@ -216,7 +217,7 @@ def each_precision(name, sizes, device, log):
         gc.collect()  # the engine's cache, whose memory transformers now needs
         torch.cuda.empty_cache()
         with log.stage(f"checking, {label}"):
-            result = gpu_accuracy.compare(model, weights, prompts, completions) | {"weights": label}
+            result = gpu_accuracy.compare(model, weights, prompts, completions, head_bits) | {"weights": label}
             log.write(accuracy=[result], failed=[] if result["error"] <= result["limit"] else [result])
 
 

@@ -140,6 +140,7 @@ def test_the_comparison_with_transformers_notices_one_wrong_layer(gpu, name, par
 @pytest.mark.parametrize("name", ["hybrid", "moe"])
 def test_the_comparison_and_the_steady_step_run_on_tritons_kernels_in_graphs(gpu, name, weights, device):
     model = tiny.add_weight_noise(gpu.benchmarks.build_model(name, gpu.benchmarks.TOY, torch.device("cpu")))
+    model.float()  # the interpreter's bfloat16 arithmetic is wrong
     engine = Engine.from_model(model, synthetic_tokenizer(1000), backend="triton", weights=weights, max_batch=2)
     prompts = [tiny.random_prompt(5), tiny.random_prompt(18)]
     result = gpu.accuracy.compare(model, weights, prompts, gpu.accuracy.generate(engine, prompts))

@@ -87,7 +87,7 @@ def test_single_token_processors_stay_in_the_graph_and_precede_the_penalty(penal
     expected = hf_greedy(model, PROMPTS[1], repetition_penalty=penalty)
     assert engine_greedy(engine, PROMPTS[1:2], repetition_penalty=penalty) == [expected]
     failures = [x.failure for x in core_of(engine).runner.graphs.events if x.name == "a whole step"]
-    assert failures == [None] * (device != "cpu")
+    assert failures == [None] * (device != "cpu" or core_of(engine).runner.model.attends_in_c)
 
 
 def test_neutral_settings_add_no_logits_processor():

@@ -110,5 +110,5 @@ def test_attentions_tiles_fit_each_card_with_no_spill(capability):
 
 @pytest.mark.slow
 def test_a_card_with_more_shared_memory_keeps_the_larger_tile():
-    kernel, _ = report(90, "attention,float32,256,2,prefill")["kernels"]
+    kernel, _ = report(90, "attention,bfloat16,256,2,prefill")["kernels"]
     assert kernel["shared"] > SHARED_MEMORY
