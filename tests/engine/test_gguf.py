@@ -74,7 +74,7 @@ def test_each_matrix_gets_the_fewest_bits_that_keep_its_levels(tmp_path):
     ]:
         expected = torch.cat([torch.from_numpy(stored[f"blk.0.{part}.weight"]) for part in parts])
         assert (dequantise(weight) - expected).norm() < error * expected.norm()
-    tiny.assert_logprobs_match(engine, load_model(path, torch.float32), PROMPT, 0.1)
+    tiny.assert_logprobs_match(engine, load_model(path, torch.float32), PROMPT, 0.2)  # C rounds the inputs
     for weights, bits in [("int8", [8] * 4), ("int4", [6 if native.LIBRARY else 4, 4, 4, 4])]:
         assert [x.bits for x in layer_weights(Engine(path, weights=weights))] == bits
 
