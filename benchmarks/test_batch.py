@@ -41,7 +41,7 @@ def measure_command(*arguments):
     started = time.perf_counter()
     command = [sys.executable, "-c", PROGRAM, "batch", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True)
-    tokens, rate = (int(x.replace(",", "")) for x in re.findall(r"(\S+) tokens, (\S+) tokens/s", done.stderr)[-1])
+    tokens, rate = (int(x.replace(",", "")) for x in re.findall(r"(\S+) tokens.*, (\S+) tokens/s", done.stderr)[-1])
     return time.perf_counter() - started, tokens / (rate or 1), int(re.search(r"VmHWM:\s+(\d+)", done.stdout)[1]) / 1e3
 
 
